@@ -1,0 +1,73 @@
+"""Packed, exactly resumable batches from WebDataset shards for language-model training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package loads neither torch nor numba.
+_HOMES = {
+    "Config": "config.schema",
+    "MicroBatchSpec": "microbatch.spec",
+    "PackedBatch": "batch.packed",
+    "PackedDataset": "loader.dataset",
+    "PackedLoader": "loader.loader",
+    "ShardWriter": "prepare.writer",
+    "StreampackError": "errors",
+    "allocate_micro_batches": "microbatch.allocate",
+    "load_config": "config.load",
+    "pack_dataset": "integrations.datasets",
+    "pack_lengths": "packing.pack",
+    "pack_stream": "integrations.stream",
+    "partition_tensor_dict": "microbatch.partition",
+    "rearrange_micro_batches": "microbatch.rearrange",
+    "register_packer": "packing.registry",
+    "restore_order": "microbatch.rearrange",
+}
+
+__all__ = [
+    "Config",
+    "MicroBatchSpec",
+    "PackedBatch",
+    "PackedDataset",
+    "PackedLoader",
+    "ShardWriter",
+    "StreampackError",
+    "allocate_micro_batches",
+    "load_config",
+    "pack_dataset",
+    "pack_lengths",
+    "pack_stream",
+    "partition_tensor_dict",
+    "rearrange_micro_batches",
+    "register_packer",
+    "restore_order",
+]
+
+if TYPE_CHECKING:
+    from streampack.batch.packed import PackedBatch
+    from streampack.config.load import load_config
+    from streampack.config.schema import Config
+    from streampack.errors import StreampackError
+    from streampack.integrations.datasets import pack_dataset
+    from streampack.integrations.stream import pack_stream
+    from streampack.loader.dataset import PackedDataset
+    from streampack.loader.loader import PackedLoader
+    from streampack.microbatch.allocate import allocate_micro_batches
+    from streampack.microbatch.partition import partition_tensor_dict
+    from streampack.microbatch.rearrange import rearrange_micro_batches, restore_order
+    from streampack.microbatch.spec import MicroBatchSpec
+    from streampack.packing.pack import pack_lengths
+    from streampack.packing.registry import register_packer
+    from streampack.prepare.writer import ShardWriter
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streampack' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"streampack.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Packed batches, and the compact form in which they travel."""

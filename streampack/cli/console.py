@@ -1,0 +1,22 @@
+"""Terminal output in which users' text stays text."""
+
+import re
+
+from rich.console import Console
+
+# C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with control codes spelt out, so that a terminal shows them instead of obeying them."""
+    return _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup and folds no lines."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str = "", *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(printable(text))

@@ -1,0 +1,30 @@
+"""The `streampack` command. Each command imports what is heavy only when it runs."""
+
+import sys
+
+import typer
+
+from streampack import __version__
+from streampack.cli.console import say
+from streampack.errors import StreampackError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    """Write, check, inspect and serve packed training data."""
+    if version:
+        say(__version__)
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. An error is one message and exit status 1."""
+    try:
+        app(arguments, prog_name="streampack")
+    except (StreampackError, OSError) as error:
+        say(f"error: {error}", stderr=True)
+        sys.exit(1)

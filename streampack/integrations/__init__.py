@@ -1,0 +1,1 @@
+"""Adapters for other libraries' datasets, trainers and attention kernels."""

@@ -1,0 +1,1 @@
+"""Bin packing: lengths in, bins out."""

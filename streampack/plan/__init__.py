@@ -1,0 +1,1 @@
+"""Which samples go into which pack and step: a pure function of lengths."""

@@ -1,0 +1,1 @@
+"""The data worker: a stateless server of compact batches."""

@@ -1,0 +1,1 @@
+"""WebDataset shards with their indexes and manifest, on any storage."""
