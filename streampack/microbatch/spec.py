@@ -1,0 +1,55 @@
+"""How a batch is cut into micro-batches."""
+
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Any
+
+from streampack.errors import ConfigError, did_you_mean
+
+_ALGORITHMS = ("ffd", "kk")
+
+
+@dataclass(frozen=True)
+class MicroBatchSpec:
+    """Limits on the micro-batches of one batch.
+
+    Attributes:
+        max_tokens_per_mb: No micro-batch holds more tokens. None sets no limit.
+        n_mbs: The least number of micro-batches; the token limit may call for more. None means 1.
+        n_mbs_divisor: The number of micro-batches is a multiple of this.
+        granularity: This many adjacent samples stay together.
+        packing_algorithm: "ffd" fills micro-batches one by one; "kk" balances their tokens.
+    """
+
+    max_tokens_per_mb: int | None = None
+    n_mbs: int | None = 1
+    n_mbs_divisor: int = 1
+    granularity: int = 1
+    packing_algorithm: str = "ffd"
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens_per_mb", "n_mbs", "n_mbs_divisor", "granularity"):
+            value, optional = getattr(self, name), name in ("max_tokens_per_mb", "n_mbs")
+            if value is None and optional:
+                continue
+            if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) < 1 << 61:
+                allowed = "a positive integer or None" if optional else "a positive integer"
+                raise ConfigError(f"{name} must be {allowed}, but is {value!r}.")
+            object.__setattr__(self, name, int(value))
+        if self.packing_algorithm not in _ALGORITHMS:
+            raise ConfigError(
+                f"packing_algorithm must be 'ffd' or 'kk', but is {self.packing_algorithm!r}."
+                + did_you_mean(str(self.packing_algorithm), _ALGORITHMS)
+            )
+
+    @classmethod
+    def new(cls, spec: "MicroBatchSpec", **changes: Any) -> "MicroBatchSpec":
+        """A copy of `spec` with some fields changed."""
+        names = [field.name for field in fields(spec)]
+        for name in changes:
+            if name not in names:
+                raise ConfigError(
+                    f"MicroBatchSpec has no field {name!r}.{did_you_mean(name, names)} "
+                    f"Its fields are {', '.join(names)}."
+                )
+        return replace(spec, **changes)

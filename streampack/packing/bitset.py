@@ -1,0 +1,83 @@
+"""A set of small integers that finds the nearest member above or below a value in a few steps.
+
+It has two levels: `words` holds a bit for each integer, and `summary` a bit for each word in use.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from streampack.jit import kernel
+
+
+@intrinsic
+def _lowest_bit(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _zeros_above(typing_context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctlz(arguments[0], context.get_constant(types.boolean, False))
+
+    return types.int64(types.int64), generate
+
+
+def empty_set(largest: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros((largest >> 6) + 1, np.int64), np.zeros((largest >> 12) + 1, np.int64)
+
+
+@kernel
+def add(words: np.ndarray, summary: np.ndarray, value: int) -> None:
+    words[value >> 6] |= 1 << (value & 63)
+    summary[value >> 12] |= 1 << ((value >> 6) & 63)
+
+
+@kernel
+def discard(words: np.ndarray, summary: np.ndarray, value: int) -> None:
+    words[value >> 6] &= ~(1 << (value & 63))
+    summary[value >> 12] &= ~((words[value >> 6] == 0) << ((value >> 6) & 63))
+
+
+@kernel
+def at_most(words: np.ndarray, summary: np.ndarray, value: int) -> int:
+    """The largest member up to `value`, or -1."""
+    if value < 0:
+        return -1
+    value = min(value, 64 * len(words) - 1)
+    word = words[value >> 6] << (63 - (value & 63))
+    if word:
+        return value - _zeros_above(word)
+    block = value >> 12
+    word = summary[block] & ~(-1 << ((value >> 6) & 63))
+    while word == 0:
+        if block == 0:
+            return -1
+        block -= 1
+        word = summary[block]
+    place = 64 * block + 63 - _zeros_above(word)
+    return 64 * place + 63 - _zeros_above(words[place])
+
+
+@kernel
+def at_least(words: np.ndarray, summary: np.ndarray, value: int) -> int:
+    """The smallest member from the non-negative `value` on, or -1."""
+    if value >= 64 * len(words):
+        return -1
+    word = words[value >> 6] >> (value & 63)
+    if word:
+        return value + _lowest_bit(word)
+    block = value >> 12
+    word = summary[block] & (-2 << ((value >> 6) & 63))
+    while word == 0:
+        block += 1
+        if block == len(summary):
+            return -1
+        word = summary[block]
+    place = 64 * block + _lowest_bit(word)
+    return 64 * place + _lowest_bit(words[place])

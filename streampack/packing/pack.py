@@ -1,0 +1,120 @@
+"""Packing lengths that are all known."""
+
+from collections.abc import Callable, Iterable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import ConfigError, PackingError, did_you_mean
+from streampack.packing import by_load, first_fit, tight
+from streampack.packing.bins import Bins
+from streampack.packing.checks import as_lengths, optional_limit, whole_number
+from streampack.packing.ordering import Arrays
+from streampack.packing.plug_ins import bind_plug_in
+from streampack.packing.registry import get_packer
+
+_BUILT_IN: dict[str, Callable[[np.ndarray, int, int, int], Arrays]] = {
+    "tight": tight.pack_all,
+    "best_fit_decreasing": by_load.best_fit_decreasing,
+    "first_fit_decreasing": first_fit.first_fit_decreasing,
+    "first_fit_shuffle": first_fit.first_fit_shuffle,
+    "modified_first_fit_decreasing": first_fit.modified_first_fit_decreasing,
+    "greedy_knapsack": first_fit.greedy_knapsack,
+    "balanced_greedy_knapsack": by_load.balanced_greedy_knapsack,
+    "concatenative": first_fit.concatenative,
+}
+
+
+def pack_lengths(
+    lengths: Iterable[int],
+    capacity: int,
+    algorithm: str = "tight",
+    max_sequences_per_bin: int | None = None,
+    **options: Any,
+) -> Bins:
+    """Put each index of `lengths` in exactly one bin of at most `capacity` tokens. No bin is empty.
+
+    Every algorithm takes the options `seed`, `min_bin_count` and `bin_count_multiple`;
+    `balanced_greedy_knapsack` also takes `balanced_knapsack_delta`, and a plug-in whatever it declares.
+    """
+    settings = Settings(capacity, algorithm, max_sequences_per_bin, options)
+    return settings.reach_bin_count(settings.pack(as_lengths(lengths, settings.capacity), settings.seed))
+
+
+class Settings:
+    """A packer with its checked arguments."""
+
+    def __init__(self, capacity: int, algorithm: str, cap: int | None, options: dict[str, Any]) -> None:
+        packer = get_packer(algorithm)
+        options = dict(options)
+        known = ["seed", "min_bin_count", "bin_count_multiple"]
+
+        def take(name: str, least: int) -> int:
+            value = options.pop(name, None)
+            return least if value is None else whole_number(name, value, least)
+
+        self.algorithm = algorithm
+        self.capacity = whole_number("capacity", capacity)
+        self.cap = optional_limit("max_sequences_per_bin", cap)
+        seed = options.pop("seed", 0)
+        if not isinstance(seed, Integral):
+            raise ConfigError(f"seed must be an integer, but is {seed!r}.")
+        self.seed = int(seed) % (1 << 63)
+        self.min_bin_count = take("min_bin_count", 0)
+        self.bin_count_multiple = take("bin_count_multiple", 1)
+        self.spare_bins = 0
+        if algorithm == "balanced_greedy_knapsack":
+            known.append("balanced_knapsack_delta")
+            self.spare_bins = take("balanced_knapsack_delta", 0)
+        self.plug_in = None
+        if packer.plug_in is not None:
+            self.plug_in = bind_plug_in(algorithm, packer.plug_in, self.capacity, self.cap, options)
+        elif options:
+            name = next(iter(options))
+            raise ConfigError(
+                f"Packer {algorithm!r} has no option {name!r}."
+                f"{did_you_mean(name, [*known, 'max_sequences_per_bin'])} It takes {', '.join(known)}."
+            )
+
+    def pack(self, lengths: np.ndarray, seed: int) -> Bins:
+        if self.plug_in is not None:
+            return self.plug_in(lengths, seed)
+        return Bins(*_BUILT_IN[self.algorithm](lengths, self.capacity, self.cap, self.option(seed)))
+
+    def option(self, seed: int) -> int:
+        """The last argument of a built-in kernel."""
+        return seed if self.algorithm == "first_fit_shuffle" else self.spare_bins
+
+    def reach_bin_count(self, bins: Bins) -> Bins:
+        """Honour `min_bin_count` and `bin_count_multiple`. No samples give no bins."""
+        samples = len(bins.indices)
+        target = round_up(max(len(bins), self.min_bin_count), self.bin_count_multiple)
+        if samples and target > samples:
+            raise PackingError(
+                f"min_bin_count={self.min_bin_count} and bin_count_multiple={self.bin_count_multiple} ask for "
+                f"{target} bins, but there are only {samples} samples. Lower them, or pack more samples."
+            )
+        return split_bins(bins, target) if samples else bins
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def split_bins(bins: Bins, count: int) -> Bins:
+    """Reach `count` bins by giving last samples a bin each, draining the bins with most samples first."""
+    missing = count - len(bins)
+    if missing == 0:
+        return bins
+    sizes = np.diff(bins.offsets)
+    moved: list[int] = []
+    for donor in np.argsort(sizes, kind="stable")[::-1]:
+        given = min(sizes[donor] - 1, missing - len(moved))
+        if given == 0:
+            break
+        last = bins.offsets[donor + 1] - 1
+        moved.extend(range(last, last - given, -1))
+        sizes[donor] -= given
+    indices = np.concatenate([np.delete(bins.indices, moved), bins.indices[moved]])
+    return Bins(indices, np.cumsum(np.concatenate([[0], sizes, np.ones(missing, np.int64)])))

@@ -1,0 +1,178 @@
+"""The default packer: start from the oldest sample, and end on the pair that fills the pack best.
+
+Saved states depend on every choice made here.
+"""
+
+import numpy as np
+
+from streampack.errors import PackingError
+from streampack.jit import kernel
+from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
+from streampack.packing.first_fit import greedy_knapsack
+from streampack.packing.ordering import Arrays, longest_first
+
+# The buffer has a table entry for each length.
+LONGEST_SAMPLE = 1 << 24
+_PAIRS_TRIED = 32
+
+# A held sample is a row of `rows`. Rows form a ring by age through row 0, and a ring for each length.
+_LENGTH, _POSITION, _NEXT_ALIKE, _OLDER, _NEWER = range(5)
+_HELD, _TOKENS, _READ, _FREE_ROW = range(4)
+
+
+class TightBuffer:
+    """Holds up to `size` samples, and emits a pack whenever it is full."""
+
+    def __init__(self, capacity: int, cap: int, size: int, longest: int) -> None:
+        self._limits = capacity, cap, size
+        self._longest = min(longest, LONGEST_SAMPLE)
+        self._rows = np.zeros((size + 1, 5), np.int64)
+        self._newest = np.zeros(self._longest + 1, np.int64)
+        self._present = empty_set(self._longest)
+        self._counters = np.zeros(4, np.int64)
+
+    def feed(self, lengths: np.ndarray, last: bool) -> Arrays:
+        """The packs that these samples push out, as positions in the stream; all that is left if `last`."""
+        if len(lengths) and lengths.max() > self._longest:
+            raise PackingError(
+                f"A sample has {lengths.max():,} tokens, but the buffer of 'tight' takes at most "
+                f"{self._longest:,}. Choose another algorithm, such as best_fit_decreasing."
+            )
+        most = len(lengths) + self._counters[_HELD]
+        indices, offsets = np.empty(most, np.int64), np.zeros(most + 1, np.int64)
+        state = self._rows, self._newest, *self._present, self._counters
+        packs = _advance(lengths, last, *self._limits, *state, indices, offsets)
+        return indices[: offsets[packs]], offsets[: packs + 1]
+
+
+def pack_all(lengths: np.ndarray, capacity: int, cap: int, option: int) -> Arrays:
+    """With all samples in hand, the longest count as oldest. Never more bins than first-fit decreasing."""
+    count, longest = len(lengths), int(lengths.max(initial=0))
+    if longest > LONGEST_SAMPLE:
+        return greedy_knapsack(lengths, capacity, cap, option)
+    order = longest_first(lengths)
+    ranks, offsets = TightBuffer(capacity, cap, count + 1, longest).feed(lengths[order], last=True)
+    if len(offsets) - 1 > max(-(-int(lengths.sum()) // capacity), -(-count // cap)):
+        rival = greedy_knapsack(lengths, capacity, cap, option)
+        if len(rival[1]) < len(offsets):
+            return rival
+    return order[ranks], offsets
+
+
+@kernel
+def _advance(
+    lengths: np.ndarray,
+    last: bool,
+    capacity: int,
+    cap: int,
+    size: int,
+    rows: np.ndarray,
+    newest: np.ndarray,
+    words: np.ndarray,
+    summary: np.ndarray,
+    counters: np.ndarray,
+    indices: np.ndarray,
+    offsets: np.ndarray,
+) -> int:
+    held, tokens, free_row = counters[_HELD], counters[_TOKENS], counters[_FREE_ROW]
+    read = placed = packs = 0
+    while True:
+        while held < size and read < len(lengths):
+            length = lengths[read]
+            held += 1
+            tokens += length
+            row = free_row if free_row else held
+            free_row = rows[row, _NEWER]
+            rows[row, _LENGTH], rows[row, _POSITION] = length, counters[_READ] + read
+            rows[row, _OLDER], rows[row, _NEWER] = rows[0, _OLDER], 0
+            rows[rows[0, _OLDER], _NEWER] = row
+            rows[0, _OLDER] = row
+            alike = newest[length] if newest[length] else row
+            rows[row, _NEXT_ALIKE] = row
+            rows[row, _NEXT_ALIKE] = rows[alike, _NEXT_ALIKE]
+            rows[alike, _NEXT_ALIKE] = row
+            newest[length] = row
+            add(words, summary, length)
+            read += 1
+        if held == 0 or (held < size and not last):
+            break
+
+        room, slots = capacity, min(cap, held)
+        length = rows[rows[0, _NEWER], _LENGTH]
+        partner = -1
+        while length >= 0:
+            row = rows[newest[length], _NEXT_ALIKE]
+            rows[newest[length], _NEXT_ALIKE] = rows[row, _NEXT_ALIKE]
+            if row == newest[length]:
+                newest[length] = 0
+                discard(words, summary, length)
+            rows[rows[row, _OLDER], _NEWER] = rows[row, _NEWER]
+            rows[rows[row, _NEWER], _OLDER] = rows[row, _OLDER]
+            rows[row, _NEWER] = free_row
+            free_row = row
+            indices[placed] = rows[row, _POSITION]
+            placed += 1
+            held -= 1
+            tokens -= length
+            room -= length
+            slots -= 1
+            if slots == 0:
+                break
+            if partner >= 0:
+                length, partner = partner, -1
+            else:
+                length, partner = _choose(
+                    rows, newest, words, summary, room, slots, held, tokens, capacity, cap
+                )
+        packs += 1
+        offsets[packs] = placed
+    counters[_HELD], counters[_TOKENS], counters[_FREE_ROW] = held, tokens, free_row
+    counters[_READ] += read
+    return packs
+
+
+@kernel
+def _choose(
+    rows: np.ndarray,
+    newest: np.ndarray,
+    words: np.ndarray,
+    summary: np.ndarray,
+    room: int,
+    slots: int,
+    held: int,
+    tokens: int,
+    capacity: int,
+    cap: int,
+) -> tuple[int, int]:
+    """The length to take next, and the one after it if they were chosen as a pair; -1 for none."""
+    oldest = rows[rows[0, _NEWER], _LENGTH]
+    if tokens <= room and slots == held:
+        return oldest, -1
+    single = at_most(words, summary, room)
+    if slots == 1 or single < 0:
+        return single, -1
+    mean = tokens // held
+    if slots > 2:
+        low = room - (slots - 1) * mean
+        high = room - mean
+        if low <= oldest <= high:
+            return oldest, -1
+        length = at_least(words, summary, low) if oldest < low else -1
+        if not 0 <= length <= high:
+            length = at_most(words, summary, high)
+        if length >= 0 and room > 2 * mean:
+            return length, -1
+    best, partner, waste = single, -1, room - single
+    length = at_least(words, summary, (room + 1) // 2)
+    if length < 0 or length > room:
+        length = single
+    for _ in range(_PAIRS_TRIED):
+        if waste <= capacity >> 12 or not 0 <= length <= room:
+            break
+        other = at_most(words, summary, room - length)
+        if other == length and rows[newest[length], _NEXT_ALIKE] == newest[length]:
+            other = at_most(words, summary, length - 1)
+        if other >= 0 and room - length - other < waste:
+            best, partner, waste = length, other, room - length - other
+        length = at_least(words, summary, length + 1)
+    return best, partner
