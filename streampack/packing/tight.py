@@ -10,6 +10,7 @@ from streampack.jit import kernel
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.ordering import Arrays, longest_first
+from streampack.packing.randomness import permutation
 
 # The buffer has a table entry for each length.
 LONGEST_SAMPLE = 1 << 24
@@ -46,17 +47,21 @@ class TightBuffer:
 
 
 def pack_all(lengths: np.ndarray, capacity: int, cap: int, option: int) -> Arrays:
-    """With all samples in hand, the longest count as oldest. Never more bins than first-fit decreasing."""
+    """With all samples in hand: the fewest bins of three attempts, stopping at the lower bound.
+
+    One attempt is first-fit decreasing, so the result never has more bins than that.
+    """
     count, longest = len(lengths), int(lengths.max(initial=0))
-    if longest > LONGEST_SAMPLE:
-        return greedy_knapsack(lengths, capacity, cap, option)
-    order = longest_first(lengths)
-    ranks, offsets = TightBuffer(capacity, cap, count + 1, longest).feed(lengths[order], last=True)
-    if len(offsets) - 1 > max(-(-int(lengths.sum()) // capacity), -(-count // cap)):
-        rival = greedy_knapsack(lengths, capacity, cap, option)
-        if len(rival[1]) < len(offsets):
-            return rival
-    return order[ranks], offsets
+    fewest = max(-(-int(lengths.sum()) // capacity), -(-count // cap))
+    best = greedy_knapsack(lengths, capacity, cap, option)
+    for attempt in range(2):
+        if len(best[1]) - 1 == fewest or longest > LONGEST_SAMPLE:
+            break
+        order = permutation(count, 0) if attempt else longest_first(lengths)
+        ranks, offsets = TightBuffer(capacity, cap, count + 1, longest).feed(lengths[order], last=True)
+        if len(offsets) < len(best[1]):
+            best = order[ranks], offsets
+    return best
 
 
 @kernel
@@ -152,17 +157,30 @@ def _choose(
     if slots == 1 or single < 0:
         return single, -1
     mean = tokens // held
+    # Where samples are short, the cap may close packs, and a slot left unused is lost as room is.
+    crowded = mean // 2 <= capacity // cap
+    # Where they are long, short ones are too scarce to spend two on a gap that one nearly fills.
+    if not crowded and 3 * mean > capacity and (room - single <= capacity >> 4 or 2 * single > capacity):
+        return single, -1
+
     if slots > 2:
-        low = room - (slots - 1) * mean
-        high = room - mean
+        # The oldest sample goes in if the other slots can still fill what it leaves; else the nearest.
+        shortest = at_least(words, summary, np.int64(0))
+        low = room - (slots - 1) * 3 * mean
+        high = room - ((slots - 1) * max(shortest, mean // 4) if crowded else mean)
         if low <= oldest <= high:
             return oldest, -1
         length = at_least(words, summary, low) if oldest < low else -1
         if not 0 <= length <= high:
             length = at_most(words, summary, high)
-        if length >= 0 and room > 2 * mean:
+        if length >= 0 and (crowded or room > 2 * mean):
             return length, -1
-    best, partner, waste = single, -1, room - single
+        if crowded and 3 * shortest <= room:
+            return shortest, -1
+
+    # Try pairs from the most even outwards, which saves the shortest samples for the smallest gaps.
+    best, partner = single, -1
+    waste = room - single + (capacity // cap if crowded else 0)
     length = at_least(words, summary, (room + 1) // 2)
     if length < 0 or length > room:
         length = single
