@@ -1,0 +1,145 @@
+"""A node's disk cache: size-limited, and shared safely by any number of processes and threads."""
+
+import contextlib
+import fcntl
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from streampack.errors import StorageError
+
+
+def default_cache_dir() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("STREAMPACK_CACHE") or os.path.join(home, "streampack")
+
+
+def _try_lock(descriptor: int, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.001)
+        except OSError:  # a file system without locks
+            return False
+
+
+@contextlib.contextmanager
+def locked(path: str, patience: float) -> Iterator[int | None]:
+    """Hold a lock file and yield its descriptor, or None if it cannot be had within `patience` seconds.
+
+    Locks only save doubled work, since results appear by atomic renames. So a frozen holder or a
+    read-only folder stops nobody.
+    """
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError:
+        yield None
+        return
+    held = False
+    try:
+        held = _try_lock(descriptor, patience)
+        yield descriptor if held else None
+    finally:
+        if held:  # closing is not enough where a forked child shares the descriptor
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+class DiskCache:
+    """Whole files by name. The least recently opened go first; an open one stays readable."""
+
+    def __init__(self, folder: str, size: int, patience: float) -> None:
+        self.folder, self.size, self.patience = folder, size, patience
+
+    def open(self, name: str, fill: Callable[[BinaryIO], object]) -> int:
+        """A descriptor of the entry, which `fill` writes unless someone else has done or is doing so."""
+        descriptor = self._open(name, fill, self.patience)
+        assert descriptor is not None
+        return descriptor
+
+    def warm(self, name: str, fill: Callable[[BinaryIO], object]) -> None:
+        """Like `open`, but neither waits for others nor keeps the entry open."""
+        descriptor = self._open(name, fill, 0)
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def discard(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self.folder, name))
+
+    def _existing(self, path: str) -> int | None:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(descriptor)
+        return descriptor
+
+    def _open(self, name: str, fill: Callable[[BinaryIO], object], patience: float) -> int | None:
+        path = os.path.join(self.folder, name)
+        if (descriptor := self._existing(path)) is not None:
+            return descriptor
+        with locked(path + ".lock", patience) as lock:
+            if lock is None and not patience:
+                return None
+            try:
+                descriptor = self._existing(path)
+                return self._add(path, fill) if descriptor is None else descriptor
+            finally:
+                self.discard(name + ".lock")
+
+    def _add(self, path: str, fill: Callable[[BinaryIO], object]) -> int:
+        draft = f"{path}.{uuid.uuid4().hex[:12]}.draft"
+        try:
+            with open(draft, "w+b") as file:
+                fill(file)
+                file.flush()
+                os.replace(draft, path)
+                self._account(file.tell())
+                return os.dup(file.fileno())
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to the cache {self.folder} ({error.strerror or error}). Point "
+                "storage.cache_dir or STREAMPACK_CACHE at a writable disk, or lower storage.cache_size."
+            ) from None
+        finally:
+            self.discard(os.path.basename(draft))
+
+    def _account(self, added: int) -> None:
+        with locked(os.path.join(self.folder, ".size"), 1.0) as ledger:
+            known = os.pread(ledger, 8, 0) if ledger is not None else b""
+            total = int.from_bytes(known, "little") + added
+            if len(known) < 8 or total > self.size:
+                total = self._evict()
+            if ledger is not None:
+                os.pwrite(ledger, total.to_bytes(8, "little"), 0)
+
+    def _evict(self) -> int:
+        """Count the entries; if they are too many, make a fifth of the cache free."""
+        entries = []
+        abandoned = time.time() - 3600
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat()
+                if entry.name.endswith((".draft", ".lock")):
+                    if status.st_mtime < abandoned:
+                        self.discard(entry.name)
+                elif entry.name != ".size":
+                    entries.append((status.st_mtime_ns, status.st_size, entry.name))
+        total = sum(size for _, size, _ in entries)
+        if total > self.size:
+            for _, size, name in sorted(entries):
+                if total <= self.size * 4 // 5:
+                    break
+                self.discard(name)
+                total -= size
+        return total

@@ -1,0 +1,112 @@
+"""A versioned, checksummed container of named arrays. Indexes and compact batches are stored in it.
+
+magic (8 bytes) | version (u32) | header size (u32) | XXH3-64 of the header (u64) | header | columns
+"""
+
+import json
+import math
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+MAX_HEADER_BYTES = 4 << 20
+_PREFIX = struct.Struct("<8sIIQ")
+_DTYPES = {"|b1", "|u1", "|i1", *(f"<{kind}{size}" for kind in "uif" for size in (2, 4, 8))}
+
+
+class FormatError(ValueError):
+    """Bytes are not what they should be. The caller says whose they are."""
+
+
+def check(condition: Any, problem: str) -> None:
+    if not condition:
+        raise FormatError(problem)
+
+
+def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
+    """Whether the array cuts `total` items into `count` runs."""
+    return bool(
+        offsets.shape == (count + 1,)
+        and offsets[0] == 0
+        and offsets[-1] == total
+        and (offsets[1:] >= offsets[:-1]).all()
+    )
+
+
+@dataclass(frozen=True)
+class Format:
+    magic: bytes
+    version: int
+
+    def encode(self, meta: Mapping[str, Any], columns: Mapping[str, np.ndarray]) -> list[Any]:
+        """Buffers that make the file when joined. Each column is padded to 8 bytes."""
+        entries, buffers = [], []
+        for name, column in columns.items():
+            data = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data
+            padding = bytes(-len(data) % 8)
+            checksum = xxh3_64(data)
+            checksum.update(padding)
+            entries.append([name, column.dtype.str, column.shape, checksum.hexdigest()])
+            buffers += [data, padding]
+        header = json.dumps({"meta": meta, "columns": entries}, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        prefix = _PREFIX.pack(self.magic, self.version, len(header), xxh3_64_intdigest(header))
+        return [prefix + header, *buffers]
+
+
+class Columns:
+    """An opened container. A column is read, and checked, only when it is asked for."""
+
+    def __init__(self, kind: Format, read: Callable[[int, int], Any], size: int) -> None:
+        check(size >= _PREFIX.size, "it is cut short")
+        magic, version, header_size, checksum = _PREFIX.unpack(read(0, _PREFIX.size))
+        check(magic == kind.magic, "it does not start with the right bytes")
+        check(
+            version == kind.version,
+            f"it has format version {version} and this release reads {kind.version}; a newer "
+            "Streampack may have written it",
+        )
+        check(header_size <= min(MAX_HEADER_BYTES, size - _PREFIX.size), "its header is cut or too large")
+        header = bytes(read(_PREFIX.size, header_size))
+        check(xxh3_64_intdigest(header) == checksum, "its header fails its checksum")
+        self.digest = f"{checksum:016x}"  # covers all columns, through their checksums
+        self._read = read
+        self._places: dict[str, tuple[np.dtype, tuple[int, ...], int, int, str]] = {}
+        offset = _PREFIX.size + header_size
+        try:
+            parsed = json.loads(header)
+            self.meta: dict[str, Any] = dict(parsed["meta"])
+            for name, dtype, shape, digest in parsed["columns"]:
+                check(dtype in _DTYPES, "unknown type")
+                check(
+                    1 <= len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 40 for n in shape), "shape"
+                )
+                check(math.prod(max(n, 1) for n in shape) < 1 << 48, "shape")
+                length = math.prod(shape) * np.dtype(dtype).itemsize
+                length += -length % 8
+                self._places[name] = np.dtype(dtype), tuple(shape), offset, length, digest
+                offset += length
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise FormatError(f"its header is malformed ({error})") from None
+        check(offset == size, f"it has {size} bytes where its header describes {offset}")
+
+    @classmethod
+    def from_buffer(cls, kind: Format, data: Any) -> "Columns":
+        view = memoryview(data).toreadonly()
+        return cls(kind, lambda start, size: view[start : start + size], len(view))
+
+    def get(self, name: str, dtype: Any = None, ndim: int | None = 1) -> np.ndarray:
+        """A read-only column that has the given type and number of dimensions; None allows any."""
+        check(name in self._places, f"it has no column {name!r}")
+        found, shape, offset, length, digest = self._places[name]
+        fits = (dtype is None or found == dtype) and ndim in (None, len(shape))
+        check(fits, f"column {name!r} has the wrong type")
+        data = self._read(offset, length)
+        check(
+            len(data) == length and xxh3_64(data).hexdigest() == digest, f"column {name!r} fails its checksum"
+        )
+        return np.frombuffer(data, found, math.prod(shape)).reshape(shape)

@@ -1,0 +1,97 @@
+"""A shard's tar bytes, whatever it is compressed with. The content tells which, never the name."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from typing import Any
+
+import zstandard
+from xxhash import xxh3_128
+
+from streampack.errors import ShardError
+
+_MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz"}
+_OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+# zstd expands at most 32,768 times, so this much input bounds one step's output at 256 MiB.
+_ZSTD_STEP = 8192
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, stream: Any, head: bytes) -> None:
+        self._stream, self._head = stream, head
+        self.count = 0
+
+    def readinto(self, target: Any) -> int:
+        if self._head:
+            count = min(len(target), len(self._head))
+            target[:count], self._head = self._head[:count], self._head[count:]
+        else:
+            count = self._stream.readinto(target)
+        self.count += count
+        return count
+
+
+class _Frames(io.RawIOBase):
+    """Decompresses frame after frame, and notes where each one ends."""
+
+    def __init__(self, stored: _Counted) -> None:
+        self._stored = stored
+        self._frame: Any = None
+        self._decompressor = zstandard.ZstdDecompressor()
+        self._input, self._output = b"", memoryview(b"")
+        self._produced = 0
+        self.ends: list[tuple[int, int]] = []
+
+    def readinto(self, target: Any) -> int:
+        while not self._output:
+            data, self._input = self._input or self._stored.read(_ZSTD_STEP), b""
+            if not data:
+                if self._frame is not None:
+                    raise EOFError("it ends inside a frame")
+                return 0
+            self._frame = self._frame or self._decompressor.decompressobj()
+            self._output = memoryview(self._frame.decompress(data))
+            self._produced += len(self._output)
+            if self._frame.eof:
+                self._input, self._frame = self._frame.unused_data, None
+                self.ends.append((self._produced, self._stored.count - len(self._input)))
+        count = min(len(target), len(self._output))
+        target[:count], self._output = self._output[:count], self._output[count:]
+        return count
+
+
+class ShardStream(io.RawIOBase):
+    """Once read to its end, it knows the stored size, the content's digest and the zstd frames."""
+
+    def __init__(self, stored: Any, name: str) -> None:
+        head = stored.read(262)
+        self._name = name
+        self._stored = _Counted(stored, head)
+        kinds = [kind for magic, kind in _MAGIC.items() if head.startswith(magic) and head[257:] != b"ustar"]
+        self.compression = kinds[0] if kinds else "none"
+        self.digest = xxh3_128()
+        self.frames: list[tuple[int, int]] = []
+        self._raw: Any = self._stored
+        if self.compression == "zstd":
+            self._raw = _Frames(self._stored)
+            self.frames = self._raw.ends
+        elif kinds:
+            self._raw = _OPENERS[self.compression](self._stored)
+
+    @property
+    def stored_size(self) -> int:
+        return self._stored.count
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        view = memoryview(target)
+        try:
+            count = self._raw.readinto(view)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            raise ShardError(f"Shard {self._name} is damaged or cut short ({error}). Restore it.") from None
+        self.digest.update(view[:count])
+        return count

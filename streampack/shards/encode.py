@@ -1,0 +1,211 @@
+"""One sample, checked and turned into tar bytes."""
+
+import functools
+import json
+import re
+import tarfile
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from streampack.jit import kernel
+from streampack.shards import npy, tokens
+from streampack.shards.columns import FormatError, check
+from streampack.shards.manifest import Field
+from streampack.shards.tar import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
+
+# Names that batches use for their own fields.
+RESERVED = ("position_ids", "cu_seqlens", "cu_seqlens_padded")
+_TOKEN_KEYS = {"__key__", "input_ids", *(name for names in tokens.ROLES.values() for name in names)}
+_USUAL_KEYS = {"__key__", "input_ids", "loss_mask"}
+_SAFE_KEY = re.compile(r"(?!__[^/]*__/)(?:(?!\.\.?/)[^/\0]+/)*[^./\0]+")
+_SAFE_FIELD = re.compile(r"[a-z0-9][a-z0-9_.\-]*")
+_UINT8 = np.dtype(np.uint8)
+_MODE_AND_OWNER = b"0000644\0" + b"0000000\0" * 2
+_AFTER_CHECKSUM = (b"\0 0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 154, b"\0")
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _frame(size: int, prefix: bytes) -> tuple[bytes, int, bytes, bytes]:
+    """For a USTAR member: what lies between name and checksum, its sum, what follows, and padding."""
+    size += len(prefix)
+    middle = _MODE_AND_OWNER + b"%011o\0" % size + b"00000000000\0"
+    return middle, sum(middle) + sum(_AFTER_CHECKSUM) + 7 * 32, _AFTER_CHECKSUM + prefix, bytes(-size % BLOCK)
+
+
+def _member(name: bytes, size: int, data: Any, prefix: bytes = b"") -> tuple[Any, ...]:
+    middle, total, rest, padding = _frame(size, prefix)
+    if len(name) <= 100:
+        return b"%b%b%06o%b" % (name.ljust(100, b"\0"), middle, total + sum(name), rest), data, padding
+    check(len(name) < MAX_NAME_BYTES, f"its key and field name are over {MAX_NAME_BYTES} bytes")
+    header = tarfile.TarInfo(name.decode())
+    header.size = size + len(prefix)
+    return header.tobuf(tarfile.PAX_FORMAT, "utf-8") + prefix, data, padding
+
+
+def _array_member(name: bytes, array: np.ndarray) -> tuple[Any, ...]:
+    return _member(name, array.nbytes, array.tobytes(), npy.make_header(array.dtype, array.shape))
+
+
+@kernel
+def _all_below(values: np.ndarray, limit: int) -> bool:
+    top = np.uint64(0)
+    for index in range(len(values)):
+        top = max(top, np.uint64(np.int64(values[index])))
+    return bool(top < np.uint64(limit))
+
+
+def _is_plain(value: Any, kinds: str) -> bool:
+    return (
+        type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in kinds and value.dtype.isnative
+    )
+
+
+def to_numpy(value: Any) -> Any:
+    """Torch tensors and numpy scalars as numpy arrays and Python scalars; anything else as it is."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+
+
+def per_token_array(value: Any, length: int) -> np.ndarray | None:
+    """The value as an array if it is numbers with one row for each token. Python floats become float32."""
+    if not isinstance(value, list | tuple | np.ndarray) or len(value) != length:
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, OverflowError):
+        return None
+    if array.dtype.kind not in "biuf" or array.ndim > 4 or not array.size:
+        return None
+    return array.astype(np.float32) if array is not value and array.dtype.kind == "f" else array
+
+
+def ids_and_mask(sample: Mapping[str, Any], vocab_size: int | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """A sample's checked token ids and its mask of 0 and 1, if it has one."""
+    ids, mask = sample.get("input_ids"), sample.get("loss_mask")
+    check(ids is not None, "it has no input_ids")
+    if not _is_plain(ids, "iu"):
+        ids = tokens.as_vector(to_numpy(ids), "input_ids", "iu")
+        ids = ids.astype(ids.dtype.newbyteorder("="))
+    assert isinstance(ids, np.ndarray)
+    check(len(ids), "input_ids is empty")
+    limit = vocab_size or tokens.MAX_TOKEN_ID + 1
+    if not _all_below(ids, limit):
+        at = int(np.argmax((ids < 0) | (ids >= limit)))
+        raise FormatError(f"token {at} has id {ids[at]}, outside 0..{limit - 1}")
+    usual = mask is None or (_is_plain(mask, "biu") and len(mask) == len(ids) and _all_below(mask, 2))
+    if not usual or not sample.keys() <= _USUAL_KEYS:
+        mask = None
+        for role, names in tokens.ROLES.items():
+            for name in names if role != "input_ids" else ():
+                if (found := tokens.loss_mask_of(ids, {role: to_numpy(sample.get(name))})) is not None:
+                    mask = found if mask is None else mask & found
+    return ids, mask
+
+
+def _json_value(value: Any) -> Any:
+    value = to_numpy(value)
+    check(isinstance(value, np.ndarray | int | float), f"a {type(value).__name__} cannot be stored as JSON")
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+class SampleEncoder:
+    """The first sample with a field fixes its kind, and later ones must keep to it."""
+
+    def __init__(
+        self, vocab_size: int | None, per_sample: Collection[str], pads: Mapping[str, float]
+    ) -> None:
+        self._vocab_size, self._per_sample, self._pads = vocab_size, set(per_sample), pads
+        self._dtype: np.dtype | None = None
+        if vocab_size:
+            self._dtype = np.dtype("u1" if vocab_size <= 1 << 8 else "u2" if vocab_size <= 1 << 16 else "i4")
+        self._token_fields: set[str] | None = None
+        self.fields: dict[str, Field] = {}
+
+    def encode(self, key: str, sample: Mapping[str, Any]) -> bytes:
+        if not _SAFE_KEY.fullmatch(key):
+            raise FormatError("readers would cut its key: use no dot in its last part, and no empty part")
+        stem = key.encode()
+        ids, mask = ids_and_mask(sample, self._vocab_size)
+        dtype = self._dtype or (ids.dtype if ids.itemsize <= 4 else np.int32)
+        parts = _array_member(stem + b".input_ids.npy", ids.astype(dtype, copy=False))
+        if mask is not None:
+            parts += _array_member(stem + b".loss_mask.npy", mask.astype(_UINT8, copy=False))
+        fields: dict[str, Field] = {}
+        if self._token_fields or not sample.keys() <= _USUAL_KEYS:
+            parts += self._further_members(stem, sample, len(ids), fields)
+        data = b"".join(parts)
+        if len(data) > MAX_SAMPLE_BYTES:
+            raise FormatError("it is over the limit of 1 GiB a sample; split it")
+        if self._token_fields is None:
+            self._token_fields = {name for name, field in fields.items() if field.kind == "token"}
+        if fields:
+            self.fields |= fields
+        return data
+
+    def _further_members(
+        self, stem: bytes, sample: Mapping[str, Any], length: int, fields: dict[str, Field]
+    ) -> tuple[Any, ...]:
+        parts: tuple[Any, ...] = ()
+        record: dict[str, Any] = {}
+        for name, value in sample.items():
+            check(isinstance(name, str), f"its field name {name!r} is not text")
+            if name in _TOKEN_KEYS or name in ("__url__", "__local_path__"):
+                continue
+            check(name not in RESERVED, f"batches make their own {name!r}; give this field another name")
+            value = to_numpy(value)
+            file = name if name.endswith(".npy") else name + ".npy"
+            rows = None if name in self._per_sample else per_token_array(value, length)
+            if self._token_fields is not None and file not in self._token_fields:
+                rows = None  # as long as the tokens by chance
+            if isinstance(value, bytes | bytearray):
+                file = name.lower()
+                check(file != "json" and file not in tokens.token_names({}), f"{name!r} cannot hold bytes")
+                fields[file] = Field(kind="sample" if file.endswith(("npy", "json")) else "bytes")
+                parts += _member(b"%b.%b" % (stem, file.encode()), len(value), value)
+            elif rows is not None:
+                fields[file], rows = self._per_token(name, self.fields.get(file), rows)
+                parts += _array_member(b"%b.%b" % (stem, file.encode()), rows)
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+                fields[file] = Field(kind="sample")
+                parts += _array_member(b"%b.%b" % (stem, file.encode()), value)
+            else:
+                record |= value if name == "json" and isinstance(value, dict) else {name: value}
+                continue
+            problem = f"field {name!r} becomes a file name: use lower-case letters, digits, '_', '-' and '.'"
+            check(_SAFE_FIELD.fullmatch(file), problem)
+        check(len(parts) == 3 * len(fields), "two of its fields would be stored under one name")
+        for file in sorted(self._token_fields or ()):
+            name = file.removesuffix(".npy")
+            check(
+                file in fields and fields[file].kind == "token",
+                f"earlier samples have one {name!r} for each token, and this one has not {length} of them; "
+                f"if it is no per-token field, pass per_sample=[{name!r}]",
+            )
+        if record:
+            try:
+                data = json.dumps(record, ensure_ascii=False, default=_json_value).encode()
+            except (TypeError, ValueError, RecursionError) as error:
+                raise FormatError(
+                    f"its fields {sorted(map(str, record))} cannot be stored: {error}"
+                ) from None
+            fields["json"] = Field(kind="sample")
+            parts += _member(stem + b".json", len(data), data)
+        return parts
+
+    def _per_token(self, name: str, known: Field | None, rows: np.ndarray) -> tuple[Field, np.ndarray]:
+        if known is None:
+            pad = self._pads.get(name, 0)
+            kept = rows.dtype.kind == "f" or np.array(pad).astype(rows.dtype) == pad
+            check(kept, f"the pad value {pad} of {name!r} does not fit its type, {rows.dtype}")
+            known = Field(kind="token", dtype=rows.dtype.name, shape=rows.shape[1:], pad=pad)
+        cast = rows.astype(known.dtype, copy=False)
+        check(
+            rows.shape[1:] == known.shape and (cast.dtype.kind == "f" or (cast == rows).all()),
+            f"{name!r} is {rows.dtype} of shape {rows.shape} here but {known.describe()} in earlier samples; "
+            "give it one type throughout",
+        )
+        return known, cast

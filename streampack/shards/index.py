@@ -1,0 +1,172 @@
+"""A shard's index: lengths for the planner, and places and checksums for the reader."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from streampack.errors import ShardError
+from streampack.shards import npy
+from streampack.shards.columns import Columns, Format, FormatError, check, is_offsets
+from streampack.shards.manifest import Field, ShardEntry, ShardSummary
+from streampack.shards.tar import BLOCK, MAX_SAMPLE_BYTES
+
+INDEX_FORMAT = Format(b"SPINDEX\0", 1)
+INDEX_SUFFIX = ".index"
+# The plan shuffles samples within blocks of this many, so storage is read in extents that never
+# straddle a block. Large samples make several extents of one block.
+BLOCK_SAMPLES = 128
+EXTENT_BYTES = 4 << 20
+MAX_FRAME_BYTES = MAX_SAMPLE_BYTES + 2 * EXTENT_BYTES
+# The columns of `members`. OFFSET counts from the sample's start; SKIP is the size of the .npy header.
+FIELD, OFFSET, SIZE, SKIP, TYPE = range(5)
+# The columns of `extents`: first sample, and offsets in the tar stream and in the stored file.
+FIRST_SAMPLE, RAW, STORED = range(3)
+
+
+class IndexHeader(BaseModel):
+    summary: ShardSummary
+    compression: Literal["none", "zstd-frames", "zstd", "gzip", "bzip2", "xz"]
+    end: NonNegativeInt  # where the tar's end marker starts
+    names: list[str]  # of the fields that `members` numbers
+    fields: dict[str, Field]
+    field_map: dict[str, str]
+    # The numbers of the files with ids and mask, where those are plain arrays that a kernel can copy.
+    ids_field: int | None
+    mask_field: int | None
+    mask_is_labels: bool
+
+
+class IndexFile:
+    """An opened index, whose columns are read on demand and checked before any kernel sees them."""
+
+    def __init__(self, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        self._columns = Columns(INDEX_FORMAT, lambda start, count: os.pread(descriptor, count, start), size)
+        try:
+            self.header = IndexHeader.model_validate(self._columns.meta)
+        except ValidationError as error:
+            raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
+        self.digest = self._columns.digest
+
+    def entry(self, name: str) -> ShardEntry:
+        return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)
+
+    def column(self, name: str, dtype: Any, ndim: int = 1) -> np.ndarray:
+        return self._columns.get(name, dtype, ndim)
+
+    def per_sample(self, name: str, dtype: Any) -> np.ndarray:
+        column = self.column(name, dtype)
+        check(len(column) == self.header.summary.samples, f"column {name!r} has the wrong length")
+        return column
+
+    def runs(self, name: str, total: int) -> np.ndarray:
+        offsets = self.column(name, np.int64)
+        check(is_offsets(offsets, self.header.summary.samples, total), f"column {name!r} is out of order")
+        return offsets
+
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and loss tokens of each sample. A sample's first token never has a loss."""
+        lengths, losses = self.per_sample("lengths", np.int32), self.per_sample("loss_tokens", np.int32)
+        summary = self.header.summary
+        check(((losses >= 0) & (losses <= lengths)).all(), "its lengths are out of range")
+        totals = lengths.sum(dtype=np.int64), lengths.max(initial=0)
+        check(totals == (summary.tokens, summary.max_length), "its lengths disagree with its totals")
+        return lengths, losses
+
+    def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
+        edges = self.column("edges", np.int32)
+        offsets = self.runs("edge_offsets", len(edges))
+        check(not (offsets & 1).any(), "its loss spans are not in pairs")
+        return offsets, edges
+
+    def keys(self) -> tuple[np.ndarray, np.ndarray]:
+        keys = self.column("keys", np.uint8)
+        return self.runs("key_offsets", len(keys)), keys
+
+
+@contextlib.contextmanager
+def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iterator[IndexFile]:
+    """Takes over the descriptor, and turns what is wrong with the index into an error that names it."""
+    try:
+        file = IndexFile(descriptor)
+        check(digest in (None, file.digest), "it is not the one that the dataset was opened with")
+        yield file
+    except FormatError as error:
+        raise ShardError(
+            f"The index {name} is damaged or stale: {error}. Rebuild it with `streampack index`."
+        ) from None
+    finally:
+        os.close(descriptor)
+
+
+class ShardIndex:
+    """All that is needed to read samples. Every offset in it has been checked against its bounds."""
+
+    def __init__(self, file: IndexFile) -> None:
+        self.header = file.header
+        self.lengths = file.lengths()[0]
+        self.starts = file.per_sample("starts", np.int64)
+        self.sizes = file.per_sample("sizes", np.int32)
+        self.checksums = file.per_sample("checksums", np.uint64)
+        self.members = file.column("members", np.int32, 2)
+        self.member_offsets = file.runs("member_offsets", len(self.members))
+        self.key_offsets, self.keys = file.keys()
+        self.extents = file.column("extents", np.int64, 2)
+        file.mask_edges()  # not kept, but damage to it should not pass unseen
+        self._check_spans()
+        self._check_members()
+        self.nbytes = sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
+
+    def key(self, sample: int) -> str:
+        data = self.keys[self.key_offsets[sample] : self.key_offsets[sample + 1]]
+        return data.tobytes().decode(errors="surrogateescape")
+
+    def _check_spans(self) -> None:
+        starts, sizes, extents = self.starts, self.sizes, self.extents
+        check(
+            ((sizes > 0) & (sizes <= MAX_SAMPLE_BYTES) & (sizes % BLOCK == 0)).all(),
+            "a sample's size is wrong",
+        )
+        check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
+        ends = starts + sizes
+        check((starts[1:] >= ends[:-1]).all() and (ends <= self.header.end).all(), "its samples overlap")
+        check(len(extents) > 0 and extents.shape[1] == 3, "its extents have the wrong shape")
+        check(is_offsets(extents[:, FIRST_SAMPLE], len(extents) - 1, len(starts)), "its extents miss samples")
+        steps = np.diff(extents, axis=0)
+        check((extents >= 0).all() and (steps >= 0).all(), "its extents are out of order")
+        owners = np.repeat(np.arange(len(steps)), steps[:, FIRST_SAMPLE])
+        inside = (starts >= extents[owners, RAW]) & (ends <= extents[owners + 1, RAW])
+        check(inside.all(), "a sample lies outside its extent")
+        if self.header.compression == "zstd-frames":
+            check((steps[:, RAW:] <= MAX_FRAME_BYTES).all(), "a frame is too large")
+
+    def _check_members(self) -> None:
+        header = self.header
+        check(self.members.shape[1] == 5 and (self.members >= 0).all(), "its members are malformed")
+        field, offset, size, skip, code = self.members.T.astype(np.int64)
+        owners = np.repeat(np.arange(len(self.starts)), np.diff(self.member_offsets))
+        inside = (field < len(header.names)) & (offset + size <= self.sizes[owners]) & (skip <= size)
+        check(inside.all(), "a member lies outside its sample")
+        lengths = self.lengths[owners].astype(np.int64)
+        for number in (header.ids_field, header.mask_field):
+            if number is not None:
+                rows = field == number
+                kind, width = code[rows] >> 4, code[rows] & 15
+                whole = (kind >= npy.BOOL) & (kind <= npy.SIGNED) & (width & (width - 1) == 0) & (width > 0)
+                check((whole & ((size - skip)[rows] == lengths[rows] * width)).all(), "its tokens do not fit")
+        if header.ids_field is not None:
+            with_ids = np.bincount(owners[field == header.ids_field], minlength=len(self.starts))
+            check(((with_ids == 1) | (self.lengths == 0)).all(), "a sample has a length but no tokens")
+        for number, name in enumerate(header.names):
+            if (described := header.fields.get(name)) and described.kind == "token":
+                row_bytes = np.dtype(described.dtype).itemsize * int(np.prod(described.shape, dtype=object))
+                rows = field == number
+                fits = (
+                    row_bytes <= MAX_SAMPLE_BYTES and ((size - skip)[rows] == lengths[rows] * row_bytes).all()
+                )
+                check(fits, f"field {name!r} does not fit")

@@ -1,0 +1,261 @@
+"""Building a shard's index from its bytes. The writer uses this too, so both give the same index."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from streampack.errors import ShardError
+from streampack.shards import npy, survey, tar, tokens
+from streampack.shards.checksum import checksum_spans
+from streampack.shards.columns import FormatError
+from streampack.shards.compression import ShardStream
+from streampack.shards.index import (
+    BLOCK_SAMPLES,
+    EXTENT_BYTES,
+    FIELD,
+    INDEX_FORMAT,
+    MAX_FRAME_BYTES,
+    IndexHeader,
+)
+from streampack.shards.manifest import Field, ShardSummary
+from streampack.shards.scan import Chunk, scan_chunks
+from streampack.shards.storage import Storage, redact
+
+MAX_FIELDS = 4096
+_ROLES = {
+    "input_ids": survey.IDS,
+    "loss_mask": survey.MASK,
+    "labels": survey.LABELS,
+    "attention_mask": survey.ATTENTION,
+}
+
+
+def _offsets(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+class Indexer:
+    """Takes a shard's chunks in order. `declared` fields override what their arrays suggest."""
+
+    def __init__(self, name: str, field_map: Mapping[str, str]) -> None:
+        self._name, self._field_map = name, dict(field_map)
+        self._role_of = {
+            file: code if file.endswith("npy") else survey.UNUSUAL
+            for role, code in _ROLES.items()
+            for file in tokens.files_for(role, field_map)
+        }
+        self._numbers: dict[int, int] = {}
+        self._names: list[str] = []
+        self._roles = np.empty(0, np.int64)
+        self._parts: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._untokenized = 0
+        self._plain = True
+
+    def _number_fields(self, chunk: Chunk) -> np.ndarray:
+        hashes, firsts, inverse = np.unique(chunk.members[:, tar.FIELD_HASH], True, True)
+        for at in np.argsort(firsts):
+            if hashes[at] not in self._numbers:
+                self._numbers[int(hashes[at])] = len(self._names)
+                self._names.append(chunk.field(firsts[at]))
+                self._roles = np.append(self._roles, self._role_of.get(self._names[-1], survey.OTHER))
+                if len(self._names) > MAX_FIELDS:
+                    raise ShardError(
+                        f"Shard {self._name} has over {MAX_FIELDS} field names, such as {self._names[-1]!r}. "
+                        "A key ends at the first dot of a file name: take the dots out of the keys."
+                    )
+        return np.array([self._numbers[value] for value in hashes.tolist()], np.int64)[inverse]
+
+    def _read_unusual(
+        self, chunk: Chunk, facts: np.ndarray, edges: np.ndarray, unusual: np.ndarray
+    ) -> np.ndarray:
+        spans = np.split(edges, np.cumsum(facts[:, 3])[:-1])
+        for sample in np.flatnonzero(unusual):
+            try:
+                found = tokens.read_tokens(chunk.files(sample), self._field_map)
+            except FormatError as error:
+                raise ShardError(
+                    f"Shard {self._name}, sample {chunk.key(sample)!r}: {error}. Mend the sample, or name "
+                    "the right files in data.fields."
+                ) from None
+            if found is None:
+                self._untokenized += 1
+                continue
+            ids, mask = found
+            self._plain = False
+            spans[sample] = np.flatnonzero(np.diff(mask, prepend=False, append=False)).astype(np.int32)
+            facts[sample] = len(ids), mask[1:].sum(), ids.max(initial=0), len(spans[sample])
+        return np.concatenate(spans)
+
+    def add(self, chunk: Chunk) -> None:
+        members, bounds = chunk.members, chunk.bounds
+        fields = self._number_fields(chunk)
+        roles = self._roles[fields]
+        arrays = survey.describe_arrays(chunk.raw, members)
+        facts, edges, unusual = survey.survey_tokens(chunk.raw, members, arrays, roles, bounds)
+        counts = np.diff(bounds)
+        owners = np.repeat(np.arange(len(chunk)), counts)
+        for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
+            unusual |= np.bincount(owners[roles == _ROLES[role]], minlength=len(chunk)) == 0
+        if unusual.any():
+            edges = self._read_unusual(chunk, facts, edges, unusual)
+        first, last = members[bounds[:-1]], members[bounds[1:] - 1]
+        starts = np.ascontiguousarray(first[:, tar.HEADER])
+        sizes = last[:, tar.DATA] + -(-last[:, tar.SIZE] // tar.BLOCK) * tar.BLOCK - starts
+        if sizes.max(initial=0) > tar.MAX_SAMPLE_BYTES:
+            raise ShardError(f"Shard {self._name}: sample {chunk.key(int(sizes.argmax()))!r} is over 1 GiB.")
+        key_sizes = first[:, tar.KEY_SIZE]
+        key_offsets = _offsets(key_sizes)
+        key_bytes = np.arange(key_offsets[-1]) + np.repeat(first[:, tar.NAME] - key_offsets[:-1], key_sizes)
+        places = members[:, tar.DATA] - starts[owners], members[:, tar.SIZE]
+        table = np.stack([fields, *places, arrays[:, survey.SKIP], arrays[:, survey.CODE]], 1)
+        per_token = (arrays[:, survey.CODE] > 0) & (arrays[:, survey.ROWS] == facts[owners, 0])
+        parts = {
+            "facts": facts,
+            "edges": edges,
+            "starts": starts + chunk.offset,
+            "sizes": sizes.astype(np.int32),
+            "checksums": checksum_spans(chunk.raw, starts, sizes),
+            "members": table.astype(np.int32),
+            "member_counts": counts,
+            "trailing": np.where(per_token, arrays[:, survey.TRAILING], -1),
+            "keys": chunk.names[key_bytes],
+            "key_sizes": key_sizes.copy(),
+            "key_hashes": first[:, tar.KEY_HASH].copy(),
+        }
+        for name, part in parts.items():
+            self._parts[name].append(part)
+
+    def _refuse_split_samples(self, columns: Mapping[str, np.ndarray], hashes: np.ndarray) -> None:
+        """A key may return as a new sample, but not with only the files that it lacked before."""
+        order = np.argsort(hashes, kind="stable")
+        fields, bounds = columns["members"][:, FIELD], columns["member_offsets"]
+        for at in np.flatnonzero(np.diff(hashes[order]) == 0):
+            one, other = (set(fields[bounds[sample] : bounds[sample + 1]]) for sample in order[at : at + 2])
+            if not one & other:
+                start, end = columns["key_offsets"][order[at] : order[at] + 2]
+                key = columns["keys"][start:end].tobytes().decode(errors="replace")
+                raise ShardError(
+                    f"Shard {self._name}: the files of sample {key!r} are not next to each other. "
+                    "Pack it again in name order (tar --sort=name)."
+                )
+
+    def _describe_fields(self, members: np.ndarray, trailing: np.ndarray) -> dict[str, Field]:
+        fields = {}
+        for number, name in enumerate(self._names):
+            if name in self._role_of:
+                continue
+            rows = members[:, FIELD] == number
+            codes, shapes = members[rows, -1], trailing[rows]
+            if (
+                name.endswith(".npy")
+                and shapes[0] >= 0
+                and (codes == codes[0]).all()
+                and (shapes == shapes[0]).all()
+            ):
+                dtype = npy.dtype_of(int(codes[0])).name
+                fields[name] = Field(kind="token", dtype=dtype, shape=npy.trailing_shape(int(shapes[0])))
+            else:
+                fields[name] = Field(kind="sample" if name.endswith(("npy", "json")) else "bytes")
+        return fields
+
+    def finish(
+        self,
+        *,
+        size: int,
+        digest: str,
+        end: int,
+        compression: str,
+        frames: Sequence[tuple[int, int]] = (),
+        declared: Mapping[str, Field] | None = None,
+    ) -> bytes:
+        """The index file. `frames` are the raw and stored offsets at which each zstd frame ends."""
+        joined = {name: np.concatenate(parts) for name, parts in self._parts.items()}
+        lengths, losses, tops, edge_counts = joined["facts"].T
+        columns = {"lengths": lengths, "loss_tokens": losses}
+        columns |= {
+            name: joined[name] for name in ("starts", "sizes", "checksums", "members", "keys", "edges")
+        }
+        columns["member_offsets"] = _offsets(joined["member_counts"])
+        columns["key_offsets"] = _offsets(joined["key_sizes"])
+        columns["edge_offsets"] = _offsets(edge_counts)
+        self._refuse_split_samples(columns, joined["key_hashes"])
+        starts, ends = joined["starts"], joined["starts"] + joined["sizes"]
+        columns["extents"] = _plain_extents(starts, end)
+        if compression == "zstd" and (extents := _frame_extents(starts, ends, frames)) is not None:
+            compression, columns["extents"] = "zstd-frames", extents
+        ids, masks = (
+            np.flatnonzero(np.isin(self._roles, roles)).tolist()
+            for roles in ([survey.IDS], [survey.MASK, survey.LABELS])
+        )
+        plain = self._plain and len(ids) == 1 and len(masks) <= 1
+        fields = self._describe_fields(joined["members"], joined["trailing"])
+        for name, field in (declared or {}).items():
+            if name in fields and (
+                field.kind != "token" or fields[name] == field.model_copy(update={"pad": 0})
+            ):
+                fields[name] = field
+        summary = ShardSummary(
+            size=size,
+            digest=digest,
+            samples=len(lengths),
+            tokens=int(lengths.sum(dtype=np.int64)),
+            loss_tokens=int(losses.sum(dtype=np.int64)),
+            max_length=int(lengths.max(initial=0)),
+            max_token_id=int(tops.max(initial=0)),
+            untokenized=self._untokenized,
+        )
+        header = IndexHeader.model_construct(
+            summary=summary,
+            compression=compression,  # type: ignore[arg-type]
+            end=end,
+            names=self._names,
+            fields=fields,
+            field_map=self._field_map,
+            ids_field=ids[0] if plain else None,
+            mask_field=masks[0] if plain and masks else None,
+            mask_is_labels=bool(plain and masks and self._roles[masks[0]] == survey.LABELS),
+        )
+        return b"".join(INDEX_FORMAT.encode(json.loads(json.dumps(header.model_dump())), columns))
+
+
+def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:
+    numbers = np.arange(len(starts))
+    firsts = numbers[(numbers % BLOCK_SAMPLES == 0) | (np.diff(starts // EXTENT_BYTES, prepend=-1) > 0)]
+    offsets = np.append(starts[firsts], end)
+    return np.stack([np.append(firsts, len(starts)), offsets, offsets], 1)
+
+
+def _frame_extents(
+    starts: np.ndarray, ends: np.ndarray, frames: Sequence[tuple[int, int]]
+) -> np.ndarray | None:
+    """The frames as extents, if they hold whole samples and few enough to decompress in memory."""
+    cuts = np.array([(0, 0), *frames], np.int64)
+    firsts = np.searchsorted(starts, cuts[:, 0])
+    if (np.searchsorted(ends, cuts[:, 0], "right") != firsts).any():
+        return None
+    largest = int((ends - starts).max(initial=0))
+    if np.diff(cuts, axis=0).max(initial=0) > min(largest + 2 * EXTENT_BYTES, MAX_FRAME_BYTES):
+        return None
+    return np.column_stack([firsts, cuts])
+
+
+def index_shard(
+    url: str, storage: Storage, field_map: Mapping[str, str], declared: Mapping[str, Field] | None = None
+) -> bytes:
+    """Read a whole shard, compressed or not, and return its index file."""
+    name = redact(url)
+    indexer = Indexer(name, field_map)
+    with storage.open(url) as stored:
+        stream = ShardStream(stored, name)
+        for chunk in scan_chunks(stream, name):
+            indexer.add(chunk)
+    return indexer.finish(
+        size=stream.stored_size,
+        digest=stream.digest.hexdigest(),
+        end=chunk.offset,
+        compression=stream.compression,
+        frames=stream.frames,
+        declared=declared,
+    )

@@ -1,0 +1,142 @@
+"""The manifest: what a dataset holds. It is written last, so its presence means that the data is whole."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from xxhash import xxh3_64_hexdigest
+
+from streampack.errors import ShardError
+
+MANIFEST_NAME = "manifest.json"
+MANIFEST_VERSION = 1
+_FORMAT = "streampack-manifest"
+_NUMERIC = {"bool", "float16", "float32", "float64"} | {
+    f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
+}
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class TokenizerInfo(_Record):
+    name: str
+    fingerprint: str
+    vocab_size: int
+    pad_token_id: int | None = None
+
+    def __init__(self, name: str, fingerprint: str, vocab_size: int, pad_token_id: int | None = None) -> None:
+        super().__init__(name=name, fingerprint=fingerprint, vocab_size=vocab_size, pad_token_id=pad_token_id)
+
+
+class Field(_Record):
+    """A further field, named by its file: one row per token, one value per sample, or opaque bytes."""
+
+    kind: Literal["token", "sample", "bytes"]
+    dtype: str | None = None
+    shape: tuple[PositiveInt, ...] = ()
+    pad: int | float = 0
+
+    @field_validator("dtype")
+    @classmethod
+    def _is_numeric(cls, dtype: str | None) -> str | None:
+        if dtype is not None and dtype not in _NUMERIC:
+            raise ValueError(f"unknown dtype {dtype!r}")
+        return dtype
+
+    def describe(self) -> str:
+        if self.kind == "token":
+            return f"per token ({self.dtype}, trailing shape {list(self.shape)}, pad {self.pad})"
+        return "per sample" if self.kind == "sample" else "opaque bytes"
+
+
+class ShardSummary(_Record):
+    size: NonNegativeInt  # as stored
+    digest: str  # XXH3-128 of the uncompressed tar
+    samples: NonNegativeInt
+    tokens: NonNegativeInt
+    loss_tokens: NonNegativeInt
+    max_length: NonNegativeInt
+    max_token_id: NonNegativeInt
+    untokenized: NonNegativeInt  # samples with no token ids
+
+
+class ShardEntry(ShardSummary):
+    name: str
+    index_digest: str
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str) -> str:
+        if name.startswith("/") or ".." in name.split("/") or "://" in name:
+            raise ValueError(f"shard name {name!r} leaves the dataset's folder")
+        return name
+
+
+class Manifest(_Record):
+    tokenizer: TokenizerInfo | None = None
+    fields: dict[str, Field] = {}
+    field_map: dict[str, str] = {}
+    shards: tuple[ShardEntry, ...]
+    info: dict[str, Any] = {}
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(shard.loss_tokens for shard in self.shards)
+
+    def encode(self) -> bytes:
+        body = {"format": _FORMAT, "version": MANIFEST_VERSION, **json.loads(self.model_dump_json())}
+        return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def _checksum(body: Mapping[str, Any]) -> str:
+    """Of the content and not the bytes, so that other line ends or indentation change nothing."""
+    return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def decode_manifest(data: bytes, name: str) -> Manifest | None:
+    """None for sound JSON that is some other program's manifest."""
+    try:
+        body = json.loads(data)
+        if not isinstance(body, dict) or not (body.get("format") == _FORMAT or b'"index_digest"' in data):
+            return None
+        version = body.get("version")
+        if body.pop("checksum", None) == _checksum(body) and version == MANIFEST_VERSION:
+            return Manifest.model_validate(body)
+        if isinstance(version, int) and version > MANIFEST_VERSION:
+            raise ShardError(
+                f"Manifest {name} has format version {version} and this release reads {MANIFEST_VERSION}. "
+                "Upgrade Streampack."
+            )
+        problem = "it fails its checksum"
+    except ValidationError as error:
+        problem = "{loc}: {msg}".format(**error.errors()[0])
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = f"it is not valid JSON: {error}"
+    raise ShardError(
+        f"Manifest {name} is damaged ({problem}). Restore it, or rebuild it with `streampack index`."
+    )
+
+
+def merge_fields(schemas: Iterable[tuple[str, Mapping[str, Field]]]) -> dict[str, Field]:
+    """The fields of all the named shards or datasets, which must agree on those that they share."""
+    merged: dict[str, tuple[str, Field]] = {}
+    for owner, fields in schemas:
+        for name, field in fields.items():
+            first_owner, first = merged.setdefault(name, (owner, field))
+            if first.describe() != field.describe():
+                raise ShardError(
+                    f"Field {name!r} is {first.describe()} in {first_owner} but {field.describe()} in "
+                    f"{owner}. Write it the same way everywhere."
+                )
+    return {name: merged[name][1] for name in sorted(merged)}

@@ -1,0 +1,90 @@
+"""The .npy format: a compiled parser for the usual header, and a checked reader for any other."""
+
+import functools
+import io
+import math
+import warnings
+
+import numpy as np
+
+from streampack.jit import kernel
+from streampack.shards.columns import FormatError, check
+from streampack.shards.tar import matches, read_digits
+
+# A type code is 16 * kind + bytes per value. Code 0 stands for all that the compiled parser leaves.
+KINDS = "?buif"
+BOOL, UNSIGNED, SIGNED, FLOAT = 1, 2, 3, 4
+_DIMENSION_BITS = 20
+
+_MAGIC = np.frombuffer(b"\x93NUMPY", np.uint8)
+_OPENING = np.frombuffer(b"{'descr': '", np.uint8)
+_MIDDLE = np.frombuffer(b"', 'fortran_order': False, 'shape': (", np.uint8)
+_KIND_LETTERS = np.frombuffer(KINDS.encode(), np.uint8)
+
+
+def dtype_of(code: int) -> np.dtype:
+    return np.dtype(f"<{KINDS[code >> 4]}{code & 15}")
+
+
+def trailing_shape(packed: int) -> tuple[int, ...]:
+    sizes = ((packed >> shift) % (1 << _DIMENSION_BITS) for shift in range(0, 60, _DIMENSION_BITS))
+    return tuple(size for size in sizes if size)
+
+
+@kernel
+def parse_header(raw: np.ndarray, start: int, size: int) -> tuple[int, int, int, int]:
+    """Type code, header size, first dimension and up to three more, packed, of a whole C-order array."""
+    end = start + size
+    if size < 12 or not matches(raw, start, end, _MAGIC) or raw[start + 6] != 1:
+        return 0, 0, 0, 0
+    skip = 10 + np.int64(raw[start + 8]) + 256 * np.int64(raw[start + 9])
+    end = min(end, start + skip)
+    at = start + 10 + len(_OPENING)
+    if skip > size or not matches(raw, start + 10, end, _OPENING) or not matches(raw, at + 3, end, _MIDDLE):
+        return 0, 0, 0, 0
+    kind, width = 0, np.int64(raw[at + 2]) - 48
+    for index in range(1, len(_KIND_LETTERS)):
+        if raw[at + 1] == _KIND_LETTERS[index]:
+            kind = index
+    known = width == 1 if kind == BOOL else width in (2, 4, 8) or (width == 1 and kind != FLOAT)
+    if kind == 0 or not known or (raw[at] != 60 and raw[at] != 124):  # "<" or "|"
+        return 0, 0, 0, 0
+    at += 3 + len(_MIDDLE)
+    rows, after = read_digits(raw, at, end, np.int64(10))  # type: ignore[arg-type]
+    total, trailing, shift = rows * width, 0, 0
+    while after > at and after + 2 < end and raw[after] == 44 and raw[after + 1] == 32:  # ", "
+        at = after + 2
+        extent, after = read_digits(raw, at, end, np.int64(10))  # type: ignore[arg-type]
+        if shift == 60 or total > size or not 0 < extent < 1 << _DIMENSION_BITS:
+            return 0, 0, 0, 0
+        total, trailing, shift = total * extent, trailing | extent << shift, shift + _DIMENSION_BITS
+    if after == at or total != size - skip:
+        return 0, 0, 0, 0
+    return 16 * kind + width, skip, rows, trailing  # type: ignore[return-value]
+
+
+def read_array(data: bytes) -> np.ndarray:
+    """Any array without pickles in it, as a read-only view. Its size is checked before use."""
+    stream = io.BytesIO(data)
+    formats = np.lib.format
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            old = formats.read_magic(stream) == (1, 0)
+            shape, fortran, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
+                stream
+            )
+        check(not dtype.hasobject, "it holds pickled objects")
+        size = len(data) - stream.tell()
+        fits = min(shape, default=0) >= 0 and math.prod(shape) * dtype.itemsize == size
+        check(fits, f"its header describes {shape} of {dtype} but {size} bytes follow")
+        return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if fortran else "C")
+    except Exception as error:  # numpy's header parser raises many kinds
+        raise FormatError(f"it is not a readable .npy array: {error}") from None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def make_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + len(text).to_bytes(2, "little") + text.encode()
