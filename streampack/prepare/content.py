@@ -1,0 +1,73 @@
+"""What a record holds once its shape is known: a document, a conversation or token ids."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+Message = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Document:
+    """Plain text, all of which is trained."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Conversation:
+    """Messages in the OpenAI form, with text content and with call arguments as objects."""
+
+    messages: list[Message]
+    trained: list[bool]  # one for each message; true only for assistant turns
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    train_prompts: bool = False
+    joinable: bool = False  # a prompt and its completion, which also make sense with no template
+
+
+@dataclass(slots=True)
+class Tokens:
+    """`input_ids` and the other per-token fields."""
+
+    fields: dict[str, np.ndarray]
+
+
+@dataclass(slots=True)
+class Example:
+    """One record on its way to becoming a sample. `notes` gathers what the summary must tell of it."""
+
+    shape: str
+    content: Document | Conversation | Tokens
+    extras: dict[str, Any] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+    unused: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles alike in every process, which a set does not."""
+        return _example, (self.shape, self.content, self.extras, sorted(self.notes), self.unused)
+
+    def size(self) -> int:
+        """Roughly its characters. The same content has the same size, whichever file it came from."""
+        content = self.content
+        if isinstance(content, Document):
+            size = len(content.text)
+        elif isinstance(content, Tokens):
+            size = sum(4 * values.size for values in content.fields.values())
+        else:
+            size = _size(content.messages) + _size(content.tools)
+        return size + _size(self.extras) if self.extras else size
+
+
+def _example(
+    shape: str, content: Any, extras: dict[str, Any], notes: list[str], unused: tuple[str, ...]
+) -> Example:
+    return Example(shape, content, extras, set(notes), unused)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    return sum(map(_size, value)) if isinstance(value, list) else 4

@@ -1,0 +1,157 @@
+"""Open an input, undo its compression, work out its format and encoding, and stream its records."""
+
+import codecs
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from streampack.errors import ConfigError, InputError, ShardError
+from streampack.prepare.inputs import FORMAT_OF_EXTENSION, STDIN, Input
+from streampack.prepare.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
+from streampack.prepare.read_json import read_json
+from streampack.prepare.read_table import read_table
+from streampack.prepare.read_text import TEXT_UNITS, read_text
+from streampack.prepare.records import FileFaultError, Record
+from streampack.prepare.values import check_choice
+from streampack.shards.compression import ShardStream
+from streampack.shards.storage import Storage
+from streampack.shards.urls import absolute
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar")
+
+_HEAD_BYTES = 1 << 16
+_MAGIC = {b"PAR1\x15": "parquet", ARROW_FILE_MAGIC + b"\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_REFUSED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"version https://git-lfs": "a Git LFS pointer and not the data. Fetch the data with `git lfs pull`",
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    encoding: str = "utf-8"  # a byte-order mark overrules it
+    text_unit: str = "line"
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            check_choice("--format", self.format, FORMATS)
+        check_choice("--text-unit", self.text_unit, TEXT_UNITS)
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ConfigError(
+                f"--encoding {self.encoding!r} is unknown. Use one such as utf-8 or cp1252."
+            ) from None
+
+
+class _WholeReads(io.RawIOBase):
+    """Fills every read, so that a look at the start of a slow pipe sees as much as one at a file."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        view, filled = memoryview(target), 0
+        while filled < len(view) and (count := self._stream.readinto(view[filled:])):
+            filled += count
+        return filled
+
+
+class RecordReader:
+    """Reads inputs one after another. `bytes_read` counts them as stored, for a progress bar."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        options: ReadOptions,
+        is_header: Callable[[Iterable[str]], bool],
+        remarks: list[str],
+    ) -> None:
+        self._storage, self._options, self._is_header, self._remarks = storage, options, is_header, remarks
+        self._finished_bytes = 0
+        self._stream: ShardStream | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._stream.stored_size if self._stream else 0)
+
+    def read(self, source: Input) -> Iterator[Record]:
+        remarks: list[str] = []
+        opened = (
+            contextlib.nullcontext(sys.stdin.buffer)
+            if source.url == STDIN
+            else self._storage.open(source.url)
+        )
+        with opened as stored:
+            try:
+                self._stream = ShardStream(stored, source.name)
+                yield from self._records(source, self._stream, remarks)
+            except FileFaultError as error:
+                raise InputError(f"{source.name}, {error}") from None
+            except ShardError as error:
+                raise InputError(str(error).replace("Shard ", "The input ", 1)) from None
+            except UnicodeError as error:
+                raise InputError(
+                    f"{source.name} does not fit its encoding ({error}). Save it as UTF-8."
+                ) from None
+        self._finished_bytes, self._stream = self._finished_bytes + (source.size or 0), None
+        self._remarks += [f"{source.name}: {remark}" for remark in remarks[:3]]
+
+    def _records(self, source: Input, unpacked: ShardStream, remarks: list[str]) -> Iterator[Record]:
+        stream = io.BufferedReader(_WholeReads(unpacked), _HEAD_BYTES)
+        head = stream.peek(_HEAD_BYTES)
+        for magic, what in _REFUSED.items():
+            if head.startswith(magic):
+                raise InputError(f"{source.name} is {what}.")
+        by_content = (
+            "tar"
+            if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
+            else _match(_MAGIC, head)
+        )
+        kind = by_content or self._options.format or FORMAT_OF_EXTENSION.get(source.extension)
+        if kind == "tar":
+            return read_tar(stream, source.name)
+        if kind in ("parquet", "arrow"):
+            path = absolute(source.url) if source.size and unpacked.compression == "none" else None
+            return read_arrow(stream, head, path, parquet=kind == "parquet")
+
+        encoding = _match(_BYTE_ORDER_MARKS, head) or self._options.encoding
+        start = head.decode(encoding, "replace")
+        if "\0" in start:
+            raise InputError(
+                f"{source.name} holds zero bytes, so it is not {encoding} text. If it is text, name its "
+                "encoding, as in --encoding utf-16-le."
+            )
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        if self._options.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
+            kind = "json"
+        if kind in ("json", "jsonl"):
+            return read_json(text, start)
+        if kind in ("csv", "tsv"):
+            return read_table(text, start, "," if kind == "csv" else "\t", self._is_header, remarks)
+        if kind == "text":
+            return read_text(text, self._options.text_unit)
+        raise InputError(
+            f"The format of {source.name} is not clear. Name it with --format: {', '.join(FORMATS)}."
+        )
+
+
+def _match(starts: dict[bytes, str], head: bytes) -> str | None:
+    return next((value for start, value in starts.items() if head.startswith(start)), None)

@@ -1,0 +1,212 @@
+"""Hugging Face tokenizers: each text is tokenised once, whole, and its offsets give the mask."""
+
+import hashlib
+import json
+import os
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import ConfigError, InputError, require
+from streampack.prepare.content import Conversation, Document, Example
+from streampack.prepare.spans import TurnFinder
+from streampack.prepare.template import ChatTemplate, Span
+from streampack.prepare.values import check_choice
+from streampack.shards.manifest import TokenizerInfo
+
+SPECIAL_TEXT = ("keep", "strip", "reject")
+_NO_TEMPLATE = "none"
+_RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+
+
+@dataclass(frozen=True)
+class TemplateOptions:
+    chat_template: str | os.PathLike[str] | None = (
+        None  # a file, or "none" to join prompts and completions as they are
+    )
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    special_text: str = "keep"
+
+    def __post_init__(self) -> None:
+        check_choice("--special-text", self.special_text, SPECIAL_TEXT)
+
+
+@dataclass(slots=True)
+class _Rendering:
+    """A text, and the spans whose mask differs from `default`. Plain text still needs its BOS and EOS."""
+
+    text: str
+    spans: list[Span] | None
+    default: bool
+    plain: bool
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, source: Any, options: TemplateOptions) -> None:
+        loaded = _load(source) if isinstance(source, str) else source
+        name = source if isinstance(source, str) else getattr(loaded, "name_or_path", "") or "unnamed"
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise ConfigError(
+                f"The tokenizer {name!r} gives no character offsets, which labels need. "
+                "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
+            )
+        saved = json.loads(loaded.backend_tokenizer.to_str())
+        rules = json.dumps([saved[section] for section in _RULE_SECTIONS], sort_keys=True)
+        self.info = TokenizerInfo(
+            name=name,
+            fingerprint=hashlib.sha256(rules.encode()).hexdigest()[:32],
+            vocab_size=max(loaded.get_vocab().values()) + 1,
+            pad_token_id=loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id,
+        )
+        # A saved tokenizer may truncate or pad, and its post-processor trims the offsets of spaces.
+        bare = {**saved, "truncation": None, "padding": None, "post_processor": None}
+        self._backend = require("tokenizers", "hf").Tokenizer.from_str(json.dumps(bare))
+        self._start, self._end = _document_marks(loaded)
+        self._special_text = options.special_text
+        specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
+        self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
+        sources = _template_sources(options.chat_template, loaded.chat_template)
+        variables = {**loaded.special_tokens_map, **options.variables}
+        controls = [token["content"] for token in saved["added_tokens"]]
+        self._finders = {
+            kind: TurnFinder(ChatTemplate(text, variables), controls) for kind, text in sources.items()
+        }
+        self.rules = repr((sources, variables, options.special_text, self._start, self._end))
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))
+
+    def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
+        renderings: list[_Rendering | InputError] = []
+        for example in examples:
+            try:
+                renderings.append(self._render(example))
+            except InputError as error:
+                renderings.append(error)
+        good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
+        with_offsets = any(rendering.spans for rendering in good)
+        encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
+        encodings = iter(encode([rendering.text for rendering in good], add_special_tokens=False))
+        return [
+            self._label(rendering, next(encodings)) if isinstance(rendering, _Rendering) else rendering
+            for rendering in renderings
+        ]
+
+    def _render(self, example: Example) -> _Rendering:
+        content, notes = example.content, example.notes
+        if isinstance(content, Document):
+            return _Rendering(self._checked(content.text, notes), None, default=True, plain=True)
+        assert isinstance(content, Conversation)
+        messages = [{**item, "content": self._checked(item["content"], notes)} for item in content.messages]
+        chat = replace(content, messages=messages)
+        finder = (self._finders.get("tool_use") if chat.tools else None) or self._finders.get("default")
+        if finder is not None:
+            text, spans = finder.find(chat, notes)
+        elif chat.joinable:
+            notes.add("prompt and completion were joined as they are, with no chat template")
+            text = messages[0]["content"] + messages[1]["content"]
+            spans = {1: (len(messages[0]["content"]), len(text))}
+        else:
+            raise ConfigError(
+                f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
+                "--chat-template FILE. Only 'prompt' and 'completion' columns can be joined with no template."
+            )
+        differing = [span for index, span in spans.items() if chat.trained[index] != chat.train_prompts]
+        return _Rendering(text, differing, default=chat.train_prompts, plain=finder is None)
+
+    def _checked(self, text: str, notes: set[str]) -> str:
+        """The text after the policy for special tokens that are spelt out in it."""
+        if (match := self._specials.search(text)) is None:
+            return text
+        if self._special_text == "reject":
+            raise InputError(
+                f"its text holds the special token {match.group()!r}. Remove it, or use --special-text strip."
+            )
+        if self._special_text == "keep":
+            notes.add(f"the text holds {match.group()}, which became a special token; see --special-text")
+            return text
+        notes.add(f"{match.group()} was removed from the text")
+        while self._specials.search(text):
+            text = self._specials.sub("", text)
+        if not text.strip():
+            raise InputError("a text holds nothing but special tokens. Fill it, or remove the record.")
+        return text
+
+    def _label(self, rendering: _Rendering, encoding: Any) -> dict[str, np.ndarray] | InputError:
+        ids = encoding.ids
+        start = self._start if rendering.plain and ids[: len(self._start)] != self._start else []
+        end = self._end if rendering.plain and ids[-len(self._end) :] != self._end else []
+        fields = {"input_ids": np.array(start + ids + end, np.uint32)}
+        if rendering.spans is None:
+            return fields
+        mask = fields["loss_mask"] = np.full(len(fields["input_ids"]), rendering.default, np.uint8)
+        for span in rendering.spans:
+            first, last = _overlapping_tokens(encoding, rendering.text, span)
+            if first >= last:
+                return InputError("the tokenizer gives no token for one of its answers. Remove the record.")
+            mask[len(start) + first : len(start) + last] = not rendering.default
+        if end:
+            mask[-len(end) :] = 1
+        return fields
+
+
+def _overlapping_tokens(encoding: Any, text: str, span: Span) -> tuple[int, int]:
+    start, end = span
+    positions = range(len(encoding))
+    first = bisect_right(positions, start, key=lambda position: encoding.token_to_chars(position)[1])
+    last = bisect_left(positions, end, key=lambda position: encoding.token_to_chars(position)[0])
+    if first < last:
+        # A header token that swallows the spaces after it, as Phi-3's does, is still a header.
+        left, right = encoding.token_to_chars(first)
+        first += bool(text[left:start].strip()) and text[start:right].isspace()
+        left, right = encoding.token_to_chars(last - 1)
+        last -= bool(text[end:right].strip()) and text[left:end].isspace()
+    return first, last
+
+
+def _load(name: str) -> Any:
+    transformers = require("transformers", "hf")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, the files and the converters each raise kinds of their own
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ConfigError(
+            f"The tokenizer {name!r} cannot be loaded: {cause} "
+            "Give a model's name on the Hugging Face Hub, a folder that holds a tokenizer, or 'bytes'."
+        ) from error
+
+
+def _document_marks(loaded: Any) -> tuple[list[int], list[int]]:
+    """The ids before a plain document (what the tokenizer itself adds) and after it (its EOS)."""
+    probe = loaded("x", return_special_tokens_mask=True)
+    ids, added = list(probe["input_ids"]), list(probe["special_tokens_mask"])
+    if 0 not in added:
+        raise ConfigError("The tokenizer has no vocabulary. Check that its folder holds a tokenizer.json.")
+    after = ids[len(added) - added[::-1].index(0) :]
+    return ids[: added.index(0)], after if loaded.eos_token_id is None else [loaded.eos_token_id]
+
+
+def _template_sources(
+    path: str | os.PathLike[str] | None, own: str | dict[str, str] | None
+) -> dict[str, str]:
+    """The templates by their use: `default`, and `tool_use` where a model has a second one."""
+    if path == _NO_TEMPLATE:
+        return {}
+    if path is not None:
+        try:
+            own = Path(path).read_text("utf-8-sig")
+            if Path(path).suffix.lower() == ".json":
+                own = json.loads(own)["chat_template"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(
+                f"The chat template {str(path)[:200]!r} cannot be read ({error}). Give a Jinja file, or a "
+                "JSON file with a 'chat_template'."
+            ) from error
+    if isinstance(own, list):
+        return {entry["name"]: entry["template"] for entry in own}
+    return {"default": own} if isinstance(own, str) else dict(own or {})

@@ -1,0 +1,127 @@
+"""From the paths, folders, patterns and URLs that a user names to a list of files in a fixed order."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from streampack.errors import InputError, did_you_mean
+from streampack.shards.storage import Storage
+from streampack.shards.urls import absolute, is_http, is_local, join, redact, split, without_query
+
+STDIN = "-"
+FORMAT_OF_EXTENSION = {
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **dict.fromkeys(("tar", "tgz", "tzst"), "tar"),
+    **dict.fromkeys(("txt", "text", "md"), "text"),
+    "csv": "csv",
+    "tsv": "tsv",
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+# Files that describe a dataset, and lie beside its data.
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e|notice|sources)(\.\w+)?|(dataset_infos?|dataset_dict|state|manifest)\.json|cache-\w+\.arrow"
+)
+_MAX_FILES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Input:
+    url: str
+    size: int | None = None  # known for local files
+
+    @property
+    def name(self) -> str:
+        return "standard input" if self.url == STDIN else redact(self.url).encode(errors="replace").decode()
+
+    @property
+    def extension(self) -> str:
+        return os.path.splitext(_COMPRESSED.sub("", without_query(self.url)[0].lower()))[1][1:]
+
+
+def find_inputs(given: Iterable[str], storage: Storage, out: str, remarks: list[str]) -> list[Input]:
+    """The files, in the order given. Those of a folder or a pattern are sorted, and none lies in `out`."""
+    inputs: list[Input] = []
+    for name in given:
+        for pattern in _expand_braces(name):
+            inputs += [Input(url, _size(url)) for url in _files(pattern, storage, absolute(out), remarks)]
+            if len(inputs) > _MAX_FILES:
+                raise InputError(
+                    f"The inputs are more than {_MAX_FILES:,} files. Write them as several datasets."
+                )
+    if not inputs:
+        raise InputError(
+            "There is no input. Name a file, a folder, a pattern, a URL, or - for standard input."
+        )
+    if len({item.url for item in inputs}) < len(inputs):
+        remarks.append("a file is named more than once, so its records are written more than once")
+    return inputs
+
+
+def _size(url: str) -> int | None:
+    return os.path.getsize(absolute(url)) if is_local(url) and os.path.isfile(absolute(url)) else None
+
+
+def _expand_braces(name: str) -> Iterable[str]:
+    if "{" not in name or (is_local(name) and os.path.exists(absolute(name))):
+        return [name]
+    try:
+        return braceexpand(name)
+    except UnbalancedBracesError:
+        raise InputError(
+            f"The braces in {redact(name)!r} do not match. Write them as in {{000..009}}."
+        ) from None
+
+
+def _files(name: str, storage: Storage, out: str, remarks: list[str]) -> list[str]:
+    if name == STDIN or is_http(name):
+        return [name]
+    if is_local(name) and os.path.exists(absolute(name)):
+        return _folder(name, storage, out, remarks) if os.path.isdir(absolute(name)) else [name]
+    if glob.has_magic(name):
+        if is_local(name):
+            found = glob.glob(os.path.expanduser(name.removeprefix("file://")), recursive=True)
+            found = [url for url in found if not os.path.isdir(url) and not _is_inside(url, out)]
+        else:
+            filesystem, path = storage.filesystem(name)
+            entries = storage.attempt("list", name, lambda: filesystem.glob(path, detail=True))
+            found = [
+                filesystem.unstrip_protocol(key) for key, entry in entries.items() if entry["type"] == "file"
+            ]
+        if not found:
+            raise InputError(f"No file matches {redact(name)!r}. Check the pattern.")
+        return sorted(found)
+    if not is_local(name):
+        return _folder(name, storage, out, remarks) if storage.list(name, recursive=True) else [name]
+    folder, file = split(absolute(name))
+    raise InputError(f"The input {name!r} does not exist.{did_you_mean(file, storage.list(folder))}")
+
+
+def _is_inside(url: str, folder: str) -> bool:
+    return absolute(url).startswith(folder + "/")
+
+
+def _folder(folder: str, storage: Storage, out: str, remarks: list[str]) -> list[str]:
+    files, others = [], []
+    for name in storage.list(folder, recursive=True):
+        url = join(folder, name)
+        if any(part.startswith((".", "__MACOSX")) for part in name.split("/")) or _is_inside(url, out):
+            continue
+        is_data = Input(url).extension in FORMAT_OF_EXTENSION and not _NOT_DATA.fullmatch(
+            split(url)[1].lower()
+        )
+        (files if is_data else others).append(url)
+    if not files:
+        raise InputError(
+            f"The folder {redact(folder)!r} holds no data file outside --out. Known endings: "
+            f"{', '.join(sorted(FORMAT_OF_EXTENSION))}. Name other files one by one."
+        )
+    if others:
+        shown = ", ".join(split(redact(url))[1] for url in others[:3]) + (", ..." if len(others) > 3 else "")
+        remarks.append(f"{redact(folder)}: files that are not data were passed over ({len(others)}): {shown}")
+    return files

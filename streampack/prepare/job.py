@@ -1,0 +1,250 @@
+"""The whole of `streampack write`: read the inputs in order, cut them into parts, run those, and publish."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from streampack import __version__
+from streampack.errors import ConfigError, InputError
+from streampack.packing.randomness import derive_key
+from streampack.prepare.convert import Tally
+from streampack.prepare.formats import ReadOptions, RecordReader
+from streampack.prepare.inputs import find_inputs
+from streampack.prepare.keys import make_key
+from streampack.prepare.parts import Entry, Task, TaskRunner, bad_record, cut_tasks, rejects_url
+from streampack.prepare.records import Record
+from streampack.prepare.shapes import ShapeReader
+from streampack.prepare.shuffle import sort_on_disk
+from streampack.prepare.tokenizer import Tokenizer
+from streampack.prepare.values import check_choice
+from streampack.shards.manifest import Manifest
+from streampack.shards.parallel import run_parts
+from streampack.shards.part import Part, ShardOptions, receipt_name
+from streampack.shards.staging import Staging
+from streampack.shards.storage import Storage, is_local, join
+
+REJECTS_NAME = "rejects.jsonl"
+
+Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """Of these, only `processes` and `ray_address` have no effect on the bytes written."""
+
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    shapes: ShapeReader = field(default_factory=ShapeReader)
+    shards: ShardOptions = field(default_factory=ShardOptions)
+    on_error: str = "stop"
+    shuffle_seed: int | None = None
+    overwrite: bool = False
+    processes: int = 1
+    ray_address: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("--on-error", self.on_error, ("stop", "skip"))
+
+
+@dataclass(frozen=True)
+class Report:
+    manifest: Manifest
+    remarks: list[str]  # about whole files
+    reused_parts: int
+    first_reject: str | None
+
+
+def write_dataset(
+    inputs: Sequence[str],
+    out: str,
+    tokenizer: Tokenizer | None,
+    options: JobOptions,
+    progress: Progress | None = None,
+) -> Report:
+    """After a failure the finished parts stay, and a later run reuses those whose records are unchanged."""
+    job = _Job(inputs, out, tokenizer, options, progress)
+    try:
+        return job.run()
+    except BaseException:
+        if not job.has_finished_parts():
+            job.staging.abandon()
+        raise
+    finally:
+        job.staging.release()
+
+
+class _Job:
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        out: str,
+        tokenizer: Tokenizer | None,
+        options: JobOptions,
+        progress: Progress | None,
+    ) -> None:
+        self._tokenizer, self._options, self._progress = tokenizer, options, progress
+        self._storage = Storage()
+        self._remarks: list[str] = []
+        self._inputs = find_inputs(inputs, self._storage, out, self._remarks)
+        self._reader = RecordReader(self._storage, options.reading, options.shapes.is_header, self._remarks)
+        sizes = [source.size for source in self._inputs]
+        self._input_bytes = None if None in sizes else sum(filter(None, sizes))
+        vocab_size = tokenizer.info.vocab_size if tokenizer else options.shards.vocab_size
+        self._shard_options = dataclasses.replace(options.shards, vocab_size=vocab_size)
+        # A part's records are checked by their digest, so this covers only what is done to them afterwards.
+        rules = (
+            __version__,
+            self._shard_options,
+            options.on_error,
+            tokenizer and (tokenizer.info, tokenizer.rules),
+        )
+        job = hashlib.sha256(repr(rules).encode()).hexdigest()
+        self.staging = Staging(out, self._storage, overwrite=options.overwrite, job=job)
+        self._parts: dict[int, Part] = {}
+        self._read = self._done = self._reused = 0
+
+    def has_finished_parts(self) -> bool:
+        return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
+
+    def run(self) -> Report:
+        self._write_parts()
+        parts = [self._parts[number] for number in range(len(self._parts))]
+        tally = Tally()
+        for part in parts:
+            tally.add(part.info)
+        if tally.written + tally.rejected != self._read:
+            raise AssertionError(f"{self._read} records were read, but {tally.as_info()} came back")
+        first_reject = self._first_reject(parts)
+        if not tally.written:
+            self.staging.abandon()
+            cause = f"All {tally.rejected:,} records were rejected; the first at {first_reject}"
+            raise InputError(cause if first_reject else f"There is no record in {self._inputs[0].name}.")
+        _check_token_fields(parts)
+        self._gather_rejects(parts)
+        info = {"inputs": [source.name for source in self._inputs], **tally.as_info()}
+        manifest = self.staging.publish(
+            parts, tokenizer=self._tokenizer.info if self._tokenizer else None, info=info
+        )
+        return Report(manifest, self._remarks, self._reused, first_reject)
+
+    def _write_parts(self) -> None:
+        options = self._options
+        tasks = self._unfinished(cut_tasks(self._frozen_entries(), self._shard_options))
+        first_tasks = list(islice(tasks, 2 if options.processes > 1 else 0))
+        processes = options.processes if len(first_tasks) > 1 else 1  # a lone part is not worth a pool
+        in_process = processes == 1 and options.ray_address is None
+        runner = TaskRunner(
+            self.staging.url,
+            self._storage,
+            self._shard_options,
+            self._tokenizer,
+            skip_errors=options.on_error == "skip",
+            on_batch=self._advance if in_process else None,
+        )
+        results = run_parts(
+            runner,
+            chain(_drain(first_tasks), tasks),
+            processes=processes,
+            ray_address=options.ray_address,
+            describe=Task.describe,
+        )
+        with contextlib.closing(results):
+            for part in results:
+                self._parts[part.number] = part
+                self._advance(0 if in_process else part.info["records"])
+
+    def _advance(self, records: int) -> None:
+        self._done += records
+        if self._progress:
+            share = self._input_bytes and self._reader.bytes_read / self._input_bytes
+            self._progress(self._done, max(self._read, round(self._read / share)) if share else None)
+
+    def _unfinished(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        for task in tasks:
+            part = self.staging.finished(task.number)
+            if part is not None and part.info.get("digest") == task.digest():
+                self._parts[task.number] = part
+                self._reused += 1
+                self._advance(task.records)
+            else:  # an old receipt must not outlive the shards that it describes
+                self._storage.remove(join(self.staging.url, receipt_name(task.number)))
+                yield task
+
+    def _frozen_entries(self) -> Iterator[tuple[int, bytes]]:
+        seed = self._options.shuffle_seed
+        if seed is None:
+            return (entry.freeze() for entry in self._entries())
+        keyed = (
+            (derive_key(seed, "write", number), *entry.freeze())
+            for number, entry in enumerate(self._entries())
+        )
+        folder = self.staging.url if is_local(self.staging.url) else None
+        return ((size, data) for _, size, data in sort_on_disk(keyed, folder))
+
+    def _entries(self) -> Iterator[Entry]:
+        for input_number, source in enumerate(self._inputs, 1):
+            name, number = source.name, 0
+            for number, record in enumerate(self._reader.read(source), 1):
+                self._read += 1
+                yield self._entry(make_key(input_number, number), f"{name}, {record.place}", record)
+            if not number:
+                self._remarks.append(f"{name} holds no record")
+
+    def _entry(self, key: str, where: str, record: Record) -> Entry:
+        skip = self._options.on_error == "skip"
+        example, fault = None, record.fault
+        try:
+            if fault is None:
+                example = self._options.shapes.read(record.value, from_arrow=record.from_arrow)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+        except InputError as error:
+            fault = str(error)
+        if fault is not None and not skip:
+            raise bad_record(where, fault)
+        return Entry(key, where, example, fault, record.value if skip else None)
+
+    def _rejects(self, parts: list[Part]) -> Iterator[bytes]:
+        for part in parts:
+            if part.info["rejected"]:
+                yield self._storage.read(rejects_url(self.staging.url, part.number))
+
+    def _first_reject(self, parts: list[Part]) -> str | None:
+        for lines in self._rejects(parts):
+            return "{where}: {error}".format(**json.loads(lines.partition(b"\n")[0]))
+        return None
+
+    def _gather_rejects(self, parts: list[Part]) -> None:
+        url = join(self.staging.folder, REJECTS_NAME)
+        if any(part.info["rejected"] for part in parts):
+            with self._storage.create(url) as append:
+                for lines in self._rejects(parts):
+                    append(lines)
+        elif self._storage.exists(url):
+            with self._storage.open(url) as file:
+                is_ours = file.read(9) == b'{"where":'
+            if is_ours:  # left by the dataset that this one replaces
+                self._storage.remove(url)
+
+
+def _drain(tasks: list[Task]) -> Iterator[Task]:
+    """Yield the tasks without holding on to them."""
+    while tasks:
+        yield tasks.pop(0)
+
+
+def _check_token_fields(parts: list[Part]) -> None:
+    """Within a part the shard writer checks this."""
+    sets = {
+        frozenset(name for name, field in part.fields.items() if field.kind == "token")
+        for part in parts
+        if part.shards
+    }
+    if len(sets) > 1:
+        name = min(frozenset.union(*sets) - frozenset.intersection(*sets)).removesuffix(".npy")
+        raise InputError(
+            f"Only some records have the per-token field {name!r}. Give it to all of them, or to none."
+        )

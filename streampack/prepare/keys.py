@@ -1,0 +1,20 @@
+"""Sample keys, which say where a sample came from: `2-000000017` is record 17 of the second input."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_KEY = re.compile(r"(\d{1,9})-(\d{9,18})")
+
+
+def make_key(input_number: int, record_number: int) -> str:
+    """Both numbers count from 1. Blank lines, titles and headers are not records."""
+    return f"{input_number}-{record_number:09d}"
+
+
+def describe_source(key: str, manifest_info: Mapping[str, Any]) -> str | None:
+    """Such as "train.jsonl, record 17"; None if the key does not lead to one of the dataset's inputs."""
+    match, inputs = _KEY.fullmatch(key), manifest_info.get("inputs")
+    if match is None or not isinstance(inputs, list) or not 1 <= int(match[1]) <= len(inputs):
+        return None
+    return f"{inputs[int(match[1]) - 1]}, record {int(match[2])}"

@@ -1,0 +1,145 @@
+"""A job's parts: runs of records, cut by their content alone, that are tokenised and written on their own."""
+
+import contextlib
+import io
+import json
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128
+
+from streampack.errors import InputError
+from streampack.prepare.content import Example
+from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Tally, make_samples
+from streampack.prepare.tokenizer import Tokenizer
+from streampack.shards.part import Part, PartWriter, ShardOptions
+from streampack.shards.storage import Storage, join
+
+_SAMPLE_OVERHEAD = 2048  # about what tar headers and padding add to a sample
+
+
+class Entry(NamedTuple):
+    """One record of the job. It has an example or a fault, and keeps `record` if it may be rejected."""
+
+    key: str
+    where: str
+    example: Example | None
+    fault: str | None
+    record: Any
+
+    def freeze(self) -> tuple[int, bytes]:
+        """Its size, and bytes that are the same in every run. Only this job's own processes read them."""
+        buffer = io.BytesIO()
+        pickler = pickle.Pickler(buffer, 5)
+        pickler.fast = True  # the memo would make the bytes depend on which strings happen to be shared
+        pickler.dump(tuple(self))
+        return (self.example.size() if self.example else 0), buffer.getvalue()
+
+
+@dataclass
+class Task:
+    number: int
+    batches: list[list[bytes]] = field(default_factory=list)  # of frozen entries
+    records: int = 0
+
+    def digest(self) -> str:
+        digest = xxh3_128()
+        for batch in self.batches:
+            digest.update(b"".join(batch))
+        return digest.hexdigest()
+
+    def describe(self) -> str:
+        first = _thaw(self.batches[0][0])
+        return f"part {self.number} ({self.records:,} records from {first.where})"
+
+
+def cut_tasks(entries: Iterable[tuple[int, bytes]], options: ShardOptions) -> Iterator[Task]:
+    """Tasks of about one shard each."""
+    task = Task(0)
+    task_size = batch_size = 0
+    for size, data in entries:
+        task_size += size + _SAMPLE_OVERHEAD
+        if task.records and (
+            task_size > options.max_shard_bytes or task.records >= options.max_shard_samples
+        ):
+            yield task
+            task, task_size = Task(task.number + 1), size + _SAMPLE_OVERHEAD
+        if not task.batches or len(task.batches[-1]) >= BATCH_EXAMPLES or batch_size >= BATCH_SIZE:
+            task.batches.append([])
+            batch_size = 0
+        task.batches[-1].append(data)
+        task.records += 1
+        batch_size += size
+    if task.records:
+        yield task
+
+
+def rejects_url(staging_url: str, number: int) -> str:
+    return join(staging_url, f"part-{number:06d}.rejects")
+
+
+def bad_record(where: str, fault: object) -> InputError:
+    return InputError(f"{where}: {fault} To set bad records aside and go on, use --on-error skip.")
+
+
+@dataclass(frozen=True)
+class TaskRunner:
+    """Writes a task's shards, its rejects and its receipt. It goes to each worker once."""
+
+    staging_url: str
+    storage: Storage
+    options: ShardOptions
+    tokenizer: Tokenizer | None
+    skip_errors: bool
+    on_batch: Callable[[int], None] | None = None  # told the number of records done, when run in process
+
+    def __call__(self, task: Task) -> Part:
+        writer = PartWriter(self.staging_url, task.number, self.storage, self.options)
+        tally = Tally()
+        rejects: list[str] = []
+        with contextlib.ExitStack() as stack:
+            stack.callback(writer.abort)
+            for batch in task.batches:
+                for entry, fault in self._write(list(map(_thaw, batch)), writer, tally):
+                    if not self.skip_errors:
+                        raise bad_record(entry.where, fault)
+                    rejects.append(_reject_line(entry, fault))
+                if self.on_batch:
+                    self.on_batch(len(batch))
+            tally.rejected = len(rejects)
+            if rejects:
+                self.storage.write(rejects_url(self.staging_url, task.number), "".join(rejects).encode())
+            return writer.close({**tally.as_info(), "digest": task.digest()})
+
+    def _write(self, entries: list[Entry], writer: PartWriter, tally: Tally) -> Iterator[tuple[Entry, str]]:
+        """Write the good entries, and yield the others with their faults."""
+        samples = iter(make_samples([entry.example for entry in entries if entry.example], self.tokenizer))
+        for entry in entries:
+            if entry.example is None:
+                yield entry, str(entry.fault)
+            elif isinstance(sample := next(samples), InputError):
+                yield entry, str(sample)
+            else:
+                try:
+                    writer.write({**sample, "__key__": entry.key})
+                except InputError as error:
+                    yield entry, str(error)
+                else:
+                    tally.count(entry.example)
+
+
+def _thaw(data: bytes) -> Entry:
+    return Entry(*pickle.loads(data))
+
+
+def _reject_line(entry: Entry, fault: str) -> str:
+    line = {"where": entry.where, "key": entry.key, "error": fault, "record": entry.record}
+    return json.dumps(line, default=_as_json, skipkeys=True) + "\n"
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,40 @@
+"""What every format's reader yields, and the lines that the text formats share."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+from streampack.errors import InputError
+from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE
+
+
+class Record(NamedTuple):
+    place: str  # such as "line 12"
+    value: Any  # for a record with a fault, what could be read of it
+    fault: str | None = None
+    from_arrow: bool = False
+
+
+class FileFaultError(InputError):
+    """A fault after which the rest of the file cannot be trusted. Its message starts with the place."""
+
+
+def numbered_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
+    number = 0
+    while line := stream.readline(MAX_RECORD_CHARACTERS + 2):
+        number += 1
+        if len(line) > MAX_RECORD_CHARACTERS + 1:
+            raise FileFaultError(f"line {number}: {TOO_LARGE}")
+        yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks further down
+
+
+def encoding_fault(text: str) -> str | None:
+    """Bytes that could not be decoded arrive as lone surrogates."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            return (
+                f"the byte {ord(text[error.start]) & 0xFF:#04x} does not fit the encoding. Save the file as "
+                "UTF-8, or name its encoding, as in --encoding cp1252."
+            )
+    return None

@@ -1,0 +1,151 @@
+"""Render conversations with a model's chat template, in the forms that this template wants."""
+
+import datetime
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from streampack.errors import ConfigError, InputError, require
+from streampack.prepare.content import Message
+
+Span = tuple[int, int]
+
+_PINNED_DATE = datetime.date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+# A made-up exchange that shows how a template behaves. No template holds these words.
+ASKED, SAID, ARGUMENT, RESULT = "Zqasked", "Zqsaid", "Zqargument", "Zqresult"
+QUESTION: Message = {"role": "user", "content": ASKED}
+ANSWER: Message = {"role": "assistant", "content": SAID}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {
+            "id": "call00001",
+            "type": "function",
+            "function": {"name": "zqtool", "arguments": {"zqkey": ARGUMENT}},
+        }
+    ],
+}
+REPLY: Message = {"role": "tool", "content": RESULT, "tool_call_id": "call00001", "name": "zqtool"}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "zqtool",
+            "description": "A tool.",
+            "parameters": {
+                "type": "object",
+                "properties": {"zqkey": {"type": "string", "description": "A key."}},
+                "required": ["zqkey"],
+            },
+        },
+    }
+]
+
+
+class ChatTemplate:
+    """Renders as `apply_chat_template` does, with the date pinned so that every run gives the same text."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self.source = _TODAY.sub(lambda match: json.dumps(_PINNED_DATE.strftime(match[2])), source)
+        self.variables = dict(variables)
+        self.has_markers = _MARKER.search(source) is not None
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
+        """The text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
+        return self._run(self._adapted(messages), tools, prompt=prompt)[0]
+
+    def render_marked(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[str, list[Span]]:
+        """The text, and the spans inside the template's generation markers, if it has any."""
+        return self._run(self._adapted(messages), tools, markers=self.has_markers)
+
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        return [
+            _adapt(message, self._typed_parts, *(self._call_form if "tool_calls" in message else ()))
+            for message in messages
+        ]
+
+    @cached_property
+    def _typed_parts(self) -> bool:
+        """Whether content must be a list of typed parts, as some vision models' templates demand."""
+        if re.search(r"strftime_now\s*\(", self.source):
+            raise ConfigError(
+                "The chat template computes today's date in a way that cannot be pinned. "
+                "Put a fixed date in a copy of it, and pass that with --chat-template."
+            )
+        faults = []
+        for typed_parts in (False, True):
+            try:
+                text, _ = self._run([_adapt(message, typed_parts) for message in (QUESTION, ANSWER)], ())
+            except InputError as error:
+                faults.append(f" It fails with: {error.__cause__}.")
+                continue
+            if ASKED in text and SAID in text:
+                return typed_parts
+        raise ConfigError(
+            f"The chat template does not render a question and its answer.{''.join(faults[:1])} "
+            "Pass a working one with --chat-template."
+        )
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether arguments go in as a JSON string, and whether empty content is left out."""
+        for as_string, omit_empty in product((False, True), repeat=2):
+            chat = [_adapt(message, self._typed_parts, as_string, omit_empty) for message in (QUESTION, CALL)]
+            try:
+                text, _ = self._run(chat, TOOLS)
+            except InputError:
+                continue
+            if ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'zqkey'" not in text:
+                return as_string, omit_empty
+        return False, False  # it shows no calls, which the check of each record then reports
+
+    @cached_property
+    def _renderer(self) -> Callable[..., Any]:
+        require("jinja2", "hf")
+        return require("transformers.utils.chat_template_utils", "hf").render_jinja_template
+
+    def _run(
+        self, messages: list[Message], tools: Sequence[Any], *, prompt: bool = False, markers: bool = False
+    ) -> tuple[str, list[Span]]:
+        render = self._renderer
+        try:
+            texts, spans = render(
+                conversations=[messages],
+                tools=list(tools) or None,
+                chat_template=self.source,
+                add_generation_prompt=prompt,
+                return_assistant_tokens_mask=markers,
+                **self.variables,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(
+                f"the chat template refuses it: {str(error)[:300]!r}. Mend the record, or pass another --chat-template."
+            ) from error
+        return texts[0], spans[0] if markers else []
+
+
+def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_empty: bool = False) -> Message:
+    if not (typed_parts or as_string or omit_empty):
+        return message
+    message = dict(message)
+    if omit_empty and not message["content"]:
+        del message["content"]
+    elif typed_parts:
+        message["content"] = [{"type": "text", "text": message["content"]}]
+    if as_string and "tool_calls" in message:
+        message["tool_calls"] = [
+            {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,38 @@
+"""What the writer needs of a tokenizer, and how to get one by name."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from streampack.errors import ConfigError, InputError
+from streampack.prepare.byte_tokenizer import ByteTokenizer
+from streampack.prepare.content import Example
+from streampack.prepare.hf_tokenizer import HuggingFaceTokenizer, TemplateOptions
+from streampack.shards.manifest import TokenizerInfo
+
+
+class Tokenizer(Protocol):
+    """Picklable, so that worker processes need no download."""
+
+    info: TokenizerInfo
+    rules: str  # all besides the vocabulary that decides the tokens, such as the chat template
+
+    def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
+        """For each document or conversation, its `input_ids` and any `loss_mask`, or why it has none."""
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """The text of the tokens, special ones included."""
+
+
+def load_tokenizer(name: Any, options: TemplateOptions | None = None) -> Tokenizer:
+    """The built-in `bytes` tokenizer, or a Hugging Face one from its name, its folder or the object itself."""
+    options = options or TemplateOptions()
+    if name != "bytes":
+        return HuggingFaceTokenizer(os.fspath(name) if isinstance(name, os.PathLike) else name, options)
+    if options.chat_template is not None:
+        raise ConfigError(
+            "The 'bytes' tokenizer has its own chat layout. Leave --chat-template out, or name another tokenizer."
+        )
+    return ByteTokenizer()
