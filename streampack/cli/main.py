@@ -6,11 +6,15 @@ import typer
 
 from streampack import __version__
 from streampack.cli.console import say
+from streampack.cli.write import write
 from streampack.errors import StreampackError
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+
+for command in (write,):
+    app.command()(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -133,7 +133,7 @@ def parse_members(raw: np.ndarray, members: np.ndarray, names: np.ndarray) -> tu
         if size < 0 or _read_number(raw, at + 148, at + 156) != expected:
             return count, at, BAD_HEADER
         kind = header[156]
-        extends = kind == _PAX or kind == _PAX_GLOBAL or kind == _LONG_NAME or kind == _LONG_LINK
+        extends = kind in (_PAX, _PAX_GLOBAL, _LONG_NAME, _LONG_LINK)
         if kind == _GNU_SPARSE:
             return count, at, SPARSE
         if 49 <= kind <= 54:  # links, devices and folders have no data

@@ -1,0 +1,159 @@
+"""Batches in compact form: real tokens only, as narrow as they are stored. This is what crosses processes."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import Field as Bounded
+
+from streampack.config.schema import MAX_WIDTH
+from streampack.plan.packs import offsets_of, slots_of
+from streampack.plan.steps import MAX_BATCH_SLOTS
+from streampack.plan.stream import Cursor
+from streampack.shards.columns import Columns, Format, FormatError, check, is_offsets
+from streampack.shards.manifest import Field
+
+WIRE_FORMAT = Format(b"SPBATCH\0", 1)
+KEY = "__key__"
+# The columns of `steps`. EPOCH and POSITION say where the stream stands after the step.
+GLOBAL_LOSS_TOKENS, MICRO_BATCHES, EPOCH, POSITION = range(4)
+
+
+class BatchShape(BaseModel):
+    """What all batches of a loader have in common."""
+
+    model_config = ConfigDict(frozen=True)
+
+    width: int = Bounded(ge=1, le=MAX_WIDTH)
+    multiple: int = Bounded(ge=1, le=MAX_WIDTH)
+    batch_size: int = Bounded(ge=1)
+    pad_token_id: int = Bounded(ge=0, lt=2**31)
+    fields: dict[str, Field] = {}
+    token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
+
+
+class _Meta(BaseModel):
+    shape: BatchShape
+    end: tuple[NonNegativeInt, NonNegativeInt]
+    dropped: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    damage: list[str]
+
+
+@dataclasses.dataclass
+class CompactBatches:
+    """Consecutive batches of one rank: any number, none included. Samples lie in pack order."""
+
+    shape: BatchShape
+    steps: np.ndarray  # int64, [batches, 4]
+    pack_offsets: np.ndarray  # pack i holds samples pack_offsets[i]..pack_offsets[i + 1]; filler holds none
+    lengths: np.ndarray  # int32
+    skipped: np.ndarray  # bool: damaged samples, which keep their room and nothing else
+    tokens: np.ndarray  # uint16 or int32
+    mask: np.ndarray  # uint8
+    per_token: dict[str, np.ndarray]
+    # Keys and per-sample files: each sample's start and size (-1 if it has none), and the bytes.
+    files: dict[str, tuple[np.ndarray, np.ndarray]]
+    end: Cursor  # where the stream stands after these batches and `dropped`
+    dropped: tuple[int, int, int] = (0, 0, 0)  # packs, samples and tokens of a tail that was left out
+    damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
+    values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @functools.cached_property
+    def token_offsets(self) -> np.ndarray:
+        return offsets_of(self.lengths)
+
+    def file(self, name: str, sample: int) -> bytes | None:
+        spans, data = self.files[name]
+        start, size = spans[sample]
+        return None if size < 0 else data[start : start + size].tobytes()
+
+    def only(self, step: int) -> "CompactBatches":
+        """One of the batches, holding nothing of the others."""
+        size = self.shape.batch_size
+        pack_offsets = self.pack_offsets[step * size : (step + 1) * size + 1]
+        samples = slice(pack_offsets[0], pack_offsets[-1])
+        tokens = slice(self.token_offsets[samples.start], self.token_offsets[samples.stop])
+        return CompactBatches(
+            self.shape,
+            self.steps[step : step + 1],
+            pack_offsets - pack_offsets[0],
+            self.lengths[samples],
+            self.skipped[samples],
+            self.tokens[tokens],
+            self.mask[tokens],
+            {name: values[tokens] for name, values in self.per_token.items()},
+            {KEY: join_files([self.file(KEY, sample) for sample in range(samples.start, samples.stop)])},
+            Cursor(*self.steps[step, EPOCH:].tolist()),
+            values=None if self.values is None else self.values[samples],
+        )
+
+    def encode(self) -> list[Any]:
+        """The wire form, as buffers to be joined."""
+        meta = {
+            "shape": self.shape.model_dump(),
+            "end": self.end,
+            "dropped": self.dropped,
+            "damage": self.damage,
+        }
+        columns = {
+            name: getattr(self, name)
+            for name in ("steps", "pack_offsets", "lengths", "skipped", "tokens", "mask")
+        }
+        columns |= {f"token:{name}": values for name, values in self.per_token.items()}
+        for name, (spans, data) in self.files.items():
+            columns |= {f"spans:{name}": spans, f"bytes:{name}": data}
+        return WIRE_FORMAT.encode(meta, columns)
+
+
+def join_files(files: list[bytes | None]) -> tuple[np.ndarray, np.ndarray]:
+    sizes = np.array([-1 if data is None else len(data) for data in files], np.int64)
+    spans = np.stack([offsets_of(np.maximum(sizes, 0))[:-1], sizes], 1)
+    return spans, np.frombuffer(b"".join(data or b"" for data in files), np.uint8)
+
+
+def decode_batches(data: Any) -> CompactBatches:
+    """Batches that view the wire form's bytes, checked so that kernels may trust them, or a FormatError."""
+    columns = Columns.from_buffer(WIRE_FORMAT, data)
+    try:
+        meta = _Meta.model_validate(columns.meta)
+    except ValidationError as error:
+        raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
+    shape = meta.shape
+    steps, pack_offsets = columns.get("steps", np.int64, 2), columns.get("pack_offsets", np.int64)
+    lengths, skipped = columns.get("lengths", np.int32), columns.get("skipped", np.bool_)
+    tokens, mask = columns.get("tokens"), columns.get("mask", np.uint8)
+    check(
+        shape.batch_size * shape.width <= MAX_BATCH_SLOTS and shape.width % shape.multiple == 0,
+        "its shape is wrong",
+    )
+    check(
+        steps.shape[1] == 4 and (steps >= 0).all() and steps[:, MICRO_BATCHES].all(),
+        "its steps are malformed",
+    )
+    check(is_offsets(pack_offsets, len(steps) * shape.batch_size, len(lengths)), "its packs are malformed")
+    check(len(skipped) == len(lengths) and (lengths >= 0).all(), "its samples are malformed")
+    loads = np.diff(offsets_of(slots_of(lengths, shape.multiple))[pack_offsets])
+    check((loads <= shape.width).all(), "a pack is wider than its row")
+    total = lengths.sum(dtype=np.int64)
+    check(
+        tokens.dtype in (np.uint16, np.int32) and len(tokens) == len(mask) == total, "its tokens do not fit"
+    )
+    per_token, files = {}, {}
+    for name, field in {KEY: Field(kind="bytes"), **shape.fields}.items():
+        if field.kind == "token":
+            per_token[name] = columns.get(f"token:{name}", field.dtype, None)
+            check(per_token[name].shape == (total, *field.shape), f"field {name!r} does not fit")
+        else:
+            spans, blob = files[name] = (
+                columns.get(f"spans:{name}", np.int64, 2),
+                columns.get(f"bytes:{name}", np.uint8),
+            )
+            inside = spans.shape == (len(lengths), 2) and ((spans >= -1) & (spans <= len(blob))).all()
+            check(inside and (spans.sum(1) <= len(blob)).all(), f"field {name!r} does not fit")
+    arrays = steps, pack_offsets, lengths, skipped, tokens, mask
+    return CompactBatches(shape, *arrays, per_token, files, Cursor(*meta.end), meta.dropped, meta.damage)

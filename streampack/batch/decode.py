@@ -1,0 +1,161 @@
+"""Per-sample files turned into values by webdataset's safe decoders, and the user's transform."""
+
+import dataclasses
+import gzip
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from streampack.batch.compact import KEY, CompactBatches
+from streampack.errors import ConfigError, InputError, StreampackError, require
+from streampack.shards.columns import FormatError, check
+from streampack.shards.encode import RESERVED, ids_and_mask, to_numpy
+from streampack.shards.npy import read_array
+from streampack.shards.tar import MAX_SAMPLE_BYTES
+from streampack.shards.tokens import parse_json
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+# Never pyd, pkl, pickle or pth: those run code, and so stay bytes.
+_SAFE = {
+    "txt",
+    "text",
+    "transcript",
+    "cls",
+    "cls2",
+    "index",
+    "inx",
+    "id",
+    "npz",
+    "mp",
+    "msg",
+    "cbor",
+    "ten",
+    "tb",
+}
+_TAKEN = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}
+
+
+def field_name(file: str) -> str:
+    """What batches call the field that is stored in files with this ending."""
+    name = file.removesuffix(".npy")
+    return f"stored_{name}" if name in _TAKEN else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    images: str | None = None
+    transform: Transform | None = None
+
+    def __post_init__(self) -> None:
+        if self.images is not None:
+            from webdataset.autodecode import imagespecs
+
+            require("PIL", "images")
+            if self.images not in imagespecs:
+                raise ConfigError(
+                    f"loader.decode_images is {self.images!r}. Choose from {', '.join(imagespecs)}."
+                )
+
+    def value(self, file: str, data: bytes) -> Any:
+        stem, _, extension = file.rpartition(".")
+        if extension == "gz":
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_SAMPLE_BYTES + 1)
+            check(len(data) <= MAX_SAMPLE_BYTES, "it unzips to over 1 GiB")
+            return self.value(stem, data)
+        if extension in ("json", "jsn"):
+            return parse_json(data)
+        if extension == "npy":
+            return read_array(data).copy()
+        if extension not in _SAFE and self.images is None:
+            return data
+        from webdataset import autodecode
+
+        if extension in _SAFE:
+            return autodecode.decoders[extension](data)
+        image = autodecode.imagehandler(self.images)(file, data)
+        return data if image is None else image
+
+    def _values(self, batches: CompactBatches, sample: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for file in batches.files:
+            if file == KEY or (data := batches.file(file, sample)) is None:
+                continue
+            try:
+                value = self.value(file, data)
+            except Exception as error:  # each decoder has errors of its own
+                raise InputError(
+                    f"Sample {batches.file(KEY, sample)!r}: its {file!r} cannot be decoded ({error}). Mend it, "
+                    "install the library that its format needs, or store it under another extension."
+                ) from None
+            if file == "json" and isinstance(value, dict):
+                hidden = batches.shape.token_names
+                holds_ids = "input_ids" in value or not set(hidden).isdisjoint(
+                    value.keys() - {"labels", "loss_mask"}
+                )
+                taken = _TAKEN | set(map(field_name, batches.shape.fields))
+                for name, inner in value.items():
+                    if not (holds_ids and name in hidden):
+                        values[f"stored_{name}" if name in taken else name] = inner
+            else:
+                values[field_name(file)] = value
+        return values
+
+    def __call__(self, batches: CompactBatches) -> CompactBatches:
+        """The batches with their values decoded and their samples transformed."""
+        if len(batches.files) == 1 and self.transform is None:
+            return batches
+        values = [{} if bad else self._values(batches, at) for at, bad in enumerate(batches.skipped)]
+        batches = dataclasses.replace(batches, values=values)
+        return batches if self.transform is None else _transformed(batches, self.transform)
+
+
+def _transformed(batches: CompactBatches, transform: Transform) -> CompactBatches:
+    assert batches.values is not None
+    per_token = {name: values.copy() for name, values in batches.per_token.items()}
+    batches = dataclasses.replace(
+        batches, tokens=batches.tokens.astype(np.int32), mask=batches.mask.copy(), per_token=per_token
+    )
+    arrays = {"input_ids": batches.tokens, "loss_mask": batches.mask}
+    arrays |= {field_name(file): values for file, values in per_token.items()}
+    assert batches.values is not None
+    for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)):
+        span = slice(*batches.token_offsets[sample : sample + 2])
+        key = (batches.file(KEY, sample) or b"").decode(errors="surrogateescape")
+        before = {
+            KEY: key,
+            **{name: values[span].copy() for name, values in arrays.items()},
+            **batches.values[sample],
+        }
+        try:
+            after = transform(before)
+        except StreampackError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The transform failed on sample {key!r}: {type(error).__name__}: {error}"
+            ) from error
+        try:
+            check(isinstance(after, Mapping), f"it returned {type(after).__name__}, not the sample's dict")
+            for name, values in arrays.items():
+                found = np.shape(to_numpy(after[name])) if name in after else "nothing"
+                check(found == values[span].shape, f"it made {name} {found} from {values[span].shape}")
+            ids, mask = ids_and_mask(after, None)
+            assert mask is not None
+            losses = int(batches.mask[span][1:].sum()), int(mask[1:].sum())
+            check(
+                losses[0] == losses[1], "it changed the number of loss tokens from {} to {}".format(*losses)
+            )
+        except FormatError as error:
+            raise InputError(
+                f"The transform must keep a sample's length and its number of loss tokens, since steps are "
+                f"planned from those, but on sample {key!r} {error}. For such transforms use pack_stream."
+            ) from None
+        for name, values in arrays.items():
+            values[span] = {"input_ids": ids, "loss_mask": mask}.get(name, to_numpy(after[name]))
+        batches.values[sample] = {
+            name: value for name, value in after.items() if name not in _TAKEN and name not in arrays
+        }
+    return batches

@@ -1,0 +1,187 @@
+"""A batch as the training loop sees it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from streampack.batch.rows import FILLER, LENGTH, SAMPLE, SLOTS, START, Layout, span_indices
+from streampack.microbatch.allocate import allocate_exactly, count_micro_batches
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.packs import offsets_of
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+_PER_TOKEN = ("input_ids", "labels", "position_ids")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PackedBatch:
+    """Packs of whole samples, one pack a row.
+
+    Attributes:
+        input_ids, labels, position_ids: int64, [packs, width]. Labels are unshifted, and -100 on masked
+            tokens, on padding and on each sample's first token. Positions restart at each sample.
+        cu_seqlens: int32 running sum of real lengths. A masked dummy sequence has length 0.
+        cu_seqlens_padded: int32 boundaries in the flattened batch. A row's tail is part of its last sequence.
+        max_seqlen: The longest sequence of `cu_seqlens_padded`.
+        num_tokens: Real tokens in this batch.
+        global_loss_tokens: Tokens with a loss in this step, summed over all ranks and micro-batches.
+        fields: Further per-token fields by name, [packs, width, ...].
+    """
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    position_ids: torch.Tensor
+    cu_seqlens: torch.Tensor
+    cu_seqlens_padded: torch.Tensor
+    max_seqlen: int
+    num_tokens: int
+    global_loss_tokens: int
+    fields: dict[str, torch.Tensor]
+    layout: Layout
+
+    def __repr__(self) -> str:
+        shape, samples = list(self.input_ids.shape), self.layout.real.shape[1]
+        return (
+            f"PackedBatch({shape}, {samples} samples, {self.num_tokens} tokens, on {self.input_ids.device})"
+        )
+
+    @property
+    def keys(self) -> list[str]:
+        """The key of each real sample, in pack order."""
+        return [self.layout.source.key(sample) for sample in self.layout.real[SAMPLE].tolist()]
+
+    def _per_token(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(self, name) for name in _PER_TOKEN} | self.fields
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        yield from (*self._per_token().values(), self.cu_seqlens, self.cu_seqlens_padded)
+
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "PackedBatch":
+        return PackedBatch(
+            move(self.input_ids),
+            move(self.labels),
+            move(self.position_ids),
+            move(self.cu_seqlens),
+            move(self.cu_seqlens_padded),
+            self.max_seqlen,
+            self.num_tokens,
+            self.global_loss_tokens,
+            {name: move(tensor) for name, tensor in self.fields.items()},
+            self.layout,
+        )
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedBatch":
+        device = torch.device(device)
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "PackedBatch":
+        return self._map(torch.Tensor.pin_memory)
+
+    def model_inputs(self) -> dict[str, Any]:
+        """Keyword arguments with which a transformers model keeps samples apart.
+
+        There is no `attention_mask`, and the cache is off: either would let attention cross samples.
+        """
+        bounds = {"cu_seq_lens_q": self.cu_seqlens_padded, "cu_seq_lens_k": self.cu_seqlens_padded}
+        longest = {"max_length_q": self.max_seqlen, "max_length_k": self.max_seqlen}
+        return {name: getattr(self, name) for name in _PER_TOKEN} | {"use_cache": False} | bounds | longest
+
+    def _upload(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self.input_ids.is_cuda:  # a copy from pageable memory would wait for the device
+            return tensor.pin_memory().to(self.input_ids.device, non_blocking=True)
+        return tensor.to(self.input_ids.device)
+
+    def _gather(self, starts: np.ndarray, counts: np.ndarray) -> dict[str, torch.Tensor]:
+        index = self._upload(span_indices(starts, counts))
+        return {
+            name: tensor.flatten(0, 1).index_select(0, index) for name, tensor in self._per_token().items()
+        }
+
+    def samples(self) -> "TensorDict":
+        """One jagged row for each real sample, unpadded and in pack order, with its per-sample fields."""
+        from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+        starts, lengths, _, numbers = self.layout.real
+        offsets = self._upload(offsets_of(lengths))
+        extremes = (
+            {"min_seqlen": int(lengths.min()), "max_seqlen": int(lengths.max())} if len(lengths) else {}
+        )
+        entries: dict[str, Any] = {
+            name: torch.nested.nested_tensor_from_jagged(values, offsets, **extremes)
+            for name, values in self._gather(starts, lengths).items()
+        }
+        if (values := self.layout.source.values) is not None:
+            records = [values[number] for number in numbers.tolist()]
+            for name in dict.fromkeys(name for record in records for name in record):
+                column = [record.get(name) for record in records]
+                if all(isinstance(value, int | float) and -(2**63) <= value < 2**63 for value in column):
+                    entries[name] = self._upload(np.array(column))
+                else:  # each value whole: tensordict would take a bare list for one more dimension
+                    entries[name] = NonTensorStack(*(NonTensorData(value, batch_size=[]) for value in column))
+        return TensorDict(entries, batch_size=[len(lengths)])
+
+    def micro_batches(self, spec: MicroBatchSpec | None = None) -> list["PackedBatch"]:
+        """The samples regrouped, on their device, into batches of one row without tail padding.
+
+        By the loader's `mb_spec`, all ranks get the same count; where samples run out, the last hold one
+        masked dummy sequence. With a `spec` of your own, the count fits this batch alone.
+        """
+        source, count = self.layout.source, self.layout.micro_batches
+        spans = self.layout.spans[:, self.layout.spans[SAMPLE] != FILLER]
+        if spec is not None:
+            count = int(count_micro_batches(spans[SLOTS], np.array([0, spans.shape[1]]), spec)[0])
+        groups = allocate_exactly(spans[SLOTS], spec or source.spec, count)
+        spans = spans[:, groups.indices]
+        gathered = self._gather(spans[START], spans[SLOTS])
+        real, padded = offsets_of(spans[LENGTH]), offsets_of(spans[SLOTS])
+        cuts = [
+            (first, end)
+            for first, end in zip(groups.offsets[:-1].tolist(), groups.offsets[1:].tolist(), strict=True)
+            if end > first
+        ]
+        # One upload holds the boundaries of all micro-batches, and last those of a dummy sequence.
+        bounds = [sums[first : end + 1] - sums[first] for first, end in cuts for sums in (real, padded)]
+        bounds += [np.array([0, 0]), np.array([0, source.multiple])]
+        uploaded = self._upload(np.concatenate(bounds).astype(np.int32)).split([len(part) for part in bounds])
+        sizes = [int(padded[end] - padded[first]) for first, end in cuts]
+        rows = {
+            name: values.unsqueeze(0).split(sizes, 1) if cuts else () for name, values in gathered.items()
+        }
+        micros = []
+        for number, (first, end) in enumerate(cuts):
+            own = spans[:, first:end].copy()
+            own[START] = bounds[2 * number + 1][:-1]
+            tensors = {name: parts[number] for name, parts in rows.items()}
+            micros.append(self._row(tensors, uploaded[2 * number : 2 * number + 2], own))
+        return micros + [self._dummy(uploaded[-2:]) for _ in range(count - len(cuts))]
+
+    def _row(
+        self, tensors: dict[str, torch.Tensor], bounds: tuple[torch.Tensor, ...], spans: np.ndarray
+    ) -> "PackedBatch":
+        return PackedBatch(
+            tensors.pop("input_ids"),
+            tensors.pop("labels"),
+            tensors.pop("position_ids"),
+            bounds[0],
+            bounds[1],
+            int(spans[SLOTS].max()),
+            int(spans[LENGTH].sum()),
+            self.global_loss_tokens,
+            tensors,
+            Layout(spans, self.layout.source, 1),
+        )
+
+    def _dummy(self, bounds: tuple[torch.Tensor, ...]) -> "PackedBatch":
+        size, pads = self.layout.source.multiple, self.layout.source.pads
+        tensors = {
+            name: t.new_full((1, size, *t.shape[2:]), pads.get(name, 0))
+            for name, t in self._per_token().items()
+        }
+        tensors["position_ids"] = torch.arange(size, device=self.input_ids.device).unsqueeze(0)
+        return self._row(tensors, bounds, np.array([[0], [0], [size], [FILLER]]))

@@ -1,0 +1,86 @@
+"""Validation errors in words: the key's path, its value, and the nearest right key or choice."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streampack.config.schema import Config, Section, Source
+from streampack.errors import did_you_mean
+
+_LOOK_ALIKES = (
+    " Two keys look alike. data.max_samples_per_sequence sets only the read order: how many samples in a "
+    "row come from one shard. packing.max_sequences_per_bin caps how many samples go into one pack."
+)
+_SECRET = re.compile("secret|token$|password|key$|options|auth|credential")
+
+
+def _paths(model: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _paths(field.annotation, f"{prefix}{name}.")
+
+
+KEYS = tuple(_paths(Config))
+
+
+def show(path: str, value: Any) -> str:
+    """A value for a message: short, and without what may be a credential."""
+    if _SECRET.search(path.lower()):
+        return "set"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: ..." for key in list(value)[:6]) + "}"
+    if isinstance(value, list | tuple):
+        return (
+            "[" + ", ".join(show(path, item) if isinstance(item, str) else "..." for item in value[:4]) + "]"
+        )
+    text = repr(
+        re.sub(r"(?<=://)[^/\s]*@|\?.*", "", value) if isinstance(value, str) and "://" in value else value
+    )
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
+    section, name = ".".join(map(str, location[:-1])), str(location[-1])
+    path = ".".join(map(str, location))
+    problem = f"{path} is not a setting (it is {show(path, value)})."
+    if section.startswith("data.sources."):
+        return problem + (did_you_mean(name, Source.model_fields) or " A source has a path and a weight.")
+    wanted = name.lower().replace("-", "_").rpartition(".")[2]
+
+    def likeness(key: str) -> float:
+        parent, _, leaf = key.rpartition(".")
+        ratio = difflib.SequenceMatcher(None, wanted, leaf).ratio()
+        return max(ratio, 0.7 * (len(wanted) > 3 and wanted in leaf)) + 0.1 * (parent == section)
+
+    nearest = max(KEYS, key=likeness)
+    if nearest.rpartition(".")[2] == name:
+        problem += f" It belongs at {nearest}."
+    elif likeness(nearest) >= 0.6:
+        problem += f" Did you mean {nearest}?"
+    else:
+        siblings = [key.rpartition(".")[2] for key in KEYS if key.rpartition(".")[0] == section]
+        problem += f" The keys here are {', '.join(siblings)}."
+    return problem + _LOOK_ALIKES * bool(
+        re.search(r"(sample|seq)\w*_per_(seq|bin|pack|sam|sh)", wanted + nearest)
+    )
+
+
+def explain(error: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    """One of pydantic's errors as a sentence. `origins` gives the user's own names for our keys."""
+    location, kind, value = error["loc"], error["type"], error["input"]
+    path = ".".join(str(part) for part in location if part != "[key]")
+    if kind == "extra_forbidden":
+        return _unknown_key(location, value)
+    if kind == "missing":
+        path = "packing.max_input_seq_length" if path == "packing" else path
+        return f"{origins.get(path, path)} is required."
+    message = error["msg"].removeprefix("Value error, ")
+    if kind == "value_error" and len(location) < 2:
+        return message + "."
+    if kind == "model_type":
+        message = "it must hold keys and their values"
+    message = re.sub("^(Input|String) should", "it must", message)
+    choices = re.findall(r"'(\w+)'", message) if kind == "literal_error" else []
+    return f"{origins.get(path, path)} is {show(path, value)}: {message}.{did_you_mean(str(value), choices)}"

@@ -1,0 +1,122 @@
+"""Other trainers' config files, read as they are: NeMo-RL's and AReaL's."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from streampack.config.explain import show
+from streampack.config.schema import Config, DataConfig, MicroBatchConfig
+from streampack.errors import ConfigError
+
+_BUFFER = "data.energon.packing_buffer_size"
+_MULTIPLE = "policy.make_sequence_length_divisible_by"
+_NEMO_ALWAYS = {
+    "packing.max_input_seq_length": "data.max_input_seq_length",
+    "packing.packing_buffer_size": _BUFFER,
+    "packing.make_sequence_length_divisible_by": _MULTIPLE,
+    "data.max_samples_per_sequence": "data.energon.max_samples_per_sequence",
+}
+_NEMO_PACKED = {
+    "packing.algorithm": "policy.sequence_packing.algorithm",
+    "packing.max_sequences_per_bin": "policy.sequence_packing.max_sequences_per_bin",
+    "mb_spec.max_tokens_per_mb": "policy.sequence_packing.train_mb_tokens",
+}
+_AREAL = {f"mb_spec.{name}": f"actor.mb_spec.{name}" for name in MicroBatchConfig.model_fields}
+_TENSOR_PARALLEL = {"megatron_cfg": "tensor_model_parallel_size", "dtensor_cfg": "tensor_parallel_size"}
+_FUNCTIONS: dict[str, Callable[[list[int]], int]] = {"mul": math.prod, "max": max, "min": min, "add": sum}
+
+
+def is_foreign(tree: dict[str, Any]) -> bool:
+    return _is_nemo(tree) or isinstance(tree.get("actor"), dict)
+
+
+def _is_nemo(tree: dict[str, Any]) -> bool:
+    data = tree.get("data")
+    return isinstance(tree.get("policy"), dict) or (isinstance(data, dict) and "energon" in data)
+
+
+def _lookup(tree: dict[str, Any], path: str, depth: int = 0) -> Any:
+    """The value at a dotted path, with references such as ${mul:${a.b}, 2} worked out."""
+    value: Any = tree
+    for part in path.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    written = value
+    while isinstance(value, str) and (match := re.search(r"\$\{([^${}]*)\}", value)):
+        function, is_call, arguments = match[1].partition(":")
+        found = None
+        if not is_call and depth < 16:
+            found = _lookup(tree, function.strip(), depth + 1)
+        elif function in _FUNCTIONS and re.fullmatch(r"\s*\d{1,18}(\s*,\s*\d{1,18})*\s*", arguments):
+            found = _FUNCTIONS[function]([int(argument) for argument in arguments.split(",")])
+        if found is None:
+            raise ConfigError(
+                f"{path} is {written!r}, and {match[0]} cannot be worked out. Override it with a value."
+            )
+        value = found if match[0] == value else value.replace(match[0], str(found))
+    return value
+
+
+def translate(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Our layout, and the user's name for each key that moved. Our own keys, where present, win."""
+    ours = {name: tree[name] for name in Config.model_fields if name in tree and name != "data"}
+    data = tree["data"] if isinstance(tree.get("data"), dict) else {}
+    ours["data"] = {name: _lookup(tree, f"data.{name}") for name in data if name in DataConfig.model_fields}
+    if _is_nemo(tree):
+        ours["data"].pop("split", None)  # NeMo-RL has its own meaning for it
+        moves = _NEMO_ALWAYS | (_NEMO_PACKED if _lookup(tree, _BUFFER) is not None else {})
+    else:
+        moves = _AREAL | {"packing.max_input_seq_length": "actor.mb_spec.max_tokens_per_mb"}
+    origins = {}
+    for target, source in moves.items():
+        section, name = target.split(".")
+        values = ours[section] = ours.get(section) or {}
+        if isinstance(values, dict) and name not in values:
+            origins[target] = source
+            if (value := _lookup(tree, source)) is not None or source == _BUFFER:
+                values[name] = value
+    return ours, origins
+
+
+def check_trainer(tree: dict[str, Any], config: Config) -> None:
+    """NeMo-RL's own start-up checks."""
+    if not _is_nemo(tree) or config.packing.packing_buffer_size is None:
+        return
+    switches = {
+        "sequence_packing.enabled": True,
+        "sequence_packing.fuse_loss": True,
+        "dynamic_batching.enabled": False,
+    }
+    for name, wanted in switches.items():
+        value = _lookup(tree, path := f"policy.{name}")
+        if (value or False) is not wanted:
+            buffer = config.key("packing.packing_buffer_size")
+            raise ConfigError(
+                f"{path} is {show(path, value)}, but {buffer} ({config.packing.packing_buffer_size}) turns "
+                f"packing on. Set it to {str(wanted).lower()}, or set {buffer} to null for one sample a row."
+            )
+    for backend, tensor_key in _TENSOR_PARALLEL.items():
+        if _lookup(tree, f"policy.{backend}.enabled") is not False:
+            _check_parallelism(tree, config, f"policy.{backend}", tensor_key)
+
+
+def _check_parallelism(tree: dict[str, Any], config: Config, prefix: str, tensor_key: str) -> None:
+    def size(name: str) -> int:
+        value = _lookup(tree, f"{prefix}.{name}")
+        if value is not None and (type(value) is not int or value < 1):
+            raise ConfigError(
+                f"{prefix}.{name} is {show(name, value)}: it must be a whole number, 1 or more."
+            )
+        return value or 1
+
+    factors = {}
+    if (context := size("context_parallel_size")) > 1:
+        factors[f"2 x {prefix}.context_parallel_size ({context})"] = 2 * context
+    if (tensor := size(tensor_key)) > 1 and _lookup(tree, f"{prefix}.sequence_parallel"):
+        factors[f"{prefix}.{tensor_key} ({tensor}, with sequence_parallel)"] = tensor
+    multiple, needed = config.packing.make_sequence_length_divisible_by, math.prod(factors.values())
+    if multiple % needed:
+        raise ConfigError(
+            f"{config.key('packing.make_sequence_length_divisible_by')} is {multiple}: it must be a multiple "
+            f"of {needed}, which is {' x '.join(factors)}."
+        )

@@ -1,0 +1,171 @@
+"""From a YAML file or a dict, and dotted overrides, to a checked `Config`."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from streampack.config import layouts
+from streampack.config.explain import explain, show
+from streampack.config.schema import Config
+from streampack.errors import ConfigError
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+MAX_CONFIG_BYTES = 4 << 20
+_MAX_VALUES = 1_000_000  # aliases can make a small file stand for far more
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that stands twice, where YAML would keep the last without a word."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value if not getattr(node, "merged", False) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen and key.value != "<<":
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value} is set twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: Any) -> None:
+        node.merged = True
+        super().flatten_mapping(node)
+
+
+def _plain(tree: Any) -> Any:
+    """A copy made of dicts and lists, so that overrides change neither the user's object nor an alias."""
+    budget = iter(range(_MAX_VALUES))
+
+    def copy(value: Any, depth: int) -> Any:
+        if next(budget, None) is None or depth > 64:
+            raise ConfigError(
+                f"The config has over {_MAX_VALUES:,} values or 64 levels. Look for a loop of aliases."
+            )
+        if isinstance(value, BaseModel):
+            value = value.model_dump(exclude_unset=True)
+        if isinstance(value, Mapping):
+            return {str(key): copy(inner, depth + 1) for key, inner in value.items()}
+        return [copy(inner, depth + 1) for inner in value] if isinstance(value, list | tuple) else value
+
+    return copy(tree, 0)
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        base[key] = _merge(base[key], value) if both else value
+    return base
+
+
+def _read(path: Path, depth: int = 0) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config file.")
+        try:
+            tree = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON there.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}{line}: {error.problem}. Mend the YAML there.{tabs}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"{path} is not readable YAML ({cause}). Save it as UTF-8 text.") from None
+    if not isinstance(tree, dict):
+        raise ConfigError(f"{path} must hold keys such as data and packing, each with its settings below it.")
+    tree = _plain(tree)
+    # A NeMo-RL recipe names the files that it builds on.
+    parents = tree.get("defaults")
+    parents = parents if isinstance(parents, list) else [parents]
+    if parents and all(isinstance(parent, str) and parent.endswith((".yaml", ".yml")) for parent in parents):
+        if depth == 8:
+            raise ConfigError(f"{path}: its defaults are nested over 8 files deep. Look for a loop.")
+        del tree["defaults"]
+        inherited: dict[str, Any] = {}
+        for parent in parents:
+            _merge(inherited, _read(path.parent / parent, depth + 1))
+        tree = _merge(inherited, tree)
+    return tree
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    path = path.strip().lstrip("+")
+    if not equals or not path:
+        raise ConfigError(f"The override {show('', override)} must look like data.seed=1.")
+    try:
+        value = _plain(yaml.safe_load(text))
+    except (yaml.YAMLError, ValueError):
+        value = text  # such as a brace pattern
+    if path.endswith(("sources", "path", "_dir")) and not isinstance(value, list | dict | None):
+        value = value if isinstance(value, str) else text  # a folder may be called 2024
+    node: Any = tree
+    *parents, last = path.split(".")
+    for depth, part in enumerate([*parents, last]):
+        at: Any = int(part) if isinstance(node, list) and part.isdigit() and int(part) < len(node) else part
+        if not isinstance(node, dict) and not isinstance(at, int):
+            raise ConfigError(f"Cannot override {path}: {'.'.join(parents[:depth])} has no {part!r} in it.")
+        if depth == len(parents):
+            node[at] = value
+        else:
+            if isinstance(node, dict) and node.get(at) is None:
+                node[at] = {}
+            node = node[at]
+
+
+def _check_multiple(config: Config) -> None:
+    width, multiple = config.packing.max_input_seq_length, config.packing.make_sequence_length_divisible_by
+    if width % multiple:
+        raise ConfigError(
+            f"{config.key('packing.make_sequence_length_divisible_by')} ({multiple}) must divide "
+            f"{config.key('packing.max_input_seq_length')} ({width}). A width of "
+            f"{-(-width // multiple) * multiple} would do."
+        )
+
+
+def build_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """Like `load_config`, for callers that bring their own samples and so need no sources."""
+    is_file = isinstance(source, str | os.PathLike)
+    if not is_file and not isinstance(source, Mapping | Config):
+        raise ConfigError(f"A config is a path, a dict or a Config, not {type(source).__name__}.")
+    tree = _read(Path(source).expanduser()) if is_file else _plain(source)  # type: ignore[arg-type]
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _override(tree, override)
+    try:
+        foreign = layouts.is_foreign(tree)
+        ours, origins = layouts.translate(tree) if foreign else (tree, {})
+        try:
+            config = Config.model_validate(ours)
+        except ValidationError as error:
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise ConfigError("\n".join(explain(problem, origins) for problem in problems[:10])) from None
+        config._origins = source._origins if isinstance(source, Config) else origins
+        if foreign:
+            layouts.check_trainer(tree, config)
+        _check_multiple(config)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}" if is_file else str(error)) from None
+    return config
+
+
+def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """Read and check a config in our layout, NeMo-RL's or AReaL's. Overrides look like "data.seed=1"."""
+    config = build_config(source, overrides)
+    if not config.data.sources and not config.service.urls:
+        where = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+        raise ConfigError(
+            f"{where}data.sources is required. Name the shards, as in data.sources=shards/demo."
+        )
+    return config

@@ -1,0 +1,223 @@
+"""Every setting, with its default and its meaning."""
+
+import dataclasses
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+MAX_WIDTH = 1 << 24
+_UNITS = (
+    {"": 1}
+    | {u: 1000**n for n, u in enumerate("kmgt", 1)}
+    | {u + "i": 1024**n for n, u in enumerate("kmgt", 1)}
+)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d{1,2}", value):  # YAML takes 1e9 for text
+        return float(value)
+    return value
+
+
+def _size(value: Any) -> Any:
+    match = re.fullmatch(r"([\d.]+) ?([kmgt]i?)?b?", value.lower()) if isinstance(value, str) else None
+    return int(float(match[1]) * _UNITS[match[2] or ""]) if match else _number(value)
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_mapping(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return {} if value is None else value  # a YAML section with nothing under it
+
+
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_empty(cls, value: Any) -> Any:
+        return _as_mapping(value)
+
+
+class Source(Section):
+    path: Location = Field(repr=False)
+    """A folder, URL, glob or brace pattern."""
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] | None = None
+    """This source's share of the tokens, relative to the other weights."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+
+_ONE_SOURCE = Location | Source
+
+
+class DataConfig(Section):
+    sources: Annotated[
+        tuple[Source, ...], BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE])
+    ] = ()
+    """Where the shards are: one path, or a list of paths or of {path, weight}."""
+    max_samples_per_sequence: Count | None = None
+    """Read order only: samples in a row from one shard. Unset, shards interleave one sample at a time."""
+    shuffle: bool = True
+    """Give each epoch an order of its own."""
+    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)] = 0
+    """Fixes every random choice."""
+    open_shards: Annotated[Count, Field(le=4096)] = 16
+    """How many shards of a source are read in turn."""
+    lanes: Annotated[Count, Field(le=4096)] = 1
+    """Cuts an epoch into this many runs, so that each node reads only its own part of the data."""
+    epoch_tokens: Annotated[int, Field(ge=1, lt=2**60), BeforeValidator(_number)] | None = None
+    """Tokens in an epoch. Unset, the sum of the sources."""
+    fields: dict[Literal["input_ids", "loss_mask", "labels"], str] = {}
+    """The files or JSON keys that hold tokens, in shards that name them differently."""
+    split: str | None = None
+    """The split to read from a folder that Energon prepared. Unset, `train`."""
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        weighted = [source.weight is not None for source in self.sources]
+        if any(weighted) and not all(weighted):
+            raise ValueError(
+                f"data.sources.{weighted.index(False)} has no weight. Give all sources one, or none"
+            )
+        return self
+
+
+class PackingConfig(Section):
+    max_input_seq_length: Annotated[Count, Field(le=MAX_WIDTH)]
+    """The pack width, in tokens."""
+    packing_buffer_size: Count | None = 256
+    """The most samples that wait to be packed. Null puts one sample in each row."""
+    algorithm: str = "tight"
+    """A packer's name, or `module:function`."""
+    max_sequences_per_bin: Count | None = None
+    """The most samples in one pack. Unset, only the width limits it."""
+    make_sequence_length_divisible_by: Count = 1
+    """Each sample is padded to a multiple of this, which must divide the width."""
+    overlong: Literal["error", "truncate", "split", "drop"] = "error"
+    """What happens to a sample that is longer than the width."""
+    pad_token_id: Whole | None = None
+    """The id in padding. Unset, the tokenizer's, or 0."""
+    balanced_knapsack_delta: Whole | None = None
+    """Spare bins that `balanced_greedy_knapsack` starts with."""
+    min_bin_count: Count | None = None
+    """The fewest packs in a segment."""
+    bin_count_multiple: Count | None = None
+    """The number of packs in a segment is a multiple of this."""
+    options: dict[str, bool | int | float | str] = {}
+    """Keyword arguments for a plug-in packer."""
+
+    def packer_options(self) -> dict[str, Any]:
+        named = ("balanced_knapsack_delta", "min_bin_count", "bin_count_multiple")
+        return {name: getattr(self, name) for name in named if getattr(self, name) is not None} | self.options
+
+
+class LoaderConfig(Section):
+    batch_size: Count | None = None
+    """Packs for each rank in a step. Unset, 1."""
+    global_batch_size: Count | None = None
+    """Packs for all ranks together in a step, instead of `batch_size`."""
+    num_workers: Annotated[Whole, Field(le=256)] = 0
+    """DataLoader worker processes. Batches are the same for any number."""
+    persistent_workers: bool = True
+    """Keep workers from one finished epoch to the next."""
+    multiprocessing_context: Literal["fork", "spawn", "forkserver"] | None = None
+    """How workers start. Unset, as Python does by default."""
+    max_worker_restarts: Whole = 3
+    """How often in one loop killed workers are replaced."""
+    tail: Literal["pad", "drop"] = "pad"
+    """Fill an epoch's last step with packs that have no loss, or leave it out and count it."""
+    endless: bool = False
+    """Run on from one epoch into the next, with no tail."""
+    balance: Literal["none", "kk"] = "none"
+    """`kk` deals a step's packs to ranks by attention cost."""
+    on_error: Literal["error", "skip"] = "error"
+    """`skip` masks a damaged sample in place and counts it."""
+    decode_images: str | None = None
+    """A webdataset image format, such as `pil` or `torchrgb`. Unset, images stay bytes."""
+
+    @model_validator(mode="after")
+    def _check_batch_size(self) -> Self:
+        if self.batch_size and self.global_batch_size:
+            raise ValueError(
+                f"loader.batch_size ({self.batch_size}) and loader.global_batch_size "
+                f"({self.global_batch_size}) are both set. Keep one, and set the other to null"
+            )
+        return self
+
+
+class MicroBatchConfig(Section):
+    max_tokens_per_mb: Annotated[int, Field(ge=1, lt=2**60), BeforeValidator(_number)] | None = None
+    """The most tokens in a micro-batch, each sample's padding included. Unset, no limit."""
+    n_mbs: Count | None = 1
+    """The fewest micro-batches in a batch."""
+    n_mbs_divisor: Count = 1
+    """The number of micro-batches is a multiple of this."""
+    granularity: Count = 1
+    """Adjacent samples that stay together. Packing reorders samples, so a loader takes only 1."""
+    packing_algorithm: Literal["ffd", "kk"] = "ffd"
+    """First-fit decreasing, or Karmarkar-Karp for even sizes."""
+
+
+class StorageConfig(Section):
+    options: dict[str, Any] = Field(default={}, repr=False)
+    """Arguments for the fsspec file system, such as `endpoint_url`."""
+    timeout: Seconds = 30.0
+    """Seconds of silence after which a request fails."""
+    retries: Whole = 4
+    """How often a failed request is repeated."""
+    cache_dir: Location | None = None
+    """The node's cache. Unset, $STREAMPACK_CACHE or ~/.cache/streampack."""
+    cache_size: Annotated[int, Field(ge=1), BeforeValidator(_size, json_schema_input_type=int | str)] = (
+        20 << 30
+    )
+    """The most bytes of shards in the cache, such as `50GB`."""
+    plan_dir: Location | None = None
+    """Where segment tables are kept. Unset, in the cache."""
+
+
+class ServiceConfig(Section):
+    urls: Annotated[tuple[str, ...], BeforeValidator(_as_list, json_schema_input_type=str | list[str])] = (
+        Field(default=(), repr=False)
+    )
+    """Data workers to fetch batches from, instead of reading shards."""
+
+
+class Config(Section):
+    """All settings of a loader. `load_config` makes one from YAML or a dict."""
+
+    data: DataConfig = DataConfig()
+    packing: PackingConfig
+    loader: LoaderConfig = LoaderConfig()
+    mb_spec: MicroBatchConfig = MicroBatchConfig()
+    storage: StorageConfig = StorageConfig()
+    service: ServiceConfig = ServiceConfig()
+
+    _origins: dict[str, str] = PrivateAttr(default={})
+
+    def key(self, path: str) -> str:
+        """What the user's own file calls this key."""
+        return self._origins.get(path, path)

@@ -1,0 +1,192 @@
+"""The loader that a training loop iterates."""
+
+import contextlib
+import dataclasses
+import time
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from streampack.batch.collate import Collator
+from streampack.batch.compact import EPOCH, CompactBatches
+from streampack.batch.decode import Decoder, Transform
+from streampack.batch.packed import PackedBatch
+from streampack.config.load import ConfigLike, load_config
+from streampack.errors import ConfigError, StateError
+from streampack.loader.device import on_device, resolve_device
+from streampack.loader.feed import Feed
+from streampack.loader.local import LocalFeed
+from streampack.loader.ranks import find_rank
+from streampack.loader.schedule import micro_batch_spec
+from streampack.loader.state import make_state, read_state
+from streampack.loader.stats import LoaderStats
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.packs import offsets_of
+from streampack.plan.steps import Share
+from streampack.plan.stream import Cursor
+
+
+class _Progress(NamedTuple):
+    """What changes when the user receives a batch."""
+
+    cursor: Cursor
+    samples: int = 0
+    skipped: int = 0
+    filler: int = 0
+    loss_tokens: int = 0
+    dropped: tuple[int, int, int] | None = None
+
+
+_Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
+
+
+def warn_of_damage(batches: CompactBatches) -> None:
+    for problem in batches.damage:
+        warnings.warn(f"Skipped: {problem}", stacklevel=2)
+
+
+def _collate(feed: Feed, cursor: Cursor, spec: MicroBatchSpec, pin_memory: bool) -> _Items:
+    with contextlib.closing(feed.batches(cursor)) as tasks:
+        for batches in tasks:
+            warn_of_damage(batches)
+            collator, size = Collator(batches, spec, pin_memory=pin_memory), batches.shape.batch_size
+            bounds = batches.pack_offsets[::size]
+            skipped = np.diff(offsets_of(batches.skipped)[bounds])
+            filler = (np.diff(batches.pack_offsets) == 0).reshape(-1, size).sum(1)
+            table = np.column_stack(
+                [batches.steps[:, EPOCH:], np.diff(bounds) - skipped, skipped, filler]
+            ).tolist()
+            if not table:
+                yield None, _Progress(batches.end, dropped=batches.dropped)
+            for step, (epoch, position, samples, skips, fillers) in enumerate(table):
+                batch, loss_tokens = collator.collate(step)
+                dropped = batches.dropped if step == len(table) - 1 else None
+                yield batch, _Progress(Cursor(epoch, position), samples, skips, fillers, loss_tokens, dropped)
+
+
+class PackedLoader:
+    """Packed batches for one rank. Each `for` runs to the end of the current epoch.
+
+    A loop that is left early is continued by the next one, so no sample is lost. It owns a torch
+    DataLoader and is none itself, so that Accelerate and Lightning do not shard it a second time.
+
+    Args:
+        config: A YAML file's path, a dict or a `Config`.
+        device: Where batches are delivered. On CUDA they are prefetched through pinned memory.
+        rank, world_size: This process's place among the data-parallel ranks. Unset, they come from
+            `process_group`, the default process group or torchrun's variables.
+        transform: Changes each sample's dict, in the workers. It keeps the sample's length and its
+            number of loss tokens.
+    """
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        device: Any = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        process_group: Any = None,
+        transform: Transform | None = None,
+    ) -> None:
+        self.config = load_config(config)
+        self.device = resolve_device(device)
+        self.rank, self.world_size = find_rank(rank, world_size, process_group)
+        self._share = Share.of(self.config, self.rank, self.world_size)
+        self._spec = micro_batch_spec(self.config)
+        decoder = Decoder(self.config.loader.decode_images, transform)
+        self._feed: Feed = LocalFeed(self.config, self._share, decoder)
+        weakref.finalize(self, self._feed.close)
+        self._cursor = Cursor(0, 0)
+        self._running: _Items | None = None
+        self._stats = LoaderStats(_overlong=self._feed.overlong, _sources=self._feed.sources)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to. It goes up as an epoch's last batch is delivered."""
+        return self._cursor.epoch
+
+    @property
+    def stats(self) -> LoaderStats:
+        """A snapshot of the counts so far."""
+        return dataclasses.replace(self._stats, worker_restarts=self._feed.restarts)
+
+    def count_steps(self, epoch: int) -> int:
+        """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
+        return self._share.count_steps(self._feed.count_packs(epoch))
+
+    def __len__(self) -> int:
+        """The batches that the current epoch has from its start, on every rank."""
+        if self._share.endless:
+            raise TypeError("An endless loader has no length. Train for a number of steps instead.")
+        return self.count_steps(self.epoch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[PackedBatch]:
+        began, stats = time.perf_counter(), self._stats
+        self._stop()
+        pin_memory = self.device is not None and self.device.type == "cuda"
+        running = self._running = _collate(self._feed, self._cursor, self._spec, pin_memory)
+        slots = self._share.batch_size * self.config.packing.max_input_seq_length
+        with contextlib.closing(running):
+            for batch, progress in running if self.device is None else on_device(running, self.device):
+                self._cursor = progress.cursor
+                if progress.dropped:
+                    stats.dropped_packs += progress.dropped[0]
+                    stats.dropped_samples += progress.dropped[1]
+                    stats.dropped_tokens += progress.dropped[2]
+                if batch is None:
+                    continue
+                stats.batches += 1
+                stats.slots += slots
+                stats.tokens += batch.num_tokens
+                stats.samples += progress.samples
+                stats.loss_tokens += progress.loss_tokens
+                stats.skipped_samples += progress.skipped
+                stats.filler_packs += progress.filler
+                stats.wait_seconds += time.perf_counter() - began
+                yield batch
+                began = time.perf_counter()
+                if self._running is not running:
+                    raise StateError(
+                        "This loop's loader was restored, closed or iterated again. Start a new loop."
+                    )
+
+    def _stop(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of another epoch. Naming the current one changes nothing, also after a restore."""
+        if epoch < 0:
+            raise ConfigError(f"epoch is {epoch}; epochs count from 0.")
+        if epoch != self.epoch:
+            self._stop()
+            self._cursor = Cursor(int(epoch), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the stream stands after the batches received so far: JSON types, equal on all ranks."""
+        return make_state(self.config, self._feed.facts, self._cursor)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue a saved stream, under any number of workers or ranks and any batch size."""
+        cursor = read_state(state, self.config, self._feed.facts)
+        self._stop()
+        self._cursor = cursor
+
+    def close(self) -> None:
+        """Stop workers and close files now, instead of when the loader is collected."""
+        self._stop()
+        self._feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

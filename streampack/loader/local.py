@@ -1,0 +1,59 @@
+"""Batches that are planned in this process, and fetched in it or in its workers."""
+
+from collections.abc import Generator
+
+from streampack.batch.compact import CompactBatches
+from streampack.batch.decode import Decoder
+from streampack.config.schema import Config
+from streampack.loader.feed import DataFacts
+from streampack.loader.fetch import ShardFetcher
+from streampack.loader.schedule import Schedule, micro_batch_spec
+from streampack.loader.workers import WorkerPool
+from streampack.plan.blend import SourceShare
+from streampack.plan.pieces import OverlongCounts
+from streampack.plan.plan import Plan
+from streampack.plan.steps import Share
+from streampack.plan.stream import Cursor, PackStream
+
+
+class LocalFeed:
+    def __init__(self, config: Config, share: Share, decoder: Decoder) -> None:
+        self._plan = Plan(config)
+        self._schedule = Schedule(PackStream(self._plan), share, micro_batch_spec(config))
+        self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
+        self._decoder = decoder
+        self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
+        self.facts = DataFacts.of(self._plan)
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts if self._pool else 0
+
+    def count_packs(self, epoch: int) -> int:
+        return self._plan.count_packs(epoch)
+
+    def overlong(self) -> OverlongCounts:
+        return self._plan.pieces.overlong
+
+    def sources(self) -> tuple[SourceShare, ...]:
+        return self._plan.blend.shares()
+
+    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        if self._pool:
+            yield from self._pool.run(self._schedule.tasks(cursor))
+        else:
+            yield from self.fetch_here(cursor)
+
+    def fetch_here(
+        self, cursor: Cursor, worker: int = 0, workers: int = 1
+    ) -> Generator[CompactBatches, None, None]:
+        """In this process; of `workers` that take batches in turn, those of one."""
+        try:
+            for task in self._schedule.tasks(cursor, worker, workers):
+                yield self._decoder(self._fetcher.fetch(task))
+        finally:
+            self._fetcher.close()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.stop()

@@ -1,0 +1,146 @@
+"""From planned steps to one rank's tasks: the addresses to fetch, and what only the whole step knows."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from streampack.batch.compact import BatchShape
+from streampack.config.schema import Config
+from streampack.errors import ConfigError
+from streampack.microbatch.allocate import count_micro_batches
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of
+from streampack.plan.plan import Plan
+from streampack.plan.steps import Share, plan_steps
+from streampack.plan.stream import Cursor, PackStream
+from streampack.shards.tokens import token_names
+from streampack.shards.urls import is_local
+
+# A task is large enough that Python's cost per task vanishes, and small enough to stay in the CPU's cache.
+_TASK_BYTES = 8 << 20
+_TASK_SLOTS = 1 << 20
+_TASK_GLOBAL_PACKS = 1 << 14
+_REMOTE_TASKS_AHEAD = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Consecutive batches of one rank, as addresses. The fields are those of `CompactBatches`."""
+
+    shape: BatchShape
+    steps: np.ndarray
+    packs: Packs
+    end: Cursor
+    dropped: tuple[int, int, int]
+    ahead: np.ndarray | None = None  # shard and sample of what later tasks need from slow storage
+
+
+def micro_batch_spec(config: Config) -> MicroBatchSpec:
+    if config.mb_spec.granularity != 1:
+        raise ConfigError(
+            f"{config.key('mb_spec.granularity')} is {config.mb_spec.granularity}, but packing reorders "
+            "samples, so neighbours are no group. Set it to 1, or call allocate_micro_batches on your own batch."
+        )
+    return MicroBatchSpec(**dict(config.mb_spec))
+
+
+class Schedule:
+    """Cheap to make: the stream, which may be shared, holds all that is cached."""
+
+    def __init__(self, stream: PackStream, share: Share, spec: MicroBatchSpec) -> None:
+        self.stream, self.share, self.spec = stream, share, spec
+        config, catalog = stream.plan.config, stream.plan.catalog
+        packing, pad = config.packing, catalog.tokenizer.pad_token_id if catalog.tokenizer else None
+        self.shape = BatchShape(
+            width=packing.max_input_seq_length,
+            multiple=packing.make_sequence_length_divisible_by,
+            batch_size=share.batch_size,
+            pad_token_id=pad or 0 if packing.pad_token_id is None else packing.pad_token_id,
+            fields=catalog.fields,
+            token_names=tuple(sorted(set().union(*map(token_names, catalog.field_maps)))),
+        )
+        longest = min(
+            int(slots_of(np.array(catalog.totals.max_length), self.shape.multiple)), self.shape.width
+        )
+        cap = spec.max_tokens_per_mb
+        if (
+            cap is not None
+            and cap < longest
+            and (packing.overlong != "drop" or cap < _longest_kept(stream.plan))
+        ):
+            raise ConfigError(
+                f"{config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to {longest} "
+                f"tokens, and a micro-batch holds whole samples. Raise it to {longest} or more."
+            )
+        slots = min(_TASK_SLOTS, _TASK_BYTES * catalog.totals.tokens // max(catalog.totals.size, 1))
+        by_size = slots // (share.batch_size * self.shape.width)
+        self.steps_per_task = max(1, min(by_size, _TASK_GLOBAL_PACKS // share.global_batch_size))
+
+    def task(self, cursor: Cursor, count: int) -> Task:
+        """Up to `count` batches from the cursor."""
+        planned = plan_steps(self.stream, self.share, cursor, count)
+        packs, dealt = planned.packs, planned.dealt
+        steps = np.empty((len(dealt), 4), np.int64)
+        steps[:, 0] = np.append(packs.sums(packs.pieces[:, LOSS]), 0)[dealt].sum((1, 2))
+        own = packs.take(dealt[:, self.share.rank].ravel())
+        # Without a cap, all ranks need the same count, so this rank's own batches tell it.
+        ranks = 1 if self.spec.max_tokens_per_mb is None else self.share.world_size
+        batches = own if ranks == 1 else packs.take(dealt.ravel())
+        slots = slots_of(batches.pieces[:, LENGTH], self.shape.multiple)
+        needed = count_micro_batches(slots, batches.offsets[:: self.share.batch_size], self.spec)
+        steps[:, 1] = needed.reshape(-1, ranks).max(1)
+        steps[:, 2:] = planned.cursors
+        left_out = planned.dropped.pieces[:, LENGTH]
+        dropped = len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64))
+        return Task(self.shape, steps, own, planned.end, dropped)
+
+    def _plain_tasks(self, cursor: Cursor, scale: int) -> Iterator[Task]:
+        epoch = cursor.epoch
+        while self.share.endless or cursor.epoch == epoch:
+            task = self.task(cursor, self.steps_per_task * scale)
+            yield task
+            cursor = task.end
+
+    def tasks(self, cursor: Cursor, worker: int = 0, workers: int = 1) -> Iterator[Task]:
+        """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own."""
+        tasks = self._plain_tasks(cursor, workers)
+        if workers > 1:
+            tasks = (_every(task, worker, workers) for task in tasks)
+        shards = self.stream.plan.catalog.shards
+        if not all(is_local(shard.url) for shard in shards):
+            return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
+        return (
+            _with_read_ahead(tasks, 2) if any(not shard.url.endswith(".tar") for shard in shards) else tasks
+        )
+
+
+def _longest_kept(plan: Plan) -> int:
+    entries = (
+        shard.entry for number, shard in enumerate(plan.catalog.shards) if not plan.pieces.is_altered(number)
+    )
+    lengths = [entry.max_length for entry in entries]
+    lengths += [
+        found.pieces[:, LENGTH].max(initial=0) for found in plan.pieces.each(plan.pieces.altered_shards())
+    ]
+    return int(slots_of(np.array(max(lengths)), plan.config.packing.make_sequence_length_divisible_by))
+
+
+def _every(task: Task, first: int, stride: int) -> Task:
+    packs = np.arange(len(task.packs)).reshape(-1, task.shape.batch_size)[first::stride]
+    return dataclasses.replace(
+        task, steps=task.steps[first::stride].copy(), packs=task.packs.take(packs.ravel())
+    )
+
+
+def _with_read_ahead(tasks: Iterator[Task], distance: int) -> Iterator[Task]:
+    """Each task names the samples of the one `distance` later, and the first all up to there."""
+    queue = deque(itertools.islice(tasks, distance + 1))
+    unnamed = list(queue)
+    while queue:
+        ahead = np.concatenate([task.packs.pieces[:, : SAMPLE + 1] for task in unnamed]) if unnamed else None
+        yield dataclasses.replace(queue.popleft(), ahead=ahead)
+        unnamed = list(itertools.islice(tasks, 1))
+        queue += unnamed

@@ -1,0 +1,50 @@
+"""Shared memory that has no name, so that nothing is left behind however a process ends."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable
+from multiprocessing import reduction
+from typing import Any
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):  # unlike /dev/shm, not limited to 64 MB in a container
+        return os.memfd_create("streampack")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _inherit(handle: Any) -> "Slot":
+    return Slot(handle.detach())
+
+
+class Slot:
+    """A growing buffer that child processes share, whether they are forked or spawned."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _anonymous_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor)
+        self._view = memoryview(b"")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (reduction.DupFd(self.descriptor),)
+
+    def view(self, size: int) -> memoryview:
+        """The first `size` bytes."""
+        if len(self._view) < size:
+            capacity = os.fstat(self.descriptor).st_size
+            if capacity < size:
+                os.ftruncate(self.descriptor, capacity := size + size // 4)
+            self._view = memoryview(mmap.mmap(self.descriptor, capacity))
+        return self._view[:size]
+
+    def write(self, buffers: Iterable[Any]) -> int:
+        """Store the buffers back to back, and return their size."""
+        buffers = [buffer for buffer in buffers if len(buffer)]
+        view, at = self.view(sum(map(len, buffers))), 0
+        for buffer in buffers:
+            view[at : at + len(buffer)] = buffer
+            at += len(buffer)
+        return at

@@ -1,0 +1,138 @@
+"""Which samples an epoch and each of its segments take from each source, and in what order."""
+
+import bisect
+import dataclasses
+import functools
+
+import numpy as np
+
+from streampack.config.schema import DataConfig
+from streampack.errors import ConfigError
+from streampack.plan.order import ReadOrder
+from streampack.plan.packs import LENGTH, Packs, offsets_of
+from streampack.plan.pieces import PieceTable
+from streampack.shards.catalog import Catalog
+from streampack.shards.lru import Lru
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceShare:
+    """What one epoch takes from a source."""
+
+    name: str
+    tokens: int
+    passes: float
+
+
+class _Source:
+    """An endless order: pass after pass over the source's shards, each with a shuffle of its own."""
+
+    def __init__(self, number: int, catalog: Catalog, table: PieceTable, data: DataConfig) -> None:
+        self._number, self._table, self._data = number, table, data
+        self.name, self._shards = catalog.sources[number].name, catalog.sources[number].shards
+        self._entries = [catalog.shards[shard].entry for shard in self._shards]
+        self._counts = np.array([entry.samples for entry in self._entries], np.int64)
+        self._orders: Lru[int, ReadOrder] = Lru(4)
+        self.samples = int(self._counts.sum())
+
+    def _order(self, pass_number: int) -> ReadOrder:
+        order = self._orders.get(pass_number)
+        return order or self._orders.put(
+            pass_number, ReadOrder(self._counts, self._data, self._number, pass_number)
+        )
+
+    @functools.cached_property
+    def _shard_tokens(self) -> np.ndarray:
+        tokens = np.array([entry.tokens for entry in self._entries], np.int64)
+        altered = [shard for shard in self._shards if self._table.is_altered(shard)]
+        for shard, found in zip(altered, self._table.each(altered), strict=True):
+            tokens[shard - self._shards.start] = found.pieces[:, LENGTH].sum(dtype=np.int64)
+        return tokens
+
+    @property
+    def tokens(self) -> int:
+        """Those that one pass delivers."""
+        return int(self._shard_tokens.sum())
+
+    def _pieces(self, runs: list[tuple[int, np.ndarray]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        tables = self._table.each([self._shards[shard] for shard, _ in runs])
+        return [found.of(samples) for found, (_, samples) in zip(tables, runs, strict=True)]
+
+    def position_of(self, token: int) -> int:
+        """The first position of the endless order that has at least this many tokens before it."""
+        pass_number, token = divmod(token, self.tokens)
+
+        def tokens_before(position: int) -> int:
+            finished, runs = self._order(pass_number).before(position)
+            partial = sum(int(pieces[:, LENGTH].sum(dtype=np.int64)) for pieces, _ in self._pieces(runs))
+            return int(self._shard_tokens[finished].sum()) + partial
+
+        within = bisect.bisect_left(range(self.samples), token, key=tokens_before) if token else 0
+        return pass_number * self.samples + within
+
+    def read(self, start: int, stop: int) -> Packs:
+        """The pieces of each sample between two positions, in read order."""
+        passes = []
+        while start < stop:
+            pass_number, first = divmod(start, self.samples)
+            count = min(stop - start, self.samples - first)
+            runs, order = self._order(pass_number).between(first, first + count)
+            pieces, counts = (np.concatenate(parts) for parts in zip(*self._pieces(runs), strict=True))
+            passes.append(Packs(offsets_of(counts), pieces).take(order))
+            start += count
+        return Packs.join(passes)
+
+
+class Blend:
+    """Each source has a quota of tokens for an epoch, and epoch e takes the samples that start within
+    tokens e * quota to (e + 1) * quota of its endless order. So shares never drift by more than a sample.
+    """
+
+    def __init__(self, catalog: Catalog, table: PieceTable, data: DataConfig) -> None:
+        self._sources = [_Source(number, catalog, table, data) for number in range(len(catalog.sources))]
+        self._quotas: list[int] | None = None  # None: an epoch is one pass over the only source
+        self._starts: Lru[int, list[int]] = Lru(16)
+        blended = len(self._sources) > 1 or data.epoch_tokens is not None
+        for source in self._sources:
+            if not source.samples or (blended and not source.tokens):
+                raise ConfigError(
+                    f"{source.name} has no samples to train on. Check it with `streampack inspect`."
+                )
+        if blended:
+            weights = [source.weight or 1 for source in catalog.sources]
+            total = data.epoch_tokens or sum(source.tokens for source in self._sources)
+            self._quotas = [max(1, int(total * weight // sum(weights))) for weight in weights]
+
+    def _start(self, epoch: int) -> list[int]:
+        if self._quotas is None:
+            return [epoch * self._sources[0].samples]
+        quotas = zip(self._sources, self._quotas, strict=True)
+        return self._starts.get(epoch) or self._starts.put(
+            epoch, [s.position_of(epoch * q) for s, q in quotas]
+        )
+
+    def samples(self, epoch: int) -> int:
+        return sum(self._start(epoch + 1)) - sum(self._start(epoch))
+
+    def shares(self) -> tuple[SourceShare, ...]:
+        quotas = self._quotas or [self._sources[0].tokens]
+        pairs = zip(self._sources, quotas, strict=True)
+        return tuple(
+            SourceShare(source.name, quota, quota / max(source.tokens, 1)) for source, quota in pairs
+        )
+
+    def read(self, epoch: int, segment: int, segments: int) -> np.ndarray:
+        """A segment's pieces in read order. Each source is spread evenly over segments and within each."""
+        parts = []
+        for source, start, stop in zip(
+            self._sources, self._start(epoch), self._start(epoch + 1), strict=True
+        ):
+            first, end = (
+                start + ((stop - start) * at + segments // 2) // segments for at in (segment, segment + 1)
+            )
+            parts.append(source.read(first, end))
+        if len(parts) == 1:
+            return parts[0].pieces
+        # Sample i of a source's n is due at (i + 1/2) / n of the way through, in fixed point.
+        due = [((2 * np.arange(len(part)) + 1) << 36) // max(len(part), 1) for part in parts]
+        return Packs.join(parts).take(np.argsort(np.concatenate(due), kind="stable")).pieces

@@ -1,0 +1,145 @@
+"""Read order: one pass over a source, as a function of position.
+
+Each of the open shards has a seat. A round visits the seats in turn and takes a run of samples from
+each; a finished shard gives its seat to the next one from the following round.
+"""
+
+import numpy as np
+
+from streampack.config.schema import DataConfig
+from streampack.jit import kernel
+from streampack.packing.randomness import derive_key, draw, permutation
+from streampack.shards.index import BLOCK_SAMPLES
+
+
+@kernel
+def _seat_shards(counts: np.ndarray, run: int, seat_count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each shard's seat and first round, and the number of rounds."""
+    free_at = np.zeros(seat_count, np.int64)
+    seats, firsts = np.empty(len(counts), np.int64), np.empty(len(counts), np.int64)
+    rounds = 0
+    for shard in range(len(counts)):
+        seat = 0
+        for other in range(1, seat_count):
+            if free_at[other] < free_at[seat]:
+                seat = other
+        seats[shard], firsts[shard] = seat, free_at[seat]
+        free_at[seat] += (counts[shard] + run - 1) // run
+        rounds = max(rounds, free_at[seat])
+    return seats, firsts, rounds
+
+
+@kernel
+def _taken(
+    counts: np.ndarray,
+    seats: np.ndarray,
+    firsts: np.ndarray,
+    run: int,
+    seat_count: int,
+    rounds: int,
+    position: int,
+) -> np.ndarray:
+    low, high = 0, rounds
+    while low < high:  # the last round that starts at or before the position
+        middle, total = (low + high + 1) // 2, 0
+        for shard in range(len(counts)):
+            total += min(max(middle - firsts[shard], 0) * run, counts[shard])
+        if total <= position:
+            low = middle
+        else:
+            high = middle - 1
+    taken = np.empty(len(counts), np.int64)
+    seated = np.full(seat_count, -1, np.int64)
+    for shard in range(len(counts)):
+        taken[shard] = min(max(low - firsts[shard], 0) * run, counts[shard])
+        position -= taken[shard]
+        if firsts[shard] <= low and taken[shard] < counts[shard]:
+            seated[seats[shard]] = shard
+    for shard in seated:
+        if shard >= 0:
+            more = min(run, counts[shard] - taken[shard], position)
+            taken[shard] += more
+            position -= more
+    return taken
+
+
+@kernel
+def _interleave(
+    starts: np.ndarray, stops: np.ndarray, seats: np.ndarray, firsts: np.ndarray, run: int, seat_count: int
+) -> np.ndarray:
+    """The read order of starts[i]..stops[i] of each shard, as indices into those ranges laid end to end."""
+    bases = np.empty(len(starts), np.int64)
+    total, current = 0, 1 << 62
+    for shard in range(len(starts)):
+        bases[shard] = total - starts[shard]
+        total += stops[shard] - starts[shard]
+        current = min(current, firsts[shard] + starts[shard] // run)
+    order = np.empty(total, np.int64)
+    seated = np.full(seat_count, -1, np.int64)
+    filled = opened = 0
+    while filled < total:
+        while opened < len(starts) and firsts[opened] <= current:
+            seated[seats[opened]] = opened
+            opened += 1
+        for shard in seated:
+            if shard >= 0:
+                first = (current - firsts[shard]) * run
+                for position in range(max(first, starts[shard]), min(first + run, stops[shard])):
+                    order[filled] = bases[shard] + position
+                    filled += 1
+        current += 1
+    return order
+
+
+@kernel
+def _shuffled_samples(count: int, key: int, start: int, stop: int) -> np.ndarray:
+    """Places start..stop of a shard whose blocks, and the samples in each block, are shuffled."""
+    samples = np.empty(stop - start, np.int64)
+    place = 0
+    for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(key, np.int64(0))):  # type: ignore[arg-type]
+        size = min(BLOCK_SAMPLES, count - block * BLOCK_SAMPLES)
+        if place < stop and place + size > start:
+            within = permutation(size, draw(key, block + 1))
+            for at in range(max(start - place, 0), min(stop - place, size)):
+                samples[place + at - start] = block * BLOCK_SAMPLES + within[at]
+        place += size
+    return samples
+
+
+class ReadOrder:
+    """Shards are numbered within their source."""
+
+    def __init__(self, counts: np.ndarray, data: DataConfig, source: int, pass_number: int) -> None:
+        self._shuffle = data.shuffle
+        self._key = derive_key(data.seed, "samples", source, pass_number)
+        self._shards = np.arange(len(counts))
+        if data.shuffle:
+            self._shards = permutation(len(counts), derive_key(data.seed, "shards", source, pass_number))
+        self._counts = counts[self._shards]
+        self._run = min(data.max_samples_per_sequence or 1, int(counts.max(initial=1)))
+        self._seat_count = min(data.open_shards, len(counts))
+        self._seats, self._firsts, self._rounds = _seat_shards(self._counts, self._run, self._seat_count)
+
+    def _taken(self, position: int) -> np.ndarray:
+        seating = self._counts, self._seats, self._firsts, self._run, self._seat_count
+        return _taken(*seating, self._rounds, position)
+
+    def _samples(self, at: int, start: int, stop: int) -> tuple[int, np.ndarray]:
+        shard = int(self._shards[at])
+        if self._shuffle:
+            return shard, _shuffled_samples(self._counts[at], draw(self._key, shard), start, stop)
+        return shard, np.arange(start, stop)
+
+    def between(self, start: int, stop: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
+        """The samples of each shard between two positions, and how to order them once they are joined."""
+        starts, stops = self._taken(start), self._taken(stop)
+        used = np.flatnonzero(stops > starts)
+        seating = self._seats[used], self._firsts[used], self._run, self._seat_count
+        order = _interleave(starts[used], stops[used], *seating)
+        return [self._samples(at, starts[at], stops[at]) for at in used], order
+
+    def before(self, position: int) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
+        """The shards that are finished at a position, and the samples read so far of the open ones."""
+        taken = self._taken(position)
+        partial = np.flatnonzero((taken > 0) & (taken < self._counts))
+        return self._shards[taken == self._counts], [self._samples(at, 0, taken[at]) for at in partial]

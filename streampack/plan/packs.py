@@ -1,0 +1,66 @@
+"""Runs of packs, each a list of pieces. A piece is a whole sample, or a cut of an over-long one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampack.jit import kernel
+
+# The columns of a piece: its address, its tokens within the sample, and how many of them have a loss.
+SHARD, SAMPLE, START, LENGTH, LOSS = range(5)
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def slots_of(lengths: np.ndarray, multiple: int) -> np.ndarray:
+    """The room that samples take in a row. Even one with no tokens takes some."""
+    return (np.maximum(lengths, 1).astype(np.int64) + (multiple - 1)) // multiple * multiple
+
+
+@kernel
+def _take(offsets: np.ndarray, pieces: np.ndarray, packs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.zeros(len(packs) + 1, np.int64)
+    for at, pack in enumerate(packs):
+        ends[at + 1] = ends[at] + (offsets[pack + 1] - offsets[pack] if pack >= 0 else 0)
+    taken = np.empty((ends[-1], 5), np.int32)
+    for at, pack in enumerate(packs):
+        for piece in range(ends[at + 1] - ends[at]):
+            for column in range(5):
+                taken[ends[at] + piece, column] = pieces[offsets[pack] + piece, column]
+    return ends, taken
+
+
+@dataclass(frozen=True, slots=True)
+class Packs:
+    offsets: np.ndarray  # pack i holds pieces[offsets[i] : offsets[i + 1]]
+    pieces: np.ndarray  # int32, [pieces, 5]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, packs: np.ndarray) -> "Packs":
+        """The packs with these numbers, where -1 stands for an empty one."""
+        return Packs(*_take(self.offsets, self.pieces, np.ascontiguousarray(packs, np.int64)))
+
+    def cut(self, start: int, stop: int) -> "Packs":
+        offsets = self.offsets[start : stop + 1]
+        return Packs(offsets - offsets[0], self.pieces[offsets[0] : offsets[-1]])
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """For each pack, the sum of a value that each piece has."""
+        totals = offsets_of(values)[self.offsets]
+        return totals[1:] - totals[:-1]
+
+    @staticmethod
+    def join(runs: Sequence["Packs"]) -> "Packs":
+        if len(runs) == 1:
+            return runs[0]
+        counts = np.concatenate([np.empty(0, np.int64), *(np.diff(run.offsets) for run in runs)])
+        return Packs(
+            offsets_of(counts), np.concatenate([np.empty((0, 5), np.int32), *(run.pieces for run in runs)])
+        )

@@ -1,0 +1,147 @@
+"""From samples to the pieces that are packed: what becomes of over-long ones, and how much is lost."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from streampack.config.schema import Config
+from streampack.errors import ConfigError
+from streampack.jit import kernel
+from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START, offsets_of
+from streampack.shards.catalog import Catalog
+from streampack.shards.folder import open_index
+from streampack.shards.lru import Lru
+
+_CACHE_BYTES = 32 << 20
+_CHOICES = (
+    "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
+    "token, in several pieces) or 'drop'."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class OverlongCounts:
+    """What the over-long policy does in one pass over the data."""
+
+    samples: int = 0  # longer than the width
+    truncated: int = 0
+    split: int = 0
+    dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
+    no_loss: int = 0  # truncated samples, or pieces of split ones, that were left with no loss token
+    lost_tokens: int = 0
+
+    def __add__(self, other: "OverlongCounts") -> "OverlongCounts":
+        return OverlongCounts(
+            *map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True))
+        )
+
+
+def refuse_overlong(config: Config, what: str) -> ConfigError:
+    key, width = config.key("packing.max_input_seq_length"), config.packing.max_input_seq_length
+    return ConfigError(f"{what} longer than {key} ({width}). {_CHOICES}")
+
+
+@kernel
+def _losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray) -> None:
+    for piece in pieces:
+        first, end = piece[START] + 1, piece[START] + piece[LENGTH]
+        total = 0
+        for edge in range(edge_offsets[piece[SAMPLE]], edge_offsets[piece[SAMPLE] + 1], 2):
+            total += max(min(edges[edge + 1], end) - max(edges[edge], first), 0)
+        piece[LOSS] = total
+
+
+def cut_overlong(
+    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str
+) -> tuple[np.ndarray, OverlongCounts]:
+    """The pieces that replace over-long samples. `edges` are their loss spans, as an index holds them."""
+    lengths = whole[:, LENGTH].astype(np.int64)
+    counts = -(-lengths // width) if policy == "split" else np.full(len(whole), int(policy == "truncate"))
+    pieces = np.repeat(whole, counts, axis=0)
+    pieces[:, START] = (np.arange(len(pieces)) - np.repeat(offsets_of(counts)[:-1], counts)) * width
+    pieces[:, LENGTH] = np.minimum(pieces[:, LENGTH] - pieces[:, START], width)
+    _losses(pieces, *edges)
+    no_loss = pieces[:, LOSS] == 0
+    if policy == "truncate":  # a prompt without its answer teaches nothing, and alone gives a NaN loss
+        pieces = pieces[~no_loss]
+    kept = len(whole) if policy == "split" else len(pieces)
+    return pieces, OverlongCounts(
+        samples=len(whole),
+        truncated=kept * (policy == "truncate"),
+        split=kept * (policy == "split"),
+        dropped=len(whole) - kept,
+        no_loss=int(no_loss.sum()),
+        lost_tokens=int(lengths.sum() - pieces[:, LENGTH].sum(dtype=np.int64)),
+    )
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ShardPieces:
+    pieces: np.ndarray  # in sample order
+    offsets: np.ndarray | None  # of each sample's pieces; None where each sample is one piece
+    overlong: OverlongCounts
+
+    def of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pieces of these samples, and how many each one has."""
+        if self.offsets is None:
+            return self.pieces.take(samples, axis=0), np.ones(len(samples), np.int64)
+        starts = self.offsets[samples]
+        counts = self.offsets[samples + 1] - starts
+        ends = offsets_of(counts)
+        return self.pieces.take(np.arange(ends[-1]) + np.repeat(starts - ends[:-1], counts), axis=0), counts
+
+
+class PieceTable:
+    """Reads lengths from indexes as they are needed, and keeps those of the shards in use."""
+
+    def __init__(self, catalog: Catalog, config: Config) -> None:
+        self._catalog, self._config = catalog, config
+        self._width = config.packing.max_input_seq_length
+        self._cache: Lru[int, ShardPieces] = Lru(_CACHE_BYTES)
+
+    def is_altered(self, shard: int) -> bool:
+        """Whether a shard's pieces differ from its samples, so that the manifest's totals do not hold."""
+        found = self._catalog.shards[shard]
+        return found.entry.max_length > self._width or bool(found.excluded)
+
+    def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
+        self._catalog.warm_indexes([shard for shard in shards if shard not in self._cache])
+        for shard in shards:
+            if (found := self._cache.get(shard)) is None:
+                found = self._load(shard)
+                self._cache.put(shard, found, found.pieces.nbytes + 1024)
+            yield found
+
+    def _load(self, number: int) -> ShardPieces:
+        shard, policy = self._catalog.shards[number], self._config.packing.overlong
+        with open_index(shard, self._catalog.storage) as file:
+            lengths, losses = file.lengths()
+            pieces = np.zeros((len(lengths), 5), np.int32)
+            pieces[:, SHARD], pieces[:, SAMPLE] = number, np.arange(len(lengths))
+            pieces[:, LENGTH], pieces[:, LOSS] = lengths, losses
+            if not self.is_altered(number):
+                return ShardPieces(pieces, None, OverlongCounts())
+            edges = file.mask_edges()
+        pieces = np.delete(pieces, shard.excluded, axis=0) if shard.excluded else pieces
+        long = pieces[:, LENGTH] > self._width
+        cut, counts = cut_overlong(pieces[long], edges, self._width, policy)
+        pieces = np.concatenate([pieces[~long], cut])
+        pieces = pieces[np.argsort(pieces[:, SAMPLE], kind="stable")]
+        return ShardPieces(pieces, offsets_of(np.bincount(pieces[:, SAMPLE], minlength=len(lengths))), counts)
+
+    def altered_shards(self) -> list[int]:
+        return [shard for shard in range(len(self._catalog.shards)) if self.is_altered(shard)]
+
+    @functools.cached_property
+    def overlong(self) -> OverlongCounts:
+        return sum((found.overlong for found in self.each(self.altered_shards())), OverlongCounts())
+
+    def check_policy(self) -> None:
+        """Refuse over-long samples unless the user has chosen what happens to them."""
+        if self._config.packing.overlong == "error" and (count := self.overlong.samples):
+            longest = max(self._catalog.shards, key=lambda shard: shard.entry.max_length)
+            total = self._catalog.totals.samples
+            detail = f"the longest has {longest.entry.max_length} tokens, in {longest.name}"
+            raise refuse_overlong(self._config, f"{count} of {total} samples ({detail}) are")

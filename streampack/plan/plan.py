@@ -1,0 +1,135 @@
+"""An epoch's packs. Segments are packed on their own, and a table of their counts gives `len` and seeking."""
+
+import bisect
+import contextlib
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from streampack.config.schema import Config
+from streampack.errors import ConfigError, PackingError, StorageError
+from streampack.packing.buffer import pack_buffered
+from streampack.packing.randomness import derive_key
+from streampack.packing.registry import get_packer
+from streampack.plan.blend import Blend
+from streampack.plan.packs import LENGTH, Packs, slots_of
+from streampack.plan.pieces import PieceTable
+from streampack.plan.settings import PLAN_VERSION, plan_settings
+from streampack.shards.catalog import Catalog, open_storage
+from streampack.shards.columns import Columns, Format, FormatError
+from streampack.shards.lru import Lru
+from streampack.shards.urls import join
+
+SEGMENT_SAMPLES = 65_536
+TABLE_FORMAT = Format(b"SPTABLE\0", 1)
+_SAVE_EVERY = 64  # segments, so that a job that is stopped mid-epoch resumes from a table too
+
+
+def packer_arguments(config: Config) -> dict[str, Any]:
+    """The config's packing keys as `pack_buffered` and `pack_incrementally` take them, checked."""
+    packing = config.packing
+    try:
+        get_packer(packing.algorithm)
+    except ConfigError as error:
+        raise ConfigError(f"{config.key('packing.algorithm')} is {packing.algorithm!r}: {error}") from None
+    return {
+        "capacity": packing.max_input_seq_length,
+        "algorithm": packing.algorithm,
+        "buffer_size": packing.packing_buffer_size or 1,
+        "max_sequences_per_bin": packing.max_sequences_per_bin,
+        **packing.packer_options(),
+    }
+
+
+class Plan:
+    """A pure function of the data's lengths, the settings and the epoch."""
+
+    def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
+        self.config = config
+        self._packer = packer_arguments(config)
+        pack_buffered(np.empty(0, np.int64), **self._packer)  # wrong options fail here, at start-up
+        self.catalog = catalog or Catalog(config.data, open_storage(config.storage))
+        self.catalog.require_tokens()
+        self.pieces = PieceTable(self.catalog, config)
+        self.pieces.check_policy()
+        self.blend = Blend(self.catalog, self.pieces, config.data)
+        self.fingerprint = self.catalog.fingerprint()
+        self._segments: Lru[tuple[int, int], Packs] = Lru(config.data.lanes + 3)
+        self._tables: Lru[int, list[int]] = Lru(8)
+
+    def segment_count(self, epoch: int) -> int:
+        return max(1, (self.blend.samples(epoch) + SEGMENT_SAMPLES // 2) // SEGMENT_SAMPLES)
+
+    def read_order(self, epoch: int, segment: int) -> np.ndarray:
+        """A segment's pieces as they enter the packing buffer."""
+        return self.blend.read(epoch, segment, self.segment_count(epoch))
+
+    def segment(self, epoch: int, number: int) -> Packs:
+        """A segment's packs as they leave the packing buffer."""
+        if (packs := self._segments.get((epoch, number))) is None:
+            pieces = self.read_order(epoch, number)
+            slots = slots_of(pieces[:, LENGTH], self.config.packing.make_sequence_length_divisible_by)
+            seed = derive_key(self.config.data.seed, "packer", epoch * self.config.data.shuffle, number)
+            bins = pack_buffered(slots, seed=seed, **self._packer)
+            packs = self._segments.put(
+                (epoch, number), Packs(bins.offsets, pieces.take(bins.indices, axis=0))
+            )
+        return packs
+
+    def table_url(self, epoch: int) -> str:
+        settings = plan_settings(self.config) | {"data.lanes": None}  # lanes come after packing
+        identity = json.dumps([PLAN_VERSION, SEGMENT_SAMPLES, self.fingerprint, settings], sort_keys=True)
+        folder = self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")
+        return join(folder, f"{xxh3_128_hexdigest(identity.encode())}-{epoch}.table")
+
+    def _table(self, epoch: int) -> list[int]:
+        """The packs before each segment, as far as they are known."""
+        if (table := self._tables.get(epoch)) is None:
+            table = self._tables.put(epoch, [0])
+            if self.segment_count(epoch) > 1:
+                with contextlib.suppress(StorageError, FormatError):  # a damaged table is made again
+                    stored = Columns.from_buffer(
+                        TABLE_FORMAT, self.catalog.storage.read(self.table_url(epoch))
+                    )
+                    table += itertools.accumulate(stored.get("packs", np.int64).tolist())
+        return table
+
+    def known_segments(self, epoch: int) -> int:
+        return len(self._table(epoch)) - 1
+
+    def save_table(self, epoch: int, counts: Sequence[int] = ()) -> None:
+        """Store the table, after adding the pack counts of the segments that follow the known ones."""
+        table = self._table(epoch)
+        table += list(itertools.accumulate(counts, initial=table[-1]))[1:]
+        buffers = TABLE_FORMAT.encode({}, {"packs": np.diff(np.array(table, np.int64))})
+        self.catalog.storage.write(self.table_url(epoch), b"".join(buffers))
+
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        """The epoch's packs, or `limit` if there are more. Plans only as far as it must."""
+        table, segments = self._table(epoch), self.segment_count(epoch)
+        while len(table) <= segments and (limit is None or table[-1] < limit):
+            table.append(table[-1] + len(self.segment(epoch, len(table) - 1)))
+            if segments > 1 and (len(table) > segments or len(table) % _SAVE_EVERY == 0):
+                with contextlib.suppress(StorageError):  # it only saves time
+                    self.save_table(epoch)
+        return table[-1] if limit is None else min(table[-1], limit)
+
+    def packs(self, epoch: int, start: int, stop: int) -> Packs:
+        """The epoch's packs start..stop, before lanes and the last shuffle; fewer at its end."""
+        stop, table, runs = self.count_packs(epoch, stop), self._table(epoch), []
+        while start < stop:
+            number = bisect.bisect_right(table, start) - 1
+            packs, first, end = self.segment(epoch, number), table[number], table[number + 1]
+            if len(packs) != end - first:
+                raise PackingError(
+                    f"The packer {self.config.packing.algorithm!r} made {len(packs)} packs of a segment that "
+                    f"had {end - first} before. A packer must always give the same bins. If you changed it, "
+                    f"delete {self.table_url(epoch)}."
+                )
+            runs.append(packs.cut(start - first, min(stop, end) - first))
+            start = end
+        return Packs.join(runs)

@@ -1,0 +1,129 @@
+"""Cutting the stream into steps, and dealing each step's packs to ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampack.config.schema import Config
+from streampack.errors import ConfigError, StateError
+from streampack.packing.karmarkar_karp import balanced_partitions
+from streampack.plan.packs import LENGTH, Packs, slots_of
+from streampack.plan.stream import Cursor, PackStream
+
+MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
+_MAX_EMPTY_EPOCHS = 10_000
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of each step. None of this changes the stream, so all of it may change on resume."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    tail: str = "pad"
+    endless: bool = False
+    balance: str = "none"
+
+    @classmethod
+    def of(cls, config: Config, rank: int, world_size: int) -> "Share":
+        loader = config.loader
+        if not 0 <= rank < world_size:
+            raise ConfigError(
+                f"rank is {rank} and world_size is {world_size}: a rank lies in 0..world_size-1."
+            )
+        if loader.global_batch_size and loader.global_batch_size % world_size:
+            raise ConfigError(
+                f"loader.global_batch_size ({loader.global_batch_size}) must be a multiple of the world size "
+                f"({world_size}), so that ranks take equal batches."
+            )
+        batch_size = (
+            loader.global_batch_size // world_size if loader.global_batch_size else loader.batch_size or 1
+        )
+        if batch_size * config.packing.max_input_seq_length > MAX_BATCH_SLOTS:
+            raise ConfigError(
+                f"A batch of {batch_size} packs has 2**31 slots or more. Lower loader.batch_size."
+            )
+        return cls(rank, world_size, batch_size, loader.tail, loader.endless, loader.balance)
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.world_size
+
+    def count_steps(self, packs: int) -> int:
+        return packs // self.global_batch_size if self.tail == "drop" else -(-packs // self.global_batch_size)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Consecutive steps of all ranks."""
+
+    packs: Packs
+    dealt: np.ndarray  # [steps, ranks, batch size] numbers of packs; -1 is filler
+    cursors: np.ndarray  # [steps, 2]: where the stream stands after each step
+    end: Cursor  # the start of the next epoch if these are the last steps
+    dropped: Packs  # the tail, if it is left out here
+
+
+def _within_epoch(
+    stream: PackStream, share: Share, cursor: Cursor, count: int
+) -> tuple[Packs, np.ndarray, Cursor, Packs]:
+    (epoch, start), size = cursor, share.global_batch_size
+    left = (
+        stream.plan.count_packs(epoch, start + count * size + (size if share.tail == "drop" else 1)) - start
+    )
+    steps = min(share.count_steps(left), count)
+    stop = start + steps * size
+    places = np.stack([np.full(steps * size + 1, epoch), np.arange(start, stop + 1)], 1)
+    if share.count_steps(left) > count:
+        return stream.take(epoch, start, stop), places, Cursor(epoch, stop), Packs.join([])
+    places[-1] = end = Cursor(epoch + 1, 0)
+    return stream.take(epoch, start, stop), places, end, stream.take(epoch, stop, start + left)
+
+
+def _across_epochs(
+    stream: PackStream, share: Share, cursor: Cursor, count: int
+) -> tuple[Packs, np.ndarray, Cursor, Packs]:
+    (epoch, start), wanted = cursor, count * share.global_batch_size
+    runs, places, empty = [], [], 0
+    while wanted:
+        runs.append(run := stream.take(epoch, start, start + wanted))
+        places.append(np.stack([np.full(len(run), epoch), np.arange(start, start + len(run))], 1))
+        start, wanted = start + len(run), wanted - len(run)
+        if stream.plan.count_packs(epoch, start + 1) == start:
+            epoch, start = epoch + 1, 0
+        empty = 0 if len(run) else empty + 1
+        if empty > _MAX_EMPTY_EPOCHS:
+            raise ConfigError("The epochs hold no samples. Check packing.overlong and data.epoch_tokens.")
+    return Packs.join(runs), np.concatenate([*places, [[epoch, start]]]), Cursor(epoch, start), Packs.join([])
+
+
+def attention_costs(packs: Packs, multiple: int) -> np.ndarray:
+    """For each pack, the sum of its samples' squared lengths."""
+    return packs.sums(slots_of(packs.pieces[:, LENGTH], multiple) ** 2)
+
+
+def plan_steps(stream: PackStream, share: Share, cursor: Cursor, count: int) -> Steps:
+    """Up to `count` steps from the cursor. Only an endless share goes past the epoch's end."""
+    config, size = stream.plan.config, share.global_batch_size
+    if (
+        cursor.position
+        and (total := stream.plan.count_packs(cursor.epoch, cursor.position + 1)) <= cursor.position
+    ):
+        raise StateError(f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}.")
+    packs, places, end, dropped = (_across_epochs if share.endless else _within_epoch)(
+        stream, share, cursor, count
+    )
+    dealt = np.arange(len(places) - 1).reshape(-1, size)
+    if share.balance == "kk" and share.world_size > 1:
+        costs = np.zeros(dealt.size, np.int64)
+        costs[: len(packs)] = attention_costs(packs, config.packing.make_sequence_length_divisible_by)
+        for step in dealt:
+            step[:] = step[balanced_partitions(costs[step], share.world_size, equal_size=True).indices]
+    elif config.data.lanes > 1:
+        lanes = places[:-1, 1].reshape(-1, size) % config.data.lanes
+        dealt = np.take_along_axis(dealt, np.argsort(lanes, axis=1, kind="stable"), 1)
+    dealt[dealt >= len(packs)] = -1
+    return Steps(
+        packs, dealt.reshape(-1, share.world_size, share.batch_size), places[size::size], end, dropped
+    )

@@ -1,0 +1,65 @@
+"""The stream of packs that all ranks consume together: lanes, and the shuffle of nearby packs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.packing.randomness import derive_key, permutation
+from streampack.plan.packs import Packs, offsets_of
+from streampack.plan.plan import Plan
+from streampack.shards.lru import Lru
+
+# Packs are shuffled within windows of about this many slots. Wider ones would scatter reads over more
+# extents than the caches hold.
+WINDOW_SLOTS = 1 << 21
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int  # packs of this epoch that all ranks together have consumed
+
+
+class PackStream:
+    """Position p of an epoch is pack p // lanes of lane p % lanes; each lane is a run of the epoch's packs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self._data, packing = plan.config.data, plan.config.packing
+        # A window also spans a buffer's packs, since those leave it sorted by length.
+        wanted = max(WINDOW_SLOTS // packing.max_input_seq_length, packing.packing_buffer_size or 1, 16)
+        self.window = min(wanted, 16_384)
+        self._windows: Lru[tuple[int, int, int], Packs] = Lru(self._data.lanes + 2)
+
+    def _lane_window(self, epoch: int, lane: int, number: int) -> Packs:
+        if (packs := self._windows.get((epoch, lane, number))) is None:
+            start, stop = number * self.window, (number + 1) * self.window
+            if self._data.lanes > 1:  # one lane needs no total, so it starts without planning the epoch
+                size, longer = divmod(self.plan.count_packs(epoch), self._data.lanes)
+                first = lane * size + min(lane, longer)
+                start, stop = first + start, first + min(stop, size + (lane < longer))
+            packs = self.plan.packs(epoch, start, stop)
+            if self._data.shuffle:
+                packs = packs.take(
+                    permutation(len(packs), derive_key(self._data.seed, "packs", epoch, lane, number))
+                )
+            self._windows.put((epoch, lane, number), packs)
+        return packs
+
+    def _lane(self, epoch: int, lane: int, start: int, stop: int) -> list[Packs]:
+        runs = []
+        while start < stop:
+            number, first = divmod(start, self.window)
+            count = min(stop - start, self.window - first)
+            runs.append(self._lane_window(epoch, lane, number).cut(first, first + count))
+            start += count
+        return runs
+
+    def take(self, epoch: int, start: int, stop: int) -> Packs:
+        """The packs at these positions; fewer at the epoch's end."""
+        stop, lanes = self.plan.count_packs(epoch, stop), self._data.lanes
+        if lanes == 1:
+            return Packs.join(self._lane(epoch, 0, start, stop))
+        firsts, ends = (-((np.arange(lanes) - position) // lanes) for position in (start, max(start, stop)))
+        runs = [run for lane in range(lanes) for run in self._lane(epoch, lane, firsts[lane], ends[lane])]
+        places, owners = np.divmod(np.arange(start, stop), lanes)
+        return Packs.join(runs).take((offsets_of(ends - firsts)[:-1] - firsts)[owners] + places)

@@ -1,0 +1,165 @@
+"""Where a folder's manifest and indexes are: beside its shards, or in the cache for read-only data."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from xxhash import xxh3_128_hexdigest
+
+from streampack.errors import ShardError, StorageError
+from streampack.shards.cache import locked
+from streampack.shards.index import INDEX_SUFFIX, IndexFile, reading_index
+from streampack.shards.indexer import index_shard
+from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, decode_manifest
+from streampack.shards.storage import MissingFileError, Storage
+from streampack.shards.urls import JOB_FILE, is_http, is_local, join, redact
+
+logger = logging.getLogger("streampack")
+_INDEXING_PATIENCE = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    url: str
+    index_url: str
+    entry: ShardEntry
+    excluded: tuple[int, ...] = ()  # samples that an Energon folder leaves out
+
+    @property
+    def name(self) -> str:
+        return redact(self.url)
+
+
+def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[int, str]:
+    def download(file: object) -> None:
+        with storage.open(url) as stream:
+            shutil.copyfileobj(stream, file)  # type: ignore[misc]
+
+    if is_local(url):
+        return storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY)), ""
+    name = f"{digest or os.urandom(8).hex()}{INDEX_SUFFIX}"
+    descriptor = storage.cache.open(name, download)
+    if digest is None:  # the cache holds only what is named by its content
+        storage.cache.discard(name)
+    return descriptor, name
+
+
+@contextlib.contextmanager
+def open_index(shard: Shard, storage: Storage) -> Iterator[IndexFile]:
+    """The index that the shard's entry names, and no other."""
+    try:
+        descriptor, cached = _index_descriptor(shard.index_url, shard.entry.index_digest, storage)
+    except MissingFileError:
+        raise ShardError(
+            f"The index of shard {shard.name} is missing. Rebuild it with `streampack index`."
+        ) from None
+    try:
+        with reading_index(descriptor, f"of shard {shard.name}", shard.entry.index_digest) as file:
+            yield file
+    except ShardError:
+        if cached:
+            storage.cache.discard(cached)
+        raise
+
+
+class Folder:
+    """An index is specific to its field map, so one for another map than the folder's lives in the cache."""
+
+    def __init__(self, url: str, storage: Storage, field_map: Mapping[str, str]) -> None:
+        self.url, self.storage, self.field_map = url, storage, dict(field_map)
+        self.own_manifest = self._read(join(url, MANIFEST_NAME))
+        # A new manifest beside the shards makes all that was cached for the old one void.
+        identity = json.dumps([redact(url), sorted(self.field_map.items())]).encode() + (
+            self.own_manifest or b""
+        )
+        self.cache_url = os.path.join(storage.cache_dir, "indexes", xxh3_128_hexdigest(identity))
+
+    def _read(self, url: str) -> bytes | None:
+        try:
+            return self.storage.read(url)
+        except StorageError as error:
+            # Where URLs are signed one by one, a server refuses the names that it has not signed.
+            if isinstance(error, MissingFileError) or (is_http(url) and "PermissionError" in str(error)):
+                return None
+            raise
+
+    @functools.cached_property
+    def _described(self) -> tuple[Manifest | None, str]:
+        if (cached := self._read(url := join(self.cache_url, MANIFEST_NAME))) is not None:
+            return decode_manifest(cached, url), self.cache_url
+        if self.own_manifest is None:
+            self.refuse_unfinished()
+            return None, self.url
+        return decode_manifest(self.own_manifest, redact(join(self.url, MANIFEST_NAME))), self.url
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self._described[0]
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, ShardEntry]:
+        fits = self.manifest is not None and self.field_map in ({}, self.manifest.field_map)
+        return {entry.name: entry for entry in self.manifest.shards} if self.manifest and fits else {}
+
+    def refuse_unfinished(self) -> None:
+        if self.own_manifest is None and self._read(join(self.url, JOB_FILE)) is not None:
+            raise ShardError(
+                f"{redact(self.url)} is not a whole dataset: its writer was interrupted or is still at "
+                "work. Run the same `streampack write` again to finish it."
+            )
+
+    @property
+    def writable(self) -> bool:
+        return is_local(self.url) and os.access(self.url, os.W_OK)
+
+    def listed(self, name: str) -> Shard | None:
+        if entry := self._entries.get(name):
+            return Shard(join(self.url, name), join(self._described[1], name + INDEX_SUFFIX), entry)
+        return None
+
+    def _indexed(self, name: str, folder: str) -> tuple[Shard, dict[str, Field]] | None:
+        url, index_url = join(self.url, name), join(folder, name + INDEX_SUFFIX)
+        try:
+            descriptor, _ = _index_descriptor(index_url, None, self.storage)
+        except StorageError as error:
+            if isinstance(error, MissingFileError) or (
+                is_http(index_url) and "PermissionError" in str(error)
+            ):
+                return None
+            raise
+        with reading_index(descriptor, f"of shard {redact(url)}") as file:
+            if self.field_map in ({}, file.header.field_map):
+                return Shard(url, index_url, file.entry(name.rpartition("/")[2])), file.header.fields
+        return None
+
+    def unlisted(self, name: str) -> tuple[Shard, dict[str, Field]]:
+        """A shard that no manifest lists, with its fields. The first process to need it indexes it."""
+
+        def find() -> tuple[Shard, dict[str, Field]] | None:
+            return self._indexed(name, self.cache_url) or self._indexed(name, self.url)
+
+        if found := find():
+            return found
+        url = join(self.url, name)
+        with locked(join(self.cache_url, name + ".lock"), _INDEXING_PATIENCE):
+            if found := find():
+                return found
+            logger.info("Indexing %s", redact(url))
+            try:
+                index = index_shard(url, self.storage, self.field_map)
+            except MissingFileError:
+                raise ShardError(f"Shard {redact(url)} is missing. Check its path, or restore it.") from None
+            folder = self.url if self.writable and not self.field_map else self.cache_url
+            try:
+                self.storage.write(join(folder, name + INDEX_SUFFIX), index)
+            except StorageError:
+                folder = self.cache_url
+                self.storage.write(join(folder, name + INDEX_SUFFIX), index)
+        found = self._indexed(name, folder)
+        assert found is not None
+        return found

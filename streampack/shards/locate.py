@@ -1,0 +1,130 @@
+"""From a folder, URL, glob or brace pattern to the shard files that it means."""
+
+import itertools
+import os
+import re
+from dataclasses import dataclass, field
+
+import yaml
+from braceexpand import braceexpand
+
+from streampack.errors import ConfigError, ShardError
+from streampack.shards.index import INDEX_SUFFIX
+from streampack.shards.storage import MissingFileError, Storage
+from streampack.shards.urls import absolute, is_http, is_local, is_shard_name, join, redact
+
+MAX_SHARDS = 2_000_000
+_ENERGON_SPLITS = ".nv-meta/split.yaml"
+
+
+def expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern or (is_local(pattern) and os.path.exists(absolute(pattern))):
+        return [pattern]
+    spans = [
+        abs(int(last) - int(first)) for first, last in re.findall(r"\{(\d{1,99})\.\.(\d{1,99})", pattern)
+    ]
+    try:
+        names = (
+            []
+            if max(spans, default=0) > MAX_SHARDS
+            else list(itertools.islice(braceexpand(pattern), MAX_SHARDS + 1))
+        )
+    except ValueError:
+        raise ConfigError(
+            f"The braces in {redact(pattern)} do not match. Write it like {{000..123}}."
+        ) from None
+    if not 0 < len(names) <= MAX_SHARDS:
+        raise ConfigError(f"{redact(pattern)} names over {MAX_SHARDS:,} files, which is the limit.")
+    return names
+
+
+def expand(pattern: str, storage: Storage) -> list[str]:
+    """The shard files and folders that a pattern names."""
+    if pattern.startswith("pipe:"):
+        raise ConfigError(
+            "A pipe: source cannot be indexed. Read it with webdataset and pack_stream instead."
+        )
+    found = []
+    for url in map(absolute, expand_braces(pattern)):
+        if is_http(url) or not re.search(r"[*?\[]", url) or (is_local(url) and os.path.exists(url)):
+            found.append(url)
+        else:
+            found += _glob(url, storage)
+    return found
+
+
+def _glob(url: str, storage: Storage) -> list[str]:
+    fs, path = storage.filesystem(url)
+    entries = storage.attempt("list", url, lambda: fs.glob(path, detail=True))
+    # An index with no shard beside it stands for a shard that has gone missing.
+    names = {
+        name.removesuffix(INDEX_SUFFIX)
+        for name in storage.attempt("list", url, lambda: fs.glob(path + INDEX_SUFFIX))
+    }
+    for name, entry in entries.items():
+        base = name.rpartition("/")[2]
+        if is_shard_name(base) or (
+            entry["type"] == "directory" and "**" not in url and not base.startswith(".")
+        ):
+            names.add(name)
+    if not names:
+        raise ShardError(f"No shard matches {redact(url)}. Check the pattern and the working directory.")
+    return sorted(names if is_local(url) else map(fs.unstrip_protocol, names))
+
+
+def is_shard(url: str) -> bool:
+    """Whether the URL is one shard and not a folder of them."""
+    if is_local(url) and os.path.exists(url):
+        return os.path.isfile(url)
+    return is_shard_name(url.partition("?")[0].rpartition("/")[2])
+
+
+def list_shards(folder: str, storage: Storage, *, with_lost: bool) -> list[str]:
+    """Shard names at any depth. `with_lost` adds those of which only the index is left."""
+    if is_http(folder):
+        raise ShardError(
+            f"{redact(folder)} has no manifest.json, and HTTP cannot list a folder. Name the shards with a "
+            "brace pattern, such as shard-{000000..000099}.tar."
+        )
+    names = storage.list(folder, recursive=True)
+    return sorted(set(filter(is_shard_name, (name.removesuffix(INDEX_SUFFIX * with_lost) for name in names))))
+
+
+@dataclass
+class EnergonSplit:
+    shards: list[str]
+    excluded_keys: dict[str, set[str]] = field(default_factory=dict)
+
+
+def read_energon_split(folder: str, split: str | None, storage: Storage) -> EnergonSplit | None:
+    """The shards of one split, if Energon prepared the folder. Its dataset.yaml names code, and is not read."""
+    if is_http(folder) and split is None:
+        return None
+    url = join(folder, _ENERGON_SPLITS)
+    try:
+        described = yaml.safe_load(storage.read(url))
+        parts = {
+            name: [str(pattern) for pattern in shards] for name, shards in described["split_parts"].items()
+        }
+        excluded = {
+            name for pattern in described.get("exclude") or () for name in expand_braces(str(pattern))
+        }
+    except MissingFileError:
+        if split is None:
+            return None
+        raise ConfigError(
+            f"data.split is {split!r}, but there is no {redact(url)}. Leave the key out."
+        ) from None
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+        raise ShardError(f"{redact(url)} is damaged ({error!r}). Run `energon prepare` again.") from None
+    if (split := split or "train") not in parts:
+        raise ConfigError(
+            f"data.split is {split!r}, but {redact(url)} has only {', '.join(map(str, parts))}."
+        )
+    names = [name for pattern in parts[split] for name in expand_braces(pattern) if name not in excluded]
+    result, known = EnergonSplit(names), set(names)
+    for entry in excluded:
+        for slash in re.finditer("/", entry):
+            if entry[: slash.start()] in known:
+                result.excluded_keys.setdefault(entry[: slash.start()], set()).add(entry[slash.end() :])
+    return result

@@ -1,0 +1,255 @@
+"""Samples' bytes from any shard, checked against its index."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, BinaryIO
+
+import numpy as np
+import zstandard
+
+from streampack.errors import ShardError, StreampackError
+from streampack.shards.checksum import checksum_spans
+from streampack.shards.compression import ShardStream
+from streampack.shards.copying import read_spans
+from streampack.shards.folder import Shard, open_index
+from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
+from streampack.shards.lru import Lru
+from streampack.shards.storage import MissingFileError, Storage
+from streampack.shards.tar import BLOCK
+from streampack.shards.urls import is_local
+from streampack.shards.web import NoRangesError
+
+MAX_OPEN_FILES = 96
+_INDEX_BYTES = 96 << 20
+_FRAME_BYTES = 128 << 20
+_REQUESTS = 16
+_WHOLE = -1  # in place of an extent's number
+STALE = (
+    "It is damaged, or its index is stale: restore the shard, or accept it as it is with `streampack index`."
+)
+
+
+class ShardReader:
+    """For one thread at a time. Each process that it is copied to opens files of its own.
+
+    Local tar files are read in place. Remote extents and shards that are compressed as a whole go
+    through the disk cache; zstd frames are decompressed into memory. With `salvage`, a shard of the
+    wrong size is still read, and the checksums decide about each sample.
+    """
+
+    def __init__(self, shards: Sequence[Shard], storage: Storage, *, salvage: bool = False) -> None:
+        self._shards, self._storage, self._salvage = shards, storage, salvage
+        self._indexes: Lru[int, ShardIndex] = Lru(_INDEX_BYTES)
+        self._files: Lru[tuple[int, int], tuple[int, int]] = Lru(MAX_OPEN_FILES, _close_first)
+        self._frames: Lru[tuple[int, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
+        self._requested: Lru[tuple[int, int], bool] = Lru(1024)
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._no_ranges = False
+        self._scratch = np.empty(0, np.uint8)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(ShardReader, salvage=self._salvage), (self._shards, self._storage)
+
+    def close(self) -> None:
+        """Let go of files and threads. The reader stays usable."""
+        while self._pools:
+            self._pools.popitem()[1].shutdown(wait=False, cancel_futures=True)
+        for cache in (self._files, self._frames, self._requested):
+            cache.clear()
+
+    __del__ = close
+
+    def index(self, shard: int) -> ShardIndex:
+        if (index := self._indexes.get(shard)) is None:
+            with open_index(self._shards[shard], self._storage) as file:
+                index = ShardIndex(file)
+            self._indexes.put(shard, index, index.nbytes + 4096)
+        return index
+
+    def _by_extent(self, shard: int, index: ShardIndex) -> bool:
+        compression = index.header.compression
+        return compression == "zstd-frames" or (
+            compression == "none" and not is_local(self._shards[shard].url)
+        )
+
+    def group(self, shard: int, index: ShardIndex, samples: np.ndarray) -> list[tuple[int, int, int]]:
+        """Rising samples cut into runs that one `read` takes: the extent, the first and the end."""
+        if not self._by_extent(shard, index):
+            return [(_WHOLE, 0, len(samples))]
+        cuts = np.searchsorted(samples, index.extents[:, FIRST_SAMPLE])
+        extents = np.flatnonzero(cuts[1:] > cuts[:-1])
+        return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
+
+    def read(
+        self, shard: int, index: ShardIndex, extent: int, samples: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Bytes that last until the next read, where each sample starts in them, and which are damaged."""
+        offsets, sizes, expected = (
+            index.starts[samples],
+            index.sizes[samples].astype(np.int64),
+            index.checksums[samples],
+        )
+        cached = not is_local(self._shards[shard].url) or index.header.compression not in (
+            "none",
+            "zstd-frames",
+        )
+        while True:
+            if index.header.compression == "zstd-frames":
+                raw, starts = self._frame(shard, index, extent).result(), offsets - index.extents[extent, RAW]
+            else:
+                descriptor, base = self._file(shard, index, extent)
+                if len(self._scratch) < (needed := _bytes_needed(offsets, sizes)):
+                    self._scratch = np.empty(needed + needed // 4, np.uint8)
+                starts = read_spans(descriptor, offsets - base, sizes, self._scratch)
+                raw = self._scratch.view()
+                raw.flags.writeable = False
+            damaged = checksum_spans(raw, starts, sizes) != expected
+            if not cached or not damaged.any():
+                return raw, starts, damaged
+            cached = False  # the copy in the cache may be at fault, so fetch it once more
+            self._forget(shard, extent)
+
+    def read_ahead(self, shards: np.ndarray, samples: np.ndarray) -> None:
+        """Start fetching and decompressing for these samples, in this order. Errors wait for the read."""
+        wanted = []
+        with contextlib.suppress(StreampackError):
+            for shard in np.unique(shards).tolist():
+                index, rows = self.index(shard), np.flatnonzero(shards == shard)
+                if self._by_extent(shard, index):
+                    owners = np.searchsorted(index.extents[:, FIRST_SAMPLE], samples[rows], "right") - 1
+                    extents, firsts = np.unique(owners, return_index=True)
+                    wanted += [
+                        (row, shard, extent, index)
+                        for row, extent in zip(rows[firsts].tolist(), extents.tolist(), strict=True)
+                    ]
+                elif index.header.compression != "none":
+                    wanted.append((int(rows[0]), shard, _WHOLE, index))
+        for _, shard, extent, index in sorted(wanted):
+            if is_local(self._shards[shard].url) and extent != _WHOLE:
+                self._frame(shard, index, extent, wait=False)
+            elif not self._requested.get((shard, extent)):
+                self._requested.put((shard, extent), True)
+                self._pool(_REQUESTS).submit(self._cached, shard, index, extent, self._storage.cache.warm)
+
+    def _pool(self, threads: int) -> ThreadPoolExecutor:
+        if threads not in self._pools:
+            self._pools[threads] = ThreadPoolExecutor(threads, "streampack-read")
+        return self._pools[threads]
+
+    def _forget(self, shard: int, extent: int) -> None:
+        self._frames.discard((shard, extent))
+        self._files.discard((shard, extent))
+        self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
+
+    def _cache_name(self, shard: int, extent: int) -> str:
+        entry = self._shards[shard].entry
+        return f"{entry.digest[:16]}{entry.index_digest}-{'whole' if extent == _WHOLE else extent}".replace(
+            "/", "_"
+        )
+
+    def _check_size(self, shard: int, size: int | None) -> None:
+        expected = self._shards[shard].entry.size
+        if size not in (None, expected) and not self._salvage:
+            name = self._shards[shard].name
+            raise ShardError(
+                f"Shard {name} has {size} bytes, but had {expected} when it was indexed. {STALE}"
+            )
+
+    def _missing(self, shard: int) -> ShardError:
+        return ShardError(
+            f"Shard {self._shards[shard].name} is missing. Restore it, or run `streampack index`."
+        )
+
+    def _cached(self, shard: int, index: ShardIndex, extent: int, get: Callable[..., Any]) -> tuple[Any, int]:
+        """What `get` makes of the cache's entry for an extent, and the stored offset at which that begins."""
+        url = self._shards[shard].url
+
+        def fill_extent(file: BinaryIO) -> None:
+            start, end = index.extents[extent : extent + 2, STORED].tolist()
+            data, size = self._storage.read_range(url, start, end)
+            self._check_size(shard, size)
+            file.write(data)
+
+        def fill_whole(file: BinaryIO) -> None:
+            with self._storage.open(url) as stored:
+                if index.header.compression in ("none", "zstd-frames"):
+                    shutil.copyfileobj(stored, file, 1 << 20)
+                    return self._check_size(shard, file.tell())
+                stream = ShardStream(stored, self._shards[shard].name)
+                while file.tell() <= index.header.end + (1 << 24) and (data := stream.read(1 << 20)):
+                    file.write(data)
+                return self._check_size(shard, stream.stored_size)
+
+        try:
+            if extent != _WHOLE and not self._no_ranges:
+                try:
+                    return get(self._cache_name(shard, extent), fill_extent), int(
+                        index.extents[extent, STORED]
+                    )
+                except NoRangesError:
+                    self._no_ranges = True
+            return get(self._cache_name(shard, _WHOLE), fill_whole), 0
+        except MissingFileError:
+            raise self._missing(shard) from None
+
+    def _open(self, shard: int, index: ShardIndex, extent: int) -> tuple[int, int]:
+        """A new descriptor that holds the extent, and the offset in the shard of its first byte."""
+        url, compression = self._shards[shard].url, index.header.compression
+        if is_local(url):
+            try:
+                self._check_size(shard, self._storage.size(url))
+            except MissingFileError:
+                raise self._missing(shard) from None
+        if not is_local(url) or compression not in ("none", "zstd-frames"):
+            return self._cached(shard, index, extent, self._storage.cache.open)
+        descriptor = self._storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY))
+        # Tar files are padded, so one that has gained a sample may have kept its size.
+        if compression == "none" and not self._salvage and any(os.pread(descriptor, BLOCK, index.header.end)):
+            os.close(descriptor)
+            raise ShardError(f"Shard {self._shards[shard].name} does not end where its index says. {STALE}")
+        return descriptor, 0
+
+    def _file(self, shard: int, index: ShardIndex, extent: int) -> tuple[int, int]:
+        if (known := self._files.get((shard, extent))) is None:
+            known = self._files.put((shard, extent), self._open(shard, index, extent))
+        return known
+
+    def _frame(self, shard: int, index: ShardIndex, extent: int, *, wait: bool = True) -> Future[np.ndarray]:
+        future = self._frames.get((shard, extent))
+        # A frame that is needed now and still queued is better made here than waited for.
+        if future is None or (wait and (future.cancel() or future.exception())):
+            if wait:
+                future = Future()
+                future.set_result(self._decompress(shard, index, extent))
+            else:
+                future = self._pool(2).submit(self._decompress, shard, index, extent)
+            size = int(index.extents[extent + 1, RAW] - index.extents[extent, RAW])
+            self._frames.put((shard, extent), future, size)
+        return future
+
+    def _decompress(self, shard: int, index: ShardIndex, extent: int) -> np.ndarray:
+        (_, raw_start, start), (_, raw_end, end) = index.extents[extent : extent + 2].tolist()
+        descriptor, base = self._open(shard, index, extent)
+        try:
+            frame = os.pread(descriptor, end - start, start - base)
+        finally:
+            os.close(descriptor)
+        size = raw_end - raw_start
+        with contextlib.suppress(zstandard.ZstdError):
+            if zstandard.frame_content_size(frame) in (-1, size):
+                data = zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
+                if len(data) == size:
+                    return np.frombuffer(data, np.uint8)
+        return np.frombuffer(bytes(size), np.uint8)  # every sample in it then fails its checksum
+
+
+def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:
+    return int(min(sizes.sum(), offsets[-1] + sizes[-1] - offsets[0]))
+
+
+def _close_first(file: tuple[int, int]) -> None:
+    os.close(file[0])
