@@ -6,6 +6,7 @@ import typer
 
 from streampack import __version__
 from streampack.cli.console import say
+from streampack.cli.demo import demo
 from streampack.cli.write import write
 from streampack.errors import StreampackError
 
@@ -13,7 +14,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for command in (write,):
+for command in (demo, write):
     app.command()(command)
 
 
