@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict import NonTensorStack, TensorDict
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from streampack.errors import InputError
@@ -16,7 +17,7 @@ def concatenate(parts: Sequence[Any], name: str = "outputs") -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if all(isinstance(part, NonTensorData | NonTensorStack) for part in parts):
+    if all(is_non_tensor(part) for part in parts):
         return _join_non_tensors(parts)
     if all(isinstance(part, TensorDict) for part in parts):
         keys = list(first.keys())
@@ -43,10 +44,10 @@ def _joined_size(parts: Sequence[Any]) -> list[int]:
 
 def _join_non_tensors(parts: Sequence[Any]) -> Any:
     first = parts[0]
-    if all(isinstance(part, NonTensorData) for part in parts) and all(
+    if not any(isinstance(part, NonTensorStack) for part in parts) and all(
         _same(part.data, first.data) for part in parts
     ):
-        return NonTensorData(first.data, batch_size=_joined_size(parts), device=first.device)
+        return type(first)(first.data, batch_size=_joined_size(parts), device=first.device)
     return NonTensorStack(*[entry for part in parts if len(part) for entry in part.unbind(0)])
 
 

@@ -67,7 +67,7 @@ def _quick_jagged(values: Tensor, rows: Rows, ragged_dim: int) -> Tensor:
     return tensor
 
 
-def _quick_tensor_dict(fields: dict[str, Any], size: torch.Size, device: Any, names: Any) -> TensorDict:
+def _quick_tensor_dict(fields: Any, size: torch.Size, device: Any, names: Any) -> TensorDict:
     return TensorDict._new_unsafe(fields, batch_size=size, device=device, names=names, nested=False)
 
 

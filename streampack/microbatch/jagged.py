@@ -1,6 +1,7 @@
 """Gathering the rows of jagged fields, with row spans that all fields and partitions share."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -27,11 +28,13 @@ def gather(values: Tensor, dim: int, index: Tensor, part_indexes: Sequence[Tenso
     return [whole[start:end] for start, end in pairwise(borders)]
 
 
+@dataclass
 class Spans:
     """Where the chosen rows lie in a field's values, and where they will lie in each partition."""
 
-    def __init__(self, index: Tensor, part_indexes: Sequence[Tensor], rows: list[Rows]) -> None:
-        self.index, self.part_indexes, self.rows = index, part_indexes, rows
+    index: Tensor
+    part_indexes: Sequence[Tensor]
+    rows: list[Rows]
 
 
 class JaggedGatherer:
@@ -69,7 +72,7 @@ class JaggedGatherer:
         if len(sizes) and (min(starts.min(), sizes.min()) < 0 or (starts + sizes).max() > extent):
             raise InputError(
                 f"The offsets of jagged field {name!r} do not fit the {extent} values along its ragged "
-                "dimension. Build it again with torch.nested.nested_tensor_from_jagged and the right jagged_dim."
+                "dimension. Build it again with nested_tensor_from_jagged and the right jagged_dim."
             )
         chosen, borders = self._selection.host_index, self._selection.borders
         starts, sizes = starts[chosen], sizes[chosen]
@@ -93,7 +96,7 @@ class JaggedGatherer:
         return spans
 
     def _spans_on_device(self, offsets: Tensor, lengths: Tensor | None) -> Spans:
-        """For one partition, neither offsets nor indices need come to the host; only the result's size does."""
+        """For one partition, offsets and indices stay where they are. Only the result's sizes are read."""
         chosen, _ = self._selection.on(offsets.device)
         sizes = (offsets.diff() if lengths is None else lengths).index_select(0, chosen).long()
         ends = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
+from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from streampack.errors import InputError
@@ -53,10 +54,10 @@ def _partition(name: str, field: Any, selection: Selection, gatherer: JaggedGath
             tensor_dict({key: parts[number] for key, parts in columns.items()}, size, field.device, names)
             for number, size in enumerate(sizes)
         ]
-    if isinstance(field, NonTensorData):
-        return [NonTensorData(field.data, batch_size=size, device=field.device) for size in sizes]
     if isinstance(field, NonTensorStack):
         return _partition_stack(field, selection.lists, sizes)
+    if is_non_tensor(field):
+        return [type(field)(field.data, batch_size=size, device=field.device) for size in sizes]
     if is_tensorclass(field) and isinstance(field._tensordict, TensorDict):
         parts = _partition(name, field._tensordict, selection, gatherer)
         return [type(field).from_tensordict(part, dict(field._non_tensordict)) for part in parts]

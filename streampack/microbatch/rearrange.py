@@ -124,7 +124,7 @@ def _row_lengths(batch: TensorDictBase) -> Tensor:
 
 
 def _agree(count: int, items: int, divisor: int, group: Any, failed: bool = False) -> int:
-    """The highest count of any rank, rounded up. Each rank sees the same numbers, so all pass or all raise."""
+    """The highest count of any rank, rounded up. All ranks see the same numbers, so all pass or raise."""
     where = "the batch"
     if group is not None:
         culprit = dist.get_rank(group) if failed else -1

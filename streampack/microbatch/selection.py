@@ -16,8 +16,11 @@ Partition = Sequence[int] | np.ndarray | Tensor
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Send an array to a device without waiting for it."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
+    return _move(torch.from_numpy(array), device)
+
+
+def _move(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -67,7 +70,7 @@ class Selection:
     def _join_on(self, device: torch.device) -> Tensor:
         index = torch.cat(
             [
-                piece.to(device) if isinstance(piece, Tensor) else upload(self._checked(piece), device)
+                _move(piece, device) if isinstance(piece, Tensor) else upload(self._checked(piece), device)
                 for piece in self._pieces
             ]
         )

@@ -3,7 +3,8 @@
 It has two levels: `words` holds a bit for each integer, and `summary` a bit for each word in use.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 from numba import types
@@ -12,20 +13,19 @@ from numba.extending import intrinsic
 from streampack.jit import kernel
 
 
-@intrinsic
-def _lowest_bit(typing_context: Any, word: Any) -> Any:
+def _bit_count(instruction: str) -> Callable[[int], int]:
+    """One of LLVM's instructions that count zeros, for use in kernels."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], context.get_constant(types.boolean, False))
+        return getattr(builder, instruction)(arguments[0], context.get_constant(types.boolean, False))
 
-    return types.int64(types.int64), generate
+    def declare(typing_context: Any, word: Any) -> Any:
+        return types.int64(types.int64), generate
+
+    return cast(Callable[[int], int], intrinsic(declare))
 
 
-@intrinsic
-def _zeros_above(typing_context: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ctlz(arguments[0], context.get_constant(types.boolean, False))
-
-    return types.int64(types.int64), generate
+_lowest_bit, _zeros_above = _bit_count("cttz"), _bit_count("ctlz")
 
 
 def empty_set(largest: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,18 +10,35 @@ from streampack.packing.ordering import Arrays, group, longest_first, replace_le
 def best_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, option: int) -> Arrays:
     """Of bins with equal room, the one that has had that room longest wins.
 
-    Bins with too little room wait in a heap. As lengths fall they leave it, roomiest first, and each is
-    tighter than any that left before. So the bins that fit form a stack, with the best fit on top.
+    Bins with too little room wait. As lengths fall they return, roomiest first, and each is tighter than
+    any that returned before. So the bins that fit form a stack, with the best fit on top.
     """
     count = len(lengths)
     order = longest_first(lengths)
+    longest = lengths[order[0]] if count else 0
+    shortest = lengths[order[count - 1]] if count else 0
     owners, sizes = np.empty(count, np.int64), np.empty(count, np.int64)
     stack, rooms = np.empty(count, np.int64), np.empty(count, np.int64)
-    keys, ties = np.empty(count, np.int64), np.empty(count, np.int64)  # (-room, -rank of last sample)
-    shortest = lengths[order[count - 1]] if count else 0
+    # Bins wait in a list for each room, newest first, if such a table is small beside the input.
+    # Otherwise they wait in a heap of (-room, -rank of their last sample).
+    table = longest if longest <= 16 * count else 0
+    newest, older = np.empty(table, np.int64), np.empty(count, np.int64)
+    for room in range(table):
+        newest[room] = -1
+    keys, ties = np.empty(count, np.int64), np.empty(count, np.int64)
+    for rank in range(count):  # a pass of its own lets the cache misses overlap; owners take these places
+        owners[rank] = lengths[order[rank]]
+    unswept = table
     bins = fitting = waiting = 0
     for rank in range(count):
-        length = lengths[order[rank]]
+        length = owners[rank]
+        while unswept > length:
+            unswept -= 1
+            owner = newest[unswept]
+            while owner >= 0:
+                stack[fitting], rooms[fitting] = owner, unswept
+                fitting += 1
+                owner = older[owner]
         while waiting and -keys[0] >= length:
             stack[fitting], rooms[fitting] = owners[-ties[0]], -keys[0]
             fitting += 1
@@ -38,8 +55,11 @@ def best_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, option: in
             fitting -= 1
         elif room < length:
             fitting -= 1
-            sift_up(keys, ties, waiting, -room, -rank)
-            waiting += 1
+            if table:
+                older[owner], newest[room] = newest[room], owner
+            else:
+                sift_up(keys, ties, waiting, -room, -rank)
+                waiting += 1
     return group(order, owners, bins)
 
 

@@ -1,5 +1,6 @@
 """Checks that stand between a caller and the compiled loops, which check nothing."""
 
+import struct
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -28,7 +29,7 @@ def as_lengths(lengths: Iterable[int], limit: int = UNLIMITED, limit_name: str =
     if hasattr(lengths, "cpu"):
         lengths = lengths.cpu()
     try:
-        array = np.asarray(lengths if hasattr(lengths, "__array__") else list(lengths))
+        array = np.asarray(lengths if hasattr(lengths, "__array__") else _from_iterable(lengths))
     except (TypeError, ValueError, RuntimeError) as error:
         raise PackingError(f"lengths must be a flat sequence of integers ({error}).") from error
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
@@ -51,3 +52,14 @@ def as_lengths(lengths: Iterable[int], limit: int = UNLIMITED, limit_name: str =
             )
     # A read-only array is another type to numba, and would compile every kernel again.
     return np.require(array, np.int64, ["C", "A", "W", "E"])
+
+
+def _from_iterable(lengths: Iterable[int]) -> np.ndarray:
+    """Plain integers are copied several times faster than numpy reads them."""
+    items = lengths if isinstance(lengths, list) else list(lengths)
+    array = np.empty(len(items), np.int64)
+    try:
+        struct.Struct(f"{len(items)}q").pack_into(array.data, 0, *items)
+    except (struct.error, TypeError):
+        return np.asarray(items)
+    return array

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.jit import kernel
 from streampack.packing.checks import UNLIMITED
-from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up
+from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up, variable
 from streampack.packing.randomness import permutation
 
 
@@ -97,7 +97,7 @@ def _fill_in_turn(lengths: np.ndarray, order: np.ndarray, capacity: int, cap: in
     offsets[0] = placed = bins = 0
     while placed < count:
         room = capacity
-        rank = _unplaced(skips, np.int64(0))
+        rank = _unplaced(skips, variable(0))
         while rank < count and placed - offsets[bins] < cap:
             indices[placed] = order[rank]
             placed += 1
@@ -153,7 +153,7 @@ def modified_first_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, 
     room = np.empty(medium, np.int64)
     books = order, ranked, skips, samples, owners, room
 
-    placed = np.int64(0)
+    placed = variable(0)
     for owner in range(medium):
         room[owner] = capacity
         placed = _place(books, owner, owner, placed)

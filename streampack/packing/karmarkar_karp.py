@@ -8,7 +8,7 @@ from streampack.errors import PackingError
 from streampack.jit import kernel
 from streampack.packing.bins import Bins
 from streampack.packing.checks import as_lengths, whole_number
-from streampack.packing.ordering import group, longest_first
+from streampack.packing.ordering import group, longest_first, variable
 
 
 def balanced_partitions(values: Iterable[int], count: int, *, equal_size: bool = False) -> Bins:
@@ -33,8 +33,8 @@ def difference(values: np.ndarray, count: int, equal_size: bool = False) -> np.n
     total = len(values)
     # The kernel starts from one state for each run of `width` in `order`, whose sets must fall.
     order = total - 1 - longest_first(values[::-1].copy()) if equal_size else np.arange(total)
-    work = np.empty((8, total), np.int64)
-    return _difference(values.copy(), order, count if equal_size else 1, count, *work, np.full(2 * total, -1))
+    work = (*np.empty((8, total), np.int64), np.full(2 * total, -1))
+    return _difference(values.copy(), order, count if equal_size else 1, count, *work)
 
 
 @kernel
@@ -113,7 +113,7 @@ def _difference(
         spreads[state] = sums[state] - (sums[order[(start + 1) * width - 1]] if width == count else 0)
         _enter(tree, spreads, sums, sizes, state, state)
 
-    joins, nobody = 0, np.int64(-1)
+    joins, nobody = 0, variable(-1)
     for _ in range(total // width - 1):
         member, filled = tree[1], 0
         _enter(tree, spreads, sums, sizes, member, nobody)
@@ -134,7 +134,7 @@ def _difference(
                 filled += 1
             place -= 1
             member = next_set[member]
-        _sort_sets(sets, np.int64(filled), spare, sums, sizes)
+        _sort_sets(sets, variable(filled), spare, sums, sizes)
         for place in range(filled):
             next_set[sets[place]] = sets[place + 1] if place + 1 < filled else -1
         spreads[sets[0]] = sums[sets[0]] - (sums[sets[count - 1]] if filled == count else 0)

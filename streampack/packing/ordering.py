@@ -1,10 +1,16 @@
 """Sorting, grouping and a heap for the kernels. Stable, and quicker to compile than numba's own."""
 
+from collections.abc import Callable
+from typing import cast
+
 import numpy as np
 
 from streampack.jit import kernel
 
 Arrays = tuple[np.ndarray, np.ndarray]
+
+# A kernel that is handed a literal is compiled again for that one value. This hides the literal.
+variable = cast(Callable[[int], int], np.int64)
 
 
 @kernel

@@ -92,8 +92,8 @@ class Settings:
         target = round_up(max(len(bins), self.min_bin_count), self.bin_count_multiple)
         if samples and target > samples:
             raise PackingError(
-                f"min_bin_count={self.min_bin_count} and bin_count_multiple={self.bin_count_multiple} ask for "
-                f"{target} bins, but there are only {samples} samples. Lower them, or pack more samples."
+                f"min_bin_count={self.min_bin_count} and bin_count_multiple={self.bin_count_multiple} "
+                f"ask for {target} bins, but there are only {samples} samples. Lower them, or pack more."
             )
         return split_bins(bins, target) if samples else bins
 

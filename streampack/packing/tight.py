@@ -9,7 +9,7 @@ from streampack.errors import PackingError
 from streampack.jit import kernel
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
-from streampack.packing.ordering import Arrays, longest_first
+from streampack.packing.ordering import Arrays, longest_first, variable
 from streampack.packing.randomness import permutation
 
 # The buffer has a table entry for each length.
@@ -165,7 +165,7 @@ def _choose(
 
     if slots > 2:
         # The oldest sample goes in if the other slots can still fill what it leaves; else the nearest.
-        shortest = at_least(words, summary, np.int64(0))
+        shortest = at_least(words, summary, variable(0))
         low = room - (slots - 1) * 3 * mean
         high = room - ((slots - 1) * max(shortest, mean // 4) if crowded else mean)
         if low <= oldest <= high:
