@@ -118,6 +118,17 @@ class PackedLoader:
         """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
         return self._share.count_steps(self._feed.count_packs(epoch))
 
+    def count_steps_left(self) -> int:
+        """The batches from here to the end of the current epoch."""
+        return self._share.count_steps(self._feed.count_packs(self.epoch) - self._cursor.position)
+
+    def rewind(self, epoch: int = 0) -> None:
+        """Go to the start of an epoch, even if it is the current one."""
+        if epoch < 0:
+            raise ConfigError(f"epoch is {epoch}; epochs count from 0.")
+        self._stop()
+        self._cursor = Cursor(int(epoch), 0)
+
     def __len__(self) -> int:
         """The batches that the current epoch has from its start, on every rank."""
         if self._share.endless:
@@ -164,11 +175,8 @@ class PackedLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch. Naming the current one changes nothing, also after a restore."""
-        if epoch < 0:
-            raise ConfigError(f"epoch is {epoch}; epochs count from 0.")
         if epoch != self.epoch:
-            self._stop()
-            self._cursor = Cursor(int(epoch), 0)
+            self.rewind(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands after the batches received so far: JSON types, equal on all ranks."""
