@@ -36,12 +36,6 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _as_mapping(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    return {} if value is None else value  # a YAML section with nothing under it
-
-
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
@@ -56,7 +50,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _accept_empty(cls, value: Any) -> Any:
-        return _as_mapping(value)
+        return {} if value is None else value  # a YAML section with nothing under it
 
 
 class Source(Section):
@@ -204,6 +198,18 @@ class ServiceConfig(Section):
         Field(default=(), repr=False)
     )
     """Data workers to fetch batches from, instead of reading shards."""
+    fingerprint: str | None = None
+    """The fingerprint that the workers' data must have. Unset, the one that they report at the start."""
+    token_file: Location | None = None
+    """A file that holds the workers' bearer token. Unset, $STREAMPACK_TOKEN."""
+    ca_file: Location | None = None
+    """The certificates that vouch for https workers. Unset, the system's."""
+    prefetch: Annotated[Count, Field(le=64)] = 4
+    """Requests kept in flight, each for about a million tokens."""
+    timeout: Seconds = 30.0
+    """Seconds of silence after which a request goes to another worker."""
+    give_up_after: Seconds = 300.0
+    """Seconds that training waits for any worker to answer, before it stops with an error."""
 
 
 class Config(Section):
