@@ -8,14 +8,14 @@ import numpy as np
 Message = dict[str, Any]
 
 
-@dataclass(slots=True)
+@dataclass
 class Document:
     """Plain text, all of which is trained."""
 
     text: str
 
 
-@dataclass(slots=True)
+@dataclass
 class Conversation:
     """Messages in the OpenAI form, with text content and with call arguments as objects."""
 
@@ -26,7 +26,7 @@ class Conversation:
     joinable: bool = False  # a prompt and its completion, which also make sense with no template
 
 
-@dataclass(slots=True)
+@dataclass
 class Tokens:
     """`input_ids` and the other per-token fields."""
 
@@ -43,10 +43,6 @@ class Example:
     notes: set[str] = field(default_factory=set)
     unused: tuple[str, ...] = ()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles alike in every process, which a set does not."""
-        return _example, (self.shape, self.content, self.extras, sorted(self.notes), self.unused)
-
     def size(self) -> int:
         """Roughly its characters. The same content has the same size, whichever file it came from."""
         content = self.content
@@ -57,12 +53,6 @@ class Example:
         else:
             size = _size(content.messages) + _size(content.tools)
         return size + _size(self.extras) if self.extras else size
-
-
-def _example(
-    shape: str, content: Any, extras: dict[str, Any], notes: list[str], unused: tuple[str, ...]
-) -> Example:
-    return Example(shape, content, extras, set(notes), unused)
 
 
 def _size(value: Any) -> int:

@@ -13,14 +13,14 @@ from streampack.prepare.content import Example, Tokens
 from streampack.prepare.tokenizer import Tokenizer
 
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
-BATCH_EXAMPLES = 1024
+BATCH_EXAMPLES = 256
 BATCH_SIZE = 1 << 20
 _MAX_NAMES = 50
 
+Outcome = dict[str, Any] | InputError
 
-def make_samples(
-    examples: Sequence[Example], tokenizer: Tokenizer | None
-) -> list[dict[str, Any] | InputError]:
+
+def make_samples(examples: Sequence[Example], tokenizer: Tokenizer | None) -> list[Outcome]:
     """For each example, a sample without its key, or the reason why there is none."""
     texts = [example for example in examples if not isinstance(example.content, Tokens)]
     if texts and tokenizer is None:
@@ -29,7 +29,7 @@ def make_samples(
             "model's name or folder, or 'bytes' for the built-in one."
         )
     encoded = iter(tokenizer.encode(texts) if tokenizer and texts else ())
-    samples: list[dict[str, Any] | InputError] = []
+    samples: list[Outcome] = []
     for example in examples:
         fields = example.content.fields if isinstance(example.content, Tokens) else next(encoded)
         samples.append(fields if isinstance(fields, InputError) else {**fields, **_stored(example.extras)})

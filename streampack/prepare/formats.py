@@ -134,9 +134,9 @@ class RecordReader:
 
         encoding = _match(_BYTE_ORDER_MARKS, head) or self._options.encoding
         start = head.decode(encoding, "replace")
-        if "\0" in start:
+        if start.count("\0") > len(start) // 8:
             raise InputError(
-                f"{source.name} holds zero bytes, so it is not {encoding} text. If it is text, name its "
+                f"{source.name} is full of zero bytes, so it is not {encoding} text. If it is text, name its "
                 "encoding, as in --encoding utf-16-le."
             )
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")

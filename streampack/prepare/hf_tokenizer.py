@@ -102,7 +102,7 @@ class HuggingFaceTokenizer:
         if isinstance(content, Document):
             return _Rendering(self._checked(content.text, notes), None, default=True, plain=True)
         assert isinstance(content, Conversation)
-        messages = [{**item, "content": self._checked(item["content"], notes)} for item in content.messages]
+        messages = self._checked(content.messages, notes)
         chat = replace(content, messages=messages)
         finder = (self._finders.get("tool_use") if chat.tools else None) or self._finders.get("default")
         if finder is not None:
@@ -119,8 +119,15 @@ class HuggingFaceTokenizer:
         differing = [span for index, span in spans.items() if chat.trained[index] != chat.train_prompts]
         return _Rendering(text, differing, default=chat.train_prompts, plain=finder is None)
 
-    def _checked(self, text: str, notes: set[str]) -> str:
-        """The text after the policy for special tokens that are spelt out in it."""
+    def _checked(self, value: Any, notes: set[str]) -> Any:
+        """The value after the policy for special tokens that are spelt out in its text."""
+        if isinstance(value, str):
+            return self._checked_text(value, notes)
+        if isinstance(value, dict):
+            return {name: self._checked(item, notes) for name, item in value.items()}
+        return [self._checked(item, notes) for item in value] if isinstance(value, list) else value
+
+    def _checked_text(self, text: str, notes: set[str]) -> str:
         if (match := self._specials.search(text)) is None:
             return text
         if self._special_text == "reject":

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from streampack.errors import InputError, did_you_mean
 from streampack.shards.storage import Storage
@@ -72,7 +72,7 @@ def _expand_braces(name: str) -> Iterable[str]:
         return [name]
     try:
         return braceexpand(name)
-    except UnbalancedBracesError:
+    except ValueError:
         raise InputError(
             f"The braces in {redact(name)!r} do not match. Write them as in {{000..009}}."
         ) from None
@@ -107,7 +107,8 @@ def _is_inside(url: str, folder: str) -> bool:
 
 
 def _folder(folder: str, storage: Storage, out: str, remarks: list[str]) -> list[str]:
-    files, others = [], []
+    files: list[str] = []
+    others: list[str] = []
     for name in storage.list(folder, recursive=True):
         url = join(folder, name)
         if any(part.startswith((".", "__MACOSX")) for part in name.split("/")) or _is_inside(url, out):

@@ -25,7 +25,7 @@ from streampack.shards.manifest import Manifest
 from streampack.shards.parallel import run_parts
 from streampack.shards.part import Part, ShardOptions, receipt_name
 from streampack.shards.staging import Staging
-from streampack.shards.storage import Storage, is_local, join
+from streampack.shards.storage import Storage, is_local, join, redact
 
 REJECTS_NAME = "rejects.jsonl"
 
@@ -110,6 +110,15 @@ class _Job:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
 
     def run(self) -> Report:
+        url = join(self.staging.folder, REJECTS_NAME)
+        if (
+            self._options.on_error == "skip"
+            and self._storage.exists(url)
+            and not _holds_rejects(self._storage, url)
+        ):
+            raise InputError(
+                f"Rejects go to {redact(url)}, which is another file. Move it, or choose another folder."
+            )
         self._write_parts()
         parts = [self._parts[number] for number in range(len(self._parts))]
         tally = Tally()
@@ -223,11 +232,15 @@ class _Job:
             with self._storage.create(url) as append:
                 for lines in self._rejects(parts):
                     append(lines)
-        elif self._storage.exists(url):
-            with self._storage.open(url) as file:
-                is_ours = file.read(9) == b'{"where":'
-            if is_ours:  # left by the dataset that this one replaces
-                self._storage.remove(url)
+        elif _holds_rejects(self._storage, url):  # of the dataset that this one replaces
+            self._storage.remove(url)
+
+
+def _holds_rejects(storage: Storage, url: str) -> bool:
+    if not storage.exists(url):
+        return False
+    with storage.open(url) as file:
+        return file.read(9) == b'{"where":'
 
 
 def _drain(tasks: list[Task]) -> Iterator[Task]:

@@ -13,6 +13,7 @@ from streampack.prepare.template import (
     ASKED,
     CALL,
     QUESTION,
+    REASONED,
     REPLY,
     RESULT,
     SAID,
@@ -70,7 +71,8 @@ class Layout:
             )
         earlier = self._tail([QUESTION, ANSWER, QUESTION, ANSWER], ASKED) or last
         calling = self._tail([QUESTION, CALL], ASKED, tools=True) or ""
-        openings = [text.partition(SAID)[0] for text in (last, earlier)]
+        thinking = self._tail([QUESTION, REASONED], ASKED) or last
+        openings = [text.partition(SAID)[0] for text in (last, earlier, thinking)]
         closing = self._tail([QUESTION], ASKED) or ""
         if prompt == closing and not prompt.startswith(openings[0].rstrip()):
             prompt = openings[0]  # the template ignores the request for a prompt
@@ -80,8 +82,11 @@ class Layout:
 
         eos = self._template.variables.get("eos_token")
         likely = [token for token in (eos, *self._control.findall(closing)[:1]) if token]
-        between = self._stop(earlier.partition(SAID)[2].partition(ASKED)[0], likely)
-        ending = last.partition(SAID)[2]
+        middle, ending = earlier.partition(SAID)[2].partition(ASKED)[0], last.partition(SAID)[2]
+        # Tokens that follow every answer and never a question end the assistant's turn, as in Inkling.
+        own = [piece for piece in self._shared(ending, [middle]) if self._control.fullmatch(piece)]
+        likely[bool(eos) : bool(eos)] = [token for token in own[-1:] if token not in prompt]
+        between = self._stop(middle, likely)
         self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
         self._header_stops = bool(between) and not ending.strip()  # GLM: the next role's token ends a turn
 
@@ -96,9 +101,9 @@ class Layout:
             self.call_stops = tuple(filter(None, (*following, *self.answer_stops, *own)))
         prompt = self._tail([QUESTION, CALL, REPLY], RESULT, tools=True, prompt=True)
         if prompt is not None and RESULT in rest:
-            again = self._tail([QUESTION, CALL, REPLY, CALL], RESULT, tools=True)
-            earlier = self._tail([QUESTION, CALL, REPLY, ANSWER, QUESTION, ANSWER], RESULT, tools=True)
-            seen = [text.partition(SAID)[0] for text in (rest.partition(RESULT)[2], again, earlier) if text]
+            sequels = [ANSWER], [REASONED], [CALL], [ANSWER, QUESTION, ANSWER]
+            tails = [self._tail([QUESTION, CALL, REPLY, *sequel], RESULT, tools=True) for sequel in sequels]
+            seen = [tail.partition(SAID)[0] for tail in tails if tail]
             self.after["tool"] = opening = self._opening(prompt, seen)
             # A reply may be followed by its call's id, so its last token is the only sure landmark.
             for match in self._control.finditer(opening.fixed):

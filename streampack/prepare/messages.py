@@ -30,6 +30,9 @@ _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "training")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_NULLS_REMOVED = (
+    "null keys that Arrow adds to tools and calls were removed; saved as JSON strings, these stay exact"
+)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -94,7 +97,10 @@ class MessageReader:
             raise InputError(f"a {role} message has tool calls. Give it the role 'assistant'.")
         if content is None and role in ("user", "system") and (rest or role == "user"):
             raise InputError(f"it has no 'content'; its keys are {quote(list(given))}. Add or rename one.")
-        message = {"role": role, "content": as_text("" if content is None else content, "its content")}
+        message: Message = {
+            "role": role,
+            "content": as_text("" if content is None else content, "its content"),
+        }
         if reasoning:
             message["reasoning_content"] = reasoning
         if calls or bare_calls:
@@ -158,9 +164,15 @@ class MessageReader:
             result = {}
             for name, item in value.items():
                 if item is None and (self.from_arrow or (schema and name not in ("default", "const"))):
-                    self.notes.add("null keys, such as Arrow adds, were removed from tools or calls")
+                    self.notes.add(_NULLS_REMOVED)
                 else:
                     result[as_text(name, "a key")] = self._plain(item, schema=schema, depth=depth + 1)
+            if (
+                schema
+                and isinstance(value.get("properties"), Mapping)
+                and isinstance(result.get("required"), list)
+            ):
+                _restore_order(result, merged=len(result["properties"]) < len(value["properties"]))
             return result
         if isinstance(value, list | tuple | np.ndarray):
             return [self._plain(item, schema=schema, depth=depth + 1) for item in value]
@@ -169,6 +181,18 @@ class MessageReader:
         if isinstance(value, np.generic):
             return value.item()
         raise InputError(f"{quote(value)} is not a JSON value. Save tools and arguments as JSON strings.")
+
+
+def _restore_order(schema: dict[str, Any], *, merged: bool) -> None:
+    """Arrow's merging loses the order of parameters. Its best trace is `required`, which is a list."""
+    if merged:
+        properties = schema["properties"]
+        first = {
+            name: properties[name]
+            for name in schema["required"]
+            if isinstance(name, str) and name in properties
+        }
+        schema["properties"] = first | properties
 
 
 def _take(mapping: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -4,19 +4,23 @@ import contextlib
 import io
 import json
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
 from streampack.errors import InputError
-from streampack.prepare.content import Example
-from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Tally, make_samples
+from streampack.prepare.content import Conversation, Document, Example, Tokens
+from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Outcome, Tally, make_samples
 from streampack.prepare.tokenizer import Tokenizer
 from streampack.shards.part import Part, PartWriter, ShardOptions
 from streampack.shards.storage import Storage, join
 
+_CONTENTS = (Document, Conversation, Tokens)
+_BATCHES_AHEAD = 2
 _SAMPLE_OVERHEAD = 2048  # about what tar headers and padding add to a sample
 
 
@@ -31,11 +35,28 @@ class Entry(NamedTuple):
 
     def freeze(self) -> tuple[int, bytes]:
         """Its size, and bytes that are the same in every run. Only this job's own processes read them."""
+        size, packed = 0, None
+        if example := self.example:  # as plain tuples, which pickle several times faster than objects
+            content = example.content
+            values = tuple(vars(content).values())
+            notes = sorted(example.notes)
+            packed = (
+                example.shape,
+                _CONTENTS.index(type(content)),
+                values,
+                example.extras,
+                notes,
+                example.unused,
+            )
+            size = example.size()
         buffer = io.BytesIO()
         pickler = pickle.Pickler(buffer, 5)
         pickler.fast = True  # the memo would make the bytes depend on which strings happen to be shared
-        pickler.dump(tuple(self))
-        return (self.example.size() if self.example else 0), buffer.getvalue()
+        pickler.dump((self.key, self.where, packed, self.fault, self.record))
+        data = buffer.getvalue()
+        if self.record is not None:  # it may hold far more than the example does, such as an unused image
+            size += max(len(data) - 8 * (size + _SAMPLE_OVERHEAD), 0)
+        return size, data
 
 
 @dataclass
@@ -101,11 +122,12 @@ class TaskRunner:
         rejects: list[str] = []
         with contextlib.ExitStack() as stack:
             stack.callback(writer.abort)
-            for batch in task.batches:
-                for entry, fault in self._write(list(map(_thaw, batch)), writer, tally):
-                    if not self.skip_errors:
-                        raise bad_record(entry.where, fault)
-                    rejects.append(_reject_line(entry, fault))
+            for batch in stack.enter_context(contextlib.closing(self._converted(task))):
+                for entry, sample in batch:
+                    if (fault := _write(writer, entry, sample, tally)) is not None:
+                        if not self.skip_errors:
+                            raise bad_record(entry.where, fault)
+                        rejects.append(_reject_line(entry, fault))
                 if self.on_batch:
                     self.on_batch(len(batch))
             tally.rejected = len(rejects)
@@ -113,25 +135,44 @@ class TaskRunner:
                 self.storage.write(rejects_url(self.staging_url, task.number), "".join(rejects).encode())
             return writer.close({**tally.as_info(), "digest": task.digest()})
 
-    def _write(self, entries: list[Entry], writer: PartWriter, tally: Tally) -> Iterator[tuple[Entry, str]]:
-        """Write the good entries, and yield the others with their faults."""
+    def _converted(self, task: Task) -> Generator[list[tuple[Entry, Outcome]], None, None]:
+        """The batches in order. The tokenizer frees the GIL, so later ones are worked on in the meantime."""
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
+            pending: deque[Future[list[tuple[Entry, Outcome]]]] = deque()
+            for batch in task.batches:
+                pending.append(threads.submit(self._convert, batch))
+                if len(pending) > _BATCHES_AHEAD:
+                    yield pending.popleft().result()
+            for future in pending:
+                yield future.result()
+
+    def _convert(self, batch: list[bytes]) -> list[tuple[Entry, Outcome]]:
+        entries = list(map(_thaw, batch))
         samples = iter(make_samples([entry.example for entry in entries if entry.example], self.tokenizer))
-        for entry in entries:
-            if entry.example is None:
-                yield entry, str(entry.fault)
-            elif isinstance(sample := next(samples), InputError):
-                yield entry, str(sample)
-            else:
-                try:
-                    writer.write({**sample, "__key__": entry.key})
-                except InputError as error:
-                    yield entry, str(error)
-                else:
-                    tally.count(entry.example)
+        return [(entry, next(samples) if entry.example else InputError(entry.fault)) for entry in entries]
+
+
+def _write(writer: PartWriter, entry: Entry, sample: Outcome, tally: Tally) -> str | None:
+    """Write and count the sample, or return its fault."""
+    if isinstance(sample, InputError) or entry.example is None:
+        return str(sample)
+    sample["__key__"] = entry.key
+    try:
+        writer.write(sample)
+    except InputError as error:
+        return str(error)
+    tally.count(entry.example)
+    return None
 
 
 def _thaw(data: bytes) -> Entry:
-    return Entry(*pickle.loads(data))
+    key, where, packed, fault, record = pickle.loads(data)
+    if packed is None:
+        return Entry(key, where, None, fault, record)
+    shape, kind, values, extras, notes, unused = packed
+    return Entry(
+        key, where, Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused), fault, record
+    )
 
 
 def _reject_line(entry: Entry, fault: str) -> str:

@@ -18,7 +18,7 @@ _TEXT_FILES = ("txt", "text")
 
 
 def read_arrow(stream: BinaryIO, head: bytes, path: str | None, *, parquet: bool) -> Iterator[Record]:
-    """Parquet and Arrow files end in their table of contents, so without a `path` a stream goes to disk first."""
+    """These files end in their table of contents, so a stream with no `path` goes to disk first."""
     pyarrow = require("pyarrow", "parquet")
     count = 0
     with contextlib.ExitStack() as stack:

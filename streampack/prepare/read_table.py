@@ -83,12 +83,23 @@ def _find_header(
             dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
             cells = next(csv.reader([line], **dialect), [])  # type: ignore[arg-type]
             if is_header(cells):
-                try:
-                    check_distinct([name for name in cells if name.strip()])
-                except InputError as error:
-                    raise FileFaultError(f"line {number}: {error}") from None
+                above = next(csv.reader(lines[max(number - 2, 0) : number - 1], **dialect), [])  # type: ignore[arg-type]
+                _check_header(number, cells, above)
                 return number, dialect, cells
             widest = cells if len(widest) < 2 and len(cells) > len(widest) else widest
     raise FileFaultError(
         f"line 1: no header names a known shape; the columns seem to be {listed(widest)}. {SHAPES_HELP}"
     )
+
+
+def _check_header(number: int, cells: list[str], above: list[str]) -> None:
+    names = [name for name in cells if name.strip()]
+    try:
+        check_distinct(names)
+    except InputError as error:
+        raise FileFaultError(f"line {number}: {error}") from None
+    if sum(bool(cell.strip()) for cell in above) >= max(len(names), 2):
+        raise FileFaultError(
+            f"line {number}: this could be the header, but the line above fills its columns too. "
+            "If that is a title, remove it; if the header is higher up, name its columns with --map."
+        )

@@ -1,7 +1,8 @@
 """Recognise a record's shape from its column names, and read its content."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, did_you_mean
@@ -47,6 +48,7 @@ _FIELDS = (
     *("input", "system", "history", "tools", "id", "loss_mask", "labels", "attention_mask"),
 )
 
+Names = tuple[str, ...]
 Turns = list[tuple[Message, bool]]
 
 
@@ -67,7 +69,8 @@ class ShapeReader:
             if name not in _FIELDS:
                 hint = f" Did you mean {column}={name}?" if column in _FIELDS else did_you_mean(name, _FIELDS)
                 raise ConfigError(
-                    f"--map takes FIELD=COLUMN, and {name!r} is not a field.{hint} Fields: {', '.join(_FIELDS)}."
+                    f"--map takes FIELD=COLUMN, and {name!r} is not a field.{hint} "
+                    f"Fields: {', '.join(_FIELDS)}."
                 )
 
     def is_header(self, cells: Iterable[str]) -> bool:
@@ -75,7 +78,7 @@ class ShapeReader:
         names = set(map(plain_name, cells))
         if not names.issuperset(map(plain_name, self.columns.values())):
             return False
-        return self._detect(names | set(self.columns)) is not None
+        return _detect((*names, *self.columns), (), tuple(self.columns)) is not None
 
     def read(self, record: Any, *, from_arrow: bool = False) -> Example:
         if not isinstance(record, dict | Mapping):
@@ -84,7 +87,7 @@ class ShapeReader:
         if self.columns:
             given = self._renamed(given)
         columns = {name: value for name, value in given.items() if not is_missing(value)}
-        found = self._detect(columns, given)
+        found = _detect(tuple(columns), tuple(given), tuple(self.columns))
         if found is None:
             raise InputError(_unknown_shape(given))
         shape, names = found
@@ -93,19 +96,19 @@ class ShapeReader:
                 raise InputError(
                     f"{quote(self.columns.get(name, name))} is empty. Fill it, or remove the record."
                 )
-        extras = {name: given[name] for name in map(plain_name, self.keep) if name in given}
-        if "id" in columns:
-            extras["id"] = columns["id"]
-        example = Example(shape, Document(""), extras)
+        kept = [plain_name(name) for name in self.keep]
+        extras = {name: columns[name] for name in (*kept, "id") if name in columns}
+        notes = {f"there is no {name!r} to keep" for name in kept if name not in columns}
+        content: Document | Conversation | Tokens
         if shape == "text":
-            example.content = _document(columns.pop("text"), "'text'")
+            content = _document(columns.pop("text"), "'text'")
         elif shape == "token ids":
-            example.content = Tokens(read_token_fields(columns, example.notes))
-            example.extras = {name: value for name, value in extras.items() if name in columns}
+            content = Tokens(read_token_fields(columns, notes))
+            extras = {name: value for name, value in extras.items() if name in columns}
         else:
-            example.content = self._chat(shape, names, columns, MessageReader(example.notes, from_arrow))
-        example.unused = tuple(name for name in columns if name not in extras and not name.startswith("__"))
-        return example
+            content = self._chat(shape, names, columns, MessageReader(notes, from_arrow))
+        unused = tuple(name for name in columns if name not in extras and not name.startswith("__"))
+        return Example(shape, content, extras, notes, unused)
 
     def _renamed(self, given: dict[str, Any]) -> dict[str, Any]:
         sources = set(map(plain_name, self.columns.values()))
@@ -122,30 +125,6 @@ class ShapeReader:
                 value = value[plain_name(step)]
             renamed[name] = value
         return renamed
-
-    def _detect(
-        self, filled: Collection[str], present: Collection[str] = ()
-    ) -> tuple[str, tuple[str, ...]] | None:
-        """The shape and the columns it cannot do without. Mapped columns choose first."""
-        shapes = [("token ids", ("input_ids",))] if "input_ids" in filled else []
-        shapes += [
-            ("preference", pair) for pair in _PREFERENCE_PAIRS if pair[0] in filled or pair[1] in filled
-        ]
-        shapes = [found for found in shapes if all(name in filled or name in present for name in found[1])]
-        shapes += [(shape, (name,)) for name, shape in _CHAT_COLUMNS.items() if name in filled]
-        for prompt, (shape, answers) in _PROMPT_COLUMNS.items():
-            if prompt in filled:
-                known = [
-                    name for group in (self.columns, filled, present) for name in answers if name in group
-                ]
-                shapes += [(shape, (prompt, name)) for name in known[:1]]
-        if "text" in filled:
-            shapes.append(("text", ("text",)))
-        chosen = [name for name in self.columns if name in _LEADING_COLUMNS or name in _ANSWER_COLUMNS]
-        for found in shapes:
-            if not chosen or set(chosen) & set(found[1]) or (found[0] == "preference" and "prompt" in chosen):
-                return found
-        return None
 
     def _chat(
         self, shape: str, names: tuple[str, ...], columns: dict[str, Any], reader: MessageReader
@@ -204,9 +183,32 @@ class ShapeReader:
             message = turns[index][0]
             if trained[index] and not message["content"].strip() and "tool_calls" not in message:
                 raise InputError(
-                    f"the answer in message {index + 1} is empty, which would teach silence. Fill it, or remove it."
+                    f"the answer in message {index + 1} is empty, which would teach silence. "
+                    "Fill it, or remove it."
                 )
         return trained
+
+
+@lru_cache(maxsize=256)
+def _detect(filled: Names, present: Names, mapped: Names) -> tuple[str, Names] | None:
+    """The shape and the columns that it cannot do without. Mapped columns choose first."""
+    shapes: list[tuple[str, Names]] = [("token ids", ("input_ids",))] if "input_ids" in filled else []
+    for pair in _PREFERENCE_PAIRS:
+        if set(pair) & set(filled) and set(pair) <= {*filled, *present}:
+            shapes.append(("preference", pair))
+    shapes += [(shape, (name,)) for name, shape in _CHAT_COLUMNS.items() if name in filled]
+    for prompt, (shape, answers) in _PROMPT_COLUMNS.items():
+        known = [name for group in (mapped, filled, present) for name in answers if name in group]
+        # With one of the two empty, a `text` column must not quietly take their place.
+        if known and (prompt in filled or (prompt in present and known[0] in filled)):
+            shapes.append((shape, (prompt, known[0])))
+    if "text" in filled:
+        shapes.append(("text", ("text",)))
+    chosen = set(mapped) & {*_LEADING_COLUMNS, *_ANSWER_COLUMNS}
+    for shape, names in shapes:
+        if not chosen or chosen & set(names) or (shape == "preference" and "prompt" in chosen):
+            return shape, names
+    return None
 
 
 def _document(value: Any, what: str) -> Document:
@@ -239,8 +241,10 @@ def _prompt(columns: dict[str, Any], name: str, reader: MessageReader) -> Turns:
     for extra in ("input", "context"):
         if extra in columns and turns and isinstance(columns[extra], str | int):
             text = as_text(columns.pop(extra), quote(extra))
-            if text.strip():
-                turns[-1][0]["content"] += f"\n\n{text}"
+            question = turns[-1][0]
+            question["content"] = "\n\n".join(part for part in (question["content"], text) if part.strip())
+    if not any(message["content"].strip() for message, _ in turns):
+        raise InputError(f"{quote(name)} is empty. Fill it, or remove the record.")
     history = columns.pop("history", None)
     if history is None:
         return turns

@@ -9,26 +9,24 @@ from typing import Any
 from streampack.errors import InputError
 from streampack.prepare.content import Conversation, Message
 from streampack.prepare.layout import Layout
+from streampack.prepare.prompts import OTHER_TEMPLATE, PromptLocator
 from streampack.prepare.template import ChatTemplate, Span
 from streampack.prepare.values import quote
 
-_OTHER_TEMPLATE = "Pass a --chat-template that renders it, or change the record."
 _LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns"
-# Unicode reserves these for a program's own use. Each mark is: edge, message index, edge.
-_EDGES = [chr(code) for code in range(0xFDD0, 0xFDF0)]
-_WRAPPED = re.compile(r"(<\w+>).*(</\w+>)", re.DOTALL)
 
 
 class TurnFinder:
     """Locates turns by the text around them, so the template needs no generation markers.
 
-    A second rendering, with marks around what the others say, shows the gaps that hold assistant turns. In a
-    gap, a turn starts after the template's opening text and runs through its end-of-turn token.
+    Assistant turns lie in the gaps between what the others say. In a gap, a turn starts after the template's
+    opening text and runs through its end-of-turn token.
     """
 
     def __init__(self, template: ChatTemplate, tokens: Sequence[str]) -> None:
         self.template = template
         self._tokens = frozenset(tokens)
+        self._locator = PromptLocator(template)
 
     @cached_property
     def _layout(self) -> Layout:
@@ -38,66 +36,24 @@ class TurnFinder:
         """The text of the whole chat, and the span of each assistant message by its index."""
         messages = chat.messages
         text, marked = self.template.render_marked(messages, chat.tools)
-        places = self._locate_others(chat, text)
+        places = self._locator.locate(chat, text)
         turns: dict[int, Span] = {}
         start, previous = 0, ""
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
-                # Some templates move a system message to the last question, so go by place and not by index.
+                # Templates move system messages and reorder replies, so go by place and not by index.
                 limit = min((place[0] for place in places.values() if place[0] >= start), default=len(text))
                 turn = _Turn(text, index, message, notes)
                 turns[index] = self._span(turn, (start, limit), previous, marked)
                 start, previous = turns[index][1], "assistant"
-            elif index in places and (message["role"] != "system" or previous in ("", "system")):
-                moved = message["role"] == previous == "tool" and places[index][1] < start
-                start, previous = start if moved else places[index][1], message["role"]
+            elif index in places and (message["role"] == "user" or places[index][1] >= start):
+                start, previous = places[index][1], message["role"]
         if any(index not in places and message["role"] == "tool" for index, message in enumerate(messages)):
-            raise InputError(f"the chat template drops a tool's reply. {_OTHER_TEMPLATE}")
+            raise InputError(f"the chat template drops a tool's reply. {OTHER_TEMPLATE}")
         prompt_text = "".join(_outside(text, list(turns.values()))) if chat.tools else ""
         if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
             notes.add("the chat template left out the definitions of the tools")
         return text, turns
-
-    def _locate_others(self, chat: Conversation, text: str) -> dict[int, Span]:
-        """Where the content of each message that is not the assistant's lies in the text."""
-        edge = next((edge for edge in _EDGES if edge not in text), None)
-        if edge is None:
-            raise InputError("its text holds every Unicode noncharacter. Remove them.")
-        messages, margins = list(chat.messages), {}
-        for index, message in enumerate(messages):
-            content = message["content"]
-            if message["role"] == "assistant" or (message["role"] == "system" and not content.strip()):
-                continue
-            # Marks go inside spaces and wrapping tags, which templates trim and test for.
-            core = content.strip()
-            wrapped = _WRAPPED.fullmatch(core)
-            margins[index] = before, after = (len(wrapped[1]), len(wrapped[2])) if wrapped else (0, 0)
-            first = content.find(core) + before
-            last = first + len(core) - before - after
-            mark = f"{edge}{index}{edge}"
-            messages[index] = {
-                **message,
-                "content": mark.join((content[:first], content[first:last], content[last:])),
-            }
-        pieces = self.template.render(messages, chat.tools).split(edge)
-        if "".join(pieces[::2]) != text or not all(piece.isdigit() for piece in pieces[1::2]):
-            raise InputError(
-                "the chat template's layout depends on what a message says, or on its being empty, so the "
-                "assistant's turns cannot be found. Fill empty messages, or pass another --chat-template."
-            )
-        positions: dict[int, list[int]] = {index: [] for index in margins}
-        position = 0
-        for piece, index_text in zip(pieces[::2], pieces[1::2], strict=False):
-            position += len(piece)
-            positions[int(index_text)].append(position)
-        places = {}
-        for index, found in positions.items():
-            role = chat.messages[index]["role"]
-            if len(found) >= 2:
-                places[index] = (found[-2] - margins[index][0], found[-1] + margins[index][1])
-            elif role != "tool":  # a dropped call is the likelier cause, and the more helpful error
-                raise InputError(f"the chat template drops message {index + 1} ({role}). {_OTHER_TEMPLATE}")
-        return places
 
     def _span(self, turn: "_Turn", gap: Span, previous: str, marked: list[Span]) -> Span:
         text, limit = turn.text, gap[1]
@@ -127,15 +83,16 @@ class TurnFinder:
             # The mark sits before a message's trailing spaces, which the template may or may not keep.
             position = text.find(opening.fixed, *gap)
             if position >= 0 and not text[gap[0] : position].replace("\\n", "").strip():
-                return opening.end(text, position)
+                start, header = opening.end(text, position), layout.header
+                return header.end(text, start) if header and text.startswith(header.fixed, start) else start
         for opening in (layout.header, layout.reply_end if previous == "tool" else None):
             if opening is not None and (position := text.find(opening.fixed, *gap)) >= 0:
                 return opening.end(text, position)
         if turn.end_of_body(*gap) is None:
             raise turn.lost()
         raise InputError(
-            f"the chat template does not show where message {turn.index + 1} (assistant) starts, as no user "
-            "message opens it. Put one before it, or merge it with the turn before."
+            f"the chat template does not show where message {turn.index + 1} (assistant) starts. "
+            "Put a user message before it if it has none, or pass another --chat-template."
         )
 
 
@@ -175,7 +132,8 @@ class _Turn:
 
     def lost(self) -> InputError:
         return InputError(
-            f"the chat template drops or alters {self._missing}message {self.index + 1} (assistant). {_OTHER_TEMPLATE}"
+            f"the chat template drops or alters {self._missing}message {self.index + 1} (assistant). "
+            + OTHER_TEMPLATE
         )
 
     def _find(self, word: str, start: int, limit: int) -> int | None:

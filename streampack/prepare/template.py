@@ -1,5 +1,6 @@
 """Render conversations with a model's chat template, in the forms that this template wants."""
 
+import contextlib
 import datetime
 import json
 import re
@@ -21,6 +22,7 @@ _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 ASKED, SAID, ARGUMENT, RESULT = "Zqasked", "Zqsaid", "Zqargument", "Zqresult"
 QUESTION: Message = {"role": "user", "content": ASKED}
 ANSWER: Message = {"role": "assistant", "content": SAID}
+REASONED: Message = {**ANSWER, "reasoning_content": "Zqthought"}
 CALL: Message = {
     "role": "assistant",
     "content": "",
@@ -96,15 +98,16 @@ class ChatTemplate:
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
         """Whether arguments go in as a JSON string, and whether empty content is left out."""
+        working = []
         for as_string, omit_empty in product((False, True), repeat=2):
             chat = [_adapt(message, self._typed_parts, as_string, omit_empty) for message in (QUESTION, CALL)]
-            try:
+            with contextlib.suppress(InputError):
                 text, _ = self._run(chat, TOOLS)
-            except InputError:
-                continue
-            if ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'zqkey'" not in text:
-                return as_string, omit_empty
-        return False, False  # it shows no calls, which the check of each record then reports
+                if ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'zqkey'" not in text:
+                    working.append((as_string, len(text), omit_empty))  # shorter: no block for empty content
+        # If no form shows the call, the check of each record reports that.
+        as_string, _, omit_empty = min(working, default=(False, 0, False))
+        return as_string, omit_empty
 
     @cached_property
     def _renderer(self) -> Callable[..., Any]:
@@ -126,7 +129,8 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
-                f"the chat template refuses it: {str(error)[:300]!r}. Mend the record, or pass another --chat-template."
+                f"the chat template refuses it: {str(error)[:300]!r}. "
+                "Mend the record, or pass another --chat-template."
             ) from error
         return texts[0], spans[0] if markers else []
 

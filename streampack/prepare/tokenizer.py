@@ -27,12 +27,13 @@ class Tokenizer(Protocol):
 
 
 def load_tokenizer(name: Any, options: TemplateOptions | None = None) -> Tokenizer:
-    """The built-in `bytes` tokenizer, or a Hugging Face one from its name, its folder or the object itself."""
+    """The built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object."""
     options = options or TemplateOptions()
     if name != "bytes":
         return HuggingFaceTokenizer(os.fspath(name) if isinstance(name, os.PathLike) else name, options)
     if options.chat_template is not None:
         raise ConfigError(
-            "The 'bytes' tokenizer has its own chat layout. Leave --chat-template out, or name another tokenizer."
+            "The 'bytes' tokenizer has its own chat layout. "
+            "Leave --chat-template out, or name another tokenizer."
         )
     return ByteTokenizer()

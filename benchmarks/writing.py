@@ -1,0 +1,118 @@
+"""Writing shards: token ids beside `webdataset.TarWriter`, and text beside bare `encode_batch`.
+
+Each side starts with its tokenizer loaded. Ours also reads the file, renders chats, finds their labels,
+indexes and checksums. `encode_batch_fast` leaves out the offsets that labels need.
+"""
+
+import json
+import shutil
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import webdataset
+from transformers import AutoTokenizer
+
+from benchmarks.timing import race, standard_lengths, table
+from streampack import ShardWriter
+from streampack.prepare.job import JobOptions, write_dataset
+from streampack.prepare.tokenizer import load_tokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKEN_SAMPLES = 10_000
+TEXT_CHARACTERS = 2_000_000
+BATCH = 1024
+
+
+def token_ids(folder):
+    rng = np.random.default_rng(0)
+    samples = [
+        {
+            "input_ids": rng.integers(0, 100_000, length, np.int32),
+            "loss_mask": rng.integers(0, 2, length, np.uint8),
+        }
+        for length in standard_lengths(TOKEN_SAMPLES)
+    ]
+
+    def ours():
+        with ShardWriter(folder / "ours") as writer:
+            for sample in samples:
+                writer.write(sample)
+        shutil.rmtree(folder / "ours")
+
+    def theirs():
+        # mtime=0 spares it a PAX header on every member.
+        with webdataset.TarWriter(str(folder / "theirs.tar"), mtime=0) as writer:
+            for number, sample in enumerate(samples):
+                files = {"input_ids.npy": sample["input_ids"], "loss_mask.npy": sample["loss_mask"]}
+                writer.write({"__key__": f"{number:09d}", **files})
+        (folder / "theirs.tar").unlink()
+
+    seconds = race({"ShardWriter": ours, "webdataset.TarWriter": theirs})
+    tokens = sum(len(sample["input_ids"]) for sample in samples)
+    rows = [
+        (name, f"{tokens / time / 1e6:.1f}", f"{seconds['webdataset.TarWriter'] / time:.1f}x")
+        for name, time in seconds.items()
+    ]
+    table(f"Writing token ids, {len(samples):,} samples", ("Writer", "M tokens/s", "Ratio"), rows)
+
+
+def documents(scale):
+    """The standard library's source, cut to the standard workload's lengths times `scale` in characters."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(file.read_text("utf-8") for file in files)[:TEXT_CHARACTERS]
+    ends = np.cumsum(scale * standard_lengths(TEXT_CHARACTERS // 100)).tolist()
+    pieces = (text[start:end] for start, end in zip([0, *ends], ends, strict=False))
+    return [
+        piece for piece in pieces if piece[: len(piece) // 2].strip() and piece[len(piece) // 2 :].strip()
+    ]
+
+
+def as_chat(text):
+    half = len(text) // 2
+    return [{"role": "user", "content": text[:half]}, {"role": "assistant", "content": text[half:]}]
+
+
+def text_to_shards(folder):
+    reference, tokenizer = AutoTokenizer.from_pretrained(MODEL), load_tokenizer(MODEL)
+    workloads = {}
+    for size, texts in (("", documents(4)), ("short ", documents(1))):
+        chats = list(map(as_chat, texts))
+        rendered = reference.apply_chat_template(chats, tokenize=False)
+        workloads[f"{size}text"] = [{"text": text} for text in texts], texts
+        workloads[f"{size}chats"] = [{"messages": chat} for chat in chats], rendered
+    rows = []
+    for name, (records, rendered) in workloads.items():
+        path = folder / f"{name}.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+        def ours(path=path):
+            return write_dataset([str(path)], str(folder / "out"), tokenizer, JobOptions(overwrite=True))
+
+        def bare(method, rendered=rendered):
+            for start in range(0, len(rendered), BATCH):
+                method(rendered[start : start + BATCH], add_special_tokens=False)
+
+        backend = reference.backend_tokenizer
+        contenders = {
+            "ours": ours,
+            "bare": lambda backend=backend: bare(backend.encode_batch),
+            "fast": lambda backend=backend: bare(backend.encode_batch_fast),
+        }
+        seconds = race(contenders, rounds=3)
+        tokens = ours().manifest.tokens
+        shares = (f"{seconds[peer] / seconds['ours']:.0%}" for peer in ("bare", "fast"))
+        rows.append((name, tokens // len(records), f"{tokens / seconds['ours'] / 1e6:.2f}", *shares))
+    header = ("JSONL of", "Tokens a record", "M tokens/s", "Of encode_batch", "Of encode_batch_fast")
+    table(f"Text to shards with {MODEL}", header, rows)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        token_ids(Path(folder))
+        text_to_shards(Path(folder))
+
+
+if __name__ == "__main__":
+    main()
