@@ -28,7 +28,7 @@ def demo(
         if steps:
             _train(folder, steps)
     if out:
-        say(f"Next: streampack inspect {shlex.quote(redact(out))} --width 1024 --show 2")
+        say(f"Next: streampack inspect {shlex.quote(redact(out))} --width 1024")
     else:
         say("Next: streampack demo --out shards/demo --steps 0, then streampack inspect shards/demo")
 

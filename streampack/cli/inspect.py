@@ -1,0 +1,69 @@
+"""`streampack inspect`: what the data holds and how it packs, from indexes alone."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from streampack.cli.console import console, printable, say
+from streampack.errors import ConfigError, StorageError
+
+_MOST = 2**31 - 1
+
+
+def inspect(
+    target: Annotated[
+        str, Argument(metavar="CONFIG|DIR", help="A config file, or shards: a folder, URL or pattern.")
+    ],
+    overrides: Annotated[
+        list[str] | None, Argument(metavar="[OVERRIDE...]", help="Settings such as data.seed=1.")
+    ] = None,
+    width: Annotated[int | None, Option(metavar="N", min=1, help="The pack width, in tokens.")] = None,
+    world_size: Annotated[int, Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks.")] = 1,
+    epoch: Annotated[int | None, Option(metavar="E", min=0, max=_MOST, help="The epoch, from 0.")] = None,
+    step: Annotated[
+        int | None,
+        Option(metavar="K", min=0, help="Name the records in this step of the run or of --epoch, from 0."),
+    ] = None,
+    show: Annotated[
+        int, Option(metavar="N", min=0, max=_MOST, help="Print samples with their trained tokens marked.")
+    ] = 0,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="Decode --show with this, instead of the manifest's.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the whole report, with plots, as one page.")
+    ] = None,
+) -> None:
+    """Show what a dataset holds, how it packs, and what would pack it better."""
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise ConfigError(f"--html is {html}. Name a file in a folder that exists, such as report.html.")
+    if html and html.suffix.lower() not in (".html", ".htm") and html.is_file():
+        raise ConfigError(f"--html would replace {html}, which is no page. Name one such as report.html.")
+    screen = console(stderr=True)
+    with screen.status("Reading indexes and packing. The first run also compiles the packers."):
+        from streampack.report.page import render_page
+        from streampack.report.report import make_report
+        from streampack.report.subject import open_subject
+        from streampack.report.text import render_text
+
+        subject = open_subject(target, overrides or (), width, world_size)
+        overview = as_json or html is not None or (step is None and not show)
+        report = make_report(
+            subject, overview=overview, epoch=epoch, step=step, show=show, tokenizer=tokenizer
+        )
+        if html:
+            try:
+                html.write_text(printable(render_page(report)), "utf-8")
+            except OSError as error:
+                raise StorageError(f"Cannot write {html}: {error.strerror}. Name another file.") from None
+    if as_json:
+        say(json.dumps(report.as_json(), indent=1))
+    else:
+        terminal = console()
+        for text, style in render_text(report):
+            terminal.print(printable(text), style=style)
+    if html:
+        say(f"\nThe report is in {html}.", stderr=True)

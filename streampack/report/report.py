@@ -1,0 +1,82 @@
+"""A whole report: its parts, gathered."""
+
+import dataclasses
+from typing import Any
+
+from streampack.plan.pieces import refuse_overlong
+from streampack.report.dataset import Dataset, describe_dataset
+from streampack.report.epoch import Epoch, describe_epoch
+from streampack.report.samples import Sample, find_tokenizer, first_pieces, read_samples
+from streampack.report.step import Step, describe_step
+from streampack.report.subject import Subject
+
+
+@dataclasses.dataclass
+class Report:
+    subject: Subject
+    notes: list[str]
+    dataset: Dataset | None = None
+    epoch: Epoch | None = None
+    step: Step | None = None
+    samples: list[Sample] = dataclasses.field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        subject, packing = self.subject, self.subject.config.packing
+        settings = {
+            "width": subject.width,
+            "algorithm": packing.algorithm,
+            "buffer_size": packing.packing_buffer_size,
+            "cap": packing.max_sequences_per_bin,
+            "multiple": packing.make_sequence_length_divisible_by,
+            "overlong": subject.policy,
+            "batch_size": subject.share.batch_size,
+            "world_size": subject.share.world_size,
+        }
+        parts = {"dataset": self.dataset, "epoch": self.epoch, "step": self.step}
+        return {
+            "name": subject.name,
+            "settings": settings if subject.width else None,
+            **{name: part and dataclasses.asdict(part) for name, part in parts.items()},
+            "samples": [dataclasses.asdict(sample) for sample in self.samples],
+            "notes": self.notes,
+        }
+
+
+def _is_refused(subject: Subject) -> bool:
+    """Whether there is an over-long sample, and no policy for it."""
+    if subject.policy != "error" or subject.plan is None:
+        return False
+    table = subject.plan.pieces
+    return any(next(table.each([shard])).overlong.samples for shard in table.altered_shards())
+
+
+def make_report(
+    subject: Subject,
+    *,
+    overview: bool = True,
+    epoch: int | None = None,
+    step: int | None = None,
+    show: int = 0,
+    tokenizer: str | None = None,
+) -> Report:
+    """`overview` asks for the dataset's and the epoch's figures. With a `step`, `show` shows its samples."""
+    report = Report(subject, [f"A loader would not start. {problem}" for problem in subject.problems])
+    if (overview or step is not None) and _is_refused(subject):
+        refusal = refuse_overlong(subject.config, "Some samples are")
+        report.notes.append(f"A loader would not start. {refusal} This report assumes 'split'.")
+    pieces = None
+    if step is not None:
+        report.step, pieces = describe_step(subject, step, epoch)
+        epoch = report.step.epoch
+    if show:
+        decoder, notes = find_tokenizer(subject.catalog, tokenizer)
+        pieces = first_pieces(subject.catalog, show) if pieces is None else pieces[:show]
+        report.samples = read_samples(subject, pieces, decoder)
+        report.notes += notes if report.samples else ["There is no sample with tokens to show."]
+    if overview:
+        report.dataset = describe_dataset(subject)
+        if subject.plan:
+            report.epoch = describe_epoch(subject.plan, subject.share, report.dataset, epoch or 0)
+        elif not subject.width:
+            report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
+    return report

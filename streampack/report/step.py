@@ -1,0 +1,94 @@
+"""The samples of one training step, traced back to their source records."""
+
+import dataclasses
+
+import numpy as np
+
+from streampack.errors import ConfigError
+from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
+from streampack.plan.steps import Share, plan_steps
+from streampack.plan.stream import Cursor, PackStream
+from streampack.prepare.keys import describe_source
+from streampack.report.subject import Subject
+from streampack.shards.folder import open_index
+from streampack.shards.urls import redact
+
+_MAX_EPOCHS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    key: str
+    source: str | None  # such as "train.jsonl, record 17"
+    shard: str
+    start: int  # above 0 in the later pieces of a split sample
+    tokens: int
+    loss_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacedRecord(Record):
+    rank: int
+    pack: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    number: int
+    epoch: int
+    first_pack: int  # its position in that epoch
+    records: list[PlacedRecord]
+
+
+def trace(subject: Subject, pieces: np.ndarray) -> list[Record]:
+    catalog, records = subject.catalog, {}
+    shards = np.unique(pieces[:, SHARD]).tolist()
+    catalog.warm_indexes(shards)
+    for shard in shards:
+        with open_index(catalog.shards[shard], catalog.storage) as file:
+            offsets, keys = file.keys()
+        for row in np.flatnonzero(pieces[:, SHARD] == shard).tolist():
+            sample, *counts = pieces[row, [SAMPLE, START, LENGTH, LOSS]].tolist()
+            key = keys[offsets[sample] : offsets[sample + 1]].tobytes().decode(errors="surrogateescape")
+            source = describe_source(key, catalog.info_of(shard))
+            records[row] = Record(key, source and redact(source), subject.shard_name(shard), *counts)
+    return [records[row] for row in range(len(pieces))]
+
+
+def _seek(stream: PackStream, share: Share, number: int, epoch: int | None) -> Cursor:
+    size, first = share.global_batch_size, epoch or 0
+    position = number * size
+    for current in range(first, first + _MAX_EPOCHS):
+        packs = stream.plan.count_packs(current, position + size)
+        taken = packs if share.endless else share.count_steps(packs) * size
+        if position < taken:
+            return Cursor(current, position)
+        if epoch is not None and not share.endless:
+            raise ConfigError(
+                f"--step is {number}, but epoch {epoch} has {taken // size:,} steps, which count from 0. "
+                "Leave --epoch out to count steps from the start of training."
+            )
+        position -= taken
+        if position > taken * _MAX_EPOCHS > 0:
+            break
+    raise ConfigError(
+        f"--step is {number}, which lies over {_MAX_EPOCHS:,} epochs on. Check --world-size and "
+        "loader.batch_size, or name the epoch with --epoch and the step within it."
+    )
+
+
+def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Step, np.ndarray]:
+    """The step and its pieces. With no epoch named, steps count on through the epochs."""
+    if subject.plan is None:
+        reason = " ".join(subject.problems) or "Name the training run's config, or give --width."
+        raise ConfigError(f"--step needs the settings and the data that training used. {reason}")
+    stream, share = PackStream(subject.plan), subject.share
+    cursor = _seek(stream, share, number, epoch)
+    planned = plan_steps(stream, share, cursor, 1)
+    packs = planned.packs.take(planned.dealt.ravel())
+    owners = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
+    records = [
+        PlacedRecord(**vars(record), rank=owner // share.batch_size, pack=owner % share.batch_size)
+        for record, owner in zip(trace(subject, packs.pieces), owners, strict=True)
+    ]
+    return Step(number, cursor.epoch, cursor.position, records), packs.pieces

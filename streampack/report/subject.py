@@ -1,0 +1,98 @@
+"""What is being inspected: a config or a bare dataset, opened even where a loader would refuse it."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from streampack.config.load import load_config
+from streampack.config.schema import MAX_WIDTH, Config
+from streampack.errors import ConfigError, ShardError
+from streampack.loader.schedule import Schedule, micro_batch_spec
+from streampack.packing.buffer import pack_buffered
+from streampack.plan.plan import Plan, packer_arguments
+from streampack.plan.steps import Share
+from streampack.plan.stream import PackStream
+from streampack.shards.catalog import Catalog, open_storage
+from streampack.shards.manifest import MANIFEST_NAME
+from streampack.shards.urls import absolute, is_local, is_shard_name, redact, split
+
+WIDTH_KEY = "packing.max_input_seq_length"
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    name: str
+    config: Config  # with `overlong: split` in place of `error`, so that it can be planned
+    catalog: Catalog
+    share: Share
+    width: int | None
+    policy: str  # the user's own `packing.overlong`
+    plan: Plan | None  # None without a width, and for data that cannot be packed
+    problems: list[str]  # why a loader would not start, over-long samples aside
+
+    @functools.cached_property
+    def _common_folder(self) -> str:
+        folder = os.path.commonprefix([shard.name for shard in self.catalog.shards]).rpartition("/")[0]
+        return folder + "/" if folder and not folder.endswith(":/") else ""
+
+    def shard_name(self, shard: int) -> str:
+        """Without the folder that all shards lie in."""
+        return self.catalog.shards[shard].name.removeprefix(self._common_folder)
+
+
+def _is_config(target: str) -> bool:
+    if is_local(target) and os.path.exists(path := absolute(target)):
+        return os.path.isfile(path) and not is_shard_name(os.path.basename(path))
+    return redact(target).lower().endswith((".yaml", ".yml", ".json"))
+
+
+def _read_settings(target: str, overrides: list[str]) -> tuple[Config, bool]:
+    """The config, and whether the user has given it a width."""
+    if split(target)[1] == MANIFEST_NAME:
+        raise ConfigError(f"{redact(target)} is a dataset's manifest. Name the folder that holds it.")
+    if not _is_config(target):
+        keys = [override.partition("=")[0].strip().lstrip("+") for override in overrides]
+        if WIDTH_KEY not in keys and any(key.startswith("packing") for key in keys):
+            raise ConfigError("Settings under packing need a pack width. Add one, as in --width 4096.")
+        base = {"data": {"sources": target}, "packing": {"max_input_seq_length": MAX_WIDTH}}
+        return load_config(base, overrides), WIDTH_KEY in keys
+    if not is_local(target):
+        raise ConfigError(f"{redact(target)} is a URL, and a config is a local file. Download it first.")
+    config = load_config(target.removeprefix("file://"), overrides)
+    if not config.data.sources:
+        raise ConfigError(
+            f"{target} names only data workers, and inspecting needs the indexes. Add data.sources=DIR."
+        )
+    return config, True
+
+
+def open_subject(
+    target: str, overrides: Sequence[str] = (), width: int | None = None, world_size: int = 1
+) -> Subject:
+    """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
+    if not target:
+        raise ConfigError("Name a config file or a folder of shards.")
+    config, has_width = _read_settings(target, [*overrides, *([f"{WIDTH_KEY}={width}"] if width else [])])
+    pack_buffered(np.empty(0, np.int64), **packer_arguments(config))
+    share, policy = Share.of(config, 0, world_size), config.packing.overlong
+    if policy == "error":
+        config = config.model_copy(
+            update={"packing": config.packing.model_copy(update={"overlong": "split"})}
+        )
+    catalog = Catalog(config.data, open_storage(config.storage))
+    plan, problems = None, []
+    try:
+        catalog.require_tokens()
+    except ShardError as error:
+        problems.append(str(error))
+    if has_width and not problems:
+        try:
+            plan = Plan(config, catalog)
+            Schedule(PackStream(plan), share, micro_batch_spec(config))
+        except ConfigError as error:
+            problems.append(str(error).removesuffix(" Check it with `streampack inspect`."))
+    width = config.packing.max_input_seq_length if has_width else None
+    return Subject(redact(target), config, catalog, share, width, policy, plan, problems)

@@ -1,0 +1,84 @@
+"""A report as lines for a terminal. The caller spells out control codes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from streampack.report import wording
+from streampack.report.dataset import Dataset
+from streampack.report.report import Report
+from streampack.report.samples import Sample
+
+_BAR = 40
+
+
+class Line(NamedTuple):
+    text: str = ""
+    style: str = ""
+
+
+def _title(text: str) -> Iterator[Line]:
+    yield from (Line(), Line(text, "bold"))
+
+
+def _facts(facts: Iterable[tuple[str, str]]) -> Iterator[Line]:
+    return (Line(f"  {label:<13}{text}") for label, text in facts)
+
+
+def _columns(rows: list[list[str]], align: str) -> Iterator[Line]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
+        yield Line(("  " + "  ".join(cells)).rstrip())
+
+
+def _histogram(dataset: Dataset, width: int | None) -> Iterator[Line]:
+    bars = dataset.lengths.histogram
+    tallest = max(bar.samples for bar in bars)
+    rows = [
+        [
+            f"{bar.shortest:,} to {bar.longest:,}",
+            f"{bar.samples:,}",
+            wording.percent(bar.samples, dataset.samples),
+            "#" * -(-_BAR * bar.samples // tallest) + " over-long" * bool(width and bar.shortest > width),
+        ]
+        for bar in bars
+    ]
+    return _columns([["tokens", "samples", "", ""], *rows], ">>><")
+
+
+def _sample(sample: Sample) -> Iterator[Line]:
+    """Every line starts with a margin, so no text can pass for a mark."""
+    yield from _title(wording.sample_title(sample))
+    for stretch in sample.stretches:
+        margin, style = ("loss |", "green") if stretch.trained else ("     |", "")
+        # A last newline stays on its line, where it is spelt out: it may or may not be trained.
+        for line in re.split(r"\n(?!\Z)", stretch.text):
+            yield Line(f"  {margin} {line}", style)
+
+
+def _sections(report: Report) -> Iterator[Line]:
+    subject = report.subject
+    if report.dataset:
+        yield from _title(subject.name)
+        yield from _facts(wording.dataset_facts(subject, report.dataset))
+        if report.dataset.samples:
+            yield from _title("Lengths")
+            yield from _histogram(report.dataset, subject.width)
+    if report.epoch:
+        yield from _title(f"Epoch {report.epoch.number:,}")
+        yield from _facts(wording.epoch_facts(subject, report.epoch))
+    for table in wording.tables(report):
+        yield from _title(table.title)
+        if table.caption:
+            yield Line(f"  {table.caption}")
+        yield from _columns([table.header, *table.rows], table.align)
+    for sample in report.samples:
+        yield from _sample(sample)
+    for note in report.notes:
+        yield from (Line(), Line(note, "yellow"))
+
+
+def render_text(report: Report) -> list[Line]:
+    """A newline in a name or a key is spelt out, so that it starts no line of its own."""
+    return [Line(text.replace("\n", "\\n"), style) for text, style in _sections(report)][1:]
