@@ -20,6 +20,7 @@ from streampack.loader.device import on_device, resolve_device
 from streampack.loader.feed import Feed
 from streampack.loader.local import LocalFeed
 from streampack.loader.ranks import find_rank
+from streampack.loader.remote import RemoteFeed
 from streampack.loader.schedule import micro_batch_spec
 from streampack.loader.state import make_state, read_state
 from streampack.loader.stats import LoaderStats
@@ -98,7 +99,12 @@ class PackedLoader:
         self._share = Share.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
         decoder = Decoder(self.config.loader.decode_images, transform)
-        self._feed: Feed = LocalFeed(self.config, self._share, decoder)
+        self._feed: Feed
+        if self.config.service.urls:
+            self._feed = remote = RemoteFeed(self.config, self._share, decoder)
+            self.config = remote.config
+        else:
+            self._feed = LocalFeed(self.config, self._share, decoder)
         weakref.finalize(self, self._feed.close)
         self._cursor = Cursor(0, 0)
         self._running: _Items | None = None

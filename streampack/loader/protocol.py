@@ -1,0 +1,120 @@
+"""What trainers and data workers say to each other. No request names a path, and none is ever unpickled."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from xxhash import xxh3_64
+
+from streampack.batch.compact import BatchShape
+from streampack.config.schema import Config, MicroBatchConfig
+from streampack.errors import ConfigError
+from streampack.loader.feed import DataFacts
+from streampack.plan.blend import SourceShare
+from streampack.plan.pieces import OverlongCounts
+from streampack.plan.settings import PLAN_VERSION, plan_settings
+
+PREFIX = "/v1/"
+TOKEN_VARIABLE = "STREAMPACK_TOKEN"
+CHECKSUM_HEADER = "Streampack-Checksum"
+EPOCH_PACKS_HEADER = "Streampack-Epoch-Packs"
+# Only a trainer that names the sources knows the first; the others say how a worker reads its shards.
+OPTIONAL_SETTINGS = ("data.sources.weight", "data.fields", "data.split")
+_MAX_TOKEN_BYTES = 1024
+
+_Count = Annotated[int, Field(ge=1, lt=2**31)]
+_Whole = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Request(BaseModel):
+    """Names the stream. Without a fingerprint, it is only good for asking what a worker serves."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, hide_input_in_errors=True)
+
+    fingerprint: str | None
+    settings: dict[str, Any]
+
+
+class CountRequest(Request):
+    fingerprint: str
+    epoch: _Whole
+
+
+class ShareRequest(Request):
+    """One rank's part of the stream. Nothing in it is taken from the worker's own config."""
+
+    rank: _Whole
+    world_size: _Count
+    batch_size: _Count
+    tail: Literal["pad", "drop"]
+    endless: bool
+    balance: Literal["none", "kk"]
+    mb_spec: MicroBatchConfig
+    pad_token_id: _Whole | None
+    on_error: Literal["error", "skip"]
+
+
+class BatchRequest(ShareRequest):
+    fingerprint: str
+    epoch: _Whole
+    position: Annotated[int, Field(ge=0, lt=2**48)]
+    steps: _Count
+
+
+class Description(BaseModel):
+    facts: DataFacts
+    sources: list[tuple[str, float | None]]  # name and weight
+    shape: BatchShape
+    steps: _Count  # the most in one answer
+
+
+class PackCount(BaseModel):
+    packs: Annotated[int, Field(ge=0)]
+
+
+class Summary(BaseModel):
+    overlong: OverlongCounts
+    sources: tuple[SourceShare, ...]
+
+
+class Problem(BaseModel):
+    """The body of every answer that is not a success."""
+
+    reason: str
+    message: str
+    planned: int = 0  # with the reason `planning`: the segments that are done
+
+
+def stream_settings(config: Config) -> dict[str, Any]:
+    reading = {"data.fields": dict(config.data.fields), "data.split": config.data.split or "train"}
+    return {"plan_version": PLAN_VERSION} | plan_settings(config) | reading
+
+
+def checksum(request: bytes, answer: Iterable[Any]) -> str:
+    """Covers the request too, so that a sound answer to another question is not taken."""
+    digest = xxh3_64(request)
+    for buffer in answer:
+        digest.update(buffer)
+    return digest.hexdigest()
+
+
+def read_token(file: str | None) -> str | None:
+    """The bearer token from the file, else from the environment."""
+    if file is None:
+        if not (data := os.environb.get(TOKEN_VARIABLE.encode())):
+            return None
+    else:
+        try:
+            with Path(file).expanduser().open("rb") as opened:
+                data = opened.read(2 * _MAX_TOKEN_BYTES)
+        except OSError as error:  # without the name, which may be the token itself, given by mistake
+            raise ConfigError(f"Cannot read the token file: {error.strerror}. Check its path.") from None
+    if not re.fullmatch(rb"[!-~]{1,%d}" % _MAX_TOKEN_BYTES, data.strip()):
+        raise ConfigError(
+            f"{'The token file' if file else '$' + TOKEN_VARIABLE} must hold 1 to {_MAX_TOKEN_BYTES} ASCII "
+            "characters without spaces. Make a token with `openssl rand -hex 32`."
+        )
+    return data.strip().decode()

@@ -1,0 +1,240 @@
+"""Batches that data workers plan and fetch. The position in the stream is kept here alone."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import ssl
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import wait
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from streampack.batch.compact import CompactBatches, decode_batches
+from streampack.batch.decode import Decoder
+from streampack.config.schema import Config, ServiceConfig, Source
+from streampack.errors import ConfigError, StreampackError
+from streampack.loader import protocol
+from streampack.loader.failover import Call, gave_up, wait_for_one
+from streampack.loader.replica import Answer, Replica
+from streampack.plan.blend import SourceShare
+from streampack.plan.pieces import OverlongCounts
+from streampack.plan.steps import Share
+from streampack.plan.stream import Cursor
+from streampack.shards.catalog import Catalog, open_storage
+from streampack.shards.columns import check
+from streampack.shards.lru import Lru
+from streampack.shards.manifest import MANIFEST_NAME
+from streampack.shards.urls import absolute, is_local, join
+
+M = TypeVar("M", bound=BaseModel)
+_Fetched = tuple[CompactBatches, int | None]  # and the epoch's packs, if the worker knows them yet
+
+_STRAGGLER_SECONDS = 2.0  # how long start-up waits for the other workers once one has answered
+
+
+def preference(share: Share, lanes: int, replicas: int, turn: int) -> list[int]:
+    """The replicas, best first, for a rank's request number `turn` of an epoch.
+
+    Ranks that read the same lanes choose the same replica. Where there are more replicas than such
+    groups, a group's requests take turns among its replicas, all its ranks alike.
+    """
+    groups = 1 if share.balance == "kk" else min(lanes, share.world_size)
+    group = share.rank * groups // share.world_size
+    turn = turn if groups < replicas else 0
+    first = (group * replicas + turn % replicas) // groups
+    others = [(first + step) % replicas for step in range(1, replicas)]
+    spread = (group + turn // replicas) % max(len(others), 1)  # a lost replica's load goes to all others
+    return [first, *others[spread:], *others[:spread]]
+
+
+def _open_replicas(service: ServiceConfig) -> list[Replica]:
+    tls = None
+    if any(url.lower().startswith("https") for url in service.urls):
+        try:
+            tls = ssl.create_default_context(cafile=service.ca_file and os.path.expanduser(service.ca_file))
+        except OSError as error:
+            raise ConfigError(f"service.ca_file must name a file of PEM certificates: {error}") from None
+    token = protocol.read_token(service.token_file)
+    timeout = min(service.timeout, service.give_up_after / 2, 86_400)  # leaves time to try another
+    return [Replica(url, f"service.urls.{at}", token, timeout, tls) for at, url in enumerate(service.urls)]
+
+
+def _own_fingerprint(config: Config) -> str | None:
+    """That of the trainer's sources, if they are indexed folders on this machine."""
+    paths = [source.path for source in config.data.sources]
+    if paths and all(
+        is_local(path) and os.path.exists(join(absolute(path), MANIFEST_NAME)) for path in paths
+    ):
+        with contextlib.suppress(StreampackError):
+            return Catalog(config.data, open_storage(config.storage)).fingerprint()
+    return None
+
+
+def _known_settings(config: Config) -> dict[str, Any]:
+    known = zip(
+        protocol.OPTIONAL_SETTINGS, (config.data.sources, config.data.fields, config.data.split), strict=True
+    )
+    unknown = {key for key, value in known if not value}
+    return {key: value for key, value in protocol.stream_settings(config).items() if key not in unknown}
+
+
+def _parser(model: type[M]) -> Callable[[Answer], M]:
+    return lambda answer: model.model_validate_json(answer.body.tobytes())
+
+
+class RemoteFeed:
+    """`config` is the trainer's, with the workers' sources if they are a blend and it names none."""
+
+    def __init__(self, config: Config, share: Share, decoder: Decoder) -> None:
+        self._service, self._share, self._decoder = config.service, share, decoder
+        self._replicas = _open_replicas(config.service)
+        self._own_part = dataclasses.asdict(share) | {
+            "mb_spec": config.mb_spec.model_dump(),
+            "pad_token_id": config.packing.pad_token_id,
+            "on_error": config.loader.on_error,
+        }
+        fingerprint = config.service.fingerprint or _own_fingerprint(config)
+        self._stream = {"fingerprint": fingerprint, "settings": _known_settings(config)}
+        found = self._describe()
+        if not config.data.sources and any(weight for _, weight in found.sources):
+            sources = tuple(Source(path=name, weight=weight) for name, weight in found.sources)
+            config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
+        self.config, self.facts, self._steps = config, found.facts, found.steps
+        self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
+        # From here on, a worker that comes back with other data or weights is refused.
+        weights = protocol.stream_settings(config)["data.sources.weight"]
+        settings = _known_settings(config) | {"data.sources.weight": weights}
+        self._stream = {"fingerprint": found.facts.fingerprint, "settings": settings}
+        self._counts: Lru[int, int] = Lru(64)
+        self._summary: protocol.Summary | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
+        return RemoteFeed, (self.config.model_copy(update={"service": service}), self._share, self._decoder)
+
+    def _body(self, **fields: Any) -> bytes:
+        return json.dumps(self._stream | fields, separators=(",", ":")).encode()
+
+    def _describe(self) -> protocol.Description:
+        """Asks every worker, since ranks that believed different ones would train on different data."""
+        body, parse = self._body(**self._own_part), _parser(protocol.Description)
+        calls = [Call([replica], "describe", body, parse) for replica in self._replicas]
+        try:
+            patience, waiting = self._service.give_up_after, calls
+            while waiting and not any(call.future.done() and not call.future.exception() for call in calls):
+                wait_for_one(waiting, patience)
+                if waiting == (waiting := [call for call in waiting if not call.future.done()]):
+                    raise gave_up(calls, patience)
+            pairs = list(zip(self._replicas, calls, strict=True))
+            wait([call.future for replica, call in pairs if replica.is_up], _STRAGGLER_SECONDS)
+            found = {}
+            for replica, call in pairs:
+                if not call.future.done():
+                    replica.failed("it has not answered yet")
+                elif not call.future.exception():
+                    found[replica.url] = call.future.result()
+            if not found:
+                kind = type(calls[0].future.exception() or ConfigError())
+                lines = [line for call in calls for line in call.report()]
+                raise kind("\n".join(["No data worker can serve this loader:", *lines]))
+            return _agreed(found)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for call in calls:
+                call.cancel()
+
+    def _order(self, turn: int) -> list[Replica]:
+        numbers = preference(self._share, self.config.data.lanes, len(self._replicas), turn)
+        return [self._replicas[number] for number in numbers]
+
+    def _ask(self, route: str, model: type[M], **fields: Any) -> M:
+        call = Call(self._order(0), route, self._body(**fields), _parser(model))
+        return call.result(self._service.give_up_after)
+
+    @property
+    def restarts(self) -> int:
+        return sum(replica.failures for replica in self._replicas)
+
+    def count_packs(self, epoch: int) -> int:
+        if (packs := self._counts.get(epoch)) is None:
+            packs = self._counts.put(epoch, self._ask("count", protocol.PackCount, epoch=int(epoch)).packs)
+        return packs
+
+    def _summarise(self) -> protocol.Summary:
+        self._summary = self._summary or self._ask("summary", protocol.Summary)
+        return self._summary
+
+    def overlong(self) -> OverlongCounts:
+        return self._summarise().overlong
+
+    def sources(self) -> tuple[SourceShare, ...]:
+        return self._summarise().sources
+
+    def _request(self, cursor: Cursor) -> Call[_Fetched]:
+        def parse(answer: Answer) -> _Fetched:
+            batches = decode_batches(answer.body.data)
+            check(batches.shape.model_dump_json() == self._shape, "it has other fields or another padding")
+            check(batches.end > cursor and len(batches) <= self._steps, "it holds other steps")
+            hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
+            return batches, int(hint) if hint.isdecimal() and len(hint) < 20 else None
+
+        turn = cursor.position // (self._steps * self._share.global_batch_size)
+        body = self._body(**self._own_part, **cursor._asdict(), steps=self._steps)
+        return Call(self._order(cursor.epoch + turn), "batches", body, parse)
+
+    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        """Requests after the first guess where their batches start. A wrong guess is thrown away."""
+        epoch, stride = cursor.epoch, self._steps * self._share.global_batch_size
+        flight = deque([(cursor, self._request(cursor))])
+        try:
+            while flight:
+                batches, packs = flight.popleft()[1].result(self._service.give_up_after)
+                # Of a new epoch nothing is known yet, not even that it has a second request.
+                limit = 1 if batches.end.epoch != cursor.epoch else self._service.prefetch
+                cursor = batches.end
+                if flight and flight[0][0] != cursor:
+                    _cancel(flight)
+                if not flight and (self._share.endless or cursor.epoch == epoch):
+                    flight.append((cursor, self._request(cursor)))
+                while 0 < len(flight) < limit:
+                    guess = Cursor(cursor.epoch, flight[-1][0].position + stride)
+                    if packs is not None and guess.position >= packs:
+                        break
+                    flight.append((guess, self._request(guess)))
+                yield self._decoder(batches)
+        finally:
+            _cancel(flight)
+
+    def close(self) -> None:
+        for replica in self._replicas:
+            replica.close()
+
+
+def _cancel(flight: deque[tuple[Cursor, Call[_Fetched]]]) -> None:
+    while flight:
+        flight.pop()[1].cancel()
+
+
+def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
+    def identity(description: protocol.Description) -> str:
+        weights = [weight for _, weight in description.sources if weight]
+        return f"fingerprint {description.facts.fingerprint}" + f" and weights {weights}" * bool(weights)
+
+    (first_url, first), *others = found.items()
+    for url, other in others:
+        if identity(other) != identity(first):
+            raise ConfigError(
+                f"The data workers serve different data: {first_url} has {identity(first)}, and {url} has "
+                f"{identity(other)}. Give them the same sources, or choose with service.fingerprint."
+            )
+        if other.shape.model_dump_json() != first.shape.model_dump_json():
+            raise ConfigError(
+                f"The data workers read the same data differently: {first_url} has {first.shape}, and {url} "
+                f"has {other.shape}. Give them the same manifests and data.fields."
+            )
+    return first

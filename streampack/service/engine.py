@@ -1,0 +1,213 @@
+"""Answers to requests, each from the request and the data alone. What is kept between them is only cache."""
+
+import contextlib
+import copy
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from streampack.config.schema import Config
+from streampack.errors import StreampackError
+from streampack.loader import protocol
+from streampack.loader.feed import DataFacts
+from streampack.loader.fetch import ShardFetcher
+from streampack.loader.schedule import Schedule, Task
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.packs import SAMPLE, Packs
+from streampack.plan.plan import Plan
+from streampack.plan.steps import MAX_BATCH_SLOTS, Share
+from streampack.plan.stream import Cursor, PackStream
+from streampack.service.limits import (
+    MAX_EPOCHS_PER_ANSWER,
+    MAX_GLOBAL_BATCH_SIZE,
+    PLANNING_SECONDS,
+    Limits,
+    Refusal,
+)
+from streampack.shards.lru import Lru
+from streampack.shards.urls import is_local
+
+
+class Reply(NamedTuple):
+    buffers: list[Any]
+    content_type: str = "application/json"
+    tokens: int = 0
+    skipped: int = 0
+    epoch_packs: int | None = None
+
+    @classmethod
+    def of(cls, message: BaseModel) -> "Reply":
+        return cls([message.model_dump_json().encode()])
+
+
+class _RationedPlan(Plan):
+    """Stops at a deadline on its way through an epoch. The table keeps what is done for the next request."""
+
+    deadline = float("inf")
+    _has_advanced = False
+
+    def ration(self) -> None:
+        self.deadline, self._has_advanced = time.monotonic() + PLANNING_SECONDS, False
+
+    def segment(self, epoch: int, number: int) -> Packs:
+        if number and number >= self.known_segments(epoch):
+            if self._has_advanced and time.monotonic() > self.deadline:
+                total = self.segment_count(epoch)
+                raise Refusal("planning", f"It has planned {number} of {total} segments. Ask again.", number)
+            self._has_advanced = True
+        return super().segment(epoch, number)
+
+
+class Engine:
+    """For several threads: they plan one at a time, and fetch side by side with a reader each."""
+
+    def __init__(self, config: Config, limits: Limits) -> None:
+        self._limits = limits
+        self._plan = plan = _RationedPlan(config)
+        self._stream, self._lock, self._local = PackStream(plan), threading.Lock(), threading.local()
+        self._schedules: Lru[tuple[Share, MicroBatchSpec], Schedule] = Lru(64)
+        self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
+        catalog = plan.catalog
+        self._pad_token_id = (catalog.tokenizer.pad_token_id if catalog.tokenizer else None) or 0
+        self._reads_ahead = not all(is_local(s.url) and s.url.endswith(".tar") for s in catalog.shards)
+
+    def warm_up(self) -> None:
+        """Load or compile the kernels, so that no trainer waits for that."""
+        share, spec = Share(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
+        with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
+            with self._planning():
+                task = Schedule(self._stream, share, spec).task(Cursor(0, 0), 1)
+            self._fetcher(skip=False).fetch(task)
+
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        with self._lock:
+            self._plan.ration()
+            yield
+
+    def _fetcher(self, *, skip: bool) -> ShardFetcher:
+        name = "skipping" if skip else "strict"
+        if not hasattr(self._local, name):
+            setattr(self._local, name, ShardFetcher(self._plan.catalog, skip=skip))
+        return getattr(self._local, name)
+
+    def check_stream(self, request: protocol.Request) -> None:
+        def shown(settings: dict[str, Any], key: str) -> str:
+            return repr(settings[key])[:240] if key in settings else "absent"
+
+        asked = {key: self._settings[key] for key in protocol.OPTIONAL_SETTINGS} | request.settings
+        asked["the data's fingerprint"] = (
+            self.facts.fingerprint if request.fingerprint is None else request.fingerprint
+        )
+        served = self._settings | {"the data's fingerprint": self.facts.fingerprint}
+        if asked != served:
+            changes = [
+                f"{key[:80]} is {shown(asked, key)} in the trainer and {shown(served, key)} in the worker"
+                for key in served | asked
+                if key not in asked or key not in served or asked[key] != served[key]
+            ]
+            raise Refusal(
+                "mismatch",
+                f"It serves another stream: {'; '.join(changes[:16])}. Give both the same data and settings.",
+            )
+
+    def check_size(self, request: protocol.ShareRequest) -> None:
+        catalog, limits = self._plan.catalog, self._limits
+        if request.rank >= request.world_size:
+            raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
+        if (packs := request.batch_size * request.world_size) > MAX_GLOBAL_BATCH_SIZE:
+            raise Refusal(
+                "limit",
+                f"A step of all ranks has {packs} packs, and the limit is {MAX_GLOBAL_BATCH_SIZE}. "
+                "Lower loader.batch_size, and accumulate gradients.",
+            )
+        slots = request.batch_size * self._plan.config.packing.max_input_seq_length
+        if slots > limits.max_batch_tokens:
+            raise Refusal(
+                "limit",
+                f"A batch has room for {slots} tokens, and the limit is {limits.max_batch_tokens}. "
+                "Lower loader.batch_size, or raise the worker's --max-batch-tokens.",
+            )
+        megabytes = slots * catalog.totals.size // max(catalog.totals.tokens, 1) >> 20
+        if catalog.fields and megabytes > limits.max_buffer_mb:
+            raise Refusal(
+                "limit",
+                f"A batch with its further fields takes about {megabytes} MiB, and the limit is "
+                f"{limits.max_buffer_mb}. Lower loader.batch_size, or raise the worker's --max-buffer-mb.",
+            )
+
+    def _schedule(self, request: protocol.ShareRequest) -> Schedule:
+        share = Share(
+            0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
+        )
+        spec = MicroBatchSpec(**dict(request.mb_spec))
+        # Making one may read indexes, so all ranks copy the same.
+        known = self._schedules.get((share, spec))
+        schedule = copy.copy(known or self._schedules.put((share, spec), Schedule(self._stream, share, spec)))
+        pad = self._pad_token_id if request.pad_token_id is None else request.pad_token_id
+        schedule.share = dataclasses.replace(share, rank=request.rank)
+        schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
+        return schedule
+
+    def describe(self, request: protocol.ShareRequest) -> Reply:
+        with self._planning():
+            schedule = self._schedule(request)
+        sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
+        return Reply.of(
+            protocol.Description(
+                facts=self.facts, sources=sources, shape=schedule.shape, steps=schedule.steps_per_task
+            )
+        )
+
+    def count(self, request: protocol.CountRequest) -> Reply:
+        with self._planning():
+            return Reply.of(protocol.PackCount(packs=self._plan.count_packs(request.epoch)))
+
+    def summary(self, _: protocol.Request) -> Reply:
+        with self._planning():
+            plan = self._plan
+            return Reply.of(protocol.Summary(overlong=plan.pieces.overlong, sources=plan.blend.shares()))
+
+    def _check_position(self, cursor: Cursor) -> None:
+        """Without planning: no pack is empty, and no sample has more pieces than the longest."""
+        plan, packing = self._plan, self._plan.config.packing
+        pieces = -(-plan.catalog.totals.max_length // packing.max_input_seq_length)
+        most = plan.blend.samples(cursor.epoch) * (max(pieces, 1) if packing.overlong == "split" else 1)
+        if cursor.position > most:
+            raise Refusal(
+                "past_end",
+                f"Position {cursor.position} lies past the end of epoch {cursor.epoch}, which has at most "
+                f"{most} packs.",
+            )
+
+    def _task(self, request: protocol.BatchRequest) -> Task:
+        schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
+        self._check_position(cursor)
+        steps, size = min(request.steps, schedule.steps_per_task), schedule.share.global_batch_size
+        if request.endless:  # every epoch that the steps touch is planned, however small
+            packs = max(self._plan.count_packs(cursor.epoch, steps * size), 1)
+            if size > MAX_EPOCHS_PER_ANSWER * packs:
+                raise Refusal(
+                    "limit",
+                    f"A step of {size} packs spans over {MAX_EPOCHS_PER_ANSWER} epochs of {packs} packs. "
+                    "Lower loader.batch_size, or raise data.epoch_tokens.",
+                )
+            steps = min(steps, max(4 * packs // size, 1))
+        return schedule.task(cursor, steps)
+
+    def batches(self, request: protocol.BatchRequest) -> Reply:
+        with self._planning():
+            task, plan = self._task(request), self._plan
+            is_planned = plan.known_segments(request.epoch) == plan.segment_count(request.epoch)
+            epoch_packs = plan.count_packs(request.epoch) if is_planned else None
+        if self._reads_ahead:  # all of the task's extents at once; the trainer's prefetch does the rest
+            task = dataclasses.replace(task, ahead=task.packs.pieces[:, : SAMPLE + 1])
+        batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
+        tokens = int(batches.lengths[~batches.skipped].sum())
+        return Reply(
+            batches.encode(), "application/octet-stream", tokens, int(batches.skipped.sum()), epoch_packs
+        )

@@ -1,0 +1,55 @@
+"""What a data worker takes on, and how it says no."""
+
+import dataclasses
+
+from streampack.errors import StreampackError
+from streampack.loader.protocol import Problem
+
+MAX_REQUEST_BYTES = 16 << 10
+MAX_GLOBAL_BATCH_SIZE = 1 << 16
+MAX_EPOCHS_PER_ANSWER = 256
+PLANNING_SECONDS = 0.25  # after this long, a request starts no further segment
+
+_STATUSES = {
+    "malformed": 400,
+    "unauthorized": 401,
+    "no_route": 404,
+    "mismatch": 409,
+    "limit": 413,
+    "past_end": 416,
+    "settings": 422,
+    "shard": 500,
+    "packer": 500,
+    "internal": 500,
+    "storage": 502,
+    "busy": 503,
+    "planning": 503,
+    "not_ready": 503,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """Each is set by the flag of `streampack serve` that has its name."""
+
+    threads: int
+    max_requests: int
+    max_batch_tokens: int
+    max_buffer_mb: int
+    client_timeout: float
+    drain_timeout: float
+
+    @property
+    def max_connections(self) -> int:
+        return max(4 * self.max_requests, 64)
+
+
+class Refusal(StreampackError):
+    """Becomes the answer to a request."""
+
+    def __init__(self, reason: str, message: str, planned: int = 0) -> None:
+        super().__init__(message)
+        self.status, self.problem = (
+            _STATUSES[reason],
+            Problem(reason=reason, message=message, planned=planned),
+        )

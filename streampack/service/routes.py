@@ -1,0 +1,225 @@
+"""HTTP requests: who may ask, how many at once, and how answers and refusals leave."""
+
+import asyncio
+import hmac
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from streampack.errors import ConfigError, PackingError, ShardError, StateError, StorageError
+from streampack.loader import protocol
+from streampack.service.connections import Connections
+from streampack.service.engine import Engine, Reply
+from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal
+from streampack.service.telemetry import Metrics, log_sparingly
+
+_ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any], Reply]]] = {
+    "describe": (protocol.ShareRequest, Engine.describe),
+    "count": (protocol.CountRequest, Engine.count),
+    "summary": (protocol.Request, Engine.summary),
+    "batches": (protocol.BatchRequest, Engine.batches),
+}
+_REASONS = {
+    StateError: "past_end",
+    ConfigError: "settings",
+    ShardError: "shard",
+    PackingError: "packer",
+    StorageError: "storage",
+}
+_ROUTINE = ("past_end", "planning")  # clients cause these in the normal course of an epoch
+_CHUNK_BYTES = 1 << 20
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    for kind, reason in _REASONS.items():
+        if isinstance(error, kind):
+            return Refusal(reason, str(error))
+    # The text of an unforeseen error may hold a credential, and its frames cannot.
+    frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+    log_sparingly("error", "crash", type(error).__name__, frames=frames)
+    return Refusal("internal", f"It failed with {type(error).__name__}. Its log says where.")
+
+
+def _chunks(buffers: list[Any]) -> Iterator[Any]:
+    """Large buffers in slices, and small ones joined so that each is not a packet of its own."""
+    small = b""
+    for buffer in buffers:
+        if len(small) + len(buffer) <= 1 << 16:
+            small += buffer
+            continue
+        yield small
+        small = b""
+        yield from (buffer[at : at + _CHUNK_BYTES] for at in range(0, len(buffer), _CHUNK_BYTES))
+    yield small
+
+
+class Routes:
+    """All but `_work` runs in the event loop's thread."""
+
+    def __init__(self, limits: Limits, token: str | None) -> None:
+        self._limits = limits
+        self._authorization = f"Bearer {token}".encode() if token else None
+        self.threads = ThreadPoolExecutor(limits.threads, "streampack-engine")
+        self.engine: Engine | None = None
+        self.is_draining = False
+        self.in_progress = self._buffered = 0
+        self._metrics = metrics = Metrics()
+        self.connections = Connections(limits, metrics.dropped.inc)
+        metrics.in_progress.set_function(lambda: self.in_progress)
+        metrics.buffered.set_function(lambda: self._buffered)
+        metrics.connections.set_function(lambda: len(self.connections.open))
+        metrics.ready.set_function(lambda: self._status() == "ready")
+
+    def _status(self) -> str:
+        return "draining" if self.is_draining else "ready" if self.engine else "starting"
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            if request.method in ("GET", "HEAD") and request.path in ("/healthz", "/readyz", "/metrics"):
+                return self._probe(request.path)
+            return await self._serve(request)
+        finally:
+            self.connections.restart_clock(request.transport)
+
+    def _probe(self, path: str) -> web.Response:
+        if path == "/metrics":
+            text, content_type = self._metrics.render()
+            return web.Response(body=text, headers={"Content-Type": content_type})
+        is_fine = path == "/healthz" or self._status() == "ready"
+        return web.Response(text=self._status() + "\n", status=200 if is_fine else 503)
+
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        route = request.path.removeprefix(protocol.PREFIX)
+        route = route if route in _ROUTES else "other"
+        began, body, outcome = time.monotonic(), b"", "disconnected"
+        try:
+            self._check_head(request, route)
+            body = await self._read(request)
+            response = await self._answer(request, route, body)
+            outcome = "ok"
+            self._metrics.seconds.labels(route).observe(time.monotonic() - began)
+            return response
+        except ConnectionError:
+            return web.Response(status=400)  # nobody is left to read it
+        except Exception as error:
+            refusal = _as_refusal(error)
+            outcome = refusal.problem.reason
+            if outcome not in _ROUTINE:
+                level = "error" if refusal.status in (500, 502) else "warning"
+                log_sparingly(
+                    level, "refused", outcome, route=route, peer=request.remote, message=str(refusal)
+                )
+            return _refuse(refusal, body)
+        finally:
+            self._metrics.requests.labels(route, outcome).inc()
+
+    def _check_head(self, request: web.BaseRequest, route: str) -> None:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if self._authorization and not hmac.compare_digest(given, self._authorization):
+            raise Refusal(
+                "unauthorized",
+                f"The token is {'wrong' if given else 'missing'}. Put the worker's token into "
+                f"${protocol.TOKEN_VARIABLE} or service.token_file.",
+            )
+        if route == "other" or request.method != "POST":
+            known = ", ".join(protocol.PREFIX + name for name in _ROUTES)
+            raise Refusal("no_route", f"It takes POST at {known}. Check the URL, and that releases match.")
+        if "Content-Encoding" in request.headers:
+            raise Refusal("malformed", "A request must not be compressed.")
+
+    async def _read(self, request: web.BaseRequest) -> bytes:
+        body = b""
+        while max(len(body), request.content_length or 0) <= MAX_REQUEST_BYTES:
+            try:
+                chunk = await request.content.read(MAX_REQUEST_BYTES + 1)
+            except web.RequestPayloadError:
+                raise Refusal("malformed", "The request's body is not valid HTTP.") from None
+            if not chunk:
+                return body
+            body += chunk
+        raise Refusal("limit", f"A request may have at most {MAX_REQUEST_BYTES} bytes.")
+
+    async def _answer(self, request: web.BaseRequest, route: str, body: bytes) -> web.StreamResponse:
+        model, make = _ROUTES[route]
+        try:
+            asked = model.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))[:80] or "The request"
+            raise Refusal("malformed", f"{place}: {first['msg']}.") from None
+        if (engine := self.engine) is None or self.is_draining:
+            raise Refusal("not_ready", f"It is {self._status()}.")
+        engine.check_stream(asked)
+        if isinstance(asked, protocol.ShareRequest):
+            engine.check_size(asked)
+        if self.in_progress >= self._limits.max_requests:
+            raise Refusal("busy", f"It has {self.in_progress} requests in progress (--max-requests).")
+        self._check_buffer()
+        self.in_progress += 1
+        try:
+            with self.connections.workers_turn(request.transport):
+                reply, checksum = await asyncio.wrap_future(
+                    self.threads.submit(self._work, lambda: make(engine, asked), body)
+                )
+            return await self._send(request, reply, checksum)
+        finally:
+            self.in_progress -= 1
+
+    def _check_buffer(self) -> None:
+        if self._buffered >= self._limits.max_buffer_mb << 20:
+            raise Refusal("busy", f"{self._buffered >> 20} MiB of answers wait to be read (--max-buffer-mb).")
+
+    def _work(self, make: Callable[[], Reply], body: bytes) -> tuple[Reply, str]:
+        self._check_buffer()  # again, since a request that waits for a thread holds no memory yet
+        began = time.monotonic()
+        try:
+            reply = make()
+            return reply, protocol.checksum(body, reply.buffers)
+        except OSError as error:  # not to be taken for the client's connection
+            raise StorageError(
+                f"It cannot read its data: {error.strerror or type(error).__name__}."
+            ) from None
+        finally:
+            self._metrics.work_seconds.inc(time.monotonic() - began)
+
+    async def _send(self, request: web.BaseRequest, reply: Reply, checksum: str) -> web.StreamResponse:
+        response = web.StreamResponse(
+            headers={"Content-Type": reply.content_type, protocol.CHECKSUM_HEADER: checksum}
+        )
+        if reply.epoch_packs is not None:
+            response.headers[protocol.EPOCH_PACKS_HEADER] = str(reply.epoch_packs)
+        response.content_length = size = sum(map(len, reply.buffers))
+        self._buffered += size
+        try:
+            await response.prepare(request)
+            for chunk in filter(len, _chunks(reply.buffers)):
+                await response.write(chunk)
+            await response.write_eof()
+        finally:
+            self._buffered -= size
+        self._metrics.sent_bytes.inc(size)
+        self._metrics.tokens.inc(reply.tokens)
+        self._metrics.skipped.inc(reply.skipped)
+        return response
+
+
+def _refuse(refusal: Refusal, request_body: bytes) -> web.Response:
+    body = refusal.problem.model_dump_json().encode()
+    headers = {protocol.CHECKSUM_HEADER: protocol.checksum(request_body, [body])}
+    if refusal.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    elif refusal.status == 503:
+        headers["Retry-After"] = "0" if refusal.problem.reason == "planning" else "1"
+    response = web.Response(
+        body=body, status=refusal.status, headers=headers, content_type="application/json"
+    )
+    if not request_body:  # what is unread of it must not be taken for the next request
+        response.force_close()
+    return response

@@ -1,0 +1,177 @@
+"""Limits, probes, logs and the drain, seen over plain HTTP."""
+
+import contextlib
+import http.client
+import json
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from streampack import PackedLoader, load_config
+from streampack.batch.compact import MICRO_BATCHES, decode_batches
+from streampack.loader.protocol import BatchRequest
+from streampack.service import engine
+from streampack.service.limits import Limits, Refusal
+from tests.service.workers import PATIENCE, eventually, remote
+from tests.support import make_config, snapshot, write_lengths
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "message"),
+    [
+        ({"world_size": 2**30}, 413, "the limit is 65536"),
+        ({"batch_size": 2049}, 413, "--max-batch-tokens"),
+        ({"world_size": 30_000, "endless": True}, 413, "spans over 256 epochs"),
+        ({"position": 2**47}, 416, "at most 301 packs"),
+        ({"position": 2**48}, 400, "position"),
+        ({"epoch": 2**31}, 400, "epoch"),
+        ({"epoch": -1}, 400, "epoch"),
+        ({"steps": 0}, 400, "steps"),
+        ({"rank": 1}, 400, "below world_size"),
+        ({"rank": "0"}, 400, "rank"),
+        ({"fingerprint": None}, 400, "fingerprint"),
+        ({"fingerprint": ""}, 409, "'' in the trainer"),
+        ({"settings": {}}, 409, "data.seed is absent in the trainer and 0 in the worker"),
+        ({"path": "/etc/passwd"}, 400, "path: Extra inputs"),
+        ({"mb_spec": {"n_mbs": 2**40}}, 400, "mb_spec.n_mbs"),
+        ({"mb_spec": {"granularity": 2}}, 422, "granularity"),
+        ({"settings": {"x": "y" * 20_000}}, 413, "at most 16384 bytes"),
+    ],
+)
+def test_a_request_past_a_limit_is_refused_with_the_reason(worker, changes, status, message):
+    found, body = worker.ask("/v1/batches", worker.batch_request(**changes))
+    assert found == status
+    assert message in json.loads(body)["message"]
+
+
+@pytest.mark.parametrize("body", [b"", b"[" * 5000, b"\x80\x04K\x01.", b"null", iter([b" " * 9000] * 2)])
+def test_a_body_that_is_no_request_gets_4xx(worker, body):
+    assert worker.ask("/v1/batches", body)[0] == (400 if isinstance(body, bytes) else 413)
+
+
+def test_unknown_routes_get_404(worker):
+    assert [worker.ask(path)[0] for path in ("/", "/v1/batches", "/v1/../config.json")] == [404] * 3
+    assert worker.ask("/v2/batches", worker.batch_request())[0] == 404
+
+
+def test_the_largest_allowed_numbers_get_a_small_answer(worker):
+    top = 2**31 - 1
+    spec = {"n_mbs": top, "n_mbs_divisor": top, "max_tokens_per_mb": 2**59}
+    request = worker.batch_request(epoch=top, steps=top, world_size=2**15, balance="kk", mb_spec=spec)
+    status, body = worker.ask("/v1/batches", request)
+    assert status == 200
+    assert decode_batches(body).steps[:, MICRO_BATCHES].tolist() == [top]
+    assert len(decode_batches(worker.ask("/v1/batches", worker.batch_request(steps=top))[1])) < 20
+
+
+def test_a_clients_text_stays_text_in_the_log(worker):
+    request = worker.batch_request(settings={"\x1b[2J\nkey": 1} | worker.batch_request()["settings"])
+    eventually(lambda: worker.ask("/v1/batches", request)[0] == 409 and "[2J" in worker.log)
+    assert "\x1b" not in worker.log
+    assert any("\x1b[2J\nkey is 1" in line["message"] for line in worker.events("refused"))
+
+
+def test_metrics_count_the_tokens_that_a_trainer_got(plain_config, worker):
+    eventually(lambda: worker.metric("requests_in_progress") == 0)
+    before = worker.metric("tokens_total")
+    tokens = sum(batch.num_tokens for batch in PackedLoader(remote(plain_config, worker)))
+    assert worker.metric("tokens_total") - before == tokens
+    assert worker.metric("ready") == 1
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it needs /proc")
+def test_serving_loads_no_torch(blend_config, blend_workers):
+    assert list(PackedLoader(remote(blend_config, blend_workers[0])))
+    libraries = Path(f"/proc/{blend_workers[0].process.pid}/maps").read_text()
+    assert "llvmlite" in libraries and "libtorch" not in libraries
+
+
+def test_missing_data_ends_it_with_one_message(start, tmp_path):
+    broken = start(make_config(tmp_path / "absent"))
+    assert broken.process.wait(PATIENCE) == 1
+    assert "absent does not exist" in broken.log and "Traceback" not in broken.log
+
+
+def test_a_far_position_is_planned_in_slices(plain_config, worker, monkeypatch):
+    config = load_config(plain_config, ["data.epoch_tokens=1e15"])
+    monkeypatch.setattr(engine, "PLANNING_SECONDS", 0)
+    planner = engine.Engine(config, Limits(1, 1, 1 << 22, 1, 1, 1))
+    request = BatchRequest.model_validate_json(json.dumps(worker.batch_request(position=10**12)))
+    for planned in (2, 3):
+        with pytest.raises(Refusal, match=f"planned {planned} of ") as caught:
+            planner.batches(request)
+        assert caught.value.status == 503
+
+
+def test_a_trainer_waits_while_a_worker_plans(tmp_path, start):
+    write_lengths(tmp_path / "data", [5] * 4000, per_shard=4000)
+    config = make_config(tmp_path / "data", 8, data={"epoch_tokens": 10**15}, loader={"batch_size": 2})
+    worker, position = start(config).ready(), 0
+    while not worker.metric("requests_total", outcome="planning"):  # further and further, on a fast machine
+        position = 4 * position + 2_000_000
+        with PackedLoader(remote(config, worker)) as there, PackedLoader(config) as here:
+            for loader in (there, here):
+                loader.load_state_dict(loader.state_dict() | {"position": position})
+            assert snapshot(next(iter(there))) == snapshot(next(iter(here)))
+            assert there.stats.worker_restarts == 0
+
+
+@pytest.fixture(scope="module")
+def large_config(tmp_path_factory):
+    """A batch of 12 MiB, which no socket's buffers hold."""
+    folder = tmp_path_factory.mktemp("large")
+    write_lengths(folder, [1 << 20] * 4)
+    return make_config(folder, 1 << 20)
+
+
+def _ask_and_stall(worker):
+    connection = http.client.HTTPConnection(*worker.address, timeout=PATIENCE)
+    connection.connect()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    connection.request("POST", "/v1/batches", json.dumps(worker.batch_request(batch_size=4)))
+    return contextlib.closing(connection)
+
+
+def _is_cut(connection):
+    with contextlib.suppress(ConnectionError):
+        while connection.recv(1 << 20):
+            pass
+    return True
+
+
+def test_slow_clients_fill_the_buffer_and_are_cut(large_config, start):
+    worker = start(large_config, "--max-buffer-mb", 1, "--client-timeout", 3).ready()
+    with contextlib.ExitStack() as stack:
+        slow = [stack.enter_context(socket.create_connection(worker.address, PATIENCE)) for _ in range(3)]
+        slow[1].sendall(b"POST /v1/batches HTTP/1.1\r\nHost: a")
+        slow[2].sendall(b"POST /v1/batches HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        response = stack.enter_context(_ask_and_stall(worker)).getresponse()
+        status, body = worker.ask("/v1/batches", worker.batch_request())
+        assert (status, b"--max-buffer-mb" in body) == (503, True)
+        assert all(map(_is_cut, slow))
+        eventually(lambda: worker.metric("buffered_bytes") == 0)
+        assert worker.metric("dropped_connections_total") == 4
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            response.read()
+    assert worker.ask("/v1/batches", worker.batch_request())[0] == 200
+
+
+def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config, start):
+    worker = start(large_config, "--max-requests", 1, "--client-timeout", 600, "--drain-timeout", 600).ready()
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(worker.address, PATIENCE)) for _ in range(70)]
+        assert _is_cut(idle[0])
+        assert worker.metric("connections") == 64
+        response = stack.enter_context(_ask_and_stall(worker)).getresponse()
+        status, body = worker.ask("/v1/batches", worker.batch_request())
+        assert (status, b"--max-requests" in body) == (503, True)
+
+        worker.process.send_signal(signal.SIGTERM)
+        assert worker.wait_for("draining")["requests"] == 1
+        assert (worker.ask("/healthz")[0], worker.ask("/readyz")) == (200, (503, b"draining\n"))
+        assert b"It is draining" in worker.ask("/v1/batches", worker.batch_request())[1]
+        assert decode_batches(response.read()).lengths.sum() == 4 << 20
+        assert worker.process.wait(PATIENCE) == 0
+    assert worker.events("stopped")[0]["abandoned"] == 0
