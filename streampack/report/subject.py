@@ -35,7 +35,10 @@ class Subject:
 
     @functools.cached_property
     def _common_folder(self) -> str:
-        folder = os.path.commonprefix([shard.name for shard in self.catalog.shards]).rpartition("/")[0]
+        names = [shard.name for shard in self.catalog.shards]
+        folder = names[0].rpartition("/")[0]
+        while folder and not all(name.startswith(folder + "/") for name in names):
+            folder = folder.rpartition("/")[0]
         return folder + "/" if folder and not folder.endswith(":/") else ""
 
     def shard_name(self, shard: int) -> str:
