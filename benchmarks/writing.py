@@ -21,7 +21,7 @@ from streampack.prepare.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000
-TEXT_CHARACTERS = 2_000_000
+TEXT_CHARACTERS = 1_500_000
 BATCH = 1024
 
 
@@ -88,7 +88,9 @@ def text_to_shards(folder):
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
         def ours(path=path):
-            return write_dataset([str(path)], str(folder / "out"), tokenizer, JobOptions(overwrite=True))
+            report = write_dataset([str(path)], str(folder / "out"), tokenizer, JobOptions())
+            shutil.rmtree(folder / "out")
+            return report
 
         def bare(method, rendered=rendered):
             for start in range(0, len(rendered), BATCH):

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.content import Example
 from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Tally, make_samples
@@ -12,6 +14,7 @@ from streampack.prepare.hf_tokenizer import TemplateOptions
 from streampack.prepare.keys import make_key
 from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.tokenizer import load_tokenizer
+from streampack.shards.encode import to_numpy
 from streampack.shards.manifest import Manifest
 from streampack.shards.part import PartWriter, ShardOptions
 from streampack.shards.staging import Staging
@@ -72,6 +75,11 @@ class ShardWriter:
             self.write_all([record])
             return
         self._records += 1
+        if record.get("assistant_masks") is not None and not np.any(to_numpy(record["assistant_masks"])):
+            raise InputError(
+                f"Record {self._records}: its assistant_masks are all 0, as transformers makes them when a "
+                "template has no generation markers. Write the messages themselves, with a tokenizer."
+            )
         if "__key__" not in record:
             record = {**record, "__key__": make_key(1, self._records)}
         self._part.write(record)

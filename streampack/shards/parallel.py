@@ -1,9 +1,11 @@
 """Run the parts of a job in this process, on a process pool or on Ray, with results in order."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -22,8 +24,6 @@ Result = TypeVar("Result")
 
 _RAY_RETRIES = 3
 _CONNECT_SECONDS = 10
-
-_function: Callable[[Any], Any]  # set once in each pool process
 
 
 def run_parts(
@@ -52,7 +52,9 @@ def _run_on_pool(
 ) -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")  # the caller may have threads, which a fork would break
     lifeline, held_end = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(processes, context, _start_process, (function, lifeline))
+    pool = ProcessPoolExecutor(processes, context, _start_process, (lifeline,))
+    # It goes with each item: a large start-up argument would block the parent if its process died early.
+    pickled = pickle.dumps(function)
     pending: deque[tuple[str, Future[Result]]] = deque()
 
     def oldest() -> Result:
@@ -68,7 +70,7 @@ def _run_on_pool(
                 wait(running, return_when=FIRST_COMPLETED)
             while pending and (pending[0][1].done() or len(pending) >= 4 * processes):
                 yield oldest()
-            pending.append((describe(item), pool.submit(_call_in_process, item)))
+            pending.append((describe(item), pool.submit(_call_in_process, pickled, item)))
         while pending:
             yield oldest()
         pool.shutdown()
@@ -84,9 +86,7 @@ def _run_on_pool(
         lifeline.close()
 
 
-def _start_process(function: Callable[[Any], Any], lifeline: Connection) -> None:
-    global _function
-    _function = function
+def _start_process(lifeline: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=_exit_when_closed, args=(lifeline,), daemon=True).start()
 
@@ -97,8 +97,11 @@ def _exit_when_closed(lifeline: Connection) -> None:
     os._exit(1)
 
 
-def _call_in_process(item: Any) -> Any:
-    return _function(item)
+_load_once = functools.lru_cache(maxsize=1)(pickle.loads)
+
+
+def _call_in_process(pickled_function: bytes, item: Any) -> Any:
+    return _load_once(pickled_function)(item)
 
 
 def _run_on_ray(

@@ -68,3 +68,11 @@ def test_notes_come_as_warnings_and_a_tokenizer_object_is_taken(build_tokenizer,
     ):
         writer.write_all([{"text": "Hi <s>"}, {"text": "Hi"}])
     assert writer.manifest.tokenizer.fingerprint == load_tokenizer(build_tokenizer()).info.fingerprint
+
+
+def test_the_empty_mask_of_a_template_without_markers_is_refused(build_tokenizer, tmp_path):
+    record = build_tokenizer().apply_chat_template(
+        chat("Q", "A")["messages"], return_assistant_tokens_mask=True
+    )
+    with pytest.raises(InputError, match="assistant_masks are all 0"), ShardWriter(tmp_path) as writer:
+        writer.write(record)
