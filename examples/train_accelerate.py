@@ -1,0 +1,51 @@
+"""Accelerate needs no adapter: the loader shards itself, and is saved as any stateful object is.
+
+torchrun --nproc-per-node 2 examples/train_accelerate.py --out runs/acc [--resume runs/acc/step-100]
+"""
+
+import contextlib
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from common import make_model, make_optimizer, make_trainer_parser, parse
+
+import streampack
+
+
+def main(argv=None):
+    args = parse(make_trainer_parser(__doc__), argv)
+    # Micro-batches accumulate the gradients, so gradient_accumulation_steps stays 1.
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    model = make_model(args.vocab_size)
+    loader = streampack.PackedLoader(
+        args.config, accelerator.device, rank=accelerator.process_index, world_size=accelerator.num_processes
+    )
+    model, optimizer, loader = accelerator.prepare(model, make_optimizer(model), loader)
+    accelerator.register_for_checkpointing(loader)
+    step = 0
+    if args.resume:
+        accelerator.load_state(args.resume)
+        step = int(Path(args.resume).name.removeprefix("step-"))
+
+    with loader:
+        while loader.epoch < args.epochs:
+            for batch in loader:
+                tokens, total = max(batch.global_loss_tokens, 1), 0.0
+                micros = batch.micro_batches()
+                for micro in micros:
+                    with contextlib.nullcontext() if micro is micros[-1] else accelerator.no_sync(model):
+                        loss = model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                        accelerator.backward(loss * loader.world_size)  # gradients are averaged over ranks
+                    total += loss.detach()
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                accelerator.print(f"step {step} loss {accelerator.reduce(total, 'sum'):.6f}", flush=True)
+                if step % args.save_every == 0:
+                    accelerator.save_state(f"{args.out}/step-{step}")
+    return model
+
+
+if __name__ == "__main__":
+    main()

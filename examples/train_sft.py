@@ -1,0 +1,42 @@
+"""Train a small transformers model on packed conversations, in one process.
+
+streampack write chats.jsonl --out shards/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+python examples/train_sft.py data.sources=shards/chats
+"""
+
+import time
+
+import torch
+from common import make_model, make_parser, parse
+
+import streampack
+
+
+def main(argv=None):
+    args = parse(make_parser(__doc__), argv)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = make_model(args.vocab_size).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+    began = time.perf_counter()
+    with streampack.PackedLoader(args.config, device=device) as loader:
+        for _ in range(args.epochs):
+            for batch in loader:
+                tokens, total = max(batch.global_loss_tokens, 1), 0.0
+                for micro in batch.micro_batches():
+                    loss = model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                    loss.backward()
+                    total += loss.detach()
+                optimizer.step()
+                optimizer.zero_grad()
+                print(f"step {loader.stats.batches} loss {total:.6f}", flush=True)
+        stats, seconds = loader.stats, time.perf_counter() - began
+    print(
+        f"{stats.samples:,} samples, fill {stats.fill:.1%}, {stats.tokens / seconds:,.0f} tokens a second, "
+        f"{stats.wait_seconds / seconds:.1%} of the time waiting for data"
+    )
+    return model
+
+
+if __name__ == "__main__":
+    main()

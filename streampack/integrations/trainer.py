@@ -1,0 +1,261 @@
+"""Hugging Face's `Trainer`, fed by a `PackedLoader`.
+
+`Trainer` takes all epochs to be equally long, and finds its place after a resume by dividing the step
+number and skipping batches. Here the loader's saved state says where training stands, and its plan
+says how many steps are left.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from streampack.batch.packed import PackedBatch
+from streampack.errors import ConfigError, MissingExtraError, StateError, require
+from streampack.loader.loader import PackedLoader
+
+require("accelerate", "trainer")
+require("transformers", "trainer")
+
+from transformers import Trainer, TrainerState  # noqa: E402
+from transformers.trainer import TRAINER_STATE_NAME  # noqa: E402
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
+
+__all__ = ["PackedTrainer"]
+
+STATE_FILE = "streampack_state.json"
+_BATCH = "packed_batch"
+# An override that `Trainer` never called would give wrong steps without an error.
+_HOOKS = (
+    "_init_training_state",
+    "_inner_training_loop",
+    "_run_epoch",
+    "_save_checkpoint",
+    "get_resumed_dataloader",
+    "loss_is_scaled_for_ga",
+    "set_initial_training_values",
+)
+
+
+class _Inputs:
+    """A loader's batches as dicts. It has no length and no `set_epoch` for `Trainer` to use."""
+
+    def __init__(self, loader: PackedLoader) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (batch.model_inputs() | {_BATCH: batch} for batch in self.loader)
+
+
+def _passes(batch: PackedBatch) -> list[PackedBatch]:
+    """Without an `mb_spec` the rows stay as they are: joined, their dense mask would be far larger."""
+    whole = batch.layout.source.spec.max_tokens_per_mb is None and batch.layout.micro_batches == 1
+    return [batch] if whole else batch.micro_batches()
+
+
+class PackedTrainer(Trainer):
+    """A `Trainer` whose `train_dataset`, and optionally `eval_dataset`, is a `PackedLoader`.
+
+    A step takes `gradient_accumulation_steps` batches, each cut by `mb_spec`, and its loss is the mean
+    over their loss tokens on all ranks. Batch size, workers and data seed are the loader's.
+    """
+
+    train_dataset: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if missing := [name for name in _HOOKS if not hasattr(Trainer, name)]:
+            raise MissingExtraError(
+                f"This transformers has no Trainer.{missing[0]}. Install a release that Streampack's "
+                "'trainer' extra allows: pip install '.[trainer]' in its checkout."
+            )
+        super().__init__(*args, **kwargs)
+        self._saved = TrainerState()
+        self._step_began: tuple[int, dict[str, Any]] | None = None
+
+    def _check(self, loader: Any, name: str) -> None:
+        if not isinstance(loader, PackedLoader):
+            raise ConfigError(f"{name} is a {type(loader).__name__}. Pass a streampack.PackedLoader.")
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                f"This process sees {self.args.n_gpu} GPUs, and DataParallel would cut packed rows apart. "
+                "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+            )
+        if self.get_cp_size() * self.get_sp_size() > 1:
+            raise ConfigError(
+                "Trainer's context and sequence parallelism do not keep packed samples apart. Turn them off."
+            )
+        tp_size = self.get_tp_size()
+        place = self.args.process_index // tp_size, self.args.world_size // tp_size
+        if (loader.rank, loader.world_size) != place:
+            raise ConfigError(
+                f"{name} is rank {loader.rank} of {loader.world_size}, but this process is data-parallel "
+                "rank {0} of {1}. Make the loader with rank={0}, world_size={1}.".format(*place)
+            )
+        if loader.world_size > 1 and not self.args.average_tokens_across_devices:
+            raise ConfigError(
+                "average_tokens_across_devices is off, but the loss is divided by the loss tokens of all "
+                "ranks. Set it to True."
+            )
+        if self.loss_is_scaled_for_ga is False or not (
+            self.loss_is_scaled_for_ga or self.model_accepts_loss_kwargs or self.compute_loss_func
+        ):
+            raise ConfigError(
+                f"The loss of {type(self.model).__name__} is not divided by num_items_in_batch, so "
+                "micro-batches would get wrong weights. Pass a compute_loss_func that divides by it."
+            )
+
+    def _inner_training_loop(self, batch_size: int | None = None, *_: Any, **kwargs: Any) -> Any:
+        loader, checkpoint = self.train_dataset, kwargs["resume_from_checkpoint"]
+        self._check(loader, "train_dataset")
+        self._saved, self._step_began = TrainerState(), None
+        if checkpoint is not None:
+            self._saved = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
+        if checkpoint is None or self.args.ignore_data_skip:
+            loader.rewind(int(self._saved.epoch or 0))
+        else:
+            path = Path(checkpoint, STATE_FILE)
+            try:
+                loader.load_state_dict(json.loads(path.read_bytes()))
+            except (OSError, ValueError) as error:
+                raise StateError(
+                    f"Cannot resume the data from {path}: {str(error).rstrip('.')}. With "
+                    "ignore_data_skip=True, training goes on from the start of the checkpoint's epoch."
+                ) from None
+        return super()._inner_training_loop(batch_size, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        return _Inputs(self.train_dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    def _count_updates(self, batches: int) -> int:
+        return -(-batches // self.args.gradient_accumulation_steps)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        loader, done = self.train_dataset, self._saved.global_step
+        endless = loader.config.loader.endless
+        if args.max_steps > 0:
+            epochs, max_steps = sys.maxsize, args.max_steps
+        elif endless:
+            raise ConfigError("loader.endless is set, so epochs do not end. Set max_steps.")
+        else:
+            epochs, max_steps = math.ceil(args.num_train_epochs), done
+            for epoch in range(loader.epoch, epochs):
+                whole = self._count_updates(loader.count_steps(epoch))
+                left = self._count_updates(loader.count_steps_left()) if epoch == loader.epoch else whole
+                max_steps += left - whole + math.ceil(whole * min(args.num_train_epochs - epoch, 1))
+        batches = max_steps * args.gradient_accumulation_steps if endless else len(loader)
+        settings = loader.config.loader
+        size = settings.global_batch_size or (settings.batch_size or 1) * loader.world_size
+        per_update = size * args.gradient_accumulation_steps
+        return (
+            epochs if max_steps > done else 0,
+            max(self._count_updates(batches), 1),
+            batches * size,
+            max_steps * per_update,
+            per_update,
+            batches,
+            max_steps,
+        )
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        super()._init_training_state(*args, **kwargs)
+        return 0 if self.train_dataset.config.loader.endless else self.train_dataset.epoch, 0
+
+    def _run_epoch(self, *_: Any, **kwargs: Any) -> None:
+        loader, accumulate = self.train_dataset, self.args.gradient_accumulation_steps
+        if loader.config.loader.endless:
+            done = self.state.global_step
+            left = (self.state.max_steps - done) * accumulate
+        else:
+            loader.set_epoch(kwargs["epoch"])
+            if not len(loader):
+                raise ConfigError(
+                    f"Epoch {loader.epoch} has no whole batch. Lower loader.batch_size, or set loader.tail "
+                    "to pad."
+                )
+            left = loader.count_steps_left()
+            done = self._count_updates(len(loader)) - self._count_updates(left)
+        if left:
+            counts = {
+                "steps_in_epoch": done * accumulate + left,
+                "num_update_steps_per_epoch": done + self._count_updates(left),
+                "steps_trained_in_current_epoch": done * accumulate,
+            }
+            super()._run_epoch(**kwargs | counts)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        self._step_began = self.state.global_step, self.train_dataset.state_dict()
+        window = list(itertools.islice(epoch_iterator, num_batches))
+        self._passes_in_step = sum(inputs[_BATCH].layout.micro_batches for inputs in window)
+        tokens = sum(inputs[_BATCH].global_loss_tokens for inputs in window)
+        return window, torch.tensor(max(tokens, 1), device=device)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        *firsts, last = _passes(inputs[_BATCH].to(self.args.device))
+        self.current_gradient_accumulation_steps = self._passes_in_step  # divides TRL's router loss
+        gradients, losses = self.accelerator.gradient_state, []
+        steps_now = gradients.sync_gradients
+        always_sync = self.is_deepspeed_enabled or gradients.plugin_kwargs.get("sync_each_batch")
+        gradients._set_sync_gradients(False)  # or DeepSpeed would step after each backward pass
+        for micro in firsts:
+            with contextlib.nullcontext() if always_sync else self.accelerator.no_sync(model):
+                losses.append(super().training_step(model, micro.model_inputs(), num_items_in_batch))
+        gradients._set_sync_gradients(steps_now)
+        return sum(losses, super().training_step(model, last.model_inputs(), num_items_in_batch))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step = self.state.global_step
+        if self.args.should_save:
+            # A signal can ask for a checkpoint when a step's batches are read but not yet learnt from.
+            began = self._step_began
+            state = began[1] if began and began[0] == step else self.train_dataset.state_dict()
+            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps(state))
+        super()._save_checkpoint(model, trial)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        loader: Any = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(loader, str) and isinstance(self.eval_dataset, dict):
+            loader = self.eval_dataset[loader]
+        if not isinstance(loader, PackedLoader):
+            return super().get_eval_dataloader(eval_dataset)
+        self._check(loader, "eval_dataset")
+        if loader.config.loader.endless or loader is self.train_dataset:
+            raise ConfigError("eval_dataset needs a loader of its own, without loader.endless.")
+        if self.compute_metrics is not None:
+            raise ConfigError("A packed eval_dataset gives a loss only. Leave out compute_metrics.")
+        loader.rewind()
+        return _Inputs(loader)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._eval_batches = self._eval_tokens = 0
+        output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
+        if isinstance(dataloader, _Inputs):
+            if not self._eval_tokens:
+                raise ConfigError("eval_dataset gave no loss token. Check its loss masks and loader.tail.")
+            # Trainer averaged the batches' summed losses.
+            name = kwargs.get("metric_key_prefix", "eval") + "_loss"
+            output.metrics[name] *= self._eval_batches / self._eval_tokens
+        return output
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if _BATCH not in inputs:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        batch, one = inputs[_BATCH].to(self.args.device), torch.ones((), device=self.args.device)
+        self._eval_batches += 1
+        self._eval_tokens += batch.global_loss_tokens
+        with torch.no_grad(), self.compute_loss_context_manager():
+            losses: list[Any] = [
+                self.compute_loss(model, micro.model_inputs(), num_items_in_batch=one)
+                for micro in _passes(batch)
+            ]
+        return sum(losses), None, None

@@ -1,0 +1,142 @@
+"""Lightning in one process, with automatic optimisation. tests/examples runs it on two."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from examples.common import make_model, make_optimizer
+from streampack import PackedLoader, load_config
+from streampack.errors import ConfigError, StateError
+from streampack.integrations.lightning import PackedDataModule
+from tests.integrations.training import (
+    EPOCHS,
+    VOCAB_SIZE,
+    planned_batches,
+    train_one_by_one,
+    updates_of,
+    write_course,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = make_model(VOCAB_SIZE)
+        self.losses, self.keys, self.places, self.validated = [], [], [], []
+
+    def training_step(self, batch, number):
+        loss = self.model(**batch.model_inputs(), num_items_in_batch=max(batch.global_loss_tokens, 1)).loss
+        self.losses.append(loss.item())
+        self.keys.append(batch.keys)
+        self.places.append(
+            (self.current_epoch, number, self.trainer.fit_loop.epoch_loop._batches_that_stepped)
+        )
+        return loss
+
+    def on_validation_start(self):
+        self.validated.append([])
+
+    def validation_step(self, batch):
+        self.validated[-1].append(batch.keys)
+
+    def configure_optimizers(self):
+        _ = self.trainer.estimated_stepping_batches  # starts the data before a checkpoint's loops are loaded
+        return make_optimizer(self.model)
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return write_course(tmp_path_factory.mktemp("course") / "data")
+
+
+def fit(data, checkpoint=None, saver=None, **settings):
+    module = Recorder()
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing=saver is not None,
+        callbacks=saver,
+        **settings,
+    )
+    trainer.fit(module, datamodule=data, ckpt_path=checkpoint)
+    return module
+
+
+def saver(folder, **when):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, auto_insert_metric_name=False, **when)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": EPOCHS}, {"max_steps": 16}], ids=str)
+@pytest.mark.parametrize(
+    ("when", "validation", "steps"),
+    [
+        ({"every_n_train_steps": 1}, None, [2, 4, 5, 6, 10, 11, 16]),
+        ({"every_n_train_steps": 1}, 1.0, [4, 5, 11]),
+        ({"save_on_train_epoch_end": True}, None, [5, 11]),
+        ({"save_on_train_epoch_end": False}, 1.0, [5, 11]),
+        ({"save_on_train_epoch_end": False}, 3, [3, 8, 11]),
+    ],
+    ids=["by step", "by step, validated", "epoch end", "validation end", "validation inside an epoch"],
+)
+def test_training_and_resumes_equal_the_plain_loop(config, tmp_path, limit, when, validation, steps):
+    epochs = planned_batches(config)
+    updates = updates_of(epochs)
+    expected = train_one_by_one(updates)
+
+    def run(**more):
+        data = PackedDataModule(config, config if validation else None)
+        return fit(data, val_check_interval=validation, **limit, **more)
+
+    whole = run(saver=saver(tmp_path, **when))
+    expected.assert_matches(whole.losses, whole.model.state_dict())
+    assert [place[:2] for place in whole.places] == [
+        (epoch, number) for epoch, batches in enumerate(epochs) for number in range(len(batches))
+    ]
+    if validation:  # after a sanity check that stops early
+        assert len(whole.validated) > EPOCHS and all(keys == epochs[0] for keys in whole.validated[1:])
+    for step in steps:
+        resumed = run(checkpoint=tmp_path / f"{step}.ckpt")
+        assert resumed.keys == updates[step:]
+        assert [place[:2] for place in resumed.places] == [place[:2] for place in whole.places[step:]]
+        if step in (5, 11) and validation != 3:  # elsewhere Lightning miscounts the step of its loggers
+            assert resumed.places == whole.places[step:]
+        expected.assert_matches(resumed.losses, resumed.model.state_dict(), after=step)
+
+
+def test_a_run_that_max_steps_ended_is_continued(config, tmp_path):
+    fit(PackedDataModule(config), saver=saver(tmp_path), max_steps=7)
+    resumed = fit(PackedDataModule(config), tmp_path / "7.ckpt", max_steps=16)
+    assert resumed.keys == updates_of(planned_batches(config))[7:]
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_epochs_that_lightning_cuts_short_lose_no_batch(config, tmp_path, endless):
+    config = load_config(config, [f"loader.endless={endless}"])
+    with PackedLoader(config) as loader:
+        stream = [batch.keys for _ in range(2) for _, batch in zip(range(11), loader, strict=False)]
+    whole = fit(PackedDataModule(config), saver=saver(tmp_path), max_steps=9, limit_train_batches=2)
+    assert whole.keys == stream[:9]
+    resumed = fit(PackedDataModule(config), tmp_path / "4.ckpt", max_steps=9, limit_train_batches=2)
+    assert resumed.keys == stream[4:9]
+
+
+def test_what_would_train_wrongly_is_refused(config, tmp_path):
+    with pytest.raises(ConfigError, match=r"accumulate_grad_batches is 2.*micro_batches"):
+        fit(PackedDataModule(config), max_steps=1, accumulate_grad_batches=2)
+    with pytest.raises(ConfigError, match="validation would never end"):
+        PackedDataModule(config, load_config(config, ["loader.endless=true"]))
+
+    path = tmp_path / "1.ckpt"
+    fit(PackedDataModule(config), saver=saver(tmp_path), max_steps=1)
+    with pytest.raises(StateError, match=r"data\.seed"):
+        fit(PackedDataModule(load_config(config, ["data.seed=5000"])), path, max_steps=2)
+    checkpoint = torch.load(path)
+    del checkpoint["PackedDataModule"]
+    torch.save(checkpoint, path)
+    with pytest.raises(StateError, match="no state of a PackedDataModule"):
+        fit(PackedDataModule(config), path, max_steps=2)
