@@ -1,4 +1,5 @@
 # Supervised fine-tuning. Only `sources` and `max_input_seq_length` are required.
+# yaml-language-server: $schema=schema.json
 data:
   sources: shards/demo            # a folder, URL, glob or brace pattern
   max_samples_per_sequence: 16    # read order only: samples in a row from one shard

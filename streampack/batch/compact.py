@@ -72,6 +72,9 @@ class CompactBatches:
         start, size = spans[sample]
         return None if size < 0 else data[start : start + size].tobytes()
 
+    def key(self, sample: int) -> str:
+        return (self.file(KEY, sample) or b"").decode(errors="surrogateescape")
+
     def only(self, step: int) -> "CompactBatches":
         """One of the batches, holding nothing of the others."""
         size = self.shape.batch_size

@@ -87,8 +87,8 @@ class Decoder:
                 value = self.value(file, data)
             except Exception as error:  # each decoder has errors of its own
                 raise InputError(
-                    f"Sample {batches.file(KEY, sample)!r}: its {file!r} cannot be decoded ({error}). Mend it, "
-                    "install the library that its format needs, or store it under another extension."
+                    f"Sample {batches.key(sample)!r}: its {file!r} cannot be decoded ({error}). "
+                    "Mend it, install the library that its format needs, or store it under another extension."
                 ) from None
             if file == "json" and isinstance(value, dict):
                 hidden = batches.shape.token_names
@@ -123,7 +123,7 @@ def _transformed(batches: CompactBatches, transform: Transform) -> CompactBatche
     assert batches.values is not None
     for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)):
         span = slice(*batches.token_offsets[sample : sample + 2])
-        key = (batches.file(KEY, sample) or b"").decode(errors="surrogateescape")
+        key = batches.key(sample)
         before = {
             KEY: key,
             **{name: values[span].copy() for name, values in arrays.items()},

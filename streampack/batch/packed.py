@@ -107,14 +107,13 @@ class PackedBatch:
         """One jagged row for each real sample, unpadded and in pack order, with its per-sample fields."""
         from tensordict import NonTensorData, NonTensorStack, TensorDict
 
+        from streampack.microbatch.constructors import Rows, jagged
+
         starts, lengths, _, numbers = self.layout.real
-        offsets = self._upload(offsets_of(lengths))
-        extremes = (
-            {"min_seqlen": int(lengths.min()), "max_seqlen": int(lengths.max())} if len(lengths) else {}
-        )
+        shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+        rows = Rows(self._upload(offsets_of(lengths)), longest, shortest)
         entries: dict[str, Any] = {
-            name: torch.nested.nested_tensor_from_jagged(values, offsets, **extremes)
-            for name, values in self._gather(starts, lengths).items()
+            name: jagged(values, rows, 1) for name, values in self._gather(starts, lengths).items()
         }
         if (values := self.layout.source.values) is not None:
             records = [values[number] for number in numbers.tolist()]

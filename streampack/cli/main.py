@@ -7,6 +7,12 @@ import typer
 from streampack import __version__
 from streampack.cli.console import say
 from streampack.cli.demo import demo
+from streampack.cli.index import index
+from streampack.cli.inspect import inspect
+from streampack.cli.plan import plan
+from streampack.cli.schema import schema
+from streampack.cli.serve import serve
+from streampack.cli.verify import verify
 from streampack.cli.write import write
 from streampack.errors import StreampackError
 
@@ -14,7 +20,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for command in (demo, write):
+for command in (demo, write, index, verify, plan, inspect, serve, schema):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from streampack.config.schema import Config, Section, Source
 from streampack.errors import did_you_mean
 
-_LOOK_ALIKES = (
+LOOK_ALIKES = (
     " Two keys look alike. data.max_samples_per_sequence sets only the read order: how many samples in a "
     "row come from one shard. packing.max_sequences_per_bin caps how many samples go into one pack."
 )
@@ -62,7 +62,7 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     else:
         siblings = [key.rpartition(".")[2] for key in KEYS if key.rpartition(".")[0] == section]
         problem += f" The keys here are {', '.join(siblings)}."
-    return problem + _LOOK_ALIKES * bool(
+    return problem + LOOK_ALIKES * bool(
         re.search(r"(sample|seq)\w*_per_(seq|bin|pack|sam|sh)", wanted + nearest)
     )
 

@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from typing import Any
 
-from streampack.config.explain import show
+from streampack.config.explain import LOOK_ALIKES, show
 from streampack.config.schema import Config, DataConfig, MicroBatchConfig
 from streampack.errors import ConfigError
 
@@ -67,6 +68,7 @@ def translate(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         moves = _NEMO_ALWAYS | (_NEMO_PACKED if _lookup(tree, _BUFFER) is not None else {})
     else:
         moves = _AREAL | {"packing.max_input_seq_length": "actor.mb_spec.max_tokens_per_mb"}
+    _refuse_near_misses(tree)
     origins = {}
     for target, source in moves.items():
         section, name = target.split(".")
@@ -76,6 +78,23 @@ def translate(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
             if (value := _lookup(tree, source)) is not None or source == _BUFFER:
                 values[name] = value
     return ours, origins
+
+
+def _refuse_near_misses(tree: dict[str, Any]) -> None:
+    """The trainer's other keys are ignored, but not one that is surely ours, misspelt or misplaced."""
+    read = [*_NEMO_ALWAYS.values(), *_NEMO_PACKED.values(), *_AREAL.values()]
+    read += [f"data.{name}" for name in DataConfig.model_fields]
+    for section in dict.fromkeys(path.rpartition(".")[0] for path in read):
+        values = _lookup(tree, section)
+        for name in values if isinstance(values, dict) else ():
+            if (path := f"{section}.{name}") in read:
+                continue
+            for right in read:
+                home, _, leaf = right.rpartition(".")
+                misplaced = leaf == name and "_per_" in name and home.split(".")[0] != "actor"
+                if misplaced or (home == section and SequenceMatcher(None, name, leaf).ratio() > 0.92):
+                    problem = f"{path} is not read (it is {show(path, values[name])}). Did you mean {right}?"
+                    raise ConfigError(problem + LOOK_ALIKES * misplaced)
 
 
 def check_trainer(tree: dict[str, Any], config: Config) -> None:

@@ -1,5 +1,6 @@
 """From a YAML file or a dict, and dotted overrides, to a checked `Config`."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -50,6 +51,8 @@ def _plain(tree: Any) -> Any:
             )
         if isinstance(value, BaseModel):
             value = value.model_dump(exclude_unset=True)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = dataclasses.asdict(value)
         if isinstance(value, Mapping):
             return {str(key): copy(inner, depth + 1) for key, inner in value.items()}
         return [copy(inner, depth + 1) for inner in value] if isinstance(value, list | tuple) else value
@@ -85,7 +88,10 @@ def _read(path: Path, depth: int = 0) -> dict[str, Any]:
         raise ConfigError(f"{path} is not readable YAML ({cause}). Save it as UTF-8 text.") from None
     if not isinstance(tree, dict):
         raise ConfigError(f"{path} must hold keys such as data and packing, each with its settings below it.")
-    tree = _plain(tree)
+    try:
+        tree = _plain(tree)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
     # A NeMo-RL recipe names the files that it builds on.
     parents = tree.get("defaults")
     parents = parents if isinstance(parents, list) else [parents]
@@ -111,6 +117,10 @@ def _override(tree: dict[str, Any], override: str) -> None:
         value = text  # such as a brace pattern
     if path.endswith(("sources", "path", "_dir")) and not isinstance(value, list | dict | None):
         value = value if isinstance(value, str) else text  # a folder may be called 2024
+    _assign(tree, path, value)
+
+
+def _assign(tree: dict[str, Any], path: str, value: Any) -> None:
     node: Any = tree
     *parents, last = path.split(".")
     for depth, part in enumerate([*parents, last]):
@@ -135,14 +145,18 @@ def _check_multiple(config: Config) -> None:
         )
 
 
-def build_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
-    """Like `load_config`, for callers that bring their own samples and so need no sources."""
+def build_config(
+    source: ConfigLike, overrides: Iterable[str] = (), changes: Mapping[str, Any] | None = None
+) -> Config:
+    """Like `load_config`, but it needs no sources, and takes `changes` as values by dotted key."""
     is_file = isinstance(source, str | os.PathLike)
     if not is_file and not isinstance(source, Mapping | Config):
         raise ConfigError(f"A config is a path, a dict or a Config, not {type(source).__name__}.")
     tree = _read(Path(source).expanduser()) if is_file else _plain(source)  # type: ignore[arg-type]
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _override(tree, override)
+    for path, value in (changes or {}).items():
+        _assign(tree, path, _plain(value))
     try:
         foreign = layouts.is_foreign(tree)
         ours, origins = layouts.translate(tree) if foreign else (tree, {})

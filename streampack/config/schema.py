@@ -1,6 +1,5 @@
 """Every setting, with its default and its meaning."""
 
-import dataclasses
 import os
 import re
 from typing import Annotated, Any, Literal, Self

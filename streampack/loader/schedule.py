@@ -42,7 +42,7 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
     if config.mb_spec.granularity != 1:
         raise ConfigError(
             f"{config.key('mb_spec.granularity')} is {config.mb_spec.granularity}, but packing reorders "
-            "samples, so neighbours are no group. Set it to 1, or call allocate_micro_batches on your own batch."
+            "samples, so neighbours are no group. Set it to 1, or use allocate_micro_batches yourself."
         )
     return MicroBatchSpec(**dict(config.mb_spec))
 
@@ -66,11 +66,7 @@ class Schedule:
             int(slots_of(np.array(catalog.totals.max_length), self.shape.multiple)), self.shape.width
         )
         cap = spec.max_tokens_per_mb
-        if (
-            cap is not None
-            and cap < longest
-            and (packing.overlong != "drop" or cap < _longest_kept(stream.plan))
-        ):
+        if cap is not None and cap < longest and cap < (longest := _longest_piece(stream.plan)):
             raise ConfigError(
                 f"{config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to {longest} "
                 f"tokens, and a micro-batch holds whole samples. Raise it to {longest} or more."
@@ -117,7 +113,8 @@ class Schedule:
         )
 
 
-def _longest_kept(plan: Plan) -> int:
+def _longest_piece(plan: Plan) -> int:
+    """The most room that a sample takes once over-long ones are cut or dropped."""
     entries = (
         shard.entry for number, shard in enumerate(plan.catalog.shards) if not plan.pieces.is_altered(number)
     )

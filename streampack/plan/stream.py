@@ -20,7 +20,7 @@ class Cursor(NamedTuple):
 
 
 class PackStream:
-    """Position p of an epoch is pack p // lanes of lane p % lanes; each lane is a run of the epoch's packs."""
+    """Each lane is a run of the epoch's packs. Position p is pack p // lanes of lane p % lanes."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

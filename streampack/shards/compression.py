@@ -1,6 +1,7 @@
 """A shard's tar bytes, whatever it is compressed with. The content tells which, never the name."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import lzma
@@ -16,6 +17,16 @@ _MAGIC = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2",
 _OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 # zstd expands at most 32,768 times, so this much input bounds one step's output at 256 MiB.
 _ZSTD_STEP = 8192
+
+
+def decompress_frame(frame: bytes, size: int) -> bytes:
+    """The `size` bytes of one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
+    with contextlib.suppress(zstandard.ZstdError):
+        if zstandard.frame_content_size(frame) in (-1, size):
+            data = zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
+            if len(data) == size:
+                return data
+    return bytes(size)
 
 
 class _Counted(io.RawIOBase):

@@ -50,10 +50,12 @@ def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[i
 
 
 @contextlib.contextmanager
-def open_index(shard: Shard, storage: Storage) -> Iterator[IndexFile]:
+def open_index(shard: Shard, storage: Storage, *, cached: bool = True) -> Iterator[IndexFile]:
     """The index that the shard's entry names, and no other."""
     try:
-        descriptor, cached = _index_descriptor(shard.index_url, shard.entry.index_digest, storage)
+        descriptor, copy = _index_descriptor(
+            shard.index_url, shard.entry.index_digest if cached else None, storage
+        )
     except MissingFileError:
         raise ShardError(
             f"The index of shard {shard.name} is missing. Rebuild it with `streampack index`."
@@ -62,8 +64,8 @@ def open_index(shard: Shard, storage: Storage) -> Iterator[IndexFile]:
         with reading_index(descriptor, f"of shard {shard.name}", shard.entry.index_digest) as file:
             yield file
     except ShardError:
-        if cached:
-            storage.cache.discard(cached)
+        if copy:
+            storage.cache.discard(copy)
         raise
 
 
@@ -137,17 +139,17 @@ class Folder:
                 return Shard(url, index_url, file.entry(name.rpartition("/")[2])), file.header.fields
         return None
 
+    def indexed(self, name: str) -> tuple[Shard, dict[str, Field]] | None:
+        """A shard with its fields, as its index alone describes it; None if it has no index."""
+        return self._indexed(name, self.cache_url) or self._indexed(name, self.url)
+
     def unlisted(self, name: str) -> tuple[Shard, dict[str, Field]]:
         """A shard that no manifest lists, with its fields. The first process to need it indexes it."""
-
-        def find() -> tuple[Shard, dict[str, Field]] | None:
-            return self._indexed(name, self.cache_url) or self._indexed(name, self.url)
-
-        if found := find():
+        if found := self.indexed(name):
             return found
         url = join(self.url, name)
         with locked(join(self.cache_url, name + ".lock"), _INDEXING_PATIENCE):
-            if found := find():
+            if found := self.indexed(name):
                 return found
             logger.info("Indexing %s", redact(url))
             try:

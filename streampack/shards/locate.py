@@ -97,7 +97,7 @@ class EnergonSplit:
 
 
 def read_energon_split(folder: str, split: str | None, storage: Storage) -> EnergonSplit | None:
-    """The shards of one split, if Energon prepared the folder. Its dataset.yaml names code, and is not read."""
+    """One split of a folder that Energon prepared. Its dataset.yaml names code, and is not read."""
     if is_http(folder) and split is None:
         return None
     url = join(folder, _ENERGON_SPLITS)

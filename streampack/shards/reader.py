@@ -9,11 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
-import zstandard
 
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.checksum import checksum_spans
-from streampack.shards.compression import ShardStream
+from streampack.shards.compression import ShardStream, decompress_frame
 from streampack.shards.copying import read_spans
 from streampack.shards.folder import Shard, open_index
 from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
@@ -238,13 +237,7 @@ class ShardReader:
             frame = os.pread(descriptor, end - start, start - base)
         finally:
             os.close(descriptor)
-        size = raw_end - raw_start
-        with contextlib.suppress(zstandard.ZstdError):
-            if zstandard.frame_content_size(frame) in (-1, size):
-                data = zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
-                if len(data) == size:
-                    return np.frombuffer(data, np.uint8)
-        return np.frombuffer(bytes(size), np.uint8)  # every sample in it then fails its checksum
+        return np.frombuffer(decompress_frame(frame, raw_end - raw_start), np.uint8)
 
 
 def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:

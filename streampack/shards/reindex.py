@@ -1,0 +1,178 @@
+"""Rebuilding a folder's indexes and manifest. Nothing changes until every shard has been indexed."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Generator, Mapping
+
+from xxhash import xxh3_64_hexdigest
+
+from streampack.errors import ConfigError, ShardError, StorageError
+from streampack.shards import locate
+from streampack.shards.cache import locked
+from streampack.shards.columns import Columns
+from streampack.shards.folder import Folder
+from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
+from streampack.shards.indexer import index_shard
+from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, merge_fields
+from streampack.shards.parallel import run_parts
+from streampack.shards.storage import Storage
+from streampack.shards.urls import is_http, is_local, join, redact, split
+
+_PATIENCE = 3600.0
+
+
+@dataclasses.dataclass
+class Reindexed:
+    manifest: Manifest
+    place: str  # where the indexes are
+    resumed: int  # shards that an interrupted run had indexed
+    notes: list[str]
+
+
+def _stamp(url: str, storage: Storage) -> str:
+    """Changes when the file does."""
+    if is_http(url):
+        return str(storage.size(url))
+    fs, path = storage.filesystem(url)
+    info = storage.attempt("read", url, lambda: fs.info(path))
+    return repr([info.get(key) for key in ("size", "mtime", "ETag", "LastModified")])
+
+
+def _index(storage: Storage, field_map: dict[str, str], declared: dict[str, Field], url: str) -> bytes:
+    return index_shard(url, storage, field_map, declared)
+
+
+def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
+    folder.refuse_unfinished()
+    try:
+        if folder.manifest is None and folder.own_manifest is not None:
+            raise ConfigError(
+                f"{redact(folder.url)} holds another program's {MANIFEST_NAME}. Move it away first."
+            )
+        return folder.manifest
+    except ShardError as error:
+        if "Upgrade" in str(error):
+            raise
+        notes.append(
+            "The old manifest was damaged, so its tokenizer, pad values and notes on inputs are lost."
+        )
+        return None
+
+
+def _shard_names(folder: Folder, old: Manifest | None) -> list[str]:
+    if is_http(folder.url) and old:
+        return [entry.name for entry in old.shards]
+    names = locate.list_shards(folder.url, folder.storage, with_lost=False)
+    if not names:
+        raise ShardError(f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it.")
+    for inner in sorted({name.rpartition("/")[0] for name in names} - {""}):
+        if folder.storage.exists(join(folder.url, f"{inner}/{MANIFEST_NAME}")):
+            raise ConfigError(
+                f"{redact(join(folder.url, inner))} is a dataset of its own. Index each one apart."
+            )
+    return names
+
+
+def _compare(old: Manifest, new: Manifest) -> list[str]:
+    before, after = ({entry.name: entry.digest for entry in manifest.shards} for manifest in (old, new))
+    notes = [f"{name} is gone, and is no longer listed." for name in before if name not in after]
+    changed = [name for name in after if before.get(name, after[name]) != after[name]]
+    return notes + [
+        f"{name} has changed since it was indexed, and is now accepted as it is." for name in changed
+    ]
+
+
+def reindex(
+    source: str,
+    storage: Storage,
+    *,
+    field_map: Mapping[str, str],
+    to_cache: bool = False,
+    processes: int = 1,
+    ray_address: str | None = None,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Reindexed]:
+    """Index each folder that the source names. Shards named one by one get indexes and no manifest."""
+    groups: dict[str, list[str] | None] = {}
+    for url in locate.expand(source, storage):
+        if not locate.is_shard(url):
+            groups[url] = None
+        elif (names := groups.setdefault(split(url)[0], [])) is not None:
+            names.append(split(url)[1])
+
+    def run(job: Callable[[str], bytes], urls: list[str]) -> Generator[bytes, None, None]:
+        return run_parts(
+            job, urls, processes=min(processes, len(urls)), ray_address=ray_address, describe=redact
+        )
+
+    results = []
+    for url, names in groups.items():
+        folder = Folder(url, storage, field_map)
+        with locked(folder.cache_url + ".lock", _PATIENCE):
+            results.append(_reindex_folder(folder, names, to_cache, run, advance))
+    return results
+
+
+def _reindex_folder(
+    folder: Folder,
+    chosen: list[str] | None,
+    to_cache: bool,
+    run: Callable,
+    advance: Callable[[int, int], None],
+) -> Reindexed:
+    storage, notes = folder.storage, list[str]()
+    old = _old_manifest(folder, notes)
+    if chosen is not None and old:
+        raise ConfigError(
+            f"{redact(folder.url)} has a manifest, which must stay in step. Index the whole folder."
+        )
+    names = chosen or _shard_names(folder, old)
+    field_map, declared = folder.field_map or (old.field_map if old else {}), old.fields if old else {}
+    # Finished indexes wait in the cache, under names that change with the shard, for a rerun to find.
+    progress = folder.cache_url + ".progress"
+    urls = {name: join(folder.url, name) for name in names}
+    stamps = {name: json.dumps([name, _stamp(url, storage)]).encode() for name, url in urls.items()}
+    saved = {name: join(progress, xxh3_64_hexdigest(stamp)) for name, stamp in stamps.items()}
+    missing = [name for name in names if not storage.exists(saved[name])]
+    job = functools.partial(_index, storage, field_map, declared)
+    with contextlib.closing(run(job, [urls[name] for name in missing])) as indexes:
+        for done, (name, index) in enumerate(
+            zip(missing, indexes, strict=True), len(names) - len(missing) + 1
+        ):
+            storage.write(saved[name], index)
+            advance(done, len(names))
+    entries, schemas = [], []
+    for name in names:
+        columns = Columns.from_buffer(INDEX_FORMAT, storage.read(saved[name]))
+        header = IndexHeader.model_validate(columns.meta)
+        entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=columns.digest))
+        schemas.append((redact(urls[name]), header.fields))
+    manifest = Manifest(
+        tokenizer=old.tokenizer if old else None,
+        fields=merge_fields(schemas),
+        field_map=field_map,
+        shards=tuple(entries),
+        info=old.info if old else {},
+    )
+
+    def publish(place: str) -> str:
+        for name in names:
+            storage.write(join(place, name + INDEX_SUFFIX), storage.read(saved[name]))
+        if chosen is None:
+            storage.write(join(place, MANIFEST_NAME), manifest.encode())
+        return place
+
+    place = None
+    if not to_cache and (folder.writable or not is_local(folder.url)):
+        try:
+            place = publish(folder.url)
+            storage.remove_folder(folder.cache_url)
+        except StorageError as error:
+            notes.append(f"The indexes went to the cache instead. {error}")
+    place = place or publish(folder.cache_url)
+    storage.remove_folder(progress)
+    return Reindexed(
+        manifest, redact(place), len(names) - len(missing), notes + (_compare(old, manifest) if old else [])
+    )

@@ -1,0 +1,129 @@
+"""Reading every byte of a dataset from its storage, past any cache, to list all that is damaged."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from streampack.errors import ShardError, StorageError
+from streampack.shards import locate
+from streampack.shards.checksum import checksum_spans
+from streampack.shards.compression import ShardStream, decompress_frame
+from streampack.shards.folder import Folder, Shard, open_index
+from streampack.shards.index import ShardIndex
+from streampack.shards.indexer import index_shard
+from streampack.shards.parallel import run_parts
+from streampack.shards.storage import MissingFileError, Storage
+from streampack.shards.urls import is_http, join, redact, split
+
+_BLOCK = 1 << 22
+
+
+@dataclasses.dataclass
+class Findings:
+    shards: int = 0
+    samples: int = 0  # that passed their checksums
+    unindexed: int = 0  # shards of which only the structure could be checked
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def _read(stream: Any, size: int) -> bytes:
+    """Exactly `size` bytes, with zeros for those that the stream lacks."""
+    parts = []
+    while size and (part := stream.read(min(size, _BLOCK))):
+        parts.append(part)
+        size -= len(part)
+    return b"".join([*parts, bytes(size)])
+
+
+def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator[tuple[int, int, int, bytes]]:
+    """Each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
+    framed = index.header.compression == "zstd-frames"
+    stream = stored if framed or index.header.compression == "none" else ShardStream(stored, name)
+    rows = index.extents.tolist()
+    digest.update(_read(stream, rows[0][1]))
+    for (first, raw_start, start), (end, raw_end, stop) in zip(rows, rows[1:], strict=False):
+        data = _read(stream, stop - start)
+        data = decompress_frame(data, raw_end - raw_start) if framed else data
+        digest.update(data)
+        yield first, end, raw_start, data
+    for data in iter(lambda: stream.read(_BLOCK), b""):
+        digest.update(data)
+
+
+def _check_shard(storage: Storage, shard: Shard | str) -> Findings:
+    found = Findings(shards=1)
+    url = shard if isinstance(shard, str) else shard.url
+    try:
+        size = storage.size(url)
+        if isinstance(shard, str):
+            found.unindexed = 1
+            index_shard(url, storage, {})
+            return found
+        if size != shard.entry.size:
+            found.problems.append(
+                f"Shard {shard.name} has {size} bytes, but had {shard.entry.size} when it was indexed."
+            )
+        with open_index(shard, storage, cached=False) as file:
+            index = ShardIndex(file)
+        digest = xxh3_128()
+        with storage.open(url) as stored:
+            for first, end, offset, data in _extents(stored, index, shard.name, digest):
+                spans = index.starts[first:end] - offset, index.sizes[first:end].astype(np.int64)
+                damaged = checksum_spans(np.frombuffer(data, np.uint8), *spans) != index.checksums[first:end]
+                found.samples += int((~damaged).sum())
+                keys = [index.key(sample) for sample in first + np.flatnonzero(damaged)]
+                found.problems += [f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys]
+        if not found.problems and digest.hexdigest() != shard.entry.digest:
+            found.problems.append(f"Shard {shard.name} has changed outside its samples since it was indexed.")
+    except MissingFileError:
+        found.problems.append(f"Shard {redact(url)} is missing.")
+    except (ShardError, StorageError) as error:
+        found.problems.append(str(error))
+    return found
+
+
+def _shards_of(url: str, storage: Storage, problems: list[str]) -> Iterator[Shard | str]:
+    """Shards with their entries, or the URLs of those that have no index."""
+    single = locate.is_shard(url)
+    folder = Folder(split(url)[0] if single else url, storage, {})
+    try:
+        manifest = folder.manifest
+    except ShardError as error:
+        problems.append(str(error))
+        manifest = None
+    names = [split(url)[1]] if single else [entry.name for entry in manifest.shards] if manifest else []
+    if not single and not (manifest and is_http(url)):
+        present = locate.list_shards(url, storage, with_lost=manifest is None)
+        if manifest:
+            unlisted = sorted(set(present) - set(names))
+            problems += [
+                f"Shard {redact(join(url, name))} is not in the manifest, so it is never read."
+                for name in unlisted
+            ]
+        elif not (names := present) and not problems:
+            raise ShardError(f"{redact(url)} holds no shards. Name a folder with .tar files in it.")
+    for name in names:
+        try:
+            listed = folder.listed(name) if manifest else None
+            yield listed or (folder.indexed(name) or [join(folder.url, name)])[0]
+        except ShardError as error:
+            problems.append(str(error))
+
+
+def verify(source: str, storage: Storage, *, processes: int = 1) -> Iterator[Findings]:
+    """What is wrong with the dataset as a whole, and then with each shard."""
+    whole = Findings()
+    shards = [
+        shard for url in locate.expand(source, storage) for shard in _shards_of(url, storage, whole.problems)
+    ]
+    yield whole
+    yield from run_parts(
+        functools.partial(_check_shard, storage),
+        shards,
+        processes=min(processes, len(shards)),
+        describe=lambda shard: redact(shard if isinstance(shard, str) else shard.url),
+    )

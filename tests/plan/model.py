@@ -1,0 +1,120 @@
+"""A slow, obvious model of the plan: Python lists, one sample at a time."""
+
+import itertools
+
+from streampack.packing.buffer import pack_incrementally
+from streampack.packing.randomness import derive_key, draw, permutation
+
+BLOCK = 128
+
+
+def shuffled(items, key):
+    return [items[at] for at in permutation(len(items), key)]
+
+
+def shard_order(samples, key):
+    blocks = list(enumerate(samples[at : at + BLOCK] for at in range(0, len(samples), BLOCK)))
+    return [
+        s for number, block in shuffled(blocks, draw(key, 0)) for s in shuffled(block, draw(key, number + 1))
+    ]
+
+
+def one_pass(shards, data, source, number):
+    if data.shuffle:
+        key = derive_key(data.seed, "samples", source, number)
+        shards = [shard_order(shard, draw(key, at)) for at, shard in enumerate(shards)]
+        shards = shuffled(shards, derive_key(data.seed, "shards", source, number))
+    waiting, seats = [list(shard) for shard in shards], [[] for _ in range(data.open_shards)]
+    while waiting or any(seats):
+        for seat in seats:
+            if not seat and waiting:
+                seat += waiting.pop(0)
+            for _ in range(min(data.max_samples_per_sequence or 1, len(seat))):
+                yield seat.pop(0)
+
+
+def pieces_of(sample, packing):
+    """(key, ids, mask) for each piece."""
+    width, ids, mask = packing.max_input_seq_length, list(sample["input_ids"]), list(sample["loss_mask"])
+    cuts = [
+        (sample["__key__"], ids[at : at + width], mask[at : at + width]) for at in range(0, len(ids), width)
+    ]
+    if len(cuts) == 1 or packing.overlong == "split":
+        return cuts
+    return cuts[:1] if packing.overlong == "truncate" and any(cuts[0][2][1:]) else []
+
+
+def epoch_samples(sources, config, epoch):
+    """For each source, the samples of this epoch, each as its pieces."""
+    data = config.data
+
+    def endless(source):
+        for number in itertools.count():
+            yield from (pieces_of(s, config.packing) for s in one_pass(sources[source], data, source, number))
+
+    def size(pieces):
+        return sum(len(ids) for _, ids, _ in pieces)
+
+    if len(sources) == 1 and data.epoch_tokens is None:
+        count = sum(map(len, sources[0]))
+        return [list(itertools.islice(endless(0), epoch * count, (epoch + 1) * count))]
+    total = data.epoch_tokens or sum(
+        size(pieces_of(s, config.packing)) for shards in sources for shard in shards for s in shard
+    )
+    weights, chosen = [int(source.weight or 1) for source in data.sources], []
+    for source, weight in enumerate(weights):
+        quota, before, taken = max(1, total * weight // sum(weights)), 0, []
+        for pieces in endless(source):
+            if before >= (epoch + 1) * quota:
+                break
+            if before >= epoch * quota:
+                taken.append(pieces)
+            before += size(pieces)
+        chosen.append(taken)
+    return chosen
+
+
+def epoch_packs(sources, config, epoch, segment_samples, window):
+    data, packing = config.data, config.packing
+    chosen, multiple = epoch_samples(sources, config, epoch), packing.make_sequence_length_divisible_by
+    segments = max(1, (sum(map(len, chosen)) + segment_samples // 2) // segment_samples)
+    packs = []
+    for segment in range(segments):
+        due = []
+        for samples in chosen:
+            first, end = ((len(samples) * at + segments // 2) // segments for at in (segment, segment + 1))
+            due += [((at + 0.5) / (end - first), pieces) for at, pieces in enumerate(samples[first:end])]
+        packs += pack_incrementally(
+            [piece for _, pieces in sorted(due, key=lambda pair: pair[0]) for piece in pieces],
+            lambda piece: -(-len(piece[1]) // multiple) * multiple,
+            packing.max_input_seq_length,
+            packing.algorithm,
+            buffer_size=packing.packing_buffer_size or 1,
+            max_sequences_per_bin=packing.max_sequences_per_bin,
+            seed=derive_key(data.seed, "packer", epoch * data.shuffle, segment),
+        )
+    lanes, rest = [], iter(packs)
+    for lane in range(data.lanes):
+        own = list(itertools.islice(rest, len(range(lane, len(packs), data.lanes))))
+        windows = [own[at : at + window] for at in range(0, len(own), window)]
+        if data.shuffle:
+            windows = [
+                shuffled(w, derive_key(data.seed, "packs", epoch, lane, n)) for n, w in enumerate(windows)
+            ]
+        lanes.append([pack for packs_in_window in windows for pack in packs_in_window])
+    return [lanes[position % data.lanes][position // data.lanes] for position in range(len(packs))]
+
+
+def rows_of(pack, packing):
+    """Ids and labels of one row."""
+    ids, labels = [], []
+    for _, tokens, mask in pack:
+        padding = -len(tokens) % packing.make_sequence_length_divisible_by
+        ids += tokens + [0] * padding
+        labels += [
+            token if trains and at else -100
+            for at, (token, trains) in enumerate(zip(tokens, mask, strict=True))
+        ]
+        labels += [-100] * padding
+    tail = packing.max_input_seq_length - len(ids)
+    return ids + [0] * tail, labels + [-100] * tail
