@@ -17,7 +17,7 @@ def inspect(
         str, Argument(metavar="CONFIG|DIR", help="A config file, or shards: a folder, URL or pattern.")
     ],
     overrides: Annotated[
-        list[str] | None, Argument(metavar="[OVERRIDE...]", help="Settings such as data.seed=1.")
+        list[str] | None, Argument(metavar="OVERRIDE", help="Settings such as data.seed=1.")
     ] = None,
     width: Annotated[int | None, Option(metavar="N", min=1, help="The pack width, in tokens.")] = None,
     world_size: Annotated[int, Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks.")] = 1,

@@ -54,7 +54,8 @@ def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
     tokenizer, written = load_tokenizer(name), catalog.tokenizer
     if written and written.fingerprint != tokenizer.info.fingerprint:
         raise ConfigError(
-            f"The tokenizer {name!r} has another vocabulary than the one that wrote the shards."
+            f"The tokenizer {name!r} has another vocabulary than the one that wrote the shards. "
+            f"Name {written.name!r} as it was then."
         )
     if catalog.totals.max_token_id >= tokenizer.info.vocab_size:
         raise ConfigError(

@@ -19,7 +19,8 @@ from streampack.shards.catalog import Catalog, open_storage
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.urls import absolute, is_local, is_shard_name, redact, split
 
-WIDTH_KEY = "packing.max_input_seq_length"
+_WIDTH_KEY = "packing.max_input_seq_length"
+_RAW_ENDINGS = (".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +57,14 @@ def _read_settings(target: str, overrides: list[str]) -> tuple[Config, bool]:
     """The config, and whether the user has given it a width."""
     if split(target)[1] == MANIFEST_NAME:
         raise ConfigError(f"{redact(target)} is a dataset's manifest. Name the folder that holds it.")
+    if redact(target).lower().endswith(_RAW_ENDINGS) and not os.path.isdir(target):
+        raise ConfigError(f"{redact(target)} is no config or shard. Run `streampack write` on it first.")
     if not _is_config(target):
         keys = [override.partition("=")[0].strip().lstrip("+") for override in overrides]
-        if WIDTH_KEY not in keys and any(key.startswith("packing") for key in keys):
+        if _WIDTH_KEY not in keys and any(key.startswith("packing") for key in keys):
             raise ConfigError("Settings under packing need a pack width. Add one, as in --width 4096.")
         base = {"data": {"sources": target}, "packing": {"max_input_seq_length": MAX_WIDTH}}
-        return load_config(base, overrides), WIDTH_KEY in keys
+        return load_config(base, overrides), _WIDTH_KEY in keys
     if not is_local(target):
         raise ConfigError(f"{redact(target)} is a URL, and a config is a local file. Download it first.")
     config = load_config(target.removeprefix("file://"), overrides)
@@ -78,7 +81,7 @@ def open_subject(
     """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
     if not target:
         raise ConfigError("Name a config file or a folder of shards.")
-    config, has_width = _read_settings(target, [*overrides, *([f"{WIDTH_KEY}={width}"] if width else [])])
+    config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
     pack_buffered(np.empty(0, np.int64), **packer_arguments(config))
     share, policy = Share.of(config, 0, world_size), config.packing.overlong
     if policy == "error":

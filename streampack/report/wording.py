@@ -67,7 +67,10 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
 def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str]]:
     lengths, roughly = dataset.lengths, about(dataset.lengths.estimated)
     yield "samples", f"{dataset.samples:,} in {count(dataset.shards, 'shard')}, {_size(dataset.bytes)}"
-    yield "tokens", f"{dataset.tokens:,}" + (f", by {dataset.tokenizer}" if dataset.tokenizer else "")
+    yield (
+        "tokens",
+        f"{dataset.tokens:,}" + (f", from the tokenizer {dataset.tokenizer}" if dataset.tokenizer else ""),
+    )
     without = f"; {roughly}{count(lengths.without_loss, 'sample')} without any" * bool(lengths.without_loss)
     yield "loss tokens", f"{dataset.loss_tokens:,} ({percent(dataset.loss_tokens, dataset.tokens)}){without}"
     yield (

@@ -157,6 +157,7 @@ def test_a_hundred_million_samples_are_estimated_from_a_few_indexes(inspect, tmp
         (["absent"], "absent does not exist"),
         (["absent.yaml"], "Cannot read the config absent.yaml"),
         (["data/manifest.json"], "Name the folder"),
+        (["chat.jsonl"], "Run `streampack write` on it first"),
         (["remote.yaml"], "Add data.sources=DIR"),
         (["data", "packing.algorithm=tight"], "as in --width 4096"),
         (["data", "--width", 8, "packing.algorithm=tihgt"], "Did you mean 'tight'?"),
