@@ -41,13 +41,15 @@ def index(
     for result in results:
         manifest = result.manifest
         say(
-            f"Indexed {len(manifest.shards):,} shards, {manifest.samples:,} samples and {manifest.tokens:,} tokens into {result.place}."
+            f"Indexed {len(manifest.shards):,} shards, {manifest.samples:,} samples and "
+            f"{manifest.tokens:,} tokens into {result.place}."
         )
         if result.resumed:
             say(f"{result.resumed:,} shards were done by an earlier run.")
         if untokenized := sum(shard.untokenized for shard in manifest.shards):
             say(
-                f"{untokenized:,} samples have no token ids. Name them with --field input_ids=NAME, or use `streampack write`."
+                f"{untokenized:,} samples have no token ids. Name them with --field input_ids=NAME, "
+                "or use `streampack write`."
             )
         for note in result.notes:
             say(f"warning: {note}", stderr=True)

@@ -32,7 +32,8 @@ def plan(
             build_table(planned, epoch, process_count(processes), advance)
         packs = planned.count_packs(epoch)
         say(
-            f"Epoch {epoch}: {packs:,} packs, {share.count_steps(packs):,} steps. Table: {redact(planned.table_url(epoch))}"
+            f"Epoch {epoch}: {packs:,} packs, {share.count_steps(packs):,} steps. "
+            f"Table: {redact(planned.table_url(epoch))}"
         )
     for source in planned.blend.shares():
         say(f"{source.name}: {source.tokens:,} tokens an epoch, {source.passes:.3g} passes.")

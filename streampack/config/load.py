@@ -18,7 +18,7 @@ from streampack.errors import ConfigError
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_CONFIG_BYTES = 4 << 20
-_MAX_VALUES = 1_000_000  # aliases can make a small file stand for far more
+_MAX_VALUES = 300_000  # aliases can make a small file stand for far more
 
 
 class _Loader(yaml.SafeLoader):

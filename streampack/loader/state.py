@@ -16,7 +16,7 @@ STATE_VERSION = 1
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], there: str, here: str) -> list[str]:
     """Each key whose values differ, with both."""
     return [
-        f"{key} is {theirs[key] if key in theirs else 'absent'!r} {there} and {value!r} {here}"
+        f"{key} is {theirs.get(key, 'absent')!r} {there} and {value!r} {here}"
         for key, value in ours.items()
         if key not in theirs or theirs[key] != value
     ]

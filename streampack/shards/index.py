@@ -51,6 +51,7 @@ class IndexFile:
         except ValidationError as error:
             raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
         self.digest = self._columns.digest
+        check(self.header.summary.samples <= size, "it claims more samples than it has room for")
 
     def entry(self, name: str) -> ShardEntry:
         return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)

@@ -19,7 +19,7 @@ from streampack.shards.index import (
     MAX_FRAME_BYTES,
     IndexHeader,
 )
-from streampack.shards.manifest import Field, ShardSummary
+from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardSummary
 from streampack.shards.scan import Chunk, scan_chunks
 from streampack.shards.storage import Storage, redact
 
@@ -50,7 +50,7 @@ class Indexer:
         self._names: list[str] = []
         self._roles = np.empty(0, np.int64)
         self._parts: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._untokenized = 0
+        self._samples = self._untokenized = 0
         self._plain = True
 
     def _number_fields(self, chunk: Chunk) -> np.ndarray:
@@ -90,6 +90,11 @@ class Indexer:
 
     def add(self, chunk: Chunk) -> None:
         members, bounds = chunk.members, chunk.bounds
+        self._samples += len(chunk)
+        if self._samples > MAX_SHARD_SAMPLES:
+            raise ShardError(
+                f"Shard {self._name} has over {MAX_SHARD_SAMPLES:,} samples. Split it into several."
+            )
         fields = self._number_fields(chunk)
         roles = self._roles[fields]
         arrays = survey.describe_arrays(chunk.raw, members)

@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
+from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
 from streampack.errors import ShardError
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 1
+MAX_SHARD_SAMPLES = 10_000_000
+_Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
+_Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _FORMAT = "streampack-manifest"
 _NUMERIC = {"bool", "float16", "float32", "float64"} | {
     f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
@@ -53,14 +57,14 @@ class Field(_Record):
 
 
 class ShardSummary(_Record):
-    size: NonNegativeInt  # as stored
+    size: _Total  # as stored
     digest: str  # XXH3-128 of the uncompressed tar
-    samples: NonNegativeInt
-    tokens: NonNegativeInt
-    loss_tokens: NonNegativeInt
-    max_length: NonNegativeInt
-    max_token_id: NonNegativeInt
-    untokenized: NonNegativeInt  # samples with no token ids
+    samples: Annotated[int, Bounded(ge=0, le=MAX_SHARD_SAMPLES)]
+    tokens: _Total
+    loss_tokens: _Total
+    max_length: _Int32
+    max_token_id: _Int32
+    untokenized: _Int32  # samples with no token ids
 
 
 class ShardEntry(ShardSummary):

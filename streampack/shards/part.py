@@ -14,7 +14,7 @@ from streampack.shards.columns import Columns
 from streampack.shards.encode import SampleEncoder
 from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, INDEX_SUFFIX
 from streampack.shards.indexer import Indexer
-from streampack.shards.manifest import Field, ShardEntry
+from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardEntry
 from streampack.shards.scan import parse_chunk
 from streampack.shards.storage import Storage, join
 
@@ -37,6 +37,10 @@ class ShardOptions:
         for name in ("vocab_size", "max_shard_bytes", "max_shard_samples"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ConfigError(f"{name} is {value}; it must be 1 or more.")
+        if self.max_shard_samples > MAX_SHARD_SAMPLES:
+            raise ConfigError(
+                f"max_shard_samples is {self.max_shard_samples}; the limit is {MAX_SHARD_SAMPLES:,}."
+            )
 
 
 class Part(BaseModel):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,7 @@ def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator
     stream = stored if framed or index.header.compression == "none" else ShardStream(stored, name)
     rows = index.extents.tolist()
     digest.update(_read(stream, rows[0][1]))
-    for (first, raw_start, start), (end, raw_end, stop) in zip(rows, rows[1:], strict=False):
+    for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):
         data = _read(stream, stop - start)
         data = decompress_frame(data, raw_end - raw_start) if framed else data
         digest.update(data)

@@ -126,7 +126,8 @@ def test_an_endless_stream_runs_across_epochs_with_no_tail(tmp_path):
 
 def test_ranks_are_found_in_the_environment_whatever_the_hash_seed(tmp_path):
     samples = write_lengths(tmp_path, random_lengths(50))
-    script = f"import streampack; print(*(k for b in streampack.PackedLoader({make_config(tmp_path)}) for k in b.keys))"
+    script = f"import streampack; loader = streampack.PackedLoader({make_config(tmp_path)})"
+    script += "; print(*(key for batch in loader for key in batch.keys))"
     keys = []
     for rank in "01":
         environment = os.environ | {"RANK": rank, "WORLD_SIZE": "2", "PYTHONHASHSEED": rank}

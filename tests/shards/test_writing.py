@@ -184,7 +184,13 @@ def test_a_folder_in_use_is_refused(tmp_path):
     (tmp_path / "ours/manifest.json").unlink()
     with pytest.raises(InputError, match="already holds shards"):
         ShardWriter(tmp_path / "ours", overwrite=True)
+
+    def intrude():
+        with pytest.raises(StorageError, match="Another writer"):
+            ShardWriter(tmp_path / "busy")
+
     with ShardWriter(tmp_path / "busy") as writer:
-        assert in_child(lambda: pytest.raises(StorageError, ShardWriter, tmp_path / "busy")) == 0
+        intrude()
+        assert in_child(intrude) == 0
         writer.write(SAMPLES[0])
     assert keys_of(PackedLoader(make_config(tmp_path / "busy"))) == ["s0"]
