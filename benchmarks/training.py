@@ -97,7 +97,7 @@ class Run:
     steps: Iterator
     seconds: float = 0.0
     waited: float = 0.0
-    loss_tokens: int = 0
+    loss_tokens: list[int] = dataclasses.field(default_factory=list)  # of each step
     slots: list[int] = dataclasses.field(default_factory=list)  # of each forward pass
 
     def __post_init__(self):
@@ -113,7 +113,7 @@ class Run:
             self.slots.append(inputs["input_ids"].numel())
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.loss_tokens += loss_tokens
+        self.loss_tokens += [loss_tokens] * bool(passes)
         self.seconds += time.perf_counter() - began
         return bool(passes)
 
@@ -151,12 +151,13 @@ def compare(folder, samples):
     while running:
         running = [run for run in running if run.step()]
     trained = sum(int((sample["labels"] != -100).sum()) for sample in samples)
-    assert all(run.loss_tokens == trained for run in runs.values())
+    assert all(sum(run.loss_tokens) == trained for run in runs.values())
     rows = [
         [
             name,
             f"{sum(lengths) / sum(run.slots):.1%}",
             f"{max(run.slots):,}",
+            f"{min(run.loss_tokens[:-1] or run.loss_tokens):,} to {max(run.loss_tokens):,}",
             f"{sum(lengths) / run.seconds:,.0f}",
             f"{trained / run.seconds:,.0f}",
             f"{runs['padded, shuffled'].seconds / run.seconds:.2f}",
@@ -168,6 +169,7 @@ def compare(folder, samples):
         "batches",
         "fill",
         "largest pass, slots",
+        "loss tokens a step",
         "tokens/s",
         "loss tokens/s",
         "ratio",
