@@ -34,7 +34,7 @@ class Interrupt(threading.Event):
 
     def __init__(self) -> None:
         super().__init__()
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()  # the collector may set it from the very thread that waits
         self._socket: socket.socket | None = None
         self._process = os.getpid()
 
@@ -97,12 +97,9 @@ class Replica:
         """POST the body, or GET without one."""
         if self._process != os.getpid():
             self._process, self._idle, self._guard = os.getpid(), [], threading.Lock()
-        with self._guard:
-            kept = self._idle.pop() if self._idle else None
-        if kept:
-            # The worker may have closed it while it lay idle, which says nothing about its health.
-            with contextlib.suppress(ConnectionError, ssl.SSLError):
-                return self._exchange(kept, path, body, interrupt)
+        # There may be no idle one, or the worker may have closed it, which says nothing about its health.
+        with contextlib.suppress(IndexError, ConnectionError, ssl.SSLError):
+            return self._exchange(self._idle.pop(), path, body, interrupt)
         if interrupt.is_set():
             raise ConnectionAbortedError
         return self._exchange(self._connect(), path, body, interrupt)
@@ -119,10 +116,9 @@ class Replica:
                 connection.request("GET" if body is None else "POST", self._path + path, body, self._headers)
                 with connection.getresponse() as response:
                     answer = Answer(response.status, response.headers, _read_body(response))
-            with self._guard:
-                if connection.sock and closings == self._closings and not interrupt.is_set():
-                    self._idle.append(connection)
-                    cleanup.pop_all()
+            if connection.sock and closings == self._closings and not interrupt.is_set():
+                cleanup.pop_all()
+                self._idle.append(connection)
             return answer
 
     def succeeded(self) -> None:
@@ -153,9 +149,10 @@ class Replica:
 
     def close(self) -> None:
         if self._process == os.getpid():
-            idle, self._idle, self._closings = self._idle, [], self._closings + 1
-            for connection in idle:
-                connection.close()
+            self._closings += 1
+            with contextlib.suppress(IndexError):  # no lock, since the collector calls this from any thread
+                while True:
+                    self._idle.pop().close()
 
 
 def _read_body(response: http.client.HTTPResponse) -> np.ndarray:

@@ -31,6 +31,8 @@ from streampack.service.limits import (
 from streampack.shards.lru import Lru
 from streampack.shards.urls import is_local
 
+_STEPS_BYTES = 24 << 20
+
 
 class Reply(NamedTuple):
     buffers: list[Any]
@@ -47,19 +49,35 @@ class Reply(NamedTuple):
 class _RationedPlan(Plan):
     """Stops at a deadline on its way through an epoch. The table keeps what is done for the next request."""
 
-    deadline = float("inf")
+    _deadline = float("inf")
     _has_advanced = False
 
-    def ration(self) -> None:
-        self.deadline, self._has_advanced = time.monotonic() + PLANNING_SECONDS, False
+    def ration(self, arrived: float) -> None:
+        """Time in the queue counts, so a crowd of ranks that wait for one plan takes a segment each."""
+        self._deadline, self._has_advanced = arrived + PLANNING_SECONDS, False
 
     def segment(self, epoch: int, number: int) -> Packs:
         if number and number >= self.known_segments(epoch):
-            if self._has_advanced and time.monotonic() > self.deadline:
+            if self._has_advanced and time.monotonic() > self._deadline:
                 total = self.segment_count(epoch)
                 raise Refusal("planning", f"It has planned {number} of {total} segments. Ask again.", number)
             self._has_advanced = True
         return super().segment(epoch, number)
+
+
+class _SharedStream(PackStream):
+    """All ranks of a job ask for the same steps, so those are put together once."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._taken: Lru[tuple[int, int, int], Packs] = Lru(_STEPS_BYTES)
+
+    def take(self, epoch: int, start: int, stop: int) -> Packs:
+        if (packs := self._taken.get((epoch, start, stop))) is None:
+            found = super().take(epoch, start, stop)
+            packs = Packs(found.offsets, found.pieces.copy())  # a view would keep more than it weighs
+            self._taken.put((epoch, start, stop), packs, packs.offsets.nbytes + packs.pieces.nbytes + 1024)
+        return packs
 
 
 class Engine:
@@ -68,7 +86,7 @@ class Engine:
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
         self._plan = plan = _RationedPlan(config)
-        self._stream, self._lock, self._local = PackStream(plan), threading.Lock(), threading.local()
+        self._stream, self._lock, self._local = _SharedStream(plan), threading.Lock(), threading.local()
         self._schedules: Lru[tuple[Share, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
         catalog = plan.catalog
@@ -79,14 +97,14 @@ class Engine:
         """Load or compile the kernels, so that no trainer waits for that."""
         share, spec = Share(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
-            with self._planning():
+            with self._planning(time.monotonic()):
                 task = Schedule(self._stream, share, spec).task(Cursor(0, 0), 1)
             self._fetcher(skip=False).fetch(task)
 
     @contextlib.contextmanager
-    def _planning(self) -> Iterator[None]:
+    def _planning(self, arrived: float) -> Iterator[None]:
         with self._lock:
-            self._plan.ration()
+            self._plan.ration(arrived)
             yield
 
     def _fetcher(self, *, skip: bool) -> ShardFetcher:
@@ -153,8 +171,8 @@ class Engine:
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
 
-    def describe(self, request: protocol.ShareRequest) -> Reply:
-        with self._planning():
+    def describe(self, request: protocol.ShareRequest, arrived: float) -> Reply:
+        with self._planning(arrived):
             schedule = self._schedule(request)
         sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
         return Reply.of(
@@ -163,12 +181,12 @@ class Engine:
             )
         )
 
-    def count(self, request: protocol.CountRequest) -> Reply:
-        with self._planning():
+    def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
+        with self._planning(arrived):
             return Reply.of(protocol.PackCount(packs=self._plan.count_packs(request.epoch)))
 
-    def summary(self, _: protocol.Request) -> Reply:
-        with self._planning():
+    def summary(self, _: protocol.Request, arrived: float) -> Reply:
+        with self._planning(arrived):
             plan = self._plan
             return Reply.of(protocol.Summary(overlong=plan.pieces.overlong, sources=plan.blend.shares()))
 
@@ -199,8 +217,8 @@ class Engine:
             steps = min(steps, max(4 * packs // size, 1))
         return schedule.task(cursor, steps)
 
-    def batches(self, request: protocol.BatchRequest) -> Reply:
-        with self._planning():
+    def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:
+        with self._planning(arrived):
             task, plan = self._task(request), self._plan
             is_planned = plan.known_segments(request.epoch) == plan.segment_count(request.epoch)
             epoch_packs = plan.count_packs(request.epoch) if is_planned else None

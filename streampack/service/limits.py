@@ -8,7 +8,7 @@ from streampack.loader.protocol import Problem
 MAX_REQUEST_BYTES = 16 << 10
 MAX_GLOBAL_BATCH_SIZE = 1 << 16
 MAX_EPOCHS_PER_ANSWER = 256
-PLANNING_SECONDS = 0.25  # after this long, a request starts no further segment
+PLANNING_SECONDS = 0.25  # this long after it arrived, a request starts no further segment
 
 _STATUSES = {
     "malformed": 400,

@@ -18,7 +18,7 @@ from streampack.service.engine import Engine, Reply
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal
 from streampack.service.telemetry import Metrics, log_sparingly
 
-_ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any], Reply]]] = {
+_ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], Reply]]] = {
     "describe": (protocol.ShareRequest, Engine.describe),
     "count": (protocol.CountRequest, Engine.count),
     "summary": (protocol.Request, Engine.summary),
@@ -163,10 +163,11 @@ class Routes:
             raise Refusal("busy", f"It has {self.in_progress} requests in progress (--max-requests).")
         self._check_buffer()
         self.in_progress += 1
+        arrived = time.monotonic()
         try:
             with self.connections.workers_turn(request.transport):
                 reply, checksum = await asyncio.wrap_future(
-                    self.threads.submit(self._work, lambda: make(engine, asked), body)
+                    self.threads.submit(self._work, lambda: make(engine, asked, arrived), body)
                 )
             return await self._send(request, reply, checksum)
         finally:

@@ -9,7 +9,9 @@ import resource
 import signal
 import socket
 import ssl
+import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -23,6 +25,8 @@ from streampack.service.engine import Engine
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits
 from streampack.service.routes import Routes
 from streampack.service.telemetry import capture_library_logs, log
+
+_LAST_SECONDS = 2.0
 
 
 def listen(host: str, port: int, *, is_guarded: bool) -> socket.socket:
@@ -106,19 +110,30 @@ async def _serve(
         routes.engine = engine = opened.result()
         log("info", "ready", seconds=round(time.monotonic() - began, 2), **dataclasses.asdict(engine.facts))
         await stopped
+    await _drain(routes, server, limits.drain_timeout)
+
+
+async def _wait_while(is_busy: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while is_busy() and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+
+
+async def _drain(routes: Routes, server: asyncio.Server, seconds: float) -> None:
+    """It listens until its requests are done, so that probes and new requests get a plain 503."""
     routes.is_draining = True
     log("info", "draining", requests=routes.in_progress)
-    deadline = time.monotonic() + limits.drain_timeout
-    while time.monotonic() < deadline and (
-        routes.in_progress or any(transport.get_write_buffer_size() for transport in routes.connections.open)
-    ):
-        await asyncio.sleep(0.02)
+    await _wait_while(lambda: routes.in_progress, seconds)
+    abandoned = routes.in_progress
     server.close()
-    log("info", "stopped", abandoned=routes.in_progress)
-    if routes.in_progress or not opened.done():
-        os._exit(0)  # a thread that waits on storage cannot be interrupted, and holds nothing to save
     for transport in list(routes.connections.open):
-        transport.abort()
+        transport.close()  # which first sends what is buffered
+    await _wait_while(lambda: routes.connections.open, _LAST_SECONDS)
+    log("info", "stopped", abandoned=abandoned)
+    # A thread that waits on storage cannot be interrupted, and holds nothing that must be saved.
+    last_resort = threading.Timer(_LAST_SECONDS, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
 
 
 def run(

@@ -1,10 +1,14 @@
 """Limits, probes, logs and the drain, seen over plain HTTP."""
 
 import contextlib
+import functools
 import http.client
+import http.server
 import json
+import shutil
 import signal
 import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,7 +19,7 @@ from streampack.loader.protocol import BatchRequest
 from streampack.service import engine
 from streampack.service.limits import Limits, Refusal
 from tests.service.workers import PATIENCE, eventually, remote
-from tests.support import make_config, snapshot, write_lengths
+from tests.support import make_config, run_epoch, snapshot, write_lengths
 
 
 @pytest.mark.parametrize(
@@ -94,14 +98,13 @@ def test_missing_data_ends_it_with_one_message(start, tmp_path):
     assert "absent does not exist" in broken.log and "Traceback" not in broken.log
 
 
-def test_a_far_position_is_planned_in_slices(plain_config, worker, monkeypatch):
+def test_a_far_position_is_planned_in_slices(plain_config, worker):
     config = load_config(plain_config, ["data.epoch_tokens=1e15"])
-    monkeypatch.setattr(engine, "PLANNING_SECONDS", 0)
     planner = engine.Engine(config, Limits(1, 1, 1 << 22, 1, 1, 1))
     request = BatchRequest.model_validate_json(json.dumps(worker.batch_request(position=10**12)))
     for planned in (2, 3):
         with pytest.raises(Refusal, match=f"planned {planned} of ") as caught:
-            planner.batches(request)
+            planner.batches(request, arrived=0)
         assert caught.value.status == 503
 
 
@@ -175,3 +178,36 @@ def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config
         assert decode_batches(response.read()).lengths.sum() == 4 << 20
         assert worker.process.wait(PATIENCE) == 0
     assert worker.events("stopped")[0]["abandoned"] == 0
+
+
+def test_it_reads_remote_storage_and_a_stall_there_cannot_hold_up_its_exit(plain_config, start, cache_dir):
+    stalls, arrived, release = threading.Event(), threading.Event(), threading.Event()
+
+    class Files(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if stalls.is_set():
+                arrived.set()
+                release.wait(PATIENCE)
+            else:
+                super().do_GET()
+
+    files = functools.partial(Files, directory=plain_config["data"]["sources"])
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as storage, contextlib.ExitStack() as stack:
+        threading.Thread(target=storage.serve_forever, args=(0.02,), daemon=True).start()
+        stack.callback(storage.shutdown)
+        stack.callback(release.set)
+        url = f"http://127.0.0.1:{storage.server_port}/?signature=hunter2"
+        config = plain_config | {"data": {"sources": url}, "storage": {"timeout": 600}}
+        worker = start(config, "--drain-timeout", 0).ready()
+        with PackedLoader(remote(config, worker)) as loader:
+            assert run_epoch(loader) == run_epoch(PackedLoader(plain_config))
+            assert "hunter2" not in f"{loader.stats.sources}{worker.log}"
+        stalls.set()
+        shutil.rmtree(cache_dir / "blocks")
+        body = json.dumps(worker.batch_request(on_error="skip"))  # by a reader that has no file open yet
+        with contextlib.closing(http.client.HTTPConnection(*worker.address)) as connection:
+            connection.request("POST", "/v1/batches", body)
+            assert arrived.wait(PATIENCE)
+            worker.process.terminate()
+            assert worker.process.wait(PATIENCE / 2) == 0
+    assert worker.events("stopped")[0]["abandoned"] == 1

@@ -1,0 +1,172 @@
+"""Build the worker's image with buildah, run the worker in it, and compare its batches with local ones.
+
+    python docker/check_image.py [--base IMAGE] [--no-build]
+
+It needs root and no container engine. Streampack must be installed here too, with its dev extra.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from streampack import PackedLoader, load_config
+
+ROOT = Path(__file__).resolve().parents[1]
+IMAGE = "localhost/streampack-worker"
+START_SECONDS = 300
+
+
+def buildah(*arguments):
+    return subprocess.run(
+        ["buildah", *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.strip()
+
+
+def confirm(claim, holds):
+    print(f"{'ok' if holds else 'FAILED'}: {claim}", flush=True)
+    if not holds:
+        sys.exit(1)
+
+
+def build(base):
+    options = ["--build-arg", f"BASE={base}"] if base else []
+    if bundle := os.environ.get("PIP_CERT"):  # mounted, so that it stays out of the image
+        options += ["-v", f"{bundle}:/run/ca.crt:ro", "--build-arg", "PIP_CERT=/run/ca.crt"]
+    # Only Docker's format keeps the health check.
+    command = ["buildah", "build", "--format", "docker", *options, "-f", ROOT / "docker/Dockerfile"]
+    subprocess.run([*command, "-t", IMAGE, ROOT], check=True)
+
+
+class Container:
+    """Runs commands as the image's user, each with an empty /tmp."""
+
+    def __init__(self, name, data):
+        self.root, self._name, self._data = Path(buildah("mount", name)), name, data
+        self.config = json.loads(buildah("inspect", name))["Docker"]["config"]
+
+    def command(self, *words, data="ro", options=()):
+        scratch = tempfile.mkdtemp(dir=self._data.parent)
+        os.chmod(scratch, 0o1777)
+        mounts = ["-v", f"{self._data}:/data:{data}", "-v", f"{scratch}:/tmp"]
+        mounts += ["-v", f"{ROOT}/docker/demo.yaml:/etc/streampack/config.yaml:ro"]
+        return ["buildah", "run", *mounts, *options, self._name, "--", *self.config["Entrypoint"], *words]
+
+    def run(self, *words, **options):
+        return subprocess.run(self.command(*words, **options), capture_output=True, text=True)
+
+
+def files_of_user(container):
+    """What the image's user owns in the root. That includes whatever it has made there."""
+    user = container.config["User"].partition(":")[0]
+    found = subprocess.check_output(["find", container.root, "-xdev", "-uid", user, "-printf", "/%P\n"])
+    return found.decode().split()
+
+
+def wait_until_ready(worker, log):
+    """The worker's URL, and the seconds that it took to open the data."""
+    deadline = time.monotonic() + START_SECONDS
+    while worker.poll() is None and time.monotonic() < deadline:
+        lines = [json.loads(line) for line in log.read_text().split("\n")[:-1] if line.startswith("{")]
+        events = {line["event"]: line for line in lines}
+        if "ready" in events:
+            return events["listening"]["url"], events["ready"]["seconds"]
+        time.sleep(0.1)
+    sys.exit(f"FAILED: the worker did not get ready\n{log.read_text()}")
+
+
+def compare(url, shards):
+    def config(*overrides):
+        return load_config(ROOT / "docker/demo.yaml", overrides)
+
+    names, count = ("input_ids", "labels", "position_ids", "cu_seqlens"), 0
+    with (
+        PackedLoader(config("data.sources=[]", f"service.urls={url}")) as there,
+        PackedLoader(config(f"data.sources={shards}", "service.urls=[]")) as here,
+    ):
+        steps = len(there)
+        for one, other in zip(there, here, strict=True):
+            count += one.keys == other.keys and all(
+                torch.equal(getattr(one, name), getattr(other, name)) for name in names
+            )
+        is_same = there.state_dict() == here.state_dict()
+    confirm(f"{count} of {steps} batches, and the state, equal local ones", count == steps > 0 and is_same)
+
+
+def check_contents(container):
+    user = container.run("id", "-u").stdout.strip()
+    confirm(f"it runs as user {user}", user.isdigit() and user != "0")
+    confirm(
+        "it has no torch", "No module named 'torch'" in container.run("python", "-c", "import torch").stderr
+    )
+    refusal = container.run(*container.config["Cmd"])
+    confirm("its command refuses to start without a token", "there is no token" in refusal.stderr)
+    sizes = container.run("du", "-smx", "/opt", "/").stdout.split()
+    print(f"size: {sizes[0]} MiB on a base of {sizes[2]} MiB")
+
+
+def check_worker(container, folder):
+    written = container.run("streampack", "demo", "--out", "/data/demo", "--steps", "0", data="rw")
+    confirm(f"it writes the demo shards{written.stderr}", written.returncode == 0)
+    os.environ["STREAMPACK_TOKEN"] = secrets.token_hex(16)
+    options = ["--env", "STREAMPACK_TOKEN", "--env", "NUMBA_DEBUG_CACHE=1", "--env", "PYTHONUNBUFFERED=1"]
+    command = container.command(
+        *container.config["Cmd"], "--host", "127.0.0.1", "--port", "0", options=options
+    )
+    log = folder / "log"
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as worker:
+        try:
+            url, seconds = wait_until_ready(worker, log)
+            print(f"the worker is ready {seconds} s after it began to listen")
+            probe = *container.config["Healthcheck"]["Test"][1:], url.rpartition(":")[2]
+            confirm("the health check passes", container.run(*probe).returncode == 0)
+            compare(url, folder / "data/demo")
+        finally:
+            # Sent to buildah, the signal would not reach the command as it does under an engine.
+            for process in (
+                psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else ()
+            ):
+                if not process.children():
+                    process.terminate()
+    text = log.read_text()
+    loaded, compiled = text.count("data loaded from"), text.count("data saved to")
+    confirm(f"{loaded} kernels were loaded and {compiled} compiled", loaded and not compiled)
+    confirm("SIGTERM drains it", worker.returncode == 0 and '"event": "stopped"' in text)
+    confirm("the health check then fails", container.run(*probe).returncode == 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--base", help="the base image, in place of the Dockerfile's")
+    parser.add_argument("--no-build", action="store_true", help=f"check the {IMAGE} that exists")
+    arguments = parser.parse_args()
+    if not shutil.which("buildah") or os.geteuid():
+        sys.exit("Install buildah, and run this as root.")
+    os.environ.setdefault("STORAGE_DRIVER", "vfs")
+    os.environ.setdefault("BUILDAH_ISOLATION", "chroot")
+    if not arguments.no_build:
+        build(arguments.base)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "data").mkdir()
+        os.chown(folder / "data", 10001, 10001)
+        name = buildah("from", "--pull-never", IMAGE)
+        stack.callback(buildah, "rm", name)
+        container = Container(name, folder / "data")
+        check_contents(container)
+        check_worker(container, folder)
+        confirm("nothing was written outside /tmp and /data", files_of_user(container) == ["/data"])
+
+
+if __name__ == "__main__":
+    main()
