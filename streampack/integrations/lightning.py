@@ -53,7 +53,7 @@ class _Follower(Callback):
 def _finish_epoch(loop: dict[str, Any]) -> None:
     """Make a checkpoint from after an epoch's last batch one from the start of the next epoch.
 
-    Lightning would otherwise run an empty epoch or one too many, depending on the hook that saved it.
+    Lightning would otherwise count an empty epoch, or number the next one's batches on from this one's.
     """
     batches, epochs = loop["epoch_loop.batch_progress"], loop["epoch_progress"]
     if not batches["is_last_batch"]:
