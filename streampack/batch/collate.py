@@ -8,8 +8,9 @@ import torch
 from streampack.batch.compact import GLOBAL_LOSS_TOKENS, KEY, MICRO_BATCHES, CompactBatches
 from streampack.batch.decode import field_name
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows, span_indices
+from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows
 from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.packs import span_indices
 from streampack.shards.tokens import IGNORE
 
 
@@ -32,7 +33,12 @@ class Collator:
         self._source = Source(spans.copy(), data.copy(), batches.values, shape.multiple, pads, spec)
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
-        self._arguments = (batches.token_offsets, *samples, shape.multiple, shape.pad_token_id)
+        self._arguments: tuple[Any, ...] = (
+            batches.token_offsets,
+            *samples,
+            shape.multiple,
+            shape.pad_token_id,
+        )
         self._size = 3, shape.batch_size, shape.width
         self._steps = batches.steps.tolist()
 
@@ -47,7 +53,7 @@ class Collator:
             out = np.empty(self._size, np.int64)
             ids, labels, positions = map(torch.from_numpy, out)
         offsets = self._pack_offsets[step * packs : (step + 1) * packs + 1]
-        spans, bounds, longest, losses = fill_rows(offsets, *self._arguments, out)
+        spans, bounds, longest, losses = fill_rows(out, offsets, *self._arguments)
         facts = self._steps[step]
         batch = PackedBatch(
             ids,

@@ -121,7 +121,7 @@ def _transformed(batches: CompactBatches, transform: Transform) -> CompactBatche
     arrays = {"input_ids": batches.tokens, "loss_mask": batches.mask}
     arrays |= {field_name(file): values for file, values in per_token.items()}
     assert batches.values is not None
-    for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)):
+    for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)).tolist():
         span = slice(*batches.token_offsets[sample : sample + 2])
         key = batches.key(sample)
         before = {

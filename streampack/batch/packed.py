@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from streampack.batch.rows import FILLER, LENGTH, SAMPLE, SLOTS, START, Layout, span_indices
+from streampack.batch.rows import FILLER, LENGTH, SAMPLE, SLOTS, START, Layout
 from streampack.microbatch.allocate import allocate_exactly, count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import offsets_of
+from streampack.plan.packs import offsets_of, span_indices
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -86,6 +86,7 @@ class PackedBatch:
         """Keyword arguments with which a transformers model keeps samples apart.
 
         There is no `attention_mask`, and the cache is off: either would let attention cross samples.
+        A model that ignores `position_ids`, such as Bloom or Mamba, cannot keep them apart.
         """
         bounds = {"cu_seq_lens_q": self.cu_seqlens_padded, "cu_seq_lens_k": self.cu_seqlens_padded}
         longest = {"max_length_q": self.max_seqlen, "max_length_k": self.max_seqlen}

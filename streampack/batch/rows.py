@@ -8,7 +8,6 @@ import numpy as np
 
 from streampack.jit import kernel
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import offsets_of
 from streampack.shards.tokens import IGNORE
 
 # The rows of `Layout.spans`. START counts in the flattened batch; SLOTS is LENGTH with its padding.
@@ -47,14 +46,9 @@ class Layout:
         return self.spans[:, self.spans[SAMPLE] >= 0]
 
 
-def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
-    offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
-
-
 @kernel
 def fill_rows(
+    out: np.ndarray,
     pack_offsets: np.ndarray,
     token_offsets: np.ndarray,
     skipped: np.ndarray,
@@ -62,7 +56,6 @@ def fill_rows(
     mask: np.ndarray,
     multiple: int,
     pad_token_id: int,
-    out: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, int, int]:
     """Fill `out` ([3, packs, width]: ids, labels, positions).
 

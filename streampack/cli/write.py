@@ -1,20 +1,15 @@
 """`streampack write`: users' files in, indexed shards out."""
 
-import contextlib
 import json
-import os
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from streampack.cli.console import console, say
-from streampack.errors import ConfigError
+from streampack.cli.console import progress_bar, say
+from streampack.cli.options import Processes, RayAddress, pairs, process_count
 
 if TYPE_CHECKING:
     from streampack.prepare.job import Report
-
-_MAX_DEFAULT_PROCESSES = 8
 
 
 def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -60,11 +55,8 @@ def write(
     compress: Annotated[str | None, _option("zstd", "Write seekable .tar.zst shards.")] = None,
     max_shard_mb: Annotated[int, _option("N", "The largest shard in MiB, before compression.", min=1)] = 64,
     max_shard_samples: Annotated[int, _option("N", "The most samples in a shard.", min=1)] = 100_000,
-    processes: Annotated[
-        int | None,
-        _option("N", f"Worker processes; by default one a core, up to {_MAX_DEFAULT_PROCESSES}.", min=1),
-    ] = None,
-    ray: Annotated[str | None, _option("ADDRESS", "Run the parts on this Ray cluster.")] = None,
+    processes: Processes = None,
+    ray: RayAddress = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is in DIR.")] = False,
 ) -> None:
     """Tokenise text, conversations or token ids into indexed WebDataset shards."""
@@ -77,42 +69,28 @@ def write(
 
     options = JobOptions(
         reading=ReadOptions(input_format, encoding, text_unit),
-        shapes=ShapeReader(_pairs("--map", _split(columns)), side, train_on, tuple(_split(keep))),
+        shapes=ShapeReader(pairs("--map", _split(columns)), side, train_on, tuple(_split(keep))),
         shards=ShardOptions(
             max_shard_bytes=max_shard_mb << 20, max_shard_samples=max_shard_samples, compress=compress
         ),
         on_error=on_error,
         shuffle_seed=seed if shuffle else None,
         overwrite=overwrite,
-        processes=processes or min(_cores(), _MAX_DEFAULT_PROCESSES),
+        processes=process_count(processes),
         ray_address=ray,
     )
     variables = {
-        name: _json_or_text(text) for name, text in _pairs("--template-var", template_var or []).items()
+        name: _json_or_text(text) for name, text in pairs("--template-var", template_var or []).items()
     }
     template = TemplateOptions(chat_template, variables, special_text)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, template)
-    with _progress_bar() as progress:
+    with progress_bar("Records") as progress:
         report = write_dataset(inputs, out, loaded, options, progress)
     _summarise(report, out)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _split(values: list[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",")]
-
-
-def _pairs(option: str, items: list[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for item in items:
-        name, equals, value = item.partition("=")
-        if not equals or name in pairs:
-            raise ConfigError(f"{option} takes NAME=VALUE, with each name once, but was given {item!r}.")
-        pairs[name] = value
-    return pairs
 
 
 def _json_or_text(text: str) -> Any:
@@ -120,22 +98,6 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int | None], None]]:
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    terminal = console(stderr=True)
-    columns = (
-        BarColumn(),
-        TaskProgressColumn(),
-        TextColumn("{task.completed:,} records"),
-        TimeRemainingColumn(),
-    )
-    with Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _summarise(report: "Report", out: str) -> None:

@@ -92,7 +92,7 @@ class PackedStream(Iterator[PackedBatch]):
             check(
                 rows is not None
                 and rows.shape[1:] == field.shape
-                and np.can_cast(rows.dtype, field.dtype, "same_kind"),
+                and np.can_cast(rows.dtype, np.dtype(field.dtype), "same_kind"),
                 f"its {name!r} is not {field.describe()}, as the first sample's was. If it is no per-token "
                 f"field, pass per_sample=[{name!r}]",
             )

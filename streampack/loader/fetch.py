@@ -8,12 +8,12 @@ import numpy as np
 from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ShardError
 from streampack.loader.schedule import Task
-from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START, offsets_of
+from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START, offsets_of, span_indices
 from streampack.shards.catalog import Catalog
 from streampack.shards.copying import copy_bytes, copy_integers, find_members
 from streampack.shards.index import FIELD, OFFSET, SIZE, ShardIndex
 from streampack.shards.reader import STALE, ShardReader
-from streampack.shards.tokens import read_tokens
+from streampack.shards.tokens import IGNORE, read_tokens
 
 _MAX_DAMAGE_NOTES = 8
 
@@ -109,16 +109,11 @@ class _Assembly:
                 )
 
     def _mask_from_labels(self, raw: np.ndarray, found: np.ndarray, cuts: np.ndarray) -> None:
-        """Indexing has seen that each label is its token or -100."""
+        """Indexing has seen that labels have 4 or 8 bytes, and that each is its token or -100."""
         places = offsets_of(cuts[:, 1])
         labels = np.empty(places[-1], np.int32)
         copy_integers(raw, found, np.column_stack([cuts[:, :2], places[:-1]]), labels)
-        for (_, count, place), start, code in zip(
-            cuts.tolist(), places.tolist(), found[:, 3].tolist(), strict=False
-        ):
-            bits = 8 * (code & 15)  # narrow signed labels were copied without their sign
-            ignored = (1 << bits) - 100 if code >> 4 == 3 and bits < 32 else -100
-            self._mask[place : place + count] = labels[start : start + count] != ignored
+        self._mask[span_indices(cuts[:, 2], cuts[:, 1])] = labels != IGNORE
 
     def _decode_tokens(
         self, index: ShardIndex, cuts: np.ndarray, samples: np.ndarray, raw: np.ndarray, starts: np.ndarray

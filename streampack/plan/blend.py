@@ -44,7 +44,7 @@ class _Source:
     @functools.cached_property
     def _shard_tokens(self) -> np.ndarray:
         tokens = np.array([entry.tokens for entry in self._entries], np.int64)
-        altered = [shard for shard in self._shards if self._table.is_altered(shard)]
+        altered = [shard for shard in self._shards if self._table.loses_tokens(shard)]
         for shard, found in zip(altered, self._table.each(altered), strict=True):
             tokens[shard - self._shards.start] = found.pieces[:, LENGTH].sum(dtype=np.int64)
         return tokens

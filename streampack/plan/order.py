@@ -55,7 +55,8 @@ def _taken(
         position -= taken[shard]
         if firsts[shard] <= low and taken[shard] < counts[shard]:
             seated[seats[shard]] = shard
-    for shard in seated:
+    for seat in range(seat_count):
+        shard = seated[seat]
         if shard >= 0:
             more = min(run, counts[shard] - taken[shard], position)
             taken[shard] += more
@@ -81,7 +82,8 @@ def _interleave(
         while opened < len(starts) and firsts[opened] <= current:
             seated[seats[opened]] = opened
             opened += 1
-        for shard in seated:
+        for seat in range(seat_count):
+            shard = seated[seat]
             if shard >= 0:
                 first = (current - firsts[shard]) * run
                 for position in range(max(first, starts[shard]), min(first + run, stops[shard])):
@@ -136,10 +138,12 @@ class ReadOrder:
         used = np.flatnonzero(stops > starts)
         seating = self._seats[used], self._firsts[used], self._run, self._seat_count
         order = _interleave(starts[used], stops[used], *seating)
-        return [self._samples(at, starts[at], stops[at]) for at in used], order
+        return [self._samples(at, starts[at], stops[at]) for at in used.tolist()], order
 
     def before(self, position: int) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
         """The shards that are finished at a position, and the samples read so far of the open ones."""
         taken = self._taken(position)
         partial = np.flatnonzero((taken > 0) & (taken < self._counts))
-        return self._shards[taken == self._counts], [self._samples(at, 0, taken[at]) for at in partial]
+        return self._shards[taken == self._counts], [
+            self._samples(at, 0, taken[at]) for at in partial.tolist()
+        ]

@@ -17,6 +17,12 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
 def slots_of(lengths: np.ndarray, multiple: int) -> np.ndarray:
     """The room that samples take in a row. Even one with no tokens takes some."""
     return (np.maximum(lengths, 1).astype(np.int64) + (multiple - 1)) // multiple * multiple

@@ -9,7 +9,7 @@ import numpy as np
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import kernel
-from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START, offsets_of
+from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START, offsets_of, span_indices
 from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
 from streampack.shards.lru import Lru
@@ -60,7 +60,7 @@ def cut_overlong(
     lengths = whole[:, LENGTH].astype(np.int64)
     counts = -(-lengths // width) if policy == "split" else np.full(len(whole), int(policy == "truncate"))
     pieces = np.repeat(whole, counts, axis=0)
-    pieces[:, START] = (np.arange(len(pieces)) - np.repeat(offsets_of(counts)[:-1], counts)) * width
+    pieces[:, START] = span_indices(np.zeros_like(counts), counts) * width
     pieces[:, LENGTH] = np.minimum(pieces[:, LENGTH] - pieces[:, START], width)
     _losses(pieces, *edges)
     no_loss = pieces[:, LOSS] == 0
@@ -89,8 +89,7 @@ class ShardPieces:
             return self.pieces.take(samples, axis=0), np.ones(len(samples), np.int64)
         starts = self.offsets[samples]
         counts = self.offsets[samples + 1] - starts
-        ends = offsets_of(counts)
-        return self.pieces.take(np.arange(ends[-1]) + np.repeat(starts - ends[:-1], counts), axis=0), counts
+        return self.pieces.take(span_indices(starts, counts), axis=0), counts
 
 
 class PieceTable:
@@ -102,9 +101,13 @@ class PieceTable:
         self._cache: Lru[int, ShardPieces] = Lru(_CACHE_BYTES)
 
     def is_altered(self, shard: int) -> bool:
-        """Whether a shard's pieces differ from its samples, so that the manifest's totals do not hold."""
+        """Whether a shard's pieces differ from its samples."""
         found = self._catalog.shards[shard]
         return found.entry.max_length > self._width or bool(found.excluded)
+
+    def loses_tokens(self, shard: int) -> bool:
+        keeps_all = self._config.packing.overlong == "split" and not self._catalog.shards[shard].excluded
+        return self.is_altered(shard) and not keeps_all
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
         self._catalog.warm_indexes([shard for shard in shards if shard not in self._cache])

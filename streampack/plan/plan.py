@@ -68,13 +68,15 @@ class Plan:
         """A segment's pieces as they enter the packing buffer."""
         return self.blend.read(epoch, segment, self.segment_count(epoch))
 
+    def packer_seed(self, epoch: int, segment: int) -> int:
+        return derive_key(self.config.data.seed, "packer", epoch * self.config.data.shuffle, segment)
+
     def segment(self, epoch: int, number: int) -> Packs:
         """A segment's packs as they leave the packing buffer."""
         if (packs := self._segments.get((epoch, number))) is None:
             pieces = self.read_order(epoch, number)
             slots = slots_of(pieces[:, LENGTH], self.config.packing.make_sequence_length_divisible_by)
-            seed = derive_key(self.config.data.seed, "packer", epoch * self.config.data.shuffle, number)
-            bins = pack_buffered(slots, seed=seed, **self._packer)
+            bins = pack_buffered(slots, seed=self.packer_seed(epoch, number), **self._packer)
             packs = self._segments.put(
                 (epoch, number), Packs(bins.offsets, pieces.take(bins.indices, axis=0))
             )

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from streampack.packing.buffer import pack_buffered
-from streampack.packing.randomness import derive_key
 from streampack.packing.registry import BUILT_IN
 from streampack.plan.blend import SourceShare
 from streampack.plan.packs import LENGTH, LOSS, slots_of
@@ -63,7 +62,7 @@ class _Trial:
     """Segments in read order, to be packed under changed settings and scaled up to the epoch."""
 
     def __init__(self, plan: Plan, epoch: int, epoch_tokens: int) -> None:
-        self._config, self._epoch = plan.config, epoch
+        self._plan, self._config, self._epoch = plan, plan.config, epoch
         self.segments = plan.segment_count(epoch)
         self.pieces = {number: plan.read_order(epoch, number) for number in spread(self.segments, _SEGMENTS)}
         self.estimated = len(self.pieces) < self.segments
@@ -74,15 +73,14 @@ class _Trial:
 
     def pack(self, **changes: Any) -> tuple[int, float]:
         """The epoch's packs and their fill, with these keys of `packing` changed."""
-        packing, data = self._config.packing, self._config.data
+        packing = self._config.packing
         if changes.get("algorithm", packing.algorithm) != packing.algorithm:
             changes |= {"balanced_knapsack_delta": None, "options": {}}
         packing = packing.model_copy(update=changes)
         arguments, packs = packer_arguments(self._config.model_copy(update={"packing": packing})), 0
         for number, pieces in self.pieces.items():
             slots = slots_of(pieces[:, LENGTH], packing.make_sequence_length_divisible_by)
-            seed = derive_key(data.seed, "packer", self._epoch * data.shuffle, number)
-            packs += len(pack_buffered(slots, seed=seed, **arguments))
+            packs += len(pack_buffered(slots, seed=self._plan.packer_seed(self._epoch, number), **arguments))
         packs = round(packs * self.scale)
         return packs, self.tokens / (packs * packing.max_input_seq_length) if packs else 0.0
 

@@ -51,6 +51,7 @@ class Catalog:
         self.shards: list[Shard] = []
         self.sources: list[SourceShards] = []
         self._data = data
+        self._field_map = {str(role): name for role, name in data.fields.items()}
         self._folders: dict[str, Folder] = {}
         self._schemas: dict[str, dict[str, Field]] = {}
         self._manifests: dict[str, Manifest] = {}
@@ -66,7 +67,7 @@ class Catalog:
             self.shards += shards
         self.fields = merge_fields(self._schemas.items())
         self.tokenizer = self._shared_tokenizer()
-        self.field_maps = [dict(data.fields), *(manifest.field_map for manifest in self._manifests.values())]
+        self.field_maps = [self._field_map, *(manifest.field_map for manifest in self._manifests.values())]
         entries = [shard.entry for shard in self.shards]
         sums = {
             name: sum(getattr(entry, name) for entry in entries)
@@ -80,7 +81,7 @@ class Catalog:
 
     def _folder(self, url: str) -> Folder:
         if url not in self._folders:
-            self._folders[url] = Folder(url, self.storage, {str(k): v for k, v in self._data.fields.items()})
+            self._folders[url] = Folder(url, self.storage, self._field_map)
         return self._folders[url]
 
     def _open(self, pattern: str) -> list[Shard]:

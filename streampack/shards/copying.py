@@ -1,5 +1,7 @@
 """Compiled loops that read samples' bytes and copy their fields. `ShardIndex` has checked the bounds."""
 
+from typing import Any
+
 import numba
 import numpy as np
 from numba import types
@@ -8,7 +10,7 @@ from streampack.jit import kernel
 from streampack.shards.index import FIELD, OFFSET, SIZE, SKIP, TYPE
 
 # The C library's own, called without Python: a sample costs one system call and nothing more.
-_pread = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
+_pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
 
 
 @kernel

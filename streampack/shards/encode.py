@@ -1,19 +1,18 @@
 """One sample, checked and turned into tar bytes."""
 
-import functools
 import json
 import re
-import tarfile
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from streampack.jit import kernel
-from streampack.shards import npy, tokens
+from streampack.shards import tokens
 from streampack.shards.columns import FormatError, check
 from streampack.shards.manifest import Field
-from streampack.shards.tar import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
+from streampack.shards.members import TokenMembers, array_member, member
+from streampack.shards.tar import MAX_SAMPLE_BYTES
 
 # Names that batches use for their own fields.
 RESERVED = ("position_ids", "cu_seqlens", "cu_seqlens_padded")
@@ -21,31 +20,6 @@ _TOKEN_KEYS = {"__key__", "input_ids", *(name for names in tokens.ROLES.values()
 _USUAL_KEYS = {"__key__", "input_ids", "loss_mask"}
 _SAFE_KEY = re.compile(r"(?!__[^/]*__/)(?:(?!\.\.?/)[^/\0]+/)*[^./\0]+")
 _SAFE_FIELD = re.compile(r"[a-z0-9][a-z0-9_.\-]*")
-_UINT8 = np.dtype(np.uint8)
-_MODE_AND_OWNER = b"0000644\0" + b"0000000\0" * 2
-_AFTER_CHECKSUM = (b"\0 0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 154, b"\0")
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _frame(size: int, prefix: bytes) -> tuple[bytes, int, bytes, bytes]:
-    """For a USTAR member: what lies between name and checksum, its sum, what follows, and padding."""
-    size += len(prefix)
-    middle = _MODE_AND_OWNER + b"%011o\0" % size + b"00000000000\0"
-    return middle, sum(middle) + sum(_AFTER_CHECKSUM) + 7 * 32, _AFTER_CHECKSUM + prefix, bytes(-size % BLOCK)
-
-
-def _member(name: bytes, size: int, data: Any, prefix: bytes = b"") -> tuple[Any, ...]:
-    middle, total, rest, padding = _frame(size, prefix)
-    if len(name) <= 100:
-        return b"%b%b%06o%b" % (name.ljust(100, b"\0"), middle, total + sum(name), rest), data, padding
-    check(len(name) < MAX_NAME_BYTES, f"its key and field name are over {MAX_NAME_BYTES} bytes")
-    header = tarfile.TarInfo(name.decode())
-    header.size = size + len(prefix)
-    return header.tobuf(tarfile.PAX_FORMAT, "utf-8") + prefix, data, padding
-
-
-def _array_member(name: bytes, array: np.ndarray) -> tuple[Any, ...]:
-    return _member(name, array.nbytes, array.tobytes(), npy.make_header(array.dtype, array.shape))
 
 
 @kernel
@@ -119,25 +93,20 @@ class SampleEncoder:
         self, vocab_size: int | None, per_sample: Collection[str], pads: Mapping[str, float]
     ) -> None:
         self._vocab_size, self._per_sample, self._pads = vocab_size, set(per_sample), pads
-        self._dtype: np.dtype | None = None
-        if vocab_size:
-            self._dtype = np.dtype("u1" if vocab_size <= 1 << 8 else "u2" if vocab_size <= 1 << 16 else "i4")
+        self._members = TokenMembers(vocab_size)
         self._token_fields: set[str] | None = None
         self.fields: dict[str, Field] = {}
 
     def encode(self, key: str, sample: Mapping[str, Any]) -> bytes:
         if not _SAFE_KEY.fullmatch(key):
             raise FormatError("readers would cut its key: use no dot in its last part, and no empty part")
-        stem = key.encode()
-        ids, mask = ids_and_mask(sample, self._vocab_size)
-        dtype = self._dtype or (ids.dtype if ids.itemsize <= 4 else np.int32)
-        parts = _array_member(stem + b".input_ids.npy", ids.astype(dtype, copy=False))
-        if mask is not None:
-            parts += _array_member(stem + b".loss_mask.npy", mask.astype(_UINT8, copy=False))
-        fields: dict[str, Field] = {}
-        if self._token_fields or not sample.keys() <= _USUAL_KEYS:
-            parts += self._further_members(stem, sample, len(ids), fields)
-        data = b"".join(parts)
+        stem, fields = key.encode(), dict[str, Field]()
+        usual = sample.keys() <= _USUAL_KEYS
+        data = self._members.encode(stem, sample.get("input_ids"), sample.get("loss_mask")) if usual else None
+        if data is None or self._token_fields:
+            ids, mask = ids_and_mask(sample, self._vocab_size)
+            data = self._members.encode_checked(stem, ids, mask)
+            data += b"".join(self._further_members(stem, sample, len(ids), fields))
         if len(data) > MAX_SAMPLE_BYTES:
             raise FormatError("it is over the limit of 1 GiB a sample; split it")
         if self._token_fields is None:
@@ -148,8 +117,8 @@ class SampleEncoder:
 
     def _further_members(
         self, stem: bytes, sample: Mapping[str, Any], length: int, fields: dict[str, Field]
-    ) -> tuple[Any, ...]:
-        parts: tuple[Any, ...] = ()
+    ) -> list[bytes]:
+        parts: list[bytes] = []
         record: dict[str, Any] = {}
         for name, value in sample.items():
             check(isinstance(name, str), f"its field name {name!r} is not text")
@@ -165,19 +134,19 @@ class SampleEncoder:
                 file = name.lower()
                 check(file != "json" and file not in tokens.token_names({}), f"{name!r} cannot hold bytes")
                 fields[file] = Field(kind="sample" if file.endswith(("npy", "json")) else "bytes")
-                parts += _member(b"%b.%b" % (stem, file.encode()), len(value), value)
+                parts.append(member(b"%b.%b" % (stem, file.encode()), value))
             elif rows is not None:
                 fields[file], rows = self._per_token(name, self.fields.get(file), rows)
-                parts += _array_member(b"%b.%b" % (stem, file.encode()), rows)
+                parts.append(array_member(b"%b.%b" % (stem, file.encode()), rows))
             elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
                 fields[file] = Field(kind="sample")
-                parts += _array_member(b"%b.%b" % (stem, file.encode()), value)
+                parts.append(array_member(b"%b.%b" % (stem, file.encode()), value))
             else:
                 record |= value if name == "json" and isinstance(value, dict) else {name: value}
                 continue
             problem = f"field {name!r} becomes a file name: use lower-case letters, digits, '_', '-' and '.'"
             check(_SAFE_FIELD.fullmatch(file), problem)
-        check(len(parts) == 3 * len(fields), "two of its fields would be stored under one name")
+        check(len(parts) == len(fields), "two of its fields would be stored under one name")
         for file in sorted(self._token_fields or ()):
             name = file.removesuffix(".npy")
             check(
@@ -193,7 +162,7 @@ class SampleEncoder:
                     f"its fields {sorted(map(str, record))} cannot be stored: {error}"
                 ) from None
             fields["json"] = Field(kind="sample")
-            parts += _member(stem + b".json", len(data), data)
+            parts.append(member(stem + b".json", data))
         return parts
 
     def _per_token(self, name: str, known: Field | None, rows: np.ndarray) -> tuple[Field, np.ndarray]:

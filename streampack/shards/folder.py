@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from xxhash import xxh3_128_hexdigest
 
@@ -36,9 +37,9 @@ class Shard:
 
 
 def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[int, str]:
-    def download(file: object) -> None:
+    def download(file: BinaryIO) -> None:
         with storage.open(url) as stream:
-            shutil.copyfileobj(stream, file)  # type: ignore[misc]
+            shutil.copyfileobj(stream, file)
 
     if is_local(url):
         return storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY)), ""
@@ -117,7 +118,8 @@ class Folder:
 
     @property
     def writable(self) -> bool:
-        return is_local(self.url) and os.access(self.url, os.W_OK)
+        """Root may write anywhere, but leaves a folder that is marked read-only alone."""
+        return is_local(self.url) and os.access(self.url, os.W_OK) and bool(os.stat(self.url).st_mode & 0o222)
 
     def listed(self, name: str) -> Shard | None:
         if entry := self._entries.get(name):

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic import Field as Bounded
 
 from streampack.errors import ShardError
 from streampack.shards import npy
@@ -30,7 +31,7 @@ FIRST_SAMPLE, RAW, STORED = range(3)
 class IndexHeader(BaseModel):
     summary: ShardSummary
     compression: Literal["none", "zstd-frames", "zstd", "gzip", "bzip2", "xz"]
-    end: NonNegativeInt  # where the tar's end marker starts
+    end: int = Bounded(ge=0, lt=1 << 50)  # where the tar's end marker starts
     names: list[str]  # of the fields that `members` numbers
     fields: dict[str, Field]
     field_map: dict[str, str]
@@ -139,7 +140,10 @@ class ShardIndex:
         check(len(extents) > 0 and extents.shape[1] == 3, "its extents have the wrong shape")
         check(is_offsets(extents[:, FIRST_SAMPLE], len(extents) - 1, len(starts)), "its extents miss samples")
         steps = np.diff(extents, axis=0)
-        check((extents >= 0).all() and (steps >= 0).all(), "its extents are out of order")
+        check(
+            ((extents >= 0) & (extents < 1 << 50)).all() and (steps >= 0).all(),
+            "its extents are out of order",
+        )
         owners = np.repeat(np.arange(len(steps)), steps[:, FIRST_SAMPLE])
         inside = (starts >= extents[owners, RAW]) & (ends <= extents[owners + 1, RAW])
         check(inside.all(), "a sample lies outside its extent")

@@ -71,7 +71,7 @@ class Indexer:
         self, chunk: Chunk, facts: np.ndarray, edges: np.ndarray, unusual: np.ndarray
     ) -> np.ndarray:
         spans = np.split(edges, np.cumsum(facts[:, 3])[:-1])
-        for sample in np.flatnonzero(unusual):
+        for sample in np.flatnonzero(unusual).tolist():
             try:
                 found = tokens.read_tokens(chunk.files(sample), self._field_map)
             except FormatError as error:
@@ -98,7 +98,7 @@ class Indexer:
         fields = self._number_fields(chunk)
         roles = self._roles[fields]
         arrays = survey.describe_arrays(chunk.raw, members)
-        facts, edges, unusual = survey.survey_tokens(chunk.raw, members, arrays, roles, bounds)
+        facts, edges, unusual = survey.survey(chunk.raw, members, arrays, roles, bounds)
         counts = np.diff(bounds)
         owners = np.repeat(np.arange(len(chunk)), counts)
         for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
@@ -213,7 +213,7 @@ class Indexer:
         )
         header = IndexHeader.model_construct(
             summary=summary,
-            compression=compression,  # type: ignore[arg-type]
+            compression=compression,
             end=end,
             names=self._names,
             fields=fields,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
@@ -25,14 +26,12 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
-class TokenizerInfo(_Record):
+@dataclass(frozen=True)
+class TokenizerInfo:
     name: str
     fingerprint: str
     vocab_size: int
     pad_token_id: int | None = None
-
-    def __init__(self, name: str, fingerprint: str, vocab_size: int, pad_token_id: int | None = None) -> None:
-        super().__init__(name=name, fingerprint=fingerprint, vocab_size=vocab_size, pad_token_id=pad_token_id)
 
 
 class Field(_Record):

@@ -1,6 +1,5 @@
 """The .npy format: a compiled parser for the usual header, and a checked reader for any other."""
 
-import functools
 import io
 import math
 import warnings
@@ -38,7 +37,7 @@ def parse_header(raw: np.ndarray, start: int, size: int) -> tuple[int, int, int,
     if size < 12 or not matches(raw, start, end, _MAGIC) or raw[start + 6] != 1:
         return 0, 0, 0, 0
     skip = 10 + np.int64(raw[start + 8]) + 256 * np.int64(raw[start + 9])
-    end = min(end, start + skip)
+    end = min(end, int(start + skip))
     at = start + 10 + len(_OPENING)
     if skip > size or not matches(raw, start + 10, end, _OPENING) or not matches(raw, at + 3, end, _MIDDLE):
         return 0, 0, 0, 0
@@ -83,7 +82,6 @@ def read_array(data: bytes) -> np.ndarray:
         raise FormatError(f"it is not a readable .npy array: {error}") from None
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def make_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"

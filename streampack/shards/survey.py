@@ -29,92 +29,118 @@ def _widen(values: np.ndarray, out: np.ndarray) -> None:
 
 
 @kernel
-def _load(data: np.ndarray, code: int, out: np.ndarray) -> None:
-    """Integers of any width as int64. Too large unsigned ones of 4 or 8 bytes come out negative."""
-    width, signed = code & 15, code >> 4 == npy.SIGNED
-    if width == 1 and not signed:
+def _load(data: np.ndarray, width: int, out: np.ndarray) -> int:
+    """Copy integers of any width, taken as unsigned, and return the largest; -1 if it is past int64."""
+    if width == 1:
         _widen(data, out)
-    elif width == 2 and not signed:
+    elif width == 2:
         _widen(data.view(np.uint16), out)
     elif width == 4:
-        _widen(data.view(np.int32), out)
-    elif width == 8:
-        _widen(data.view(np.int64), out)
-    elif width == 2:
-        _widen(data.view(np.int16), out)
+        _widen(data.view(np.uint32), out)
     else:
-        _widen(data.view(np.int8), out)
+        _widen(data.view(np.int64), out)
+    top = bits = 0
+    for index in range(len(out)):
+        top = max(top, out[index])
+        bits |= out[index]
+    return top if bits >= 0 else -1
 
 
 @kernel
-def survey_tokens(
-    raw: np.ndarray, members: np.ndarray, arrays: np.ndarray, roles: np.ndarray, bounds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Per sample: length, loss tokens, largest id and number of mask edges; then the edges, in order.
+def _labels_to_mask(labels: np.ndarray, ignored: int, ids: np.ndarray) -> bool:
+    """Whether each label is its token or `ignored`."""
+    wrong = False
+    for index in range(len(labels)):
+        trains = labels[index] != ignored
+        wrong |= trains & (labels[index] != ids[index])
+        labels[index] = trains
+    return not wrong
 
-    The last result flags the samples that are not plainly right, which Python reads or refuses.
+
+@kernel
+def _find_edges(mask: np.ndarray, edges: np.ndarray) -> int:
+    """Store where a mask of 0 and 1 changes, and return how often: [0, 1, 1] gives 1 and 3."""
+    count = state = 0
+    for first in range(0, len(mask), 64):
+        block, changes = mask[first : first + 64], 0
+        for index in range(len(block)):
+            changes |= block[index] ^ state
+        for index in range(len(block) if changes else 0):
+            edges[count] = first + index
+            count += block[index] ^ state
+            state = block[index]
+    edges[count] = len(mask)
+    return count + state
+
+
+@kernel
+def _survey_tokens(
+    raw: np.ndarray,
+    members: np.ndarray,
+    arrays: np.ndarray,
+    roles: np.ndarray,
+    bounds: np.ndarray,
+    facts: np.ndarray,
+    scratch: np.ndarray,
+    edges: np.ndarray,
+) -> int:
+    """Fill in each sample's length, loss tokens, largest id and number of mask edges, and those edges.
+
+    A sample that is not plainly right gets length -1: Python reads or refuses it. `scratch` has two rows
+    as long as the longest array, and `edges` room for all arrays and two more values for each.
     """
-    count = len(bounds) - 1
-    facts = np.zeros((count, 4), np.int32)
-    unusual = np.zeros(count, np.bool_)
-    longest = total = 0
-    for member in range(len(members)):
-        if roles[member] != OTHER:
-            longest = max(longest, arrays[member, ROWS])
-            total += arrays[member, ROWS] + 2
-    ids, values = np.empty(longest, np.int64), np.empty(longest, np.int64)
-    edges = np.empty(total, np.int32)
     filled = 0
-    for sample in range(count):
-        length, masks, bad = -1, 0, 0
-        first_edge = filled
+    for sample in range(len(bounds) - 1):
+        length, count, good = -1, -1, True
         for wanted in range(IDS, UNUSUAL + 1):
             for member in range(bounds[sample], bounds[sample + 1]):
-                if roles[member] != wanted or bad:
+                if roles[member] != wanted or not good:
                     continue
-                code, rows = arrays[member, CODE], arrays[member, ROWS]
-                plain = npy.BOOL <= code >> 4 <= npy.SIGNED and arrays[member, TRAILING] == 0
-                if not plain or wanted == UNUSUAL or length != (-1 if wanted == IDS else rows):
-                    bad = 1
+                code, rows, start = arrays[member, CODE], arrays[member, ROWS], members[member, DATA]
+                kind, width = code >> 4, code & 15
+                good = npy.BOOL <= kind <= npy.SIGNED and arrays[member, TRAILING] == 0 and wanted != UNUSUAL
+                good = good and length == (-1 if wanted == IDS else rows)
+                if not good:
                     continue
-                start = members[member, DATA]
-                data = raw[start + arrays[member, SKIP] : start + members[member, SIZE]]
-                _load(data, code, ids if wanted == IDS else values)
+                values = scratch[np.int64(wanted != IDS), :rows]
+                top = _load(raw[start + arrays[member, SKIP] : start + members[member, SIZE]], width, values)
                 if wanted == IDS:
-                    length, top, bits = rows, 0, 0
-                    for token in range(rows):
-                        top = max(top, ids[token])
-                        bits |= ids[token]
-                    bad = bits & ~MAX_TOKEN_ID | (code >> 4 == npy.BOOL)
-                    facts[sample, 0], facts[sample, 2] = length, top
+                    largest = min((1 << min(8 * width - (kind == npy.SIGNED), 32)) - 1, MAX_TOKEN_ID)
+                    good = kind != npy.BOOL and 0 <= top <= largest
+                    length, facts[sample, 2] = rows, top
                     continue
                 if wanted == LABELS:
-                    for token in range(rows):
-                        bad |= values[token] != IGNORE and values[token] != ids[token]
-                        values[token] = values[token] != IGNORE
-                for token in range(rows):
-                    bad |= values[token] ^ 1 if wanted == ATTENTION else values[token] & ~1
-                if wanted == ATTENTION:
-                    continue
-                masks += 1
-                bad |= masks > 1
-                state = 0
-                for token in range(0 if bad else rows):
-                    if values[token] != state:
-                        edges[filled] = token
-                        filled += 1
-                        state = values[token]
-                if state:
-                    edges[filled] = rows
-                    filled += 1
-        if bad or length < 0:
-            unusual[sample] = True
-            filled = first_edge
+                    ignored = IGNORE if width == 8 else IGNORE + (1 << 8 * width)
+                    good = kind == npy.SIGNED and width >= 4 and _labels_to_mask(values, ignored, scratch[0])
+                else:
+                    good = 0 <= top <= 1
+                if good and wanted == ATTENTION:
+                    for index in range(rows):
+                        good &= values[index] == 1
+                elif good:
+                    good = count < 0
+                    count = _find_edges(values, edges[filled:])
+        if not good or length < 0:
+            facts[sample, 0] = -1
             continue
-        if masks == 0 and length:
-            edges[filled], edges[filled + 1] = 0, length
-            filled += 2
-        facts[sample, 3] = filled - first_edge
-        for edge in range(first_edge, filled, 2):
+        if count < 0:
+            count, edges[filled], edges[filled + 1] = 2 * (length > 0), 0, length
+        facts[sample, 0], facts[sample, 3] = length, count
+        for edge in range(filled, filled + count, 2):
             facts[sample, 1] += edges[edge + 1] - max(edges[edge], 1)
+        filled += count
+    return filled
+
+
+def survey(
+    raw: np.ndarray, members: np.ndarray, arrays: np.ndarray, roles: np.ndarray, bounds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The facts and edges of `_survey_tokens`, and which samples it left to Python."""
+    rows = arrays[roles != OTHER, ROWS]
+    facts = np.zeros((len(bounds) - 1, 4), np.int32)
+    scratch = np.empty((2, rows.max(initial=0)), np.int64)
+    edges = np.empty(rows.sum() + 2 * len(rows), np.int32)
+    filled = _survey_tokens(raw, members, arrays, roles, bounds, facts, scratch, edges)
+    unusual = facts[:, 0] < 0
+    facts[unusual] = 0
     return facts, edges[:filled].copy(), unusual

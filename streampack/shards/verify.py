@@ -76,7 +76,7 @@ def _check_shard(storage: Storage, shard: Shard | str) -> Findings:
                 spans = index.starts[first:end] - offset, index.sizes[first:end].astype(np.int64)
                 damaged = checksum_spans(np.frombuffer(data, np.uint8), *spans) != index.checksums[first:end]
                 found.samples += int((~damaged).sum())
-                keys = [index.key(sample) for sample in first + np.flatnonzero(damaged)]
+                keys = [index.key(sample) for sample in (first + np.flatnonzero(damaged)).tolist()]
                 found.problems += [f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys]
         if not found.problems and digest.hexdigest() != shard.entry.digest:
             found.problems.append(f"Shard {shard.name} has changed outside its samples since it was indexed.")

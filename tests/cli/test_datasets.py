@@ -72,13 +72,13 @@ def test_index_says_what_it_accepts_and_mends_a_manifest(tmp_path, run):
     assert run("verify", tmp_path) == (0, "No damage in 2 shards and 20 samples.\n")
 
 
-def test_read_only_data_is_indexed_into_the_cache(tmp_path, run, monkeypatch):
+def test_read_only_data_is_indexed_into_the_cache(tmp_path, run):
     foreign, ours = write_foreign(tmp_path / "foreign"), write_lengths(tmp_path / "ours", [5] * 20)
     flip(tmp_path / "ours/shard-000001.tar.index", 100)
     before = contents(tmp_path / "foreign"), contents(tmp_path / "ours")
     assert run("index", tmp_path / "ours", "--cache")[0] == 0
     assert_delivers(PackedLoader(make_config(tmp_path / "ours")), ours)
-    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    (tmp_path / "foreign").chmod(0o555)
     for _ in range(2):
         assert_delivers(PackedLoader(make_config(tmp_path / "foreign")), foreign)
         assert run("index", tmp_path / "foreign")[0] == 0

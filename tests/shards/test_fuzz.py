@@ -153,7 +153,7 @@ def fuzz_wire(folder, rng):
         shape = batches.shape
         out = np.empty((3, len(batches.pack_offsets) - 1, shape.width), np.int64)
         arrays = batches.pack_offsets, batches.token_offsets, batches.skipped, batches.tokens, batches.mask
-        fill_rows(*arrays, shape.multiple, shape.pad_token_id, out)
+        fill_rows(out, *arrays, shape.multiple, shape.pad_token_id)
     assert 0 < refused < ROUNDS
 
 

@@ -14,6 +14,7 @@ import webdataset
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.shards.indexer import index_shard
+from streampack.shards.members import TokenMembers
 from streampack.shards.storage import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
 
@@ -194,3 +195,15 @@ def test_a_folder_in_use_is_refused(tmp_path):
         assert in_child(intrude) == 0
         writer.write(SAMPLES[0])
     assert keys_of(PackedLoader(make_config(tmp_path / "busy"))) == ["s0"]
+
+
+@pytest.mark.parametrize("vocab_size", [None, 250, 1000])
+def test_the_compiled_writer_and_the_general_one_give_the_same_bytes(vocab_size):
+    members = TokenMembers(vocab_size)
+    for length, key in zip(
+        [1, 9, 10, 384, 385, 12_345], ["a", "é/b", "k" * 13, "k" * 14, "k" * 15, "k" * 86], strict=True
+    ):
+        (sample,) = make_samples([length])
+        for dtype, mask in ((np.int64, sample["loss_mask"]), (np.uint8, None)):
+            arguments = key.encode(), sample["input_ids"].astype(dtype), mask
+            assert members.encode(*arguments) == members.encode_checked(*arguments)
