@@ -31,7 +31,7 @@ from streampack.service.limits import (
 from streampack.shards.lru import Lru
 from streampack.shards.urls import is_local
 
-_STEPS_BYTES = 24 << 20
+_STEPS_BYTES = 16 << 20
 
 
 class Reply(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import dataclasses
 import ipaddress
 import os
@@ -27,6 +28,7 @@ from streampack.service.routes import Routes
 from streampack.service.telemetry import capture_library_logs, log
 
 _LAST_SECONDS = 2.0
+_TRIM_SECONDS = 1.0
 
 
 def listen(host: str, port: int, *, is_guarded: bool) -> socket.socket:
@@ -69,6 +71,17 @@ def _allow_descriptors(wanted: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
+def _keep_heap_trim(loop: asyncio.AbstractEventLoop) -> None:
+    """Answers leave holes between long-lived caches, and glibc keeps those pages unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+
+        def again() -> None:
+            trim(0)
+            loop.call_later(_TRIM_SECONDS, again)
+
+        again()
+
+
 def _open(config: Config, limits: Limits) -> Engine:
     engine = Engine(config, limits)
     engine.warm_up()
@@ -109,6 +122,7 @@ async def _serve(
     if not stop.is_set():
         routes.engine = engine = opened.result()
         log("info", "ready", seconds=round(time.monotonic() - began, 2), **dataclasses.asdict(engine.facts))
+        _keep_heap_trim(loop)
         await stopped
     await _drain(routes, server, limits.drain_timeout)
 
