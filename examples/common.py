@@ -6,7 +6,6 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import streampack
-from streampack.shards.catalog import Catalog, open_storage
 
 
 def make_parser(description):
@@ -14,7 +13,7 @@ def make_parser(description):
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.sources=shards/demo")
     parser.add_argument("--config", default="configs/sft.yaml")
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--vocab-size", type=int, help="for shards that name no tokenizer")
+    parser.add_argument("--vocab-size", type=int, help="by default, that of the shards")
     return parser
 
 
@@ -27,15 +26,11 @@ def make_trainer_parser(description):
 
 
 def parse(parser, argv):
-    """The arguments, with `config` loaded and `vocab_size` taken from the shards' tokenizer."""
+    """The arguments, with `config` loaded and `vocab_size` taken from the shards."""
     args = parser.parse_intermixed_args(argv)
     try:
         args.config = config = streampack.load_config(args.config, args.overrides)
-        if args.vocab_size is None:
-            tokenizer = Catalog(config.data, open_storage(config.storage)).tokenizer
-            if tokenizer is None:
-                parser.error("The shards name no tokenizer. Pass --vocab-size.")
-            args.vocab_size = tokenizer.vocab_size
+        args.vocab_size = args.vocab_size or streampack.PackedLoader(config, rank=0, world_size=1).vocab_size
     except streampack.StreampackError as error:
         parser.error(str(error))
     return args

@@ -30,6 +30,7 @@ class BatchShape(BaseModel):
     multiple: int = Bounded(ge=1, le=MAX_WIDTH)
     batch_size: int = Bounded(ge=1)
     pad_token_id: int = Bounded(ge=0, lt=2**31)
+    vocab_size: int | None = None
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Generator
 from typing import Protocol
 
-from streampack.batch.compact import CompactBatches
+from streampack.batch.compact import BatchShape, CompactBatches
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan
@@ -28,6 +28,7 @@ class DataFacts:
 
 class Feed(Protocol):
     facts: DataFacts
+    shape: BatchShape
 
     @property
     def restarts(self) -> int:

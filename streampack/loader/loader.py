@@ -106,6 +106,7 @@ class PackedLoader:
         else:
             self._feed = LocalFeed(self.config, self._share, decoder)
         weakref.finalize(self, self._feed.close)
+        self.vocab_size = self._feed.shape.vocab_size
         self._cursor = Cursor(0, 0)
         self._running: _Items | None = None
         self._stats = LoaderStats(_overlong=self._feed.overlong, _sources=self._feed.sources)

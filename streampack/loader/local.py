@@ -23,7 +23,7 @@ class LocalFeed:
         self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
         self._decoder = decoder
         self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
-        self.facts = DataFacts.of(self._plan)
+        self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
 
     @property
     def restarts(self) -> int:

@@ -102,7 +102,7 @@ class RemoteFeed:
         if not config.data.sources and any(weight for _, weight in found.sources):
             sources = tuple(Source(path=name, weight=weight) for name, weight in found.sources)
             config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
-        self.config, self.facts, self._steps = config, found.facts, found.steps
+        self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
         self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         weights = protocol.stream_settings(config)["data.sources.weight"]

@@ -59,6 +59,7 @@ class Schedule:
             multiple=packing.make_sequence_length_divisible_by,
             batch_size=share.batch_size,
             pad_token_id=pad or 0 if packing.pad_token_id is None else packing.pad_token_id,
+            vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
             fields=catalog.fields,
             token_names=tuple(sorted(set().union(*map(token_names, catalog.field_maps)))),
         )
@@ -93,10 +94,18 @@ class Schedule:
         dropped = len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64))
         return Task(self.shape, steps, own, planned.end, dropped)
 
+    def steps_from(self, cursor: Cursor) -> int:
+        """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
+        if not self.share.endless:
+            return self.steps_per_task
+        size = self.share.global_batch_size
+        packs = self.stream.plan.count_packs(cursor.epoch, self.steps_per_task * size)
+        return min(self.steps_per_task, max(4 * packs // size, 1))
+
     def _plain_tasks(self, cursor: Cursor, scale: int) -> Iterator[Task]:
         epoch = cursor.epoch
         while self.share.endless or cursor.epoch == epoch:
-            task = self.task(cursor, self.steps_per_task * scale)
+            task = self.task(cursor, self.steps_from(cursor) * scale)
             yield task
             cursor = task.end
 

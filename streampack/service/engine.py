@@ -205,16 +205,15 @@ class Engine:
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         self._check_position(cursor)
-        steps, size = min(request.steps, schedule.steps_per_task), schedule.share.global_batch_size
+        steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.share.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
-            packs = max(self._plan.count_packs(cursor.epoch, steps * size), 1)
+            packs = max(self._plan.count_packs(cursor.epoch, size), 1)
             if size > MAX_EPOCHS_PER_ANSWER * packs:
                 raise Refusal(
                     "limit",
                     f"A step of {size} packs spans over {MAX_EPOCHS_PER_ANSWER} epochs of {packs} packs. "
                     "Lower loader.batch_size, or raise data.epoch_tokens.",
                 )
-            steps = min(steps, max(4 * packs // size, 1))
         return schedule.task(cursor, steps)
 
     def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:

@@ -52,6 +52,12 @@ def test_padding_filler_and_a_long_tail(tmp_path):
     assert only_batch(tmp_path, 8, {"pad_token_id": 0}).input_ids[0, -1] == 0
 
 
+def test_the_vocabulary_is_the_tokenizers_or_just_holds_the_ids(tmp_path):
+    write_dataset(tmp_path / "named", [TWO], tokenizer=TokenizerInfo("t", "f", 10))
+    write_dataset(tmp_path / "bare", [TWO])
+    assert [PackedLoader(make_config(tmp_path / name)).vocab_size for name in ("named", "bare")] == [10, 6]
+
+
 def test_micro_batches_are_single_rows_without_a_tail_and_dummies_fill_the_count(tmp_path):
     write_dataset(tmp_path, [TWO])
     batch = only_batch(tmp_path, 64, {"make_sequence_length_divisible_by": 4}, mb_spec={"n_mbs": 3})

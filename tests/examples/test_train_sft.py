@@ -42,7 +42,9 @@ def test_the_config_as_it_stands_trains_on_every_sample_of_every_epoch(tmp_path)
     assert losses[0] > losses[1] > losses[2] and summary.startswith("120 samples")
 
 
-@pytest.mark.parametrize(("override", "message"), [("data.seed=1", "--vocab-size"), ("data.sed=1", "seed")])
+@pytest.mark.parametrize(
+    ("override", "message"), [("data.sources=absent", "does not exist"), ("data.sed=1", "seed")]
+)
 def test_a_wrong_start_is_one_message(tmp_path, capsys, override, message):
     write_lengths(tmp_path / "shards", [5])
     with pytest.raises(SystemExit):

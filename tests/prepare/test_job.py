@@ -23,6 +23,8 @@ from streampack.prepare.keys import describe_source
 from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.shards.part import ShardOptions
+from streampack.shards.reindex import reindex
+from streampack.shards.storage import Storage
 from tests.prepare.support import call, chat, convert, files_of, jsonl, samples_in, save, say, shown
 
 ROOT = Path(__file__).parents[2]
@@ -129,12 +131,15 @@ def run_in_new_process(function, *arguments, **environment):
 
 def write_on_ray(address, source, out, fuse):
     convert(source, out, Fragile(Path(fuse)), shards=SMALL, ray_address=address)
+    for index in Path(out).glob("*.index"):
+        index.unlink()
+    reindex(out, Storage(), field_map={}, ray_address=address)
     with pytest.raises(ConfigError, match=r"^Records of the shape 'messages' need a tokenizer"):
         convert(source, f"{out}-failed", None, ray_address=address)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
-def test_ray_writes_the_same_bytes_though_a_worker_is_killed(source, expected, tmp_path):
+def test_ray_writes_and_indexes_the_same_bytes_though_a_worker_is_killed(source, expected, tmp_path):
     # Without this file Ray asks the clouds' metadata services where it is, even with usage stats off.
     save(tmp_path / "ray_bootstrap_config.yaml", "provider: {type: local}\n")
     settings = {

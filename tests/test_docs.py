@@ -1,0 +1,73 @@
+"""Runs the manual: each page's Python blocks, and the `streampack` commands of its shell blocks."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from streampack.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks_of(page):
+    """(language, code, first line) of each block that is not marked `<!-- not run: REASON -->`."""
+    text = page.read_text()
+    for match in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        before = text[: match.start()].splitlines()
+        if not before[-1].startswith("<!-- not run: "):
+            yield match[1], match[2], len(before) + 1
+
+
+def run_command(arguments):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == 0, arguments
+
+
+@pytest.fixture(scope="module")
+def demo_shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    run_command(["demo", "--out", str(folder), "--steps", "0"])
+    return folder
+
+
+def steps_of(page):
+    for language, code, line in blocks_of(page):
+        if language == "python":
+            yield compile("\n" * line + code, str(page), "exec")
+        elif language == "sh":
+            commands = (
+                shlex.split(text, comments=True)
+                for text in code.splitlines()
+                if text.startswith("streampack ")
+            )
+            # `serve` never returns; the data worker's own tests start it.
+            yield from (command[1:] for command in commands if command[1] != "serve")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))], ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, demo_shards, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copytree(demo_shards, tmp_path / "shards/demo")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "manual"}
+    for step in steps_of(page):
+        run_command(step) if isinstance(step, list) else exec(step, namespace)
+    namespace.clear()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
+    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()

@@ -1,0 +1,72 @@
+"""Imports point one way, the light entry points stay light, and the public names are those of the docs."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import streampack
+from streampack import Config
+
+ROOT = Path(__file__).parents[1]
+MANUAL = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+LAYERS = [
+    "errors",
+    "jit",
+    "config",
+    "packing",
+    "shards",
+    "prepare",
+    "plan",
+    "microbatch",
+    "batch",
+    "loader",
+    "service",
+    "integrations",
+    "report",
+    "demo",
+    "cli",
+    "__main__",
+]
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        yield from (name.split(".")[1] for name in names if name.startswith("streampack."))
+
+
+def test_imports_point_down():
+    package = ROOT / "streampack"
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+        assert set(imported_layers(path)) <= allowed, path
+
+
+def test_the_package_and_its_help_load_neither_torch_nor_numba():
+    command = [sys.executable, "-X", "importtime", "-m", "streampack", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "streampack.cli.write" in loaded and not loaded & {"torch", "numba"}
+    for name in re.findall(r"^  (\w+)  ", result.stdout.partition("Commands:")[2], re.MULTILINE) or [None]:
+        assert f"streampack {name}" in MANUAL
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    for name in streampack.__all__:
+        assert getattr(streampack, name).__name__ == name
+        assert re.search(rf"\b{name}\b", MANUAL), name
+
+
+def test_every_config_key_is_in_the_manual():
+    for section in Config.model_fields.values():
+        for key in section.annotation.model_fields:
+            assert f"| `{key}` |" in MANUAL, key
