@@ -1,5 +1,7 @@
 """The loader beside webdataset and Megatron-Energon, on the standard workload."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -93,7 +95,8 @@ def throughput(folder, tokens):
                 "copy": bare_copy(tokens),
             }
             rates = {name: tokens / seconds / 1e6 for name, seconds in race(contenders).items()}
-        energon = race({"Energon": peer_epoch(energon_loader(folder, workers), tokens)}, rounds=1)
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            energon = race({"Energon": peer_epoch(energon_loader(folder, workers), tokens)}, rounds=1)
         rates["Energon"] = tokens / energon["Energon"] / 1e6
         ratio = rates["Streampack"] / max(rates["webdataset"], rates["Energon"])
         figures = (f"{rates[name]:.1f}" for name in ("Streampack", "webdataset", "Energon"))
@@ -139,10 +142,15 @@ def measure_alone(kind, folder):
 
 def scaling(root):
     rows = []
-    for kind, samples in (("webdataset", 40_000), ("Streampack", 40_000), ("Streampack", 400_000)):
+    for kind, samples in (
+        ("webdataset", 40_000),
+        ("Streampack", 40_000),
+        ("Streampack", 400_000),
+        ("Streampack", 1_600_000),
+    ):
         folder = root / f"scaling-{samples}"
         if not folder.exists():
-            workload.write_standard(folder, samples)
+            workload.write_standard(folder, samples, samples // 5000)
         command = [sys.executable, "-m", "benchmarks.loader", kind, folder]
         runs = [json.loads(subprocess.check_output(command)) for _ in range(1 if kind == "webdataset" else 3)]
         first, rest, memory = np.median(runs, axis=0)

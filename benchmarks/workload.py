@@ -10,10 +10,10 @@ from streampack import ShardWriter
 WIDTH, BUFFER, CAP, MULTIPLE, IN_A_ROW, BATCH, SHARDS = 4096, 64, 16, 16, 16, 8, 8
 
 
-def write_standard(folder, samples=40_000, **options):
+def write_standard(folder, samples=40_000, shards=SHARDS, **options):
     """Write the standard shards, and return their number of tokens."""
     rng, lengths = np.random.default_rng(1), standard_lengths(samples)
-    limits = {"max_shard_samples": -(-samples // SHARDS), "max_shard_bytes": 1 << 40}
+    limits = {"max_shard_samples": -(-samples // shards), "max_shard_bytes": 1 << 40}
     with ShardWriter(folder, **limits, **options) as writer:
         for length in lengths:
             mask = (np.arange(length) >= length // 3).astype(np.uint8)

@@ -30,7 +30,7 @@ def token_ids(folder):
     samples = [
         {
             "input_ids": rng.integers(0, 100_000, length, np.int32),
-            "loss_mask": rng.integers(0, 2, length, np.uint8),
+            "loss_mask": (np.arange(length) >= length // 3).astype(np.uint8),
         }
         for length in standard_lengths(TOKEN_SAMPLES)
     ]

@@ -162,6 +162,7 @@ class ShardFetcher:
         self._reader.close()
 
     def fetch(self, task: Task) -> CompactBatches:
+        self._reader.start_task()
         if task.ahead is not None:
             self._reader.read_ahead(task.ahead[:, SHARD], task.ahead[:, SAMPLE])
         assembly = _Assembly(task, self._token_dtype)

@@ -15,15 +15,15 @@ from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Share, plan_steps
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
 from streampack.shards.tokens import token_names
 from streampack.shards.urls import is_local
 
-# A task is large enough that Python's cost per task vanishes, and small enough to stay in the CPU's cache.
-_TASK_BYTES = 8 << 20
-_TASK_SLOTS = 1 << 20
+# A task spans a shuffle window, so most of its samples are neighbours and are read together.
+_TASK_BYTES = 16 << 20
+_TASK_SLOTS = WINDOW_SLOTS
 _TASK_GLOBAL_PACKS = 1 << 14
-_REMOTE_TASKS_AHEAD = 8
+_REMOTE_TASKS_AHEAD = 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,7 +55,7 @@ class _Source:
         return int(self._shard_tokens.sum())
 
     def _pieces(self, runs: list[tuple[int, np.ndarray]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        tables = self._table.each([self._shards[shard] for shard, _ in runs])
+        tables = self._table.of_open([self._shards[shard] for shard, _ in runs])
         return [found.of(samples) for found, (_, samples) in zip(tables, runs, strict=True)]
 
     def position_of(self, token: int) -> int:

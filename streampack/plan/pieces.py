@@ -14,7 +14,7 @@ from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
 from streampack.shards.lru import Lru
 
-_CACHE_BYTES = 32 << 20
+_CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _CHOICES = (
     "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
     "token, in several pieces) or 'drop'."
@@ -98,7 +98,7 @@ class PieceTable:
     def __init__(self, catalog: Catalog, config: Config) -> None:
         self._catalog, self._config = catalog, config
         self._width = config.packing.max_input_seq_length
-        self._cache: Lru[int, ShardPieces] = Lru(_CACHE_BYTES)
+        self._cache: Lru[int, ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces differ from its samples."""
@@ -109,13 +109,19 @@ class PieceTable:
         keeps_all = self._config.packing.overlong == "split" and not self._catalog.shards[shard].excluded
         return self.is_altered(shard) and not keeps_all
 
+    def of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
+        """For one source's open shards, which the next call for that source is likely to want again."""
+        self._cache.next_round()
+        found = {shard: known for shard in shards if (known := self._cache.get(shard))}
+        missing = [shard for shard in shards if shard not in found]
+        for shard, loaded in zip(missing, self.each(missing), strict=True):
+            found[shard] = self._cache.put(shard, loaded, loaded.pieces.nbytes + 1024)
+        return [found[shard] for shard in shards]
+
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
-        self._catalog.warm_indexes([shard for shard in shards if shard not in self._cache])
-        for shard in shards:
-            if (found := self._cache.get(shard)) is None:
-                found = self._load(shard)
-                self._cache.put(shard, found, found.pieces.nbytes + 1024)
-            yield found
+        """For any number of shards, keeping none."""
+        self._catalog.warm_indexes(shards)
+        return map(self._load, shards)
 
     def _load(self, number: int) -> ShardPieces:
         shard, policy = self._catalog.shards[number], self._config.packing.overlong

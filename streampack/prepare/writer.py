@@ -80,9 +80,7 @@ class ShardWriter:
                 f"Record {self._records}: its assistant_masks are all 0, as transformers makes them when a "
                 "template has no generation markers. Write the messages themselves, with a tokenizer."
             )
-        if "__key__" not in record:
-            record = {**record, "__key__": make_key(1, self._records)}
-        self._part.write(record)
+        self._part.write(record, make_key(1, self._records))
         self._token_records += 1
 
     def write_all(self, records: Iterable[Mapping[str, Any]]) -> None:

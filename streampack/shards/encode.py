@@ -98,9 +98,10 @@ class SampleEncoder:
         self.fields: dict[str, Field] = {}
 
     def encode(self, key: str, sample: Mapping[str, Any]) -> bytes:
-        if not _SAFE_KEY.fullmatch(key):
+        if (not key or "." in key or "/" in key or "\0" in key) and not _SAFE_KEY.fullmatch(key):
             raise FormatError("readers would cut its key: use no dot in its last part, and no empty part")
-        stem, fields = key.encode(), dict[str, Field]()
+        stem = key.encode()
+        fields: dict[str, Field] = {}
         usual = sample.keys() <= _USUAL_KEYS
         data = self._members.encode(stem, sample.get("input_ids"), sample.get("loss_mask")) if usual else None
         if data is None or self._token_fields:

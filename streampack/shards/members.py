@@ -57,10 +57,13 @@ def _template(file: bytes, dtype: np.dtype) -> np.ndarray:
 
 
 @kernel
-def _put_number(out: np.ndarray, end: int, digits: int, base: int, value: int) -> None:
-    for at in range(end - 1, end - 1 - digits, -1):
-        out[at] = 48 + value % base
-        value //= base
+def _put_octal(out: np.ndarray, value: int) -> int:
+    """Fill `out` with the value's digits, and return the sum of their bytes."""
+    total = 0
+    for at in range(len(out)):
+        digit = 48 + (value >> 3 * (len(out) - 1 - at) & 7)
+        out[at], total = digit, total + digit
+    return total
 
 
 @kernel
@@ -68,35 +71,34 @@ def _put_headers(out: np.ndarray, template: np.ndarray, key: Any, length: int, w
     """Write a member's headers and zero its padding. Returns the member's size."""
     for at in range(BLOCK + _NPY_BYTES):
         out[at] = template[at]
-    for at in range(len(key)):
-        out[at] = key[at]
-    for at in range(len(_IDS_FILE)):
-        out[len(key) + at] = template[at]
-    size, digits = _NPY_BYTES + length * width, 1
-    while 10**digits <= length:
-        digits += 1
-    _put_number(out, _LENGTH_AT + digits, digits, np.int64(10), length)  # type: ignore[arg-type]
-    for at in range(len(_AFTER_LENGTH)):
-        out[_LENGTH_AT + digits + at] = _AFTER_LENGTH[at]
-    for end, count, is_size in ((135, 11, True), (154, 6, False)):
-        total = np.uint32(0)
-        for at in range(0 if is_size else BLOCK):
-            total = np.uint32(total + out[at])
-        _put_number(out, end, count, np.int64(8), size if is_size else np.int64(total))  # type: ignore[arg-type]
+    checksum = _BLANK_SUM
+    for at in range(len(key) + len(_IDS_FILE)):
+        out[at] = key[at] if at < len(key) else template[at - len(key)]
+        checksum += out[at]
+    size = _NPY_BYTES + length * width
+    _put_octal(out[148:154], checksum + _put_octal(out[124:135], size))
     out[154] = 0
-    padded = BLOCK + (size + BLOCK - 1) // BLOCK * BLOCK
-    out[BLOCK + size : padded] = 0
-    return padded
+    end, power = _LENGTH_AT + 1, 10
+    while power <= length:
+        end, power = end + 1, power * 10
+    for at in range(end - 1, _LENGTH_AT - 1, -1):
+        out[at], length = 48 + length % 10, length // 10
+    for at in range(len(_AFTER_LENGTH)):
+        out[end + at] = _AFTER_LENGTH[at]
+    padding = out[BLOCK + size : BLOCK + (size + BLOCK - 1) // BLOCK * BLOCK]
+    for at in range(len(padding)):
+        padding[at] = 0
+    return BLOCK + size + len(padding)
 
 
 @kernel
-def _put_values(values: np.ndarray, out: np.ndarray) -> Any:
-    """Copy the values, and return the largest; a negative one counts as huge."""
-    top = np.uint64(0)
+def _put_values(values: np.ndarray, out: np.ndarray, limit: int) -> bool:
+    """Copy the values, and say whether all lie in 0..limit-1."""
+    low = high = values[0]
     for index in range(len(values)):
         out[index] = values[index]
-        top = max(top, np.uint64(np.int64(values[index])))
-    return top
+        low, high = min(low, values[index]), max(high, values[index])
+    return bool(low >= 0 and np.uint64(high) < np.uint64(limit))
 
 
 @kernel
@@ -112,10 +114,10 @@ def _put_sample(
     """Write both members and return their size, or -1 for a value out of range. `typed` views `out`."""
     first = BLOCK + _NPY_BYTES
     size = _put_headers(out, templates[0], key, len(ids), typed.itemsize)
-    if _put_values(ids, typed[first // typed.itemsize :]) >= np.uint64(limit):
+    if not _put_values(ids, typed[first // typed.itemsize :], limit):
         return -1
     if len(mask):
-        if _put_values(mask, out[size + first :]) > np.uint64(1):
+        if not _put_values(mask, out[size + first :], np.int64(2)):  # type: ignore[arg-type]
             return -1
         size += _put_headers(out[size:], templates[1], key, len(mask), out.itemsize)
     return size

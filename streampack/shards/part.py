@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import io
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ from streampack.shards.storage import Storage, join
 
 _END_MARKER = bytes(1024)
 _ZSTD_LEVEL = 1
+_FLUSH_BYTES = 2 << 20  # enough to spread the indexer's cost for each call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,31 +71,37 @@ class _ShardFile:
         self._indexer = Indexer(url, {})
         self._digest = xxh3_128()
         self._frames: list[tuple[int, int]] = []
-        self._pending: list[bytes] = []
-        self._flushed = self._stored = 0
+        self._pending = io.BytesIO()  # written over again, which is cheaper than fresh memory
+        self._extent_ends = [0]  # of what is written, and then of each pending extent
+        self._stored = 0
         self.size = 0
         self.keys: set[str] = set()
 
     def add(self, key: str, data: bytes) -> None:
-        self._pending.append(data)
+        self._pending.write(data)
         self.keys.add(key)
         self.size += len(data)
-        if len(self.keys) % BLOCK_SAMPLES == 0 or self.size - self._flushed >= EXTENT_BYTES:
-            self._flush()
+        if len(self.keys) % BLOCK_SAMPLES == 0 or self.size - self._extent_ends[-1] >= EXTENT_BYTES:
+            self._extent_ends.append(self.size)
+            if self.size - self._extent_ends[0] >= _FLUSH_BYTES:
+                self._flush()
 
     def _flush(self) -> None:
-        data = b"".join(self._pending)
-        self._pending = []
-        self._indexer.add(parse_chunk(data, self._flushed, self.url)[0])
+        data, first = self._pending.getbuffer()[: self._pending.tell()], self._extent_ends[0]
+        self._indexer.add(parse_chunk(data, first, self.url)[0])
         self._digest.update(data)
-        self._flushed += len(data)
-        stored = self._compressor.compress(data) if self._compressor else data
-        self._append(stored)
-        self._stored += len(stored)
-        self._frames.append((self._flushed, self._stored))
+        for start, end in itertools.pairwise(self._extent_ends):
+            extent = data[start - first : end - first]
+            stored = self._compressor.compress(extent) if self._compressor else extent
+            self._append(stored)
+            self._stored += len(stored)
+            self._frames.append((end, self._stored))
+        self._pending.seek(0)
+        self._extent_ends = self._extent_ends[-1:]
 
     def close(self, name: str, fields: Mapping[str, Field]) -> ShardEntry:
-        self._pending.append(_END_MARKER)
+        self._pending.write(_END_MARKER)
+        self._extent_ends.append(self.size + len(_END_MARKER))
         self._flush()
         self.file.close()
         index = self._indexer.finish(
@@ -128,9 +137,9 @@ class PartWriter:
         if not self._open:
             raise StorageError("This writer is closed, or has failed to write. Start a new one.")
 
-    def write(self, sample: Mapping[str, Any]) -> None:
+    def write(self, sample: Mapping[str, Any], default_key: str | None = None) -> None:
         self._refuse_if_stopped()
-        key = sample.get("__key__")
+        key = sample.get("__key__", default_key)
         key = self._key_format % self._count if key is None else str(key)
         shard, options = self._shard, self._options
         try:

@@ -23,7 +23,7 @@ from streampack.shards.urls import is_local
 from streampack.shards.web import NoRangesError
 
 MAX_OPEN_FILES = 96
-_INDEX_BYTES = 96 << 20
+_INDEX_BYTES = 16 << 20  # beyond those that the last few tasks used
 _FRAME_BYTES = 128 << 20
 _REQUESTS = 16
 _WHOLE = -1  # in place of an extent's number
@@ -42,7 +42,7 @@ class ShardReader:
 
     def __init__(self, shards: Sequence[Shard], storage: Storage, *, salvage: bool = False) -> None:
         self._shards, self._storage, self._salvage = shards, storage, salvage
-        self._indexes: Lru[int, ShardIndex] = Lru(_INDEX_BYTES)
+        self._indexes: Lru[int, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
         self._files: Lru[tuple[int, int], tuple[int, int]] = Lru(MAX_OPEN_FILES, _close_first)
         self._frames: Lru[tuple[int, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
         self._requested: Lru[tuple[int, int], bool] = Lru(1024)
@@ -61,6 +61,10 @@ class ShardReader:
             cache.clear()
 
     __del__ = close
+
+    def start_task(self) -> None:
+        """Lets indexes that recent tasks have not used leave memory."""
+        self._indexes.next_round()
 
     def index(self, shard: int) -> ShardIndex:
         if (index := self._indexes.get(shard)) is None:

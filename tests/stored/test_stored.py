@@ -1,4 +1,4 @@
-"""What users stored must go on opening. Each folder here was written by one format version: never change it."""
+"""What users stored must go on opening. Each folder here is one format version: never change it."""
 
 import json
 from pathlib import Path
