@@ -111,7 +111,7 @@ def one_trainer(folder, shards, tokens):
         rate = total / (sum(process.cpu_times()[:2]) - before)
         header = ["Requests", "Median ms", "p99 ms", "M tokens per CPU second of the worker", "Its MiB"]
         row = [len(latencies), *percentiles(latencies), f"{rate / 1e6:.0f}", megabytes(process)]
-        table("One request at a time, each for a million tokens", header, [row])
+        table("One request at a time, each for two million tokens", header, [row])
 
 
 def many_ranks(folder, shards, tokens):

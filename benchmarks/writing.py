@@ -102,7 +102,7 @@ def text_to_shards(folder):
             "bare": lambda backend=backend: bare(backend.encode_batch),
             "fast": lambda backend=backend: bare(backend.encode_batch_fast),
         }
-        seconds = race(contenders, rounds=3)
+        seconds = race(contenders, rounds=7)
         tokens = ours().manifest.tokens
         shares = (f"{seconds[peer] / seconds['ours']:.0%}" for peer in ("bare", "fast"))
         rows.append((name, tokens // len(records), f"{tokens / seconds['ours'] / 1e6:.2f}", *shares))

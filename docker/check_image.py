@@ -62,6 +62,17 @@ class Container:
         mounts += ["-v", f"{ROOT}/docker/demo.yaml:/etc/streampack/config.yaml:ro"]
         return ["buildah", "run", *mounts, *options, self._name, "--", *self.config["Entrypoint"], *words]
 
+    def read_only_command(self, *words):
+        """In a mount namespace of its own, since `buildah run` cannot make the root read-only."""
+        mounts = (
+            'mount --bind "$0" "$0"; mount -o remount,bind,ro "$0"; mount -t tmpfs tmpfs "$0/tmp"; '
+            'mount --rbind /proc "$0/proc"; mount --rbind /dev "$0/dev"; '
+            'mount --bind -o ro "$1" "$0/data"; shift; exec "$@"'
+        )
+        enter = ["chroot", f"--userspec={self.config['User']}", self.root, "env", *self.config["Env"]]
+        start = ["unshare", "--mount", "sh", "-ec", mounts, self.root, self._data]
+        return [*start, *enter, *self.config["Entrypoint"], *words]
+
     def run(self, *words, **options):
         return subprocess.run(self.command(*words, **options), capture_output=True, text=True)
 
@@ -145,6 +156,19 @@ def check_worker(container, folder):
     confirm("the health check then fails", container.run(*probe).returncode == 1)
 
 
+def check_read_only(container, folder):
+    probe = subprocess.run(container.read_only_command("touch", "/var/tmp/x"), capture_output=True, text=True)
+    confirm("its root can be mounted read-only", "Read-only file system" in probe.stderr)
+    shutil.copy(ROOT / "docker/demo.yaml", folder / "data/config.yaml")
+    command = container.read_only_command("streampack", "serve", "/data/config.yaml", "--port", "0")
+    log = folder / "read-only.log"
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as worker:
+        try:
+            compare(wait_until_ready(worker, log)[0], folder / "data/demo")
+        finally:
+            worker.terminate()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--base", help="the base image, in place of the Dockerfile's")
@@ -165,6 +189,7 @@ def main():
         container = Container(name, folder / "data")
         check_contents(container)
         check_worker(container, folder)
+        check_read_only(container, folder)
         confirm("nothing was written outside /tmp and /data", files_of_user(container) == ["/data"])
 
 

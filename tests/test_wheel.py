@@ -24,7 +24,8 @@ def test_the_demo_runs_from_a_wheel_in_an_empty_folder(tmp_path):
     }
     assert {path.relative_to(site) for path in site.glob("streampack/**/*") if path.is_file()} == sources
     (folder := tmp_path / "empty").mkdir()
-    script = f"import streampack.cli.main as cli; assert cli.__file__.startswith({str(site)!r}); cli.main(['demo', '--steps', '3'])"
+    script = f"import streampack.cli.main as cli; assert cli.__file__.startswith({str(site)!r})"
+    script += "; cli.main(['demo', '--steps', '3'])"
     result = subprocess.run(
         [sys.executable, "-c", script],
         cwd=folder,

@@ -54,6 +54,7 @@ class Plan:
         pack_buffered(np.empty(0, np.int64), **self._packer)  # wrong options fail here, at start-up
         self.catalog = catalog or Catalog(config.data, open_storage(config.storage))
         self.catalog.require_tokens()
+        self.catalog.warn_of_unused_masks()
         self.pieces = PieceTable(self.catalog, config)
         self.pieces.check_policy()
         self.blend = Blend(self.catalog, self.pieces, config.data)

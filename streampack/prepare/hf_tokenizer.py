@@ -26,9 +26,8 @@ _RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 @dataclass(frozen=True)
 class TemplateOptions:
-    chat_template: str | os.PathLike[str] | None = (
-        None  # a file, or "none" to join prompts and completions as they are
-    )
+    # A file, or "none" to join prompts and completions as they are.
+    chat_template: str | os.PathLike[str] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     special_text: str = "keep"
 

@@ -180,6 +180,16 @@ class Catalog:
                     "or tokenise the shards with `streampack write`."
                 )
 
+    def warn_of_unused_masks(self) -> None:
+        """Where every token trains beside a field that looks like a mask, the mask has gone unnoticed."""
+        masks = [name for name, field in self.fields.items() if field.kind == "token" and "mask" in name]
+        if masks and self.totals.loss_tokens == self.totals.tokens - self.totals.samples:
+            warnings.warn(
+                f"Every token has a loss, because {masks[0]!r} is not a name that is taken for a loss mask. "
+                f"If it is one, set data.fields: {{loss_mask: {masks[0]}}}.",
+                stacklevel=2,
+            )
+
     def info_of(self, shard: int) -> dict[str, Any]:
         """What the writer of this shard noted in its manifest."""
         manifest = self._manifests.get(split(self.shards[shard].url)[0])

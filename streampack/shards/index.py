@@ -58,7 +58,13 @@ class IndexFile:
         return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)
 
     def column(self, name: str, dtype: Any, ndim: int = 1) -> np.ndarray:
-        return self._columns.get(name, dtype, ndim)
+        """Columns are stored as narrow as their values allow, since every node fetches every index."""
+        stored = self._columns.get(name, None, ndim)
+        check(stored.dtype.kind == "u", f"column {name!r} has the wrong type")
+        check(stored.max(initial=0) <= np.iinfo(dtype).max, f"column {name!r} is out of range")
+        column = stored.astype(dtype, copy=False)
+        column.flags.writeable = False
+        return column
 
     def per_sample(self, name: str, dtype: Any) -> np.ndarray:
         column = self.column(name, dtype)

@@ -1,6 +1,5 @@
 """Building a shard's index from its bytes. The writer uses this too, so both give the same index."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -222,7 +221,8 @@ class Indexer:
             mask_field=masks[0] if plain and masks else None,
             mask_is_labels=bool(plain and masks and self._roles[masks[0]] == survey.LABELS),
         )
-        return b"".join(INDEX_FORMAT.encode(json.loads(json.dumps(header.model_dump())), columns))
+        narrow = {name: c.astype(np.min_scalar_type(int(c.max(initial=0)))) for name, c in columns.items()}
+        return b"".join(INDEX_FORMAT.encode(header.model_dump(), narrow))
 
 
 def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:

@@ -110,7 +110,8 @@ def _checksum(body: Mapping[str, Any]) -> str:
 def decode_manifest(data: bytes, name: str) -> Manifest | None:
     """None for sound JSON that is some other program's manifest."""
     try:
-        body = json.loads(data)
+        if not (body := json.loads(data)):
+            raise ValueError("it is empty")
         if not isinstance(body, dict) or not (body.get("format") == _FORMAT or b'"index_digest"' in data):
             return None
         version = body.get("version")
@@ -125,7 +126,7 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
     except ValidationError as error:
         problem = "{loc}: {msg}".format(**error.errors()[0])
     except (ValueError, TypeError, RecursionError) as error:
-        problem = f"it is not valid JSON: {error}"
+        problem = f"it cannot be parsed: {error}"
     raise ShardError(
         f"Manifest {name} is damaged ({problem}). Restore it, or rebuild it with `streampack index`."
     )

@@ -47,7 +47,7 @@ class ShardReader:
         self._frames: Lru[tuple[int, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
         self._requested: Lru[tuple[int, int], bool] = Lru(1024)
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self._no_ranges = False
+        self._owner, self._no_ranges = os.getpid(), False
         self._scratch = np.empty(0, np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,6 +65,9 @@ class ShardReader:
     def start_task(self) -> None:
         """Lets indexes that recent tasks have not used leave memory."""
         self._indexes.next_round()
+        if self._owner != os.getpid():  # a fork has the parent's threads' unfinished work, and no threads
+            self._owner, self._pools = os.getpid(), {}
+            self.close()
 
     def index(self, shard: int) -> ShardIndex:
         if (index := self._indexes.get(shard)) is None:

@@ -114,7 +114,7 @@ def test_any_flipped_byte_or_cut_in_an_index_or_the_manifest_is_an_error(folder,
     path = folder / name
     whole = path.read_bytes()
     flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(0, len(whole), 7)]
-    for data in [*flipped, b"", whole[:40], whole[: len(whole) // 2], whole[:-3]]:
+    for data in [*flipped, b"", b"{}", whole[:40], whole[: len(whole) // 2], whole[:-3]]:
         path.write_bytes(data)
         with pytest.raises(StreampackError, match=rf"{name.removesuffix('.index')}"):
             list(PackedLoader(make_config(folder, loader={"on_error": "skip"})))

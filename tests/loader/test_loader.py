@@ -1,4 +1,5 @@
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -21,6 +23,7 @@ from tests.support import (
     random_lengths,
     run_epoch,
     snapshot,
+    write_dataset,
     write_lengths,
 )
 
@@ -202,6 +205,21 @@ def test_two_thousand_shards_are_read_with_256_descriptors(tmp_path):
         f"print(len({{k for b in streampack.PackedLoader({make_config(tmp_path)}) for k in b.keys}}))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "2000\n"
+
+
+def test_workers_private_memory_stays_flat_over_a_million_samples(tmp_path):
+    write_dataset(tmp_path / "seed", [[{"input_ids": np.ones(8, np.int32)}] * 10_000])
+    for number, suffix in itertools.product(range(100), ("", ".index")):
+        os.link(tmp_path / f"seed/shard-000000.tar{suffix}", tmp_path / f"{number}.tar{suffix}")
+    config = make_config(tmp_path / "*.tar", 512, loader={"batch_size": 64, "num_workers": 4})
+    sizes = []
+    with PackedLoader(config) as loader:
+        for step, _ in enumerate(loader):
+            if step in (120, 240):
+                sizes.append([psutil.Process(worker.pid).memory_full_info().uss for worker in workers_now()])
+        assert loader.stats.samples == 1_000_000
+    # Keeping the indexes of the 50 shards in between would take 50 MB.
+    assert max(sizes[1]) - max(sizes[0]) < 25e6
 
 
 def test_each_shard_is_opened_once_an_epoch(tmp_path, samples, monkeypatch):

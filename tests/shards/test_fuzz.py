@@ -58,6 +58,8 @@ def mutate_columns(kind, data, rng):
     found = Columns.from_buffer(kind, data)
     columns = {name: found.get(name, ndim=None).copy() for name in found._places}
     name = rng.choice(sorted(columns))
+    if kind is INDEX_FORMAT:  # room for values that no sound index has
+        columns[name] = columns[name].astype(np.uint64)
     if rng.random() < 0.2:
         meta = rng.choice(
             [found.meta, *(value for value in found.meta.values() if value and isinstance(value, dict))]
