@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import START, span_indices
+from streampack.batch.rows import START
 from streampack.errors import ConfigError
 from streampack.integrations.loss import next_token_labels
+from streampack.plan.packs import span_indices
 from streampack.shards.tokens import IGNORE
 
 __all__ = ["megatron_inputs", "packed_seq_params"]

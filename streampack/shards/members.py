@@ -160,7 +160,8 @@ class TokenMembers:
             stored = self._stored_type(ids.dtype)
             templates = np.stack([_template(_IDS_FILE, stored), _template(_MASK_FILE, np.dtype("u1"))])
             target = self._targets[ids.dtype] = self._out, self._out.view(stored), templates
-        size = _put_sample(*target, key, ids, mask, self._limit)
+        out, typed, templates = target
+        size = _put_sample(out, typed, templates, key, ids, mask, self._limit)
         return None if size < 0 else self._out[:size].tobytes()
 
     def encode_checked(self, key: bytes, ids: np.ndarray, mask: np.ndarray | None) -> bytes:
