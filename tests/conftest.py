@@ -25,5 +25,6 @@ def _session_cache(tmp_path_factory):
 def cache_dir(tmp_path_factory, monkeypatch):
     """Each test starts with an empty cache of its own."""
     folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(os, "environ", os.environ)  # a parallel `Dataset.map` leaves a plain dict there
     monkeypatch.setenv("STREAMPACK_CACHE", str(folder))
     return folder

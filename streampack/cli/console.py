@@ -26,16 +26,15 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
+def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
     """Yields a function of (done, total). The bar shows only on a terminal."""
     screen = console(stderr=True)
     columns = (
-        "{task.description}",
         BarColumn(),
         TaskProgressColumn(),
-        "{task.completed:,}",
+        "{task.completed:,} {task.description}",
         TimeRemainingColumn(),
     )
     with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
-        task = progress.add_task(title, total=None)
+        task = progress.add_task(unit, total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)

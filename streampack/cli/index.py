@@ -28,7 +28,7 @@ def index(
     field_map = pairs("--field", field)
     if unknown := field_map.keys() - {"input_ids", "loss_mask", "labels"}:
         raise ConfigError(f"--field names {min(unknown)!r}. The roles are input_ids, loss_mask and labels.")
-    with progress_bar("Indexing") as advance:
+    with progress_bar("shards") as advance:
         results = reindex(
             source,
             Storage(),

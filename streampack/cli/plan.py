@@ -28,7 +28,7 @@ def plan(
     settings = load_config(config, overrides or ())
     share, planned = Share.of(settings, 0, world_size), Plan(settings)
     for epoch in range(first_epoch, first_epoch + epochs):
-        with progress_bar(f"Epoch {epoch}") as advance:
+        with progress_bar(f"segments of epoch {epoch}") as advance:
             build_table(planned, epoch, process_count(processes), advance)
         packs = planned.count_packs(epoch)
         say(

@@ -84,7 +84,7 @@ def write(
     }
     template = TemplateOptions(chat_template, variables, special_text)
     loaded = None if tokenizer is None else load_tokenizer(tokenizer, template)
-    with progress_bar("Records") as progress:
+    with progress_bar("records") as progress:
         report = write_dataset(inputs, out, loaded, options, progress)
     _summarise(report, out)
 

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from streampack.errors import InputError
-from streampack.jit import kernel
 from streampack.packing.by_load import best_fit_decreasing
 from streampack.packing.checks import UNLIMITED
+from streampack.plan.packs import offsets_of, span_indices
+from streampack.shards.copying import copy_bytes
 
 LENGTHS_COLUMN = "seq_lengths"
 
@@ -111,20 +112,13 @@ def _gather(values: pa.Array, starts: np.ndarray, sizes: np.ndarray) -> pa.Array
     if total == 0:
         return values[:0]
     if values.null_count or not numeric:
-        return values.take(np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(total))
+        return values.take(span_indices(starts, sizes))
     width = values.type.byte_width
     target = pa.allocate_buffer(total * width)
     source = np.frombuffer(values.buffers()[1], np.uint8)
     source.flags.writeable = False
-    _copy_spans(source, (starts + values.offset) * width, sizes * width, np.frombuffer(target, np.uint8))
+    sizes = sizes * width
+    copy_bytes(
+        source, (starts + values.offset) * width, sizes, np.frombuffer(target, np.uint8), offsets_of(sizes)
+    )
     return pa.Array.from_buffers(values.type, total, [None, target])
-
-
-@kernel
-def _copy_spans(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, target: np.ndarray) -> None:
-    end = 0
-    for span in range(len(sizes)):
-        old, new = source[starts[span] : starts[span] + sizes[span]], target[end : end + sizes[span]]
-        for place in range(len(new)):
-            new[place] = old[place]
-        end += sizes[span]

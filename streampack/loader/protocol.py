@@ -104,7 +104,7 @@ def checksum(request: bytes, answer: Iterable[Any]) -> str:
 def read_token(file: str | None) -> str | None:
     """The bearer token from the file, else from the environment."""
     if file is None:
-        if not (data := os.environb.get(TOKEN_VARIABLE.encode())):
+        if not (data := os.fsencode(os.environ.get(TOKEN_VARIABLE, ""))):
             return None
     else:
         try:

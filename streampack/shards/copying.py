@@ -60,7 +60,7 @@ def find_members(
 
 
 @kernel
-def _convert(values: np.ndarray, out: np.ndarray) -> None:
+def convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(out)):
         out[index] = values[index]
 
@@ -78,13 +78,13 @@ def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.
         start = found[at, 0] + found[at, 2] + first * width
         data = raw[start : start + count * width]
         if width == 1:
-            _convert(data, target)
+            convert(data, target)
         elif width == 2:
-            _convert(data.view(np.uint16), target)
+            convert(data.view(np.uint16), target)
         elif width == 4:
-            _convert(data.view(np.uint32), target)
+            convert(data.view(np.uint32), target)
         else:
-            _convert(data.view(np.uint64), target)
+            convert(data.view(np.uint64), target)
 
 
 @kernel
@@ -93,4 +93,4 @@ def copy_bytes(
 ) -> None:
     for at in range(len(starts)):
         if sizes[at] > 0:
-            _convert(source[starts[at] : starts[at] + sizes[at]], out[places[at] : places[at] + sizes[at]])
+            convert(source[starts[at] : starts[at] + sizes[at]], out[places[at] : places[at] + sizes[at]])

@@ -4,6 +4,7 @@ import numpy as np
 
 from streampack.jit import kernel
 from streampack.shards import npy
+from streampack.shards.copying import convert
 from streampack.shards.tar import DATA, SIZE
 from streampack.shards.tokens import IGNORE, MAX_TOKEN_ID
 
@@ -23,22 +24,16 @@ def describe_arrays(raw: np.ndarray, members: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _widen(values: np.ndarray, out: np.ndarray) -> None:
-    for index in range(len(values)):
-        out[index] = values[index]
-
-
-@kernel
 def _load(data: np.ndarray, width: int, out: np.ndarray) -> int:
     """Copy integers of any width, taken as unsigned, and return the largest; -1 if it is past int64."""
     if width == 1:
-        _widen(data, out)
+        convert(data, out)
     elif width == 2:
-        _widen(data.view(np.uint16), out)
+        convert(data.view(np.uint16), out)
     elif width == 4:
-        _widen(data.view(np.uint32), out)
+        convert(data.view(np.uint32), out)
     else:
-        _widen(data.view(np.int64), out)
+        convert(data.view(np.int64), out)
     top = bits = 0
     for index in range(len(out)):
         top = max(top, out[index])

@@ -16,7 +16,7 @@ def plain_config(tmp_path_factory):
     """Wide, nearly empty packs, so that an epoch of 151 of them takes several requests."""
     folder = tmp_path_factory.mktemp("plain")
     write_lengths(folder, random_lengths(301), per_shard=50)
-    return make_config(folder, 2048, packing={"max_sequences_per_bin": 2}, loader={"batch_size": 4})
+    return make_config(folder, 4096, packing={"max_sequences_per_bin": 2}, loader={"batch_size": 4})
 
 
 @pytest.fixture(scope="package")

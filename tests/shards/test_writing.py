@@ -169,7 +169,7 @@ def test_a_full_disk_is_an_error_and_harms_nothing(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         writer = ShardWriter(tmp_path, overwrite=True)
         with pytest.raises(StorageError, match="Free some space"):
-            for sample in SAMPLES:
+            for sample in make_samples([9] * 2000):
                 writer.write(sample)
         with pytest.raises(StorageError, match="has failed to write"):
             writer.close()
