@@ -49,7 +49,7 @@ def token_ids(folder):
                 writer.write({"__key__": f"{number:09d}", **files})
         (folder / "theirs.tar").unlink()
 
-    seconds = race({"ShardWriter": ours, "webdataset.TarWriter": theirs})
+    seconds = race({"ShardWriter": ours, "webdataset.TarWriter": theirs}, rounds=11)
     tokens = sum(len(sample["input_ids"]) for sample in samples)
     rows = [
         (name, f"{tokens / time / 1e6:.1f}", f"{seconds['webdataset.TarWriter'] / time:.1f}x")

@@ -9,7 +9,7 @@ _KEY = re.compile(r"(\d{1,9})-(\d{9,18})")
 
 def make_key(input_number: int, record_number: int) -> str:
     """Both numbers count from 1. Blank lines, titles and headers are not records."""
-    return f"{input_number}-{record_number:09d}"
+    return f"{input_number}-{str(record_number).zfill(9)}"
 
 
 def describe_source(key: str, manifest_info: Mapping[str, Any]) -> str | None:

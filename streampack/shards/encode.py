@@ -97,17 +97,19 @@ class SampleEncoder:
         self._token_fields: set[str] | None = None
         self.fields: dict[str, Field] = {}
 
-    def encode(self, key: str, sample: Mapping[str, Any]) -> bytes:
+    def encode(self, key: str, sample: Mapping[str, Any]) -> bytes | memoryview:
+        """The sample's members, valid until the next call."""
         if (not key or "." in key or "/" in key or "\0" in key) and not _SAFE_KEY.fullmatch(key):
             raise FormatError("readers would cut its key: use no dot in its last part, and no empty part")
         stem = key.encode()
         fields: dict[str, Field] = {}
-        usual = sample.keys() <= _USUAL_KEYS
-        data = self._members.encode(stem, sample.get("input_ids"), sample.get("loss_mask")) if usual else None
-        if data is None or self._token_fields:
+        data: bytes | memoryview | None = None
+        if sample.keys() <= _USUAL_KEYS and not self._token_fields:
+            data = self._members.encode(stem, sample.get("input_ids"), sample.get("loss_mask"))
+        if data is None:
             ids, mask = ids_and_mask(sample, self._vocab_size)
-            data = self._members.encode_checked(stem, ids, mask)
-            data += b"".join(self._further_members(stem, sample, len(ids), fields))
+            further = self._further_members(stem, sample, len(ids), fields)
+            data = b"".join([self._members.encode_checked(stem, ids, mask), *further])
         if len(data) > MAX_SAMPLE_BYTES:
             raise FormatError("it is over the limit of 1 GiB a sample; split it")
         if self._token_fields is None:

@@ -135,14 +135,17 @@ class TokenMembers:
         if vocab_size:
             self._dtype = np.dtype("u1" if vocab_size <= 1 << 8 else "u2" if vocab_size <= 1 << 16 else "i4")
         self._out = np.empty(0, np.uint8)
-        self._room = 0
+        self._view, self._room = self._out.data, 0
         self._targets: dict[np.dtype, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def _stored_type(self, dtype: np.dtype) -> np.dtype:
         return self._dtype or (dtype if dtype.itemsize <= 4 else np.dtype(np.int32))
 
-    def encode(self, key: bytes, ids: Any, mask: Any) -> bytes | None:
-        """None unless all is plainly right: a short key, and integer arrays of one length and in range."""
+    def encode(self, key: bytes, ids: Any, mask: Any) -> memoryview | None:
+        """Bytes that last until the next call.
+
+        None unless all is plainly right: a short key, and integer arrays of one length and in range.
+        """
         if type(ids) is not np.ndarray or ids.ndim != 1 or len(key) > _NAME_BYTES - len(_IDS_FILE):
             return None
         if mask is None:
@@ -154,6 +157,7 @@ class TokenMembers:
                 return None
             self._room, self._targets = 2 * len(ids), {}
             self._out = np.empty(8 * self._room + 8 * BLOCK, np.uint8)
+            self._view = self._out.data
         if (target := self._targets.get(ids.dtype)) is None:
             if ids.dtype not in _PLAIN_IDS:
                 return None
@@ -162,7 +166,7 @@ class TokenMembers:
             target = self._targets[ids.dtype] = self._out, self._out.view(stored), templates
         out, typed, templates = target
         size = _put_sample(out, typed, templates, key, ids, mask, self._limit)
-        return None if size < 0 else self._out[:size].tobytes()
+        return None if size < 0 else self._view[:size]
 
     def encode_checked(self, key: bytes, ids: np.ndarray, mask: np.ndarray | None) -> bytes:
         """The same bytes, for any key, from ids and a mask that are known to be right."""

@@ -77,7 +77,7 @@ class _ShardFile:
         self.size = 0
         self.keys: set[str] = set()
 
-    def add(self, key: str, data: bytes) -> None:
+    def add(self, key: str, data: bytes | memoryview) -> None:
         self._pending.write(data)
         self.keys.add(key)
         self.size += len(data)
