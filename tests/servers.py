@@ -15,6 +15,7 @@ class FileServer(ThreadingHTTPServer):
 
     daemon_threads = True
     request_queue_size = 128
+    absent_status = 404
 
     def __init__(self, folder, ranges=True):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -50,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         path = server.folder / self.path.partition("?")[0].lstrip("/")
         if not path.is_file():
-            return self.send_error(404)
+            return self.send_error(server.absent_status)
         fault = server.faults.pop(0) if server.faults and path.suffix not in (".index", ".json") else None
         if isinstance(fault, int):
             return self.send_error(fault)

@@ -17,13 +17,13 @@ from streampack.plan.plan import Plan
 from streampack.plan.steps import Share, plan_steps
 from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
 from streampack.shards.tokens import token_names
-from streampack.shards.urls import is_local
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
 _TASK_SLOTS = WINDOW_SLOTS
 _TASK_GLOBAL_PACKS = 1 << 14
 _REMOTE_TASKS_AHEAD = 4
+_COMPRESSED_TASKS_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Schedule:
     def __init__(self, stream: PackStream, share: Share, spec: MicroBatchSpec) -> None:
         self.stream, self.share, self.spec = stream, share, spec
         config, catalog = stream.plan.config, stream.plan.catalog
-        packing, pad = config.packing, catalog.tokenizer.pad_token_id if catalog.tokenizer else None
+        packing = config.packing
         self.shape = BatchShape(
             width=packing.max_input_seq_length,
             multiple=packing.make_sequence_length_divisible_by,
             batch_size=share.batch_size,
-            pad_token_id=pad or 0 if packing.pad_token_id is None else packing.pad_token_id,
+            pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
             vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
             fields=catalog.fields,
             token_names=tuple(sorted(set().union(*map(token_names, catalog.field_maps)))),
@@ -114,12 +114,10 @@ class Schedule:
         tasks = self._plain_tasks(cursor, workers)
         if workers > 1:
             tasks = (_every(task, worker, workers) for task in tasks)
-        shards = self.stream.plan.catalog.shards
-        if not all(is_local(shard.url) for shard in shards):
+        catalog = self.stream.plan.catalog
+        if catalog.is_remote:
             return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
-        return (
-            _with_read_ahead(tasks, 2) if any(not shard.url.endswith(".tar") for shard in shards) else tasks
-        )
+        return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 
 def _longest_piece(plan: Plan) -> int:

@@ -13,12 +13,12 @@ from streampack.plan.stream import Cursor
 STATE_VERSION = 1
 
 
-def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], there: str, here: str) -> list[str]:
+def _changes(saved: Mapping[str, Any], ours: Mapping[str, Any], owner: str = "") -> list[str]:
     """Each key whose values differ, with both."""
     return [
-        f"{key} is {theirs.get(key, 'absent')!r} {there} and {value!r} {here}"
+        f"{owner}{key} is {saved.get(key, 'absent')!r} in the state and {value!r} now"
         for key, value in ours.items()
-        if key not in theirs or theirs[key] != value
+        if key not in saved or saved[key] != value
     ]
 
 
@@ -51,10 +51,8 @@ def read_state(state: Any, config: Config, facts: DataFacts) -> Cursor:
             raise StateError(
                 f"The state has {key} {found}, and this release reads {value}. Upgrade Streampack."
             )
-    changes = differences(state["settings"], ours["settings"], "in the state", "now")
-    changes += [
-        "the data's " + text for text in differences(state["data"], ours["data"], "in the state", "now")
-    ]
+    changes = _changes(state["settings"], ours["settings"])
+    changes += _changes(state["data"], ours["data"], "the data's ")
     if changes:
         raise StateError(
             f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and settings "

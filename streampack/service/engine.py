@@ -29,7 +29,6 @@ from streampack.service.limits import (
     Refusal,
 )
 from streampack.shards.lru import Lru
-from streampack.shards.urls import is_local
 
 _STEPS_BYTES = 16 << 20
 
@@ -89,9 +88,6 @@ class Engine:
         self._stream, self._lock, self._local = _SharedStream(plan), threading.Lock(), threading.local()
         self._schedules: Lru[tuple[Share, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
-        catalog = plan.catalog
-        self._pad_token_id = (catalog.tokenizer.pad_token_id if catalog.tokenizer else None) or 0
-        self._reads_ahead = not all(is_local(s.url) and s.url.endswith(".tar") for s in catalog.shards)
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
@@ -166,7 +162,7 @@ class Engine:
         # Making one may read indexes, so all ranks copy the same.
         known = self._schedules.get((share, spec))
         schedule = copy.copy(known or self._schedules.put((share, spec), Schedule(self._stream, share, spec)))
-        pad = self._pad_token_id if request.pad_token_id is None else request.pad_token_id
+        pad = self._plan.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
         schedule.share = dataclasses.replace(share, rank=request.rank)
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
@@ -221,7 +217,8 @@ class Engine:
             task, plan = self._task(request), self._plan
             is_planned = plan.known_segments(request.epoch) == plan.segment_count(request.epoch)
             epoch_packs = plan.count_packs(request.epoch) if is_planned else None
-        if self._reads_ahead:  # all of the task's extents at once; the trainer's prefetch does the rest
+        if plan.catalog.is_remote or plan.catalog.is_compressed:
+            # All of the task's extents at once; the trainer's prefetch does the rest.
             task = dataclasses.replace(task, ahead=task.packs.pieces[:, : SAMPLE + 1])
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())

@@ -67,6 +67,10 @@ class Catalog:
             self.shards += shards
         self.fields = merge_fields(self._schemas.items())
         self.tokenizer = self._shared_tokenizer()
+        self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
+        self.is_remote = not all(is_local(shard.url) for shard in self.shards)
+        # By name, which is enough to choose how far to read ahead.
+        self.is_compressed = not all(shard.url.endswith(".tar") for shard in self.shards)
         self.field_maps = [self._field_map, *(manifest.field_map for manifest in self._manifests.values())]
         entries = [shard.entry for shard in self.shards]
         sums = {

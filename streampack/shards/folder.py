@@ -17,7 +17,7 @@ from streampack.shards.cache import locked
 from streampack.shards.index import INDEX_SUFFIX, IndexFile, reading_index
 from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, decode_manifest
-from streampack.shards.storage import MissingFileError, Storage
+from streampack.shards.storage import DeniedError, MissingFileError, Storage
 from streampack.shards.urls import JOB_FILE, is_http, is_local, join, redact
 
 logger = logging.getLogger("streampack")
@@ -34,6 +34,11 @@ class Shard:
     @property
     def name(self) -> str:
         return redact(self.url)
+
+
+def _if_present(url: str) -> contextlib.suppress:
+    """Passes over an absent file. Where URLs are signed one by one, a server denies all other names."""
+    return contextlib.suppress(MissingFileError, *([DeniedError] if is_http(url) else []))
 
 
 def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[int, str]:
@@ -83,13 +88,9 @@ class Folder:
         self.cache_url = os.path.join(storage.cache_dir, "indexes", xxh3_128_hexdigest(identity))
 
     def _read(self, url: str) -> bytes | None:
-        try:
+        with _if_present(url):
             return self.storage.read(url)
-        except StorageError as error:
-            # Where URLs are signed one by one, a server refuses the names that it has not signed.
-            if isinstance(error, MissingFileError) or (is_http(url) and "PermissionError" in str(error)):
-                return None
-            raise
+        return None
 
     @functools.cached_property
     def _described(self) -> tuple[Manifest | None, str]:
@@ -128,17 +129,11 @@ class Folder:
 
     def _indexed(self, name: str, folder: str) -> tuple[Shard, dict[str, Field]] | None:
         url, index_url = join(self.url, name), join(folder, name + INDEX_SUFFIX)
-        try:
+        with _if_present(index_url):
             descriptor, _ = _index_descriptor(index_url, None, self.storage)
-        except StorageError as error:
-            if isinstance(error, MissingFileError) or (
-                is_http(index_url) and "PermissionError" in str(error)
-            ):
-                return None
-            raise
-        with reading_index(descriptor, f"of shard {redact(url)}") as file:
-            if self.field_map in ({}, file.header.field_map):
-                return Shard(url, index_url, file.entry(name.rpartition("/")[2])), file.header.fields
+            with reading_index(descriptor, f"of shard {redact(url)}") as file:
+                if self.field_map in ({}, file.header.field_map):
+                    return Shard(url, index_url, file.entry(name.rpartition("/")[2])), file.header.fields
         return None
 
     def indexed(self, name: str) -> tuple[Shard, dict[str, Field]] | None:

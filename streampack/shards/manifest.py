@@ -22,6 +22,10 @@ _NUMERIC = {"bool", "float16", "float32", "float64"} | {
 }
 
 
+class NewerManifestError(ShardError):
+    """A later release wrote the manifest, so it must not be rebuilt as if it were damaged."""
+
+
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
@@ -118,7 +122,7 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
         if body.pop("checksum", None) == _checksum(body) and version == MANIFEST_VERSION:
             return Manifest.model_validate(body)
         if isinstance(version, int) and version > MANIFEST_VERSION:
-            raise ShardError(
+            raise NewerManifestError(
                 f"Manifest {name} has format version {version} and this release reads {MANIFEST_VERSION}. "
                 "Upgrade Streampack."
             )

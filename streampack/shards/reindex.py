@@ -15,7 +15,14 @@ from streampack.shards.columns import Columns
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, merge_fields
+from streampack.shards.manifest import (
+    MANIFEST_NAME,
+    Field,
+    Manifest,
+    NewerManifestError,
+    ShardEntry,
+    merge_fields,
+)
 from streampack.shards.parallel import run_parts
 from streampack.shards.storage import Storage
 from streampack.shards.urls import is_http, is_local, join, redact, split
@@ -52,9 +59,9 @@ def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
                 f"{redact(folder.url)} holds another program's {MANIFEST_NAME}. Move it away first."
             )
         return folder.manifest
-    except ShardError as error:
-        if "Upgrade" in str(error):
-            raise
+    except NewerManifestError:
+        raise
+    except ShardError:
         notes.append(
             "The old manifest was damaged, so its tokenizer, pad values and notes on inputs are lost."
         )

@@ -16,7 +16,7 @@ from streampack.shards import web
 from streampack.shards.cache import DiskCache, default_cache_dir
 from streampack.shards.urls import absolute, is_http, is_local, join, redact, split
 
-__all__ = ["MissingFileError", "Storage", "is_local", "join", "redact"]
+__all__ = ["DeniedError", "MissingFileError", "Storage", "is_local", "join", "redact"]
 
 T = TypeVar("T")
 
@@ -29,6 +29,10 @@ _FILESYSTEMS: dict[tuple[int, str, str], Any] = {}
 
 class MissingFileError(StorageError):
     """A file does not exist."""
+
+
+class DeniedError(StorageError):
+    """Storage refuses access to a file."""
 
 
 class Storage:
@@ -108,7 +112,8 @@ class Storage:
                     fix = " Free some space and run it again." if _is_full(error) else ""
                     # The original error is not chained, since it may quote credentials.
                     message = f"Cannot {verb} {url}{tries} ({cause}).{fix}"
-                    raise StorageError(self._clean(message)) from None
+                    kind = DeniedError if isinstance(error, PermissionError) else StorageError
+                    raise kind(self._clean(message)) from None
             time.sleep(min(0.05 * 3 ** (failures - 1), 5.0))
 
     def _call(self, verb: str, url: str, action: Callable[[Any, str], T]) -> T:

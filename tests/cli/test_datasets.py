@@ -72,6 +72,14 @@ def test_index_says_what_it_accepts_and_mends_a_manifest(tmp_path, run):
     assert run("verify", tmp_path) == (0, "No damage in 2 shards and 20 samples.\n")
 
 
+def test_index_leaves_a_newer_manifest_alone(tmp_path, run):
+    write_lengths(tmp_path, [5])
+    path = tmp_path / "manifest.json"
+    path.write_text(newer := path.read_text().replace('"version": 1', '"version": 2'))
+    code, output = run("index", tmp_path)
+    assert (code, path.read_text()) == (1, newer) and "Upgrade" in output
+
+
 def test_read_only_data_is_indexed_into_the_cache(tmp_path, run):
     foreign, ours = write_foreign(tmp_path / "foreign"), write_lengths(tmp_path / "ours", [5] * 20)
     flip(tmp_path / "ours/shard-000001.tar.index", 100)

@@ -85,6 +85,15 @@ def test_lasting_faults_end_in_an_error_without_credentials(tmp_path, fault, mes
     assert caught.value.__cause__ is None and caught.value.__suppress_context__
 
 
+def test_a_server_that_denies_unsigned_names_still_serves_its_shards(tmp_path):
+    samples = make_samples(random_lengths(5))
+    write_tar(tmp_path / "a.tar", token_members(samples))
+    with FileServer(tmp_path) as server:
+        server.absent_status = 403
+        loader = PackedLoader(make_config(server.url + "/a.tar?signature=x"))
+        assert_delivers(loader, {sample["__key__"]: sample for sample in samples})
+
+
 def test_remote_damage_is_named(tmp_path):
     write_lengths(tmp_path, [5] * 20)
     flip_token(tmp_path / "shard-000001.tar", "s12")
