@@ -154,7 +154,7 @@ class Storage:
         def names(fs: Any, path: str) -> Any:
             root = path.rstrip("/") + "/"
             if is_local(folder):  # counts links to files too
-                walk = os.walk(path, followlinks=True)
+                walk = os.walk(path, onerror=_refuse_unreadable, followlinks=True)
                 levels = list(walk) if recursive else [next(walk, (path, [], []))]
                 found = [os.path.join(parent, name) for parent, _, files in levels for name in files]
             else:
@@ -215,6 +215,14 @@ class Storage:
         else:
             for name in self.list(folder, recursive=True):
                 self.remove(join(folder, name))
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    """Left to itself, `os.walk` passes over a folder that it cannot list, and so over the data in it."""
+    name = os.path.basename(error.filename or "")
+    holds_no_data = name == "lost+found" or name.startswith(".")
+    if not (holds_no_data or isinstance(error, FileNotFoundError | NotADirectoryError)):
+        raise error
 
 
 def _is_full(error: Exception) -> bool:

@@ -1,8 +1,10 @@
 """Shards that other programs wrote."""
 
+import errno
 import gzip
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 
@@ -13,7 +15,7 @@ import yaml
 import zstandard
 
 from streampack import PackedLoader
-from streampack.errors import ConfigError, ShardError
+from streampack.errors import ConfigError, ShardError, StorageError
 from tests.shards.tars import npy, token_members, write_tar
 from tests.support import (
     assert_delivers,
@@ -264,6 +266,23 @@ def test_energon_prepares_our_shards_and_we_read_its_split(tmp_path):
 def test_a_source_that_names_nothing_says_so(tmp_path, name, message):
     with pytest.raises(ShardError, match=message):
         PackedLoader(make_config(tmp_path / name))
+
+
+def test_a_subfolder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
+    for name in ("open", "closed", "lost+found"):
+        write_tar(tmp_path / name / "a.tar", token_members(SAMPLES))
+    denied, scandir = {"lost+found"}, os.scandir
+
+    def guarded(path):  # permissions do not bind root
+        if os.path.basename(path) in denied:
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    assert len(keys_of(PackedLoader(make_config(tmp_path)))) == 2 * len(SAMPLES)
+    denied.add("closed")
+    with pytest.raises(StorageError, match=r"Cannot list .*Permission denied.*closed"):
+        PackedLoader(make_config(tmp_path))
 
 
 def test_pipes_bad_braces_huge_ranges_and_repeats_are_refused(tmp_path):
