@@ -203,24 +203,26 @@ def test_sources_with_different_tokenizers_are_refused(tmp_path):
         PackedLoader(make_config([tmp_path / "a", tmp_path / "b"]))
 
 
-# Saved states depend on these. A change here needs a new PLAN_VERSION, and the old one kept working.
+# The digests of plan 1's packs, and of the state after them. Saved states depend on both: never change them.
 GOLDEN = {
-    1: {
-        "tight": "6b9279d3cf929295",
-        "best_fit_decreasing": "b9ed509c197034a6",
-        "first_fit_decreasing": "740d8ebc58f7562c",
-        "first_fit_shuffle": "7595125640288b82",
-        "modified_first_fit_decreasing": "c6c161a736cfcfd8",
-        "greedy_knapsack": "f031c85aeb2665c0",
-        "balanced_greedy_knapsack": "6c2a60a1604b7bda",
-        "concatenative": "919b30cd3e1bfb03",
-        "defaults": "160feb6a99977cff",
-        "blend": "876ee218acf5ed99",
-    }
+    "tight": ("7f357d0d6c3a7af3", "ad1525ddcb36d592"),
+    "best_fit_decreasing": ("03c68e2bd7994744", "c08995877495272a"),
+    "first_fit_decreasing": ("791ca7c707ad4107", "69cd3584cfb54047"),
+    "first_fit_shuffle": ("8692df17ede049e6", "94e1f3a59bb8a8e0"),
+    "modified_first_fit_decreasing": ("791ca7c707ad4107", "a7a942ed42c9be31"),
+    "greedy_knapsack": ("01cacd484a8a9c54", "950c8a8d035859a5"),
+    "balanced_greedy_knapsack": ("069db9b83701f4e7", "aa7c3ac738d11be3"),
+    "concatenative": ("610dad68849429e8", "1b2f6abb2dbce626"),
+    "defaults": ("9f47c9eb8bdc1b00", "d958505e2175fffd"),
+    "blend": ("7435fff5654b7654", "e5db4b7373689bdb"),
 }
 
 
-def golden_digest(folder, name):
+def digest_of(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def golden_digests(folder, name):
     lengths = (1 + np.arange(1500) ** 2 * 7919 % 90).tolist()
     for source, own in enumerate((lengths[:1200], lengths[1200:])):
         samples = [{"__key__": f"{source}-{n}", "input_ids": [n] * length} for n, length in enumerate(own)]
@@ -242,9 +244,11 @@ def golden_digest(folder, name):
         )
     loader = PackedLoader(config)
     packs = [pack_keys(batch) for _ in range(2) for batch in itertools.islice(loader, 600)]
-    return hashlib.sha256(json.dumps([packs, loader.state_dict()], sort_keys=True).encode()).hexdigest()[:16]
+    return digest_of(packs), digest_of(loader.state_dict())
 
 
-@pytest.mark.parametrize("name", GOLDEN[plan.PLAN_VERSION])
-def test_the_plan_and_its_state_are_pinned(tmp_path, name):
-    assert golden_digest(tmp_path, name) == GOLDEN[plan.PLAN_VERSION][name]
+@pytest.mark.parametrize("name", GOLDEN)
+def test_the_packs_and_the_state_are_pinned(tmp_path, name):
+    packs, state = golden_digests(tmp_path, name)
+    assert packs == GOLDEN[name][0], "the order or the packs have changed"
+    assert state == GOLDEN[name][1], "the packs are the same, but the state has changed"

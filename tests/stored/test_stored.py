@@ -1,28 +1,104 @@
-"""What users stored must go on opening. Each folder here is one format version: never change it."""
+"""What users stored must go on opening. Never change a file under `v1`: release 2e5ffc0 wrote them."""
 
+import base64
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint as checkpoint
 
 from streampack import PackedLoader
 from streampack.shards.storage import Storage
 from streampack.shards.verify import verify
+from tests.service.workers import Worker
+from tests.stored.cases import CONFIGS, STEPS_AFTER, STEPS_BEFORE, open_case, take, train
+from tests.stored.record import write_own_shards
+from tests.stored.surface import list_surface
 from tests.support import make_config
 
-VERSIONS = sorted(Path(__file__).parent.glob("v[0-9]*"))
+RELEASE = Path(__file__).parent / "v1"
 
 
-def describe(batch):
-    samples = batch.samples()
-    tensors = batch.input_ids, batch.labels, batch.fields["advantage"], samples["reward"]
-    return [batch.keys, *(tensor.tolist() for tensor in tensors), list(samples["txt"])]
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "v1"))
 
 
-@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-def test_a_stored_state_resumes_a_stored_dataset_to_the_same_batches(folder):
-    stored = json.loads((folder / "expected.json").read_text())
-    loader = PackedLoader(make_config(folder / "data", 8, packing={"overlong": "split"}))
-    loader.load_state_dict(stored["state"])
-    assert [describe(batch) for _ in range(2) for batch in loader] == stored["batches"]
-    assert [found.problems for found in verify(str(folder / "data"), Storage())] == [[], [], []]
+def stored(name):
+    return json.loads((RELEASE / f"{name}.json").read_text())
+
+
+def test_a_stored_state_resumes_a_stored_dataset_to_the_same_batches():
+    def describe(batch):
+        samples = batch.samples()
+        tensors = batch.input_ids, batch.labels, batch.fields["advantage"], samples["reward"]
+        return [batch.keys, *(tensor.tolist() for tensor in tensors), list(samples["txt"])]
+
+    loader = PackedLoader(make_config("data", 8, packing={"overlong": "split"}))
+    loader.load_state_dict(stored("expected")["state"])
+    assert [describe(batch) for _ in range(2) for batch in loader] == stored("expected")["batches"]
+
+
+@pytest.mark.parametrize("name", ["data", "plain", "compressed", "foreign"])
+def test_stored_shards_pass_verification(name):
+    findings = list(verify(name, Storage()))
+    assert sum(found.samples for found in findings) and not any(found.problems for found in findings)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_gives_the_stored_batches_and_the_stored_state(name):
+    with open_case(name) as loader:
+        assert take(loader, STEPS_BEFORE) == stored(name)["before"]
+        assert loader.state_dict() == stored(name)["state"]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_stored_state_resumes_to_the_stored_batches(name):
+    with open_case(name) as loader:
+        loader.load_state_dict(stored(name)["state"])
+        assert take(loader, STEPS_AFTER) == stored(name)["after"]
+
+
+def test_a_stored_segment_table_is_found_and_not_made_again():
+    (table,) = Path("tables").iterdir()
+    written = table.stat().st_mtime_ns
+    assert len(open_case("table")) > 30_000
+    assert list(Path("tables").iterdir()) == [table] and table.stat().st_mtime_ns == written
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_restores_the_loader():
+    with open_case("blend") as loader:
+        checkpoint.load({"loader": loader}, checkpoint_id="distributed")
+        assert take(loader, STEPS_AFTER) == stored("blend")["after"]
+
+
+def test_a_trainer_goes_on_from_a_stored_checkpoint(tmp_path):
+    with open_case("plain") as loader:
+        assert train(loader, tmp_path / "run", 4, "trainer") == stored("trainer")
+
+
+def test_a_data_worker_answers_a_released_trainer_with_the_same_bytes(tmp_path):
+    worker = Worker(tmp_path / "worker", CONFIGS["blend"])
+    try:
+        worker.ready()
+        for exchange in stored("requests"):
+            answer = worker.ask(exchange["path"], exchange["request"].encode())
+            assert answer == (200, base64.b64decode(exchange["answer"])), exchange["path"]
+    finally:
+        worker.kill()
+
+
+def test_the_same_records_are_still_written_as_the_same_bytes(tmp_path):
+    write_own_shards(tmp_path / "new")
+    new, old = (
+        {path.name: path.read_bytes() for path in root.glob("plain/*")}
+        for root in (tmp_path / "new", RELEASE)
+    )
+    assert new == old
+
+
+def test_no_public_name_argument_flag_or_config_key_has_gone(tmp_path):
+    released = (RELEASE / "surface.txt").read_text().splitlines()
+    assert sorted(set(released) - set(list_surface(tmp_path / "shards"))) == []
