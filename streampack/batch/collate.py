@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from streampack.base.arrays import span_indices
 from streampack.batch.compact import GLOBAL_LOSS_TOKENS, KEY, MICRO_BATCHES, CompactBatches
 from streampack.batch.decode import field_name
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import span_indices
 from streampack.shards.tokens import IGNORE
 
 

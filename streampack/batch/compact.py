@@ -8,11 +8,13 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from pydantic import Field as Bounded
 
+from streampack.base.arrays import is_offsets, offsets_of
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Columns, Format
 from streampack.config.schema import MAX_WIDTH
-from streampack.plan.packs import offsets_of, slots_of
+from streampack.plan.packs import slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
-from streampack.shards.columns import Columns, Format, FormatError, check, is_offsets
 from streampack.shards.manifest import Field
 
 WIRE_FORMAT = Format(b"SPBATCH\0", 1)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.checks import FormatError, check
+from streampack.base.npy import read_array
 from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ConfigError, InputError, StreampackError, require
-from streampack.shards.columns import FormatError, check
 from streampack.shards.encode import RESERVED, ids_and_mask, to_numpy
-from streampack.shards.npy import read_array
 from streampack.shards.tar import MAX_SAMPLE_BYTES
 from streampack.shards.tokens import parse_json
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from streampack.base.arrays import offsets_of, span_indices
 from streampack.batch.rows import FILLER, LENGTH, SAMPLE, SLOTS, START, Layout
 from streampack.microbatch.allocate import allocate_exactly, count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import offsets_of, span_indices
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

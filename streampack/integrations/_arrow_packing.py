@@ -5,11 +5,10 @@ import warnings
 import numpy as np
 import pyarrow as pa
 
+from streampack.base.arrays import copy_bytes, offsets_of, span_indices
 from streampack.errors import InputError
 from streampack.packing.by_load import best_fit_decreasing
 from streampack.packing.checks import UNLIMITED
-from streampack.plan.packs import offsets_of, span_indices
-from streampack.shards.copying import copy_bytes
 
 LENGTHS_COLUMN = "seq_lengths"
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import START
 from streampack.errors import ConfigError
 from streampack.integrations.loss import next_token_labels
-from streampack.plan.packs import span_indices
 from streampack.shards.tokens import IGNORE
 
 __all__ = ["megatron_inputs", "packed_seq_params"]

@@ -8,6 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError, check
+from streampack.base.npy import read_array
+from streampack.base.randomness import derive_key
 from streampack.batch.collate import DeferredBatch
 from streampack.batch.compact import KEY, BatchShape, CompactBatches, join_files
 from streampack.batch.decode import field_name
@@ -19,15 +23,12 @@ from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.loader.schedule import micro_batch_spec
 from streampack.microbatch.allocate import count_micro_batches
 from streampack.packing.buffer import pack_incrementally
-from streampack.packing.randomness import derive_key
-from streampack.plan.packs import LENGTH, START, offsets_of, slots_of
+from streampack.plan.packs import LENGTH, START, slots_of
 from streampack.plan.pieces import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.plan import packer_arguments
 from streampack.plan.stream import Cursor
-from streampack.shards.columns import FormatError, check
 from streampack.shards.encode import ids_and_mask, per_token_array, to_numpy
 from streampack.shards.manifest import Field
-from streampack.shards.npy import read_array
 from streampack.shards.tokens import token_names
 
 _NOT_FIELDS = token_names({}) | {KEY, "__url__", "__local_path__"}

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 
 from pydantic import ValidationError
 
+from streampack.base.checks import FormatError
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StreampackError, WorkerError
 from streampack.loader.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum
 from streampack.loader.replica import Answer, Interrupt, Replica
-from streampack.shards.columns import FormatError
 
 T = TypeVar("T")
 

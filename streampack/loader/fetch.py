@@ -5,12 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
+from streampack.base.arrays import copy_bytes, offsets_of, span_indices
 from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ShardError
 from streampack.loader.schedule import Task
-from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START, offsets_of, span_indices
+from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START
 from streampack.shards.catalog import Catalog
-from streampack.shards.copying import copy_bytes, copy_integers, find_members
+from streampack.shards.copying import copy_integers, find_members
 from streampack.shards.index import FIELD, OFFSET, SIZE, ShardIndex
 from streampack.shards.reader import STALE, ShardReader
 from streampack.shards.tokens import IGNORE, read_tokens

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
 from streampack.batch.collate import Collator
 from streampack.batch.compact import EPOCH, CompactBatches
 from streampack.batch.decode import Decoder, Transform
@@ -25,7 +26,6 @@ from streampack.loader.schedule import micro_batch_spec
 from streampack.loader.state import make_state, read_state
 from streampack.loader.stats import LoaderStats
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import offsets_of
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor
 

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from streampack.base.checks import check
+from streampack.base.lru import Lru
 from streampack.batch.compact import CompactBatches, decode_batches
 from streampack.batch.decode import Decoder
 from streampack.config.schema import Config, ServiceConfig, Source
@@ -24,8 +26,6 @@ from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor
 from streampack.shards.catalog import Catalog, open_storage
-from streampack.shards.columns import check
-from streampack.shards.lru import Lru
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.urls import absolute, is_local, join
 

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from streampack.base.checks import check
 from streampack.errors import ConfigError
-from streampack.shards.columns import check
 
 _MAX_ANSWER_BYTES = 4 << 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0  # seconds between probes of a worker that is down

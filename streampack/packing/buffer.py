@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from streampack.base.randomness import draw
 from streampack.errors import ConfigError, PackingError
 from streampack.packing import rounds
 from streampack.packing.bins import Bins
 from streampack.packing.checks import as_lengths, whole_number
 from streampack.packing.first_fit import concatenative
 from streampack.packing.pack import Settings
-from streampack.packing.randomness import draw
 from streampack.packing.tight import TightBuffer
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ the samples in a bin; `option` is the one integer that some packers need, such a
 
 import numpy as np
 
+from streampack.base.randomness import permutation
 from streampack.jit import kernel
 from streampack.packing.checks import UNLIMITED
 from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up, variable
-from streampack.packing.randomness import permutation
 
 
 @kernel

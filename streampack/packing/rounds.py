@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
+from streampack.base.randomness import draw
 from streampack.jit import kernel
 from streampack.packing import by_load, first_fit
 from streampack.packing.ordering import Arrays, longest_first
-from streampack.packing.randomness import draw
 
 # A sample leaves, however empty its bin, once this many buffers of samples were read after it.
 PATIENCE = 8

@@ -5,12 +5,12 @@ Saved states depend on every choice made here.
 
 import numpy as np
 
+from streampack.base.randomness import permutation
 from streampack.errors import PackingError
 from streampack.jit import kernel
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.ordering import Arrays, longest_first, variable
-from streampack.packing.randomness import permutation
 
 # The buffer has a table entry for each length.
 LONGEST_SAMPLE = 1 << 24

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
+from streampack.base.parallel import run_parts
 from streampack.plan.plan import Plan
-from streampack.shards.parallel import run_parts
 
 _SEGMENTS_PER_PART = 32
 

@@ -6,13 +6,14 @@ import functools
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
+from streampack.base.lru import Lru
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
 from streampack.plan.order import ReadOrder
-from streampack.plan.packs import LENGTH, Packs, offsets_of
+from streampack.plan.packs import LENGTH, Packs
 from streampack.plan.pieces import PieceTable
 from streampack.shards.catalog import Catalog
-from streampack.shards.lru import Lru
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ each; a finished shard gives its seat to the next one from the following round.
 
 import numpy as np
 
+from streampack.base.randomness import derive_key, draw, permutation
 from streampack.config.schema import DataConfig
 from streampack.jit import kernel
-from streampack.packing.randomness import derive_key, draw, permutation
 from streampack.shards.index import BLOCK_SAMPLES
 
 

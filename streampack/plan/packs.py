@@ -5,22 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
 from streampack.jit import kernel
 
 # The columns of a piece: its address, its tokens within the sample, and how many of them have a loss.
 SHARD, SAMPLE, START, LENGTH, LOSS = range(5)
-
-
-def offsets_of(counts: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
-
-
-def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
-    offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
 
 
 def slots_of(lengths: np.ndarray, multiple: int) -> np.ndarray:

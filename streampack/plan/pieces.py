@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.lru import Lru
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import kernel
-from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START, offsets_of, span_indices
+from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
 from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
-from streampack.shards.lru import Lru
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _CHOICES = (

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from streampack.base.checks import FormatError
+from streampack.base.container import Columns, Format
+from streampack.base.lru import Lru
+from streampack.base.randomness import derive_key
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, PackingError, StorageError
 from streampack.packing.buffer import pack_buffered
-from streampack.packing.randomness import derive_key
 from streampack.packing.registry import get_packer
 from streampack.plan.blend import Blend
 from streampack.plan.packs import LENGTH, Packs, slots_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.settings import PLAN_VERSION, plan_settings
 from streampack.shards.catalog import Catalog, open_storage
-from streampack.shards.columns import Columns, Format, FormatError
-from streampack.shards.lru import Lru
 from streampack.shards.urls import join
 
 SEGMENT_SAMPLES = 65_536

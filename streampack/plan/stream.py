@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.packing.randomness import derive_key, permutation
-from streampack.plan.packs import Packs, offsets_of
+from streampack.base.arrays import offsets_of
+from streampack.base.lru import Lru
+from streampack.base.randomness import derive_key, permutation
+from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
-from streampack.shards.lru import Lru
 
 # Packs are shuffled within windows of about this many slots. Wider ones would scatter reads over more
 # extents than the caches hold.

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from streampack import __version__
+from streampack.base.parallel import run_parts
+from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
-from streampack.packing.randomness import derive_key
 from streampack.prepare.convert import Tally
 from streampack.prepare.formats import ReadOptions, RecordReader
 from streampack.prepare.inputs import find_inputs
@@ -22,7 +23,6 @@ from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.tokenizer import Tokenizer
 from streampack.prepare.values import check_choice
 from streampack.shards.manifest import Manifest
-from streampack.shards.parallel import run_parts
 from streampack.shards.part import Part, ShardOptions, receipt_name
 from streampack.shards.staging import Staging
 from streampack.shards.storage import Storage, is_local, join, redact

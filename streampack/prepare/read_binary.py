@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from streampack.base.npy import read_array
 from streampack.errors import InputError, require
 from streampack.prepare.records import FileFaultError, Record
 from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
-from streampack.shards.npy import read_array
 from streampack.shards.scan import iter_samples
 
 ARROW_FILE_MAGIC = b"ARROW1"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from streampack.base.lru import Lru
 from streampack.config.schema import Config
 from streampack.errors import StreampackError
 from streampack.loader import protocol
@@ -28,7 +29,6 @@ from streampack.service.limits import (
     Limits,
     Refusal,
 )
-from streampack.shards.lru import Lru
 
 _STEPS_BYTES = 16 << 20
 

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 from numba import types
 
+from streampack.base.arrays import convert
 from streampack.jit import kernel
 from streampack.shards.index import FIELD, OFFSET, SIZE, SKIP, TYPE
 
@@ -60,12 +61,6 @@ def find_members(
 
 
 @kernel
-def convert(values: np.ndarray, out: np.ndarray) -> None:
-    for index in range(len(out)):
-        out[index] = values[index]
-
-
-@kernel
 def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
     """For each row (first token, count, place) of `cuts`, copy those values of any width into `out`."""
     for at in range(len(cuts)):
@@ -85,12 +80,3 @@ def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.
             convert(data.view(np.uint32), target)
         else:
             convert(data.view(np.uint64), target)
-
-
-@kernel
-def copy_bytes(
-    source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, places: np.ndarray
-) -> None:
-    for at in range(len(starts)):
-        if sizes[at] > 0:
-            convert(source[starts[at] : starts[at] + sizes[at]], out[places[at] : places[at] + sizes[at]])

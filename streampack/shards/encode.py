@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.checks import FormatError, check
 from streampack.jit import kernel
 from streampack.shards import tokens
-from streampack.shards.columns import FormatError, check
 from streampack.shards.manifest import Field
 from streampack.shards.members import TokenMembers, array_member, member
 from streampack.shards.tar import MAX_SAMPLE_BYTES

@@ -9,9 +9,11 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic import Field as Bounded
 
+from streampack.base.arrays import is_offsets
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Columns, Format
 from streampack.errors import ShardError
 from streampack.shards import npy
-from streampack.shards.columns import Columns, Format, FormatError, check, is_offsets
 from streampack.shards.manifest import Field, ShardEntry, ShardSummary
 from streampack.shards.tar import BLOCK, MAX_SAMPLE_BYTES
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from streampack.base.checks import FormatError
 from streampack.errors import ShardError
 from streampack.shards import npy, survey, tar, tokens
 from streampack.shards.checksum import checksum_spans
-from streampack.shards.columns import FormatError
 from streampack.shards.compression import ShardStream
 from streampack.shards.index import (
     BLOCK_SAMPLES,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.checks import check
+from streampack.base.npy import make_header
 from streampack.jit import kernel
-from streampack.shards import npy
-from streampack.shards.columns import check
 from streampack.shards.tar import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
 from streampack.shards.tokens import MAX_TOKEN_ID
 
@@ -17,7 +17,7 @@ _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 _AFTER_NAME = _BLANK[_NAME_BYTES:148] + b" " * 8 + _BLANK[156:]
 # The sum of a header whose name is empty and whose size is twelve zero bytes.
 _BLANK_SUM = sum(_AFTER_NAME) - sum(_BLANK[124:136])
-_LENGTH_AT = BLOCK + npy.make_header(np.dtype("u1"), (0,)).index(b"(") + 1
+_LENGTH_AT = BLOCK + make_header(np.dtype("u1"), (0,)).index(b"(") + 1
 _AFTER_LENGTH = np.frombuffer(b",), }", np.uint8)
 _PLAIN_IDS = {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 _PLAIN_MASKS = _PLAIN_IDS | {np.dtype(bool)}
@@ -46,12 +46,12 @@ def member(name: bytes, data: bytes | bytearray) -> bytes:
 
 
 def array_member(name: bytes, array: np.ndarray) -> bytes:
-    return member(name, npy.make_header(array.dtype, array.shape) + array.tobytes())
+    return member(name, make_header(array.dtype, array.shape) + array.tobytes())
 
 
 def _template(file: bytes, dtype: np.dtype) -> np.ndarray:
     """Both headers of an array's member, with only the end of its name, and no size, length or checksum."""
-    header = bytearray(file.ljust(_NAME_BYTES, b"\0") + _AFTER_NAME + npy.make_header(dtype, (0,)))
+    header = bytearray(file.ljust(_NAME_BYTES, b"\0") + _AFTER_NAME + make_header(dtype, (0,)))
     header[_LENGTH_AT:-1] = b" " * (len(header) - 1 - _LENGTH_AT)
     return np.frombuffer(header, np.uint8)
 

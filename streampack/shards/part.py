@@ -11,8 +11,8 @@ import zstandard
 from pydantic import BaseModel, ConfigDict
 from xxhash import xxh3_128
 
+from streampack.base.container import Columns
 from streampack.errors import ConfigError, InputError, StorageError
-from streampack.shards.columns import Columns
 from streampack.shards.encode import SampleEncoder
 from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, INDEX_SUFFIX
 from streampack.shards.indexer import Indexer

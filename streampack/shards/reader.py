@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from streampack.base.lru import Lru
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.checksum import checksum_spans
 from streampack.shards.compression import ShardStream, decompress_frame
 from streampack.shards.copying import read_spans
 from streampack.shards.folder import Shard, open_index
 from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
-from streampack.shards.lru import Lru
 from streampack.shards.storage import MissingFileError, Storage
 from streampack.shards.tar import BLOCK
 from streampack.shards.urls import is_local

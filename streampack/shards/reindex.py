@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
+from streampack.base.container import Columns
+from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, ShardError, StorageError
 from streampack.shards import locate
 from streampack.shards.cache import locked
-from streampack.shards.columns import Columns
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
 from streampack.shards.indexer import index_shard
@@ -23,7 +24,6 @@ from streampack.shards.manifest import (
     ShardEntry,
     merge_fields,
 )
-from streampack.shards.parallel import run_parts
 from streampack.shards.storage import Storage
 from streampack.shards.urls import is_http, is_local, join, redact, split
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from streampack.base.arrays import convert
 from streampack.jit import kernel
 from streampack.shards import npy
-from streampack.shards.copying import convert
 from streampack.shards.tar import DATA, SIZE
 from streampack.shards.tokens import IGNORE, MAX_TOKEN_ID
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streampack.shards.columns import FormatError, check
-from streampack.shards.npy import read_array
+from streampack.base.checks import FormatError, check
+from streampack.base.npy import read_array
 
 IGNORE = -100
 MAX_TOKEN_ID = 2**31 - 1

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128
 
+from streampack.base.parallel import run_parts
 from streampack.errors import ShardError, StorageError
 from streampack.shards import locate
 from streampack.shards.checksum import checksum_spans
@@ -16,7 +17,6 @@ from streampack.shards.compression import ShardStream, decompress_frame
 from streampack.shards.folder import Folder, Shard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
-from streampack.shards.parallel import run_parts
 from streampack.shards.storage import MissingFileError, Storage
 from streampack.shards.urls import is_http, join, redact, split
 

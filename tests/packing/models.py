@@ -1,6 +1,6 @@
 """The packers, written slowly and obviously."""
 
-from streampack.packing.randomness import permutation
+from streampack.base.randomness import permutation
 
 
 def load(members, lengths):

@@ -2,8 +2,8 @@
 
 import itertools
 
+from streampack.base.randomness import derive_key, draw, permutation
 from streampack.packing.buffer import pack_incrementally
-from streampack.packing.randomness import derive_key, draw, permutation
 
 BLOCK = 128
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+from streampack.base.checks import FormatError
+from streampack.base.container import Columns
 from streampack.batch.compact import WIRE_FORMAT, decode_batches
 from streampack.batch.rows import fill_rows
 from streampack.config.load import load_config
@@ -24,7 +26,6 @@ from streampack.plan.plan import Plan
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor, PackStream
 from streampack.shards import npy as npy_format
-from streampack.shards.columns import Columns, FormatError
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
 from streampack.shards.scan import iter_samples

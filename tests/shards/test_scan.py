@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import xxhash
 
+from streampack.base.container import Columns
 from streampack.errors import ShardError
 from streampack.shards.checksum import checksum_spans
-from streampack.shards.columns import Columns
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
 from streampack.shards.scan import iter_samples

@@ -13,28 +13,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from streampack.base.checks import FormatError, check
+
 MAX_HEADER_BYTES = 4 << 20
 _PREFIX = struct.Struct("<8sIIQ")
 _DTYPES = {"|b1", "|u1", "|i1", *(f"<{kind}{size}" for kind in "uif" for size in (2, 4, 8))}
-
-
-class FormatError(ValueError):
-    """Bytes are not what they should be. The caller says whose they are."""
-
-
-def check(condition: Any, problem: str) -> None:
-    if not condition:
-        raise FormatError(problem)
-
-
-def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
-    """Whether the array cuts `total` items into `count` runs."""
-    return bool(
-        offsets.shape == (count + 1,)
-        and offsets[0] == 0
-        and offsets[-1] == total
-        and (offsets[1:] >= offsets[:-1]).all()
-    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""Runs within flat arrays: their offsets, and copying them."""
+
+import numpy as np
+
+from streampack.jit import kernel
+
+
+def offsets_of(counts: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
+def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
+    """Whether the array cuts `total` items into `count` runs."""
+    return bool(
+        offsets.shape == (count + 1,)
+        and offsets[0] == 0
+        and offsets[-1] == total
+        and (offsets[1:] >= offsets[:-1]).all()
+    )
+
+
+@kernel
+def convert(values: np.ndarray, out: np.ndarray) -> None:
+    for index in range(len(out)):
+        out[index] = values[index]
+
+
+@kernel
+def copy_bytes(
+    source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, places: np.ndarray
+) -> None:
+    for at in range(len(starts)):
+        if sizes[at] > 0:
+            convert(source[starts[at] : starts[at] + sizes[at]], out[places[at] : places[at] + sizes[at]])
