@@ -16,7 +16,7 @@ from benchmarks.loader import our_epoch, peer_epoch
 from benchmarks.timing import race, table
 from streampack import PackedLoader
 from streampack.shards.indexer import index_shard
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 
 DELAY, RANKS = 0.03, 8
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.shards.part import PartWriter, ShardOptions
 from streampack.shards.staging import Staging
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 
 
 def make_samples(lengths, prefix="s", seed=0):

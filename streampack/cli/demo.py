@@ -9,7 +9,7 @@ from typer import Option
 
 from streampack.cli.console import say
 from streampack.errors import ConfigError
-from streampack.shards.urls import redact
+from streampack.storage.urls import redact
 
 _PRINTED_STEPS = 8
 

@@ -23,7 +23,7 @@ def index(
 ) -> None:
     """Index shards as they are now, and write their manifest. Read-only data is indexed into the cache."""
     from streampack.shards.reindex import reindex
-    from streampack.shards.storage import Storage
+    from streampack.storage.files import Storage
 
     field_map = pairs("--field", field)
     if unknown := field_map.keys() - {"input_ids", "loss_mask", "labels"}:

@@ -23,7 +23,7 @@ def plan(
     from streampack.plan.ahead import build_table
     from streampack.plan.plan import Plan
     from streampack.plan.steps import Share
-    from streampack.shards.urls import redact
+    from streampack.storage.urls import redact
 
     settings = load_config(config, overrides or ())
     share, planned = Share.of(settings, 0, world_size), Plan(settings)

@@ -14,8 +14,8 @@ def verify(
     processes: Processes = None,
 ) -> None:
     """Read a whole dataset against its indexes, and list all damage."""
-    from streampack.shards.storage import Storage
     from streampack.shards.verify import verify as check
+    from streampack.storage.files import Storage
 
     shards = samples = unindexed = problems = 0
     for found in check(source, Storage(), processes=process_count(processes)):

@@ -102,7 +102,7 @@ def _json_or_text(text: str) -> Any:
 
 def _summarise(report: "Report", out: str) -> None:
     from streampack.prepare.job import REJECTS_NAME
-    from streampack.shards.storage import join, redact
+    from streampack.storage.urls import join, redact
 
     manifest, info = report.manifest, report.manifest.info
     longest = max(shard.max_length for shard in manifest.shards)

@@ -11,8 +11,8 @@ from streampack.errors import InputError
 from streampack.prepare.writer import ShardWriter
 from streampack.shards.folder import Folder, open_index
 from streampack.shards.manifest import Manifest
-from streampack.shards.storage import Storage
-from streampack.shards.urls import absolute, redact
+from streampack.storage.files import Storage
+from streampack.storage.urls import absolute, redact
 
 WIDTH = 1024  # no conversation is longer
 _SHORTEST_ANSWER = 60

@@ -25,9 +25,10 @@ from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor
-from streampack.shards.catalog import Catalog, open_storage
+from streampack.shards.catalog import Catalog
 from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.urls import absolute, is_local, join
+from streampack.storage.files import open_storage
+from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
 _Fetched = tuple[CompactBatches, int | None]  # and the epoch's packs, if the worker knows them yet

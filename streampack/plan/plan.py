@@ -22,8 +22,9 @@ from streampack.plan.blend import Blend
 from streampack.plan.packs import LENGTH, Packs, slots_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.settings import PLAN_VERSION, plan_settings
-from streampack.shards.catalog import Catalog, open_storage
-from streampack.shards.urls import join
+from streampack.shards.catalog import Catalog
+from streampack.storage.files import open_storage
+from streampack.storage.urls import join
 
 SEGMENT_SAMPLES = 65_536
 TABLE_FORMAT = Format(b"SPTABLE\0", 1)

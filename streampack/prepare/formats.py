@@ -17,9 +17,9 @@ from streampack.prepare.read_table import read_table
 from streampack.prepare.read_text import TEXT_UNITS, read_text
 from streampack.prepare.records import FileFaultError, Record
 from streampack.prepare.values import check_choice
-from streampack.shards.compression import ShardStream
-from streampack.shards.storage import Storage
-from streampack.shards.urls import absolute
+from streampack.storage.compression import ShardStream
+from streampack.storage.files import Storage
+from streampack.storage.urls import absolute
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar")
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from braceexpand import braceexpand
 
 from streampack.errors import InputError, did_you_mean
-from streampack.shards.storage import Storage
-from streampack.shards.urls import absolute, is_http, is_local, join, redact, split, without_query
+from streampack.storage.files import Storage
+from streampack.storage.urls import absolute, is_http, is_local, join, redact, split, without_query
 
 STDIN = "-"
 FORMAT_OF_EXTENSION = {

@@ -25,7 +25,8 @@ from streampack.prepare.values import check_choice
 from streampack.shards.manifest import Manifest
 from streampack.shards.part import Part, ShardOptions, receipt_name
 from streampack.shards.staging import Staging
-from streampack.shards.storage import Storage, is_local, join, redact
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_local, join, redact
 
 REJECTS_NAME = "rejects.jsonl"
 

@@ -17,7 +17,8 @@ from streampack.prepare.content import Conversation, Document, Example, Tokens
 from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Outcome, Tally, make_samples
 from streampack.prepare.tokenizer import Tokenizer
 from streampack.shards.part import Part, PartWriter, ShardOptions
-from streampack.shards.storage import Storage, join
+from streampack.storage.files import Storage
+from streampack.storage.urls import join
 
 _CONTENTS = (Document, Conversation, Tokens)
 _BATCHES_AHEAD = 2

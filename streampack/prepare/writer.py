@@ -18,7 +18,7 @@ from streampack.shards.encode import to_numpy
 from streampack.shards.manifest import Manifest
 from streampack.shards.part import PartWriter, ShardOptions
 from streampack.shards.staging import Staging
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 
 
 class ShardWriter:

@@ -11,7 +11,7 @@ from streampack.plan.stream import Cursor, PackStream
 from streampack.prepare.keys import describe_source
 from streampack.report.subject import Subject
 from streampack.shards.folder import open_index
-from streampack.shards.urls import redact
+from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000
 

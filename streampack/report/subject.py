@@ -15,9 +15,11 @@ from streampack.packing.buffer import pack_buffered
 from streampack.plan.plan import Plan, packer_arguments
 from streampack.plan.steps import Share
 from streampack.plan.stream import PackStream
-from streampack.shards.catalog import Catalog, open_storage
+from streampack.shards.catalog import Catalog
 from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.urls import absolute, is_local, is_shard_name, redact, split
+from streampack.shards.names import is_shard_name
+from streampack.storage.files import open_storage
+from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"
 _RAW_ENDINGS = (".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt")

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from streampack.errors import require
-from streampack.shards.urls import redact
+from streampack.storage.urls import redact
 
 _QUIET_SECONDS = 1.0
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -11,19 +11,16 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from streampack.config.schema import DataConfig, StorageConfig
+from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError, ShardError
 from streampack.shards import locate
 from streampack.shards.folder import Folder, Shard, open_index
 from streampack.shards.manifest import Field, Manifest, TokenizerInfo, merge_fields
-from streampack.shards.storage import Storage
-from streampack.shards.urls import is_local, is_shard_name, join, redact, split
+from streampack.shards.names import is_shard_name
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_local, join, redact, split
 
 _THREADS = 8
-
-
-def open_storage(config: StorageConfig) -> Storage:
-    return Storage(config.options, config.timeout, config.retries, config.cache_dir, config.cache_size)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,12 +13,13 @@ from typing import BinaryIO
 from xxhash import xxh3_128_hexdigest
 
 from streampack.errors import ShardError, StorageError
-from streampack.shards.cache import locked
 from streampack.shards.index import INDEX_SUFFIX, IndexFile, reading_index
 from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, decode_manifest
-from streampack.shards.storage import DeniedError, MissingFileError, Storage
-from streampack.shards.urls import JOB_FILE, is_http, is_local, join, redact
+from streampack.shards.names import JOB_FILE
+from streampack.storage.cache import locked
+from streampack.storage.files import DeniedError, MissingFileError, Storage
+from streampack.storage.urls import is_http, is_local, join, redact
 
 logger = logging.getLogger("streampack")
 _INDEXING_PATIENCE = 600.0

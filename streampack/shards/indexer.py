@@ -9,7 +9,6 @@ from streampack.base.checks import FormatError
 from streampack.errors import ShardError
 from streampack.shards import npy, survey, tar, tokens
 from streampack.shards.checksum import checksum_spans
-from streampack.shards.compression import ShardStream
 from streampack.shards.index import (
     BLOCK_SAMPLES,
     EXTENT_BYTES,
@@ -20,7 +19,9 @@ from streampack.shards.index import (
 )
 from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardSummary
 from streampack.shards.scan import Chunk, scan_chunks
-from streampack.shards.storage import Storage, redact
+from streampack.storage.compression import ShardStream
+from streampack.storage.files import Storage
+from streampack.storage.urls import redact
 
 MAX_FIELDS = 4096
 _ROLES = {

@@ -1,41 +1,19 @@
 """From a folder, URL, glob or brace pattern to the shard files that it means."""
 
-import itertools
 import os
 import re
 from dataclasses import dataclass, field
 
 import yaml
-from braceexpand import braceexpand
 
 from streampack.errors import ConfigError, ShardError
 from streampack.shards.index import INDEX_SUFFIX
-from streampack.shards.storage import MissingFileError, Storage
-from streampack.shards.urls import absolute, is_http, is_local, is_shard_name, join, redact
+from streampack.shards.names import is_shard_name
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.patterns import expand_braces
+from streampack.storage.urls import absolute, is_http, is_local, join, redact
 
-MAX_SHARDS = 2_000_000
 _ENERGON_SPLITS = ".nv-meta/split.yaml"
-
-
-def expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern or (is_local(pattern) and os.path.exists(absolute(pattern))):
-        return [pattern]
-    spans = [
-        abs(int(last) - int(first)) for first, last in re.findall(r"\{(\d{1,99})\.\.(\d{1,99})", pattern)
-    ]
-    try:
-        names = (
-            []
-            if max(spans, default=0) > MAX_SHARDS
-            else list(itertools.islice(braceexpand(pattern), MAX_SHARDS + 1))
-        )
-    except ValueError:
-        raise ConfigError(
-            f"The braces in {redact(pattern)} do not match. Write it like {{000..123}}."
-        ) from None
-    if not 0 < len(names) <= MAX_SHARDS:
-        raise ConfigError(f"{redact(pattern)} names over {MAX_SHARDS:,} files, which is the limit.")
-    return names
 
 
 def expand(pattern: str, storage: Storage) -> list[str]:

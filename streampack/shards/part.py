@@ -18,7 +18,8 @@ from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, I
 from streampack.shards.indexer import Indexer
 from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardEntry
 from streampack.shards.scan import parse_chunk
-from streampack.shards.storage import Storage, join
+from streampack.storage.files import Storage
+from streampack.storage.urls import join
 
 _END_MARKER = bytes(1024)
 _ZSTD_LEVEL = 1

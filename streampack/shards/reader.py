@@ -13,14 +13,14 @@ import numpy as np
 from streampack.base.lru import Lru
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.checksum import checksum_spans
-from streampack.shards.compression import ShardStream, decompress_frame
 from streampack.shards.copying import read_spans
 from streampack.shards.folder import Shard, open_index
 from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
-from streampack.shards.storage import MissingFileError, Storage
 from streampack.shards.tar import BLOCK
-from streampack.shards.urls import is_local
-from streampack.shards.web import NoRangesError
+from streampack.storage.compression import ShardStream, decompress_frame
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.http import NoRangesError
+from streampack.storage.urls import is_local
 
 MAX_OPEN_FILES = 96
 _INDEX_BYTES = 16 << 20  # beyond those that the last few tasks used

@@ -12,7 +12,6 @@ from streampack.base.container import Columns
 from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, ShardError, StorageError
 from streampack.shards import locate
-from streampack.shards.cache import locked
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
 from streampack.shards.indexer import index_shard
@@ -24,8 +23,9 @@ from streampack.shards.manifest import (
     ShardEntry,
     merge_fields,
 )
-from streampack.shards.storage import Storage
-from streampack.shards.urls import is_http, is_local, join, redact, split
+from streampack.storage.cache import locked
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_http, is_local, join, redact, split
 
 _PATIENCE = 3600.0
 

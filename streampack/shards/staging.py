@@ -11,9 +11,10 @@ from typing import Any
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.shards.index import INDEX_SUFFIX
 from streampack.shards.manifest import MANIFEST_NAME, Manifest, TokenizerInfo, decode_manifest, merge_fields
+from streampack.shards.names import JOB_FILE, SCRATCH, is_shard_name
 from streampack.shards.part import Part, receipt_name
-from streampack.shards.storage import MissingFileError, Storage
-from streampack.shards.urls import JOB_FILE, SCRATCH, absolute, is_local, is_shard_name, join, redact
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.urls import absolute, is_local, join, redact
 
 _OUR_FILE = re.compile(r"shard(-new)?-\d{6,}\.tar(\.zst)?(\.index)?")
 # Record locks do not keep out their own process, so it remembers them here.

@@ -19,7 +19,7 @@ from streampack.prepare import read_json
 from streampack.prepare.formats import ReadOptions
 from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.values import MAX_DEPTH, MAX_RECORD_CHARACTERS
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 from tests.prepare.support import convert, files_of, jsonl, samples_in, save, shown
 
 RECORDS = [

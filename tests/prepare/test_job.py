@@ -24,7 +24,7 @@ from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.shards.part import ShardOptions
 from streampack.shards.reindex import reindex
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 from tests.prepare.support import call, chat, convert, files_of, jsonl, samples_in, save, say, shown
 
 ROOT = Path(__file__).parents[2]

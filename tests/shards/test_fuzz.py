@@ -29,7 +29,7 @@ from streampack.shards import npy as npy_format
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
 from streampack.shards.scan import iter_samples
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 from tests.shards.tars import npy, write_tar
 from tests.support import make_config
 

@@ -8,10 +8,10 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ShardError, StorageError, StreampackError
-from streampack.shards.cache import DiskCache
 from streampack.shards.reindex import reindex
-from streampack.shards.storage import Storage
 from streampack.shards.verify import verify
+from streampack.storage.cache import DiskCache
+from streampack.storage.files import Storage
 from tests.servers import FileServer, s3_bucket
 from tests.shards.tars import flip_token, token_members, write_tar
 from tests.support import (

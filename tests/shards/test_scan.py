@@ -11,7 +11,7 @@ from streampack.shards.checksum import checksum_spans
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
 from streampack.shards.scan import iter_samples
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 from tests.shards.tars import flip, write_tar
 
 

@@ -15,7 +15,7 @@ from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.shards.indexer import index_shard
 from streampack.shards.members import TokenMembers
-from streampack.shards.storage import Storage
+from streampack.storage.files import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
 
 SAMPLES = make_samples(random_lengths(300))

@@ -9,8 +9,8 @@ import pytest
 import torch.distributed.checkpoint as checkpoint
 
 from streampack import PackedLoader
-from streampack.shards.storage import Storage
 from streampack.shards.verify import verify
+from streampack.storage.files import Storage
 from tests.service.workers import Worker
 from tests.stored.cases import CONFIGS, STEPS_AFTER, STEPS_BEFORE, open_case, take, train
 from tests.stored.record import write_own_shards

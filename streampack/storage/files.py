@@ -11,12 +11,11 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeVar, cast
 
+from streampack.config.schema import StorageConfig
 from streampack.errors import StorageError, StreampackError, require
-from streampack.shards import web
-from streampack.shards.cache import DiskCache, default_cache_dir
-from streampack.shards.urls import absolute, is_http, is_local, join, redact, split
-
-__all__ = ["DeniedError", "MissingFileError", "Storage", "is_local", "join", "redact"]
+from streampack.storage import http
+from streampack.storage.cache import DiskCache, default_cache_dir
+from streampack.storage.urls import absolute, is_http, is_local, join, redact, split
 
 T = TypeVar("T")
 
@@ -73,7 +72,7 @@ class Storage:
 
     def _defaults(self, protocol: str) -> dict[str, Any]:
         if protocol == "http":
-            return web.filesystem_options(self.timeout)
+            return http.filesystem_options(self.timeout)
         if protocol in ("s3", "s3a"):
             require("s3fs", "s3")
             limits = {"connect_timeout": self.timeout, "read_timeout": self.timeout}
@@ -126,7 +125,7 @@ class Storage:
     def read_range(self, url: str, start: int, end: int) -> tuple[bytes, int | None]:
         """Remote bytes start..end (fewer where the file ends), and the file's size if it is told."""
         if is_http(url):
-            return self._call("read", url, lambda fs, path: web.read_range(fs, path, start, end))
+            return self._call("read", url, lambda fs, path: http.read_range(fs, path, start, end))
         return self._call("read", url, lambda fs, path: fs.cat_file(path, start=start, end=end)), None
 
     def open(self, url: str) -> BinaryIO:
@@ -138,7 +137,7 @@ class Storage:
     def size(self, url: str) -> int:
         if is_local(url):
             return self.attempt("read", url, lambda: os.stat(absolute(url)).st_size)
-        return self._call("read", url, web.size if is_http(url) else lambda fs, path: fs.size(path))
+        return self._call("read", url, http.size if is_http(url) else lambda fs, path: fs.size(path))
 
     def exists(self, url: str) -> bool:
         """Whether a file exists. Storage that does not answer is an error, never a no."""
@@ -234,7 +233,7 @@ class _RemoteStream(io.RawIOBase):
         self._storage, self._url = storage, url
         self._position = 0
         self._pending = memoryview(b"")
-        self._download = web.Download(*storage.filesystem(url)) if is_http(url) else None
+        self._download = http.Download(*storage.filesystem(url)) if is_http(url) else None
         self._size = None if self._download else storage.size(url)
 
     def readable(self) -> bool:
@@ -263,3 +262,7 @@ class _RemoteStream(io.RawIOBase):
         if download := getattr(self, "_download", None):
             download.close()
         super().close()
+
+
+def open_storage(config: StorageConfig) -> Storage:
+    return Storage(config.options, config.timeout, config.retries, config.cache_dir, config.cache_size)

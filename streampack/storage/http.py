@@ -7,7 +7,7 @@ a failed request for a missing file.
 from typing import Any
 
 from streampack.errors import StorageError, require
-from streampack.shards.urls import redact
+from streampack.storage.urls import redact
 
 
 class NoRangesError(StorageError):

@@ -3,20 +3,12 @@
 import os
 import re
 
-SCRATCH = ".staging"
-JOB_FILE = f"{SCRATCH}/job"  # marks a folder that a writer has begun and not finished
-_SHARD_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _USER = re.compile(r"(://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 def is_local(url: str) -> bool:
     return "://" not in url or url.startswith("file://")
-
-
-def is_shard_name(name: str) -> bool:
-    hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
-    return name.lower().endswith(_SHARD_ENDINGS) and not hidden
 
 
 def is_http(url: str) -> bool:

@@ -1,0 +1,1 @@
+"""Files on any storage: URLs, file systems, HTTP, the disk cache and compression."""
