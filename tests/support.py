@@ -5,8 +5,8 @@ import json
 
 import numpy as np
 
-from streampack.shards.part import PartWriter, ShardOptions
-from streampack.shards.staging import Staging
+from streampack.shards.write.part import PartWriter, ShardOptions
+from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 
 

@@ -11,7 +11,7 @@ from streampack.batch.decode import field_name
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.shards.tokens import IGNORE
+from streampack.sample.tokens import IGNORE
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

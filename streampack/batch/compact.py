@@ -15,7 +15,7 @@ from streampack.config.schema import MAX_WIDTH
 from streampack.plan.packs import slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
-from streampack.shards.manifest import Field
+from streampack.sample.fields import Field
 
 WIRE_FORMAT = Format(b"SPBATCH\0", 1)
 KEY = "__key__"

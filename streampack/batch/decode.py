@@ -12,9 +12,9 @@ from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ConfigError, InputError, StreampackError, require
-from streampack.shards.encode import RESERVED, ids_and_mask, to_numpy
-from streampack.shards.tar import MAX_SAMPLE_BYTES
-from streampack.shards.tokens import parse_json
+from streampack.sample.record import RESERVED, ids_and_mask, to_numpy
+from streampack.sample.tokens import parse_json
+from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 

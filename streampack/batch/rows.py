@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.jit import kernel
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.shards.tokens import IGNORE
+from streampack.sample.tokens import IGNORE
 
 # The rows of `Layout.spans`. START counts in the flattened batch; SLOTS is LENGTH with its padding.
 START, LENGTH, SLOTS, SAMPLE = range(4)

@@ -65,7 +65,7 @@ def write(
     from streampack.prepare.job import JobOptions, write_dataset
     from streampack.prepare.shapes import ShapeReader
     from streampack.prepare.tokenizer import load_tokenizer
-    from streampack.shards.part import ShardOptions
+    from streampack.shards.write.part import ShardOptions
 
     options = JobOptions(
         reading=ReadOptions(input_format, encoding, text_unit),

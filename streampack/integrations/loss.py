@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import SAMPLE
 from streampack.errors import InputError
-from streampack.shards.tokens import IGNORE
+from streampack.sample.tokens import IGNORE
 
 __all__ = ["PackedLoss", "packed_loss"]
 

@@ -10,7 +10,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import START
 from streampack.errors import ConfigError
 from streampack.integrations.loss import next_token_labels
-from streampack.shards.tokens import IGNORE
+from streampack.sample.tokens import IGNORE
 
 __all__ = ["megatron_inputs", "packed_seq_params"]
 

@@ -27,9 +27,9 @@ from streampack.plan.packs import LENGTH, START, slots_of
 from streampack.plan.pieces import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.plan import packer_arguments
 from streampack.plan.stream import Cursor
-from streampack.shards.encode import ids_and_mask, per_token_array, to_numpy
-from streampack.shards.manifest import Field
-from streampack.shards.tokens import token_names
+from streampack.sample.fields import Field
+from streampack.sample.record import ids_and_mask, per_token_array, to_numpy
+from streampack.sample.tokens import token_names
 
 _NOT_FIELDS = token_names({}) | {KEY, "__url__", "__local_path__"}
 _SETTINGS = {key.rpartition(".")[2]: key for key in KEYS if key.startswith(("packing.", "mb_spec"))}

@@ -10,11 +10,11 @@ from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ShardError
 from streampack.loader.schedule import Task
 from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START
-from streampack.shards.catalog import Catalog
-from streampack.shards.copying import copy_integers, find_members
+from streampack.sample.tokens import IGNORE, read_tokens
+from streampack.shards.extract import copy_integers, find_members
 from streampack.shards.index import FIELD, OFFSET, SIZE, ShardIndex
 from streampack.shards.reader import STALE, ShardReader
-from streampack.shards.tokens import IGNORE, read_tokens
+from streampack.sources.catalog import Catalog
 
 _MAX_DAMAGE_NOTES = 8
 

@@ -25,8 +25,8 @@ from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor
-from streampack.shards.catalog import Catalog
 from streampack.shards.manifest import MANIFEST_NAME
+from streampack.sources.catalog import Catalog
 from streampack.storage.files import open_storage
 from streampack.storage.urls import absolute, is_local, join
 

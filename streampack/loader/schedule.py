@@ -16,7 +16,7 @@ from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Share, plan_steps
 from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
-from streampack.shards.tokens import token_names
+from streampack.sample.tokens import token_names
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20

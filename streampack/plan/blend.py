@@ -13,7 +13,7 @@ from streampack.errors import ConfigError
 from streampack.plan.order import ReadOrder
 from streampack.plan.packs import LENGTH, Packs
 from streampack.plan.pieces import PieceTable
-from streampack.shards.catalog import Catalog
+from streampack.sources.catalog import Catalog
 
 
 @dataclasses.dataclass(frozen=True)

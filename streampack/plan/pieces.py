@@ -12,8 +12,8 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import kernel
 from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
-from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
+from streampack.sources.catalog import Catalog
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _CHOICES = (

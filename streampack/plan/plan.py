@@ -22,7 +22,7 @@ from streampack.plan.blend import Blend
 from streampack.plan.packs import LENGTH, Packs, slots_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.settings import PLAN_VERSION, plan_settings
-from streampack.shards.catalog import Catalog
+from streampack.sources.catalog import Catalog
 from streampack.storage.files import open_storage
 from streampack.storage.urls import join
 

@@ -23,8 +23,8 @@ from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.tokenizer import Tokenizer
 from streampack.prepare.values import check_choice
 from streampack.shards.manifest import Manifest
-from streampack.shards.part import Part, ShardOptions, receipt_name
-from streampack.shards.staging import Staging
+from streampack.shards.write.part import Part, ShardOptions, receipt_name
+from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
 

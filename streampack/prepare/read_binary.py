@@ -10,7 +10,7 @@ from streampack.base.npy import read_array
 from streampack.errors import InputError, require
 from streampack.prepare.records import FileFaultError, Record
 from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
-from streampack.shards.scan import iter_samples
+from streampack.shards.tar.scan import iter_samples
 
 ARROW_FILE_MAGIC = b"ARROW1"
 _BATCH_ROWS = 256

@@ -6,8 +6,8 @@ import numpy as np
 
 from streampack.errors import InputError
 from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
-from streampack.shards.encode import ids_and_mask, per_token_array
-from streampack.shards.tokens import ROLES
+from streampack.sample.record import ids_and_mask, per_token_array
+from streampack.sample.tokens import ROLES
 
 _TOKEN_COLUMNS = [name for names in ROLES.values() for name in names]
 

@@ -14,10 +14,10 @@ from streampack.prepare.hf_tokenizer import TemplateOptions
 from streampack.prepare.keys import make_key
 from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.tokenizer import load_tokenizer
-from streampack.shards.encode import to_numpy
+from streampack.sample.record import to_numpy
 from streampack.shards.manifest import Manifest
-from streampack.shards.part import PartWriter, ShardOptions
-from streampack.shards.staging import Staging
+from streampack.shards.write.part import PartWriter, ShardOptions
+from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from streampack.plan.pieces import OverlongCounts, PieceTable
 from streampack.report.subject import Subject
-from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
+from streampack.sources.catalog import Catalog
 
 # A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
 _EXACT_SAMPLES, _EXACT_SHARDS, _PICKS = 5_000_000, 512, 64

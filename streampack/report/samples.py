@@ -15,8 +15,8 @@ from streampack.plan.stream import Cursor
 from streampack.prepare.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import Record, trace
 from streampack.report.subject import Subject
-from streampack.shards.catalog import Catalog
 from streampack.shards.folder import open_index
+from streampack.sources.catalog import Catalog
 
 _CHARACTER_TOKENS = 4  # the most that one character takes
 

@@ -15,9 +15,9 @@ from streampack.packing.buffer import pack_buffered
 from streampack.plan.plan import Plan, packer_arguments
 from streampack.plan.steps import Share
 from streampack.plan.stream import PackStream
-from streampack.shards.catalog import Catalog
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import is_shard_name
+from streampack.sources.catalog import Catalog
 from streampack.storage.files import open_storage
 from streampack.storage.urls import absolute, is_local, redact, split
 

@@ -13,9 +13,10 @@ from typing import BinaryIO
 from xxhash import xxh3_128_hexdigest
 
 from streampack.errors import ShardError, StorageError
+from streampack.sample.fields import Field
 from streampack.shards.index import INDEX_SUFFIX, IndexFile, reading_index
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import MANIFEST_NAME, Field, Manifest, ShardEntry, decode_manifest
+from streampack.shards.manifest import MANIFEST_NAME, Manifest, ShardEntry, decode_manifest
 from streampack.shards.names import JOB_FILE
 from streampack.storage.cache import locked
 from streampack.storage.files import DeniedError, MissingFileError, Storage

@@ -13,9 +13,10 @@ from streampack.base.arrays import is_offsets
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Columns, Format
 from streampack.errors import ShardError
-from streampack.shards import npy
-from streampack.shards.manifest import Field, ShardEntry, ShardSummary
-from streampack.shards.tar import BLOCK, MAX_SAMPLE_BYTES
+from streampack.sample.fields import Field
+from streampack.shards.manifest import ShardEntry, ShardSummary
+from streampack.shards.tar import npy
+from streampack.shards.tar.headers import BLOCK, MAX_SAMPLE_BYTES
 
 INDEX_FORMAT = Format(b"SPINDEX\0", 1)
 INDEX_SUFFIX = ".index"

@@ -7,8 +7,8 @@ import numpy as np
 
 from streampack.base.checks import FormatError
 from streampack.errors import ShardError
-from streampack.shards import npy, survey, tar, tokens
-from streampack.shards.checksum import checksum_spans
+from streampack.sample import tokens
+from streampack.sample.fields import Field
 from streampack.shards.index import (
     BLOCK_SAMPLES,
     EXTENT_BYTES,
@@ -17,18 +17,20 @@ from streampack.shards.index import (
     MAX_FRAME_BYTES,
     IndexHeader,
 )
-from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardSummary
-from streampack.shards.scan import Chunk, scan_chunks
+from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardSummary
+from streampack.shards.tar import headers, measure, npy
+from streampack.shards.tar.checksum import checksum_spans
+from streampack.shards.tar.scan import Chunk, scan_chunks
 from streampack.storage.compression import ShardStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
 
 MAX_FIELDS = 4096
 _ROLES = {
-    "input_ids": survey.IDS,
-    "loss_mask": survey.MASK,
-    "labels": survey.LABELS,
-    "attention_mask": survey.ATTENTION,
+    "input_ids": measure.IDS,
+    "loss_mask": measure.MASK,
+    "labels": measure.LABELS,
+    "attention_mask": measure.ATTENTION,
 }
 
 
@@ -42,7 +44,7 @@ class Indexer:
     def __init__(self, name: str, field_map: Mapping[str, str]) -> None:
         self._name, self._field_map = name, dict(field_map)
         self._role_of = {
-            file: code if file.endswith("npy") else survey.UNUSUAL
+            file: code if file.endswith("npy") else measure.UNUSUAL
             for role, code in _ROLES.items()
             for file in tokens.files_for(role, field_map)
         }
@@ -54,12 +56,12 @@ class Indexer:
         self._plain = True
 
     def _number_fields(self, chunk: Chunk) -> np.ndarray:
-        hashes, firsts, inverse = np.unique(chunk.members[:, tar.FIELD_HASH], True, True)
+        hashes, firsts, inverse = np.unique(chunk.members[:, headers.FIELD_HASH], True, True)
         for at in np.argsort(firsts):
             if hashes[at] not in self._numbers:
                 self._numbers[int(hashes[at])] = len(self._names)
                 self._names.append(chunk.field(firsts[at]))
-                self._roles = np.append(self._roles, self._role_of.get(self._names[-1], survey.OTHER))
+                self._roles = np.append(self._roles, self._role_of.get(self._names[-1], measure.OTHER))
                 if len(self._names) > MAX_FIELDS:
                     raise ShardError(
                         f"Shard {self._name} has over {MAX_FIELDS} field names, such as {self._names[-1]!r}. "
@@ -97,8 +99,8 @@ class Indexer:
             )
         fields = self._number_fields(chunk)
         roles = self._roles[fields]
-        arrays = survey.describe_arrays(chunk.raw, members)
-        facts, edges, unusual = survey.survey(chunk.raw, members, arrays, roles, bounds)
+        arrays = measure.describe_arrays(chunk.raw, members)
+        facts, edges, unusual = measure.survey(chunk.raw, members, arrays, roles, bounds)
         counts = np.diff(bounds)
         owners = np.repeat(np.arange(len(chunk)), counts)
         for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
@@ -106,16 +108,18 @@ class Indexer:
         if unusual.any():
             edges = self._read_unusual(chunk, facts, edges, unusual)
         first, last = members[bounds[:-1]], members[bounds[1:] - 1]
-        starts = np.ascontiguousarray(first[:, tar.HEADER])
-        sizes = last[:, tar.DATA] + -(-last[:, tar.SIZE] // tar.BLOCK) * tar.BLOCK - starts
-        if sizes.max(initial=0) > tar.MAX_SAMPLE_BYTES:
+        starts = np.ascontiguousarray(first[:, headers.HEADER])
+        sizes = last[:, headers.DATA] + -(-last[:, headers.SIZE] // headers.BLOCK) * headers.BLOCK - starts
+        if sizes.max(initial=0) > headers.MAX_SAMPLE_BYTES:
             raise ShardError(f"Shard {self._name}: sample {chunk.key(int(sizes.argmax()))!r} is over 1 GiB.")
-        key_sizes = first[:, tar.KEY_SIZE]
+        key_sizes = first[:, headers.KEY_SIZE]
         key_offsets = _offsets(key_sizes)
-        key_bytes = np.arange(key_offsets[-1]) + np.repeat(first[:, tar.NAME] - key_offsets[:-1], key_sizes)
-        places = members[:, tar.DATA] - starts[owners], members[:, tar.SIZE]
-        table = np.stack([fields, *places, arrays[:, survey.SKIP], arrays[:, survey.CODE]], 1)
-        per_token = (arrays[:, survey.CODE] > 0) & (arrays[:, survey.ROWS] == facts[owners, 0])
+        key_bytes = np.arange(key_offsets[-1]) + np.repeat(
+            first[:, headers.NAME] - key_offsets[:-1], key_sizes
+        )
+        places = members[:, headers.DATA] - starts[owners], members[:, headers.SIZE]
+        table = np.stack([fields, *places, arrays[:, measure.SKIP], arrays[:, measure.CODE]], 1)
+        per_token = (arrays[:, measure.CODE] > 0) & (arrays[:, measure.ROWS] == facts[owners, 0])
         parts = {
             "facts": facts,
             "edges": edges,
@@ -124,10 +128,10 @@ class Indexer:
             "checksums": checksum_spans(chunk.raw, starts, sizes),
             "members": table.astype(np.int32),
             "member_counts": counts,
-            "trailing": np.where(per_token, arrays[:, survey.TRAILING], -1),
+            "trailing": np.where(per_token, arrays[:, measure.TRAILING], -1),
             "keys": chunk.names[key_bytes],
             "key_sizes": key_sizes.copy(),
-            "key_hashes": first[:, tar.KEY_HASH].copy(),
+            "key_hashes": first[:, headers.KEY_HASH].copy(),
         }
         for name, part in parts.items():
             self._parts[name].append(part)
@@ -192,7 +196,7 @@ class Indexer:
             compression, columns["extents"] = "zstd-frames", extents
         ids, masks = (
             np.flatnonzero(np.isin(self._roles, roles)).tolist()
-            for roles in ([survey.IDS], [survey.MASK, survey.LABELS])
+            for roles in ([measure.IDS], [measure.MASK, measure.LABELS])
         )
         plain = self._plain and len(ids) == 1 and len(masks) <= 1
         fields = self._describe_fields(joined["members"], joined["trailing"])
@@ -220,7 +224,7 @@ class Indexer:
             field_map=self._field_map,
             ids_field=ids[0] if plain else None,
             mask_field=masks[0] if plain and masks else None,
-            mask_is_labels=bool(plain and masks and self._roles[masks[0]] == survey.LABELS),
+            mask_is_labels=bool(plain and masks and self._roles[masks[0]] == measure.LABELS),
         )
         narrow = {name: c.astype(np.min_scalar_type(int(c.max(initial=0)))) for name, c in columns.items()}
         return b"".join(INDEX_FORMAT.encode(header.model_dump(), narrow))

@@ -1,15 +1,16 @@
 """The manifest: what a dataset holds. It is written last, so its presence means that the data is whole."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
 from streampack.errors import ShardError
+from streampack.sample.fields import Field
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_VERSION = 1
@@ -17,9 +18,6 @@ MAX_SHARD_SAMPLES = 10_000_000
 _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _FORMAT = "streampack-manifest"
-_NUMERIC = {"bool", "float16", "float32", "float64"} | {
-    f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)
-}
 
 
 class NewerManifestError(ShardError):
@@ -36,27 +34,6 @@ class TokenizerInfo:
     fingerprint: str
     vocab_size: int
     pad_token_id: int | None = None
-
-
-class Field(_Record):
-    """A further field, named by its file: one row per token, one value per sample, or opaque bytes."""
-
-    kind: Literal["token", "sample", "bytes"]
-    dtype: str | None = None
-    shape: tuple[PositiveInt, ...] = ()
-    pad: int | float = 0
-
-    @field_validator("dtype")
-    @classmethod
-    def _is_numeric(cls, dtype: str | None) -> str | None:
-        if dtype is not None and dtype not in _NUMERIC:
-            raise ValueError(f"unknown dtype {dtype!r}")
-        return dtype
-
-    def describe(self) -> str:
-        if self.kind == "token":
-            return f"per token ({self.dtype}, trailing shape {list(self.shape)}, pad {self.pad})"
-        return "per sample" if self.kind == "sample" else "opaque bytes"
 
 
 class ShardSummary(_Record):
@@ -134,17 +111,3 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
     raise ShardError(
         f"Manifest {name} is damaged ({problem}). Restore it, or rebuild it with `streampack index`."
     )
-
-
-def merge_fields(schemas: Iterable[tuple[str, Mapping[str, Field]]]) -> dict[str, Field]:
-    """The fields of all the named shards or datasets, which must agree on those that they share."""
-    merged: dict[str, tuple[str, Field]] = {}
-    for owner, fields in schemas:
-        for name, field in fields.items():
-            first_owner, first = merged.setdefault(name, (owner, field))
-            if first.describe() != field.describe():
-                raise ShardError(
-                    f"Field {name!r} is {first.describe()} in {first_owner} but {field.describe()} in "
-                    f"{owner}. Write it the same way everywhere."
-                )
-    return {name: merged[name][1] for name in sorted(merged)}

@@ -12,11 +12,11 @@ import numpy as np
 
 from streampack.base.lru import Lru
 from streampack.errors import ShardError, StreampackError
-from streampack.shards.checksum import checksum_spans
-from streampack.shards.copying import read_spans
+from streampack.shards.extract import read_spans
 from streampack.shards.folder import Shard, open_index
 from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
-from streampack.shards.tar import BLOCK
+from streampack.shards.tar.checksum import checksum_spans
+from streampack.shards.tar.headers import BLOCK
 from streampack.storage.compression import ShardStream, decompress_frame
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError

@@ -11,18 +11,12 @@ from xxhash import xxh3_64_hexdigest
 from streampack.base.container import Columns
 from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, ShardError, StorageError
+from streampack.sample.fields import Field, merge_fields
 from streampack.shards import locate
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import (
-    MANIFEST_NAME,
-    Field,
-    Manifest,
-    NewerManifestError,
-    ShardEntry,
-    merge_fields,
-)
+from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerManifestError, ShardEntry
 from streampack.storage.cache import locked
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_http, is_local, join, redact, split

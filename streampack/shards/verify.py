@@ -12,10 +12,10 @@ from xxhash import xxh3_128
 from streampack.base.parallel import run_parts
 from streampack.errors import ShardError, StorageError
 from streampack.shards import locate
-from streampack.shards.checksum import checksum_spans
 from streampack.shards.folder import Folder, Shard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
+from streampack.shards.tar.checksum import checksum_spans
 from streampack.storage.compression import ShardStream, decompress_frame
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import is_http, join, redact, split

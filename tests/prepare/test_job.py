@@ -22,8 +22,8 @@ from streampack.prepare.byte_tokenizer import ByteTokenizer
 from streampack.prepare.keys import describe_source
 from streampack.prepare.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
-from streampack.shards.part import ShardOptions
 from streampack.shards.reindex import reindex
+from streampack.shards.write.part import ShardOptions
 from streampack.storage.files import Storage
 from tests.prepare.support import call, chat, convert, files_of, jsonl, samples_in, save, say, shown
 

@@ -25,10 +25,10 @@ from streampack.loader.schedule import Schedule, micro_batch_spec
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor, PackStream
-from streampack.shards import npy as npy_format
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
-from streampack.shards.scan import iter_samples
+from streampack.shards.tar import npy as npy_format
+from streampack.shards.tar.scan import iter_samples
 from streampack.storage.files import Storage
 from tests.shards.tars import npy, write_tar
 from tests.support import make_config

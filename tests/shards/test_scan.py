@@ -7,10 +7,10 @@ import xxhash
 
 from streampack.base.container import Columns
 from streampack.errors import ShardError
-from streampack.shards.checksum import checksum_spans
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
-from streampack.shards.scan import iter_samples
+from streampack.shards.tar.checksum import checksum_spans
+from streampack.shards.tar.scan import iter_samples
 from streampack.storage.files import Storage
 from tests.shards.tars import flip, write_tar
 

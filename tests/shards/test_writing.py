@@ -14,7 +14,7 @@ import webdataset
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.shards.indexer import index_shard
-from streampack.shards.members import TokenMembers
+from streampack.shards.write.members import TokenMembers
 from streampack.storage.files import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
 

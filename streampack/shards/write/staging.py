@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from streampack.errors import InputError, ShardError, StorageError
+from streampack.sample.fields import merge_fields
 from streampack.shards.index import INDEX_SUFFIX
-from streampack.shards.manifest import MANIFEST_NAME, Manifest, TokenizerInfo, decode_manifest, merge_fields
+from streampack.shards.manifest import MANIFEST_NAME, Manifest, TokenizerInfo, decode_manifest
 from streampack.shards.names import JOB_FILE, SCRATCH, is_shard_name
-from streampack.shards.part import Part, receipt_name
+from streampack.shards.write.part import Part, receipt_name
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, join, redact
 

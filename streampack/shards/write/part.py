@@ -13,11 +13,12 @@ from xxhash import xxh3_128
 
 from streampack.base.container import Columns
 from streampack.errors import ConfigError, InputError, StorageError
-from streampack.shards.encode import SampleEncoder
+from streampack.sample.fields import Field
 from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, INDEX_SUFFIX
 from streampack.shards.indexer import Indexer
-from streampack.shards.manifest import MAX_SHARD_SAMPLES, Field, ShardEntry
-from streampack.shards.scan import parse_chunk
+from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardEntry
+from streampack.shards.tar.scan import parse_chunk
+from streampack.shards.write.encode import SampleEncoder
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 

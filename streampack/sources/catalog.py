@@ -13,10 +13,12 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError, ShardError
+from streampack.sample.fields import Field, merge_fields
 from streampack.shards import locate
 from streampack.shards.folder import Folder, Shard, open_index
-from streampack.shards.manifest import Field, Manifest, TokenizerInfo, merge_fields
+from streampack.shards.manifest import Manifest, TokenizerInfo
 from streampack.shards.names import is_shard_name
+from streampack.sources.energon import read_energon_split
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact, split
 
@@ -119,7 +121,7 @@ class Catalog:
         return [self._without(shard, place[2]) for shard, place in zip(shards, places, strict=True) if shard]
 
     def _places_in(self, folder: Folder) -> list[tuple[Folder, str, set[str]]]:
-        energon = locate.read_energon_split(folder.url, self._data.split, self.storage)
+        energon = read_energon_split(folder.url, self._data.split, self.storage)
         if energon:
             names = energon.shards
         elif folder.manifest:

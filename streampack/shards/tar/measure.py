@@ -4,9 +4,9 @@ import numpy as np
 
 from streampack.base.arrays import convert
 from streampack.jit import kernel
-from streampack.shards import npy
-from streampack.shards.tar import DATA, SIZE
-from streampack.shards.tokens import IGNORE, MAX_TOKEN_ID
+from streampack.sample.tokens import IGNORE, MAX_TOKEN_ID
+from streampack.shards.tar import npy
+from streampack.shards.tar.headers import DATA, SIZE
 
 # What a member is to its sample. UNUSUAL marks token files that only Python reads.
 OTHER, IDS, MASK, LABELS, ATTENTION, UNUSUAL = range(6)

@@ -8,8 +8,8 @@ import numpy as np
 from streampack.base.checks import check
 from streampack.base.npy import make_header
 from streampack.jit import kernel
-from streampack.shards.tar import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
-from streampack.shards.tokens import MAX_TOKEN_ID
+from streampack.sample.tokens import MAX_TOKEN_ID
+from streampack.shards.tar.headers import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
 
 _NAME_BYTES, _NPY_BYTES = 100, 128
 _IDS_FILE, _MASK_FILE = b".input_ids.npy", b".loss_mask.npy"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streampack.jit import kernel
-from streampack.shards.tar import matches, read_digits
+from streampack.shards.tar.headers import matches, read_digits
 
 # A type code is 16 * kind + bytes per value. Code 0 stands for all that the compiled parser leaves.
 KINDS = "?buif"

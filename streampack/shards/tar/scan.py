@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ShardError
-from streampack.shards import tar
+from streampack.shards.tar import headers
 
 _CHUNK_BYTES = 1 << 20
 _PROBLEMS = {
-    tar.BAD_HEADER: "has a damaged tar header, or is no tar file,",
-    tar.TOO_LARGE: "claims a member over 1 GiB or a name over 4,096 bytes",
-    tar.SPARSE: "holds a sparse file (pack it again without --sparse)",
+    headers.BAD_HEADER: "has a damaged tar header, or is no tar file,",
+    headers.TOO_LARGE: "claims a member over 1 GiB or a name over 4,096 bytes",
+    headers.SPARSE: "holds a sparse file (pack it again without --sparse)",
 }
 
 
@@ -35,16 +35,18 @@ class Chunk:
 
     def key(self, sample: int) -> str:
         row = self.members[self.bounds[sample]]
-        return self._name(row[tar.NAME], row[tar.NAME] + row[tar.KEY_SIZE])
+        return self._name(row[headers.NAME], row[headers.NAME] + row[headers.KEY_SIZE])
 
     def field(self, member: int) -> str:
         row = self.members[member]
-        return self._name(row[tar.NAME] + row[tar.KEY_SIZE] + 1, row[tar.NAME] + row[tar.NAME_SIZE])
+        return self._name(
+            row[headers.NAME] + row[headers.KEY_SIZE] + 1, row[headers.NAME] + row[headers.NAME_SIZE]
+        )
 
     def files(self, sample: int) -> dict[str, bytes]:
         files = {}
         for member in range(self.bounds[sample], self.bounds[sample + 1]):
-            start, size = self.members[member, tar.DATA], self.members[member, tar.SIZE]
+            start, size = self.members[member, headers.DATA], self.members[member, headers.SIZE]
             files[self.field(member)] = self.raw[start : start + size].tobytes()
         return files
 
@@ -52,18 +54,18 @@ class Chunk:
 def parse_chunk(data: Any, offset: int, name: str) -> tuple[Chunk, int, int]:
     """The samples in `data`, of which the last may lack members; where parsing stopped, and why."""
     raw = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
-    members = np.empty((len(raw) // tar.BLOCK, 9), np.int64)
+    members = np.empty((len(raw) // headers.BLOCK, 9), np.int64)
     names = np.empty(len(raw), np.uint8)
-    count, stop, reason = tar.parse_members(raw, members, names)
+    count, stop, reason = headers.parse_members(raw, members, names)
     if reason in _PROBLEMS:
         raise ShardError(f"Shard {name} {_PROBLEMS[reason]} at byte {offset + stop}. Restore or rewrite it.")
     members = members[:count]
-    opens = members[:, tar.OPENS_SAMPLE]
+    opens = members[:, headers.OPENS_SAMPLE]
     chunk = Chunk(offset, raw, members, names, np.append(np.flatnonzero(opens), count))
     if count:
         owners = np.cumsum(opens)
-        order = np.lexsort((members[:, tar.FIELD_HASH], owners))
-        twice = np.flatnonzero((np.diff(members[order, tar.FIELD_HASH]) == 0) & (opens[1:] == 0))
+        order = np.lexsort((members[:, headers.FIELD_HASH], owners))
+        twice = np.flatnonzero((np.diff(members[order, headers.FIELD_HASH]) == 0) & (opens[1:] == 0))
         if len(twice):
             member = f"{chunk.key(owners[twice[0]] - 1)}.{chunk.field(order[twice[0]])}"
             raise ShardError(
@@ -85,7 +87,7 @@ def scan_chunks(stream: Any, name: str) -> Iterator[Chunk]:
     while True:
         filled = _fill(stream, buffer, filled)
         chunk, stop, reason = parse_chunk(buffer[:filled], offset, name)
-        if reason == tar.ENDED:
+        if reason == headers.ENDED:
             yield chunk
             break
         if filled < len(buffer):
@@ -96,15 +98,15 @@ def scan_chunks(stream: Any, name: str) -> Iterator[Chunk]:
             )
         if len(chunk):  # the last sample may go on, so it is parsed again with what follows
             first = chunk.bounds[-2]
-            stop = int(chunk.members[first, tar.HEADER])
+            stop = int(chunk.members[first, headers.HEADER])
             yield Chunk(offset, chunk.raw, chunk.members[:first], chunk.names, chunk.bounds[:-1])
         if stop:
             buffer[: filled - stop] = buffer[stop:filled]
             offset, filled = offset + stop, filled - stop
-        elif len(buffer) > tar.MAX_SAMPLE_BYTES:
+        elif len(buffer) > headers.MAX_SAMPLE_BYTES:
             raise ShardError(f"Shard {name} has a sample over 1 GiB at byte {offset}. Split that sample.")
         else:  # grows with the bytes that came, never by a size that a header claims
-            larger = memoryview(bytearray(min(2 * filled, tar.MAX_SAMPLE_BYTES + _CHUNK_BYTES)))
+            larger = memoryview(bytearray(min(2 * filled, headers.MAX_SAMPLE_BYTES + _CHUNK_BYTES)))
             larger[:filled] = buffer
             buffer = larger
     end = offset + stop

@@ -1,0 +1,1 @@
+"""What a sample is: its tokens, its mask and its further fields."""

@@ -1,0 +1,1 @@
+"""Parsing tar files and the arrays in them, in compiled loops."""

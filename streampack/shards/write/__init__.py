@@ -1,0 +1,1 @@
+"""Writing shards, and making a dataset appear whole."""

@@ -1,0 +1,1 @@
+"""The shards that a config names, opened behind one protocol."""
