@@ -23,8 +23,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from benchmarks.timing import table
 from streampack import PackedLoader, ShardWriter, StreampackError
 from streampack.prepare.job import JobOptions, write_dataset
-from streampack.prepare.shapes import ShapeReader
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "sft"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from benchmarks.timing import race, standard_lengths, table
 from streampack import ShardWriter
 from streampack.prepare.job import JobOptions, write_dataset
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000

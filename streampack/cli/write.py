@@ -60,11 +60,11 @@ def write(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is in DIR.")] = False,
 ) -> None:
     """Tokenise text, conversations or token ids into indexed WebDataset shards."""
-    from streampack.prepare.formats import ReadOptions
-    from streampack.prepare.hf_tokenizer import TemplateOptions
+    from streampack.prepare.files.formats import ReadOptions
     from streampack.prepare.job import JobOptions, write_dataset
-    from streampack.prepare.shapes import ShapeReader
-    from streampack.prepare.tokenizer import load_tokenizer
+    from streampack.prepare.records.shapes import ShapeReader
+    from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
+    from streampack.prepare.tokens.tokenizer import load_tokenizer
     from streampack.shards.write.part import ShardOptions
 
     options = JobOptions(

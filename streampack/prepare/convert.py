@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.content import Example, Tokens
-from streampack.prepare.tokenizer import Tokenizer
+from streampack.prepare.records.content import Example, Tokens
+from streampack.prepare.tokens.tokenizer import Tokenizer
 
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_EXAMPLES = 256

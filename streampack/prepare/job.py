@@ -12,16 +12,16 @@ from streampack import __version__
 from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
+from streampack.prepare.checks import check_choice
+from streampack.prepare.chunks import Entry, Task, TaskRunner, bad_record, cut_tasks, rejects_url
 from streampack.prepare.convert import Tally
-from streampack.prepare.formats import ReadOptions, RecordReader
-from streampack.prepare.inputs import find_inputs
+from streampack.prepare.files.formats import ReadOptions, RecordReader
+from streampack.prepare.files.inputs import find_inputs
+from streampack.prepare.files.record import Record
 from streampack.prepare.keys import make_key
-from streampack.prepare.parts import Entry, Task, TaskRunner, bad_record, cut_tasks, rejects_url
-from streampack.prepare.records import Record
-from streampack.prepare.shapes import ShapeReader
+from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
-from streampack.prepare.tokenizer import Tokenizer
-from streampack.prepare.values import check_choice
+from streampack.prepare.tokens.tokenizer import Tokenizer
 from streampack.shards.manifest import Manifest
 from streampack.shards.write.part import Part, ShardOptions, receipt_name
 from streampack.shards.write.staging import Staging

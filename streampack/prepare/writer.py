@@ -8,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.content import Example
 from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Tally, make_samples
-from streampack.prepare.hf_tokenizer import TemplateOptions
 from streampack.prepare.keys import make_key
-from streampack.prepare.shapes import ShapeReader
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.records.content import Example
+from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 from streampack.sample.record import to_numpy
 from streampack.shards.manifest import Manifest
 from streampack.shards.write.part import PartWriter, ShardOptions

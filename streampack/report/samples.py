@@ -12,7 +12,7 @@ from streampack.loader.fetch import ShardFetcher
 from streampack.loader.schedule import Task
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
-from streampack.prepare.tokenizer import Tokenizer, load_tokenizer
+from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import Record, trace
 from streampack.report.subject import Subject
 from streampack.shards.folder import open_index

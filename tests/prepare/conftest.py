@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from streampack.prepare.hf_tokenizer import TemplateOptions
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 from tests.prepare.support import trl_templates
 
 CHATML = (

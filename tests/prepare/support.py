@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from streampack.prepare.job import JobOptions, write_dataset
-from streampack.prepare.shapes import ShapeReader
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 WEATHER = {

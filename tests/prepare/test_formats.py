@@ -15,10 +15,10 @@ import pytest
 import zstandard
 
 from streampack.errors import InputError
-from streampack.prepare import read_json
-from streampack.prepare.formats import ReadOptions
-from streampack.prepare.shapes import ShapeReader
-from streampack.prepare.values import MAX_DEPTH, MAX_RECORD_CHARACTERS
+from streampack.prepare.checks import MAX_DEPTH, MAX_RECORD_CHARACTERS
+from streampack.prepare.files import read_json
+from streampack.prepare.files.formats import ReadOptions
+from streampack.prepare.records.shapes import ShapeReader
 from streampack.storage.files import Storage
 from tests.prepare.support import convert, files_of, jsonl, samples_in, save, shown
 

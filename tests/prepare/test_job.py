@@ -18,10 +18,10 @@ import pytest
 import zstandard
 
 from streampack.errors import ConfigError, InputError, WorkerError
-from streampack.prepare.byte_tokenizer import ByteTokenizer
 from streampack.prepare.keys import describe_source
-from streampack.prepare.shapes import ShapeReader
+from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
+from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.shards.reindex import reindex
 from streampack.shards.write.part import ShardOptions
 from streampack.storage.files import Storage

@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.hf_tokenizer import TemplateOptions
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 from tests.prepare.conftest import CHATML
 from tests.prepare.support import (
     WEATHER,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.shapes import ShapeReader
+from streampack.prepare.records.shapes import ShapeReader
 from tests.prepare.support import WEATHER, call, chat, encode, labelled, reply, say
 
 PLAIN = "<|user|>Q<|end|><|assistant|>«A<|end|>»"

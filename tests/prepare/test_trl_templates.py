@@ -5,10 +5,10 @@ import re
 from collections import Counter
 
 from streampack.errors import InputError
-from streampack.prepare.prompts import PromptLocator
-from streampack.prepare.shapes import ShapeReader
-from streampack.prepare.spans import TurnFinder
-from streampack.prepare.template import ChatTemplate
+from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.tokens.prompts import PromptLocator
+from streampack.prepare.tokens.template import ChatTemplate
+from streampack.prepare.tokens.turns import TurnFinder
 from tests.prepare.support import WEATHER, call, chat, reply, say, trl_templates
 
 # Each word tells who says it: A is in an answer, C in a call, and P in anyone else's message.

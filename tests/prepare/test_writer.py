@@ -4,7 +4,7 @@ import pytest
 
 from streampack import ShardWriter
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.tokenizer import load_tokenizer
+from streampack.prepare.tokens.tokenizer import load_tokenizer
 from tests.prepare.support import WEATHER, call, chat, convert, files_of, samples_in, save, say, shown
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError
-from streampack.prepare.byte_tokenizer import ByteTokenizer
+from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
 from streampack.report.subject import open_subject

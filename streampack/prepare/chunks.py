@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128
 
 from streampack.errors import InputError
-from streampack.prepare.content import Conversation, Document, Example, Tokens
 from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Outcome, Tally, make_samples
-from streampack.prepare.tokenizer import Tokenizer
+from streampack.prepare.records.content import Conversation, Document, Example, Tokens
+from streampack.prepare.tokens.tokenizer import Tokenizer
 from streampack.shards.write.part import Part, PartWriter, ShardOptions
 from streampack.storage.files import Storage
 from streampack.storage.urls import join

@@ -13,7 +13,7 @@ from itertools import groupby
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.prepare.content import Conversation, Document, Example, Message
+from streampack.prepare.records.content import Conversation, Document, Example, Message
 from streampack.shards.manifest import TokenizerInfo
 
 _CONTROLS = ("pad", "end", "system", "user", "assistant", "tool", "tools", "call", "think", "answer")

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError
-from streampack.prepare.inputs import FORMAT_OF_EXTENSION, STDIN, Input
-from streampack.prepare.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
-from streampack.prepare.read_json import read_json
-from streampack.prepare.read_table import read_table
-from streampack.prepare.read_text import TEXT_UNITS, read_text
-from streampack.prepare.records import FileFaultError, Record
-from streampack.prepare.values import check_choice
+from streampack.prepare.checks import check_choice
+from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input
+from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
+from streampack.prepare.files.read_json import read_json
+from streampack.prepare.files.read_table import read_table
+from streampack.prepare.files.read_text import TEXT_UNITS, read_text
+from streampack.prepare.files.record import FileFaultError, Record
 from streampack.storage.compression import ShardStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import InputError, did_you_mean
-from streampack.prepare.content import Message
-from streampack.prepare.values import (
+from streampack.prepare.checks import (
     MAX_DEPTH,
     TOO_DEEP,
     as_text,
@@ -19,6 +18,7 @@ from streampack.prepare.values import (
     quote,
     with_plain_names,
 )
+from streampack.prepare.records.content import Message
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},

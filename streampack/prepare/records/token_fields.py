@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
+from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
 from streampack.sample.record import ids_and_mask, per_token_array
 from streampack.sample.tokens import ROLES
 

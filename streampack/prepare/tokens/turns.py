@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from streampack.errors import InputError
-from streampack.prepare.content import Conversation, Message
-from streampack.prepare.layout import Layout
-from streampack.prepare.prompts import OTHER_TEMPLATE, PromptLocator
-from streampack.prepare.template import ChatTemplate, Span
-from streampack.prepare.values import quote
+from streampack.prepare.checks import quote
+from streampack.prepare.records.content import Conversation, Message
+from streampack.prepare.tokens.marks import Layout
+from streampack.prepare.tokens.prompts import OTHER_TEMPLATE, PromptLocator
+from streampack.prepare.tokens.template import ChatTemplate, Span
 
 _LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns"
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.byte_tokenizer import ByteTokenizer
-from streampack.prepare.content import Example
-from streampack.prepare.hf_tokenizer import HuggingFaceTokenizer, TemplateOptions
+from streampack.prepare.records.content import Example
+from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
+from streampack.prepare.tokens.hf_tokenizer import HuggingFaceTokenizer, TemplateOptions
 from streampack.shards.manifest import TokenizerInfo
 
 

@@ -3,8 +3,8 @@
 import re
 
 from streampack.errors import InputError
-from streampack.prepare.content import Conversation, Message
-from streampack.prepare.template import ChatTemplate, Span
+from streampack.prepare.records.content import Conversation, Message
+from streampack.prepare.tokens.template import ChatTemplate, Span
 
 OTHER_TEMPLATE = "Pass a --chat-template that renders it, or change the record."
 

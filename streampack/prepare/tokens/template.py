@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, require
-from streampack.prepare.content import Message
+from streampack.prepare.records.content import Message
 
 Span = tuple[int, int]
 

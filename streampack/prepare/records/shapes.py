@@ -6,10 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, did_you_mean
-from streampack.prepare.content import Conversation, Document, Example, Message, Tokens
-from streampack.prepare.messages import MessageReader
-from streampack.prepare.token_fields import read_token_fields
-from streampack.prepare.values import (
+from streampack.prepare.checks import (
     as_text,
     check_choice,
     is_missing,
@@ -19,6 +16,9 @@ from streampack.prepare.values import (
     quote,
     with_plain_names,
 )
+from streampack.prepare.records.content import Conversation, Document, Example, Message, Tokens
+from streampack.prepare.records.messages import MessageReader
+from streampack.prepare.records.token_fields import read_token_fields
 
 TRAIN_ON = ("assistant", "last", "all")
 SIDES = ("chosen", "rejected")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from streampack.prepare.records import FileFaultError, Record, encoding_fault, numbered_lines
-from streampack.prepare.values import MAX_RECORD_CHARACTERS
+from streampack.prepare.checks import MAX_RECORD_CHARACTERS
+from streampack.prepare.files.record import FileFaultError, Record, encoding_fault, numbered_lines
 
 TEXT_UNITS = ("line", "paragraph", "file")
 

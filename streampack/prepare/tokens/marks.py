@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.content import Message
-from streampack.prepare.template import (
+from streampack.prepare.records.content import Message
+from streampack.prepare.tokens.template import (
     ANSWER,
     ARGUMENT,
     ASKED,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from streampack.errors import InputError
-from streampack.prepare.records import FileFaultError, Record, encoding_fault, numbered_lines
-from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, decode_json, json_fault, parse_json
+from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, decode_json, json_fault, parse_json
+from streampack.prepare.files.record import FileFaultError, Record, encoding_fault, numbered_lines
 
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError, require
-from streampack.prepare.content import Conversation, Document, Example
-from streampack.prepare.spans import TurnFinder
-from streampack.prepare.template import ChatTemplate, Span
-from streampack.prepare.values import check_choice
+from streampack.prepare.checks import check_choice
+from streampack.prepare.records.content import Conversation, Document, Example
+from streampack.prepare.tokens.template import ChatTemplate, Span
+from streampack.prepare.tokens.turns import TurnFinder
 from streampack.shards.manifest import TokenizerInfo
 
 SPECIAL_TEXT = ("keep", "strip", "reject")

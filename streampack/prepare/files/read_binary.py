@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 
 from streampack.base.npy import read_array
 from streampack.errors import InputError, require
-from streampack.prepare.records import FileFaultError, Record
-from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
+from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
+from streampack.prepare.files.record import FileFaultError, Record
 from streampack.shards.tar.scan import iter_samples
 
 ARROW_FILE_MAGIC = b"ARROW1"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from streampack.errors import InputError
-from streampack.prepare.values import MAX_RECORD_CHARACTERS, TOO_LARGE
+from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE
 
 
 class Record(NamedTuple):

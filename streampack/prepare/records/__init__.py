@@ -1,0 +1,1 @@
+"""The shapes of records, read as documents, conversations or token ids."""

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates: from a conversation to its ids and mask."""
