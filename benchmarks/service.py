@@ -18,10 +18,10 @@ from xxhash import xxh3_64
 from benchmarks.timing import race, table
 from benchmarks.workload import standard_config, webdataset_loader, write_standard
 from streampack import MicroBatchSpec, PackedLoader, load_config
-from streampack.batch.decode import Decoder
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.remote import RemoteFeed
-from streampack.loader.schedule import Schedule
+from streampack.client.remote import RemoteFeed
+from streampack.feed.decode import Decoder
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Schedule
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor, PackStream

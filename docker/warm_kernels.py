@@ -6,8 +6,8 @@ import tempfile
 import numpy as np
 
 from streampack import ShardWriter, load_config
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.schedule import Schedule
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Schedule
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.packing.registry import BUILT_IN
 from streampack.plan.plan import Plan

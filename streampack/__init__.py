@@ -18,11 +18,11 @@ _HOMES = {
     "load_config": "config.load",
     "pack_dataset": "integrations.datasets",
     "pack_lengths": "packing.pack",
-    "pack_stream": "integrations.stream",
-    "partition_tensor_dict": "microbatch.partition",
-    "rearrange_micro_batches": "microbatch.rearrange",
+    "pack_stream": "batch.stream",
+    "partition_tensor_dict": "microbatch.tensors.partition",
+    "rearrange_micro_batches": "microbatch.tensors.rearrange",
     "register_packer": "packing.registry",
-    "restore_order": "microbatch.rearrange",
+    "restore_order": "microbatch.tensors.rearrange",
 }
 
 __all__ = [
@@ -46,17 +46,17 @@ __all__ = [
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch
+    from streampack.batch.stream import pack_stream
     from streampack.config.load import load_config
     from streampack.config.schema import Config
     from streampack.errors import StreampackError
     from streampack.integrations.datasets import pack_dataset
-    from streampack.integrations.stream import pack_stream
     from streampack.loader.dataset import PackedDataset
     from streampack.loader.loader import PackedLoader
     from streampack.microbatch.allocate import allocate_micro_batches
-    from streampack.microbatch.partition import partition_tensor_dict
-    from streampack.microbatch.rearrange import rearrange_micro_batches, restore_order
     from streampack.microbatch.spec import MicroBatchSpec
+    from streampack.microbatch.tensors.partition import partition_tensor_dict
+    from streampack.microbatch.tensors.rearrange import rearrange_micro_batches, restore_order
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
     from streampack.prepare.writer import ShardWriter

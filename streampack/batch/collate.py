@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import span_indices
-from streampack.batch.compact import GLOBAL_LOSS_TOKENS, KEY, MICRO_BATCHES, CompactBatches
-from streampack.batch.decode import field_name
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows
+from streampack.feed.compact import GLOBAL_LOSS_TOKENS, KEY, MICRO_BATCHES, CompactBatches
+from streampack.feed.decode import field_name
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.sample.tokens import IGNORE
 

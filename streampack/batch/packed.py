@@ -108,7 +108,7 @@ class PackedBatch:
         """One jagged row for each real sample, unpadded and in pack order, with its per-sample fields."""
         from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-        from streampack.microbatch.constructors import Rows, jagged
+        from streampack.microbatch.tensors.constructors import Rows, jagged
 
         starts, lengths, _, numbers = self.layout.real
         shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)

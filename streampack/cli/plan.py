@@ -20,7 +20,7 @@ def plan(
 ) -> None:
     """Count each segment's packs now, so that `len`, lanes and resuming start at once."""
     from streampack.config.load import load_config
-    from streampack.plan.ahead import build_table
+    from streampack.plan.build_table import build_table
     from streampack.plan.plan import Plan
     from streampack.plan.steps import Share
     from streampack.storage.urls import redact

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from streampack.config import layouts
+from streampack.config import foreign
 from streampack.config.explain import explain, show
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
@@ -158,16 +158,16 @@ def build_config(
     for path, value in (changes or {}).items():
         _assign(tree, path, _plain(value))
     try:
-        foreign = layouts.is_foreign(tree)
-        ours, origins = layouts.translate(tree) if foreign else (tree, {})
+        is_foreign = foreign.is_foreign(tree)
+        ours, origins = foreign.translate(tree) if is_foreign else (tree, {})
         try:
             config = Config.model_validate(ours)
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise ConfigError("\n".join(explain(problem, origins) for problem in problems[:10])) from None
         config._origins = source._origins if isinstance(source, Config) else origins
-        if foreign:
-            layouts.check_trainer(tree, config)
+        if is_foreign:
+            foreign.check_trainer(tree, config)
         _check_multiple(config)
     except ConfigError as error:
         raise ConfigError(f"{source}: {error}" if is_file else str(error)) from None

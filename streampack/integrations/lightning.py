@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from streampack.batch.decode import Transform
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError, require
+from streampack.feed.decode import Transform
 from streampack.loader.loader import PackedLoader
 
 require("lightning", "lightning")

@@ -9,7 +9,7 @@ from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import START
 from streampack.errors import ConfigError
-from streampack.integrations.loss import next_token_labels
+from streampack.models.loss import next_token_labels
 from streampack.sample.tokens import IGNORE
 
 __all__ = ["megatron_inputs", "packed_seq_params"]

@@ -9,15 +9,15 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streampack.batch.collate import DeferredBatch
-from streampack.batch.decode import Decoder, Transform
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
+from streampack.feed.decode import Decoder, Transform
+from streampack.feed.schedule import micro_batch_spec
 from streampack.loader.loader import warn_of_damage
 from streampack.loader.local import LocalFeed
 from streampack.loader.ranks import find_rank
-from streampack.loader.schedule import micro_batch_spec
-from streampack.loader.slots import Slot
+from streampack.loader.shared_buffer import Slot
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor
 

@@ -12,17 +12,17 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.batch.collate import Collator
-from streampack.batch.compact import EPOCH, CompactBatches
-from streampack.batch.decode import Decoder, Transform
 from streampack.batch.packed import PackedBatch
+from streampack.client.remote import RemoteFeed
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError, StateError
+from streampack.feed.compact import EPOCH, CompactBatches
+from streampack.feed.decode import Decoder, Transform
+from streampack.feed.feed import Feed
+from streampack.feed.schedule import micro_batch_spec
 from streampack.loader.device import on_device, resolve_device
-from streampack.loader.feed import Feed
 from streampack.loader.local import LocalFeed
 from streampack.loader.ranks import find_rank
-from streampack.loader.remote import RemoteFeed
-from streampack.loader.schedule import micro_batch_spec
 from streampack.loader.state import make_state, read_state
 from streampack.loader.stats import LoaderStats
 from streampack.microbatch.spec import MicroBatchSpec

@@ -2,12 +2,12 @@
 
 from collections.abc import Generator
 
-from streampack.batch.compact import CompactBatches
-from streampack.batch.decode import Decoder
 from streampack.config.schema import Config
-from streampack.loader.feed import DataFacts
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.schedule import Schedule, micro_batch_spec
+from streampack.feed.compact import CompactBatches
+from streampack.feed.decode import Decoder
+from streampack.feed.feed import DataFacts
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts

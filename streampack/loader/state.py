@@ -6,7 +6,7 @@ from typing import Any
 
 from streampack.config.schema import Config
 from streampack.errors import StateError
-from streampack.loader.feed import DataFacts
+from streampack.feed.feed import DataFacts
 from streampack.plan.settings import PLAN_VERSION, plan_settings
 from streampack.plan.stream import Cursor
 

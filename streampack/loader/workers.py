@@ -18,13 +18,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from streampack.batch.compact import CompactBatches, decode_batches
-from streampack.batch.decode import Decoder
 from streampack.config.schema import LoaderConfig
 from streampack.errors import StreampackError, WorkerError
-from streampack.loader.fetch import Fetcher
-from streampack.loader.schedule import Task
-from streampack.loader.slots import Slot
+from streampack.feed.compact import CompactBatches, decode_batches
+from streampack.feed.decode import Decoder
+from streampack.feed.fetch import Fetcher
+from streampack.feed.schedule import Task
+from streampack.loader.shared_buffer import Slot
 
 _PREFETCH = 2
 _POLL_SECONDS = 0.25

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.batch.compact import BatchShape
 from streampack.errors import ConfigError, MissingExtraError
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.schedule import Task
+from streampack.feed.compact import BatchShape
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Task
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer

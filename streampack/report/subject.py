@@ -10,7 +10,7 @@ import numpy as np
 from streampack.config.load import load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError
-from streampack.loader.schedule import Schedule, micro_batch_spec
+from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.packing.buffer import pack_buffered
 from streampack.plan.plan import Plan, packer_arguments
 from streampack.plan.steps import Share

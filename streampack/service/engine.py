@@ -13,10 +13,10 @@ from pydantic import BaseModel
 from streampack.base.lru import Lru
 from streampack.config.schema import Config
 from streampack.errors import StreampackError
-from streampack.loader import protocol
-from streampack.loader.feed import DataFacts
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.schedule import Schedule, Task
+from streampack.feed import protocol
+from streampack.feed.feed import DataFacts
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Schedule, Task
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import SAMPLE, Packs
 from streampack.plan.plan import Plan

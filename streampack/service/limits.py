@@ -3,7 +3,7 @@
 import dataclasses
 
 from streampack.errors import StreampackError
-from streampack.loader.protocol import Problem
+from streampack.feed.protocol import Problem
 
 MAX_REQUEST_BYTES = 16 << 10
 MAX_GLOBAL_BATCH_SIZE = 1 << 16

@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StorageError
-from streampack.loader import protocol
+from streampack.feed import protocol
 from streampack.service.connections import Connections
 from streampack.service.engine import Engine, Reply
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal

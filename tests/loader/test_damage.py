@@ -99,7 +99,7 @@ def test_a_damaged_zstd_frame_harms_only_its_own_samples(folder):
 
 
 def test_a_shard_that_is_cut_while_it_is_open_is_noticed(folder, monkeypatch):
-    monkeypatch.setattr("streampack.loader.schedule._TASK_SLOTS", 1)
+    monkeypatch.setattr("streampack.feed.schedule._TASK_SLOTS", 1)
     write_lengths(folder, LENGTHS, 30)
     batches = iter(PackedLoader(make_config(folder)))
     next(batches)

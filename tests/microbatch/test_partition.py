@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from streampack import partition_tensor_dict
 from streampack.errors import InputError, PackingError
-from streampack.microbatch import constructors
-from streampack.microbatch import jagged as jagged_module
+from streampack.microbatch.tensors import constructors
+from streampack.microbatch.tensors import jagged as jagged_module
 from streampack.packing.bins import Bins
 from tests.microbatch.support import as_rows, every_kind, jagged
 

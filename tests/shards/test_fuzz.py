@@ -16,12 +16,12 @@ import numpy as np
 
 from streampack.base.checks import FormatError
 from streampack.base.container import Columns
-from streampack.batch.compact import WIRE_FORMAT, decode_batches
 from streampack.batch.rows import fill_rows
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
-from streampack.loader.fetch import ShardFetcher
-from streampack.loader.schedule import Schedule, micro_batch_spec
+from streampack.feed.compact import WIRE_FORMAT, decode_batches
+from streampack.feed.fetch import ShardFetcher
+from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Share
 from streampack.plan.stream import Cursor, PackStream

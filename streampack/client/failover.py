@@ -11,9 +11,9 @@ from typing import Generic, TypeVar
 from pydantic import ValidationError
 
 from streampack.base.checks import FormatError
+from streampack.client.replica import Answer, Interrupt, Replica
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StreampackError, WorkerError
-from streampack.loader.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum
-from streampack.loader.replica import Answer, Interrupt, Replica
+from streampack.feed.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Generator
 from typing import Protocol
 
-from streampack.batch.compact import BatchShape, CompactBatches
+from streampack.feed.compact import BatchShape, CompactBatches
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan

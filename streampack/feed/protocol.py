@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from xxhash import xxh3_64
 
-from streampack.batch.compact import BatchShape
 from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
-from streampack.loader.feed import DataFacts
+from streampack.feed.compact import BatchShape
+from streampack.feed.feed import DataFacts
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.settings import PLAN_VERSION, plan_settings

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from streampack.errors import InputError
 from streampack.jit import kernel
-from streampack.microbatch.constructors import Rows, jagged, ragged_dim_of, values_of
-from streampack.microbatch.selection import Selection, upload
+from streampack.microbatch.tensors.constructors import Rows, jagged, ragged_dim_of, values_of
+from streampack.microbatch.tensors.selection import Selection, upload
 
 
 def gather(values: Tensor, dim: int, index: Tensor, part_indexes: Sequence[Tensor]) -> Sequence[Tensor]:

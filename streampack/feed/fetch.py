@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from streampack.base.arrays import copy_bytes, offsets_of, span_indices
-from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ShardError
-from streampack.loader.schedule import Task
+from streampack.feed.compact import KEY, CompactBatches
+from streampack.feed.schedule import Task
 from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START
 from streampack.sample.tokens import IGNORE, read_tokens
 from streampack.shards.extract import copy_integers, find_members

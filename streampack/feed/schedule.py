@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.batch.compact import BatchShape
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
+from streampack.feed.compact import BatchShape
 from streampack.microbatch.allocate import count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of

@@ -13,8 +13,8 @@ from torch import Tensor
 from streampack.errors import InputError, PackingError
 from streampack.microbatch.allocate import first_fit, join_adjacent, split_adjacent
 from streampack.microbatch.balance import repair, widen
-from streampack.microbatch.concatenate import concatenate
-from streampack.microbatch.partition import partition_tensor_dict, row_count
+from streampack.microbatch.tensors.concatenate import concatenate
+from streampack.microbatch.tensors.partition import partition_tensor_dict, row_count
 from streampack.packing.bins import Bins
 from streampack.packing.checks import as_lengths, whole_number
 from streampack.packing.karmarkar_karp import difference

@@ -14,13 +14,13 @@ from pydantic import BaseModel
 
 from streampack.base.checks import check
 from streampack.base.lru import Lru
-from streampack.batch.compact import CompactBatches, decode_batches
-from streampack.batch.decode import Decoder
+from streampack.client.failover import Call, gave_up, wait_for_one
+from streampack.client.replica import Answer, Replica
 from streampack.config.schema import Config, ServiceConfig, Source
 from streampack.errors import ConfigError, StreampackError
-from streampack.loader import protocol
-from streampack.loader.failover import Call, gave_up, wait_for_one
-from streampack.loader.replica import Answer, Replica
+from streampack.feed import protocol
+from streampack.feed.compact import CompactBatches, decode_batches
+from streampack.feed.decode import Decoder
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Share

@@ -9,9 +9,9 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from streampack.errors import InputError
-from streampack.microbatch.constructors import tensor_dict
-from streampack.microbatch.jagged import JaggedGatherer, gather
-from streampack.microbatch.selection import Partition, Selection
+from streampack.microbatch.tensors.constructors import tensor_dict
+from streampack.microbatch.tensors.jagged import JaggedGatherer, gather
+from streampack.microbatch.tensors.selection import Partition, Selection
 
 
 def partition_tensor_dict(batch: TensorDictBase, partitions: Iterable[Partition]) -> list[TensorDict]:

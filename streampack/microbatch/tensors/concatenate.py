@@ -9,7 +9,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from streampack.errors import InputError
-from streampack.microbatch.constructors import ragged_dim_of
+from streampack.microbatch.tensors.constructors import ragged_dim_of
 
 
 def concatenate(parts: Sequence[Any], name: str = "outputs") -> Any:

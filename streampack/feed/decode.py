@@ -10,8 +10,8 @@ import numpy as np
 
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.batch.compact import KEY, CompactBatches
 from streampack.errors import ConfigError, InputError, StreampackError, require
+from streampack.feed.compact import KEY, CompactBatches
 from streampack.sample.record import RESERVED, ids_and_mask, to_numpy
 from streampack.sample.tokens import parse_json
 from streampack.shards.tar.headers import MAX_SAMPLE_BYTES

@@ -1,0 +1,1 @@
+"""From a plan to compact batches, without torch."""

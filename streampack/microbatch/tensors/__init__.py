@@ -1,0 +1,1 @@
+"""Partitioning tensors and TensorDicts. Only this part of the package loads torch."""

@@ -1,0 +1,1 @@
+"""What a model needs of a batch: masks and losses."""
