@@ -6,6 +6,9 @@ import pytest
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("STREAMPACK_TOKEN", None)
+
+pytest_plugins = ["tests.service.fixtures"]
 
 
 @pytest.fixture(scope="session")

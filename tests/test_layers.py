@@ -11,24 +11,17 @@ from streampack import Config
 
 ROOT = Path(__file__).parents[1]
 MANUAL = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
+PACKAGE = ROOT / "streampack"
+# From the bottom up, as docs/architecture.md lists them from the top down.
 LAYERS = [
     "errors",
     "jit",
     "config",
-    "packing",
-    "shards",
-    "prepare",
-    "plan",
-    "microbatch",
-    "batch",
-    "loader",
-    "service",
-    "integrations",
-    "report",
-    "demo",
-    "cli",
+    *reversed(re.findall(r"^\| `(\w+)/` \|", ARCHITECTURE, re.MULTILINE)),
     "__main__",
 ]
+WITHOUT_TORCH = [*LAYERS[: LAYERS.index("feed") + 1], "client", "service", "report"]
 
 
 def imported_layers(path):
@@ -44,11 +37,28 @@ def imported_layers(path):
 
 
 def test_imports_point_down():
-    package = ROOT / "streampack"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        layer = path.relative_to(package).parts[0].removesuffix(".py")
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
         assert set(imported_layers(path)) <= allowed, path
+
+
+def test_no_module_of_the_packages_that_serve_loads_torch():
+    modules = [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path in PACKAGE.rglob("*.py")
+        if path.relative_to(PACKAGE).parts[0] in WITHOUT_TORCH and path.parent.name != "tensors"
+    ]
+    assert {"streampack.service.routes", "streampack.feed.fetch"} < set(modules)
+    code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_tests_mirror_the_packages():
+    def packages(root):
+        return {str(path.parent.relative_to(root)) for path in root.rglob("__init__.py")}
+
+    assert packages(ROOT / "tests") - {"examples", "stored"} == packages(PACKAGE)
 
 
 def test_the_package_and_its_help_load_neither_torch_nor_numba():

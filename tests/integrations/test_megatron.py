@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from streampack import MicroBatchSpec
 from streampack.errors import ConfigError
 from streampack.integrations.megatron import megatron_inputs, packed_seq_params
-from tests.integrations.packs import awkward_batch, load_batch, stock_model
 from tests.integrations.training import summed_loss
+from tests.models.packs import awkward_batch, load_batch, stock_model
 
 
 def as_lists(values):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from streampack import MicroBatchSpec
 from streampack.errors import InputError
 from streampack.integrations.loss import packed_loss
-from tests.integrations.packs import awkward_batch, load_batch, real_spans
+from tests.models.packs import awkward_batch, load_batch, real_spans
 from tests.support import expected_labels
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from streampack import MicroBatchSpec
-from tests.integrations.packs import assert_logits_as_alone, awkward_batch, load_batch, stock_model
 from tests.integrations.training import summed_loss
+from tests.models.packs import assert_logits_as_alone, awkward_batch, load_batch, stock_model
 
 pytestmark = [
     pytest.mark.parametrize("attention", ["sdpa", "eager"]),

@@ -1,3 +1,5 @@
+"""Data workers for the tests of the service and of its client."""
+
 import numpy as np
 import pytest
 
@@ -6,12 +8,7 @@ from tests.service.workers import Worker
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 
 
-@pytest.fixture(autouse=True)
-def _no_token(monkeypatch):
-    monkeypatch.delenv("STREAMPACK_TOKEN", raising=False)
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def plain_config(tmp_path_factory):
     """Wide, nearly empty packs, so that an epoch of 151 of them takes several requests."""
     folder = tmp_path_factory.mktemp("plain")
@@ -19,7 +16,7 @@ def plain_config(tmp_path_factory):
     return make_config(folder, 4096, packing={"max_sequences_per_bin": 2}, loader={"batch_size": 4})
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def blend_config(tmp_path_factory):
     """Two weighted sources, one compressed, with lanes, split samples, further fields and a tokenizer."""
     sources = []
@@ -35,7 +32,7 @@ def blend_config(tmp_path_factory):
     return make_config(sources, data={"lanes": 4, "seed": 3}, packing=packing, loader={"batch_size": 4})
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def shared_workers(tmp_path_factory, plain_config, blend_config):
     # What a worker's own config says of batches must not reach any trainer.
     own = {"loader": {"batch_size": 3, "tail": "drop", "on_error": "skip"}, "mb_spec": {"n_mbs": 7}}

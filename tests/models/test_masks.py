@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from streampack import MicroBatchSpec
 from streampack.errors import ConfigError
 from streampack.integrations.attention import additive_mask, block_mask, varlen_arguments
-from tests.integrations.packs import assert_logits_as_alone, awkward_batch, real_spans, stock_model
+from tests.models.packs import assert_logits_as_alone, awkward_batch, real_spans, stock_model
 
 
 @pytest.fixture
