@@ -107,7 +107,7 @@ def throughput(folder, tokens):
         "webdataset",
         "Energon",
         "Ratio to the faster peer",
-        "Share of a bare copy",
+        "Deal of a bare copy",
     ]
     table("Loading, M tokens/s", header, rows)
 

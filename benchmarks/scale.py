@@ -15,7 +15,7 @@ from benchmarks import workload
 from benchmarks.timing import table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share, attention_costs, plan_steps
+from streampack.plan.steps import Deal, attention_costs, plan_steps
 from streampack.plan.stream import Cursor, PackStream
 from streampack.shards.manifest import MANIFEST_NAME, decode_manifest
 
@@ -91,7 +91,7 @@ def balance(root):
     stream, rows = PackStream(Plan(load_config(workload.standard_config(root / "bimodal")))), []
     for ranks in (8, 64):
         count = stream.plan.count_packs(0) // (ranks * workload.BATCH)
-        steps = plan_steps(stream, Share(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
+        steps = plan_steps(stream, Deal(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
         costs = attention_costs(steps.packs, workload.MULTIPLE)
         loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.dealt].sum(2)
         rows.append([ranks, *(f"{(load.max(1) / load.mean(1)).mean():.3f}" for load in loads)])

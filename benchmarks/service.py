@@ -23,7 +23,7 @@ from streampack.feed.decode import Decoder
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream
 
 RANKS, LANES, PASSES_PER_EPOCH, EPOCHS = 64, 8, 5, 10
@@ -52,8 +52,8 @@ def worker(folder, config):
 class TimedFeed(RemoteFeed):
     """A rank without collation. It notes how long each request took, with queueing and failover."""
 
-    def __init__(self, config, share, latencies):
-        super().__init__(config, share, Decoder())
+    def __init__(self, config, deal, latencies):
+        super().__init__(config, deal, Decoder())
         self._latencies = latencies
 
     def _request(self, cursor):
@@ -106,7 +106,7 @@ def one_trainer(folder, shards, tokens):
         table("One trainer", ["Loader", "M tokens/s", "Ratio to webdataset"], rows)
 
         latencies, alone = [], load_config(served, ["service.prefetch=1"])
-        feed, before = TimedFeed(alone, Share.of(alone, 0, 1), latencies), sum(process.cpu_times()[:2])
+        feed, before = TimedFeed(alone, Deal.of(alone, 0, 1), latencies), sum(process.cpu_times()[:2])
         total = sum(consume(feed.batches(Cursor(epoch, 0)))[0] for epoch in range(EPOCHS))
         rate = total / (sum(process.cpu_times()[:2]) - before)
         header = ["Requests", "Median ms", "p99 ms", "M tokens per CPU second of the worker", "Its MiB"]
@@ -118,8 +118,8 @@ def many_ranks(folder, shards, tokens):
     config = standard_config(shards, data={"lanes": LANES, "epoch_tokens": PASSES_PER_EPOCH * tokens})
     with worker(folder, config) as (victim, first), worker(folder, config) as (survivor, second):
         served, latencies, rows = load_config(config | {"service": {"urls": [first, second]}}), [], []
-        shares = [Share.of(served, rank, RANKS) for rank in range(RANKS)]
-        feeds = [TimedFeed(served, share, latencies) for share in shares]
+        deals = [Deal.of(served, rank, RANKS) for rank in range(RANKS)]
+        feeds = [TimedFeed(served, deal, latencies) for deal in deals]
         once = threading.Lock()
 
         def kill_midway():
@@ -151,7 +151,7 @@ def many_ranks(folder, shards, tokens):
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
     stream = PackStream(Plan(served))
-    tasks = (Schedule(stream, share, MicroBatchSpec()).tasks(Cursor(0, 0)) for share in shares)
+    tasks = (Schedule(stream, deal, MicroBatchSpec()).tasks(Cursor(0, 0)) for deal in deals)
     fetcher = ShardFetcher(stream.plan.catalog)
     if not moved or found != [consume(map(fetcher.fetch, own)) for own in tasks]:
         sys.exit("No rank met the killed worker, or a rank's tokens differ from local ones.")

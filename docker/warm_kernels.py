@@ -11,7 +11,7 @@ from streampack.feed.schedule import Schedule
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.packing.registry import BUILT_IN
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream
 
 
@@ -25,7 +25,7 @@ def write(folder, top_id, compress):
 def fetch(sources, algorithm):
     packing = {"max_input_seq_length": 64, "algorithm": algorithm, "overlong": "split"}
     plan = Plan(load_config({"data": {"sources": sources}, "packing": packing}))
-    schedule = Schedule(PackStream(plan), Share(0, 2, 4, balance="kk"), MicroBatchSpec(64))
+    schedule = Schedule(PackStream(plan), Deal(0, 2, 4, balance="kk"), MicroBatchSpec(64))
     ShardFetcher(plan.catalog).fetch(schedule.task(Cursor(1, 0), 4))
 
 

@@ -41,7 +41,7 @@ class Format:
         return [prefix + header, *buffers]
 
 
-class Columns:
+class Container:
     """An opened container. A column is read, and checked, only when it is asked for."""
 
     def __init__(self, kind: Format, read: Callable[[int, int], Any], size: int) -> None:
@@ -78,7 +78,7 @@ class Columns:
         check(offset == size, f"it has {size} bytes where its header describes {offset}")
 
     @classmethod
-    def from_buffer(cls, kind: Format, data: Any) -> "Columns":
+    def from_buffer(cls, kind: Format, data: Any) -> "Container":
         view = memoryview(data).toreadonly()
         return cls(kind, lambda start, size: view[start : start + size], len(view))
 

@@ -50,7 +50,7 @@ class _Sample:
         return _Sample(self.key, self.ids[span], self.mask[span], per_token, self.values)
 
 
-class PackedStream(Iterator[PackedBatch]):
+class StreamBatches(Iterator[PackedBatch]):
     """The batches of `pack_stream`. `overlong` counts what has become of over-long samples so far."""
 
     def __init__(
@@ -164,7 +164,7 @@ def pack_stream(
     *,
     per_sample: Iterable[str] = (),
     **settings: Any,
-) -> PackedStream:
+) -> StreamBatches:
     """Pack dicts with `input_ids`, as they come, into `PackedBatch`es. It has no length and no state.
 
     The last batch may have fewer packs, and `global_loss_tokens` counts this process alone.
@@ -181,4 +181,4 @@ def pack_stream(
         if name not in _SETTINGS:
             raise ConfigError(f"pack_stream has no setting {name!r}.{did_you_mean(name, _SETTINGS)}")
     changes = {_SETTINGS[name]: value for name, value in settings.items()}
-    return PackedStream(samples, build_config({} if config is None else config, changes=changes), per_sample)
+    return StreamBatches(samples, build_config({} if config is None else config, changes=changes), per_sample)

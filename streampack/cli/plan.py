@@ -22,17 +22,17 @@ def plan(
     from streampack.config.load import load_config
     from streampack.plan.build_table import build_table
     from streampack.plan.plan import Plan
-    from streampack.plan.steps import Share
+    from streampack.plan.steps import Deal
     from streampack.storage.urls import redact
 
     settings = load_config(config, overrides or ())
-    share, planned = Share.of(settings, 0, world_size), Plan(settings)
+    deal, planned = Deal.of(settings, 0, world_size), Plan(settings)
     for epoch in range(first_epoch, first_epoch + epochs):
         with progress_bar(f"segments of epoch {epoch}") as advance:
             build_table(planned, epoch, process_count(processes), advance)
         packs = planned.count_packs(epoch)
         say(
-            f"Epoch {epoch}: {packs:,} packs, {share.count_steps(packs):,} steps. "
+            f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. "
             f"Table: {redact(planned.table_url(epoch))}"
         )
     for source in planned.blend.shares():

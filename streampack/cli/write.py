@@ -9,7 +9,7 @@ from streampack.cli.console import progress_bar, say
 from streampack.cli.options import Processes, RayAddress, pairs, process_count
 
 if TYPE_CHECKING:
-    from streampack.prepare.job import Report
+    from streampack.prepare.job import JobResult
 
 
 def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -100,7 +100,7 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _summarise(report: "Report", out: str) -> None:
+def _summarise(report: "JobResult", out: str) -> None:
     from streampack.prepare.job import REJECTS_NAME
     from streampack.storage.urls import join, redact
 

@@ -85,7 +85,8 @@ class Call(Generic[T]):
         for replica, tries in self._tries.items():
             problem = self._problems.get(replica)
             text = _as_text(problem.message) if problem else "no answer yet" if tries else "it is set aside"
-            lines.append(f"  {replica.url} (tried {tries} time{'s' * (tries != 1)}): {text}")
+            times = "time" if tries == 1 else "times"
+            lines.append(f"  {replica.url} (tried {tries} {times}): {text}")
         return lines
 
     def _run(self) -> None:

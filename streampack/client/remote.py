@@ -16,14 +16,14 @@ from streampack.base.checks import check
 from streampack.base.lru import Lru
 from streampack.client.failover import Call, gave_up, wait_for_one
 from streampack.client.replica import Answer, Replica
-from streampack.config.schema import Config, ServiceConfig, Source
+from streampack.config.schema import Config, ServiceConfig, SourceConfig
 from streampack.errors import ConfigError, StreampackError
 from streampack.feed import protocol
 from streampack.feed.compact import CompactBatches, decode_batches
 from streampack.feed.decode import Decoder
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.sources.catalog import Catalog
@@ -36,14 +36,14 @@ _Fetched = tuple[CompactBatches, int | None]  # and the epoch's packs, if the wo
 _STRAGGLER_SECONDS = 2.0  # how long start-up waits for the other workers once one has answered
 
 
-def preference(share: Share, lanes: int, replicas: int, turn: int) -> list[int]:
+def preference(deal: Deal, lanes: int, replicas: int, turn: int) -> list[int]:
     """The replicas, best first, for a rank's request number `turn` of an epoch.
 
     Ranks that read the same lanes choose the same replica. Where there are more replicas than such
     groups, a group's requests take turns among its replicas, all its ranks alike.
     """
-    groups = 1 if share.balance == "kk" else min(lanes, share.world_size)
-    group = share.rank * groups // share.world_size
+    groups = 1 if deal.balance == "kk" else min(lanes, deal.world_size)
+    group = deal.rank * groups // deal.world_size
     turn = turn if groups < replicas else 0
     first = (group * replicas + turn % replicas) // groups
     others = [(first + step) % replicas for step in range(1, replicas)]
@@ -89,10 +89,10 @@ def _parser(model: type[M]) -> Callable[[Answer], M]:
 class RemoteFeed:
     """`config` is the trainer's, with the workers' sources if they are a blend and it names none."""
 
-    def __init__(self, config: Config, share: Share, decoder: Decoder) -> None:
-        self._service, self._share, self._decoder = config.service, share, decoder
+    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
+        self._service, self._deal, self._decoder = config.service, deal, decoder
         self._replicas = _open_replicas(config.service)
-        self._own_part = dataclasses.asdict(share) | {
+        self._own_part = dataclasses.asdict(deal) | {
             "mb_spec": config.mb_spec.model_dump(),
             "pad_token_id": config.packing.pad_token_id,
             "on_error": config.loader.on_error,
@@ -101,7 +101,7 @@ class RemoteFeed:
         self._stream = {"fingerprint": fingerprint, "settings": _known_settings(config)}
         found = self._describe()
         if not config.data.sources and any(weight for _, weight in found.sources):
-            sources = tuple(Source(path=name, weight=weight) for name, weight in found.sources)
+            sources = tuple(SourceConfig(path=name, weight=weight) for name, weight in found.sources)
             config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
         self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
         self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
@@ -114,7 +114,7 @@ class RemoteFeed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
-        return RemoteFeed, (self.config.model_copy(update={"service": service}), self._share, self._decoder)
+        return RemoteFeed, (self.config.model_copy(update={"service": service}), self._deal, self._decoder)
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
@@ -127,8 +127,10 @@ class RemoteFeed:
             patience, waiting = self._service.give_up_after, calls
             while waiting and not any(call.future.done() and not call.future.exception() for call in calls):
                 wait_for_one(waiting, patience)
-                if waiting == (waiting := [call for call in waiting if not call.future.done()]):
+                still_waiting = [call for call in waiting if not call.future.done()]
+                if len(still_waiting) == len(waiting):
                     raise gave_up(calls, patience)
+                waiting = still_waiting
             pairs = list(zip(self._replicas, calls, strict=True))
             wait([call.future for replica, call in pairs if replica.is_up], _STRAGGLER_SECONDS)
             found = {}
@@ -150,7 +152,7 @@ class RemoteFeed:
                 call.cancel()
 
     def _order(self, turn: int) -> list[Replica]:
-        numbers = preference(self._share, self.config.data.lanes, len(self._replicas), turn)
+        numbers = preference(self._deal, self.config.data.lanes, len(self._replicas), turn)
         return [self._replicas[number] for number in numbers]
 
     def _ask(self, route: str, model: type[M], **fields: Any) -> M:
@@ -184,13 +186,13 @@ class RemoteFeed:
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
             return batches, int(hint) if hint.isdecimal() and len(hint) < 20 else None
 
-        turn = cursor.position // (self._steps * self._share.global_batch_size)
+        turn = cursor.position // (self._steps * self._deal.global_batch_size)
         body = self._body(**self._own_part, **cursor._asdict(), steps=self._steps)
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """Requests after the first guess where their batches start. A wrong guess is thrown away."""
-        epoch, stride = cursor.epoch, self._steps * self._share.global_batch_size
+        epoch, stride = cursor.epoch, self._steps * self._deal.global_batch_size
         flight = deque([(cursor, self._request(cursor))])
         try:
             while flight:
@@ -200,7 +202,7 @@ class RemoteFeed:
                 cursor = batches.end
                 if flight and flight[0][0] != cursor:
                     _cancel(flight)
-                if not flight and (self._share.endless or cursor.epoch == epoch):
+                if not flight and (self._deal.endless or cursor.epoch == epoch):
                     flight.append((cursor, self._request(cursor)))
                 while 0 < len(flight) < limit:
                     guess = Cursor(cursor.epoch, flight[-1][0].position + stride)
@@ -224,7 +226,8 @@ def _cancel(flight: deque[tuple[Cursor, Call[_Fetched]]]) -> None:
 def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
     def identity(description: protocol.Description) -> str:
         weights = [weight for _, weight in description.sources if weight]
-        return f"fingerprint {description.facts.fingerprint}" + f" and weights {weights}" * bool(weights)
+        text = f"fingerprint {description.facts.fingerprint}"
+        return f"{text} and weights {weights}" if weights else text
 
     (first_url, first), *others = found.items()
     for url, other in others:

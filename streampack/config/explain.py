@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from streampack.config.schema import Config, Section, Source
+from streampack.config.schema import Config, Section, SourceConfig
 from streampack.errors import did_you_mean
 
 LOOK_ALIKES = (
@@ -46,13 +46,17 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     path = ".".join(map(str, location))
     problem = f"{path} is not a setting (it is {show(path, value)})."
     if section.startswith("data.sources."):
-        return problem + (did_you_mean(name, Source.model_fields) or " A source has a path and a weight.")
+        return problem + (
+            did_you_mean(name, SourceConfig.model_fields) or " A source has a path and a weight."
+        )
     wanted = name.lower().replace("-", "_").rpartition(".")[2]
 
     def likeness(key: str) -> float:
         parent, _, leaf = key.rpartition(".")
         ratio = difflib.SequenceMatcher(None, wanted, leaf).ratio()
-        return max(ratio, 0.7 * (len(wanted) > 3 and wanted in leaf)) + 0.1 * (parent == section)
+        if len(wanted) > 3 and wanted in leaf:
+            ratio = max(ratio, 0.7)
+        return ratio + 0.1 if parent == section else ratio
 
     nearest = max(KEYS, key=likeness)
     if nearest.rpartition(".")[2] == name:
@@ -62,9 +66,9 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     else:
         siblings = [key.rpartition(".")[2] for key in KEYS if key.rpartition(".")[0] == section]
         problem += f" The keys here are {', '.join(siblings)}."
-    return problem + LOOK_ALIKES * bool(
-        re.search(r"(sample|seq)\w*_per_(seq|bin|pack|sam|sh)", wanted + nearest)
-    )
+    if re.search(r"(sample|seq)\w*_per_(seq|bin|pack|sam|sh)", wanted + nearest):
+        problem += LOOK_ALIKES
+    return problem
 
 
 def explain(error: Mapping[str, Any], origins: Mapping[str, str]) -> str:

@@ -94,7 +94,7 @@ def _refuse_near_misses(tree: dict[str, Any]) -> None:
                 misplaced = leaf == name and "_per_" in name and home.split(".")[0] != "actor"
                 if misplaced or (home == section and SequenceMatcher(None, name, leaf).ratio() > 0.92):
                     problem = f"{path} is not read (it is {show(path, values[name])}). Did you mean {right}?"
-                    raise ConfigError(problem + LOOK_ALIKES * misplaced)
+                    raise ConfigError(problem + LOOK_ALIKES if misplaced else problem)
 
 
 def check_trainer(tree: dict[str, Any], config: Config) -> None:

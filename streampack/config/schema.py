@@ -52,7 +52,7 @@ class Section(BaseModel):
         return {} if value is None else value  # a YAML section with nothing under it
 
 
-class Source(Section):
+class SourceConfig(Section):
     path: Location = Field(repr=False)
     """A folder, URL, glob or brace pattern."""
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] | None = None
@@ -64,12 +64,13 @@ class Source(Section):
         return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
-_ONE_SOURCE = Location | Source
+_ONE_SOURCE = Location | SourceConfig
 
 
 class DataConfig(Section):
     sources: Annotated[
-        tuple[Source, ...], BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE])
+        tuple[SourceConfig, ...],
+        BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE]),
     ] = ()
     """Where the shards are: one path, or a list of paths or of {path, weight}."""
     max_samples_per_sequence: Count | None = None

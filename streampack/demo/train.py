@@ -13,7 +13,7 @@ from streampack.loader.loader import PackedLoader
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     loss: float
     tokens: int
     seconds: float  # waiting for the batch included
@@ -29,7 +29,7 @@ def open_loader(url: str) -> PackedLoader:
     return PackedLoader(config, rank=0, world_size=1)
 
 
-def train(loader: PackedLoader, steps: int) -> Iterator[Step]:
+def train(loader: PackedLoader, steps: int) -> Iterator[TrainingStep]:
     torch.set_num_threads(1)  # the model is too small to gain from more, and busy cores would stall them
     torch.manual_seed(0)
     model = TinyModel(ByteTokenizer.info.vocab_size, WIDTH)
@@ -43,5 +43,5 @@ def train(loader: PackedLoader, steps: int) -> Iterator[Step]:
             total += loss.item()
         optimizer.step()
         optimizer.zero_grad()
-        yield Step(total, batch.num_tokens, time.perf_counter() - began)
+        yield TrainingStep(total, batch.num_tokens, time.perf_counter() - began)
         began = time.perf_counter()

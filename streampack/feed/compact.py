@@ -10,7 +10,7 @@ from pydantic import Field as Bounded
 
 from streampack.base.arrays import is_offsets, offsets_of
 from streampack.base.checks import FormatError, check
-from streampack.base.container import Columns, Format
+from streampack.base.container import Container, Format
 from streampack.config.schema import MAX_WIDTH
 from streampack.plan.packs import slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
@@ -124,7 +124,7 @@ def join_files(files: list[bytes | None]) -> tuple[np.ndarray, np.ndarray]:
 
 def decode_batches(data: Any) -> CompactBatches:
     """Batches that view the wire form's bytes, checked so that kernels may trust them, or a FormatError."""
-    columns = Columns.from_buffer(WIRE_FORMAT, data)
+    columns = Container.from_buffer(WIRE_FORMAT, data)
     try:
         meta = _Meta.model_validate(columns.meta)
     except ValidationError as error:

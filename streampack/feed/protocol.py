@@ -43,7 +43,7 @@ class CountRequest(Request):
     epoch: _Whole
 
 
-class ShareRequest(Request):
+class DealRequest(Request):
     """One rank's part of the stream. Nothing in it is taken from the worker's own config."""
 
     rank: _Whole
@@ -57,7 +57,7 @@ class ShareRequest(Request):
     on_error: Literal["error", "skip"]
 
 
-class BatchRequest(ShareRequest):
+class BatchRequest(DealRequest):
     fingerprint: str
     epoch: _Whole
     position: Annotated[int, Field(ge=0, lt=2**48)]

@@ -14,7 +14,7 @@ from streampack.microbatch.allocate import count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share, plan_steps
+from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
 from streampack.sample.tokens import token_names
 
@@ -50,14 +50,14 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 class Schedule:
     """Cheap to make: the stream, which may be shared, holds all that is cached."""
 
-    def __init__(self, stream: PackStream, share: Share, spec: MicroBatchSpec) -> None:
-        self.stream, self.share, self.spec = stream, share, spec
+    def __init__(self, stream: PackStream, deal: Deal, spec: MicroBatchSpec) -> None:
+        self.stream, self.deal, self.spec = stream, deal, spec
         config, catalog = stream.plan.config, stream.plan.catalog
         packing = config.packing
         self.shape = BatchShape(
             width=packing.max_input_seq_length,
             multiple=packing.make_sequence_length_divisible_by,
-            batch_size=share.batch_size,
+            batch_size=deal.batch_size,
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
             vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
             fields=catalog.fields,
@@ -73,21 +73,21 @@ class Schedule:
                 f"tokens, and a micro-batch holds whole samples. Raise it to {longest} or more."
             )
         slots = min(_TASK_SLOTS, _TASK_BYTES * catalog.totals.tokens // max(catalog.totals.size, 1))
-        by_size = slots // (share.batch_size * self.shape.width)
-        self.steps_per_task = max(1, min(by_size, _TASK_GLOBAL_PACKS // share.global_batch_size))
+        by_size = slots // (deal.batch_size * self.shape.width)
+        self.steps_per_task = max(1, min(by_size, _TASK_GLOBAL_PACKS // deal.global_batch_size))
 
     def task(self, cursor: Cursor, count: int) -> Task:
         """Up to `count` batches from the cursor."""
-        planned = plan_steps(self.stream, self.share, cursor, count)
+        planned = plan_steps(self.stream, self.deal, cursor, count)
         packs, dealt = planned.packs, planned.dealt
         steps = np.empty((len(dealt), 4), np.int64)
         steps[:, 0] = np.append(packs.sums(packs.pieces[:, LOSS]), 0)[dealt].sum((1, 2))
-        own = packs.take(dealt[:, self.share.rank].ravel())
+        own = packs.take(dealt[:, self.deal.rank].ravel())
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
-        ranks = 1 if self.spec.max_tokens_per_mb is None else self.share.world_size
+        ranks = 1 if self.spec.max_tokens_per_mb is None else self.deal.world_size
         batches = own if ranks == 1 else packs.take(dealt.ravel())
         slots = slots_of(batches.pieces[:, LENGTH], self.shape.multiple)
-        needed = count_micro_batches(slots, batches.offsets[:: self.share.batch_size], self.spec)
+        needed = count_micro_batches(slots, batches.offsets[:: self.deal.batch_size], self.spec)
         steps[:, 1] = needed.reshape(-1, ranks).max(1)
         steps[:, 2:] = planned.cursors
         left_out = planned.dropped.pieces[:, LENGTH]
@@ -96,15 +96,15 @@ class Schedule:
 
     def steps_from(self, cursor: Cursor) -> int:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
-        if not self.share.endless:
+        if not self.deal.endless:
             return self.steps_per_task
-        size = self.share.global_batch_size
+        size = self.deal.global_batch_size
         packs = self.stream.plan.count_packs(cursor.epoch, self.steps_per_task * size)
         return min(self.steps_per_task, max(4 * packs // size, 1))
 
     def _plain_tasks(self, cursor: Cursor, scale: int) -> Iterator[Task]:
         epoch = cursor.epoch
-        while self.share.endless or cursor.epoch == epoch:
+        while self.deal.endless or cursor.epoch == epoch:
             task = self.task(cursor, self.steps_from(cursor) * scale)
             yield task
             cursor = task.end

@@ -17,25 +17,25 @@ from streampack.feed.schedule import micro_batch_spec
 from streampack.loader.loader import warn_of_damage
 from streampack.loader.local import LocalFeed
 from streampack.loader.ranks import find_rank
-from streampack.loader.shared_buffer import Slot
-from streampack.plan.steps import Share
+from streampack.loader.shared_buffer import SharedBuffer
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 
 _RECORD_BYTES = 8192
 
 
 class _EpochCounter:
-    """Workers are copies of the dataset, so they agree on the epoch through memory that all share."""
+    """Workers are copies of the dataset, so they agree on the epoch through memory that all deal."""
 
     def __init__(self) -> None:
-        self._slot = Slot()
+        self._memory = SharedBuffer()
         self.set_next(0)
 
     def _read(self) -> Any:
-        return json.loads(bytes(self._slot.view(_RECORD_BYTES)))
+        return json.loads(bytes(self._memory.view(_RECORD_BYTES)))
 
     def _write(self, *record: Any) -> None:
-        self._slot.write([json.dumps(record).encode().ljust(_RECORD_BYTES)])
+        self._memory.write([json.dumps(record).encode().ljust(_RECORD_BYTES)])
 
     def set_next(self, epoch: int) -> None:
         self._write(epoch, None, [])
@@ -45,7 +45,7 @@ class _EpochCounter:
 
     def join(self, crew: Any, worker: int) -> int:
         """The epoch of the loop that this worker has just entered. The first to enter it starts one."""
-        fcntl.lockf(self._slot.descriptor, fcntl.LOCK_EX)
+        fcntl.lockf(self._memory.descriptor, fcntl.LOCK_EX)
         try:
             upcoming, current_crew, arrived = self._read()
             if crew != current_crew or worker in arrived:
@@ -53,7 +53,7 @@ class _EpochCounter:
             self._write(upcoming, crew, [*arrived, worker])
             return int(upcoming - 1)
         finally:
-            fcntl.lockf(self._slot.descriptor, fcntl.LOCK_UN)
+            fcntl.lockf(self._memory.descriptor, fcntl.LOCK_UN)
 
 
 class PackedDataset(IterableDataset[PackedBatch]):
@@ -75,9 +75,9 @@ class PackedDataset(IterableDataset[PackedBatch]):
         config = load_config(config, ["loader.num_workers=0"])
         if config.service.urls:
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
-        self._share = Share.of(config, *find_rank(rank, world_size, process_group))
+        self._deal = Deal.of(config, *find_rank(rank, world_size, process_group))
         self._spec = micro_batch_spec(config)
-        self._feed = LocalFeed(config, self._share, Decoder(config.loader.decode_images, transform))
+        self._feed = LocalFeed(config, self._deal, Decoder(config.loader.decode_images, transform))
         self._epochs = _EpochCounter()
 
     def set_epoch(self, epoch: int) -> None:
@@ -86,9 +86,9 @@ class PackedDataset(IterableDataset[PackedBatch]):
 
     def __len__(self) -> int:
         """The batches that the next loop will yield."""
-        if self._share.endless:
+        if self._deal.endless:
             raise TypeError("An endless dataset has no length. Train for a number of steps instead.")
-        return self._share.count_steps(self._feed.count_packs(self._epochs.next()))
+        return self._deal.count_steps(self._feed.count_packs(self._epochs.next()))
 
     def __iter__(self) -> Iterator[PackedBatch]:
         info = get_worker_info()

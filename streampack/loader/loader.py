@@ -26,7 +26,7 @@ from streampack.loader.ranks import find_rank
 from streampack.loader.state import make_state, read_state
 from streampack.loader.stats import LoaderStats
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 
 
@@ -96,15 +96,15 @@ class PackedLoader:
         self.config = load_config(config)
         self.device = resolve_device(device)
         self.rank, self.world_size = find_rank(rank, world_size, process_group)
-        self._share = Share.of(self.config, self.rank, self.world_size)
+        self._deal = Deal.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
         decoder = Decoder(self.config.loader.decode_images, transform)
         self._feed: Feed
         if self.config.service.urls:
-            self._feed = remote = RemoteFeed(self.config, self._share, decoder)
+            self._feed = remote = RemoteFeed(self.config, self._deal, decoder)
             self.config = remote.config
         else:
-            self._feed = LocalFeed(self.config, self._share, decoder)
+            self._feed = LocalFeed(self.config, self._deal, decoder)
         weakref.finalize(self, self._feed.close)
         self.vocab_size = self._feed.shape.vocab_size
         self._cursor = Cursor(0, 0)
@@ -123,11 +123,11 @@ class PackedLoader:
 
     def count_steps(self, epoch: int) -> int:
         """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
-        return self._share.count_steps(self._feed.count_packs(epoch))
+        return self._deal.count_steps(self._feed.count_packs(epoch))
 
     def count_steps_left(self) -> int:
         """The batches from here to the end of the current epoch."""
-        return self._share.count_steps(self._feed.count_packs(self.epoch) - self._cursor.position)
+        return self._deal.count_steps(self._feed.count_packs(self.epoch) - self._cursor.position)
 
     def rewind(self, epoch: int = 0) -> None:
         """Go to the start of an epoch, even if it is the current one."""
@@ -138,7 +138,7 @@ class PackedLoader:
 
     def __len__(self) -> int:
         """The batches that the current epoch has from its start, on every rank."""
-        if self._share.endless:
+        if self._deal.endless:
             raise TypeError("An endless loader has no length. Train for a number of steps instead.")
         return self.count_steps(self.epoch)
 
@@ -150,7 +150,7 @@ class PackedLoader:
         self._stop()
         pin_memory = self.device is not None and self.device.type == "cuda"
         running = self._running = _collate(self._feed, self._cursor, self._spec, pin_memory)
-        slots = self._share.batch_size * self.config.packing.max_input_seq_length
+        slots = self._deal.batch_size * self.config.packing.max_input_seq_length
         with contextlib.closing(running):
             for batch, progress in running if self.device is None else on_device(running, self.device):
                 self._cursor = progress.cursor

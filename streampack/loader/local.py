@@ -12,14 +12,14 @@ from streampack.loader.workers import WorkerPool
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream
 
 
 class LocalFeed:
-    def __init__(self, config: Config, share: Share, decoder: Decoder) -> None:
+    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
         self._plan = Plan(config)
-        self._schedule = Schedule(PackStream(self._plan), share, micro_batch_spec(config))
+        self._schedule = Schedule(PackStream(self._plan), deal, micro_batch_spec(config))
         self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
         self._decoder = decoder
         self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None

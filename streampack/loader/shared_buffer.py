@@ -16,11 +16,11 @@ def _anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def _inherit(handle: Any) -> "Slot":
-    return Slot(handle.detach())
+def _inherit(handle: Any) -> "SharedBuffer":
+    return SharedBuffer(handle.detach())
 
 
-class Slot:
+class SharedBuffer:
     """A growing buffer that child processes share, whether they are forked or spawned."""
 
     def __init__(self, descriptor: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """Fetching in the workers of a torch DataLoader, which are replaced if they are killed.
 
-Tasks and batches cross in shared slots, and the DataLoader's queues carry only slot numbers. That is
+Tasks and batches cross in shared buffers, and the DataLoader's queues carry only buffer numbers. That is
 several times faster than sending tensors, and a worker cannot die with half a message in a pipe.
 """
 
@@ -24,7 +24,7 @@ from streampack.feed.compact import CompactBatches, decode_batches
 from streampack.feed.decode import Decoder
 from streampack.feed.fetch import Fetcher
 from streampack.feed.schedule import Task
-from streampack.loader.shared_buffer import Slot
+from streampack.loader.shared_buffer import SharedBuffer
 
 _PREFETCH = 2
 _POLL_SECONDS = 0.25
@@ -34,13 +34,13 @@ class _Flag:
     """An event without a lock. A worker killed while it held a real event's lock would block shutdown."""
 
     def __init__(self) -> None:
-        self._slot = Slot()
+        self._memory = SharedBuffer()
 
     def set(self) -> None:
-        self._slot.view(1)[0] = 1
+        self._memory.view(1)[0] = 1
 
     def is_set(self) -> bool:
-        return bool(self._slot.view(1)[0])
+        return bool(self._memory.view(1)[0])
 
 
 class _Context(BaseContext):
@@ -69,15 +69,15 @@ class _Context(BaseContext):
 
 
 class _Work(Dataset[tuple[int, int]]):
-    """Replaces the task in a slot with its batches and their values, or with an error."""
+    """Replaces the task in a buffer with its batches and their values, or with an error."""
 
-    def __init__(self, fetcher: Fetcher, decoder: Decoder, slots: list[Slot]) -> None:
-        self._fetcher, self._decoder, self._slots = fetcher, decoder, slots
+    def __init__(self, fetcher: Fetcher, decoder: Decoder, buffers: list[SharedBuffer]) -> None:
+        self._fetcher, self._decoder, self._slots = fetcher, decoder, buffers
 
     def __getitem__(self, message: Any) -> tuple[int, int]:
-        slot, size = self._slots[message[0]], message[1]
+        buffer, size = self._slots[message[0]], message[1]
         try:
-            batches = self._decoder(self._fetcher.fetch(pickle.loads(slot.view(size))))
+            batches = self._decoder(self._fetcher.fetch(pickle.loads(buffer.view(size))))
             wire, rest = batches.encode(), pickle.dumps(batches.values)
         except StreampackError as error:
             if error.__cause__:
@@ -88,7 +88,7 @@ class _Work(Dataset[tuple[int, int]]):
                 [],
                 pickle.dumps(WorkerError(f"A DataLoader worker failed:\n{traceback.format_exc()}")),
             )
-        size = slot.write([*wire, rest])
+        size = buffer.write([*wire, rest])
         return size - len(rest), size
 
 
@@ -97,20 +97,20 @@ def _unchanged(result: Any) -> Any:
 
 
 class _Messages:
-    """The DataLoader's sampler: it puts each task into the next slot. Unanswered tasks are kept."""
+    """The DataLoader's sampler: it puts each task into the next buffer. Unanswered tasks are kept."""
 
-    def __init__(self, slots: list[Slot]) -> None:
-        self.slots = slots
+    def __init__(self, buffers: list[SharedBuffer]) -> None:
+        self.buffers = buffers
         self.tasks: Iterator[Task] = iter(())
-        self.sent: deque[tuple[Slot, Task]] = deque()
+        self.sent: deque[tuple[SharedBuffer, Task]] = deque()
         self.error: Exception | None = None
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         try:
             for number, task in enumerate(self.tasks):
-                slot = self.slots[number % len(self.slots)]
-                self.sent.append((slot, task))
-                yield number % len(self.slots), slot.write([pickle.dumps(task)])
+                buffer = self.buffers[number % len(self.buffers)]
+                self.sent.append((buffer, task))
+                yield number % len(self.buffers), buffer.write([pickle.dumps(task)])
         except Exception as error:  # raised once the batches before it have been delivered
             self.error = error
 
@@ -119,13 +119,13 @@ class _Crew:
     """One DataLoader with its processes."""
 
     def __init__(self, fetcher: Fetcher, decoder: Decoder, config: LoaderConfig) -> None:
-        # One slot for each task in flight, one that the consumer reads, and one for the task sent meanwhile.
-        self.messages = _Messages([Slot() for _ in range(config.num_workers * _PREFETCH + 2)])
+        # One buffer for each task in flight, one that the consumer reads, and one for the task sent meanwhile.
+        self.messages = _Messages([SharedBuffer() for _ in range(config.num_workers * _PREFETCH + 2)])
         self.context = _Context(config.multiprocessing_context)
         self._iterator: Any = None
         self._owner = os.getpid()
         self._loader = DataLoader(
-            _Work(fetcher, decoder, self.messages.slots),
+            _Work(fetcher, decoder, self.messages.buffers),
             batch_size=None,
             sampler=self.messages,
             collate_fn=_unchanged,

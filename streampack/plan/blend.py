@@ -25,7 +25,7 @@ class SourceShare:
     passes: float
 
 
-class _Source:
+class _SourceOrder:
     """An endless order: pass after pass over the source's shards, each with a shuffle of its own."""
 
     def __init__(self, number: int, catalog: Catalog, table: PieceTable, data: DataConfig) -> None:
@@ -90,14 +90,14 @@ class Blend:
     """
 
     def __init__(self, catalog: Catalog, table: PieceTable, data: DataConfig) -> None:
-        self._sources = [_Source(number, catalog, table, data) for number in range(len(catalog.sources))]
+        self._sources = [_SourceOrder(number, catalog, table, data) for number in range(len(catalog.sources))]
         self._quotas: list[int] | None = None  # None: an epoch is one pass over the only source
         self._starts: Lru[int, list[int]] = Lru(16)
         blended = len(self._sources) > 1 or data.epoch_tokens is not None
         for source in self._sources:
             if not source.samples or (blended and not source.tokens):
                 raise ConfigError(
-                    f"{source.name} has no samples to train on. Check it with `streampack inspect`."
+                    f"{source.name} has no samples to train on. Check the data and packing.overlong."
                 )
         if blended:
             weights = [source.weight or 1 for source in catalog.sources]

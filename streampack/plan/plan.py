@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.checks import FormatError
-from streampack.base.container import Columns, Format
+from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key
 from streampack.config.schema import Config
@@ -72,7 +72,8 @@ class Plan:
         return self.blend.read(epoch, segment, self.segment_count(epoch))
 
     def packer_seed(self, epoch: int, segment: int) -> int:
-        return derive_key(self.config.data.seed, "packer", epoch * self.config.data.shuffle, segment)
+        data = self.config.data
+        return derive_key(data.seed, "packer", epoch if data.shuffle else 0, segment)
 
     def segment(self, epoch: int, number: int) -> Packs:
         """A segment's packs as they leave the packing buffer."""
@@ -97,7 +98,7 @@ class Plan:
             table = self._tables.put(epoch, [0])
             if self.segment_count(epoch) > 1:
                 with contextlib.suppress(StorageError, FormatError):  # a damaged table is made again
-                    stored = Columns.from_buffer(
+                    stored = Container.from_buffer(
                         TABLE_FORMAT, self.catalog.storage.read(self.table_url(epoch))
                     )
                     table += itertools.accumulate(stored.get("packs", np.int64).tolist())

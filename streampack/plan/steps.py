@@ -15,8 +15,11 @@ _MAX_EMPTY_EPOCHS = 10_000
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's part of each step. None of this changes the stream, so all of it may change on resume."""
+class Deal:
+    """How steps are dealt to ranks, and which rank this is.
+
+    It does not change the stream, so it may change on resume.
+    """
 
     rank: int
     world_size: int
@@ -26,7 +29,7 @@ class Share:
     balance: str = "none"
 
     @classmethod
-    def of(cls, config: Config, rank: int, world_size: int) -> "Share":
+    def of(cls, config: Config, rank: int, world_size: int) -> "Deal":
         loader = config.loader
         if not 0 <= rank < world_size:
             raise ConfigError(
@@ -66,25 +69,23 @@ class Steps:
 
 
 def _within_epoch(
-    stream: PackStream, share: Share, cursor: Cursor, count: int
+    stream: PackStream, deal: Deal, cursor: Cursor, count: int
 ) -> tuple[Packs, np.ndarray, Cursor, Packs]:
-    (epoch, start), size = cursor, share.global_batch_size
-    left = (
-        stream.plan.count_packs(epoch, start + count * size + (size if share.tail == "drop" else 1)) - start
-    )
-    steps = min(share.count_steps(left), count)
+    (epoch, start), size = cursor, deal.global_batch_size
+    left = stream.plan.count_packs(epoch, start + count * size + (size if deal.tail == "drop" else 1)) - start
+    steps = min(deal.count_steps(left), count)
     stop = start + steps * size
     places = np.stack([np.full(steps * size + 1, epoch), np.arange(start, stop + 1)], 1)
-    if share.count_steps(left) > count:
+    if deal.count_steps(left) > count:
         return stream.take(epoch, start, stop), places, Cursor(epoch, stop), Packs.join([])
     places[-1] = end = Cursor(epoch + 1, 0)
     return stream.take(epoch, start, stop), places, end, stream.take(epoch, stop, start + left)
 
 
 def _across_epochs(
-    stream: PackStream, share: Share, cursor: Cursor, count: int
+    stream: PackStream, deal: Deal, cursor: Cursor, count: int
 ) -> tuple[Packs, np.ndarray, Cursor, Packs]:
-    (epoch, start), wanted = cursor, count * share.global_batch_size
+    (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
         runs.append(run := stream.take(epoch, start, start + wanted))
@@ -103,27 +104,25 @@ def attention_costs(packs: Packs, multiple: int) -> np.ndarray:
     return packs.sums(slots_of(packs.pieces[:, LENGTH], multiple) ** 2)
 
 
-def plan_steps(stream: PackStream, share: Share, cursor: Cursor, count: int) -> Steps:
-    """Up to `count` steps from the cursor. Only an endless share goes past the epoch's end."""
-    config, size = stream.plan.config, share.global_batch_size
+def plan_steps(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> Steps:
+    """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
+    config, size = stream.plan.config, deal.global_batch_size
     if (
         cursor.position
         and (total := stream.plan.count_packs(cursor.epoch, cursor.position + 1)) <= cursor.position
     ):
         raise StateError(f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}.")
-    packs, places, end, dropped = (_across_epochs if share.endless else _within_epoch)(
-        stream, share, cursor, count
+    packs, places, end, dropped = (_across_epochs if deal.endless else _within_epoch)(
+        stream, deal, cursor, count
     )
     dealt = np.arange(len(places) - 1).reshape(-1, size)
-    if share.balance == "kk" and share.world_size > 1:
+    if deal.balance == "kk" and deal.world_size > 1:
         costs = np.zeros(dealt.size, np.int64)
         costs[: len(packs)] = attention_costs(packs, config.packing.make_sequence_length_divisible_by)
         for step in dealt:
-            step[:] = step[balanced_partitions(costs[step], share.world_size, equal_size=True).indices]
+            step[:] = step[balanced_partitions(costs[step], deal.world_size, equal_size=True).indices]
     elif config.data.lanes > 1:
         lanes = places[:-1, 1].reshape(-1, size) % config.data.lanes
         dealt = np.take_along_axis(dealt, np.argsort(lanes, axis=1, kind="stable"), 1)
     dealt[dealt >= len(packs)] = -1
-    return Steps(
-        packs, dealt.reshape(-1, share.world_size, share.batch_size), places[size::size], end, dropped
-    )
+    return Steps(packs, dealt.reshape(-1, deal.world_size, deal.batch_size), places[size::size], end, dropped)

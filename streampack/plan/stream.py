@@ -35,9 +35,9 @@ class PackStream:
         if (packs := self._windows.get((epoch, lane, number))) is None:
             start, stop = number * self.window, (number + 1) * self.window
             if self._data.lanes > 1:  # one lane needs no total, so it starts without planning the epoch
-                size, longer = divmod(self.plan.count_packs(epoch), self._data.lanes)
-                first = lane * size + min(lane, longer)
-                start, stop = first + start, first + min(stop, size + (lane < longer))
+                sizes = self._taken_from_lanes(self.plan.count_packs(epoch))
+                first = int(sizes[:lane].sum())
+                start, stop = first + start, first + min(stop, int(sizes[lane]))
             packs = self.plan.packs(epoch, start, stop)
             if self._data.shuffle:
                 packs = packs.take(
@@ -60,7 +60,17 @@ class PackStream:
         stop, lanes = self.plan.count_packs(epoch, stop), self._data.lanes
         if lanes == 1:
             return Packs.join(self._lane(epoch, 0, start, stop))
-        firsts, ends = (-((np.arange(lanes) - position) // lanes) for position in (start, max(start, stop)))
+        firsts = self._taken_from_lanes(start)
+        ends = self._taken_from_lanes(max(start, stop))
         runs = [run for lane in range(lanes) for run in self._lane(epoch, lane, firsts[lane], ends[lane])]
-        places, owners = np.divmod(np.arange(start, stop), lanes)
-        return Packs.join(runs).take((offsets_of(ends - firsts)[:-1] - firsts)[owners] + places)
+        # The runs lie lane after lane. Find each position's pack among them.
+        place_in_lane, lane_of = np.divmod(np.arange(start, stop), lanes)
+        run_starts = offsets_of(ends - firsts)[:-1]
+        return Packs.join(runs).take(run_starts[lane_of] + place_in_lane - firsts[lane_of])
+
+    def _taken_from_lanes(self, position: int) -> np.ndarray:
+        """The packs that each lane has given before a position: with 3 lanes, 7 gives [3, 2, 2]."""
+        rounds, rest = divmod(position, self._data.lanes)
+        taken = np.full(self._data.lanes, rounds)
+        taken[:rest] += 1
+        return taken

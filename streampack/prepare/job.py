@@ -13,12 +13,12 @@ from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.checks import check_choice
-from streampack.prepare.chunks import Entry, Task, TaskRunner, bad_record, cut_tasks, rejects_url
 from streampack.prepare.convert import Tally
-from streampack.prepare.files.formats import ReadOptions, RecordReader
+from streampack.prepare.files.formats import InputReader, ReadOptions
 from streampack.prepare.files.inputs import find_inputs
 from streampack.prepare.files.record import Record
 from streampack.prepare.keys import make_key
+from streampack.prepare.pending import Entry, PartRunner, PendingPart, bad_record, cut_parts, rejects_url
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.tokens.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ class JobOptions:
 
 
 @dataclass(frozen=True)
-class Report:
+class JobResult:
     manifest: Manifest
     remarks: list[str]  # about whole files
     reused_parts: int
@@ -64,7 +64,7 @@ def write_dataset(
     tokenizer: Tokenizer | None,
     options: JobOptions,
     progress: Progress | None = None,
-) -> Report:
+) -> JobResult:
     """After a failure the finished parts stay, and a later run reuses those whose records are unchanged."""
     job = _Job(inputs, out, tokenizer, options, progress)
     try:
@@ -90,7 +90,7 @@ class _Job:
         self._storage = Storage()
         self._remarks: list[str] = []
         self._inputs = find_inputs(inputs, self._storage, out, self._remarks)
-        self._reader = RecordReader(self._storage, options.reading, options.shapes.is_header, self._remarks)
+        self._reader = InputReader(self._storage, options.reading, options.shapes.is_header, self._remarks)
         sizes = [source.size for source in self._inputs]
         self._input_bytes = None if None in sizes else sum(filter(None, sizes))
         vocab_size = tokenizer.info.vocab_size if tokenizer else options.shards.vocab_size
@@ -110,7 +110,7 @@ class _Job:
     def has_finished_parts(self) -> bool:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
 
-    def run(self) -> Report:
+    def run(self) -> JobResult:
         url = join(self.staging.folder, REJECTS_NAME)
         if (
             self._options.on_error == "skip"
@@ -138,15 +138,15 @@ class _Job:
         manifest = self.staging.publish(
             parts, tokenizer=self._tokenizer.info if self._tokenizer else None, info=info
         )
-        return Report(manifest, self._remarks, self._reused, first_reject)
+        return JobResult(manifest, self._remarks, self._reused, first_reject)
 
     def _write_parts(self) -> None:
         options = self._options
-        tasks = self._unfinished(cut_tasks(self._frozen_entries(), self._shard_options))
-        first_tasks = list(islice(tasks, 2 if options.processes > 1 else 0))
-        processes = options.processes if len(first_tasks) > 1 else 1  # a lone part is not worth a pool
+        waiting = self._unfinished(cut_parts(self._frozen_entries(), self._shard_options))
+        firsts = list(islice(waiting, 2 if options.processes > 1 else 0))
+        processes = options.processes if len(firsts) > 1 else 1  # a lone part is not worth a pool
         in_process = processes == 1 and options.ray_address is None
-        runner = TaskRunner(
+        runner = PartRunner(
             self.staging.url,
             self._storage,
             self._shard_options,
@@ -156,10 +156,10 @@ class _Job:
         )
         results = run_parts(
             runner,
-            chain(_drain(first_tasks), tasks),
+            chain(_drain(firsts), waiting),
             processes=processes,
             ray_address=options.ray_address,
-            describe=Task.describe,
+            describe=PendingPart.describe,
         )
         with contextlib.closing(results):
             for part in results:
@@ -172,16 +172,16 @@ class _Job:
             share = self._input_bytes and self._reader.bytes_read / self._input_bytes
             self._progress(self._done, max(self._read, round(self._read / share)) if share else None)
 
-    def _unfinished(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        for task in tasks:
-            part = self.staging.finished(task.number)
-            if part is not None and part.info.get("digest") == task.digest():
-                self._parts[task.number] = part
+    def _unfinished(self, waiting: Iterator[PendingPart]) -> Iterator[PendingPart]:
+        for pending in waiting:
+            part = self.staging.finished(pending.number)
+            if part is not None and part.info.get("digest") == pending.digest():
+                self._parts[pending.number] = part
                 self._reused += 1
-                self._advance(task.records)
+                self._advance(pending.records)
             else:  # an old receipt must not outlive the shards that it describes
-                self._storage.remove(join(self.staging.url, receipt_name(task.number)))
-                yield task
+                self._storage.remove(join(self.staging.url, receipt_name(pending.number)))
+                yield pending
 
     def _frozen_entries(self) -> Iterator[tuple[int, bytes]]:
         seed = self._options.shuffle_seed
@@ -244,10 +244,10 @@ def _holds_rejects(storage: Storage, url: str) -> bool:
         return file.read(9) == b'{"where":'
 
 
-def _drain(tasks: list[Task]) -> Iterator[Task]:
-    """Yield the tasks without holding on to them."""
-    while tasks:
-        yield tasks.pop(0)
+def _drain(waiting: list[PendingPart]) -> Iterator[PendingPart]:
+    """Yield the parts without holding on to them."""
+    while waiting:
+        yield waiting.pop(0)
 
 
 def _check_token_fields(parts: list[Part]) -> None:

@@ -36,7 +36,7 @@ class Lengths:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class SourceTotals:
     name: str
     shards: int
     samples: int
@@ -52,7 +52,7 @@ class Dataset:
     tokens: int
     loss_tokens: int
     tokenizer: str | None
-    sources: list[Source]
+    sources: list[SourceTotals]
     lengths: Lengths
     overlong: OverlongCounts
 
@@ -147,7 +147,7 @@ def describe_dataset(subject: Subject) -> Dataset:
         loss_tokens=loss_tokens,
         tokenizer=catalog.tokenizer.name if catalog.tokenizer else None,
         sources=[
-            Source(source.name, len(source.shards), *totals[source.shards].sum(0).tolist())
+            SourceTotals(source.name, len(source.shards), *totals[source.shards].sum(0).tolist())
             for source in catalog.sources
         ],
         lengths=Lengths(

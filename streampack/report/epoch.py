@@ -10,7 +10,7 @@ from streampack.packing.registry import BUILT_IN
 from streampack.plan.blend import SourceShare
 from streampack.plan.packs import LENGTH, LOSS, slots_of
 from streampack.plan.plan import Plan, packer_arguments
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.report.dataset import Dataset, spread
 
 _SEGMENTS = 12
@@ -101,12 +101,14 @@ def _limits(plan: Plan, trial: _Trial, fill: float) -> list[Limit]:
         limits.append(lift("multiple", make_sequence_length_divisible_by=1))
     if packing.algorithm != "tight":
         limits.append(lift("algorithm", algorithm="tight"))
-    wider = [lift("width", max_input_seq_length=times * packing.max_input_seq_length) for times in (2, 4)]
-    limits.append(wider[wider[0].fill < fill + _WORTH_A_CHANGE <= wider[1].fill])
+    twice, fourfold = (lift("width", max_input_seq_length=n * packing.max_input_seq_length) for n in (2, 4))
+    only_fourfold_gains = twice.fill < fill + _WORTH_A_CHANGE <= fourfold.fill
+    limits.append(fourfold if only_fourfold_gains else twice)
     # A cap and a buffer of the same size hide each other.
     if packing.max_sequences_per_bin and all(limit.fill < fill + _WORTH_A_CHANGE for limit in limits):
         both = lift("cap and buffer", max_sequences_per_bin=None, packing_buffer_size=buffer)
-        limits += [both] * (both.fill >= fill + _WORTH_A_CHANGE)
+        if both.fill >= fill + _WORTH_A_CHANGE:
+            limits.append(both)
     return sorted(limits, key=lambda limit: -limit.fill)
 
 
@@ -120,14 +122,14 @@ def _verdict(limits: list[Limit], fill: float, packs: int) -> str | None:
     return "width" if gains or (fill < _FULL_ENOUGH and empty_packs > 1) else None
 
 
-def _alternatives(plan: Plan, trial: _Trial, share: Share, steps: int) -> list[Alternative]:
+def _alternatives(plan: Plan, trial: _Trial, deal: Deal, steps: int) -> list[Alternative]:
     own = plan.config.packing.algorithm, plan.config.packing.packing_buffer_size
     buffers = sorted({own[1], *_BUFFERS}, key=lambda size: size or 0)
     pairs = [(algorithm, size) for algorithm in BUILT_IN for size in buffers]
     alternatives = []
     for algorithm, size in pairs if own in pairs else [own, *pairs]:  # a plug-in may be slow: it runs once
         packs, fill = trial.pack(algorithm=algorithm, packing_buffer_size=size)
-        needed = share.count_steps(packs)
+        needed = deal.count_steps(packs)
         alternatives.append(Alternative(algorithm, size, fill, needed, steps - needed))
     return alternatives
 
@@ -139,14 +141,14 @@ def _shares(plan: Plan, dataset: Dataset) -> list[SourceShare]:
     return [SourceShare(dataset.sources[0].name, max(dataset.tokens - dataset.overlong.lost_tokens, 0), 1.0)]
 
 
-def describe_epoch(plan: Plan, share: Share, dataset: Dataset, number: int) -> Epoch:
+def describe_epoch(plan: Plan, deal: Deal, dataset: Dataset, number: int) -> Epoch:
     shares = _shares(plan, dataset)
     trial = _Trial(plan, number, sum(source.tokens for source in shares))
     pieces = np.concatenate(list(trial.pieces.values()))
     slots = slots_of(pieces[:, LENGTH], plan.config.packing.make_sequence_length_divisible_by)
     packs, fill = trial.pack()
-    steps = share.count_steps(packs)
-    spare = 0 if share.endless else steps * share.global_batch_size - packs
+    steps = deal.count_steps(packs)
+    spare = 0 if deal.endless else steps * deal.global_batch_size - packs
     limits = _limits(plan, trial, fill) if packs else []
     return Epoch(
         number=number,
@@ -165,5 +167,5 @@ def describe_epoch(plan: Plan, share: Share, dataset: Dataset, number: int) -> E
         sources=shares,
         limited_by=_verdict(limits, fill, packs),
         limits=limits,
-        alternatives=_alternatives(plan, trial, share, steps) if packs else [],
+        alternatives=_alternatives(plan, trial, deal, steps) if packs else [],
     )

@@ -9,7 +9,7 @@ from streampack.report import plots, wording
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch
 from streampack.report.report import Report
-from streampack.report.samples import Sample
+from streampack.report.samples import ShownSample
 from streampack.report.subject import Subject
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -28,7 +28,9 @@ def _table(table: wording.Table) -> str:
     def row(tag: str, cells: list[str], number: int = -1) -> str:
         parts = []
         for column, (cell, side) in enumerate(zip(cells, table.align, strict=True)):
-            classes = ["number"] * (side == ">") + ["chosen"] * (table.chosen == (number, column))
+            classes = ["number"] if side == ">" else []
+            if table.chosen == (number, column):
+                classes.append("chosen")
             parts.append(f'<{tag} class="{" ".join(classes)}">{escape(cell)}</{tag}>')
         return f"<tr>{''.join(parts)}</tr>"
 
@@ -68,7 +70,7 @@ def _pictures(subject: Subject, plan: Plan, epoch: Epoch) -> Iterator[str]:
     )
 
 
-def _sample(sample: Sample, separator: str) -> str:
+def _sample(sample: ShownSample, separator: str) -> str:
     tags = {True: "mark", False: "span"}
     parts = (f"<{tags[part.trained]}>{escape(part.text)}</{tags[part.trained]}>" for part in sample.stretches)
     return f"<h3>{escape(wording.sample_title(sample))}</h3><pre>{separator.join(parts)}</pre>"

@@ -40,7 +40,7 @@ def histogram(dataset: Dataset, width: int | None) -> str:
     tallest, step = max(bar.samples for bar in bars), min(_WIDTH / len(bars), 120)
     shapes = []
     for number, bar in enumerate(bars):
-        x, height = number * step, max(room * bar.samples / tallest, 1.5 * bool(bar.samples))
+        x, height = number * step, max(room * bar.samples / tallest, 1.5 if bar.samples else 0)
         fill = "var(--warn)" if width and bar.shortest > width else "var(--accent)"
         tip = f"{bar.shortest:,} to {bar.longest:,} tokens: {count(bar.samples, 'sample')}"
         shapes += [

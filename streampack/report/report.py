@@ -6,7 +6,7 @@ from typing import Any
 from streampack.plan.pieces import refuse_overlong
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, describe_epoch
-from streampack.report.samples import Sample, find_tokenizer, first_pieces, read_samples
+from streampack.report.samples import ShownSample, find_tokenizer, first_pieces, read_samples
 from streampack.report.step import Step, describe_step
 from streampack.report.subject import Subject
 
@@ -18,7 +18,7 @@ class Report:
     dataset: Dataset | None = None
     epoch: Epoch | None = None
     step: Step | None = None
-    samples: list[Sample] = dataclasses.field(default_factory=list)
+    samples: list[ShownSample] = dataclasses.field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         subject, packing = self.subject, self.subject.config.packing
@@ -29,8 +29,8 @@ class Report:
             "cap": packing.max_sequences_per_bin,
             "multiple": packing.make_sequence_length_divisible_by,
             "overlong": subject.policy,
-            "batch_size": subject.share.batch_size,
-            "world_size": subject.share.world_size,
+            "batch_size": subject.deal.batch_size,
+            "world_size": subject.deal.world_size,
         }
         parts = {"dataset": self.dataset, "epoch": self.epoch, "step": self.step}
         return {
@@ -76,7 +76,7 @@ def make_report(
     if overview:
         report.dataset = describe_dataset(subject)
         if subject.plan:
-            report.epoch = describe_epoch(subject.plan, subject.share, report.dataset, epoch or 0)
+            report.epoch = describe_epoch(subject.plan, subject.deal, report.dataset, epoch or 0)
         elif not subject.width:
             report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
     return report

@@ -13,7 +13,7 @@ from streampack.feed.schedule import Task
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
-from streampack.report.step import Record, trace
+from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
 from streampack.shards.folder import open_index
 from streampack.sources.catalog import Catalog
@@ -28,7 +28,7 @@ class Stretch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample(Record):
+class ShownSample(TracedSample):
     decoded: bool  # if not, the text is token ids
     stretches: list[Stretch]
 
@@ -98,7 +98,7 @@ def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | N
     return stretches
 
 
-def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[Sample]:
+def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[ShownSample]:
     """Through the loader's own fetcher, so these are the tokens that training gets."""
     shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0)
     packs = Packs(np.array([0, len(pieces)]), pieces)
@@ -112,5 +112,5 @@ def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | No
         trained = fetched.mask[slice(*span)] != 0
         trained[:1] = False  # nothing predicts a sample's first token
         stretches = cut_stretches(fetched.tokens[slice(*span)], trained, tokenizer)
-        samples.append(Sample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
+        samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack.errors import ConfigError
 from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
-from streampack.plan.steps import Share, plan_steps
+from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor, PackStream
 from streampack.prepare.keys import describe_source
 from streampack.report.subject import Subject
@@ -17,7 +17,7 @@ _MAX_EPOCHS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class TracedSample:
     key: str
     source: str | None  # such as "train.jsonl, record 17"
     shard: str
@@ -27,7 +27,7 @@ class Record:
 
 
 @dataclasses.dataclass(frozen=True)
-class PlacedRecord(Record):
+class PlacedSample(TracedSample):
     rank: int
     pack: int
 
@@ -37,10 +37,10 @@ class Step:
     number: int
     epoch: int
     first_pack: int  # its position in that epoch
-    records: list[PlacedRecord]
+    records: list[PlacedSample]
 
 
-def trace(subject: Subject, pieces: np.ndarray) -> list[Record]:
+def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     catalog, records = subject.catalog, {}
     shards = np.unique(pieces[:, SHARD]).tolist()
     catalog.warm_indexes(shards)
@@ -51,19 +51,19 @@ def trace(subject: Subject, pieces: np.ndarray) -> list[Record]:
             sample, *counts = pieces[row, [SAMPLE, START, LENGTH, LOSS]].tolist()
             key = keys[offsets[sample] : offsets[sample + 1]].tobytes().decode(errors="surrogateescape")
             source = describe_source(key, catalog.info_of(shard))
-            records[row] = Record(key, source and redact(source), subject.shard_name(shard), *counts)
+            records[row] = TracedSample(key, source and redact(source), subject.shard_name(shard), *counts)
     return [records[row] for row in range(len(pieces))]
 
 
-def _seek(stream: PackStream, share: Share, number: int, epoch: int | None) -> Cursor:
-    size, first = share.global_batch_size, epoch or 0
+def _seek(stream: PackStream, deal: Deal, number: int, epoch: int | None) -> Cursor:
+    size, first = deal.global_batch_size, epoch or 0
     position = number * size
     for current in range(first, first + _MAX_EPOCHS):
         packs = stream.plan.count_packs(current, position + size)
-        taken = packs if share.endless else share.count_steps(packs) * size
+        taken = packs if deal.endless else deal.count_steps(packs) * size
         if position < taken:
             return Cursor(current, position)
-        if epoch is not None and not share.endless:
+        if epoch is not None and not deal.endless:
             raise ConfigError(
                 f"--step is {number}, but epoch {epoch} has {taken // size:,} steps, which count from 0. "
                 "Leave --epoch out to count steps from the start of training."
@@ -82,13 +82,13 @@ def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Ste
     if subject.plan is None:
         reason = " ".join(subject.problems) or "Name the training run's config, or give --width."
         raise ConfigError(f"--step needs the settings and the data that training used. {reason}")
-    stream, share = PackStream(subject.plan), subject.share
-    cursor = _seek(stream, share, number, epoch)
-    planned = plan_steps(stream, share, cursor, 1)
+    stream, deal = PackStream(subject.plan), subject.deal
+    cursor = _seek(stream, deal, number, epoch)
+    planned = plan_steps(stream, deal, cursor, 1)
     packs = planned.packs.take(planned.dealt.ravel())
     owners = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
     records = [
-        PlacedRecord(**vars(record), rank=owner // share.batch_size, pack=owner % share.batch_size)
+        PlacedSample(**vars(record), rank=owner // deal.batch_size, pack=owner % deal.batch_size)
         for record, owner in zip(trace(subject, packs.pieces), owners, strict=True)
     ]
     return Step(number, cursor.epoch, cursor.position, records), packs.pieces

@@ -13,7 +13,7 @@ from streampack.errors import ConfigError, ShardError
 from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.packing.buffer import pack_buffered
 from streampack.plan.plan import Plan, packer_arguments
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import PackStream
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import is_shard_name
@@ -30,7 +30,7 @@ class Subject:
     name: str
     config: Config  # with `overlong: split` in place of `error`, so that it can be planned
     catalog: Catalog
-    share: Share
+    deal: Deal
     width: int | None
     policy: str  # the user's own `packing.overlong`
     plan: Plan | None  # None without a width, and for data that cannot be packed
@@ -85,7 +85,7 @@ def open_subject(
         raise ConfigError("Name a config file or a folder of shards.")
     config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
     pack_buffered(np.empty(0, np.int64), **packer_arguments(config))
-    share, policy = Share.of(config, 0, world_size), config.packing.overlong
+    deal, policy = Deal.of(config, 0, world_size), config.packing.overlong
     if policy == "error":
         config = config.model_copy(
             update={"packing": config.packing.model_copy(update={"overlong": "split"})}
@@ -99,8 +99,8 @@ def open_subject(
     if has_width and not problems:
         try:
             plan = Plan(config, catalog)
-            Schedule(PackStream(plan), share, micro_batch_spec(config))
+            Schedule(PackStream(plan), deal, micro_batch_spec(config))
         except ConfigError as error:
-            problems.append(str(error).removesuffix(" Check it with `streampack inspect`."))
+            problems.append(str(error))
     width = config.packing.max_input_seq_length if has_width else None
-    return Subject(redact(target), config, catalog, share, width, policy, plan, problems)
+    return Subject(redact(target), config, catalog, deal, width, policy, plan, problems)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from streampack.report import wording
 from streampack.report.dataset import Dataset
 from streampack.report.report import Report
-from streampack.report.samples import Sample
+from streampack.report.samples import ShownSample
 
 _BAR = 40
 
@@ -40,14 +40,15 @@ def _histogram(dataset: Dataset, width: int | None) -> Iterator[Line]:
             f"{bar.shortest:,} to {bar.longest:,}",
             f"{bar.samples:,}",
             wording.percent(bar.samples, dataset.samples),
-            "#" * -(-_BAR * bar.samples // tallest) + " over-long" * bool(width and bar.shortest > width),
+            "#" * -(-_BAR * bar.samples // tallest)
+            + (" over-long" if width and bar.shortest > width else ""),
         ]
         for bar in bars
     ]
     return _columns([["tokens", "samples", "", ""], *rows], ">>><")
 
 
-def _sample(sample: Sample) -> Iterator[Line]:
+def _sample(sample: ShownSample) -> Iterator[Line]:
     """Every line starts with a margin, so no text can pass for a mark."""
     yield from _title(wording.sample_title(sample))
     for stretch in sample.stretches:

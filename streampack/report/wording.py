@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import Alternative, Epoch
 from streampack.report.report import Report
-from streampack.report.step import Record, Step
+from streampack.report.step import Step, TracedSample
 from streampack.report.subject import Subject
 
 _VERDICTS = {
@@ -71,7 +71,9 @@ def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str
         "tokens",
         f"{dataset.tokens:,}" + (f", from the tokenizer {dataset.tokenizer}" if dataset.tokenizer else ""),
     )
-    without = f"; {roughly}{count(lengths.without_loss, 'sample')} without any" * bool(lengths.without_loss)
+    without = (
+        f"; {roughly}{count(lengths.without_loss, 'sample')} without any" if lengths.without_loss else ""
+    )
     yield "loss tokens", f"{dataset.loss_tokens:,} ({percent(dataset.loss_tokens, dataset.tokens)}){without}"
     yield (
         "lengths",
@@ -85,7 +87,7 @@ def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str
 
 
 def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
-    packing, share, roughly = subject.config.packing, subject.share, about(epoch.estimated)
+    packing, deal, roughly = subject.config.packing, subject.deal, about(epoch.estimated)
     width, multiple = packing.max_input_seq_length, packing.make_sequence_length_divisible_by
     yield (
         "settings",
@@ -94,8 +96,8 @@ def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""
     yield "packs", f"{roughly}{epoch.packs:,}{each}"
-    steps = f"{roughly}{epoch.steps:,}, of {count(share.batch_size, 'pack')} on "
-    steps += f"each of {share.world_size:,} ranks" if share.world_size > 1 else "1 rank"
+    steps = f"{roughly}{epoch.steps:,}, of {count(deal.batch_size, 'pack')} on "
+    steps += f"each of {deal.world_size:,} ranks" if deal.world_size > 1 else "1 rank"
     fill = f"{roughly}{percent(epoch.fill)}"
     if epoch.filler_packs and not epoch.estimated:
         steps += f"; the last has {count(epoch.filler_packs, 'filler pack')}"
@@ -156,7 +158,7 @@ def _alternatives(subject: Subject, epoch: Epoch) -> Table:
     )
 
 
-def _origin(record: Record) -> str:
+def _origin(record: TracedSample) -> str:
     return (record.source or record.shard) + (f", from token {record.start:,}" if record.start else "")
 
 
@@ -186,6 +188,6 @@ def tables(report: Report) -> Iterator[Table]:
         yield _step(report.step)
 
 
-def sample_title(record: Record) -> str:
+def sample_title(record: TracedSample) -> str:
     counts = f"{count(record.tokens, 'token')}, {record.loss_tokens:,} with loss"
     return f"{record.key} ({_origin(record)}): {counts}"

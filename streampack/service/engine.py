@@ -20,7 +20,7 @@ from streampack.feed.schedule import Schedule, Task
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import SAMPLE, Packs
 from streampack.plan.plan import Plan
-from streampack.plan.steps import MAX_BATCH_SLOTS, Share
+from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
 from streampack.plan.stream import Cursor, PackStream
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
@@ -86,15 +86,15 @@ class Engine:
         self._limits = limits
         self._plan = plan = _RationedPlan(config)
         self._stream, self._lock, self._local = _SharedStream(plan), threading.Lock(), threading.local()
-        self._schedules: Lru[tuple[Share, MicroBatchSpec], Schedule] = Lru(64)
+        self._schedules: Lru[tuple[Deal, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
-        share, spec = Share(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
+        deal, spec = Deal(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(time.monotonic()):
-                task = Schedule(self._stream, share, spec).task(Cursor(0, 0), 1)
+                task = Schedule(self._stream, deal, spec).task(Cursor(0, 0), 1)
             self._fetcher(skip=False).fetch(task)
 
     @contextlib.contextmanager
@@ -129,7 +129,7 @@ class Engine:
                 f"It serves another stream: {'; '.join(changes[:16])}. Give both the same data and settings.",
             )
 
-    def check_size(self, request: protocol.ShareRequest) -> None:
+    def check_size(self, request: protocol.DealRequest) -> None:
         catalog, limits = self._plan.catalog, self._limits
         if request.rank >= request.world_size:
             raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
@@ -154,20 +154,18 @@ class Engine:
                 f"{limits.max_buffer_mb}. Lower loader.batch_size, or raise the worker's --max-buffer-mb.",
             )
 
-    def _schedule(self, request: protocol.ShareRequest) -> Schedule:
-        share = Share(
-            0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
-        )
+    def _schedule(self, request: protocol.DealRequest) -> Schedule:
+        deal = Deal(0, request.world_size, request.batch_size, request.tail, request.endless, request.balance)
         spec = MicroBatchSpec(**dict(request.mb_spec))
         # Making one may read indexes, so all ranks copy the same.
-        known = self._schedules.get((share, spec))
-        schedule = copy.copy(known or self._schedules.put((share, spec), Schedule(self._stream, share, spec)))
+        known = self._schedules.get((deal, spec))
+        schedule = copy.copy(known or self._schedules.put((deal, spec), Schedule(self._stream, deal, spec)))
         pad = self._plan.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
-        schedule.share = dataclasses.replace(share, rank=request.rank)
+        schedule.deal = dataclasses.replace(deal, rank=request.rank)
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
 
-    def describe(self, request: protocol.ShareRequest, arrived: float) -> Reply:
+    def describe(self, request: protocol.DealRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             schedule = self._schedule(request)
         sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
@@ -201,7 +199,7 @@ class Engine:
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         self._check_position(cursor)
-        steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.share.global_batch_size
+        steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(self._plan.count_packs(cursor.epoch, size), 1)
             if size > MAX_EPOCHS_PER_ANSWER * packs:

@@ -19,7 +19,7 @@ from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal
 from streampack.service.telemetry import Metrics, log_sparingly
 
 _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], Reply]]] = {
-    "describe": (protocol.ShareRequest, Engine.describe),
+    "describe": (protocol.DealRequest, Engine.describe),
     "count": (protocol.CountRequest, Engine.count),
     "summary": (protocol.Request, Engine.summary),
     "batches": (protocol.BatchRequest, Engine.batches),
@@ -157,7 +157,7 @@ class Routes:
         if (engine := self.engine) is None or self.is_draining:
             raise Refusal("not_ready", f"It is {self._status()}.")
         engine.check_stream(asked)
-        if isinstance(asked, protocol.ShareRequest):
+        if isinstance(asked, protocol.DealRequest):
             engine.check_size(asked)
         if self.in_progress >= self._limits.max_requests:
             raise Refusal("busy", f"It has {self.in_progress} requests in progress (--max-requests).")

@@ -39,8 +39,14 @@ class Shard:
 
 
 def _if_present(url: str) -> contextlib.suppress:
-    """Passes over an absent file. Where URLs are signed one by one, a server denies all other names."""
-    return contextlib.suppress(MissingFileError, *([DeniedError] if is_http(url) else []))
+    """A context that ends quietly if the file is absent.
+
+    An HTTP server whose URLs are signed one by one answers "denied" for any other name, whether or not
+    the file exists. So over HTTP a denial counts as absence too.
+    """
+    if is_http(url):
+        return contextlib.suppress(MissingFileError, DeniedError)
+    return contextlib.suppress(MissingFileError)
 
 
 def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[int, str]:

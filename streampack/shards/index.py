@@ -11,7 +11,7 @@ from pydantic import Field as Bounded
 
 from streampack.base.arrays import is_offsets
 from streampack.base.checks import FormatError, check
-from streampack.base.container import Columns, Format
+from streampack.base.container import Container, Format
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
 from streampack.shards.manifest import ShardEntry, ShardSummary
@@ -49,7 +49,7 @@ class IndexFile:
 
     def __init__(self, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size
-        self._columns = Columns(INDEX_FORMAT, lambda start, count: os.pread(descriptor, count, start), size)
+        self._columns = Container(INDEX_FORMAT, lambda start, count: os.pread(descriptor, count, start), size)
         try:
             self.header = IndexHeader.model_validate(self._columns.meta)
         except ValidationError as error:

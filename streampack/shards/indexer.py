@@ -21,7 +21,7 @@ from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardSummary
 from streampack.shards.tar import headers, measure, npy
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.scan import Chunk, scan_chunks
-from streampack.storage.compression import ShardStream
+from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
 
@@ -258,8 +258,8 @@ def index_shard(
     name = redact(url)
     indexer = Indexer(name, field_map)
     with storage.open(url) as stored:
-        stream = ShardStream(stored, name)
-        for chunk in scan_chunks(stream, name):
+        stream = UnpackedStream(stored, f"Shard {name}")
+        for chunk in scan_chunks(stream, f"Shard {name}"):
             indexer.add(chunk)
     return indexer.finish(
         size=stream.stored_size,

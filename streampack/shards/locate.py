@@ -60,4 +60,6 @@ def list_shards(folder: str, storage: Storage, *, with_lost: bool) -> list[str]:
             "brace pattern, such as shard-{000000..000099}.tar."
         )
     names = storage.list(folder, recursive=True)
-    return sorted(set(filter(is_shard_name, (name.removesuffix(INDEX_SUFFIX * with_lost) for name in names))))
+    if with_lost:
+        names = [name.removesuffix(INDEX_SUFFIX) for name in names]
+    return sorted({name for name in names if is_shard_name(name)})

@@ -24,7 +24,7 @@ class NewerManifestError(ShardError):
     """A later release wrote the manifest, so it must not be rebuilt as if it were damaged."""
 
 
-class _Record(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
@@ -36,7 +36,7 @@ class TokenizerInfo:
     pad_token_id: int | None = None
 
 
-class ShardSummary(_Record):
+class ShardSummary(_Frozen):
     size: _Total  # as stored
     digest: str  # XXH3-128 of the uncompressed tar
     samples: Annotated[int, Bounded(ge=0, le=MAX_SHARD_SAMPLES)]
@@ -59,7 +59,7 @@ class ShardEntry(ShardSummary):
         return name
 
 
-class Manifest(_Record):
+class Manifest(_Frozen):
     tokenizer: TokenizerInfo | None = None
     fields: dict[str, Field] = {}
     field_map: dict[str, str] = {}

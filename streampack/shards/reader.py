@@ -17,7 +17,7 @@ from streampack.shards.folder import Shard, open_index
 from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.headers import BLOCK
-from streampack.storage.compression import ShardStream, decompress_frame
+from streampack.storage.compression import UnpackedStream, decompress_frame
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
 from streampack.storage.urls import is_local
@@ -185,7 +185,7 @@ class ShardReader:
                 if index.header.compression in ("none", "zstd-frames"):
                     shutil.copyfileobj(stored, file, 1 << 20)
                     return self._check_size(shard, file.tell())
-                stream = ShardStream(stored, self._shards[shard].name)
+                stream = UnpackedStream(stored, f"Shard {self._shards[shard].name}")
                 while file.tell() <= index.header.end + (1 << 24) and (data := stream.read(1 << 20)):
                     file.write(data)
                 return self._check_size(shard, stream.stored_size)

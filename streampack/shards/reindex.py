@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
-from streampack.base.container import Columns
+from streampack.base.container import Container
 from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, ShardError, StorageError
 from streampack.sample.fields import Field, merge_fields
@@ -146,7 +146,7 @@ def _reindex_folder(
             advance(done, len(names))
     entries, schemas = [], []
     for name in names:
-        columns = Columns.from_buffer(INDEX_FORMAT, storage.read(saved[name]))
+        columns = Container.from_buffer(INDEX_FORMAT, storage.read(saved[name]))
         header = IndexHeader.model_validate(columns.meta)
         entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=columns.digest))
         schemas.append((redact(urls[name]), header.fields))

@@ -16,7 +16,7 @@ from streampack.shards.folder import Folder, Shard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
 from streampack.shards.tar.checksum import checksum_spans
-from streampack.storage.compression import ShardStream, decompress_frame
+from streampack.storage.compression import UnpackedStream, decompress_frame
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import is_http, join, redact, split
 
@@ -43,7 +43,9 @@ def _read(stream: Any, size: int) -> bytes:
 def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator[tuple[int, int, int, bytes]]:
     """Each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
     framed = index.header.compression == "zstd-frames"
-    stream = stored if framed or index.header.compression == "none" else ShardStream(stored, name)
+    stream = (
+        stored if framed or index.header.compression == "none" else UnpackedStream(stored, f"Shard {name}")
+    )
     rows = index.extents.tolist()
     digest.update(_read(stream, rows[0][1]))
     for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):

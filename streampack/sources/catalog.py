@@ -26,7 +26,7 @@ _THREADS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class SourceShards:
+class Source:
     name: str
     shards: range  # their numbers in the catalog
     weight: Fraction | None
@@ -48,7 +48,7 @@ class Catalog:
     def __init__(self, data: DataConfig, storage: Storage) -> None:
         self.storage = storage
         self.shards: list[Shard] = []
-        self.sources: list[SourceShards] = []
+        self.sources: list[Source] = []
         self._data = data
         self._field_map = {str(role): name for role, name in data.fields.items()}
         self._folders: dict[str, Folder] = {}
@@ -60,9 +60,7 @@ class Catalog:
             name = ", ".join(redact(source.path) for source in group)
             _refuse_repeats(shards, name)
             weight = Fraction(str(group[0].weight)) if weighted else None
-            self.sources.append(
-                SourceShards(name, range(len(self.shards), len(self.shards) + len(shards)), weight)
-            )
+            self.sources.append(Source(name, range(len(self.shards), len(self.shards) + len(shards)), weight))
             self.shards += shards
         self.fields = merge_fields(self._schemas.items())
         self.tokenizer = self._shared_tokenizer()

@@ -73,12 +73,15 @@ class _Frames(io.RawIOBase):
         return count
 
 
-class ShardStream(io.RawIOBase):
-    """Once read to its end, it knows the stored size, the content's digest and the zstd frames."""
+class UnpackedStream(io.RawIOBase):
+    """Once read to its end, it knows the stored size, the content's digest and the zstd frames.
 
-    def __init__(self, stored: Any, name: str) -> None:
+    `label` begins its errors, as in "Shard a.tar".
+    """
+
+    def __init__(self, stored: Any, label: str) -> None:
         head = stored.read(262)
-        self._name = name
+        self._label = label
         self._stored = _Counted(stored, head)
         kinds = [kind for magic, kind in _MAGIC.items() if head.startswith(magic) and head[257:] != b"ustar"]
         self.compression = kinds[0] if kinds else "none"
@@ -103,6 +106,6 @@ class ShardStream(io.RawIOBase):
         try:
             count = self._raw.readinto(view)
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
-            raise ShardError(f"Shard {self._name} is damaged or cut short ({error}). Restore it.") from None
+            raise ShardError(f"{self._label} is damaged or cut short ({error}). Restore it.") from None
         self.digest.update(view[:count])
         return count

@@ -9,7 +9,7 @@ from braceexpand import braceexpand
 from streampack.errors import ConfigError
 from streampack.storage.urls import absolute, is_local, redact
 
-MAX_SHARDS = 2_000_000
+MAX_FILES = 2_000_000
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -21,13 +21,13 @@ def expand_braces(pattern: str) -> list[str]:
     try:
         names = (
             []
-            if max(spans, default=0) > MAX_SHARDS
-            else list(itertools.islice(braceexpand(pattern), MAX_SHARDS + 1))
+            if max(spans, default=0) > MAX_FILES
+            else list(itertools.islice(braceexpand(pattern), MAX_FILES + 1))
         )
     except ValueError:
         raise ConfigError(
             f"The braces in {redact(pattern)} do not match. Write it like {{000..123}}."
         ) from None
-    if not 0 < len(names) <= MAX_SHARDS:
-        raise ConfigError(f"{redact(pattern)} names over {MAX_SHARDS:,} files, which is the limit.")
+    if not 0 < len(names) <= MAX_FILES:
+        raise ConfigError(f"{redact(pattern)} names over {MAX_FILES:,} files, which is the limit.")
     return names

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from streampack.base.checks import FormatError
-from streampack.base.container import Columns
+from streampack.base.container import Container
 from streampack.batch.rows import fill_rows
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
@@ -23,7 +23,7 @@ from streampack.feed.compact import WIRE_FORMAT, decode_batches
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Share
+from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
@@ -56,7 +56,7 @@ def mutate_header(data, rng):
 
 def mutate_columns(kind, data, rng):
     """Changes a value, a length or a header field, with all checksums right."""
-    found = Columns.from_buffer(kind, data)
+    found = Container.from_buffer(kind, data)
     columns = {name: found.get(name, ndim=None).copy() for name in found._places}
     name = rng.choice(sorted(columns))
     if kind is INDEX_FORMAT:  # room for values that no sound index has
@@ -89,7 +89,7 @@ def example_tar(folder, tar_format=tarfile.PAX_FORMAT):
 def fetch_all(folder):
     config = load_config(make_config(folder, 16, packing={"overlong": "split"}))
     plan = Plan(config)
-    task = Schedule(PackStream(plan), Share(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
+    task = Schedule(PackStream(plan), Deal(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
     return ShardFetcher(plan.catalog).fetch(task)
 
 

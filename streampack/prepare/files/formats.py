@@ -17,7 +17,7 @@ from streampack.prepare.files.read_json import read_json
 from streampack.prepare.files.read_table import read_table
 from streampack.prepare.files.read_text import TEXT_UNITS, read_text
 from streampack.prepare.files.record import FileFaultError, Record
-from streampack.storage.compression import ShardStream
+from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute
 
@@ -74,7 +74,7 @@ class _WholeReads(io.RawIOBase):
         return filled
 
 
-class RecordReader:
+class InputReader:
     """Reads inputs one after another. `bytes_read` counts them as stored, for a progress bar."""
 
     def __init__(
@@ -86,7 +86,7 @@ class RecordReader:
     ) -> None:
         self._storage, self._options, self._is_header, self._remarks = storage, options, is_header, remarks
         self._finished_bytes = 0
-        self._stream: ShardStream | None = None
+        self._stream: UnpackedStream | None = None
 
     @property
     def bytes_read(self) -> int:
@@ -101,12 +101,12 @@ class RecordReader:
         )
         with opened as stored:
             try:
-                self._stream = ShardStream(stored, source.name)
+                self._stream = UnpackedStream(stored, f"The input {source.name}")
                 yield from self._records(source, self._stream, remarks)
             except FileFaultError as error:
                 raise InputError(f"{source.name}, {error}") from None
             except ShardError as error:
-                raise InputError(str(error).replace("Shard ", "The input ", 1)) from None
+                raise InputError(str(error)) from None
             except UnicodeError as error:
                 raise InputError(
                     f"{source.name} does not fit its encoding ({error}). Save it as UTF-8."
@@ -114,7 +114,7 @@ class RecordReader:
         self._finished_bytes, self._stream = self._finished_bytes + (source.size or 0), None
         self._remarks += [f"{source.name}: {remark}" for remark in remarks[:3]]
 
-    def _records(self, source: Input, unpacked: ShardStream, remarks: list[str]) -> Iterator[Record]:
+    def _records(self, source: Input, unpacked: UnpackedStream, remarks: list[str]) -> Iterator[Record]:
         stream = io.BufferedReader(_WholeReads(unpacked), _HEAD_BYTES)
         head = stream.peek(_HEAD_BYTES)
         for magic, what in _REFUSED.items():

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from braceexpand import braceexpand
-
-from streampack.errors import InputError, did_you_mean
+from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.storage.files import Storage
+from streampack.storage.patterns import expand_braces
 from streampack.storage.urls import absolute, is_http, is_local, join, redact, split, without_query
 
 STDIN = "-"
@@ -67,15 +66,11 @@ def _size(url: str) -> int | None:
     return os.path.getsize(absolute(url)) if is_local(url) and os.path.isfile(absolute(url)) else None
 
 
-def _expand_braces(name: str) -> Iterable[str]:
-    if "{" not in name or (is_local(name) and os.path.exists(absolute(name))):
-        return [name]
+def _expand_braces(name: str) -> list[str]:
     try:
-        return braceexpand(name)
-    except ValueError:
-        raise InputError(
-            f"The braces in {redact(name)!r} do not match. Write them as in {{000..009}}."
-        ) from None
+        return expand_braces(name)
+    except ConfigError as error:
+        raise InputError(str(error)) from None
 
 
 def _files(name: str, storage: Storage, out: str, remarks: list[str]) -> list[str]:

@@ -57,7 +57,7 @@ def _spooled(stream: BinaryIO, stack: contextlib.ExitStack) -> Any:
 
 def read_tar(stream: BinaryIO, name: str) -> Iterator[Record]:
     """A sample's `json` gives its columns, its `txt` the column `text`, and any other file one of its own."""
-    for key, files in iter_samples(stream, name):
+    for key, files in iter_samples(stream, f"The input {name}"):
         place = f"sample {quote(key)}"
         try:
             yield Record(place, _tar_columns(files))

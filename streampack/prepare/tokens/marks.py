@@ -44,7 +44,7 @@ class Opening:
         return position
 
 
-class Layout:
+class TurnMarks:
     """`after` maps a role to the opening that follows its text, and `header` is that opening's own part.
 
     `answer_stops` and `call_stops` are the tokens that can end a turn, in the order to look for them.
@@ -76,16 +76,19 @@ class Layout:
         closing = self._tail([QUESTION], ASKED) or ""
         if prompt == closing and not prompt.startswith(openings[0].rstrip()):
             prompt = openings[0]  # the template ignores the request for a prompt
-        self.after["user"] = opening = self._opening(prompt, openings + [calling] * (ARGUMENT in calling))
+        if ARGUMENT in calling:
+            openings.append(calling)
+        self.after["user"] = opening = self._opening(prompt, openings)
         own_part = opening.fixed[len("".join(self._shared(opening.fixed, [closing]))) :]
         self.header = Opening(own_part, opening.optional) if own_part.strip() else None
 
         eos = self._template.variables.get("eos_token")
-        likely = [token for token in (eos, *self._control.findall(closing)[:1]) if token]
         middle, ending = earlier.partition(SAID)[2].partition(ASKED)[0], last.partition(SAID)[2]
         # Tokens that follow every answer and never a question end the assistant's turn, as in Inkling.
         own = [piece for piece in self._shared(ending, [middle]) if self._control.fullmatch(piece)]
-        likely[bool(eos) : bool(eos)] = [token for token in own[-1:] if token not in prompt]
+        likely = [eos] if eos else []
+        likely += [token for token in own[-1:] if token not in prompt]
+        likely += self._control.findall(closing)[:1]
         between = self._stop(middle, likely)
         self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
         self._header_stops = bool(between) and not ending.strip()  # GLM: the next role's token ends a turn

@@ -9,7 +9,7 @@ from typing import Any
 from streampack.errors import InputError
 from streampack.prepare.checks import quote
 from streampack.prepare.records.content import Conversation, Message
-from streampack.prepare.tokens.marks import Layout
+from streampack.prepare.tokens.marks import TurnMarks
 from streampack.prepare.tokens.prompts import OTHER_TEMPLATE, PromptLocator
 from streampack.prepare.tokens.template import ChatTemplate, Span
 
@@ -29,8 +29,8 @@ class TurnFinder:
         self._locator = PromptLocator(template)
 
     @cached_property
-    def _layout(self) -> Layout:
-        return Layout(self.template, sorted(self._tokens))
+    def _marks(self) -> TurnMarks:
+        return TurnMarks(self.template, sorted(self._tokens))
 
     def find(self, chat: Conversation, notes: set[str]) -> tuple[str, dict[int, Span]]:
         """The text of the whole chat, and the span of each assistant message by its index."""
@@ -66,7 +66,7 @@ class TurnFinder:
         if body_end is None:
             raise turn.lost()
         turn.check_reasoning(start, limit)
-        for stop in self._layout.call_stops if turn.calls else self._layout.answer_stops:
+        for stop in self._marks.call_stops if turn.calls else self._marks.answer_stops:
             if (position := text.find(stop, body_end, limit)) >= 0:
                 if stop not in self._tokens:
                     turn.notes.add(
@@ -77,15 +77,15 @@ class TurnFinder:
         return start, max(end, body_end)
 
     def _start(self, turn: "_Turn", gap: Span, previous: str) -> int:
-        layout, text = self._layout, turn.text
-        opening = layout.after.get(previous)
+        marks, text = self._marks, turn.text
+        opening = marks.after.get(previous)
         if opening is not None:
             # The mark sits before a message's trailing spaces, which the template may or may not keep.
             position = text.find(opening.fixed, *gap)
             if position >= 0 and not text[gap[0] : position].replace("\\n", "").strip():
-                start, header = opening.end(text, position), layout.header
+                start, header = opening.end(text, position), marks.header
                 return header.end(text, start) if header and text.startswith(header.fixed, start) else start
-        for opening in (layout.header, layout.reply_end if previous == "tool" else None):
+        for opening in (marks.header, marks.reply_end if previous == "tool" else None):
             if opening is not None and (position := text.find(opening.fixed, *gap)) >= 0:
                 return opening.end(text, position)
         if turn.end_of_body(*gap) is None:

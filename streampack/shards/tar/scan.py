@@ -1,4 +1,7 @@
-"""One pass over a tar stream, in chunks of whole samples and in flat memory."""
+"""One pass over a tar stream, in chunks of whole samples and in flat memory.
+
+A `label` begins each error, as in "Shard a.tar" or "The input a.tar".
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,14 +54,14 @@ class Chunk:
         return files
 
 
-def parse_chunk(data: Any, offset: int, name: str) -> tuple[Chunk, int, int]:
+def parse_chunk(data: Any, offset: int, label: str) -> tuple[Chunk, int, int]:
     """The samples in `data`, of which the last may lack members; where parsing stopped, and why."""
     raw = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
     members = np.empty((len(raw) // headers.BLOCK, 9), np.int64)
     names = np.empty(len(raw), np.uint8)
     count, stop, reason = headers.parse_members(raw, members, names)
     if reason in _PROBLEMS:
-        raise ShardError(f"Shard {name} {_PROBLEMS[reason]} at byte {offset + stop}. Restore or rewrite it.")
+        raise ShardError(f"{label} {_PROBLEMS[reason]} at byte {offset + stop}. Restore or rewrite it.")
     members = members[:count]
     opens = members[:, headers.OPENS_SAMPLE]
     chunk = Chunk(offset, raw, members, names, np.append(np.flatnonzero(opens), count))
@@ -68,9 +71,7 @@ def parse_chunk(data: Any, offset: int, name: str) -> tuple[Chunk, int, int]:
         twice = np.flatnonzero((np.diff(members[order, headers.FIELD_HASH]) == 0) & (opens[1:] == 0))
         if len(twice):
             member = f"{chunk.key(owners[twice[0]] - 1)}.{chunk.field(order[twice[0]])}"
-            raise ShardError(
-                f"Shard {name} holds {member!r} twice in one sample. Give each sample its own key."
-            )
+            raise ShardError(f"{label} holds {member!r} twice in one sample. Give each sample its own key.")
     return chunk, stop, reason
 
 
@@ -80,20 +81,20 @@ def _fill(stream: Any, buffer: memoryview, filled: int) -> int:
     return filled
 
 
-def scan_chunks(stream: Any, name: str) -> Iterator[Chunk]:
+def scan_chunks(stream: Any, label: str) -> Iterator[Chunk]:
     """Reads the stream to its end. The last chunk is empty, and its offset is the end marker's."""
     buffer = memoryview(bytearray(_CHUNK_BYTES))
     offset = filled = 0
     while True:
         filled = _fill(stream, buffer, filled)
-        chunk, stop, reason = parse_chunk(buffer[:filled], offset, name)
+        chunk, stop, reason = parse_chunk(buffer[:filled], offset, label)
         if reason == headers.ENDED:
             yield chunk
             break
         if filled < len(buffer):
             where = f", in or after sample {chunk.key(len(chunk) - 1)!r}" if len(chunk) else ""
             raise ShardError(
-                f"Shard {name} is cut short: it ends at byte {offset + filled} with no end marker{where}. "
+                f"{label} is cut short: it ends at byte {offset + filled} with no end marker{where}. "
                 "Copy or write it again."
             )
         if len(chunk):  # the last sample may go on, so it is parsed again with what follows
@@ -104,7 +105,7 @@ def scan_chunks(stream: Any, name: str) -> Iterator[Chunk]:
             buffer[: filled - stop] = buffer[stop:filled]
             offset, filled = offset + stop, filled - stop
         elif len(buffer) > headers.MAX_SAMPLE_BYTES:
-            raise ShardError(f"Shard {name} has a sample over 1 GiB at byte {offset}. Split that sample.")
+            raise ShardError(f"{label} has a sample over 1 GiB at byte {offset}. Split that sample.")
         else:  # grows with the bytes that came, never by a size that a header claims
             larger = memoryview(bytearray(min(2 * filled, headers.MAX_SAMPLE_BYTES + _CHUNK_BYTES)))
             larger[:filled] = buffer
@@ -113,15 +114,15 @@ def scan_chunks(stream: Any, name: str) -> Iterator[Chunk]:
     while filled > stop:
         if np.frombuffer(buffer[stop:filled], np.uint8).any():
             raise ShardError(
-                f"Shard {name} has data after the end marker at byte {end}: a header was zeroed, or two "
+                f"{label} has data after the end marker at byte {end}: a header was zeroed, or two "
                 "tar files were joined. Restore it, or keep them apart."
             )
         stop, filled = 0, _fill(stream, buffer, 0)
-    yield parse_chunk(b"", end, name)[0]
+    yield parse_chunk(b"", end, label)[0]
 
 
-def iter_samples(stream: Any, name: str) -> Iterator[tuple[str, dict[str, bytes]]]:
+def iter_samples(stream: Any, label: str) -> Iterator[tuple[str, dict[str, bytes]]]:
     """Each sample of an uncompressed tar stream: its key, and its files by field."""
-    for chunk in scan_chunks(stream, name):
+    for chunk in scan_chunks(stream, label):
         for sample in range(len(chunk)):
             yield chunk.key(sample), chunk.files(sample)

@@ -11,7 +11,7 @@ import zstandard
 from pydantic import BaseModel, ConfigDict
 from xxhash import xxh3_128
 
-from streampack.base.container import Columns
+from streampack.base.container import Container
 from streampack.errors import ConfigError, InputError, StorageError
 from streampack.sample.fields import Field
 from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, INDEX_SUFFIX
@@ -90,7 +90,7 @@ class _ShardFile:
 
     def _flush(self) -> None:
         data, first = self._pending.getbuffer()[: self._pending.tell()], self._extent_ends[0]
-        self._indexer.add(parse_chunk(data, first, self.url)[0])
+        self._indexer.add(parse_chunk(data, first, f"Shard {self.url}")[0])
         self._digest.update(data)
         for start, end in itertools.pairwise(self._extent_ends):
             extent = data[start - first : end - first]
@@ -115,7 +115,7 @@ class _ShardFile:
             declared=fields,
         )
         self._storage.write(self.url + INDEX_SUFFIX, index)
-        written = Columns.from_buffer(INDEX_FORMAT, index)
+        written = Container.from_buffer(INDEX_FORMAT, index)
         return ShardEntry(**written.meta["summary"], name=name, index_digest=written.digest)
 
 

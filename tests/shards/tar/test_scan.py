@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from streampack.base.container import Columns
+from streampack.base.container import Container
 from streampack.errors import ShardError
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.indexer import index_shard
@@ -21,7 +21,7 @@ def samples_of(path):
 
 
 def summary_of(path):
-    return Columns.from_buffer(INDEX_FORMAT, index_shard(str(path), Storage(), {})).meta["summary"]
+    return Container.from_buffer(INDEX_FORMAT, index_shard(str(path), Storage(), {})).meta["summary"]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Task:
+class PendingPart:
     number: int
     batches: list[list[bytes]] = field(default_factory=list)  # of frozen entries
     records: int = 0
@@ -77,25 +77,25 @@ class Task:
         return f"part {self.number} ({self.records:,} records from {first.where})"
 
 
-def cut_tasks(entries: Iterable[tuple[int, bytes]], options: ShardOptions) -> Iterator[Task]:
-    """Tasks of about one shard each."""
-    task = Task(0)
-    task_size = batch_size = 0
+def cut_parts(entries: Iterable[tuple[int, bytes]], options: ShardOptions) -> Iterator[PendingPart]:
+    """Parts of about one shard each."""
+    pending = PendingPart(0)
+    part_size = batch_size = 0
     for size, data in entries:
-        task_size += size + _SAMPLE_OVERHEAD
-        if task.records and (
-            task_size > options.max_shard_bytes or task.records >= options.max_shard_samples
+        part_size += size + _SAMPLE_OVERHEAD
+        if pending.records and (
+            part_size > options.max_shard_bytes or pending.records >= options.max_shard_samples
         ):
-            yield task
-            task, task_size = Task(task.number + 1), size + _SAMPLE_OVERHEAD
-        if not task.batches or len(task.batches[-1]) >= BATCH_EXAMPLES or batch_size >= BATCH_SIZE:
-            task.batches.append([])
+            yield pending
+            pending, part_size = PendingPart(pending.number + 1), size + _SAMPLE_OVERHEAD
+        if not pending.batches or len(pending.batches[-1]) >= BATCH_EXAMPLES or batch_size >= BATCH_SIZE:
+            pending.batches.append([])
             batch_size = 0
-        task.batches[-1].append(data)
-        task.records += 1
+        pending.batches[-1].append(data)
+        pending.records += 1
         batch_size += size
-    if task.records:
-        yield task
+    if pending.records:
+        yield pending
 
 
 def rejects_url(staging_url: str, number: int) -> str:
@@ -107,8 +107,8 @@ def bad_record(where: str, fault: object) -> InputError:
 
 
 @dataclass(frozen=True)
-class TaskRunner:
-    """Writes a task's shards, its rejects and its receipt. It goes to each worker once."""
+class PartRunner:
+    """Writes a part's shards, its rejects and its receipt. It goes to each worker once."""
 
     staging_url: str
     storage: Storage
@@ -117,13 +117,13 @@ class TaskRunner:
     skip_errors: bool
     on_batch: Callable[[int], None] | None = None  # told the number of records done, when run in process
 
-    def __call__(self, task: Task) -> Part:
-        writer = PartWriter(self.staging_url, task.number, self.storage, self.options)
+    def __call__(self, pending: PendingPart) -> Part:
+        writer = PartWriter(self.staging_url, pending.number, self.storage, self.options)
         tally = Tally()
         rejects: list[str] = []
         with contextlib.ExitStack() as stack:
             stack.callback(writer.abort)
-            for batch in stack.enter_context(contextlib.closing(self._converted(task))):
+            for batch in stack.enter_context(contextlib.closing(self._converted(pending))):
                 for entry, sample in batch:
                     if (fault := _write(writer, entry, sample, tally)) is not None:
                         if not self.skip_errors:
@@ -133,18 +133,18 @@ class TaskRunner:
                     self.on_batch(len(batch))
             tally.rejected = len(rejects)
             if rejects:
-                self.storage.write(rejects_url(self.staging_url, task.number), "".join(rejects).encode())
-            return writer.close({**tally.as_info(), "digest": task.digest()})
+                self.storage.write(rejects_url(self.staging_url, pending.number), "".join(rejects).encode())
+            return writer.close({**tally.as_info(), "digest": pending.digest()})
 
-    def _converted(self, task: Task) -> Generator[list[tuple[Entry, Outcome]], None, None]:
+    def _converted(self, pending: PendingPart) -> Generator[list[tuple[Entry, Outcome]], None, None]:
         """The batches in order. The tokenizer frees the GIL, so later ones are worked on in the meantime."""
         with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
-            pending: deque[Future[list[tuple[Entry, Outcome]]]] = deque()
-            for batch in task.batches:
-                pending.append(threads.submit(self._convert, batch))
-                if len(pending) > _BATCHES_AHEAD:
-                    yield pending.popleft().result()
-            for future in pending:
+            ahead: deque[Future[list[tuple[Entry, Outcome]]]] = deque()
+            for batch in pending.batches:
+                ahead.append(threads.submit(self._convert, batch))
+                if len(ahead) > _BATCHES_AHEAD:
+                    yield ahead.popleft().result()
+            for future in ahead:
                 yield future.result()
 
     def _convert(self, batch: list[bytes]) -> list[tuple[Entry, Outcome]]:
