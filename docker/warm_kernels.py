@@ -9,7 +9,7 @@ from streampack import ShardWriter, load_config
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.packing.registry import BUILT_IN
+from streampack.packing.built_in import BUILT_IN
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream

@@ -12,9 +12,7 @@ from streampack.errors import ConfigError, PackingError
 from streampack.packing import rounds
 from streampack.packing.bins import Bins
 from streampack.packing.checks import as_lengths, whole_number
-from streampack.packing.first_fit import concatenative
 from streampack.packing.pack import Settings
-from streampack.packing.tight import TightBuffer
 
 T = TypeVar("T")
 
@@ -38,13 +36,8 @@ def pack_buffered(
     capacity, cap = settings.capacity, settings.cap
     lengths = as_lengths(lengths, capacity)
     size = min(whole_number("buffer_size", buffer_size), len(lengths) + 1)
-    if algorithm == "tight":
-        bins = Bins(*TightBuffer(capacity, cap, size, int(lengths.max(initial=0))).feed(lengths, last=True))
-    elif algorithm == "concatenative":
-        bins = Bins(*concatenative(lengths, capacity, min(cap, size), 0))
-    elif algorithm in rounds.COMPILED:
-        option = settings.option(settings.seed)
-        bins = Bins(*rounds.COMPILED[algorithm](lengths, capacity, cap, option, size))
+    if built_in := settings.built_in:
+        bins = Bins(*built_in.pack_buffered(lengths, capacity, cap, settings.option(settings.seed), size))
     else:
         bins = Bins.from_lists(_in_rounds(enumerate(lengths.tolist()), settings, size))
     return settings.reach_bin_count(bins)
@@ -72,8 +65,10 @@ def pack_incrementally(
             "min_bin_count and bin_count_multiple need all bins at once, which a stream never has. "
             "Leave them out, or use pack_lengths."
         )
-    run = {"tight": _tightly, "concatenative": _in_order}.get(algorithm, _in_rounds)
-    return run(_measure(items, length_of, settings.capacity), settings, size)
+    stream = _measure(items, length_of, settings.capacity)
+    if settings.built_in and settings.built_in.pack_items:
+        return settings.built_in.pack_items(stream, settings.capacity, settings.cap, size)
+    return _in_rounds(stream, settings, size)
 
 
 def _measure(items: Iterable[T], length_of: Callable[[T], int], capacity: int) -> Iterator[tuple[T, int]]:
@@ -87,41 +82,6 @@ def _measure(items: Iterable[T], length_of: Callable[[T], int], capacity: int) -
                 "Raise capacity, or truncate, split or drop long samples first."
             )
         yield item, int(length)
-
-
-def _in_order(stream: Iterator[tuple[T, int]], settings: Settings, size: int) -> Iterator[list[T]]:
-    pack: list[T] = []
-    load = 0
-    for item, length in stream:
-        if load + length > settings.capacity:
-            yield pack
-            pack, load = [], 0
-        pack.append(item)
-        load += length
-        if len(pack) == min(settings.cap, size):
-            yield pack
-            pack, load = [], 0
-    if pack:
-        yield pack
-
-
-def _tightly(stream: Iterator[tuple[T, int]], settings: Settings, size: int) -> Iterator[list[T]]:
-    held: dict[int, T] = {}
-    read = 0
-    buffer = None
-    while True:
-        lengths = []
-        for item, length in islice(stream, size - len(held)):
-            held[read] = item
-            lengths.append(length)
-            read += 1
-        last = len(held) < size
-        # Made after the first read, so that a vast buffer over a short stream takes no vast table.
-        buffer = buffer or TightBuffer(settings.capacity, settings.cap, len(held) + last, settings.capacity)
-        for positions in Bins(*buffer.feed(np.array(lengths, np.int64), last)):
-            yield [held.pop(position) for position in positions]
-        if last:
-            return
 
 
 def _in_rounds(stream: Iterator[tuple[T, int]], settings: Settings, size: int) -> Iterator[list[T]]:

@@ -1,29 +1,17 @@
 """Packing lengths that are all known."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from streampack.errors import ConfigError, PackingError, did_you_mean
-from streampack.packing import by_load, first_fit, tight
 from streampack.packing.bins import Bins
+from streampack.packing.built_in import BuiltIn
 from streampack.packing.checks import as_lengths, optional_limit, whole_number
-from streampack.packing.ordering import Arrays
 from streampack.packing.plug_ins import bind_plug_in
 from streampack.packing.registry import get_packer
-
-_BUILT_IN: dict[str, Callable[[np.ndarray, int, int, int], Arrays]] = {
-    "tight": tight.pack_all,
-    "best_fit_decreasing": by_load.best_fit_decreasing,
-    "first_fit_decreasing": first_fit.first_fit_decreasing,
-    "first_fit_shuffle": first_fit.first_fit_shuffle,
-    "modified_first_fit_decreasing": first_fit.modified_first_fit_decreasing,
-    "greedy_knapsack": first_fit.greedy_knapsack,
-    "balanced_greedy_knapsack": by_load.balanced_greedy_knapsack,
-    "concatenative": first_fit.concatenative,
-}
 
 
 def pack_lengths(
@@ -54,7 +42,7 @@ class Settings:
             value = options.pop(name, None)
             return least if value is None else whole_number(name, value, least)
 
-        self.algorithm = algorithm
+        self.built_in = packer if isinstance(packer, BuiltIn) else None
         self.capacity = whole_number("capacity", capacity)
         self.cap = optional_limit("max_sequences_per_bin", cap)
         seed = options.pop("seed", 0)
@@ -64,12 +52,11 @@ class Settings:
         self.min_bin_count = take("min_bin_count", 0)
         self.bin_count_multiple = take("bin_count_multiple", 1)
         self.spare_bins = 0
-        if algorithm == "balanced_greedy_knapsack":
+        if self.built_in and self.built_in.option == "balanced_knapsack_delta":
             known.append("balanced_knapsack_delta")
             self.spare_bins = take("balanced_knapsack_delta", 0)
-        self.plug_in = None
-        if packer.plug_in is not None:
-            self.plug_in = bind_plug_in(algorithm, packer.plug_in, self.capacity, self.cap, options)
+        if not isinstance(packer, BuiltIn):
+            self._plug_in = bind_plug_in(algorithm, packer, self.capacity, self.cap, options)
         elif options:
             name = next(iter(options))
             raise ConfigError(
@@ -78,13 +65,13 @@ class Settings:
             )
 
     def pack(self, lengths: np.ndarray, seed: int) -> Bins:
-        if self.plug_in is not None:
-            return self.plug_in(lengths, seed)
-        return Bins(*_BUILT_IN[self.algorithm](lengths, self.capacity, self.cap, self.option(seed)))
+        if self.built_in is None:
+            return self._plug_in(lengths, seed)
+        return Bins(*self.built_in.pack_all(lengths, self.capacity, self.cap, self.option(seed)))
 
     def option(self, seed: int) -> int:
         """The last argument of a built-in kernel."""
-        return seed if self.algorithm == "first_fit_shuffle" else self.spare_bins
+        return seed if self.built_in and self.built_in.option == "seed" else self.spare_bins
 
     def reach_bin_count(self, bins: Bins) -> Bins:
         """Honour `min_bin_count` and `bin_count_multiple`. No samples give no bins."""

@@ -2,36 +2,18 @@
 
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import TypeVar
 
 from streampack.errors import ConfigError, did_you_mean
+from streampack.packing.built_in import BUILT_IN, BuiltIn
 
 PackFunction = Callable[..., Iterable[Sequence[int]]]
 F = TypeVar("F", bound=PackFunction)
 
 ENTRY_POINT_GROUP = "streampack.packers"
-BUILT_IN = (
-    "tight",
-    "best_fit_decreasing",
-    "first_fit_decreasing",
-    "first_fit_shuffle",
-    "modified_first_fit_decreasing",
-    "greedy_knapsack",
-    "balanced_greedy_knapsack",
-    "concatenative",
-)
 
 _registered: dict[str, PackFunction] = {}
-
-
-@dataclass(frozen=True)
-class Packer:
-    """A packing algorithm. `plug_in` is the user's function, or None for a built-in."""
-
-    name: str
-    plug_in: PackFunction | None = None
 
 
 def register_packer(name: str) -> Callable[[F], F]:
@@ -62,13 +44,13 @@ def packer_names() -> list[str]:
     return [*BUILT_IN, *sorted(plug_ins.difference(BUILT_IN))]
 
 
-def get_packer(name: str) -> Packer:
+def get_packer(name: str) -> BuiltIn | PackFunction:
     if not isinstance(name, str):
         raise ConfigError(f"algorithm must be a packer's name, not {name!r}. Name it with register_packer.")
     if name in BUILT_IN:
-        return Packer(name)
+        return BUILT_IN[name]
     if name in _registered:
-        return Packer(name, _registered[name])
+        return _registered[name]
     if ":" in name:
         return _load(name, lambda: pkgutil.resolve_name(name))
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
@@ -80,7 +62,7 @@ def get_packer(name: str) -> Packer:
     )
 
 
-def _load(name: str, load: Callable[[], PackFunction]) -> Packer:
+def _load(name: str, load: Callable[[], PackFunction]) -> PackFunction:
     try:
         function = load()
     except (ImportError, AttributeError, ValueError) as error:
@@ -89,7 +71,7 @@ def _load(name: str, load: Callable[[], PackFunction]) -> Packer:
         ) from error
     if not callable(function):
         raise ConfigError(f"Packer {name!r} must be a function, but is a {type(function).__name__}.")
-    return Packer(name, function)
+    return function
 
 
 def _origin(function: PackFunction) -> str:

@@ -107,40 +107,30 @@ def _emit(
 
 # One entry point for each packer, so that using one compiles none of the others.
 @kernel
-def _best_fit(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def best_fit(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(by_load.best_fit_decreasing, False, stream, capacity, cap, option, size)
 
 
 @kernel
-def _balanced(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def balanced(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(by_load.balanced_greedy_knapsack, False, stream, capacity, cap, option, size)
 
 
 @kernel
-def _first_fit(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def decreasing(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(first_fit.first_fit_decreasing, False, stream, capacity, cap, option, size)
 
 
 @kernel
-def _shuffled(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def shuffled(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(first_fit.first_fit_shuffle, True, stream, capacity, cap, option, size)
 
 
 @kernel
-def _modified(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def modified(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(first_fit.modified_first_fit_decreasing, False, stream, capacity, cap, option, size)
 
 
 @kernel
-def _greedy(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+def greedy(stream: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
     return _run(first_fit.greedy_knapsack, False, stream, capacity, cap, option, size)
-
-
-COMPILED = {
-    "best_fit_decreasing": _best_fit,
-    "balanced_greedy_knapsack": _balanced,
-    "first_fit_decreasing": _first_fit,
-    "first_fit_shuffle": _shuffled,
-    "modified_first_fit_decreasing": _modified,
-    "greedy_knapsack": _greedy,
-}

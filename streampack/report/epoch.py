@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampack.packing.buffer import pack_buffered
-from streampack.packing.registry import BUILT_IN
+from streampack.packing.built_in import BUILT_IN
 from streampack.plan.blend import SourceShare
 from streampack.plan.packs import LENGTH, LOSS, slots_of
 from streampack.plan.plan import Plan, packer_arguments
