@@ -92,7 +92,7 @@ def balance(root):
     for ranks in (8, 64):
         count = stream.plan.count_packs(0) // (ranks * workload.BATCH)
         steps = plan_steps(stream, Deal(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
-        costs = attention_costs(steps.packs, workload.MULTIPLE)
+        costs = attention_costs(steps.packs)
         loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.dealt].sum(2)
         rows.append([ranks, *(f"{(load.max(1) / load.mean(1)).mean():.3f}" for load in loads)])
     table(

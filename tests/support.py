@@ -63,7 +63,7 @@ def snapshot(batch):
     return (
         batch.keys,
         [tensor.tolist() for tensor in [*tensors, *batch.fields.values()]],
-        (batch.max_seqlen, batch.num_tokens, batch.global_loss_tokens, batch.layout.micro_batches),
+        (batch.max_seqlen, batch.num_tokens, batch.global_loss_tokens, batch.micro_batch_count),
     )
 
 

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import span_indices
+from streampack.batch.context import BatchContext
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import LENGTH, SAMPLE, START, Layout, Source, fill_rows
-from streampack.feed.compact import GLOBAL_LOSS_TOKENS, KEY, MICRO_BATCHES, CompactBatches
+from streampack.batch.rows import fill_rows
+from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import field_name
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.sample.tokens import IGNORE
+from streampack.sample.sequences import SequenceTable
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -27,10 +28,7 @@ class Collator:
     def __init__(self, batches: CompactBatches, spec: MicroBatchSpec, *, pin_memory: bool = False) -> None:
         self._batches, self._pin_memory = batches, pin_memory
         shape = batches.shape
-        pads = {field_name(file): shape.fields[file].pad for file in batches.per_token}
-        pads |= {"input_ids": shape.pad_token_id, "labels": IGNORE}
-        spans, data = batches.files[KEY]
-        self._source = Source(spans.copy(), data.copy(), batches.values, shape.multiple, pads, spec)
+        self._context = BatchContext(batches, spec)
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
         self._arguments: tuple[Any, ...] = (
@@ -40,11 +38,12 @@ class Collator:
             shape.pad_token_id,
         )
         self._size = 3, shape.batch_size, shape.width
-        self._steps = batches.steps.tolist()
+        self._global_loss_tokens = batches.steps["global_loss_tokens"].tolist()
+        self._micro_batch_counts = batches.steps["micro_batches"].tolist()
 
     def collate(self, step: int) -> tuple[PackedBatch, int]:
         """One batch, and its own number of loss tokens."""
-        packs = self._size[1]
+        packs = self._batches.shape.batch_size
         if self._pin_memory:
             # Views of torch's own tensor, so that its allocator knows when a copy from them has ended.
             whole = torch.empty(self._size, dtype=torch.int64, pin_memory=True)
@@ -53,35 +52,36 @@ class Collator:
             out = np.empty(self._size, np.int64)
             ids, labels, positions = map(torch.from_numpy, out)
         offsets = self._pack_offsets[step * packs : (step + 1) * packs + 1]
-        spans, bounds, longest, losses = fill_rows(out, offsets, *self._arguments)
-        facts = self._steps[step]
+        rows, real_ends, padded_ends, longest, losses = fill_rows(out, offsets, *self._arguments)
+        sequences = SequenceTable(rows)
         batch = PackedBatch(
-            ids,
-            labels,
-            positions,
-            self._tensor(bounds[0]),
-            self._tensor(bounds[1]),
-            longest,
-            int(bounds[0, -1]),
-            facts[GLOBAL_LOSS_TOKENS],
-            self._further_fields(spans) if self._batches.per_token else {},
-            Layout(spans, self._source, facts[MICRO_BATCHES]),
+            input_ids=ids,
+            labels=labels,
+            position_ids=positions,
+            cu_seqlens=self._tensor(real_ends),
+            cu_seqlens_padded=self._tensor(padded_ends),
+            max_seqlen=longest,
+            num_tokens=int(real_ends[-1]),
+            global_loss_tokens=self._global_loss_tokens[step],
+            fields=self._further_fields(sequences.real()) if self._batches.per_token else {},
+            sequences=sequences,
+            micro_batch_count=self._micro_batch_counts[step],
+            _context=self._context,
         )
         return batch, losses
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).pin_memory() if self._pin_memory else torch.from_numpy(array)
 
-    def _further_fields(self, spans: np.ndarray) -> dict[str, torch.Tensor]:
-        spans = spans[:, spans[SAMPLE] >= 0]
-        targets = span_indices(spans[START], spans[LENGTH])
-        sources = span_indices(self._batches.token_offsets[spans[SAMPLE]], spans[LENGTH])
+    def _further_fields(self, real: SequenceTable) -> dict[str, torch.Tensor]:
+        targets = span_indices(real.start, real.length)
+        sources = span_indices(self._batches.token_offsets[real.rows["sample"]], real.length)
         fields = {}
         for file, values in self._batches.per_token.items():
             name, trailing = field_name(file), values.shape[1:]
             # Torch has few operations on wide unsigned integers.
             dtype = np.int64 if values.dtype.kind == "u" and values.itemsize > 1 else values.dtype
-            rows = np.full((*self._size[1:], *trailing), self._source.pads[name], dtype)
+            rows = np.full((*self._size[1:], *trailing), self._context.pads[name], dtype)
             rows.reshape(-1, *trailing)[targets] = values[sources]
             fields[name] = self._tensor(rows)
         return fields
@@ -100,11 +100,17 @@ class DeferredBatch(PackedBatch):
     def __getattr__(self, name: str) -> Any:
         if name not in PackedBatch.__dataclass_fields__ or "_deferred" not in vars(self):
             raise AttributeError(f"'PackedBatch' object has no attribute {name!r}")
-        vars(self).update(vars(_widen(*vars(self).pop("_deferred"))) | vars(self))
+        self._widen_now()
         return getattr(self, name)
+
+    def _widen_now(self) -> None:
+        own = vars(self)
+        if "_deferred" in own:
+            for name, value in vars(_widen(*own.pop("_deferred"))).items():
+                own.setdefault(name, value)  # an attribute that the user has set already stays
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if vars(self).keys() == {"_deferred"}:
             return _widen, self._deferred
-        _ = self.layout
+        self._widen_now()
         return object.__new__, (PackedBatch,), vars(self)

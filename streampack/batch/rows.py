@@ -1,49 +1,10 @@
-"""Rows of a batch: where each sample lies in them, and the compiled loop that fills them."""
-
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""The compiled loop that fills a batch's rows."""
 
 import numpy as np
 
 from streampack.jit import kernel
-from streampack.microbatch.spec import MicroBatchSpec
+from streampack.sample.sequences import FILLER, SEQUENCE, SKIPPED
 from streampack.sample.tokens import IGNORE
-
-# The rows of `Layout.spans`. START counts in the flattened batch; SLOTS is LENGTH with its padding.
-START, LENGTH, SLOTS, SAMPLE = range(4)
-# In place of a sample's number: a masked dummy sequence, and a damaged sample that keeps its room.
-FILLER, SKIPPED = -1, -2
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Source:
-    """What the host knows of the samples that a layout numbers."""
-
-    key_spans: np.ndarray
-    key_bytes: np.ndarray
-    values: Sequence[Mapping[str, Any]] | None
-    multiple: int
-    pads: Mapping[str, float]  # of every per-token field
-    spec: MicroBatchSpec
-
-    def key(self, sample: int) -> str:
-        start, size = self.key_spans[sample]
-        return self.key_bytes[start : start + size].tobytes().decode(errors="surrogateescape")
-
-
-@dataclasses.dataclass(slots=True)
-class Layout:
-    """A batch's sequences, on the host: nothing that is asked of it waits for the device."""
-
-    spans: np.ndarray  # int64, [4, sequences]
-    source: Source
-    micro_batches: int
-
-    @property
-    def real(self) -> np.ndarray:
-        """The spans of real samples."""
-        return self.spans[:, self.spans[SAMPLE] >= 0]
 
 
 @kernel
@@ -56,17 +17,19 @@ def fill_rows(
     mask: np.ndarray,
     multiple: int,
     pad_token_id: int,
-) -> tuple[np.ndarray, np.ndarray, int, int]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int, int]:
     """Fill `out` ([3, packs, width]: ids, labels, positions).
 
-    Returns the spans, the real and padded boundaries, the longest padded sequence and the loss tokens.
+    Returns the rows of the sequence table, `cu_seqlens`, `cu_seqlens_padded`, the longest padded sequence
+    and the number of loss tokens.
     A row's tail belongs to its last sequence, whose positions run on through it.
     """
     packs, width = out.shape[1], out.shape[2]
     count = 0
     for pack in range(packs):
         count += max(pack_offsets[pack + 1] - pack_offsets[pack], 1)
-    spans, bounds = np.empty((4, count), np.int64), np.zeros((2, count + 1), np.int32)
+    sequences = np.empty(count, SEQUENCE)
+    real_ends, padded_ends = np.zeros(count + 1, np.int32), np.zeros(count + 1, np.int32)
     sequence = longest = losses = 0
     for pack in range(packs):
         first, stop, at = pack_offsets[pack], pack_offsets[pack + 1], 0
@@ -90,9 +53,15 @@ def fill_rows(
             labels[0] = IGNORE
             for index in range(end - at):
                 positions[index] = index
-            spans[START, sequence], spans[LENGTH, sequence] = pack * width + at, length
-            spans[SLOTS, sequence], spans[SAMPLE, sequence] = slots, number
+            row = sequences[sequence]
+            row["start"], row["length"], row["slots"], row["sample"] = (
+                pack * width + at,
+                length,
+                slots,
+                number,
+            )
             sequence += 1
-            bounds[0, sequence], bounds[1, sequence] = bounds[0, sequence - 1] + length, pack * width + end
+            real_ends[sequence] = real_ends[sequence - 1] + length
+            padded_ends[sequence] = pack * width + end
             longest, at = max(longest, end - at), end
-    return spans, bounds, longest, losses
+    return sequences, real_ends, padded_ends, longest, losses

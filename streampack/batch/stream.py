@@ -12,18 +12,19 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.base.randomness import derive_key
+from streampack.base.tables import make_table
 from streampack.batch.collate import DeferredBatch
 from streampack.batch.packed import PackedBatch
 from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, did_you_mean
-from streampack.feed.compact import KEY, BatchShape, CompactBatches, join_files
+from streampack.feed.compact import KEY, STEP, BatchShape, CompactBatches, join_files
 from streampack.feed.decode import field_name
 from streampack.feed.schedule import micro_batch_spec
 from streampack.microbatch.allocate import count_micro_batches
 from streampack.packing.buffer import pack_incrementally
-from streampack.plan.packs import LENGTH, START, slots_of
+from streampack.plan.packs import PIECE, slots_of
 from streampack.plan.pieces import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.plan import packer_arguments
 from streampack.plan.stream import Cursor
@@ -115,10 +116,10 @@ class StreamBatches(Iterator[PackedBatch]):
             if policy == "error":
                 raise refuse_overlong(self._config, f"Sample {key!r}, of {len(sample.ids)} tokens, is")
             edges = np.flatnonzero(np.diff(sample.mask, prepend=0, append=0)).astype(np.int32)
-            whole = np.array([[0, 0, 0, len(sample.ids), 0]], np.int32)
+            whole = make_table(PIECE, 1, length=len(sample.ids))
             pieces, counts = cut_overlong(whole, (np.array([0, len(edges)]), edges), width, policy)
             self.overlong += counts
-            yield from (sample.cut(start, length) for start, length in pieces[:, [START, LENGTH]].tolist())
+            yield from (sample.cut(start, length) for start, length in pieces[["start", "length"]].tolist())
         if self.overlong.lost_tokens:
             warnings.warn(f"pack_stream met over-long samples: {self.overlong}", stacklevel=2)
 
@@ -140,19 +141,19 @@ class StreamBatches(Iterator[PackedBatch]):
             fields=fields,
         )
         batches = CompactBatches(
-            shape,
-            np.array([[losses, count, 0, 0]]),
-            offsets_of(np.array([len(pack) for pack in packs])),
-            lengths,
-            np.zeros(len(samples), np.bool_),
-            np.concatenate([sample.ids for sample in samples]),
-            np.concatenate([sample.mask for sample in samples]),
-            {
+            shape=shape,
+            steps=make_table(STEP, 1, global_loss_tokens=losses, micro_batches=count),
+            pack_offsets=offsets_of(np.array([len(pack) for pack in packs])),
+            lengths=lengths,
+            skipped=np.zeros(len(samples), np.bool_),
+            tokens=np.concatenate([sample.ids for sample in samples]),
+            mask=np.concatenate([sample.mask for sample in samples]),
+            per_token={
                 name: np.concatenate([s.per_token[name] for s in samples], dtype=f.dtype)
                 for name, f in fields.items()
             },
-            {KEY: join_files([sample.key.encode(errors="surrogateescape") for sample in samples])},
-            Cursor(0, 0),
+            files={KEY: join_files([sample.key.encode(errors="surrogateescape") for sample in samples])},
+            end=Cursor(0, 0),
             values=[sample.values for sample in samples],
         )
         return DeferredBatch(batches, self._spec)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
@@ -11,6 +11,7 @@ from pydantic import Field as Bounded
 from streampack.base.arrays import is_offsets, offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
+from streampack.base.tables import as_matrix, as_table, make_table, row_type
 from streampack.config.schema import MAX_WIDTH
 from streampack.plan.packs import slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
@@ -19,8 +20,10 @@ from streampack.sample.fields import Field
 
 WIRE_FORMAT = Format(b"SPBATCH\0", 1)
 KEY = "__key__"
-# The columns of `steps`. EPOCH and POSITION say where the stream stands after the step.
-GLOBAL_LOSS_TOKENS, MICRO_BATCHES, EPOCH, POSITION = range(4)
+# `epoch` and `position` say where the stream stands after the step.
+STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
+# A sample's file within the bytes of all. Its size is -1 if the sample has none.
+FILE_SPAN = row_type(np.int64, "start", "size")
 
 
 class BatchShape(BaseModel):
@@ -37,29 +40,37 @@ class BatchShape(BaseModel):
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
 
 
+class Dropped(NamedTuple):
+    """The tail of an epoch that `loader.tail: drop` left out."""
+
+    packs: NonNegativeInt = 0
+    samples: NonNegativeInt = 0
+    tokens: NonNegativeInt = 0
+
+
 class _Meta(BaseModel):
     shape: BatchShape
     end: tuple[NonNegativeInt, NonNegativeInt]
-    dropped: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
+    dropped: Dropped
     damage: list[str]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class CompactBatches:
     """Consecutive batches of one rank: any number, none included. Samples lie in pack order."""
 
     shape: BatchShape
-    steps: np.ndarray  # int64, [batches, 4]
+    steps: np.ndarray  # one row of STEP for each batch
     pack_offsets: np.ndarray  # pack i holds samples pack_offsets[i]..pack_offsets[i + 1]; filler holds none
     lengths: np.ndarray  # int32
     skipped: np.ndarray  # bool: damaged samples, which keep their room and nothing else
     tokens: np.ndarray  # uint16 or int32
     mask: np.ndarray  # uint8
     per_token: dict[str, np.ndarray]
-    # Keys and per-sample files: each sample's start and size (-1 if it has none), and the bytes.
+    # Keys and per-sample files: a row of FILE_SPAN for each sample, and the bytes.
     files: dict[str, tuple[np.ndarray, np.ndarray]]
     end: Cursor  # where the stream stands after these batches and `dropped`
-    dropped: tuple[int, int, int] = (0, 0, 0)  # packs, samples and tokens of a tail that was left out
+    dropped: Dropped = dataclasses.field(default_factory=Dropped)
     damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
     values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
 
@@ -72,7 +83,7 @@ class CompactBatches:
 
     def file(self, name: str, sample: int) -> bytes | None:
         spans, data = self.files[name]
-        start, size = spans[sample]
+        start, size = spans[sample].item()
         return None if size < 0 else data[start : start + size].tobytes()
 
     def key(self, sample: int) -> str:
@@ -84,17 +95,18 @@ class CompactBatches:
         pack_offsets = self.pack_offsets[step * size : (step + 1) * size + 1]
         samples = slice(pack_offsets[0], pack_offsets[-1])
         tokens = slice(self.token_offsets[samples.start], self.token_offsets[samples.stop])
+        keys = [self.file(KEY, sample) for sample in range(samples.start, samples.stop)]
         return CompactBatches(
-            self.shape,
-            self.steps[step : step + 1],
-            pack_offsets - pack_offsets[0],
-            self.lengths[samples],
-            self.skipped[samples],
-            self.tokens[tokens],
-            self.mask[tokens],
-            {name: values[tokens] for name, values in self.per_token.items()},
-            {KEY: join_files([self.file(KEY, sample) for sample in range(samples.start, samples.stop)])},
-            Cursor(*self.steps[step, EPOCH:].tolist()),
+            shape=self.shape,
+            steps=self.steps[step : step + 1],
+            pack_offsets=pack_offsets - pack_offsets[0],
+            lengths=self.lengths[samples],
+            skipped=self.skipped[samples],
+            tokens=self.tokens[tokens],
+            mask=self.mask[tokens],
+            per_token={name: values[tokens] for name, values in self.per_token.items()},
+            files={KEY: join_files(keys)},
+            end=Cursor(int(self.steps["epoch"][step]), int(self.steps["position"][step])),
             values=None if self.values is None else self.values[samples],
         )
 
@@ -106,19 +118,19 @@ class CompactBatches:
             "dropped": self.dropped,
             "damage": self.damage,
         }
-        columns = {
-            name: getattr(self, name)
-            for name in ("steps", "pack_offsets", "lengths", "skipped", "tokens", "mask")
+        columns = {"steps": as_matrix(self.steps)}
+        columns |= {
+            name: getattr(self, name) for name in ("pack_offsets", "lengths", "skipped", "tokens", "mask")
         }
         columns |= {f"token:{name}": values for name, values in self.per_token.items()}
         for name, (spans, data) in self.files.items():
-            columns |= {f"spans:{name}": spans, f"bytes:{name}": data}
+            columns |= {f"spans:{name}": as_matrix(spans), f"bytes:{name}": data}
         return WIRE_FORMAT.encode(meta, columns)
 
 
 def join_files(files: list[bytes | None]) -> tuple[np.ndarray, np.ndarray]:
     sizes = np.array([-1 if data is None else len(data) for data in files], np.int64)
-    spans = np.stack([offsets_of(np.maximum(sizes, 0))[:-1], sizes], 1)
+    spans = make_table(FILE_SPAN, len(files), start=offsets_of(np.maximum(sizes, 0))[:-1], size=sizes)
     return spans, np.frombuffer(b"".join(data or b"" for data in files), np.uint8)
 
 
@@ -130,7 +142,8 @@ def decode_batches(data: Any) -> CompactBatches:
     except ValidationError as error:
         raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
     shape = meta.shape
-    steps, pack_offsets = columns.get("steps", np.int64, 2), columns.get("pack_offsets", np.int64)
+    steps = as_table(columns.get("steps", np.int64, 2), STEP, "steps")
+    pack_offsets = columns.get("pack_offsets", np.int64)
     lengths, skipped = columns.get("lengths", np.int32), columns.get("skipped", np.bool_)
     tokens, mask = columns.get("tokens"), columns.get("mask", np.uint8)
     check(
@@ -138,7 +151,7 @@ def decode_batches(data: Any) -> CompactBatches:
         "its shape is wrong",
     )
     check(
-        steps.shape[1] == 4 and (steps >= 0).all() and steps[:, MICRO_BATCHES].all(),
+        (as_matrix(steps) >= 0).all() and steps["micro_batches"].all(),
         "its steps are malformed",
     )
     check(is_offsets(pack_offsets, len(steps) * shape.batch_size, len(lengths)), "its packs are malformed")
@@ -155,11 +168,24 @@ def decode_batches(data: Any) -> CompactBatches:
             per_token[name] = columns.get(f"token:{name}", field.dtype, None)
             check(per_token[name].shape == (total, *field.shape), f"field {name!r} does not fit")
         else:
-            spans, blob = files[name] = (
-                columns.get(f"spans:{name}", np.int64, 2),
-                columns.get(f"bytes:{name}", np.uint8),
+            spans = as_table(columns.get(f"spans:{name}", np.int64, 2), FILE_SPAN, name)
+            blob, numbers = columns.get(f"bytes:{name}", np.uint8), as_matrix(spans)
+            inside = len(spans) == len(lengths) and ((numbers >= -1) & (numbers <= len(blob))).all()
+            check(
+                inside and (spans["start"] + spans["size"] <= len(blob)).all(), f"field {name!r} does not fit"
             )
-            inside = spans.shape == (len(lengths), 2) and ((spans >= -1) & (spans <= len(blob))).all()
-            check(inside and (spans.sum(1) <= len(blob)).all(), f"field {name!r} does not fit")
-    arrays = steps, pack_offsets, lengths, skipped, tokens, mask
-    return CompactBatches(shape, *arrays, per_token, files, Cursor(*meta.end), meta.dropped, meta.damage)
+            files[name] = spans, blob
+    return CompactBatches(
+        shape=shape,
+        steps=steps,
+        pack_offsets=pack_offsets,
+        lengths=lengths,
+        skipped=skipped,
+        tokens=tokens,
+        mask=mask,
+        per_token=per_token,
+        files=files,
+        end=Cursor(*meta.end),
+        dropped=meta.dropped,
+        damage=meta.damage,
+    )

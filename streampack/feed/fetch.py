@@ -6,13 +6,13 @@ from typing import Protocol
 import numpy as np
 
 from streampack.base.arrays import copy_bytes, offsets_of, span_indices
+from streampack.base.tables import make_table
 from streampack.errors import ShardError
-from streampack.feed.compact import KEY, CompactBatches
+from streampack.feed.compact import FILE_SPAN, KEY, CompactBatches
 from streampack.feed.schedule import Task
-from streampack.plan.packs import LENGTH, SAMPLE, SHARD, START
 from streampack.sample.tokens import IGNORE, read_tokens
-from streampack.shards.extract import copy_integers, find_members
-from streampack.shards.index import FIELD, OFFSET, SIZE, ShardIndex
+from streampack.shards.extract import CUT, copy_integers, find_members
+from streampack.shards.index import ShardIndex
 from streampack.shards.reader import STALE, ShardReader
 from streampack.sources.catalog import Catalog
 
@@ -25,7 +25,7 @@ class Fetcher(Protocol):
 
 def _by_shard(addresses: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """For each shard among the rows: its number, its rows by rising sample, and those samples."""
-    keys = addresses[:, SHARD].astype(np.int64) << 32 | addresses[:, SAMPLE]
+    keys = addresses["shard"].astype(np.int64) << 32 | addresses["sample"]
     order = np.argsort(keys)
     keys = keys[order]
     shards, samples = keys >> 32, keys & 0xFFFFFFFF
@@ -40,8 +40,10 @@ class _Assembly:
     def __init__(self, task: Task, token_dtype: type) -> None:
         pieces = task.packs.pieces
         self._task, self._count = task, len(pieces)
-        offsets = offsets_of(pieces[:, LENGTH])
-        self._cuts = np.stack([pieces[:, START], pieces[:, LENGTH], offsets[:-1]], 1)
+        offsets = offsets_of(pieces["length"])
+        self._cuts = make_table(
+            CUT, len(pieces), first=pieces["start"], count=pieces["length"], place=offsets[:-1]
+        )
         self._tokens: np.ndarray = np.empty(offsets[-1], token_dtype)
         self._mask = np.empty(offsets[-1], np.uint8)
         self._skipped = np.zeros(len(pieces), np.bool_)
@@ -53,13 +55,13 @@ class _Assembly:
             if field.kind == "token"
         }
         names = [KEY, *(name for name in fields if name not in self._per_token)]
-        self._spans = {name: np.full((len(pieces), 2), -1, np.int64) for name in names}
+        self._spans = {name: make_table(FILE_SPAN, len(pieces), start=-1, size=-1) for name in names}
         self._blobs: dict[str, list[np.ndarray]] = {name: [np.empty(0, np.uint8)] for name in names}
         self._filled = dict.fromkeys(names, 0)
 
     def skip(self, rows: np.ndarray, problem: str) -> None:
         self._skipped[rows] = True
-        for _, count, place in self._cuts[rows]:  # so that no stray memory goes over the wire
+        for _, count, place in self._cuts[rows].tolist():  # so that no stray memory goes over the wire
             self._tokens[place : place + count] = self._mask[place : place + count] = 0
         if problem not in self._damage and len(self._damage) < _MAX_DAMAGE_NOTES:
             self._damage.append(problem)
@@ -70,13 +72,16 @@ class _Assembly:
         places = offsets_of(np.maximum(sizes, 0))
         self._blobs[name].append(blob := np.empty(places[-1], np.uint8))
         copy_bytes(source, starts, sizes, blob, places)
-        self._spans[name][rows, 0], self._spans[name][rows, 1] = places[:-1] + self._filled[name], sizes
+        self._spans[name]["start"][rows], self._spans[name]["size"][rows] = (
+            places[:-1] + self._filled[name],
+            sizes,
+        )
         self._filled[name] += len(blob)
 
     def add(
         self, index: ShardIndex, rows: np.ndarray, samples: np.ndarray, raw: np.ndarray, starts: np.ndarray
     ) -> None:
-        header, cuts = index.header, self._cuts.take(rows, axis=0)
+        header, cuts = index.header, self._cuts.take(rows)
 
         def find(field: int | None) -> np.ndarray:
             return find_members(
@@ -92,11 +97,14 @@ class _Assembly:
             else:
                 copy_integers(raw, find(header.mask_field), cuts, self._mask)
         for name in header.fields.keys() & self._task.shape.fields.keys():
-            at, sizes, skips, _ = find(header.names.index(name)).T.copy()
+            found = find(header.names.index(name))
+            at, sizes, skips = found["start"].copy(), found["size"].copy(), found["skip"]
             if (values := self._per_token.get(name)) is None:
                 self.add_files(name, rows, raw, at, sizes)
             elif header.fields[name].describe() == self._task.shape.fields[name].describe():
-                firsts, counts, places = cuts.T.copy() * values[:1].nbytes
+                firsts, counts, places = (
+                    cuts[name] * values[:1].nbytes for name in ("first", "count", "place")
+                )
                 copy_bytes(
                     raw,
                     at + skips + firsts,
@@ -111,10 +119,15 @@ class _Assembly:
 
     def _mask_from_labels(self, raw: np.ndarray, found: np.ndarray, cuts: np.ndarray) -> None:
         """Indexing has seen that labels have 4 or 8 bytes, and that each is its token or -100."""
-        places = offsets_of(cuts[:, 1])
+        places = offsets_of(cuts["count"])
         labels = np.empty(places[-1], np.int32)
-        copy_integers(raw, found, np.column_stack([cuts[:, :2], places[:-1]]), labels)
-        self._mask[span_indices(cuts[:, 2], cuts[:, 1])] = labels != IGNORE
+        copy_integers(
+            raw,
+            found,
+            make_table(CUT, len(cuts), first=cuts["first"], count=cuts["count"], place=places[:-1]),
+            labels,
+        )
+        self._mask[span_indices(cuts["place"], cuts["count"])] = labels != IGNORE
 
     def _decode_tokens(
         self, index: ShardIndex, cuts: np.ndarray, samples: np.ndarray, raw: np.ndarray, starts: np.ndarray
@@ -125,7 +138,7 @@ class _Assembly:
             members = index.members[index.member_offsets[sample] : index.member_offsets[sample + 1]]
             files = {
                 index.header.names[field]: raw[start + offset : start + offset + size].tobytes()
-                for field, offset, size in members[:, [FIELD, OFFSET, SIZE]].tolist()
+                for field, offset, size in members[["field", "offset", "size"]].tolist()
             }
             found = read_tokens(files, index.header.field_map)
             if found is None or len(found[0]) != index.lengths[sample]:
@@ -138,15 +151,19 @@ class _Assembly:
     def finish(self) -> CompactBatches:
         task = self._task
         files = {name: (spans, np.concatenate(self._blobs[name])) for name, spans in self._spans.items()}
-        arrays = (
-            task.packs.offsets,
-            task.packs.pieces[:, LENGTH].copy(),
-            self._skipped,
-            self._tokens,
-            self._mask,
-        )
         return CompactBatches(
-            task.shape, task.steps, *arrays, self._per_token, files, task.end, task.dropped, self._damage
+            shape=task.shape,
+            steps=task.steps,
+            pack_offsets=task.packs.offsets,
+            lengths=task.packs.pieces["length"].copy(),
+            skipped=self._skipped,
+            tokens=self._tokens,
+            mask=self._mask,
+            per_token=self._per_token,
+            files=files,
+            end=task.end,
+            dropped=task.dropped,
+            damage=self._damage,
         )
 
 
@@ -165,7 +182,7 @@ class ShardFetcher:
     def fetch(self, task: Task) -> CompactBatches:
         self._reader.start_task()
         if task.ahead is not None:
-            self._reader.read_ahead(task.ahead[:, SHARD], task.ahead[:, SAMPLE])
+            self._reader.read_ahead(task.ahead["shard"], task.ahead["sample"])
         assembly = _Assembly(task, self._token_dtype)
         for shard, rows, samples in _by_shard(task.packs.pieces):
             index = self._reader.index(shard)

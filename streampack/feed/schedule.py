@@ -7,14 +7,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.feed.compact import BatchShape
+from streampack.feed.compact import STEP, BatchShape, Dropped
 from streampack.microbatch.allocate import count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import LENGTH, LOSS, SAMPLE, Packs, slots_of
+from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Deal, plan_steps
+from streampack.plan.steps import Deal, Steps, plan_steps
 from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
 from streampack.sample.tokens import token_names
 
@@ -34,8 +35,8 @@ class Task:
     steps: np.ndarray
     packs: Packs
     end: Cursor
-    dropped: tuple[int, int, int]
-    ahead: np.ndarray | None = None  # shard and sample of what later tasks need from slow storage
+    dropped: Dropped
+    ahead: np.ndarray | None = None  # the pieces that later tasks need from slow storage
 
 
 def micro_batch_spec(config: Config) -> MicroBatchSpec:
@@ -80,19 +81,28 @@ class Schedule:
         """Up to `count` batches from the cursor."""
         planned = plan_steps(self.stream, self.deal, cursor, count)
         packs, dealt = planned.packs, planned.dealt
-        steps = np.empty((len(dealt), 4), np.int64)
-        steps[:, 0] = np.append(packs.sums(packs.pieces[:, LOSS]), 0)[dealt].sum((1, 2))
         own = packs.take(dealt[:, self.deal.rank].ravel())
+        pack_losses = np.append(packs.sums(packs.pieces["loss"]), 0)  # the last is for filler, which is -1
+        steps = make_table(
+            STEP,
+            len(dealt),
+            global_loss_tokens=pack_losses[dealt].sum((1, 2)),
+            micro_batches=self._count_micro_batches(planned, own),
+            epoch=planned.cursors["epoch"],
+            position=planned.cursors["position"],
+        )
+        left_out = planned.dropped.pieces["length"]
+        dropped = Dropped(len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64)))
+        return Task(self.shape, steps, own, planned.end, dropped)
+
+    def _count_micro_batches(self, planned: Steps, own: Packs) -> np.ndarray:
+        """For each step, the most that any rank needs."""
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
         ranks = 1 if self.spec.max_tokens_per_mb is None else self.deal.world_size
-        batches = own if ranks == 1 else packs.take(dealt.ravel())
-        slots = slots_of(batches.pieces[:, LENGTH], self.shape.multiple)
+        batches = own if ranks == 1 else planned.packs.take(planned.dealt.ravel())
+        slots = batches.pieces["slots"].astype(np.int64)
         needed = count_micro_batches(slots, batches.offsets[:: self.deal.batch_size], self.spec)
-        steps[:, 1] = needed.reshape(-1, ranks).max(1)
-        steps[:, 2:] = planned.cursors
-        left_out = planned.dropped.pieces[:, LENGTH]
-        dropped = len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64))
-        return Task(self.shape, steps, own, planned.end, dropped)
+        return needed.reshape(-1, ranks).max(1)
 
     def steps_from(self, cursor: Cursor) -> int:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
@@ -127,7 +137,7 @@ def _longest_piece(plan: Plan) -> int:
     )
     lengths = [entry.max_length for entry in entries]
     lengths += [
-        found.pieces[:, LENGTH].max(initial=0) for found in plan.pieces.each(plan.pieces.altered_shards())
+        found.pieces["length"].max(initial=0) for found in plan.pieces.each(plan.pieces.altered_shards())
     ]
     return int(slots_of(np.array(max(lengths)), plan.config.packing.make_sequence_length_divisible_by))
 
@@ -144,7 +154,7 @@ def _with_read_ahead(tasks: Iterator[Task], distance: int) -> Iterator[Task]:
     queue = deque(itertools.islice(tasks, distance + 1))
     unnamed = list(queue)
     while queue:
-        ahead = np.concatenate([task.packs.pieces[:, : SAMPLE + 1] for task in unnamed]) if unnamed else None
+        ahead = join_tables(PIECE, [task.packs.pieces for task in unnamed]) if unnamed else None
         yield dataclasses.replace(queue.popleft(), ahead=ahead)
         unnamed = list(itertools.islice(tasks, 1))
         queue += unnamed

@@ -7,8 +7,8 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import START
 from streampack.errors import ConfigError
+from streampack.microbatch.tensors.selection import upload
 from streampack.models.loss import next_token_labels
 from streampack.sample.tokens import IGNORE
 
@@ -57,10 +57,10 @@ def megatron_inputs(batch: PackedBatch, cp_rank: int = 0, cp_size: int = 1) -> d
     rows = {name: tensor.flatten(0, 1).unsqueeze(0) for name, tensor in tensors.items()}
     if cp_size == 1:
         return rows
-    starts = batch.layout.spans[START]
+    starts = batch.sequences.start
     chunks = np.diff(starts, append=batch.input_ids.numel()) // (2 * cp_size)
     firsts = starts[:, None] + chunks[:, None] * [cp_rank, 2 * cp_size - 1 - cp_rank]
-    index = batch._upload(span_indices(firsts.ravel(), chunks.repeat(2)))
+    index = upload(span_indices(firsts.ravel(), chunks.repeat(2)), batch.device)
     return {name: row.index_select(1, index) for name, row in rows.items()}
 
 
@@ -68,7 +68,7 @@ def _check_split(batch: PackedBatch, cp_rank: int, cp_size: int) -> None:
     if not 0 <= cp_rank < cp_size:
         raise ConfigError(f"cp_rank is {cp_rank} and cp_size is {cp_size}: a rank lies in 0..cp_size-1.")
     # Judged by the setting, not by this batch's lengths, so that all ranks fail, and at the first step.
-    multiple = batch.layout.source.multiple
+    multiple = batch.multiple
     if cp_size > 1 and multiple % (2 * cp_size):
         raise ConfigError(
             f"packing.make_sequence_length_divisible_by is {multiple}, but {cp_size} context-parallel ranks "

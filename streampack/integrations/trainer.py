@@ -55,7 +55,7 @@ class _Inputs:
 
 def _passes(batch: PackedBatch) -> list[PackedBatch]:
     """Without an `mb_spec` the rows stay as they are: joined, their dense mask would be far larger."""
-    whole = batch.layout.source.spec.max_tokens_per_mb is None and batch.layout.micro_batches == 1
+    whole = batch.mb_spec.max_tokens_per_mb is None and batch.micro_batch_count == 1
     return [batch] if whole else batch.micro_batches()
 
 
@@ -194,7 +194,7 @@ class PackedTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         self._step_began = self.state.global_step, self.train_dataset.state_dict()
         window = list(itertools.islice(epoch_iterator, num_batches))
-        self._passes_in_step = sum(inputs[_BATCH].layout.micro_batches for inputs in window)
+        self._passes_in_step = sum(inputs[_BATCH].micro_batch_count for inputs in window)
         tokens = sum(inputs[_BATCH].global_loss_tokens for inputs in window)
         return window, torch.tensor(max(tokens, 1), device=device)
 

@@ -25,7 +25,7 @@ _RECORD_BYTES = 8192
 
 
 class _EpochCounter:
-    """Workers are copies of the dataset, so they agree on the epoch through memory that all deal."""
+    """Workers are copies of the dataset, so they agree on the epoch through memory that all share."""
 
     def __init__(self) -> None:
         self._memory = SharedBuffer()

@@ -16,7 +16,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.client.remote import RemoteFeed
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError, StateError
-from streampack.feed.compact import EPOCH, CompactBatches
+from streampack.feed.compact import CompactBatches, Dropped
 from streampack.feed.decode import Decoder, Transform
 from streampack.feed.feed import Feed
 from streampack.feed.schedule import micro_batch_spec
@@ -38,7 +38,7 @@ class _Progress(NamedTuple):
     skipped: int = 0
     filler: int = 0
     loss_tokens: int = 0
-    dropped: tuple[int, int, int] | None = None
+    dropped: Dropped | None = None
 
 
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
@@ -57,15 +57,16 @@ def _collate(feed: Feed, cursor: Cursor, spec: MicroBatchSpec, pin_memory: bool)
             bounds = batches.pack_offsets[::size]
             skipped = np.diff(offsets_of(batches.skipped)[bounds])
             filler = (np.diff(batches.pack_offsets) == 0).reshape(-1, size).sum(1)
-            table = np.column_stack(
-                [batches.steps[:, EPOCH:], np.diff(bounds) - skipped, skipped, filler]
-            ).tolist()
-            if not table:
+            cursors = map(Cursor, batches.steps["epoch"].tolist(), batches.steps["position"].tolist())
+            counts = zip(
+                cursors, (np.diff(bounds) - skipped).tolist(), skipped.tolist(), filler.tolist(), strict=True
+            )
+            if not len(batches):
                 yield None, _Progress(batches.end, dropped=batches.dropped)
-            for step, (epoch, position, samples, skips, fillers) in enumerate(table):
+            for step, (after, samples, skips, fillers) in enumerate(counts):
                 batch, loss_tokens = collator.collate(step)
-                dropped = batches.dropped if step == len(table) - 1 else None
-                yield batch, _Progress(Cursor(epoch, position), samples, skips, fillers, loss_tokens, dropped)
+                dropped = batches.dropped if step == len(batches) - 1 else None
+                yield batch, _Progress(after, samples, skips, fillers, loss_tokens, dropped)
 
 
 class PackedLoader:
@@ -155,9 +156,9 @@ class PackedLoader:
             for batch, progress in running if self.device is None else on_device(running, self.device):
                 self._cursor = progress.cursor
                 if progress.dropped:
-                    stats.dropped_packs += progress.dropped[0]
-                    stats.dropped_samples += progress.dropped[1]
-                    stats.dropped_tokens += progress.dropped[2]
+                    stats.dropped_packs += progress.dropped.packs
+                    stats.dropped_samples += progress.dropped.samples
+                    stats.dropped_tokens += progress.dropped.tokens
                 if batch is None:
                     continue
                 stats.batches += 1

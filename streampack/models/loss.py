@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import SAMPLE
 from streampack.errors import InputError
+from streampack.microbatch.tensors.selection import upload
 from streampack.sample.tokens import IGNORE
 
 
@@ -40,7 +40,7 @@ def packed_loss(logits: torch.Tensor, batch: PackedBatch) -> PackedLoss:
     losses = F.cross_entropy(scores, targets, ignore_index=IGNORE, reduction="none")
     sizes = batch.cu_seqlens_padded.diff()
     owners = torch.repeat_interleave(sizes, output_size=len(targets))
-    real = batch._upload(np.flatnonzero(batch.layout.spans[SAMPLE] >= 0))
+    real = upload(np.flatnonzero(batch.sequences.is_real), batch.device)
     sums, tokens = (
         values.new_zeros(len(sizes)).index_add(0, owners, values)[real]
         for values in (losses, (targets != IGNORE).long())

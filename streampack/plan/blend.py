@@ -8,10 +8,11 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
+from streampack.base.tables import join_tables
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
 from streampack.plan.order import ReadOrder
-from streampack.plan.packs import LENGTH, Packs
+from streampack.plan.packs import PIECE, Packs
 from streampack.plan.pieces import PieceTable
 from streampack.sources.catalog import Catalog
 
@@ -47,7 +48,7 @@ class _SourceOrder:
         tokens = np.array([entry.tokens for entry in self._entries], np.int64)
         altered = [shard for shard in self._shards if self._table.loses_tokens(shard)]
         for shard, found in zip(altered, self._table.each(altered), strict=True):
-            tokens[shard - self._shards.start] = found.pieces[:, LENGTH].sum(dtype=np.int64)
+            tokens[shard - self._shards.start] = found.pieces["length"].sum(dtype=np.int64)
         return tokens
 
     @property
@@ -65,7 +66,7 @@ class _SourceOrder:
 
         def tokens_before(position: int) -> int:
             finished, runs = self._order(pass_number).before(position)
-            partial = sum(int(pieces[:, LENGTH].sum(dtype=np.int64)) for pieces, _ in self._pieces(runs))
+            partial = sum(int(pieces["length"].sum(dtype=np.int64)) for pieces, _ in self._pieces(runs))
             return int(self._shard_tokens[finished].sum()) + partial
 
         within = bisect.bisect_left(range(self.samples), token, key=tokens_before) if token else 0
@@ -78,8 +79,9 @@ class _SourceOrder:
             pass_number, first = divmod(start, self.samples)
             count = min(stop - start, self.samples - first)
             runs, order = self._order(pass_number).between(first, first + count)
-            pieces, counts = (np.concatenate(parts) for parts in zip(*self._pieces(runs), strict=True))
-            passes.append(Packs(offsets_of(counts), pieces).take(order))
+            pieces, counts = zip(*self._pieces(runs), strict=True)
+            samples = Packs(offsets_of(np.concatenate(counts)), join_tables(PIECE, list(pieces)))
+            passes.append(samples.take(order))
             start += count
         return Packs.join(passes)
 

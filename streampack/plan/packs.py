@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.base.tables import join_tables, row_type
 from streampack.jit import kernel
 
-# The columns of a piece: its address, its tokens within the sample, and how many of them have a loss.
-SHARD, SAMPLE, START, LENGTH, LOSS = range(5)
+# A piece's address, the first of its tokens within the sample, their number, how many of them have a
+# loss, and the room that they take in a row.
+PIECE = row_type(np.int32, "shard", "sample", "start", "length", "loss", "slots")
 
 
 def slots_of(lengths: np.ndarray, multiple: int) -> np.ndarray:
@@ -22,18 +24,17 @@ def _take(offsets: np.ndarray, pieces: np.ndarray, packs: np.ndarray) -> tuple[n
     ends = np.zeros(len(packs) + 1, np.int64)
     for at, pack in enumerate(packs):
         ends[at + 1] = ends[at] + (offsets[pack + 1] - offsets[pack] if pack >= 0 else 0)
-    taken = np.empty((ends[-1], 5), np.int32)
+    taken = np.empty(ends[-1], pieces.dtype)
     for at, pack in enumerate(packs):
         for piece in range(ends[at + 1] - ends[at]):
-            for column in range(5):
-                taken[ends[at] + piece, column] = pieces[offsets[pack] + piece, column]
+            taken[ends[at] + piece] = pieces[offsets[pack] + piece]
     return ends, taken
 
 
 @dataclass(frozen=True, slots=True)
 class Packs:
     offsets: np.ndarray  # pack i holds pieces[offsets[i] : offsets[i + 1]]
-    pieces: np.ndarray  # int32, [pieces, 5]
+    pieces: np.ndarray  # rows of PIECE
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -56,6 +57,4 @@ class Packs:
         if len(runs) == 1:
             return runs[0]
         counts = np.concatenate([np.empty(0, np.int64), *(np.diff(run.offsets) for run in runs)])
-        return Packs(
-            offsets_of(counts), np.concatenate([np.empty((0, 5), np.int32), *(run.pieces for run in runs)])
-        )
+        return Packs(offsets_of(counts), join_tables(PIECE, [run.pieces for run in runs]))

@@ -8,10 +8,11 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.lru import Lru
+from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import kernel
-from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
+from streampack.plan.packs import PIECE, slots_of
 from streampack.shards.folder import open_index
 from streampack.sources.catalog import Catalog
 
@@ -44,37 +45,49 @@ def refuse_overlong(config: Config, what: str) -> ConfigError:
     return ConfigError(f"{what} longer than {key} ({width}). {_CHOICES}")
 
 
+def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """One piece for each of a shard's samples. Their `slots` are not filled in."""
+    samples = np.arange(len(lengths))
+    return make_table(PIECE, len(lengths), shard=shard, sample=samples, length=lengths, loss=losses)
+
+
 @kernel
 def _losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray) -> None:
     for piece in pieces:
-        first, end = piece[START] + 1, piece[START] + piece[LENGTH]
+        first, end = piece["start"] + 1, piece["start"] + piece["length"]
         total = 0
-        for edge in range(edge_offsets[piece[SAMPLE]], edge_offsets[piece[SAMPLE] + 1], 2):
+        for edge in range(edge_offsets[piece["sample"]], edge_offsets[piece["sample"] + 1], 2):
             total += max(min(edges[edge + 1], end) - max(edges[edge], first), 0)
-        piece[LOSS] = total
+        piece["loss"] = total
 
 
 def cut_overlong(
     whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str
 ) -> tuple[np.ndarray, OverlongCounts]:
-    """The pieces that replace over-long samples. `edges` are their loss spans, as an index holds them."""
-    lengths = whole[:, LENGTH].astype(np.int64)
-    counts = -(-lengths // width) if policy == "split" else np.full(len(whole), int(policy == "truncate"))
-    pieces = np.repeat(whole, counts, axis=0)
-    pieces[:, START] = span_indices(np.zeros_like(counts), counts) * width
-    pieces[:, LENGTH] = np.minimum(pieces[:, LENGTH] - pieces[:, START], width)
+    """The pieces that replace over-long samples. `edges` are their loss spans, as a shard gives them."""
+    lengths = whole["length"].astype(np.int64)
+    if policy == "split":
+        counts = -(-lengths // width)
+    else:
+        counts = np.full(len(whole), 1 if policy == "truncate" else 0)
+    pieces = np.repeat(whole, counts)
+    pieces["start"] = span_indices(np.zeros_like(counts), counts) * width
+    pieces["length"] = np.minimum(pieces["length"] - pieces["start"], width)
     _losses(pieces, *edges)
-    no_loss = pieces[:, LOSS] == 0
+    no_loss = pieces["loss"] == 0
+    truncated = split = 0
     if policy == "truncate":  # a prompt without its answer teaches nothing, and alone gives a NaN loss
         pieces = pieces[~no_loss]
-    kept = len(whole) if policy == "split" else len(pieces)
+        truncated = len(pieces)
+    elif policy == "split":
+        split = len(whole)
     return pieces, OverlongCounts(
         samples=len(whole),
-        truncated=kept * (policy == "truncate"),
-        split=kept * (policy == "split"),
-        dropped=len(whole) - kept,
+        truncated=truncated,
+        split=split,
+        dropped=len(whole) - truncated - split,
         no_loss=int(no_loss.sum()),
-        lost_tokens=int(lengths.sum() - pieces[:, LENGTH].sum(dtype=np.int64)),
+        lost_tokens=int(lengths.sum() - pieces["length"].sum(dtype=np.int64)),
     )
 
 
@@ -87,10 +100,10 @@ class ShardPieces:
     def of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pieces of these samples, and how many each one has."""
         if self.offsets is None:
-            return self.pieces.take(samples, axis=0), np.ones(len(samples), np.int64)
+            return self.pieces.take(samples), np.ones(len(samples), np.int64)
         starts = self.offsets[samples]
         counts = self.offsets[samples + 1] - starts
-        return self.pieces.take(span_indices(starts, counts), axis=0), counts
+        return self.pieces.take(span_indices(starts, counts)), counts
 
 
 class PieceTable:
@@ -125,21 +138,21 @@ class PieceTable:
         return map(self._load, shards)
 
     def _load(self, number: int) -> ShardPieces:
-        shard, policy = self._catalog.shards[number], self._config.packing.overlong
+        shard, packing = self._catalog.shards[number], self._config.packing
         with open_index(shard, self._catalog.storage) as file:
             lengths, losses = file.lengths()
-            pieces = np.zeros((len(lengths), 5), np.int32)
-            pieces[:, SHARD], pieces[:, SAMPLE] = number, np.arange(len(lengths))
-            pieces[:, LENGTH], pieces[:, LOSS] = lengths, losses
-            if not self.is_altered(number):
-                return ShardPieces(pieces, None, OverlongCounts())
-            edges = file.mask_edges()
-        pieces = np.delete(pieces, shard.excluded, axis=0) if shard.excluded else pieces
-        long = pieces[:, LENGTH] > self._width
-        cut, counts = cut_overlong(pieces[long], edges, self._width, policy)
-        pieces = np.concatenate([pieces[~long], cut])
-        pieces = pieces[np.argsort(pieces[:, SAMPLE], kind="stable")]
-        return ShardPieces(pieces, offsets_of(np.bincount(pieces[:, SAMPLE], minlength=len(lengths))), counts)
+            edges = file.mask_edges() if self.is_altered(number) else None
+        pieces = whole_pieces(number, lengths, losses)
+        offsets, counts = None, OverlongCounts()
+        if edges is not None:
+            pieces = np.delete(pieces, list(shard.excluded))
+            long = pieces["length"] > self._width
+            cut, counts = cut_overlong(pieces[long], edges, self._width, packing.overlong)
+            pieces = join_tables(PIECE, [pieces.compress(~long), cut])
+            pieces = pieces.take(np.argsort(pieces["sample"], kind="stable"))
+            offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(lengths)))
+        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
+        return ShardPieces(pieces, offsets, counts)
 
     def altered_shards(self) -> list[int]:
         return [shard for shard in range(len(self._catalog.shards)) if self.is_altered(shard)]

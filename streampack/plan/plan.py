@@ -19,7 +19,7 @@ from streampack.errors import ConfigError, PackingError, StorageError
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.registry import get_packer
 from streampack.plan.blend import Blend
-from streampack.plan.packs import LENGTH, Packs, slots_of
+from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 from streampack.plan.settings import PLAN_VERSION, plan_settings
 from streampack.sources.catalog import Catalog
@@ -79,11 +79,9 @@ class Plan:
         """A segment's packs as they leave the packing buffer."""
         if (packs := self._segments.get((epoch, number))) is None:
             pieces = self.read_order(epoch, number)
-            slots = slots_of(pieces[:, LENGTH], self.config.packing.make_sequence_length_divisible_by)
+            slots = pieces["slots"].astype(np.int64)
             bins = pack_buffered(slots, seed=self.packer_seed(epoch, number), **self._packer)
-            packs = self._segments.put(
-                (epoch, number), Packs(bins.offsets, pieces.take(bins.indices, axis=0))
-            )
+            packs = self._segments.put((epoch, number), Packs(bins.offsets, pieces.take(bins.indices)))
         return packs
 
     def table_url(self, epoch: int) -> str:

@@ -1,17 +1,20 @@
 """Cutting the stream into steps, and dealing each step's packs to ranks."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from streampack.base.tables import join_tables, make_table, row_type
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
-from streampack.plan.packs import LENGTH, Packs, slots_of
+from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor, PackStream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000
+PLACE = row_type(np.int64, "epoch", "position")
 
 
 @dataclass(frozen=True)
@@ -63,66 +66,77 @@ class Steps:
 
     packs: Packs
     dealt: np.ndarray  # [steps, ranks, batch size] numbers of packs; -1 is filler
-    cursors: np.ndarray  # [steps, 2]: where the stream stands after each step
+    cursors: np.ndarray  # rows of PLACE: where the stream stands after each step
     end: Cursor  # the start of the next epoch if these are the last steps
     dropped: Packs  # the tail, if it is left out here
 
 
-def _within_epoch(
-    stream: PackStream, deal: Deal, cursor: Cursor, count: int
-) -> tuple[Packs, np.ndarray, Cursor, Packs]:
+class _Stretch(NamedTuple):
+    """The packs of some steps."""
+
+    packs: Packs
+    places: np.ndarray  # rows of PLACE: where each pack or filler lies in the stream, and what follows
+    end: Cursor
+    dropped: Packs
+
+
+def _places(epoch: int, start: int, stop: int) -> np.ndarray:
+    return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
+
+
+def _within_epoch(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Stretch:
     (epoch, start), size = cursor, deal.global_batch_size
-    left = stream.plan.count_packs(epoch, start + count * size + (size if deal.tail == "drop" else 1)) - start
-    steps = min(deal.count_steps(left), count)
-    stop = start + steps * size
-    places = np.stack([np.full(steps * size + 1, epoch), np.arange(start, stop + 1)], 1)
+    one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
+    left = stream.plan.count_packs(epoch, start + count * size + one_more_step) - start
+    stop = start + min(deal.count_steps(left), count) * size
+    packs, places = stream.take(epoch, start, stop), _places(epoch, start, stop + 1)
     if deal.count_steps(left) > count:
-        return stream.take(epoch, start, stop), places, Cursor(epoch, stop), Packs.join([])
-    places[-1] = end = Cursor(epoch + 1, 0)
-    return stream.take(epoch, start, stop), places, end, stream.take(epoch, stop, start + left)
+        return _Stretch(packs, places, Cursor(epoch, stop), Packs.join([]))
+    end = Cursor(epoch + 1, 0)
+    places[-1] = end
+    return _Stretch(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(
-    stream: PackStream, deal: Deal, cursor: Cursor, count: int
-) -> tuple[Packs, np.ndarray, Cursor, Packs]:
+def _across_epochs(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Stretch:
     (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
         runs.append(run := stream.take(epoch, start, start + wanted))
-        places.append(np.stack([np.full(len(run), epoch), np.arange(start, start + len(run))], 1))
+        places.append(_places(epoch, start, start + len(run)))
         start, wanted = start + len(run), wanted - len(run)
         if stream.plan.count_packs(epoch, start + 1) == start:
             epoch, start = epoch + 1, 0
         empty = 0 if len(run) else empty + 1
         if empty > _MAX_EMPTY_EPOCHS:
             raise ConfigError("The epochs hold no samples. Check packing.overlong and data.epoch_tokens.")
-    return Packs.join(runs), np.concatenate([*places, [[epoch, start]]]), Cursor(epoch, start), Packs.join([])
+    places.append(_places(epoch, start, start + 1))
+    return _Stretch(Packs.join(runs), join_tables(PLACE, places), Cursor(epoch, start), Packs.join([]))
 
 
-def attention_costs(packs: Packs, multiple: int) -> np.ndarray:
+def attention_costs(packs: Packs) -> np.ndarray:
     """For each pack, the sum of its samples' squared lengths."""
-    return packs.sums(slots_of(packs.pieces[:, LENGTH], multiple) ** 2)
+    return packs.sums(packs.pieces["slots"].astype(np.int64) ** 2)
 
 
 def plan_steps(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
-    config, size = stream.plan.config, deal.global_batch_size
-    if (
-        cursor.position
-        and (total := stream.plan.count_packs(cursor.epoch, cursor.position + 1)) <= cursor.position
-    ):
-        raise StateError(f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}.")
-    packs, places, end, dropped = (_across_epochs if deal.endless else _within_epoch)(
-        stream, deal, cursor, count
-    )
+    lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
+    if cursor.position:
+        total = stream.plan.count_packs(cursor.epoch, cursor.position + 1)
+        if total <= cursor.position:
+            raise StateError(
+                f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}."
+            )
+    take = _across_epochs if deal.endless else _within_epoch
+    packs, places, end, dropped = take(stream, deal, cursor, count)
     dealt = np.arange(len(places) - 1).reshape(-1, size)
     if deal.balance == "kk" and deal.world_size > 1:
         costs = np.zeros(dealt.size, np.int64)
-        costs[: len(packs)] = attention_costs(packs, config.packing.make_sequence_length_divisible_by)
+        costs[: len(packs)] = attention_costs(packs)
         for step in dealt:
             step[:] = step[balanced_partitions(costs[step], deal.world_size, equal_size=True).indices]
-    elif config.data.lanes > 1:
-        lanes = places[:-1, 1].reshape(-1, size) % config.data.lanes
-        dealt = np.take_along_axis(dealt, np.argsort(lanes, axis=1, kind="stable"), 1)
+    elif lanes > 1:
+        lane_of = places["position"][:-1].reshape(-1, size) % lanes
+        dealt = np.take_along_axis(dealt, np.argsort(lane_of, axis=1, kind="stable"), 1)
     dealt[dealt >= len(packs)] = -1
     return Steps(packs, dealt.reshape(-1, deal.world_size, deal.batch_size), places[size::size], end, dropped)

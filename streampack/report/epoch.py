@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.tables import join_tables
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
 from streampack.plan.blend import SourceShare
-from streampack.plan.packs import LENGTH, LOSS, slots_of
+from streampack.plan.packs import PIECE, slots_of
 from streampack.plan.plan import Plan, packer_arguments
 from streampack.plan.steps import Deal
 from streampack.report.dataset import Dataset, spread
@@ -66,7 +67,7 @@ class _Trial:
         self.segments = plan.segment_count(epoch)
         self.pieces = {number: plan.read_order(epoch, number) for number in spread(self.segments, _SEGMENTS)}
         self.estimated = len(self.pieces) < self.segments
-        tokens = sum(int(pieces[:, LENGTH].sum(dtype=np.int64)) for pieces in self.pieces.values())
+        tokens = sum(int(pieces["length"].sum(dtype=np.int64)) for pieces in self.pieces.values())
         # Fill varies far less between segments than their tokens do, and the epoch's tokens are known.
         self.scale = epoch_tokens / tokens if self.estimated and tokens else self.segments / len(self.pieces)
         self.tokens = round(tokens * self.scale)
@@ -79,7 +80,7 @@ class _Trial:
         packing = packing.model_copy(update=changes)
         arguments, packs = packer_arguments(self._config.model_copy(update={"packing": packing})), 0
         for number, pieces in self.pieces.items():
-            slots = slots_of(pieces[:, LENGTH], packing.make_sequence_length_divisible_by)
+            slots = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
             packs += len(pack_buffered(slots, seed=self._plan.packer_seed(self._epoch, number), **arguments))
         packs = round(packs * self.scale)
         return packs, self.tokens / (packs * packing.max_input_seq_length) if packs else 0.0
@@ -144,8 +145,7 @@ def _shares(plan: Plan, dataset: Dataset) -> list[SourceShare]:
 def describe_epoch(plan: Plan, deal: Deal, dataset: Dataset, number: int) -> Epoch:
     shares = _shares(plan, dataset)
     trial = _Trial(plan, number, sum(source.tokens for source in shares))
-    pieces = np.concatenate(list(trial.pieces.values()))
-    slots = slots_of(pieces[:, LENGTH], plan.config.packing.make_sequence_length_divisible_by)
+    pieces = join_tables(PIECE, list(trial.pieces.values()))
     packs, fill = trial.pack()
     steps = deal.count_steps(packs)
     spare = 0 if deal.endless else steps * deal.global_batch_size - packs
@@ -157,8 +157,8 @@ def describe_epoch(plan: Plan, deal: Deal, dataset: Dataset, number: int) -> Epo
         segments_packed=len(trial.pieces),
         samples=round(len(pieces) * trial.scale),
         tokens=trial.tokens,
-        loss_tokens=round(int(pieces[:, LOSS].sum(dtype=np.int64)) * trial.scale),
-        alignment_slots=round(int((slots - pieces[:, LENGTH]).sum()) * trial.scale),
+        loss_tokens=round(int(pieces["loss"].sum(dtype=np.int64)) * trial.scale),
+        alignment_slots=round(int((pieces["slots"] - pieces["length"]).sum(dtype=np.int64)) * trial.scale),
         packs=packs,
         fill=fill,
         steps=steps,

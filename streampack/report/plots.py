@@ -5,7 +5,7 @@ from html import escape
 
 import numpy as np
 
-from streampack.plan.packs import LENGTH, SAMPLE, SHARD, Packs, slots_of
+from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, spread
 from streampack.report.epoch import Epoch
 from streampack.report.subject import Subject
@@ -74,12 +74,13 @@ def _colour(shard: int) -> str:
     return f"hsl({shard * 137.508 % 360:.0f} 58% {(52, 66, 42)[shard % 3]}%)"
 
 
-def _tip(subject: Subject, piece: list[int]) -> str:
-    return f"{subject.shard_name(piece[SHARD])}, sample {piece[SAMPLE]:,}: {count(piece[LENGTH], 'token')}"
+def _tip(subject: Subject, piece: np.void) -> str:
+    shard, sample, length = (int(piece[name]) for name in ("shard", "sample", "length"))
+    return f"{subject.shard_name(shard)}, sample {sample:,}: {count(length, 'token')}"
 
 
 def _shard_legend(subject: Subject, pieces: np.ndarray) -> str:
-    shards = np.unique(pieces[:, SHARD]).tolist()
+    shards = np.unique(pieces["shard"]).tolist()
     rest = f"and {len(shards) - _LEGEND:,} more" if len(shards) > _LEGEND else ""
     return _legend(((_colour(shard), subject.shard_name(shard)) for shard in shards[:_LEGEND]), rest)
 
@@ -92,13 +93,12 @@ def pack_rows(subject: Subject, packs: Packs) -> str:
     shapes = []
     for number in range(len(packs)):
         pieces, x, y = packs.cut(number, number + 1).pieces, 0.0, number * row
-        sizes = slots_of(pieces[:, LENGTH], packing.make_sequence_length_divisible_by).tolist()
         shapes.append('<g class="pack">' + _rect(0, y, room, row - 3, "var(--empty)", "padding"))
-        for piece, size in zip(pieces.tolist(), sizes, strict=True):
-            fill, tip = _colour(piece[SHARD]), _tip(subject, piece)
-            shapes.append(_rect(x, y, piece[LENGTH] * scale, row - 3, fill, tip, "sample"))
-            x += size * scale
-        fill = percent(int(pieces[:, LENGTH].sum()), packing.max_input_seq_length)
+        for piece in pieces:
+            fill, tip = _colour(int(piece["shard"])), _tip(subject, piece)
+            shapes.append(_rect(x, y, piece["length"] * scale, row - 3, fill, tip, "sample"))
+            x += piece["slots"] * scale
+        fill = percent(int(pieces["length"].sum()), packing.max_input_seq_length)
         shapes.append(_label(_WIDTH, y + row - 5, fill, "end") + "</g>")
     return _svg("Packs as rows of samples", len(packs) * row, shapes) + _shard_legend(subject, packs.pieces)
 
@@ -106,9 +106,9 @@ def pack_rows(subject: Subject, packs: Packs) -> str:
 def read_order(subject: Subject, pieces: np.ndarray) -> str:
     pieces, side = pieces[: _ORDER_COLUMNS * _ORDER_ROWS], _WIDTH // _ORDER_COLUMNS
     shapes = []
-    for place, piece in enumerate(pieces.tolist()):
+    for place, piece in enumerate(pieces):
         y, x = divmod(place, _ORDER_COLUMNS)
-        fill, tip = _colour(piece[SHARD]), _tip(subject, piece)
+        fill, tip = _colour(int(piece["shard"])), _tip(subject, piece)
         shapes.append(_rect(x * side, y * side, side - 1, side - 1, fill, tip, "read"))
     height = -(-len(pieces) // _ORDER_COLUMNS) * side
     return _svg("The read order", height, shapes) + _shard_legend(subject, pieces)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from streampack.base.tables import join_tables
 from streampack.errors import ConfigError, MissingExtraError
-from streampack.feed.compact import BatchShape
+from streampack.feed.compact import STEP, BatchShape, Dropped
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Task
-from streampack.plan.packs import Packs
+from streampack.plan.packs import PIECE, Packs
+from streampack.plan.pieces import whole_pieces
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, trace
@@ -33,21 +35,19 @@ class ShownSample(TracedSample):
     stretches: list[Stretch]
 
 
-def _stored(catalog: Catalog, shards: range) -> Iterator[tuple[int, ...]]:
+def _stored(catalog: Catalog, shards: range) -> Iterator[np.ndarray]:
+    """Each sample that has tokens, as a table of one piece."""
     for number in shards:
-        excluded = set(catalog.shards[number].excluded)
         with open_index(catalog.shards[number], catalog.storage) as file:
-            lengths, losses = file.lengths()
-        for sample in np.flatnonzero(lengths).tolist():
-            if sample not in excluded:
-                yield number, sample, 0, lengths[sample], losses[sample]
+            pieces = np.delete(whole_pieces(number, *file.lengths()), list(catalog.shards[number].excluded))
+        yield from (pieces[at : at + 1] for at in np.flatnonzero(pieces["length"]))
 
 
 def first_pieces(catalog: Catalog, count: int) -> np.ndarray:
     """The first samples as they are stored, whole, from each source in turn."""
     rounds = itertools.zip_longest(*(_stored(catalog, source.shards) for source in catalog.sources))
-    pieces = itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), count)
-    return np.array(list(pieces), np.int32).reshape(-1, 5)
+    pieces = (piece for each_round in rounds for piece in each_round if piece is not None)
+    return join_tables(PIECE, list(itertools.islice(pieces, count)))
 
 
 def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
@@ -104,7 +104,7 @@ def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | No
     packs = Packs(np.array([0, len(pieces)]), pieces)
     fetcher = ShardFetcher(subject.catalog)
     try:
-        fetched = fetcher.fetch(Task(shape, np.empty((0, 4), np.int64), packs, Cursor(0, 0), (0, 0, 0)))
+        fetched = fetcher.fetch(Task(shape, np.empty(0, STEP), packs, Cursor(0, 0), Dropped()))
     finally:
         fetcher.close()
     samples = []

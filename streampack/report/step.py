@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 
 from streampack.errors import ConfigError
-from streampack.plan.packs import LENGTH, LOSS, SAMPLE, SHARD, START
 from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor, PackStream
 from streampack.prepare.keys import describe_source
@@ -42,13 +41,13 @@ class Step:
 
 def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     catalog, records = subject.catalog, {}
-    shards = np.unique(pieces[:, SHARD]).tolist()
+    shards = np.unique(pieces["shard"]).tolist()
     catalog.warm_indexes(shards)
     for shard in shards:
         with open_index(catalog.shards[shard], catalog.storage) as file:
             offsets, keys = file.keys()
-        for row in np.flatnonzero(pieces[:, SHARD] == shard).tolist():
-            sample, *counts = pieces[row, [SAMPLE, START, LENGTH, LOSS]].tolist()
+        for row in np.flatnonzero(pieces["shard"] == shard).tolist():
+            sample, *counts = pieces[["sample", "start", "length", "loss"]][row].item()
             key = keys[offsets[sample] : offsets[sample + 1]].tobytes().decode(errors="surrogateescape")
             source = describe_source(key, catalog.info_of(shard))
             records[row] = TracedSample(key, source and redact(source), subject.shard_name(shard), *counts)

@@ -18,7 +18,7 @@ from streampack.feed.feed import DataFacts
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule, Task
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import SAMPLE, Packs
+from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
 from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
 from streampack.plan.stream import Cursor, PackStream
@@ -217,7 +217,7 @@ class Engine:
             epoch_packs = plan.count_packs(request.epoch) if is_planned else None
         if plan.catalog.is_remote or plan.catalog.is_compressed:
             # All of the task's extents at once; the trainer's prefetch does the rest.
-            task = dataclasses.replace(task, ahead=task.packs.pieces[:, : SAMPLE + 1])
+            task = dataclasses.replace(task, ahead=task.packs.pieces)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())
         return Reply(

@@ -7,8 +7,13 @@ import numpy as np
 from numba import types
 
 from streampack.base.arrays import convert
+from streampack.base.tables import row_type
 from streampack.jit import kernel
-from streampack.shards.index import FIELD, OFFSET, SIZE, SKIP, TYPE
+
+# A file among the bytes that were read. Its size is -1 if the sample has none.
+FOUND = row_type(np.int64, "start", "size", "skip", "type")
+# Some tokens of a sample: the first, their number, and their place among the tokens of a task.
+CUT = row_type(np.int64, "first", "count", "place")
 
 # The C library's own, called without Python: a sample costs one system call and nothing more.
 _pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
@@ -48,30 +53,31 @@ def read_spans(descriptor: int, offsets: np.ndarray, sizes: np.ndarray, raw: np.
 def find_members(
     members: np.ndarray, member_offsets: np.ndarray, samples: np.ndarray, starts: np.ndarray, field: int
 ) -> np.ndarray:
-    """Each sample's file of one field: where it starts in `raw`, its size (-1 if absent), skip and type."""
-    found = np.full((len(samples), 4), -1, np.int64)
+    """Each sample's file of one field, as a row of FOUND."""
+    found = np.empty(len(samples), FOUND)
     for at in range(len(samples)):
-        for member in range(member_offsets[samples[at]], member_offsets[samples[at] + 1]):
-            if members[member, FIELD] == field:
-                found[at, 0] = starts[at] + members[member, OFFSET]
-                found[at, 1] = members[member, SIZE]
-                found[at, 2] = members[member, SKIP]
-                found[at, 3] = members[member, TYPE]
+        row = found[at]
+        row["start"] = row["size"] = row["skip"] = row["type"] = -1
+        for number in range(member_offsets[samples[at]], member_offsets[samples[at] + 1]):
+            member = members[number]
+            if member["field"] == field:
+                row["start"], row["size"] = starts[at] + member["offset"], member["size"]
+                row["skip"], row["type"] = member["skip"], member["type"]
     return found
 
 
 @kernel
 def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
-    """For each row (first token, count, place) of `cuts`, copy those values of any width into `out`."""
+    """Copy each cut of the found arrays, whatever their width, into `out`."""
     for at in range(len(cuts)):
-        first, count, place = cuts[at, 0], cuts[at, 1], cuts[at, 2]
-        target = out[place : place + count]
-        if found[at, 1] < 0:
+        cut, file = cuts[at], found[at]
+        target = out[cut["place"] : cut["place"] + cut["count"]]
+        if file["size"] < 0:
             target[:] = 1  # only a mask can be absent, and then every token trains
             continue
-        width = found[at, 3] & 15
-        start = found[at, 0] + found[at, 2] + first * width
-        data = raw[start : start + count * width]
+        width = file["type"] & 15
+        start = file["start"] + file["skip"] + cut["first"] * width
+        data = raw[start : start + cut["count"] * width]
         if width == 1:
             convert(data, target)
         elif width == 2:

@@ -12,6 +12,7 @@ from pydantic import Field as Bounded
 from streampack.base.arrays import is_offsets
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
+from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
 from streampack.shards.manifest import ShardEntry, ShardSummary
@@ -25,10 +26,10 @@ INDEX_SUFFIX = ".index"
 BLOCK_SAMPLES = 128
 EXTENT_BYTES = 4 << 20
 MAX_FRAME_BYTES = MAX_SAMPLE_BYTES + 2 * EXTENT_BYTES
-# The columns of `members`. OFFSET counts from the sample's start; SKIP is the size of the .npy header.
-FIELD, OFFSET, SIZE, SKIP, TYPE = range(5)
-# The columns of `extents`: first sample, and offsets in the tar stream and in the stored file.
-FIRST_SAMPLE, RAW, STORED = range(3)
+# A sample's file. `offset` counts from the sample's start, and `skip` is the size of the .npy header.
+FILE = row_type(np.int32, "field", "offset", "size", "skip", "type")
+# An extent's first sample, and its offsets in the tar stream and in the stored file.
+EXTENT = row_type(np.int64, "first_sample", "raw", "stored")
 
 
 class IndexHeader(BaseModel):
@@ -68,6 +69,9 @@ class IndexFile:
         column = stored.astype(dtype, copy=False)
         column.flags.writeable = False
         return column
+
+    def table(self, name: str, row: np.dtype) -> np.ndarray:
+        return as_table(self.column(name, row[0], 2), row, name)
 
     def per_sample(self, name: str, dtype: Any) -> np.ndarray:
         column = self.column(name, dtype)
@@ -124,10 +128,10 @@ class ShardIndex:
         self.starts = file.per_sample("starts", np.int64)
         self.sizes = file.per_sample("sizes", np.int32)
         self.checksums = file.per_sample("checksums", np.uint64)
-        self.members = file.column("members", np.int32, 2)
+        self.members = file.table("members", FILE)
         self.member_offsets = file.runs("member_offsets", len(self.members))
         self.key_offsets, self.keys = file.keys()
-        self.extents = file.column("extents", np.int64, 2)
+        self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
         self._check_spans()
         self._check_members()
@@ -146,23 +150,25 @@ class ShardIndex:
         check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
         ends = starts + sizes
         check((starts[1:] >= ends[:-1]).all() and (ends <= self.header.end).all(), "its samples overlap")
-        check(len(extents) > 0 and extents.shape[1] == 3, "its extents have the wrong shape")
-        check(is_offsets(extents[:, FIRST_SAMPLE], len(extents) - 1, len(starts)), "its extents miss samples")
-        steps = np.diff(extents, axis=0)
+        check(len(extents) > 0, "it has no extents")
+        check(is_offsets(extents["first_sample"], len(extents) - 1, len(starts)), "its extents miss samples")
+        numbers = as_matrix(extents)
         check(
-            ((extents >= 0) & (extents < 1 << 50)).all() and (steps >= 0).all(),
+            (numbers < 1 << 50).all() and (np.diff(numbers, axis=0) >= 0).all(),
             "its extents are out of order",
         )
-        owners = np.repeat(np.arange(len(steps)), steps[:, FIRST_SAMPLE])
-        inside = (starts >= extents[owners, RAW]) & (ends <= extents[owners + 1, RAW])
+        owners = np.repeat(np.arange(len(extents) - 1), np.diff(extents["first_sample"]))
+        inside = (starts >= extents["raw"][owners]) & (ends <= extents["raw"][owners + 1])
         check(inside.all(), "a sample lies outside its extent")
         if self.header.compression == "zstd-frames":
-            check((steps[:, RAW:] <= MAX_FRAME_BYTES).all(), "a frame is too large")
+            for column in ("raw", "stored"):
+                check((np.diff(extents[column]) <= MAX_FRAME_BYTES).all(), "a frame is too large")
 
     def _check_members(self) -> None:
         header = self.header
-        check(self.members.shape[1] == 5 and (self.members >= 0).all(), "its members are malformed")
-        field, offset, size, skip, code = self.members.T.astype(np.int64)
+        field, offset, size, skip, code = (
+            self.members[name].astype(np.int64) for name in ("field", "offset", "size", "skip", "type")
+        )
         owners = np.repeat(np.arange(len(self.starts)), np.diff(self.member_offsets))
         inside = (field < len(header.names)) & (offset + size <= self.sizes[owners]) & (skip <= size)
         check(inside.all(), "a member lies outside its sample")

@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.checks import FormatError
+from streampack.base.tables import as_matrix, make_table
 from streampack.errors import ShardError
 from streampack.sample import tokens
 from streampack.sample.fields import Field
 from streampack.shards.index import (
     BLOCK_SAMPLES,
+    EXTENT,
     EXTENT_BYTES,
-    FIELD,
+    FILE,
     INDEX_FORMAT,
     MAX_FRAME_BYTES,
     IndexHeader,
@@ -34,10 +37,6 @@ _ROLES = {
 }
 
 
-def _offsets(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
 class Indexer:
     """Takes a shard's chunks in order. `declared` fields override what their arrays suggest."""
 
@@ -56,7 +55,7 @@ class Indexer:
         self._plain = True
 
     def _number_fields(self, chunk: Chunk) -> np.ndarray:
-        hashes, firsts, inverse = np.unique(chunk.members[:, headers.FIELD_HASH], True, True)
+        hashes, firsts, inverse = np.unique(chunk.members["field_hash"], True, True)
         for at in np.argsort(firsts):
             if hashes[at] not in self._numbers:
                 self._numbers[int(hashes[at])] = len(self._names)
@@ -72,7 +71,7 @@ class Indexer:
     def _read_unusual(
         self, chunk: Chunk, facts: np.ndarray, edges: np.ndarray, unusual: np.ndarray
     ) -> np.ndarray:
-        spans = np.split(edges, np.cumsum(facts[:, 3])[:-1])
+        spans = np.split(edges, np.cumsum(facts["edges"])[:-1])
         for sample in np.flatnonzero(unusual).tolist():
             try:
                 found = tokens.read_tokens(chunk.files(sample), self._field_map)
@@ -100,38 +99,42 @@ class Indexer:
         fields = self._number_fields(chunk)
         roles = self._roles[fields]
         arrays = measure.describe_arrays(chunk.raw, members)
-        facts, edges, unusual = measure.survey(chunk.raw, members, arrays, roles, bounds)
+        facts, edges, unusual = measure.measure_samples(chunk.raw, members, arrays, roles, bounds)
         counts = np.diff(bounds)
         owners = np.repeat(np.arange(len(chunk)), counts)
         for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
             unusual |= np.bincount(owners[roles == _ROLES[role]], minlength=len(chunk)) == 0
         if unusual.any():
             edges = self._read_unusual(chunk, facts, edges, unusual)
-        first, last = members[bounds[:-1]], members[bounds[1:] - 1]
-        starts = np.ascontiguousarray(first[:, headers.HEADER])
-        sizes = last[:, headers.DATA] + -(-last[:, headers.SIZE] // headers.BLOCK) * headers.BLOCK - starts
+        first, last = members.take(bounds[:-1]), members.take(bounds[1:] - 1)
+        starts = np.ascontiguousarray(first["header"])
+        sizes = last["data"] + -(-last["size"] // headers.BLOCK) * headers.BLOCK - starts
         if sizes.max(initial=0) > headers.MAX_SAMPLE_BYTES:
             raise ShardError(f"Shard {self._name}: sample {chunk.key(int(sizes.argmax()))!r} is over 1 GiB.")
-        key_sizes = first[:, headers.KEY_SIZE]
-        key_offsets = _offsets(key_sizes)
-        key_bytes = np.arange(key_offsets[-1]) + np.repeat(
-            first[:, headers.NAME] - key_offsets[:-1], key_sizes
+        key_sizes = first["key_size"]
+        key_bytes = span_indices(first["name"], key_sizes)
+        table = make_table(
+            FILE,
+            len(members),
+            field=fields,
+            offset=members["data"] - starts[owners],
+            size=members["size"],
+            skip=arrays["skip"],
+            type=arrays["code"],
         )
-        places = members[:, headers.DATA] - starts[owners], members[:, headers.SIZE]
-        table = np.stack([fields, *places, arrays[:, measure.SKIP], arrays[:, measure.CODE]], 1)
-        per_token = (arrays[:, measure.CODE] > 0) & (arrays[:, measure.ROWS] == facts[owners, 0])
+        per_token = (arrays["code"] > 0) & (arrays["rows"] == facts["length"][owners])
         parts = {
             "facts": facts,
             "edges": edges,
             "starts": starts + chunk.offset,
             "sizes": sizes.astype(np.int32),
             "checksums": checksum_spans(chunk.raw, starts, sizes),
-            "members": table.astype(np.int32),
+            "members": table,
             "member_counts": counts,
-            "trailing": np.where(per_token, arrays[:, measure.TRAILING], -1),
+            "trailing": np.where(per_token, arrays["trailing"], -1),
             "keys": chunk.names[key_bytes],
             "key_sizes": key_sizes.copy(),
-            "key_hashes": first[:, headers.KEY_HASH].copy(),
+            "key_hashes": first["key_hash"].copy(),
         }
         for name, part in parts.items():
             self._parts[name].append(part)
@@ -139,7 +142,7 @@ class Indexer:
     def _refuse_split_samples(self, columns: Mapping[str, np.ndarray], hashes: np.ndarray) -> None:
         """A key may return as a new sample, but not with only the files that it lacked before."""
         order = np.argsort(hashes, kind="stable")
-        fields, bounds = columns["members"][:, FIELD], columns["member_offsets"]
+        fields, bounds = columns["members"]["field"], columns["member_offsets"]
         for at in np.flatnonzero(np.diff(hashes[order]) == 0):
             one, other = (set(fields[bounds[sample] : bounds[sample + 1]]) for sample in order[at : at + 2])
             if not one & other:
@@ -155,8 +158,8 @@ class Indexer:
         for number, name in enumerate(self._names):
             if name in self._role_of:
                 continue
-            rows = members[:, FIELD] == number
-            codes, shapes = members[rows, -1], trailing[rows]
+            rows = members["field"] == number
+            codes, shapes = members["type"][rows], trailing[rows]
             if (
                 name.endswith(".npy")
                 and shapes[0] >= 0
@@ -181,14 +184,16 @@ class Indexer:
     ) -> bytes:
         """The index file. `frames` are the raw and stored offsets at which each zstd frame ends."""
         joined = {name: np.concatenate(parts) for name, parts in self._parts.items()}
-        lengths, losses, tops, edge_counts = joined["facts"].T
+        lengths, losses, tops, edge_counts = (
+            joined["facts"][name] for name in ("length", "loss", "top_id", "edges")
+        )
         columns = {"lengths": lengths, "loss_tokens": losses}
         columns |= {
             name: joined[name] for name in ("starts", "sizes", "checksums", "members", "keys", "edges")
         }
-        columns["member_offsets"] = _offsets(joined["member_counts"])
-        columns["key_offsets"] = _offsets(joined["key_sizes"])
-        columns["edge_offsets"] = _offsets(edge_counts)
+        columns["member_offsets"] = offsets_of(joined["member_counts"])
+        columns["key_offsets"] = offsets_of(joined["key_sizes"])
+        columns["edge_offsets"] = offsets_of(edge_counts)
         self._refuse_split_samples(columns, joined["key_hashes"])
         starts, ends = joined["starts"], joined["starts"] + joined["sizes"]
         columns["extents"] = _plain_extents(starts, end)
@@ -226,6 +231,7 @@ class Indexer:
             mask_field=masks[0] if plain and masks else None,
             mask_is_labels=bool(plain and masks and self._roles[masks[0]] == measure.LABELS),
         )
+        columns |= {name: as_matrix(columns[name]) for name in ("members", "extents")}
         narrow = {name: c.astype(np.min_scalar_type(int(c.max(initial=0)))) for name, c in columns.items()}
         return b"".join(INDEX_FORMAT.encode(header.model_dump(), narrow))
 
@@ -234,21 +240,24 @@ def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:
     numbers = np.arange(len(starts))
     firsts = numbers[(numbers % BLOCK_SAMPLES == 0) | (np.diff(starts // EXTENT_BYTES, prepend=-1) > 0)]
     offsets = np.append(starts[firsts], end)
-    return np.stack([np.append(firsts, len(starts)), offsets, offsets], 1)
+    return make_table(
+        EXTENT, len(offsets), first_sample=np.append(firsts, len(starts)), raw=offsets, stored=offsets
+    )
 
 
 def _frame_extents(
     starts: np.ndarray, ends: np.ndarray, frames: Sequence[tuple[int, int]]
 ) -> np.ndarray | None:
     """The frames as extents, if they hold whole samples and few enough to decompress in memory."""
-    cuts = np.array([(0, 0), *frames], np.int64)
-    firsts = np.searchsorted(starts, cuts[:, 0])
-    if (np.searchsorted(ends, cuts[:, 0], "right") != firsts).any():
+    raw, stored = np.array([(0, 0), *frames], np.int64).T
+    firsts = np.searchsorted(starts, raw)
+    if (np.searchsorted(ends, raw, "right") != firsts).any():
         return None
-    largest = int((ends - starts).max(initial=0))
-    if np.diff(cuts, axis=0).max(initial=0) > min(largest + 2 * EXTENT_BYTES, MAX_FRAME_BYTES):
+    largest_frame = max(np.diff(raw).max(initial=0), np.diff(stored).max(initial=0))
+    largest_sample = int((ends - starts).max(initial=0))
+    if largest_frame > min(largest_sample + 2 * EXTENT_BYTES, MAX_FRAME_BYTES):
         return None
-    return np.column_stack([firsts, cuts])
+    return make_table(EXTENT, len(firsts), first_sample=firsts, raw=raw, stored=stored)
 
 
 def index_shard(

@@ -14,7 +14,7 @@ from streampack.base.lru import Lru
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.extract import read_spans
 from streampack.shards.folder import Shard, open_index
-from streampack.shards.index import FIRST_SAMPLE, RAW, STORED, ShardIndex
+from streampack.shards.index import ShardIndex
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.headers import BLOCK
 from streampack.storage.compression import UnpackedStream, decompress_frame
@@ -86,7 +86,7 @@ class ShardReader:
         """Rising samples cut into runs that one `read` takes: the extent, the first and the end."""
         if not self._by_extent(shard, index):
             return [(_WHOLE, 0, len(samples))]
-        cuts = np.searchsorted(samples, index.extents[:, FIRST_SAMPLE])
+        cuts = np.searchsorted(samples, index.extents["first_sample"])
         extents = np.flatnonzero(cuts[1:] > cuts[:-1])
         return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
 
@@ -105,7 +105,10 @@ class ShardReader:
         )
         while True:
             if index.header.compression == "zstd-frames":
-                raw, starts = self._frame(shard, index, extent).result(), offsets - index.extents[extent, RAW]
+                raw, starts = (
+                    self._frame(shard, index, extent).result(),
+                    offsets - index.extents["raw"][extent],
+                )
             else:
                 descriptor, base = self._file(shard, index, extent)
                 if len(self._scratch) < (needed := _bytes_needed(offsets, sizes)):
@@ -126,7 +129,7 @@ class ShardReader:
             for shard in np.unique(shards).tolist():
                 index, rows = self.index(shard), np.flatnonzero(shards == shard)
                 if self._by_extent(shard, index):
-                    owners = np.searchsorted(index.extents[:, FIRST_SAMPLE], samples[rows], "right") - 1
+                    owners = np.searchsorted(index.extents["first_sample"], samples[rows], "right") - 1
                     extents, firsts = np.unique(owners, return_index=True)
                     wanted += [
                         (row, shard, extent, index)
@@ -175,7 +178,7 @@ class ShardReader:
         url = self._shards[shard].url
 
         def fill_extent(file: BinaryIO) -> None:
-            start, end = index.extents[extent : extent + 2, STORED].tolist()
+            start, end = index.extents["stored"][extent : extent + 2].tolist()
             data, size = self._storage.read_range(url, start, end)
             self._check_size(shard, size)
             file.write(data)
@@ -194,7 +197,7 @@ class ShardReader:
             if extent != _WHOLE and not self._no_ranges:
                 try:
                     return get(self._cache_name(shard, extent), fill_extent), int(
-                        index.extents[extent, STORED]
+                        index.extents["stored"][extent]
                     )
                 except NoRangesError:
                     self._no_ranges = True
@@ -233,12 +236,13 @@ class ShardReader:
                 future.set_result(self._decompress(shard, index, extent))
             else:
                 future = self._pool(2).submit(self._decompress, shard, index, extent)
-            size = int(index.extents[extent + 1, RAW] - index.extents[extent, RAW])
+            size = int(index.extents["raw"][extent + 1] - index.extents["raw"][extent])
             self._frames.put((shard, extent), future, size)
         return future
 
     def _decompress(self, shard: int, index: ShardIndex, extent: int) -> np.ndarray:
-        (_, raw_start, start), (_, raw_end, end) = index.extents[extent : extent + 2].tolist()
+        raw_start, raw_end = index.extents["raw"][extent : extent + 2].tolist()
+        start, end = index.extents["stored"][extent : extent + 2].tolist()
         descriptor, base = self._open(shard, index, extent)
         try:
             frame = os.pread(descriptor, end - start, start - base)

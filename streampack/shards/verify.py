@@ -47,7 +47,7 @@ def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator
         stored if framed or index.header.compression == "none" else UnpackedStream(stored, f"Shard {name}")
     )
     rows = index.extents.tolist()
-    digest.update(_read(stream, rows[0][1]))
+    digest.update(_read(stream, int(index.extents["raw"][0])))
     for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):
         data = _read(stream, stop - start)
         data = decompress_frame(data, raw_end - raw_start) if framed else data

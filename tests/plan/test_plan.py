@@ -49,7 +49,7 @@ def test_max_samples_per_sequence_sets_the_read_order(tmp_path):
 def test_shuffled_runs_keep_their_length(tmp_path):
     write_dataset(tmp_path, [make_samples([3] * 12, name) for name in "abc"])
     pieces = Plan(load_config(make_config(tmp_path, data={"max_samples_per_sequence": 4}))).read_order(0, 0)
-    assert [len(list(run)) for _, run in itertools.groupby(pieces[:, 0])] == [4] * 9
+    assert [len(list(run)) for _, run in itertools.groupby(pieces["shard"])] == [4] * 9
 
 
 @pytest.mark.parametrize(

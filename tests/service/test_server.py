@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader, load_config
-from streampack.feed.compact import MICRO_BATCHES, decode_batches
+from streampack.feed.compact import decode_batches
 from streampack.feed.protocol import BatchRequest
 from streampack.service import engine
 from streampack.service.limits import Limits, Refusal
@@ -66,7 +66,7 @@ def test_the_largest_allowed_numbers_get_a_small_answer(worker):
     request = worker.batch_request(epoch=top, steps=top, world_size=2**15, balance="kk", mb_spec=spec)
     status, body = worker.ask("/v1/batches", request)
     assert status == 200
-    assert decode_batches(body).steps[:, MICRO_BATCHES].tolist() == [top]
+    assert decode_batches(body).steps["micro_batches"].tolist() == [top]
     assert len(decode_batches(worker.ask("/v1/batches", worker.batch_request(steps=top))[1])) < 20
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streampack.base.tables import row_type
 from streampack.jit import kernel
 
 BLOCK = 512
@@ -9,8 +10,19 @@ MAX_SAMPLE_BYTES = 1 << 30
 MAX_NAME_BYTES = 4096
 MAX_EXTENDED_HEADER_BYTES = 1 << 20
 
-# The columns of a member: its first header, its data, and its name within the buffer of names.
-HEADER, DATA, SIZE, NAME, KEY_SIZE, NAME_SIZE, FIELD_HASH, KEY_HASH, OPENS_SAMPLE = range(9)
+# A file in a tar: the offsets of its first header and of its data, and its name within the buffer of names.
+MEMBER = row_type(
+    np.int64,
+    "header",
+    "data",
+    "size",
+    "name",
+    "key_size",
+    "name_size",
+    "field_hash",
+    "key_hash",
+    "opens_sample",
+)
 # Why parsing stopped.
 NEEDS_MORE, ENDED, BAD_HEADER, TOO_LARGE, SPARSE = range(5)
 
@@ -169,10 +181,10 @@ def parse_members(raw: np.ndarray, members: np.ndarray, names: np.ndarray) -> tu
                     if 65 <= names[index] <= 90:
                         names[index] += 32
                 row = members[count]
-                row[HEADER], row[DATA], row[SIZE] = first_header, data, size
-                row[NAME], row[KEY_SIZE], row[NAME_SIZE] = start, dot - start, end - start
-                row[FIELD_HASH], row[KEY_HASH] = _hash(names, dot + 1, end), _hash(names, start, dot)
-                row[OPENS_SAMPLE] = count == 0 or members[count - 1, KEY_HASH] != row[KEY_HASH]
+                row["header"], row["data"], row["size"] = first_header, data, size
+                row["name"], row["key_size"], row["name_size"] = start, dot - start, end - start
+                row["field_hash"], row["key_hash"] = _hash(names, dot + 1, end), _hash(names, start, dot)
+                row["opens_sample"] = count == 0 or members[count - 1]["key_hash"] != row["key_hash"]
                 count += 1
                 filled = end
         at = after

@@ -3,23 +3,26 @@
 import numpy as np
 
 from streampack.base.arrays import convert
+from streampack.base.tables import row_type
 from streampack.jit import kernel
 from streampack.sample.tokens import IGNORE, MAX_TOKEN_ID
 from streampack.shards.tar import npy
-from streampack.shards.tar.headers import DATA, SIZE
 
 # What a member is to its sample. UNUSUAL marks token files that only Python reads.
 OTHER, IDS, MASK, LABELS, ATTENTION, UNUSUAL = range(6)
-# The columns of the table of arrays.
-CODE, SKIP, ROWS, TRAILING = range(4)
+# What `npy.parse_header` found in a member.
+ARRAY = row_type(np.int64, "code", "skip", "rows", "trailing")
+# A sample's tokens, those with a loss, its largest id, and its number of loss edges.
+MEASURES = row_type(np.int32, "length", "loss", "top_id", "edges")
 
 
 @kernel
 def describe_arrays(raw: np.ndarray, members: np.ndarray) -> np.ndarray:
-    arrays = np.empty((len(members), 4), np.int64)
-    for member in range(len(members)):
-        row = arrays[member]
-        row[0], row[1], row[2], row[3] = npy.parse_header(raw, members[member, DATA], members[member, SIZE])
+    arrays = np.empty(len(members), ARRAY)
+    for at in range(len(members)):
+        row = arrays[at]
+        found = npy.parse_header(raw, members[at]["data"], members[at]["size"])
+        row["code"], row["skip"], row["rows"], row["trailing"] = found
     return arrays
 
 
@@ -69,7 +72,7 @@ def _find_edges(mask: np.ndarray, edges: np.ndarray) -> int:
 
 
 @kernel
-def _survey_tokens(
+def _measure_tokens(
     raw: np.ndarray,
     members: np.ndarray,
     arrays: np.ndarray,
@@ -91,18 +94,22 @@ def _survey_tokens(
             for member in range(bounds[sample], bounds[sample + 1]):
                 if roles[member] != wanted or not good:
                     continue
-                code, rows, start = arrays[member, CODE], arrays[member, ROWS], members[member, DATA]
+                code, rows, start = arrays[member]["code"], arrays[member]["rows"], members[member]["data"]
                 kind, width = code >> 4, code & 15
-                good = npy.BOOL <= kind <= npy.SIGNED and arrays[member, TRAILING] == 0 and wanted != UNUSUAL
+                good = (
+                    npy.BOOL <= kind <= npy.SIGNED and arrays[member]["trailing"] == 0 and wanted != UNUSUAL
+                )
                 good = good and length == (-1 if wanted == IDS else rows)
                 if not good:
                     continue
-                values = scratch[np.int64(wanted != IDS), :rows]
-                top = _load(raw[start + arrays[member, SKIP] : start + members[member, SIZE]], width, values)
+                values = scratch[0 if wanted == IDS else 1, :rows]
+                top = _load(
+                    raw[start + arrays[member]["skip"] : start + members[member]["size"]], width, values
+                )
                 if wanted == IDS:
                     largest = min((1 << min(8 * width - (kind == npy.SIGNED), 32)) - 1, MAX_TOKEN_ID)
                     good = kind != npy.BOOL and 0 <= top <= largest
-                    length, facts[sample, 2] = rows, top
+                    length, facts[sample]["top_id"] = rows, top
                     continue
                 if wanted == LABELS:
                     ignored = IGNORE if width == 8 else IGNORE + (1 << 8 * width)
@@ -116,26 +123,26 @@ def _survey_tokens(
                     good = count < 0
                     count = _find_edges(values, edges[filled:])
         if not good or length < 0:
-            facts[sample, 0] = -1
+            facts[sample]["length"] = -1
             continue
         if count < 0:
-            count, edges[filled], edges[filled + 1] = 2 * (length > 0), 0, length
-        facts[sample, 0], facts[sample, 3] = length, count
+            count, edges[filled], edges[filled + 1] = 2 if length else 0, 0, length
+        facts[sample]["length"], facts[sample]["edges"] = length, count
         for edge in range(filled, filled + count, 2):
-            facts[sample, 1] += edges[edge + 1] - max(edges[edge], 1)
+            facts[sample]["loss"] += edges[edge + 1] - max(edges[edge], 1)
         filled += count
     return filled
 
 
-def survey(
+def measure_samples(
     raw: np.ndarray, members: np.ndarray, arrays: np.ndarray, roles: np.ndarray, bounds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The facts and edges of `_survey_tokens`, and which samples it left to Python."""
-    rows = arrays[roles != OTHER, ROWS]
-    facts = np.zeros((len(bounds) - 1, 4), np.int32)
+    """The facts and edges of `_measure_tokens`, and which samples it left to Python."""
+    rows = arrays["rows"][roles != OTHER]
+    facts = np.zeros(len(bounds) - 1, MEASURES)
     scratch = np.empty((2, rows.max(initial=0)), np.int64)
     edges = np.empty(rows.sum() + 2 * len(rows), np.int32)
-    filled = _survey_tokens(raw, members, arrays, roles, bounds, facts, scratch, edges)
-    unusual = facts[:, 0] < 0
+    filled = _measure_tokens(raw, members, arrays, roles, bounds, facts, scratch, edges)
+    unusual = facts["length"] < 0
     facts[unusual] = 0
     return facts, edges[:filled].copy(), unusual

@@ -26,7 +26,7 @@ class Chunk:
 
     offset: int  # of `raw` in the tar stream
     raw: np.ndarray
-    members: np.ndarray  # with the columns that `tar` names
+    members: np.ndarray  # rows of headers.MEMBER
     names: np.ndarray
     bounds: np.ndarray  # sample i has members bounds[i]..bounds[i + 1]
 
@@ -38,18 +38,16 @@ class Chunk:
 
     def key(self, sample: int) -> str:
         row = self.members[self.bounds[sample]]
-        return self._name(row[headers.NAME], row[headers.NAME] + row[headers.KEY_SIZE])
+        return self._name(row["name"], row["name"] + row["key_size"])
 
     def field(self, member: int) -> str:
         row = self.members[member]
-        return self._name(
-            row[headers.NAME] + row[headers.KEY_SIZE] + 1, row[headers.NAME] + row[headers.NAME_SIZE]
-        )
+        return self._name(row["name"] + row["key_size"] + 1, row["name"] + row["name_size"])
 
     def files(self, sample: int) -> dict[str, bytes]:
         files = {}
         for member in range(self.bounds[sample], self.bounds[sample + 1]):
-            start, size = self.members[member, headers.DATA], self.members[member, headers.SIZE]
+            start, size = self.members["data"][member], self.members["size"][member]
             files[self.field(member)] = self.raw[start : start + size].tobytes()
         return files
 
@@ -57,18 +55,18 @@ class Chunk:
 def parse_chunk(data: Any, offset: int, label: str) -> tuple[Chunk, int, int]:
     """The samples in `data`, of which the last may lack members; where parsing stopped, and why."""
     raw = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
-    members = np.empty((len(raw) // headers.BLOCK, 9), np.int64)
+    members = np.empty(len(raw) // headers.BLOCK, headers.MEMBER)
     names = np.empty(len(raw), np.uint8)
     count, stop, reason = headers.parse_members(raw, members, names)
     if reason in _PROBLEMS:
         raise ShardError(f"{label} {_PROBLEMS[reason]} at byte {offset + stop}. Restore or rewrite it.")
     members = members[:count]
-    opens = members[:, headers.OPENS_SAMPLE]
+    opens = members["opens_sample"]
     chunk = Chunk(offset, raw, members, names, np.append(np.flatnonzero(opens), count))
     if count:
         owners = np.cumsum(opens)
-        order = np.lexsort((members[:, headers.FIELD_HASH], owners))
-        twice = np.flatnonzero((np.diff(members[order, headers.FIELD_HASH]) == 0) & (opens[1:] == 0))
+        order = np.lexsort((members["field_hash"], owners))
+        twice = np.flatnonzero((np.diff(members["field_hash"][order]) == 0) & (opens[1:] == 0))
         if len(twice):
             member = f"{chunk.key(owners[twice[0]] - 1)}.{chunk.field(order[twice[0]])}"
             raise ShardError(f"{label} holds {member!r} twice in one sample. Give each sample its own key.")
@@ -99,7 +97,7 @@ def scan_chunks(stream: Any, label: str) -> Iterator[Chunk]:
             )
         if len(chunk):  # the last sample may go on, so it is parsed again with what follows
             first = chunk.bounds[-2]
-            stop = int(chunk.members[first, headers.HEADER])
+            stop = int(chunk.members["header"][first])
             yield Chunk(offset, chunk.raw, chunk.members[:first], chunk.names, chunk.bounds[:-1])
         if stop:
             buffer[: filled - stop] = buffer[stop:filled]
