@@ -14,6 +14,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from streampack.base.checks import FormatError, check
+from streampack.base.versions import check_requirements, check_version, lowest_version
 
 MAX_HEADER_BYTES = 4 << 20
 _PREFIX = struct.Struct("<8sIIQ")
@@ -23,10 +24,11 @@ _DTYPES = {"|b1", "|u1", "|i1", *(f"<{kind}{size}" for kind in "uif" for size in
 @dataclass(frozen=True)
 class Format:
     magic: bytes
-    version: int
+    features: tuple[str, ...] = ()  # what `meta["requires"]` may name
 
     def encode(self, meta: Mapping[str, Any], columns: Mapping[str, np.ndarray]) -> list[Any]:
         """Buffers that make the file when joined. Each column is padded to 8 bytes."""
+        version = lowest_version(meta.get("requires", ()))
         entries, buffers = [], []
         for name, column in columns.items():
             data = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data
@@ -37,7 +39,7 @@ class Format:
             buffers += [data, padding]
         header = json.dumps({"meta": meta, "columns": entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
-        prefix = _PREFIX.pack(self.magic, self.version, len(header), xxh3_64_intdigest(header))
+        prefix = _PREFIX.pack(self.magic, version, len(header), xxh3_64_intdigest(header))
         return [prefix + header, *buffers]
 
 
@@ -48,11 +50,7 @@ class Container:
         check(size >= _PREFIX.size, "it is cut short")
         magic, version, header_size, checksum = _PREFIX.unpack(read(0, _PREFIX.size))
         check(magic == kind.magic, "it does not start with the right bytes")
-        check(
-            version == kind.version,
-            f"it has format version {version} and this release reads {kind.version}; a newer "
-            "Streampack may have written it",
-        )
+        check_version(version)
         check(header_size <= min(MAX_HEADER_BYTES, size - _PREFIX.size), "its header is cut or too large")
         header = bytes(read(_PREFIX.size, header_size))
         check(xxh3_64_intdigest(header) == checksum, "its header fails its checksum")
@@ -76,6 +74,12 @@ class Container:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FormatError(f"its header is malformed ({error})") from None
         check(offset == size, f"it has {size} bytes where its header describes {offset}")
+        check_requirements(version, self.meta.get("requires", ()), kind.features)
+
+    @property
+    def names(self) -> list[str]:
+        """Its columns. A reader looks here for optional ones, and passes over those that are unknown."""
+        return list(self._places)
 
     @classmethod
     def from_buffer(cls, kind: Format, data: Any) -> "Container":

@@ -18,7 +18,7 @@ from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
 from streampack.sample.fields import Field
 
-WIRE_FORMAT = Format(b"SPBATCH\0", 1)
+WIRE_FORMAT = Format(b"SPBATCH\0")
 KEY = "__key__"
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")

@@ -1,4 +1,7 @@
-"""What trainers and data workers say to each other. No request names a path, and none is ever unpickled."""
+"""What trainers and data workers say to each other. No request names a path, and none is ever unpickled.
+
+A new key in a request needs a default, so that older trainers are still served.
+"""
 
 import os
 import re
@@ -15,7 +18,7 @@ from streampack.feed.compact import BatchShape
 from streampack.feed.feed import DataFacts
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
-from streampack.plan.settings import PLAN_VERSION, plan_settings
+from streampack.plan.settings import plan_settings, plan_version
 
 PREFIX = "/v1/"
 TOKEN_VARIABLE = "STREAMPACK_TOKEN"
@@ -90,7 +93,7 @@ class Problem(BaseModel):
 
 def stream_settings(config: Config) -> dict[str, Any]:
     reading = {"data.fields": dict(config.data.fields), "data.split": config.data.split or "train"}
-    return {"plan_version": PLAN_VERSION} | plan_settings(config) | reading
+    return {"plan_version": plan_version(config)} | plan_settings(config) | reading
 
 
 def checksum(request: bytes, answer: Iterable[Any]) -> str:

@@ -1,61 +1,103 @@
-"""The saved state: where the stream stands, and what the stream is."""
+"""The saved state: where the stream stands, and what the stream is.
+
+Its keys never change. torch.distributed.checkpoint asks a fresh loader for its keys, and fails before any
+code of ours runs if a checkpoint lacks one. So further content goes inside a value: it is JSON after the
+fingerprint and a space. A state with such additions has version 2, and any other has version 1.
+"""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.feed.feed import DataFacts
-from streampack.plan.settings import PLAN_VERSION, plan_settings
+from streampack.plan.settings import NEWEST_PLAN, first_settings, later_settings, plan_settings, plan_version
 from streampack.plan.stream import Cursor
 
-STATE_VERSION = 1
-
-
-def _changes(saved: Mapping[str, Any], ours: Mapping[str, Any], owner: str = "") -> list[str]:
-    """Each key whose values differ, with both."""
-    return [
-        f"{owner}{key} is {saved.get(key, 'absent')!r} in the state and {value!r} now"
-        for key, value in ours.items()
-        if key not in saved or saved[key] != value
-    ]
+_NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
+_ADDITIONS = {"settings"}
+_ADVICE = "Pass what PackedLoader.state_dict() returned."
 
 
 def make_state(config: Config, facts: DataFacts, cursor: Cursor) -> dict[str, Any]:
+    data, version = dataclasses.asdict(facts), 1
+    if later := later_settings(config):
+        data["fingerprint"] += " " + json.dumps({"settings": later}, sort_keys=True)
+        version = 2
     return {
-        "version": STATE_VERSION,
-        "plan_version": PLAN_VERSION,
+        "version": version,
+        "plan_version": plan_version(config),
         "epoch": cursor.epoch,
         "position": cursor.position,
-        "data": dataclasses.asdict(facts),
-        "settings": plan_settings(config),
+        "data": data,
+        "settings": first_settings(config),
     }
 
 
 def read_state(state: Any, config: Config, facts: DataFacts) -> Cursor:
     """The state's cursor, if the state belongs to this data and these settings."""
-    ours = make_state(config, facts, Cursor(0, 0))
-    advice = "Pass what PackedLoader.state_dict() returned."
-    if not isinstance(state, Mapping):
-        raise StateError(f"A loader's state is a dict, not {type(state).__name__}. {advice}")
-    for key, value in ours.items():
-        found = state.get(key)
-        if not (
-            isinstance(found, Mapping)
-            if isinstance(value, dict)
-            else type(found) is int and 0 <= found < 1 << 48
-        ):
-            raise StateError(f"The state's {key!r} is {found if key in state else 'absent'!r}. {advice}")
-        if key.endswith("version") and found != value:
-            raise StateError(
-                f"The state has {key} {found}, and this release reads {value}. Upgrade Streampack."
-            )
-    changes = _changes(state["settings"], ours["settings"])
-    changes += _changes(state["data"], ours["data"], "the data's ")
+    _check_form(state)
+    data, additions = _take_additions(state["data"])
+    saved = {"plan_version": state["plan_version"], **state["settings"], **additions.get("settings", {})}
+    ours = {"plan_version": plan_version(config), **plan_settings(config)}
+    changes = _changes(saved, ours) + _changes(data, dataclasses.asdict(facts), "the data's ")
     if changes:
         raise StateError(
             f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and settings "
             "that it was saved with, or start without it."
         )
     return Cursor(state["epoch"], state["position"])
+
+
+def _check_form(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise StateError(f"A loader's state is a dict, not {type(state).__name__}. {_ADVICE}")
+    for key in ("version", "plan_version", "epoch", "position"):
+        number = state.get(key)
+        if type(number) is not int or not 0 <= number < 1 << 48:
+            raise _malformed(state, key)
+        if key in _NEWEST and not 1 <= number <= _NEWEST[key]:
+            raise StateError(
+                f"The state has {key} {number}, and this release reads up to {_NEWEST[key]}. "
+                "Upgrade Streampack."
+            )
+    for key in ("data", "settings"):
+        if not isinstance(state.get(key), Mapping):
+            raise _malformed(state, key)
+
+
+def _malformed(state: Mapping[str, Any], key: str) -> StateError:
+    return StateError(f"The state's {key!r} is {state.get(key, 'absent')!r}. {_ADVICE}")
+
+
+def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The facts about the data with a bare fingerprint, and the additions that followed it."""
+    fingerprint, _, text = str(data.get("fingerprint", "")).partition(" ")
+    if not text:
+        return dict(data), {}
+    try:
+        additions = json.loads(text)
+    except (ValueError, RecursionError):
+        additions = None
+    if not isinstance(additions, dict) or not isinstance(additions.get("settings", {}), dict):
+        raise _malformed(data, "fingerprint")
+    if unknown := sorted(additions.keys() - _ADDITIONS):
+        raise StateError(
+            f"The state holds {unknown[0]!r}, which this release does not know. Upgrade Streampack."
+        )
+    return {**data, "fingerprint": fingerprint}, additions
+
+
+def _changes(saved: Mapping[str, Any], ours: Mapping[str, Any], owner: str = "") -> list[str]:
+    """Each key whose values differ, with both."""
+
+    def shown(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key]) if key in values else "unset"
+
+    return [
+        f"{owner}{key} is {shown(saved, key)} in the state and {shown(ours, key)} now"
+        for key in {**ours, **saved}
+        if key not in saved or key not in ours or saved[key] != ours[key]
+    ]

@@ -21,13 +21,13 @@ from streampack.packing.registry import get_packer
 from streampack.plan.blend import Blend
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
-from streampack.plan.settings import PLAN_VERSION, plan_settings
+from streampack.plan.settings import plan_settings, plan_version
 from streampack.sources.catalog import Catalog
 from streampack.storage.files import open_storage
 from streampack.storage.urls import join
 
 SEGMENT_SAMPLES = 65_536
-TABLE_FORMAT = Format(b"SPTABLE\0", 1)
+TABLE_FORMAT = Format(b"SPTABLE\0")
 _SAVE_EVERY = 64  # segments, so that a job that is stopped mid-epoch resumes from a table too
 
 
@@ -51,7 +51,7 @@ class Plan:
     """A pure function of the data's lengths, the settings and the epoch."""
 
     def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
-        self.config = config
+        self.config, self.version = config, plan_version(config)
         self._packer = packer_arguments(config)
         pack_buffered(np.empty(0, np.int64), **self._packer)  # wrong options fail here, at start-up
         self.catalog = catalog or Catalog(config.data, open_storage(config.storage))
@@ -86,7 +86,7 @@ class Plan:
 
     def table_url(self, epoch: int) -> str:
         settings = plan_settings(self.config) | {"data.lanes": None}  # lanes come after packing
-        identity = json.dumps([PLAN_VERSION, SEGMENT_SAMPLES, self.fingerprint, settings], sort_keys=True)
+        identity = json.dumps([self.version, SEGMENT_SAMPLES, self.fingerprint, settings], sort_keys=True)
         folder = self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")
         return join(folder, f"{xxh3_128_hexdigest(identity.encode())}-{epoch}.table")
 

@@ -7,18 +7,31 @@ from xxhash import xxh3_64_hexdigest
 
 from streampack.config.schema import Config
 
-# Any change to the order of samples, to packs or to these settings needs a new version, and must keep
-# the old one working for the states that name it.
-PLAN_VERSION = 1
-_DATA_KEYS = ("max_samples_per_sequence", "shuffle", "seed", "open_shards", "lanes", "epoch_tokens")
-_PACKING_KEYS = (
-    "max_input_seq_length",
-    "packing_buffer_size",
-    "algorithm",
-    "max_sequences_per_bin",
-    "make_sequence_length_divisible_by",
-    "overlong",
-)
+# A change to the order of samples or to packs needs a new plan, and must keep the older ones.
+NEWEST_PLAN = 1
+
+# The settings that every state lists. Never change these: see `later_settings`.
+_FIRST_KEYS = {
+    "data": ("max_samples_per_sequence", "shuffle", "seed", "open_shards", "lanes", "epoch_tokens"),
+    "packing": (
+        "max_input_seq_length",
+        "packing_buffer_size",
+        "algorithm",
+        "max_sequences_per_bin",
+        "make_sequence_length_divisible_by",
+        "overlong",
+    ),
+}
+# Keys that do not decide the plan, or that do so through the fingerprint, the weights or the options.
+_OTHER_KEYS = {
+    "data": ("sources", "fields", "split"),
+    "packing": ("pad_token_id", "balanced_knapsack_delta", "min_bin_count", "bin_count_multiple", "options"),
+}
+
+
+def plan_version(config: Config) -> int:
+    """The oldest plan that can follow this config. Plan 1 follows every config that there is."""
+    return 1
 
 
 def _short(value: Any) -> str:
@@ -26,12 +39,34 @@ def _short(value: Any) -> str:
     return text if len(text) <= 200 else f"{text[:160]}... ({xxh3_64_hexdigest(text.encode())})"
 
 
-def plan_settings(config: Config) -> dict[str, Any]:
-    """Scalars by dotted key. The keys are always the same, as torch.distributed.checkpoint needs."""
-    settings = {f"data.{key}": getattr(config.data, key) for key in _DATA_KEYS}
-    settings |= {f"packing.{key}": getattr(config.packing, key) for key in _PACKING_KEYS}
+def first_settings(config: Config) -> dict[str, Any]:
+    """Scalars by dotted key. The keys are always the same."""
+    settings = {
+        f"{section}.{key}": getattr(getattr(config, section), key)
+        for section, keys in _FIRST_KEYS.items()
+        for key in keys
+    }
     settings["data.sources.weight"] = _short(
         [source.weight for source in config.data.sources if source.weight]
     )
     settings["packing.options"] = _short(config.packing.packer_options())
     return settings
+
+
+def later_settings(config: Config) -> dict[str, Any]:
+    """Any other key of `data` and `packing`, but only where it is not at its default.
+
+    So a new key is checked on resume without being listed anywhere, and while it is at its default it
+    changes no state, no table's name and no request.
+    """
+    settings = {}
+    for section, keys in _FIRST_KEYS.items():
+        listed = {*keys, *_OTHER_KEYS[section]}
+        changed = getattr(config, section).model_dump(mode="json", exclude_defaults=True, exclude=listed)
+        for key, value in changed.items():
+            settings[f"{section}.{key}"] = _short(value) if isinstance(value, list | dict) else value
+    return settings
+
+
+def plan_settings(config: Config) -> dict[str, Any]:
+    return first_settings(config) | later_settings(config)

@@ -101,17 +101,26 @@ class Folder:
         return None
 
     @functools.cached_property
-    def _described(self) -> tuple[Manifest | None, str]:
-        if (cached := self._read(url := join(self.cache_url, MANIFEST_NAME))) is not None:
-            return decode_manifest(cached, url), self.cache_url
-        if self.own_manifest is None:
-            self.refuse_unfinished()
-            return None, self.url
-        return decode_manifest(self.own_manifest, redact(join(self.url, MANIFEST_NAME))), self.url
+    def _manifest_file(self) -> tuple[bytes | None, str]:
+        """The manifest that counts, and the folder that holds it and its indexes."""
+        if (cached := self._read(join(self.cache_url, MANIFEST_NAME))) is not None:
+            return cached, self.cache_url
+        self.refuse_unfinished()
+        return self.own_manifest, self.url
 
     @property
+    def manifest_bytes(self) -> bytes | None:
+        return self._manifest_file[0]
+
+    @functools.cached_property
     def manifest(self) -> Manifest | None:
-        return self._described[0]
+        data, place = self._manifest_file
+        return None if data is None else decode_manifest(data, redact(join(place, MANIFEST_NAME)))
+
+    def read_index(self, name: str) -> bytes | None:
+        """The bytes of the index that a shard has now, unchecked."""
+        found = (self._read(join(place, name + INDEX_SUFFIX)) for place in (self.cache_url, self.url))
+        return next(filter(None, found), None)
 
     @functools.cached_property
     def _entries(self) -> dict[str, ShardEntry]:
@@ -132,7 +141,7 @@ class Folder:
 
     def listed(self, name: str) -> Shard | None:
         if entry := self._entries.get(name):
-            return Shard(join(self.url, name), join(self._described[1], name + INDEX_SUFFIX), entry)
+            return Shard(join(self.url, name), join(self._manifest_file[1], name + INDEX_SUFFIX), entry)
         return None
 
     def _indexed(self, name: str, folder: str) -> tuple[Shard, dict[str, Field]] | None:

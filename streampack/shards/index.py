@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -13,13 +13,14 @@ from streampack.base.arrays import is_offsets
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
+from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
-from streampack.shards.manifest import ShardEntry, ShardSummary
+from streampack.shards.manifest import FEATURES, NewerDataError, ShardEntry, ShardSummary
 from streampack.shards.tar import npy
 from streampack.shards.tar.headers import BLOCK, MAX_SAMPLE_BYTES
 
-INDEX_FORMAT = Format(b"SPINDEX\0", 1)
+INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
 INDEX_SUFFIX = ".index"
 # The plan shuffles samples within blocks of this many, so storage is read in extents that never
 # straddle a block. Large samples make several extents of one block.
@@ -43,6 +44,42 @@ class IndexHeader(BaseModel):
     ids_field: int | None
     mask_field: int | None
     mask_is_labels: bool
+    requires: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the user should know of how the samples were read
+
+
+def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> bytes:
+    """Each column is stored as narrow as its values allow, since every node fetches every index."""
+    meta = header.model_dump(exclude={key for key in ("requires", "notes") if not getattr(header, key)})
+    narrow = {}
+    for name, column in columns.items():
+        numbers = as_matrix(column) if column.dtype.names else column
+        narrow[name] = numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))))
+    return b"".join(INDEX_FORMAT.encode(meta, narrow))
+
+
+def read_header(index: bytes) -> tuple[IndexHeader, str]:
+    """The header and the digest of an index that was just made."""
+    container = Container.from_buffer(INDEX_FORMAT, index)
+    return IndexHeader.model_validate(container.meta), container.digest
+
+
+def keep_unknown(old_index: bytes, new_index: bytes) -> tuple[bytes, list[str]]:
+    """The new index with the keys and columns of the old that this release does not know.
+
+    They describe the old samples, so they are kept only if those are unchanged. Also returns the names
+    of those that are lost.
+    """
+    old, new = (Container.from_buffer(INDEX_FORMAT, data) for data in (old_index, new_index))
+    meta = {key: value for key, value in old.meta.items() if key not in IndexHeader.model_fields}
+    columns = {name: old.get(name, ndim=None) for name in old.names if name not in (*new.names, "parts")}
+    before, after = old.meta.get("summary"), new.meta["summary"]
+    if not isinstance(before, dict) or any(before.get(key) != after[key] for key in ("digest", "samples")):
+        return new_index, [*meta, *columns]
+    if not meta and not columns:
+        return new_index, []
+    own = {name: new.get(name, ndim=None) for name in new.names}
+    return b"".join(INDEX_FORMAT.encode(new.meta | meta, own | columns)), []
 
 
 class IndexFile:
@@ -62,7 +99,6 @@ class IndexFile:
         return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)
 
     def column(self, name: str, dtype: Any, ndim: int = 1) -> np.ndarray:
-        """Columns are stored as narrow as their values allow, since every node fetches every index."""
         stored = self._columns.get(name, None, ndim)
         check(stored.dtype.kind == "u", f"column {name!r} has the wrong type")
         check(stored.max(initial=0) <= np.iinfo(dtype).max, f"column {name!r} is out of range")
@@ -111,6 +147,8 @@ def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iter
         file = IndexFile(descriptor)
         check(digest in (None, file.digest), "it is not the one that the dataset was opened with")
         yield file
+    except NewerFormatError as error:
+        raise NewerDataError(f"The index {name} cannot be read: {error}. Upgrade Streampack.") from None
     except FormatError as error:
         raise ShardError(
             f"The index {name} is damaged or stale: {error}. Rebuild it with `streampack index`."

@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.checks import FormatError
-from streampack.base.tables import as_matrix, make_table
+from streampack.base.tables import make_table
 from streampack.errors import ShardError
 from streampack.sample import tokens
 from streampack.sample.fields import Field
@@ -16,9 +16,9 @@ from streampack.shards.index import (
     EXTENT,
     EXTENT_BYTES,
     FILE,
-    INDEX_FORMAT,
     MAX_FRAME_BYTES,
     IndexHeader,
+    encode_index,
 )
 from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardSummary
 from streampack.shards.tar import headers, measure, npy
@@ -231,9 +231,7 @@ class Indexer:
             mask_field=masks[0] if plain and masks else None,
             mask_is_labels=bool(plain and masks and self._roles[masks[0]] == measure.LABELS),
         )
-        columns |= {name: as_matrix(columns[name]) for name in ("members", "extents")}
-        narrow = {name: c.astype(np.min_scalar_type(int(c.max(initial=0)))) for name, c in columns.items()}
-        return b"".join(INDEX_FORMAT.encode(header.model_dump(), narrow))
+        return encode_index(header, columns)
 
 
 def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:

@@ -9,19 +9,24 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
+from streampack.base.versions import NewerFormatError, check_requirements, check_version, lowest_version
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
 
 MANIFEST_NAME = "manifest.json"
-MANIFEST_VERSION = 1
 MAX_SHARD_SAMPLES = 10_000_000
+# What an index or a manifest may require of its reader.
+TOKEN_RECORDS = "token-records"  # samples mean what the reader of token records makes of their files
+MIXED_TYPES = "mixed-types"  # a per-token field is stored in several types, and is widened as it is read
+FEATURES = (TOKEN_RECORDS, MIXED_TYPES)
 _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _FORMAT = "streampack-manifest"
+_LATER_KEYS = ("per_token", "requires")  # written only where they are set
 
 
-class NewerManifestError(ShardError):
-    """A later release wrote the manifest, so it must not be rebuilt as if it were damaged."""
+class NewerDataError(ShardError):
+    """A later release wrote the manifest or index, so it must not be rebuilt as if it were damaged."""
 
 
 class _Frozen(BaseModel):
@@ -65,6 +70,8 @@ class Manifest(_Frozen):
     field_map: dict[str, str] = {}
     shards: tuple[ShardEntry, ...]
     info: dict[str, Any] = {}
+    per_token: tuple[str, ...] = ()  # the fields that `streampack index --per-token` named
+    requires: tuple[str, ...] = ()
 
     @property
     def samples(self) -> int:
@@ -78,9 +85,26 @@ class Manifest(_Frozen):
     def loss_tokens(self) -> int:
         return sum(shard.loss_tokens for shard in self.shards)
 
-    def encode(self) -> bytes:
-        body = {"format": _FORMAT, "version": MANIFEST_VERSION, **json.loads(self.model_dump_json())}
+    def encode(self, previous: bytes | None = None) -> bytes:
+        """What the `previous` manifest holds and this release does not know is kept."""
+        content = json.loads(self.model_dump_json())
+        content = {key: value for key, value in content.items() if value or key not in _LATER_KEYS}
+        body = {"format": _FORMAT, "version": lowest_version(self.requires), **content}
+        if previous is not None:
+            _keep_unknown(json.loads(previous), body)
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def _keep_unknown(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Unknown keys of the whole, of the tokenizer, of each field, and of each shard that is unchanged."""
+    old_shards = {(shard["name"], shard["digest"]): shard for shard in old["shards"]}
+    pairs = [({key: old[key] for key in old if key not in (*_LATER_KEYS, "checksum")}, new)]
+    pairs += [(old.get("tokenizer") or {}, new["tokenizer"] or {})]
+    pairs += [(old.get("fields", {}).get(name, {}), field) for name, field in new["fields"].items()]
+    pairs += [(old_shards.get((shard["name"], shard["digest"]), {}), shard) for shard in new["shards"]]
+    for before, after in pairs:
+        for key, value in before.items():
+            after.setdefault(key, value)
 
 
 def _checksum(body: Mapping[str, Any]) -> str:
@@ -95,15 +119,13 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
             raise ValueError("it is empty")
         if not isinstance(body, dict) or not (body.get("format") == _FORMAT or b'"index_digest"' in data):
             return None
-        version = body.get("version")
-        if body.pop("checksum", None) == _checksum(body) and version == MANIFEST_VERSION:
+        check_version(body.get("version"))
+        check_requirements(body["version"], body.get("requires", ()), FEATURES)
+        if body.pop("checksum", None) == _checksum(body):
             return Manifest.model_validate(body)
-        if isinstance(version, int) and version > MANIFEST_VERSION:
-            raise NewerManifestError(
-                f"Manifest {name} has format version {version} and this release reads {MANIFEST_VERSION}. "
-                "Upgrade Streampack."
-            )
         problem = "it fails its checksum"
+    except NewerFormatError as error:
+        raise NewerDataError(f"Manifest {name} cannot be read: {error}. Upgrade Streampack.") from None
     except ValidationError as error:
         problem = "{loc}: {msg}".format(**error.errors()[0])
     except (ValueError, TypeError, RecursionError) as error:

@@ -8,15 +8,16 @@ from collections.abc import Callable, Generator, Mapping
 
 from xxhash import xxh3_64_hexdigest
 
-from streampack.base.container import Container
+from streampack.base.checks import FormatError
 from streampack.base.parallel import run_parts
+from streampack.base.versions import NewerFormatError
 from streampack.errors import ConfigError, ShardError, StorageError
 from streampack.sample.fields import Field, merge_fields
 from streampack.shards import locate
 from streampack.shards.folder import Folder
-from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, IndexHeader
+from streampack.shards.index import INDEX_SUFFIX, keep_unknown, read_header
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerManifestError, ShardEntry
+from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerDataError, ShardEntry
 from streampack.storage.cache import locked
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_http, is_local, join, redact, split
@@ -53,7 +54,7 @@ def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
                 f"{redact(folder.url)} holds another program's {MANIFEST_NAME}. Move it away first."
             )
         return folder.manifest
-    except NewerManifestError:
+    except NewerDataError:
         raise
     except ShardError:
         notes.append(
@@ -74,6 +75,24 @@ def _shard_names(folder: Folder, old: Manifest | None) -> list[str]:
                 f"{redact(join(folder.url, inner))} is a dataset of its own. Index each one apart."
             )
     return names
+
+
+def _carry_over(folder: Folder, name: str, index: bytes, notes: list[str]) -> bytes:
+    """A shard's new index, with what a later release added to its old one."""
+    if (old := folder.read_index(name)) is None:
+        return index
+    try:
+        index, lost = keep_unknown(old, index)
+    except NewerFormatError as error:
+        shard = redact(join(folder.url, name))
+        raise NewerDataError(
+            f"The index of shard {shard} cannot be read: {error}. Upgrade Streampack."
+        ) from None
+    except FormatError:  # damage is what indexing mends
+        return index
+    if lost:
+        notes.append(f"{name} has changed, so {', '.join(map(repr, lost))} of its old index no longer apply.")
+    return index
 
 
 def _compare(old: Manifest, new: Manifest) -> list[str]:
@@ -142,13 +161,12 @@ def _reindex_folder(
         for done, (name, index) in enumerate(
             zip(missing, indexes, strict=True), len(names) - len(missing) + 1
         ):
-            storage.write(saved[name], index)
+            storage.write(saved[name], _carry_over(folder, name, index, notes))
             advance(done, len(names))
     entries, schemas = [], []
     for name in names:
-        columns = Container.from_buffer(INDEX_FORMAT, storage.read(saved[name]))
-        header = IndexHeader.model_validate(columns.meta)
-        entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=columns.digest))
+        header, digest = read_header(storage.read(saved[name]))
+        entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=digest))
         schemas.append((redact(urls[name]), header.fields))
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
@@ -162,7 +180,7 @@ def _reindex_folder(
         for name in names:
             storage.write(join(place, name + INDEX_SUFFIX), storage.read(saved[name]))
         if chosen is None:
-            storage.write(join(place, MANIFEST_NAME), manifest.encode())
+            storage.write(join(place, MANIFEST_NAME), manifest.encode(folder.manifest_bytes if old else None))
         return place
 
     place = None

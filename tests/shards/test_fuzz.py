@@ -16,6 +16,7 @@ import numpy as np
 
 from streampack.base.checks import FormatError
 from streampack.base.container import Container
+from streampack.base.npy import read_array
 from streampack.batch.rows import fill_rows
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
@@ -57,7 +58,7 @@ def mutate_header(data, rng):
 def mutate_columns(kind, data, rng):
     """Changes a value, a length or a header field, with all checksums right."""
     found = Container.from_buffer(kind, data)
-    columns = {name: found.get(name, ndim=None).copy() for name in found._places}
+    columns = {name: found.get(name, ndim=None).copy() for name in found.names}
     name = rng.choice(sorted(columns))
     if kind is INDEX_FORMAT:  # room for values that no sound index has
         columns[name] = columns[name].astype(np.uint64)
@@ -123,7 +124,7 @@ def fuzz_npy(rng):
             assert np.prod(shape) * npy_format.dtype_of(code).itemsize == len(data) - skip
             accepted += 1
         with contextlib.suppress(FormatError):
-            array = npy_format.read_array(data)
+            array = read_array(data)
             assert not code or (array.shape, array.dtype) == (shape, npy_format.dtype_of(code))
     assert 0 < accepted < 10 * ROUNDS
 
