@@ -22,9 +22,10 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.timing import table
 from streampack import PackedLoader, ShardWriter, StreampackError
-from streampack.prepare.job import JobOptions, write_dataset
-from streampack.prepare.records.shapes import ShapeReader
-from streampack.prepare.tokens.tokenizer import load_tokenizer
+from streampack.config.prepare import PrepareConfig
+from streampack.prepare.build import Preparation
+from streampack.prepare.job import write_dataset
+from streampack.storage.files import Storage
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "sft"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,8 +43,8 @@ def packed_loader(folder, **packing):
 def choose_samples(data, tokenizer, count, scratch):
     """Random samples of the files that fit the width. Ids become ranks by frequency; rare ones share one."""
     files = sorted(str(path) for path in data.glob("*.json*"))
-    options = JobOptions(shapes=ShapeReader({}, "chosen"), on_error="skip", shuffle_seed=0)
-    info = write_dataset(files, scratch, load_tokenizer(tokenizer), options).manifest.info
+    config = PrepareConfig(tokenizer=tokenizer, side="chosen", on_error="skip", shuffle=True)
+    info = write_dataset(files, scratch, Preparation(config, Storage())).manifest.info
     loader = packed_loader(scratch, packing_buffer_size=None, overlong="drop")
     rows = (row for batch in loader for row in batch.samples().unbind(0))
     pairs = [(row["input_ids"], row["labels"]) for row in itertools.islice(rows, count)]

@@ -16,8 +16,11 @@ from transformers import AutoTokenizer
 
 from benchmarks.timing import race, standard_lengths, table
 from streampack import ShardWriter
-from streampack.prepare.job import JobOptions, write_dataset
+from streampack.config.prepare import PrepareConfig
+from streampack.prepare.build import Preparation
+from streampack.prepare.job import write_dataset
 from streampack.prepare.tokens.tokenizer import load_tokenizer
+from streampack.storage.files import Storage
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000
@@ -88,7 +91,9 @@ def text_to_shards(folder):
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
         def ours(path=path):
-            report = write_dataset([str(path)], str(folder / "out"), tokenizer, JobOptions())
+            report = write_dataset(
+                [str(path)], str(folder / "out"), Preparation(PrepareConfig(), Storage(), tokenizer)
+            )
             shutil.rmtree(folder / "out")
             return report
 

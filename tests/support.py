@@ -5,7 +5,9 @@ import json
 
 import numpy as np
 
-from streampack.shards.write.part import PartWriter, ShardOptions
+from streampack.config.prepare import PrepareConfig
+from streampack.sample.reader import RecordReader
+from streampack.shards.write.part import PartWriter
 from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 
@@ -31,11 +33,13 @@ def write_dataset(folder, shards, *, storage=None, tokenizer=None, overwrite=Fal
     """One shard for each list of samples. Returns the folder."""
     storage = storage or Storage()
     staging = Staging(str(folder), storage, overwrite=overwrite)
-    parts = []
+    config, parts = PrepareConfig(**options), []
+    reader = RecordReader(config.per_token, config.per_sample, config.pad_values)
     for number, samples in enumerate(shards):
-        writer = PartWriter(staging.url, number, storage, ShardOptions(**options))
-        for sample in samples:
-            writer.write(sample)
+        writer = PartWriter(staging.url, number, storage, config)
+        for at, record in enumerate(samples):
+            reader.accept(found := reader.read(record, set()))
+            writer.write(record.get("__key__", f"{number}-{at:09d}" if number else f"{at:09d}"), found)
         parts.append(writer.close())
     staging.publish(parts, tokenizer=tokenizer, info={})
     return folder

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import streampack
@@ -52,6 +53,16 @@ def test_no_module_of_the_packages_that_serve_loads_torch():
     assert {"streampack.service.routes", "streampack.feed.fetch"} < set(modules)
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_tests_mirror_the_packages():

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streampack.feed.compact import KEY, CompactBatches
+from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import field_name
 from streampack.microbatch.spec import MicroBatchSpec
+from streampack.sample.record import KEY
 from streampack.sample.tokens import IGNORE
 
 

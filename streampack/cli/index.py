@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from streampack.cli.console import progress_bar, say
-from streampack.cli.options import Processes, RayAddress, pairs, process_count
+from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
 from streampack.errors import ConfigError
 
 
@@ -14,6 +14,10 @@ def index(
     field: Annotated[
         list[str] | None,
         Option(metavar="ROLE=NAME", help="The file or JSON key with input_ids, loss_mask or labels."),
+    ] = None,
+    per_token: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A field that is per-token, even where it covers only the response."),
     ] = None,
     cache: Annotated[
         bool, Option("--cache", help="Write to this machine's cache, not beside the shards.")
@@ -33,6 +37,7 @@ def index(
             source,
             Storage(),
             field_map=field_map,
+            per_token=names(per_token),
             to_cache=cache,
             processes=process_count(processes),
             ray_address=ray,

@@ -31,3 +31,8 @@ def pairs(option: str, items: list[str] | None) -> dict[str, str]:
             raise ConfigError(f"{option} takes NAME=VALUE, with each name once, but was given {item!r}.")
         found[name] = value
     return found
+
+
+def names(values: list[str] | None) -> list[str]:
+    """The values of an option that may be repeated, or list several with commas."""
+    return [item.strip() for value in values or () for item in value.split(",")]

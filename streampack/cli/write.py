@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from streampack.cli.console import progress_bar, say
-from streampack.cli.options import Processes, RayAddress, pairs, process_count
+from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
 
 if TYPE_CHECKING:
     from streampack.prepare.job import JobResult
 
 
-def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
-    return Option(*names, metavar=metavar, help=text, **limits)
+def _option(metavar: str, text: str, *flags: str, **limits: Any) -> Any:
+    return Option(*flags, metavar=metavar, help=text, **limits)
 
 
 def write(
@@ -42,6 +42,19 @@ def write(
         list[str] | None, _option("FIELD=COLUMN", "Read a field from another column: text=body.", "--map")
     ] = None,
     keep: Annotated[list[str] | None, _option("COLUMN", "Store this column with each sample too.")] = None,
+    per_token: Annotated[
+        list[str] | None,
+        _option("COLUMN", "It is per-token, even where it is missing or covers only the response."),
+    ] = None,
+    per_sample: Annotated[
+        list[str] | None, _option("COLUMN", "Store it, and never take it for per-token.")
+    ] = None,
+    pad_value: Annotated[
+        list[str] | None, _option("COLUMN=VALUE", "The padding of a per-token column; 0 by default.")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, _option("N", "Check token ids against this, and store them narrowly.", min=1)
+    ] = None,
     input_format: Annotated[
         str | None, _option("NAME", "jsonl, json, csv, tsv, text, parquet, arrow or tar.", "--format")
     ] = None,
@@ -60,37 +73,51 @@ def write(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is in DIR.")] = False,
 ) -> None:
     """Tokenise text, conversations or token ids into indexed WebDataset shards."""
-    from streampack.prepare.files.formats import ReadOptions
-    from streampack.prepare.job import JobOptions, write_dataset
-    from streampack.prepare.records.shapes import ShapeReader
-    from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
-    from streampack.prepare.tokens.tokenizer import load_tokenizer
-    from streampack.shards.write.part import ShardOptions
+    from streampack.config.prepare import prepare_config
+    from streampack.prepare.build import Preparation
+    from streampack.prepare.checks import plain_name
+    from streampack.prepare.job import write_dataset
+    from streampack.storage.files import Storage
 
-    options = JobOptions(
-        reading=ReadOptions(input_format, encoding, text_unit),
-        shapes=ShapeReader(pairs("--map", _split(columns)), side, train_on, tuple(_split(keep))),
-        shards=ShardOptions(
-            max_shard_bytes=max_shard_mb << 20, max_shard_samples=max_shard_samples, compress=compress
-        ),
+    config = prepare_config(
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+        template_variables={
+            name: _json_or_text(text) for name, text in pairs("--template-var", template_var).items()
+        },
+        special_text=special_text,
+        train_on=train_on,
+        side=side,
+        columns=pairs("--map", names(columns)),
+        keep=names(keep),
+        per_token=map(plain_name, names(per_token)),
+        per_sample=map(plain_name, names(per_sample)),
+        pad_values={
+            plain_name(name): _json_or_text(text) for name, text in pairs("--pad-value", pad_value).items()
+        },
+        vocab_size=vocab_size,
+        format=input_format,
+        encoding=encoding,
+        text_unit=text_unit,
         on_error=on_error,
-        shuffle_seed=seed if shuffle else None,
-        overwrite=overwrite,
-        processes=process_count(processes),
-        ray_address=ray,
+        shuffle=shuffle,
+        seed=seed,
+        compress=compress,
+        max_shard_bytes=max_shard_mb << 20,
+        max_shard_samples=max_shard_samples,
     )
-    variables = {
-        name: _json_or_text(text) for name, text in pairs("--template-var", template_var or []).items()
-    }
-    template = TemplateOptions(chat_template, variables, special_text)
-    loaded = None if tokenizer is None else load_tokenizer(tokenizer, template)
+    preparation = Preparation(config, Storage())
     with progress_bar("records") as progress:
-        report = write_dataset(inputs, out, loaded, options, progress)
+        report = write_dataset(
+            inputs,
+            out,
+            preparation,
+            overwrite=overwrite,
+            processes=process_count(processes),
+            ray_address=ray,
+            progress=progress,
+        )
     _summarise(report, out)
-
-
-def _split(values: list[str] | None) -> list[str]:
-    return [item.strip() for value in values or () for item in value.split(",")]
 
 
 def _json_or_text(text: str) -> Any:

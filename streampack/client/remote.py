@@ -26,8 +26,7 @@ from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import MANIFEST_NAME
-from streampack.sources.catalog import Catalog
-from streampack.storage.files import open_storage
+from streampack.sources.opening import open_sources
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
@@ -70,7 +69,7 @@ def _own_fingerprint(config: Config) -> str | None:
         is_local(path) and os.path.exists(join(absolute(path), MANIFEST_NAME)) for path in paths
     ):
         with contextlib.suppress(StreampackError):
-            return Catalog(config.data, open_storage(config.storage)).fingerprint()
+            return open_sources(config).fingerprint()
     return None
 
 

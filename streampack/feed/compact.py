@@ -11,19 +11,18 @@ from pydantic import Field as Bounded
 from streampack.base.arrays import is_offsets, offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
-from streampack.base.tables import as_matrix, as_table, make_table, row_type
+from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.config.schema import MAX_WIDTH
 from streampack.plan.packs import slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
 from streampack.sample.fields import Field
+from streampack.sample.record import KEY
+from streampack.sources.target import FILE_SPAN, join_files
 
 WIRE_FORMAT = Format(b"SPBATCH\0")
-KEY = "__key__"
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
-# A sample's file within the bytes of all. Its size is -1 if the sample has none.
-FILE_SPAN = row_type(np.int64, "start", "size")
 
 
 class BatchShape(BaseModel):
@@ -53,6 +52,7 @@ class _Meta(BaseModel):
     end: tuple[NonNegativeInt, NonNegativeInt]
     dropped: Dropped
     damage: list[str]
+    notes: list[str] = []
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -72,6 +72,7 @@ class CompactBatches:
     end: Cursor  # where the stream stands after these batches and `dropped`
     dropped: Dropped = dataclasses.field(default_factory=Dropped)
     damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
+    notes: list[str] = dataclasses.field(default_factory=list)  # what else the readers warn of
     values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
 
     def __len__(self) -> int:
@@ -118,6 +119,8 @@ class CompactBatches:
             "dropped": self.dropped,
             "damage": self.damage,
         }
+        if self.notes:
+            meta["notes"] = self.notes
         columns = {"steps": as_matrix(self.steps)}
         columns |= {
             name: getattr(self, name) for name in ("pack_offsets", "lengths", "skipped", "tokens", "mask")
@@ -126,12 +129,6 @@ class CompactBatches:
         for name, (spans, data) in self.files.items():
             columns |= {f"spans:{name}": as_matrix(spans), f"bytes:{name}": data}
         return WIRE_FORMAT.encode(meta, columns)
-
-
-def join_files(files: list[bytes | None]) -> tuple[np.ndarray, np.ndarray]:
-    sizes = np.array([-1 if data is None else len(data) for data in files], np.int64)
-    spans = make_table(FILE_SPAN, len(files), start=offsets_of(np.maximum(sizes, 0))[:-1], size=sizes)
-    return spans, np.frombuffer(b"".join(data or b"" for data in files), np.uint8)
 
 
 def decode_batches(data: Any) -> CompactBatches:
@@ -188,4 +185,5 @@ def decode_batches(data: Any) -> CompactBatches:
         end=Cursor(*meta.end),
         dropped=meta.dropped,
         damage=meta.damage,
+        notes=meta.notes,
     )

@@ -11,9 +11,11 @@ import numpy as np
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.errors import ConfigError, InputError, StreampackError, require
-from streampack.feed.compact import KEY, CompactBatches
-from streampack.sample.record import RESERVED, ids_and_mask, to_numpy
-from streampack.sample.tokens import parse_json
+from streampack.feed.compact import CompactBatches
+from streampack.sample.fields import holds, widened
+from streampack.sample.record import KEY, RESERVED, number_rows
+from streampack.sample.stored import parse_json
+from streampack.sample.tokens import check_ids, read_token_row, to_numpy
 from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -114,48 +116,82 @@ class Decoder:
 
 def _transformed(batches: CompactBatches, transform: Transform) -> CompactBatches:
     assert batches.values is not None
-    per_token = {name: values.copy() for name, values in batches.per_token.items()}
-    batches = dataclasses.replace(
-        batches, tokens=batches.tokens.astype(np.int32), mask=batches.mask.copy(), per_token=per_token
-    )
-    arrays = {"input_ids": batches.tokens, "loss_mask": batches.mask}
-    arrays |= {field_name(file): values for file, values in per_token.items()}
-    assert batches.values is not None
+    files = {field_name(file): file for file in batches.per_token}
+    arrays = {"input_ids": batches.tokens.astype(np.int32), "loss_mask": batches.mask.copy()}
+    arrays |= {name: batches.per_token[file].copy() for name, file in files.items()}
     for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)).tolist():
-        span = slice(*batches.token_offsets[sample : sample + 2])
-        key = batches.key(sample)
-        before = {
+        span, key = slice(*batches.token_offsets[sample : sample + 2]), batches.key(sample)
+        before = {name: values[span] for name, values in arrays.items()}
+        given = {
             KEY: key,
-            **{name: values[span].copy() for name, values in arrays.items()},
+            **{name: values.copy() for name, values in before.items()},
             **batches.values[sample],
         }
-        try:
-            after = transform(before)
-        except StreampackError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"The transform failed on sample {key!r}: {type(error).__name__}: {error}"
-            ) from error
-        try:
-            check(isinstance(after, Mapping), f"it returned {type(after).__name__}, not the sample's dict")
-            for name, values in arrays.items():
-                found = np.shape(to_numpy(after[name])) if name in after else "nothing"
-                check(found == values[span].shape, f"it made {name} {found} from {values[span].shape}")
-            ids, mask = ids_and_mask(after, None)
-            assert mask is not None
-            losses = int(batches.mask[span][1:].sum()), int(mask[1:].sum())
-            check(
-                losses[0] == losses[1], "it changed the number of loss tokens from {} to {}".format(*losses)
-            )
-        except FormatError as error:
-            raise InputError(
-                f"The transform must keep a sample's length and its number of loss tokens, since steps are "
-                f"planned from those, but on sample {key!r} {error}. For such transforms use pack_stream."
-            ) from None
-        for name, values in arrays.items():
-            values[span] = {"input_ids": ids, "loss_mask": mask}.get(name, to_numpy(after[name]))
+        after = _call(transform, given)
+        arrays["input_ids"][span], arrays["loss_mask"][span] = _checked_tokens(after, before, key)
+        for name in files:
+            arrays[name] = _with_rows(arrays[name], span, after[name], name, key)
         batches.values[sample] = {
             name: value for name, value in after.items() if name not in _TAKEN and name not in arrays
         }
-    return batches
+    per_token = {file: arrays[name] for name, file in files.items()}
+    fields = batches.shape.fields | {
+        file: batches.shape.fields[file].model_copy(update={"dtype": values.dtype.name})
+        for file, values in per_token.items()
+    }
+    return dataclasses.replace(
+        batches,
+        shape=batches.shape.model_copy(update={"fields": fields}),
+        tokens=arrays["input_ids"],
+        mask=arrays["loss_mask"],
+        per_token=per_token,
+    )
+
+
+def _call(transform: Transform, sample: dict[str, Any]) -> Any:
+    key = sample[KEY]
+    try:
+        return transform(sample)
+    except StreampackError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The transform failed on sample {key!r}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _checked_tokens(after: Any, before: Mapping[str, np.ndarray], key: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask that the transform returned."""
+    try:
+        check(isinstance(after, Mapping), f"it returned {type(after).__name__}, not the sample's dict")
+        for name, values in before.items():
+            found = np.shape(to_numpy(after[name])) if name in after else "nothing"
+            check(found == values.shape, f"it made {name} {found} from {values.shape}")
+        row = read_token_row(after)
+        check_ids(row.ids)
+        mask = row.trained()
+        assert mask is not None
+        losses = int(before["loss_mask"][1:].sum()), int(mask[1:].sum())
+        check(losses[0] == losses[1], "it changed the number of loss tokens from {} to {}".format(*losses))
+    except FormatError as error:
+        raise InputError(
+            f"The transform must keep a sample's length and its number of loss tokens, since steps are "
+            f"planned from those, but on sample {key!r} {error}. For such transforms use pack_stream."
+        ) from None
+    return row.ids, mask
+
+
+def _with_rows(values: np.ndarray, span: slice, returned: Any, name: str, key: str) -> np.ndarray:
+    """The field with one sample's new rows, in a wider type if those need it."""
+    try:
+        if (rows := number_rows(to_numpy(returned))) is None:
+            raise FormatError(f"{name!r} no longer holds numbers")
+        dtype = values.dtype
+        if rows.dtype.kind == "f" and dtype.kind != "f":  # even whole ones, so that all batches agree
+            dtype = np.dtype(np.float32)
+        if dtype != values.dtype or not holds(dtype, rows):
+            values = values.astype(widened(name, dtype, rows, values))
+    except FormatError as error:
+        raise InputError(f"The transform's result for sample {key!r} cannot be used: {error}.") from None
+    values[span] = rows
+    return values

@@ -17,7 +17,6 @@ from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal, Steps, plan_steps
 from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
-from streampack.sample.tokens import token_names
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
@@ -62,7 +61,7 @@ class Schedule:
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
             vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
             fields=catalog.fields,
-            token_names=tuple(sorted(set().union(*map(token_names, catalog.field_maps)))),
+            token_names=tuple(catalog.token_names),
         )
         longest = min(
             int(slots_of(np.array(catalog.totals.max_length), self.shape.multiple)), self.shape.width
@@ -132,10 +131,12 @@ class Schedule:
 
 def _longest_piece(plan: Plan) -> int:
     """The most room that a sample takes once over-long ones are cut or dropped."""
-    entries = (
-        shard.entry for number, shard in enumerate(plan.catalog.shards) if not plan.pieces.is_altered(number)
+    summaries = (
+        shard.summary
+        for number, shard in enumerate(plan.catalog.shards)
+        if not plan.pieces.is_altered(number)
     )
-    lengths = [entry.max_length for entry in entries]
+    lengths = [summary.max_length for summary in summaries]
     lengths += [
         found.pieces["length"].max(initial=0) for found in plan.pieces.each(plan.pieces.altered_shards())
     ]

@@ -14,7 +14,7 @@ from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
 from streampack.feed.decode import Decoder, Transform
 from streampack.feed.schedule import micro_batch_spec
-from streampack.loader.loader import warn_of_damage
+from streampack.loader.loader import pass_on_warnings
 from streampack.loader.local import LocalFeed
 from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer
@@ -98,6 +98,6 @@ class PackedDataset(IterableDataset[PackedBatch]):
 
     def _batches(self, epoch: int, worker: int, workers: int) -> Iterator[PackedBatch]:
         for batches in self._feed.fetch_here(Cursor(epoch, 0), worker, workers):
-            warn_of_damage(batches)
+            pass_on_warnings(batches)
             for step in range(len(batches)):
                 yield DeferredBatch(batches.only(step), self._spec)

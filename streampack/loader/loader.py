@@ -44,15 +44,17 @@ class _Progress(NamedTuple):
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
 
 
-def warn_of_damage(batches: CompactBatches) -> None:
+def pass_on_warnings(batches: CompactBatches) -> None:
     for problem in batches.damage:
         warnings.warn(f"Skipped: {problem}", stacklevel=2)
+    for note in batches.notes:
+        warnings.warn(note, stacklevel=2)
 
 
 def _collate(feed: Feed, cursor: Cursor, spec: MicroBatchSpec, pin_memory: bool) -> _Items:
     with contextlib.closing(feed.batches(cursor)) as tasks:
         for batches in tasks:
-            warn_of_damage(batches)
+            pass_on_warnings(batches)
             collator, size = Collator(batches, spec, pin_memory=pin_memory), batches.shape.batch_size
             bounds = batches.pack_offsets[::size]
             skipped = np.diff(offsets_of(batches.skipped)[bounds])

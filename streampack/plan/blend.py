@@ -32,8 +32,8 @@ class _SourceOrder:
     def __init__(self, number: int, catalog: Catalog, table: PieceTable, data: DataConfig) -> None:
         self._number, self._table, self._data = number, table, data
         self.name, self._shards = catalog.sources[number].name, catalog.sources[number].shards
-        self._entries = [catalog.shards[shard].entry for shard in self._shards]
-        self._counts = np.array([entry.samples for entry in self._entries], np.int64)
+        self._summaries = [catalog.shards[shard].summary for shard in self._shards]
+        self._counts = np.array([summary.samples for summary in self._summaries], np.int64)
         self._orders: Lru[int, ReadOrder] = Lru(4)
         self.samples = int(self._counts.sum())
 
@@ -45,7 +45,7 @@ class _SourceOrder:
 
     @functools.cached_property
     def _shard_tokens(self) -> np.ndarray:
-        tokens = np.array([entry.tokens for entry in self._entries], np.int64)
+        tokens = np.array([summary.tokens for summary in self._summaries], np.int64)
         altered = [shard for shard in self._shards if self._table.loses_tokens(shard)]
         for shard, found in zip(altered, self._table.each(altered), strict=True):
             tokens[shard - self._shards.start] = found.pieces["length"].sum(dtype=np.int64)

@@ -13,7 +13,6 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import kernel
 from streampack.plan.packs import PIECE, slots_of
-from streampack.shards.folder import open_index
 from streampack.sources.catalog import Catalog
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
@@ -107,7 +106,7 @@ class ShardPieces:
 
 
 class PieceTable:
-    """Reads lengths from indexes as they are needed, and keeps those of the shards in use."""
+    """Reads lengths from shards as they are needed, and keeps those of the shards in use."""
 
     def __init__(self, catalog: Catalog, config: Config) -> None:
         self._catalog, self._config = catalog, config
@@ -117,7 +116,7 @@ class PieceTable:
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces differ from its samples."""
         found = self._catalog.shards[shard]
-        return found.entry.max_length > self._width or bool(found.excluded)
+        return found.summary.max_length > self._width or bool(found.excluded)
 
     def loses_tokens(self, shard: int) -> bool:
         keeps_all = self._config.packing.overlong == "split" and not self._catalog.shards[shard].excluded
@@ -134,20 +133,18 @@ class PieceTable:
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
         """For any number of shards, keeping none."""
-        self._catalog.warm_indexes(shards)
+        self._catalog.warm(shards)
         return map(self._load, shards)
 
     def _load(self, number: int) -> ShardPieces:
         shard, packing = self._catalog.shards[number], self._config.packing
-        with open_index(shard, self._catalog.storage) as file:
-            lengths, losses = file.lengths()
-            edges = file.mask_edges() if self.is_altered(number) else None
+        lengths, losses = shard.lengths()
         pieces = whole_pieces(number, lengths, losses)
         offsets, counts = None, OverlongCounts()
-        if edges is not None:
+        if self.is_altered(number):
             pieces = np.delete(pieces, list(shard.excluded))
             long = pieces["length"] > self._width
-            cut, counts = cut_overlong(pieces[long], edges, self._width, packing.overlong)
+            cut, counts = cut_overlong(pieces[long], shard.loss_edges(), self._width, packing.overlong)
             pieces = join_tables(PIECE, [pieces.compress(~long), cut])
             pieces = pieces.take(np.argsort(pieces["sample"], kind="stable"))
             offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(lengths)))
@@ -164,7 +161,7 @@ class PieceTable:
     def check_policy(self) -> None:
         """Refuse over-long samples unless the user has chosen what happens to them."""
         if self._config.packing.overlong == "error" and (count := self.overlong.samples):
-            longest = max(self._catalog.shards, key=lambda shard: shard.entry.max_length)
+            longest = max(self._catalog.shards, key=lambda shard: shard.summary.max_length)
             total = self._catalog.totals.samples
-            detail = f"the longest has {longest.entry.max_length} tokens, in {longest.name}"
+            detail = f"the longest has {longest.summary.max_length} tokens, in {longest.name}"
             raise refuse_overlong(self._config, f"{count} of {total} samples ({detail}) are")

@@ -23,7 +23,7 @@ from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 from streampack.plan.settings import plan_settings, plan_version
 from streampack.sources.catalog import Catalog
-from streampack.storage.files import open_storage
+from streampack.sources.opening import open_sources
 from streampack.storage.urls import join
 
 SEGMENT_SAMPLES = 65_536
@@ -54,7 +54,7 @@ class Plan:
         self.config, self.version = config, plan_version(config)
         self._packer = packer_arguments(config)
         pack_buffered(np.empty(0, np.int64), **self._packer)  # wrong options fail here, at start-up
-        self.catalog = catalog or Catalog(config.data, open_storage(config.storage))
+        self.catalog = catalog or open_sources(config)
         self.catalog.require_tokens()
         self.catalog.warn_of_unused_masks()
         self.pieces = PieceTable(self.catalog, config)

@@ -71,7 +71,7 @@ class Steps:
     dropped: Packs  # the tail, if it is left out here
 
 
-class _Stretch(NamedTuple):
+class _Taken(NamedTuple):
     """The packs of some steps."""
 
     packs: Packs
@@ -84,20 +84,20 @@ def _places(epoch: int, start: int, stop: int) -> np.ndarray:
     return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
 
 
-def _within_epoch(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Stretch:
+def _within_epoch(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), size = cursor, deal.global_batch_size
     one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
     left = stream.plan.count_packs(epoch, start + count * size + one_more_step) - start
     stop = start + min(deal.count_steps(left), count) * size
     packs, places = stream.take(epoch, start, stop), _places(epoch, start, stop + 1)
     if deal.count_steps(left) > count:
-        return _Stretch(packs, places, Cursor(epoch, stop), Packs.join([]))
+        return _Taken(packs, places, Cursor(epoch, stop), Packs.join([]))
     end = Cursor(epoch + 1, 0)
     places[-1] = end
-    return _Stretch(packs, places, end, stream.take(epoch, stop, start + left))
+    return _Taken(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Stretch:
+def _across_epochs(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
@@ -110,7 +110,7 @@ def _across_epochs(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -
         if empty > _MAX_EMPTY_EPOCHS:
             raise ConfigError("The epochs hold no samples. Check packing.overlong and data.epoch_tokens.")
     places.append(_places(epoch, start, start + 1))
-    return _Stretch(Packs.join(runs), join_tables(PLACE, places), Cursor(epoch, start), Packs.join([]))
+    return _Taken(Packs.join(runs), join_tables(PLACE, places), Cursor(epoch, start), Packs.join([]))
 
 
 def attention_costs(packs: Packs) -> np.ndarray:

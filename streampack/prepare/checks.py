@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
 MAX_DEPTH = 100
@@ -29,13 +29,6 @@ def quote(value: Any) -> str:
 def listed(names: Iterable[str]) -> str:
     shown = [quote(name) for name in names]
     return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "") or "no field"
-
-
-def check_choice(option: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ConfigError(
-            f"{option} is {value!r}; use one of {', '.join(choices)}.{did_you_mean(value, choices)}"
-        )
 
 
 def kind_of(value: Any) -> str:

@@ -1,29 +1,26 @@
 """The whole of `streampack write`: read the inputs in order, cut them into parts, run those, and publish."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 
 from streampack import __version__
 from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.checks import check_choice
-from streampack.prepare.convert import Tally
-from streampack.prepare.files.formats import InputReader, ReadOptions
+from streampack.prepare.build import Preparation, tally_of
+from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import find_inputs
 from streampack.prepare.files.record import Record
 from streampack.prepare.keys import make_key
 from streampack.prepare.pending import Entry, PartRunner, PendingPart, bad_record, cut_parts, rejects_url
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
-from streampack.prepare.tokens.tokenizer import Tokenizer
 from streampack.shards.manifest import Manifest
-from streampack.shards.write.part import Part, ShardOptions, receipt_name
+from streampack.shards.write.part import Part, receipt_name
 from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
@@ -31,23 +28,6 @@ from streampack.storage.urls import is_local, join, redact
 REJECTS_NAME = "rejects.jsonl"
 
 Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
-
-
-@dataclass(frozen=True)
-class JobOptions:
-    """Of these, only `processes` and `ray_address` have no effect on the bytes written."""
-
-    reading: ReadOptions = field(default_factory=ReadOptions)
-    shapes: ShapeReader = field(default_factory=ShapeReader)
-    shards: ShardOptions = field(default_factory=ShardOptions)
-    on_error: str = "stop"
-    shuffle_seed: int | None = None
-    overwrite: bool = False
-    processes: int = 1
-    ray_address: str | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("--on-error", self.on_error, ("stop", "skip"))
 
 
 @dataclass(frozen=True)
@@ -61,14 +41,20 @@ class JobResult:
 def write_dataset(
     inputs: Sequence[str],
     out: str,
-    tokenizer: Tokenizer | None,
-    options: JobOptions,
+    preparation: Preparation,
+    *,
+    overwrite: bool = False,
+    processes: int = 1,
+    ray_address: str | None = None,
     progress: Progress | None = None,
 ) -> JobResult:
-    """After a failure the finished parts stay, and a later run reuses those whose records are unchanged."""
-    job = _Job(inputs, out, tokenizer, options, progress)
+    """After a failure the finished parts stay, and a later run reuses those whose records are unchanged.
+
+    The bytes that are written do not depend on `processes` or `ray_address`.
+    """
+    job = _Job(inputs, out, preparation, overwrite, progress)
     try:
-        return job.run()
+        return job.run(processes, ray_address)
     except BaseException:
         if not job.has_finished_parts():
             job.staging.abandon()
@@ -82,49 +68,40 @@ class _Job:
         self,
         inputs: Sequence[str],
         out: str,
-        tokenizer: Tokenizer | None,
-        options: JobOptions,
+        preparation: Preparation,
+        overwrite: bool,
         progress: Progress | None,
     ) -> None:
-        self._tokenizer, self._options, self._progress = tokenizer, options, progress
-        self._storage = Storage()
+        self._preparation, self._progress = preparation, progress
+        self._config, self._storage = preparation.config, preparation.storage
+        self._shapes = ShapeReader(self._config)
         self._remarks: list[str] = []
         self._inputs = find_inputs(inputs, self._storage, out, self._remarks)
-        self._reader = InputReader(self._storage, options.reading, options.shapes.is_header, self._remarks)
+        self._reader = InputReader(self._storage, self._config, self._shapes.is_header, self._remarks)
         sizes = [source.size for source in self._inputs]
         self._input_bytes = None if None in sizes else sum(filter(None, sizes))
-        vocab_size = tokenizer.info.vocab_size if tokenizer else options.shards.vocab_size
-        self._shard_options = dataclasses.replace(options.shards, vocab_size=vocab_size)
         # A part's records are checked by their digest, so this covers only what is done to them afterwards.
-        rules = (
-            __version__,
-            self._shard_options,
-            options.on_error,
-            tokenizer and (tokenizer.info, tokenizer.rules),
-        )
-        job = hashlib.sha256(repr(rules).encode()).hexdigest()
-        self.staging = Staging(out, self._storage, overwrite=options.overwrite, job=job)
+        job = hashlib.sha256(f"{__version__} {preparation.rules()}".encode()).hexdigest()
+        self.staging = Staging(out, self._storage, overwrite=overwrite, job=job)
         self._parts: dict[int, Part] = {}
         self._read = self._done = self._reused = 0
 
     def has_finished_parts(self) -> bool:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
 
-    def run(self) -> JobResult:
+    def run(self, processes: int, ray_address: str | None) -> JobResult:
         url = join(self.staging.folder, REJECTS_NAME)
         if (
-            self._options.on_error == "skip"
+            self._config.on_error == "skip"
             and self._storage.exists(url)
             and not _holds_rejects(self._storage, url)
         ):
             raise InputError(
                 f"Rejects go to {redact(url)}, which is another file. Move it, or choose another folder."
             )
-        self._write_parts()
+        self._write_parts(processes, ray_address)
         parts = [self._parts[number] for number in range(len(self._parts))]
-        tally = Tally()
-        for part in parts:
-            tally.add(part.info)
+        tally = tally_of(parts)
         if tally.written + tally.rejected != self._read:
             raise AssertionError(f"{self._read} records were read, but {tally.as_info()} came back")
         first_reject = self._first_reject(parts)
@@ -132,33 +109,25 @@ class _Job:
             self.staging.abandon()
             cause = f"All {tally.rejected:,} records were rejected; the first at {first_reject}"
             raise InputError(cause if first_reject else f"There is no record in {self._inputs[0].name}.")
-        _check_token_fields(parts)
         self._gather_rejects(parts)
-        info = {"inputs": [source.name for source in self._inputs], **tally.as_info()}
-        manifest = self.staging.publish(
-            parts, tokenizer=self._tokenizer.info if self._tokenizer else None, info=info
+        manifest = self._preparation.publish(
+            self.staging, parts, inputs=[source.name for source in self._inputs]
         )
-        return JobResult(manifest, self._remarks, self._reused, first_reject)
+        return JobResult(manifest, self._remarks + self._shapes.tokens.remarks(), self._reused, first_reject)
 
-    def _write_parts(self) -> None:
-        options = self._options
-        waiting = self._unfinished(cut_parts(self._frozen_entries(), self._shard_options))
-        firsts = list(islice(waiting, 2 if options.processes > 1 else 0))
-        processes = options.processes if len(firsts) > 1 else 1  # a lone part is not worth a pool
-        in_process = processes == 1 and options.ray_address is None
+    def _write_parts(self, processes: int, ray_address: str | None) -> None:
+        waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
+        firsts = list(islice(waiting, 2 if processes > 1 else 0))
+        processes = processes if len(firsts) > 1 else 1  # a lone part is not worth a pool
+        in_process = processes == 1 and ray_address is None
         runner = PartRunner(
-            self.staging.url,
-            self._storage,
-            self._shard_options,
-            self._tokenizer,
-            skip_errors=options.on_error == "skip",
-            on_batch=self._advance if in_process else None,
+            self.staging.url, self._preparation, on_batch=self._advance if in_process else None
         )
         results = run_parts(
             runner,
             chain(_drain(firsts), waiting),
             processes=processes,
-            ray_address=options.ray_address,
+            ray_address=ray_address,
             describe=PendingPart.describe,
         )
         with contextlib.closing(results):
@@ -184,11 +153,10 @@ class _Job:
                 yield pending
 
     def _frozen_entries(self) -> Iterator[tuple[int, bytes]]:
-        seed = self._options.shuffle_seed
-        if seed is None:
+        if not self._config.shuffle:
             return (entry.freeze() for entry in self._entries())
         keyed = (
-            (derive_key(seed, "write", number), *entry.freeze())
+            (derive_key(self._config.seed, "write", number), *entry.freeze())
             for number, entry in enumerate(self._entries())
         )
         folder = self.staging.url if is_local(self.staging.url) else None
@@ -204,11 +172,11 @@ class _Job:
                 self._remarks.append(f"{name} holds no record")
 
     def _entry(self, key: str, where: str, record: Record) -> Entry:
-        skip = self._options.on_error == "skip"
+        skip = self._config.on_error == "skip"
         example, fault = None, record.fault
         try:
             if fault is None:
-                example = self._options.shapes.read(record.value, from_arrow=record.from_arrow)
+                example = self._shapes.read(record.value, from_arrow=record.from_arrow)
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
         except InputError as error:
@@ -248,17 +216,3 @@ def _drain(waiting: list[PendingPart]) -> Iterator[PendingPart]:
     """Yield the parts without holding on to them."""
     while waiting:
         yield waiting.pop(0)
-
-
-def _check_token_fields(parts: list[Part]) -> None:
-    """Within a part the shard writer checks this."""
-    sets = {
-        frozenset(name for name, field in part.fields.items() if field.kind == "token")
-        for part in parts
-        if part.shards
-    }
-    if len(sets) > 1:
-        name = min(frozenset.union(*sets) - frozenset.intersection(*sets)).removesuffix(".npy")
-        raise InputError(
-            f"Only some records have the per-token field {name!r}. Give it to all of them, or to none."
-        )

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from streampack.sample.record import record_key
+
 _KEY = re.compile(r"(\d{1,9})-(\d{9,18})")
 
 
@@ -14,7 +16,7 @@ def make_key(input_number: int, record_number: int) -> str:
 
 def describe_source(key: str, manifest_info: Mapping[str, Any]) -> str | None:
     """Such as "train.jsonl, record 17"; None if the key does not lead to one of the dataset's inputs."""
-    match, inputs = _KEY.fullmatch(key), manifest_info.get("inputs")
+    match, inputs = _KEY.fullmatch(record_key(key)), manifest_info.get("inputs")
     if match is None or not isinstance(inputs, list) or not 1 <= int(match[1]) <= len(inputs):
         return None
     return f"{inputs[int(match[1]) - 1]}, record {int(match[2])}"

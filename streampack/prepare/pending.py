@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError
-from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Outcome, Tally, make_samples
+from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, Outcome, PartBuilder, Preparation
 from streampack.prepare.records.content import Conversation, Document, Example, Tokens
-from streampack.prepare.tokens.tokenizer import Tokenizer
-from streampack.shards.write.part import Part, PartWriter, ShardOptions
-from streampack.storage.files import Storage
+from streampack.shards.write.part import Part
 from streampack.storage.urls import join
 
 _CONTENTS = (Document, Conversation, Tokens)
@@ -77,14 +76,14 @@ class PendingPart:
         return f"part {self.number} ({self.records:,} records from {first.where})"
 
 
-def cut_parts(entries: Iterable[tuple[int, bytes]], options: ShardOptions) -> Iterator[PendingPart]:
+def cut_parts(entries: Iterable[tuple[int, bytes]], config: PrepareConfig) -> Iterator[PendingPart]:
     """Parts of about one shard each."""
     pending = PendingPart(0)
     part_size = batch_size = 0
     for size, data in entries:
         part_size += size + _SAMPLE_OVERHEAD
         if pending.records and (
-            part_size > options.max_shard_bytes or pending.records >= options.max_shard_samples
+            part_size > config.max_shard_bytes or pending.records >= config.max_shard_samples
         ):
             yield pending
             pending, part_size = PendingPart(pending.number + 1), size + _SAMPLE_OVERHEAD
@@ -111,30 +110,27 @@ class PartRunner:
     """Writes a part's shards, its rejects and its receipt. It goes to each worker once."""
 
     staging_url: str
-    storage: Storage
-    options: ShardOptions
-    tokenizer: Tokenizer | None
-    skip_errors: bool
+    preparation: Preparation
     on_batch: Callable[[int], None] | None = None  # told the number of records done, when run in process
 
     def __call__(self, pending: PendingPart) -> Part:
-        writer = PartWriter(self.staging_url, pending.number, self.storage, self.options)
-        tally = Tally()
+        builder = PartBuilder(self.preparation, self.staging_url, pending.number)
         rejects: list[str] = []
         with contextlib.ExitStack() as stack:
-            stack.callback(writer.abort)
+            stack.callback(builder.abort)
             for batch in stack.enter_context(contextlib.closing(self._converted(pending))):
-                for entry, sample in batch:
-                    if (fault := _write(writer, entry, sample, tally)) is not None:
-                        if not self.skip_errors:
+                for entry, outcome in batch:
+                    if (fault := _write(builder, entry, outcome)) is not None:
+                        if self.preparation.config.on_error != "skip":
                             raise bad_record(entry.where, fault)
                         rejects.append(_reject_line(entry, fault))
                 if self.on_batch:
                     self.on_batch(len(batch))
-            tally.rejected = len(rejects)
             if rejects:
-                self.storage.write(rejects_url(self.staging_url, pending.number), "".join(rejects).encode())
-            return writer.close({**tally.as_info(), "digest": pending.digest()})
+                self.preparation.storage.write(
+                    rejects_url(self.staging_url, pending.number), "".join(rejects).encode()
+                )
+            return builder.close(pending.records, digest=pending.digest())
 
     def _converted(self, pending: PendingPart) -> Generator[list[tuple[Entry, Outcome]], None, None]:
         """The batches in order. The tokenizer frees the GIL, so later ones are worked on in the meantime."""
@@ -149,20 +145,18 @@ class PartRunner:
 
     def _convert(self, batch: list[bytes]) -> list[tuple[Entry, Outcome]]:
         entries = list(map(_thaw, batch))
-        samples = iter(make_samples([entry.example for entry in entries if entry.example], self.tokenizer))
+        samples = iter(self.preparation.convert([entry.example for entry in entries if entry.example]))
         return [(entry, next(samples) if entry.example else InputError(entry.fault)) for entry in entries]
 
 
-def _write(writer: PartWriter, entry: Entry, sample: Outcome, tally: Tally) -> str | None:
-    """Write and count the sample, or return its fault."""
-    if isinstance(sample, InputError) or entry.example is None:
-        return str(sample)
-    sample["__key__"] = entry.key
+def _write(builder: PartBuilder, entry: Entry, outcome: Outcome) -> str | None:
+    """Write the record's samples, or return its fault."""
+    if isinstance(outcome, InputError) or entry.example is None:
+        return str(outcome)
     try:
-        writer.write(sample)
+        builder.write(entry.key, entry.example, outcome)
     except InputError as error:
         return str(error)
-    tally.count(entry.example)
     return None
 
 

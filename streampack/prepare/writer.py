@@ -5,26 +5,26 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
+from streampack.base.checks import FormatError
+from streampack.config.prepare import prepare_config
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.convert import BATCH_EXAMPLES, BATCH_SIZE, Tally, make_samples
+from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
 from streampack.prepare.keys import make_key
-from streampack.prepare.records.content import Example
+from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
 from streampack.prepare.records.shapes import ShapeReader
-from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
-from streampack.prepare.tokens.tokenizer import load_tokenizer
-from streampack.sample.record import to_numpy
+from streampack.sample.record import KEY
 from streampack.shards.manifest import Manifest
-from streampack.shards.write.part import PartWriter, ShardOptions
+from streampack.shards.write.part import unwritable
 from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
+
+_PLAIN_KEYS = {KEY, "input_ids", "loss_mask"}
 
 
 class ShardWriter:
     """A context manager that writes indexed shards. The dataset appears when the block ends without an error.
 
-    A record with `input_ids` is stored as it is, with all its fields. Any other is tokenised as
+    A record with `input_ids` keeps all its fields, under their own names. Any other is tokenised as
     `streampack write` would, and the options are that command's. `manifest` then holds the counts.
     """
 
@@ -41,32 +41,37 @@ class ShardWriter:
         columns: Mapping[str, str] | None = None,
         keep: Sequence[str] = (),
         per_sample: Sequence[str] = (),
+        per_token: Sequence[str] = (),
         pad_values: Mapping[str, float] | None = None,
         vocab_size: int | None = None,
-        max_shard_bytes: int = ShardOptions.max_shard_bytes,
-        max_shard_samples: int = ShardOptions.max_shard_samples,
+        max_shard_bytes: int = 256 << 20,
+        max_shard_samples: int = 100_000,
         compress: str | None = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._shapes = ShapeReader(dict(columns or {}), side, train_on, _names(keep))
-        template = TemplateOptions(chat_template, template_variables or {}, special_text)
-        self._tokenizer = None if tokenizer is None else load_tokenizer(tokenizer, template)
-        options = ShardOptions(
-            vocab_size=self._tokenizer.info.vocab_size
-            if self._tokenizer and vocab_size is None
-            else vocab_size,
+        config = prepare_config(
+            tokenizer=tokenizer,
+            chat_template=chat_template,
+            template_variables=template_variables or {},
+            special_text=special_text,
+            train_on=train_on,
+            side=side,
+            columns=columns or {},
+            keep=keep,
+            per_sample=per_sample,
+            per_token=per_token,
+            pad_values=pad_values or {},
+            vocab_size=vocab_size,
             max_shard_bytes=max_shard_bytes,
             max_shard_samples=max_shard_samples,
             compress=compress,
-            per_sample=_names(per_sample),
-            pad_values=pad_values or {},
         )
-        storage = Storage(storage_options)
-        self._staging = Staging(folder, storage, overwrite=overwrite)
-        self._part = PartWriter(self._staging.url, 0, storage, options)
-        self._tally = Tally()
-        self._records = self._token_records = 0
+        self._shapes = ShapeReader(config)
+        self._preparation = Preparation(config, Storage(storage_options))
+        self._staging = Staging(folder, self._preparation.storage, overwrite=overwrite)
+        self._part = PartBuilder(self._preparation, self._staging.url, 0)
+        self._records = 0
         self.manifest: Manifest | None = None
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -74,14 +79,22 @@ class ShardWriter:
         if not self._is_sample(record):
             self.write_all([record])
             return
+        key, reader = self._next_key(record.get(KEY)), self._shapes.tokens
+        is_plain = record.keys() <= _PLAIN_KEYS and not reader.needs_fields
+        if is_plain and self._part.write_plain(key, record["input_ids"], record.get("loss_mask")):
+            reader.accept([])
+            return
+        notes: set[str] = set()
+        try:
+            samples = reader.read(record, notes)
+        except FormatError as error:
+            raise unwritable(key, error) from None
+        self._part.write(key, Example(TOKEN_SHAPE, Tokens(samples), notes=notes), samples)
+        reader.accept(samples)
+
+    def _next_key(self, given: Any) -> str:
         self._records += 1
-        if record.get("assistant_masks") is not None and not np.any(to_numpy(record["assistant_masks"])):
-            raise InputError(
-                f"Record {self._records}: its assistant_masks are all 0, as transformers makes them when a "
-                "template has no generation markers. Write the messages themselves, with a tokenizer."
-            )
-        self._part.write(record, make_key(1, self._records))
-        self._token_records += 1
+        return make_key(1, self._records) if given is None else str(given)
 
     def write_all(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Write many records, such as a Hugging Face dataset's rows, tokenising them on all cores.
@@ -103,7 +116,7 @@ class ShardWriter:
                 self._records += 1
                 raise type(error)(f"Record {self._records}: {error}") from None
             size = example.size() + (size if batch else 0)
-            batch.append((record.get("__key__"), example))
+            batch.append((record.get(KEY), example))
             if len(batch) >= BATCH_EXAMPLES or size >= BATCH_SIZE:
                 self._write_batch(batch)
         self._write_batch(batch)
@@ -112,32 +125,27 @@ class ShardWriter:
         return hasattr(record, "keys") and record.get("input_ids") is not None and not self._shapes.columns
 
     def _write_batch(self, batch: list[tuple[Any, Example]]) -> None:
-        samples = make_samples([example for _, example in batch], self._tokenizer)
-        for (key, example), sample in zip(batch, samples, strict=True):
-            self._records += 1
-            if isinstance(sample, InputError):
-                raise InputError(f"Record {self._records}: {sample}")
-            self._part.write({**sample, "__key__": make_key(1, self._records) if key is None else key})
-            self._tally.count(example)
+        outcomes = self._preparation.convert([example for _, example in batch])
+        for (given, example), samples in zip(batch, outcomes, strict=True):
+            key = self._next_key(given)
+            if isinstance(samples, InputError):
+                raise InputError(f"Record {self._records}: {samples}")
+            self._part.write(key, example, samples)
         batch.clear()
 
     def close(self) -> Manifest:
         """Finish the dataset. What the command's summary would note comes as a warning."""
         if self.manifest is None:
-            tally = self._tally
-            tally.written += self._token_records
-            tally.shapes += {"token ids": self._token_records}
-            tally.rejected, self._token_records = self._records - tally.written, 0
             try:
-                tokenizer = self._tokenizer.info if self._tokenizer else None
-                self.manifest = self._staging.publish(
-                    [self._part.close()], tokenizer=tokenizer, info=tally.as_info()
-                )
+                self.manifest = self._preparation.publish(self._staging, [self._part.close(self._records)])
             except BaseException:
                 self._staging.abandon()
                 raise
-            for note, count in self.manifest.info["notes"].items():
-                warnings.warn(f"In {count:,} of {tally.written:,} samples, {note}.", stacklevel=2)
+            info = self.manifest.info
+            for note, count in info["notes"].items():
+                warnings.warn(f"In {count:,} of {info['written']:,} samples, {note}.", stacklevel=2)
+            for remark in self._shapes.tokens.remarks():
+                warnings.warn(f"{remark}.", stacklevel=2)
         return self.manifest
 
     def __enter__(self) -> Self:
@@ -149,7 +157,3 @@ class ShardWriter:
         elif self.manifest is None:
             self._part.abort()
             self._staging.abandon()
-
-
-def _names(names: Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)

@@ -8,7 +8,6 @@ import numpy as np
 
 from streampack.plan.pieces import OverlongCounts, PieceTable
 from streampack.report.subject import Subject
-from streampack.shards.folder import open_index
 from streampack.sources.catalog import Catalog
 
 # A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
@@ -62,7 +61,7 @@ def _pick(catalog: Catalog, shards: list[int]) -> list[tuple[int, float]]:
 
     Picks lie at even steps through the samples, so a shard's chance is in proportion to its size.
     """
-    counts = np.array([catalog.shards[shard].entry.samples for shard in shards], np.int64)
+    counts = np.array([catalog.shards[shard].summary.samples for shard in shards], np.int64)
     total = int(counts.sum())
     if len(shards) <= _PICKS or (total <= _EXACT_SAMPLES and len(shards) <= _EXACT_SHARDS):
         return [(shard, 1.0) for shard in shards]
@@ -87,7 +86,7 @@ def _picks(catalog: Catalog, table: PieceTable) -> Iterator[tuple[int, float]]:
     for number, shard in enumerate(catalog.shards):
         if shard.excluded:  # the totals depend on these
             yield number, 1.0
-        elif shard.entry.samples:
+        elif shard.summary.samples:
             groups[table.is_altered(number)].append(number)
     for group in groups.values():
         yield from _pick(catalog, group)
@@ -111,18 +110,19 @@ def _histogram(lengths: np.ndarray, counts: np.ndarray, width: int | None) -> li
 
 def describe_dataset(subject: Subject) -> Dataset:
     catalog, table = subject.catalog, PieceTable(subject.catalog, subject.config)
-    entries = [shard.entry for shard in catalog.shards]
-    totals = np.array([(entry.samples, entry.tokens, entry.loss_tokens) for entry in entries], np.int64)
-    peaks = [entry.max_length for entry in entries]
+    summaries = [shard.summary for shard in catalog.shards]
+    totals = np.array(
+        [(summary.samples, summary.tokens, summary.loss_tokens) for summary in summaries], np.int64
+    )
+    peaks = [summary.max_length for summary in summaries]
     picks = list(_picks(catalog, table))
-    catalog.warm_indexes([number for number, _ in picks])
+    catalog.warm([number for number, _ in picks])
     values = [np.empty(0, np.int32)]
     weights: list[np.ndarray] = [np.empty(0)]
     without_loss, overlong = 0.0, np.zeros(len(dataclasses.fields(OverlongCounts)))
     for number, weight in picks:
         shard = catalog.shards[number]
-        with open_index(shard, catalog.storage) as file:
-            lengths, losses = (np.delete(column, list(shard.excluded)) for column in file.lengths())
+        lengths, losses = (np.delete(column, list(shard.excluded)) for column in shard.lengths())
         totals[number] = len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)
         peaks[number] = int(lengths.max(initial=0))
         distinct, counts = np.unique(lengths, return_counts=True)
@@ -140,7 +140,7 @@ def describe_dataset(subject: Subject) -> Dataset:
     )
     samples, tokens, loss_tokens = totals.sum(0).tolist()
     return Dataset(
-        shards=len(entries),
+        shards=len(summaries),
         bytes=catalog.totals.size,
         samples=samples,
         tokens=tokens,
@@ -151,7 +151,7 @@ def describe_dataset(subject: Subject) -> Dataset:
             for source in catalog.sources
         ],
         lengths=Lengths(
-            estimated=len(picks) < sum(entry.samples > 0 for entry in entries),
+            estimated=len(picks) < sum(summary.samples > 0 for summary in summaries),
             indexes_read=len(picks),
             median=median,
             p90=p90,

@@ -17,7 +17,6 @@ from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
-from streampack.shards.folder import open_index
 from streampack.sources.catalog import Catalog
 
 _CHARACTER_TOKENS = 4  # the most that one character takes
@@ -38,8 +37,8 @@ class ShownSample(TracedSample):
 def _stored(catalog: Catalog, shards: range) -> Iterator[np.ndarray]:
     """Each sample that has tokens, as a table of one piece."""
     for number in shards:
-        with open_index(catalog.shards[number], catalog.storage) as file:
-            pieces = np.delete(whole_pieces(number, *file.lengths()), list(catalog.shards[number].excluded))
+        shard = catalog.shards[number]
+        pieces = np.delete(whole_pieces(number, *shard.lengths()), list(shard.excluded))
         yield from (pieces[at : at + 1] for at in np.flatnonzero(pieces["length"]))
 
 

@@ -7,9 +7,7 @@ import numpy as np
 from streampack.errors import ConfigError
 from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor, PackStream
-from streampack.prepare.keys import describe_source
 from streampack.report.subject import Subject
-from streampack.shards.folder import open_index
 from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000
@@ -42,15 +40,12 @@ class Step:
 def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     catalog, records = subject.catalog, {}
     shards = np.unique(pieces["shard"]).tolist()
-    catalog.warm_indexes(shards)
-    for shard in shards:
-        with open_index(catalog.shards[shard], catalog.storage) as file:
-            offsets, keys = file.keys()
-        for row in np.flatnonzero(pieces["shard"] == shard).tolist():
-            sample, *counts = pieces[["sample", "start", "length", "loss"]][row].item()
-            key = keys[offsets[sample] : offsets[sample + 1]].tobytes().decode(errors="surrogateescape")
-            source = describe_source(key, catalog.info_of(shard))
-            records[row] = TracedSample(key, source and redact(source), subject.shard_name(shard), *counts)
+    catalog.warm(shards)
+    for number in shards:
+        shard, rows = catalog.shards[number], np.flatnonzero(pieces["shard"] == number)
+        for row, key in zip(rows.tolist(), shard.keys(pieces["sample"][rows]), strict=True):
+            origin, counts = shard.origin(key), pieces[["start", "length", "loss"]][row].item()
+            records[row] = TracedSample(key, origin and redact(origin), subject.shard_name(number), *counts)
     return [records[row] for row in range(len(pieces))]
 
 

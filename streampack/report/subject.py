@@ -18,7 +18,7 @@ from streampack.plan.stream import PackStream
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
-from streampack.storage.files import open_storage
+from streampack.sources.opening import open_sources
 from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"
@@ -90,7 +90,7 @@ def open_subject(
         config = config.model_copy(
             update={"packing": config.packing.model_copy(update={"overlong": "split"})}
         )
-    catalog = Catalog(config.data, open_storage(config.storage))
+    catalog = open_sources(config)
     plan, problems = None, []
     try:
         catalog.require_tokens()

@@ -1,13 +1,11 @@
-"""Finding a sample's token ids and loss mask among its files, whoever wrote them."""
+"""The columns that make a sample's token ids and its loss mask, and what each of them means."""
 
-import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.base.checks import FormatError, check
-from streampack.base.npy import read_array
 
 IGNORE = -100
 MAX_TOKEN_ID = 2**31 - 1
@@ -18,15 +16,34 @@ ROLES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
 }
+ROLE_NAMES = tuple(name for names in ROLES.values() for name in names)
+
+
+class TokenRow(NamedTuple):
+    """A record's tokens as they were given, padding included."""
+
+    ids: np.ndarray
+    mask: np.ndarray | None  # true where every mask and the labels give a loss; None if there are none
+    real: np.ndarray | None  # false on padding; None if there is no attention mask
+
+    def trained(self) -> np.ndarray | None:
+        """The mask, less the padding."""
+        if self.mask is None or self.real is None:
+            return self.real if self.mask is None else self.mask
+        return self.mask & self.real
 
 
 def names_for(role: str, field_map: Mapping[str, str]) -> tuple[str, ...]:
     return (field_map[role],) if role in field_map else ROLES[role]
 
 
+def files_named(name: str) -> list[str]:
+    """The endings of the tar members that may hold a column."""
+    return [name.lower() + ending for ending in ("", ".npy", ".json")]
+
+
 def files_for(role: str, field_map: Mapping[str, str]) -> list[str]:
-    """The member names under which a role may have a file of its own."""
-    return [name.lower() + ending for name in names_for(role, field_map) for ending in ("", ".npy", ".json")]
+    return [file for name in names_for(role, field_map) for file in files_named(name)]
 
 
 def token_names(field_map: Mapping[str, str]) -> set[str]:
@@ -35,68 +52,65 @@ def token_names(field_map: Mapping[str, str]) -> set[str]:
     return keys | {name for role in ROLES for name in files_for(role, field_map) if name != "json"}
 
 
-def parse_json(data: bytes) -> Any:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"it is not valid JSON: {error}") from None
+def to_numpy(value: Any) -> Any:
+    """Torch tensors and numpy scalars as numpy arrays and Python scalars; anything else as it is."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
 
 
 def as_vector(value: Any, name: str, kinds: Collection[str]) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(to_numpy(value))
     except (ValueError, TypeError, OverflowError):
         raise FormatError(f"{name} is not a flat list of numbers") from None
     if array.ndim == 2 and len(array) == 1:  # as tokenizers return a batch of one
         array = array[0]
-    check(array.ndim == 1, f"{name} has shape {array.shape}; it must have one dimension")
-    check(array.dtype.kind in kinds or not array.size, f"{name} holds {array.dtype} values, not integers")
-    return array
+    if array.ndim != 1:
+        raise FormatError(f"{name} has shape {array.shape}; it must have one dimension")
+    if not array.size:
+        return array.astype(np.int32)
+    if array.dtype.kind not in kinds:
+        raise FormatError(f"{name} holds {array.dtype} values, not integers")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def loss_mask_of(ids: np.ndarray, found: Mapping[str, Any]) -> np.ndarray | None:
-    """Which tokens train, by whichever of loss_mask, labels and attention_mask are given."""
-    combined = None
-    for role in ("loss_mask", "labels", "attention_mask"):
-        if found.get(role) is None:
+def as_mask(value: Any, name: str) -> np.ndarray:
+    values = as_vector(value, name, "biuf")
+    mask = values != 0
+    check((values == mask).all(), f"{name} holds values other than 0 and 1")
+    return mask
+
+
+def check_ids(ids: np.ndarray, vocab_size: int | None = None) -> None:
+    top = vocab_size - 1 if vocab_size else MAX_TOKEN_ID
+    if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) <= top:
+        at = int(np.argmax((ids < 0) | (ids > top)))
+        raise FormatError(f"token {at} has id {ids[at]}, outside 0..{top}")
+
+
+def read_token_row(columns: Mapping[str, Any]) -> TokenRow:
+    """From those of the columns that have a role. Masks and labels must all allow a token's loss."""
+    check(columns.get("input_ids") is not None, "it has no input_ids")
+    ids = as_vector(columns["input_ids"], "input_ids", "iu")
+    mask = real = None
+    for name in ROLE_NAMES[1:]:
+        if (value := columns.get(name)) is None:
             continue
-        values = as_vector(found[role], role, "iu" if role == "labels" else "biuf")
-        check(len(values) == len(ids), f"{role} has {len(values)} values for {len(ids)} tokens")
-        if role == "labels":
-            mask = values != IGNORE
+        values = as_vector(value, name, "iu") if name == "labels" else as_mask(value, name)
+        check(len(values) == len(ids), f"{name} has {len(values)} values for {len(ids)} tokens")
+        if name == "attention_mask":
+            real = values
+            continue
+        if name == "labels":
+            labels, values = values, values != IGNORE
             problem = f"labels differ from input_ids; give them unshifted, with {IGNORE} where no loss falls"
-            check((values[mask] == ids[mask]).all(), problem)
-        else:
-            mask = values != 0
-            check((values[mask] == 1).all(), f"{role} holds values other than 0 and 1")
-        combined = mask if combined is None else combined & mask
-    return combined
+            check((labels[values] == ids[values]).all(), problem)
+        mask = values if mask is None else mask & values
+    return TokenRow(ids, mask, real)
 
 
-def read_tokens(
-    files: Mapping[str, bytes], field_map: Mapping[str, str]
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Ids and mask from .npy or JSON files, or from keys of the `json` file; None if there are no ids."""
-    found: dict[str, Any] = {}
-    record = None
-    for role in ROLES:
-        name = next((name for name in files_for(role, field_map) if name in files), None)
-        try:
-            if name is not None:
-                found[role] = (parse_json if name.endswith("json") else read_array)(files[name])
-            elif role == "input_ids" or record is not None or role in field_map:
-                name, keys = "json", names_for(role, field_map)
-                if record is None and json.dumps(keys[0]).encode() in files.get(name, b""):
-                    record = parse_json(files[name])
-                if isinstance(record, dict):
-                    found[role] = next((record[key] for key in keys if key in record), None)
-        except FormatError as error:
-            raise FormatError(f"its {name} cannot be used: {error}") from None
-        if found.get("input_ids") is None:
-            return None
-        missing = role in field_map and found.get(role) is None
-        check(not missing, f"it has no {field_map.get(role)!r}, which the field map names as {role}")
-    ids = as_vector(found["input_ids"], "input_ids", "iu")
-    check(not ids.size or 0 <= ids.min() <= ids.max() <= MAX_TOKEN_ID, "a token id is outside 0..2**31-1")
-    mask = loss_mask_of(ids, found)
-    return ids.astype(np.int32), np.ones(len(ids), bool) if mask is None else mask
+def loss_edges(mask: np.ndarray) -> np.ndarray:
+    """The tokens where loss turns on, off, on, and so on: [0, 1, 1] gives [1, 3]."""
+    return np.flatnonzero(np.diff(mask.astype(bool), prepend=False, append=False)).astype(np.int32)

@@ -12,8 +12,6 @@ from streampack.jit import kernel
 
 # A file among the bytes that were read. Its size is -1 if the sample has none.
 FOUND = row_type(np.int64, "start", "size", "skip", "type")
-# Some tokens of a sample: the first, their number, and their place among the tokens of a task.
-CUT = row_type(np.int64, "first", "count", "place")
 
 # The C library's own, called without Python: a sample costs one system call and nothing more.
 _pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
@@ -68,7 +66,7 @@ def find_members(
 
 @kernel
 def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
-    """Copy each cut of the found arrays, whatever their width, into `out`."""
+    """Copy `count` values from `first` of each found array, whatever their width, to `place` in `out`."""
     for at in range(len(cuts)):
         cut, file = cuts[at], found[at]
         target = out[cut["place"] : cut["place"] + cut["count"]]

@@ -13,8 +13,7 @@ from typing import BinaryIO
 from xxhash import xxh3_128_hexdigest
 
 from streampack.errors import ShardError, StorageError
-from streampack.sample.fields import Field
-from streampack.shards.index import INDEX_SUFFIX, IndexFile, reading_index
+from streampack.shards.index import INDEX_SUFFIX, IndexFile, IndexHeader, reading_index
 from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import MANIFEST_NAME, Manifest, ShardEntry, decode_manifest
 from streampack.shards.names import JOB_FILE
@@ -27,11 +26,12 @@ _INDEXING_PATIENCE = 600.0
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
+class IndexedShard:
+    """A tar file, its index, and what the index says of the whole."""
+
     url: str
     index_url: str
     entry: ShardEntry
-    excluded: tuple[int, ...] = ()  # samples that an Energon folder leaves out
 
     @property
     def name(self) -> str:
@@ -64,7 +64,7 @@ def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[i
 
 
 @contextlib.contextmanager
-def open_index(shard: Shard, storage: Storage, *, cached: bool = True) -> Iterator[IndexFile]:
+def open_index(shard: IndexedShard, storage: Storage, *, cached: bool = True) -> Iterator[IndexFile]:
     """The index that the shard's entry names, and no other."""
     try:
         descriptor, copy = _index_descriptor(
@@ -88,9 +88,10 @@ class Folder:
 
     def __init__(self, url: str, storage: Storage, field_map: Mapping[str, str]) -> None:
         self.url, self.storage, self.field_map = url, storage, dict(field_map)
+        self.name = redact(url)
         self.own_manifest = self._read(join(url, MANIFEST_NAME))
         # A new manifest beside the shards makes all that was cached for the old one void.
-        identity = json.dumps([redact(url), sorted(self.field_map.items())]).encode() + (
+        identity = json.dumps([self.name, sorted(self.field_map.items())]).encode() + (
             self.own_manifest or b""
         )
         self.cache_url = os.path.join(storage.cache_dir, "indexes", xxh3_128_hexdigest(identity))
@@ -139,26 +140,28 @@ class Folder:
         """Root may write anywhere, but leaves a folder that is marked read-only alone."""
         return is_local(self.url) and os.access(self.url, os.W_OK) and bool(os.stat(self.url).st_mode & 0o222)
 
-    def listed(self, name: str) -> Shard | None:
+    def listed(self, name: str) -> IndexedShard | None:
         if entry := self._entries.get(name):
-            return Shard(join(self.url, name), join(self._manifest_file[1], name + INDEX_SUFFIX), entry)
+            return IndexedShard(
+                join(self.url, name), join(self._manifest_file[1], name + INDEX_SUFFIX), entry
+            )
         return None
 
-    def _indexed(self, name: str, folder: str) -> tuple[Shard, dict[str, Field]] | None:
+    def _indexed(self, name: str, folder: str) -> tuple[IndexedShard, IndexHeader] | None:
         url, index_url = join(self.url, name), join(folder, name + INDEX_SUFFIX)
         with _if_present(index_url):
             descriptor, _ = _index_descriptor(index_url, None, self.storage)
             with reading_index(descriptor, f"of shard {redact(url)}") as file:
                 if self.field_map in ({}, file.header.field_map):
-                    return Shard(url, index_url, file.entry(name.rpartition("/")[2])), file.header.fields
+                    return IndexedShard(url, index_url, file.entry(name.rpartition("/")[2])), file.header
         return None
 
-    def indexed(self, name: str) -> tuple[Shard, dict[str, Field]] | None:
-        """A shard with its fields, as its index alone describes it; None if it has no index."""
+    def indexed(self, name: str) -> tuple[IndexedShard, IndexHeader] | None:
+        """A shard with its index's header, as that index alone describes it; None if it has no index."""
         return self._indexed(name, self.cache_url) or self._indexed(name, self.url)
 
-    def unlisted(self, name: str) -> tuple[Shard, dict[str, Field]]:
-        """A shard that no manifest lists, with its fields. The first process to need it indexes it."""
+    def unlisted(self, name: str) -> tuple[IndexedShard, IndexHeader]:
+        """A shard that no manifest lists, and its index's header. The first process to need it indexes it."""
         if found := self.indexed(name):
             return found
         url = join(self.url, name)

@@ -1,6 +1,7 @@
 """A shard's index: lengths for the planner, and places and checksums for the reader."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
-from streampack.shards.manifest import FEATURES, NewerDataError, ShardEntry, ShardSummary
+from streampack.shards.manifest import FEATURES, TOKEN_RECORDS, NewerDataError, ShardEntry, ShardSummary
 from streampack.shards.tar import npy
 from streampack.shards.tar.headers import BLOCK, MAX_SAMPLE_BYTES
 
@@ -72,7 +73,7 @@ def keep_unknown(old_index: bytes, new_index: bytes) -> tuple[bytes, list[str]]:
     """
     old, new = (Container.from_buffer(INDEX_FORMAT, data) for data in (old_index, new_index))
     meta = {key: value for key, value in old.meta.items() if key not in IndexHeader.model_fields}
-    columns = {name: old.get(name, ndim=None) for name in old.names if name not in (*new.names, "parts")}
+    columns = {name: old.get(name, ndim=None) for name in old.names if name not in (*new.names, "places")}
     before, after = old.meta.get("summary"), new.meta["summary"]
     if not isinstance(before, dict) or any(before.get(key) != after[key] for key in ("digest", "samples")):
         return new_index, [*meta, *columns]
@@ -128,6 +129,10 @@ class IndexFile:
         check(totals == (summary.tokens, summary.max_length), "its lengths disagree with its totals")
         return lengths, losses
 
+    def places(self) -> np.ndarray | None:
+        """Each sample's place among those of its record; None where every record is one sample."""
+        return self.per_sample("places", np.int32) if "places" in self._columns.names else None
+
     def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
         """Offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
         edges = self.column("edges", np.int32)
@@ -169,6 +174,7 @@ class ShardIndex:
         self.members = file.table("members", FILE)
         self.member_offsets = file.runs("member_offsets", len(self.members))
         self.key_offsets, self.keys = file.keys()
+        self.places = file.places()
         self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
         self._check_spans()
@@ -187,7 +193,10 @@ class ShardIndex:
         )
         check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
         ends = starts + sizes
-        check((starts[1:] >= ends[:-1]).all() and (ends <= self.header.end).all(), "its samples overlap")
+        apart = starts[1:] >= ends[:-1]
+        if self.places is not None:  # the samples of one record share its bytes
+            apart |= (starts[1:] == starts[:-1]) & (sizes[1:] == sizes[:-1])
+        check(apart.all() and (ends <= self.header.end).all(), "its samples overlap")
         check(len(extents) > 0, "it has no extents")
         check(is_offsets(extents["first_sample"], len(extents) - 1, len(starts)), "its extents miss samples")
         numbers = as_matrix(extents)
@@ -210,6 +219,8 @@ class ShardIndex:
         owners = np.repeat(np.arange(len(self.starts)), np.diff(self.member_offsets))
         inside = (field < len(header.names)) & (offset + size <= self.sizes[owners]) & (skip <= size)
         check(inside.all(), "a member lies outside its sample")
+        if TOKEN_RECORDS in header.requires:  # no kernel reads its arrays
+            return
         lengths = self.lengths[owners].astype(np.int64)
         for number in (header.ids_field, header.mask_field):
             if number is not None:
@@ -222,9 +233,7 @@ class ShardIndex:
             check(((with_ids == 1) | (self.lengths == 0)).all(), "a sample has a length but no tokens")
         for number, name in enumerate(header.names):
             if (described := header.fields.get(name)) and described.kind == "token":
-                row_bytes = np.dtype(described.dtype).itemsize * int(np.prod(described.shape, dtype=object))
-                rows = field == number
-                fits = (
-                    row_bytes <= MAX_SAMPLE_BYTES and ((size - skip)[rows] == lengths[rows] * row_bytes).all()
-                )
+                rows, values = field == number, math.prod(described.shape)
+                known = values <= MAX_SAMPLE_BYTES // 8 and np.isin(code[rows], npy.CODES).all()
+                fits = known and ((size - skip)[rows] == lengths[rows] * values * (code[rows] & 15)).all()
                 check(fits, f"field {name!r} does not fit")

@@ -1,16 +1,17 @@
 """Building a shard's index from its bytes. The writer uses this too, so both give the same index."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.checks import FormatError
 from streampack.base.tables import make_table
+from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
-from streampack.sample import tokens
 from streampack.sample.fields import Field
+from streampack.sample.record import sample_keys
+from streampack.shards.contents import Contents
 from streampack.shards.index import (
     BLOCK_SAMPLES,
     EXTENT,
@@ -20,8 +21,8 @@ from streampack.shards.index import (
     IndexHeader,
     encode_index,
 )
-from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardSummary
-from streampack.shards.tar import headers, measure, npy
+from streampack.shards.manifest import ShardSummary
+from streampack.shards.tar import headers, measure
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.scan import Chunk, scan_chunks
 from streampack.storage.compression import UnpackedStream
@@ -29,30 +30,18 @@ from streampack.storage.files import Storage
 from streampack.storage.urls import redact
 
 MAX_FIELDS = 4096
-_ROLES = {
-    "input_ids": measure.IDS,
-    "loss_mask": measure.MASK,
-    "labels": measure.LABELS,
-    "attention_mask": measure.ATTENTION,
-}
 
 
 class Indexer:
-    """Takes a shard's chunks in order. `declared` fields override what their arrays suggest."""
+    """Takes a shard's chunks in order. The arrays that `per_token` names are aligned to the tokens' end."""
 
-    def __init__(self, name: str, field_map: Mapping[str, str]) -> None:
+    def __init__(self, name: str, field_map: Mapping[str, str], per_token: Collection[str] = ()) -> None:
         self._name, self._field_map = name, dict(field_map)
-        self._role_of = {
-            file: code if file.endswith("npy") else measure.UNUSUAL
-            for role, code in _ROLES.items()
-            for file in tokens.files_for(role, field_map)
-        }
         self._numbers: dict[int, int] = {}
         self._names: list[str] = []
-        self._roles = np.empty(0, np.int64)
-        self._parts: dict[str, list[np.ndarray]] = defaultdict(list)
-        self._samples = self._untokenized = 0
-        self._plain = True
+        self._contents = Contents(name, self._names, self._field_map, per_token)
+        self._runs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each column, one for each chunk
+        self._samples = 0
 
     def _number_fields(self, chunk: Chunk) -> np.ndarray:
         hashes, firsts, inverse = np.unique(chunk.members["field_hash"], True, True)
@@ -60,7 +49,6 @@ class Indexer:
             if hashes[at] not in self._numbers:
                 self._numbers[int(hashes[at])] = len(self._names)
                 self._names.append(chunk.field(firsts[at]))
-                self._roles = np.append(self._roles, self._role_of.get(self._names[-1], measure.OTHER))
                 if len(self._names) > MAX_FIELDS:
                     raise ShardError(
                         f"Shard {self._name} has over {MAX_FIELDS} field names, such as {self._names[-1]!r}. "
@@ -68,76 +56,44 @@ class Indexer:
                     )
         return np.array([self._numbers[value] for value in hashes.tolist()], np.int64)[inverse]
 
-    def _read_unusual(
-        self, chunk: Chunk, facts: np.ndarray, edges: np.ndarray, unusual: np.ndarray
-    ) -> np.ndarray:
-        spans = np.split(edges, np.cumsum(facts["edges"])[:-1])
-        for sample in np.flatnonzero(unusual).tolist():
-            try:
-                found = tokens.read_tokens(chunk.files(sample), self._field_map)
-            except FormatError as error:
-                raise ShardError(
-                    f"Shard {self._name}, sample {chunk.key(sample)!r}: {error}. Mend the sample, or name "
-                    "the right files in data.fields."
-                ) from None
-            if found is None:
-                self._untokenized += 1
-                continue
-            ids, mask = found
-            self._plain = False
-            spans[sample] = np.flatnonzero(np.diff(mask, prepend=False, append=False)).astype(np.int32)
-            facts[sample] = len(ids), mask[1:].sum(), ids.max(initial=0), len(spans[sample])
-        return np.concatenate(spans)
-
     def add(self, chunk: Chunk) -> None:
         members, bounds = chunk.members, chunk.bounds
-        self._samples += len(chunk)
+        fields, arrays = self._number_fields(chunk), measure.describe_arrays(chunk.raw, members)
+        measured = self._contents.add(chunk, fields, arrays)
+        self._samples += len(measured.measures)
         if self._samples > MAX_SHARD_SAMPLES:
             raise ShardError(
                 f"Shard {self._name} has over {MAX_SHARD_SAMPLES:,} samples. Split it into several."
             )
-        fields = self._number_fields(chunk)
-        roles = self._roles[fields]
-        arrays = measure.describe_arrays(chunk.raw, members)
-        facts, edges, unusual = measure.measure_samples(chunk.raw, members, arrays, roles, bounds)
-        counts = np.diff(bounds)
-        owners = np.repeat(np.arange(len(chunk)), counts)
-        for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
-            unusual |= np.bincount(owners[roles == _ROLES[role]], minlength=len(chunk)) == 0
-        if unusual.any():
-            edges = self._read_unusual(chunk, facts, edges, unusual)
-        first, last = members.take(bounds[:-1]), members.take(bounds[1:] - 1)
+        first, last, member_counts = members.take(bounds[:-1]), members.take(bounds[1:] - 1), np.diff(bounds)
         starts = np.ascontiguousarray(first["header"])
         sizes = last["data"] + -(-last["size"] // headers.BLOCK) * headers.BLOCK - starts
         if sizes.max(initial=0) > headers.MAX_SAMPLE_BYTES:
             raise ShardError(f"Shard {self._name}: sample {chunk.key(int(sizes.argmax()))!r} is over 1 GiB.")
-        key_sizes = first["key_size"]
-        key_bytes = span_indices(first["name"], key_sizes)
-        table = make_table(
+        files = make_table(
             FILE,
             len(members),
             field=fields,
-            offset=members["data"] - starts[owners],
+            offset=members["data"] - np.repeat(starts, member_counts),
             size=members["size"],
             skip=arrays["skip"],
             type=arrays["code"],
         )
-        per_token = (arrays["code"] > 0) & (arrays["rows"] == facts["length"][owners])
-        parts = {
-            "facts": facts,
-            "edges": edges,
+        runs = {
+            "sample_counts": measured.counts,
+            "measures": measured.measures,
+            "edges": measured.edges,
             "starts": starts + chunk.offset,
             "sizes": sizes.astype(np.int32),
             "checksums": checksum_spans(chunk.raw, starts, sizes),
-            "members": table,
-            "member_counts": counts,
-            "trailing": np.where(per_token, arrays["trailing"], -1),
-            "keys": chunk.names[key_bytes],
-            "key_sizes": key_sizes.copy(),
+            "members": files,
+            "member_counts": member_counts,
+            "keys": chunk.names[span_indices(first["name"], first["key_size"])],
+            "key_sizes": first["key_size"].copy(),
             "key_hashes": first["key_hash"].copy(),
         }
-        for name, part in parts.items():
-            self._parts[name].append(part)
+        for name, run in runs.items():
+            self._runs[name].append(run)
 
     def _refuse_split_samples(self, columns: Mapping[str, np.ndarray], hashes: np.ndarray) -> None:
         """A key may return as a new sample, but not with only the files that it lacked before."""
@@ -153,25 +109,6 @@ class Indexer:
                     "Pack it again in name order (tar --sort=name)."
                 )
 
-    def _describe_fields(self, members: np.ndarray, trailing: np.ndarray) -> dict[str, Field]:
-        fields = {}
-        for number, name in enumerate(self._names):
-            if name in self._role_of:
-                continue
-            rows = members["field"] == number
-            codes, shapes = members["type"][rows], trailing[rows]
-            if (
-                name.endswith(".npy")
-                and shapes[0] >= 0
-                and (codes == codes[0]).all()
-                and (shapes == shapes[0]).all()
-            ):
-                dtype = npy.dtype_of(int(codes[0])).name
-                fields[name] = Field(kind="token", dtype=dtype, shape=npy.trailing_shape(int(shapes[0])))
-            else:
-                fields[name] = Field(kind="sample" if name.endswith(("npy", "json")) else "bytes")
-        return fields
-
     def finish(
         self,
         *,
@@ -182,34 +119,27 @@ class Indexer:
         frames: Sequence[tuple[int, int]] = (),
         declared: Mapping[str, Field] | None = None,
     ) -> bytes:
-        """The index file. `frames` are the raw and stored offsets at which each zstd frame ends."""
-        joined = {name: np.concatenate(parts) for name, parts in self._parts.items()}
-        lengths, losses, tops, edge_counts = (
-            joined["facts"][name] for name in ("length", "loss", "top_id", "edges")
-        )
+        """The index file.
+
+        `frames` are the raw and stored offsets at which each zstd frame ends. `declared` fields override
+        what their arrays suggest.
+        """
+        joined = {name: np.concatenate(runs) for name, runs in self._runs.items()}
+        lengths, losses = joined["measures"]["length"], joined["measures"]["loss"]
         columns = {"lengths": lengths, "loss_tokens": losses}
         columns |= {
             name: joined[name] for name in ("starts", "sizes", "checksums", "members", "keys", "edges")
         }
         columns["member_offsets"] = offsets_of(joined["member_counts"])
         columns["key_offsets"] = offsets_of(joined["key_sizes"])
-        columns["edge_offsets"] = offsets_of(edge_counts)
+        columns["edge_offsets"] = offsets_of(joined["measures"]["edges"])
         self._refuse_split_samples(columns, joined["key_hashes"])
         starts, ends = joined["starts"], joined["starts"] + joined["sizes"]
         columns["extents"] = _plain_extents(starts, end)
         if compression == "zstd" and (extents := _frame_extents(starts, ends, frames)) is not None:
             compression, columns["extents"] = "zstd-frames", extents
-        ids, masks = (
-            np.flatnonzero(np.isin(self._roles, roles)).tolist()
-            for roles in ([measure.IDS], [measure.MASK, measure.LABELS])
-        )
-        plain = self._plain and len(ids) == 1 and len(masks) <= 1
-        fields = self._describe_fields(joined["members"], joined["trailing"])
-        for name, field in (declared or {}).items():
-            if name in fields and (
-                field.kind != "token" or fields[name] == field.model_copy(update={"pad": 0})
-            ):
-                fields[name] = field
+        if len(lengths) > len(starts):
+            columns |= _repeat_for_samples(columns, joined["sample_counts"])
         summary = ShardSummary(
             size=size,
             digest=digest,
@@ -217,21 +147,39 @@ class Indexer:
             tokens=int(lengths.sum(dtype=np.int64)),
             loss_tokens=int(losses.sum(dtype=np.int64)),
             max_length=int(lengths.max(initial=0)),
-            max_token_id=int(tops.max(initial=0)),
-            untokenized=self._untokenized,
+            max_token_id=int(joined["measures"]["top_id"].max(initial=0)),
+            untokenized=self._contents.untokenized,
         )
         header = IndexHeader.model_construct(
             summary=summary,
             compression=compression,
             end=end,
             names=self._names,
-            fields=fields,
             field_map=self._field_map,
-            ids_field=ids[0] if plain else None,
-            mask_field=masks[0] if plain and masks else None,
-            mask_is_labels=bool(plain and masks and self._roles[masks[0]] == measure.LABELS),
+            **self._contents.meaning(declared or {})._asdict(),
         )
         return encode_index(header, columns)
+
+
+def _repeat_for_samples(columns: Mapping[str, np.ndarray], counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Columns with a row for each record become ones with a row for each of its `counts` samples."""
+    records = np.repeat(np.arange(len(counts)), counts)
+    member_counts = np.diff(columns["member_offsets"])[records]
+    key_offsets, keys = columns["key_offsets"], []
+    for record, count in enumerate(counts.tolist()):
+        key = columns["keys"][key_offsets[record] : key_offsets[record + 1]].tobytes()
+        keys += [each.encode("latin-1") for each in sample_keys(key.decode("latin-1"), count)]
+    extents = columns["extents"].copy()
+    extents["first_sample"] = offsets_of(counts)[extents["first_sample"]]
+    return {
+        **{name: columns[name][records] for name in ("starts", "sizes", "checksums")},
+        "members": columns["members"].take(span_indices(columns["member_offsets"][records], member_counts)),
+        "member_offsets": offsets_of(member_counts),
+        "keys": np.frombuffer(b"".join(keys), np.uint8),
+        "key_offsets": offsets_of(np.array([len(key) for key in keys])),
+        "extents": extents,
+        "places": span_indices(np.zeros_like(counts), counts),
+    }
 
 
 def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:
@@ -259,11 +207,15 @@ def _frame_extents(
 
 
 def index_shard(
-    url: str, storage: Storage, field_map: Mapping[str, str], declared: Mapping[str, Field] | None = None
+    url: str,
+    storage: Storage,
+    field_map: Mapping[str, str],
+    declared: Mapping[str, Field] | None = None,
+    per_token: Collection[str] = (),
 ) -> bytes:
     """Read a whole shard, compressed or not, and return its index file."""
     name = redact(url)
-    indexer = Indexer(name, field_map)
+    indexer = Indexer(name, field_map, per_token)
     with storage.open(url) as stored:
         stream = UnpackedStream(stored, f"Shard {name}")
         for chunk in scan_chunks(stream, f"Shard {name}"):

@@ -3,18 +3,18 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
 from streampack.base.versions import NewerFormatError, check_requirements, check_version, lowest_version
+from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
-from streampack.sample.fields import Field
+from streampack.sample.fields import Field, merge_fields
 
 MANIFEST_NAME = "manifest.json"
-MAX_SHARD_SAMPLES = 10_000_000
 # What an index or a manifest may require of its reader.
 TOKEN_RECORDS = "token-records"  # samples mean what the reader of token records makes of their files
 MIXED_TYPES = "mixed-types"  # a per-token field is stored in several types, and is widened as it is read
@@ -133,3 +133,23 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
     raise ShardError(
         f"Manifest {name} is damaged ({problem}). Restore it, or rebuild it with `streampack index`."
     )
+
+
+class Described(Protocol):
+    """An index's header, or a finished part."""
+
+    fields: dict[str, Field]
+    requires: tuple[str, ...]
+
+
+def merge_descriptions(described: Mapping[str, Described]) -> tuple[dict[str, Field], tuple[str, ...]]:
+    """The fields of the named shards or parts together, and what a reader of all of them requires."""
+    fields = merge_fields((owner, each.fields) for owner, each in described.items())
+    requires = {name for each in described.values() for name in each.requires}
+    if any(
+        field.dtype != fields[name].dtype
+        for each in described.values()
+        for name, field in each.fields.items()
+    ):
+        requires.add(MIXED_TYPES)
+    return fields, tuple(sorted(requires))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -13,7 +13,7 @@ import numpy as np
 from streampack.base.lru import Lru
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.extract import read_spans
-from streampack.shards.folder import Shard, open_index
+from streampack.shards.folder import IndexedShard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.headers import BLOCK
@@ -40,18 +40,18 @@ class ShardReader:
     wrong size is still read, and the checksums decide about each sample.
     """
 
-    def __init__(self, shards: Sequence[Shard], storage: Storage, *, salvage: bool = False) -> None:
-        self._shards, self._storage, self._salvage = shards, storage, salvage
-        self._indexes: Lru[int, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
-        self._files: Lru[tuple[int, int], tuple[int, int]] = Lru(MAX_OPEN_FILES, _close_first)
-        self._frames: Lru[tuple[int, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
-        self._requested: Lru[tuple[int, int], bool] = Lru(1024)
+    def __init__(self, storage: Storage, *, salvage: bool = False) -> None:
+        self._storage, self._salvage = storage, salvage
+        self._indexes: Lru[str, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
+        self._files: Lru[tuple[str, int], tuple[int, int]] = Lru(MAX_OPEN_FILES, _close_first)
+        self._frames: Lru[tuple[str, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
+        self._requested: Lru[tuple[str, int], bool] = Lru(1024)
         self._pools: dict[int, ThreadPoolExecutor] = {}
         self._owner, self._no_ranges = os.getpid(), False
         self._scratch = np.empty(0, np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(ShardReader, salvage=self._salvage), (self._shards, self._storage)
+        return functools.partial(ShardReader, salvage=self._salvage), (self._storage,)
 
     def close(self) -> None:
         """Let go of files and threads. The reader stays usable."""
@@ -69,20 +69,20 @@ class ShardReader:
             self._owner, self._pools = os.getpid(), {}
             self.close()
 
-    def index(self, shard: int) -> ShardIndex:
-        if (index := self._indexes.get(shard)) is None:
-            with open_index(self._shards[shard], self._storage) as file:
+    def index(self, shard: IndexedShard) -> ShardIndex:
+        if (index := self._indexes.get(shard.url)) is None:
+            with open_index(shard, self._storage) as file:
                 index = ShardIndex(file)
-            self._indexes.put(shard, index, index.nbytes + 4096)
+            self._indexes.put(shard.url, index, index.nbytes + 4096)
         return index
 
-    def _by_extent(self, shard: int, index: ShardIndex) -> bool:
+    def _by_extent(self, shard: IndexedShard, index: ShardIndex) -> bool:
         compression = index.header.compression
-        return compression == "zstd-frames" or (
-            compression == "none" and not is_local(self._shards[shard].url)
-        )
+        return compression == "zstd-frames" or (compression == "none" and not is_local(shard.url))
 
-    def group(self, shard: int, index: ShardIndex, samples: np.ndarray) -> list[tuple[int, int, int]]:
+    def group(
+        self, shard: IndexedShard, index: ShardIndex, samples: np.ndarray
+    ) -> list[tuple[int, int, int]]:
         """Rising samples cut into runs that one `read` takes: the extent, the first and the end."""
         if not self._by_extent(shard, index):
             return [(_WHOLE, 0, len(samples))]
@@ -91,7 +91,7 @@ class ShardReader:
         return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
 
     def read(
-        self, shard: int, index: ShardIndex, extent: int, samples: np.ndarray
+        self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Bytes that last until the next read, where each sample starts in them, and which are damaged."""
         offsets, sizes, expected = (
@@ -99,7 +99,7 @@ class ShardReader:
             index.sizes[samples].astype(np.int64),
             index.checksums[samples],
         )
-        cached = not is_local(self._shards[shard].url) or index.header.compression not in (
+        cached = not is_local(shard.url) or index.header.compression not in (
             "none",
             "zstd-frames",
         )
@@ -122,26 +122,26 @@ class ShardReader:
             cached = False  # the copy in the cache may be at fault, so fetch it once more
             self._forget(shard, extent)
 
-    def read_ahead(self, shards: np.ndarray, samples: np.ndarray) -> None:
-        """Start fetching and decompressing for these samples, in this order. Errors wait for the read."""
+    def read_ahead(self, coming: Iterable[tuple[IndexedShard, np.ndarray, np.ndarray]]) -> None:
+        """Start fetching and decompressing for shards' samples, in the order of their turns.
+
+        Errors wait for the read.
+        """
         wanted = []
         with contextlib.suppress(StreampackError):
-            for shard in np.unique(shards).tolist():
-                index, rows = self.index(shard), np.flatnonzero(shards == shard)
+            for shard, samples, turns in coming:
+                index = self.index(shard)
                 if self._by_extent(shard, index):
-                    owners = np.searchsorted(index.extents["first_sample"], samples[rows], "right") - 1
-                    extents, firsts = np.unique(owners, return_index=True)
-                    wanted += [
-                        (row, shard, extent, index)
-                        for row, extent in zip(rows[firsts].tolist(), extents.tolist(), strict=True)
-                    ]
+                    owners = np.searchsorted(index.extents["first_sample"], samples, "right") - 1
+                    for extent in np.unique(owners).tolist():
+                        wanted.append((int(turns[owners == extent].min()), shard, extent, index))
                 elif index.header.compression != "none":
-                    wanted.append((int(rows[0]), shard, _WHOLE, index))
-        for _, shard, extent, index in sorted(wanted):
-            if is_local(self._shards[shard].url) and extent != _WHOLE:
+                    wanted.append((int(turns.min()), shard, _WHOLE, index))
+        for _, shard, extent, index in sorted(wanted, key=lambda entry: entry[0]):
+            if is_local(shard.url) and extent != _WHOLE:
                 self._frame(shard, index, extent, wait=False)
-            elif not self._requested.get((shard, extent)):
-                self._requested.put((shard, extent), True)
+            elif not self._requested.get((shard.url, extent)):
+                self._requested.put((shard.url, extent), True)
                 self._pool(_REQUESTS).submit(self._cached, shard, index, extent, self._storage.cache.warm)
 
     def _pool(self, threads: int) -> ThreadPoolExecutor:
@@ -149,33 +149,33 @@ class ShardReader:
             self._pools[threads] = ThreadPoolExecutor(threads, "streampack-read")
         return self._pools[threads]
 
-    def _forget(self, shard: int, extent: int) -> None:
-        self._frames.discard((shard, extent))
-        self._files.discard((shard, extent))
+    def _forget(self, shard: IndexedShard, extent: int) -> None:
+        self._frames.discard((shard.url, extent))
+        self._files.discard((shard.url, extent))
         self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
 
-    def _cache_name(self, shard: int, extent: int) -> str:
-        entry = self._shards[shard].entry
+    def _cache_name(self, shard: IndexedShard, extent: int) -> str:
+        entry = shard.entry
         return f"{entry.digest[:16]}{entry.index_digest}-{'whole' if extent == _WHOLE else extent}".replace(
             "/", "_"
         )
 
-    def _check_size(self, shard: int, size: int | None) -> None:
-        expected = self._shards[shard].entry.size
+    def _check_size(self, shard: IndexedShard, size: int | None) -> None:
+        expected = shard.entry.size
         if size not in (None, expected) and not self._salvage:
-            name = self._shards[shard].name
+            name = shard.name
             raise ShardError(
                 f"Shard {name} has {size} bytes, but had {expected} when it was indexed. {STALE}"
             )
 
-    def _missing(self, shard: int) -> ShardError:
-        return ShardError(
-            f"Shard {self._shards[shard].name} is missing. Restore it, or run `streampack index`."
-        )
+    def _missing(self, shard: IndexedShard) -> ShardError:
+        return ShardError(f"Shard {shard.name} is missing. Restore it, or run `streampack index`.")
 
-    def _cached(self, shard: int, index: ShardIndex, extent: int, get: Callable[..., Any]) -> tuple[Any, int]:
+    def _cached(
+        self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]
+    ) -> tuple[Any, int]:
         """What `get` makes of the cache's entry for an extent, and the stored offset at which that begins."""
-        url = self._shards[shard].url
+        url = shard.url
 
         def fill_extent(file: BinaryIO) -> None:
             start, end = index.extents["stored"][extent : extent + 2].tolist()
@@ -188,7 +188,7 @@ class ShardReader:
                 if index.header.compression in ("none", "zstd-frames"):
                     shutil.copyfileobj(stored, file, 1 << 20)
                     return self._check_size(shard, file.tell())
-                stream = UnpackedStream(stored, f"Shard {self._shards[shard].name}")
+                stream = UnpackedStream(stored, f"Shard {shard.name}")
                 while file.tell() <= index.header.end + (1 << 24) and (data := stream.read(1 << 20)):
                     file.write(data)
                 return self._check_size(shard, stream.stored_size)
@@ -205,9 +205,9 @@ class ShardReader:
         except MissingFileError:
             raise self._missing(shard) from None
 
-    def _open(self, shard: int, index: ShardIndex, extent: int) -> tuple[int, int]:
+    def _open(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
         """A new descriptor that holds the extent, and the offset in the shard of its first byte."""
-        url, compression = self._shards[shard].url, index.header.compression
+        url, compression = shard.url, index.header.compression
         if is_local(url):
             try:
                 self._check_size(shard, self._storage.size(url))
@@ -219,16 +219,18 @@ class ShardReader:
         # Tar files are padded, so one that has gained a sample may have kept its size.
         if compression == "none" and not self._salvage and any(os.pread(descriptor, BLOCK, index.header.end)):
             os.close(descriptor)
-            raise ShardError(f"Shard {self._shards[shard].name} does not end where its index says. {STALE}")
+            raise ShardError(f"Shard {shard.name} does not end where its index says. {STALE}")
         return descriptor, 0
 
-    def _file(self, shard: int, index: ShardIndex, extent: int) -> tuple[int, int]:
-        if (known := self._files.get((shard, extent))) is None:
-            known = self._files.put((shard, extent), self._open(shard, index, extent))
+    def _file(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
+        if (known := self._files.get((shard.url, extent))) is None:
+            known = self._files.put((shard.url, extent), self._open(shard, index, extent))
         return known
 
-    def _frame(self, shard: int, index: ShardIndex, extent: int, *, wait: bool = True) -> Future[np.ndarray]:
-        future = self._frames.get((shard, extent))
+    def _frame(
+        self, shard: IndexedShard, index: ShardIndex, extent: int, *, wait: bool = True
+    ) -> Future[np.ndarray]:
+        future = self._frames.get((shard.url, extent))
         # A frame that is needed now and still queued is better made here than waited for.
         if future is None or (wait and (future.cancel() or future.exception())):
             if wait:
@@ -237,10 +239,10 @@ class ShardReader:
             else:
                 future = self._pool(2).submit(self._decompress, shard, index, extent)
             size = int(index.extents["raw"][extent + 1] - index.extents["raw"][extent])
-            self._frames.put((shard, extent), future, size)
+            self._frames.put((shard.url, extent), future, size)
         return future
 
-    def _decompress(self, shard: int, index: ShardIndex, extent: int) -> np.ndarray:
+    def _decompress(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
         raw_start, raw_end = index.extents["raw"][extent : extent + 2].tolist()
         start, end = index.extents["stored"][extent : extent + 2].tolist()
         descriptor, base = self._open(shard, index, extent)

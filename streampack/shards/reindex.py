@@ -4,20 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from streampack.base.checks import FormatError
+from streampack.base.container import Container
 from streampack.base.parallel import run_parts
 from streampack.base.versions import NewerFormatError
 from streampack.errors import ConfigError, ShardError, StorageError
-from streampack.sample.fields import Field, merge_fields
 from streampack.shards import locate
 from streampack.shards.folder import Folder
-from streampack.shards.index import INDEX_SUFFIX, keep_unknown, read_header
+from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, keep_unknown, read_header
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerDataError, ShardEntry
+from streampack.shards.manifest import (
+    FEATURES,
+    MANIFEST_NAME,
+    Manifest,
+    NewerDataError,
+    ShardEntry,
+    merge_descriptions,
+)
 from streampack.storage.cache import locked
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_http, is_local, join, redact, split
@@ -40,10 +48,6 @@ def _stamp(url: str, storage: Storage) -> str:
     fs, path = storage.filesystem(url)
     info = storage.attempt("read", url, lambda: fs.info(path))
     return repr([info.get(key) for key in ("size", "mtime", "ETag", "LastModified")])
-
-
-def _index(storage: Storage, field_map: dict[str, str], declared: dict[str, Field], url: str) -> bytes:
-    return index_shard(url, storage, field_map, declared)
 
 
 def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
@@ -77,6 +81,14 @@ def _shard_names(folder: Folder, old: Manifest | None) -> list[str]:
     return names
 
 
+def _counts(index: bytes) -> list[Any]:
+    """The shard's digest, and then what the fingerprint takes from the reading of it."""
+    summary = Container.from_buffer(INDEX_FORMAT, index).meta.get("summary")
+    return [
+        summary.get(key) if isinstance(summary, dict) else None for key in ("digest", "tokens", "loss_tokens")
+    ]
+
+
 def _carry_over(folder: Folder, name: str, index: bytes, notes: list[str]) -> bytes:
     """A shard's new index, with what a later release added to its old one."""
     if (old := folder.read_index(name)) is None:
@@ -90,6 +102,10 @@ def _carry_over(folder: Folder, name: str, index: bytes, notes: list[str]) -> by
         ) from None
     except FormatError:  # damage is what indexing mends
         return index
+    if (before := _counts(old)) != (after := _counts(index)) and before[0] == after[0]:
+        notes.append(
+            f"{name} now gives other samples or labels, so states that were saved before do not fit it."
+        )
     if lost:
         notes.append(f"{name} has changed, so {', '.join(map(repr, lost))} of its old index no longer apply.")
     return index
@@ -109,6 +125,7 @@ def reindex(
     storage: Storage,
     *,
     field_map: Mapping[str, str],
+    per_token: Sequence[str] = (),
     to_cache: bool = False,
     processes: int = 1,
     ray_address: str | None = None,
@@ -131,13 +148,14 @@ def reindex(
     for url, names in groups.items():
         folder = Folder(url, storage, field_map)
         with locked(folder.cache_url + ".lock", _PATIENCE):
-            results.append(_reindex_folder(folder, names, to_cache, run, advance))
+            results.append(_reindex_folder(folder, names, per_token, to_cache, run, advance))
     return results
 
 
 def _reindex_folder(
     folder: Folder,
     chosen: list[str] | None,
+    per_token: Sequence[str],
     to_cache: bool,
     run: Callable,
     advance: Callable[[int, int], None],
@@ -150,27 +168,47 @@ def _reindex_folder(
         )
     names = chosen or _shard_names(folder, old)
     field_map, declared = folder.field_map or (old.field_map if old else {}), old.fields if old else {}
+    per_token = tuple(per_token or (old.per_token if old else ()))
+    declared = {
+        file: field
+        for file, field in declared.items()
+        if field.kind == "token" or file.removesuffix(".npy") not in per_token
+    }
     # Finished indexes wait in the cache, under names that change with the shard, for a rerun to find.
     progress = folder.cache_url + ".progress"
     urls = {name: join(folder.url, name) for name in names}
-    stamps = {name: json.dumps([name, _stamp(url, storage)]).encode() for name, url in urls.items()}
+    stamps = {
+        name: json.dumps([name, _stamp(url, storage), per_token, FEATURES]).encode()
+        for name, url in urls.items()
+    }
     saved = {name: join(progress, xxh3_64_hexdigest(stamp)) for name, stamp in stamps.items()}
     missing = [name for name in names if not storage.exists(saved[name])]
-    job = functools.partial(_index, storage, field_map, declared)
+    job = functools.partial(
+        index_shard, storage=storage, field_map=field_map, declared=declared, per_token=per_token
+    )
     with contextlib.closing(run(job, [urls[name] for name in missing])) as indexes:
         for done, (name, index) in enumerate(
             zip(missing, indexes, strict=True), len(names) - len(missing) + 1
         ):
             storage.write(saved[name], _carry_over(folder, name, index, notes))
             advance(done, len(names))
-    entries, schemas = [], []
+    entries, headers = [], {}
     for name in names:
         header, digest = read_header(storage.read(saved[name]))
         entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=digest))
-        schemas.append((redact(urls[name]), header.fields))
+        headers[redact(urls[name])] = header
+    fields, requires = merge_descriptions(headers)
+    notes += sorted({f"In {folder.name}, {note}." for header in headers.values() for note in header.notes})
+    notes += [
+        f"--per-token names {name!r}, which no sample has."
+        for name in per_token
+        if f"{name}.npy" not in fields
+    ]
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
-        fields=merge_fields(schemas),
+        fields=fields,
+        per_token=per_token,
+        requires=requires,
         field_map=field_map,
         shards=tuple(entries),
         info=old.info if old else {},

@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 from streampack.base.parallel import run_parts
 from streampack.errors import ShardError, StorageError
 from streampack.shards import locate
-from streampack.shards.folder import Folder, Shard, open_index
+from streampack.shards.folder import Folder, IndexedShard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
 from streampack.shards.tar.checksum import checksum_spans
@@ -57,7 +57,7 @@ def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator
         digest.update(data)
 
 
-def _check_shard(storage: Storage, shard: Shard | str) -> Findings:
+def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
     found = Findings(shards=1)
     url = shard if isinstance(shard, str) else shard.url
     try:
@@ -89,7 +89,7 @@ def _check_shard(storage: Storage, shard: Shard | str) -> Findings:
     return found
 
 
-def _shards_of(url: str, storage: Storage, problems: list[str]) -> Iterator[Shard | str]:
+def _shards_of(url: str, storage: Storage, problems: list[str]) -> Iterator[IndexedShard | str]:
     """Shards with their entries, or the URLs of those that have no index."""
     single = locate.is_shard(url)
     folder = Folder(split(url)[0] if single else url, storage, {})

@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
+from streampack.config.prepare import PrepareConfig
 from streampack.prepare.tokens.tokenizer import load_tokenizer
 from tests.prepare.support import trl_templates
 
@@ -50,7 +50,7 @@ def chatml(build_tokenizer):
 def with_trl_template(build_tokenizer):
     def load(name, **options):
         return load_tokenizer(
-            build_tokenizer(), TemplateOptions(trl_templates() / f"{name}.jinja", **options)
+            build_tokenizer(), PrepareConfig(chat_template=trl_templates() / f"{name}.jinja", **options)
         )
 
     return load

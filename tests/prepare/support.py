@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streampack.prepare.job import JobOptions, write_dataset
+from streampack.config.prepare import prepare_config
+from streampack.prepare.build import Preparation
+from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import load_tokenizer
+from streampack.storage.files import Storage
 
 BYTES = load_tokenizer("bytes")
 WEATHER = {
@@ -60,8 +63,12 @@ def save(path, data):
 
 
 def convert(inputs, out, tokenizer=BYTES, **options):
+    running = {
+        name: options.pop(name) for name in ("overwrite", "processes", "ray_address") if name in options
+    }
+    preparation = Preparation(prepare_config(**options), Storage(), tokenizer)
     inputs = inputs if isinstance(inputs, list) else [inputs]
-    return write_dataset(list(map(str, inputs)), str(out), tokenizer, JobOptions(**options))
+    return write_dataset(list(map(str, inputs)), str(out), preparation, **running)
 
 
 def files_of(folder, pattern="shard-*"):
@@ -96,9 +103,13 @@ def shown(sample, tokenizer=BYTES):
     )
 
 
+def example_of(record, **options):
+    return ShapeReader(prepare_config(**options)).read(record)
+
+
 def encode(record, tokenizer=BYTES, **options):
     """One record's sample and notes, or its error raised."""
-    example = ShapeReader(**options).read(record)
+    example = example_of(record, **options)
     [sample] = tokenizer.encode([example])
     if isinstance(sample, Exception):
         raise sample

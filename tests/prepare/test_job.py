@@ -19,17 +19,25 @@ import zstandard
 
 from streampack.errors import ConfigError, InputError, WorkerError
 from streampack.prepare.keys import describe_source
-from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.shards.reindex import reindex
-from streampack.shards.write.part import ShardOptions
 from streampack.storage.files import Storage
-from tests.prepare.support import call, chat, convert, files_of, jsonl, samples_in, save, say, shown
+from tests.prepare.support import (
+    call,
+    chat,
+    convert,
+    files_of,
+    jsonl,
+    samples_in,
+    save,
+    say,
+    shown,
+)
 
 ROOT = Path(__file__).parents[2]
 RECORDS = [chat(f"Question {number}", "Answer " * (1 + number % 7)) for number in range(50)]
-SMALL = ShardOptions(max_shard_samples=10)
+SMALL = {"max_shard_samples": 10}
 RAY_HEAD = """
 import sys, ray
 context = ray.init(
@@ -63,7 +71,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def expected(source, tmp_path):
-    convert(source, tmp_path / "expected", shards=SMALL)
+    convert(source, tmp_path / "expected", **SMALL)
     return files_of(tmp_path / "expected", "*")
 
 
@@ -72,7 +80,7 @@ def test_a_process_pool_writes_the_bytes_of_one_process(chatml, tmp_path):
     source = save(tmp_path / "in.jsonl", jsonl([*RECORDS, unrendered]) + "broken\n")
     for processes in (1, 2):
         out = tmp_path / str(processes)
-        convert(source, out, chatml, shards=SMALL, shuffle_seed=3, on_error="skip", processes=processes)
+        convert(source, out, chatml, **SMALL, shuffle=True, seed=3, on_error="skip", processes=processes)
     assert files_of(tmp_path / "1", "*") == files_of(tmp_path / "2", "*")
     assert len(files_of(tmp_path / "2", "*.tar")) > 4
     assert len((tmp_path / "2/rejects.jsonl").read_text().splitlines()) == 2
@@ -81,21 +89,21 @@ def test_a_process_pool_writes_the_bytes_of_one_process(chatml, tmp_path):
 def test_a_killed_pool_process_is_named_and_the_job_resumes(source, expected, tmp_path):
     tokenizer, out = Fragile(save(tmp_path / "fuse", "")), tmp_path / "out"
     with pytest.raises(WorkerError, match=r"part 3 \(10 records from .*in\.jsonl, line 31\)"):
-        convert(source, out, tokenizer, shards=SMALL, processes=2)
+        convert(source, out, tokenizer, **SMALL, processes=2)
     assert not (out / "manifest.json").exists()
-    assert convert(source, out, tokenizer, shards=SMALL).reused_parts >= 2
+    assert convert(source, out, tokenizer, **SMALL).reused_parts >= 2
     assert files_of(out, "*") == expected
 
 
 def write_until_killed(source, out, fuse):
-    convert(source, out, Fragile(Path(fuse)), shards=SMALL)
+    convert(source, out, Fragile(Path(fuse)), **SMALL)
 
 
 def test_a_job_killed_outright_resumes_without_rewriting_finished_parts(source, expected, tmp_path):
     out = tmp_path / "out"
     assert run_in_new_process(write_until_killed, source, out, save(tmp_path / "fuse", "")) == -signal.SIGKILL
     written = sorted((path.stat().st_ino, path.stat().st_mtime_ns) for path in out.glob(".staging/*.staged"))
-    assert convert(source, out, shards=SMALL).reused_parts == 3
+    assert convert(source, out, **SMALL).reused_parts == 3
     assert (
         sorted((path.stat().st_ino, path.stat().st_mtime_ns) for path in sorted(out.glob("*.tar"))[:3])
         == written
@@ -106,19 +114,19 @@ def test_a_job_killed_outright_resumes_without_rewriting_finished_parts(source, 
 def test_after_an_input_is_mended_only_parts_with_the_same_records_are_kept(source, expected, tmp_path):
     save(source, [*RECORDS[:15], chat("Changed", "later"), *RECORDS[16:45], {"wrong": 1}])
     with pytest.raises(InputError, match="line 46"):
-        convert(source, tmp_path / "out", shards=SMALL)
-    assert convert(save(source, RECORDS), tmp_path / "out", shards=SMALL).reused_parts == 3
+        convert(source, tmp_path / "out", **SMALL)
+    assert convert(save(source, RECORDS), tmp_path / "out", **SMALL).reused_parts == 3
     assert files_of(tmp_path / "out", "*") == expected
 
 
 @pytest.mark.parametrize("change", ["tokenizer", "train_on"])
 def test_parts_written_with_other_options_are_not_kept(source, chatml, tmp_path, change):
     save(source, [*RECORDS, {"wrong": 1}])
-    first = {"tokenizer": chatml} if change == "tokenizer" else {"shapes": ShapeReader(train_on="all")}
+    first = {"tokenizer": chatml} if change == "tokenizer" else {"train_on": "all"}
     with pytest.raises(InputError):
-        convert(source, tmp_path / "out", shards=SMALL, **first)
+        convert(source, tmp_path / "out", **SMALL, **first)
     assert list(tmp_path.glob("out/.staging/*.receipt"))
-    assert convert(save(source, RECORDS), tmp_path / "out", shards=SMALL).reused_parts == 0
+    assert convert(save(source, RECORDS), tmp_path / "out", **SMALL).reused_parts == 0
 
 
 def run_in_new_process(function, *arguments, **environment):
@@ -130,7 +138,7 @@ def run_in_new_process(function, *arguments, **environment):
 
 
 def write_on_ray(address, source, out, fuse):
-    convert(source, out, Fragile(Path(fuse)), shards=SMALL, ray_address=address)
+    convert(source, out, Fragile(Path(fuse)), **SMALL, ray_address=address)
     for index in Path(out).glob("*.index"):
         index.unlink()
     reindex(out, Storage(), field_map={}, ray_address=address)
@@ -204,14 +212,14 @@ def test_a_failed_overwrite_leaves_the_old_dataset(source, expected, tmp_path):
 def test_a_per_token_field_must_be_in_every_part(tmp_path):
     source = save(tmp_path / "in.jsonl", [{"input_ids": [1, 2], "gain": [0.5, 1.0]}, {"input_ids": [1, 2]}])
     with pytest.raises(InputError, match="per-token field 'gain'"):
-        convert(source, tmp_path / "out", None, shards=ShardOptions(max_shard_samples=1))
+        convert(source, tmp_path / "out", None, max_shard_samples=1)
 
 
 def test_shuffling_mixes_the_inputs_in_an_order_fixed_by_the_seed(tmp_path):
     sources = [save(tmp_path / f"{name}.txt", "".join(f"{name}{n}\n" for n in range(1, 5))) for name in "ab"]
     orders = []
     for seed in (0, 1):
-        convert(sources, tmp_path / str(seed), shuffle_seed=seed)
+        convert(sources, tmp_path / str(seed), shuffle=True, seed=seed)
         samples = samples_in(tmp_path / str(seed))
         assert all(shown(sample)[1:3] == " ab"[int(key[0])] + key[-1] for key, sample in samples.items())
         orders.append(" ".join(shown(sample)[1:3] for sample in samples.values()))
@@ -228,7 +236,7 @@ def test_the_sort_on_disk_is_a_sort_whatever_fits_in_memory(tmp_path, run_bytes)
 
 
 def test_compressed_shards_unpack_to_the_plain_ones(source, expected, tmp_path):
-    convert(source, tmp_path / "out", shards=ShardOptions(max_shard_samples=10, compress="zstd"))
+    convert(source, tmp_path / "out", max_shard_samples=10, compress="zstd")
     unpacked = {
         name.removesuffix(".zst"): zstandard.ZstdDecompressor()
         .stream_reader(data, read_across_frames=True)
@@ -245,7 +253,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
         records = [{"text": "word " * 2000}] * count
         source = save(tmp_path / name, records if name == "in.jsonl" else json.dumps(records))
         tracemalloc.start()
-        convert(source, tmp_path / "out", shards=ShardOptions(max_shard_bytes=1 << 20), overwrite=True)
+        convert(source, tmp_path / "out", max_shard_bytes=1 << 20, overwrite=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.3 * peaks[1]
@@ -254,7 +262,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
 def test_every_real_file_converts_whole(shared, tmp_path):
     rows = [line.split("|") for line in (shared / "data/sft/SOURCES.md").read_text().splitlines()]
     counts = {row[1].strip(): int(row[7]) for row in rows if len(row) > 8 and row[7].strip().isdigit()}
-    report = convert(shared / "data/sft", tmp_path / "out", shapes=ShapeReader(side="chosen"))
+    report = convert(shared / "data/sft", tmp_path / "out", side="chosen")
     info, keys = report.manifest.info, samples_in(tmp_path / "out")
     written = Counter(Path(describe_source(key, info).rpartition(",")[0]).name for key in keys)
     assert written == counts

@@ -31,6 +31,7 @@ from streampack.shards.indexer import index_shard
 from streampack.shards.tar import npy as npy_format
 from streampack.shards.tar.scan import iter_samples
 from streampack.storage.files import Storage
+from tests.sample.doors import npy_members
 from tests.shards.tars import npy, write_tar
 from tests.support import make_config
 
@@ -129,8 +130,29 @@ def fuzz_npy(rng):
     assert 0 < accepted < 10 * ROUNDS
 
 
-def fuzz_index(folder, rng):
-    index = index_shard(str(example_tar(folder)), Storage(), {})
+def packed_tar(folder):
+    """Its index has version 2: padded and packed rows, and a field of two types."""
+    records = [
+        {
+            "input_ids": [0, 1, 2, 3],
+            "attention_mask": [0, 1, 1, 1],
+            "value": [0, 1, 2, 3],
+            "seq_lengths": [1, 2],
+        },
+        {"input_ids": [4, 5], "value": [0.5, 1.5], "response_mask": [1]},
+    ]
+    return write_tar(folder / "a.tar", npy_members(records))
+
+
+def mixed_tar(folder):
+    values = [np.ones((3, 2), dtype) for dtype in ("i1", "f4", "i8")]
+    return write_tar(
+        folder / "a.tar", npy_members({"input_ids": [1, 2, 3], "value": each} for each in values)
+    )
+
+
+def fuzz_index(folder, rng, make_tar):
+    index = index_shard(str(make_tar(folder)), Storage(), {})
     refused = 0
     for number in range(2 * ROUNDS):
         blind = number % 4 == 0
@@ -174,5 +196,6 @@ if __name__ == "__main__":
     scratch, generator = Path(sys.argv[1]) / "data", random.Random(0)
     fuzz_npy(generator)
     fuzz_tar(scratch, generator)
-    fuzz_index(scratch, generator)
+    for make_tar in (packed_tar, mixed_tar, example_tar):
+        fuzz_index(scratch, generator, make_tar)
     fuzz_wire(scratch, generator)

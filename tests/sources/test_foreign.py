@@ -73,8 +73,12 @@ LAYOUTS = {
         lambda s: {"input_ids.npy": npy([s["input_ids"]]), "labels.npy": npy([labels_of(s)])},
         {},
     ),
-    "attention mask": (
-        lambda s: {"input_ids.npy": npy(s["input_ids"]), "attention_mask.npy": npy(s["loss_mask"])},
+    "padded": (
+        lambda s: {
+            "input_ids.npy": npy([0, *s["input_ids"], 0]),
+            "labels.npy": npy([-100, *labels_of(s), 0]),
+            "attention_mask.npy": npy([0] + [1] * len(s["input_ids"]) + [0]),
+        },
         {},
     ),
     "trl": (lambda s: {"input_ids.npy": npy(s["input_ids"]), "assistant_masks.npy": npy(s["loss_mask"])}, {}),

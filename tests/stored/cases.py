@@ -3,10 +3,12 @@
 import hashlib
 import itertools
 import json
+from pathlib import Path
 
 from streampack import PackedLoader
 from tests.support import endlessly, make_config
 
+RELEASE = Path(__file__).parent / "v1"
 STEPS_BEFORE, STEPS_AFTER = 3, 14
 
 # Paths are relative to a version's folder.
@@ -28,6 +30,10 @@ CONFIGS = {
         storage={"plan_dir": "tables"},
     ),
 }
+
+
+def stored(name):
+    return json.loads((RELEASE / f"{name}.json").read_text())
 
 
 def describe(batch):

@@ -1,7 +1,10 @@
 """The formats can grow: old data opens, and what an old reader would misread is refused by it."""
 
 import json
-import shutil
+import os
+import subprocess
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +20,15 @@ from streampack.plan.plan import Plan
 from streampack.shards.index import INDEX_FORMAT
 from streampack.shards.manifest import TokenizerInfo, _checksum
 from streampack.shards.reindex import reindex
+from streampack.shards.verify import verify
 from streampack.storage.files import Storage
+from tests.sample.doors import delivered, through_foreign_npy, through_writer
+from tests.service.workers import remote
 from tests.shards.tars import token_members, write_tar
-from tests.stored.cases import STEPS_AFTER, STEPS_BEFORE, open_case, take
-from tests.stored.test_stored import RELEASE, stored
+from tests.stored.cases import CONFIGS, RELEASE, STEPS_AFTER, STEPS_BEFORE, open_case, stored, take
 from tests.support import keys_of, make_config, make_samples, write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
-
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "v1"))
 
 
 class GrownPacking(PackingConfig):
@@ -157,3 +157,73 @@ def test_data_that_needs_a_later_release_is_neither_read_nor_rebuilt(where):
         with pytest.raises(ShardError, match=r"(requires 'groups'|version 3).*Upgrade Streampack"):
             use()
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore:Every token has a loss")
+def test_an_index_of_the_release_keeps_its_meaning_with_a_warning_until_it_is_rebuilt(workers):
+    for shard in ("padded", "others"):
+        config = make_config(f"foreign/{shard}.tar", loader={"num_workers": workers})
+        with pytest.warns(
+            UserWarning, match="indexed by an earlier release.*run `streampack index .*foreign`"
+        ):
+            assert len(keys_of(PackedLoader(config))) == 5
+    assert [note.split()[0] for note in index("foreign").notes] == ["others.tar", "padded.tar"]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Shards in")
+        rows = delivered(PackedLoader(make_config("foreign", loader={"num_workers": workers})))
+    assert len(rows) == 20 and not any(0 in row["input_ids"] for row in rows)
+    assert not any(found.problems for found in verify("foreign", Storage()))
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """Runs Python code under the released package, and returns what it prints."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(
+        ["git", "archive", "2e5ffc0", "streampack"], cwd=RELEASE.parents[2], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("the release is not in this checkout's git history")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+
+    def run(code, *arguments):
+        environment = os.environ | {"PYTHONPATH": str(folder)}
+        done = subprocess.run(
+            [sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    return run
+
+
+RELEASED_TRAINER = """
+import json, sys, streampack, streampack.shards.catalog
+for config, state in map(json.loads, sys.argv[1:]):
+    try:
+        loader = streampack.PackedLoader(config)
+        state and loader.load_state_dict(state)
+        print(json.dumps([batch.input_ids.tolist() for batch in loader]))
+    except streampack.StreampackError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:In . of . samples")
+def test_the_release_reads_what_it_can_refuses_the_rest_and_trains_from_a_new_worker(release, start):
+    padded = [{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}]
+    through_writer(Path("written"), padded)
+    through_foreign_npy(Path("padded"), padded)
+    through_writer(Path("mixed"), [{"input_ids": [1], "x": [0]}, {"input_ids": [2], "x": [0.5]}])
+    padded_config = make_config("padded", 2)
+    runs = [
+        (make_config("written", 2), PackedLoader(make_config("written", 2)).state_dict()),
+        (remote(padded_config, start(padded_config).ready()), None),
+        (padded_config, None),
+        (make_config("mixed"), None),
+        (CONFIGS["blend"], grown(overlap=1).state_dict()),
+    ]
+    results = [json.loads(line) for line in release(RELEASED_TRAINER, *map(json.dumps, runs))]
+    assert results[:2] == [[[[5, 6]]]] * 2 and len(results) == 5
+    assert all("version 2" in message for message in results[2:])

@@ -1,8 +1,6 @@
 """What users stored must go on opening. Never change a file under `v1`: release 2e5ffc0 wrote them."""
 
 import base64
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -12,21 +10,12 @@ from streampack import PackedLoader
 from streampack.shards.verify import verify
 from streampack.storage.files import Storage
 from tests.service.workers import Worker
-from tests.stored.cases import CONFIGS, STEPS_AFTER, STEPS_BEFORE, open_case, take, train
+from tests.stored.cases import CONFIGS, RELEASE, STEPS_AFTER, STEPS_BEFORE, open_case, stored, take, train
 from tests.stored.record import write_own_shards
 from tests.stored.surface import list_surface
 from tests.support import make_config
 
-RELEASE = Path(__file__).parent / "v1"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "v1"))
-
-
-def stored(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+pytestmark = pytest.mark.filterwarnings("ignore:Shards in .* earlier release")
 
 
 def test_a_stored_state_resumes_a_stored_dataset_to_the_same_batches():

@@ -6,22 +6,19 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from streampack.errors import ConfigError, InputError, ShardError
-from streampack.prepare.checks import check_choice
+from streampack.config.prepare import FileFormat, PrepareConfig
+from streampack.errors import InputError, ShardError
 from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input
 from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
 from streampack.prepare.files.read_json import read_json
 from streampack.prepare.files.read_table import read_table
-from streampack.prepare.files.read_text import TEXT_UNITS, read_text
+from streampack.prepare.files.read_text import read_text
 from streampack.prepare.files.record import FileFaultError, Record
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute
-
-FORMATS = ("jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar")
 
 _HEAD_BYTES = 1 << 16
 _MAGIC = {b"PAR1\x15": "parquet", ARROW_FILE_MAGIC + b"\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -38,24 +35,6 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    format: str | None = None
-    encoding: str = "utf-8"  # a byte-order mark overrules it
-    text_unit: str = "line"
-
-    def __post_init__(self) -> None:
-        if self.format is not None:
-            check_choice("--format", self.format, FORMATS)
-        check_choice("--text-unit", self.text_unit, TEXT_UNITS)
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise ConfigError(
-                f"--encoding {self.encoding!r} is unknown. Use one such as utf-8 or cp1252."
-            ) from None
 
 
 class _WholeReads(io.RawIOBase):
@@ -80,11 +59,11 @@ class InputReader:
     def __init__(
         self,
         storage: Storage,
-        options: ReadOptions,
+        config: PrepareConfig,
         is_header: Callable[[Iterable[str]], bool],
         remarks: list[str],
     ) -> None:
-        self._storage, self._options, self._is_header, self._remarks = storage, options, is_header, remarks
+        self._storage, self._config, self._is_header, self._remarks = storage, config, is_header, remarks
         self._finished_bytes = 0
         self._stream: UnpackedStream | None = None
 
@@ -125,14 +104,14 @@ class InputReader:
             if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
             else _match(_MAGIC, head)
         )
-        kind = by_content or self._options.format or FORMAT_OF_EXTENSION.get(source.extension)
+        kind = by_content or self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
         if kind == "tar":
             return read_tar(stream, source.name)
         if kind in ("parquet", "arrow"):
             path = absolute(source.url) if source.size and unpacked.compression == "none" else None
             return read_arrow(stream, head, path, parquet=kind == "parquet")
 
-        encoding = _match(_BYTE_ORDER_MARKS, head) or self._options.encoding
+        encoding = _match(_BYTE_ORDER_MARKS, head) or self._config.encoding
         start = head.decode(encoding, "replace")
         if start.count("\0") > len(start) // 8:
             raise InputError(
@@ -140,17 +119,16 @@ class InputReader:
                 "encoding, as in --encoding utf-16-le."
             )
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        if self._options.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
+        if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
             kind = "json"
         if kind in ("json", "jsonl"):
             return read_json(text, start)
         if kind in ("csv", "tsv"):
             return read_table(text, start, "," if kind == "csv" else "\t", self._is_header, remarks)
         if kind == "text":
-            return read_text(text, self._options.text_unit)
-        raise InputError(
-            f"The format of {source.name} is not clear. Name it with --format: {', '.join(FORMATS)}."
-        )
+            return read_text(text, self._config.text_unit)
+        formats = ", ".join(get_args(FileFormat))
+        raise InputError(f"The format of {source.name} is not clear. Name it with --format: {formats}.")
 
 
 def _match(starts: dict[bytes, str], head: bytes) -> str | None:

@@ -6,8 +6,6 @@ from typing import TextIO
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS
 from streampack.prepare.files.record import FileFaultError, Record, encoding_fault, numbered_lines
 
-TEXT_UNITS = ("line", "paragraph", "file")
-
 
 def read_text(stream: TextIO, unit: str) -> Iterator[Record]:
     lines: list[str] = []

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from streampack.sample.record import Sample
 
 Message = dict[str, Any]
+TOKEN_SHAPE = "token ids"
 
 
 @dataclass
@@ -28,9 +29,9 @@ class Conversation:
 
 @dataclass
 class Tokens:
-    """`input_ids` and the other per-token fields."""
+    """The samples of a record that was token ids already."""
 
-    fields: dict[str, np.ndarray]
+    samples: list[Sample]
 
 
 @dataclass(slots=True)
@@ -49,10 +50,15 @@ class Example:
         if isinstance(content, Document):
             size = len(content.text)
         elif isinstance(content, Tokens):
-            size = sum(4 * values.size for values in content.fields.values())
+            size = sum(map(_token_size, content.samples))
         else:
             size = _size(content.messages) + _size(content.tools)
         return size + _size(self.extras) if self.extras else size
+
+
+def _token_size(sample: Sample) -> int:
+    arrays = [sample.ids, sample.mask, *(sample.fields[name] for name in sample.per_token)]
+    return sum(4 * values.size for values in arrays if values is not None)
 
 
 def _size(value: Any) -> int:

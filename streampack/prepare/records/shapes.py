@@ -1,14 +1,13 @@
 """Recognise a record's shape from its column names, and read its content."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.prepare.checks import (
     as_text,
-    check_choice,
     is_missing,
     kind_of,
     listed,
@@ -16,11 +15,12 @@ from streampack.prepare.checks import (
     quote,
     with_plain_names,
 )
-from streampack.prepare.records.content import Conversation, Document, Example, Message, Tokens
+from streampack.prepare.records.content import TOKEN_SHAPE, Conversation, Document, Example, Message, Tokens
 from streampack.prepare.records.messages import MessageReader
-from streampack.prepare.records.token_fields import read_token_fields
+from streampack.prepare.records.token_fields import read_token_columns
+from streampack.sample.reader import RecordReader
+from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
 
-TRAIN_ON = ("assistant", "last", "all")
 SIDES = ("chosen", "rejected")
 
 _PREFERENCE_PAIRS = (
@@ -46,25 +46,21 @@ _FIELDS = (
     *_LEADING_COLUMNS,
     *_ANSWER_COLUMNS,
     *("input", "system", "history", "tools", "id", "loss_mask", "labels", "attention_mask"),
+    *(RESPONSE_MASK, SEQ_LENGTHS),
 )
 
 Names = tuple[str, ...]
 Turns = list[tuple[Message, bool]]
 
 
-@dataclass(frozen=True)
 class ShapeReader:
-    """Turns records into examples. `columns` maps a field's usual name to the column that holds it."""
+    """Turns the records of one dataset into examples, in their order."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)
-    side: str | None = None
-    train_on: str = "assistant"
-    keep: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        check_choice("--train-on", self.train_on, TRAIN_ON)
-        if self.side is not None:
-            check_choice("--side", self.side, SIDES)
+    def __init__(self, config: PrepareConfig) -> None:
+        self.columns, self.side, self.train_on = config.columns, config.side, config.train_on
+        self._kept = [plain_name(name) for name in dict.fromkeys([*config.keep, *config.per_sample])]
+        self._must_keep = set(map(plain_name, config.keep))
+        self.tokens = RecordReader(config.per_token, config.per_sample, config.pad_values)
         for name, column in self.columns.items():
             if name not in _FIELDS:
                 hint = f" Did you mean {column}={name}?" if column in _FIELDS else did_you_mean(name, _FIELDS)
@@ -96,19 +92,28 @@ class ShapeReader:
                 raise InputError(
                     f"{quote(self.columns.get(name, name))} is empty. Fill it, or remove the record."
                 )
-        kept = [plain_name(name) for name in self.keep]
-        extras = {name: columns[name] for name in (*kept, "id") if name in columns}
-        notes = {f"there is no {name!r} to keep" for name in kept if name not in columns}
+        extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
+        notes = {f"there is no {name!r} to keep" for name in self._must_keep if name not in columns}
         content: Document | Conversation | Tokens
         if shape == "text":
             content = _document(columns.pop("text"), "'text'")
-        elif shape == "token ids":
-            content = Tokens(read_token_fields(columns, notes))
+        elif shape == TOKEN_SHAPE:
+            content = Tokens(read_token_columns(columns, self.tokens, notes))
             extras = {name: value for name, value in extras.items() if name in columns}
         else:
             content = self._chat(shape, names, columns, MessageReader(notes, from_arrow))
+        if not isinstance(content, Tokens):
+            self._accept_text()
         unused = tuple(name for name in columns if name not in extras and not name.startswith("__"))
         return Example(shape, content, extras, notes, unused)
+
+    def _accept_text(self) -> None:
+        """Text has no per-token fields, so it cannot follow token records that must have some."""
+        try:
+            self.tokens.check_fields(())
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+        self.tokens.accept([])
 
     def _renamed(self, given: dict[str, Any]) -> dict[str, Any]:
         sources = set(map(plain_name, self.columns.values()))
@@ -192,7 +197,7 @@ class ShapeReader:
 @lru_cache(maxsize=256)
 def _detect(filled: Names, present: Names, mapped: Names) -> tuple[str, Names] | None:
     """The shape and the columns that it cannot do without. Mapped columns choose first."""
-    shapes: list[tuple[str, Names]] = [("token ids", ("input_ids",))] if "input_ids" in filled else []
+    shapes: list[tuple[str, Names]] = [(TOKEN_SHAPE, ("input_ids",))] if "input_ids" in filled else []
     for pair in _PREFERENCE_PAIRS:
         if set(pair) & set(filled) and set(pair) <= {*filled, *present}:
             shapes.append(("preference", pair))

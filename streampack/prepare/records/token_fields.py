@@ -1,4 +1,4 @@
-"""Records that are already token ids: their mask, their padding and their other per-token fields."""
+"""Columns of token ids in a file, handed to the reader of token records."""
 
 from typing import Any
 
@@ -6,41 +6,39 @@ import numpy as np
 
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
-from streampack.sample.record import ids_and_mask, per_token_array
-from streampack.sample.tokens import ROLES
+from streampack.sample.reader import RecordReader
+from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
+from streampack.sample.tokens import ROLE_NAMES
+from streampack.shards.write.encode import has_usual_positions
 
-_TOKEN_COLUMNS = [name for names in ROLES.values() for name in names]
 
-
-def read_token_fields(columns: dict[str, Any], notes: set[str]) -> dict[str, np.ndarray]:
-    """Take `input_ids`, the masks and every other numeric list of that length out of the columns."""
-    given = {name: columns.pop(name) for name in _TOKEN_COLUMNS if name in columns}
-    given = {
-        name: parse_json(value, quote(name)) if isinstance(value, str) else value
-        for name, value in given.items()
-    }
+def read_token_columns(columns: dict[str, Any], reader: RecordReader, notes: set[str]) -> list[Sample]:
+    """Samples that have per-token fields only. The columns that went into them are taken out of `columns`."""
+    record = {name: columns[name] for name in sorted(columns) if name != "id"}
+    for name in (*ROLE_NAMES, RESPONSE_MASK, SEQ_LENGTHS, *reader.per_token):
+        if isinstance(record.get(name), str):  # as in a cell of a table
+            record[name] = parse_json(record[name], quote(name))
     try:
-        ids, mask = ids_and_mask(given, None)
+        samples = reader.read(record, notes)
     except ValueError as error:
         raise InputError(f"{error}. Mend the record, or remove it.") from None
-    if 4 * len(ids) > MAX_RECORD_CHARACTERS:
+    if 4 * sum(len(sample.ids) for sample in samples) > MAX_RECORD_CHARACTERS:
         raise InputError(TOO_LARGE)
-    fields = {"input_ids": ids.astype(np.int32)}
-    if mask is not None:
-        if not mask.any():
-            raise InputError(
-                "its mask or labels leave no token to train on. Mend them, or remove the record."
-            )
-        fields["loss_mask"] = mask.astype(np.uint8)
-    for name in sorted(columns.keys() - {"id"}):
-        if (values := per_token_array(columns[name], len(ids))) is not None:
-            del columns[name]
-            if name != "position_ids" or not np.array_equal(
-                values, np.arange(len(ids))
-            ):  # batches make these
-                fields[name] = values
-    real = np.ravel(given.get("attention_mask", 1)) != 0
-    if not real.all():
-        notes.add("padding, where attention_mask is 0, was removed")
-        fields = {name: values[real] for name, values in fields.items()}
-    return fields
+    if not any(sample.mask is None or sample.mask.any() for sample in samples):
+        raise InputError("its mask or labels leave no token to train on. Mend them, or remove the record.")
+    reader.accept(samples)
+    first = samples[0]
+    used = [*ROLE_NAMES, *first.per_token]
+    if is_packed(record) and SEQ_LENGTHS not in first.fields:
+        used.append(SEQ_LENGTHS)
+    for name in used:
+        columns.pop(name, None)
+    return list(map(_without_values, samples))
+
+
+def _without_values(sample: Sample) -> Sample:
+    names = tuple(
+        name for name in sample.per_token if name != "position_ids" or not has_usual_positions(sample)
+    )
+    mask = None if sample.mask is None else sample.mask.astype(np.uint8)
+    return Sample(sample.ids.astype(np.int32), mask, {name: sample.fields[name] for name in names}, names)

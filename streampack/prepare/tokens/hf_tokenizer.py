@@ -5,34 +5,22 @@ import json
 import os
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
-from streampack.prepare.checks import check_choice
 from streampack.prepare.records.content import Conversation, Document, Example
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
 from streampack.shards.manifest import TokenizerInfo
 
-SPECIAL_TEXT = ("keep", "strip", "reject")
 _NO_TEMPLATE = "none"
 _RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
-
-
-@dataclass(frozen=True)
-class TemplateOptions:
-    # A file, or "none" to join prompts and completions as they are.
-    chat_template: str | os.PathLike[str] | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    special_text: str = "keep"
-
-    def __post_init__(self) -> None:
-        check_choice("--special-text", self.special_text, SPECIAL_TEXT)
 
 
 @dataclass(slots=True)
@@ -46,7 +34,7 @@ class _Rendering:
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, source: Any, options: TemplateOptions) -> None:
+    def __init__(self, source: Any, config: PrepareConfig) -> None:
         loaded = _load(source) if isinstance(source, str) else source
         name = source if isinstance(source, str) else getattr(loaded, "name_or_path", "") or "unnamed"
         if not hasattr(loaded, "backend_tokenizer"):
@@ -66,16 +54,16 @@ class HuggingFaceTokenizer:
         bare = {**saved, "truncation": None, "padding": None, "post_processor": None}
         self._backend = require("tokenizers", "hf").Tokenizer.from_str(json.dumps(bare))
         self._start, self._end = _document_marks(loaded)
-        self._special_text = options.special_text
+        self._special_text = config.special_text
         specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
         self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
-        sources = _template_sources(options.chat_template, loaded.chat_template)
-        variables = {**loaded.special_tokens_map, **options.variables}
+        sources = _template_sources(config.chat_template, loaded.chat_template)
+        variables = {**loaded.special_tokens_map, **config.template_variables}
         controls = [token["content"] for token in saved["added_tokens"]]
         self._finders = {
             kind: TurnFinder(ChatTemplate(text, variables), controls) for kind, text in sources.items()
         }
-        self.rules = repr((sources, variables, options.special_text, self._start, self._end))
+        self.rules = repr((sources, variables, config.special_text, self._start, self._end))
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))

@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.records.content import Example
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
-from streampack.prepare.tokens.hf_tokenizer import HuggingFaceTokenizer, TemplateOptions
+from streampack.prepare.tokens.hf_tokenizer import HuggingFaceTokenizer
 from streampack.shards.manifest import TokenizerInfo
 
 
@@ -26,12 +27,15 @@ class Tokenizer(Protocol):
         """The text of the tokens, special ones included."""
 
 
-def load_tokenizer(name: Any, options: TemplateOptions | None = None) -> Tokenizer:
-    """The built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object."""
-    options = options or TemplateOptions()
+def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
+    """The built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object.
+
+    Its template and the rules for special tokens come from the config.
+    """
+    config = config or PrepareConfig()
     if name != "bytes":
-        return HuggingFaceTokenizer(os.fspath(name) if isinstance(name, os.PathLike) else name, options)
-    if options.chat_template is not None:
+        return HuggingFaceTokenizer(os.fspath(name) if isinstance(name, os.PathLike) else name, config)
+    if config.chat_template is not None:
         raise ConfigError(
             "The 'bytes' tokenizer has its own chat layout. "
             "Leave --chat-template out, or name another tokenizer."

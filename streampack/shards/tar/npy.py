@@ -8,6 +8,11 @@ from streampack.shards.tar.headers import matches, read_digits
 # A type code is 16 * kind + bytes per value. Code 0 stands for all that the compiled parser leaves.
 KINDS = "?buif"
 BOOL, UNSIGNED, SIGNED, FLOAT = 1, 2, 3, 4
+CODES = [
+    16 * kind + width
+    for kind, widths in {BOOL: (1,), UNSIGNED: (1, 2, 4, 8), SIGNED: (1, 2, 4, 8), FLOAT: (2, 4, 8)}.items()
+    for width in widths
+]
 _DIMENSION_BITS = 20
 
 _MAGIC = np.frombuffer(b"\x93NUMPY", np.uint8)

@@ -1,28 +1,24 @@
-"""One sample, checked and turned into tar bytes."""
+"""One sample as tar bytes."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from streampack.base.checks import FormatError, check
-from streampack.sample import tokens
 from streampack.sample.fields import Field
-from streampack.sample.record import (
-    _TOKEN_KEYS,
-    _USUAL_KEYS,
-    RESERVED,
-    ids_and_mask,
-    per_token_array,
-    to_numpy,
-)
+from streampack.sample.record import RESERVED, RESPONSE_MASK, SEQ_LENGTHS, Sample
+from streampack.sample.tokens import check_ids, to_numpy, token_names
 from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
 from streampack.shards.write.members import TokenMembers, array_member, member
 
 _SAFE_KEY = re.compile(r"(?!__[^/]*__/)(?:(?!\.\.?/)[^/\0]+/)*[^./\0]+")
 _SAFE_FIELD = re.compile(r"[a-z0-9][a-z0-9_.\-]*")
+# As files of their own, these would be taken for a mask and for the borders of a packed row.
+_ONLY_IN_JSON = (RESPONSE_MASK, SEQ_LENGTHS)
+_TOKEN_FILES = token_names({})
 
 
 def _json_value(value: Any) -> Any:
@@ -31,77 +27,59 @@ def _json_value(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
+def _is_safe(key: str) -> bool:
+    return bool(key and "." not in key and "/" not in key and "\0" not in key) or bool(
+        _SAFE_KEY.fullmatch(key)
+    )
+
+
+def has_usual_positions(sample: Sample) -> bool:
+    """Whether it has `position_ids` that are the ones which batches make, and so need no storing."""
+    return "position_ids" in sample.per_token and np.array_equal(
+        sample.fields["position_ids"], np.arange(len(sample.ids))
+    )
+
+
 class SampleEncoder:
-    """The first sample with a field fixes its kind, and later ones must keep to it."""
-
-    def __init__(
-        self, vocab_size: int | None, per_sample: Collection[str], pads: Mapping[str, float]
-    ) -> None:
-        self._vocab_size, self._per_sample, self._pads = vocab_size, set(per_sample), pads
+    def __init__(self, vocab_size: int | None, pads: Mapping[str, float]) -> None:
+        self._vocab_size, self._pads = vocab_size, pads
         self._members = TokenMembers(vocab_size)
-        self._token_fields: set[str] | None = None
-        self.fields: dict[str, Field] = {}
 
-    def encode(self, key: str, sample: Mapping[str, Any]) -> bytes | memoryview:
-        """The sample's members, valid until the next call."""
-        if (not key or "." in key or "/" in key or "\0" in key) and not _SAFE_KEY.fullmatch(key):
-            raise FormatError("readers would cut its key: use no dot in its last part, and no empty part")
+    def encode_plain(self, key: str, ids: Any, mask: Any) -> memoryview | None:
+        """A sample without further fields, valid until the next call; None unless all is plainly right."""
+        data = self._members.encode(key.encode(), ids, mask) if _is_safe(key) else None
+        return data if data is not None and len(data) <= MAX_SAMPLE_BYTES else None
+
+    def encode(self, key: str, sample: Sample, fields: dict[str, Field]) -> bytes:
+        """The sample's members. `fields` gains the description of each further file."""
+        check(_is_safe(key), "readers would cut its key: use no dot in its last part, and no empty part")
         stem = key.encode()
-        fields: dict[str, Field] = {}
-        data: bytes | memoryview | None = None
-        if sample.keys() <= _USUAL_KEYS and not self._token_fields:
-            data = self._members.encode(stem, sample.get("input_ids"), sample.get("loss_mask"))
-        if data is None:
-            ids, mask = ids_and_mask(sample, self._vocab_size)
-            further = self._further_members(stem, sample, len(ids), fields)
-            data = b"".join([self._members.encode_checked(stem, ids, mask), *further])
-        if len(data) > MAX_SAMPLE_BYTES:
-            raise FormatError("it is over the limit of 1 GiB a sample; split it")
-        if self._token_fields is None:
-            self._token_fields = {name for name, field in fields.items() if field.kind == "token"}
-        if fields:
-            self.fields |= fields
+        tokens: bytes | memoryview | None = self._members.encode(stem, sample.ids, sample.mask)
+        if tokens is None:
+            check(len(sample.ids), "input_ids is empty")
+            check_ids(sample.ids, self._vocab_size)
+            tokens = self._members.encode_checked(stem, sample.ids, sample.mask)
+        data = b"".join([tokens, *self._further_members(stem, sample, fields)])
+        check(len(data) <= MAX_SAMPLE_BYTES, "it is over the limit of 1 GiB a sample; split it")
         return data
 
-    def _further_members(
-        self, stem: bytes, sample: Mapping[str, Any], length: int, fields: dict[str, Field]
-    ) -> list[bytes]:
-        parts: list[bytes] = []
+    def _further_members(self, stem: bytes, sample: Sample, fields: dict[str, Field]) -> list[bytes]:
+        members: dict[str, bytes] = {}
         record: dict[str, Any] = {}
-        for name, value in sample.items():
+        for name, value in sample.fields.items():
             check(isinstance(name, str), f"its field name {name!r} is not text")
-            if name in _TOKEN_KEYS or name in ("__url__", "__local_path__"):
+            if name == "position_ids" and has_usual_positions(sample):
                 continue
             check(name not in RESERVED, f"batches make their own {name!r}; give this field another name")
-            value = to_numpy(value)
-            file = name if name.endswith(".npy") else name + ".npy"
-            rows = None if name in self._per_sample else per_token_array(value, length)
-            if self._token_fields is not None and file not in self._token_fields:
-                rows = None  # as long as the tokens by chance
-            if isinstance(value, bytes | bytearray):
-                file = name.lower()
-                check(file != "json" and file not in tokens.token_names({}), f"{name!r} cannot hold bytes")
-                fields[file] = Field(kind="sample" if file.endswith(("npy", "json")) else "bytes")
-                parts.append(member(b"%b.%b" % (stem, file.encode()), value))
-            elif rows is not None:
-                fields[file], rows = self._per_token(name, self.fields.get(file), rows)
-                parts.append(array_member(b"%b.%b" % (stem, file.encode()), rows))
-            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-                fields[file] = Field(kind="sample")
-                parts.append(array_member(b"%b.%b" % (stem, file.encode()), value))
-            else:
+            if (found := self._describe(name, value, name in sample.per_token)) is None:
                 record |= value if name == "json" and isinstance(value, dict) else {name: value}
                 continue
+            file, field = found
             problem = f"field {name!r} becomes a file name: use lower-case letters, digits, '_', '-' and '.'"
             check(_SAFE_FIELD.fullmatch(file), problem)
-        check(len(parts) == len(fields), "two of its fields would be stored under one name")
-        for file in sorted(self._token_fields or ()):
-            name = file.removesuffix(".npy")
-            check(
-                file in fields and fields[file].kind == "token",
-                f"earlier samples have one {name!r} for each token, and this one has not {length} of them; "
-                f"if it is no per-token field, pass per_sample=[{name!r}]",
-            )
+            check(file not in members, "two of its fields would be stored under one name")
+            write = array_member if isinstance(value, np.ndarray) else member
+            members[file], fields[file] = write(b"%b.%b" % (stem, file.encode()), value), field
         if record:
             try:
                 data = json.dumps(record, ensure_ascii=False, default=_json_value).encode()
@@ -109,20 +87,19 @@ class SampleEncoder:
                 raise FormatError(
                     f"its fields {sorted(map(str, record))} cannot be stored: {error}"
                 ) from None
-            fields["json"] = Field(kind="sample")
-            parts.append(member(stem + b".json", data))
-        return parts
+            members["json"], fields["json"] = member(stem + b".json", data), Field(kind="sample")
+        return list(members.values())
 
-    def _per_token(self, name: str, known: Field | None, rows: np.ndarray) -> tuple[Field, np.ndarray]:
-        if known is None:
+    def _describe(self, name: str, value: Any, is_per_token: bool) -> tuple[str, Field] | None:
+        """The file that a field becomes; None if it goes into the sample's JSON."""
+        if isinstance(value, bytes | bytearray):
+            file = name.lower()
+            check(file != "json" and file not in _TOKEN_FILES, f"{name!r} cannot hold bytes")
+            return file, Field(kind="sample" if file.endswith(("npy", "json")) else "bytes")
+        file = name if name.endswith(".npy") else name + ".npy"
+        if is_per_token:
             pad = self._pads.get(name, 0)
-            kept = rows.dtype.kind == "f" or np.array(pad).astype(rows.dtype) == pad
-            check(kept, f"the pad value {pad} of {name!r} does not fit its type, {rows.dtype}")
-            known = Field(kind="token", dtype=rows.dtype.name, shape=rows.shape[1:], pad=pad)
-        cast = rows.astype(known.dtype, copy=False)
-        check(
-            rows.shape[1:] == known.shape and (cast.dtype.kind == "f" or (cast == rows).all()),
-            f"{name!r} is {rows.dtype} of shape {rows.shape} here but {known.describe()} in earlier samples; "
-            "give it one type throughout",
-        )
-        return known, cast
+            return file, Field(kind="token", dtype=value.dtype.name, shape=value.shape[1:], pad=pad)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and name not in _ONLY_IN_JSON:
+            return file, Field(kind="sample")
+        return None

@@ -1,7 +1,6 @@
 """Writing one part of a dataset: shards with their indexes, and a receipt that says it is finished."""
 
 import contextlib
-import dataclasses
 import io
 import itertools
 from collections.abc import Mapping
@@ -11,12 +10,20 @@ import zstandard
 from pydantic import BaseModel, ConfigDict
 from xxhash import xxh3_128
 
-from streampack.base.container import Container
-from streampack.errors import ConfigError, InputError, StorageError
+from streampack.base.checks import check
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import InputError, StorageError
 from streampack.sample.fields import Field
-from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, INDEX_FORMAT, INDEX_SUFFIX
+from streampack.sample.record import Sample, sample_keys
+from streampack.shards.index import (
+    BLOCK_SAMPLES,
+    EXTENT_BYTES,
+    INDEX_SUFFIX,
+    IndexHeader,
+    read_header,
+)
 from streampack.shards.indexer import Indexer
-from streampack.shards.manifest import MAX_SHARD_SAMPLES, ShardEntry
+from streampack.shards.manifest import ShardEntry, merge_descriptions
 from streampack.shards.tar.scan import parse_chunk
 from streampack.shards.write.encode import SampleEncoder
 from streampack.storage.files import Storage
@@ -27,27 +34,6 @@ _ZSTD_LEVEL = 1
 _FLUSH_BYTES = 2 << 20  # enough to spread the indexer's cost for each call
 
 
-@dataclasses.dataclass(frozen=True)
-class ShardOptions:
-    vocab_size: int | None = None
-    max_shard_bytes: int = 256 << 20  # of the tar, headers included; one larger sample gets its own shard
-    max_shard_samples: int = 100_000
-    compress: str | None = None
-    per_sample: tuple[str, ...] = ()
-    pad_values: Mapping[str, float] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if self.compress not in (None, "zstd"):
-            raise ConfigError(f"compress is {self.compress!r}; the only choice is 'zstd'.")
-        for name in ("vocab_size", "max_shard_bytes", "max_shard_samples"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} is {value}; it must be 1 or more.")
-        if self.max_shard_samples > MAX_SHARD_SAMPLES:
-            raise ConfigError(
-                f"max_shard_samples is {self.max_shard_samples}; the limit is {MAX_SHARD_SAMPLES:,}."
-            )
-
-
 class Part(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
@@ -55,7 +41,12 @@ class Part(BaseModel):
     shards: tuple[ShardEntry, ...]  # under their names in the scratch folder
     suffix: str  # of their final names
     fields: dict[str, Field]
+    requires: tuple[str, ...] = ()
     info: dict[str, Any]
+
+
+def unwritable(key: str, fault: object) -> InputError:
+    return InputError(f"Sample {key[:200]!r} cannot be written: {fault}.")
 
 
 def receipt_name(number: int) -> str:
@@ -101,7 +92,7 @@ class _ShardFile:
         self._pending.seek(0)
         self._extent_ends = self._extent_ends[-1:]
 
-    def close(self, name: str, fields: Mapping[str, Field]) -> ShardEntry:
+    def close(self, name: str, fields: Mapping[str, Field]) -> tuple[ShardEntry, IndexHeader]:
         self._pending.write(_END_MARKER)
         self._extent_ends.append(self.size + len(_END_MARKER))
         self._flush()
@@ -115,20 +106,20 @@ class _ShardFile:
             declared=fields,
         )
         self._storage.write(self.url + INDEX_SUFFIX, index)
-        written = Container.from_buffer(INDEX_FORMAT, index)
-        return ShardEntry(**written.meta["summary"], name=name, index_digest=written.digest)
+        header, digest = read_header(index)
+        return ShardEntry(**dict(header.summary), name=name, index_digest=digest), header
 
 
 class PartWriter:
-    """Writes into the scratch folder of a `Staging`. A refused sample leaves it as it was."""
+    """Writes into the scratch folder of a `Staging`. A refused record leaves it as it was."""
 
-    def __init__(self, staging_url: str, number: int, storage: Storage, options: ShardOptions) -> None:
-        self._folder, self._number, self._storage, self._options = staging_url, number, storage, options
-        self._encoder = SampleEncoder(options.vocab_size, options.per_sample, options.pad_values)
-        self._key_format = f"{number}-%09d" if number else "%09d"
+    def __init__(self, staging_url: str, number: int, storage: Storage, config: PrepareConfig) -> None:
+        self._folder, self._number, self._storage, self._config = staging_url, number, storage, config
+        self._encoder = SampleEncoder(config.vocab_size, config.pad_values)
+        self._declared: dict[str, Field] = {}
         self._shard: _ShardFile | None = None
         self._entries: list[ShardEntry] = []
-        self._count = 0
+        self._headers: dict[str, IndexHeader] = {}
         self._part: Part | None = None
         self._open = True
 
@@ -139,36 +130,61 @@ class PartWriter:
         if not self._open:
             raise StorageError("This writer is closed, or has failed to write. Start a new one.")
 
-    def write(self, sample: Mapping[str, Any], default_key: str | None = None) -> None:
+    def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
+        """The quick way for ids and a mask alone. If anything is not plainly right, it writes nothing."""
         self._refuse_if_stopped()
-        key = sample.get("__key__", default_key)
-        key = self._key_format % self._count if key is None else str(key)
-        shard, options = self._shard, self._options
+        data = None if self._has_key(key) else self._encoder.encode_plain(key, ids, mask)
+        if data is not None:
+            self._add(key, data)
+        return data is not None
+
+    def write(self, key: str, samples: list[Sample]) -> None:
+        """Write all of a record's samples, or none."""
+        if (
+            len(samples) == 1
+            and not samples[0].fields
+            and self.write_plain(key, samples[0].ids, samples[0].mask)
+        ):
+            return
+        self._refuse_if_stopped()
+        encoded, fields = {}, dict[str, Field]()
         try:
-            if shard and key in shard.keys:
-                raise ValueError("an earlier sample has this key; give each its own")
-            data = self._encoder.encode(key, sample)
+            for own_key, sample in zip(sample_keys(key, len(samples)), samples, strict=True):
+                check(not self._has_key(own_key), "an earlier sample has this key; give each its own")
+                encoded[own_key] = self._encoder.encode(own_key, sample, fields)
+            for file, field in fields.items():
+                same_kind = self._declared.get(file, field).kind == field.kind
+                check(same_kind, f"its {file!r} is {field.describe()}, but not in earlier samples")
         except ValueError as error:
-            raise InputError(f"Sample {key[:200]!r} cannot be written: {error}.") from None
+            raise unwritable(key, error) from None
+        self._declared |= fields
+        for own_key, data in encoded.items():
+            self._add(own_key, data)
+
+    def _has_key(self, key: str) -> bool:
+        return self._shard is not None and key in self._shard.keys
+
+    def _add(self, key: str, data: bytes | memoryview) -> None:
+        shard, config = self._shard, self._config
         try:
             if shard and (
-                shard.size + len(data) + len(_END_MARKER) > options.max_shard_bytes
-                or len(shard.keys) >= options.max_shard_samples
+                shard.size + len(data) + len(_END_MARKER) > config.max_shard_bytes
+                or len(shard.keys) >= config.max_shard_samples
             ):
                 self._close_shard()
             if self._shard is None:
                 url = join(self._folder, self._shard_name())
-                self._shard = _ShardFile(url, self._storage, bool(options.compress))
+                self._shard = _ShardFile(url, self._storage, bool(config.compress))
             self._shard.add(key, data)
         except BaseException:
             self.abort()  # samples that were accepted may be gone, so this part must never be finished
             raise
-        self._count += 1
 
     def _close_shard(self) -> None:
         if self._shard:
-            self._entries.append(self._shard.close(self._shard_name(), self._encoder.fields))
-            self._shard = None
+            entry, header = self._shard.close(self._shard_name(), self._declared)
+            self._entries.append(entry)
+            self._headers[entry.name], self._shard = header, None
 
     def close(self, info: dict[str, Any] | None = None) -> Part:
         if self._part is None:
@@ -177,11 +193,13 @@ class PartWriter:
                 self._close_shard()
             finally:
                 self.abort()
+            fields, requires = merge_descriptions(self._headers)
             part = Part(
                 number=self._number,
                 shards=tuple(self._entries),
-                suffix=".tar.zst" if self._options.compress else ".tar",
-                fields=self._encoder.fields,
+                suffix=".tar.zst" if self._config.compress else ".tar",
+                fields=fields,
+                requires=requires,
                 info=info or {},
             )
             self._storage.write(

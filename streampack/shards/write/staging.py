@@ -9,9 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from streampack.errors import InputError, ShardError, StorageError
-from streampack.sample.fields import merge_fields
 from streampack.shards.index import INDEX_SUFFIX
-from streampack.shards.manifest import MANIFEST_NAME, Manifest, TokenizerInfo, decode_manifest
+from streampack.shards.manifest import (
+    MANIFEST_NAME,
+    Manifest,
+    TokenizerInfo,
+    decode_manifest,
+    merge_descriptions,
+)
 from streampack.shards.names import JOB_FILE, SCRATCH, is_shard_name
 from streampack.shards.write.part import Part, receipt_name
 from streampack.storage.files import MissingFileError, Storage
@@ -121,7 +126,7 @@ class Staging:
         self, parts: Iterable[Part], *, tokenizer: TokenizerInfo | None, info: dict[str, Any]
     ) -> Manifest:
         parts = list(parts)
-        fields = merge_fields((f"part {part.number}", part.fields) for part in parts)
+        fields, requires = merge_descriptions({f"part {part.number}": part for part in parts})
         prefix = "shard-new" if any(re.match(r"shard-\d", name) for name in self._old_files) else "shard"
         staged = [(shard, part.suffix) for part in parts for shard in part.shards]
         names = [f"{prefix}-{number:06d}{suffix}" for number, (_, suffix) in enumerate(staged)]
@@ -133,7 +138,7 @@ class Staging:
         entries = tuple(
             shard.model_copy(update={"name": name}) for (shard, _), name in zip(staged, names, strict=True)
         )
-        manifest = Manifest(tokenizer=tokenizer, fields=fields, shards=entries, info=info)
+        manifest = Manifest(tokenizer=tokenizer, fields=fields, shards=entries, info=info, requires=requires)
         # Storing the manifest first means that a full disk is met before any shard has its name.
         self._storage.write(join(self.url, MANIFEST_NAME), manifest.encode())
         moves = [

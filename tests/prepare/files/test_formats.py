@@ -17,8 +17,6 @@ import zstandard
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_DEPTH, MAX_RECORD_CHARACTERS
 from streampack.prepare.files import read_json
-from streampack.prepare.files.formats import ReadOptions
-from streampack.prepare.records.shapes import ShapeReader
 from streampack.storage.files import Storage
 from tests.prepare.support import convert, files_of, jsonl, samples_in, save, shown
 
@@ -107,7 +105,7 @@ def test_a_file_gives_the_same_shards_however_it_was_saved(clean, tmp_path, name
 
 def test_a_named_encoding_is_used(tmp_path):
     path = save(tmp_path / "a.txt", "café".encode("cp1252"))
-    convert(path, tmp_path / "out", reading=ReadOptions(encoding="cp1252"))
+    convert(path, tmp_path / "out", encoding="cp1252")
     assert list(map(shown, samples_in(tmp_path / "out").values())) == ["«café<|end|>»"]
 
 
@@ -179,16 +177,14 @@ def test_a_text_file_is_cut_by_the_chosen_unit(tmp_path, unit, texts):
     convert(
         save(tmp_path / "a.txt", "\r\n a\r\nb\r\n\r\nc\r\n"),
         tmp_path / "out",
-        reading=ReadOptions(text_unit=unit),
+        text_unit=unit,
     )
     assert list(map(shown, samples_in(tmp_path / "out").values())) == [f"«{text}<|end|>»" for text in texts]
 
 
 def test_a_captioned_image_keeps_what_is_asked_for(tmp_path):
     files = {"a.jpg": b"\xff\xd8", "a.json": b'{"score": 2, "url": "u"}', "a.txt": b"A cat"}
-    report = convert(
-        save(tmp_path / "a.tar", tar(files)), tmp_path / "out", shapes=ShapeReader(keep=("jpg", "score"))
-    )
+    report = convert(save(tmp_path / "a.tar", tar(files)), tmp_path / "out", keep=("jpg", "score"))
     [sample] = samples_in(tmp_path / "out").values()
     assert (shown(sample), sample["jpg"], sample["json"]) == ("«A cat<|end|>»", b"\xff\xd8", {"score": 2})
     assert report.manifest.info["unused_columns"] == {"url": 1}

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.records.shapes import ShapeReader
-from tests.prepare.support import WEATHER, call, chat, encode, labelled, reply, say
+from tests.prepare.support import WEATHER, call, chat, encode, example_of, labelled, reply, say
 
 PLAIN = "<|user|>Q<|end|><|assistant|>«A<|end|>»"
 SYSTEM = "<|system|>S<|end|>"
@@ -53,7 +52,7 @@ def share_gpt(*turns):
     ],
 )
 def test_each_shape_is_named_and_labelled(record, shape, expected):
-    assert ShapeReader().read(record).shape == shape
+    assert example_of(record).shape == shape
     assert labelled(record) == expected
 
 
@@ -156,13 +155,11 @@ def test_mapped_columns_choose_the_shape():
     with pytest.raises(InputError, match=r"names the column 'aks'.*Did you mean 'ask'"):
         labelled(record, columns={"text": "aks"})
     with pytest.raises(ConfigError, match=r"Did you mean text=body\?"):
-        ShapeReader({"body": "text"})
+        example_of({}, columns={"body": "text"})
 
 
 def test_columns_that_are_not_used_are_named():
-    example = ShapeReader(keep=("score",)).read(
-        {"id": 7, "text": "T", "score": 0.5, "url": "u", "empty": None}
-    )
+    example = example_of({"id": 7, "text": "T", "score": 0.5, "url": "u", "empty": None}, keep="score")
     assert (example.extras, example.unused) == ({"score": 0.5, "id": 7}, ("url",))
 
 
@@ -176,19 +173,14 @@ def test_columns_that_are_not_used_are_named():
     ],
 )
 def test_token_ids_take_their_mask_from_any_usual_column(columns, mask):
-    fields = ShapeReader().read({"input_ids": [5, 6, 7], **columns}).content.fields
-    assert {name: values.tolist() for name, values in fields.items()} == {
-        "input_ids": [5, 6, 7],
-        "loss_mask": mask,
-    }
+    (sample,) = example_of({"input_ids": [5, 6, 7], **columns}).content.samples
+    assert (sample.ids.tolist(), sample.mask.tolist(), sample.fields) == ([5, 6, 7], mask, {})
 
 
 def test_padding_leaves_every_per_token_field():
-    example = ShapeReader().read(
-        {"input_ids": [0, 6, 7], "attention_mask": [0, 1, 1], "gain": [0.0, 0.5, 1.5]}
-    )
-    assert example.content.fields["input_ids"].tolist() == [6, 7]
-    assert example.content.fields["gain"].tolist() == [0.5, 1.5]
+    example = example_of({"input_ids": [0, 6, 7], "attention_mask": [0, 1, 1], "gain": [0.0, 0.5, 1.5]})
+    assert example.content.samples[0].ids.tolist() == [6, 7]
+    assert example.content.samples[0].fields["gain"].tolist() == [0.5, 1.5]
     assert "padding" in example.notes.pop()
 
 
@@ -232,4 +224,4 @@ def test_padding_leaves_every_per_token_field():
 )
 def test_a_bad_record_is_refused_with_its_cause(record, message):
     with pytest.raises(InputError, match=message):
-        ShapeReader().read(record)
+        example_of(record)

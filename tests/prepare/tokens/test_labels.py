@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.tokens.hf_tokenizer import TemplateOptions
 from streampack.prepare.tokens.tokenizer import load_tokenizer
 from tests.prepare.conftest import CHATML
 from tests.prepare.support import (
@@ -137,7 +137,7 @@ def test_a_token_that_spans_header_and_answer_is_kept_whole(build_tokenizer):
 
 def test_a_header_token_that_swallows_spaces_is_not_trained(build_tokenizer):
     reference = build_tokenizer(specials=["<|user|>", "<|assistant|>", "<|end|>"])
-    tokenizer = load_tokenizer(reference, TemplateOptions(trl_templates() / "phi3.jinja"))
+    tokenizer = load_tokenizer(reference, PrepareConfig(chat_template=trl_templates() / "phi3.jinja"))
     assert labelled(chat("Q", " A"), tokenizer) == "<|user|>Q<|end|><|assistant|>«A<|end|>»<|im_end|>"
 
 
@@ -159,10 +159,10 @@ def test_special_token_text_is_reported_stripped_or_rejected(build_tokenizer, ch
     record = chat("Q", "A<|im_end|>B")
     assert labelled(record, chatml).endswith("«A<|im_end|>B<|im_end|>»\n")
     assert "holds <|im_end|>" in encode(record, chatml)[1].pop()
-    strip = load_tokenizer(build_tokenizer(), TemplateOptions(special_text="strip"))
+    strip = load_tokenizer(build_tokenizer(), PrepareConfig(special_text="strip"))
     assert labelled(record, strip).endswith("«AB<|im_end|>»\n")
     with pytest.raises(InputError, match="special token"):
-        labelled(record, load_tokenizer(build_tokenizer(), TemplateOptions(special_text="reject")))
+        labelled(record, load_tokenizer(build_tokenizer(), PrepareConfig(special_text="reject")))
 
 
 def test_without_a_template_only_prompt_and_completion_are_joined(build_tokenizer):
@@ -300,7 +300,9 @@ def test_the_fingerprint_follows_the_vocabulary_and_not_the_name_or_template(
 )
 def test_real_chats_match_the_masks_of_trls_marked_templates(smollm, shared, tmp_path, file, template):
     lines = (shared / "data/sft" / f"{file}.jsonl").read_text().splitlines()[: 12 if "retail" in file else 80]
-    options = TemplateOptions(None if template == "smollm2" else trl_templates() / f"{template}.jinja")
+    options = PrepareConfig(
+        chat_template=None if template == "smollm2" else trl_templates() / f"{template}.jinja"
+    )
     convert(save(tmp_path / "in.jsonl", "\n".join(lines)), tmp_path / "out", load_tokenizer(smollm, options))
     marked = (trl_templates() / f"{template}_training.jinja").read_text()
     for record, sample in zip(map(json.loads, lines), samples_in(tmp_path / "out").values(), strict=True):

@@ -5,16 +5,15 @@ import re
 from collections import Counter
 
 from streampack.errors import InputError
-from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.prompts import PromptLocator
 from streampack.prepare.tokens.template import ChatTemplate
 from streampack.prepare.tokens.turns import TurnFinder
-from tests.prepare.support import WEATHER, call, chat, reply, say, trl_templates
+from tests.prepare.support import WEATHER, call, chat, example_of, reply, say, trl_templates
 
 # Each word tells who says it: A is in an answer, C in a call, and P in anyone else's message.
 CALLING = [say("user", "P1?"), say("assistant", None, tool_calls=[call("C1")])]
 ONE_TURN, THREE_TURNS, CALL, CALL_AND_ANSWER = (
-    ShapeReader().read(record).content
+    example_of(record).content
     for record in (
         chat("P1?", "A1."),
         chat("P1?", " A1, é.", " P2?\n", "A2.\n\n A3.", "P3?", "A4."),

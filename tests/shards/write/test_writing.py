@@ -103,7 +103,7 @@ def test_the_size_limit_counts_headers_and_no_shard_is_empty(tmp_path):
         ({"loss_mask": np.array([1])}, "1 values for 2 tokens"),
         ({"loss_mask": np.array([0, 2])}, "other than 0 and 1"),
         ({"labels": [2, -100]}, "unshifted"),
-        ({"position_ids": [0, 1]}, "another name"),
+        ({"position_ids": [0, 0]}, "another name"),
         ({"value": [1.0]}, r"per_sample=\['value'\]"),
         ({"value": [[1.0], [2.0]]}, "one type throughout"),
         ({"a/b": b"x"}, "becomes a file name"),

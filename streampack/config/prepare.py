@@ -1,0 +1,97 @@
+"""How records become shards: the options of `streampack write` and of `ShardWriter`."""
+
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from streampack.config.explain import explain
+from streampack.config.schema import Section
+from streampack.errors import ConfigError
+
+MAX_SHARD_SAMPLES = 10_000_000
+FileFormat = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar"]
+# Any other option's flag is its name with hyphens.
+_FLAGS = {
+    "columns": "--map",
+    "template_variables": "--template-var",
+    "pad_values": "--pad-value",
+    "max_shard_bytes": "--max-shard-mb",
+}
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """One name is not taken for its letters."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(
+            f"encoding (--encoding) {name!r} is unknown. Use one such as utf-8 or cp1252"
+        ) from None
+    return name
+
+
+def _plain_numbers(values: Any) -> Any:
+    """Numpy's integers would be turned into floats."""
+    if not hasattr(values, "items"):
+        return values
+    return {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(as_names)]
+
+
+class PrepareConfig(Section):
+    """All that decides the bytes of the shards, besides the records themselves."""
+
+    tokenizer: Any = None
+    """A Hugging Face name, folder or object, or `bytes`. Token ids need none."""
+    chat_template: str | os.PathLike[str] | None = None
+    """A Jinja file, or `none` to join prompts and completions as they are."""
+    template_variables: dict[str, Any] = Field(default={})
+    special_text: Literal["keep", "strip", "reject"] = "keep"
+    """What happens to text that spells out a special token."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    side: Literal["chosen", "rejected"] | None = None
+    """Which side of preference records is written."""
+    columns: dict[str, str] = Field(default={})
+    """For a field's usual name, the column that holds it."""
+    keep: Names = ()
+    """Further columns to store with each sample."""
+    per_token: Names = ()
+    """Fields of token records that are per-token, even where they are missing or cover only the response."""
+    per_sample: Names = ()
+    """Fields of token records that are never per-token."""
+    pad_values: Annotated[dict[str, int | float], BeforeValidator(_plain_numbers)] = Field(default={})
+    vocab_size: Annotated[int, Field(ge=1)] | None = None
+    """Checks the ids, and picks the narrowest type for them. Unset, the tokenizer's."""
+
+    format: FileFormat | None = None
+    """Unset, it comes from each file's content or name."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    """A byte-order mark overrules it."""
+    text_unit: Literal["line", "paragraph", "file"] = "line"
+    on_error: Literal["stop", "skip"] = "stop"
+    shuffle: bool = False
+    seed: int = 0
+
+    compress: Literal["zstd"] | None = None
+    max_shard_bytes: Annotated[int | float, Field(ge=1)] = 64 << 20
+    """Of the tar, headers included. One larger sample gets a shard of its own."""
+    max_shard_samples: Annotated[int, Field(ge=1, le=MAX_SHARD_SAMPLES)] = 100_000
+
+
+def prepare_config(**options: Any) -> PrepareConfig:
+    """A checked config. An error names the option both as an argument and as a flag."""
+    try:
+        return PrepareConfig(**options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        shown = f"{name} ({_FLAGS.get(name, '--' + name.replace('_', '-'))})"
+        raise ConfigError(explain({**problem, "loc": (name,)}, {name: shown})) from None

@@ -1,0 +1,118 @@
+"""The one path from examples to a published dataset, under both `streampack write` and `ShardWriter`."""
+
+import dataclasses
+import datetime
+import decimal
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError
+from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
+from streampack.prepare.tally import Tally
+from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
+from streampack.sample.record import Sample
+from streampack.shards.manifest import Manifest
+from streampack.shards.write.part import Part, PartWriter
+from streampack.shards.write.staging import Staging
+from streampack.storage.files import Storage
+
+# Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
+BATCH_EXAMPLES = 256
+BATCH_SIZE = 1 << 20
+
+Outcome = list[Sample] | InputError
+
+
+class Preparation:
+    """A config with its tokenizer loaded. It is picklable, and goes to each worker once."""
+
+    def __init__(self, config: PrepareConfig, storage: Storage, tokenizer: Tokenizer | None = None) -> None:
+        if tokenizer is None and config.tokenizer is not None:
+            tokenizer = load_tokenizer(config.tokenizer, config)
+        vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)
+        self.config = config.model_copy(update={"tokenizer": None, "vocab_size": vocab_size})
+        self.storage, self.tokenizer = storage, tokenizer
+
+    def rules(self) -> str:
+        """All that decides a part's bytes, besides its examples."""
+        names = ("vocab_size", "max_shard_bytes", "max_shard_samples", "compress", "pad_values", "on_error")
+        tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
+        return repr([*(getattr(self.config, name) for name in names), tokenizer])
+
+    def convert(self, examples: Sequence[Example]) -> list[Outcome]:
+        """For each example, its samples, or the reason why it has none."""
+        texts = [example for example in examples if not isinstance(example.content, Tokens)]
+        if texts and self.tokenizer is None:
+            raise ConfigError(
+                f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass --tokenizer (tokenizer=) "
+                "with a model's name or folder, or 'bytes' for the built-in one."
+            )
+        encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else ())
+        outcomes: list[Outcome] = []
+        for example in examples:
+            if isinstance(example.content, Tokens):
+                samples = example.content.samples
+            elif isinstance(tokens := next(encoded), InputError):
+                outcomes.append(tokens)
+                continue
+            else:
+                samples = [Sample(tokens["input_ids"], tokens.get("loss_mask"))]
+            if example.extras:
+                extras = _stored(example.extras)
+                samples = [dataclasses.replace(sample, fields=sample.fields | extras) for sample in samples]
+            outcomes.append(samples)
+        return outcomes
+
+    def publish(self, staging: Staging, parts: Sequence[Part], **info: Any) -> Manifest:
+        """Make the parts a dataset. Its manifest holds `info`, and their tallies together."""
+        tokenizer = self.tokenizer.info if self.tokenizer else None
+        return staging.publish(parts, tokenizer=tokenizer, info=info | tally_of(parts).as_info())
+
+
+def tally_of(parts: Sequence[Part]) -> Tally:
+    tally = Tally()
+    for part in parts:
+        tally.add(part.info)
+    return tally
+
+
+def _stored(extras: Mapping[str, Any]) -> dict[str, Any]:
+    """Bytes become files of their own, and all else goes into the sample's JSON."""
+    stored: dict[str, Any] = {}
+    for name, value in extras.items():
+        if isinstance(value, bytes):
+            stored[name] = value
+        else:
+            is_text = isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID)
+            stored.setdefault("json", {})[name] = str(value) if is_text else value
+    return stored
+
+
+class PartBuilder:
+    """Writes one part's records, and counts them."""
+
+    def __init__(self, preparation: Preparation, staging_url: str, number: int) -> None:
+        self._writer = PartWriter(staging_url, number, preparation.storage, preparation.config)
+        self._tally = Tally()
+
+    def write(self, key: str, example: Example, samples: list[Sample]) -> None:
+        """An InputError leaves the part as it was."""
+        self._writer.write(key, samples)
+        self._tally.count(example)
+
+    def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
+        """As `PartWriter.write_plain`."""
+        if written := self._writer.write_plain(key, ids, mask):
+            self._tally.written += 1
+            self._tally.shapes[TOKEN_SHAPE] += 1
+        return written
+
+    def close(self, records: int, **info: Any) -> Part:
+        """Those of the `records` that were not written count as rejected."""
+        self._tally.rejected = records - self._tally.written
+        return self._writer.close(self._tally.as_info() | info)
+
+    def abort(self) -> None:
+        self._writer.abort()
