@@ -107,7 +107,7 @@ def throughput(folder, tokens):
         "webdataset",
         "Energon",
         "Ratio to the faster peer",
-        "Deal of a bare copy",
+        "Share of a bare copy",
     ]
     table("Loading, M tokens/s", header, rows)
 

@@ -1,13 +1,17 @@
 """The built-in packers. This table is the only place that lists them."""
 
+import functools
+import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from streampack.packing import by_load, first_fit, rounds, streaming, tight
-from streampack.packing.ordering import Arrays
+if TYPE_CHECKING:
+    from streampack.packing.ordering import Arrays
+
+_Option = Literal["seed", "balanced_knapsack_delta"] | None
 
 
 @dataclass(frozen=True)
@@ -22,21 +26,41 @@ class BuiltIn:
         option: The setting that the kernels receive as `option`.
     """
 
-    pack_all: Callable[[np.ndarray, int, int, int], Arrays]
-    pack_buffered: Callable[[np.ndarray, int, int, int, int], Arrays]
-    pack_items: Callable[[Iterator[tuple[Any, int]], int, int, int], Iterator[list[Any]]] | None = None
-    option: Literal["seed", "balanced_knapsack_delta"] | None = None
+    pack_all: Callable[[np.ndarray, int, int, int], "Arrays"]
+    pack_buffered: Callable[[np.ndarray, int, int, int, int], "Arrays"]
+    pack_items: Callable[[Iterator[tuple[Any, int]], int, int, int], Iterator[list[Any]]] | None
+    option: _Option
+
+
+class _Names(NamedTuple):
+    """A `BuiltIn` by the names of its functions, so that listing or registering packers loads no numba."""
+
+    pack_all: str
+    pack_buffered: str
+    pack_items: str | None = None
+    option: _Option = None
 
 
 BUILT_IN = {
-    "tight": BuiltIn(tight.pack_all, streaming.tight_lengths, streaming.tight_items),
-    "best_fit_decreasing": BuiltIn(by_load.best_fit_decreasing, rounds.best_fit),
-    "first_fit_decreasing": BuiltIn(first_fit.first_fit_decreasing, rounds.decreasing),
-    "first_fit_shuffle": BuiltIn(first_fit.first_fit_shuffle, rounds.shuffled, option="seed"),
-    "modified_first_fit_decreasing": BuiltIn(first_fit.modified_first_fit_decreasing, rounds.modified),
-    "greedy_knapsack": BuiltIn(first_fit.greedy_knapsack, rounds.greedy),
-    "balanced_greedy_knapsack": BuiltIn(
-        by_load.balanced_greedy_knapsack, rounds.balanced, option="balanced_knapsack_delta"
+    "tight": _Names("tight:pack_all", "streaming:tight_lengths", "streaming:tight_items"),
+    "best_fit_decreasing": _Names("by_load:best_fit_decreasing", "rounds:best_fit"),
+    "first_fit_decreasing": _Names("first_fit:first_fit_decreasing", "rounds:decreasing"),
+    "first_fit_shuffle": _Names("first_fit:first_fit_shuffle", "rounds:shuffled", option="seed"),
+    "modified_first_fit_decreasing": _Names("first_fit:modified_first_fit_decreasing", "rounds:modified"),
+    "greedy_knapsack": _Names("first_fit:greedy_knapsack", "rounds:greedy"),
+    "balanced_greedy_knapsack": _Names(
+        "by_load:balanced_greedy_knapsack", "rounds:balanced", option="balanced_knapsack_delta"
     ),
-    "concatenative": BuiltIn(first_fit.concatenative, streaming.lengths_in_order, streaming.items_in_order),
+    "concatenative": _Names(
+        "first_fit:concatenative", "streaming:lengths_in_order", "streaming:items_in_order"
+    ),
 }
+
+
+@functools.cache
+def load_built_in(name: str) -> BuiltIn:
+    def load(function: str | None) -> Any:
+        return function and pkgutil.resolve_name(f"streampack.packing.{function}")
+
+    entry = BUILT_IN[name]
+    return BuiltIn(load(entry.pack_all), load(entry.pack_buffered), load(entry.pack_items), entry.option)

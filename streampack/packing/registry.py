@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import TypeVar
 
 from streampack.errors import ConfigError, did_you_mean
-from streampack.packing.built_in import BUILT_IN, BuiltIn
+from streampack.packing.built_in import BUILT_IN, BuiltIn, load_built_in
 
 PackFunction = Callable[..., Iterable[Sequence[int]]]
 F = TypeVar("F", bound=PackFunction)
@@ -48,7 +48,7 @@ def get_packer(name: str) -> BuiltIn | PackFunction:
     if not isinstance(name, str):
         raise ConfigError(f"algorithm must be a packer's name, not {name!r}. Name it with register_packer.")
     if name in BUILT_IN:
-        return BUILT_IN[name]
+        return load_built_in(name)
     if name in _registered:
         return _registered[name]
     if ":" in name:

@@ -125,7 +125,7 @@ def test_what_is_no_state_of_ours_is_refused():
         "'version' is 'absent'": {},
         "plan_version 2.*Upgrade": state | {"plan_version": 2},
         "'position' is -1": state | {"position": -1},
-        "is 'absent' in the state": state | {"settings": {}},
+        "is unset in the state": state | {"settings": {}},
     }
     for message, wrong in cases.items():
         with pytest.raises(StateError, match=message):
