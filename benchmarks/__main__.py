@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = "loader scale storage writing packing fill microbatch pack_dataset service training".split()  # noqa: SIM905
+NAMES = "loader scale storage writing packing fill microbatch pack_dataset service training models".split()  # noqa: SIM905
 
 if __name__ == "__main__":
     failed = [

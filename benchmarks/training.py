@@ -15,13 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.timing import table
-from streampack import PackedLoader, ShardWriter, StreampackError
+from streampack import PackedLoader, ShardWriter, StreampackError, varlen_attention
 from streampack.config.prepare import PrepareConfig
 from streampack.prepare.build import Preparation
 from streampack.prepare.job import write_dataset
@@ -56,14 +55,6 @@ def choose_samples(data, tokenizer, count, scratch):
         f"that cannot be rendered or read, and {loader.stats.overlong.dropped:,} over {WIDTH:,} tokens."
     )
     return [{"input_ids": ranks[ids], "labels": ranks[ids].where(labels >= 0, -100)} for ids, labels in pairs]
-
-
-def attend_by_sample(module, query, key, value, mask, scaling, cu_seq_lens_q, **_):
-    """On a CPU, what a variable-length kernel is on a GPU: no work is spent between samples."""
-    sizes = cu_seq_lens_q.diff().tolist()
-    parts = zip(*(tensor.split(sizes, 2) for tensor in (query, key, value)), strict=True)
-    attended = [scaled_dot_product_attention(*part, is_causal=True, scale=scaling) for part in parts]
-    return torch.cat([part.transpose(1, 2) for part in attended], 1), None
 
 
 def make_model(attention):
@@ -125,7 +116,7 @@ def check_equal_gradients(folder, samples):
     packed = [micro.model_inputs() for micro in batch.micro_batches()]
     padded = [pad([samples[int(key)]]) for key in batch.keys]
     gradients = []
-    for attention, passes in (("sdpa", padded), ("sdpa", packed), ("by_sample", packed)):
+    for attention, passes in (("sdpa", padded), ("sdpa", packed), (varlen_attention(), packed)):
         model = make_model(attention)
         for inputs in passes:
             model(**inputs, num_items_in_batch=batch.global_loss_tokens).loss.backward()
@@ -145,7 +136,7 @@ def compare(folder, samples):
         "padded, grouped by length": Run(make_model("sdpa"), padded_steps(samples, grouped, passes)),
         "packed, dense mask": Run(make_model("sdpa"), packed_steps(packed_loader(folder))),
         "packed, variable-length attention": Run(
-            make_model("by_sample"), packed_steps(packed_loader(folder))
+            make_model(varlen_attention()), packed_steps(packed_loader(folder))
         ),
     }
     running = list(runs.values())
@@ -190,7 +181,6 @@ def main(arguments=()):
         parser.error("--samples must be 1 or more")
     if not any(options.data.glob("*.json*")):
         sys.exit(f"{options.data} is absent or holds no JSON or JSONL file. Name a folder of conversations.")
-    AttentionInterface.register("by_sample", attend_by_sample)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             samples = choose_samples(options.data, options.tokenizer, options.samples, f"{scratch}/all")

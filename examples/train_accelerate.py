@@ -18,10 +18,11 @@ def main(argv=None):
     # Micro-batches accumulate the gradients, so gradient_accumulation_steps stays 1.
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     model = make_model(args.vocab_size)
-    loader = streampack.PackedLoader(
-        args.config, accelerator.device, rank=accelerator.process_index, world_size=accelerator.num_processes
+    model, optimizer = accelerator.prepare(model, make_optimizer(model))
+    place = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+    loader = accelerator.prepare(
+        streampack.PackedLoader(args.config, accelerator.device, model=model, **place)
     )
-    model, optimizer, loader = accelerator.prepare(model, make_optimizer(model), loader)
     accelerator.register_for_checkpointing(loader)
     step = 0
     if args.resume:
@@ -31,11 +32,10 @@ def main(argv=None):
     with loader:
         while loader.epoch < args.epochs:
             for batch in loader:
-                tokens, total = max(batch.global_loss_tokens, 1), 0.0
-                micros = batch.micro_batches()
+                total, micros = 0.0, batch.micro_batches()
                 for micro in micros:
                     with contextlib.nullcontext() if micro is micros[-1] else accelerator.no_sync(model):
-                        loss = model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                        loss = streampack.model_loss(model, micro)
                         accelerator.backward(loss * loader.world_size)  # gradients are averaged over ranks
                     total += loss.detach()
                 optimizer.step()

@@ -9,6 +9,7 @@ import lightning
 from common import make_model, make_optimizer, make_trainer_parser, parse
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import streampack
 from streampack.integrations.lightning import PackedDataModule
 
 
@@ -20,11 +21,10 @@ class LanguageModel(lightning.LightningModule):
 
     def training_step(self, batch):
         optimizer = self.optimizers()
-        tokens, total = max(batch.global_loss_tokens, 1), 0.0
-        micros = batch.micro_batches()
+        total, micros = 0.0, batch.micro_batches()
         for micro in micros:
             with optimizer.toggle_model(sync_grad=micro is micros[-1]):
-                loss = self.model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                loss = streampack.model_loss(self.model, micro)
                 self.manual_backward(loss * self.trainer.world_size)  # gradients are averaged over ranks
             total += loss.detach()
         optimizer.step()
@@ -52,7 +52,7 @@ def main(argv=None):
         logger=False,
         enable_progress_bar=False,
     )
-    trainer.fit(module, datamodule=PackedDataModule(args.config), ckpt_path=args.resume)
+    trainer.fit(module, datamodule=PackedDataModule(args.config, model=module.model), ckpt_path=args.resume)
     return module.model
 
 

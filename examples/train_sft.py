@@ -19,12 +19,12 @@ def main(argv=None):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
     began = time.perf_counter()
-    with streampack.PackedLoader(args.config, device=device) as loader:
+    with streampack.PackedLoader(args.config, device=device, model=model) as loader:
         for _ in range(args.epochs):
             for batch in loader:
-                tokens, total = max(batch.global_loss_tokens, 1), 0.0
+                total = 0.0
                 for micro in batch.micro_batches():
-                    loss = model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                    loss = streampack.model_loss(model, micro)
                     loss.backward()
                     total += loss.detach()
                 optimizer.step()

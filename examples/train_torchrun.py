@@ -38,7 +38,9 @@ def main(argv=None):
         model = DistributedDataParallel(model)
     optimizer = make_optimizer(model)
 
-    with streampack.PackedLoader(args.config, device=device) as loader:  # finds its rank by itself
+    with streampack.PackedLoader(
+        args.config, device=device, model=model
+    ) as loader:  # finds its rank by itself
         step = 0
         if args.resume:
             state = collect_state(model, optimizer, loader, step)
@@ -51,11 +53,11 @@ def main(argv=None):
 
         while loader.epoch < args.epochs:
             for batch in loader:
-                tokens, total = max(batch.global_loss_tokens, 1), torch.zeros((), device=device)
+                total = torch.zeros((), device=device)
                 micros = batch.micro_batches()  # equally many on all ranks, as FSDP needs
                 for micro in micros:
                     with contextlib.nullcontext() if args.fsdp or micro is micros[-1] else model.no_sync():
-                        loss = model(**micro.model_inputs(), num_items_in_batch=tokens).loss
+                        loss = streampack.model_loss(model, micro)
                         (loss * loader.world_size).backward()  # gradients are averaged over ranks
                     total += loss.detach()
                 optimizer.step()

@@ -16,13 +16,16 @@ _HOMES = {
     "StreampackError": "errors",
     "allocate_micro_batches": "microbatch.allocate",
     "load_config": "config.load",
+    "model_loss": "models.loss",
     "pack_dataset": "integrations.datasets",
     "pack_lengths": "packing.pack",
-    "pack_stream": "batch.stream",
+    "pack_stream": "loader.stream",
     "partition_tensor_dict": "microbatch.tensors.partition",
     "rearrange_micro_batches": "microbatch.tensors.rearrange",
     "register_packer": "packing.registry",
     "restore_order": "microbatch.tensors.rearrange",
+    "token_logprobs": "models.logprobs",
+    "varlen_attention": "models.attention",
 }
 
 __all__ = [
@@ -35,6 +38,7 @@ __all__ = [
     "StreampackError",
     "allocate_micro_batches",
     "load_config",
+    "model_loss",
     "pack_dataset",
     "pack_lengths",
     "pack_stream",
@@ -42,21 +46,26 @@ __all__ = [
     "rearrange_micro_batches",
     "register_packer",
     "restore_order",
+    "token_logprobs",
+    "varlen_attention",
 ]
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch
-    from streampack.batch.stream import pack_stream
     from streampack.config.load import load_config
     from streampack.config.schema import Config
     from streampack.errors import StreampackError
     from streampack.integrations.datasets import pack_dataset
     from streampack.loader.dataset import PackedDataset
     from streampack.loader.loader import PackedLoader
+    from streampack.loader.stream import pack_stream
     from streampack.microbatch.allocate import allocate_micro_batches
     from streampack.microbatch.spec import MicroBatchSpec
     from streampack.microbatch.tensors.partition import partition_tensor_dict
     from streampack.microbatch.tensors.rearrange import rearrange_micro_batches, restore_order
+    from streampack.models.attention import varlen_attention
+    from streampack.models.logprobs import token_logprobs
+    from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
     from streampack.prepare.writer import ShardWriter

@@ -8,7 +8,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("STREAMPACK_TOKEN", None)
 
-pytest_plugins = ["tests.service.fixtures"]
+pytest_plugins = ["tests.service.fixtures", "tests.tokenizers"]
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.batch.context import BatchContext
+from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import fill_rows
 from streampack.feed.compact import CompactBatches
@@ -25,10 +26,12 @@ def _read_only(array: np.ndarray) -> np.ndarray:
 class Collator:
     """What it returns holds nothing of the compact batches' memory, which may then be used again."""
 
-    def __init__(self, batches: CompactBatches, spec: MicroBatchSpec, *, pin_memory: bool = False) -> None:
+    def __init__(
+        self, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, *, pin_memory: bool = False
+    ) -> None:
         self._batches, self._pin_memory = batches, pin_memory
         shape = batches.shape
-        self._context = BatchContext(batches, spec)
+        self._context = BatchContext(batches, spec, form)
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
         self._arguments: tuple[Any, ...] = (
@@ -87,15 +90,15 @@ class Collator:
         return fields
 
 
-def _widen(batches: CompactBatches, spec: MicroBatchSpec) -> PackedBatch:
-    return Collator(batches, spec).collate(0)[0]
+def _widen(batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> PackedBatch:
+    return Collator(batches, spec, form).collate(0)[0]
 
 
 class DeferredBatch(PackedBatch):
     """A batch that stays compact until it is first used, and so crosses from a worker in that form."""
 
-    def __init__(self, batches: CompactBatches, spec: MicroBatchSpec) -> None:
-        self._deferred = batches, spec
+    def __init__(self, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> None:
+        self._deferred = batches, spec, form
 
     def __getattr__(self, name: str) -> Any:
         if name not in PackedBatch.__dataclass_fields__ or "_deferred" not in vars(self):

@@ -1,23 +1,31 @@
 """A batch as the training loop sees it."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import make_table
 from streampack.batch.context import BatchContext
-from streampack.microbatch.allocate import allocate_exactly, count_micro_batches
+from streampack.batch.field_inputs import field_inputs
+from streampack.batch.form import InputForm
+from streampack.batch.regroup import joined_rows, packed_groups, padded_rows
+from streampack.config.prepare import as_names
+from streampack.errors import InputError
+from streampack.microbatch.cutters import cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.microbatch.tensors.selection import upload
-from streampack.sample.sequences import FILLER, SEQUENCE, SequenceTable
+from streampack.sample.sequences import FILLER, SequenceTable
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+    from streampack.microbatch.tensors.constructors import Rows
 
 _PER_TOKEN = ("input_ids", "labels", "position_ids")
 _BOUNDARIES = ("cu_seqlens", "cu_seqlens_padded")
@@ -78,6 +86,16 @@ class PackedBatch:
         """The loader's `mb_spec`."""
         return self._context.spec
 
+    @property
+    def input_form(self) -> InputForm:
+        """How `model_inputs` and `micro_batches` feed the model."""
+        return self._context.form
+
+    @property
+    def field_names(self) -> list[str]:
+        """The further fields that `model_inputs` can pass: per-token ones, then those of these samples."""
+        return [*self.fields, *dict.fromkeys(name for record in self._records() for name in record)]
+
     def _per_token(self) -> dict[str, torch.Tensor]:
         return {name: getattr(self, name) for name in _PER_TOKEN} | self.fields
 
@@ -99,15 +117,36 @@ class PackedBatch:
     def pin_memory(self) -> "PackedBatch":
         return self._map(torch.Tensor.pin_memory)
 
-    def model_inputs(self) -> dict[str, Any]:
-        """Keyword arguments with which a transformers model keeps samples apart.
+    def for_model(self) -> "PackedBatch":
+        """This batch in the rows that the model gets, so that its tensors line up with the logits.
 
-        There is no `attention_mask`, and the cache is off: either would let attention cross samples.
-        A model that ignores `position_ids`, such as Bloom or Mamba, cannot keep them apart.
+        That is the batch itself, unless it is a whole batch and the model needs padded rows or a single row.
         """
-        bounds = {"cu_seq_lens_q": self.cu_seqlens_padded, "cu_seq_lens_k": self.cu_seqlens_padded}
-        longest = {"max_length_q": self.max_seqlen, "max_length_k": self.max_seqlen}
-        return {name: getattr(self, name) for name in _PER_TOKEN} | {"use_cache": False} | bounds | longest
+        form, rows = self.input_form, len(self.input_ids)
+        if form.is_padded and len(self.sequences) > rows:
+            return padded_rows(self, self._occupied())
+        return joined_rows(self) if form.one_row and rows > 1 else self
+
+    def model_inputs(self, fields: Iterable[str] = (), labels: bool = True) -> dict[str, Any]:
+        """Keyword arguments with which a transformers model keeps samples apart, in the `input_form`.
+
+        Add no `attention_mask` and no cache: either would let attention cross samples.
+
+        Args:
+            fields: Further fields to pass as well, by name.
+            labels: Whether to pass them, so that the model computes its own loss.
+        """
+        batch, form = self.for_model(), self.input_form
+        inputs = form.arguments(batch)
+        if labels and (problem := form.loss_warning()):
+            warnings.warn(
+                f"This model {problem}, so the losses of micro-batches do not add up to the step's. "
+                "Call streampack.model_loss(model, micro) instead, or pass labels=False.",
+                stacklevel=2,
+            )
+        if labels and "labels" not in form.left_out:
+            inputs["labels"] = batch.labels
+        return inputs | field_inputs(batch, as_names(fields))
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         return upload(array, self.device)
@@ -118,82 +157,75 @@ class PackedBatch:
             name: tensor.flatten(0, 1).index_select(0, index) for name, tensor in self._per_token().items()
         }
 
+    def _occupied(self) -> np.ndarray:
+        """The rows of the sequence table that micro-batches share out: all but filler."""
+        return self.sequences.rows.compress(self.sequences.rows["sample"] != FILLER)
+
+    def _records(self) -> list[Mapping[str, Any]]:
+        """The per-sample fields of each real sample."""
+        values, numbers = self._context.values, self.sequences.real().rows["sample"].tolist()
+        return [{} if values is None else values[number] for number in numbers]
+
+    @functools.cached_property
+    def _sample_rows(self) -> "Rows":
+        from streampack.microbatch.tensors.constructors import Rows
+
+        lengths = self.sequences.real().length
+        shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
+        return Rows(self._upload(offsets_of(lengths)), longest, shortest)
+
+    def by_sample(self, values: torch.Tensor) -> torch.Tensor:
+        """`values`, which are [rows, width, ...] as `for_model()` is, with one jagged row for each sample.
+
+        The result has the ragged size of the entries of `samples()`, and so combines with them.
+        """
+        from streampack.microbatch.tensors.constructors import jagged
+
+        arranged = self.for_model()
+        if values.shape[:2] != arranged.input_ids.shape:
+            raise InputError(
+                f"The values have shape {list(values.shape)}, but the model gets this batch as "
+                f"{list(arranged.input_ids.shape)}. Pass one value for each slot."
+            )
+        real = arranged.sequences.real()
+        index = self._upload(span_indices(real.start, real.length))
+        return jagged(values.flatten(0, 1).index_select(0, index), self._sample_rows, 1)
+
     def samples(self) -> "TensorDict":
         """One jagged row for each real sample, unpadded and in pack order, with its per-sample fields."""
         from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-        from streampack.microbatch.tensors.constructors import Rows, jagged
+        from streampack.microbatch.tensors.constructors import jagged
 
         real = self.sequences.real()
-        starts, lengths, numbers = real.start, real.length, real.rows["sample"]
-        shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-        rows = Rows(self._upload(offsets_of(lengths)), longest, shortest)
+        gathered = self._gather(real.start, real.length)
         entries: dict[str, Any] = {
-            name: jagged(values, rows, 1) for name, values in self._gather(starts, lengths).items()
+            name: jagged(values, self._sample_rows, 1) for name, values in gathered.items()
         }
-        if (values := self._context.values) is not None:
-            records = [values[number] for number in numbers.tolist()]
+        if self._context.values is not None:
+            records = self._records()
             for name in dict.fromkeys(name for record in records for name in record):
                 column = [record.get(name) for record in records]
                 if all(isinstance(value, int | float) and -(2**63) <= value < 2**63 for value in column):
                     entries[name] = self._upload(np.array(column))
                 else:  # each value whole: tensordict would take a bare list for one more dimension
                     entries[name] = NonTensorStack(*(NonTensorData(value, batch_size=[]) for value in column))
-        return TensorDict(entries, batch_size=[len(lengths)])
+        return TensorDict(entries, batch_size=[len(real)])
 
     def micro_batches(self, spec: MicroBatchSpec | None = None) -> list["PackedBatch"]:
         """The samples regrouped, on their device, into batches of one row without tail padding.
 
+        For a model that needs padded rows, each has one row for each of its samples instead.
         By the loader's `mb_spec`, all ranks get the same count; where samples run out, the last hold one
         masked dummy sequence. With a `spec` of your own, the count fits this batch alone.
         """
-        count = self.micro_batch_count
-        rows = self.sequences.rows.compress(self.sequences.rows["sample"] != FILLER)
+        rows, count = self._occupied(), self.micro_batch_count
         slots = rows["slots"].copy()
+        cutter = cutter_for(spec or self.mb_spec, self.input_form.is_padded, self.input_ids.numel())
         if spec is not None:
-            count = int(count_micro_batches(slots, np.array([0, len(rows)]), spec)[0])
-        groups = allocate_exactly(slots, spec or self.mb_spec, count)
-        rows = rows.take(groups.indices)
-        gathered = self._gather(rows["start"], rows["slots"])
-        real, padded = offsets_of(rows["length"]), offsets_of(rows["slots"])
-        cuts = [(first, end) for first, end in itertools.pairwise(groups.offsets.tolist()) if end > first]
-        # One upload holds the boundaries of all micro-batches, and last those of a dummy sequence.
-        bounds = [sums[first : end + 1] - sums[first] for first, end in cuts for sums in (real, padded)]
-        bounds += [np.array([0, 0]), np.array([0, self.multiple])]
-        uploaded = self._upload(np.concatenate(bounds).astype(np.int32)).split([len(part) for part in bounds])
-        sizes = [int(padded[end] - padded[first]) for first, end in cuts]
-        parts = {name: values.unsqueeze(0).split(sizes, 1) for name, values in gathered.items() if cuts}
-        micros = []
-        for number, (first, end) in enumerate(cuts):
-            own = rows[first:end]
-            own["start"] = bounds[2 * number + 1][:-1]
-            tensors = {name: part[number] for name, part in parts.items()}
-            micros.append(self._row(tensors, uploaded[2 * number : 2 * number + 2], own))
-        return micros + [self._dummy(uploaded[-2:]) for _ in range(count - len(cuts))]
-
-    def _row(
-        self, tensors: dict[str, torch.Tensor], bounds: tuple[torch.Tensor, ...], rows: np.ndarray
-    ) -> "PackedBatch":
-        return PackedBatch(
-            input_ids=tensors.pop("input_ids"),
-            labels=tensors.pop("labels"),
-            position_ids=tensors.pop("position_ids"),
-            cu_seqlens=bounds[0],
-            cu_seqlens_padded=bounds[1],
-            max_seqlen=int(rows["slots"].max()),
-            num_tokens=int(rows["length"].sum()),
-            global_loss_tokens=self.global_loss_tokens,
-            fields=tensors,
-            sequences=SequenceTable(rows),
-            micro_batch_count=1,
-            _context=self._context,
-        )
-
-    def _dummy(self, bounds: tuple[torch.Tensor, ...]) -> "PackedBatch":
-        size, pads = self.multiple, self._context.pads
-        tensors = {
-            name: t.new_full((1, size, *t.shape[2:]), pads.get(name, 0))
-            for name, t in self._per_token().items()
-        }
-        tensors["position_ids"] = torch.arange(size, device=self.device).unsqueeze(0)
-        return self._row(tensors, bounds, make_table(SEQUENCE, 1, slots=size, sample=FILLER))
+            count = int(cutter.count(slots, np.array([0, len(rows)]))[0])
+        groups = cutter.allocate(slots, count)
+        if self.input_form.is_padded:
+            bounds = itertools.pairwise(groups.offsets.tolist())
+            return [padded_rows(self, rows.take(groups.indices[first:end])) for first, end in bounds]
+        return packed_groups(self, rows, groups)

@@ -103,6 +103,8 @@ class RemoteFeed:
             sources = tuple(SourceConfig(path=name, weight=weight) for name, weight in found.sources)
             config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
         self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
+        self.demands = found.demands
+        self._counting: dict[str, bool] = {}
         self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         weights = protocol.stream_settings(config)["data.sources.weight"]
@@ -113,7 +115,8 @@ class RemoteFeed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
-        return RemoteFeed, (self.config.model_copy(update={"service": service}), self._deal, self._decoder)
+        config = self.config.model_copy(update={"service": service})
+        return RemoteFeed, (config, self._deal, self._decoder), {"_counting": self._counting}
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
@@ -177,6 +180,16 @@ class RemoteFeed:
     def sources(self) -> tuple[SourceShare, ...]:
         return self._summarise().sources
 
+    def longest_piece(self) -> int:
+        return self._summarise().longest_piece or self.shape.width
+
+    def count_padding(self, is_padded: bool) -> None:
+        if is_padded and self.demands is None:
+            raise ConfigError(
+                "This model needs padded rows, which the data workers cannot count. Upgrade them."
+            )
+        self._counting = {"padded": True} if is_padded else {}  # an older worker refuses keys that it lacks
+
     def _request(self, cursor: Cursor) -> Call[_Fetched]:
         def parse(answer: Answer) -> _Fetched:
             batches = decode_batches(answer.body.data)
@@ -186,7 +199,7 @@ class RemoteFeed:
             return batches, int(hint) if hint.isdecimal() and len(hint) < 20 else None
 
         turn = cursor.position // (self._steps * self._deal.global_batch_size)
-        body = self._body(**self._own_part, **cursor._asdict(), steps=self._steps)
+        body = self._body(**self._own_part, **cursor._asdict(), steps=self._steps, **self._counting)
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:

@@ -5,10 +5,12 @@ from collections.abc import Generator
 from typing import Protocol
 
 from streampack.feed.compact import BatchShape, CompactBatches
+from streampack.feed.schedule import longest_piece_bound
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan
 from streampack.plan.stream import Cursor
+from streampack.shards.manifest import TokenizerInfo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +28,23 @@ class DataFacts:
         return cls(plan.fingerprint, len(plan.catalog.shards), totals.samples, totals.tokens)
 
 
+@dataclasses.dataclass(frozen=True)
+class Demands:
+    """What the data asks of a model."""
+
+    max_token_id: int
+    longest: int  # no piece takes more slots
+    tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Demands":
+        return cls(plan.catalog.totals.max_token_id, longest_piece_bound(plan), plan.catalog.tokenizers)
+
+
 class Feed(Protocol):
     facts: DataFacts
     shape: BatchShape
+    demands: Demands | None  # None from a data worker that is too old to say
 
     @property
     def restarts(self) -> int:
@@ -39,6 +55,12 @@ class Feed(Protocol):
     def overlong(self) -> OverlongCounts: ...
 
     def sources(self) -> tuple[SourceShare, ...]: ...
+
+    def longest_piece(self) -> int:
+        """The most slots that a piece really takes. It may read many indexes."""
+
+    def count_padding(self, is_padded: bool) -> None:
+        """Choose whether later batches' numbers of micro-batches are those of padded rows."""
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """Decoded batches to the epoch's end, or without end. Each is valid until the next is asked for."""

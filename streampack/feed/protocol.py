@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
 from streampack.feed.compact import BatchShape
-from streampack.feed.feed import DataFacts
+from streampack.feed.feed import DataFacts, Demands
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.settings import plan_settings, plan_version
@@ -65,6 +65,7 @@ class BatchRequest(DealRequest):
     epoch: _Whole
     position: Annotated[int, Field(ge=0, lt=2**48)]
     steps: _Count
+    padded: bool = False  # whether micro-batches are counted as padded rows
 
 
 class Description(BaseModel):
@@ -72,6 +73,7 @@ class Description(BaseModel):
     sources: list[tuple[str, float | None]]  # name and weight
     shape: BatchShape
     steps: _Count  # the most in one answer
+    demands: Demands | None = None
 
 
 class PackCount(BaseModel):
@@ -81,6 +83,7 @@ class PackCount(BaseModel):
 class Summary(BaseModel):
     overlong: OverlongCounts
     sources: tuple[SourceShare, ...]
+    longest_piece: int | None = None
 
 
 class Problem(BaseModel):

@@ -11,7 +11,7 @@ from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.feed.compact import STEP, BatchShape, Dropped
-from streampack.microbatch.allocate import count_micro_batches
+from streampack.microbatch.cutters import cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.plan import Plan
@@ -52,6 +52,7 @@ class Schedule:
 
     def __init__(self, stream: PackStream, deal: Deal, spec: MicroBatchSpec) -> None:
         self.stream, self.deal, self.spec = stream, deal, spec
+        self.is_padded = False  # whether micro-batches are counted as padded rows
         config, catalog = stream.plan.config, stream.plan.catalog
         packing = config.packing
         self.shape = BatchShape(
@@ -63,11 +64,8 @@ class Schedule:
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
         )
-        longest = min(
-            int(slots_of(np.array(catalog.totals.max_length), self.shape.multiple)), self.shape.width
-        )
-        cap = spec.max_tokens_per_mb
-        if cap is not None and cap < longest and cap < (longest := _longest_piece(stream.plan)):
+        longest, cap = longest_piece_bound(stream.plan), spec.max_tokens_per_mb
+        if cap is not None and cap < longest and cap < (longest := longest_piece(stream.plan)):
             raise ConfigError(
                 f"{config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to {longest} "
                 f"tokens, and a micro-batch holds whole samples. Raise it to {longest} or more."
@@ -96,11 +94,12 @@ class Schedule:
 
     def _count_micro_batches(self, planned: Steps, own: Packs) -> np.ndarray:
         """For each step, the most that any rank needs."""
+        cutter = cutter_for(self.spec, self.is_padded, self.deal.batch_size * self.shape.width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
-        ranks = 1 if self.spec.max_tokens_per_mb is None else self.deal.world_size
+        ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
         batches = own if ranks == 1 else planned.packs.take(planned.dealt.ravel())
         slots = batches.pieces["slots"].astype(np.int64)
-        needed = count_micro_batches(slots, batches.offsets[:: self.deal.batch_size], self.spec)
+        needed = cutter.count(slots, batches.offsets[:: self.deal.batch_size])
         return needed.reshape(-1, ranks).max(1)
 
     def steps_from(self, cursor: Cursor) -> int:
@@ -129,7 +128,15 @@ class Schedule:
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 
-def _longest_piece(plan: Plan) -> int:
+def longest_piece_bound(plan: Plan) -> int:
+    """No less than `longest_piece`, and known without reading an index."""
+    packing, longest = plan.config.packing, np.array(plan.catalog.totals.max_length)
+    return min(
+        int(slots_of(longest, packing.make_sequence_length_divisible_by)), packing.max_input_seq_length
+    )
+
+
+def longest_piece(plan: Plan) -> int:
     """The most room that a sample takes once over-long ones are cut or dropped."""
     summaries = (
         shard.summary

@@ -8,11 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError, require
 from streampack.feed.decode import Transform
+from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.loader.loader import PackedLoader
 
 require("lightning", "lightning")
@@ -65,16 +69,60 @@ def _finish_epoch(loop: dict[str, Any]) -> None:
     batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
+def _language_model(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The outermost transformers model with an output layer. One that trains goes before a frozen one."""
+    found = [
+        part
+        for part in module.modules()
+        if hasattr(part, "get_output_embeddings") and part.get_output_embeddings() is not None  # type: ignore[operator]
+    ]
+    training = (part for part in found if any(weight.requires_grad for weight in part.parameters()))
+    return next(training, found[0] if found else None)
+
+
+class _ThroughWrapper(torch.nn.Module):
+    """Calls a part of the LightningModule by way of the wrapper that gathers its sharded weights."""
+
+    def __init__(self, model: torch.nn.Module, wrapper: torch.nn.Module, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.model, self.wrapper, self._parts = model, wrapper, (module,)
+
+    def forward(self, **inputs: Any) -> Any:
+        own = vars(self._parts[0])
+        before, own["forward"] = own.get("forward"), self.model
+        try:
+            return self.wrapper(**inputs)
+        finally:
+            del own["forward"]
+            own.update({"forward": before} if before else {})
+
+
 class PackedDataModule(LightningDataModule):
     """Delivers `PackedBatch` objects. Loaders are made in each process, once its rank is known.
 
     Every validation run reads epoch 0 of `val_config`. `loader` is the training loader, after `setup`.
+
+    Args:
+        model: The language model to probe. By default it is the transformers model in the LightningModule.
+        tokenizer: What to compare the shards' tokenizer with. By default it is the model's own.
+        probe, check_tokenizer: Whether to do those two.
     """
 
     def __init__(
-        self, config: ConfigLike, val_config: ConfigLike | None = None, *, transform: Transform | None = None
+        self,
+        config: ConfigLike,
+        val_config: ConfigLike | None = None,
+        *,
+        transform: Transform | None = None,
+        model: torch.nn.Module | None = None,
+        tokenizer: Any = None,
+        probe: bool = True,
+        check_tokenizer: bool = True,
     ) -> None:
         super().__init__()
+        self._model, self._tokenizer = model, tokenizer
+        self._probes, self._checks_tokenizer = probe, check_tokenizer
+        self._unfitted: list[PackedLoader] = []
         self._config, self._transform = load_config(config), transform
         self._val_config = None if val_config is None else load_config(val_config)
         if self._val_config and self._val_config.loader.endless:
@@ -103,7 +151,24 @@ class PackedDataModule(LightningDataModule):
             trainer.callbacks.insert(0, _Follower())
         self.loader = self._open(self._config)
         self._val_loader = self._open(self._val_config) if self._val_config else None
+        self._unfitted = list(filter(None, (self.loader, self._val_loader)))
         self._trained = self._trained or self.loader.state_dict()
+
+    def _fit(self, loader: PackedLoader) -> None:
+        """Before a loader's first batch, since only then is the model wrapped and on its device."""
+        if loader not in self._unfitted:
+            return
+        trainer: Any = self.trainer
+        module, wrapper = trainer.lightning_module, trainer.strategy.model
+        model = _language_model(module) if self._model is None else self._model
+        if self._checks_tokenizer:
+            check_trainer_tokenizer(loader, self._tokenizer, model)
+        if self._probes and model is not None:
+            if wrapper is not module and not isinstance(wrapper, DistributedDataParallel):
+                model = _ThroughWrapper(model, wrapper, module)
+            with trainer.precision_plugin.forward_context():
+                probe_for_trainer(loader, model)
+        self._unfitted.remove(loader)
 
     def teardown(self, stage: str) -> None:
         for loader in filter(None, (self.loader, self._val_loader)):
@@ -113,6 +178,7 @@ class PackedDataModule(LightningDataModule):
         return _Batches(self._train_batches)
 
     def _train_batches(self) -> Iterator[PackedBatch]:
+        self._fit(self.loader)
         self.loader.load_state_dict(self._trained)  # a loop that was left early had read ahead
         self._ahead.clear()
         for batch in self.loader:
@@ -124,6 +190,7 @@ class PackedDataModule(LightningDataModule):
 
     def _val_batches(self) -> Iterator[PackedBatch]:
         assert self._val_loader
+        self._fit(self._val_loader)
         self._val_loader.rewind()
         yield from self._val_loader
 

@@ -1,5 +1,5 @@
 """Packing any iterable of samples, such as a webdataset pipeline."""
 
-from streampack.batch.stream import pack_stream
+from streampack.loader.stream import pack_stream
 
 __all__ = ["pack_stream"]

@@ -10,15 +10,21 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from streampack.batch.packed import PackedBatch
+from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, StateError, require
+from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.loader.loader import PackedLoader
+from streampack.models.loss import count_loss_tokens, share_of_step
+from streampack.sample.record import RESPONSE_MASK
 
 require("accelerate", "trainer")
 require("transformers", "trainer")
@@ -46,17 +52,25 @@ _HOOKS = (
 class _Inputs:
     """A loader's batches as dicts. It has no length and no `set_epoch` for `Trainer` to use."""
 
-    def __init__(self, loader: PackedLoader) -> None:
-        self.loader = loader
+    def __init__(self, loader: PackedLoader, before: Callable[[PackedLoader], None]) -> None:
+        self._loader, self._before = loader, before
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (batch.model_inputs() | {_BATCH: batch} for batch in self.loader)
+        self._before(self._loader)  # only now is the model wrapped and on its device
+        for batch in self._loader:
+            yield _model_inputs(batch) | {_BATCH: batch}
+
+
+def _model_inputs(batch: PackedBatch, fields: Iterable[str] = (), labels: bool = True) -> dict[str, Any]:
+    """Without the warning about the model's own loss, which `compute_loss` weighs rightly."""
+    batch = batch.for_model()
+    return batch.model_inputs(fields, labels=False) | ({"labels": batch.labels} if labels else {})
 
 
 def _passes(batch: PackedBatch) -> list[PackedBatch]:
     """Without an `mb_spec` the rows stay as they are: joined, their dense mask would be far larger."""
     whole = batch.mb_spec.max_tokens_per_mb is None and batch.micro_batch_count == 1
-    return [batch] if whole else batch.micro_batches()
+    return [batch.for_model()] if whole else batch.micro_batches()
 
 
 class PackedTrainer(Trainer):
@@ -64,11 +78,26 @@ class PackedTrainer(Trainer):
 
     A step takes `gradient_accumulation_steps` batches, each cut by `mb_spec`, and its loss is the mean
     over their loss tokens on all ranks. Batch size, workers and data seed are the loader's.
+
+    Args:
+        fields: Further fields that join the `inputs` of `compute_loss`, and so reach the model.
+        labels: Whether `labels` are among those inputs. Leave them out if you compute the loss yourself.
+        probe: Whether to probe the model. Without that, each loader keeps the form that it has.
+        check_tokenizer: Whether to compare `processing_class`, or the model's own, with that of the shards.
     """
 
     train_dataset: Any
+    _needs_own_loss = True  # of the model, unless a loss function or a subclass takes its place
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        fields: Iterable[str] | None = None,
+        labels: bool = True,
+        probe: bool = True,
+        check_tokenizer: bool = True,
+        **kwargs: Any,
+    ) -> None:
         if missing := [name for name in _HOOKS if not hasattr(Trainer, name)]:
             raise MissingExtraError(
                 f"This transformers has no Trainer.{missing[0]}. Install a release that Streampack's "
@@ -77,6 +106,32 @@ class PackedTrainer(Trainer):
         super().__init__(*args, **kwargs)
         self._saved = TrainerState()
         self._step_began: tuple[int, dict[str, Any]] | None = None
+        self._fields, self._labels = as_names(fields or ()), labels
+        self._probes, self._checks_tokenizer = probe, check_tokenizer
+        self._fitted: weakref.WeakSet[PackedLoader] = weakref.WeakSet()
+        self._micro: PackedBatch | None = None
+        # None once the user has chosen the fields, or reads the micro-batch.
+        self._told_fields: set[str] | None = {"id", RESPONSE_MASK} if fields is None else None
+
+    @property
+    def micro_batch(self) -> PackedBatch | None:
+        """The micro-batch whose inputs `compute_loss` has been given; None for an ordinary eval_dataset."""
+        self._told_fields = None
+        return self._micro
+
+    def _fit(self, loader: PackedLoader) -> None:
+        if loader in self._fitted:
+            return
+        if self._probes:
+            probe_for_trainer(loader, self.model_wrapped)
+        replaced = self.compute_loss_func or type(self).compute_loss is not PackedTrainer.compute_loss
+        if self._needs_own_loss and not replaced and (loader.input_form.loss == "other" or not self._labels):
+            cause = "has no loss over next tokens" if self._labels else "gets no labels"
+            raise ConfigError(
+                f"{type(self.model).__name__} {cause}. Pass a compute_loss_func that divides by "
+                "num_items_in_batch, or override compute_loss."
+            )
+        self._fitted.add(loader)
 
     def _check(self, loader: Any, name: str) -> None:
         if not isinstance(loader, PackedLoader):
@@ -102,16 +157,17 @@ class PackedTrainer(Trainer):
                 "average_tokens_across_devices is off, but the loss is divided by the loss tokens of all "
                 "ranks. Set it to True."
             )
-        if self.loss_is_scaled_for_ga is False or not (
-            self.loss_is_scaled_for_ga or self.model_accepts_loss_kwargs or self.compute_loss_func
-        ):
+        if self.loss_is_scaled_for_ga is False:
             raise ConfigError(
-                f"The loss of {type(self.model).__name__} is not divided by num_items_in_batch, so "
-                "micro-batches would get wrong weights. Pass a compute_loss_func that divides by it."
+                "loss_is_scaled_for_ga is False: the loss is not divided by num_items_in_batch, so "
+                "micro-batches would get wrong weights. Make compute_loss divide by it."
             )
+        if self._checks_tokenizer and loader not in self._fitted:
+            check_trainer_tokenizer(loader, self.processing_class, self.model)
 
     def _inner_training_loop(self, batch_size: int | None = None, *_: Any, **kwargs: Any) -> Any:
         loader, checkpoint = self.train_dataset, kwargs["resume_from_checkpoint"]
+        self._fitted.clear()  # `model_init` may have made another model
         self._check(loader, "train_dataset")
         self._saved, self._step_began = TrainerState(), None
         if checkpoint is not None:
@@ -130,7 +186,7 @@ class PackedTrainer(Trainer):
         return super()._inner_training_loop(batch_size, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        return _Inputs(self.train_dataset)
+        return _Inputs(self.train_dataset, self._fit)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
@@ -194,22 +250,70 @@ class PackedTrainer(Trainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         self._step_began = self.state.global_step, self.train_dataset.state_dict()
         window = list(itertools.islice(epoch_iterator, num_batches))
-        self._passes_in_step = sum(inputs[_BATCH].micro_batch_count for inputs in window)
         tokens = sum(inputs[_BATCH].global_loss_tokens for inputs in window)
         return window, torch.tensor(max(tokens, 1), device=device)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         *firsts, last = _passes(inputs[_BATCH].to(self.args.device))
-        self.current_gradient_accumulation_steps = self._passes_in_step  # divides TRL's router loss
+        self.current_gradient_accumulation_steps = 1  # `compute_loss` weighs each pass
         gradients, losses = self.accelerator.gradient_state, []
         steps_now = gradients.sync_gradients
-        always_sync = self.is_deepspeed_enabled or gradients.plugin_kwargs.get("sync_each_batch")
+        # Under FSDP, `no_sync` would keep whole gradients on each device.
+        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        always_sync = is_sharded or gradients.plugin_kwargs.get("sync_each_batch")
         gradients._set_sync_gradients(False)  # or DeepSpeed would step after each backward pass
         for micro in firsts:
-            with contextlib.nullcontext() if always_sync else self.accelerator.no_sync(model):
-                losses.append(super().training_step(model, micro.model_inputs(), num_items_in_batch))
+            no_sync = contextlib.nullcontext() if always_sync else self.accelerator.no_sync(model)
+            with no_sync, self._passing(micro) as micro_inputs:
+                losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
         gradients._set_sync_gradients(steps_now)
-        return sum(losses, super().training_step(model, last.model_inputs(), num_items_in_batch))
+        with self._passing(last) as micro_inputs:
+            losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
+        self._warn_of_unused_fields(inputs[_BATCH])
+        return sum(losses[1:], losses[0])
+
+    @contextlib.contextmanager
+    def _passing(self, micro: PackedBatch) -> Iterator[dict[str, Any]]:
+        self._micro = micro
+        try:
+            # A loss function is handed the labels, and the model is not.
+            yield _model_inputs(micro, self._fields, self._labels or self.compute_loss_func is not None)
+        finally:
+            self._micro = None
+
+    def _warn_of_unused_fields(self, batch: PackedBatch) -> None:
+        if self._told_fields is None:
+            return
+        if unused := [name for name in batch.field_names if name not in self._told_fields]:
+            self._told_fields.update(unused)
+            warnings.warn(
+                f"The samples have the fields {unused}, which nothing uses. Name in fields= those that the "
+                "model or compute_loss needs; fields=[] says that there are none.",
+                stacklevel=2,
+            )
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The micro-batch's own mean, weighed by its part of the step's loss tokens.
+
+        A term that the model adds to each pass's loss, such as a router's, so has one weight in any cut.
+        """
+        micro = self._micro
+        if micro is None or num_items_in_batch is None or self.compute_loss_func is not None:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        tokens = count_loss_tokens(inputs.get("labels", micro.labels))
+        across_devices, self.args.average_tokens_across_devices = (
+            self.args.average_tokens_across_devices,
+            False,
+        )
+        try:
+            result: Any = super().compute_loss(model, inputs, return_outputs, tokens.clamp(min=1))
+        finally:
+            self.args.average_tokens_across_devices = across_devices
+        ranks = self.args.world_size // self.get_tp_size()  # over which gradients are averaged
+        loss = share_of_step(result[0] if return_outputs else result, tokens, num_items_in_batch) * ranks
+        return (loss, result[1]) if return_outputs else loss
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step = self.state.global_step
@@ -234,7 +338,7 @@ class PackedTrainer(Trainer):
         if self.compute_metrics is not None:
             raise ConfigError("A packed eval_dataset gives a loss only. Leave out compute_metrics.")
         loader.rewind()
-        return _Inputs(loader)
+        return _Inputs(loader, self._fit)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._eval_batches = self._eval_tokens = 0
@@ -253,9 +357,8 @@ class PackedTrainer(Trainer):
         batch, one = inputs[_BATCH].to(self.args.device), torch.ones((), device=self.args.device)
         self._eval_batches += 1
         self._eval_tokens += batch.global_loss_tokens
-        with torch.no_grad(), self.compute_loss_context_manager():
-            losses: list[Any] = [
-                self.compute_loss(model, micro.model_inputs(), num_items_in_batch=one)
-                for micro in _passes(batch)
-            ]
+        losses: list[Any] = []
+        for micro in _passes(batch):
+            with torch.no_grad(), self.compute_loss_context_manager(), self._passing(micro) as micro_inputs:
+                losses.append(self.compute_loss(model, micro_inputs, num_items_in_batch=one))
         return sum(losses), None, None

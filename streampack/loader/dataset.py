@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streampack.batch.collate import DeferredBatch
+from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
@@ -16,7 +17,8 @@ from streampack.feed.decode import Decoder, Transform
 from streampack.feed.schedule import micro_batch_spec
 from streampack.loader.loader import pass_on_warnings
 from streampack.loader.local import LocalFeed
-from streampack.loader.ranks import find_rank
+from streampack.loader.model import fit_to_model, warn_of_another_tokenizer
+from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
@@ -71,6 +73,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
         world_size: int | None = None,
         process_group: Any = None,
         transform: Transform | None = None,
+        model: Any = None,
     ) -> None:
         config = load_config(config, ["loader.num_workers=0"])
         if config.service.urls:
@@ -79,6 +82,11 @@ class PackedDataset(IterableDataset[PackedBatch]):
         self._spec = micro_batch_spec(config)
         self._feed = LocalFeed(config, self._deal, Decoder(config.loader.decode_images, transform))
         self._epochs = _EpochCounter()
+        self.input_form = InputForm()
+        if model is not None:
+            group = group_of_all(self._deal.world_size, process_group)
+            self.input_form = fit_to_model(self._feed, config, model, group)
+            warn_of_another_tokenizer(self._feed, model)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. Workers see it, persistent ones too."""
@@ -100,4 +108,4 @@ class PackedDataset(IterableDataset[PackedBatch]):
         for batches in self._feed.fetch_here(Cursor(epoch, 0), worker, workers):
             pass_on_warnings(batches)
             for step in range(len(batches)):
-                yield DeferredBatch(batches.only(step), self._spec)
+                yield DeferredBatch(batches.only(step), self._spec, self.input_form)

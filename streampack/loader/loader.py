@@ -12,6 +12,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.batch.collate import Collator
+from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.client.remote import RemoteFeed
 from streampack.config.load import ConfigLike, load_config
@@ -22,7 +23,8 @@ from streampack.feed.feed import Feed
 from streampack.feed.schedule import micro_batch_spec
 from streampack.loader.device import on_device, resolve_device
 from streampack.loader.local import LocalFeed
-from streampack.loader.ranks import find_rank
+from streampack.loader.model import compare_tokenizers, fit_to_model, warn_of_another_tokenizer
+from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.state import make_state, read_state
 from streampack.loader.stats import LoaderStats
 from streampack.microbatch.spec import MicroBatchSpec
@@ -51,11 +53,11 @@ def pass_on_warnings(batches: CompactBatches) -> None:
         warnings.warn(note, stacklevel=2)
 
 
-def _collate(feed: Feed, cursor: Cursor, spec: MicroBatchSpec, pin_memory: bool) -> _Items:
+def _collate(feed: Feed, cursor: Cursor, spec: MicroBatchSpec, form: InputForm, pin_memory: bool) -> _Items:
     with contextlib.closing(feed.batches(cursor)) as tasks:
         for batches in tasks:
             pass_on_warnings(batches)
-            collator, size = Collator(batches, spec, pin_memory=pin_memory), batches.shape.batch_size
+            collator, size = Collator(batches, spec, form, pin_memory=pin_memory), batches.shape.batch_size
             bounds = batches.pack_offsets[::size]
             skipped = np.diff(offsets_of(batches.skipped)[bounds])
             filler = (np.diff(batches.pack_offsets) == 0).reshape(-1, size).sum(1)
@@ -84,6 +86,7 @@ class PackedLoader:
             `process_group`, the default process group or torchrun's variables.
         transform: Changes each sample's dict, in the workers. It keeps the sample's length and its
             number of loss tokens.
+        model: As for `set_model`.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class PackedLoader:
         world_size: int | None = None,
         process_group: Any = None,
         transform: Transform | None = None,
+        model: Any = None,
     ) -> None:
         self.config = load_config(config)
         self.device = resolve_device(device)
@@ -113,6 +117,31 @@ class PackedLoader:
         self._cursor = Cursor(0, 0)
         self._running: _Items | None = None
         self._stats = LoaderStats(_overlong=self._feed.overlong, _sources=self._feed.sources)
+        self._group = process_group
+        self.input_form = InputForm()
+        if model is not None:
+            self.set_model(model)
+            warn_of_another_tokenizer(self._feed, model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_group": None}  # a process group cannot leave its process
+
+    def set_model(self, model: Any, *, padded: bool = False) -> None:
+        """Probe the model, and from now on feed it in the cheapest form that keeps its samples apart.
+
+        All ranks call it together. The steps and the state stay as they are. With `padded`, the model gets
+        one sample in each row whatever the probe would find.
+        """
+        group = group_of_all(self.world_size, self._group)
+        self._stop()
+        self.input_form = fit_to_model(self._feed, self.config, model, group, padded)
+
+    def check_tokenizer(self, tokenizer: Any = None, *, model: Any = None) -> None:
+        """Refuse shards that were written for another vocabulary, and warn of another chat template.
+
+        Pass a transformers tokenizer or processor, or else a model that has one beside its weights.
+        """
+        compare_tokenizers(self._feed, model, tokenizer)
 
     @property
     def epoch(self) -> int:
@@ -152,7 +181,7 @@ class PackedLoader:
         began, stats = time.perf_counter(), self._stats
         self._stop()
         pin_memory = self.device is not None and self.device.type == "cuda"
-        running = self._running = _collate(self._feed, self._cursor, self._spec, pin_memory)
+        running = self._running = _collate(self._feed, self._cursor, self._spec, self.input_form, pin_memory)
         slots = self._deal.batch_size * self.config.packing.max_input_seq_length
         with contextlib.closing(running):
             for batch, progress in running if self.device is None else on_device(running, self.device):

@@ -5,9 +5,9 @@ from collections.abc import Generator
 from streampack.config.schema import Config
 from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import Decoder
-from streampack.feed.feed import DataFacts
+from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, micro_batch_spec
+from streampack.feed.schedule import Schedule, longest_piece, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
@@ -24,6 +24,7 @@ class LocalFeed:
         self._decoder = decoder
         self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
         self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
+        self.demands: Demands | None = Demands.of(self._plan)
 
     @property
     def restarts(self) -> int:
@@ -37,6 +38,12 @@ class LocalFeed:
 
     def sources(self) -> tuple[SourceShare, ...]:
         return self._plan.blend.shares()
+
+    def longest_piece(self) -> int:
+        return longest_piece(self._plan)
+
+    def count_padding(self, is_padded: bool) -> None:
+        self._schedule.is_padded = is_padded
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         if self._pool:

@@ -25,3 +25,11 @@ def find_rank(rank: int | None, world_size: int | None, process_group: Any) -> t
             "the process group, or pass rank and world_size.".format(*found)
         )
     return int(found[0] or 0), int(found[1] or 1)
+
+
+def group_of_all(world_size: int, process_group: Any) -> Any:
+    """The process group whose members all make a loader like this one, if that is known."""
+    if process_group is not None or world_size == 1:
+        return process_group
+    is_whole = dist.is_available() and dist.is_initialized() and dist.get_world_size() == world_size
+    return dist.group.WORLD if is_whole else None

@@ -12,7 +12,6 @@ from streampack.packing.bins import Bins
 from streampack.packing.checks import UNLIMITED, as_lengths, whole_number
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.karmarkar_karp import difference
-from streampack.packing.pack import round_up
 
 
 def allocate_micro_batches(lengths: Iterable[int], spec: MicroBatchSpec) -> Bins:
@@ -20,7 +19,7 @@ def allocate_micro_batches(lengths: Iterable[int], spec: MicroBatchSpec) -> Bins
 
     No group is empty, indices rise in each, and groups are ordered by their first index.
     """
-    capacity = _capacity(spec)
+    capacity = checked_cap(spec)
     items = join_adjacent(lengths, spec.granularity, "granularity", capacity, "max_tokens_per_mb")
     filled = first_fit(items, capacity)
     count = _allowed_count(len(filled), spec)
@@ -44,7 +43,7 @@ def allocate_micro_batches(lengths: Iterable[int], spec: MicroBatchSpec) -> Bins
 
 def count_micro_batches(lengths: np.ndarray, offsets: np.ndarray, spec: MicroBatchSpec) -> np.ndarray:
     """For each batch `lengths[offsets[i]:offsets[i + 1]]`, a count that `allocate_exactly` can reach."""
-    capacity = _capacity(spec, single_samples=True)
+    capacity = checked_cap(spec, single_samples=True)
     lengths, offsets = as_lengths(lengths, capacity, "max_tokens_per_mb"), as_lengths(offsets)
     if len(offsets) == 0 or offsets[-1] > len(lengths) or (offsets[1:] < offsets[:-1]).any():
         raise PackingError(
@@ -53,7 +52,7 @@ def count_micro_batches(lengths: np.ndarray, offsets: np.ndarray, spec: MicroBat
     counts = np.ones(len(offsets) - 1, np.int64)
     if spec.max_tokens_per_mb is not None:
         _count_first_fit(lengths, offsets, capacity, UNLIMITED, counts)
-    return -(-np.maximum(counts, spec.n_mbs or 1) // spec.n_mbs_divisor) * spec.n_mbs_divisor
+    return allowed_counts(counts, spec)
 
 
 def allocate_exactly(lengths: Iterable[int], spec: MicroBatchSpec, count: int) -> Bins:
@@ -61,7 +60,7 @@ def allocate_exactly(lengths: Iterable[int], spec: MicroBatchSpec, count: int) -
 
     Groups are empty, and last, only when there are fewer samples than groups.
     """
-    capacity, count = _capacity(spec, single_samples=True), whole_number("count", count)
+    capacity, count = checked_cap(spec, single_samples=True), whole_number("count", count)
     lengths = as_lengths(lengths, capacity, "max_tokens_per_mb")
     if len(lengths) <= count:
         return Bins(np.arange(len(lengths)), np.minimum(np.arange(count + 1), len(lengths)))
@@ -103,7 +102,7 @@ def split_adjacent(bins: Bins, size: int) -> Bins:
     return Bins((bins.indices[:, None] * size + np.arange(size)).ravel(), bins.offsets * size)
 
 
-def _capacity(spec: MicroBatchSpec, single_samples: bool = False) -> int:
+def checked_cap(spec: MicroBatchSpec, single_samples: bool = False) -> int:
     if not isinstance(spec, MicroBatchSpec):
         raise ConfigError(f"spec must be a MicroBatchSpec, but is {spec!r}.")
     if single_samples and spec.granularity != 1:
@@ -111,12 +110,17 @@ def _capacity(spec: MicroBatchSpec, single_samples: bool = False) -> int:
     return spec.max_tokens_per_mb or UNLIMITED
 
 
+def allowed_counts(least: np.ndarray, spec: MicroBatchSpec) -> np.ndarray:
+    """The numbers of micro-batches raised to `n_mbs`, and then to a multiple of `n_mbs_divisor`."""
+    return -(-np.maximum(least, spec.n_mbs or 1) // spec.n_mbs_divisor) * spec.n_mbs_divisor
+
+
 def _allowed_count(least: int, spec: MicroBatchSpec) -> int:
-    return round_up(max(least, spec.n_mbs or 1), spec.n_mbs_divisor)
+    return int(allowed_counts(np.array(least), spec))
 
 
 def _spread(lengths: np.ndarray, filled: Bins, count: int, spec: MicroBatchSpec) -> Bins:
-    capacity = _capacity(spec)
+    capacity = checked_cap(spec)
     if count == 1 or (spec.packing_algorithm == "ffd" and count == len(filled)):
         return to_bins(to_owners(filled), count)
     owners = difference(lengths, count) if spec.packing_algorithm == "kk" else lightest_first(lengths, count)

@@ -1,1 +1,1 @@
-"""What a model needs of a batch: masks and losses."""
+"""What a model needs of a batch: the probe, input forms, attention, losses and log-probabilities."""

@@ -1,6 +1,7 @@
-"""The loss of every sample in a packed batch, from one pass over its logits."""
+"""A batch's share of the step's loss: from the model's own loss, or from its logits."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from streampack.batch.packed import PackedBatch
 from streampack.errors import InputError
 from streampack.microbatch.tensors.selection import upload
+from streampack.models.bench import logits_of, loss_of
+from streampack.models.logprobs import own_logits
 from streampack.sample.tokens import IGNORE
 
 
@@ -30,11 +33,8 @@ def packed_loss(logits: torch.Tensor, batch: PackedBatch) -> PackedLoss:
 
     A step without a loss token gives 0, and gradients of 0.
     """
-    if logits.shape[:-1] != batch.labels.shape:
-        raise InputError(
-            f"The logits have shape {list(logits.shape)}, but the batch is {list(batch.labels.shape)}. Pass "
-            "the logits of every position, unshifted, with the batch or micro-batch that the model was given."
-        )
+    batch = batch.for_model()
+    logits = own_logits(logits, batch)
     targets = next_token_labels(batch).flatten()
     scores = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     losses = F.cross_entropy(scores, targets, ignore_index=IGNORE, reduction="none")
@@ -46,3 +46,33 @@ def packed_loss(logits: torch.Tensor, batch: PackedBatch) -> PackedLoss:
         for values in (losses, (targets != IGNORE).long())
     )
     return PackedLoss(losses.sum() / max(batch.global_loss_tokens, 1), sums / tokens.clamp(min=1), tokens)
+
+
+def model_loss(model: Any, batch: PackedBatch, fields: Iterable[str] = ()) -> torch.Tensor:
+    """Run the model, and return the batch's share of the step's mean loss over tokens.
+
+    The shares of all micro-batches on all ranks add up to that mean. A term that the model adds to its loss,
+    such as a router's, is shared out by loss tokens too, so its weight does not depend on how a step is cut.
+    """
+    batch = batch.for_model()
+    form, inputs = batch.input_form, batch.model_inputs(fields, labels=False)
+    if form.loss == "other":
+        return packed_loss(logits_of(model(**inputs)), batch).loss
+    tokens = count_loss_tokens(batch.labels)
+    if form.loss == "divided":
+        inputs["num_items_in_batch"] = tokens.clamp(min=1)
+    loss = loss_of(model(**inputs, labels=batch.labels))
+    if loss is None:
+        raise InputError("The model returned no loss for its labels. Pass it to the loader as model=.")
+    return share_of_step(loss, tokens, max(batch.global_loss_tokens, 1))
+
+
+def count_loss_tokens(labels: torch.Tensor) -> torch.Tensor:
+    return (labels[:, 1:] != IGNORE).sum()
+
+
+def share_of_step(mean: torch.Tensor, tokens: torch.Tensor, step_tokens: torch.Tensor | int) -> torch.Tensor:
+    """A mean over some tokens, as their part of the mean over the step. The mean of none may be NaN."""
+    tokens = tokens.to(mean.device)
+    wide = mean.to(torch.promote_types(mean.dtype, torch.float32))
+    return wide.where(tokens > 0, 0) * tokens / step_tokens

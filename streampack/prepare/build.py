@@ -67,8 +67,10 @@ class Preparation:
 
     def publish(self, staging: Staging, parts: Sequence[Part], **info: Any) -> Manifest:
         """Make the parts a dataset. Its manifest holds `info`, and their tallies together."""
-        tokenizer = self.tokenizer.info if self.tokenizer else None
-        return staging.publish(parts, tokenizer=tokenizer, info=info | tally_of(parts).as_info())
+        tokenizer, tally = self.tokenizer.info if self.tokenizer else None, tally_of(parts)
+        if tokenizer and tally.shapes.keys() <= {"text", TOKEN_SHAPE}:
+            tokenizer = dataclasses.replace(tokenizer, chat_templates=None)
+        return staging.publish(parts, tokenizer=tokenizer, info=info | tally.as_info())
 
 
 def tally_of(parts: Sequence[Part]) -> Tally:

@@ -14,9 +14,9 @@ from streampack.base.lru import Lru
 from streampack.config.schema import Config
 from streampack.errors import StreampackError
 from streampack.feed import protocol
-from streampack.feed.feed import DataFacts
+from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, Task
+from streampack.feed.schedule import Schedule, Task, longest_piece
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
@@ -171,7 +171,11 @@ class Engine:
         sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
         return Reply.of(
             protocol.Description(
-                facts=self.facts, sources=sources, shape=schedule.shape, steps=schedule.steps_per_task
+                facts=self.facts,
+                sources=sources,
+                shape=schedule.shape,
+                steps=schedule.steps_per_task,
+                demands=Demands.of(self._plan),
             )
         )
 
@@ -182,7 +186,13 @@ class Engine:
     def summary(self, _: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
             plan = self._plan
-            return Reply.of(protocol.Summary(overlong=plan.pieces.overlong, sources=plan.blend.shares()))
+            return Reply.of(
+                protocol.Summary(
+                    overlong=plan.pieces.overlong,
+                    sources=plan.blend.shares(),
+                    longest_piece=longest_piece(plan),
+                )
+            )
 
     def _check_position(self, cursor: Cursor) -> None:
         """Without planning: no pack is empty, and no sample has more pieces than the longest."""
@@ -199,6 +209,7 @@ class Engine:
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         self._check_position(cursor)
+        schedule.is_padded = request.padded
         steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(self._plan.count_packs(cursor.epoch, size), 1)

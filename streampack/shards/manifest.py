@@ -23,6 +23,7 @@ _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _FORMAT = "streampack-manifest"
 _LATER_KEYS = ("per_token", "requires")  # written only where they are set
+_LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
 
 
 class NewerDataError(ShardError):
@@ -39,6 +40,8 @@ class TokenizerInfo:
     fingerprint: str
     vocab_size: int
     pad_token_id: int | None = None
+    vocabulary: str | None = None  # a digest of the tokens and their ids, and of nothing else
+    chat_templates: dict[str, str] | None = None  # by their use; None where no conversation was written
 
 
 class ShardSummary(_Frozen):
@@ -89,6 +92,9 @@ class Manifest(_Frozen):
         """What the `previous` manifest holds and this release does not know is kept."""
         content = json.loads(self.model_dump_json())
         content = {key: value for key, value in content.items() if value or key not in _LATER_KEYS}
+        for key in _LATER_TOKENIZER_KEYS:
+            if self.tokenizer and getattr(self.tokenizer, key) is None:
+                del content["tokenizer"][key]
         body = {"format": _FORMAT, "version": lowest_version(self.requires), **content}
         if previous is not None:
             _keep_unknown(json.loads(previous), body)

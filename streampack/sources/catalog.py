@@ -43,7 +43,12 @@ class Catalog:
         self.shards: list[Shard] = [shard for path in paths for shard in path.shards]
         self.fields = merge_fields(pair for path in paths for pair in path.fields.items())
         self.token_names = sorted({name for path in paths for name in path.token_names})
-        self.tokenizer = _shared_tokenizer([pair for path in paths for pair in path.tokenizers.items()])
+        known = [pair for path in paths for pair in path.tokenizers.items()]
+        self.tokenizer = _shared_tokenizer(known)
+        # The first folder with each chat template.
+        self.tokenizers = dict(
+            {str(info.chat_templates): (owner, info) for owner, info in known[::-1]}.values()
+        )
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
         self.is_remote = any(shard.is_remote for shard in self.shards)
         self.is_compressed = any(shard.is_compressed for shard in self.shards)

@@ -1,10 +1,15 @@
 """Lightning in one process, with automatic optimisation. tests/examples runs it on two."""
 
+import copy
+
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.precision import DeepSpeedPrecision, FSDPPrecision
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from benchmarks.tiny_models import tiny_model
 from examples.common import make_model, make_optimizer
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, StateError
@@ -13,18 +18,19 @@ from tests.integrations.training import (
     EPOCHS,
     VOCAB_SIZE,
     planned_batches,
+    train_model_one_by_one,
     train_one_by_one,
     updates_of,
-    write_course,
 )
+from tests.models.test_tokenizer import OTHER_WORDS, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
 class Recorder(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, model=None):
         super().__init__()
-        self.model = make_model(VOCAB_SIZE)
+        self.model = model or make_model(VOCAB_SIZE)
         self.losses, self.keys, self.places, self.validated = [], [], [], []
 
     def training_step(self, batch, number):
@@ -47,13 +53,8 @@ class Recorder(lightning.LightningModule):
         return make_optimizer(self.model)
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_course(tmp_path_factory.mktemp("course") / "data")
-
-
-def fit(data, checkpoint=None, saver=None, **settings):
-    module = Recorder()
+def fit(data, checkpoint=None, saver=None, model=None, **settings):
+    module = Recorder(model)
     trainer = lightning.Trainer(
         accelerator="cpu",
         logger=False,
@@ -140,3 +141,59 @@ def test_what_would_train_wrongly_is_refused(config, tmp_path):
     torch.save(checkpoint, path)
     with pytest.raises(StateError, match="no state of a PackedDataModule"):
         fit(PackedDataModule(config), path, max_steps=2)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("bf16-true", 0.1), ("16-true", 0.02), ("64-true", 1e-4), ("bf16-mixed", 0.1)],
+)
+def test_every_precision_trains(config, precision, tolerance):
+    module = fit(PackedDataModule(config), max_steps=3, precision=precision)
+    expected = train_one_by_one(updates_of(planned_batches(config))).losses[:3]
+    assert module.losses == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("plug_in", [FSDPPrecision, DeepSpeedPrecision])
+def test_the_sharded_precision_plug_ins_take_a_batch(config, plug_in):
+    batch = next(iter(PackedLoader(config, model=tiny_model("bloom"))))
+    converted = plug_in("bf16-true").convert_input(batch)
+    assert converted.keys == batch.keys
+    torch.testing.assert_close(converted.model_inputs(), batch.model_inputs())
+
+
+class Gathering(torch.nn.Module):
+    """Stands for FSDP or DeepSpeed: the model inside works only when it is called through the wrapper."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.is_inside = module, False
+        module.model.register_forward_pre_hook(lambda *_: None if self.is_inside else 1 / 0)
+
+    def forward(self, *arguments, **options):
+        self.is_inside = True
+        try:
+            return self.module(*arguments, **options)
+        finally:
+            self.is_inside = False
+
+
+class Wrapping(SingleDeviceStrategy):
+    def setup(self, trainer):
+        super().setup(trainer)
+        self.model = Gathering(self.model)
+
+
+@pytest.mark.parametrize("strategy", [SingleDeviceStrategy, Wrapping])
+def test_the_model_in_the_module_is_found_and_probed(config, strategy):
+    model, data = tiny_model("bloom"), PackedDataModule(config, config)
+    expected = train_model_one_by_one(copy.deepcopy(model), updates_of(planned_batches(config, 1)))
+    module = fit(data, model=model, max_epochs=1, strategy=strategy("cpu"))
+    assert data.loader.input_form.is_padded and module.validated
+    expected.assert_matches(module.losses, model.state_dict())
+
+
+def test_shards_of_another_tokenizer_are_refused(tmp_path, build_tokenizer):
+    config, other = write(tmp_path, build_tokenizer()), build_tokenizer(words=OTHER_WORDS)
+    with pytest.raises(ConfigError, match=r"mean other tokens.*check_tokenizer=False"):
+        fit(PackedDataModule(config, tokenizer=other), model=make_model(512), max_steps=1)
+    fit(PackedDataModule(config, tokenizer=other, check_tokenizer=False), model=make_model(512), max_steps=1)

@@ -1,15 +1,12 @@
 """Trainer and SFTTrainer in one process. tests/examples runs them on two."""
 
-import gc
-
 import pytest
 import torch
 from datasets import Dataset
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
-from trl import SFTConfig
+from transformers import Trainer, TrainerCallback
 
-from examples.common import make_model, make_optimizer
+from benchmarks.tiny_models import tiny_model
+from examples.common import make_model
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, MissingExtraError, StateError
 from streampack.integrations.sft_trainer import PackedSFTTrainer
@@ -23,52 +20,9 @@ from tests.integrations.training import (
     planned_batches,
     train_one_by_one,
     updates_of,
-    write_course,
 )
 
 both = pytest.mark.parametrize("kind", [PackedTrainer, PackedSFTTrainer])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_collections():
-    """Each `train` collects garbage, and walking all imported modules takes longer than the training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    return write_course(tmp_path_factory.mktemp("course") / "data")
-
-
-@pytest.fixture
-def make_trainer(config, tmp_path):
-    def make(kind=PackedTrainer, overrides=(), *, model=None, options=None, **settings):
-        model = model or make_model(VOCAB_SIZE)
-        settings = {
-            "num_train_epochs": EPOCHS,
-            "gradient_accumulation_steps": 2,
-            "max_grad_norm": 0,
-            "save_strategy": "no",
-            "logging_steps": 1,
-            "logging_nan_inf_filter": False,
-            "use_cpu": True,
-            "bf16": False,
-            "disable_tqdm": True,
-            "report_to": "none",
-        } | settings
-        options = {
-            "train_dataset": PackedLoader(load_config(config, overrides)),
-            "optimizers": (make_optimizer(model), None),
-        } | (options or {})
-        if kind is PackedTrainer:
-            return kind(model, TrainingArguments(str(tmp_path), **settings), **options)
-        words = Tokenizer(models.WordLevel({"<end>": 0}, "<end>"))
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-        return kind(model, SFTConfig(str(tmp_path), **settings), processing_class=tokenizer, **options)
-
-    return make
 
 
 def assert_trained_on(trainer, updates, after=0):
@@ -150,20 +104,27 @@ def test_a_resume_with_another_batch_size_reads_each_sample_once(make_trainer, c
 )
 def test_the_model_sees_what_mb_spec_asks_for(make_trainer, config, overrides, shapes):
     trainer, rows = make_trainer(overrides=overrides), set()
-    trainer.model.lm_head.register_forward_hook(lambda module, inputs, output: rows.add(len(output)))
+
+    def record(module, inputs, output):
+        rows.update([len(output)] if module.training else [])  # the probe's passes are not in training mode
+
+    trainer.model.lm_head.register_forward_hook(record)
     trainer.train()
     assert rows == shapes
     assert_trained_on(trainer, updates_of(planned_batches(config), 2))
 
 
-def test_a_model_that_averages_its_loss_trains_right_with_a_loss_function(make_trainer, config):
+@pytest.mark.parametrize("with_function", [False, True])
+def test_a_model_that_averages_its_loss_trains_right(make_trainer, config, with_function):
     def loss_function(outputs, labels, num_items_in_batch):
         logits = outputs.logits[:, :-1].transpose(1, 2)
         return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
 
     model = make_model(VOCAB_SIZE)
     model.accepts_loss_kwargs = False
-    trainer = make_trainer(model=model, options={"compute_loss_func": loss_function})
+    trainer = make_trainer(
+        model=model, options={"compute_loss_func": loss_function if with_function else None}
+    )
     trainer.train()
     assert_trained_on(trainer, updates_of(planned_batches(config), 2))
 
@@ -223,17 +184,21 @@ def test_a_state_that_is_missing_or_foreign_is_refused_unless_it_is_ignored(make
 
 
 def test_what_would_train_wrongly_is_refused(make_trainer, config):
-    averaging = make_model(VOCAB_SIZE)
-    averaging.accepts_loss_kwargs = False
     for message, arguments in {
         "train_dataset is a list": {"options": {"train_dataset": [{}]}},
         "rank=0, world_size=1": {"options": {"train_dataset": PackedLoader(config, rank=1, world_size=2)}},
         "Set max_steps": {"kind": PackedSFTTrainer, "overrides": ["loader.endless=true"]},
         "no whole batch": {"overrides": ["loader.tail=drop", "loader.global_batch_size=99"], "max_steps": 1},
-        "not divided by num_items_in_batch": {"model": averaging},
+        "has no loss over next tokens": {"model": tiny_model("marian")},
+        "gets no labels": {"options": {"labels": False}},
+        "has embeddings for 100 ids": {"model": make_model(100)},
     }.items():
         with pytest.raises(ConfigError, match=message):
             make_trainer(**arguments).train()
+    averaging = make_trainer()
+    averaging.loss_is_scaled_for_ga = False
+    with pytest.raises(ConfigError, match="not divided by num_items_in_batch"):
+        averaging.train()
     with pytest.raises(ConfigError, match=r"assistant_only_loss.*--train-on"):
         make_trainer(PackedSFTTrainer, assistant_only_loss=True)
 

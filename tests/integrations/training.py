@@ -73,7 +73,9 @@ def count_loss_tokens(keys):
 
 def summed_loss(model, sample):
     """Of one sample, run alone."""
-    logits = model(torch.tensor(sample["input_ids"]).long()[None]).logits[0]
+    logits = model(input_ids=torch.tensor(sample["input_ids"]).long()[None]).logits[
+        0, -len(sample["input_ids"]) :
+    ]
     return F.cross_entropy(logits[:-1], torch.tensor(expected_labels(sample))[1:], reduction="sum")
 
 
@@ -99,8 +101,11 @@ def train_one_by_one(updates, decay=False):
 
 @functools.cache
 def _train_one_by_one(updates, decay):
-    model, losses = make_model(VOCAB_SIZE), []
-    optimizer = make_optimizer(model)
+    return train_model_one_by_one(make_model(VOCAB_SIZE), updates, decay)
+
+
+def train_model_one_by_one(model, updates, decay=False):
+    optimizer, losses = make_optimizer(model), []
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - decay * step / len(updates))
     for keys in updates:
         loss = mean_loss(model, keys)

@@ -1,9 +1,13 @@
 """Batches whose rows are known, and tiny stock models."""
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from streampack import PackedLoader
+from benchmarks import models as sweep
+from streampack import PackedLoader, model_loss
+from streampack.models.bench import logits_of
+from tests.models import toys
 from tests.support import make_config, make_samples, write_dataset
 
 # Rows of 32: [5, 1, 7, 3] with a tail, one exactly full, [20, 9], [14], and two of filler.
@@ -53,3 +57,30 @@ def assert_logits_as_alone(model, logits, batch, samples):
     for key, span in real_spans(batch):
         alone = model(torch.tensor(samples[key]["input_ids"]).long()[None]).logits[0]
         torch.testing.assert_close(logits.flatten(0, 1)[span], alone, atol=1e-4, rtol=0)
+
+
+def take_gradients(model):
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def assert_trains_as_unpacked(model, loader, samples):
+    """Loss and gradients, of the whole batch and of its micro-batches."""
+    sweep.disturb(model.eval())
+    expected = 0
+    for ids in map(torch.tensor, samples.values()):
+        more = (
+            {"position_ids": torch.arange(len(ids))[None]} if isinstance(model, toys.NeedsPositions) else {}
+        )
+        logits = logits_of(model(input_ids=ids[None], **more))[0, -len(ids) : -1]
+        expected += F.cross_entropy(logits, ids[1:], reduction="sum")
+    (batch,) = loader
+    expected = expected / batch.global_loss_tokens
+    expected.backward()
+    gradients = take_gradients(model)
+    for parts in ([batch], batch.micro_batches()):
+        loss = sum(model_loss(model, part) for part in parts)
+        loss.backward()
+        torch.testing.assert_close(loss, expected, atol=2e-5, rtol=0)
+        torch.testing.assert_close(take_gradients(model), gradients, atol=1e-4, rtol=1e-3)

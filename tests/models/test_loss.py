@@ -1,11 +1,15 @@
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from streampack import MicroBatchSpec
+from benchmarks.tiny_models import tiny_model
+from streampack import MicroBatchSpec, PackedLoader, load_config, model_loss
 from streampack.errors import InputError
 from streampack.integrations.loss import packed_loss
-from tests.models.packs import awkward_batch, load_batch, real_spans
+from tests.models import toys
+from tests.models.packs import assert_trains_as_unpacked, awkward_batch, load_batch, real_spans
 from tests.support import expected_labels
 
 
@@ -51,3 +55,49 @@ def test_shifted_logits_are_refused(tmp_path):
     batch, _ = awkward_batch(tmp_path / "data")
     with pytest.raises(InputError, match=r"\[6, 31, 256\].*\[6, 32\].*unshifted"):
         packed_loss(random_logits(batch)[:, :-1], batch)
+
+
+@pytest.mark.parametrize("probed", [False, True])
+@pytest.mark.parametrize("count", [1, 4, 16])
+def test_a_routers_term_is_in_a_step_once(data, count, probed):
+    config, totals = load_config(data[0], [f"mb_spec.n_mbs={count}", "mb_spec.max_tokens_per_mb=null"]), []
+    for weight in (0.0, 0.02):
+        model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=weight)
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.data.zero_()  # so that the term is 2 in every pass
+        (batch,) = PackedLoader(config, model=model if probed else None)
+        totals.append(sum(model_loss(model, micro) for micro in batch.micro_batches()).item())
+    assert totals[1] - totals[0] == pytest.approx(0.04, abs=1e-5)
+
+
+class Averaging(toys.WithSeqIdx):
+    def forward(self, input_ids, labels=None, seq_idx=None):
+        logits = super().forward(input_ids, seq_idx)
+        if labels is None:
+            return {"logits": logits}
+        return {"loss": F.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:]), "logits": logits}
+
+
+def test_a_mean_loss_is_weighed_rightly_and_a_dummy_gives_no_nan(data):
+    model = Averaging()
+    loader = PackedLoader(load_config(data[0], ["mb_spec.n_mbs=14"]), model=model)
+    assert loader.input_form.loss == "mean"
+    assert_trains_as_unpacked(model, loader, data[1])
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (Averaging, "does not divide"),
+        (lambda: tiny_model("marian"), "no loss over next tokens"),
+        (lambda: tiny_model("mixtral", output_router_logits=True), "such as a router's"),
+    ],
+)
+def test_a_loop_that_sums_such_a_models_own_losses_is_warned(data, make, problem):
+    model = make()
+    (batch,) = PackedLoader(data[0], model=model)
+    with pytest.warns(UserWarning, match=f"{problem}.*model_loss"):
+        batch.model_inputs()
+    with warnings.catch_warnings(action="error"):
+        batch.model_inputs(labels=False), model_loss(model, batch)
+        next(iter(PackedLoader(data[0], model=tiny_model("mixtral")))).model_inputs()

@@ -5,18 +5,12 @@ import torch
 
 from streampack import MicroBatchSpec
 from tests.integrations.training import summed_loss
-from tests.models.packs import assert_logits_as_alone, awkward_batch, load_batch, stock_model
+from tests.models.packs import assert_logits_as_alone, awkward_batch, load_batch, stock_model, take_gradients
 
 pytestmark = [
     pytest.mark.parametrize("attention", ["sdpa", "eager"]),
     pytest.mark.parametrize("name", ["llama", "gpt2"]),
 ]
-
-
-def take_gradients(model):
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    model.zero_grad()
-    return gradients
 
 
 @pytest.mark.parametrize("multiple", [1, 4])

@@ -1,6 +1,5 @@
 """Hugging Face tokenizers: each text is tokenised once, whole, and its offsets give the mask."""
 
-import hashlib
 import json
 import os
 import re
@@ -15,12 +14,12 @@ import numpy as np
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
 from streampack.prepare.records.content import Conversation, Document, Example
+from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
 from streampack.shards.manifest import TokenizerInfo
 
 _NO_TEMPLATE = "none"
-_RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 
 @dataclass(slots=True)
@@ -43,12 +42,17 @@ class HuggingFaceTokenizer:
                 "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
             )
         saved = json.loads(loaded.backend_tokenizer.to_str())
-        rules = json.dumps([saved[section] for section in _RULE_SECTIONS], sort_keys=True)
+        vocabulary, sources = (
+            loaded.get_vocab(),
+            _template_sources(config.chat_template, loaded.chat_template),
+        )
         self.info = TokenizerInfo(
             name=name,
-            fingerprint=hashlib.sha256(rules.encode()).hexdigest()[:32],
-            vocab_size=max(loaded.get_vocab().values()) + 1,
+            fingerprint=fingerprint(saved),
+            vocab_size=max(vocabulary.values()) + 1,
             pad_token_id=loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id,
+            vocabulary=vocabulary_digest(vocabulary),
+            chat_templates=sources or None,
         )
         # A saved tokenizer may truncate or pad, and its post-processor trims the offsets of spaces.
         bare = {**saved, "truncation": None, "padding": None, "post_processor": None}
@@ -57,7 +61,6 @@ class HuggingFaceTokenizer:
         self._special_text = config.special_text
         specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
         self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
-        sources = _template_sources(config.chat_template, loaded.chat_template)
         variables = {**loaded.special_tokens_map, **config.template_variables}
         controls = [token["content"] for token in saved["added_tokens"]]
         self._finders = {
@@ -201,6 +204,4 @@ def _template_sources(
                 f"The chat template {str(path)[:200]!r} cannot be read ({error}). Give a Jinja file, or a "
                 "JSON file with a 'chat_template'."
             ) from error
-    if isinstance(own, list):
-        return {entry["name"]: entry["template"] for entry in own}
-    return {"default": own} if isinstance(own, str) else dict(own or {})
+    return named_templates(own)

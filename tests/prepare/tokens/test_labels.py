@@ -9,7 +9,6 @@ import pytest
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.tokens.tokenizer import load_tokenizer
-from tests.prepare.conftest import CHATML
 from tests.prepare.support import (
     WEATHER,
     call,
@@ -24,6 +23,7 @@ from tests.prepare.support import (
     say,
     trl_templates,
 )
+from tests.tokenizers import CHATML
 
 
 def turn(role, text):

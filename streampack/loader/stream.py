@@ -3,46 +3,37 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.base.npy import read_array
 from streampack.base.randomness import derive_key
 from streampack.base.tables import make_table
-from streampack.batch.collate import DeferredBatch
+from streampack.batch.assemble import Keyed, assemble
+from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, did_you_mean
-from streampack.feed.compact import STEP, BatchShape, CompactBatches
-from streampack.feed.decode import field_name
+from streampack.feed.compact import BatchShape
 from streampack.feed.schedule import micro_batch_spec
-from streampack.microbatch.allocate import count_micro_batches
+from streampack.models.probe import Probed, RowSizes, probe
 from streampack.packing.buffer import pack_incrementally
 from streampack.packing.pack import round_up
-from streampack.plan.packs import PIECE, slots_of
+from streampack.plan.packs import PIECE
 from streampack.plan.pieces import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.plan import packer_arguments
-from streampack.plan.stream import Cursor
-from streampack.sample.fields import Field
 from streampack.sample.reader import RecordReader
 from streampack.sample.record import KEY, ROUTINE_NOTES, Sample, sample_keys
 from streampack.sample.tokens import loss_edges, token_names
-from streampack.sources.target import join_files
 
 _TOKEN_FILES = token_names({})
 _SETTINGS = {key.rpartition(".")[2]: key for key in KEYS if key.startswith(("packing.", "mb_spec"))}
 _SETTINGS |= {"batch_size": "loader.batch_size", "seed": "data.seed"}
-
-
-class _Keyed(NamedTuple):
-    key: str
-    sample: Sample
 
 
 def _decoded(record: Any) -> Any:
@@ -67,18 +58,26 @@ def _own_copy(sample: Sample) -> Sample:
 class StreamBatches(Iterator[PackedBatch]):
     """The batches of `pack_stream`. `overlong` counts what has become of over-long samples so far."""
 
-    def __init__(self, records: Iterable[Mapping[str, Any]], config: Config, reader: RecordReader) -> None:
+    def __init__(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        config: Config,
+        reader: RecordReader,
+        probed: Probed | None,
+    ) -> None:
         self.overlong = OverlongCounts()
+        self.input_form = probed.form if probed else InputForm()
+        self._probed = probed
         self._config, self._reader, self._spec = config, reader, micro_batch_spec(config)
         multiple = self._multiple = config.packing.make_sequence_length_divisible_by
         self._packs = pack_incrementally(
-            self._pieces(self._samples(records)),
+            map(self._fitting_the_model, self._pieces(self._samples(records))),
             lambda keyed: round_up(len(keyed.sample.ids), multiple),
             seed=derive_key(config.data.seed, "packer"),
             **packer_arguments(config),
         )
 
-    def _samples(self, records: Iterable[Mapping[str, Any]]) -> Iterator[_Keyed]:
+    def _samples(self, records: Iterable[Mapping[str, Any]]) -> Iterator[Keyed]:
         told = set(ROUTINE_NOTES)
         for number, record in enumerate(records):
             key, notes = str(record.get(KEY, number) if isinstance(record, Mapping) else number), set[str]()
@@ -90,15 +89,15 @@ class StreamBatches(Iterator[PackedBatch]):
             for note in sorted(notes - told):
                 warnings.warn(f"In sample {key!r}, {note}.", stacklevel=2)
             told |= notes
-            yield from map(_Keyed, sample_keys(key, len(samples)), [_own_copy(sample) for sample in samples])
+            yield from map(Keyed, sample_keys(key, len(samples)), [_own_copy(sample) for sample in samples])
         for remark in self._reader.remarks():
             warnings.warn(f"In pack_stream, {remark}.", stacklevel=2)
 
-    def _pieces(self, samples: Iterator[_Keyed]) -> Iterator[_Keyed]:
+    def _pieces(self, samples: Iterator[Keyed]) -> Iterator[Keyed]:
         width, policy = self._config.packing.max_input_seq_length, self._config.packing.overlong
         for key, sample in samples:
             if len(sample.ids) <= width:
-                yield _Keyed(key, sample)
+                yield Keyed(key, sample)
                 continue
             if policy == "error":
                 raise refuse_overlong(self._config, f"Sample {key!r}, of {len(sample.ids)} tokens, is")
@@ -106,55 +105,30 @@ class StreamBatches(Iterator[PackedBatch]):
             pieces, counts = cut_overlong(whole, (np.array([0, len(edges)]), edges), width, policy)
             self.overlong += counts
             for start, length in pieces[["start", "length"]].tolist():
-                yield _Keyed(key, sample.cut(slice(start, start + length)))
+                yield Keyed(key, sample.cut(slice(start, start + length)))
         if self.overlong.lost_tokens:
             warnings.warn(f"pack_stream met over-long samples: {self.overlong}", stacklevel=2)
+
+    def _fitting_the_model(self, piece: Keyed) -> Keyed:
+        if self._probed:
+            owner, ids = f"Sample {piece.key!r}", piece.sample.ids
+            self._probed.check_token_id(int(ids.max(initial=0)), owner)
+            self._probed.check_length(round_up(len(ids), self._multiple), owner)
+        return piece
 
     def __next__(self) -> PackedBatch:
         packs = list(itertools.islice(self._packs, self._config.loader.batch_size or 1))
         if not packs:
             raise StopIteration
-        keys, samples = zip(*itertools.chain(*packs), strict=True)
-        packing, fields = self._config.packing, dict(self._reader.fields)
-        lengths = np.array([len(sample.ids) for sample in samples], np.int32)
-        losses = sum(int(np.count_nonzero(sample.mask[1:])) for sample in samples)
-        slots = slots_of(lengths, self._multiple)
-        count = count_micro_batches(slots, np.array([0, len(samples)]), self._spec)[0]
+        packing = self._config.packing
         shape = BatchShape(
             width=packing.max_input_seq_length,
             multiple=self._multiple,
             batch_size=len(packs),
             pad_token_id=packing.pad_token_id or 0,
-            fields=fields,
+            fields=dict(self._reader.fields),
         )
-        batches = CompactBatches(
-            shape=shape,
-            steps=make_table(STEP, 1, global_loss_tokens=losses, micro_batches=count),
-            pack_offsets=offsets_of(np.array([len(pack) for pack in packs])),
-            lengths=lengths,
-            skipped=np.zeros(len(samples), np.bool_),
-            tokens=np.concatenate([sample.ids for sample in samples]),
-            mask=np.concatenate([sample.mask for sample in samples]),
-            per_token={name: _joined(samples, name, field) for name, field in fields.items()},
-            files={KEY: join_files([key.encode(errors="surrogateescape") for key in keys])},
-            end=Cursor(0, 0),
-            values=[
-                {field_name(name): value for name, value in sample.fields.items() if name not in fields}
-                for sample in samples
-            ],
-        )
-        return DeferredBatch(batches, self._spec)
-
-
-def _joined(samples: Iterable[Sample], name: str, field: Field) -> np.ndarray:
-    """A per-token field of all the samples. The reader has seen that its type holds every value."""
-    arrays = [
-        sample.fields[name]
-        if name in sample.per_token
-        else np.full((len(sample.ids), *field.shape), field.pad)
-        for sample in samples
-    ]
-    return np.concatenate(arrays, dtype=field.dtype, casting="unsafe")
+        return assemble(packs, shape, self._spec, self.input_form)
 
 
 def pack_stream(
@@ -163,6 +137,7 @@ def pack_stream(
     *,
     per_sample: Iterable[str] = (),
     per_token: Iterable[str] = (),
+    model: Any = None,
     **settings: Any,
 ) -> StreamBatches:
     """Pack dicts with `input_ids`, as they come, into `PackedBatch`es. It has no length and no state.
@@ -174,6 +149,7 @@ def pack_stream(
         config: The pack width, or a config, of which `data.sources` is not needed.
         per_sample: Fields that are not per-token, even if the first sample's is as long as its tokens.
         per_token: Fields that are per-token, even where a record lacks them or they cover only the response.
+        model: It is probed once, in this process alone, and fed in a form that keeps its samples apart.
         settings: Keys of `packing` and `mb_spec`, `batch_size` and `seed`, without their section.
     """
     if isinstance(config, int):
@@ -183,4 +159,8 @@ def pack_stream(
             raise ConfigError(f"pack_stream has no setting {name!r}.{did_you_mean(name, _SETTINGS)}")
     changes = {_SETTINGS[name]: value for name, value in settings.items()}
     reader = RecordReader(as_names(per_token), as_names(per_sample))
-    return StreamBatches(samples, build_config({} if config is None else config, changes=changes), reader)
+    whole, probed = build_config({} if config is None else config, changes=changes), None
+    if model is not None:
+        probed = probe(model, RowSizes.of(whole, whole.loader.batch_size or 1))
+        probed.check_pad(whole.packing.pad_token_id or 0)
+    return StreamBatches(samples, whole, reader, probed)

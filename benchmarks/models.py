@@ -1,0 +1,109 @@
+"""Every causal architecture of transformers, tiny, through the loader: python -m benchmarks.models [NAME]...
+
+Each is probed as it is initialised. Its weights are then disturbed, as training would, so that any leak
+shows. Micro-batches and a whole batch must give the loss and log-probs of the samples run one by one.
+"""
+
+import argparse
+import collections
+import logging
+import sys
+import tempfile
+import warnings
+
+import numpy as np
+import torch
+import transformers
+
+import streampack
+from benchmarks.timing import table
+from benchmarks.tiny_models import ARCHITECTURES, tiny_model
+
+LENGTHS = [23, 1, 7, 40, 12, 2, 31, 17, 9, 26, 5, 14]
+TOLERANCE = 1e-3  # of a log-prob
+
+
+def write_samples(folder):
+    """A config for one batch of several rows, and its samples by key."""
+    random, samples = np.random.RandomState(0), {}
+    with streampack.ShardWriter(folder) as writer:
+        for number, length in enumerate(LENGTHS):
+            samples[str(number)] = ids = random.randint(5, 200, length)
+            writer.write({"__key__": str(number), "input_ids": ids})
+    packing = {"max_input_seq_length": 64, "make_sequence_length_divisible_by": 2}
+    sections = {"packing": packing, "loader": {"batch_size": 4}, "mb_spec": {"max_tokens_per_mb": 96}}
+    return {"data": {"sources": folder}} | sections, samples
+
+
+def logprobs_alone(model, ids):
+    ids = torch.as_tensor(ids)[None]
+    logits = model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] : -1]
+    return torch.nn.functional.pad(logits.float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0], (1, 0))
+
+
+@torch.no_grad()
+def disturb(model):
+    random = torch.Generator().manual_seed(0)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.add_(torch.randn(weight.shape, generator=random), alpha=0.05)
+
+
+def largest_error(model, loader, samples):
+    """Over every token's log-prob and the step's loss, for the whole batch and for its micro-batches."""
+    alone = {key: logprobs_alone(model, ids) for key, ids in samples.items()}
+    expected = -sum(row.sum() for row in alone.values()) / sum(len(ids) - 1 for ids in samples.values())
+    (batch,), errors = loader, []
+    for parts in ([batch], batch.micro_batches()):
+        errors.append(sum(streampack.model_loss(model, part) for part in parts) - expected)
+        for part in parts:
+            rows = streampack.token_logprobs(model(**part.model_inputs(labels=False)).logits, part)
+            errors += [row - alone[key] for key, row in zip(part.keys, rows.unbind(), strict=True)]
+    return torch.stack([error.abs().max() for error in errors]).max().item()
+
+
+def try_architecture(name, config, samples, attention):
+    """The form's name, or why there is none; and the largest error."""
+    try:
+        model = tiny_model(name, attention).eval()
+        for ids in samples.values():
+            assert logprobs_alone(model, ids).isfinite().all()
+    except Exception as error:
+        return f"does not run unpacked: {type(error).__name__} {str(error)[:150]}", None
+    try:
+        loader = streampack.PackedLoader(config, model=model)
+    except streampack.StreampackError as error:
+        return f"refused: {error}", None
+    disturb(model)
+    return loader.input_form.name, largest_error(model, loader, samples)
+
+
+def quieten():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    logging.getLogger("streampack").setLevel(logging.ERROR)
+
+
+def main(arguments=()):
+    parser = argparse.ArgumentParser(description="Check every causal architecture against unpacked samples.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="model types; by default, all")
+    parser.add_argument("--varlen", action="store_true", help="with streampack.varlen_attention()")
+    options = parser.parse_args(arguments)
+    quieten()
+    attention = streampack.varlen_attention() if options.varlen else None
+    groups, errors = collections.defaultdict(list), {}
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        config, samples = write_samples(f"{scratch}/shards")
+        for name in options.names or ARCHITECTURES:
+            outcome, error = try_architecture(name, config, samples, attention)
+            print(name, outcome, "" if error is None else f"{error:.1e}", file=sys.stderr, flush=True)
+            groups[outcome.partition(":")[0]].append(name)
+            errors |= {} if error is None else {name: error}
+    rows = [[outcome, len(names), ", ".join(names)] for outcome, names in sorted(groups.items())]
+    table(f"Input forms in transformers {transformers.__version__}", ["form", "count", "architectures"], rows)
+    wrong = [name for name, error in errors.items() if not error < TOLERANCE]
+    print(f"\n{len(errors) - len(wrong)} of {len(errors)} equal their samples run one by one.")
+    sys.exit(f"Wrong: {', '.join(wrong)}" if wrong else 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,71 @@
+"""The input form: how a batch is given to a model. `models/` finds out which form a model needs."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import torch
+
+if TYPE_CHECKING:
+    from streampack.batch.packed import PackedBatch
+
+# What a model's own loss is: the sum over next tokens divided by `num_items_in_batch`; their mean, whatever
+# it is told; or neither, because it has none or does not shift its labels.
+LossKind = Literal["divided", "mean", "other"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InputForm:
+    """Packed rows, with positions that restart and the boundaries that kernels take. Subclasses add to it.
+
+    Attributes:
+        reason: Why the model gets this form.
+        one_row: The model takes boundaries for one row only, so a whole batch's rows are joined.
+        left_out: Arguments that the model does not take.
+        max_positions: How many positions the model has learned, if it has a table of them.
+        extra_logits: Logits that come before those of the first token, as under prompt tuning.
+        has_added_loss: The model adds a term to its loss on each pass, such as a router's.
+    """
+
+    name: ClassVar[str] = "packed rows"
+    is_padded: ClassVar[bool] = False
+
+    reason: str = "no model was probed"
+    one_row: bool = False
+    left_out: frozenset[str] = frozenset()
+    max_positions: int | None = None
+    extra_logits: int = 0
+    loss: LossKind = "divided"
+    has_added_loss: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}, because {self.reason}"
+
+    def arguments(self, batch: "PackedBatch") -> dict[str, Any]:
+        """The model's keyword arguments, without labels, for a batch that `for_model` has arranged."""
+        given = {"input_ids": batch.input_ids, "use_cache": False} | self._separators(batch)
+        return {name: value for name, value in given.items() if name not in self.left_out}
+
+    def _separators(self, batch: "PackedBatch") -> dict[str, Any]:
+        """No 2-D `attention_mask` is among them: with one, transformers lets attention cross samples."""
+        positions, (rows, width) = batch.position_ids, batch.input_ids.shape
+        if self.max_positions is not None and batch.max_seqlen > self.max_positions:
+            positions = positions.clamp(max=self.max_positions - 1)  # they run on through a row's empty end
+        arguments = {
+            "position_ids": positions,
+            "cu_seq_lens_q": batch.cu_seqlens_padded,
+            "cu_seq_lens_k": batch.cu_seqlens_padded,
+            "max_length_q": batch.max_seqlen,
+            "max_length_k": batch.max_seqlen,
+        }
+        if len(batch.sequences) > rows:  # where convolutions and state-space scans start anew
+            owners = torch.repeat_interleave(batch.cu_seqlens_padded.diff(), output_size=rows * width)
+            arguments["seq_idx"] = owners.view(rows, width)
+        return arguments
+
+    def loss_warning(self) -> str | None:
+        """Why this model's losses, given `num_items_in_batch`, do not add up to the step's mean."""
+        if self.loss == "other":
+            return "has no loss over next tokens"
+        if self.loss == "mean":
+            return "does not divide its loss by num_items_in_batch"
+        return "adds a term, such as a router's, to the loss of every pass" if self.has_added_loss else None

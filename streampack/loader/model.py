@@ -1,0 +1,43 @@
+"""Fitting a feed to a model: its form, and whether it can take this data at all."""
+
+import warnings
+from typing import Any
+
+from streampack.batch.form import InputForm
+from streampack.config.schema import Config
+from streampack.feed.feed import Feed
+from streampack.models.probe import RowSizes, probe
+from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, own_tokenizer
+
+
+def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: bool = False) -> InputForm:
+    demands, shape = feed.demands, feed.shape
+    sizes = RowSizes.of(config, shape.batch_size, demands.longest if demands else None)
+    probed = probe(model, sizes, group, padded=padded)
+    if demands is None:
+        warnings.warn(
+            "The data workers do not say how large the token ids and samples are, or which tokenizer wrote "
+            "them, so that is not compared with the model. Upgrade them.",
+            stacklevel=3,
+        )
+    else:
+        probed.check_token_id(demands.max_token_id, "The data")
+        if not probed.holds(demands.longest):
+            probed.check_length(feed.longest_piece(), "The longest sample")
+    probed.check_pad(shape.pad_token_id)
+    feed.count_padding(probed.form.is_padded)
+    return probed.form
+
+
+def compare_tokenizers(feed: Feed, model: Any, tokenizer: Any = None) -> None:
+    """Without a `tokenizer`, it is the one beside the model's weights, if there is one."""
+    written = feed.demands.tokenizers if feed.demands else {}
+    check_tokenizer(written, own_tokenizer(model, written) if tokenizer is None else tokenizer)
+
+
+def warn_of_another_tokenizer(feed: Feed, model: Any) -> None:
+    """A loop of one's own may use any tokenizer, so the one beside the weights is only a hint."""
+    try:
+        compare_tokenizers(feed, model)
+    except WrongTokenizerError as error:
+        warnings.warn(str(error), stacklevel=3)

@@ -1,0 +1,155 @@
+"""Running somebody's model, and leaving it as it was."""
+
+import contextlib
+import random
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from streampack.errors import ConfigError
+
+_SMALL_BUFFER = 1 << 16  # counters and frequencies, which a forward pass may change, are smaller than this
+_UNKNOWN_ARGUMENT = re.compile(r"unexpected keyword argument '(\w+)'")
+
+
+class ModelFailure(Exception):
+    """The model raised an error for these inputs. That error is the cause."""
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Without DDP, which would wait for a backward pass, and without compilation. FSDP must stay."""
+    while True:
+        if isinstance(model, DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def find_config(model: nn.Module) -> Any:
+    """The outermost transformers config in the model, or None."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return next((config for config in configs if hasattr(config, "get_text_config")), None)
+
+
+def logits_of(output: Any) -> torch.Tensor:
+    """From a transformers output, a dict, a tuple or a bare tensor."""
+    if isinstance(output, Mapping):
+        found = [output.get("logits")]
+    else:
+        found = list(output) if isinstance(output, tuple | list) else [getattr(output, "logits", output)]
+    for value in found:
+        if isinstance(value, torch.Tensor) and value.ndim == 3:
+            return value
+    raise ConfigError("The model returned no logits of the shape [rows, width, vocabulary].")
+
+
+def loss_of(output: Any) -> torch.Tensor | None:
+    if isinstance(output, tuple | list):
+        loss = output[0]
+    else:
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+
+
+class Bench:
+    """A model under test. `left_out` gathers the arguments that it has turned out not to take."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise ConfigError(f"model is a {type(model).__name__}. Pass the torch module that you train.")
+        self.model = unwrap(model)
+        self.config = find_config(self.model)
+        owner = next((m for m in self.model.modules() if vars(m).get("config") is self.config), self.model)
+        self.name = type(owner).__name__.removeprefix("FSDP")
+        weights = [weight for weight in self.model.parameters() if weight.is_floating_point()]
+        # Offloaded weights are on `meta` until a hook brings them.
+        devices = [weight.device for weight in weights if not weight.is_meta] or [torch.device("cpu")]
+        self.device, self.dtype = devices[0], weights[0].dtype if weights else torch.float32
+        self._accelerators = sorted({device.index or 0 for device in devices if device.type != "cpu"})
+        self.left_out: set[str] = set()
+
+    def setting(self, name: str) -> Any:
+        """A value of the config's text part, or None."""
+        return None if self.config is None else getattr(self.config.get_text_config(), name, None)
+
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        """One forward pass. Each starts from the same random state, in case some dropout stays on."""
+        while True:
+            given = {name: value for name, value in inputs.items() if name not in self.left_out}
+            try:
+                with self.same_randomness():
+                    return self.model(**given)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # models raise every kind
+                self._end_sharded_pass()
+                unknown = _UNKNOWN_ARGUMENT.search(str(error)) if isinstance(error, TypeError) else None
+                if unknown is None or unknown[1] not in given.keys() - {"input_ids"}:
+                    first_line = (str(error).strip().splitlines() or [""])[0][:200].rstrip(". ")
+                    raise ModelFailure(f"it raises {type(error).__name__} ({first_line})") from error
+                self.left_out.add(unknown[1])
+
+    @contextlib.contextmanager
+    def same_randomness(self) -> Iterator[None]:
+        """What is drawn inside is put back."""
+        python, numpy = random.getstate(), np.random.get_state()
+        kind = self.device.type if self._accelerators else "cuda"
+        try:
+            with torch.random.fork_rng(self._accelerators, device_type=kind):
+                yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+    def _end_sharded_pass(self) -> None:
+        """FSDP takes a pass that raised for unfinished, and keeps its root's weights gathered after any."""
+        for module in self.model.modules():
+            if hasattr(type(module), "reshard"):
+                with contextlib.suppress(AttributeError, RuntimeError):  # only a root has one, in later torch
+                    module.reset_iter_state()  # type: ignore[operator]
+                module.reshard()  # type: ignore[operator]
+
+    @contextlib.contextmanager
+    def untouched(self, plain_inputs: Mapping[str, Any]) -> Iterator[None]:
+        """Evaluation mode without gradients, compilation or warnings. Afterwards all is as it was."""
+        modules = list(self.model.modules())
+        modes = [module.training for module in modules]
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in modules
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.numel() <= _SMALL_BUFFER
+        ]
+        weights = [
+            (weight, weight._version) for weight in self.model.parameters() if not weight.is_inference()
+        ]
+        is_compiled = "torch._dynamo" in sys.modules
+        eager = torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
+        with eager, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            try:
+                for module in modules:
+                    module.training = False
+                yield
+            finally:
+                for module, mode in zip(modules, modes, strict=True):
+                    module.training = mode
+                if any(modes) and any(weight._version != version for weight, version in weights):
+                    # RWKV scales its weights for evaluation, and scales them back in its next training pass.
+                    with contextlib.suppress(ModelFailure):
+                        self.run(plain_inputs)
+                self._end_sharded_pass()
+                for module, name, buffer, saved in buffers:
+                    if not buffer.is_inference() and not buffer.is_meta and not torch.equal(buffer, saved):
+                        buffer.copy_(saved)
+                    if getattr(module, name).dtype == buffer.dtype:  # FSDP casts buffers in its first pass
+                        setattr(module, name, buffer)
+                torch.clear_autocast_cache()  # its copies of the weights carry no gradient

@@ -1,0 +1,47 @@
+"""The input forms for models that plain packed rows do not serve."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import torch
+
+from streampack.batch.form import InputForm
+from streampack.batch.packed import PackedBatch
+from streampack.models.masks import additive_mask
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlanesForm(InputForm):
+    """For models with multimodal rotary positions: one plane for the mask, then time, height and width."""
+
+    name: ClassVar[str] = "packed rows with four planes of positions"
+
+    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
+        arguments = super()._separators(batch)
+        return arguments | {"position_ids": arguments["position_ids"].expand(4, -1, -1)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaskForm(InputForm):
+    """For models that take positions, but do not build their attention mask from them."""
+
+    name: ClassVar[str] = "packed rows with an explicit mask"
+
+    dtype: torch.dtype = torch.float32
+
+    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
+        return super()._separators(batch) | {"attention_mask": additive_mask(batch, self.dtype)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PaddedForm(InputForm):
+    """One sample in each row, padded on the right. The model numbers the positions by itself."""
+
+    name: ClassVar[str] = "padded rows"
+    is_padded: ClassVar[bool] = True
+
+    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
+        # A dummy sequence shows its first slot: attention over nothing gives NaN.
+        lengths = batch.cu_seqlens.diff().clamp(min=1)
+        columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
+        return {"attention_mask": (columns < lengths[:, None]).long()}

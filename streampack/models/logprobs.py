@@ -1,0 +1,73 @@
+"""Each token's log-probability, from logits that are never copied whole."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from streampack.batch.packed import PackedBatch
+from streampack.errors import InputError
+
+_CHUNK = 1 << 22  # this many logits are widened to float32 at a time
+
+
+def own_logits(logits: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
+    """The logits of the slots of a batch that `for_model` has arranged, without those of a tuned prompt."""
+    (rows, width), extra = batch.input_ids.shape, batch.input_form.extra_logits
+    if logits.shape[:-1] not in ((rows, width), (rows, width + extra)):
+        raise InputError(
+            f"The logits have shape {list(logits.shape)}, but the batch is {[rows, width]}. Pass "
+            "the logits of every position, unshifted, with the batch or micro-batch that the model was given."
+        )
+    return logits if logits.shape[1] == width else logits[:, extra:]
+
+
+def token_logprobs(logits: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
+    """A jagged tensor that lines up with `batch.samples()["input_ids"]`, in float32 or wider.
+
+    Entry t of a row is the log-probability of token t given the tokens before it, and entry 0 is 0. Masked
+    tokens have theirs too. Gradients flow to the logits.
+    """
+    arranged = batch.for_model()
+    own_logits(logits, arranged)
+    width = arranged.input_ids.shape[1]
+    # Slicing a tuned prompt's logits off would copy the rest, so they get targets too.
+    targets = F.pad(arranged.input_ids.roll(-1, 1), (logits.shape[1] - width, 0))
+    # Padding may be an id that only the input embedding has.
+    targets = targets.where(F.pad(_has_next(arranged), (logits.shape[1] - width, 0)), 0)
+    following = _TargetLogprobs.apply(logits.flatten(0, 1), targets.flatten()).view(targets.shape)[:, -width:]
+    return batch.by_sample(following.where(_has_next(arranged), 0).roll(1, 1))
+
+
+def _has_next(batch: PackedBatch) -> torch.Tensor:
+    """The slots after which their sample has another real token."""
+    sizes = batch.cu_seqlens_padded.diff()
+    lengths = batch.cu_seqlens.diff().repeat_interleave(sizes, output_size=batch.input_ids.numel())
+    return batch.position_ids + 1 < lengths.view(batch.input_ids.shape)
+
+
+class _TargetLogprobs(torch.autograd.Function):
+    """Keeps the logits and one number for each of their rows. Autograd would keep a float32 softmax too."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        totals = torch.cat([chunk.to(wide).logsumexp(1) for chunk in logits.split(_rows_at_once(logits))])
+        ctx.save_for_backward(logits, targets, totals)
+        return logits.gather(1, targets[:, None])[:, 0].to(wide) - totals
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        logits, targets, totals = ctx.saved_tensors
+        result, size = torch.empty_like(logits), _rows_at_once(logits)
+        columns = (tensor[:, None] for tensor in (targets, totals, gradient))
+        for out, chunk, target, total, scale in zip(
+            *(tensor.split(size) for tensor in (result, logits, *columns)), strict=True
+        ):
+            out.copy_((chunk - total).exp_().mul_(-scale).scatter_add_(1, target, scale))
+        return result, None
+
+
+def _rows_at_once(logits: torch.Tensor) -> int:
+    return max(_CHUNK // logits.shape[1], 1)

@@ -1,0 +1,187 @@
+"""Choosing a model's input form by trying the forms on it, from the cheapest on."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from streampack.batch.form import InputForm
+from streampack.config.schema import Config
+from streampack.errors import ConfigError
+from streampack.models.bench import Bench, ModelFailure
+from streampack.models.forms import MaskForm, PaddedForm, PlanesForm
+from streampack.models.tables import ordinary_ids, table_sizes
+from streampack.models.trials import Trials, batch_of
+
+_log = logging.getLogger("streampack")
+_COMMON_IDS = 20_000  # the last ids of a vocabulary are often untrained
+_NO_MASK = frozenset({"attention_mask"})
+# Settings that bound what a token sees, which an explicit mask would overrule.
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+# Settings past which a model may treat a row differently, however short its samples are.
+_ROW_LIMITS = ("max_position_embeddings", "max_seq_len")
+
+
+class UnrunnableModelError(ConfigError):
+    """The probe cannot get logits from the model, and so knows nothing of it."""
+
+
+class RowSizes(NamedTuple):
+    """In slots, what the model will meet."""
+
+    longest: int  # sample
+    usual_row: int
+    widest_row: int
+
+    @classmethod
+    def of(cls, config: Config, batch_size: int, longest: int | None = None) -> "RowSizes":
+        width, cap = config.packing.max_input_seq_length, config.mb_spec.max_tokens_per_mb
+        widest = min(cap or batch_size * width, batch_size * width)
+        return cls(longest or width, widest if cap else width, max(widest, width))
+
+
+@dataclasses.dataclass(frozen=True)
+class Probed:
+    """What the probe has found."""
+
+    name: str
+    form: InputForm
+    token_ids: int | None  # the rows of the embedding
+
+    def check_token_id(self, token_id: int, owner: str) -> None:
+        if self.token_ids is not None and token_id >= self.token_ids:
+            raise ConfigError(
+                f"{owner} has the token id {token_id:,}, but {self.name} has embeddings for "
+                f"{self.token_ids:,} ids. Use the model's own tokenizer, or call "
+                "model.resize_token_embeddings."
+            )
+
+    def check_pad(self, token_id: int) -> None:
+        if self.token_ids is not None and token_id >= self.token_ids:
+            raise ConfigError(
+                f"Rows are padded with the token id {token_id:,}, but {self.name} has embeddings for "
+                f"{self.token_ids:,} ids. Set packing.pad_token_id to one of them."
+            )
+
+    def holds(self, slots: int) -> bool:
+        return self.form.max_positions is None or slots <= self.form.max_positions
+
+    def check_length(self, slots: int, owner: str) -> None:
+        if not self.holds(slots):
+            raise ConfigError(
+                f"{owner} takes {slots:,} positions, but {self.name} has learned "
+                f"{self.form.max_positions:,}. Lower packing.max_input_seq_length to that, and set "
+                "packing.overlong to truncate, split or drop."
+            )
+
+
+def probe(model: Any, sizes: RowSizes, group: Any = None, *, padded: bool = False) -> Probed:
+    """The cheapest form in which the model gives each sample what it gives that sample alone.
+
+    All ranks of `group` must call it, and they get one answer. With `padded`, no packed form is tried.
+    """
+    bench = Bench(model)
+    low_ids = ordinary_ids(bench, 32).numpy()[[1, 0, 2, 0, 1]]
+    with torch.device("cpu"):
+        plain = {"input_ids": torch.from_numpy(low_ids)[None].to(bench.device), "use_cache": False}
+    with bench.untouched(plain):
+        probed = _Search(bench, sizes, group).run(low_ids, padded)
+    _log.log(
+        logging.WARNING if probed.form.is_padded else logging.INFO, "%s gets %s.", bench.name, probed.form
+    )
+    return probed
+
+
+class _Search:
+    """Every verdict is shared among the ranks, so that under FSDP they all run the same passes."""
+
+    def __init__(self, bench: Bench, sizes: RowSizes, group: Any) -> None:
+        self._bench, self._sizes, self._group = bench, sizes, group
+        self._cause: BaseException | None = None
+
+    def _problem(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
+        try:
+            problem = check(*arguments)
+        except ModelFailure as failure:
+            problem, self._cause = str(failure), failure.__cause__
+        if self._group is not None and self._on_any_rank(problem is not None):
+            return problem or "it fails on another rank"
+        return problem
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        device = torch.device("cpu") if "gloo" in dist.get_backend(self._group) else self._bench.device
+        if device.type == "cpu" and dist.get_backend(self._group) == "nccl":
+            device = torch.device("cuda")
+        count = torch.tensor([int(flag)], device=device)
+        dist.all_reduce(count, group=self._group)
+        return bool(count.item())
+
+    def run(self, low_ids: np.ndarray, padded: bool) -> Probed:
+        name = self._bench.name
+        # A model of one's own may insist on the packed arguments, even for a single sample.
+        problem = self._problem(self._start, PaddedForm(left_out=_NO_MASK), low_ids)
+        cause = self._cause
+        if problem and self._problem(self._start, InputForm(), low_ids):
+            raise UnrunnableModelError(
+                f"{name} cannot be probed: given the input_ids of one sample, {problem}. Pass a causal "
+                "language model that is on its device and has its weights."
+            ) from cause
+        if reason := self._problem(self._trials.check_causal):
+            reason += " (it is not causal)"
+        elif padded:
+            reason = "they were asked for"
+        else:
+            reason = self._problem(self._trials.check_context)
+        form = self._padded_form(reason) if reason else self._cheapest_form()
+        loss, has_added_loss = self._trials.loss_kind()
+        form = dataclasses.replace(self._trials.sized(form), loss=loss, has_added_loss=has_added_loss)
+        return Probed(name, dataclasses.replace(form, max_positions=self._positions), self._token_ids)
+
+    def _start(self, bare: InputForm, low_ids: np.ndarray) -> None:
+        bench = self._bench
+        inputs = bare.arguments(batch_of([[low_ids]], bare, bench.device))
+        self._token_ids, self._positions = table_sizes(bench, inputs)
+        ids = ordinary_ids(bench, min(self._token_ids or 32, _COMMON_IDS))
+        self._trials = Trials(bench, bare, ids.numpy())
+
+    def _cheapest_form(self) -> InputForm:
+        forms = [InputForm(), PlanesForm()]
+        windows = [
+            size for name in _WINDOWS if isinstance(size := self._bench.setting(name), int) and size > 0
+        ]
+        is_flash = "flash" in str(self._bench.setting("_attn_implementation"))
+        if not is_flash and all(size >= self._sizes.longest for size in windows):
+            forms.append(MaskForm(dtype=self._bench.dtype))
+        reason = "its samples stay apart in them"
+        for form in forms:
+            form = dataclasses.replace(form, max_positions=self._positions)
+            problem = self._problem(self._trials.check_one_row, form)
+            if not problem and (reach := self._reach()):
+                problem = self._problem(self._trials.check_wide_row, form, reach)
+            if not problem:
+                one_row = self._problem(self._trials.check_rows, form) is not None
+                return dataclasses.replace(form, reason=reason, one_row=one_row)
+            if type(form) is InputForm:
+                reason = f"in plain packed rows {problem}"
+        return self._padded_form(reason)
+
+    def _reach(self) -> int:
+        """The last slot of our rows at which the model's settings say that something changes; or 0."""
+        widths = dict.fromkeys(_ROW_LIMITS, self._sizes.usual_row) | {
+            "attention_chunk_size": self._sizes.widest_row
+        }
+        limits = [(self._bench.setting(name), width) for name, width in widths.items()]
+        return max((size for size, width in limits if isinstance(size, int) and 2 < size < width), default=0)
+
+    def _padded_form(self, reason: str) -> InputForm:
+        for form in (PaddedForm(reason=reason), PaddedForm(reason=reason, left_out=_NO_MASK)):
+            if not (problem := self._problem(self._trials.check_padded, form)):
+                return form
+        raise ConfigError(
+            f"No input form is right for {self._bench.name}. It needs padded rows, because {reason}, and in "
+            f"those {problem}. Feed it one sample at a time, from batch.samples()."
+        ) from self._cause

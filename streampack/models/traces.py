@@ -1,0 +1,121 @@
+"""What a model computes for chosen tokens, layer by layer, and whether two such traces differ.
+
+Logits alone would not do. In a new model, a leak through a convolution moves them by less than bf16 rounds,
+while the layer after the convolution sees a wholly different input.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from streampack.errors import ConfigError
+from streampack.models.bench import Bench, ModelFailure, logits_of
+
+Layer = tuple[str, int]  # a module's name, and which of its calls
+
+_FEATURES = 256  # of a layer's input, about this many are kept
+_LEAST_TOLERANCE = 1e-4
+_FIRST_STEPS = 2
+_NOISE_FACTOR = 4
+_TF32_STEP = 2.0**-10
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    layers: dict[Layer, np.ndarray]  # in the order of the calls: [tokens, features]
+    step: float  # the relative rounding step of the coarsest number type that was seen
+    extra_logits: int
+
+    def tokens(self, chosen: slice) -> "Trace":
+        return dataclasses.replace(self, layers={key: rows[chosen] for key, rows in self.layers.items()})
+
+    def tolerance(self, steps: int) -> float:
+        return max(steps * self.step, _LEAST_TOLERANCE)
+
+
+def trace(bench: Bench, inputs: Mapping[str, Any], slots: np.ndarray, extra_logits: int = 0) -> Trace:
+    """The logits, and the input of each module that has weights, at these slots of the flattened batch."""
+    rows, width = inputs["input_ids"].shape
+    row, column = torch.from_numpy(slots // width), torch.from_numpy(slots % width - width)
+    seen: dict[Layer, torch.Tensor] = {}
+    calls: Counter[str] = Counter()
+
+    def record(name: str, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+        calls[name] += 1
+        if not arguments or type(values := arguments[0]) is not torch.Tensor:
+            return
+        if (
+            values.ndim == 3
+            and values.is_floating_point()
+            and values.shape[:2] == (rows, width + extra_logits)
+        ):
+            seen[name, calls[name]] = values[row, column, :: max(values.shape[2] // _FEATURES, 1)]
+
+    hooks = [
+        module.register_forward_pre_hook(functools.partial(record, name))
+        for name, module in _watched(bench.model)
+    ]
+    # A pass starts again if the model lacks one of the arguments.
+    hooks.append(bench.model.register_forward_pre_hook(lambda *_: calls.clear()))
+    try:
+        logits = logits_of(bench.run(inputs))
+    except ConfigError:
+        raise ModelFailure("it returns no logits of the shape [rows, width, vocabulary]") from None
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if len(logits) != rows or logits.shape[1] < width:
+        raise ModelFailure(f"it returns logits of the shape {list(logits.shape)} for ids of {[rows, width]}")
+    chosen = logits[row, column]
+    if chosen.isnan().any():
+        raise ModelFailure("its logits are NaN")
+    steps = [torch.finfo(values.dtype).eps for values in (chosen, *seen.values())]
+    if bench.device.type != "cpu":  # kernels there may round float32 as they please
+        steps.append(_TF32_STEP)
+    layers = {key: values.double().cpu().numpy() for key, values in seen.items()}
+    scores = chosen.double().cpu().numpy()
+    scores = scores[:, (scores > -1e4).all(0)]  # some models rule tokens out
+    layers["logits", 0] = scores - scores.mean(1, keepdims=True)  # a common offset means nothing
+    return Trace(layers, max(steps), logits.shape[1] - width)
+
+
+def _watched(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Modules that work token by token, on [rows, width, features]."""
+    return [
+        (name, module)
+        for name, module in model.named_modules()
+        if name and not module._modules and hasattr(module, "weight") and not isinstance(module, nn.Conv1d)
+    ]
+
+
+def changes(one: Trace, other: Trace) -> dict[Layer, np.ndarray]:
+    """For each layer that both hold, each token's relative change: 0 for none, and up to 2."""
+    found = {}
+    for key, first in one.layers.items():
+        second = other.layers.get(key)
+        if second is not None and second.shape == first.shape:
+            size = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
+            found[key] = np.nan_to_num(np.linalg.norm(first - second, axis=1) / (size + 1e-30))
+    return found
+
+
+def stands_out(
+    moved: Mapping[Layer, float], noise: Mapping[Layer, float], seen: Trace, steps: int, least: float = 0
+) -> bool:
+    """Whether some layer has moved by more than rounding, or than the noise measured there, explains.
+
+    Rounding enters gently and then grows, so it may reach `steps` only after the first layer that moves.
+    """
+    tolerance = seen.tolerance(_FIRST_STEPS)
+    for layer, change in moved.items():
+        if change > max(tolerance, least, _NOISE_FACTOR * noise.get(layer, 0)):
+            return True
+        if change > 0:
+            tolerance = seen.tolerance(steps)
+    return False

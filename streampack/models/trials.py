@@ -1,0 +1,167 @@
+"""The experiments that show whether a form keeps a model's samples apart, and what its loss is."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from streampack.batch.assemble import Keyed, assemble
+from streampack.batch.form import InputForm, LossKind
+from streampack.batch.packed import PackedBatch
+from streampack.feed.compact import BatchShape
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.models.bench import Bench, ModelFailure, logits_of, loss_of
+from streampack.models.traces import Layer, Trace, changes, stands_out, trace
+from streampack.sample.record import Sample
+from streampack.sample.tokens import IGNORE
+
+Packs = Sequence[Sequence[np.ndarray]]
+
+_LENGTH = 5  # of each sample that is watched
+_GROSS = 1e-3  # a relative change that no rounding in float32 gives
+# In rounding steps. Passes of one shape round alike, and passes of different shapes do not.
+_SAME_SHAPE, _OTHER_SHAPE, _BEYOND_DOUBT = 8, 16, 32
+
+
+def batch_of(packs: Packs, form: InputForm, device: torch.device) -> PackedBatch:
+    """Rows of these samples, as the model would get them from a loader."""
+    keyed = [
+        [Keyed("", Sample(ids.astype(np.int32), np.ones(len(ids), np.uint8))) for ids in pack]
+        for pack in packs
+    ]
+    width = max(sum(map(len, pack)) for pack in packs)
+    shape = BatchShape(width=width, multiple=1, batch_size=len(packs), pad_token_id=int(packs[0][0][0]))
+    return assemble(keyed, shape, MicroBatchSpec(), form).to(device).for_model()
+
+
+def _medians(changed: Mapping[Layer, np.ndarray]) -> dict[Layer, float]:
+    return {layer: float(np.median(change)) for layer, change in changed.items()}
+
+
+class Trials:
+    """Each check returns what is wrong, or None. It may also raise a ModelFailure.
+
+    `bare` gives a single sample to the model in the plainest way, and what comes of that is the truth.
+    """
+
+    def __init__(self, bench: Bench, bare: InputForm, ids: np.ndarray) -> None:
+        self._bench, self._bare, self.extra_logits = bench, bare, 0
+        drawn = np.resize(np.random.RandomState(0).permutation(ids), 8 * _LENGTH).reshape(8, _LENGTH)
+        self._first, self._watched, self._others = drawn[0], list(drawn[1:4]), list(drawn[4:, :3])
+        self._last = self._watched[-1]
+        self.extra_logits = self._trace([[self._first]], bare, [0]).extra_logits
+        self._alone = [self._trace([[sample]], bare, [0]) for sample in (self._first, self._last)]
+        # Two long samples that differ only in the middle.
+        self._long = [np.concatenate([self._first, other, self._last]) for other in self._others[:2]]
+        self._one, self._other = (self._trace([[sample]], bare, [0], len(sample)) for sample in self._long)
+        with bench.same_randomness():
+            torch.rand(1, device=bench.device)  # so that dropout, if some stays on, falls elsewhere
+            by_chance = _medians(changes(self._alone[0], self._trace([[self._first]], bare, [0])))
+        by_shape = _medians(changes(self._alone[0], self._one.tokens(slice(_LENGTH))))
+        self._noise = {layer: max(noise, by_chance.get(layer, 0)) for layer, noise in by_shape.items()}
+        self._is_exact = self._one.step < 1e-6 and not any(by_chance.values())
+
+    def _trace(self, packs: Packs, form: InputForm, samples: list[int], length: int = _LENGTH) -> Trace:
+        batch = batch_of(packs, form, self._bench.device)
+        slots = (batch.sequences.start[samples, None] + np.arange(length)).ravel()
+        return trace(self._bench, form.arguments(batch), slots, self.extra_logits)
+
+    def check_causal(self) -> str | None:
+        moved = _medians(changes(self._one.tokens(slice(_LENGTH)), self._other.tokens(slice(_LENGTH))))
+        sees_ahead = stands_out(moved, {}, self._one, _BEYOND_DOUBT)
+        heeds_length = self._is_exact and max(self._noise.values()) > _GROSS
+        if sees_ahead or heeds_length:
+            self._noise = {}  # what was taken for noise is the model's way
+            return "what it computes for a token depends on what follows it"
+        return None
+
+    def check_context(self) -> str | None:
+        """A model whose layers start at zero shows no leak now, and may leak once it has trained."""
+        moved = {layer: change[-_LENGTH:].max() for layer, change in changes(self._one, self._other).items()}
+        if not stands_out(moved, {}, self._one, _SAME_SHAPE):
+            return "its output does not depend on earlier tokens yet, so a leak could not be seen"
+        return None
+
+    def check_one_row(self, form: InputForm) -> str | None:
+        """Short samples between the watched ones change places. The watched ones must not notice.
+
+        Both rows hold the same tokens, so that experts get equally many and round alike. The first sample
+        has nothing before it, so whatever moves it is noise.
+        """
+        traces = []
+        for others in (self._others, self._others[1:] + self._others[:1]):
+            between = [sample for pair in zip(others, self._watched, strict=False) for sample in pair]
+            row = [self._first, *between, others[-1], self._first[:1]]
+            traces.append(self._trace([row], form, [0, 2, 4, 6]))
+        changed = {layer: change.reshape(-1, _LENGTH) for layer, change in changes(*traces).items()}
+        # A leak shows at every boundary, and a token that rounding sends to another expert at one.
+        moved = _medians({layer: by_sample[1:, :2].max(1) for layer, by_sample in changed.items()})
+        noise = {layer: by_sample[0].max() for layer, by_sample in changed.items()}
+        if stands_out(moved, noise, traces[0], _SAME_SHAPE):
+            return "a sample changes the ones after it"
+        ends = traces[0].tokens(slice(_LENGTH)), traces[0].tokens(slice(-_LENGTH, None))
+        return self._unlike_alone(ends[0], 0) or self._unlike_alone(ends[1], 1)
+
+    def check_rows(self, form: InputForm, least_tolerance: float = 0) -> str | None:
+        """A batch of two rows, of which one has an empty end."""
+        packs = [[self._others[0], self._first], [self._long[0][:6], self._last]]
+        both = self._trace(packs, form, [1, 3])
+        found = [
+            self._unlike_alone(both.tokens(slice(at * _LENGTH, (at + 1) * _LENGTH)), at, least_tolerance)
+            for at in range(2)
+        ]
+        return found[0] or found[1]
+
+    def check_padded(self, form: InputForm) -> str | None:
+        """Padding on the right cannot reach a causal model's tokens, so only a gross change counts there."""
+        return self.check_rows(form, max(self._one.tolerance(_BEYOND_DOUBT), _GROSS if self._noise else 0))
+
+    def check_wide_row(self, form: InputForm, reach: int) -> str | None:
+        """A sample that lies across slot `reach` of its row."""
+        before = np.resize(self._long[0], reach - 2)
+        row = [*np.split(before, range(len(self._long[0]), len(before), len(self._long[0]))), self._last]
+        problem = self._unlike_alone(self._trace([row], form, [len(row) - 1]), 1)
+        return problem and f"past slot {reach:,} of a row, {problem}"
+
+    def _unlike_alone(self, found: Trace, sample: int, least_tolerance: float = 0) -> str | None:
+        moved = _medians(changes(found, self._alone[sample]))
+        if stands_out(moved, self._noise, found, _OTHER_SHAPE, least_tolerance):
+            return "a sample does not give what it gives alone"
+        return None
+
+    def loss_kind(self) -> tuple[LossKind, bool]:
+        """What the model's own loss is, and whether it adds a term that the labels do not decide."""
+        batch = batch_of([[self._long[0]]], self._bare, self._bench.device)
+        inputs, count = self._bare.arguments(batch), len(self._long[0]) - 1
+        scores = logits_of(self._bench.run(inputs))[0, self.extra_logits : -1].float()
+        # The likeliest and the unlikeliest next tokens make two losses that lie far apart.
+        targets = scores.argmax(1), scores.masked_fill(scores < -1e4, torch.inf).argmin(1)
+        low, high = (F.cross_entropy(scores, target).item() for target in targets)
+
+        def run(labels: torch.Tensor, **more: Any) -> tuple[float, Any]:
+            try:
+                output = self._bench.run(inputs | {"labels": labels[None]} | more)
+            except ModelFailure:
+                return np.nan, None
+            return np.nan if (loss := loss_of(output)) is None else loss.item(), output
+
+        likely, unlikely = (F.pad(target, (1, 0), value=IGNORE) for target in targets)
+        (own_low, output), (own_high, _) = run(likely), run(unlikely)
+        divided, _ = run(unlikely, num_items_in_batch=2 * count)
+        added, rounding = own_high - high, self._one.tolerance(2) * high
+        if not abs(own_low - low - added) <= max((high - low) / 8, rounding):
+            return "other", False
+        # Only a tuned prompt predicts a first token. Any other loss that heeds its label is unshifted.
+        first_label, _ = run(torch.cat([unlikely[1:2], likely[1:]]))
+        if not self.extra_logits and not abs(first_label - own_low) <= (high - low) / count / 4:
+            return "other", False
+        has_added = isinstance(getattr(output, "aux_loss", None), torch.Tensor) or abs(added) > rounding
+        return "divided" if abs(divided - added - high / 2) < high / 8 else "mean", has_added
+
+    def sized(self, form: InputForm) -> InputForm:
+        """The form with what the trials have learnt of the model."""
+        left_out = form.left_out | self._bench.left_out
+        return dataclasses.replace(form, left_out=left_out, extra_logits=self.extra_logits)
