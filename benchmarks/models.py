@@ -101,7 +101,8 @@ def main(arguments=()):
     rows = [[outcome, len(names), ", ".join(names)] for outcome, names in sorted(groups.items())]
     table(f"Input forms in transformers {transformers.__version__}", ["form", "count", "architectures"], rows)
     wrong = [name for name, error in errors.items() if not error < TOLERANCE]
-    print(f"\n{len(errors) - len(wrong)} of {len(errors)} equal their samples run one by one.")
+    print(f"\n{len(errors) - len(wrong)} of {len(errors)} equal their samples run one by one.", end=" ")
+    print(f"Refused: {len(groups['refused'])}.")
     sys.exit(f"Wrong: {', '.join(wrong)}" if wrong else 0)
 
 

@@ -33,10 +33,10 @@ ROWS = 8  # of a padded forward pass
 VOCABULARY = 2048  # with the tokenizer's own, the output layer would be nearly all of so small a model
 
 
-def packed_loader(folder, **packing):
+def packed_loader(folder, cap=WIDTH, model=None, **packing):
     packing |= {"max_input_seq_length": WIDTH}
     config = {"data": {"sources": folder}, "packing": packing, "loader": {"batch_size": PACKS_A_STEP}}
-    return PackedLoader(config | {"mb_spec": {"max_tokens_per_mb": WIDTH}})
+    return PackedLoader(config | {"mb_spec": {"max_tokens_per_mb": cap}}, model=model)
 
 
 def choose_samples(data, tokenizer, count, scratch):
@@ -110,6 +110,11 @@ class Run:
         return bool(passes)
 
 
+def packed_run(folder, attention, cap):
+    model = make_model(attention)
+    return Run(model, packed_steps(packed_loader(folder, cap, model)))
+
+
 def check_equal_gradients(folder, samples):
     """Packed and padded passes compute the same thing. This also warms up the loader and each model."""
     batch = next(iter(packed_loader(folder)))
@@ -134,10 +139,9 @@ def compare(folder, samples):
     runs = {
         "padded, shuffled": Run(make_model("sdpa"), padded_steps(samples, shuffled, passes)),
         "padded, grouped by length": Run(make_model("sdpa"), padded_steps(samples, grouped, passes)),
-        "packed, dense mask": Run(make_model("sdpa"), packed_steps(packed_loader(folder))),
-        "packed, variable-length attention": Run(
-            make_model(varlen_attention()), packed_steps(packed_loader(folder))
-        ),
+        # Each with the cap that suits it: only a dense mask makes a wide row cost more.
+        "packed, dense mask": packed_run(folder, "sdpa", WIDTH),
+        "packed, variable-length attention": packed_run(folder, varlen_attention(), 2 * WIDTH),
     }
     running = list(runs.values())
     while running:

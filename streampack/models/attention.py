@@ -69,7 +69,7 @@ def _survey(rule: _Rule, rows: int, width: int, device: Any) -> torch.Tensor:
     starts = ((slot == 0) | ~rule(row, head, slot, (slot - 1).clamp(min=0))).expand(rows, width)
     firsts = slot.where(starts, 0).cummax(1).values
     sees_next = (slot < width - 1) & rule(row, head, slot, (slot + 1).clamp(max=width - 1))
-    return torch.stack([starts, sees_next | ~rule(row, head, slot, firsts)])
+    return torch.stack([starts, (sees_next | ~rule(row, head, slot, firsts)).expand(rows, width)])
 
 
 def _block_mask(rule: _Rule, row: int, start: int, end: int, device: Any) -> torch.Tensor:
