@@ -23,7 +23,9 @@ _HOMES = {
     "partition_tensor_dict": "microbatch.tensors.partition",
     "rearrange_micro_batches": "microbatch.tensors.rearrange",
     "register_packer": "packing.registry",
+    "register_shape": "prepare.records.adapters",
     "restore_order": "microbatch.tensors.rearrange",
+    "show_samples": "report.report",
     "token_logprobs": "models.logprobs",
     "varlen_attention": "models.attention",
 }
@@ -45,7 +47,9 @@ __all__ = [
     "partition_tensor_dict",
     "rearrange_micro_batches",
     "register_packer",
+    "register_shape",
     "restore_order",
+    "show_samples",
     "token_logprobs",
     "varlen_attention",
 ]
@@ -68,7 +72,9 @@ if TYPE_CHECKING:
     from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
+    from streampack.prepare.records.adapters import register_shape
     from streampack.prepare.writer import ShardWriter
+    from streampack.report.report import show_samples
 
 
 def __getattr__(name: str) -> Any:

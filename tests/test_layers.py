@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import get_args
 
 import streampack
 from streampack import Config
@@ -89,5 +90,6 @@ def test_every_public_name_exists_and_is_in_the_manual():
 
 def test_every_config_key_is_in_the_manual():
     for section in Config.model_fields.values():
-        for key in section.annotation.model_fields:
+        kind, *_ = get_args(section.annotation) or [section.annotation]
+        for key in kind.model_fields:
             assert f"| `{key}` |" in MANUAL, key

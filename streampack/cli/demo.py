@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from streampack.cli.console import say
+from streampack.base.console import say
 from streampack.errors import ConfigError
 from streampack.storage.urls import redact
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from streampack.cli.console import progress_bar, say
+from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
 from streampack.errors import ConfigError
 

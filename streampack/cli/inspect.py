@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from streampack.cli.console import console, printable, say
+from streampack.base.console import console, printable, say
 from streampack.errors import ConfigError, StorageError
 
 _MOST = 2**31 - 1
@@ -29,6 +29,13 @@ def inspect(
     show: Annotated[
         int, Option(metavar="N", min=0, max=_MOST, help="Print samples with their trained tokens marked.")
     ] = 0,
+    pick: Annotated[
+        str,
+        Option(metavar="first|random|longest", help="Which samples --show prints. Random follows data.seed."),
+    ] = "first",
+    key: Annotated[
+        list[str] | None, Option("--key", metavar="KEY", help="Print the samples with this key.")
+    ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="Decode --show with this, instead of the manifest's.")
     ] = None,
@@ -42,17 +49,27 @@ def inspect(
         raise ConfigError(f"--html is {html}. Name a file in a folder that exists, such as report.html.")
     if html and html.suffix.lower() not in (".html", ".htm") and html.is_file():
         raise ConfigError(f"--html would replace {html}, which is no page. Name one such as report.html.")
+    show = show or (pick != "first")
     screen = console(stderr=True)
-    with screen.status("Reading indexes and packing. The first run also compiles the packers."):
+    status = screen.status("Reading indexes and packing. The first run also compiles the packers.")
+    with status:
         from streampack.report.page import render_page
         from streampack.report.report import make_report
         from streampack.report.subject import open_subject
         from streampack.report.text import render_text
 
-        subject = open_subject(target, overrides or (), width, world_size)
-        overview = as_json or html is not None or (step is None and not show)
+    subject = open_subject(target, overrides or (), width, world_size)  # raw sources have a bar of their own
+    with status:
+        overview = as_json or html is not None or (step is None and not show and not key)
         report = make_report(
-            subject, overview=overview, epoch=epoch, step=step, show=show, tokenizer=tokenizer
+            subject,
+            overview=overview,
+            epoch=epoch,
+            step=step,
+            show=show,
+            pick=pick,
+            keys=key or (),
+            tokenizer=tokenizer,
         )
         if html:
             try:

@@ -5,11 +5,13 @@ import sys
 import typer
 
 from streampack import __version__
-from streampack.cli.console import say
+from streampack.base.console import say
+from streampack.cli.cache import cache
 from streampack.cli.demo import demo
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
 from streampack.cli.plan import plan
+from streampack.cli.prepare import prepare
 from streampack.cli.schema import schema
 from streampack.cli.serve import serve
 from streampack.cli.verify import verify
@@ -20,7 +22,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for command in (demo, write, index, verify, plan, inspect, serve, schema):
+for command in (demo, write, prepare, cache, index, verify, plan, inspect, serve, schema):
     app.command()(command)
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from streampack.cli.console import say
+from streampack.base.console import say
 
 
 def schema() -> None:

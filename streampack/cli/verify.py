@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from streampack.cli.console import say
+from streampack.base.console import say
 from streampack.cli.options import Processes, process_count
 from streampack.errors import ShardError
 

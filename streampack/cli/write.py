@@ -1,15 +1,12 @@
 """`streampack write`: users' files in, indexed shards out."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from streampack.cli.console import progress_bar, say
+from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
-
-if TYPE_CHECKING:
-    from streampack.prepare.job import JobResult
 
 
 def _option(metavar: str, text: str, *flags: str, **limits: Any) -> Any:
@@ -31,7 +28,10 @@ def write(
     template_var: Annotated[
         list[str] | None, _option("NAME=VALUE", "A variable for the template, such as enable_thinking=false.")
     ] = None,
-    train_on: Annotated[str, _option("assistant|last|all", "Which tokens get loss.")] = "assistant",
+    train_on: Annotated[
+        str,
+        _option("assistant|last|all|each", "Which tokens get loss; each writes a sample for each answer."),
+    ] = "assistant",
     side: Annotated[
         str | None, _option("chosen|rejected", "Which side of preference records to write.")
     ] = None,
@@ -42,6 +42,15 @@ def write(
         list[str] | None, _option("FIELD=COLUMN", "Read a field from another column: text=body.", "--map")
     ] = None,
     keep: Annotated[list[str] | None, _option("COLUMN", "Store this column with each sample too.")] = None,
+    ignore: Annotated[
+        list[str] | None, _option("KEY", "A column or a key of messages that the samples are right without.")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None, _option("MODULE", "Import this, so that it can register shapes.")
+    ] = None,
+    split: Annotated[
+        str | None, _option("NAME", "The split to read from a folder with several, or all.")
+    ] = None,
     per_token: Annotated[
         list[str] | None,
         _option("COLUMN", "It is per-token, even where it is missing or covers only the response."),
@@ -77,6 +86,7 @@ def write(
     from streampack.prepare.build import Preparation
     from streampack.prepare.checks import plain_name
     from streampack.prepare.job import write_dataset
+    from streampack.prepare.summary import summary_lines
     from streampack.storage.files import Storage
 
     config = prepare_config(
@@ -90,6 +100,9 @@ def write(
         side=side,
         columns=pairs("--map", names(columns)),
         keep=names(keep),
+        ignore=names(ignore),
+        shapes=names(shapes),
+        split=split,
         per_token=map(plain_name, names(per_token)),
         per_sample=map(plain_name, names(per_sample)),
         pad_values={
@@ -117,7 +130,8 @@ def write(
             ray_address=ray,
             progress=progress,
         )
-    _summarise(report, out)
+    for line in summary_lines(report, out):
+        say(line)
 
 
 def _json_or_text(text: str) -> Any:
@@ -125,31 +139,3 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
-
-
-def _summarise(report: "JobResult", out: str) -> None:
-    from streampack.prepare.job import REJECTS_NAME
-    from streampack.storage.urls import join, redact
-
-    manifest, info = report.manifest, report.manifest.info
-    longest = max(shard.max_length for shard in manifest.shards)
-    megabytes = sum(shard.size for shard in manifest.shards) / 2**20
-    say(f"records  {info['records']:,} read, {info['written']:,} written, {info['rejected']:,} rejected")
-    say("shapes   " + ", ".join(f"{shape} ({count:,})" for shape, count in info["shapes"].items()))
-    say(
-        f"tokens   {manifest.tokens:,}, with loss on {manifest.loss_tokens:,} "
-        f"({manifest.loss_tokens / manifest.tokens:.0%}); the longest sample has {longest:,}"
-    )
-    say(f"shards   {len(manifest.shards):,} in {redact(out)}, {megabytes:,.1f} MiB")
-    if report.reused_parts:
-        say(f"resumed  {report.reused_parts:,} parts of an earlier run were kept")
-    if info["unused_columns"]:
-        say(f"unused   {', '.join(map(repr, info['unused_columns']))}; see --map and --keep")
-    if report.first_reject:
-        say(f"rejects  in {redact(join(out, REJECTS_NAME))}; the first is at {report.first_reject}")
-    for note, count in info["notes"].items():
-        say(f"note     in {count:,} of {info['written']:,} samples, {note}")
-    for remark in report.remarks[:10]:
-        say(f"note     {remark}")
-    if len(report.remarks) > 10:
-        say(f"note     and {len(report.remarks) - 10:,} more notes about files")

@@ -55,8 +55,16 @@ class Call(Generic[T]):
     """Starts at once. It tries the replicas in their order, and those that are down only if none is up."""
 
     def __init__(
-        self, replicas: Sequence[Replica], route: str, body: bytes, parse: Callable[[Answer], T]
+        self,
+        replicas: Sequence[Replica],
+        route: str,
+        body: bytes,
+        parse: Callable[[Answer], T],
+        *,
+        if_absent: Callable[[], T] | None = None,
     ) -> None:
+        """`if_absent` gives the result where a worker is too old to have the route."""
+        self._if_absent = if_absent
         self._replicas, self._path, self._body, self._parse = replicas, PREFIX + route, body, parse
         self._interrupt = Interrupt()
         self._tries = dict.fromkeys(replicas, 0)
@@ -130,9 +138,12 @@ class Call(Generic[T]):
         try:
             answer = replica.ask(self._path, self._body, self._interrupt)
             is_sound = answer.headers.get(CHECKSUM_HEADER) == checksum(self._body, [answer.body.data])
-            if answer.status != 200 or not is_sound:
-                return _problem_in(answer, is_sound)
-            value = self._parse(answer)
+            if answer.status == 200 and is_sound:
+                value = self._parse(answer)
+            elif (problem := _problem_in(answer, is_sound)).reason == "no_route" and self._if_absent:
+                value = self._if_absent()
+            else:
+                return problem
         except (FormatError, ValidationError, MemoryError) as error:
             return Problem(reason="damaged", message=f"its answer is damaged: {error}")
         except http.client.HTTPException as error:  # its text may be anything that the other side sent

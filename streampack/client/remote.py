@@ -21,12 +21,14 @@ from streampack.errors import ConfigError, StreampackError
 from streampack.feed import protocol
 from streampack.feed.compact import CompactBatches, decode_batches
 from streampack.feed.decode import Decoder
+from streampack.feed.feed import Demands
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.sources.opening import open_sources
+from streampack.sources.prepared import Lease
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
@@ -103,7 +105,7 @@ class RemoteFeed:
             sources = tuple(SourceConfig(path=name, weight=weight) for name, weight in found.sources)
             config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
         self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
-        self.demands = found.demands
+        self.prepared: list[tuple[str, Lease]] = []
         self._counting: dict[str, bool] = {}
         self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
@@ -180,11 +182,13 @@ class RemoteFeed:
     def sources(self) -> tuple[SourceShare, ...]:
         return self._summarise().sources
 
-    def longest_piece(self) -> int:
-        return self._summarise().longest_piece or self.shape.width
+    def demands(self, exact: bool = False) -> Demands | None:
+        body, parse = self._body(exact=exact), _parser(protocol.DemandsAnswer)
+        call = Call(self._order(0), "demands", body, parse, if_absent=protocol.DemandsAnswer)
+        return call.result(self._service.give_up_after).demands
 
     def count_padding(self, is_padded: bool) -> None:
-        if is_padded and self.demands is None:
+        if is_padded and self.demands() is None:
             raise ConfigError(
                 "This model needs padded rows, which the data workers cannot count. Upgrade them."
             )

@@ -3,9 +3,12 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
-from streampack.config.schema import Config, Section, SourceConfig
+from streampack.config.prepare import PrepareConfig, as_settings
+from streampack.config.schema import Config, SourceConfig
+from streampack.config.section import Section
 from streampack.errors import did_you_mean
 
 LOOK_ALIKES = (
@@ -18,8 +21,11 @@ _SECRET = re.compile("secret|token$|password|key$|options|auth|credential")
 def _paths(model: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _paths(field.annotation, f"{prefix}{name}.")
+        for kind in (
+            get_args(field.annotation) if isinstance(field.annotation, UnionType) else [field.annotation]
+        ):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _paths(kind, f"{prefix}{name}.")
 
 
 KEYS = tuple(_paths(Config))
@@ -45,10 +51,15 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     section, name = ".".join(map(str, location[:-1])), str(location[-1])
     path = ".".join(map(str, location))
     problem = f"{path} is not a setting (it is {show(path, value)})."
+    if section.startswith("data.sources.") and section.endswith(".prepare"):
+        return problem + did_you_mean(name, PrepareConfig.model_fields)
     if section.startswith("data.sources."):
         return problem + (
-            did_you_mean(name, SourceConfig.model_fields) or " A source has a path and a weight."
+            did_you_mean(name, SourceConfig.model_fields)
+            or " A source has a path, a weight and its own prepare."
         )
+    if section == "prepare" and (meant := as_settings(f"--{name.replace('_', '-')}")).startswith("prepare."):
+        return f"{problem} Did you mean {meant}?"
     wanted = name.lower().replace("-", "_").rpartition(".")[2]
 
     def likeness(key: str) -> float:

@@ -50,7 +50,7 @@ def _plain(tree: Any) -> Any:
                 f"The config has over {_MAX_VALUES:,} values or 64 levels. Look for a loop of aliases."
             )
         if isinstance(value, BaseModel):
-            value = value.model_dump(exclude_unset=True)
+            value = {name: getattr(value, name) for name in value.model_fields_set}
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = dataclasses.asdict(value)
         if isinstance(value, Mapping):
@@ -68,6 +68,11 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path, depth: int = 0) -> dict[str, Any]:
+    if path.is_dir() or path.suffix.lower() in (".jsonl", ".parquet", ".csv", ".tar", ".arrow"):
+        raise ConfigError(
+            f"{path} is {'a folder' if path.is_dir() else 'data'}, and a config is a YAML file or a dict "
+            f"that names it:\n  data: {{sources: {path}}}\n  packing: {{max_input_seq_length: 4096}}"
+        )
     try:
         with path.open("rb") as file:
             data = file.read(MAX_CONFIG_BYTES + 1)

@@ -1,13 +1,13 @@
 """How records become shards: the options of `streampack write` and of `ShardWriter`."""
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from streampack.config.explain import explain
-from streampack.config.schema import Section
+from streampack.config.section import Section
 from streampack.errors import ConfigError
 
 MAX_SHARD_SAMPLES = 10_000_000
@@ -19,6 +19,25 @@ _FLAGS = {
     "pad_values": "--pad-value",
     "max_shard_bytes": "--max-shard-mb",
 }
+
+
+def as_settings(message: str) -> str:
+    """A message about flags of `streampack write`, for someone who has written a `prepare` section."""
+
+    def setting(match: re.Match[str]) -> str:
+        name, value = names[match[1]], match[2] or ""
+        if name in ("columns", "template_variables", "pad_values") and "=" in value:
+            value = "{" + value.replace("=", ": ", 1) + "}"
+        is_value = value and value not in ("and", "or", "as", "is", "can", "names", "takes", "to", "out")
+        return f"prepare.{name}" + (f": {value}" if is_value else f" {value}" if value else "")
+
+    names = {_flag(name): name for name in PrepareConfig.model_fields}
+    flags = "|".join(sorted(names, key=len, reverse=True))
+    return re.sub(rf"(?<![\w'\"-])({flags})(?![\w-])(?: (\w[\w=./-]*\w|\w))?", setting, message)
+
+
+def _flag(name: str) -> str:
+    return _FLAGS.get(name, "--" + name.replace("_", "-"))
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -56,13 +75,18 @@ class PrepareConfig(Section):
     template_variables: dict[str, Any] = Field(default={})
     special_text: Literal["keep", "strip", "reject"] = "keep"
     """What happens to text that spells out a special token."""
-    train_on: Literal["assistant", "last", "all"] = "assistant"
+    train_on: Literal["assistant", "last", "all", "each"] = "assistant"
+    """Which turns get loss. `each` writes one sample for each assistant turn."""
     side: Literal["chosen", "rejected"] | None = None
     """Which side of preference records is written."""
     columns: dict[str, str] = Field(default={})
     """For a field's usual name, the column that holds it."""
     keep: Names = ()
     """Further columns to store with each sample."""
+    ignore: Names = ()
+    """Columns, and keys of messages, that the samples are right without."""
+    shapes: Names = ()
+    """Modules to import, which call `register_shape`."""
     per_token: Names = ()
     """Fields of token records that are per-token, even where they are missing or cover only the response."""
     per_sample: Names = ()
@@ -71,6 +95,8 @@ class PrepareConfig(Section):
     vocab_size: Annotated[int, Field(ge=1)] | None = None
     """Checks the ids, and picks the narrowest type for them. Unset, the tokenizer's."""
 
+    split: str | None = None
+    """The split to read from a folder that holds several, or `all`."""
     format: FileFormat | None = None
     """Unset, it comes from each file's content or name."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
@@ -88,10 +114,12 @@ class PrepareConfig(Section):
 
 def prepare_config(**options: Any) -> PrepareConfig:
     """A checked config. An error names the option both as an argument and as a flag."""
+    from streampack.config.explain import explain  # it imports the whole schema, and so this module
+
     try:
         return PrepareConfig(**options)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        shown = f"{name} ({_FLAGS.get(name, '--' + name.replace('_', '-'))})"
+        shown = f"{name} ({_flag(name)})"
         raise ConfigError(explain({**problem, "loc": (name,)}, {name: shown})) from None

@@ -4,7 +4,11 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from streampack.config.prepare import PrepareConfig
+from streampack.config.section import Section
 
 MAX_WIDTH = 1 << 24
 _UNITS = (
@@ -31,6 +35,10 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _is_dataset(value: Any) -> bool:
+    return hasattr(value, "with_format") and hasattr(value, "features")
+
+
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -41,27 +49,36 @@ Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_nu
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_empty(cls, value: Any) -> Any:
-        return {} if value is None else value  # a YAML section with nothing under it
-
-
 class SourceConfig(Section):
     path: Location = Field(repr=False)
-    """A folder, URL, glob or brace pattern."""
+    """A folder, URL, glob or brace pattern: of shards, or of raw files if there is a `prepare` section."""
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] | None = None
     """This source's share of the tokens, relative to the other weights."""
+    prepare: PrepareConfig | None = None
+    """The keys of `prepare` that differ for this source."""
+    dataset: SkipJsonSchema[Any] = Field(default=None, repr=False)  # a Hugging Face Dataset given as the path
 
     @model_validator(mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | os.PathLike) else value
+        value = {"path": value} if isinstance(value, str | os.PathLike) or _is_dataset(value) else value
+        if isinstance(value, dict) and _is_dataset(value.get("path")):
+            dataset = value["path"]
+            if not hasattr(dataset, "_fingerprint"):
+                raise ValueError(
+                    "an IterableDataset cannot be prepared. Write it with ShardWriter, or use pack_stream"
+                )
+            return value | {"path": f"Dataset of {len(dataset):,} rows", "dataset": dataset}
+        if (
+            isinstance(value, dict)
+            and value
+            and all(map(_is_dataset, value.values()))
+            and "dataset" not in value
+        ):
+            raise ValueError(
+                f"a DatasetDict holds several splits. Pass one, as in dataset[{next(iter(value))!r}]"
+            )
+        return value
 
 
 _ONE_SOURCE = Location | SourceConfig
@@ -72,7 +89,7 @@ class DataConfig(Section):
         tuple[SourceConfig, ...],
         BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE]),
     ] = ()
-    """Where the shards are: one path, or a list of paths or of {path, weight}."""
+    """Where the shards or raw files are: one path, or a list of paths or of {path, weight}."""
     max_samples_per_sequence: Count | None = None
     """Read order only: samples in a row from one shard. Unset, shards interleave one sample at a time."""
     shuffle: bool = True
@@ -85,10 +102,10 @@ class DataConfig(Section):
     """Cuts an epoch into this many runs, so that each node reads only its own part of the data."""
     epoch_tokens: Annotated[int, Field(ge=1, lt=2**60), BeforeValidator(_number)] | None = None
     """Tokens in an epoch. Unset, the sum of the sources."""
-    fields: dict[Literal["input_ids", "loss_mask", "labels"], str] = {}
+    fields: dict[Literal["input_ids", "loss_mask", "labels"], str] = Field(default={})
     """The files or JSON keys that hold tokens, in shards that name them differently."""
     split: str | None = None
-    """The split to read from a folder that Energon prepared. Unset, `train`."""
+    """The split to read from a folder that Energon prepared, or from raw data with splits. Unset, `train`."""
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -121,7 +138,7 @@ class PackingConfig(Section):
     """The fewest packs in a segment."""
     bin_count_multiple: Count | None = None
     """The number of packs in a segment is a multiple of this."""
-    options: dict[str, bool | int | float | str] = {}
+    options: dict[str, bool | int | float | str] = Field(default={})
     """Keyword arguments for a plug-in packer."""
 
     def packer_options(self) -> dict[str, Any]:
@@ -221,6 +238,8 @@ class Config(Section):
     mb_spec: MicroBatchConfig = MicroBatchConfig()
     storage: StorageConfig = StorageConfig()
     service: ServiceConfig = ServiceConfig()
+    prepare: PrepareConfig | None = None
+    """How raw files under `data.sources` become shards: the options of `streampack write`."""
 
     _origins: dict[str, str] = PrivateAttr(default={})
 

@@ -5,12 +5,13 @@ from collections.abc import Generator
 from typing import Protocol
 
 from streampack.feed.compact import BatchShape, CompactBatches
-from streampack.feed.schedule import longest_piece_bound
+from streampack.feed.schedule import longest_piece, longest_piece_bound
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import TokenizerInfo
+from streampack.sources.prepared import Lease
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +38,15 @@ class Demands:
     tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
 
     @classmethod
-    def of(cls, plan: Plan) -> "Demands":
-        return cls(plan.catalog.totals.max_token_id, longest_piece_bound(plan), plan.catalog.tokenizers)
+    def of(cls, plan: Plan, exact: bool) -> "Demands":
+        longest = longest_piece(plan) if exact else longest_piece_bound(plan)
+        return cls(plan.catalog.totals.max_token_id, longest, plan.catalog.tokenizers)
 
 
 class Feed(Protocol):
     facts: DataFacts
     shape: BatchShape
-    demands: Demands | None  # None from a data worker that is too old to say
+    prepared: list[tuple[str, Lease]]  # each raw path that is read here, with its shards
 
     @property
     def restarts(self) -> int:
@@ -56,8 +58,8 @@ class Feed(Protocol):
 
     def sources(self) -> tuple[SourceShare, ...]: ...
 
-    def longest_piece(self) -> int:
-        """The most slots that a piece really takes. It may read many indexes."""
+    def demands(self, exact: bool = False) -> Demands | None:
+        """None from a data worker that is too old to say. With `exact`, many indexes may be read."""
 
     def count_padding(self, is_padded: bool) -> None:
         """Choose whether later batches' numbers of micro-batches are those of padded rows."""

@@ -46,6 +46,11 @@ class CountRequest(Request):
     epoch: _Whole
 
 
+class DemandsRequest(Request):
+    fingerprint: str
+    exact: bool
+
+
 class DealRequest(Request):
     """One rank's part of the stream. Nothing in it is taken from the worker's own config."""
 
@@ -73,6 +78,9 @@ class Description(BaseModel):
     sources: list[tuple[str, float | None]]  # name and weight
     shape: BatchShape
     steps: _Count  # the most in one answer
+
+
+class DemandsAnswer(BaseModel):
     demands: Demands | None = None
 
 
@@ -83,7 +91,6 @@ class PackCount(BaseModel):
 class Summary(BaseModel):
     overlong: OverlongCounts
     sources: tuple[SourceShare, ...]
-    longest_piece: int | None = None
 
 
 class Problem(BaseModel):

@@ -15,7 +15,7 @@ from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
 from streampack.feed.decode import Decoder, Transform
 from streampack.feed.schedule import micro_batch_spec
-from streampack.loader.loader import pass_on_warnings
+from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import fit_to_model, warn_of_another_tokenizer
 from streampack.loader.ranks import find_rank, group_of_all
@@ -79,7 +79,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
         if config.service.urls:
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
         self._deal = Deal.of(config, *find_rank(rank, world_size, process_group))
-        self._spec = micro_batch_spec(config)
+        self._config, self._spec = config, micro_batch_spec(config)
         self._feed = LocalFeed(config, self._deal, Decoder(config.loader.decode_images, transform))
         self._epochs = _EpochCounter()
         self.input_form = InputForm()
@@ -87,6 +87,9 @@ class PackedDataset(IterableDataset[PackedBatch]):
             group = group_of_all(self._deal.world_size, process_group)
             self.input_form = fit_to_model(self._feed, config, model, group)
             warn_of_another_tokenizer(self._feed, model)
+
+    def __repr__(self) -> str:
+        return f"PackedDataset({describe(self._config, self._feed, self._deal, self.input_form)})"
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. Workers see it, persistent ones too."""

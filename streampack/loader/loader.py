@@ -16,6 +16,7 @@ from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.client.remote import RemoteFeed
 from streampack.config.load import ConfigLike, load_config
+from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.feed.compact import CompactBatches, Dropped
 from streampack.feed.decode import Decoder, Transform
@@ -25,11 +26,13 @@ from streampack.loader.device import on_device, resolve_device
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import compare_tokenizers, fit_to_model, warn_of_another_tokenizer
 from streampack.loader.ranks import find_rank, group_of_all
-from streampack.loader.state import make_state, read_state
+from streampack.loader.state import make_state, read_state, shards_named_by
 from streampack.loader.stats import LoaderStats
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
+from streampack.sources.opening import open_sources
+from streampack.storage.urls import redact
 
 
 class _Progress(NamedTuple):
@@ -44,6 +47,16 @@ class _Progress(NamedTuple):
 
 
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
+
+
+def describe(config: Config, feed: Feed, deal: Deal, form: InputForm) -> str:
+    """For a `repr`. It plans nothing, and shows no credential."""
+    paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
+    names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    return (
+        f"{names}: {feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens; batches of "
+        f"{deal.batch_size} x {feed.shape.width:,} as {form.name}; rank {deal.rank} of {deal.world_size}"
+    )
 
 
 def pass_on_warnings(batches: CompactBatches) -> None:
@@ -105,7 +118,7 @@ class PackedLoader:
         self.rank, self.world_size = find_rank(rank, world_size, process_group)
         self._deal = Deal.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
-        decoder = Decoder(self.config.loader.decode_images, transform)
+        decoder = self._decoder = Decoder(self.config.loader.decode_images, transform)
         self._feed: Feed
         if self.config.service.urls:
             self._feed = remote = RemoteFeed(self.config, self._deal, decoder)
@@ -122,6 +135,10 @@ class PackedLoader:
         if model is not None:
             self.set_model(model)
             warn_of_another_tokenizer(self._feed, model)
+
+    def __repr__(self) -> str:
+        place = f"epoch {self.epoch:,} after {self._cursor.position:,} packs"
+        return f"PackedLoader({describe(self.config, self._feed, self._deal, self.input_form)}, {place})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}  # a process group cannot leave its process
@@ -219,13 +236,21 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands after the batches received so far: JSON types, equal on all ranks."""
-        return make_state(self.config, self._feed.facts, self._cursor)
+        return make_state(self.config, self._feed.facts, self._cursor, self._feed.prepared)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue a saved stream, under any number of workers or ranks and any batch size."""
-        cursor = read_state(state, self.config, self._feed.facts)
+        feed = self._feed
+        if kept := shards_named_by(state, feed.facts, feed.prepared):
+            feed = LocalFeed(self.config, self._deal, self._decoder, open_sources(self.config, kept=kept))
+        cursor = read_state(state, self.config, feed.facts)
         self._stop()
         self._cursor = cursor
+        if feed is not self._feed:
+            self._feed.close()
+            self._feed, self._stats = feed, LoaderStats(_overlong=feed.overlong, _sources=feed.sources)
+            weakref.finalize(self, feed.close)
+            feed.count_padding(self.input_form.is_padded)
 
     def close(self) -> None:
         """Stop workers and close files now, instead of when the loader is collected."""

@@ -7,24 +7,25 @@ from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import Decoder
 from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, longest_piece, micro_batch_spec
+from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.blend import SourceShare
 from streampack.plan.pieces import OverlongCounts
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor, PackStream
+from streampack.sources.catalog import Catalog
 
 
 class LocalFeed:
-    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
-        self._plan = Plan(config)
+    def __init__(self, config: Config, deal: Deal, decoder: Decoder, catalog: Catalog | None = None) -> None:
+        self._plan = Plan(config, catalog)
         self._schedule = Schedule(PackStream(self._plan), deal, micro_batch_spec(config))
         self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
         self._decoder = decoder
         self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
         self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
-        self.demands: Demands | None = Demands.of(self._plan)
+        self.prepared = self._plan.catalog.prepared
 
     @property
     def restarts(self) -> int:
@@ -39,8 +40,8 @@ class LocalFeed:
     def sources(self) -> tuple[SourceShare, ...]:
         return self._plan.blend.shares()
 
-    def longest_piece(self) -> int:
-        return longest_piece(self._plan)
+    def demands(self, exact: bool = False) -> Demands | None:
+        return Demands.of(self._plan, exact)
 
     def count_padding(self, is_padded: bool) -> None:
         self._schedule.is_padded = is_padded

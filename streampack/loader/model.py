@@ -11,7 +11,7 @@ from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, ow
 
 
 def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: bool = False) -> InputForm:
-    demands, shape = feed.demands, feed.shape
+    demands, shape = feed.demands(), feed.shape
     sizes = RowSizes.of(config, shape.batch_size, demands.longest if demands else None)
     probed = probe(model, sizes, group, padded=padded)
     if demands is None:
@@ -22,8 +22,8 @@ def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: boo
         )
     else:
         probed.check_token_id(demands.max_token_id, "The data")
-        if not probed.holds(demands.longest):
-            probed.check_length(feed.longest_piece(), "The longest sample")
+        if not probed.holds(demands.longest) and (exact := feed.demands(exact=True)):
+            probed.check_length(exact.longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)
     feed.count_padding(probed.form.is_padded)
     return probed.form
@@ -31,7 +31,7 @@ def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: boo
 
 def compare_tokenizers(feed: Feed, model: Any, tokenizer: Any = None) -> None:
     """Without a `tokenizer`, it is the one beside the model's weights, if there is one."""
-    written = feed.demands.tokenizers if feed.demands else {}
+    written = demands.tokenizers if (demands := feed.demands()) else {}
     check_tokenizer(written, own_tokenizer(model, written) if tokenizer is None else tokenizer)
 
 

@@ -7,7 +7,9 @@ fingerprint and a space. A state with such additions has version 2, and any othe
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streampack.config.schema import Config
@@ -15,16 +17,30 @@ from streampack.errors import StateError
 from streampack.feed.feed import DataFacts
 from streampack.plan.settings import NEWEST_PLAN, first_settings, later_settings, plan_settings, plan_version
 from streampack.plan.stream import Cursor
+from streampack.sources.prepared import Lease, is_whole, prepared_folder
+from streampack.sources.recipe import changed_parts
+
+Prepared = Sequence[tuple[str, Lease]]
 
 _NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
-_ADDITIONS = {"settings"}
+_ADDITIONS = {"settings", "prepared"}
+_PARTS = {
+    "inputs": "its files",
+    "tokenizer": "the tokenizer",
+    "template": "the chat template or its variables",
+    "options": "the options under prepare",
+    "rules": "this release's way of writing",
+}
 _ADVICE = "Pass what PackedLoader.state_dict() returned."
 
 
-def make_state(config: Config, facts: DataFacts, cursor: Cursor) -> dict[str, Any]:
+def make_state(config: Config, facts: DataFacts, cursor: Cursor, prepared: Prepared = ()) -> dict[str, Any]:
     data, version = dataclasses.asdict(facts), 1
-    if later := later_settings(config):
-        data["fingerprint"] += " " + json.dumps({"settings": later}, sort_keys=True)
+    additions = {"settings": later_settings(config), "prepared": [lease.recipe for _, lease in prepared]}
+    if any(additions.values()):
+        data["fingerprint"] += " " + json.dumps(
+            {key: value for key, value in additions.items() if value}, sort_keys=True
+        )
         version = 2
     return {
         "version": version,
@@ -34,6 +50,32 @@ def make_state(config: Config, facts: DataFacts, cursor: Cursor) -> dict[str, An
         "data": data,
         "settings": first_settings(config),
     }
+
+
+def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Lease]:
+    """The cached shards that the state was saved with, where only the writer has changed since.
+
+    Empty if it needs no others than those in use. A change by the user is an error that says what it was.
+    """
+    _check_form(state)
+    data, additions = _take_additions(state["data"])
+    saved = additions.get("prepared", [])
+    if data.get("fingerprint") == facts.fingerprint or len(saved) != len(prepared):
+        return []
+    leases, problems = [], []
+    for recipe, (name, ours) in zip(saved, prepared, strict=True):
+        folder = prepared_folder(os.path.dirname(os.path.dirname(ours.folder)), recipe.partition("-")[0])
+        leases.append(Lease(folder, recipe))
+        changed, is_kept = changed_parts(recipe, ours.recipe), is_whole(folder)
+        if recipe != ours.recipe and (changed != ["rules"] or not is_kept):
+            way_out = (
+                f"name its old shards, {folder}, in data.sources" if is_kept else "start without the state"
+            )
+            what = " and ".join(_PARTS[part] for part in changed) or "something"
+            problems.append(f"For {name}, {what} changed since the state was saved. Undo that, or {way_out}.")
+    if problems:
+        raise StateError(" ".join(problems))
+    return leases if saved != [ours.recipe for _, ours in prepared] else []
 
 
 def read_state(state: Any, config: Config, facts: DataFacts) -> Cursor:
@@ -82,6 +124,11 @@ def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     except (ValueError, RecursionError):
         additions = None
     if not isinstance(additions, dict) or not isinstance(additions.get("settings", {}), dict):
+        raise _malformed(data, "fingerprint")
+    recipes = additions.get("prepared", [])
+    if not isinstance(recipes, list) or not all(
+        re.fullmatch(r"[0-9a-f]{24}(-\w{4}){5}", each) if isinstance(each, str) else False for each in recipes
+    ):
         raise _malformed(data, "fingerprint")
     if unknown := sorted(additions.keys() - _ADDITIONS):
         raise StateError(

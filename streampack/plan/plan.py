@@ -57,6 +57,7 @@ class Plan:
         self.catalog = catalog or open_sources(config)
         self.catalog.require_tokens()
         self.catalog.warn_of_unused_masks()
+        self.catalog.warn_of_mixed_templates()
         self.pieces = PieceTable(self.catalog, config)
         self.pieces.check_policy()
         self.blend = Blend(self.catalog, self.pieces, config.data)

@@ -7,12 +7,15 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
+from streampack.prepare.records.content import TOKEN_SHAPE, Conversation, Example, Tokens
 from streampack.prepare.tally import Tally
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.sample.record import Sample
+from streampack.sample.tokens import TokenRows
 from streampack.shards.manifest import Manifest
 from streampack.shards.write.part import Part, PartWriter
 from streampack.shards.write.staging import Staging
@@ -21,6 +24,7 @@ from streampack.storage.files import Storage
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_EXAMPLES = 256
 BATCH_SIZE = 1 << 20
+_ONE_START = np.zeros(1, np.int64)
 
 Outcome = list[Sample] | InputError
 
@@ -37,13 +41,22 @@ class Preparation:
 
     def rules(self) -> str:
         """All that decides a part's bytes, besides its examples."""
-        names = ("vocab_size", "max_shard_bytes", "max_shard_samples", "compress", "pad_values", "on_error")
+        names = (
+            "vocab_size",
+            "max_shard_bytes",
+            "max_shard_samples",
+            "compress",
+            "pad_values",
+            "on_error",
+            "train_on",
+        )
         tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
         return repr([*(getattr(self.config, name) for name in names), tokenizer])
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
         """For each example, its samples, or the reason why it has none."""
-        texts = [example for example in examples if not isinstance(example.content, Tokens)]
+        sequences = [self._sequences(example) for example in examples]
+        texts = [each for own in sequences for each in own]
         if texts and self.tokenizer is None:
             raise ConfigError(
                 f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass --tokenizer (tokenizer=) "
@@ -51,26 +64,39 @@ class Preparation:
             )
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else ())
         outcomes: list[Outcome] = []
-        for example in examples:
+        for example, own in zip(examples, sequences, strict=True):
+            results = [next(encoded) for _ in own]
+            if fault := next((result for result in results if isinstance(result, InputError)), None):
+                outcomes.append(fault)
+                continue
+            samples = [
+                Sample(each["input_ids"], each.get("loss_mask")) for each in results if isinstance(each, dict)
+            ]
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
-            elif isinstance(tokens := next(encoded), InputError):
-                outcomes.append(tokens)
-                continue
-            else:
-                samples = [Sample(tokens["input_ids"], tokens.get("loss_mask"))]
             if example.extras:
                 extras = _stored(example.extras)
                 samples = [dataclasses.replace(sample, fields=sample.fields | extras) for sample in samples]
             outcomes.append(samples)
         return outcomes
 
+    def _sequences(self, example: Example) -> list[Example]:
+        """What is tokenised for an example. All share its notes."""
+        if isinstance(example.content, Tokens):
+            return []
+        if self.config.train_on == "each" and isinstance(example.content, Conversation):
+            return [dataclasses.replace(example, content=chat) for chat in example.content.each_turn()]
+        return [example]
+
     def publish(self, staging: Staging, parts: Sequence[Part], **info: Any) -> Manifest:
         """Make the parts a dataset. Its manifest holds `info`, and their tallies together."""
         tokenizer, tally = self.tokenizer.info if self.tokenizer else None, tally_of(parts)
-        if tokenizer and tally.shapes.keys() <= {"text", TOKEN_SHAPE}:
+        if tokenizer and tally.shapes.keys() <= {"text", "segments", TOKEN_SHAPE}:
             tokenizer = dataclasses.replace(tokenizer, chat_templates=None)
-        return staging.publish(parts, tokenizer=tokenizer, info=info | tally.as_info())
+        totals = tally.as_info()
+        if "inputs" not in info:  # keys that a program chose say nothing of files
+            del totals["by_input"]
+        return staging.publish(parts, tokenizer=tokenizer, info=info | totals)
 
 
 def tally_of(parts: Sequence[Part]) -> Tally:
@@ -103,12 +129,23 @@ class PartBuilder:
         """An InputError leaves the part as it was."""
         self._writer.write(key, samples)
         self._tally.count(example)
+        for sample in samples:
+            self._tally.count_samples(key, _ONE_START, len(sample.ids), sample.mask)
 
     def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
         """As `PartWriter.write_plain`."""
         if written := self._writer.write_plain(key, ids, mask):
             self._tally.written += 1
             self._tally.shapes[TOKEN_SHAPE] += 1
+        return written
+
+    def write_rows(self, keys: list[str], rows: TokenRows, unused: Mapping[str, str]) -> bool:
+        """As `PartWriter.write_rows`."""
+        if written := self._writer.write_rows(keys, rows):
+            self._tally.written += len(keys)
+            self._tally.shapes[TOKEN_SHAPE] += len(keys)
+            self._tally.count_unused(unused, len(keys))
+            self._tally.count_samples(keys[0], rows.bounds[:-1], len(rows.ids), rows.mask)
         return written
 
     def close(self, records: int, **info: Any) -> Part:

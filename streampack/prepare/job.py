@@ -3,8 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from streampack import __version__
@@ -13,33 +12,24 @@ from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.build import Preparation, tally_of
 from streampack.prepare.files.formats import InputReader
-from streampack.prepare.files.inputs import find_inputs
-from streampack.prepare.files.record import Record
+from streampack.prepare.files.inputs import Input, find_inputs
+from streampack.prepare.files.record import Record, TokenColumns
 from streampack.prepare.keys import make_key
-from streampack.prepare.pending import Entry, PartRunner, PendingPart, bad_record, cut_parts, rejects_url
+from streampack.prepare.pending import Block, Entry, PendingPart, cut_parts
 from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.runner import PartRunner, bad_record, rejects_url
 from streampack.prepare.shuffle import sort_on_disk
-from streampack.shards.manifest import Manifest
+from streampack.prepare.summary import REJECTS_NAME, JobResult
 from streampack.shards.write.part import Part, receipt_name
 from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
 
-REJECTS_NAME = "rejects.jsonl"
-
 Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
 
 
-@dataclass(frozen=True)
-class JobResult:
-    manifest: Manifest
-    remarks: list[str]  # about whole files
-    reused_parts: int
-    first_reject: str | None
-
-
 def write_dataset(
-    inputs: Sequence[str],
+    inputs: Sequence[str] | Sequence[Input],
     out: str,
     preparation: Preparation,
     *,
@@ -47,14 +37,16 @@ def write_dataset(
     processes: int = 1,
     ray_address: str | None = None,
     progress: Progress | None = None,
+    before_publishing: Callable[[], None] = lambda: None,
 ) -> JobResult:
     """After a failure the finished parts stay, and a later run reuses those whose records are unchanged.
 
-    The bytes that are written do not depend on `processes` or `ray_address`.
+    The bytes that are written do not depend on `processes` or `ray_address`. Inputs that have been found
+    already are listed in the manifest by their short names, so that it does not depend on their place either.
     """
     job = _Job(inputs, out, preparation, overwrite, progress)
     try:
-        return job.run(processes, ray_address)
+        return job.run(processes, ray_address, before_publishing)
     except BaseException:
         if not job.has_finished_parts():
             job.staging.abandon()
@@ -66,7 +58,7 @@ def write_dataset(
 class _Job:
     def __init__(
         self,
-        inputs: Sequence[str],
+        inputs: Sequence[str] | Sequence[Input],
         out: str,
         preparation: Preparation,
         overwrite: bool,
@@ -76,8 +68,12 @@ class _Job:
         self._config, self._storage = preparation.config, preparation.storage
         self._shapes = ShapeReader(self._config)
         self._remarks: list[str] = []
-        self._inputs = find_inputs(inputs, self._storage, out, self._remarks)
-        self._reader = InputReader(self._storage, self._config, self._shapes.is_header, self._remarks)
+        found = [each for each in inputs if isinstance(each, Input)]
+        self._inputs = found or find_inputs(
+            map(str, inputs), self._storage, out, self._remarks, self._config.split
+        )
+        self._names = [source.short_name if found else source.name for source in self._inputs]
+        self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks)
         sizes = [source.size for source in self._inputs]
         self._input_bytes = None if None in sizes else sum(filter(None, sizes))
         # A part's records are checked by their digest, so this covers only what is done to them afterwards.
@@ -89,7 +85,9 @@ class _Job:
     def has_finished_parts(self) -> bool:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
 
-    def run(self, processes: int, ray_address: str | None) -> JobResult:
+    def run(
+        self, processes: int, ray_address: str | None, before_publishing: Callable[[], None]
+    ) -> JobResult:
         url = join(self.staging.folder, REJECTS_NAME)
         if (
             self._config.on_error == "skip"
@@ -109,10 +107,9 @@ class _Job:
             self.staging.abandon()
             cause = f"All {tally.rejected:,} records were rejected; the first at {first_reject}"
             raise InputError(cause if first_reject else f"There is no record in {self._inputs[0].name}.")
+        before_publishing()
         self._gather_rejects(parts)
-        manifest = self._preparation.publish(
-            self.staging, parts, inputs=[source.name for source in self._inputs]
-        )
+        manifest = self._preparation.publish(self.staging, parts, inputs=self._names)
         return JobResult(manifest, self._remarks + self._shapes.tokens.remarks(), self._reused, first_reject)
 
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
@@ -152,23 +149,36 @@ class _Job:
                 self._storage.remove(join(self.staging.url, receipt_name(pending.number)))
                 yield pending
 
-    def _frozen_entries(self) -> Iterator[tuple[int, bytes]]:
+    def _frozen_entries(self) -> Iterator[tuple[int, bytes] | Block]:
         if not self._config.shuffle:
-            return (entry.freeze() for entry in self._entries())
+            return (each if isinstance(each, Block) else each.freeze() for each in self._entries())
+        singly = chain.from_iterable(
+            each.entries() if isinstance(each, Block) else [each] for each in self._entries()
+        )
         keyed = (
             (derive_key(self._config.seed, "write", number), *entry.freeze())
-            for number, entry in enumerate(self._entries())
+            for number, entry in enumerate(singly)
         )
         folder = self.staging.url if is_local(self.staging.url) else None
         return ((size, data) for _, size, data in sort_on_disk(keyed, folder))
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[Entry | Block]:
         for input_number, source in enumerate(self._inputs, 1):
-            name, number = source.name, 0
-            for number, record in enumerate(self._reader.read(source), 1):
-                self._read += 1
-                yield self._entry(make_key(input_number, number), f"{name}, {record.place}", record)
-            if not number:
+            name, before = source.name, self._read
+            for found in self._reader.read(source):
+                records: Iterable[Record] = (found,)
+                if isinstance(columns := found.value, TokenColumns):
+                    if plain := self._shapes.read_columns(columns):
+                        self._read += found.rows
+                        yield Block(input_number, name, columns.before, *plain)
+                        continue
+                    records = columns.records()
+                for record in records:
+                    self._read += 1
+                    yield self._entry(
+                        make_key(input_number, self._read - before), f"{name}, {record.place}", record
+                    )
+            if self._read == before:
                 self._remarks.append(f"{name} holds no record")
 
     def _entry(self, key: str, where: str, record: Record) -> Entry:

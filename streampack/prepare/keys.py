@@ -14,6 +14,12 @@ def make_key(input_number: int, record_number: int) -> str:
     return f"{input_number}-{str(record_number).zfill(9)}"
 
 
+def input_of(key: str) -> str:
+    """The number of the input, in a key of `make_key`; "" for any other key."""
+    number, dash, record = key.partition("-")
+    return number if dash and len(record) >= 9 and number.isdecimal() and len(number) < 8 else ""
+
+
 def describe_source(key: str, manifest_info: Mapping[str, Any]) -> str | None:
     """Such as "train.jsonl, record 17"; None if the key does not lead to one of the dataset's inputs."""
     match, inputs = _KEY.fullmatch(record_key(key)), manifest_info.get("inputs")

@@ -1,26 +1,23 @@
-"""A job's parts: runs of records, cut by their content alone, that are tokenised and written on their own."""
+"""A job's parts: runs of records, cut by their content alone."""
 
-import contextlib
 import io
-import json
 import pickle
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_128
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import InputError
-from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, Outcome, PartBuilder, Preparation
-from streampack.prepare.records.content import Conversation, Document, Example, Tokens
-from streampack.shards.write.part import Part
-from streampack.storage.urls import join
+from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE
+from streampack.prepare.keys import make_key
+from streampack.prepare.records.content import TOKEN_SHAPE, Conversation, Document, Example, Tokens
+from streampack.prepare.records.token_fields import narrowest
+from streampack.sample.record import Sample
+from streampack.sample.tokens import TokenRows
 
 _CONTENTS = (Document, Conversation, Tokens)
-_BATCHES_AHEAD = 2
 _SAMPLE_OVERHEAD = 2048  # about what tar headers and padding add to a sample
 
 
@@ -59,105 +56,116 @@ class Entry(NamedTuple):
         return size, data
 
 
+class Block(NamedTuple):
+    """Consecutive records of one input that are plain token ids. They travel and are written together."""
+
+    input_number: int
+    input_name: str
+    before: int  # the input's records before these
+    rows: TokenRows
+    unused: dict[str, str]
+
+    def sizes(self) -> np.ndarray:
+        """As `Entry.freeze` would give them."""
+        return np.diff(self.rows.bounds) * (4 if self.rows.mask is None else 8)
+
+    def cut(self, first: int, end: int) -> "Block":
+        return self._replace(before=self.before + first, rows=self.rows.cut(first, end))
+
+    def keys(self) -> list[str]:
+        return [make_key(self.input_number, self.before + at) for at in range(1, len(self.rows.bounds))]
+
+    def entries(self) -> Iterator[Entry]:
+        for at, key in enumerate(self.keys()):
+            ids, mask, _ = self.rows.cut(at, at + 1)
+            example = Example(TOKEN_SHAPE, Tokens([Sample(narrowest(ids), mask)]), unused=self.unused)
+            record = {"input_ids": ids} | ({} if mask is None else {"loss_mask": mask})
+            yield Entry(key, f"{self.input_name}, row {self.before + at + 1}", example, None, record)
+
+
 @dataclass
 class PendingPart:
     number: int
-    batches: list[list[bytes]] = field(default_factory=list)  # of frozen entries
+    batches: list[list[bytes] | Block] = field(default_factory=list)  # lists hold frozen entries
     records: int = 0
 
     def digest(self) -> str:
         digest = xxh3_128()
         for batch in self.batches:
-            digest.update(b"".join(batch))
+            if isinstance(batch, Block):
+                place = (
+                    batch.input_number,
+                    batch.input_name,
+                    batch.before,
+                    batch.unused,
+                    batch.rows.mask is None,
+                )
+                digest.update(repr(place).encode())
+                for array in filter(lambda each: each is not None, batch.rows):
+                    digest.update(np.asarray(array).data)
+            else:
+                digest.update(b"".join(batch))
         return digest.hexdigest()
 
     def describe(self) -> str:
-        first = _thaw(self.batches[0][0])
+        first = next(entries_of(self.batches[0]))
         return f"part {self.number} ({self.records:,} records from {first.where})"
 
 
-def cut_parts(entries: Iterable[tuple[int, bytes]], config: PrepareConfig) -> Iterator[PendingPart]:
+class _Cutter:
+    """A part ends at the same record whether records come one by one or in blocks."""
+
+    def __init__(self, config: PrepareConfig) -> None:
+        self._config, self.pending = config, PendingPart(0)
+        self._part_size = self._batch_size = 0
+
+    def _next_part(self) -> PendingPart:
+        full, self.pending, self._part_size = self.pending, PendingPart(self.pending.number + 1), 0
+        return full
+
+    def add(self, size: int, data: bytes) -> PendingPart | None:
+        """The part that this entry did not fit into, if there is one."""
+        is_over = self._part_size + size + _SAMPLE_OVERHEAD > self._config.max_shard_bytes
+        is_full = self.pending.records and (is_over or self.pending.records >= self._config.max_shard_samples)
+        full = self._next_part() if is_full else None
+        batch = self.pending.batches[-1] if self.pending.batches else None
+        if not isinstance(batch, list) or len(batch) >= BATCH_EXAMPLES or self._batch_size >= BATCH_SIZE:
+            self.pending.batches.append(batch := [])
+            self._batch_size = 0
+        batch.append(data)
+        self.pending.records += 1
+        self._part_size += size + _SAMPLE_OVERHEAD
+        self._batch_size += size
+        return full
+
+    def add_block(self, block: Block) -> Iterator[PendingPart]:
+        while count := len(totals := self._part_size + np.cumsum(block.sizes() + _SAMPLE_OVERHEAD)):
+            fitting = int(np.searchsorted(totals, self._config.max_shard_bytes, "right"))
+            room = self._config.max_shard_samples - self.pending.records
+            taken = max(min(fitting, room), 0 if self.pending.records else 1)
+            if taken:
+                self.pending.batches.append(block.cut(0, taken))
+                self.pending.records += taken
+                self._part_size = int(totals[taken - 1])
+            if taken < count:
+                yield self._next_part()
+            block = block.cut(taken, count)
+
+
+def cut_parts(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig) -> Iterator[PendingPart]:
     """Parts of about one shard each."""
-    pending = PendingPart(0)
-    part_size = batch_size = 0
-    for size, data in entries:
-        part_size += size + _SAMPLE_OVERHEAD
-        if pending.records and (
-            part_size > config.max_shard_bytes or pending.records >= config.max_shard_samples
-        ):
-            yield pending
-            pending, part_size = PendingPart(pending.number + 1), size + _SAMPLE_OVERHEAD
-        if not pending.batches or len(pending.batches[-1]) >= BATCH_EXAMPLES or batch_size >= BATCH_SIZE:
-            pending.batches.append([])
-            batch_size = 0
-        pending.batches[-1].append(data)
-        pending.records += 1
-        batch_size += size
-    if pending.records:
-        yield pending
+    cutter = _Cutter(config)
+    for entry in entries:
+        if isinstance(entry, Block):
+            yield from cutter.add_block(entry)
+        elif full := cutter.add(*entry):
+            yield full
+    if cutter.pending.records:
+        yield cutter.pending
 
 
-def rejects_url(staging_url: str, number: int) -> str:
-    return join(staging_url, f"part-{number:06d}.rejects")
-
-
-def bad_record(where: str, fault: object) -> InputError:
-    return InputError(f"{where}: {fault} To set bad records aside and go on, use --on-error skip.")
-
-
-@dataclass(frozen=True)
-class PartRunner:
-    """Writes a part's shards, its rejects and its receipt. It goes to each worker once."""
-
-    staging_url: str
-    preparation: Preparation
-    on_batch: Callable[[int], None] | None = None  # told the number of records done, when run in process
-
-    def __call__(self, pending: PendingPart) -> Part:
-        builder = PartBuilder(self.preparation, self.staging_url, pending.number)
-        rejects: list[str] = []
-        with contextlib.ExitStack() as stack:
-            stack.callback(builder.abort)
-            for batch in stack.enter_context(contextlib.closing(self._converted(pending))):
-                for entry, outcome in batch:
-                    if (fault := _write(builder, entry, outcome)) is not None:
-                        if self.preparation.config.on_error != "skip":
-                            raise bad_record(entry.where, fault)
-                        rejects.append(_reject_line(entry, fault))
-                if self.on_batch:
-                    self.on_batch(len(batch))
-            if rejects:
-                self.preparation.storage.write(
-                    rejects_url(self.staging_url, pending.number), "".join(rejects).encode()
-                )
-            return builder.close(pending.records, digest=pending.digest())
-
-    def _converted(self, pending: PendingPart) -> Generator[list[tuple[Entry, Outcome]], None, None]:
-        """The batches in order. The tokenizer frees the GIL, so later ones are worked on in the meantime."""
-        with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
-            ahead: deque[Future[list[tuple[Entry, Outcome]]]] = deque()
-            for batch in pending.batches:
-                ahead.append(threads.submit(self._convert, batch))
-                if len(ahead) > _BATCHES_AHEAD:
-                    yield ahead.popleft().result()
-            for future in ahead:
-                yield future.result()
-
-    def _convert(self, batch: list[bytes]) -> list[tuple[Entry, Outcome]]:
-        entries = list(map(_thaw, batch))
-        samples = iter(self.preparation.convert([entry.example for entry in entries if entry.example]))
-        return [(entry, next(samples) if entry.example else InputError(entry.fault)) for entry in entries]
-
-
-def _write(builder: PartBuilder, entry: Entry, outcome: Outcome) -> str | None:
-    """Write the record's samples, or return its fault."""
-    if isinstance(outcome, InputError) or entry.example is None:
-        return str(outcome)
-    try:
-        builder.write(entry.key, entry.example, outcome)
-    except InputError as error:
-        return str(error)
-    return None
+def entries_of(batch: list[bytes] | Block) -> Iterator[Entry]:
+    return batch.entries() if isinstance(batch, Block) else map(_thaw, batch)
 
 
 def _thaw(data: bytes) -> Entry:
@@ -168,14 +176,3 @@ def _thaw(data: bytes) -> Entry:
     return Entry(
         key, where, Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused), fault, record
     )
-
-
-def _reject_line(entry: Entry, fault: str) -> str:
-    line = {"where": entry.where, "key": entry.key, "error": fault, "record": entry.record}
-    return json.dumps(line, default=_as_json, skipkeys=True) + "\n"
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from streampack.prepare.keys import input_of
 from streampack.prepare.records.content import Example
 
 _MAX_NAMES = 50
@@ -19,15 +22,35 @@ class Tally:
     shapes: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  # of the unused columns
+    by_input: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # by its number: samples, tokens, loss tokens
 
     def count(self, example: Example) -> None:
         self.written += 1
         self.shapes[example.shape] += 1
         for note in example.notes:
             self.notes[note] += 1
-        for name in example.unused:
+        self.count_unused(example.unused)
+
+    def count_samples(self, key: str, starts: np.ndarray, tokens: int, mask: np.ndarray | None) -> None:
+        """Samples of one input that lie end to end. A first token never has a loss."""
+        totals = self.by_input.setdefault(input_of(key), [0, 0, 0])
+        totals[0] += len(starts)
+        totals[1] += tokens
+        totals[2] += (
+            tokens - len(starts)
+            if mask is None
+            else int(np.count_nonzero(mask) - np.count_nonzero(mask[starts]))
+        )
+
+    def count_unused(self, unused: Mapping[str, str], records: int = 1) -> None:
+        for name, shown in unused.items():
             known = name in self.unused_columns or len(self.unused_columns) < _MAX_NAMES
-            self.unused_columns[name if known else "..."] += 1
+            self.unused_columns[name if known else "..."] += records
+            if known and shown:
+                self.examples.setdefault(name, shown)
 
     def add(self, info: Mapping[str, Any]) -> None:
         """Add what another tally's `as_info` gave."""
@@ -36,6 +59,11 @@ class Tally:
         self.shapes.update(info["shapes"])
         self.notes.update(info["notes"])
         self.unused_columns.update(info["unused_columns"])
+        self.examples = info.get("examples", {}) | self.examples
+        for number, totals in info.get("by_input", {}).items():
+            self.by_input[number] = [
+                a + b for a, b in zip(self.by_input.get(number, (0, 0, 0)), totals, strict=True)
+            ]
 
     def as_info(self) -> dict[str, Any]:
         return {
@@ -45,8 +73,9 @@ class Tally:
             "shapes": _in_order(self.shapes),
             "notes": _in_order(self.notes),
             "unused_columns": _in_order(self.unused_columns),
-        }
+            "by_input": _in_order(self.by_input),
+        } | ({"examples": _in_order(self.examples)} if self.examples else {})
 
 
-def _in_order(counts: Counter[str]) -> dict[str, int]:
+def _in_order(counts: Mapping[str, Any]) -> dict[str, Any]:
     return {name.encode(errors="replace").decode(): count for name, count in sorted(counts.items())}

@@ -12,11 +12,13 @@ from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Pr
 from streampack.prepare.keys import make_key
 from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
 from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.summary import unused_lines
 from streampack.sample.record import KEY
 from streampack.shards.manifest import Manifest
 from streampack.shards.write.part import unwritable
 from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
+from streampack.storage.urls import redact
 
 _PLAIN_KEYS = {KEY, "input_ids", "loss_mask"}
 
@@ -40,6 +42,7 @@ class ShardWriter:
         side: str | None = None,
         columns: Mapping[str, str] | None = None,
         keep: Sequence[str] = (),
+        ignore: Sequence[str] = (),
         per_sample: Sequence[str] = (),
         per_token: Sequence[str] = (),
         pad_values: Mapping[str, float] | None = None,
@@ -59,6 +62,7 @@ class ShardWriter:
             side=side,
             columns=columns or {},
             keep=keep,
+            ignore=ignore,
             per_sample=per_sample,
             per_token=per_token,
             pad_values=pad_values or {},
@@ -116,7 +120,7 @@ class ShardWriter:
                 self._records += 1
                 raise type(error)(f"Record {self._records}: {error}") from None
             size = example.size() + (size if batch else 0)
-            batch.append((record.get(KEY), example))
+            batch.append((record.get(KEY) if isinstance(record, Mapping) else None, example))
             if len(batch) >= BATCH_EXAMPLES or size >= BATCH_SIZE:
                 self._write_batch(batch)
         self._write_batch(batch)
@@ -144,9 +148,17 @@ class ShardWriter:
             info = self.manifest.info
             for note, count in info["notes"].items():
                 warnings.warn(f"In {count:,} of {info['written']:,} samples, {note}.", stacklevel=2)
+            for line in unused_lines(info):
+                warnings.warn(f"Unused: {line}.", stacklevel=2)
             for remark in self._shapes.tokens.remarks():
                 warnings.warn(f"{remark}.", stacklevel=2)
         return self.manifest
+
+    def __repr__(self) -> str:
+        tokenizer = self._preparation.tokenizer
+        words = f", tokenizer {tokenizer.info.name!r}" if tokenizer else ""
+        state = f"closed with {self.manifest.samples:,} samples" if self.manifest else "open"
+        return f"ShardWriter({redact(self._staging.folder)!r}{words}, {self._records:,} records, {state})"
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ import numpy as np
 from streampack.plan.pieces import OverlongCounts, PieceTable
 from streampack.report.subject import Subject
 from streampack.sources.catalog import Catalog
+from streampack.sources.shard import InputTotals
 
 # A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
 _EXACT_SAMPLES, _EXACT_SHARDS, _PICKS = 5_000_000, 512, 64
@@ -52,6 +53,7 @@ class Dataset:
     loss_tokens: int
     tokenizer: str | None
     sources: list[SourceTotals]
+    inputs: list[InputTotals]
     lengths: Lengths
     overlong: OverlongCounts
 
@@ -150,6 +152,7 @@ def describe_dataset(subject: Subject) -> Dataset:
             SourceTotals(source.name, len(source.shards), *totals[source.shards].sum(0).tolist())
             for source in catalog.sources
         ],
+        inputs=catalog.inputs,
         lengths=Lengths(
             estimated=len(picks) < sum(summary.samples > 0 for summary in summaries),
             indexes_read=len(picks),

@@ -1,14 +1,21 @@
 """A whole report: its parts, gathered."""
 
 import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from streampack.config.load import ConfigLike
+from streampack.config.prepare import as_names
+from streampack.errors import ConfigError
 from streampack.plan.pieces import refuse_overlong
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, describe_epoch
-from streampack.report.samples import ShownSample, find_tokenizer, first_pieces, read_samples
+from streampack.report.picking import pick_pieces, pieces_with_keys
+from streampack.report.samples import ShownSample, find_tokenizer, read_samples
 from streampack.report.step import Step, describe_step
-from streampack.report.subject import Subject
+from streampack.report.subject import Subject, open_subject
 
 
 @dataclasses.dataclass
@@ -57,6 +64,8 @@ def make_report(
     epoch: int | None = None,
     step: int | None = None,
     show: int = 0,
+    pick: str = "first",
+    keys: Sequence[str] = (),
     tokenizer: str | None = None,
 ) -> Report:
     """`overview` asks for the dataset's and the epoch's figures. With a `step`, `show` shows its samples."""
@@ -68,9 +77,20 @@ def make_report(
     if step is not None:
         report.step, pieces = describe_step(subject, step, epoch)
         epoch = report.step.epoch
-    if show:
+    if keys and (step is not None or pick != "first"):
+        raise ConfigError("--key chooses the samples by itself. Leave out --step and --pick.")
+    if step is not None and pick != "first":
+        raise ConfigError("--step shows its own samples, in their order. Leave out --pick.")
+    if show or keys:
         decoder, notes = find_tokenizer(subject.catalog, tokenizer)
-        pieces = first_pieces(subject.catalog, show) if pieces is None else pieces[:show]
+        if keys:
+            pieces = pieces_with_keys(subject.catalog, keys)
+        else:
+            pieces = (
+                pick_pieces(subject.catalog, pick, show, subject.config.data.seed)
+                if pieces is None
+                else pieces[:show]
+            )
         report.samples = read_samples(subject, pieces, decoder)
         report.notes += notes if report.samples else ["There is no sample with tokens to show."]
     if overview:
@@ -80,3 +100,27 @@ def make_report(
         elif not subject.width:
             report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
     return report
+
+
+def show_samples(
+    source: ConfigLike,
+    count: int = 3,
+    *,
+    pick: str = "first",
+    keys: Iterable[str] = (),
+    tokenizer: str | None = None,
+) -> list[ShownSample]:
+    """Samples as training gets them, decoded. Printing one shows its trained text in double brackets.
+
+    Args:
+        source: A config, or a folder of shards.
+        pick: `first`, `longest`, or `random`, which follows `data.seed`.
+        keys: The samples to show, instead of `count` picked ones.
+    """
+    subject = open_subject(os.fspath(source) if isinstance(source, os.PathLike) else source)
+    report = make_report(
+        subject, overview=False, show=max(count, 0), pick=pick, keys=as_names(keys), tokenizer=tokenizer
+    )
+    for note in report.notes:
+        warnings.warn(note, stacklevel=2)
+    return report.samples

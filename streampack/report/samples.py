@@ -2,17 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.base.tables import join_tables
+from streampack.base.console import printable
 from streampack.errors import ConfigError, MissingExtraError
 from streampack.feed.compact import STEP, BatchShape, Dropped
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Task
-from streampack.plan.packs import PIECE, Packs
-from streampack.plan.pieces import whole_pieces
+from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, trace
@@ -33,20 +31,11 @@ class ShownSample(TracedSample):
     decoded: bool  # if not, the text is token ids
     stretches: list[Stretch]
 
-
-def _stored(catalog: Catalog, shards: range) -> Iterator[np.ndarray]:
-    """Each sample that has tokens, as a table of one piece."""
-    for number in shards:
-        shard = catalog.shards[number]
-        pieces = np.delete(whole_pieces(number, *shard.lengths()), list(shard.excluded))
-        yield from (pieces[at : at + 1] for at in np.flatnonzero(pieces["length"]))
-
-
-def first_pieces(catalog: Catalog, count: int) -> np.ndarray:
-    """The first samples as they are stored, whole, from each source in turn."""
-    rounds = itertools.zip_longest(*(_stored(catalog, source.shards) for source in catalog.sources))
-    pieces = (piece for each_round in rounds for piece in each_round if piece is not None)
-    return join_tables(PIECE, list(itertools.islice(pieces, count)))
+    def __str__(self) -> str:
+        """The text, with its trained stretches in double brackets."""
+        return printable(
+            "".join(f"[[{each.text}]]" if each.trained else each.text for each in self.stretches)
+        )
 
 
 def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:

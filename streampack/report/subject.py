@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streampack.config.load import load_config
+from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError
 from streampack.feed.schedule import Schedule, micro_batch_spec
@@ -55,13 +55,19 @@ def _is_config(target: str) -> bool:
     return redact(target).lower().endswith((".yaml", ".yml", ".json"))
 
 
-def _read_settings(target: str, overrides: list[str]) -> tuple[Config, bool]:
+def _read_settings(target: ConfigLike, overrides: list[str]) -> tuple[Config, bool]:
     """The config, and whether the user has given it a width."""
+    if not isinstance(target, str):
+        return load_config(target, overrides), True
     if split(target)[1] == MANIFEST_NAME:
         raise ConfigError(f"{redact(target)} is a dataset's manifest. Name the folder that holds it.")
-    if redact(target).lower().endswith(_RAW_ENDINGS) and not os.path.isdir(target):
-        raise ConfigError(f"{redact(target)} is no config or shard. Run `streampack write` on it first.")
-    if not _is_config(target):
+    is_raw = redact(target).lower().endswith(_RAW_ENDINGS) and not os.path.isdir(target)
+    if is_raw and not any(override.lstrip("+ ").startswith("prepare") for override in overrides):
+        raise ConfigError(
+            f"{redact(target)} is no config or shard. Run `streampack write` on it first, or add "
+            "prepare.tokenizer=NAME."
+        )
+    if is_raw or not _is_config(target):
         keys = [override.partition("=")[0].strip().lstrip("+") for override in overrides]
         if _WIDTH_KEY not in keys and any(key.startswith("packing") for key in keys):
             raise ConfigError("Settings under packing need a pack width. Add one, as in --width 4096.")
@@ -78,7 +84,7 @@ def _read_settings(target: str, overrides: list[str]) -> tuple[Config, bool]:
 
 
 def open_subject(
-    target: str, overrides: Sequence[str] = (), width: int | None = None, world_size: int = 1
+    target: ConfigLike, overrides: Sequence[str] = (), width: int | None = None, world_size: int = 1
 ) -> Subject:
     """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
     if not target:
@@ -103,4 +109,13 @@ def open_subject(
         except ConfigError as error:
             problems.append(str(error))
     width = config.packing.max_input_seq_length if has_width else None
-    return Subject(redact(target), config, catalog, deal, width, policy, plan, problems)
+    return Subject(
+        redact(target) if isinstance(target, str) else "config",
+        config,
+        catalog,
+        deal,
+        width,
+        policy,
+        plan,
+        problems,
+    )

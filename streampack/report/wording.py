@@ -9,6 +9,7 @@ from streampack.report.report import Report
 from streampack.report.step import Step, TracedSample
 from streampack.report.subject import Subject
 
+_MOST_INPUTS = 40
 _VERDICTS = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
@@ -122,6 +123,24 @@ def _sources(dataset: Dataset, epoch: Epoch | None) -> Table:
     return Table("Sources", caption, [*header, "tokens an epoch", "share", "passes"], rows, "<>>>>>>>")
 
 
+def _inputs(dataset: Dataset) -> Table:
+    shown = dataset.inputs[:_MOST_INPUTS]
+    rows = [
+        [
+            each.name,
+            *(f"{n:,}" for n in (each.samples, each.tokens, each.loss_tokens)),
+            percent(each.loss_tokens, each.tokens),
+        ]
+        for each in shown
+    ]
+    caption = (
+        f"The first {len(shown)} of {len(dataset.inputs):,}; --json has all."
+        if shown != dataset.inputs
+        else ""
+    )
+    return Table("Input files", caption, ["file", "samples", "tokens", "loss tokens", ""], rows, "<>>>>")
+
+
 def _limits(epoch: Epoch) -> Table:
     rows = [
         [
@@ -181,9 +200,12 @@ def tables(report: Report) -> Iterator[Table]:
     subject, dataset, epoch = report.subject, report.dataset, report.epoch
     if dataset and (len(dataset.sources) > 1 or subject.config.data.epoch_tokens):
         yield _sources(dataset, epoch)
+    if dataset and dataset.inputs:
+        yield _inputs(dataset)
     if epoch and epoch.packs:
         yield _limits(epoch)
-        yield _alternatives(subject, epoch)
+        if any(other.steps_saved > 0 for other in epoch.alternatives):
+            yield _alternatives(subject, epoch)
     if report.step:
         yield _step(report.step)
 

@@ -33,6 +33,19 @@ class TokenRow(NamedTuple):
         return self.mask & self.real
 
 
+class TokenRows(NamedTuple):
+    """Checked samples of nothing but ids and a mask, end to end."""
+
+    ids: np.ndarray
+    mask: np.ndarray | None  # uint8
+    bounds: np.ndarray  # sample i lies in bounds[i]..bounds[i + 1]
+
+    def cut(self, first: int, end: int) -> "TokenRows":
+        span = slice(self.bounds[first], self.bounds[end])
+        mask = None if self.mask is None else self.mask[span]
+        return TokenRows(self.ids[span], mask, self.bounds[first : end + 1] - span.start)
+
+
 def names_for(role: str, field_map: Mapping[str, str]) -> tuple[str, ...]:
     return (field_map[role],) if role in field_map else ROLES[role]
 
@@ -79,7 +92,11 @@ def as_vector(value: Any, name: str, kinds: Collection[str]) -> np.ndarray:
 def as_mask(value: Any, name: str) -> np.ndarray:
     values = as_vector(value, name, "biuf")
     mask = values != 0
-    check((values == mask).all(), f"{name} holds values other than 0 and 1")
+    is_whole = values.dtype.kind != "f" and len(values)  # then the extremes tell, and faster
+    check(
+        values.min() >= 0 and values.max() <= 1 if is_whole else (values == mask).all(),
+        f"{name} holds values other than 0 and 1",
+    )
     return mask
 
 
@@ -106,7 +123,7 @@ def read_token_row(columns: Mapping[str, Any]) -> TokenRow:
         if name == "labels":
             labels, values = values, values != IGNORE
             problem = f"labels differ from input_ids; give them unshifted, with {IGNORE} where no loss falls"
-            check((labels[values] == ids[values]).all(), problem)
+            check(not ((labels != ids) & values).any(), problem)
         mask = values if mask is None else mask & values
     return TokenRow(ids, mask, real)
 

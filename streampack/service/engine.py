@@ -16,7 +16,7 @@ from streampack.errors import StreampackError
 from streampack.feed import protocol
 from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, Task, longest_piece
+from streampack.feed.schedule import Schedule, Task
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
@@ -175,7 +175,6 @@ class Engine:
                 sources=sources,
                 shape=schedule.shape,
                 steps=schedule.steps_per_task,
-                demands=Demands.of(self._plan),
             )
         )
 
@@ -190,9 +189,12 @@ class Engine:
                 protocol.Summary(
                     overlong=plan.pieces.overlong,
                     sources=plan.blend.shares(),
-                    longest_piece=longest_piece(plan),
                 )
             )
+
+    def demands(self, request: protocol.DemandsRequest, arrived: float) -> Reply:
+        with self._planning(arrived):
+            return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._plan, request.exact)))
 
     def _check_position(self, cursor: Cursor) -> None:
         """Without planning: no pack is empty, and no sample has more pieces than the longest."""

@@ -22,6 +22,7 @@ _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], 
     "describe": (protocol.DealRequest, Engine.describe),
     "count": (protocol.CountRequest, Engine.count),
     "summary": (protocol.Request, Engine.summary),
+    "demands": (protocol.DemandsRequest, Engine.demands),
     "batches": (protocol.BatchRequest, Engine.batches),
 }
 _REASONS = {

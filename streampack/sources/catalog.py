@@ -49,6 +49,8 @@ class Catalog:
         self.tokenizers = dict(
             {str(info.chat_templates): (owner, info) for owner, info in known[::-1]}.values()
         )
+        self.inputs = [totals for path in paths for totals in path.inputs]
+        self.prepared = [path.prepared for path in paths if path.prepared]
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
         self.is_remote = any(shard.is_remote for shard in self.shards)
         self.is_compressed = any(shard.is_compressed for shard in self.shards)
@@ -65,6 +67,14 @@ class Catalog:
     def require_tokens(self) -> None:
         for shard in self.shards:
             shard.check_tokens()
+
+    def warn_of_mixed_templates(self) -> None:
+        if len(owners := sorted(name for name, info in self.tokenizers.items() if info.chat_templates)) > 1:
+            warnings.warn(
+                f"{owners[0]} and {owners[1]} were written with different chat templates, so the model "
+                "learns two layouts. Write them with the same one.",
+                stacklevel=2,
+            )
 
     def warn_of_unused_masks(self) -> None:
         """Where every token trains beside a field that looks like a mask, the mask has gone unnoticed."""

@@ -1,40 +1,64 @@
 """From a config to its catalog. Loaders, data workers and commands all open their sources here."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 
-from streampack.config.schema import Config
-from streampack.errors import ConfigError
+from streampack.config.schema import Config, DataConfig
+from streampack.errors import ConfigError, ShardError
 from streampack.sources.catalog import Catalog, Source
+from streampack.sources.prepared import Lease
+from streampack.sources.raw import Workforce, is_raw, needs_section, prepare_source
 from streampack.sources.shard import OpenedPath, Shard, SourceFormat
 from streampack.sources.webdataset import WebDatasetFormat
-from streampack.storage.files import open_storage
+from streampack.storage.files import Storage, open_storage
 from streampack.storage.urls import redact
 
 # They are asked in this order. WebDataset takes every path, so it comes last.
 FORMATS: list[type[SourceFormat]] = [WebDatasetFormat]
 
 
-def open_sources(config: Config) -> Catalog:
-    """Paths without weights make one source together: their shards interleave, each sample once."""
+def open_sources(config: Config, workforce: Workforce | None = None, kept: Sequence[Lease] = ()) -> Catalog:
+    """Paths without weights make one source together: their shards interleave, each sample once.
+
+    Raw files are prepared first. `kept` holds other shards to read in their place, one for each raw path.
+    """
     storage, entries = open_storage(config.storage), config.data.sources
     formats = [kind(config.data, storage) for kind in FORMATS]
+    leases = [prepare_source(entry, config, storage, workforce or Workforce()) for entry in entries]
+    if kept:
+        others = iter(kept)
+        leases = [lease and next(others) for lease in leases]
+    paths = [
+        _open_prepared(lease, entry.path, storage) if lease else _open_path(entry.path, formats, storage)
+        for entry, lease in zip(entries, leases, strict=True)
+    ]
     is_blend = any(entry.weight is not None for entry in entries)
     sources: list[Source] = []
-    paths: list[OpenedPath] = []
-    for group in [[entry] for entry in entries] if is_blend else [list(entries)]:
-        opened = [_open_path(entry.path, formats) for entry in group]
-        shards = [shard for path in opened for shard in path.shards]
-        name = ", ".join(redact(entry.path) for entry in group)
+    for group in [[at] for at in range(len(entries))] if is_blend else [list(range(len(entries)))]:
+        shards = [shard for at in group for shard in paths[at].shards]
+        name = ", ".join(redact(entries[at].path) for at in group)
         _refuse_repeats(shards, name)
         first = sources[-1].shards.stop if sources else 0
-        weight = Fraction(str(group[0].weight)) if is_blend else None
+        weight = Fraction(str(entries[group[0]].weight)) if is_blend else None
         sources.append(Source(name, range(first, first + len(shards)), weight))
-        paths += opened
     return Catalog(sources, paths, storage)
 
 
-def _open_path(path: str, formats: list[SourceFormat]) -> OpenedPath:
-    return next(opened for each in formats if (opened := each.open(path)) is not None)
+def _open_prepared(lease: Lease, path: str, storage: Storage) -> OpenedPath:
+    """`data.fields` and `data.split` speak of the user's files, and messages name those too."""
+    opened = WebDatasetFormat(DataConfig(), storage).open(lease.folder)
+    opened.tokenizers = {redact(path): info for info in opened.tokenizers.values()}
+    opened.prepared = redact(path), lease
+    return opened
+
+
+def _open_path(path: str, formats: list[SourceFormat], storage: Storage) -> OpenedPath:
+    try:
+        return next(opened for each in formats if (opened := each.open(path)) is not None)
+    except ShardError:
+        if is_raw(path, storage):
+            raise needs_section(path) from None
+        raise
 
 
 def _refuse_repeats(shards: list[Shard], name: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from streampack.config.schema import DataConfig
 from streampack.sample.fields import Field
 from streampack.shards.manifest import ShardSummary, TokenizerInfo
+from streampack.sources.prepared import Lease
 from streampack.sources.target import Target
 from streampack.storage.files import Storage
 
@@ -83,6 +84,16 @@ class SampleReader(Protocol):
         """Let go of files and threads. The reader stays usable."""
 
 
+@dataclasses.dataclass(frozen=True)
+class InputTotals:
+    """What became of one of the files that shards were written from."""
+
+    name: str
+    samples: int
+    tokens: int
+    loss_tokens: int
+
+
 @dataclasses.dataclass
 class OpenedPath:
     """What one entry of `data.sources` holds. The dicts are keyed by the folder or file that says so."""
@@ -91,6 +102,8 @@ class OpenedPath:
     fields: dict[str, dict[str, Field]] = dataclasses.field(default_factory=dict)
     tokenizers: dict[str, TokenizerInfo] = dataclasses.field(default_factory=dict)
     token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
+    inputs: list[InputTotals] = dataclasses.field(default_factory=list)
+    prepared: tuple[str, Lease] | None = None  # a raw path, and its shards in the cache
 
 
 class SourceFormat(Protocol):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ from streampack.prepare.keys import describe_source
 from streampack.sample.record import record_key
 from streampack.sample.tokens import token_names
 from streampack.shards import locate
+from streampack.shards.energon import read_energon_split
 from streampack.shards.folder import Folder, IndexedShard, open_index
 from streampack.shards.index import IndexHeader
-from streampack.shards.manifest import ShardSummary
+from streampack.shards.manifest import Manifest, ShardSummary
 from streampack.shards.names import is_shard_name
-from streampack.sources.energon import read_energon_split
-from streampack.sources.shard import OpenedPath
+from streampack.sources.shard import InputTotals, OpenedPath
 from streampack.sources.tar_reader import TarReader
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact, split
@@ -65,7 +66,7 @@ class TarShard:
             raise ShardError(
                 f"Shard {self.name} has {self.summary.untokenized} samples without token ids; its files "
                 f"end in {names}. Name the one with ids in data.fields, as in {{input_ids: tokens.npy}}, "
-                "or tokenise the shards with `streampack write`."
+                "or tokenise the shards: with a prepare section in the config, or with `streampack write`."
             )
 
     def warm(self) -> None:
@@ -119,8 +120,10 @@ class WebDatasetFormat:
     def open(self, path: str) -> OpenedPath:
         places = self._places(path)
         opened = OpenedPath([], token_names=token_names(self._field_map))
-        for folder in dict.fromkeys(place.folder for place in places):
+        for folder, count in Counter(place.folder for place in places).items():
             if folder.manifest:
+                if count == len(folder.manifest.shards):
+                    opened.inputs += _input_totals(folder.manifest)
                 opened.token_names |= token_names(folder.manifest.field_map)
                 if folder.manifest.tokenizer:
                     opened.tokenizers[folder.name] = folder.manifest.tokenizer
@@ -184,6 +187,19 @@ class WebDatasetFormat:
                 _Place(folder, name, keys) if folder.manifest else _Place(self._folder(parent), base, keys)
             )
         return places
+
+
+def _input_totals(manifest: Manifest) -> list[InputTotals]:
+    """None where the writer did not count them, or shards have been added or removed since."""
+    try:
+        counted, names = manifest.info["by_input"], manifest.info["inputs"]
+        totals = [
+            InputTotals(str(name), *map(int, counted.get(str(at), (0, 0, 0))))
+            for at, name in enumerate(names, 1)
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return []
+    return totals if sum(each.tokens for each in totals) == manifest.tokens else []
 
 
 def _open_unlisted(places: dict[int, _Place]) -> dict[int, tuple[IndexedShard, IndexHeader]]:

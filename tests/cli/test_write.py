@@ -37,7 +37,8 @@ def test_the_summary_accounts_for_every_record(write):
         "shapes   messages (1), text (1)\n"
         "tokens   15, with loss on 9 (60%); the longest sample has 11\n"
         "shards   1 in out, 0.0 MiB\n"
-        "unused   'score'; see --map and --keep\n"
+        "unused   'score' in 1 of 2 records, such as 1\n"
+        "         see --map, --keep and --ignore\n"
         "rejects  in out/rejects.jsonl; the first is at in.jsonl, line 3: 'text' is empty. "
         "Fill it, or remove the record.\n",
     )

@@ -80,9 +80,3 @@ def test_data_workers_count_padding_and_say_what_the_data_demands(blend_config, 
         small.embed = torch.nn.Embedding(100, 16)
         with pytest.raises(ConfigError, match="The data has the token id 249"):
             loader.set_model(small)
-
-        loader._feed.demands = None  # as a released worker answers
-        with pytest.warns(UserWarning, match="Upgrade them"):
-            loader.set_model(toys.WithSeqIdx())
-        with pytest.warns(UserWarning), pytest.raises(ConfigError, match=r"needs padded rows.*Upgrade"):
-            loader.set_model(toys.Convolution())

@@ -17,6 +17,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
+from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, WorkerError
 from streampack.prepare.keys import describe_source
 from streampack.prepare.shuffle import sort_on_disk
@@ -34,6 +35,7 @@ from tests.prepare.support import (
     say,
     shown,
 )
+from tests.support import make_config
 
 ROOT = Path(__file__).parents[2]
 RECORDS = [chat(f"Question {number}", "Answer " * (1 + number % 7)) for number in range(50)]
@@ -142,6 +144,12 @@ def write_on_ray(address, source, out, fuse):
     for index in Path(out).glob("*.index"):
         index.unlink()
     reindex(out, Storage(), field_map={}, ray_address=address)
+    config = {"prepare": {"tokenizer": "bytes", **SMALL}, "storage": {"cache_dir": f"{out}-cache"}}
+    path = save(Path(f"{out}.json"), json.dumps(make_config(source) | config))
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["prepare", str(path), "--ray", address])
+    convert(source, f"{out}-plain", **SMALL)
+    assert files_of(next(Path(f"{out}-cache/prepared").glob("*/"))) == files_of(f"{out}-plain")
     with pytest.raises(ConfigError, match=r"^Records of the shape 'messages' need a tokenizer"):
         convert(source, f"{out}-failed", None, ray_address=address)
 

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as checkpoint
 from streampack import PackedLoader
 from streampack.base.container import Container
 from streampack.config.schema import PackingConfig
-from streampack.errors import ShardError, StateError
+from streampack.errors import ConfigError, ShardError, StateError
 from streampack.feed.protocol import stream_settings
 from streampack.plan.plan import Plan
 from streampack.shards.index import INDEX_FORMAT
@@ -22,6 +22,7 @@ from streampack.shards.manifest import TokenizerInfo, _checksum
 from streampack.shards.reindex import reindex
 from streampack.shards.verify import verify
 from streampack.storage.files import Storage
+from tests.models import toys
 from tests.sample.doors import delivered, through_foreign_npy, through_writer
 from tests.service.workers import remote
 from tests.shards.tars import token_members, write_tar
@@ -177,8 +178,7 @@ def test_an_index_of_the_release_keeps_its_meaning_with_a_warning_until_it_is_re
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """Runs Python code under the released package, and returns what it prints."""
+def release_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run(
         ["git", "archive", "2e5ffc0", "streampack"], cwd=RELEASE.parents[2], capture_output=True
@@ -186,9 +186,15 @@ def release(tmp_path_factory):
     if archive.returncode:
         pytest.skip("the release is not in this checkout's git history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def release(release_folder):
+    """Runs Python code under the released package, and returns what it prints."""
 
     def run(code, *arguments):
-        environment = os.environ | {"PYTHONPATH": str(folder)}
+        environment = os.environ | {"PYTHONPATH": str(release_folder)}
         done = subprocess.run(
             [sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True
         )
@@ -227,3 +233,13 @@ def test_the_release_reads_what_it_can_refuses_the_rest_and_trains_from_a_new_wo
     results = [json.loads(line) for line in release(RELEASED_TRAINER, *map(json.dumps, runs))]
     assert results[:2] == [[[[5, 6]]]] * 2 and len(results) == 5
     assert all("version 2" in message for message in results[2:])
+
+
+def test_a_new_trainer_with_a_model_trains_from_a_released_worker(release_folder, start):
+    worker = start(CONFIGS["plain"], env={"PYTHONPATH": str(release_folder)}).ready()
+    with pytest.warns(UserWarning, match="not compared with the model. Upgrade them"):
+        loader = PackedLoader(remote(CONFIGS["plain"], worker), model=toys.WithSeqIdx())
+    with loader:
+        assert take(loader, STEPS_BEFORE) == stored("plain")["before"] and not loader.stats.worker_restarts
+        with pytest.warns(UserWarning), pytest.raises(ConfigError, match=r"needs padded rows.*Upgrade"):
+            loader.set_model(toys.Convolution())

@@ -5,17 +5,19 @@ import contextlib
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, get_args
 
 from streampack.config.prepare import FileFormat, PrepareConfig
 from streampack.errors import InputError, ShardError
+from streampack.prepare.files.arrow_rows import arrow_records, dataset_batches
 from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input
 from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
 from streampack.prepare.files.read_json import read_json
 from streampack.prepare.files.read_table import read_table
 from streampack.prepare.files.read_text import read_text
 from streampack.prepare.files.record import FileFaultError, Record
+from streampack.prepare.records.shapes import ShapeReader
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute
@@ -60,10 +62,10 @@ class InputReader:
         self,
         storage: Storage,
         config: PrepareConfig,
-        is_header: Callable[[Iterable[str]], bool],
+        shapes: ShapeReader,
         remarks: list[str],
     ) -> None:
-        self._storage, self._config, self._is_header, self._remarks = storage, config, is_header, remarks
+        self._storage, self._config, self._shapes, self._remarks = storage, config, shapes, remarks
         self._finished_bytes = 0
         self._stream: UnpackedStream | None = None
 
@@ -72,6 +74,9 @@ class InputReader:
         return self._finished_bytes + (self._stream.stored_size if self._stream else 0)
 
     def read(self, source: Input) -> Iterator[Record]:
+        if source.dataset is not None:
+            yield from arrow_records(dataset_batches(source.dataset))
+            return
         remarks: list[str] = []
         opened = (
             contextlib.nullcontext(sys.stdin.buffer)
@@ -106,7 +111,7 @@ class InputReader:
         )
         kind = by_content or self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
         if kind == "tar":
-            return read_tar(stream, source.name)
+            return read_tar(stream, source.name, source.excluded_keys)
         if kind in ("parquet", "arrow"):
             path = absolute(source.url) if source.size and unpacked.compression == "none" else None
             return read_arrow(stream, head, path, parquet=kind == "parquet")
@@ -122,9 +127,9 @@ class InputReader:
         if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
             kind = "json"
         if kind in ("json", "jsonl"):
-            return read_json(text, start)
+            return read_json(text, start, self._shapes.is_message)
         if kind in ("csv", "tsv"):
-            return read_table(text, start, "," if kind == "csv" else "\t", self._is_header, remarks)
+            return read_table(text, start, "," if kind == "csv" else "\t", self._shapes.is_header, remarks)
         if kind == "text":
             return read_text(text, self._config.text_unit)
         formats = ", ".join(get_args(FileFormat))

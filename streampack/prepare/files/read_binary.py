@@ -3,17 +3,17 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
 from streampack.base.npy import read_array
 from streampack.errors import InputError, require
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
+from streampack.prepare.files.arrow_rows import BATCH_ROWS, arrow_records
 from streampack.prepare.files.record import FileFaultError, Record
 from streampack.shards.tar.scan import iter_samples
 
 ARROW_FILE_MAGIC = b"ARROW1"
-_BATCH_ROWS = 256
 _TEXT_FILES = ("txt", "text")
 
 
@@ -28,7 +28,7 @@ def read_arrow(stream: BinaryIO, head: bytes, path: str | None, *, parquet: bool
                 file = require("pyarrow.parquet", "parquet").ParquetFile(
                     source, buffer_size=1 << 20, pre_buffer=False
                 )
-                batches = stack.enter_context(file).iter_batches(_BATCH_ROWS, use_threads=False)
+                batches = stack.enter_context(file).iter_batches(BATCH_ROWS, use_threads=False)
             elif head.startswith(ARROW_FILE_MAGIC):
                 file = pyarrow.ipc.open_file(
                     stack.enter_context(pyarrow.OSFile(path)) if path else _spooled(stream, stack)
@@ -36,11 +36,9 @@ def read_arrow(stream: BinaryIO, head: bytes, path: str | None, *, parquet: bool
                 batches = map(file.get_batch, range(file.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(stream)
-            for batch in batches:
-                for start in range(0, len(batch), _BATCH_ROWS):
-                    for row in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
-                        count += 1
-                        yield Record(f"row {count}", row, from_arrow=True)
+            for record in arrow_records(batches):
+                count += record.rows
+                yield record
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise FileFaultError(
                 f"row {count + 1}: the file is damaged, cut short or not {'Parquet' if parquet else 'Arrow'} "
@@ -55,9 +53,11 @@ def _spooled(stream: BinaryIO, stack: contextlib.ExitStack) -> Any:
     return file
 
 
-def read_tar(stream: BinaryIO, name: str) -> Iterator[Record]:
+def read_tar(stream: BinaryIO, name: str, excluded: Collection[str] = ()) -> Iterator[Record]:
     """A sample's `json` gives its columns, its `txt` the column `text`, and any other file one of its own."""
     for key, files in iter_samples(stream, f"The input {name}"):
+        if key in excluded:
+            continue
         place = f"sample {quote(key)}"
         try:
             yield Record(place, _tar_columns(files))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from streampack.errors import InputError
@@ -15,8 +15,9 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _SPREAD_OVER_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t\r]*\n|\{[^\n]*[\[{,][ \t\r]*\n[ \t]+\S)")
 
 
-def read_json(stream: TextIO, head: str) -> Iterator[Record]:
-    return _read_values(stream) if _SPREAD_OVER_LINES.match(head) else _read_lines(stream)
+def read_json(stream: TextIO, head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    """An array is a list of records, unless its first item is a message: then it is one conversation."""
+    return _read_values(stream, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(stream)
 
 
 def _read_lines(stream: TextIO) -> Iterator[Record]:
@@ -30,11 +31,12 @@ def _read_lines(stream: TextIO) -> Iterator[Record]:
             yield Record(f"line {number}", value, fault)
 
 
-def _read_values(stream: TextIO) -> Iterator[Record]:
+def _read_values(stream: TextIO, is_message: Callable[[Any], bool]) -> Iterator[Record]:
     window = _Window(stream)
     in_array, count = False, 0
     while character := window.peek():
-        if character == "," or character == ("]" if in_array else "["):
+        is_record = character == "[" and not in_array and is_message(window.first_item())
+        if not is_record and (character == "," or character == ("]" if in_array else "[")):
             in_array = in_array if character == "," else not in_array
             window.advance(window.position + 1)
             continue
@@ -83,16 +85,28 @@ class _Window:
             if self.position < len(self._text) or not self._grow():
                 return self._text[self.position : self.position + 1]
 
+    def first_item(self) -> Any:
+        """Of the array that starts here; None if it has none that can be read."""
+        while (start := _SPACE.match(self._text, self.position + 1).end()) == len(self._text):  # type: ignore[union-attr]
+            if not self._grow():
+                return None
+        try:
+            return self._decode(start - self.position)[0]
+        except (json.JSONDecodeError, InputError):
+            return None  # it is met again, and reported with its place
+
     def take_value(self) -> tuple[Any, str | None]:
+        value, end = self._decode(0)
+        fault = encoding_fault(self._text[self.position : end])
+        self.advance(end)
+        return value, fault
+
+    def _decode(self, offset: int) -> tuple[Any, int]:
         while True:
             try:
-                value, end = decode_json(self._text, self.position)
+                return decode_json(self._text, self.position + offset)
             except json.JSONDecodeError as error:
                 # A cut inside `false` or `\ud83d\ude00` is reported a few characters before the end.
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (may_go_on and self._grow()):
                     raise
-            else:
-                fault = encoding_fault(self._text[self.position : end])
-                self.advance(end)
-                return value, fault

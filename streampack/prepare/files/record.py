@@ -1,7 +1,9 @@
 """What every format's reader yields, and the lines that the text formats share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
+
+import numpy as np
 
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE
@@ -12,6 +14,17 @@ class Record(NamedTuple):
     value: Any  # for a record with a fault, what could be read of it
     fault: str | None = None
     from_arrow: bool = False
+    rows: int = 1  # more where the value is `TokenColumns`
+
+
+class TokenColumns(NamedTuple):
+    """Several rows of token ids, column by column."""
+
+    flat: dict[str, np.ndarray]  # the columns that have a role, with the rows end to end
+    sizes: np.ndarray
+    others: dict[str, Any]  # Arrow's arrays
+    before: int  # the rows before these in their file
+    records: Callable[[], Iterator[Record]]  # the same rows one by one
 
 
 class FileFaultError(InputError):

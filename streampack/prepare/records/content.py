@@ -1,19 +1,21 @@
 """What a record holds once its shape is known: a document, a conversation or token ids."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streampack.sample.record import Sample
 
 Message = dict[str, Any]
+Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained
 TOKEN_SHAPE = "token ids"
 
 
 @dataclass
 class Document:
-    """Plain text, all of which is trained."""
+    """Plain text. Without `pieces`, all of it is trained."""
 
     text: str
+    pieces: Pieces | None = None
 
 
 @dataclass
@@ -24,7 +26,24 @@ class Conversation:
     trained: list[bool]  # one for each message; true only for assistant turns
     tools: list[dict[str, Any]] = field(default_factory=list)
     train_prompts: bool = False
-    joinable: bool = False  # a prompt and its completion, which also make sense with no template
+    plain: Pieces | None = None  # the text to use if there is no template, where that makes sense
+    # By message, where only some of its content is trained, or where it is excepted from `train_prompts`.
+    pieces: dict[int, Pieces] = field(default_factory=dict)
+    variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
+
+    def each_turn(self) -> list["Conversation"]:
+        """For each trained turn, the conversation as it stood when that turn was given."""
+        ends = [index + 1 for index, trained in enumerate(self.trained) if trained]
+        return [
+            replace(
+                self,
+                messages=self.messages[:end],
+                trained=[False] * (end - 1) + [True],
+                plain=self.plain if len(ends) == 1 else None,
+                pieces={end - 1: self.pieces[end - 1]} if end - 1 in self.pieces else {},
+            )
+            for end in ends
+        ]
 
 
 @dataclass
@@ -42,7 +61,7 @@ class Example:
     content: Document | Conversation | Tokens
     extras: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
-    unused: tuple[str, ...] = ()
+    unused: dict[str, str] = field(default_factory=dict)  # keys, each with an example the first time
 
     def size(self) -> int:
         """Roughly its characters. The same content has the same size, whichever file it came from."""

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
 from streampack.sample.reader import RecordReader
 from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
-from streampack.sample.tokens import ROLE_NAMES
+from streampack.sample.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
 from streampack.shards.write.encode import has_usual_positions
 
 
@@ -41,4 +43,26 @@ def _without_values(sample: Sample) -> Sample:
         name for name in sample.per_token if name != "position_ids" or not has_usual_positions(sample)
     )
     mask = None if sample.mask is None else sample.mask.astype(np.uint8)
-    return Sample(sample.ids.astype(np.int32), mask, {name: sample.fields[name] for name in names}, names)
+    return Sample(narrowest(sample.ids), mask, {name: sample.fields[name] for name in names}, names)
+
+
+def narrowest(ids: np.ndarray) -> np.ndarray:
+    """Checked ids in two bytes where they fit. A known vocabulary's size overrules this."""
+    return ids.astype(np.uint16 if ids.max() < 1 << 16 else np.int32)
+
+
+def read_plain_rows(flat: dict[str, np.ndarray], sizes: np.ndarray) -> TokenRows | None:
+    """Many rows, read as one long row. None unless all are right and need no note."""
+    if not sizes.all() or 4 * sizes.max() > MAX_RECORD_CHARACTERS:
+        return None
+    try:
+        row = read_token_row(flat)
+        check_ids(row.ids)
+    except FormatError:
+        return None
+    bounds, mask = offsets_of(sizes), row.trained()
+    if row.real is not None and not row.real.all():
+        return None
+    if mask is not None and not np.logical_or.reduceat(mask, bounds[:-1]).all():
+        return None
+    return TokenRows(narrowest(row.ids), None if mask is None else mask.view(np.uint8), bounds)

@@ -13,7 +13,7 @@ from itertools import groupby
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.prepare.records.content import Conversation, Document, Example, Message
+from streampack.prepare.records.content import Conversation, Document, Example, Message, Pieces
 from streampack.shards.manifest import TokenizerInfo
 
 _CONTROLS = ("pad", "end", "system", "user", "assistant", "tool", "tools", "call", "think", "answer")
@@ -34,8 +34,12 @@ class ByteTokenizer:
         results: list[dict[str, np.ndarray] | InputError] = []
         for example in examples:
             if isinstance(example.content, Document):
-                results.append({"input_ids": np.concatenate([_bytes(example.content.text), _IDS["end"]])})
+                results.append(_encode_document(example.content))
             elif isinstance(example.content, Conversation):
+                if example.content.variables:
+                    example.notes.add(
+                        "'chat_template_kwargs' has no effect, as the 'bytes' tokenizer has no template"
+                    )
                 results.append(_encode_chat(example.content))
         return results
 
@@ -57,22 +61,36 @@ def _json(value: object) -> np.ndarray:
     return _bytes(json.dumps(value, ensure_ascii=False))
 
 
-def _body(message: Message) -> list[np.ndarray]:
-    pieces = [_bytes(message["content"])]
+def _fields(pieces: Sequence[tuple[np.ndarray, bool]]) -> dict[str, np.ndarray]:
+    flags = np.array([trained for _, trained in pieces], np.uint8)
+    mask = np.repeat(flags, [len(ids) for ids, _ in pieces])
+    return {"input_ids": np.concatenate([ids for ids, _ in pieces]), "loss_mask": mask}
+
+
+def _encode_document(document: Document) -> dict[str, np.ndarray]:
+    if document.pieces is None:
+        return {"input_ids": np.concatenate([_bytes(document.text), _IDS["end"]])}
+    pieces = [(_bytes(text), trained) for text, trained in document.pieces]
+    return _fields([*pieces, (_IDS["end"], pieces[-1][1])])
+
+
+def _body(message: Message, trained: bool, texts: Pieces | None) -> list[tuple[np.ndarray, bool]]:
+    before = []
     if "reasoning_content" in message:
-        pieces = [_IDS["think"], _bytes(message["reasoning_content"]), _IDS["answer"], *pieces]
-    for call in message.get("tool_calls", ()):
-        pieces += [_IDS["call"], _json(call["function"])]
-    return [*pieces, _IDS["end"]]
+        before = [_IDS["think"], _bytes(message["reasoning_content"]), _IDS["answer"]]
+    after = [ids for call in message.get("tool_calls", ()) for ids in (_IDS["call"], _json(call["function"]))]
+    return [
+        *((ids, trained) for ids in before),
+        *((_bytes(text), trained and flag) for text, flag in texts or [(message["content"], True)]),
+        *((ids, trained) for ids in (*after, _IDS["end"])),
+    ]
 
 
 def _encode_chat(chat: Conversation) -> dict[str, np.ndarray]:
-    pieces = [_IDS["tools"], _json(chat.tools), _IDS["end"]] if chat.tools else []
-    flags = [chat.train_prompts] * len(pieces)
-    for message, trained in zip(chat.messages, chat.trained, strict=True):
-        body = _body(message)
-        pieces += [_IDS[message["role"]], *body]
-        flags.append(chat.train_prompts)
-        flags += [trained if message["role"] == "assistant" else chat.train_prompts] * len(body)
-    mask = np.repeat(np.array(flags, np.uint8), [len(piece) for piece in pieces])
-    return {"input_ids": np.concatenate(pieces), "loss_mask": mask}
+    head = [_IDS["tools"], _json(chat.tools), _IDS["end"]] if chat.tools else []
+    pieces = [(ids, chat.train_prompts) for ids in head]
+    for index, (message, trained) in enumerate(zip(chat.messages, chat.trained, strict=True)):
+        trained = trained if message["role"] == "assistant" else chat.train_prompts
+        pieces.append((_IDS[message["role"]], chat.train_prompts))
+        pieces += _body(message, trained, chat.pieces.get(index))
+    return _fields(pieces)

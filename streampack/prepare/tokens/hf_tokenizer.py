@@ -13,13 +13,15 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
-from streampack.prepare.records.content import Conversation, Document, Example
+from streampack.prepare.checks import quote
+from streampack.prepare.records.content import Conversation, Document, Example, Pieces
 from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
 from streampack.shards.manifest import TokenizerInfo
 
 _NO_TEMPLATE = "none"
+_MAX_FINDERS = 64
 
 
 @dataclass(slots=True)
@@ -30,6 +32,9 @@ class _Rendering:
     spans: list[Span] | None
     default: bool
     plain: bool
+    notes: set[str]
+    holes: Sequence[Span] = ()  # what is untrained, whatever the spans say
+    trains_end: bool = True
 
 
 class HuggingFaceTokenizer:
@@ -63,9 +68,10 @@ class HuggingFaceTokenizer:
         self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
         variables = {**loaded.special_tokens_map, **config.template_variables}
         controls = [token["content"] for token in saved["added_tokens"]]
-        self._finders = {
-            kind: TurnFinder(ChatTemplate(text, variables), controls) for kind, text in sources.items()
-        }
+        self._sources, self._variables, self._controls = sources, variables, controls
+        self._finders: dict[tuple[str, str], TurnFinder] = {}
+        self._end_text = self._backend.decode(self._end, skip_special_tokens=False).strip()
+        self._unknown = _unknown_token(saved["model"], vocabulary)
         self.rules = repr((sources, variables, config.special_text, self._start, self._end))
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
@@ -79,7 +85,7 @@ class HuggingFaceTokenizer:
             except InputError as error:
                 renderings.append(error)
         good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
-        with_offsets = any(rendering.spans for rendering in good)
+        with_offsets = any(rendering.spans or rendering.holes for rendering in good)
         encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         encodings = iter(encode([rendering.text for rendering in good], add_special_tokens=False))
         return [
@@ -90,24 +96,52 @@ class HuggingFaceTokenizer:
     def _render(self, example: Example) -> _Rendering:
         content, notes = example.content, example.notes
         if isinstance(content, Document):
-            return _Rendering(self._checked(content.text, notes), None, default=True, plain=True)
+            if content.pieces is not None:
+                return self._render_pieces(content.pieces, False, notes)
+            return _Rendering(self._checked(content.text, notes), None, True, True, notes)
         assert isinstance(content, Conversation)
-        messages = self._checked(content.messages, notes)
-        chat = replace(content, messages=messages)
-        finder = (self._finders.get("tool_use") if chat.tools else None) or self._finders.get("default")
-        if finder is not None:
-            text, spans = finder.find(chat, notes)
-        elif chat.joinable:
+        finder = self._finder(content, notes)
+        if finder is None:
+            if content.plain is None:
+                raise ConfigError(
+                    f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
+                    "--chat-template FILE. Only a 'prompt' and its answer, or a transcript, can do without."
+                )
             notes.add("prompt and completion were joined as they are, with no chat template")
-            text = messages[0]["content"] + messages[1]["content"]
-            spans = {1: (len(messages[0]["content"]), len(text))}
-        else:
-            raise ConfigError(
-                f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
-                "--chat-template FILE. Only 'prompt' and 'completion' columns can be joined with no template."
+            return self._render_pieces(content.plain, content.train_prompts, notes)
+        chat = content
+        if any(len(message) > 2 or self._specials.search(message["content"]) for message in chat.messages):
+            chat = replace(
+                chat, messages=self._checked(chat.messages, notes), pieces=self._checked(chat.pieces, notes)
             )
+        text, spans, holes = finder.find(chat, notes)
         differing = [span for index, span in spans.items() if chat.trained[index] != chat.train_prompts]
-        return _Rendering(text, differing, default=chat.train_prompts, plain=finder is None)
+        return _Rendering(text, differing, chat.train_prompts, False, notes, holes)
+
+    def _render_pieces(self, pieces: Pieces, train_all: bool, notes: set[str]) -> _Rendering:
+        text, spans = "", []
+        for piece, trained in self._checked(pieces, notes):
+            if trained and piece and not train_all:
+                spans.append((len(text), len(text) + len(piece)))
+            text += piece
+        return _Rendering(text, spans, train_all, True, notes, trains_end=train_all or pieces[-1][1])
+
+    def _finder(self, chat: Conversation, notes: set[str]) -> TurnFinder | None:
+        """A record's own variables may change how turns open and end, so each set of them has its own."""
+        kind = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+        source = self._sources.get(kind)
+        for name in chat.variables:
+            if source is None or name not in source:
+                notes.add(f"'chat_template_kwargs' sets {quote(name)}, which no template reads")
+        if source is None:
+            return None
+        key = kind, json.dumps(chat.variables) if chat.variables else ""
+        if (finder := self._finders.get(key)) is None:
+            if len(self._finders) > _MAX_FINDERS:
+                self._finders = {}
+            template = ChatTemplate(source, self._variables | chat.variables)
+            finder = self._finders[key] = TurnFinder(template, self._controls)
+        return finder
 
     def _checked(self, value: Any, notes: set[str]) -> Any:
         """The value after the policy for special tokens that are spelt out in its text."""
@@ -115,7 +149,7 @@ class HuggingFaceTokenizer:
             return self._checked_text(value, notes)
         if isinstance(value, dict):
             return {name: self._checked(item, notes) for name, item in value.items()}
-        return [self._checked(item, notes) for item in value] if isinstance(value, list) else value
+        return [self._checked(item, notes) for item in value] if isinstance(value, list | tuple) else value
 
     def _checked_text(self, text: str, notes: set[str]) -> str:
         if (match := self._specials.search(text)) is None:
@@ -137,7 +171,12 @@ class HuggingFaceTokenizer:
     def _label(self, rendering: _Rendering, encoding: Any) -> dict[str, np.ndarray] | InputError:
         ids = encoding.ids
         start = self._start if rendering.plain and ids[: len(self._start)] != self._start else []
-        end = self._end if rendering.plain and ids[-len(self._end) :] != self._end else []
+        end = self._end if rendering.plain and not self._is_ended(rendering.text, ids) else []
+        if self._unknown and self._unknown[1] in ids and self._unknown[0] not in rendering.text:
+            rendering.notes.add(
+                f"text that the tokenizer cannot spell became its unknown token, {self._unknown[0]}; filter "
+                "it out, or use a tokenizer that falls back to bytes"
+            )
         fields = {"input_ids": np.array(start + ids + end, np.uint32)}
         if rendering.spans is None:
             return fields
@@ -147,9 +186,25 @@ class HuggingFaceTokenizer:
             if first >= last:
                 return InputError("the tokenizer gives no token for one of its answers. Remove the record.")
             mask[len(start) + first : len(start) + last] = not rendering.default
+        for span in rendering.holes:
+            first, last = _overlapping_tokens(encoding, rendering.text, span)
+            mask[len(start) + first : len(start) + last] = 0
         if end:
-            mask[-len(end) :] = 1
+            mask[-len(end) :] = rendering.trains_end
         return fields
+
+    def _is_ended(self, text: str, ids: list[int]) -> bool:
+        """A line break after the EOS does not call for another."""
+        is_spelt = bool(self._end_text) and text[-200:].rstrip().endswith(self._end_text)
+        return is_spelt or ids[-len(self._end) :] == self._end
+
+
+def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:
+    if model.get("unk_id") is not None:
+        return model["vocab"][model["unk_id"]][0], model["unk_id"]
+    return (
+        (model["unk_token"], vocabulary[model["unk_token"]]) if model.get("unk_token") in vocabulary else None
+    )
 
 
 def _overlapping_tokens(encoding: Any, text: str, span: Span) -> tuple[int, int]:

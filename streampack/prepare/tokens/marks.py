@@ -48,6 +48,7 @@ class TurnMarks:
     """`after` maps a role to the opening that follows its text, and `header` is that opening's own part.
 
     `answer_stops` and `call_stops` are the tokens that can end a turn, in the order to look for them.
+    `closers` are those that an answer need not end in, and `reply_tag` is what a tool's reply is wrapped in.
     """
 
     def __init__(self, template: ChatTemplate, tokens: Iterable[str]) -> None:
@@ -60,6 +61,7 @@ class TurnMarks:
         self._learn_answers()
         self.call_stops = self.answer_stops
         self.reply_end: Opening | None = None
+        self.reply_tag = self._learn_reply_tag()
         self._learn_calls()
 
     def _learn_answers(self) -> None:
@@ -92,6 +94,16 @@ class TurnMarks:
         between = self._stop(middle, likely)
         self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
         self._header_stops = bool(between) and not ending.strip()  # GLM: the next role's token ends a turn
+        is_closed = any(stop in ending for stop in self.answer_stops)
+        self.closers = tuple(filter(None, (*self.answer_stops, eos))) if is_closed else ()
+
+    def _learn_reply_tag(self) -> str | None:
+        try:
+            text = self._template.render([QUESTION, CALL, REPLY], TOOLS)
+        except InputError:
+            return None
+        wrapped = re.search(rf"<(\w+)>\s*{RESULT}\s*</\1>", text)
+        return wrapped[1] if wrapped else None
 
     def _learn_calls(self) -> None:
         ending = self._tail([QUESTION, CALL], ARGUMENT, tools=True)

@@ -8,12 +8,13 @@ from typing import Any
 
 from streampack.errors import InputError
 from streampack.prepare.checks import quote
-from streampack.prepare.records.content import Conversation, Message
+from streampack.prepare.records.content import Conversation, Message, Pieces
+from streampack.prepare.tokens.doubles import without_doubled_marks
 from streampack.prepare.tokens.marks import TurnMarks
 from streampack.prepare.tokens.prompts import OTHER_TEMPLATE, PromptLocator
 from streampack.prepare.tokens.template import ChatTemplate, Span
 
-_LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns"
+_LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns; see --train-on each"
 
 
 class TurnFinder:
@@ -32,8 +33,9 @@ class TurnFinder:
     def _marks(self) -> TurnMarks:
         return TurnMarks(self.template, sorted(self._tokens))
 
-    def find(self, chat: Conversation, notes: set[str]) -> tuple[str, dict[int, Span]]:
-        """The text of the whole chat, and the span of each assistant message by its index."""
+    def find(self, chat: Conversation, notes: set[str]) -> tuple[str, dict[int, Span], list[Span]]:
+        """The chat's text, each assistant message's span by its index, and where untrained pieces lie."""
+        chat = without_doubled_marks(chat, self._marks, notes)
         messages = chat.messages
         text, marked = self.template.render_marked(messages, chat.tools)
         places = self._locator.locate(chat, text)
@@ -42,8 +44,14 @@ class TurnFinder:
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
                 # Templates move system messages and reorder replies, so go by place and not by index.
-                limit = min((place[0] for place in places.values() if place[0] >= start), default=len(text))
-                turn = _Turn(text, index, message, notes)
+                # An empty message before this one lies right at the start, and is no limit.
+                later = (
+                    first
+                    for at, (first, end) in places.items()
+                    if first >= start and (at > index or end > start)
+                )
+                limit = min(later, default=len(text))
+                turn = _Turn(text, index, message, notes if chat.trained[index] else set())
                 turns[index] = self._span(turn, (start, limit), previous, marked)
                 start, previous = turns[index][1], "assistant"
             elif index in places and (message["role"] == "user" or places[index][1] >= start):
@@ -53,7 +61,12 @@ class TurnFinder:
         prompt_text = "".join(_outside(text, list(turns.values()))) if chat.tools else ""
         if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
             notes.add("the chat template left out the definitions of the tools")
-        return text, turns
+        holes = [
+            hole
+            for index, pieces in chat.pieces.items()
+            for hole in _untrained(text, (turns | places).get(index), pieces, index)
+        ]
+        return text, turns, holes
 
     def _span(self, turn: "_Turn", gap: Span, previous: str, marked: list[Span]) -> Span:
         text, limit = turn.text, gap[1]
@@ -144,6 +157,22 @@ class _Turn:
             if (position := self.text.find(form[1:-1], start, limit)) >= 0:
                 return position + len(form) - 2
         return None
+
+
+def _untrained(text: str, span: Span | None, pieces: Pieces, index: int) -> Iterator[Span]:
+    """Where the untrained pieces of a message lie. Templates may trim the message's ends."""
+    start, limit = span or (0, 0)
+    whole = text.rfind("".join(piece for piece, _ in pieces).strip(), start, limit)
+    start = max(start, whole)
+    for piece, trained in pieces:
+        if (found := text.find(core := piece.strip(), start, limit)) < 0:
+            raise InputError(
+                f"the chat template alters message {index + 1}, so its untrained parts cannot be found. "
+                f"{OTHER_TEMPLATE}"
+            )
+        start = found + len(core)
+        if core and not trained:
+            yield found, start
 
 
 def _words(value: Any) -> Iterator[str]:

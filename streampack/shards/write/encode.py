@@ -44,6 +44,7 @@ class SampleEncoder:
     def __init__(self, vocab_size: int | None, pads: Mapping[str, float]) -> None:
         self._vocab_size, self._pads = vocab_size, pads
         self._members = TokenMembers(vocab_size)
+        self.encode_rows = self._members.encode_rows
 
     def encode_plain(self, key: str, ids: Any, mask: Any) -> memoryview | None:
         """A sample without further fields, valid until the next call; None unless all is plainly right."""

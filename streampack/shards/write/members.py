@@ -1,5 +1,7 @@
 """Tar members as the writer makes them: plain USTAR headers with no owner and no time."""
 
+import functools
+import itertools
 import tarfile
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from streampack.base.checks import check
 from streampack.base.npy import make_header
 from streampack.jit import kernel
-from streampack.sample.tokens import MAX_TOKEN_ID
+from streampack.sample.tokens import MAX_TOKEN_ID, TokenRows
 from streampack.shards.tar.headers import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
 
 _NAME_BYTES, _NPY_BYTES = 100, 128
@@ -54,6 +56,11 @@ def _template(file: bytes, dtype: np.dtype) -> np.ndarray:
     header = bytearray(file.ljust(_NAME_BYTES, b"\0") + _AFTER_NAME + make_header(dtype, (0,)))
     header[_LENGTH_AT:-1] = b" " * (len(header) - 1 - _LENGTH_AT)
     return np.frombuffer(header, np.uint8)
+
+
+@functools.cache
+def _templates(ids: np.dtype) -> np.ndarray:
+    return np.stack([_template(_IDS_FILE, ids), _template(_MASK_FILE, np.dtype("u1"))])
 
 
 @kernel
@@ -123,6 +130,38 @@ def _put_sample(
     return size
 
 
+@kernel
+def _put_rows(
+    out: np.ndarray,
+    narrow: np.ndarray,
+    wide: np.ndarray,
+    templates: np.ndarray,
+    keys: np.ndarray,
+    ids: np.ndarray,
+    mask: np.ndarray,
+    bounds: np.ndarray,
+    limits: tuple[int, int],
+) -> np.ndarray:
+    """Write each row, in `narrow` if its ids lie below the first limit and else in `wide`. Both view `out`.
+
+    Returns where each row ends, or nothing if an id is not below the second limit.
+    """
+    ends, at = np.empty(len(keys), np.int64), 0
+    for row in range(len(keys)):
+        own, flags = ids[bounds[row] : bounds[row + 1]], mask[bounds[row] : bounds[row + 1]]
+        size = _put_sample(
+            out[at:], narrow[at // narrow.itemsize :], templates[0], keys[row], own, flags, limits[0]
+        )
+        if size < 0:
+            size = _put_sample(
+                out[at:], wide[at // wide.itemsize :], templates[1], keys[row], own, flags, limits[1]
+            )
+        if size < 0:
+            return ends[:0]
+        ends[row] = at = at + size
+    return ends
+
+
 class TokenMembers:
     """Makes the members that nearly every sample has, ids and mask, in one compiled call.
 
@@ -134,7 +173,7 @@ class TokenMembers:
         self._dtype: np.dtype | None = None
         if vocab_size:
             self._dtype = np.dtype("u1" if vocab_size <= 1 << 8 else "u2" if vocab_size <= 1 << 16 else "i4")
-        self._out = np.empty(0, np.uint8)
+        self._out = self._rows_out = np.empty(0, np.uint8)
         self._view, self._room = self._out.data, 0
         self._targets: dict[np.dtype, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
@@ -162,11 +201,28 @@ class TokenMembers:
             if ids.dtype not in _PLAIN_IDS:
                 return None
             stored = self._stored_type(ids.dtype)
-            templates = np.stack([_template(_IDS_FILE, stored), _template(_MASK_FILE, np.dtype("u1"))])
-            target = self._targets[ids.dtype] = self._out, self._out.view(stored), templates
+            target = self._targets[ids.dtype] = self._out, self._out.view(stored), _templates(stored)
         out, typed, templates = target
         size = _put_sample(out, typed, templates, key, ids, mask, self._limit)
         return None if size < 0 else self._view[:size]
+
+    def encode_rows(self, keys: list[str], rows: TokenRows) -> list[memoryview] | None:
+        """For short keys of one length. Without a vocabulary, a row's ids take two bytes if they fit."""
+        names = np.frombuffer("".join(keys).encode(), np.uint8)
+        if len(keys[0]) != len(keys[-1]) or len(names) != len(keys) * len(keys[0]) or len(keys[0]) > 40:
+            return None
+        narrow, wide = self._dtype or np.dtype("u2"), self._dtype or np.dtype("i4")
+        limits = self._limit if self._dtype else 1 << 16, self._limit
+        if len(self._rows_out) < (size := (5 * len(rows.ids) + 6 * BLOCK * len(keys)) // 8 * 8):
+            self._rows_out = np.empty(2 * size, np.uint8)
+        out, mask = self._rows_out, _NO_MASK if rows.mask is None else rows.mask
+        templates = np.stack([_templates(narrow), _templates(wide)])
+        typed = out.view(narrow), out.view(wide)
+        ends = _put_rows(
+            out, *typed, templates, names.reshape(len(keys), -1), rows.ids, mask, rows.bounds, limits
+        )
+        view = out.data
+        return [view[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])] or None
 
     def encode_checked(self, key: bytes, ids: np.ndarray, mask: np.ndarray | None) -> bytes:
         """The same bytes, for any key, from ids and a mask that are known to be right."""

@@ -15,6 +15,7 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError, StorageError
 from streampack.sample.fields import Field
 from streampack.sample.record import Sample, sample_keys
+from streampack.sample.tokens import TokenRows
 from streampack.shards.index import (
     BLOCK_SAMPLES,
     EXTENT_BYTES,
@@ -137,6 +138,14 @@ class PartWriter:
         if data is not None:
             self._add(key, data)
         return data is not None
+
+    def write_rows(self, keys: list[str], rows: TokenRows) -> bool:
+        """As `write_plain`, for many samples whose keys are known to be safe and new."""
+        self._refuse_if_stopped()
+        encoded = self._encoder.encode_rows(keys, rows)
+        for key, data in zip(keys, encoded, strict=True) if encoded else ():
+            self._add(key, data)
+        return encoded is not None
 
     def write(self, key: str, samples: list[Sample]) -> None:
         """Write all of a record's samples, or none."""

@@ -167,7 +167,9 @@ def test_an_array_is_parsed_alike_wherever_its_chunks_end(monkeypatch):
     for chunk in range(1, 30):
         monkeypatch.setattr(read_json, "_CHUNK", chunk)
         text = json.dumps(records, indent=chunk % 2 or None)
-        assert [record.value for record in read_json.read_json(io.StringIO(text), "[")] == records
+        assert [
+            record.value for record in read_json.read_json(io.StringIO(text), "[", lambda _: False)
+        ] == records
 
 
 @pytest.mark.parametrize(

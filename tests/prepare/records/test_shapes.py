@@ -160,7 +160,7 @@ def test_mapped_columns_choose_the_shape():
 
 def test_columns_that_are_not_used_are_named():
     example = example_of({"id": 7, "text": "T", "score": 0.5, "url": "u", "empty": None}, keep="score")
-    assert (example.extras, example.unused) == ({"score": 0.5, "id": 7}, ("url",))
+    assert (example.extras, example.unused) == ({"score": 0.5, "id": 7}, {"url": "'u'"})
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_padding_leaves_every_per_token_field():
     [
         ([1], "must be an object"),
         ({"body": "x"}, "no known shape has the fields 'body'.*--map"),
-        ({"data": [chat("Q", "A")]}, "--map messages=data"),
+        ({"data": [chat("Q", "A")]}, "'data' seems to hold the records"),
         ({"text": "a", "TEXT": "b"}, "'text', 'TEXT' mean the same"),
         ({"text": " \n"}, "'text' is empty"),
         ({"text": ["a"]}, "must be text, but is a list"),
@@ -203,7 +203,7 @@ def test_padding_leaves_every_per_token_field():
         ({"messages": "[{'role': 'user'}]"}, "Python's notation"),
         (chat("Q"), "no assistant turn"),
         (chat("Q", " "), "message 2 is empty"),
-        (chat(None, "A"), "message 1 of 'messages': it has no 'content'"),
+        (chat(None, "A"), "message 1 of 'messages': its 'content' is null"),
         ({"messages": [QUESTION, {**ANSWER, "weight": 0}]}, "weight 0"),
         ({"messages": [QUESTION, {**ANSWER, "weight": 0.5}]}, "only 0 or 1"),
         ({"messages": [QUESTION, say("asistant", "A")]}, "Did you mean 'assistant'"),
@@ -213,7 +213,7 @@ def test_padding_leaves_every_per_token_field():
             "not valid JSON",
         ),
         (
-            {"messages": [QUESTION, say("assistant", "", function_call={"name": "f", "input": {"a": 1}})]},
+            {"messages": [QUESTION, say("assistant", "", function_call={"name": "f", "values": {"a": 1}})]},
             "no 'arguments'",
         ),
         ({"input_ids": [1, 2], "labels": [2, -100]}, "unshifted"),

@@ -1,5 +1,6 @@
 import json
 import random
+from itertools import pairwise
 
 import numpy as np
 import pyarrow
@@ -64,6 +65,8 @@ def test_any_text_in_any_order_of_roles_gets_the_obvious_labels(chatml):
     ]
     for _ in range(300):
         roles = [*rng.choices(["system", "user", "assistant"], k=rng.randrange(5)), "assistant"]
+        # Adjacent answers are joined, and one that ends its own turn is mended: test_kinds.py has both.
+        roles = [role for role, after in pairwise([*roles, ""]) if not role == after == "assistant"]
         # An answer's leading newline could share a token with the header's.
         texts = [
             rng.choice("ax") * (role == "assistant")
@@ -72,6 +75,7 @@ def test_any_text_in_any_order_of_roles_gets_the_obvious_labels(chatml):
             for role in roles
         ]
         texts = [text if text.strip() else "x" for text in texts]
+        texts = [text + "." * text.rstrip().endswith("<|im_end|>") for text in texts]
         record = {"messages": list(map(say, roles, texts))}
         assert labelled(record, chatml) == "".join(map(turn, roles, texts))
 

@@ -12,13 +12,14 @@ from tests.prepare.support import WEATHER, call, chat, example_of, reply, say, t
 
 # Each word tells who says it: A is in an answer, C in a call, and P in anyone else's message.
 CALLING = [say("user", "P1?"), say("assistant", None, tool_calls=[call("C1")])]
-ONE_TURN, THREE_TURNS, CALL, CALL_AND_ANSWER = (
+ONE_TURN, THREE_TURNS, CALL, CALL_AND_ANSWER, EMPTY_REPLY = (
     example_of(record).content
     for record in (
         chat("P1?", "A1."),
         chat("P1?", " A1, é.", " P2?\n", "A2.\n\n A3.", "P3?", "A4."),
         {"messages": CALLING, "tools": [WEATHER]},
         {"messages": [*CALLING, reply("P2"), say("assistant", "A1.")], "tools": [WEATHER]},
+        {"messages": [*CALLING, reply(""), say("assistant", "A1.")], "tools": [WEATHER]},
     )
 )
 WORD = re.compile(r"\b[ACP]\d\b")
@@ -28,7 +29,7 @@ CONTROL_AT_END = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])\s*$")
 def checked_spans(finder, conversation):
     """Each span must have its own turn's words, no others, and an end-of-turn token or a note."""
     notes = set()
-    text, places = finder.find(conversation, notes)
+    text, places, _ = finder.find(conversation, notes)
     spans = [text[start:end] for start, end in places.values()]
     answers = [message for message in conversation.messages if message["role"] == "assistant"]
     assert list(map(WORD.findall, spans)) == [WORD.findall(str(answer)) for answer in answers]
@@ -41,7 +42,7 @@ def checked_spans(finder, conversation):
 
 def check_opening(finder):
     """The model is given the generation prompt, so loss starts where the text leaves it."""
-    text, places = finder.find(ONE_TURN, set())
+    text, places, _ = finder.find(ONE_TURN, set())
     prompt = finder.template.render(ONE_TURN.messages[:1], prompt=True)
     shared = next(
         (index for index, pair in enumerate(zip(text, prompt, strict=False)) if len(set(pair)) > 1),
@@ -61,6 +62,7 @@ def check_calls(finder):
                 "it renders the whole chat, yet was refused"
             )
         return "tool calls cannot be rendered, and are refused"
+    assert checked_spans(finder, EMPTY_REPLY) == checked_spans(finder, CALL_AND_ANSWER)
     return "tool calls pass"
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
+_SECONDS_A_LINE = 30
 # C0 and C1 controls except tab and newline, the marks that reorder text, and lone surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -27,14 +29,23 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 
 @contextlib.contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function of (done, total). The bar shows only on a terminal."""
-    screen = console(stderr=True)
+    """Yields a function of (done, total). A terminal or a notebook gets a bar, and a log gets lines."""
+    screen, told = console(stderr=True), time.monotonic()
+    is_seen = screen.is_terminal or screen.is_jupyter
+
+    def advance(done: int, total: int | None) -> None:
+        nonlocal told
+        progress.update(task, completed=done, total=total)
+        if not is_seen and time.monotonic() - told > _SECONDS_A_LINE:
+            told = time.monotonic()
+            say(f"{done:,} of about {total:,} {unit}" if total else f"{done:,} {unit}", stderr=True)
+
     columns = (
         BarColumn(),
         TaskProgressColumn(),
         "{task.completed:,} {task.description}",
         TimeRemainingColumn(),
     )
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
+    with Progress(*columns, console=screen, transient=True, disable=not is_seen) as progress:
         task = progress.add_task(unit, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        yield advance

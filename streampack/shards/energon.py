@@ -1,5 +1,6 @@
 """The splits of a folder that Energon prepared."""
 
+import json
 import re
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.patterns import expand_braces
 from streampack.storage.urls import is_http, join, redact
 
-_ENERGON_SPLITS = ".nv-meta/split.yaml"
+SPLIT_FILES = (".nv-meta/split.yaml", ".nv-meta/split.json")
 
 
 @dataclass
@@ -23,9 +24,13 @@ def read_energon_split(folder: str, split: str | None, storage: Storage) -> Ener
     """One split of a folder that Energon prepared. Its dataset.yaml names code, and is not read."""
     if is_http(folder) and split is None:
         return None
-    url = join(folder, _ENERGON_SPLITS)
+    url = join(folder, SPLIT_FILES[0])
     try:
-        described = yaml.safe_load(storage.read(url))
+        try:
+            described = yaml.safe_load(storage.read(url))
+        except MissingFileError:
+            text, url = storage.read(join(folder, SPLIT_FILES[1])), join(folder, SPLIT_FILES[1])
+            described = json.loads(text)
         parts = {
             name: [str(pattern) for pattern in shards] for name, shards in described["split_parts"].items()
         }
@@ -38,7 +43,7 @@ def read_energon_split(folder: str, split: str | None, storage: Storage) -> Ener
         raise ConfigError(
             f"data.split is {split!r}, but there is no {redact(url)}. Leave the key out."
         ) from None
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+    except (yaml.YAMLError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
         raise ShardError(f"{redact(url)} is damaged ({error!r}). Run `energon prepare` again.") from None
     if (split := split or "train") not in parts:
         raise ConfigError(

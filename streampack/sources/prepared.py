@@ -1,0 +1,145 @@
+"""The cache's folders of prepared shards: who writes one, who uses it, and when it may go."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from streampack.errors import ShardError, StorageError
+from streampack.shards.index import INDEX_SUFFIX
+from streampack.shards.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
+
+_KEY = re.compile(r"[0-9a-f]{24}")
+# Record locks do not keep out their own process.
+_THREAD_LOCKS: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def prepared_folder(cache_dir: str, key: str) -> str:
+    if not _KEY.fullmatch(key):
+        raise ShardError(f"{key[:40]!r} is no key of prepared shards. `streampack cache` lists the keys.")
+    return os.path.join(cache_dir, "prepared", key)
+
+
+def _open_lock(path: str) -> int:
+    """Lock files lie beside their folder and outlive it, so that all processes lock the same file."""
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        with contextlib.suppress(OSError):  # a cache that was filled ahead may be read-only
+            return os.open(path, os.O_RDONLY)
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror}. Set storage.cache_dir to a folder that can be written."
+        ) from None
+
+
+class Lease:
+    """While it lives, in any process, its folder is not removed. The folder need not exist yet."""
+
+    def __init__(self, folder: str, recipe: str) -> None:
+        self.folder, self.recipe = folder, recipe  # as `Recipe.short` gives it
+        descriptor = _open_lock(folder + ".use")
+        weakref.finalize(self, os.close, descriptor)
+        with contextlib.suppress(OSError):  # a file system without locks, or one that is read-only
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            os.utime(descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lease, (self.folder, self.recipe)
+
+
+def is_whole(folder: str) -> bool:
+    """Whether it was finished, and nothing has taken files from it since."""
+    try:
+        manifest = decode_manifest(Path(folder, MANIFEST_NAME).read_bytes(), folder)
+        return manifest is not None and all(
+            os.path.getsize(path := os.path.join(folder, shard.name)) == shard.size
+            and os.path.exists(path + INDEX_SUFFIX)
+            for shard in manifest.shards
+        )
+    except NewerDataError:
+        raise
+    except (OSError, ShardError):
+        return False
+
+
+@contextlib.contextmanager
+def writing_turn(folder: str, on_wait: Callable[[], None]) -> Iterator[None]:
+    """One writer at a time. The lock goes with its process, so a killed writer keeps nobody waiting."""
+    with _THREAD_LOCKS[folder], open(_open_lock(folder + ".write"), "rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            on_wait()
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        except OSError:
+            pass  # a file system without locks
+        yield
+
+
+@contextlib.contextmanager
+def _unused(folder: str) -> Iterator[bool]:
+    """Whether no job uses the folder. If so, none starts to until the block ends."""
+    with open(_open_lock(folder + ".use"), "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_unused = True
+        except OSError:  # where there are no locks, nobody can tell
+            is_unused = False
+        yield is_unused
+
+
+class Kept(NamedTuple):
+    key: str
+    size: int
+    last_used: float
+    is_in_use: bool
+    description: str
+
+
+def folder_size(folder: str | Path) -> int:
+    size = 0
+    for parent, _, files in os.walk(folder):
+        for name in files:
+            with contextlib.suppress(FileNotFoundError):
+                size += os.path.getsize(os.path.join(parent, name))
+    return size
+
+
+def list_prepared(cache_dir: str) -> list[Kept]:
+    """The most recently used first."""
+    found = []
+    for folder in Path(cache_dir, "prepared").glob("*"):
+        if _KEY.fullmatch(folder.name):
+            with _unused(str(folder)) as is_unused:
+                used = os.path.getmtime(f"{folder}.use")
+            found.append(Kept(folder.name, folder_size(folder), used, not is_unused, _describe(folder)))
+    return sorted(found, key=lambda kept: -kept.last_used)
+
+
+def _describe(folder: Path) -> str:
+    try:
+        body = json.loads((folder / MANIFEST_NAME).read_bytes())
+        first, *others = body["info"]["inputs"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return "unfinished"
+    tokenizer = f", {body['tokenizer']['name']}" if body.get("tokenizer") else ""
+    return (f"{first} and {len(others):,} more" if others else first) + tokenizer
+
+
+def remove_prepared(cache_dir: str, key: str) -> bool:
+    """False if a job uses it."""
+    folder = prepared_folder(cache_dir, key)
+    with _unused(folder) as is_unused:
+        if is_unused:
+            Path(folder, MANIFEST_NAME).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+        return is_unused
