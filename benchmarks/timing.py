@@ -14,15 +14,15 @@ def standard_lengths(count, seed=0):
     return np.clip(np.random.default_rng(seed).lognormal(6, 1, count), 8, 4096).astype(np.int64)
 
 
-def race(contenders, rounds=5):
+def race(contenders, rounds=5, clock=time.perf_counter):
     """Median seconds for each named function. They take turns, after one warm-up call each."""
     seconds = {name: [] for name in contenders}
     for round_number in range(rounds + 1):
         for name, function in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             function()
             if round_number:
-                seconds[name].append(time.perf_counter() - start)
+                seconds[name].append(clock() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 

@@ -8,9 +8,11 @@ import json
 import shutil
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import webdataset
 from transformers import AutoTokenizer
 
@@ -24,7 +26,7 @@ from streampack.storage.files import Storage
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000
-TEXT_CHARACTERS = 1_500_000
+TEXT_CHARACTERS = 4_000_000
 BATCH = 1024
 
 
@@ -55,10 +57,43 @@ def token_ids(folder):
     seconds = race({"ShardWriter": ours, "webdataset.TarWriter": theirs}, rounds=11)
     tokens = sum(len(sample["input_ids"]) for sample in samples)
     rows = [
-        (name, f"{tokens / time / 1e6:.1f}", f"{seconds['webdataset.TarWriter'] / time:.1f}x")
-        for name, time in seconds.items()
+        (name, f"{tokens / taken / 1e6:.1f}", f"{seconds['webdataset.TarWriter'] / taken:.1f}x")
+        for name, taken in seconds.items()
     ]
     table(f"Writing token ids, {len(samples):,} samples", ("Writer", "M tokens/s", "Ratio"), rows)
+
+
+def parquet_to_shards(folder):
+    """Ids follow Zipf's law. Lists of 64-bit integers are what `datasets` saves unless it is told a type."""
+    lengths = standard_lengths(3 * TOKEN_SAMPLES)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    ids = np.random.default_rng(0).zipf(1.2, offsets[-1]) % 50_000
+    mask = np.concatenate([np.arange(length) >= length // 3 for length in lengths])
+    path, rows = folder / "tokens.parquet", []
+
+    def ours():
+        write_dataset([str(path)], str(folder / "out"), Preparation(PrepareConfig(), Storage()))
+        shutil.rmtree(folder / "out")
+
+    def bare():
+        for _ in pyarrow.parquet.ParquetFile(path).iter_batches(256, use_threads=False):
+            pass
+
+    for name, types in (("int32 and int8", (np.int32, np.int8)), ("int64", (np.int64, np.int64))):
+        columns = [
+            pyarrow.ListArray.from_arrays(offsets, values.astype(kind))
+            for values, kind in zip((ids, mask), types, strict=True)
+        ]
+        pyarrow.parquet.write_table(
+            pyarrow.table(columns, ["input_ids", "loss_mask"]), path, row_group_size=1000
+        )
+        seconds = race({"ours": ours, "bare": bare}, clock=time.process_time)
+        rows.append(
+            (name, f"{len(ids) / seconds['ours'] / 1e6:.1f}", f"{seconds['bare'] / seconds['ours']:.0%}")
+        )
+    table(
+        "Parquet to shards", ("Ids and mask as", "M tokens a CPU-second", "Of only decoding the file"), rows
+    )
 
 
 def documents(scale):
@@ -118,6 +153,7 @@ def text_to_shards(folder):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         token_ids(Path(folder))
+        parquet_to_shards(Path(folder))
         text_to_shards(Path(folder))
 
 

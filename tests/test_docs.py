@@ -11,12 +11,13 @@ from streampack.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks_of(page):
     """(language, code, first line) of each block that is not marked `<!-- not run: REASON -->`."""
     text = page.read_text()
-    for match in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for match in BLOCK.finditer(text):
         before = text[: match.start()].splitlines()
         if not before[-1].startswith("<!-- not run: "):
             yield match[1], match[2], len(before) + 1

@@ -1,3 +1,5 @@
+"""What a user gets from a wheel, in an empty folder."""
+
 import os
 import subprocess
 import sys
@@ -6,10 +8,20 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import BLOCK
+
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_demo_runs_from_a_wheel_in_an_empty_folder(tmp_path):
+def run_from(site, folder, script):
+    check = f"import streampack; assert streampack.__file__.startswith({str(site)!r})\n"
+    environment = os.environ | {"PYTHONPATH": str(site), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return subprocess.run(
+        [sys.executable, "-c", check + script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_demo_and_the_readmes_first_example_run(tmp_path):
     pytest.importorskip("hatchling")
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
@@ -24,14 +36,15 @@ def test_the_demo_runs_from_a_wheel_in_an_empty_folder(tmp_path):
     }
     assert {path.relative_to(site) for path in site.glob("streampack/**/*") if path.is_file()} == sources
     (folder := tmp_path / "empty").mkdir()
-    script = f"import streampack.cli.main as cli; assert cli.__file__.startswith({str(site)!r})"
-    script += "; cli.main(['demo', '--steps', '3'])"
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-    )
+    result = run_from(site, folder, "from streampack.cli.main import main; main(['demo', '--steps', '3'])")
     assert result.returncode == 0 and "loss" in result.stdout, result.stderr
     assert not list(folder.iterdir())
+
+    chats, config, loop = (block[2] for block in list(BLOCK.finditer((ROOT / "README.md").read_text()))[:3])
+    (folder / "chats.jsonl").write_text(chats), (folder / "config.yaml").write_text(config)
+    result = run_from(
+        site, folder, loop + "print(loader.stats.loss_tokens, state['epoch'], len(optimizer.state) > 0)"
+    )
+    if "OSError" in result.stderr and "huggingface.co" in result.stderr:
+        pytest.skip("the Hugging Face Hub cannot be reached")
+    assert result.returncode == 0 and result.stdout.split() == ["4", "1", "True"], result.stderr

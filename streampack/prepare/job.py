@@ -25,6 +25,8 @@ from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
 
+_SMALL_INPUT = 16 << 20
+
 Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
 
 
@@ -114,6 +116,15 @@ class _Job:
 
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
         waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
+        is_small = self._input_bytes is not None and self._input_bytes < _SMALL_INPUT
+        if (
+            is_small
+            and self._config.max_shard_bytes > _SMALL_INPUT
+            and self._config.max_shard_samples > 10_000
+        ):
+            processes = 1  # it would be done before a pool has started
+        if processes > 1 or ray_address is not None:
+            waiting = map(PendingPart.whole, waiting)
         firsts = list(islice(waiting, 2 if processes > 1 else 0))
         processes = processes if len(firsts) > 1 else 1  # a lone part is not worth a pool
         in_process = processes == 1 and ray_address is None

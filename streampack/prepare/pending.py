@@ -83,88 +83,96 @@ class Block(NamedTuple):
             yield Entry(key, f"{self.input_name}, row {self.before + at + 1}", example, None, record)
 
 
+Batch = list[bytes] | Block  # the list holds frozen entries
+
+
 @dataclass
 class PendingPart:
+    """Its batches are read as they are asked for, so that reading and tokenising overlap in one process."""
+
     number: int
-    batches: list[list[bytes] | Block] = field(default_factory=list)  # lists hold frozen entries
-    records: int = 0
+    coming: Iterator[Batch] | None
+    batches: list[Batch] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self.batches[:]
+        for batch in self.coming or ():
+            self.batches.append(batch)
+            yield batch
+
+    def whole(self) -> "PendingPart":
+        """With all its batches read, as it must be before the next part is asked for or it is pickled."""
+        self.batches += self.coming or ()
+        self.coming = None
+        return self
+
+    @property
+    def records(self) -> int:
+        return sum(
+            len(each.rows.bounds) - 1 if isinstance(each, Block) else len(each)
+            for each in self.whole().batches
+        )
 
     def digest(self) -> str:
         digest = xxh3_128()
-        for batch in self.batches:
+        for batch in self.whole().batches:
             if isinstance(batch, Block):
-                place = (
-                    batch.input_number,
-                    batch.input_name,
-                    batch.before,
-                    batch.unused,
-                    batch.rows.mask is None,
-                )
+                place = batch.input_number, batch.input_name, batch.before, batch.unused
                 digest.update(repr(place).encode())
-                for array in filter(lambda each: each is not None, batch.rows):
-                    digest.update(np.asarray(array).data)
+                for array in batch.rows:
+                    digest.update(b"-" if array is None else array.data)
             else:
                 digest.update(b"".join(batch))
         return digest.hexdigest()
 
     def describe(self) -> str:
-        first = next(entries_of(self.batches[0]))
+        first = next(entries_of(self.whole().batches[0]))
         return f"part {self.number} ({self.records:,} records from {first.where})"
-
-
-class _Cutter:
-    """A part ends at the same record whether records come one by one or in blocks."""
-
-    def __init__(self, config: PrepareConfig) -> None:
-        self._config, self.pending = config, PendingPart(0)
-        self._part_size = self._batch_size = 0
-
-    def _next_part(self) -> PendingPart:
-        full, self.pending, self._part_size = self.pending, PendingPart(self.pending.number + 1), 0
-        return full
-
-    def add(self, size: int, data: bytes) -> PendingPart | None:
-        """The part that this entry did not fit into, if there is one."""
-        is_over = self._part_size + size + _SAMPLE_OVERHEAD > self._config.max_shard_bytes
-        is_full = self.pending.records and (is_over or self.pending.records >= self._config.max_shard_samples)
-        full = self._next_part() if is_full else None
-        batch = self.pending.batches[-1] if self.pending.batches else None
-        if not isinstance(batch, list) or len(batch) >= BATCH_EXAMPLES or self._batch_size >= BATCH_SIZE:
-            self.pending.batches.append(batch := [])
-            self._batch_size = 0
-        batch.append(data)
-        self.pending.records += 1
-        self._part_size += size + _SAMPLE_OVERHEAD
-        self._batch_size += size
-        return full
-
-    def add_block(self, block: Block) -> Iterator[PendingPart]:
-        while count := len(totals := self._part_size + np.cumsum(block.sizes() + _SAMPLE_OVERHEAD)):
-            fitting = int(np.searchsorted(totals, self._config.max_shard_bytes, "right"))
-            room = self._config.max_shard_samples - self.pending.records
-            taken = max(min(fitting, room), 0 if self.pending.records else 1)
-            if taken:
-                self.pending.batches.append(block.cut(0, taken))
-                self.pending.records += taken
-                self._part_size = int(totals[taken - 1])
-            if taken < count:
-                yield self._next_part()
-            block = block.cut(taken, count)
 
 
 def cut_parts(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig) -> Iterator[PendingPart]:
     """Parts of about one shard each."""
-    cutter = _Cutter(config)
+    batches = _batches(entries, config)
+    for number, first in enumerate(batches):
+        assert first is not None
+        yield PendingPart(number, iter(lambda: next(batches, None), None), [first])
+
+
+def _batches(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig) -> Iterator[Batch | None]:
+    """With None between parts. A part ends at the same record whether records come singly or in blocks."""
+    batch: list[bytes] = []
+    records = part_size = batch_size = 0
     for entry in entries:
         if isinstance(entry, Block):
-            yield from cutter.add_block(entry)
-        elif full := cutter.add(*entry):
-            yield full
-    if cutter.pending.records:
-        yield cutter.pending
+            yield from [batch] if batch else ()
+            batch, batch_size = [], 0
+            while count := len(totals := part_size + np.cumsum(entry.sizes() + _SAMPLE_OVERHEAD)):
+                fitting = int(np.searchsorted(totals, config.max_shard_bytes, "right"))
+                if taken := max(min(fitting, config.max_shard_samples - records), 0 if records else 1):
+                    yield entry.cut(0, taken)
+                    records, part_size = records + taken, int(totals[taken - 1])
+                if taken < count:
+                    yield None
+                    records = part_size = 0
+                entry = entry.cut(taken, count)
+            continue
+        size, data = entry
+        is_full = records and (
+            part_size + size + _SAMPLE_OVERHEAD > config.max_shard_bytes
+            or records >= config.max_shard_samples
+        )
+        if batch and (is_full or len(batch) >= BATCH_EXAMPLES or batch_size >= BATCH_SIZE):
+            yield batch
+            batch, batch_size = [], 0
+        if is_full:
+            yield None
+            records = part_size = 0
+        batch.append(data)
+        records, part_size, batch_size = records + 1, part_size + size + _SAMPLE_OVERHEAD, batch_size + size
+    yield from [batch] if batch else ()
 
 
-def entries_of(batch: list[bytes] | Block) -> Iterator[Entry]:
+def entries_of(batch: Batch) -> Iterator[Entry]:
     return batch.entries() if isinstance(batch, Block) else map(_thaw, batch)
 
 

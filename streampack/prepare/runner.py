@@ -11,7 +11,7 @@ from typing import Any
 
 from streampack.errors import InputError
 from streampack.prepare.build import Outcome, PartBuilder, Preparation
-from streampack.prepare.pending import Block, Entry, PendingPart, entries_of
+from streampack.prepare.pending import Batch, Block, Entry, PendingPart, entries_of
 from streampack.shards.write.part import Part
 from streampack.storage.urls import join
 
@@ -63,8 +63,7 @@ class PartRunner:
         with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
             ahead: deque[Block | Future[list[tuple[Entry, Outcome]]]] = deque()
             waiting = (
-                each if isinstance(each, Block) else threads.submit(self._convert, each)
-                for each in pending.batches
+                each if isinstance(each, Block) else threads.submit(self._convert, each) for each in pending
             )
             ahead += islice(waiting, _BATCHES_AHEAD)
             while ahead:
@@ -76,7 +75,7 @@ class PartRunner:
                 else:
                     yield len(batch.result()), batch.result()
 
-    def _convert(self, batch: list[bytes] | Block) -> list[tuple[Entry, Outcome]]:
+    def _convert(self, batch: Batch) -> list[tuple[Entry, Outcome]]:
         entries = list(entries_of(batch))
         samples = iter(self.preparation.convert([entry.example for entry in entries if entry.example]))
         return [(entry, next(samples) if entry.example else InputError(entry.fault)) for entry in entries]

@@ -114,7 +114,7 @@ def _config_keys():
             yield f"config {prefix}{name}"
             if not field.is_required():
                 yield f"config {prefix}{name}={field.default!r}"
-            described = schema["$defs"].get(model.__name__, schema)["properties"][name]
+            described = schema["$defs"].get(model.__name__, schema)["properties"].get(name, {})
             for option in [described, *described.get("anyOf", ())]:
                 yield from (f"config {prefix}{name}: {choice}" for choice in option.get("enum", ()))
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
 from streampack.prepare.checks import quote
 from streampack.prepare.records.content import Conversation, Document, Example, Pieces
+from streampack.prepare.tokens.encoder import Encoded, TextEncoder
 from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
@@ -59,9 +59,7 @@ class HuggingFaceTokenizer:
             vocabulary=vocabulary_digest(vocabulary),
             chat_templates=sources or None,
         )
-        # A saved tokenizer may truncate or pad, and its post-processor trims the offsets of spaces.
-        bare = {**saved, "truncation": None, "padding": None, "post_processor": None}
-        self._backend = require("tokenizers", "hf").Tokenizer.from_str(json.dumps(bare))
+        self._encoder = TextEncoder(saved)
         self._start, self._end = _document_marks(loaded)
         self._special_text = config.special_text
         specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
@@ -70,12 +68,12 @@ class HuggingFaceTokenizer:
         controls = [token["content"] for token in saved["added_tokens"]]
         self._sources, self._variables, self._controls = sources, variables, controls
         self._finders: dict[tuple[str, str], TurnFinder] = {}
-        self._end_text = self._backend.decode(self._end, skip_special_tokens=False).strip()
+        self._end_text = self._encoder.backend.decode(self._end, skip_special_tokens=False).strip()
         self._unknown = _unknown_token(saved["model"], vocabulary)
         self.rules = repr((sources, variables, config.special_text, self._start, self._end))
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))
+        return str(self._encoder.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
         renderings: list[_Rendering | InputError] = []
@@ -86,8 +84,7 @@ class HuggingFaceTokenizer:
                 renderings.append(error)
         good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
         with_offsets = any(rendering.spans or rendering.holes for rendering in good)
-        encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
-        encodings = iter(encode([rendering.text for rendering in good], add_special_tokens=False))
+        encodings = iter(self._encoder.encode([rendering.text for rendering in good], with_offsets))
         return [
             self._label(rendering, next(encodings)) if isinstance(rendering, _Rendering) else rendering
             for rendering in renderings
@@ -168,35 +165,39 @@ class HuggingFaceTokenizer:
             raise InputError("a text holds nothing but special tokens. Fill it, or remove the record.")
         return text
 
-    def _label(self, rendering: _Rendering, encoding: Any) -> dict[str, np.ndarray] | InputError:
+    def _label(self, rendering: _Rendering, encoding: Encoded) -> dict[str, np.ndarray] | InputError:
         ids = encoding.ids
-        start = self._start if rendering.plain and ids[: len(self._start)] != self._start else []
+        start = self._start if rendering.plain and ids[: len(self._start)].tolist() != self._start else []
         end = self._end if rendering.plain and not self._is_ended(rendering.text, ids) else []
         if self._unknown and self._unknown[1] in ids and self._unknown[0] not in rendering.text:
             rendering.notes.add(
                 f"text that the tokenizer cannot spell became its unknown token, {self._unknown[0]}; filter "
                 "it out, or use a tokenizer that falls back to bytes"
             )
-        fields = {"input_ids": np.array(start + ids + end, np.uint32)}
+        fields = {
+            "input_ids": np.concatenate([start, ids, end], dtype=np.uint32, casting="unsafe")
+            if start or end
+            else ids
+        }
         if rendering.spans is None:
             return fields
         mask = fields["loss_mask"] = np.full(len(fields["input_ids"]), rendering.default, np.uint8)
         for span in rendering.spans:
-            first, last = _overlapping_tokens(encoding, rendering.text, span)
+            first, last = encoding.overlapping(rendering.text, span)
             if first >= last:
                 return InputError("the tokenizer gives no token for one of its answers. Remove the record.")
             mask[len(start) + first : len(start) + last] = not rendering.default
         for span in rendering.holes:
-            first, last = _overlapping_tokens(encoding, rendering.text, span)
+            first, last = encoding.overlapping(rendering.text, span)
             mask[len(start) + first : len(start) + last] = 0
         if end:
             mask[-len(end) :] = rendering.trains_end
         return fields
 
-    def _is_ended(self, text: str, ids: list[int]) -> bool:
+    def _is_ended(self, text: str, ids: np.ndarray) -> bool:
         """A line break after the EOS does not call for another."""
         is_spelt = bool(self._end_text) and text[-200:].rstrip().endswith(self._end_text)
-        return is_spelt or ids[-len(self._end) :] == self._end
+        return is_spelt or ids[-len(self._end) :].tolist() == self._end
 
 
 def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:
@@ -205,20 +206,6 @@ def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[s
     return (
         (model["unk_token"], vocabulary[model["unk_token"]]) if model.get("unk_token") in vocabulary else None
     )
-
-
-def _overlapping_tokens(encoding: Any, text: str, span: Span) -> tuple[int, int]:
-    start, end = span
-    positions = range(len(encoding))
-    first = bisect_right(positions, start, key=lambda position: encoding.token_to_chars(position)[1])
-    last = bisect_left(positions, end, key=lambda position: encoding.token_to_chars(position)[0])
-    if first < last:
-        # A header token that swallows the spaces after it, as Phi-3's does, is still a header.
-        left, right = encoding.token_to_chars(first)
-        first += bool(text[left:start].strip()) and text[start:right].isspace()
-        left, right = encoding.token_to_chars(last - 1)
-        last -= bool(text[end:right].strip()) and text[left:end].isspace()
-    return first, last
 
 
 def _load(name: str) -> Any:
