@@ -66,12 +66,12 @@ class Preparation:
         outcomes: list[Outcome] = []
         for example, own in zip(examples, sequences, strict=True):
             results = [next(encoded) for _ in own]
-            if fault := next((result for result in results if isinstance(result, InputError)), None):
-                outcomes.append(fault)
-                continue
             samples = [
                 Sample(each["input_ids"], each.get("loss_mask")) for each in results if isinstance(each, dict)
             ]
+            if len(samples) < len(results):
+                outcomes.append(next(each for each in results if isinstance(each, InputError)))
+                continue
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
             if example.extras:

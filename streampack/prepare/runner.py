@@ -1,9 +1,10 @@
 """Tokenising and writing one part of a job, in whichever process gets it."""
 
 import contextlib
+import gc
 import json
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +16,22 @@ from streampack.prepare.pending import Batch, Block, Entry, PendingPart, entries
 from streampack.shards.write.part import Part
 from streampack.storage.urls import join
 
-_BATCHES_AHEAD = 2
+_BATCHES_AHEAD = 3
+_OBJECTS_A_COLLECTION = 100_000
+
+
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Records make many small objects and no cycles. Looking for cycles would take a tenth of the time."""
+    least, *older = gc.get_threshold()
+    is_low = 0 < least < _OBJECTS_A_COLLECTION
+    if is_low:
+        gc.set_threshold(_OBJECTS_A_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        if is_low:
+            gc.set_threshold(least, *older)
 
 
 def rejects_url(staging_url: str, number: int) -> str:
@@ -37,7 +53,7 @@ class PartRunner:
     def __call__(self, pending: PendingPart) -> Part:
         builder = PartBuilder(self.preparation, self.staging_url, pending.number)
         rejects: list[str] = []
-        with contextlib.ExitStack() as stack:
+        with _fewer_collections(), contextlib.ExitStack() as stack:
             stack.callback(builder.abort)
             for size, batch in stack.enter_context(contextlib.closing(self._converted(pending, builder))):
                 for entry, outcome in batch:

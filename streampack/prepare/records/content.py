@@ -84,5 +84,5 @@ def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict):
-        return sum(map(_size, value.values()))
+        return sum([len(item) if type(item) is str else _size(item) for item in value.values()])
     return sum(map(_size, value)) if isinstance(value, list) else 4

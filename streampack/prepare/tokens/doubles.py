@@ -10,8 +10,7 @@ from streampack.prepare.tokens.marks import TurnMarks
 def without_doubled_marks(chat: Conversation, marks: TurnMarks, notes: set[str]) -> Conversation:
     """An answer loses its own end-of-turn token, and a tool's reply the tags that the template adds."""
     messages = [_mended(message, marks, notes) for message in chat.messages]
-    is_same = all(new is old for new, old in zip(messages, chat.messages, strict=True))
-    return chat if is_same else replace(chat, messages=messages)
+    return chat if messages == chat.messages else replace(chat, messages=messages)
 
 
 def _mended(message: Message, marks: TurnMarks, notes: set[str]) -> Message:

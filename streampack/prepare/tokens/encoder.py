@@ -3,13 +3,16 @@
 import json
 import re
 import unicodedata
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
 from streampack.errors import require
 from streampack.prepare.tokens.template import Span
 
@@ -79,26 +82,33 @@ class TextEncoder:
                 [*(text[cut:] for text in texts), texts[0][:cut]], add_special_tokens=False
             )
         )
-        rows = [np.array(head + tail, np.uint32) for tail in tails]
+        # All texts at once: each call of numpy lets go of the GIL, and must then wait for it.
+        edges = [0, *accumulate(len(head) + len(tail) for tail in tails)]
+        flat = np.frombuffer(array("I", chain.from_iterable(head + tail for tail in tails)), np.uint32)
+        rows = [flat[first:end] for first, end in pairwise(edges)]
         if not with_places:
             return list(map(Encoded, rows))
-        placed = list(map(self._placed, texts, rows))
+        starts, ends = _byte_places(flat, self._sizes, np.array(edges))
+        placed = [
+            self._placed(text, Encoded(ids, starts.data[first:end], ends.data[first:end]))
+            for text, ids, (first, end) in zip(texts, rows, pairwise(edges), strict=True)
+        ]
         others = iter(
             self._encode_plainly([text for text, each in zip(texts, placed, strict=True) if not each], True)
         )
         return [each or next(others) for each in placed]
 
-    def _placed(self, text: str, ids: np.ndarray) -> Encoded | None:
-        assert self._sizes is not None
-        bounds = np.zeros(len(ids) + 1, np.int64)
-        self._sizes.take(ids).cumsum(out=bounds[1:])
+    def _placed(self, text: str, in_bytes: Encoded) -> Encoded | None:
+        """With its places in characters; None if its tokens do not spell the text."""
+        total = in_bytes.ends[-1] if len(in_bytes.ids) else 0
         if text.isascii():
-            return Encoded(ids, bounds.data[:-1], bounds.data[1:]) if bounds[-1] == len(text) else None
+            return in_bytes if total == len(text) else None
         data = np.frombuffer(text.encode(), np.uint8)
-        if bounds[-1] != len(data) or (self._needs_nfc and not unicodedata.is_normalized("NFC", text)):
+        if total != len(data) or (self._needs_nfc and not unicodedata.is_normalized("NFC", text)):
             return None
         begun = np.cumsum(data & 0xC0 != 0x80)  # for each byte, the characters that have begun
-        return Encoded(ids, (begun[bounds[:-1]] - 1).data, begun[bounds[1:] - 1].data)
+        starts, ends = np.asarray(in_bytes.starts), np.asarray(in_bytes.ends)
+        return Encoded(in_bytes.ids, (begun[starts] - 1).data, begun[ends - 1].data)
 
     def _encode_plainly(self, texts: list[str], with_places: bool) -> list[Encoded]:
         encode = self.backend.encode_batch if with_places else self.backend.encode_batch_fast
@@ -106,6 +116,13 @@ class TextEncoder:
             Encoded(np.array(each.ids, np.uint32), _Edges(each, 0), _Edges(each, 1))
             for each in (encode(texts, add_special_tokens=False) if texts else ())
         ]
+
+
+def _byte_places(ids: np.ndarray, sizes: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each token starts and ends in its own text. Text i has the tokens edges[i]..edges[i + 1]."""
+    bounds = offsets_of(sizes[ids])
+    origins = bounds[edges[:-1]].repeat(np.diff(edges))
+    return bounds[:-1] - origins, bounds[1:] - origins
 
 
 def _token_sizes(saved: dict[str, Any]) -> np.ndarray | None:

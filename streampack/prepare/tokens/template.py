@@ -57,6 +57,7 @@ class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = _TODAY.sub(lambda match: json.dumps(_PINNED_DATE.strftime(match[2])), source)
         self.variables = dict(variables)
+        self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
         self.has_markers = _MARKER.search(source) is not None
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
@@ -68,8 +69,9 @@ class ChatTemplate:
         return self._run(self._adapted(messages), tools, markers=self.has_markers)
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        typed = self._typed_parts
         return [
-            _adapt(message, self._typed_parts, *(self._call_form if "tool_calls" in message else ()))
+            _adapt(message, typed, *self._call_form) if "tool_calls" in message else _adapt(message, typed)
             for message in messages
         ]
 
@@ -125,7 +127,7 @@ class ChatTemplate:
                 chat_template=self.source,
                 add_generation_prompt=prompt,
                 return_assistant_tokens_mask=markers,
-                **self.variables,
+                **self._used,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(

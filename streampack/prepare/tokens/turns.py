@@ -56,11 +56,15 @@ class TurnFinder:
                 start, previous = turns[index][1], "assistant"
             elif index in places and (message["role"] == "user" or places[index][1] >= start):
                 start, previous = places[index][1], message["role"]
-        if any(index not in places and message["role"] == "tool" for index, message in enumerate(messages)):
+        is_all_found = len(places) + len(turns) == len(messages)
+        if not is_all_found and any(
+            at not in places and each["role"] == "tool" for at, each in enumerate(messages)
+        ):
             raise InputError(f"the chat template drops a tool's reply. {OTHER_TEMPLATE}")
-        prompt_text = "".join(_outside(text, list(turns.values()))) if chat.tools else ""
-        if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
-            notes.add("the chat template left out the definitions of the tools")
+        if chat.tools:
+            prompt_text = "".join(_outside(text, list(turns.values())))
+            if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
+                notes.add("the chat template left out the definitions of the tools")
         holes = [
             hole
             for index, pieces in chat.pieces.items()
@@ -114,12 +118,14 @@ class _Turn:
 
     def __init__(self, text: str, index: int, message: Message, notes: set[str]) -> None:
         self.text, self.index, self.notes = text, index, notes
-        self.calls = [call["function"] for call in message.get("tool_calls", ())]
+        self.calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
         # Templates for reasoning models take a <think> block out of the content, and may leave it out.
         thought, _, answer = message["content"].rpartition("</think>")
         self._answer = answer.strip()
-        thoughts = (message.get("reasoning_content", ""), *re.split("</?think>", thought))
-        self._thoughts = [item.strip() for item in thoughts if item.strip()]
+        self._thoughts: list[str] = []
+        if thought or "reasoning_content" in message:
+            thoughts = (message.get("reasoning_content", ""), *re.split("</?think>", thought))
+            self._thoughts = [item.strip() for item in thoughts if item.strip()]
         self._missing = ""
 
     def end_of_body(self, start: int, limit: int) -> int | None:
@@ -140,7 +146,7 @@ class _Turn:
         return None if answer_end is None else max(answer_end, start)
 
     def check_reasoning(self, start: int, limit: int) -> None:
-        if any(self._find(thought, start, limit) is None for thought in self._thoughts):
+        if self._thoughts and any(self._find(thought, start, limit) is None for thought in self._thoughts):
             self.notes.add(_LOST_REASONING)
 
     def lost(self) -> InputError:
