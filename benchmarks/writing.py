@@ -5,6 +5,7 @@ indexes and checksums. `encode_batch_fast` leaves out the offsets that labels ne
 """
 
 import json
+import os
 import shutil
 import sysconfig
 import tempfile
@@ -28,6 +29,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000
 TEXT_CHARACTERS = 4_000_000
 BATCH = 1024
+POOL_COPIES = 12
 
 
 def token_ids(folder):
@@ -150,11 +152,33 @@ def text_to_shards(folder):
     table(f"Text to shards with {MODEL}", header, rows)
 
 
+def chats_on_a_pool(folder):
+    """Several parts, with a process for each core. Their start-up counts, and each side runs once."""
+    reference, tokenizer = AutoTokenizer.from_pretrained(MODEL), load_tokenizer(MODEL)
+    chats = list(map(as_chat, documents(1)))
+    rendered = reference.apply_chat_template(chats, tokenize=False) * POOL_COPIES
+    (path := folder / "many.jsonl").write_text(
+        "".join(json.dumps({"messages": chat}) + "\n" for chat in chats) * POOL_COPIES
+    )
+    began = time.perf_counter()
+    for start in range(0, len(rendered), BATCH):
+        reference.backend_tokenizer.encode_batch(rendered[start : start + BATCH], add_special_tokens=False)
+    bare, began = time.perf_counter() - began, time.perf_counter()
+    preparation = Preparation(PrepareConfig(), Storage(), tokenizer)
+    tokens = write_dataset(
+        [str(path)], str(folder / "out"), preparation, processes=os.cpu_count()
+    ).manifest.tokens
+    ours = time.perf_counter() - began
+    row = f"{len(rendered):,}", f"{tokens / ours / 1e6:.2f}", f"{bare / ours:.0%}"
+    table("Short chats to shards on the process pool", ("Records", "M tokens/s", "Of encode_batch"), [row])
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         token_ids(Path(folder))
         parquet_to_shards(Path(folder))
         text_to_shards(Path(folder))
+        chats_on_a_pool(Path(folder))
 
 
 if __name__ == "__main__":

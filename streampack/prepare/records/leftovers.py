@@ -12,6 +12,8 @@ from streampack.prepare.checks import quote
 from streampack.prepare.records.values import as_flag
 
 _HARMLESS = re.compile(r"__.*|schemaversion|cache_control|cachepoint|signature|thought_?signature")
+_WORD = re.compile(r"[\w.:/@-]+", re.ASCII)
+_ALSO_METADATA = re.compile(r"(\w+_)?(result|target|generation)s?|assistant")
 _NUMBERED = r"s?(_text|_?\d+|_[abjk])?"
 
 
@@ -26,7 +28,7 @@ class Suspect(NamedTuple):
 FLAG = Suspect(
     "a loss flag",
     r"(\w+_)?(loss_(mask|weight|scale|flag)|train(able)?_(mask|flag|on\w*)|(should|do|is|to|for)_train(ed|able)?)"
-    r"|trainable|learn|mask(ed)?|(has|use|no|with|compute|calculate|skip)_loss|loss|train_?details?|untrain\w*",
+    r"|train(ing|able)?|(sample_)?weight|learn|mask(ed)?|(has|use|no|with|compute|calculate|skip)_loss|loss|train_?details?|untrain\w*",
     "Give each assistant message 'weight': 0 or 1 instead",
 )
 LABEL = Suspect(
@@ -101,7 +103,7 @@ class Leftovers:
             if _HARMLESS.fullmatch(name) or self.is_ignored(key):
                 continue
             suspect = suspect_of(name)
-            if suspect and suspect not in excused and _would_change(suspect, value, used):
+            if suspect and suspect not in excused and _would_change(suspect, name, value, used):
                 fix = (
                     "Rename it in the file to a key that is read"
                     if "." in key and not _is_mappable(key)
@@ -121,15 +123,23 @@ def _is_mappable(key: str) -> bool:
     return not key.startswith("messages.")
 
 
-def _would_change(suspect: Suspect, value: Any, used: Any) -> bool:
+def _would_change(suspect: Suspect, name: str, value: Any, used: Any) -> bool:
     if is_empty(value):
         return False
+    if suspect is FLAG and name.endswith("weight"):
+        return as_flag(value) is not True
     if suspect is FLAG:
         return not isinstance(value, float) or as_flag(value) is not None  # a logged loss is no flag
     if suspect is LABEL:
         return as_flag(value) is not None
     if isinstance(value, int | float | np.generic) or as_flag(value) is not None:
         return False  # a count, or a yes or no
+    if (
+        isinstance(value, str)
+        and _WORD.fullmatch(value)
+        and (suspect is PROMPT or _ALSO_METADATA.fullmatch(name))
+    ):
+        return False  # a name or a status
     if suspect in (PROMPT, ANSWER):
         own, said = list(texts_in(value)), [text for text in texts_in(used) if text]
         whole = "\n".join(said)

@@ -13,7 +13,7 @@ from streampack.prepare.records.content import Conversation, Pieces
 from streampack.prepare.records.conversation import make_conversation
 from streampack.prepare.records.items import ROLE_KEYS, is_saved_messages, is_transcript
 from streampack.prepare.records.leftovers import Suspect, is_empty
-from streampack.prepare.records.messages import MessageReader, Turn
+from streampack.prepare.records.messages import CONTENT_KEYS, ROLES, MessageReader, Turn
 from streampack.prepare.records.parts import Parts, is_parts
 from streampack.prepare.records.values import as_flag, as_object, filled, take
 
@@ -198,7 +198,5 @@ def is_messages(value: Any) -> bool:
         return False
     keys = filled(first)
     is_item = keys.get("type") in ("message", "function_call", "function_call_output", "reasoning")
-    return is_item or (not keys.keys().isdisjoint(ROLE_KEYS) and any(name in keys for name in _SAYING))
-
-
-_SAYING = ("content", "value", "text", "parts", "tool_calls", "function_call")
+    roles = [str(keys[name]).strip().lower() for name in ROLE_KEYS if name in keys]
+    return is_item or any(role in ROLES or not keys.keys().isdisjoint(CONTENT_KEYS) for role in roles)

@@ -5,8 +5,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from streampack import PackedLoader
 from streampack.prepare.records.shapes import ShapeReader
 from tests.prepare.support import convert, files_of, samples_in, save
+from tests.support import assert_delivers, make_config
 
 
 def rows_of(count=600):
@@ -43,6 +45,9 @@ def test_plain_columns_are_never_read_row_by_row(tmp_path, monkeypatch, options)
     assert bool(info["rejected"]) == ("vocab_size" in options) and info["unused_columns"] == {
         "source": info["written"]
     }
+    if not info["rejected"]:
+        stored = samples_in(tmp_path / "columns")
+        assert_delivers(PackedLoader(make_config(tmp_path / "columns")), stored)
     for sample in samples_in(tmp_path / "columns").values():
         assert sample["input_ids"].dtype == (np.uint16 if sample["input_ids"].max() < 65_536 else np.int32)
 

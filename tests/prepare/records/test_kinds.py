@@ -362,6 +362,11 @@ def test_an_answer_labelled_bad_is_a_bad_record_unless_the_label_is_kept_or_igno
     assert not example_of(record | label, ignore=list(label)).unused
 
 
+def test_a_prompt_whose_first_message_has_no_content_is_still_messages():
+    record = {"prompt": [say("system", None), Q], "completion": "A"}
+    assert labelled(record) == labelled({"messages": [say("system", ""), Q, A]})
+
+
 def test_a_side_is_never_written_for_the_other():
     with pytest.raises(ConfigError, match="--side chosen or --side rejected"):
         example_of(chat("Q", "A") | {"rejected_response": "B"})
@@ -452,10 +457,11 @@ def test_a_bare_list_of_messages_is_one_conversation(tmp_path, layout):
         ({"input_ids": [1, 2], "pixel_values": [[0.5]]}, "pixel_values", "a picture"),
         (chat("Q", "A") | {"response": "Other"}, "response", "an answer"),
         ({"question": "Q", "answer": "A", "solution": "Steps"}, "solution", "an answer"),
-        ({"text": "T", "prompt": "Write"}, "prompt", "a prompt"),
-        ({"system": "Two", "messages": [say("system", "One"), Q, A]}, "system", "a prompt"),
+        ({"text": "T", "prompt": "Write it"}, "prompt", "a prompt"),
+        ({"system": "Another one", "messages": [say("system", "One"), Q, A]}, "system", "a prompt"),
         (chat("Q", "A") | {"is_correct": False}, "is_correct", "a label"),
         (chat("Q", "A") | {"loss_mask": [0, 1]}, "loss_mask", "a loss flag"),
+        (chat("Q", "A") | {"weight": 0}, "weight", "a loss flag"),
         (chat("Q", "A") | {"available_tools": [WEATHER]}, "available_tools", "tools or a call"),
         ({"messages": [Q, A | {"should_train": False}]}, "messages.should_train", "a loss flag"),
         ({"messages": [Q, A | {"function_calls": [OSLO]}]}, "messages.function_calls", "tools or a call"),
@@ -484,6 +490,9 @@ def test_metadata_is_reported_with_its_count_and_an_example_and_never_stops(tmp_
         "category": "c",
         "loss": 1.25,
         "url": "u",
+        "user": "account-7",
+        "test_result": "passed",
+        "weight": 1,
     }
     records = [{"messages": [Q | {"time": "noon"}, A]} | metadata, chat("Q", "A") | {"source": "book"}]
     result = convert(save(tmp_path / "a.jsonl", records), tmp_path / "out")
