@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -57,10 +57,10 @@ def with_plain_names(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     return result
 
 
-def check_distinct(names: Collection[Any]) -> None:
-    for clash, count in Counter(map(plain_name, names)).most_common(1):
+def check_distinct(names: Collection[Any], plain: Callable[[Any], str] = plain_name) -> None:
+    for clash, count in Counter(map(plain, names)).most_common(1):
         if count > 1:
-            same = listed(name for name in names if plain_name(name) == clash)
+            same = listed(name for name in names if plain(name) == clash)
             raise InputError(f"the names {same} mean the same. Remove or rename one.")
 
 

@@ -18,7 +18,7 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import StorageError
 from streampack.prepare.files.arrow_rows import dataset_batches
 from streampack.prepare.files.inputs import Input
-from streampack.prepare.records.shapes import load_own_shapes
+from streampack.prepare.records.columns import load_own_shapes
 from streampack.prepare.tokens.tokenizer import Tokenizer
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, is_local, redact

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, check_distinct, listed
 from streampack.prepare.files.record import FileFaultError, Record, encoding_fault, numbered_lines
-from streampack.prepare.records.shapes import SHAPES_HELP
+from streampack.prepare.records.detect import SHAPES_HELP
 
 _SEPARATORS = ",\t;|"
 _MAX_TITLE_LINES = 20

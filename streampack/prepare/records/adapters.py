@@ -10,7 +10,7 @@ from streampack.prepare.records.content import TOKEN_SHAPE, Conversation, Docume
 from streampack.prepare.records.items import is_saved_messages, is_transcript, transcript_pieces
 from streampack.prepare.records.leftovers import PROMPT, is_empty
 from streampack.prepare.records.messages import MessageReader
-from streampack.prepare.records.reading import Reading, is_messages
+from streampack.prepare.records.reading import Reading, is_messages, up_to_last_question
 from streampack.prepare.records.values import JsonValues, as_flag, as_list, as_object, filled
 
 Content = Document | Conversation
@@ -52,7 +52,7 @@ def _segments(record: Reading, name: str) -> Document:
         raise InputError(
             "no segment with text has the label true, so nothing would be trained. Remove the record."
         )
-    return Document("".join(text for text, _ in pieces), pieces)
+    return Document("".join(text for text, _ in pieces), None if record.config.train_on == "all" else pieces)
 
 
 def _chat(record: Reading, name: str) -> Content:
@@ -61,8 +61,12 @@ def _chat(record: Reading, name: str) -> Content:
     if name == "conversation" and len(turns) == 2 and _is_bare_output(value, turns[0].message["content"]):
         record.columns["output"] = turns[1].message["content"]
         return _text(record, "output")
-    late = next((each for each in _LATE_ANSWERS if each in record.columns), None)
-    if late and turns and (turns[-1].message["role"] != "assistant" or late in record.config.columns):
+    beside = [each for each in _LATE_ANSWERS if each in record.columns and each not in record.kept]
+    late = next((each for each in beside if each in record.config.columns), beside[0] if beside else None)
+    if late in record.config.columns and turns and turns[-1].message["role"] == "assistant":
+        record.notes.add("the mapped answer took the place of the last answer in the messages")
+        turns = up_to_last_question(turns)
+    if late and turns and turns[-1].message["role"] != "assistant":
         for turn in turns:
             turn.is_context = True
         return record.conversation(turns + record.turns(late, "assistant"), late)

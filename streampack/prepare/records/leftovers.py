@@ -40,7 +40,7 @@ PROMPT = Suspect(
     "a prompt",
     rf"(\w+_)?(prompt|question|quer(y|ie)|instruction|problem|input|context){_NUMBERED}|(\w+_)?history"
     r"|system(_message)?|(\w+_)?(message|conversation|dialog(ue)?)s?|contents|user|human",
-    "To use it, name it with --map as the prompt, the input, the system or the history",
+    "To add it to the prompt, pass --map context={name}; for a system prompt, --map system={name}",
 )
 ANSWER = Suspect(
     "an answer",
@@ -95,7 +95,13 @@ class Leftovers:
     def is_ignored(self, key: str) -> bool:
         return key in self._ignored or key.rpartition(".")[2] in self._ignored
 
-    def judge(self, keys: Mapping[str, Any], used: Any, excused: tuple[Suspect, ...]) -> dict[str, str]:
+    def judge(
+        self,
+        keys: Mapping[str, Any],
+        used: Any,
+        excused: tuple[Suspect, ...],
+        fixes: Mapping[Suspect, str] | None = None,
+    ) -> dict[str, str]:
         """The keys to report. `used` holds the record's texts: a key that only repeats them loses nothing."""
         unused = {}
         for key, value in keys.items():
@@ -104,11 +110,11 @@ class Leftovers:
                 continue
             suspect = suspect_of(name)
             if suspect and suspect not in excused and _would_change(suspect, name, value, used):
-                fix = (
-                    "Rename it in the file to a key that is read"
-                    if "." in key and not _is_mappable(key)
-                    else suspect.fix
-                )
+                fix = (fixes or {}).get(suspect, suspect.fix)
+                if (
+                    key.startswith("messages.") and suspect is not PICTURE
+                ):  # --map does not reach into each one
+                    fix = "Rename it in the file to a key that is read"
                 raise ConfigError(
                     f"{quote(key)} looks like {suspect.what} ({quote(value)}), but nothing reads it. "
                     f"{fix.format(name=key)}. If the samples are right without it, pass --ignore {key}."
@@ -117,10 +123,6 @@ class Leftovers:
         if len(self._shown) < 4096:
             self._shown.update(unused)
         return unused
-
-
-def _is_mappable(key: str) -> bool:
-    return not key.startswith("messages.")
 
 
 def _would_change(suspect: Suspect, name: str, value: Any, used: Any) -> bool:
@@ -140,13 +142,13 @@ def _would_change(suspect: Suspect, name: str, value: Any, used: Any) -> bool:
         and (suspect is PROMPT or _ALSO_METADATA.fullmatch(name))
     ):
         return False  # a name or a status
-    if suspect in (PROMPT, ANSWER):
-        own, said = list(texts_in(value)), [text for text in texts_in(used) if text]
-        whole = "\n".join(said)
-        is_rendering = (
-            len(own) == 1
-            and said
-            and all(text in own[0] for text in said[: 1 if suspect is PROMPT else None])
-        )
-        return not (own and all(text in whole for text in own)) and not is_rendering
-    return True
+    return suspect not in (PROMPT, ANSWER) or not _repeats(value, used, is_prompt=suspect is PROMPT)
+
+
+def _repeats(value: Any, used: Any, *, is_prompt: bool) -> bool:
+    """Whether it is a copy of what the sample says, or a rendering of its first prompt or of all of it."""
+    own, said = list(texts_in(value)), [text for text in texts_in(used) if text]
+    if len(own) == 1 and said and all(text in own[0] for text in (said[:1] if is_prompt else said)):
+        return True
+    whole = "\n".join(said)
+    return bool(own) and all(text in whole for text in own)

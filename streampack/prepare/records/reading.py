@@ -37,7 +37,7 @@ class Reading:
     def __init__(
         self, columns: dict[str, Any], config: PrepareConfig, reader: MessageReader, kept: Mapping[str, Any]
     ) -> None:
-        self.columns, self.config, self.reader, self._kept = columns, config, reader, kept
+        self.columns, self.config, self.reader, self.kept = columns, config, reader, kept
         self.notes = reader.values.notes
         self.excused: tuple[Suspect, ...] = ()
         self.has_sides = False
@@ -92,7 +92,12 @@ class Reading:
         value = self.columns[name]
         if name in ("input", "context"):
             return not is_messages(value)
-        if is_chat or not isinstance(value, str) or self.config.columns.keys() & PROMPT_PARTS[:-2]:
+        if (
+            is_chat
+            or name in self.kept
+            or not isinstance(value, str)
+            or self.config.columns.keys() & PROMPT_PARTS[:-2]
+        ):
             return False
         first = turns[-1].message["content"].strip()
         return value.strip() not in first and not (first and first in value)
@@ -127,7 +132,7 @@ class Reading:
 
     def _check_label(self) -> None:
         for name in ("label", "kto_tag"):
-            if name not in self._kept and (is_good := as_flag(self.columns.get(name))) is not None:
+            if name not in self.kept and (is_good := as_flag(self.columns.get(name))) is not None:
                 del self.columns[name]
                 if not is_good:
                     raise InputError(
@@ -137,7 +142,7 @@ class Reading:
 
     def _with_side(self, turns: list[Turn], answer: str) -> list[Turn]:
         """As in ms-swift, a column beside a whole chat may hold the rejected form of its last answer."""
-        name = next((name for name in _REJECTED if name in self.columns and name not in self._kept), None)
+        name = next((name for name in _REJECTED if name in self.columns and name not in self.kept), None)
         if name is None or as_flag(self.columns[name]) is not None or is_empty(self.columns[name]):
             return turns
         if self.side(answer, name) == answer:
@@ -146,8 +151,7 @@ class Reading:
         other = self.turns(name, "assistant")
         if other and other[0].message["role"] != "assistant":
             return other
-        asked = [index for index, turn in enumerate(turns) if turn.message["role"] == "user"]
-        return turns[: max(asked, default=-1) + 1] + other
+        return up_to_last_question(turns) + other
 
     def _system(self, turns: list[Turn]) -> list[Turn]:
         """A column beside a system message is left for the check of unused keys."""
@@ -185,6 +189,11 @@ class Reading:
                 f"'chat_template_kwargs' sets {min(taken)!r}, which is no variable of a template. Remove it."
             )
         return variables
+
+
+def up_to_last_question(turns: list[Turn]) -> list[Turn]:
+    asked = [index for index, turn in enumerate(turns) if turn.message["role"] == "user"]
+    return turns[: max(asked, default=-1) + 1]
 
 
 def is_messages(value: Any) -> bool:

@@ -13,12 +13,12 @@ from streampack.prepare.checks import (
     MAX_DEPTH,
     TOO_DEEP,
     as_text,
+    check_distinct,
     is_missing,
     kind_of,
     parse_json,
     plain_name,
     quote,
-    with_plain_names,
 )
 
 _NULLS_REMOVED = (
@@ -42,9 +42,7 @@ def filled(given: Mapping[Any, Any]) -> dict[str, Any]:
     """The keys that have a value, under the names by which they are compared."""
     found = {snake_name(name): value for name, value in given.items() if not is_missing(value)}
     if len(found) < len(given):
-        named = [name for name, value in with_plain_names(given).items() if not is_missing(value)]
-        if len(found) < len(named):
-            raise InputError(f"two of the keys {quote(named)} mean the same. Remove or rename one.")
+        check_distinct([name for name, value in given.items() if not is_missing(value)], snake_name)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -519,13 +520,29 @@ def test_metadata_is_reported_with_its_count_and_an_example_and_never_stops(tmp_
         chat("Q") | {"replies": ["A", "B"]},
         {"question": "Q", "answer": "B", "solution": "A"},
         chat("Q", "A") | {"is_good": True},
+        chat("Q", "B") | {"model_response": "A"},
+        {"text": "Q", "response": "A"},
     ],
 )
 def test_the_first_hint_leads_to_the_right_sample(record):
+    assert labelled(record, columns=hinted(record)) == labelled(chat("Q", "A"))
+
+
+def test_the_hint_for_a_further_prompt_leads_to_the_right_sample():
+    for record, expected in [
+        ({"text": "A", "prompt": "Q 1"}, chat("Q 1", "A")),
+        ({"question": "Q", "answer": "A", "gold_context": "C 1"}, chat("Q\n\nC 1", "A")),
+        (chat("Q", "A") | {"task_prompt": "S 1"}, {"messages": [say("system", "S 1"), Q, A]}),
+    ]:
+        assert labelled(record, columns=hinted(record)) == labelled(expected)
+
+
+def hinted(record):
+    """The first mapping that the record's error suggests."""
     with pytest.raises((InputError, ConfigError), match="--map") as raised:
         example_of(record)
-    field, column = str(raised.value).partition("--map ")[2].split()[0].rstrip(".;").split("=")
-    assert labelled(record, columns={field: column}) == labelled(chat("Q", "A"))
+    flags = re.search(r"(--map \w+=[\w.]*\w ?)+", str(raised.value))[0]
+    return dict(re.findall(r"(\w+)=(\S+)", flags))
 
 
 def test_keys_beside_a_mapped_inner_one_are_judged_too():
