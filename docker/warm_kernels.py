@@ -27,6 +27,8 @@ def fetch(sources, algorithm):
     plan = Plan(load_config({"data": {"sources": sources}, "packing": packing}))
     schedule = Schedule(PackStream(plan), Deal(0, 2, 4, balance="kk"), MicroBatchSpec(64))
     ShardFetcher(plan.catalog).fetch(schedule.task(Cursor(1, 0), 4))
+    schedule.is_padded = True
+    schedule.task(Cursor(1, 0), 1)
 
 
 def main():

@@ -68,9 +68,10 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path, depth: int = 0) -> dict[str, Any]:
-    if path.is_dir() or path.suffix.lower() in (".jsonl", ".parquet", ".csv", ".tar", ".arrow"):
+    is_folder = os.path.isdir(path)
+    if is_folder or path.suffix.lower() in (".jsonl", ".parquet", ".csv", ".tar", ".arrow"):
         raise ConfigError(
-            f"{path} is {'a folder' if path.is_dir() else 'data'}, and a config is a YAML file or a dict "
+            f"{path} is {'a folder' if is_folder else 'data'}, and a config is a YAML file or a dict "
             f"that names it:\n  data: {{sources: {path}}}\n  packing: {{max_input_seq_length: 4096}}"
         )
     try:

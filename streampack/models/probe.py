@@ -86,8 +86,7 @@ def probe(model: Any, sizes: RowSizes, group: Any = None, *, padded: bool = Fals
     """
     bench = Bench(model)
     low_ids = ordinary_ids(bench, 32).numpy()[[1, 0, 2, 0, 1]]
-    with torch.device("cpu"):
-        plain = {"input_ids": torch.from_numpy(low_ids)[None].to(bench.device), "use_cache": False}
+    plain = {"input_ids": torch.from_numpy(low_ids)[None].to(bench.device), "use_cache": False}
     with bench.untouched(plain):
         probed = _Search(bench, sizes, group).run(low_ids, padded)
     _log.log(

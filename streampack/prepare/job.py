@@ -15,7 +15,7 @@ from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import Input, find_inputs
 from streampack.prepare.files.record import Record, TokenColumns
 from streampack.prepare.keys import make_key
-from streampack.prepare.pending import Block, Entry, PendingPart, cut_parts
+from streampack.prepare.pending import Entry, PendingPart, TokenRun, cut_parts
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.runner import PartRunner, bad_record, rejects_url
 from streampack.prepare.shuffle import sort_on_disk
@@ -160,11 +160,11 @@ class _Job:
                 self._storage.remove(join(self.staging.url, receipt_name(pending.number)))
                 yield pending
 
-    def _frozen_entries(self) -> Iterator[tuple[int, bytes] | Block]:
+    def _frozen_entries(self) -> Iterator[tuple[int, bytes] | TokenRun]:
         if not self._config.shuffle:
-            return (each if isinstance(each, Block) else each.freeze() for each in self._entries())
+            return (each if isinstance(each, TokenRun) else each.freeze() for each in self._entries())
         singly = chain.from_iterable(
-            each.entries() if isinstance(each, Block) else [each] for each in self._entries()
+            each.entries() if isinstance(each, TokenRun) else [each] for each in self._entries()
         )
         keyed = (
             (derive_key(self._config.seed, "write", number), *entry.freeze())
@@ -173,7 +173,7 @@ class _Job:
         folder = self.staging.url if is_local(self.staging.url) else None
         return ((size, data) for _, size, data in sort_on_disk(keyed, folder))
 
-    def _entries(self) -> Iterator[Entry | Block]:
+    def _entries(self) -> Iterator[Entry | TokenRun]:
         for input_number, source in enumerate(self._inputs, 1):
             name, before = source.name, self._read
             for found in self._reader.read(source):
@@ -181,7 +181,7 @@ class _Job:
                 if isinstance(columns := found.value, TokenColumns):
                     if plain := self._shapes.read_columns(columns):
                         self._read += found.rows
-                        yield Block(input_number, name, columns.before, *plain)
+                        yield TokenRun(input_number, name, columns.before, *plain)
                         continue
                     records = columns.records()
                 for record in records:

@@ -56,7 +56,7 @@ class Entry(NamedTuple):
         return size, data
 
 
-class Block(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive records of one input that are plain token ids. They travel and are written together."""
 
     input_number: int
@@ -69,7 +69,7 @@ class Block(NamedTuple):
         """As `Entry.freeze` would give them."""
         return np.diff(self.rows.bounds) * (4 if self.rows.mask is None else 8)
 
-    def cut(self, first: int, end: int) -> "Block":
+    def cut(self, first: int, end: int) -> "TokenRun":
         return self._replace(before=self.before + first, rows=self.rows.cut(first, end))
 
     def keys(self) -> list[str]:
@@ -83,7 +83,7 @@ class Block(NamedTuple):
             yield Entry(key, f"{self.input_name}, row {self.before + at + 1}", example, None, record)
 
 
-Batch = list[bytes] | Block  # the list holds frozen entries
+Batch = list[bytes] | TokenRun  # the list holds frozen entries
 
 
 @dataclass
@@ -109,14 +109,14 @@ class PendingPart:
     @property
     def records(self) -> int:
         return sum(
-            len(each.rows.bounds) - 1 if isinstance(each, Block) else len(each)
+            len(each.rows.bounds) - 1 if isinstance(each, TokenRun) else len(each)
             for each in self.whole().batches
         )
 
     def digest(self) -> str:
         digest = xxh3_128()
         for batch in self.whole().batches:
-            if isinstance(batch, Block):
+            if isinstance(batch, TokenRun):
                 place = batch.input_number, batch.input_name, batch.before, batch.unused
                 digest.update(repr(place).encode())
                 for array in batch.rows:
@@ -130,7 +130,9 @@ class PendingPart:
         return f"part {self.number} ({self.records:,} records from {first.where})"
 
 
-def cut_parts(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig) -> Iterator[PendingPart]:
+def cut_parts(
+    entries: Iterable[tuple[int, bytes] | TokenRun], config: PrepareConfig
+) -> Iterator[PendingPart]:
     """Parts of about one shard each."""
     batches = _batches(entries, config)
     for number, first in enumerate(batches):
@@ -138,12 +140,14 @@ def cut_parts(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfi
         yield PendingPart(number, iter(lambda: next(batches, None), None), [first])
 
 
-def _batches(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig) -> Iterator[Batch | None]:
-    """With None between parts. A part ends at the same record whether records come singly or in blocks."""
+def _batches(
+    entries: Iterable[tuple[int, bytes] | TokenRun], config: PrepareConfig
+) -> Iterator[Batch | None]:
+    """With None between parts. A part ends at the same record whether records come singly or in runs."""
     batch: list[bytes] = []
     records = part_size = batch_size = 0
     for entry in entries:
-        if isinstance(entry, Block):
+        if isinstance(entry, TokenRun):
             yield from [batch] if batch else ()
             batch, batch_size = [], 0
             while count := len(totals := part_size + np.cumsum(entry.sizes() + _SAMPLE_OVERHEAD)):
@@ -173,7 +177,7 @@ def _batches(entries: Iterable[tuple[int, bytes] | Block], config: PrepareConfig
 
 
 def entries_of(batch: Batch) -> Iterator[Entry]:
-    return batch.entries() if isinstance(batch, Block) else map(_thaw, batch)
+    return batch.entries() if isinstance(batch, TokenRun) else map(_thaw, batch)
 
 
 def _thaw(data: bytes) -> Entry:

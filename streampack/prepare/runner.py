@@ -12,7 +12,7 @@ from typing import Any
 
 from streampack.errors import InputError
 from streampack.prepare.build import Outcome, PartBuilder, Preparation
-from streampack.prepare.pending import Batch, Block, Entry, PendingPart, entries_of
+from streampack.prepare.pending import Batch, Entry, PendingPart, TokenRun, entries_of
 from streampack.shards.write.part import Part
 from streampack.storage.urls import join
 
@@ -77,15 +77,16 @@ class PartRunner:
         The tokenizer frees the GIL, so later batches are worked on in the meantime.
         """
         with ThreadPoolExecutor(_BATCHES_AHEAD) as threads:
-            ahead: deque[Block | Future[list[tuple[Entry, Outcome]]]] = deque()
+            ahead: deque[TokenRun | Future[list[tuple[Entry, Outcome]]]] = deque()
             waiting = (
-                each if isinstance(each, Block) else threads.submit(self._convert, each) for each in pending
+                each if isinstance(each, TokenRun) else threads.submit(self._convert, each)
+                for each in pending
             )
             ahead += islice(waiting, _BATCHES_AHEAD)
             while ahead:
                 ahead += islice(waiting, 1)
                 batch = ahead.popleft()
-                if isinstance(batch, Block):
+                if isinstance(batch, TokenRun):
                     is_written = builder.write_rows(keys := batch.keys(), batch.rows, batch.unused)
                     yield len(keys), [] if is_written else self._convert(batch)
                 else:

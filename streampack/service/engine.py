@@ -94,7 +94,10 @@ class Engine:
         deal, spec = Deal(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(time.monotonic()):
-                task = Schedule(self._stream, deal, spec).task(Cursor(0, 0), 1)
+                schedule = Schedule(self._stream, deal, spec)
+                for is_padded in (True, False):
+                    schedule.is_padded = is_padded
+                    task = schedule.task(Cursor(0, 0), 1)
             self._fetcher(skip=False).fetch(task)
 
     @contextlib.contextmanager

@@ -43,9 +43,9 @@ def prepare_source(
             raise needs_section(source.path)
         return None
     own = (
-        {}
-        if source.prepare is None
-        else {name: getattr(source.prepare, name) for name in source.prepare.model_fields_set}
+        {name: getattr(source.prepare, name) for name in source.prepare.model_fields_set}
+        if source.prepare
+        else {}
     )
     options = (config.prepare or PrepareConfig()).model_copy(update=own)
     if source.prepare is None and source.dataset is None and _is_shards(source.path, config, storage):
@@ -96,7 +96,9 @@ def _prepared(
                 Preparation(options, storage, tokenizer()),
                 **dataclasses.asdict(workforce),
                 progress=progress,
-                before_publishing=lambda: _check_unchanged(finder.inputs(inputs) == recipe.inputs, name),
+                before_publishing=lambda: _check_unchanged(
+                    finder.recipe(inputs, options, tokenizer) == recipe, name
+                ),
             )
         for line in summary_lines(dataclasses.replace(result, remarks=remarks + result.remarks), folder):
             say(as_settings(line), stderr=True)
@@ -105,7 +107,7 @@ def _prepared(
 
 def _check_unchanged(is_unchanged: bool, name: str) -> None:
     if not is_unchanged:
-        raise InputError(f"{name} changed while it was being prepared. Start again once it is complete.")
+        raise InputError(f"{name}, or its tokenizer, changed while it was being prepared. Start again.")
 
 
 def _data_files(path: str, storage: Storage) -> list[Input]:

@@ -73,9 +73,9 @@ class RecipeFinder:
             (own.name, own.columns, own.optional, _source_of(own.adapt)) for own in load_own_shapes(config)
         ]
         tokenizer, template = self._tokenizer(config, load).split()
-        return Recipe(self.inputs(inputs), tokenizer, template, _digest([options, shapes]), _digest(RULES))
+        return Recipe(self._inputs(inputs), tokenizer, template, _digest([options, shapes]), _digest(RULES))
 
-    def inputs(self, inputs: Sequence[Input]) -> str:
+    def _inputs(self, inputs: Sequence[Input]) -> str:
         with ThreadPoolExecutor(_THREADS) as pool:
             contents = list(pool.map(self._content, inputs))
         return _digest(

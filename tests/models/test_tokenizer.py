@@ -54,7 +54,8 @@ def test_another_chat_template_is_a_warning_for_each_source_of_conversations(tmp
     write(tmp_path / "text", other, {"text": "Hi"})
     stored = json.loads((tmp_path / "other/manifest.json").read_text())["tokenizer"]
     assert stored["chat_templates"] == {"default": other.chat_template}
-    loader = PackedLoader(make_config([str(tmp_path / name) for name in ("same", "other", "text")]))
+    with pytest.warns(UserWarning, match="different chat templates"):
+        loader = PackedLoader(make_config([str(tmp_path / name) for name in ("same", "other", "text")]))
     with warnings.catch_warnings(record=True, action="always") as told:
         loader.check_tokenizer(own)
     assert len(told) == 1 and "/other were written with a chat template" in str(told[0].message)

@@ -51,7 +51,7 @@ class TurnFinder:
                     if first >= start and (at > index or end > start)
                 )
                 limit = min(later, default=len(text))
-                turn = _Turn(text, index, message, notes if chat.trained[index] else set())
+                turn = _RenderedTurn(text, index, message, notes if chat.trained[index] else set())
                 turns[index] = self._span(turn, (start, limit), previous, marked)
                 start, previous = turns[index][1], "assistant"
             elif index in places and (message["role"] == "user" or places[index][1] >= start):
@@ -72,7 +72,7 @@ class TurnFinder:
         ]
         return text, turns, holes
 
-    def _span(self, turn: "_Turn", gap: Span, previous: str, marked: list[Span]) -> Span:
+    def _span(self, turn: "_RenderedTurn", gap: Span, previous: str, marked: list[Span]) -> Span:
         text, limit = turn.text, gap[1]
         inside = [span for span in marked if gap[0] <= span[0] < span[1] <= limit]
         if inside and turn.end_of_body(*inside[0]) is not None:
@@ -93,7 +93,7 @@ class TurnFinder:
         turn.notes.add("the chat template puts no end-of-turn token after an answer")
         return start, max(end, body_end)
 
-    def _start(self, turn: "_Turn", gap: Span, previous: str) -> int:
+    def _start(self, turn: "_RenderedTurn", gap: Span, previous: str) -> int:
         marks, text = self._marks, turn.text
         opening = marks.after.get(previous)
         if opening is not None:
@@ -113,7 +113,7 @@ class TurnFinder:
         )
 
 
-class _Turn:
+class _RenderedTurn:
     """One assistant message, and the search for what it says in the rendered text."""
 
     def __init__(self, text: str, index: int, message: Message, notes: set[str]) -> None:
