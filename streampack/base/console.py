@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
@@ -29,9 +30,9 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 
 @contextlib.contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function of (done, total). A terminal or a notebook gets a bar, and a log gets lines."""
+    """Yields a function of (done, total). Where no bar can be drawn, a line comes now and then."""
     screen, told = console(stderr=True), time.monotonic()
-    is_seen = screen.is_terminal or screen.is_jupyter
+    is_seen = find_spec("ipywidgets") is not None if screen.is_jupyter else screen.is_terminal
 
     def advance(done: int, total: int | None) -> None:
         nonlocal told

@@ -30,7 +30,8 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return False
     keys = {snake_name(name): item for name, item in value.items()}
-    has_role = any(str(keys.get(name)).strip().lower() in ROLES for name in ROLE_KEYS)
+    # A misspelt or null `role` still makes a message, so that the error speaks of the role.
+    has_role = "role" in keys or any(str(keys.get(name)).strip().lower() in ROLES for name in ROLE_KEYS)
     return has_role and not keys.keys().isdisjoint(CONTENT_KEYS)
 
 

@@ -368,6 +368,11 @@ def test_a_prompt_whose_first_message_has_no_content_is_still_messages():
     assert labelled(record) == labelled({"messages": [say("system", ""), Q, A]})
 
 
+def test_a_bare_list_with_a_wrong_first_role_is_told_so(tmp_path):
+    with pytest.raises(InputError, match=r"line 1.*message 1.*the role 'usr' is unknown"):
+        convert(save(tmp_path / "a.jsonl", [[say("usr", "Q"), A]]), tmp_path / "out")
+
+
 def test_a_side_is_never_written_for_the_other():
     with pytest.raises(ConfigError, match="--side chosen or --side rejected"):
         example_of(chat("Q", "A") | {"rejected_response": "B"})
