@@ -30,13 +30,13 @@ def token_logprobs(logits: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
     """
     arranged = batch.for_model()
     own_logits(logits, arranged)
-    width = arranged.input_ids.shape[1]
-    # Slicing a tuned prompt's logits off would copy the rest, so they get targets too.
-    targets = F.pad(arranged.input_ids.roll(-1, 1), (logits.shape[1] - width, 0))
+    width, has_next = arranged.input_ids.shape[1], _has_next(arranged)
     # Padding may be an id that only the input embedding has.
-    targets = targets.where(F.pad(_has_next(arranged), (logits.shape[1] - width, 0)), 0)
+    targets = arranged.input_ids.roll(-1, 1).where(has_next, 0)
+    # Slicing a tuned prompt's logits off would copy the rest, so they get targets too.
+    targets = F.pad(targets, (logits.shape[1] - width, 0))
     following = _TargetLogprobs.apply(logits.flatten(0, 1), targets.flatten()).view(targets.shape)[:, -width:]
-    return batch.by_sample(following.where(_has_next(arranged), 0).roll(1, 1))
+    return batch.by_sample(following.where(has_next, 0).roll(1, 1))
 
 
 def _has_next(batch: PackedBatch) -> torch.Tensor:
