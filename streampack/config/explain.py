@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, get_args
 
 from streampack.config.prepare import PrepareConfig, as_settings
-from streampack.config.schema import Config, SourceConfig
+from streampack.config.schema import Config, PhaseConfig, SourceConfig
 from streampack.config.section import Section
 from streampack.errors import did_you_mean
 
@@ -29,6 +29,7 @@ def _paths(model: type[Section], prefix: str = "") -> Iterator[str]:
 
 
 KEYS = tuple(_paths(Config))
+_SOURCE_KEYS = [key for key in SourceConfig.model_fields if key != "dataset"]
 
 
 def show(path: str, value: Any) -> str:
@@ -56,8 +57,11 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     if section.startswith("data.sources."):
         return problem + (
             did_you_mean(name, SourceConfig.model_fields)
-            or " A source has a path, a weight and its own prepare."
+            or f" The keys of a source are {', '.join(_SOURCE_KEYS)}."
         )
+    if section.startswith("data.phases."):
+        keys = PhaseConfig.model_fields
+        return problem + (did_you_mean(name, keys) or f" The keys of a phase are {', '.join(keys)}.")
     if section == "prepare" and (meant := as_settings(f"--{name.replace('_', '-')}")).startswith("prepare."):
         return f"{problem} Did you mean {meant}?"
     wanted = name.lower().replace("-", "_").rpartition(".")[2]

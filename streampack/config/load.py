@@ -143,13 +143,16 @@ def _assign(tree: dict[str, Any], path: str, value: Any) -> None:
 
 
 def _check_multiple(config: Config) -> None:
-    width, multiple = config.packing.max_input_seq_length, config.packing.make_sequence_length_divisible_by
-    if width % multiple:
-        raise ConfigError(
-            f"{config.key('packing.make_sequence_length_divisible_by')} ({multiple}) must divide "
-            f"{config.key('packing.max_input_seq_length')} ({width}). A width of "
-            f"{-(-width // multiple) * multiple} would do."
-        )
+    multiple = config.packing.make_sequence_length_divisible_by
+    widths = {config.key("packing.max_input_seq_length"): config.packing.max_input_seq_length}
+    for at, phase in enumerate(config.data.phases):
+        widths[f"data.phases.{at}.max_input_seq_length"] = phase.max_input_seq_length or 0
+    for key, width in widths.items():
+        if width % multiple:
+            raise ConfigError(
+                f"{config.key('packing.make_sequence_length_divisible_by')} ({multiple}) must divide "
+                f"{key} ({width}). A width of {-(-width // multiple) * multiple} would do."
+            )
 
 
 def build_config(

@@ -2,15 +2,17 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from collections import Counter
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, PrivateAttr, TypeAdapter, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from streampack.config.prepare import PrepareConfig
 from streampack.config.section import Section
 
 MAX_WIDTH = 1 << 24
+DEFAULT_BUFFER = 256
 _UNITS = (
     {"": 1}
     | {u: 1000**n for n, u in enumerate("kmgt", 1)}
@@ -47,13 +49,37 @@ Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
 Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Tokens = Annotated[int, Field(ge=1, lt=2**60), BeforeValidator(_number)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Passes = Annotated[float, Field(ge=1e-6, le=1e9), BeforeValidator(_number)]
+Width = Annotated[Count, Field(le=MAX_WIDTH)]
+AUTO: Final = "auto"
+VALIDATION = "validation"
+
+
+def _count_or_auto(most: int) -> PlainValidator:
+    """A union would report one problem for each of its members."""
+    kind = Annotated[Count, Field(le=most)]
+    count = TypeAdapter[int](kind)
+    return PlainValidator(
+        lambda value: value if value == AUTO else count.validate_python(value),
+        json_schema_input_type=kind | Literal["auto"],
+    )
 
 
 class SourceConfig(Section):
     path: Location = Field(repr=False)
     """A folder, URL, glob or brace pattern: of shards, or of raw files if there is a `prepare` section."""
-    weight: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] | None = None
+    name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    """What states, phases and logs call the source. Unset, the last part of its path."""
+    weight: Weight | None = None
     """This source's share of the tokens, relative to the other weights."""
+    passes: Passes | None = None
+    """How often an epoch reads the source, instead of a weight."""
+    max_passes: Passes | None = None
+    """How often the whole run may read the source. Then the others share its part."""
+    where: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
+    """Only samples that meet this condition are read, such as `score >= 0.7 and lang in ['en', 'de']`."""
     prepare: PrepareConfig | None = None
     """The keys of `prepare` that differ for this source."""
     dataset: SkipJsonSchema[Any] = Field(default=None, repr=False)  # a Hugging Face Dataset given as the path
@@ -84,7 +110,18 @@ class SourceConfig(Section):
 _ONE_SOURCE = Location | SourceConfig
 
 
+class PhaseConfig(Section):
+    tokens: Tokens | None = None
+    """How long the phase lasts. Only the last may leave it out, and then has no end."""
+    weights: dict[str, Weight] | None = None
+    """By source name; a source that is left out has 0. Unset, the sources' own."""
+    max_input_seq_length: Width | None = None
+    """The pack width. Unset, that under `packing`."""
+
+
 class DataConfig(Section):
+    plan_version: Literal[1, 2] | None = None
+    """Plan 2 mixes better, and follows changes. Unset, it is 1 unless a key needs 2."""
     sources: Annotated[
         tuple[SourceConfig, ...],
         BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE]),
@@ -96,32 +133,62 @@ class DataConfig(Section):
     """Give each epoch an order of its own."""
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)] = 0
     """Fixes every random choice."""
-    open_shards: Annotated[Count, Field(le=4096)] = 16
-    """How many shards of a source are read in turn."""
+    open_shards: Annotated[int | Literal["auto"], _count_or_auto(4096)] = 16
+    """How many shards of a source are read in turn. Plan 2's default is `auto`: from 16 to 256."""
     lanes: Annotated[Count, Field(le=4096)] = 1
     """Cuts an epoch into this many runs, so that each node reads only its own part of the data."""
-    epoch_tokens: Annotated[int, Field(ge=1, lt=2**60), BeforeValidator(_number)] | None = None
-    """Tokens in an epoch. Unset, the sum of the sources."""
+    epoch_tokens: Tokens | None = None
+    """Tokens in an epoch. Unset, the sum of the phases, or else of the sources."""
+    phases: tuple[PhaseConfig, ...] = ()
+    """Stretches of the run, each with its own weights and width. The last one's go on after it."""
+    holdout: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)] | None = None
+    """The share of samples that training leaves out, and that `split: validation` reads."""
+    exclude: Annotated[
+        tuple[Location, ...], BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+    ] = Field(default=(), repr=False)
+    """Shards, keys or sample ids that are never read, or files that list them."""
     fields: dict[Literal["input_ids", "loss_mask", "labels"], str] = Field(default={})
     """The files or JSON keys that hold tokens, in shards that name them differently."""
     split: str | None = None
-    """The split to read from a folder that Energon prepared, or from raw data with splits. Unset, `train`."""
+    """The split to read: of `holdout`, of Energon's folder, or of raw data with splits. Unset, `train`."""
 
     @model_validator(mode="after")
-    def _check_weights(self) -> Self:
-        weighted = [source.weight is not None for source in self.sources]
-        if any(weighted) and not all(weighted):
-            raise ValueError(
-                f"data.sources.{weighted.index(False)} has no weight. Give all sources one, or none"
-            )
+    def _check_sources(self) -> Self:
+        is_weighted = any(source.weight is not None for source in self.sources)
+        for at, source in enumerate(self.sources):
+            if source.weight is not None and source.passes:
+                raise ValueError(f"data.sources.{at} has both a weight and passes. Keep one")
+            if is_weighted and source.weight is None and not source.passes:
+                raise ValueError(f"data.sources.{at} has no weight. Give all sources one, or none")
+        for name, uses in Counter(source.name for source in self.sources if source.name).items():
+            if uses > 1:
+                raise ValueError(f"data.sources has {uses} sources called {name!r}. Give each its own name")
         return self
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        for at, phase in enumerate(self.phases):
+            if phase.tokens is None and at < len(self.phases) - 1:
+                raise ValueError(
+                    f"data.phases.{at} has no tokens, so later phases would never begin. Set them"
+                )
+            if phase.weights is not None and not any(phase.weights.values()):
+                raise ValueError(f"data.phases.{at}.weights has none above 0. Give a source a weight")
+        if self.holdout and self.split not in (None, "train", VALIDATION):
+            raise ValueError(f"data.split is {self.split!r}, but data.holdout makes train and validation")
+        return self
+
+    @property
+    def stored_split(self) -> str | None:
+        """The split to take from data that has its own. `holdout` divides the usual one."""
+        return None if self.holdout else self.split
 
 
 class PackingConfig(Section):
-    max_input_seq_length: Annotated[Count, Field(le=MAX_WIDTH)]
+    max_input_seq_length: Width
     """The pack width, in tokens."""
-    packing_buffer_size: Count | None = 256
-    """The most samples that wait to be packed. Null puts one sample in each row."""
+    packing_buffer_size: Annotated[int | Literal["auto"], _count_or_auto(2**31 - 1)] | None = DEFAULT_BUFFER
+    """The most samples that wait to be packed. Null puts one in each row. Plan 2's default is `auto`."""
     algorithm: str = "tight"
     """A packer's name, or `module:function`."""
     max_sequences_per_bin: Count | None = None
@@ -250,6 +317,32 @@ class Config(Section):
     """How raw files under `data.sources` become shards: the options of `streampack write`."""
 
     _origins: dict[str, str] = PrivateAttr(default={})
+
+    @model_validator(mode="after")
+    def _settle_plan(self) -> Self:
+        if self.data.plan_version == 1 and (key := self._key_of_plan_2()):
+            raise ValueError(f"{key} needs plan 2, but data.plan_version is 1. Remove one of them")
+        if self.plan_version == 2:
+            for name, key in (("data", "open_shards"), ("packing", "packing_buffer_size")):
+                if key not in (section := getattr(self, name)).model_fields_set:
+                    vars(self)[name] = section.model_copy(update={key: AUTO})  # the model is frozen
+        return self
+
+    def _key_of_plan_2(self) -> str | None:
+        """A setting that plan 1 cannot follow."""
+        data = self.data
+        keys = [f"data.{key}" for key in ("phases", "holdout", "exclude") if getattr(data, key)]
+        keys += ["data.open_shards: auto"] * (data.open_shards == AUTO)
+        keys += ["packing.packing_buffer_size: auto"] * (self.packing.packing_buffer_size == AUTO)
+        for at, source in enumerate(data.sources):
+            own = [key for key in ("name", "passes", "max_passes", "where") if getattr(source, key)]
+            keys += [f"data.sources.{at}.{key}" for key in own + ["weight: 0"] * (source.weight == 0)]
+        return keys[0] if keys else None
+
+    @property
+    def plan_version(self) -> int:
+        """The oldest plan that can follow this config, unless it names one."""
+        return self.data.plan_version or (2 if self._key_of_plan_2() else 1)
 
     def key(self, path: str) -> str:
         """What the user's own file calls this key."""

@@ -13,6 +13,7 @@ from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.config.schema import MAX_WIDTH
+from streampack.feed.provenance import Provenance
 from streampack.plan.packs import BRANCH, slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
@@ -81,6 +82,7 @@ class CompactBatches:
     epochs: np.ndarray | None = None  # of each pack
     totals: np.ndarray | None = None  # one row of TOTALS for each batch
     branches: np.ndarray | None = None  # in data with groups, where each sample is a sequence: rows of BRANCH
+    provenance: Provenance | None = None  # on the wire only if it is asked for
     dropped: Dropped = dataclasses.field(default_factory=Dropped)
     damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
     notes: list[str] = dataclasses.field(default_factory=list)  # what else the readers warn of

@@ -55,6 +55,7 @@ class ShardFetcher:
             epochs=task.epochs,
             totals=task.totals,
             branches=task.branches,
+            provenance=task.provenance,
             end=task.end,
             dropped=task.dropped,
             damage=target.damage,

@@ -13,6 +13,7 @@ from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.feed.compact import STEP, TOTALS, BatchShape, Dropped
+from streampack.feed.provenance import Provenance
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import PIECE, Packs, slots_of
@@ -42,6 +43,7 @@ class Task:
     dropped: Dropped
     totals: np.ndarray | None = None
     branches: np.ndarray | None = None  # in data with groups, where each piece is one sequence
+    provenance: Provenance | None = None
     ahead: np.ndarray | None = None  # the pieces that later tasks need from slow storage
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.errors import ConfigError
@@ -23,6 +24,7 @@ class Source:
     name: str
     shards: range  # their numbers in the catalog
     weight: Fraction | None
+    labels: tuple[str, ...]  # of its shards, such as `web/shard-000017.tar`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Catalog:
     def __init__(self, sources: list[Source], paths: list[OpenedPath], storage: Storage) -> None:
         self.sources, self.storage = sources, storage
         self.shards: list[Shard] = [shard for path in paths for shard in path.shards]
+        self.labels = [label for source in sources for label in source.labels]
+        self.source_of = np.repeat(np.arange(len(sources)), [len(source.shards) for source in sources])
         self.fields = merge_fields(pair for path in paths for pair in path.fields.items())
         self.token_names = sorted({name for path in paths for name in path.token_names})
         known = [pair for path in paths for pair in path.tokenizers.items()]

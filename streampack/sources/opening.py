@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from streampack.config.schema import Config, DataConfig
+from streampack.config.schema import Config, DataConfig, SourceConfig
 from streampack.errors import ConfigError, ShardError
 from streampack.sources.catalog import Catalog, Source
+from streampack.sources.naming import shard_labels, source_names
 from streampack.sources.prepared import Lease
 from streampack.sources.raw import Workforce, is_raw, needs_section, prepare_source
 from streampack.sources.shard import OpenedPath, Shard, SourceFormat
@@ -18,13 +19,14 @@ FORMATS: list[type[SourceFormat]] = [WebDatasetFormat]
 
 
 def open_sources(config: Config, workforce: Workforce | None = None, kept: Sequence[Lease] = ()) -> Catalog:
-    """Paths without weights make one source together: their shards interleave, each sample once.
+    """Under plan 1, paths without weights make one source together, whose shards interleave.
 
     Raw files are prepared first. `kept` holds other shards to read in their place, one for each raw path.
     """
     entries = config.data.sources
     storage = open_storage(config.storage, [entry.path for entry in entries])
-    formats = [kind(config.data, storage) for kind in FORMATS]
+    data = config.data.model_copy(update={"split": config.data.stored_split})
+    formats = [kind(data, storage) for kind in FORMATS]
     leases = [prepare_source(entry, config, storage, workforce or Workforce()) for entry in entries]
     if kept:
         others = iter(kept)
@@ -33,15 +35,31 @@ def open_sources(config: Config, workforce: Workforce | None = None, kept: Seque
         _open_prepared(lease, entry.path, storage) if lease else _open_path(entry.path, formats, storage)
         for entry, lease in zip(entries, leases, strict=True)
     ]
-    is_blend = any(entry.weight is not None for entry in entries)
+    names = source_names(entries)
+    labels = [
+        shard_labels(name, lease.folder if lease else entry.path, [shard.name for shard in path.shards])
+        for name, entry, lease, path in zip(names, entries, leases, paths, strict=True)
+    ]
+    is_pooled = config.plan_version == 1 and all(entry.weight is None for entry in entries)
     sources: list[Source] = []
-    for group in [[at] for at in range(len(entries))] if is_blend else [list(range(len(entries)))]:
+    for group in [list(range(len(entries)))] if is_pooled else [[at] for at in range(len(entries))]:
         shards = [shard for at in group for shard in paths[at].shards]
-        name = ", ".join(redact(entries[at].path) for at in group)
-        _refuse_repeats(shards, name)
-        first = sources[-1].shards.stop if sources else 0
-        weight = Fraction(str(entries[group[0]].weight)) if is_blend else None
-        sources.append(Source(name, range(first, first + len(shards)), weight))
+        shown = ", ".join(redact(entries[at].path) for at in group)
+        _refuse_repeats(shards, shown)
+        first, weight = sources[-1].shards.stop if sources else 0, entries[group[0]].weight
+        sources.append(
+            Source(
+                shown if config.plan_version == 1 else names[group[0]],
+                range(first, first + len(shards)),
+                None if weight is None else Fraction(str(weight)),
+                tuple(label for at in group for label in labels[at]),
+            )
+        )
+    if config.plan_version > 1:  # paths that plan 1 would pool, and so compare
+        plain = [
+            path for path, entry in zip(paths, entries, strict=True) if entry == SourceConfig(path=entry.path)
+        ]
+        _refuse_repeats([shard for path in plain for shard in path.shards], "data.sources")
     return Catalog(sources, paths, storage)
 
 

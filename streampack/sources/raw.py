@@ -52,7 +52,7 @@ def prepare_source(
     if source.prepare is None and source.dataset is None and _is_shards(source.path, config, storage):
         return None
     try:
-        return _prepared(source, options, options.split or config.data.split, storage, workforce)
+        return _prepared(source, options, options.split or config.data.stored_split, storage, workforce)
     except (ConfigError, InputError) as error:
         raise type(error)(as_settings(str(error))) from None
 

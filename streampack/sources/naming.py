@@ -1,0 +1,45 @@
+"""What sources and shards are called in states, in `data.exclude` and in sample ids. No name holds a place."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from streampack.config.schema import SourceConfig
+from streampack.shards.names import is_shard_name
+from streampack.storage.urls import absolute, redact
+
+_PATTERN = re.compile(r"[*?\[{]")
+
+
+def _root(path: str) -> str:
+    """The folder or raw file that a path names, or the folder in which its pattern begins."""
+    parts = redact(absolute(path)).rstrip("/").split("/")
+    plain = next((at for at, part in enumerate(parts) if _PATTERN.search(part)), len(parts))
+    return "/".join(parts[:plain])
+
+
+def _last_parts(root: str, count: int) -> str:
+    return "/".join(root.split("/")[-count:]).lstrip("/") or "data"
+
+
+def source_names(entries: Sequence[SourceConfig]) -> list[str]:
+    """A source without a name takes as few of its path's last parts as set it apart."""
+    names = [entry.name or _last_parts(_root(entry.path), 1) for entry in entries]
+    paths = [redact(absolute(entry.path)).rstrip("/") for entry in entries]
+    for count in range(1, max((path.count("/") for path in paths), default=0) + 2):
+        uses = Counter(names)
+        for at, entry in enumerate(entries):
+            if uses[names[at]] > 1 and not entry.name:
+                names[at] = _last_parts(paths[at], count)
+    uses = Counter(names)  # what is still alike has one path
+    return [
+        name if uses[name] == 1 or entry.name else f"{name} ({at + 1})"
+        for at, (name, entry) in enumerate(zip(names, entries, strict=True))
+    ]
+
+
+def shard_labels(source: str, path: str, shards: Sequence[str]) -> list[str]:
+    """Such as `web/shard-000017.tar`: the source's name, and each shard's own below the source's path."""
+    root = _root(path)
+    root = root.rpartition("/")[0] if is_shard_name(root.rpartition("/")[2]) else root
+    return [f"{source}/{shard.removeprefix(root + '/').lstrip('/')}" for shard in shards]
