@@ -12,9 +12,11 @@ from typing import BinaryIO
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from streampack.base.checks import check
+from streampack.base.checks import FormatError, check
 from streampack.base.container import Container
+from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError, StorageError
+from streampack.shards.columns import SIDECAR_FORMAT, SidecarFile
 from streampack.shards.index import (
     INDEX_FORMAT,
     INDEX_SUFFIX,
@@ -25,13 +27,13 @@ from streampack.shards.index import (
     reading_index,
 )
 from streampack.shards.indexer import index_shard
-from streampack.shards.manifest import MANIFEST_NAME, Manifest, ShardEntry, decode_manifest
-from streampack.shards.names import JOB_FILE
+from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerDataError, ShardEntry, decode_manifest
+from streampack.shards.names import JOB_FILE, SIDECAR_SUFFIX, sidecar_name
 from streampack.storage.cache import locked
 from streampack.storage.compression import without_transport_gzip
 from streampack.storage.files import MissingFileError, Stamp, Storage
 from streampack.storage.listing import real_url
-from streampack.storage.urls import is_local, join, redact
+from streampack.storage.urls import is_local, join, redact, without_query
 
 logger = logging.getLogger("streampack")
 _INDEXING_PATIENCE = 600.0
@@ -46,29 +48,50 @@ class IndexedShard:
     index_url: str
     entry: ShardEntry
     stamp: str = ""  # of a remote file that no manifest beside it vouches for
+    sidecar_url: str | None = None  # of the one that `entry` names
 
     @property
     def name(self) -> str:
         return redact(self.url)
 
 
-def _whole_index(url: str, storage: Storage) -> bytes:
+@contextlib.contextmanager
+def sidecar_errors(url: str) -> Iterator[None]:
+    """Turns what is wrong with a sidecar into an error that names it."""
+    try:
+        yield
+    except NewerFormatError as error:
+        raise NewerDataError(f"Sidecar {redact(url)} cannot be read: {error}. Upgrade Streampack.") from None
+    except (FormatError, MissingFileError) as error:
+        problem = f"is damaged or stale: {error}" if isinstance(error, FormatError) else "is missing"
+        raise ShardError(
+            f"Sidecar {redact(url)} {problem}. Restore it, or go on without its columns and content digests "
+            "after `streampack index`."
+        ) from None
+
+
+def _whole_file(url: str, storage: Storage) -> bytes:
     """Checked before it enters the cache, so that one spoilt answer does not end a job."""
     data = without_transport_gzip(storage.read(url))
-    with index_errors(redact(url)):
-        container = Container.from_buffer(INDEX_FORMAT, data)
+    is_sidecar = without_query(url)[0].endswith(SIDECAR_SUFFIX)
+    with sidecar_errors(url) if is_sidecar else index_errors(redact(url)):
+        container = Container.from_buffer(SIDECAR_FORMAT if is_sidecar else INDEX_FORMAT, data)
         for name in container.names:
             container.get(name, ndim=None)
     return data
 
 
-def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[int, str]:
+def _descriptor(
+    url: str, digest: str | None, storage: Storage, suffix: str = INDEX_SUFFIX
+) -> tuple[int, str]:
+    """An open index or sidecar, and the name of its copy in the cache if it is remote."""
+
     def download(file: BinaryIO) -> None:
-        file.write(storage.before_blaming(url, lambda: _whole_index(url, storage)))
+        file.write(storage.before_blaming(url, lambda: _whole_file(url, storage)))
 
     if is_local(url):
         return storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY)), ""
-    name = f"{digest or os.urandom(8).hex()}{INDEX_SUFFIX}"
+    name = f"{digest or os.urandom(8).hex()}{suffix}"
     descriptor = storage.cache.open(name, download)
     if digest is None:  # the cache holds only what is named by its content
         storage.cache.discard(name)
@@ -76,12 +99,32 @@ def _index_descriptor(url: str, digest: str | None, storage: Storage) -> tuple[i
 
 
 @contextlib.contextmanager
+def open_sidecar(shard: IndexedShard, storage: Storage, *, cached: bool = True) -> Iterator[SidecarFile]:
+    """The sidecar that the shard's entry names, and no other."""
+    url, listed = shard.sidecar_url, shard.entry.sidecar
+    assert url and listed
+    with sidecar_errors(url):
+        descriptor, copy = _descriptor(url, listed.digest if cached else None, storage, SIDECAR_SUFFIX)
+        try:
+            size = os.fstat(descriptor).st_size
+            container = Container(SIDECAR_FORMAT, lambda at, count: os.pread(descriptor, count, at), size)
+            file = SidecarFile(container, shard.entry)
+            is_listed = (file.digest, file.column_digests) == (listed.digest, listed.columns)
+            check(is_listed, "it is not the one that the manifest names")
+            yield file
+        except FormatError:
+            if copy:
+                storage.cache.discard(copy)
+            raise
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
 def open_index(shard: IndexedShard, storage: Storage, *, cached: bool = True) -> Iterator[IndexFile]:
     """The index that the shard's entry names, and no other."""
     try:
-        descriptor, copy = _index_descriptor(
-            shard.index_url, shard.entry.index_digest if cached else None, storage
-        )
+        descriptor, copy = _descriptor(shard.index_url, shard.entry.index_digest if cached else None, storage)
     except MissingFileError:
         raise ShardError(
             f"The index of shard {shard.name} is missing. Rebuild it with `streampack index`."
@@ -146,6 +189,11 @@ class Folder:
     def manifest_bytes(self) -> bytes | None:
         return self._manifest_file[0]
 
+    @property
+    def home(self) -> str:
+        """The folder with the manifest that counts, and with the indexes and sidecars that it names."""
+        return self._manifest_file[1]
+
     @functools.cached_property
     def manifest(self) -> Manifest | None:
         data, place = self._manifest_file
@@ -157,9 +205,13 @@ class Folder:
         return next(filter(None, found), None)
 
     @functools.cached_property
+    def _all_entries(self) -> dict[str, ShardEntry]:
+        return {entry.name: entry for entry in self.manifest.shards} if self.manifest else {}
+
+    @functools.cached_property
     def _entries(self) -> dict[str, ShardEntry]:
         fits = self.manifest is not None and self.field_map in ({}, self.manifest.field_map)
-        return {entry.name: entry for entry in self.manifest.shards} if self.manifest and fits else {}
+        return self._all_entries if fits else {}
 
     def refuse_unfinished(self) -> None:
         if self.own_manifest is None and self._read(join(self.url, JOB_FILE)) is not None:
@@ -175,20 +227,28 @@ class Folder:
 
     def listed(self, name: str) -> IndexedShard | None:
         if entry := self._entries.get(name):
-            return IndexedShard(
-                join(self.url, name), join(self._manifest_file[1], name + INDEX_SUFFIX), entry
-            )
+            index_url = join(self.home, name + INDEX_SUFFIX)
+            return IndexedShard(join(self.url, name), index_url, entry, "", self._sidecar_url(entry))
         return None
+
+    def _sidecar_url(self, entry: ShardEntry) -> str | None:
+        return join(self.home, sidecar_name(entry.name, entry.sidecar.digest)) if entry.sidecar else None
+
+    def _with_sidecar(self, name: str, shard: IndexedShard) -> IndexedShard:
+        """A shard that is indexed for another field map keeps its sidecar, if it has the same samples."""
+        own = self._all_entries.get(name)
+        if own is None or (own.digest, own.samples) != (shard.entry.digest, shard.entry.samples):
+            return shard
+        entry = shard.entry.model_copy(update={"sidecar": own.sidecar})
+        return dataclasses.replace(shard, entry=entry, sidecar_url=self._sidecar_url(own))
 
     def is_settled(self, name: str) -> bool:
         """Whether `listed` says all that there is to know of a shard, so that no request is needed."""
-        return name in self._entries and (is_local(self.url) or self._manifest_file[1] == self.url)
+        return name in self._entries and (is_local(self.url) or self.home == self.url)
 
     def _indexed(self, name: str, folder: str) -> tuple[IndexedShard, IndexHeader] | None:
         url, index_url = join(self.url, name), join(folder, name + INDEX_SUFFIX)
-        if opened := self.storage.if_present(
-            index_url, lambda: _index_descriptor(index_url, None, self.storage)
-        ):
+        if opened := self.storage.if_present(index_url, lambda: _descriptor(index_url, None, self.storage)):
             with reading_index(opened[0], f"of shard {redact(url)}") as file:
                 if self.field_map in ({}, file.header.field_map):
                     return IndexedShard(url, index_url, file.entry(name.rpartition("/")[2])), file.header
@@ -208,7 +268,8 @@ class Folder:
         except MissingFileError:
             raise ShardError(f"Shard {redact(url)} is missing. Check its path, or restore it.") from None
         return dataclasses.replace(
-            shard, stamp=xxh3_64_hexdigest(stamp.text.encode()) if stamp else ""
+            shard if listed else self._with_sidecar(name, shard),
+            stamp=xxh3_64_hexdigest(stamp.text.encode()) if stamp else "",
         ), header
 
     def _current(self, name: str, stamp: Stamp | None) -> tuple[IndexedShard, IndexHeader] | None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_serializer
 from pydantic import Field as Bounded
@@ -25,8 +25,9 @@ _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _Digest = Annotated[str, Bounded(pattern=r"^[0-9a-f]{1,64}$")]  # files in the cache are named by these
 _FORMAT = "streampack-manifest"
-_LATER_KEYS = ("per_token", "requires")  # written only where they are set
+_LATER_KEYS = ("per_token", "requires", "columns")  # written only where they are set
 _LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
+ColumnKind = Literal["number", "bool", "text"]
 
 
 class NewerDataError(ShardError):
@@ -64,9 +65,18 @@ class ShardSummary(_Frozen):
         return {key: value for key, value in serialize(self).items() if value is not None}
 
 
+class Sidecar(_Frozen):
+    digest: _Digest
+    columns: dict[str, _Digest] = {}  # of the values of each column in which some sample has one
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
 class ShardEntry(ShardSummary):
     name: str
     index_digest: _Digest
+    sidecar: Sidecar | None = None
 
     @field_validator("name")
     @classmethod
@@ -84,6 +94,7 @@ class Manifest(_Frozen):
     info: dict[str, Any] = {}
     per_token: tuple[str, ...] = ()  # the fields that `streampack index --per-token` named
     requires: tuple[str, ...] = ()
+    columns: dict[str, ColumnKind] = {}  # those in the shards' sidecars
 
     @property
     def samples(self) -> int:
@@ -113,6 +124,8 @@ class Manifest(_Frozen):
 def _keep_unknown(old: dict[str, Any], new: dict[str, Any]) -> None:
     """Unknown keys of the whole, of the tokenizer, of each field, and of each shard that is unchanged."""
     old_shards = {(shard["name"], shard["digest"]): shard for shard in old["shards"]}
+    for shard in old_shards.values():
+        shard.pop("sidecar", None)
     pairs = [({key: old[key] for key in old if key not in (*_LATER_KEYS, "checksum")}, new)]
     pairs += [(old.get("tokenizer") or {}, new["tokenizer"] or {})]
     pairs += [(old.get("fields", {}).get(name, {}), field) for name, field in new["fields"].items()]

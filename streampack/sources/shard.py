@@ -8,6 +8,7 @@ import numpy as np
 
 from streampack.config.schema import DataConfig
 from streampack.sample.fields import Field
+from streampack.shards.columns import Column
 from streampack.shards.manifest import ShardSummary, TokenizerInfo
 from streampack.sources.prepared import Lease
 from streampack.sources.target import Target
@@ -42,8 +43,11 @@ class Shard(Protocol):
     def check_tokens(self) -> None:
         """Raise a ShardError if a sample that would be delivered has no token ids."""
 
-    def warm(self) -> None:
-        """Fetch what `lengths` will read. It is called in threads, for several remote shards at once."""
+    def warm(self, *, columns: bool = False) -> None:
+        """Fetch what `lengths` will read, and if asked, what `columns` and `content_digests` will.
+
+        It is called in threads, for several remote shards at once.
+        """
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's tokens and loss tokens, as int32. A sample's first token never has a loss."""
@@ -60,6 +64,23 @@ class Shard(Protocol):
         It is called only if the summary counts `sequences`. The methods above, and readers, take a group as
         its sequences end to end.
         """
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """The columns that samples can be selected by, known without reading anything."""
+
+    @property
+    def columns_digest(self) -> str:
+        """Changes when any column's values do. It reads nothing."""
+
+    def column_digest(self, name: str) -> str:
+        """Changes when this column's values do, and with no other column. It reads nothing."""
+
+    def columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Some of `column_names`. A column of numbers may have another type in the next shard."""
+
+    def content_digests(self) -> np.ndarray:
+        """A uint64 for each sample, which the samples of one record share, and equal records if possible."""
 
     def keys(self, samples: np.ndarray) -> list[str]: ...
 

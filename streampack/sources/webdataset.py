@@ -4,10 +4,11 @@ import dataclasses
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from streampack.config.schema import DataConfig
 from streampack.errors import ShardError
@@ -16,10 +17,11 @@ from streampack.process.waiting import in_threads
 from streampack.sample.fields import Field
 from streampack.sample.record import record_key
 from streampack.sample.tokens import token_names
-from streampack.shards.folder import IndexedShard, open_index
+from streampack.shards.columns import Column, absent_column
+from streampack.shards.folder import IndexedShard, open_index, open_sidecar
 from streampack.shards.index import IndexHeader
 from streampack.shards.locate import Locator, Place
-from streampack.shards.manifest import Manifest, ShardSummary
+from streampack.shards.manifest import ColumnKind, Manifest, ShardSummary
 from streampack.sources.shard import InputTotals, OpenedPath
 from streampack.sources.tar_reader import TarReader
 from streampack.storage.files import Storage
@@ -37,6 +39,7 @@ class TarShard:
     storage: Storage
     info: Mapping[str, Any]  # what its writer noted in the manifest
     excluded: tuple[int, ...] = ()
+    kinds: Mapping[str, ColumnKind] = dataclasses.field(default_factory=dict)  # of its dataset's columns
 
     @property
     def name(self) -> str:
@@ -65,9 +68,12 @@ class TarShard:
                 "or tokenise the shards: with a prepare section in the config, or with `streampack write`."
             )
 
-    def warm(self) -> None:
+    def warm(self, *, columns: bool = False) -> None:
         with open_index(self.file, self.storage):
             pass
+        if columns and self.file.sidecar_url:
+            with open_sidecar(self.file, self.storage):
+                pass
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:
@@ -80,6 +86,43 @@ class TarShard:
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:
             return index.sequences()
+
+    @property
+    def _stored_columns(self) -> Mapping[str, str]:
+        return self.file.entry.sidecar.columns if self.file.entry.sidecar else {}
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(self.kinds)
+
+    @property
+    def columns_digest(self) -> str:
+        return xxh3_64_hexdigest(repr(sorted(self._stored_columns.items())).encode())
+
+    def column_digest(self, name: str) -> str:
+        return self._stored_columns.get(name, "")
+
+    def columns(self, names: Sequence[str]) -> dict[str, Column]:
+        if unknown := [name for name in names if name not in self.kinds]:
+            raise ShardError(
+                f"Shard {self.name} has no column {unknown[0]!r}; it has {', '.join(self.kinds) or 'none'}. "
+                "Add it with `streampack index --column`."
+            )
+        found = {}
+        if stored := [name for name in names if name in self._stored_columns]:
+            with open_sidecar(self.file, self.storage) as sidecar:
+                found = {name: sidecar.column(name) for name in stored}
+        samples = self.summary.samples
+        return {name: found.get(name) or absent_column(self.kinds[name], samples) for name in names}
+
+    def content_digests(self) -> np.ndarray:
+        """Shards that came without digests have the checksums of their samples' bytes in their place."""
+        if self.file.sidecar_url:
+            with open_sidecar(self.file, self.storage) as sidecar:
+                if (digests := sidecar.content()) is not None:
+                    return digests
+        with open_index(self.file, self.storage) as index:
+            return index.per_sample("checksums", np.uint64)
 
     def keys(self, samples: np.ndarray) -> list[str]:
         with open_index(self.file, self.storage) as index:
@@ -133,7 +176,8 @@ class WebDatasetFormat:
                     warnings.warn(f"In {place.folder.name}, {note}.", stacklevel=2)
             elif manifest:
                 opened.fields[place.folder.name] = manifest.fields
-            shard = TarShard(file, place.identity, self._storage, manifest.info if manifest else {})
+            info, kinds = (manifest.info, manifest.columns) if manifest else ({}, {})
+            shard = TarShard(file, place.identity, self._storage, info, kinds=kinds)
             opened.shards.append(shard.without(place.excluded_keys))
         return opened
 

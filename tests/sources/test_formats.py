@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from streampack import PackedLoader
 from streampack.base.arrays import offsets_of
 from streampack.report.report import make_report
 from streampack.report.subject import open_subject
+from streampack.shards.columns import Column
 from streampack.shards.manifest import ShardSummary
 from streampack.sources import opening
 from streampack.sources.shard import OpenedPath
@@ -22,6 +24,8 @@ class LineShard:
     url: str
     excluded = ()
     is_remote = is_compressed = False
+    column_names = ("line",)
+    columns_digest = "lines"
 
     @property
     def name(self):
@@ -49,6 +53,15 @@ class LineShard:
     def loss_edges(self):
         lengths, _ = self.lengths()
         return offsets_of(np.full(len(lengths), 2)), np.column_stack([0 * lengths, lengths]).ravel()
+
+    def column_digest(self, name):
+        return name
+
+    def columns(self, names):
+        return {name: Column(np.arange(len(self.lines()))) for name in names}
+
+    def content_digests(self):
+        return np.array([xxh3_64_intdigest(line) for line in self.lines()], np.uint64)
 
     def keys(self, samples):
         return [f"{Path(self.url).stem}-{sample}" for sample in samples]
