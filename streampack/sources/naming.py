@@ -43,3 +43,14 @@ def shard_labels(source: str, path: str, shards: Sequence[str]) -> list[str]:
     root = _root(path)
     root = root.rpartition("/")[0] if is_shard_name(root.rpartition("/")[2]) else root
     return [f"{source}/{shard.removeprefix(root + '/').lstrip('/')}" for shard in shards]
+
+
+def sample_id(shard: str, sample: int) -> str:
+    """Such as `web/shard-000017.tar#123`: a shard's label, and a sample's number in it, from 0."""
+    return f"{shard}#{sample}"
+
+
+def split_sample_id(text: str) -> tuple[str, int] | None:
+    """What `sample_id` was given, if the text has that form."""
+    shard, mark, number = text.rpartition("#")
+    return (shard, int(number)) if mark and number.isdecimal() and len(number) < 20 else None

@@ -1,0 +1,114 @@
+"""One source's `where`, checked against the columns of its shards and applied to them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from streampack.errors import ConfigError, did_you_mean
+from streampack.shards.columns import Column
+from streampack.sources.conditions import (
+    Among,
+    Between,
+    Columns,
+    kind_of,
+    kind_of_value,
+    missing_in,
+    show_name,
+    show_value,
+)
+from streampack.sources.shard import Shard
+from streampack.sources.where import ALIASES, LENGTH, LOSS_TOKENS, parse_where
+
+_BUILT_IN = (LENGTH, LOSS_TOKENS)
+_HOW_TO_ADD = "Add a column with `streampack index --column`, or name it in index_columns when writing"
+_MOST_SHOWN = 20
+
+
+class Filter:
+    """`shards` are those of the source that are read."""
+
+    def __init__(self, text: str, source: str, shards: Sequence[Shard]) -> None:
+        self._owner = f"The where of source {source!r}"
+        self.condition = parse_where(text, self._owner)
+        self._tests = list(self.condition.tests())
+        used = {name for test in self._tests for name in test.names}
+        self.stored_names = sorted(used.difference(_BUILT_IN))
+        self._check_names(used, shards)
+
+    def _check_names(self, used: set[str], shards: Sequence[Shard]) -> None:
+        having = {shard.column_names: shard for shard in reversed(shards)}
+        stored = sorted({name for names in having for name in names})
+        for name in stored:
+            if (meant := ALIASES.get(name, name)) in _BUILT_IN and meant in used:
+                raise ConfigError(
+                    f"{self._owner} is ambiguous: {name} is built in, and also an index column of its "
+                    "shards. Store that column under another name."
+                )
+        for name in self.stored_names:
+            if shards and name not in stored:
+                self._refuse_unknown(name, [*_BUILT_IN, *stored])
+            if lacking := [shard for names, shard in having.items() if name not in names]:
+                raise ConfigError(
+                    f"{self._owner} needs the column {name!r}, which only some of its shards have: "
+                    f"{lacking[0].name} does not. {_HOW_TO_ADD}, or make such shards a source of their own."
+                )
+
+    def _refuse_unknown(self, name: str, known: list[str]) -> NoReturn:
+        is_compared = any(isinstance(test, Between) and name in test.names for test in self._tests)
+        quotes = f" If it is meant as text, put it in quotes: {show_value(name)}." if is_compared else ""
+        raise ConfigError(
+            f"{self._owner} has the unknown column {name!r}.{did_you_mean(name, known)}{quotes} The columns "
+            f"are {', '.join(map(show_name, known))}. {_HOW_TO_ADD}."
+        )
+
+    def _columns(self, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> Columns:
+        counts = {LENGTH: Column(lengths.astype(np.int64)), LOSS_TOKENS: Column(losses.astype(np.int64))}
+        columns = counts | shard.columns(self.stored_names)
+        for test in self._tests:
+            own = kind_of(columns[test.name])
+            if isinstance(test, Between):
+                other = kind_of(columns[test.other])
+            else:
+                other = kind_of_value(test.literals[0]) if test.literals else own
+            if own != other:
+                raise ConfigError(
+                    f"{self._owner} compares {own} with {other} in `{test.text[:100]}`: {test.name} is {own} "
+                    f"in shard {shard.name}. Write text in quotes and numbers without, and compare a column "
+                    "unless it is true or false."
+                )
+        return columns
+
+    def check_kinds(self, shard: Shard) -> None:
+        """Ahead of `narrow`, which checks every shard."""
+        self._columns(shard, np.empty(0), np.empty(0))
+
+    def texts(self) -> set[tuple[str, str]]:
+        """Each text that a column is asked to equal, with the column's name."""
+        listed = (test for test in self._tests if isinstance(test, Among))
+        return {(test.name, value) for test in listed for value in test.values if isinstance(value, str)}
+
+    def warn_of_absent(self, name: str, text: str, labels: Sequence[str]) -> None:
+        shown = ", ".join(show_value(label[:40]) for label in labels[:_MOST_SHOWN])
+        warnings.warn(
+            f"{self._owner} has {show_value(text)}, which no sample has as its {name}."
+            f"{did_you_mean(text, labels[:1000])} Some that occur: {shown or 'none'}.",
+            stacklevel=2,
+        )
+
+    def narrow(self, mask: np.ndarray, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
+        """Missing values do not matter in samples that the mask has left out already."""
+        columns = self._columns(shard, lengths, losses)
+        surely, possibly = self.condition.truth(columns)
+        if (is_open := mask & (surely != possibly)).any():
+            sample = int(is_open.argmax())
+            test = self.condition.open_test(columns, sample)
+            name = show_name(next(name for name in test.names if missing_in(columns[name])[sample]))
+            shown = test.text if len(test.text) < 100 else "..."
+            raise ConfigError(
+                f"{self._owner} cannot decide on sample {shard.keys(np.array([sample]))[0]!r} of shard "
+                f"{shard.name}: its {name} is missing or NaN. Write `{name} is not null and {shown}` to "
+                f"leave such samples out, or `({name} is null or {shown})` to read them."
+            )
+        return mask & surely
