@@ -113,7 +113,7 @@ class Test(Condition):
     def truth(self, columns: Columns) -> Truth:
         missing = functools.reduce(operator.or_, (missing_in(columns[name]) for name in self.names))
         holds = self._holds(columns)
-        return Truth(holds & ~missing, holds | missing)
+        return Truth(holds & ~missing, holds | missing) if missing.any() else Truth(holds, holds)
 
     def _holds(self, columns: Columns) -> np.ndarray:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from streampack.errors import ConfigError, did_you_mean
 from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
 from streampack.sources.entry_list import read_entry_list
-from streampack.sources.key_search import KeySearch, Match, Scope, search_keys
-from streampack.sources.naming import split_sample_id
+from streampack.sources.key_search import AmbiguousKeyError, KeySearch, Scope, search_keys
+from streampack.sources.naming import sample_id, split_sample_id
 from streampack.storage.listing import real_url
 from streampack.storage.urls import absolute, is_local, redact
 
 # Where an entry stands: a file, "line" or "item", and its number. The config itself has no file.
 Place = tuple[str, str, int]
 _IN_CONFIG: Place = ("", "", 0)
+_MOST_COMPARED = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +37,11 @@ def find_exclusions(entries: Sequence[str], catalog: Catalog) -> Exclusions:
     finder = _Finder(catalog)
     for entry in entries:
         if finder.is_list(entry):
-            name = redact(entry)
+            name, number = redact(entry), 0
             for listed, unit, number in read_entry_list(entry, catalog.storage):
                 finder.add(listed, (name, unit, number))
+            if not number:
+                warnings.warn(f"{name}, which data.exclude names, has no entries.", stacklevel=2)
         else:
             finder.add(entry, _IN_CONFIG)
     return finder.finish()
@@ -48,10 +51,36 @@ def _last_part(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def _looks_like_shard(entry: str) -> bool:
+    """Or like a sample id."""
+    return is_shard_name(_last_part(redact((split_sample_id(entry) or (entry,))[0])))
+
+
 def _shown(entry: str, place: Place) -> str:
     file, unit, number = place
     where = f"{file}, {unit} {number}, which data.exclude names," if file else "data.exclude"
     return f"{where} has {redact(entry)[:200]!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """Entries that start alike, and so can be read as keys in the same ways."""
+
+    entries: dict[str, Place]
+    readings: list[tuple[Scope, int]]
+    turn: int = 0  # the reading to try
+
+    @property
+    def scope(self) -> Scope:
+        return self.readings[self.turn][0]
+
+    def own_keys(self) -> list[str]:
+        cut = self.readings[self.turn][1]
+        return [entry[cut:] for entry in self.entries]
+
+    def without(self, found: Container[str]) -> "_Group":
+        pairs = zip(self.own_keys(), self.entries.items(), strict=True)
+        return dataclasses.replace(self, entries=dict(pair for key, pair in pairs if key not in found))
 
 
 class _Finder:
@@ -70,9 +99,8 @@ class _Finder:
                 self._by_file_name[name].append(number)
         self._whole: set[int] = set()
         self._samples: dict[int, list[int]] = defaultdict(list)
-        self._keys: dict[str, Place] = {}
+        self._keys: dict[str, dict[str, Place]] = defaultdict(dict)  # by their start, up to the last slash
         self._named: dict[str, tuple[int, ...]] = {}
-        self._readings: dict[str, list[tuple[Scope, int]]] = {}
 
     def _shards(self, name: str) -> tuple[int, ...]:
         """What a label, a file name or a path names. One file may be a shard of several sources."""
@@ -100,7 +128,7 @@ class _Finder:
         """Any other URL than that of a shard, or of something in a shard, can only be a file."""
         if self._shards(entry) or self._shards((split_sample_id(entry) or (entry,))[0]):
             return False
-        if is_shard_name(_last_part(redact(entry))):
+        if _looks_like_shard(entry):
             return False
         if is_local(entry):
             return os.path.exists(path := absolute(entry)) and not os.path.isdir(path)
@@ -109,7 +137,7 @@ class _Finder:
     def add(self, entry: str, place: Place) -> None:
         parts = split_sample_id(entry) if "#" in entry else None
         if not (numbers := self._shards(parts[0] if parts else entry)):
-            self._keys.setdefault(entry, place)
+            self._keys[entry[: entry.rfind("/") + 1]][entry] = place
             return
         for number in self._one_shard(numbers, entry, place):
             if parts is None:
@@ -122,84 +150,90 @@ class _Finder:
                     "the id from a batch of these shards."
                 )
 
-    def _readings_of(self, entry: str, place: Place) -> list[tuple[Scope, int]]:
-        """Where to look for a key, and where it begins in the entry. A key may hold slashes itself.
+    def _readings(self, start: str) -> list[tuple[Scope, int]]:
+        """Where to look for the keys of entries that start so, and where in the entries those begin.
 
-        The longest start that names a shard or a source comes first, and the whole entry as a key last.
+        A key may hold slashes itself. So the longest start that names a shard or a source is tried first,
+        and the whole entry last.
         """
-        start = entry[: entry.rfind("/") + 1]
-        if start not in self._readings:
-            readings: list[tuple[Scope, int]] = []
-            for at in reversed([at for at, letter in enumerate(start) if letter == "/"]):
-                if shards := self._shards(start[:at]):
-                    readings.append((self._one_shard(shards, entry, place), at + 1))
-                elif start[:at] in self._sources:
-                    readings.append((self._sources[start[:at]], at + 1))
-            self._readings[start] = [*readings, (range(len(self._catalog.shards)), 0)]
-        return self._readings[start]
+        readings: list[tuple[Scope, int]] = []
+        for at in reversed([at for at, letter in enumerate(start) if letter == "/"]):
+            if shards := self._shards(start[:at]):
+                readings.append((self._one_shard(shards, *next(iter(self._keys[start].items()))), at + 1))
+            elif start[:at] in self._sources:
+                readings.append((self._sources[start[:at]], at + 1))
+        return [*readings, (range(len(self._catalog.shards)), 0)]
 
-    def _search(self, entries: Iterable[str], turn: int) -> list[str]:
-        """Exclude what each entry's reading of this number finds. Returns the entries that find nothing."""
-        searches: dict[Scope, KeySearch] = defaultdict(KeySearch)
-        asked = []
-        for entry in entries:
-            scope, start = self._readings_of(entry, self._keys[entry])[turn]
-            if not (isinstance(scope, tuple) and self._whole.issuperset(scope)):
-                (search := searches[scope]).wanted[key := entry[start:]] = entry
-                asked.append((entry, search, key))
-        for number, samples in search_keys(searches, self._catalog, self._whole, self._refuse_ambiguous):
-            self._samples[number] += samples
-        return [entry for entry, search, key in asked if key not in search.found]
+    def _search(self, groups: list[_Group]) -> list[_Group]:
+        """Exclude what each group's first reading finds. Returns the entries that found nothing."""
+        by_scope: dict[Scope, list[_Group]] = defaultdict(list)
+        for group in groups:
+            if not (isinstance(group.scope, tuple) and self._whole.issuperset(group.scope)):
+                by_scope[group.scope].append(group)
+        searches = [
+            KeySearch(scope, {key for group in own for key in group.own_keys()})
+            for scope, own in by_scope.items()
+        ]
+        try:
+            for number, samples in search_keys(searches, self._catalog, self._whole):
+                self._samples[number] += samples
+        except AmbiguousKeyError as error:
+            raise self._ambiguous(error, by_scope[error.search.scope]) from None
+        rest = (group.without(search.found) for search in searches for group in by_scope[search.scope])
+        return [group for group in rest if group.entries]
 
-    def _refuse_ambiguous(self, entry: str, key: str, matches: Sequence[Match]) -> None:
-        forms = dict.fromkeys(f"{self._catalog.labels[match.shard]}/{key}" for match in matches)
-        raise ConfigError(
-            f"{_shown(entry, self._keys[entry])}, which is ambiguous: several shards have that key. Write "
-            f"those that you mean, such as {' or '.join(forms)}, or give sample ids."
+    def _ambiguous(self, error: AmbiguousKeyError, groups: list[_Group]) -> ConfigError:
+        named = (
+            pair for group in groups for pair in zip(group.own_keys(), group.entries.items(), strict=True)
+        )
+        entry, place = next(found for key, found in named if key == error.key)
+        forms = " or ".join(f"{self._catalog.labels[number]}/{error.key}" for number in error.shards)
+        return ConfigError(
+            f"{_shown(entry, place)}, which is ambiguous: several shards have that key. Write those that you "
+            f"mean, such as {forms}, or give sample ids."
         )
 
-    def _unmatched(self) -> Iterator[str]:
-        entries, turn = list(self._keys), 0
-        while entries:
-            missed, entries, turn = self._search(entries, turn), [], turn + 1
-            for entry in missed:
-                if turn < len(self._readings_of(entry, self._keys[entry])):
-                    entries.append(entry)
+    def _unmatched(self) -> Iterator[tuple[str, Place, Scope]]:
+        groups = [_Group(entries, self._readings(start)) for start, entries in self._keys.items()]
+        while groups:
+            missed, groups = self._search(groups), []
+            for group in missed:
+                if group.turn + 1 < len(group.readings):
+                    groups.append(dataclasses.replace(group, turn=group.turn + 1))
                 else:
-                    yield entry
+                    yield from ((*pair, group.readings[0][0]) for pair in group.entries.items())
 
-    def _report(self, unmatched: set[str]) -> None:
+    def _report(self, unmatched: list[tuple[str, Place, Scope]]) -> None:
         """A list may well have keys of a shard that was excluded later, and there is no way to look."""
-        entries = [entry for entry in self._keys if entry in unmatched]
-        scopes = {entry: self._readings_of(entry, self._keys[entry])[0][0] for entry in entries}
         room = {
             scope: sum(self._catalog.shards[at].summary.samples for at in self._whole if at in scope)
-            for scope in set(scopes.values())
+            for scope in {scope for _, _, scope in unmatched}
         }
-        sure = [
-            entry
-            for entry in entries
-            if self._keys[entry] == _IN_CONFIG or not room[scopes[entry]] or is_shard_name(entry)
-        ]
-        if not sure and len(entries) <= max(room.values()):
+        sure = (
+            (entry, place, scope)
+            for entry, place, scope in unmatched
+            if place == _IN_CONFIG or not room[scope] or _looks_like_shard(entry)
+        )
+        entry, place, scope = (wrong := next(sure, None)) or unmatched[0]
+        shown = _shown(entry, place) + f" (one of {len(unmatched):,} such entries)" * (len(unmatched) > 1)
+        if wrong is None and len(unmatched) <= sum(room.values()):
             warnings.warn(
-                f"{_shown(entries[0], self._keys[entries[0]])}{_and_others(entries)}, which no shard that is "
-                "read has. Such keys are taken to lie in excluded shards, which are not searched.",
+                f"{shown}, which no shard that is read has. Such keys are taken to lie in excluded shards, "
+                "which are not searched.",
                 stacklevel=2,
             )
             return
-        entry = (sure or entries)[0]
-        is_own, labels = self._keys[entry] == _IN_CONFIG, self._catalog.labels
-        near = did_you_mean(entry, labels[:20_000]) if is_shard_name(entry) else ""
-        unread = " Excluded shards are not searched for keys." if room[scopes[entry]] else ""
+        labels, is_shard = self._catalog.labels, _looks_like_shard(entry)
+        near = did_you_mean(redact(entry), labels[:_MOST_COMPARED]) if is_shard else ""
+        unread = " Excluded shards are not searched for keys." if room[scope] and not is_shard else ""
         raise ConfigError(
-            f"{_shown(entry, self._keys[entry])}{_and_others(entries)}, which matches no "
-            f"{'file, ' if is_own else ''}shard or sample.{near}{unread} An entry is a shard such as "
-            f"{labels[0]}, a sample id such as {labels[0]}#0, or a key of `batch.keys`. Correct or remove it."
+            f"{shown}, which matches no {'file, ' * (place == _IN_CONFIG)}shard or sample.{near}{unread} An "
+            f"entry is a shard such as {labels[0]}, a sample id such as {sample_id(labels[0], 0)}, or a key "
+            "of `batch.keys`. Correct or remove it."
         )
 
     def finish(self) -> Exclusions:
-        if unmatched := set(self._unmatched()):
+        if unmatched := list(self._unmatched()):
             self._report(unmatched)
         samples = {
             number: np.setdiff1d(named, self._catalog.shards[number].excluded)
@@ -207,7 +241,3 @@ class _Finder:
             if number not in self._whole
         }
         return Exclusions(frozenset(self._whole), {at: own for at, own in samples.items() if len(own)})
-
-
-def _and_others(entries: Sequence[str]) -> str:
-    return f" (the first of {len(entries):,} such entries)" if len(entries) > 1 else ""

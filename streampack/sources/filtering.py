@@ -9,6 +9,9 @@ import numpy as np
 from streampack.errors import ConfigError, did_you_mean
 from streampack.shards.columns import Column
 from streampack.sources.conditions import (
+    FLAG,
+    NUMBER,
+    TEXT,
     Among,
     Between,
     Columns,
@@ -19,10 +22,10 @@ from streampack.sources.conditions import (
     show_value,
 )
 from streampack.sources.shard import Shard
-from streampack.sources.where import ALIASES, LENGTH, LOSS_TOKENS, parse_where
+from streampack.sources.where import BUILT_IN, LENGTH, LOSS_TOKENS, parse_where
 
-_BUILT_IN = (LENGTH, LOSS_TOKENS)
 _HOW_TO_ADD = "Add a column with `streampack index --column`, or name it in index_columns when writing"
+_EXAMPLES = {TEXT: " == 'en'", NUMBER: " > 0", FLAG: " == true"}
 _MOST_SHOWN = 20
 
 
@@ -31,24 +34,16 @@ class Filter:
 
     def __init__(self, text: str, source: str, shards: Sequence[Shard]) -> None:
         self._owner = f"The where of source {source!r}"
-        self.condition = parse_where(text, self._owner)
-        self._tests = list(self.condition.tests())
-        used = {name for test in self._tests for name in test.names}
-        self.stored_names = sorted(used.difference(_BUILT_IN))
-        self._check_names(used, shards)
-
-    def _check_names(self, used: set[str], shards: Sequence[Shard]) -> None:
         having = {shard.column_names: shard for shard in reversed(shards)}
         stored = sorted({name for names in having for name in names})
-        for name in stored:
-            if (meant := ALIASES.get(name, name)) in _BUILT_IN and meant in used:
-                raise ConfigError(
-                    f"{self._owner} is ambiguous: {name} is built in, and also an index column of its "
-                    "shards. Store that column under another name."
-                )
+        self.condition = parse_where(text, self._owner, stored)
+        self._tests = list(self.condition.tests())
+        used = {name for test in self._tests for name in test.names}
+        self.stored_names = sorted(name for name in used if name in stored or name not in BUILT_IN)
+        self._built_in = used.difference(self.stored_names)
         for name in self.stored_names:
             if shards and name not in stored:
-                self._refuse_unknown(name, [*_BUILT_IN, *stored])
+                self._refuse_unknown(name, list(dict.fromkeys([LENGTH, LOSS_TOKENS, *stored])))
             if lacking := [shard for names, shard in having.items() if name not in names]:
                 raise ConfigError(
                     f"{self._owner} needs the column {name!r}, which only some of its shards have: "
@@ -64,8 +59,9 @@ class Filter:
         )
 
     def _columns(self, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> Columns:
-        counts = {LENGTH: Column(lengths.astype(np.int64)), LOSS_TOKENS: Column(losses.astype(np.int64))}
-        columns = counts | shard.columns(self.stored_names)
+        counts = {name: losses if name == LOSS_TOKENS else lengths for name in self._built_in}
+        columns = {name: Column(values.astype(np.int64)) for name, values in counts.items()}
+        columns |= shard.columns(self.stored_names)
         for test in self._tests:
             own = kind_of(columns[test.name])
             if isinstance(test, Between):
@@ -75,8 +71,7 @@ class Filter:
             if own != other:
                 raise ConfigError(
                     f"{self._owner} compares {own} with {other} in `{test.text[:100]}`: {test.name} is {own} "
-                    f"in shard {shard.name}. Write text in quotes and numbers without, and compare a column "
-                    "unless it is true or false."
+                    f"in shard {shard.name}. Write a test such as `{show_name(test.name)}{_EXAMPLES[own]}`."
                 )
         return columns
 
@@ -93,7 +88,7 @@ class Filter:
         shown = ", ".join(show_value(label[:40]) for label in labels[:_MOST_SHOWN])
         warnings.warn(
             f"{self._owner} has {show_value(text)}, which no sample has as its {name}."
-            f"{did_you_mean(text, labels[:1000])} Some that occur: {shown or 'none'}.",
+            f"{did_you_mean(text, labels)} Some that occur: {shown or 'none'}.",
             stacklevel=2,
         )
 

@@ -1,4 +1,4 @@
-"""What sources and shards are called in states, in `data.exclude` and in sample ids. No name holds a place."""
+"""What sources, shards and samples are called in states and in `data.exclude`. No name holds a place."""
 
 import re
 from collections import Counter

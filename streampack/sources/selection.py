@@ -1,6 +1,7 @@
 """Which samples of each shard a config reads: what its `where`, `holdout` and `exclude` leave."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from streampack.sources.holdout import holdout_bound, is_held_out
 
 MAX_DESCRIPTION = 60
 _THREADS = 16
+_MOST_LABELS = 1000  # that a misspelt one is compared with
 
 
 class Selection:
@@ -44,7 +46,7 @@ class Selection:
 
     def _warn_of_absent_texts(self, found: Filter, numbers: list[int]) -> None:
         """The first shard usually has them all, and ends the search."""
-        absent, seen = found.texts(), dict[str, Sequence[str]]()
+        absent, seen = found.texts(), defaultdict[str, set[str]](set)
         for at, number in enumerate(numbers):
             if not absent:
                 return
@@ -53,9 +55,9 @@ class Selection:
             for name, column in self._catalog.shards[number].columns(sorted(dict(absent))).items():
                 labels = column.labels or ()
                 absent.difference_update((name, label) for label in labels)
-                seen[name] = max(seen.get(name, ()), labels, key=len)
+                seen[name].update(labels[: max(_MOST_LABELS - len(seen[name]), 0)])
         for name, text in sorted(absent)[:3]:
-            found.warn_of_absent(name, text, seen[name])
+            found.warn_of_absent(name, text, sorted(seen[name]))
 
     def _filter(self, shard: int) -> Filter | None:
         return self._filters.get(int(self._catalog.source_of[shard]))

@@ -8,11 +8,11 @@ test     = column ["is" ["not"] "null" | ["not"] "in" list] | operand sign opera
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import NamedTuple, NoReturn
 
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, did_you_mean
 from streampack.sources.conditions import (
     ESCAPES,
     KEYWORDS,
@@ -28,13 +28,12 @@ from streampack.sources.conditions import (
     kind_of_value,
 )
 
-LENGTH, LOSS_TOKENS = "length", "loss_tokens"
-ALIASES = {"tokens": LENGTH}
+LENGTH, TOKENS, LOSS_TOKENS = BUILT_IN = "length", "tokens", "loss_tokens"
 MAX_DEPTH = 32
 _EXAMPLE = "score >= 0.7 and lang in ['en', 'de']"
 _TOKEN = re.compile(
     r"""(?P<number>[-+]?\.?[0-9](?:[eE][-+]|[\w.])*)
-      | (?P<word>[^\W\d]\w*)
+      | (?P<word>[^\W\d]\w*(?:\.\w+)*)
       | (?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")
       | (?P<quoted>`(?:[^`]|``)+`)
       | (?P<mark>[=!<>]+|&&|\|\||\S)""",
@@ -57,7 +56,7 @@ _FIXES = {
         "|| |": "Write `or`",
         "! ~": "Write `not`",
         "+ - * / % ^ @": _NO_ARITHMETIC,
-        ".": f"There are no attributes or methods. {_BACKTICKS}",
+        ".": "There are no attributes or methods: store the result as a column",
         "' \" `": "Close the quote",
         "\u2018 \u2019 \u201c \u201d": "Write straight quotes, as in 'en'",
         "\u2265": "Write >=",
@@ -76,14 +75,14 @@ class _Token(NamedTuple):
     value: Value = ""  # a literal, or a column's name
 
 
-def parse_where(text: str, owner: str) -> Condition:
-    """`owner` begins the message of a ConfigError, as in "The where of source 'web'"."""
-    return _Parser(text, owner).parse()
+def parse_where(text: str, owner: str, stored: Collection[str] = ()) -> Condition:
+    """`owner` begins the message of a ConfigError, and `stored` are the names of the index columns."""
+    return _Parser(text, owner, stored).parse()
 
 
 class _Parser:
-    def __init__(self, text: str, owner: str) -> None:
-        self._text, self._owner = text, owner
+    def __init__(self, text: str, owner: str, stored: Collection[str]) -> None:
+        self._text, self._owner, self._stored = text, owner, stored
         self._tokens = self._scan()
         self._next = next(self._tokens)
 
@@ -120,14 +119,33 @@ class _Parser:
             elif kind == "text":
                 yield _Token("value", start, text, self._unescape(start + 1, text[1:-1]))
             elif kind == "quoted":
-                yield _Token("name", start, text, text[1:-1].replace("``", "`"))
+                yield _Token("name", start, text, self._column(text[1:-1].replace("``", "`")))
             elif word in ("true", "false"):
                 yield _Token("value", start, text, word == "true")
             elif kind == "word" and word not in KEYWORDS:
-                yield _Token("name", start, text, ALIASES.get(text, text))
+                self._check_bare(start, text)
+                yield _Token("name", start, text, self._column(text))
             else:
                 yield _Token("null" if word == "none" else word, start, text)
         yield _Token("end", len(self._text), "")
+
+    def _column(self, name: str) -> str:
+        return LENGTH if name == TOKENS and not {LENGTH, TOKENS}.intersection(self._stored) else name
+
+    def _check_bare(self, start: int, name: str) -> None:
+        """A name without backticks."""
+        if "." in name and name not in self._stored:
+            self._fail(
+                start,
+                f"no index column is called {name[:60]!r}, and there are no attributes or methods."
+                f"{did_you_mean(name[:60], self._stored)} Store the value as a column",
+            )
+        if name in BUILT_IN and name in self._stored:
+            other = {LENGTH: TOKENS, TOKENS: LENGTH}.get(name)
+            fix = f", or {other} for a sample's tokens" if other and other not in self._stored else ""
+            self._fail(
+                start, f"{name} is both built in and an index column. Put it in backticks for the column{fix}"
+            )
 
     def _number(self, start: int, text: str) -> Decimal:
         if len(text) > _MAX_NUMBER_CHARACTERS or not _NUMBER.fullmatch(text) or math.isinf(float(text)):
