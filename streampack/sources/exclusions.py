@@ -63,7 +63,7 @@ def _shown(entry: str, place: Place) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Group:
+class _EntryGroup:
     """Entries that start alike, and so can be read as keys in the same ways."""
 
     entries: dict[str, Place]
@@ -78,7 +78,7 @@ class _Group:
         cut = self.readings[self.turn][1]
         return [entry[cut:] for entry in self.entries]
 
-    def without(self, found: Container[str]) -> "_Group":
+    def without(self, found: Container[str]) -> "_EntryGroup":
         pairs = zip(self.own_keys(), self.entries.items(), strict=True)
         return dataclasses.replace(self, entries=dict(pair for key, pair in pairs if key not in found))
 
@@ -164,9 +164,9 @@ class _Finder:
                 readings.append((self._sources[start[:at]], at + 1))
         return [*readings, (range(len(self._catalog.shards)), 0)]
 
-    def _search(self, groups: list[_Group]) -> list[_Group]:
+    def _search(self, groups: list[_EntryGroup]) -> list[_EntryGroup]:
         """Exclude what each group's first reading finds. Returns the entries that found nothing."""
-        by_scope: dict[Scope, list[_Group]] = defaultdict(list)
+        by_scope: dict[Scope, list[_EntryGroup]] = defaultdict(list)
         for group in groups:
             if not (isinstance(group.scope, tuple) and self._whole.issuperset(group.scope)):
                 by_scope[group.scope].append(group)
@@ -182,7 +182,7 @@ class _Finder:
         rest = (group.without(search.found) for search in searches for group in by_scope[search.scope])
         return [group for group in rest if group.entries]
 
-    def _ambiguous(self, error: AmbiguousKeyError, groups: list[_Group]) -> ConfigError:
+    def _ambiguous(self, error: AmbiguousKeyError, groups: list[_EntryGroup]) -> ConfigError:
         named = (
             pair for group in groups for pair in zip(group.own_keys(), group.entries.items(), strict=True)
         )
@@ -194,7 +194,7 @@ class _Finder:
         )
 
     def _unmatched(self) -> Iterator[tuple[str, Place, Scope]]:
-        groups = [_Group(entries, self._readings(start)) for start, entries in self._keys.items()]
+        groups = [_EntryGroup(entries, self._readings(start)) for start, entries in self._keys.items()]
         while groups:
             missed, groups = self._search(groups), []
             for group in missed:

@@ -55,6 +55,7 @@ _FIXES = {
         "&& &": "Write `and`",
         "|| |": "Write `or`",
         "! ~": "Write `not`",
+        "null": "Ask for a missing value with `is null` or `is not null`",
         "+ - * / % ^ @": _NO_ARITHMETIC,
         ".": "There are no attributes or methods: store the result as a column",
         "' \" `": "Close the quote",
@@ -102,13 +103,13 @@ class _Parser:
 
     def _unexpected(self, expected: str) -> NoReturn:
         token = self._next
+        is_signed = token.kind == "value" and token.text[0] in "+-"
+        if fix := _NO_ARITHMETIC if is_signed else _FIXES.get(token.kind):
+            self._fail(token.start, f"{token.text[:30]!r} has no meaning here. {fix}")
         found = "it ends" if token.kind == "end" else f"it has {token.text[:30]!r}"
-        fix = _FIXES.get(token.kind, f"A condition looks like this: {_EXAMPLE}")
-        if token.kind == "value" and token.text[0] in "+-":
-            fix = _NO_ARITHMETIC
-        elif token.kind == "null":
-            fix = "Ask for a missing value with `is null` or `is not null`"
-        self._fail(token.start, f"{found} where {expected} should be. {fix}")
+        self._fail(
+            token.start, f"{found} where {expected} should be. A condition looks like this: {_EXAMPLE}"
+        )
 
     def _scan(self) -> Iterator[_Token]:
         for match in _TOKEN.finditer(self._text):
