@@ -11,6 +11,12 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def run_sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The sum of each run: [1, 2, 3] and [0, 2, 2, 3] give [3, 0, 3]."""
+    totals = offsets_of(values)[offsets]
+    return totals[1:] - totals[:-1]
+
+
 def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
     offsets = offsets_of(counts)

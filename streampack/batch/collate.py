@@ -92,6 +92,7 @@ class Collator:
             micro_batch_count=self._micro_batch_counts[step],
             _context=self._context,
             _totals=self._totals[step],
+            _step=step,
             _unshared=unshared,
         )
         return batch, losses

@@ -9,6 +9,7 @@ import torch
 from streampack.batch.form import InputForm
 from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import field_name
+from streampack.feed.provenance import Provenance
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.sample.record import KEY
 from streampack.sample.tokens import IGNORE
@@ -42,6 +43,7 @@ class BatchContext:
         self.keys, self.values, self.spec, self.form = keys, values, spec, form
         self.pads: dict[str, float] = {"input_ids": pad_token_id, "labels": IGNORE}
         self.multiple, self.has_groups = 1, True
+        self.provenance: Provenance | None = None
         self.stored_names: set[str] = set()
         self.columns: dict[str, torch.Tensor] = {}
 
@@ -51,6 +53,7 @@ class BatchContext:
         shape = batches.shape
         context = cls(_StoredKeys(*batches.files[KEY]), batches.values, spec, form, shape.pad_token_id)
         context.multiple, context.has_groups = shape.multiple, batches.branches is not None
+        context.provenance = batches.provenance and batches.provenance.part(slice(None), slice(None))
         context.stored_names = {field_name(file) for file in shape.fields}
         context.pads |= {field_name(file): shape.fields[file].pad for file in batches.per_token}
         return context

@@ -19,6 +19,7 @@ from streampack.batch.regroup import joined_rows, packed_groups, padded_groups, 
 from streampack.batch.unshared import SlotFields, Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError
+from streampack.feed.provenance import Provenance
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.microbatch.tensors.selection import upload
@@ -75,6 +76,7 @@ class PackedBatch:
     _context: BatchContext
     _totals: tuple[int, int] | None
     _unshared: Unshared | None  # only a batch of trees has it
+    _step: int = 0  # among those that share the context
 
     def __post_init__(self) -> None:
         if self._unshared:
@@ -91,6 +93,30 @@ class PackedBatch:
     def keys(self) -> list[str]:
         """The key of each real sequence, in pack order. Those of a group have the same one."""
         return [str(self._context.keys[sample]) for sample in self.sequences.real().rows["sample"].tolist()]
+
+    @property
+    def sample_ids(self) -> list[str]:
+        """For each of `keys`, a name that no other sample has, such as `web/shard-000017.tar#42`."""
+        return self._provenance().sample_ids(self.sequences.real().rows["sample"])
+
+    @property
+    def source_ids(self) -> torch.Tensor:
+        """For each row of `samples()`, its source's place in the loader's `source_names`."""
+        origins = self._provenance().origins[self.sequences.real().rows["sample"]]
+        return self._upload(origins["source"].astype(np.int64))
+
+    @property
+    def global_source_loss_tokens(self) -> torch.Tensor:
+        """Each source's part of `global_loss_tokens`."""
+        return self._upload(self._provenance().source_loss_tokens[self._step].copy())
+
+    def _provenance(self) -> Provenance:
+        if self._context.provenance is None:
+            raise ConfigError(
+                "This batch does not know its sources: pack_stream or pack_batch made it, or data workers "
+                "that need an upgrade."
+            )
+        return self._context.provenance
 
     @property
     def group_ids(self) -> torch.Tensor:

@@ -26,7 +26,7 @@ _RESPONSES = "responses"
 _USED_UP = ("input_ids", "attention_mask", "position_ids", "prompts", _RESPONSES, *_MASKS)
 
 
-class _Column(NamedTuple):
+class _Ragged(NamedTuple):
     """Row i has values[starts[i] : starts[i] + sizes[i]]."""
 
     values: Tensor
@@ -55,7 +55,7 @@ def _numbers(value: Any) -> Any:
     return number_rows(value)
 
 
-def _from_lists(rows: list[list[Any]]) -> _Column | None:
+def _from_lists(rows: list[list[Any]]) -> _Ragged | None:
     """Plain numbers, which `struct` reads several times faster than numpy does."""
     sizes = np.array(list(map(len, rows)))
     starts = offsets_of(sizes)
@@ -66,11 +66,11 @@ def _from_lists(rows: list[list[Any]]) -> _Column | None:
                 if row and not isinstance(row[0], int | float):
                     return None
                 struct.Struct(f"{len(row)}{code}").pack_into(values.data, start, *row)
-            return _Column(torch.from_numpy(values), starts[:-1], sizes, rows)
+            return _Ragged(torch.from_numpy(values), starts[:-1], sizes, rows)
     return None
 
 
-def _from_rows(rows: list[Any]) -> _Column | None:
+def _from_rows(rows: list[Any]) -> _Ragged | None:
     """None unless every row is an array or a list of numbers."""
     kinds = set(map(type, rows))
     if kinds == {list} and (column := _from_lists(rows)):
@@ -94,10 +94,10 @@ def _from_rows(rows: list[Any]) -> _Column | None:
             )
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
         return None
-    return _Column(values, offsets_of(sizes)[:-1], sizes, rows)
+    return _Ragged(values, offsets_of(sizes)[:-1], sizes, rows)
 
 
-def _from_tensor(tensor: Any) -> _Column | None:
+def _from_tensor(tensor: Any) -> _Ragged | None:
     if tensor.layout == torch.jagged:
         if not isinstance(tensor.shape[1], torch.SymInt):
             return None
@@ -106,13 +106,13 @@ def _from_tensor(tensor: Any) -> _Column | None:
         values = tensor.values()
         is_inside = min(edges.min(), sizes.min()) >= 0 and (edges[:-1] + sizes).max() <= len(values)
         check(is_inside, "the offsets of a jagged tensor do not fit its values")
-        return _Column(values, edges[:-1], sizes, tensor)
+        return _Ragged(values, edges[:-1], sizes, tensor)
     if tensor.is_nested:
         return _from_rows(list(tensor.unbind()))
     if tensor.ndim < 2:
         return None
     rows, width = tensor.shape[:2]
-    return _Column(tensor.flatten(0, 1), np.arange(rows) * width, np.full(rows, width), tensor)
+    return _Ragged(tensor.flatten(0, 1), np.arange(rows) * width, np.full(rows, width), tensor)
 
 
 def _by_name(rollouts: Any) -> dict[str, Any]:
@@ -186,13 +186,13 @@ class _Reader:
         _check_rows(self.ends > self.firsts, "input_ids is empty, or holds nothing but padding")
         self.offsets = offsets_of(self.ends - self.firsts)
 
-    def flat(self, name: str) -> _Column:
+    def flat(self, name: str) -> _Ragged:
         column = self.found[name]
         if column is None or column.values.ndim != 1:
             raise FormatError(f"{name} must be one row of numbers in every rollout")
         return column
 
-    def spans(self, name: str, column: _Column) -> RowSpans:
+    def spans(self, name: str, column: _Ragged) -> RowSpans:
         _check_rows(column.sizes <= self.ids.sizes, f"{name!r} has more values than there are tokens")
         begins = self.ids.sizes - column.sizes
         firsts = np.clip(begins, self.firsts, self.ends)
@@ -246,7 +246,7 @@ class _Reader:
         )
 
 
-def _fits(name: str, column: _Column, fitting: list[np.ndarray]) -> bool:
+def _fits(name: str, column: _Ragged, fitting: list[np.ndarray]) -> bool:
     """Whether it has one of these sizes in every rollout. To have it in nearly all is a mistake."""
     best = max((column.sizes == sizes for sizes in fitting), key=np.count_nonzero)
     if column.sizes.max() <= 1 or name == "prompts":

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import ssl
@@ -17,19 +18,22 @@ from streampack.base.lru import Lru
 from streampack.client.failover import Call, gave_up, wait_for_one
 from streampack.client.replica import Answer, Replica
 from streampack.config.schema import Config, ServiceConfig, SourceConfig
-from streampack.errors import ConfigError, StreampackError
+from streampack.errors import ConfigError, StateError, StreampackError
 from streampack.feed import protocol
 from streampack.feed.compact import CompactBatches, decode_batches
 from streampack.feed.decode import Decoder
 from streampack.feed.feed import Demands
 from streampack.feed.schedule import Layout
-from streampack.plan.blend import SourceShare
-from streampack.plan.pieces import OverlongCounts
+from streampack.plan.mix.identity import Identity
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.opened import SourceShare
+from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.sources.opening import open_sources
 from streampack.sources.prepared import Lease
+from streampack.sources.selection import Selection
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
@@ -72,15 +76,15 @@ def _own_fingerprint(config: Config) -> str | None:
         is_local(path) and os.path.exists(join(absolute(path), MANIFEST_NAME)) for path in paths
     ):
         with contextlib.suppress(StreampackError):
-            return open_sources(config).fingerprint()
+            catalog = open_sources(config)
+            if config.plan_version == 1:
+                return catalog.fingerprint()
+            return Identity(config, catalog, Selection(config, catalog)).data
     return None
 
 
 def _known_settings(config: Config) -> dict[str, Any]:
-    known = zip(
-        protocol.OPTIONAL_SETTINGS, (config.data.sources, config.data.fields, config.data.split), strict=True
-    )
-    unknown = {key for key, value in known if not value}
+    unknown = {key for key in protocol.OPTIONAL_SETTINGS if not getattr(config.data, key.split(".")[1])}
     return {key: value for key, value in protocol.stream_settings(config).items() if key not in unknown}
 
 
@@ -100,28 +104,38 @@ class RemoteFeed:
             "on_error": config.loader.on_error,
         }
         fingerprint = config.service.fingerprint or _own_fingerprint(config)
-        self._stream = {"fingerprint": fingerprint, "settings": _known_settings(config)}
+        self._stream: dict[str, Any] = {"fingerprint": fingerprint, "settings": _known_settings(config)}
         found = self._describe()
-        if not config.data.sources and any(weight for _, weight in found.sources):
+        if (
+            config.plan_version == 1
+            and not config.data.sources
+            and any(weight for _, weight in found.sources)
+        ):
             sources = tuple(SourceConfig(path=name, weight=weight) for name, weight in found.sources)
             config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
         self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
         self.prepared: list[tuple[str, Lease]] = []
+        self.source_names = [name for name, _ in found.sources]
         self._counting: dict[str, bool] = {}
         self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         weights = protocol.stream_settings(config)["data.sources.weight"]
-        settings = _known_settings(config) | {"data.sources.weight": weights}
+        settings = _known_settings(config) | {"data.sources.weight": weights} | found.mixing
         self._stream = {"fingerprint": found.facts.fingerprint, "settings": settings}
         self._counts: Lru[int, int] = Lru(64)
         self._summary: protocol.Summary | None = None
         self._demands = self._ask_demands(exact=False)
         self._extras = {"extras": True} if self._demands else {}  # an older worker refuses keys that it lacks
+        self._extras |= {"traced": True} if found.traces else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
         config = self.config.model_copy(update={"service": service})
-        return RemoteFeed, (config, self._deal, self._decoder), {"_counting": self._counting}
+        return (
+            RemoteFeed,
+            (config, self._deal, self._decoder),
+            {"_counting": self._counting, "_stream": self._stream},
+        )
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
@@ -170,10 +184,34 @@ class RemoteFeed:
     def restarts(self) -> int:
         return sum(replica.failures for replica in self._replicas)
 
-    def count_packs(self, epoch: int) -> int:
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
         if (packs := self._counts.get(epoch)) is None:
+            if limit is not None and "traced" in self._extras:  # older workers count only whole epochs
+                return self._ask("count", protocol.PackCount, epoch=int(epoch), limit=limit).packs
             packs = self._counts.put(epoch, self._ask("count", protocol.PackCount, epoch=int(epoch)).packs)
-        return packs
+        return packs if limit is None else min(packs, limit)
+
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+        return functools.partial(self._run_at, cursor, self._stream.get("origin"))
+
+    def _run_at(self, cursor: Cursor, origin: Any) -> SavedRun | None:
+        if self.config.plan_version == 1:
+            return None
+        return self._ask("standing", protocol.RunAnswer, origin=origin, **cursor._asdict()).run
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+        answer = self._ask("carry", protocol.RunAnswer, origin=None, run=run.model_dump())
+        if answer.problem:
+            raise StateError(answer.problem)
+        return answer.run, answer.changes
+
+    def follow(self, run: SavedRun | None) -> None:
+        self._stream = self._stream | {"origin": run and run.model_dump()}
+        self._counts.clear()
+
+    def run_end(self) -> Cursor | None:
+        end = self._ask("end", protocol.RunEnd).end if self.config.plan_version > 1 else None
+        return end and Cursor(*end)
 
     def _summarise(self) -> protocol.Summary:
         self._summary = self._summary or self._ask("summary", protocol.Summary)
@@ -203,7 +241,9 @@ class RemoteFeed:
     def _request(self, cursor: Cursor, steps: int | None = None) -> Call[_Fetched]:
         def parse(answer: Answer) -> _Fetched:
             batches = decode_batches(answer.body.data)
-            check(batches.shape.model_dump_json() == self._shape, "it has other fields or another padding")
+            shape = batches.shape.model_copy(update={"width": self.shape.width})
+            check(shape.model_dump_json() == self._shape, "it has other fields or another padding")
+            check(batches.shape.width in self.config.widths, "it has another width")
             check(batches.end > cursor and len(batches) <= self._steps, "it holds other steps")
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
             return batches.with_epochs(cursor), int(hint) if hint.isdecimal() and len(hint) < 20 else None
@@ -226,7 +266,9 @@ class RemoteFeed:
                 cursor = batches.end
                 if flight and flight[0][0] != cursor:
                     _cancel(flight)
-                if not flight and (self._deal.endless or cursor.epoch == epoch):
+                if self._deal.endless and not len(batches):  # every source has had its max_passes
+                    _cancel(flight)
+                elif not flight and (self._deal.endless or cursor.epoch == epoch):
                     flight.append((cursor, self._request(cursor)))
                 while 0 < len(flight) < limit:
                     guess = Cursor(cursor.epoch, flight[-1][0].position + stride)
@@ -254,7 +296,8 @@ def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
     def identity(description: protocol.Description) -> str:
         weights = [weight for _, weight in description.sources if weight]
         text = f"fingerprint {description.facts.fingerprint}"
-        return f"{text} and weights {weights}" if weights else text
+        text = f"{text} and weights {weights}" if weights else text
+        return f"{text} and {description.mixing['data.sources']}" if description.mixing else text
 
     (first_url, first), *others = found.items()
     for url, other in others:

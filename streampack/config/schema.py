@@ -344,6 +344,23 @@ class Config(Section):
         """The oldest plan that can follow this config, unless it names one."""
         return self.data.plan_version or (2 if self._key_of_plan_2() else 1)
 
+    @property
+    def phases(self) -> tuple[PhaseConfig, ...]:
+        """Those that the loader follows: at least one, and no other in validation."""
+        return (PhaseConfig(),) if self.is_validation else self.data.phases or (PhaseConfig(),)
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each phase."""
+        return [phase.max_input_seq_length or self.packing.max_input_seq_length for phase in self.phases]
+
+    @property
+    def is_validation(self) -> bool:
+        return self.plan_version > 1 and self.data.split == VALIDATION
+
+    def with_packing(self, **changes: Any) -> "Config":
+        return self.model_copy(update={"packing": self.packing.model_copy(update=changes)})
+
     def key(self, path: str) -> str:
         """What the user's own file calls this key."""
         return self._origins.get(path, path)

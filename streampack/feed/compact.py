@@ -61,6 +61,7 @@ class _Meta(BaseModel):
     dropped: Dropped
     damage: list[str]
     notes: list[str] = []
+    shards: list[str] | None = None
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -122,6 +123,7 @@ class CompactBatches:
             files={KEY: join_files(keys)},
             totals=None if self.totals is None else self.totals[step : step + 1],
             branches=None if self.branches is None else self.branches[samples],
+            provenance=self.provenance and self.provenance.part(samples, slice(step, step + 1)),
             end=Cursor(int(self.steps["epoch"][step]), int(self.steps["position"][step])),
             values=None if self.values is None else self.values[samples],
         )
@@ -133,7 +135,7 @@ class CompactBatches:
             self.epochs = np.repeat(before, self.shape.batch_size)
         return self
 
-    def encode(self, *, extras: bool = True) -> list[Any]:
+    def encode(self, *, extras: bool = True, traced: bool = True) -> list[Any]:
         """The wire form, as buffers to be joined."""
         meta = {
             "shape": self.shape.model_dump(),
@@ -149,6 +151,8 @@ class CompactBatches:
         }
         if extras and self.epochs is not None and self.totals is not None:
             columns |= {"epochs": self.epochs, "totals": as_matrix(self.totals)}
+        if traced and self.provenance:
+            columns, meta["shards"] = columns | self.provenance.columns(), self.provenance.shards
         if self.branches is not None:
             columns["branches"], meta["requires"] = as_matrix(self.branches), [GROUPS]
         columns |= {f"token:{name}": values for name, values in self.per_token.items()}
@@ -198,6 +202,9 @@ def decode_batches(data: Any) -> CompactBatches:
     check(epochs is None or len(epochs) == len(pack_offsets) - 1, "its epochs do not fit")
     totals = None if epochs is None else as_table(columns.get("totals", np.int64, 2), TOTALS, "totals")
     check(totals is None or len(totals) == len(steps), "its totals do not fit")
+    provenance = (
+        None if meta.shards is None else Provenance.decode(columns, meta.shards, len(lengths), len(steps))
+    )
     per_token, files = {}, {}
     for name, field in {KEY: Field(kind="bytes"), **shape.fields}.items():
         if field.kind == "token":
@@ -224,6 +231,7 @@ def decode_batches(data: Any) -> CompactBatches:
         epochs=epochs,
         totals=totals,
         branches=branches,
+        provenance=provenance,
         end=Cursor(*meta.end),
         dropped=meta.dropped,
         damage=meta.damage,

@@ -1,14 +1,14 @@
 """What a loader needs from wherever its batches are made: on this machine, or by data workers."""
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Protocol
 
 from streampack.feed.compact import BatchShape, CompactBatches
 from streampack.feed.schedule import Layout, longest_piece_bound
-from streampack.plan.blend import SourceShare
-from streampack.plan.pieces import OverlongCounts
-from streampack.plan.plan import Plan
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.opened import OpenPlan, SourceShare
+from streampack.plan.overlong import OverlongCounts
 from streampack.plan.stream import Cursor
 from streampack.shards.manifest import TokenizerInfo
 from streampack.sources.prepared import Lease
@@ -24,7 +24,7 @@ class DataFacts:
     tokens: int
 
     @classmethod
-    def of(cls, plan: Plan) -> "DataFacts":
+    def of(cls, plan: OpenPlan) -> "DataFacts":
         totals = plan.catalog.totals
         return cls(plan.fingerprint, len(plan.catalog.shards), totals.samples, totals.tokens)
 
@@ -38,7 +38,7 @@ class Demands:
     tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
 
     @classmethod
-    def of(cls, plan: Plan, exact: bool) -> "Demands":
+    def of(cls, plan: OpenPlan, exact: bool) -> "Demands":
         longest = plan.pieces.largest.sequence if exact else longest_piece_bound(plan)
         return cls(plan.catalog.totals.max_token_id, longest, plan.catalog.tokenizers)
 
@@ -46,13 +46,27 @@ class Demands:
 class Feed(Protocol):
     facts: DataFacts
     shape: BatchShape
-    prepared: list[tuple[str, Lease]]  # each raw path that is read here, with its shards
+    prepared: list[tuple[str, Lease]]  # each raw source that is read here, with its shards
+    source_names: list[str]
 
     @property
     def restarts(self) -> int:
         """How often a failed worker was replaced."""
 
-    def count_packs(self, epoch: int) -> int: ...
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        """The epoch's packs, or `limit` if there are more."""
+
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+        """What gives plan 2's run at the cursor, at any later time. Making it costs nothing."""
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+        """A saved run under today's data and settings, and what has changed."""
+
+    def follow(self, run: SavedRun | None) -> None:
+        """From now on the stream is the one that goes on from a run that was carried over, or a new one."""
+
+    def run_end(self) -> Cursor | None:
+        """Where the last phase ends, or every source has had its `max_passes`."""
 
     def overlong(self) -> OverlongCounts: ...
 

@@ -16,20 +16,30 @@ from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
 from streampack.feed.compact import BatchShape
 from streampack.feed.feed import DataFacts, Demands
-from streampack.plan.blend import SourceShare
-from streampack.plan.pieces import OverlongCounts
-from streampack.plan.settings import plan_settings, plan_version
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.opened import SourceShare
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.settings import digest, mixing_settings, plan_settings
+from streampack.storage.urls import redact
 
 PREFIX = "/v1/"
 TOKEN_VARIABLE = "STREAMPACK_TOKEN"
 CHECKSUM_HEADER = "Streampack-Checksum"
 EPOCH_PACKS_HEADER = "Streampack-Epoch-Packs"
-# Only a trainer that names the sources knows the first; the others say how a worker reads its shards.
-OPTIONAL_SETTINGS = ("data.sources.weight", "data.fields", "data.split")
+# A trainer may leave these to the workers, which have the sources.
+OPTIONAL_SETTINGS = (
+    "data.sources.weight",
+    "data.fields",
+    "data.split",
+    "data.sources",
+    "data.holdout",
+    "data.exclude",
+)
 _MAX_TOKEN_BYTES = 1024
 
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
 _Whole = Annotated[int, Field(ge=0, lt=2**31)]
+_Position = Annotated[int, Field(ge=0, lt=2**48)]
 
 
 class Request(BaseModel):
@@ -39,11 +49,24 @@ class Request(BaseModel):
 
     fingerprint: str | None
     settings: dict[str, Any]
+    origin: SavedRun | None = None  # under plan 2, the restored run that the stream goes on from
 
 
 class CountRequest(Request):
     fingerprint: str
     epoch: _Whole
+    limit: _Position | None = None
+
+
+class StandingRequest(Request):
+    fingerprint: str
+    epoch: _Whole
+    position: _Position
+
+
+class CarryRequest(Request):
+    fingerprint: str
+    run: SavedRun
 
 
 class DemandsRequest(Request):
@@ -68,11 +91,12 @@ class DealRequest(Request):
 class BatchRequest(DealRequest):
     fingerprint: str
     epoch: _Whole
-    position: Annotated[int, Field(ge=0, lt=2**48)]
+    position: _Position
     steps: _Count
     padded: bool = False  # whether micro-batches are counted as padded rows
     unshared: bool = False  # or as rows without trees
     extras: bool = False  # whether the trainer takes groups, each pack's epoch and each step's totals
+    traced: bool = False  # whether it takes each sample's origin
 
 
 class Description(BaseModel):
@@ -80,6 +104,8 @@ class Description(BaseModel):
     sources: list[tuple[str, float | None]]  # name and weight
     shape: BatchShape
     steps: _Count  # the most in one answer
+    traces: bool = False  # whether it can tell each sample's origin
+    mixing: dict[str, Any] = {}  # under plan 2, the settings that a trainer may leave out
 
 
 class DemandsAnswer(BaseModel):
@@ -88,6 +114,16 @@ class DemandsAnswer(BaseModel):
 
 class PackCount(BaseModel):
     packs: Annotated[int, Field(ge=0)]
+
+
+class RunAnswer(BaseModel):
+    run: SavedRun
+    changes: list[str] = []
+    problem: str | None = None  # why the run cannot go on
+
+
+class RunEnd(BaseModel):
+    end: tuple[_Whole, _Position] | None
 
 
 class Summary(BaseModel):
@@ -104,8 +140,18 @@ class Problem(BaseModel):
 
 
 def stream_settings(config: Config) -> dict[str, Any]:
-    reading = {"data.fields": dict(config.data.fields), "data.split": config.data.split or "train"}
-    return {"plan_version": plan_version(config)} | plan_settings(config) | reading
+    reading: dict[str, Any] = {
+        "data.fields": dict(config.data.fields),
+        "data.split": config.data.split or "train",
+    }
+    if config.plan_version > 1:
+        data = config.data
+        # Exclusions are known by their last parts here, and by what they leave out in the fingerprint.
+        reading |= {
+            "data.holdout": data.holdout,
+            "data.exclude": digest([redact(each).rpartition("/")[2] for each in data.exclude]),
+        }
+    return {"plan_version": config.plan_version} | plan_settings(config) | mixing_settings(config) | reading
 
 
 def checksum(request: bytes, answer: Iterable[Any]) -> str:

@@ -1,20 +1,18 @@
 """Where the samples of some batches came from, and what each source gave to their steps."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from streampack.base.checks import check
 from streampack.base.container import Container
-from streampack.base.tables import as_matrix, as_table, row_type
+from streampack.base.tables import as_matrix, as_table, make_table, row_type
+from streampack.plan.packs import Packs
+from streampack.sources.catalog import Catalog
+from streampack.sources.naming import sample_id
 
 # A sample's source, its shard's place among the `shards` of a `Provenance`, and its number in that shard.
 ORIGIN = row_type(np.int32, "source", "shard", "sample")
-
-
-def sample_id(shard: str, sample: int) -> str:
-    return f"{shard}#{sample}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +20,21 @@ class Provenance:
     origins: np.ndarray  # a row of ORIGIN for each sample
     shards: list[str]  # the labels of those that are used
     source_loss_tokens: np.ndarray  # int64 [steps, sources], on all ranks
+
+    @classmethod
+    def of(cls, catalog: Catalog, own: np.ndarray, packs: Packs, step_size: int) -> "Provenance":
+        """`own` are one rank's pieces, and `packs` those of all ranks, step after step."""
+        is_used = np.zeros(len(catalog.shards), np.bool_)
+        is_used[shards := own["shard"].astype(np.intp)] = True
+        places, sources = np.cumsum(is_used) - 1, len(catalog.sources)
+        origins = make_table(
+            ORIGIN, len(own), source=catalog.source_of[shards], shard=places[shards], sample=own["sample"]
+        )
+        counts = np.diff(packs.offsets[:-1:step_size], append=len(packs.pieces))
+        cells = np.repeat(np.arange(len(counts)) * sources, counts) + catalog.source_of[packs.pieces["shard"]]
+        losses = np.bincount(cells, packs.pieces["loss"], len(counts) * sources).astype(np.int64)
+        labels = [catalog.labels[shard] for shard in np.flatnonzero(is_used).tolist()]
+        return cls(origins, labels, losses.reshape(-1, sources))
 
     def part(self, samples: slice | np.ndarray, steps: slice) -> "Provenance":
         """It holds nothing of this one's memory."""
@@ -35,7 +48,7 @@ class Provenance:
         return {"origins": as_matrix(self.origins), "source_loss_tokens": self.source_loss_tokens}
 
     @classmethod
-    def decode(cls, columns: Container, shards: Any, samples: int, steps: int) -> "Provenance":
+    def decode(cls, columns: Container, shards: list[str], samples: int, steps: int) -> "Provenance":
         origins = as_table(columns.get("origins", np.int32, 2), ORIGIN, "origins")
         losses = columns.get("source_loss_tokens", np.int64, 2)
         is_known = (origins["source"] < losses.shape[1]) & (origins["shard"] < len(shards))

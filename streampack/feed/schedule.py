@@ -16,10 +16,11 @@ from streampack.feed.compact import STEP, TOTALS, BatchShape, Dropped
 from streampack.feed.provenance import Provenance
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.groups import Sequences
+from streampack.plan.opened import OpenPlan
 from streampack.plan.packs import PIECE, Packs, slots_of
-from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal, Steps, plan_steps
-from streampack.plan.stream import WINDOW_SLOTS, Cursor, PackStream
+from streampack.plan.stream import WINDOW_SLOTS, Cursor, Stream
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
@@ -59,13 +60,13 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 class Schedule:
     """Cheap to make: the stream, which may be shared, holds all that is cached."""
 
-    def __init__(self, stream: PackStream, deal: Deal, spec: MicroBatchSpec) -> None:
+    def __init__(self, stream: Stream, deal: Deal, spec: MicroBatchSpec) -> None:
         self.stream, self.deal, self.spec = stream, deal, spec
         self._layout: Layout = "packed"
         config, catalog = stream.plan.config, stream.plan.catalog
         packing = config.packing
         self.shape = BatchShape(
-            width=packing.max_input_seq_length,
+            width=max(config.widths),
             multiple=packing.make_sequence_length_divisible_by,
             batch_size=deal.batch_size,
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
@@ -74,9 +75,12 @@ class Schedule:
             token_names=tuple(catalog.token_names),
         )
         self.count_as("packed")
-        slots = min(_TASK_SLOTS, _TASK_BYTES * catalog.totals.tokens // max(catalog.totals.size, 1))
-        by_size = slots // (deal.batch_size * self.shape.width)
-        self.steps_per_task = max(1, min(by_size, _TASK_GLOBAL_PACKS // deal.global_batch_size))
+        self.steps_per_task = self._steps_of_width(self.shape.width)
+
+    def _steps_of_width(self, width: int) -> int:
+        totals, deal = self.stream.plan.catalog.totals, self.deal
+        slots = min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
+        return max(1, min(slots // (deal.batch_size * width), _TASK_GLOBAL_PACKS // deal.global_batch_size))
 
     def count_as(self, layout: Layout) -> None:
         """Choose the layout that micro-batches are counted in."""
@@ -94,11 +98,16 @@ class Schedule:
         self._layout = layout
 
     def task(self, cursor: Cursor, count: int) -> Task:
-        """Up to `count` batches from the cursor."""
+        """Up to `count` batches from the cursor. They have one width."""
         planned = plan_steps(self.stream, self.deal, cursor, count)
+        if len(other := np.flatnonzero(planned.widths != planned.widths[:1])):
+            planned = plan_steps(self.stream, self.deal, cursor, int(other[0]))
+        shape = self.shape
+        if len(planned.widths) and planned.widths[0] != shape.width:
+            shape = shape.model_copy(update={"width": int(planned.widths[0])})
         packs, dealt = planned.packs, planned.dealt
         own = packs.take(dealt[:, self.deal.rank].ravel())
-        table, has_groups = self.stream.plan.pieces, self.stream.plan.catalog.has_groups
+        catalog = self.stream.plan.catalog
 
         def step_sums(by_pack: np.ndarray) -> np.ndarray:
             return np.append(by_pack, 0)[dealt].sum((1, 2))  # the last is for filler, which is -1
@@ -107,65 +116,75 @@ class Schedule:
             STEP,
             len(dealt),
             global_loss_tokens=step_sums(packs.sums(packs.pieces["loss"])),
-            micro_batches=self._count_micro_batches(planned, own),
+            micro_batches=self._count_micro_batches(planned, own, shape.width),
             epoch=planned.cursors["epoch"],
             position=planned.cursors["position"],
         )
         groups = step_sums(np.diff(packs.offsets))
         totals, branches = make_table(TOTALS, len(dealt), groups=groups, sequences=groups), None
-        if has_groups:
-            totals["sequences"] = step_sums(packs.sums(table.sequences_of(packs.pieces).counts))
-            counts, pieces, branches = table.sequences_of(own.pieces)
+        if catalog.has_groups:
+            totals["sequences"] = step_sums(packs.sums(self._sequences(packs).counts))
+            counts, pieces, branches = self._sequences(own)
             own = own.with_pieces(counts, pieces)
         left_out = planned.dropped.pieces["length"]
         dropped = Dropped(len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64)))
         epochs = planned.epochs[dealt[:, self.deal.rank].ravel()]
-        return Task(self.shape, steps, own, epochs, planned.end, dropped, totals, branches)
+        provenance = Provenance.of(catalog, own.pieces, packs, self.deal.global_batch_size)
+        return Task(shape, steps, own, epochs, planned.end, dropped, totals, branches, provenance)
 
-    def _count_micro_batches(self, planned: Steps, own: Packs) -> np.ndarray:
+    def _sequences(self, packs: Packs) -> Sequences:
+        widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))
+        return self.stream.plan.pieces.sequences_of(packs.pieces, widths)
+
+    def _count_micro_batches(self, planned: Steps, own: Packs, width: int) -> np.ndarray:
         """For each step, the most that any rank needs."""
-        cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * self.shape.width)
+        cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
         ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
         batches = own if ranks == 1 else planned.packs.take(planned.dealt.ravel())
         units = Units.single(batches.pieces["slots"].astype(np.int64))
         if self._layout != "packed" and self.stream.plan.catalog.has_groups:
-            counts, pieces, _ = self.stream.plan.pieces.sequences_of(batches.pieces)
+            counts, pieces, _ = self._sequences(batches)
             units = Units.of_runs(pieces["slots"].astype(np.int64), offsets_of(counts))
         return cutter.count(units, batches.offsets[:: self.deal.batch_size]).reshape(-1, ranks).max(1)
 
     def steps_from(self, cursor: Cursor) -> int:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
+        steps, size = self._steps_of_width(self.stream.width_at(cursor)), self.deal.global_batch_size
         if not self.deal.endless:
-            return self.steps_per_task
-        size = self.deal.global_batch_size
-        packs = self.stream.plan.count_packs(cursor.epoch, self.steps_per_task * size)
-        return min(self.steps_per_task, max(4 * packs // size, 1))
+            return steps
+        return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
 
     def _plain_tasks(self, cursor: Cursor, scale: int) -> Iterator[Task]:
         epoch = cursor.epoch
         while self.deal.endless or cursor.epoch == epoch:
             task = self.task(cursor, self.steps_from(cursor) * scale)
             yield task
+            if self.deal.endless and not len(task.steps):  # every source has had its max_passes
+                return
             cursor = task.end
 
     def tasks(self, cursor: Cursor, worker: int = 0, workers: int = 1) -> Iterator[Task]:
         """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own."""
         tasks = self._plain_tasks(cursor, workers)
         if workers > 1:
-            tasks = (_every(task, worker, workers) for task in tasks)
+            tasks = _in_turn(tasks, worker, workers)
         catalog = self.stream.plan.catalog
         if catalog.is_remote:
             return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 
-def longest_piece_bound(plan: Plan) -> int:
+def longest_piece_bound(plan: OpenPlan) -> int:
     """No sequence takes more slots. This is known without reading an index."""
-    packing, longest = plan.config.packing, np.array(plan.catalog.totals.max_length)
-    return min(
-        int(slots_of(longest, packing.make_sequence_length_divisible_by)), packing.max_input_seq_length
-    )
+    multiple = plan.config.packing.make_sequence_length_divisible_by
+    return min(int(slots_of(np.array(plan.catalog.totals.max_length), multiple)), plan.pieces.width)
+
+
+def _in_turn(tasks: Iterator[Task], worker: int, workers: int) -> Iterator[Task]:
+    for task in tasks:
+        yield _every(task, worker, workers)
+        worker = (worker - len(task.steps)) % workers
 
 
 def _every(task: Task, first: int, stride: int) -> Task:
@@ -178,6 +197,7 @@ def _every(task: Task, first: int, stride: int) -> Task:
         epochs=task.epochs[packs],
         totals=None if task.totals is None else task.totals[first::stride].copy(),
         branches=None if task.branches is None else task.branches.take(rows),
+        provenance=task.provenance and task.provenance.part(rows, slice(first, None, stride)),
     )
 
 

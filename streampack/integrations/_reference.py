@@ -60,6 +60,16 @@ def _each_source_once(config: Config) -> Iterator[Config]:
     if config.service.urls:  # the workers decide the stream
         yield config.model_copy(update={"loader": loader})
         return
+    if config.plan_version > 1:  # exclusions name sources, so those stay together
+        once = {"weight": None, "passes": None, "max_passes": None}
+        sources = tuple(source.model_copy(update=once) for source in config.data.sources)
+        plain = {"sources": sources, "epoch_tokens": None, "lanes": 1, "phases": (), "plan_version": 2}
+        whole = config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=plain)})
+        for width in sorted(
+            set(config.widths if config.packing.overlong != "error" else [max(config.widths)])
+        ):
+            yield whole.with_packing(max_input_seq_length=width)
+        return
     for source in config.data.sources:
         data = {"sources": (source.model_copy(update={"weight": None}),), "epoch_tokens": None, "lanes": 1}
         yield config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=data)})
@@ -87,7 +97,7 @@ class StoredReference:
     ) -> None:
         """Read the log-probs of a loader's sources, or compute with `score` those that are not stored."""
         for config in _each_source_once(loader.config):
-            place = {"rank": loader.rank, "world_size": loader.world_size}
+            place: dict[str, Any] = {"rank": loader.rank, "world_size": loader.world_size}
             with PackedLoader(config, **place, transform=loader._decoder.transform) as own:
                 found = self._read(own)
                 if any(_from_all_ranks(found is None)):
@@ -105,7 +115,12 @@ class StoredReference:
         """Beside the shards if the source is a local folder, and else in the cache."""
         config, transform = loader.config, loader._decoder.transform
         cutting = [getattr(config.packing, key) for key in _CUTTING]
-        identity = [self._digest, loader.state_dict()["data"]["fingerprint"], cutting]
+        data = (
+            loader._feed.facts.fingerprint
+            if config.plan_version > 1
+            else loader.state_dict()["data"]["fingerprint"]
+        )
+        identity = [self._digest, data, cutting]
         name = f"reference-{xxh3_128(json.dumps(identity).encode()).hexdigest()[:24]}.logprobs"
         folders = [absolute(source.path) for source in config.data.sources if not config.service.urls]
         folders = [

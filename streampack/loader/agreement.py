@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from streampack.loader.state import differences
+from streampack.plan.settings import differences
 from streampack.plan.stream import Cursor
 
 _made: Counter[str] = Counter()

@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import time
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import run_sums
+from streampack.base.console import printable
 from streampack.batch.collate import Collator
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
@@ -35,12 +39,14 @@ from streampack.loader.model import (
 from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.state import make_state, read_state, shards_named_by, shared_view
-from streampack.loader.stats import LoaderStats
+from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.steps import Deal
+from streampack.plan.steps import Deal, skip_steps
 from streampack.plan.stream import Cursor
 from streampack.sources.opening import open_sources
 from streampack.storage.urls import redact
+
+logger = logging.getLogger("streampack")
 
 
 class _Progress(NamedTuple):
@@ -83,7 +89,7 @@ def _collate(
             pass_on_warnings(batches)
             collator, size = Collator(batches, spec, form, pin_memory=pin_memory), batches.shape.batch_size
             bounds = batches.pack_offsets[::size]
-            skipped = np.diff(offsets_of(batches.skipped)[bounds])
+            skipped = run_sums(batches.skipped, bounds)
             filler = (np.diff(batches.pack_offsets) == 0).reshape(-1, size).sum(1)
             cursors = map(Cursor, batches.steps["epoch"].tolist(), batches.steps["position"].tolist())
             counts = zip(
@@ -117,6 +123,7 @@ class PackedLoader:
         transform: Changes each sample's dict, in the workers. It keeps the sample's length and its
             number of loss tokens.
         model: As for `set_model`.
+        allow_changes: The default of `load_state_dict`, for checkpoint libraries that call it themselves.
     """
 
     def __init__(
@@ -129,8 +136,9 @@ class PackedLoader:
         process_group: Any = None,
         transform: Transform | None = None,
         model: Any = None,
+        allow_changes: bool = False,
     ) -> None:
-        self.config = load_config(config)
+        self.config, self._allows_changes = load_config(config), allow_changes
         self.device = resolve_device(device)
         self.rank, self.world_size = find_rank(rank, world_size, process_group)
         self._deal = Deal.of(self.config, self.rank, self.world_size)
@@ -144,8 +152,9 @@ class PackedLoader:
             self._feed = LocalFeed(self.config, self._deal, decoder)
         weakref.finalize(self, self._feed.close)
         self.vocab_size = self._feed.shape.vocab_size
-        self._cursor = Cursor(0, 0)
+        self._cursor = self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
         self._running: _Items | None = None
+        self._skipped_in: _Items | None = None  # the loop that goes on after a skip
         self._stats = LoaderStats()
         self._skips = SkipLimit(self.config.loader.max_skipped_steps)
         self._left: tuple[Cursor, int] | None = None  # an unfinished loop's start and steps
@@ -191,7 +200,13 @@ class PackedLoader:
         """A snapshot of the counts so far."""
         stats = dataclasses.replace(self._stats, worker_restarts=self._feed.restarts)
         stats._overlong, stats._sources = self._feed.overlong, self._feed.sources
+        stats._consumed = functools.partial(consumed_in, self._feed.bookmark(self._cursor))
         return stats
+
+    @property
+    def source_names(self) -> list[str]:
+        """In the order of `data.sources`. A batch's `source_ids` are places in this list."""
+        return list(self._feed.source_names)
 
     def count_steps(self, epoch: int) -> int:
         """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
@@ -201,6 +216,38 @@ class PackedLoader:
         """The batches from here to the end of the current epoch."""
         return self._deal.count_steps(self._feed.count_packs(self.epoch) - self._cursor.position)
 
+    def count_run_steps(self, *, left: bool = False) -> int:
+        """The batches until the last phase ends, or until every source has had its `max_passes`.
+
+        They count from the run's start, or with `left` from here. It plans all of the run.
+        """
+        if (end := self._feed.run_end()) is None:
+            raise ConfigError("The run has no end. Give every phase its tokens, or every source max_passes.")
+        start = self._cursor if left else Cursor(0, 0)
+        if end <= start:
+            return 0
+        packs = [*map(self._feed.count_packs, range(start.epoch, end.epoch)), end.position]
+        packs[0] -= start.position
+        size = self._deal.global_batch_size
+        if self._deal.endless:
+            return -(-sum(packs) // size)
+        if self._deal.tail == "drop":  # the last step may be made whole by packs past the end
+            packs[-1] += self._feed.count_packs(end.epoch, end.position + size - 1) - end.position
+        return sum(map(self._deal.count_steps, packs))
+
+    def skip(self, steps: int) -> None:
+        """Pass so many batches without reading them, across epochs too. All ranks skip alike.
+
+        A running loop goes on after them, or ends if they lead into another epoch.
+        """
+        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
+            raise ConfigError(f"steps is {steps!r}; it must be a whole number, 0 or more.")
+        if steps:
+            running = self._running or self._skipped_in
+            self._move_to(skip_steps(self._feed.count_packs, self._deal, self._cursor, int(steps)))
+            self._stats.skipped_steps += int(steps)
+            self._skipped_in = running
+
     def rewind(self, epoch: int = 0) -> None:
         """Go to the start of an epoch, even if it is the current one."""
         if epoch < 0:
@@ -209,6 +256,9 @@ class PackedLoader:
 
     def _move_to(self, cursor: Cursor) -> None:
         self._stop()
+        if cursor < self._origin:
+            self._feed.follow(None)
+            self._origin = Cursor(0, 0)
         self._cursor, self._left = cursor, None
         self._skips.reset()
 
@@ -231,6 +281,11 @@ class PackedLoader:
         return batch if self.device is None else batch.to(self.device)
 
     def __iter__(self) -> Iterator[PackedBatch]:
+        epoch = self.epoch
+        while (yield from self._until_a_skip()) and (self._deal.endless or self.epoch == epoch):
+            pass
+
+    def _until_a_skip(self) -> Generator[PackedBatch, None, bool]:
         began, stats, start, steps = time.perf_counter(), self._stats, self._cursor, 0
         self._stop()
         refuse_unprobed_trees(self.config, self.input_form)
@@ -268,6 +323,8 @@ class PackedLoader:
                 stats.wait_seconds += waited
                 yield batch
                 began = time.perf_counter()
+                if self._skipped_in is running:
+                    return True
                 if self._running is not running:
                     raise StateError(
                         "This loop's loader was restored, closed or iterated again. Start a new loop."
@@ -277,9 +334,10 @@ class PackedLoader:
                 elif steps.bit_count() == 1:
                     self._agreement.passed(start, steps)
         self._left = None
+        return False
 
     def _stop(self) -> None:
-        running, self._running = self._running, None
+        running, self._running, self._skipped_in = self._running, None, None
         if running is not None:
             running.close()
 
@@ -290,19 +348,39 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands after the batches received so far: JSON types, equal on all ranks."""
-        return make_state(self.config, self._feed, self._cursor)
+        return self._state_later()()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue a saved stream, under any number of workers or ranks and any batch size."""
-        feed = self._feed
+    def _state_later(self) -> Callable[[], dict[str, Any]]:
+        """What gives the present state whenever it is called. Making it costs nothing."""
+        feed, cursor = self._feed, self._cursor
+        return functools.partial(make_state, self.config, feed, cursor, feed.bookmark(cursor))
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool | None = None) -> None:
+        """Continue a saved stream, under any number of workers or ranks and any batch size.
+
+        With `allow_changes`, under plan 2, the data and settings may differ from the saved ones. Each source
+        then goes on with its unread samples, and the changes are logged.
+        """
+        feed, is_allowed = self._feed, self._allows_changes if allow_changes is None else allow_changes
         if kept := shards_named_by(state, feed.facts, feed.prepared):
             feed = LocalFeed(self.config, self._deal, self._decoder, open_sources(self.config, kept=kept))
-        self._move_to(read_state(state, self.config, feed))
+        cursor, run, changes = read_state(state, self.config, feed, is_allowed)
+        self._stop()
+        if run:
+            feed.follow(run)
+            self._origin = Cursor(*run.cursor)
+        if changes and self.rank == 0:
+            logger.warning(
+                "The run goes on from epoch %d, pack %d, with changes: %s.",
+                *cursor,
+                printable("; ".join(changes)),
+            )
         if feed is not self._feed:
             self._feed.close()
             self._feed, self._stats = feed, LoaderStats()
             weakref.finalize(self, feed.close)
             count_for(feed, self.config, self.input_form)
+        self._move_to(cursor)
 
     def close(self) -> None:
         """Stop workers and close files now, instead of when the loader is collected."""

@@ -1,6 +1,7 @@
 """Batches that are planned in this process, and fetched in it or in its workers."""
 
-from collections.abc import Generator
+import functools
+from collections.abc import Callable, Generator
 
 from streampack.config.schema import Config
 from streampack.feed.compact import CompactBatches
@@ -9,36 +10,56 @@ from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
-from streampack.plan.blend import SourceShare
-from streampack.plan.pieces import OverlongCounts
-from streampack.plan.plan import Plan
+from streampack.plan.mix.changes import carried_over
+from streampack.plan.mix.mixer import Mixer
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.mix.stream import MixedStream
+from streampack.plan.opened import SourceShare
+from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import Cursor
+from streampack.plan.versions import open_stream
 from streampack.sources.catalog import Catalog
 
 
 class LocalFeed:
     def __init__(self, config: Config, deal: Deal, decoder: Decoder, catalog: Catalog | None = None) -> None:
-        self._plan = Plan(config, catalog)
-        self._schedule = Schedule(PackStream(self._plan), deal, micro_batch_spec(config))
+        self._stream = open_stream(config, catalog)
+        self._plan = self._stream.plan
+        self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
         self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
         self._decoder = decoder
         self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
         self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
         self.prepared = self._plan.catalog.prepared
+        self.source_names = [source.name for source in self._plan.catalog.sources]
 
     @property
     def restarts(self) -> int:
         return self._pool.restarts if self._pool else 0
 
-    def count_packs(self, epoch: int) -> int:
-        return self._plan.count_packs(epoch)
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        return self._stream.count_packs(epoch, limit)
+
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+        return functools.partial(self._stream.saved_at, cursor)
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+        assert isinstance(self._plan, Mixer)
+        return carried_over(self._plan, run)
+
+    def follow(self, run: SavedRun | None) -> None:
+        assert isinstance(self._plan, Mixer)
+        self._schedule.stream = self._stream = MixedStream(self._plan, run)
+
+    def run_end(self) -> Cursor | None:
+        return self._stream.end()
 
     def overlong(self) -> OverlongCounts:
-        return self._plan.pieces.overlong
+        return self._plan.overlong()
 
     def sources(self) -> tuple[SourceShare, ...]:
-        return self._plan.blend.shares()
+        return self._plan.shares()
 
     def demands(self, exact: bool = False) -> Demands | None:
         return Demands.of(self._plan, exact)

@@ -9,16 +9,25 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import ValidationError
 
 from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.feed.compact import BatchShape
 from streampack.feed.feed import DataFacts, Feed
-from streampack.plan.settings import NEWEST_PLAN, first_settings, later_settings, plan_settings, plan_version
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.settings import (
+    NEWEST_PLAN,
+    differences,
+    first_settings,
+    later_settings,
+    mixing_settings,
+    plan_settings,
+)
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.sample.tokens import token_names
@@ -28,7 +37,7 @@ from streampack.sources.recipe import changed_parts
 Prepared = Sequence[tuple[str, Lease]]
 
 _NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
-_ADDITIONS = {"settings", "prepared", "fields"}
+_ADDITIONS = {"settings", "prepared", "fields", "run", "raw"}
 _PARTS = {
     "inputs": "its files",
     "tokenizer": "the tokenizer",
@@ -36,6 +45,7 @@ _PARTS = {
     "options": "the options under prepare",
     "rules": "this release's way of writing",
 }
+_SIDES, _WIDTH, _MAX_LISTED = ("in the state", "now"), "packing.max_input_seq_length", 20
 _ADVICE = "Pass what PackedLoader.state_dict() returned."
 
 
@@ -54,21 +64,27 @@ def token_fields(shape: BatchShape) -> str | None:
     return "unset" if has_rivals else None
 
 
-def make_state(config: Config, feed: Feed, cursor: Cursor) -> dict[str, Any]:
-    data, version = dataclasses.asdict(feed.facts), 1
-    additions = {
+def make_state(
+    config: Config, feed: Feed, cursor: Cursor, bookmark: Callable[[], SavedRun | None]
+) -> dict[str, Any]:
+    data, version, run = dataclasses.asdict(feed.facts), 1, bookmark()
+    additions: dict[str, Any] = {
         "settings": later_settings(config),
         "prepared": [lease.recipe for _, lease in feed.prepared],
         "fields": token_fields(feed.shape),
     }
-    if any(additions.values()):
-        data["fingerprint"] += " " + json.dumps(
-            {key: value for key, value in additions.items() if value}, sort_keys=True
-        )
+    if run:  # the order of its sources counts, so its keys are not sorted
+        additions |= {
+            "raw": [name for name, _ in feed.prepared],
+            "run": run.model_dump(exclude_defaults=True),
+        }
+    if used := {key: value for key, value in additions.items() if value}:
+        layout: dict[str, Any] = {"separators": (",", ":")} if run else {"sort_keys": True}
+        data["fingerprint"] += " " + json.dumps(used, **layout)
         version = 2
     return {
         "version": version,
-        "plan_version": plan_version(config),
+        "plan_version": config.plan_version,
         "epoch": cursor.epoch,
         "position": cursor.position,
         "data": data,
@@ -79,8 +95,9 @@ def make_state(config: Config, feed: Feed, cursor: Cursor) -> dict[str, Any]:
 def shared_view(config: Config, feed: Feed, deal: Deal) -> dict[str, Any]:
     """All that the ranks of a job must agree on, but for their position."""
     view = {f"the data's {key}": value for key, value in dataclasses.asdict(feed.facts).items()}
-    view |= {"plan_version": plan_version(config), "data.fields": token_fields(feed.shape) or "unset"}
+    view |= {"plan_version": config.plan_version, "data.fields": token_fields(feed.shape) or "unset"}
     view |= {f"loader.{key}": getattr(deal, key) for key in ("batch_size", "tail", "endless", "balance")}
+    view |= mixing_settings(config)
     return view | plan_settings(config) | {f"mb_spec.{key}": value for key, value in config.mb_spec}
 
 
@@ -92,6 +109,9 @@ def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Le
     _check_form(state)
     data, additions = _take_additions(state["data"])
     saved = additions.get("prepared", [])
+    if "run" in additions:  # raw sources may have come and gone
+        by_name = dict(zip(additions.get("raw", []), saved, strict=False))
+        saved = [by_name.get(name, ours.recipe) for name, ours in prepared]
     if data.get("fingerprint") == facts.fingerprint or len(saved) != len(prepared):
         return []
     leases, problems = [], []
@@ -110,24 +130,48 @@ def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Le
     return leases if saved != [ours.recipe for _, ours in prepared] else []
 
 
-def read_state(state: Any, config: Config, feed: Feed) -> Cursor:
-    """The state's cursor, if the state belongs to this data and these settings."""
+class Restored(NamedTuple):
+    cursor: Cursor
+    run: SavedRun | None  # under plan 2, carried over to today's data and settings
+    changes: list[str]
+
+
+def read_state(state: Any, config: Config, feed: Feed, allow_changes: bool) -> Restored:
+    """Unless changes are allowed, the state must belong to this data and these settings."""
     _check_form(state)
     data, additions = _take_additions(state["data"])
     saved = {"plan_version": state["plan_version"], **state["settings"], **additions.get("settings", {})}
-    ours = {"plan_version": plan_version(config), **plan_settings(config)}
+    ours = {"plan_version": config.plan_version, **plan_settings(config)}
     if "fields" in additions:  # earlier releases did not note them
         saved["data.fields"], ours["data.fields"] = additions["fields"], token_fields(feed.shape) or "unset"
-    sides = "in the state", "now"
-    changes = differences(saved, ours, *sides) + differences(
-        data, dataclasses.asdict(feed.facts), *sides, "the data's "
-    )
-    if changes:
+    cursor, changes = Cursor(state["epoch"], state["position"]), differences(saved, ours, *_SIDES)
+    if 1 in (state["plan_version"], config.plan_version):
+        if changes := changes + differences(data, dataclasses.asdict(feed.facts), *_SIDES, "the data's "):
+            raise StateError(
+                f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and "
+                "settings that it was saved with, or start without it. Only a run that began with "
+                "data.plan_version: 2 can follow changes, with allow_changes=True."
+            )
+        return Restored(cursor, None, [])
+    try:
+        old = SavedRun.model_validate(additions.get("run"))
+    except ValidationError:
+        raise _malformed(state["data"], "fingerprint") from None
+    run, found = feed.carry_over(old)
+    cursor = Cursor(*run.cursor) if cursor == old.cursor else cursor
+    if any(change.startswith(_WIDTH) for change in changes):
+        found = [change for change in found if not change.startswith("the width")]
+    if (changes := changes + found) and not allow_changes:
         raise StateError(
-            f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and settings "
-            "that it was saved with, or start without it."
+            f"The run has changed since the state was saved: {listed(changes)}. To go on with each source's "
+            "unread samples under the new settings, pass allow_changes=True. Otherwise undo the changes."
         )
-    return Cursor(state["epoch"], state["position"])
+    return Restored(cursor, run, changes)
+
+
+def listed(changes: list[str]) -> str:
+    more = len(changes) - _MAX_LISTED
+    return "; ".join(changes[:_MAX_LISTED]) + (f"; and {more:,} more" if more > 0 else "")
 
 
 def _check_form(state: Any) -> None:
@@ -148,7 +192,7 @@ def _check_form(state: Any) -> None:
 
 
 def _malformed(state: Mapping[str, Any], key: str) -> StateError:
-    return StateError(f"The state's {key!r} is {state.get(key, 'absent')!r}. {_ADVICE}")
+    return StateError(f"The state's {key!r} is {repr(state.get(key, 'absent'))[:200]}. {_ADVICE}")
 
 
 def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -167,23 +211,12 @@ def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
         re.fullmatch(r"[0-9a-f]{24}(-\w{4}){5}", each) if isinstance(each, str) else False for each in recipes
     ):
         raise _malformed(data, "fingerprint")
+    if not isinstance(names := additions.get("raw", []), list) or not all(
+        type(name) is str for name in names
+    ):
+        raise _malformed(data, "fingerprint")
     if unknown := sorted(additions.keys() - _ADDITIONS):
         raise StateError(
             f"The state holds {unknown[0]!r}, which this release does not know. Upgrade Streampack."
         )
     return {**data, "fingerprint": fingerprint}, additions
-
-
-def differences(
-    saved: Mapping[str, Any], ours: Mapping[str, Any], there: str, here: str, owner: str = ""
-) -> list[str]:
-    """Each key whose values differ, with both."""
-
-    def shown(values: Mapping[str, Any], key: str) -> str:
-        return repr(values[key]) if key in values else "unset"
-
-    return [
-        f"{owner}{key} is {shown(saved, key)} {there} and {shown(ours, key)} {here}"
-        for key in {**ours, **saved}
-        if key not in saved or key not in ours or saved[key] != ours[key]
-    ]

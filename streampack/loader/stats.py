@@ -5,14 +5,29 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from streampack.plan.blend import SourceShare
-from streampack.plan.pieces import OverlongCounts
+from streampack.plan.mix.saved import SavedRun
+from streampack.plan.opened import SourceShare
+from streampack.plan.overlong import OverlongCounts
+
+
+@dataclasses.dataclass(frozen=True)
+class Consumed:
+    """What all ranks have taken from a source since the run began, skipped steps included."""
+
+    tokens: int
+    passes: float
+
+
+def consumed_in(bookmark: Callable[[], SavedRun | None]) -> dict[str, Consumed]:
+    run = bookmark()
+    return {name: Consumed(own.tokens, own.passes) for name, own in run.sources.items()} if run else {}
 
 
 class _OfTheData:
     """What is worked out only when it is asked for. In slots, it is no part of `vars` or `asdict`."""
 
-    __slots__ = ("_overlong", "_sources")
+    __slots__ = ("_consumed", "_overlong", "_sources")
+    _consumed: Callable[[], dict[str, Consumed]]
     _overlong: Callable[[], OverlongCounts]
     _sources: Callable[[], tuple[SourceShare, ...]]
 
@@ -36,14 +51,16 @@ class LoaderStats(_OfTheData):
     dropped_tokens: int = 0
     worker_restarts: int = 0
     wait_seconds: float = 0.0
+    skipped_steps: int = 0
 
     def __post_init__(self) -> None:
-        self._overlong, self._sources = OverlongCounts, tuple
+        self._consumed, self._overlong, self._sources = dict, OverlongCounts, tuple
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """A pickle holds the values, and not the loader that would work them out."""
         overlong = functools.partial(OverlongCounts, *dataclasses.astuple(self.overlong))
-        return vars(self), {"_overlong": overlong, "_sources": functools.partial(tuple, self.sources)}
+        sources, consumed = functools.partial(tuple, self.sources), self.consumed.copy
+        return vars(self), {"_consumed": consumed, "_overlong": overlong, "_sources": sources}
 
     @property
     def fill(self) -> float:
@@ -60,6 +77,16 @@ class LoaderStats(_OfTheData):
         """The tokens that an epoch takes from each source, and how many passes over it they are."""
         return self._sources()
 
+    @property
+    def consumed(self) -> dict[str, Consumed]:
+        """By source, under plan 2. These counts are the whole run's, and are part of the state."""
+        return self._consumed()
+
     def as_dict(self) -> dict[str, float]:
         """Flat numbers for a metrics logger."""
-        return vars(self) | {"fill": self.fill} | {f"overlong_{k}": v for k, v in vars(self.overlong).items()}
+        numbers = (
+            vars(self) | {"fill": self.fill} | {f"overlong_{k}": v for k, v in vars(self.overlong).items()}
+        )
+        return numbers | {
+            f"{k}/{name}": v for name, own in self.consumed.items() for k, v in vars(own).items()
+        }

@@ -24,9 +24,9 @@ from streampack.feed.schedule import micro_batch_spec
 from streampack.models.probe import Probed, RowSizes, probe
 from streampack.packing.buffer import pack_incrementally
 from streampack.packing.pack import round_up
+from streampack.plan.opened import packer_arguments, sized_for
+from streampack.plan.overlong import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.packs import PIECE
-from streampack.plan.pieces import OverlongCounts, cut_overlong, refuse_overlong
-from streampack.plan.plan import packer_arguments
 from streampack.sample.group import is_group
 from streampack.sample.reader import RecordReader
 from streampack.sample.record import KEY, ROUTINE_NOTES, Sample, sample_keys
@@ -35,6 +35,8 @@ from streampack.sample.tokens import loss_edges, token_names
 _TOKEN_FILES = token_names({})
 _SETTINGS = {key.rpartition(".")[2]: key for key in KEYS if key.startswith(("packing.", "mb_spec"))}
 _SETTINGS |= {"batch_size": "loader.batch_size", "seed": "data.seed"}
+
+_SHORT_SAMPLE = 32  # an `auto` buffer cannot look at lengths that are still to come
 
 
 def _decoded(record: Any) -> Any:
@@ -75,7 +77,7 @@ class StreamBatches(Iterator[PackedBatch]):
             map(self._fitting_the_model, self._pieces(self._samples(records))),
             lambda keyed: round_up(len(keyed.sample.ids), multiple),
             seed=derive_key(config.data.seed, "packer"),
-            **packer_arguments(config),
+            **sized_for(packer_arguments(config), np.array([_SHORT_SAMPLE])),
         )
 
     def _samples(self, records: Iterable[Mapping[str, Any]]) -> Iterator[Keyed]:

@@ -39,7 +39,7 @@ class RowSizes(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, batch_size: int, longest: int | None = None) -> "RowSizes":
-        width, cap = config.packing.max_input_seq_length, config.mb_spec.max_tokens_per_mb
+        width, cap = max(config.widths), config.mb_spec.max_tokens_per_mb
         widest = min(cap or batch_size * width, batch_size * width)
         return cls(longest or width, widest if cap else width, max(widest, width))
 

@@ -1,29 +1,21 @@
 """Which samples an epoch and each of its segments take from each source, and in what order."""
 
 import bisect
-import dataclasses
 import functools
 
 import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
+from streampack.base.randomness import derive_key
 from streampack.base.tables import join_tables
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
-from streampack.plan.order import ReadOrder
+from streampack.plan.opened import SourceShare
+from streampack.plan.order import ReadOrder, Seating
 from streampack.plan.packs import PIECE, Packs
 from streampack.plan.pieces import PieceTable
 from streampack.sources.catalog import Catalog
-
-
-@dataclasses.dataclass(frozen=True)
-class SourceShare:
-    """What one epoch takes from a source."""
-
-    name: str
-    tokens: int
-    passes: float
 
 
 class _SourceOrder:
@@ -38,10 +30,12 @@ class _SourceOrder:
         self.samples = int(self._counts.sum())
 
     def _order(self, pass_number: int) -> ReadOrder:
-        order = self._orders.get(pass_number)
-        return order or self._orders.put(
-            pass_number, ReadOrder(self._counts, self._data, self._number, pass_number)
-        )
+        if (order := self._orders.get(pass_number)) is None:
+            data = self._data
+            seating = Seating(int(data.open_shards), data.max_samples_per_sequence or 1, data.shuffle)
+            keys = (derive_key(data.seed, use, self._number, pass_number) for use in ("shards", "samples"))
+            order = self._orders.put(pass_number, ReadOrder(self._counts, seating, *keys))
+        return order
 
     @functools.cached_property
     def _shard_tokens(self) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.arrays import offsets_of, run_sums, span_indices
 from streampack.base.tables import make_table
 from streampack.config.schema import PackingConfig
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, slots_of
@@ -25,7 +25,7 @@ class Sequences(NamedTuple):
         return Sequences(counts, self.pieces.take(rows), self.branches.take(rows))
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        return np.diff(offsets_of(values)[offsets_of(self.counts)])
+        return run_sums(values, offsets_of(self.counts))
 
     def longest(self) -> np.ndarray:
         """The slots of each one's longest sequence."""
@@ -51,7 +51,7 @@ class ShardGroups:
         self._before = np.argsort(sorted_at)[sorted_at - 1]  # in its tree; a first has nothing in common
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        return np.diff(offsets_of(values)[self.offsets])
+        return run_sums(values, self.offsets)
 
     def shared(self, lengths: np.ndarray) -> np.ndarray:
         if not self.packing.share_prefix:

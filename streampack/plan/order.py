@@ -4,10 +4,11 @@ Each of the open shards has a seat. A round visits the seats in turn and takes a
 each; a finished shard gives its seat to the next one from the following round.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from streampack.base.randomness import derive_key, draw, permutation
-from streampack.config.schema import DataConfig
+from streampack.base.randomness import draw, permutation
 from streampack.jit import kernel
 from streampack.shards.index import BLOCK_SAMPLES
 
@@ -108,18 +109,21 @@ def _shuffled_samples(count: int, key: int, start: int, stop: int) -> np.ndarray
     return samples
 
 
-class ReadOrder:
-    """Shards are numbered within their source."""
+class Seating(NamedTuple):
+    seats: int  # shards that are open
+    run: int  # samples in a row from one
+    shuffle: bool
 
-    def __init__(self, counts: np.ndarray, data: DataConfig, source: int, pass_number: int) -> None:
-        self._shuffle = data.shuffle
-        self._key = derive_key(data.seed, "samples", source, pass_number)
-        self._shards = np.arange(len(counts))
-        if data.shuffle:
-            self._shards = permutation(len(counts), derive_key(data.seed, "shards", source, pass_number))
+
+class ReadOrder:
+    """Shards are numbered within `counts`."""
+
+    def __init__(self, counts: np.ndarray, seating: Seating, shards_key: int, samples_key: int) -> None:
+        self._shuffle, self._key = seating.shuffle, samples_key
+        self._shards = permutation(len(counts), shards_key) if seating.shuffle else np.arange(len(counts))
         self._counts = counts[self._shards]
-        self._run = min(data.max_samples_per_sequence or 1, int(counts.max(initial=1)))
-        self._seat_count = min(data.open_shards, len(counts))
+        self._run = min(seating.run, int(counts.max(initial=1)))
+        self._seat_count = min(seating.seats, len(counts))
         self._seats, self._firsts, self._rounds = _seat_shards(self._counts, self._run, self._seat_count)
 
     def _taken(self, position: int) -> np.ndarray:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.tables import join_tables, row_type
 from streampack.jit import kernel
 
@@ -40,13 +40,15 @@ def _take(offsets: np.ndarray, pieces: np.ndarray, packs: np.ndarray) -> tuple[n
 class Packs:
     offsets: np.ndarray  # pack i holds pieces[offsets[i] : offsets[i + 1]]
     pieces: np.ndarray  # rows of PIECE
+    widths: np.ndarray | None = None  # of each pack, where a stream has several
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def take(self, packs: np.ndarray) -> "Packs":
         """The packs with these numbers, where -1 stands for an empty one."""
-        return Packs(*_take(self.offsets, self.pieces, np.ascontiguousarray(packs, np.int64)))
+        widths = self.widths[packs] if self.widths is not None and len(self) else None
+        return Packs(*_take(self.offsets, self.pieces, np.ascontiguousarray(packs, np.int64)), widths)
 
     def with_pieces(self, counts: np.ndarray, pieces: np.ndarray) -> "Packs":
         """The same packs, in which each piece is replaced by so many of `pieces`."""
@@ -54,16 +56,18 @@ class Packs:
 
     def cut(self, start: int, stop: int) -> "Packs":
         offsets = self.offsets[start : stop + 1]
-        return Packs(offsets - offsets[0], self.pieces[offsets[0] : offsets[-1]])
+        widths = None if self.widths is None else self.widths[start:stop]
+        return Packs(offsets - offsets[0], self.pieces[offsets[0] : offsets[-1]], widths)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """For each pack, the sum of a value that each piece has."""
-        totals = offsets_of(values)[self.offsets]
-        return totals[1:] - totals[:-1]
+        return run_sums(values, self.offsets)
 
     @staticmethod
     def join(runs: Sequence["Packs"]) -> "Packs":
         if len(runs) == 1:
             return runs[0]
         counts = np.concatenate([np.empty(0, np.int64), *(np.diff(run.offsets) for run in runs)])
-        return Packs(offsets_of(counts), join_tables(PIECE, [run.pieces for run in runs]))
+        widths = [run.widths for run in runs if run.widths is not None]
+        pieces = join_tables(PIECE, [run.pieces for run in runs])
+        return Packs(offsets_of(counts), pieces, np.concatenate(widths) if widths else None)

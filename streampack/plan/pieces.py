@@ -1,5 +1,6 @@
-"""From samples to the pieces that are packed: what becomes of over-long ones, and how much is lost."""
+"""From a shard's selected samples to the pieces that are packed."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -12,90 +13,19 @@ from streampack.base.lru import Lru
 from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import Config, PackingConfig
 from streampack.errors import ConfigError
-from streampack.jit import kernel
 from streampack.plan.groups import Sequences, ShardGroups
-from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, slots_of
+from streampack.plan.overlong import OverlongCounts, count_losses, cut_overlong, refuse_overlong, whole_pieces
+from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
 from streampack.sources.catalog import Catalog
+from streampack.sources.selection import Selection
 from streampack.sources.shard import Shard
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
-_CHOICES = (
-    "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
-    "token, in several pieces) or 'drop'."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class OverlongCounts:
-    """What the over-long policy does in one pass over the data."""
-
-    samples: int = 0  # longer than the width
-    truncated: int = 0
-    split: int = 0
-    dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
-    no_loss: int = 0  # truncated samples, or pieces of split ones, that were left with no loss token
-    lost_tokens: int = 0
-
-    def __add__(self, other: "OverlongCounts") -> "OverlongCounts":
-        return OverlongCounts(
-            *map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True))
-        )
-
-
-def refuse_overlong(config: Config, what: str) -> ConfigError:
-    key, width = config.key("packing.max_input_seq_length"), config.packing.max_input_seq_length
-    return ConfigError(f"{what} longer than {key} ({width}). {_CHOICES}")
-
-
-def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """One piece for each of a shard's samples. Their `slots` are not filled in."""
-    samples = np.arange(len(lengths))
-    return make_table(PIECE, len(lengths), shard=shard, sample=samples, length=lengths, loss=losses)
-
-
-@kernel
-def _losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray) -> None:
-    for piece in pieces:
-        first, end = piece["start"] + 1, piece["start"] + piece["length"]
-        total = 0
-        for edge in range(edge_offsets[piece["sample"]], edge_offsets[piece["sample"] + 1], 2):
-            total += max(min(edges[edge + 1], end) - max(edges[edge], first), 0)
-        piece["loss"] = total
-
-
-def cut_overlong(
-    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str
-) -> tuple[np.ndarray, OverlongCounts]:
-    """The pieces that replace over-long samples. `edges` are their loss spans, as a shard gives them."""
-    lengths = whole["length"].astype(np.int64)
-    if policy == "split":
-        counts = -(-lengths // width)
-    else:
-        counts = np.full(len(whole), 1 if policy == "truncate" else 0)
-    pieces = np.repeat(whole, counts)
-    skipped = span_indices(np.zeros_like(counts), counts) * width
-    pieces["start"] += skipped
-    pieces["length"] = np.minimum(pieces["length"] - skipped, width)
-    _losses(pieces, *edges)
-    no_loss = pieces["loss"] == 0
-    truncated = split = 0
-    if policy == "truncate":  # a prompt without its answer teaches nothing, and alone gives a NaN loss
-        pieces = pieces[~no_loss]
-        truncated = len(pieces)
-    elif policy == "split":
-        split = len(whole)
-    return pieces, OverlongCounts(
-        samples=len(whole),
-        truncated=truncated,
-        split=split,
-        dropped=len(whole) - truncated - split,
-        no_loss=int(no_loss.sum()),
-        lost_tokens=int(lengths.sum() - pieces["length"].sum(dtype=np.int64)),
-    )
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ShardPieces:
+    lengths: np.ndarray  # of each sample
     pieces: np.ndarray  # in sample order
     offsets: np.ndarray | None  # of each sample's pieces; None where each sample is one piece
     overlong: OverlongCounts
@@ -119,75 +49,152 @@ class Largest(NamedTuple):
     padded: int
 
 
+class Yield(NamedTuple):
+    """What one pass over some shards delivers."""
+
+    samples: int
+    tokens: int
+
+
 class PieceTable:
     """Reads lengths from shards as they are needed, and keeps those of the shards in use."""
 
     def __init__(self, catalog: Catalog, config: Config) -> None:
-        self._catalog, self._config = catalog, config
-        self._width = config.packing.max_input_seq_length
-        self._cache: Lru[int, ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
-        self._sequences: Lru[int, Sequences] = Lru(_CACHE_BYTES, grace=8)
+        self.catalog, self.config, self.selection = catalog, config, Selection(config, catalog)
+        self.width = config.packing.max_input_seq_length
+        self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
+        self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
+        self._by_width = {self.width: self}
+
+    def at(self, width: int) -> "PieceTable":
+        """The table for another width. It shares this one's caches."""
+        if width not in self._by_width:
+            other = self._by_width[width] = copy.copy(self)
+            other.config, other.width = self.config.with_packing(max_input_seq_length=width), width
+            for cached in ("largest", "overlong"):
+                vars(other).pop(cached, None)
+        return self._by_width[width]
+
+    def is_cut(self, shard: int) -> bool:
+        """Whether a shard's samples may have other pieces than themselves."""
+        summary = self.catalog.shards[shard].summary
+        is_read = not self.selection.is_left_out(shard)
+        return is_read and (summary.max_length > self.width or bool(summary.sequences))
 
     def is_altered(self, shard: int) -> bool:
-        """Whether a shard's pieces differ from its samples."""
-        found = self._catalog.shards[shard]
-        return found.summary.max_length > self._width or bool(found.excluded or found.summary.sequences)
+        """Whether a shard's pieces may differ from its samples."""
+        return self.is_cut(shard) or self.selection.is_narrowed(shard) or self.selection.is_left_out(shard)
 
     def loses_tokens(self, shard: int) -> bool:
-        found = self._catalog.shards[shard]
-        keeps_all = self._config.packing.overlong == "split" and not (
-            found.excluded or found.summary.sequences
+        keeps_all = (
+            self.config.packing.overlong == "split" and not self.catalog.shards[shard].summary.sequences
         )
-        return self.is_altered(shard) and not keeps_all
+        return self.selection.is_narrowed(shard) or (self.is_cut(shard) and not keeps_all)
+
+    def yield_of(self, shards: Sequence[int]) -> Yield:
+        """It reads the index of each shard that loses tokens."""
+        shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
+        self._warm([shard for shard in shards if self.loses_tokens(shard)])
+        found = [self._yield(shard) for shard in shards]
+        return Yield(sum(each.samples for each in found), sum(each.tokens for each in found))
+
+    def _yield(self, number: int) -> Yield:
+        shard = self.catalog.shards[number]
+        if not self.loses_tokens(number):
+            return Yield(shard.summary.samples, shard.summary.tokens)
+        if shard.summary.sequences or (self.is_cut(number) and self.config.packing.overlong != "split"):
+            found = self._load(number)
+            assert found.offsets is not None
+            samples, lengths = np.count_nonzero(np.diff(found.offsets)), found.pieces["length"]
+            return Yield(int(samples), int(lengths.sum(dtype=np.int64)))
+        lengths, losses = shard.lengths()
+        lengths = lengths[self.selection.mask(number, lengths, losses)]
+        return Yield(len(lengths), int(lengths.sum(dtype=np.int64)))
 
     def of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
         """For one source's open shards, which the next call for that source is likely to want again."""
         self._cache.next_round()
-        found = {shard: known for shard in shards if (known := self._cache.get(shard))}
+        found = {shard: known for shard in shards if (known := self._cache.get((self.width, shard)))}
         missing = [shard for shard in shards if shard not in found]
         for shard, loaded in zip(missing, self.each(missing), strict=True):
-            found[shard] = self._cache.put(shard, loaded, loaded.pieces.nbytes + 1024)
+            size = loaded.pieces.nbytes + 12 * len(loaded.lengths) + 1024
+            found[shard] = self._cache.put((self.width, shard), loaded, size)
         return [found[shard] for shard in shards]
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
         """For any number of shards, keeping none."""
-        self._catalog.warm(shards)
+        self._warm([shard for shard in shards if not self.selection.is_left_out(shard)])
         return map(self._load, shards)
 
+    def _warm(self, shards: Sequence[int]) -> None:
+        self.catalog.warm(shards)
+        self.selection.warm(shards)
+
     def _load(self, number: int) -> ShardPieces:
-        shard, packing = self._catalog.shards[number], self._config.packing
+        shard, packing = self.catalog.shards[number], self.config.packing
+        if self.selection.is_left_out(number):
+            none = np.zeros(shard.summary.samples + 1, np.int64)
+            return ShardPieces(none[1:], make_table(PIECE, 0), none, OverlongCounts())
         if shard.summary.sequences:
             return self._load_groups(number)
         lengths, losses = shard.lengths()
         pieces = whole_pieces(number, lengths, losses)
         offsets, counts = None, OverlongCounts()
-        if self.is_altered(number):
-            pieces = np.delete(pieces, list(shard.excluded))
-            long = pieces["length"] > self._width
-            cut, counts = cut_overlong(pieces[long], shard.loss_edges(), self._width, packing.overlong)
+        if self.selection.is_narrowed(number):
+            pieces = pieces.compress(self.selection.mask(number, lengths, losses))
+        if self.is_cut(number):
+            long = pieces["length"] > self.width
+            cut, counts = cut_overlong(pieces[long], shard.loss_edges(), self.width, packing.overlong)
             pieces = join_tables(PIECE, [pieces.compress(~long), cut])
             pieces = pieces.take(np.argsort(pieces["sample"], kind="stable"))
+        if self.is_altered(number):
             offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(lengths)))
         pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        return ShardPieces(pieces, offsets, counts)
+        return ShardPieces(lengths, pieces, offsets, counts)
+
+    def _wanted(self, number: int) -> np.ndarray:
+        shard = self.catalog.shards[number]
+        if self.selection.is_narrowed(number):
+            return self.selection.mask(number, *shard.lengths())
+        return np.ones(shard.summary.samples, bool)
+
+    def rests(self, number: int, samples: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Packs:
+        """For spans of begun samples, the pieces of each. A stop of 0 is the sample's end.
+
+        They are split whatever the policy is now, since their samples were not refused or dropped.
+        """
+        if self.selection.is_left_out(number):
+            return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
+        shard, multiple = self.catalog.shards[number], self.config.packing.make_sequence_length_divisible_by
+        stored = stored_sequences(shard, number)
+        firsts = np.searchsorted(stored["sample"], samples)
+        counts = (np.searchsorted(stored["sample"], samples, "right") - firsts) * self._wanted(number)[
+            samples
+        ]
+        parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
+        ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
+        parts["start"] = np.maximum(parts["start"], starts[spans])
+        parts["length"] = np.maximum(ends - parts["start"], 0)
+        pieces = cut_overlong(parts, shard.loss_edges(), self.width, "split")[0]
+        pieces["slots"] = slots_of(pieces["length"], multiple)
+        return Packs(offsets_of(-(-parts["length"] // self.width))[offsets_of(counts)], pieces)
 
     def _load_groups(self, number: int) -> ShardPieces:
-        shard, packing = self._catalog.shards[number], self._config.packing
+        shard, packing = self.catalog.shards[number], self.config.packing
         groups, edges = ShardGroups(number, *shard.sequences(), packing), shard.loss_edges()
-        is_wanted = np.ones(len(groups.counts), bool)
-        is_wanted[list(shard.excluded)] = False
+        is_wanted = self._wanted(number)
         is_whole = groups.stay_whole() & is_wanted
-        is_long = is_whole & (groups.room(groups.lengths) > self._width)
+        is_long = is_whole & (groups.room(groups.lengths) > self.width)
         if packing.overlong == "split" and is_long.any():
             (key,) = shard.keys(np.flatnonzero(is_long)[:1])
             raise ConfigError(
-                f"Group {key!r} of {shard.name} is longer than the width ({self._width}), and a group is "
+                f"Group {key!r} of {shard.name} is longer than the width ({self.width}), and a group is "
                 "never split. Raise the width, or set packing.overlong to 'truncate' or 'drop'."
             )
         is_cut = is_long & (packing.overlong == "truncate")
         lengths, is_saved = groups.truncated(is_cut)
         sequences = groups.sequences(lengths)
-        _losses(sequences.pieces, *edges)
+        count_losses(sequences.pieces, *edges)
         is_kept, is_dropped = is_whole & ~is_long | is_saved, is_long & ~is_saved
         counts = OverlongCounts(
             samples=int(is_long.sum()),
@@ -199,16 +206,16 @@ class PieceTable:
             ),
         )
         single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
-        long = single["length"] > self._width
-        cut, of_single = cut_overlong(single[long], edges, self._width, packing.overlong)
+        long = single["length"] > self.width
+        cut, of_single = cut_overlong(single[long], edges, self.width, packing.overlong)
         cut["slots"] = slots_of(cut["length"], packing.make_sequence_length_divisible_by)
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
         offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(is_wanted)))
-        return ShardPieces(pieces, offsets, counts + of_single, sequences)
+        return ShardPieces(groups.sums(groups.lengths), pieces, offsets, counts + of_single, sequences)
 
-    def sequences_of(self, pieces: np.ndarray) -> Sequences:
-        """A whole group's are its own, and any other piece is one."""
+    def sequences_of(self, pieces: np.ndarray, widths: np.ndarray | None = None) -> Sequences:
+        """A whole group's are its own, and any other piece is one. `widths` are those they were cut for."""
         self._sequences.next_round()
         is_group = pieces["start"] == WHOLE_GROUP
         numbers = [np.flatnonzero(~is_group)]
@@ -217,12 +224,14 @@ class PieceTable:
                 np.ones(len(numbers[0]), np.int64), pieces[numbers[0]], make_table(BRANCH, len(numbers[0]))
             )
         ]
-        for shard in np.unique(pieces["shard"][is_group]).tolist():
-            if (known := self._sequences.get(shard)) is None:
-                loaded = self._load(shard).sequences
+        kinds = (np.int64(self.width) if widths is None else widths) << 32 | pieces["shard"]
+        for kind in np.unique(kinds[is_group]).tolist():
+            width, shard = key = divmod(kind, 1 << 32)
+            if (known := self._sequences.get(key)) is None:
+                loaded = self.at(width)._load(shard).sequences
                 assert loaded
-                known = self._sequences.put(shard, loaded, sum(array.nbytes for array in loaded))
-            numbers.append(np.flatnonzero(is_group & (pieces["shard"] == shard)))
+                known = self._sequences.put(key, loaded, sum(array.nbytes for array in loaded))
+            numbers.append(np.flatnonzero(is_group & (kinds == kind)))
             found.append(known.of(pieces["sample"][numbers[-1]]))
         counts, own, branches = zip(*found, strict=True)
         joined = Sequences(
@@ -235,7 +244,7 @@ class PieceTable:
     @functools.cached_property
     def largest(self) -> Largest:
         """Once over-long samples are cut or dropped. It reads the index of every altered shard."""
-        shards, multiple = self._catalog.shards, self._config.packing.make_sequence_length_divisible_by
+        shards, multiple = self.catalog.shards, self.config.packing.make_sequence_length_divisible_by
         lengths = [each.summary.max_length for at, each in enumerate(shards) if not self.is_altered(at)]
         sizes = [[int(slots_of(np.array(max(lengths, default=0)), multiple))] * 4]
         for found in self.each(self.altered_shards()):
@@ -249,22 +258,30 @@ class PieceTable:
         return Largest(*map(max, zip(*sizes, strict=True)))
 
     def altered_shards(self) -> list[int]:
-        return [shard for shard in range(len(self._catalog.shards)) if self.is_altered(shard)]
+        return [shard for shard in range(len(self.catalog.shards)) if self.is_altered(shard)]
 
     @functools.cached_property
     def overlong(self) -> OverlongCounts:
-        return sum((found.overlong for found in self.each(self.altered_shards())), OverlongCounts())
+        return self.overlong_in(range(len(self.catalog.shards)))
 
-    def check_policy(self) -> None:
+    def overlong_in(self, shards: Sequence[int]) -> OverlongCounts:
+        cut = [shard for shard in shards if self.is_cut(shard)]
+        return sum((found.overlong for found in self.each(cut)), OverlongCounts())
+
+    def check_policy(self, shards: Sequence[int] | None = None) -> None:
         """Refuse over-long samples unless the user has chosen what happens to them."""
-        is_refused = self._config.packing.overlong == "error"
-        if (is_refused or self._catalog.has_groups) and (count := self.overlong.samples) and is_refused:
-            longest = max(self._catalog.shards, key=lambda shard: shard.summary.max_length)
-            total = self._catalog.totals.samples
+        is_refused = self.config.packing.overlong == "error"
+        if not is_refused and not self.catalog.has_groups:
+            return
+        count = (self.overlong if shards is None else self.overlong_in(shards)).samples
+        if count and is_refused:
+            own = self.catalog.shards if shards is None else [self.catalog.shards[shard] for shard in shards]
+            longest = max(own, key=lambda shard: shard.summary.max_length)
+            total = sum(shard.summary.samples for shard in own)
             detail = f"the longest has {longest.summary.max_length} tokens, in {longest.name}"
             if longest.summary.sequences:
                 detail += "; a group's sequences count together, less what packing.share_prefix saves"
-            raise refuse_overlong(self._config, f"{count} of {total} samples ({detail}) are")
+            raise refuse_overlong(self.config, f"{count} of {total} samples ({detail}) are")
 
 
 def stored_sequences(shard: Shard, number: int) -> np.ndarray:
@@ -273,5 +290,5 @@ def stored_sequences(shard: Shard, number: int) -> np.ndarray:
         return whole_pieces(number, *shard.lengths())
     groups = ShardGroups(number, *shard.sequences(), PackingConfig(max_input_seq_length=1))
     pieces = groups.sequences(groups.lengths).pieces
-    _losses(pieces, *shard.loss_edges())
+    count_losses(pieces, *shard.loss_edges())
     return pieces

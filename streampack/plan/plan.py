@@ -1,12 +1,10 @@
-"""An epoch's packs. Segments are packed on their own, and a table of their counts gives `len` and seeking."""
+"""Plan 1's packs. Segments are packed on their own, and a table of their counts gives `len` and seeking."""
 
 import bisect
 import contextlib
 import itertools
 import json
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -16,16 +14,15 @@ from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key
 from streampack.config.schema import Config
-from streampack.errors import ConfigError, PackingError, StorageError
+from streampack.errors import PackingError, StorageError
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.pack import BinCountError
-from streampack.packing.registry import get_packer
+from streampack.plan.advice import warn_of_a_poor_fill, warn_of_a_poor_mix
 from streampack.plan.blend import Blend
+from streampack.plan.opened import OpenPlan, SourceShare, pack_pieces, packer_arguments
 from streampack.plan.packs import Packs
-from streampack.plan.pieces import PieceTable
-from streampack.plan.settings import plan_settings, plan_version
+from streampack.plan.settings import plan_settings
 from streampack.sources.catalog import Catalog
-from streampack.sources.opening import open_sources
 from streampack.storage.urls import join
 
 SEGMENT_SAMPLES = 65_536
@@ -34,37 +31,17 @@ _CHECKED_EPOCHS, _CHECKED_SAMPLES = 1000, 4_000_000
 _SAVE_EVERY = 64  # segments, so that a job that is stopped mid-epoch resumes from a table too
 
 
-def packer_arguments(config: Config) -> dict[str, Any]:
-    """The config's packing keys as `pack_buffered` and `pack_incrementally` take them, checked."""
-    packing = config.packing
-    try:
-        get_packer(packing.algorithm)
-    except ConfigError as error:
-        raise ConfigError(f"{config.key('packing.algorithm')} is {packing.algorithm!r}: {error}") from None
-    return {
-        "capacity": packing.max_input_seq_length,
-        "algorithm": packing.algorithm,
-        "buffer_size": packing.packing_buffer_size or 1,
-        "max_sequences_per_bin": packing.max_sequences_per_bin,
-        **packing.packer_options(),
-    }
-
-
-class Plan:
+class Plan(OpenPlan):
     """A pure function of the data's lengths, the settings and the epoch."""
 
     def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
-        self.config, self.version = config, plan_version(config)
+        super().__init__(config, catalog)
         self._packer = packer_arguments(config)
-        pack_buffered(np.empty(0, np.int64), **self._packer)  # wrong options fail here, at start-up
-        self.catalog = catalog or open_sources(config)
-        self.catalog.require_tokens()
-        self.catalog.warn_of_unused_masks()
-        self.catalog.warn_of_mixed_templates()
-        self.pieces = PieceTable(self.catalog, config)
         self.pieces.check_policy()
         self.blend = Blend(self.catalog, self.pieces, config.data)
         self.fingerprint = self.catalog.fingerprint()
+        warn_of_a_poor_mix(config, self.catalog)
+        self._has_packed = False
         self._segments: Lru[tuple[int, int], Packs] = Lru(config.data.lanes + 3)
         self._tables: Lru[int, list[int]] = Lru(8)
         if (config.packing.min_bin_count or 1) * (config.packing.bin_count_multiple or 1) > 1:
@@ -76,11 +53,16 @@ class Plan:
         for epoch in range(_CHECKED_EPOCHS):
             for number in range(self.segment_count(epoch)):
                 try:
-                    budget -= len(self._pack(epoch, number, self._packer).pieces)
+                    slots = self.read_order(epoch, number)["slots"].astype(np.int64)
+                    pack_buffered(slots, seed=self.packer_seed(epoch, number), **self._packer)
+                    budget -= len(slots)
                 except BinCountError as error:
                     raise BinCountError(f"Epoch {epoch} cannot be packed: {error}") from None
                 if budget <= 0:
                     return
+
+    def shares(self) -> tuple[SourceShare, ...]:
+        return self.blend.shares()
 
     def segment_count(self, epoch: int) -> int:
         return max(1, (self.blend.samples(epoch) + SEGMENT_SAMPLES // 2) // SEGMENT_SAMPLES)
@@ -96,28 +78,18 @@ class Plan:
     def segment(self, epoch: int, number: int) -> Packs:
         """A segment's packs as they leave the packing buffer."""
         if (packs := self._segments.get((epoch, number))) is None:
-            try:
-                packs = self._pack(epoch, number, self._packer)
-            except BinCountError as error:  # past what start-up has checked, and no reason to end a run
-                warnings.warn(
-                    f"A segment of epoch {epoch} keeps its own number of packs: {error}", stacklevel=2
-                )
-                packs = self._pack(
-                    epoch, number, self._packer | {"min_bin_count": 1, "bin_count_multiple": 1}
-                )
-            self._segments.put((epoch, number), packs)
+            pieces = self.read_order(epoch, number)
+            bins = pack_pieces(pieces, self._packer, self.packer_seed(epoch, number), f"epoch {epoch}")
+            packs = self._segments.put((epoch, number), Packs(bins.offsets, pieces.take(bins.indices)))
+            if not self._has_packed:
+                self._has_packed = True
+                warn_of_a_poor_fill(self.config, packs)
         return packs
-
-    def _pack(self, epoch: int, number: int, packer: dict[str, Any]) -> Packs:
-        pieces = self.read_order(epoch, number)
-        bins = pack_buffered(pieces["slots"].astype(np.int64), seed=self.packer_seed(epoch, number), **packer)
-        return Packs(bins.offsets, pieces.take(bins.indices))
 
     def table_url(self, epoch: int) -> str:
         settings = plan_settings(self.config) | {"data.lanes": None}  # lanes come after packing
-        identity = json.dumps([self.version, SEGMENT_SAMPLES, self.fingerprint, settings], sort_keys=True)
-        folder = self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")
-        return join(folder, f"{xxh3_128_hexdigest(identity.encode())}-{epoch}.table")
+        identity = json.dumps([1, SEGMENT_SAMPLES, self.fingerprint, settings], sort_keys=True)
+        return join(self.table_folder(), f"{xxh3_128_hexdigest(identity.encode())}-{epoch}.table")
 
     def _table(self, epoch: int) -> list[int]:
         """The packs before each segment, as far as they are known."""

@@ -1,14 +1,15 @@
 """The settings that decide the plan. Two loaders with equal settings and data make equal packs."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from streampack.config.schema import Config
 
 # A change to the order of samples or to packs needs a new plan, and must keep the older ones.
-NEWEST_PLAN = 1
+NEWEST_PLAN = 2
 
 # The settings that every state lists. Never change these: see `later_settings`.
 _FIRST_KEYS = {
@@ -22,16 +23,16 @@ _FIRST_KEYS = {
         "overlong",
     ),
 }
-# Keys that do not decide the plan, or that do so through the fingerprint, the weights or the options.
+# Keys that do not decide the plan, or that do so through the fingerprint, the weights, the options or
+# plan 2's `Identity`.
 _OTHER_KEYS = {
-    "data": ("sources", "fields", "split"),
+    "data": ("sources", "fields", "split", "plan_version", "phases", "holdout", "exclude"),
     "packing": ("pad_token_id", "balanced_knapsack_delta", "min_bin_count", "bin_count_multiple", "options"),
 }
 
 
-def plan_version(config: Config) -> int:
-    """The oldest plan that can follow this config. Plan 1 follows every config that there is."""
-    return 1
+def digest(value: Any, length: int = 12) -> str:
+    return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())[:length]
 
 
 def _short(value: Any) -> str:
@@ -46,9 +47,8 @@ def first_settings(config: Config) -> dict[str, Any]:
         for section, keys in _FIRST_KEYS.items()
         for key in keys
     }
-    settings["data.sources.weight"] = _short(
-        [source.weight for source in config.data.sources if source.weight]
-    )
+    weights = [source.weight for source in config.data.sources if source.weight]
+    settings["data.sources.weight"] = _short(weights if config.plan_version == 1 else [])
     settings["packing.options"] = _short(config.packing.packer_options())
     return settings
 
@@ -70,3 +70,28 @@ def later_settings(config: Config) -> dict[str, Any]:
 
 def plan_settings(config: Config) -> dict[str, Any]:
     return first_settings(config) | later_settings(config)
+
+
+def differences(
+    saved: Mapping[str, Any], ours: Mapping[str, Any], there: str, here: str, owner: str = ""
+) -> list[str]:
+    """Each key whose values differ, with both."""
+
+    def shown(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key]) if key in values else "unset"
+
+    return [
+        f"{owner}{key} is {shown(saved, key)} {there} and {shown(ours, key)} {here}"
+        for key in {**ours, **saved}
+        if key not in saved or key not in ours or saved[key] != ours[key]
+    ]
+
+
+def mixing_settings(config: Config) -> dict[str, Any]:
+    """What else two processes compare under plan 2. The fingerprint covers what the sources select."""
+    if config.plan_version == 1:
+        return {}
+    own = {"name", "weight", "passes", "max_passes", "where"}
+    amounts = [source.model_dump(include=own, exclude_none=True) for source in config.data.sources]
+    phases = [phase.model_dump(exclude_none=True) for phase in config.data.phases]
+    return {"data.sources": _short(amounts), "data.phases": _short(phases)}

@@ -1,5 +1,6 @@
 """Cutting the stream into steps, and dealing each step's packs to ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
 from streampack.plan.packs import Packs
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import Cursor, Stream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000
+_MAX_SKIPPED_EMPTY_EPOCHS = 100
 PLACE = row_type(np.int64, "epoch", "position")
 
 
@@ -46,7 +48,7 @@ class Deal:
         batch_size = (
             loader.global_batch_size // world_size if loader.global_batch_size else loader.batch_size or 1
         )
-        if batch_size * config.packing.max_input_seq_length > MAX_BATCH_SLOTS:
+        if batch_size * max(config.widths) > MAX_BATCH_SLOTS:
             raise ConfigError(
                 f"A batch of {batch_size} packs has 2**31 slots or more. Lower loader.batch_size."
             )
@@ -70,6 +72,7 @@ class Steps:
     cursors: np.ndarray  # rows of PLACE: where the stream stands after each step
     end: Cursor  # the start of the next epoch if these are the last steps
     dropped: Packs  # the tail, if it is left out here
+    widths: np.ndarray  # of each step: that of its widest pack
 
 
 class _Taken(NamedTuple):
@@ -85,10 +88,10 @@ def _places(epoch: int, start: int, stop: int) -> np.ndarray:
     return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
 
 
-def _within_epoch(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
+def _within_epoch(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), size = cursor, deal.global_batch_size
     one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
-    left = stream.plan.count_packs(epoch, start + count * size + one_more_step) - start
+    left = stream.count_packs(epoch, start + count * size + one_more_step) - start
     stop = start + min(deal.count_steps(left), count) * size
     packs, places = stream.take(epoch, start, stop), _places(epoch, start, stop + 1)
     if deal.count_steps(left) > count:
@@ -98,15 +101,18 @@ def _within_epoch(stream: PackStream, deal: Deal, cursor: Cursor, count: int) ->
     return _Taken(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
+def _across_epochs(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
         runs.append(run := stream.take(epoch, start, start + wanted))
         places.append(_places(epoch, start, start + len(run)))
         start, wanted = start + len(run), wanted - len(run)
-        if stream.plan.count_packs(epoch, start + 1) == start:
+        if stream.count_packs(epoch, start + 1) == start:
             epoch, start = epoch + 1, 0
+        if wanted and not start and stream.is_over(epoch):  # filler completes the run's last step
+            places.append(_places(epoch, 0, wanted % deal.global_batch_size))
+            break
         empty = 0 if len(run) else empty + 1
         if empty > _MAX_EMPTY_EPOCHS:
             raise ConfigError("The epochs hold no samples. Check packing.overlong and data.epoch_tokens.")
@@ -119,11 +125,11 @@ def attention_costs(packs: Packs) -> np.ndarray:
     return packs.sums(packs.pieces["slots"].astype(np.int64) ** 2)
 
 
-def plan_steps(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> Steps:
+def plan_steps(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
     lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
     if cursor.position:
-        total = stream.plan.count_packs(cursor.epoch, cursor.position + 1)
+        total = stream.count_packs(cursor.epoch, cursor.position + 1)
         if total <= cursor.position:
             raise StateError(
                 f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}."
@@ -137,9 +143,26 @@ def plan_steps(stream: PackStream, deal: Deal, cursor: Cursor, count: int) -> St
         for step in dealt:
             step[:] = step[balanced_partitions(costs[step], deal.world_size, equal_size=True).indices]
     elif lanes > 1:
-        lane_of = places["position"][:-1].reshape(-1, size) % lanes
+        lane_of = stream.lanes_of(places["position"][:-1]).reshape(-1, size)
         dealt = np.take_along_axis(dealt, np.argsort(lane_of, axis=1, kind="stable"), 1)
     dealt[dealt >= len(packs)] = -1
     by_rank = dealt.reshape(-1, deal.world_size, deal.batch_size)
     epochs = np.append(places["epoch"][: len(packs)], cursor.epoch)
-    return Steps(packs, by_rank, epochs, places[size::size], end, dropped)
+    widths = np.full(len(dealt), stream.plan.pieces.width)
+    if packs.widths is not None and len(dealt):
+        widths = np.maximum.reduceat(packs.widths, np.arange(len(dealt)) * size)
+    return Steps(packs, by_rank, epochs, places[size::size], end, dropped, widths)
+
+
+def skip_steps(count_packs: Callable[[int, int], int], deal: Deal, cursor: Cursor, steps: int) -> Cursor:
+    """Where the stream stands after so many more steps. `count_packs` takes an epoch and a limit."""
+    (epoch, position), size, empty = cursor, deal.global_batch_size, 0
+    wanted = steps * size  # positions, a tail's filler included
+    while wanted:
+        left = count_packs(epoch, position + wanted + size) - position
+        if (taken := left if deal.endless else deal.count_steps(left) * size) > wanted:
+            return Cursor(epoch, position + wanted)
+        epoch, position, wanted, empty = epoch + 1, 0, wanted - taken, 0 if taken else empty + 1
+        if empty > _MAX_SKIPPED_EMPTY_EPOCHS:
+            raise ConfigError(f"Cannot skip {steps:,} steps: the data ends before that.")
+    return Cursor(epoch, position)

@@ -1,12 +1,13 @@
 """The stream of packs that all ranks consume together: lanes, and the shuffle of nearby packs."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, permutation
+from streampack.plan.opened import OpenPlan
 from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
 
@@ -20,16 +21,61 @@ class Cursor(NamedTuple):
     position: int  # packs of this epoch that all ranks together have consumed
 
 
+class Stream(Protocol):
+    """What steps are cut from, under any plan."""
+
+    @property
+    def plan(self) -> OpenPlan: ...
+
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        """The epoch's packs, or `limit` if there are more. Plans only as far as it must."""
+
+    def known_packs(self, epoch: int) -> int | None:
+        """The epoch's packs, if they have been counted."""
+
+    def take(self, epoch: int, start: int, stop: int) -> Packs:
+        """The packs at these positions; fewer at the epoch's end."""
+
+    def width_at(self, cursor: Cursor) -> int: ...
+
+    def lanes_of(self, positions: np.ndarray) -> np.ndarray: ...
+
+    def is_over(self, epoch: int) -> bool:
+        """Whether this epoch and all later ones are empty."""
+
+
 class PackStream:
-    """Each lane is a run of the epoch's packs. Position p is pack p // lanes of lane p % lanes."""
+    """Plan 1's. Each lane is a run of the epoch's packs. Position p is pack p // lanes of lane p % lanes."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._data, packing = plan.config.data, plan.config.packing
         # A window also spans a buffer's packs, since those leave it sorted by length.
-        wanted = max(WINDOW_SLOTS // packing.max_input_seq_length, packing.packing_buffer_size or 1, 16)
+        wanted = max(WINDOW_SLOTS // packing.max_input_seq_length, int(packing.packing_buffer_size or 1), 16)
         self.window = min(wanted, 16_384)
         self._windows: Lru[tuple[int, int, int], Packs] = Lru(self._data.lanes + 2)
+
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        return self.plan.count_packs(epoch, limit)
+
+    def known_packs(self, epoch: int) -> int | None:
+        is_planned = self.plan.known_segments(epoch) == self.plan.segment_count(epoch)
+        return self.plan.count_packs(epoch) if is_planned else None
+
+    def width_at(self, cursor: Cursor) -> int:
+        return self.plan.pieces.width
+
+    def lanes_of(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self._data.lanes
+
+    def is_over(self, epoch: int) -> bool:
+        return False
+
+    def saved_at(self, cursor: Cursor) -> None:
+        """The cursor says it all."""
+
+    def end(self) -> None:
+        """It has none."""
 
     def _lane_window(self, epoch: int, lane: int, number: int) -> Packs:
         if (packs := self._windows.get((epoch, lane, number))) is None:
@@ -56,7 +102,6 @@ class PackStream:
         return runs
 
     def take(self, epoch: int, start: int, stop: int) -> Packs:
-        """The packs at these positions; fewer at the epoch's end."""
         stop, lanes = self.plan.count_packs(epoch, stop), self._data.lanes
         if lanes == 1:
             return Packs.join(self._lane(epoch, 0, start, stop))

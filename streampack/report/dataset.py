@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.plan.pieces import OverlongCounts, PieceTable
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.pieces import PieceTable
 from streampack.report.subject import Subject
 from streampack.sample.tree import shared_slots
 from streampack.sources.catalog import Catalog

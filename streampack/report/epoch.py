@@ -8,9 +8,9 @@ import numpy as np
 from streampack.base.tables import join_tables
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
-from streampack.plan.blend import SourceShare
+from streampack.plan.opened import SourceShare, packer_arguments
 from streampack.plan.packs import PIECE, slots_of
-from streampack.plan.plan import Plan, packer_arguments
+from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
 from streampack.report.dataset import Dataset, spread
 

@@ -9,7 +9,7 @@ from typing import Any
 from streampack.config.load import ConfigLike
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError
-from streampack.plan.pieces import refuse_overlong
+from streampack.plan.overlong import refuse_overlong
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, describe_epoch
 from streampack.report.picking import pick_pieces, pieces_with_keys

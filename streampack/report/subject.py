@@ -5,14 +5,12 @@ import functools
 import os
 from collections.abc import Sequence
 
-import numpy as np
-
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError
 from streampack.feed.schedule import Schedule, micro_batch_spec
-from streampack.packing.buffer import pack_buffered
-from streampack.plan.plan import Plan, packer_arguments
+from streampack.plan.opened import check_packer
+from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
 from streampack.plan.stream import PackStream
 from streampack.shards.manifest import MANIFEST_NAME
@@ -90,7 +88,7 @@ def open_subject(
     if not target:
         raise ConfigError("Name a config file or a folder of shards.")
     config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
-    pack_buffered(np.empty(0, np.int64), **packer_arguments(config))
+    check_packer(config)
     deal, policy = Deal.of(config, 0, world_size), config.packing.overlong
     catalog = open_sources(config)
     if policy == "error":

@@ -12,26 +12,28 @@ from pydantic import BaseModel
 
 from streampack.base.lru import Lru
 from streampack.config.schema import Config
-from streampack.errors import ConfigError, StreampackError
+from streampack.errors import ConfigError, StateError, StreampackError
 from streampack.feed import protocol
 from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule, Task
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.packs import Packs
+from streampack.plan.mix.changes import carried_over
+from streampack.plan.mix.mixer import Mixer
 from streampack.plan.plan import Plan
 from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import Cursor
 from streampack.sample.group import MAX_SEQUENCES
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,
-    PLANNING_SECONDS,
+    MAX_REQUEST_BYTES,
+    RUN_BYTES,
+    SPARE_SOURCES,
     Limits,
     Refusal,
 )
-
-_STEPS_BYTES = 16 << 20
+from streampack.service.streams import Streams
 
 
 class Reply(NamedTuple):
@@ -46,47 +48,15 @@ class Reply(NamedTuple):
         return cls([message.model_dump_json().encode()])
 
 
-class _RationedPlan(Plan):
-    """Stops at a deadline on its way through an epoch. The table keeps what is done for the next request."""
-
-    _deadline = float("inf")
-    _has_advanced = False
-
-    def ration(self, arrived: float) -> None:
-        """Time in the queue counts, so a crowd of ranks that wait for one plan takes a segment each."""
-        self._deadline, self._has_advanced = arrived + PLANNING_SECONDS, False
-
-    def segment(self, epoch: int, number: int) -> Packs:
-        if number and number >= self.known_segments(epoch):
-            if self._has_advanced and time.monotonic() > self._deadline:
-                total = self.segment_count(epoch)
-                raise Refusal("planning", f"It has planned {number} of {total} segments. Ask again.", number)
-            self._has_advanced = True
-        return super().segment(epoch, number)
-
-
-class _SharedStream(PackStream):
-    """All ranks of a job ask for the same steps, so those are put together once."""
-
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self._taken: Lru[tuple[int, int, int], Packs] = Lru(_STEPS_BYTES)
-
-    def take(self, epoch: int, start: int, stop: int) -> Packs:
-        if (packs := self._taken.get((epoch, start, stop))) is None:
-            found = super().take(epoch, start, stop)
-            packs = Packs(found.offsets, found.pieces.copy())  # a view would keep more than it weighs
-            self._taken.put((epoch, start, stop), packs, packs.offsets.nbytes + packs.pieces.nbytes + 1024)
-        return packs
-
-
 class Engine:
     """For several threads: they plan one at a time, and fetch side by side with a reader each."""
 
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
-        self._plan = plan = _RationedPlan(config)
-        self._stream, self._lock, self._local = _SharedStream(plan), threading.Lock(), threading.local()
+        self._streams, self._lock, self._local = Streams(config), threading.Lock(), threading.local()
+        self._plan = plan = self._streams.plan
+        run_bytes = RUN_BYTES * (len(plan.catalog.sources) + SPARE_SOURCES) * config.data.lanes
+        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes * isinstance(plan, Mixer)
         self._schedules: Lru[tuple[Deal, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
 
@@ -95,7 +65,7 @@ class Engine:
         deal, spec = Deal(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(time.monotonic()):
-                schedule = Schedule(self._stream, deal, spec)
+                schedule = Schedule(self._streams.of(None), deal, spec)
                 for layout in ("padded", "packed"):
                     schedule.count_as(layout)
                     task = schedule.task(Cursor(0, 0), 1)
@@ -104,7 +74,7 @@ class Engine:
     @contextlib.contextmanager
     def _planning(self, arrived: float) -> Iterator[None]:
         with self._lock:
-            self._plan.ration(arrived)
+            self._streams.ration.begin(arrived)
             yield
 
     def _fetcher(self, *, skip: bool) -> ShardFetcher:
@@ -113,11 +83,14 @@ class Engine:
             setattr(self._local, name, ShardFetcher(self._plan.catalog, skip=skip))
         return getattr(self._local, name)
 
+    def _optional_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self._settings.items() if key in protocol.OPTIONAL_SETTINGS}
+
     def check_stream(self, request: protocol.Request) -> None:
         def shown(settings: dict[str, Any], key: str) -> str:
             return repr(settings[key])[:240] if key in settings else "absent"
 
-        asked = {key: self._settings[key] for key in protocol.OPTIONAL_SETTINGS} | request.settings
+        asked = self._optional_settings() | request.settings
         asked["the data's fingerprint"] = (
             self.facts.fingerprint if request.fingerprint is None else request.fingerprint
         )
@@ -143,7 +116,7 @@ class Engine:
                 f"A step of all ranks has {packs} packs, and the limit is {MAX_GLOBAL_BATCH_SIZE}. "
                 "Lower loader.batch_size, and accumulate gradients.",
             )
-        slots = request.batch_size * self._plan.config.packing.max_input_seq_length
+        slots = request.batch_size * self._plan.pieces.width
         if slots > limits.max_batch_tokens:
             raise Refusal(
                 "limit",
@@ -162,8 +135,10 @@ class Engine:
         deal = Deal(0, request.world_size, request.batch_size, request.tail, request.endless, request.balance)
         spec = MicroBatchSpec(**dict(request.mb_spec))
         # Making one may read indexes, so all ranks copy the same.
-        known = self._schedules.get((deal, spec))
-        schedule = copy.copy(known or self._schedules.put((deal, spec), Schedule(self._stream, deal, spec)))
+        if (known := self._schedules.get((deal, spec))) is None:
+            known = self._schedules.put((deal, spec), Schedule(self._streams.of(None), deal, spec))
+        schedule = copy.copy(known)
+        schedule.stream = self._streams.of(request.origin)
         pad = self._plan.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
         schedule.deal = dataclasses.replace(deal, rank=request.rank)
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
@@ -179,20 +154,42 @@ class Engine:
                 sources=sources,
                 shape=schedule.shape,
                 steps=schedule.steps_per_task,
+                traces=True,
+                mixing=self._optional_settings() if isinstance(self._plan, Mixer) else {},
             )
         )
 
     def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            return Reply.of(protocol.PackCount(packs=self._plan.count_packs(request.epoch)))
+            packs = self._streams.of(request.origin).count_packs(request.epoch, request.limit)
+        return Reply.of(protocol.PackCount(packs=packs))
+
+    def standing(self, request: protocol.StandingRequest, arrived: float) -> Reply:
+        self._streams.mixer()
+        with self._planning(arrived):
+            run = self._streams.of(request.origin).saved_at(Cursor(request.epoch, request.position))
+        assert run
+        return Reply.of(protocol.RunAnswer(run=run))
+
+    def carry(self, request: protocol.CarryRequest, arrived: float) -> Reply:
+        with self._planning(arrived):
+            try:
+                run, changes = carried_over(self._streams.mixer(), request.run)
+            except StateError as error:
+                return Reply.of(protocol.RunAnswer(run=request.run, problem=str(error)))
+        return Reply.of(protocol.RunAnswer(run=run, changes=changes))
+
+    def end(self, request: protocol.Request, arrived: float) -> Reply:
+        with self._planning(arrived):
+            return Reply.of(protocol.RunEnd(end=self._streams.of(request.origin).end()))
 
     def summary(self, _: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
             plan = self._plan
             return Reply.of(
                 protocol.Summary(
-                    overlong=plan.pieces.overlong,
-                    sources=plan.blend.shares(),
+                    overlong=plan.overlong(),
+                    sources=plan.shares(),
                 )
             )
 
@@ -200,9 +197,10 @@ class Engine:
         with self._planning(arrived):
             return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._plan, request.exact)))
 
-    def _check_position(self, cursor: Cursor) -> None:
+    @staticmethod
+    def _check_position(plan: Plan, cursor: Cursor) -> None:
         """Without planning: no pack is empty, and no sample has more pieces than the longest."""
-        plan, packing = self._plan, self._plan.config.packing
+        packing = plan.config.packing
         pieces = -(-plan.catalog.totals.max_length // packing.max_input_seq_length)
         most = plan.blend.samples(cursor.epoch) * (max(pieces, 1) if packing.overlong == "split" else 1)
         most *= MAX_SEQUENCES if plan.catalog.has_groups else 1  # a chat's turns may be packed apart
@@ -215,14 +213,15 @@ class Engine:
 
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
-        self._check_position(cursor)
+        if isinstance(self._plan, Plan):
+            self._check_position(self._plan, cursor)
         if schedule.shape.has_groups and not request.extras:
             raise ConfigError("The data holds groups, which this trainer's release cannot take. Upgrade it.")
         schedule.count_as("padded" if request.padded else "unshared" if request.unshared else "packed")
         steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
-            packs = max(self._plan.count_packs(cursor.epoch, size), 1)
-            if size > MAX_EPOCHS_PER_ANSWER * packs:
+            packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
+            if size > MAX_EPOCHS_PER_ANSWER * packs and not schedule.stream.is_over(cursor.epoch + 1):
                 raise Refusal(
                     "limit",
                     f"A step of {size} packs spans over {MAX_EPOCHS_PER_ANSWER} epochs of {packs} packs. "
@@ -233,15 +232,14 @@ class Engine:
     def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             task, plan = self._task(request), self._plan
-            is_planned = plan.known_segments(request.epoch) == plan.segment_count(request.epoch)
-            epoch_packs = plan.count_packs(request.epoch) if is_planned else None
+            epoch_packs = self._streams.of(request.origin).known_packs(request.epoch)
         if plan.catalog.is_remote or plan.catalog.is_compressed:
             # All of the task's extents at once; the trainer's prefetch does the rest.
             task = dataclasses.replace(task, ahead=task.packs.pieces)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())
         return Reply(
-            batches.encode(extras=request.extras),
+            batches.encode(extras=request.extras, traced=request.traced),
             "application/octet-stream",
             tokens,
             int(batches.skipped.sum()),

@@ -6,6 +6,9 @@ from streampack.errors import StreampackError
 from streampack.feed.protocol import Problem
 
 MAX_REQUEST_BYTES = 16 << 10
+# Under plan 2 a request also has room for a saved run: so much for each lane of each source, and of so many
+# more that the run may once have had.
+RUN_BYTES, SPARE_SOURCES = 2 << 10, 256
 MAX_GLOBAL_BATCH_SIZE = 1 << 16
 MAX_EPOCHS_PER_ANSWER = 256
 PLANNING_SECONDS = 0.25  # this long after it arrived, a request starts no further segment

@@ -21,6 +21,9 @@ from streampack.service.telemetry import Metrics, log_sparingly
 _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], Reply]]] = {
     "describe": (protocol.DealRequest, Engine.describe),
     "count": (protocol.CountRequest, Engine.count),
+    "standing": (protocol.StandingRequest, Engine.standing),
+    "carry": (protocol.CarryRequest, Engine.carry),
+    "end": (protocol.Request, Engine.end),
     "summary": (protocol.Request, Engine.summary),
     "demands": (protocol.DemandsRequest, Engine.demands),
     "batches": (protocol.BatchRequest, Engine.batches),
@@ -136,16 +139,18 @@ class Routes:
             raise Refusal("malformed", "A request must not be compressed.")
 
     async def _read(self, request: web.BaseRequest) -> bytes:
-        body = b""
-        while max(len(body), request.content_length or 0) <= MAX_REQUEST_BYTES:
+        body, limit = b"", self.engine.max_request_bytes if self.engine else MAX_REQUEST_BYTES
+        while max(len(body), request.content_length or 0) <= limit:
             try:
-                chunk = await request.content.read(MAX_REQUEST_BYTES + 1)
+                chunk = await request.content.read(limit + 1)
             except web.RequestPayloadError:
                 raise Refusal("malformed", "The request's body is not valid HTTP.") from None
             if not chunk:
                 return body
             body += chunk
-        raise Refusal("limit", f"A request may have at most {MAX_REQUEST_BYTES} bytes.")
+        if self.engine is None:  # its limit is not known yet
+            raise Refusal("not_ready", "It is starting.")
+        raise Refusal("limit", f"A request may have at most {limit} bytes.")
 
     async def _answer(self, request: web.BaseRequest, route: str, body: bytes) -> web.StreamResponse:
         model, make = _ROUTES[route]

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -69,9 +69,10 @@ class Catalog:
             max_token_id=max(summary.max_token_id for summary in summaries),
         )
 
-    def require_tokens(self) -> None:
-        for shard in self.shards:
-            shard.check_tokens()
+    def require_tokens(self, is_left_out: Callable[[int], bool] = lambda _: False) -> None:
+        for number, shard in enumerate(self.shards):
+            if not is_left_out(number):
+                shard.check_tokens()
 
     def warn_of_mixed_templates(self) -> None:
         if len(owners := sorted(name for name, info in self.tokenizers.items() if info.chat_templates)) > 1:

@@ -55,7 +55,10 @@ def open_sources(config: Config, workforce: Workforce | None = None, kept: Seque
                 tuple(label for at in group for label in labels[at]),
             )
         )
-    if config.plan_version > 1:  # paths that plan 1 would pool, and so compare
+    if config.plan_version > 1:
+        for name, path in zip(names, paths, strict=True):
+            path.prepared = path.prepared and (name, path.prepared[1])
+        # Paths alone ask for each sample once an epoch.
         plain = [
             path for path, entry in zip(paths, entries, strict=True) if entry == SourceConfig(path=entry.path)
         ]

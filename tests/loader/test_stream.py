@@ -7,7 +7,7 @@ import webdataset
 
 from streampack import PackedLoader, pack_stream
 from streampack.errors import ConfigError, InputError
-from streampack.plan.pieces import OverlongCounts
+from streampack.plan.overlong import OverlongCounts
 from tests.support import assert_delivers, make_config, make_samples, random_lengths, run_epoch, write_lengths
 
 

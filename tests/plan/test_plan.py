@@ -9,7 +9,7 @@ import pytest
 from streampack import PackedLoader, load_config, register_packer
 from streampack.errors import ConfigError, PackingError
 from streampack.plan import plan
-from streampack.plan.pieces import OverlongCounts
+from streampack.plan.overlong import OverlongCounts
 from streampack.plan.plan import Plan
 from streampack.shards.manifest import TokenizerInfo
 from tests.support import (
@@ -134,10 +134,10 @@ def test_packers_are_checked_by_name_and_by_result(tmp_path):
 def test_a_stored_table_saves_planning_and_a_damaged_one_is_made_again(tmp_path, cache_dir, monkeypatch):
     monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 20)
     write_lengths(tmp_path, random_lengths(400), 100)
-    config, packed, pack = load_config(make_config(tmp_path)), [], plan.pack_buffered
+    config, packed, pack = load_config(make_config(tmp_path)), [], plan.pack_pieces
     count = Plan(config).count_packs(0)
     monkeypatch.setattr(
-        plan, "pack_buffered", lambda lengths, **rest: packed.append(len(lengths)) or pack(lengths, **rest)
+        plan, "pack_pieces", lambda pieces, *rest: packed.append(len(pieces)) or pack(pieces, *rest)
     )
     again = Plan(config)
     last = again.packs(0, count - 1, count + 5)

@@ -12,7 +12,7 @@ from torch import Tensor
 from streampack.errors import InputError
 from streampack.jit import kernel
 from streampack.microbatch.tensors.constructors import Rows, jagged, ragged_dim_of, values_of
-from streampack.microbatch.tensors.selection import Selection, upload
+from streampack.microbatch.tensors.selection import ChosenRows, upload
 
 
 def gather(values: Tensor, dim: int, index: Tensor, part_indexes: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -40,7 +40,7 @@ class Spans:
 class JaggedGatherer:
     """Partitions jagged fields. Fields whose rows lie alike share spans, even if their offsets are copies."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: ChosenRows) -> None:
         self._selection = selection
         self._by_identity: dict[tuple[int, int], Spans] = {}
         self._by_content: dict[tuple[Any, ...], Spans] = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from streampack.errors import InputError
 from streampack.microbatch.tensors.constructors import tensor_dict
 from streampack.microbatch.tensors.jagged import JaggedGatherer, gather
-from streampack.microbatch.tensors.selection import Partition, Selection
+from streampack.microbatch.tensors.selection import ChosenRows, Partition
 
 
 def partition_tensor_dict(batch: TensorDictBase, partitions: Iterable[Partition]) -> list[TensorDict]:
@@ -20,7 +20,7 @@ def partition_tensor_dict(batch: TensorDictBase, partitions: Iterable[Partition]
     A partition is a list, an array or a tensor of row numbers, on any device; it may be empty, and
     partitions may overlap. Fields may be dense, jagged, non-tensor or nested. Gradients flow back.
     """
-    selection = Selection(partitions, row_count(batch))
+    selection = ChosenRows(partitions, row_count(batch))
     return _partition("", batch, selection, JaggedGatherer(selection)) if selection.sizes else []
 
 
@@ -35,7 +35,7 @@ def row_count(batch: TensorDictBase) -> int:
     return batch.batch_size[0]
 
 
-def _partition(name: str, field: Any, selection: Selection, gatherer: JaggedGatherer) -> Any:
+def _partition(name: str, field: Any, selection: ChosenRows, gatherer: JaggedGatherer) -> Any:
     if isinstance(field, Tensor):
         if not field.is_nested:
             return gather(field, 0, *selection.on(field.device))

@@ -26,7 +26,7 @@ def _move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-class Selection:
+class ChosenRows:
     """Partitions of `row_count` rows. Index tensors stay on their device until `host_index` is read."""
 
     def __init__(self, partitions: Iterable[Partition], row_count: int) -> None:

@@ -1,0 +1,87 @@
+"""A stretch of one source's order, packed, and what is unread after some of its packs."""
+
+import dataclasses
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.tables import make_table
+from streampack.plan.mix.standing import SPAN, Unread
+from streampack.plan.packs import Packs
+
+# The pieces of a sample with so many are spread out, among those of up to _SHELF such samples. A state
+# lists each of those, so more would not fit.
+_MANY_PIECES, _SHELF = 4, 96
+
+
+def spread_long_samples(counts: np.ndarray) -> np.ndarray | None:
+    """An order for the pieces of samples that have so many each; None where they stay as they are.
+
+    Long samples are shelved in equal numbers. Each one's pieces lie evenly over the stretch of its shelf,
+    and so do the other pieces there.
+    """
+    is_long = counts >= _MANY_PIECES
+    if not (total := int(is_long.sum())):
+        return None
+    shelves = -(-total // _SHELF)
+    rank = np.repeat(np.maximum(np.cumsum(is_long) - 1, 0), counts)  # of the last long sample so far
+    shelf = rank * shelves // total
+    firsts = -(-np.arange(shelves + 1) * total // shelves)
+    of_long = np.repeat(is_long, counts)
+    others = offsets_of(np.bincount(shelf[~of_long], minlength=shelves))
+    # A piece is due (number + offset) / count of the way through its shelf, in fixed point.
+    number = np.where(of_long, span_indices(0 * counts, counts), np.cumsum(~of_long) - 1 - others[shelf])
+    offset = ((2 * (rank - firsts[shelf]) + 1) << 27) // np.diff(firsts)[shelf]
+    count = np.where(of_long, np.repeat(counts, counts), np.diff(others)[shelf])
+    due = ((number << 28) + np.where(of_long, offset, 1 << 27)) // count
+    return np.argsort(shelf << 28 | due, kind="stable")
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    anchor: Unread  # what was unread when it was packed
+    first: int  # its positions are first..end
+    end: int
+    packs: Packs
+    tokens: np.ndarray  # of each pack
+    owners: np.ndarray  # each piece's position, from `first`
+    lengths: np.ndarray | None  # of each position's sample; None where each is one piece
+
+    @property
+    def nbytes(self) -> int:
+        return 32 * len(self.owners) + 16 * len(self.tokens) + 4 * (self.end - self.first) + 2048
+
+    def unread_after(self, packs: int) -> Unread:
+        """Samples that no piece stands for, such as filtered ones, count as read only before the mark."""
+        cut, size, before = (
+            self.packs.offsets[min(packs, len(self.packs))],
+            self.end - self.first,
+            self.anchor.table,
+        )
+        places, old_mark = before["position"] - self.first, self.anchor.mark - self.first
+        waits, is_begun = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
+        waits[self.owners[cut:]] = is_begun[self.owners[:cut]] = True
+        is_begun[places[(places >= old_mark) | (before["start"] > 0) | (before["stop"] > 0)]] = True
+        # The mark goes where the fewest samples must be listed.
+        gains = offsets_of(waits[old_mark:].view(np.int8) - is_begun[old_mark:].view(np.int8))
+        mark = old_mark + int(gains.argmin())
+        is_listed = np.concatenate([waits[:mark], is_begun[mark:]])
+        is_partial = waits & is_begun
+        whole = np.flatnonzero(is_listed & ~is_partial)
+        spans = make_table(SPAN, len(whole), position=whole)
+        if len(rows := cut + np.flatnonzero(is_partial[self.owners[cut:]])):
+            spans = np.sort(np.concatenate([spans, self._spans(rows)]), kind="stable")
+        spans["position"] += self.first
+        return Unread(self.first + mark, spans.tobytes())
+
+    def _spans(self, rows: np.ndarray) -> np.ndarray:
+        """Of these pieces, with neighbours joined."""
+        assert self.lengths is not None
+        pieces, owners = self.packs.pieces.take(rows), self.owners[rows]
+        order = np.lexsort((pieces["start"], owners))
+        owners, starts = owners[order], pieces["start"][order]
+        stops = starts + pieces["length"][order]
+        is_first = np.append(True, (owners[1:] != owners[:-1]) | (starts[1:] != stops[:-1]))
+        owners, starts, stops = owners[is_first], starts[is_first], stops[np.roll(is_first, -1)]
+        stops[stops == self.lengths[owners]] = 0
+        return make_table(SPAN, len(owners), position=owners, start=starts, stop=stops)

@@ -1,0 +1,173 @@
+"""One source's legs and segments, at one width."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.lru import Lru
+from streampack.base.randomness import derive_key, draw, permutation
+from streampack.base.tables import join_tables
+from streampack.config.schema import AUTO
+from streampack.jit import kernel
+from streampack.packing.built_in import BUILT_IN
+from streampack.plan.mix.segment import Segment, spread_long_samples
+from streampack.plan.mix.standing import LaneStanding, Leg, Unread
+from streampack.plan.opened import pack_pieces, packer_arguments, sized_for
+from streampack.plan.order import ReadOrder, Seating
+from streampack.plan.packs import PIECE, Packs
+from streampack.plan.pieces import PieceTable, Yield
+
+# Saved states depend on all of these.
+_FEWEST_SEATS, _MOST_SEATS = 16, 256
+_SEATED_SAMPLES = 16 << 20  # in the open shards of all sources, whose indexes readers hold
+_WINDOW = 1024  # samples that are shuffled among themselves, after the shards' turns
+_LANE_PACKS = 32  # a lane has at least so many, since its last one is seldom full
+_SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_A_SEAT = 256, 8192, 256
+_SEGMENT_POSITIONS = 384, 1 << 22
+
+
+@kernel
+def shuffled_nearby(first: int, end: int, window: int, run: int, key: int) -> np.ndarray:
+    """first..end, where both are edges of windows, with the runs of each window shuffled.
+
+    The last window may be short, and what is left over in it stays in place.
+    """
+    order = np.arange(first, end)
+    for start in range(first, end, window):
+        runs = permutation(min(window, end - start) // run, draw(key, start))
+        for at in range(len(runs) * run):
+            order[start - first + at] = start + runs[at // run] * run + at % run
+    return order
+
+
+class SourcePacker:
+    def __init__(self, table: PieceTable, number: int) -> None:
+        self._table, self._config = table, table.config
+        self._source, self._source_count = table.catalog.sources[number], len(table.catalog.sources)
+        counts = [table.catalog.shards[shard].summary.samples for shard in self._source.shards]
+        self._counts = np.array(counts, np.int64)
+        self._before = offsets_of(self._counts).tolist()
+        self._orders: Lru[Leg, ReadOrder] = Lru(2)
+        self.name, self.shards = self._source.name, len(counts)
+
+    @functools.cached_property
+    def gives(self) -> Yield:
+        """In one pass."""
+        return self._table.yield_of(self._source.shards)
+
+    @functools.cached_property
+    def _packer(self) -> dict[str, Any]:
+        return packer_arguments(self._config)
+
+    def begin_leg(self, passes: int, first: int) -> tuple[Leg, tuple[LaneStanding, ...]]:
+        """From shard `first` to the last that there is now."""
+        data, shards = self._config.data, self.shards - first
+        samples = self._before[-1] - self._before[first]
+        packs = self.gives.tokens * samples // max(self._before[-1], 1) // self._table.width
+        lanes = max(1, min(data.lanes, samples, packs // _LANE_PACKS))
+        seats = data.open_shards
+        if seats == AUTO:
+            affordable = _SEATED_SAMPLES // max(self._source_count, 4) * shards // max(samples, 1)
+            seats = max(_FEWEST_SEATS, -(-min(_MOST_SEATS, affordable) // lanes))
+        seating = Seating(min(seats, shards), data.max_samples_per_sequence or 1, data.shuffle)
+        key = derive_key(data.seed, f"source {self.name}", passes if data.shuffle else 0, first)
+        leg = Leg(first, self.shards, key, seating, lanes)
+        return leg, tuple(LaneStanding(Unread(self.lane(leg, lane).start)) for lane in range(lanes))
+
+    def lane(self, leg: Leg, lane: int) -> range:
+        """Its positions."""
+        samples = self._before[leg.end] - self._before[leg.first]
+        return range(samples * lane // leg.lanes, samples * (lane + 1) // leg.lanes)
+
+    def _segment_end(self, leg: Leg, lane: range, last: int) -> int:
+        """A lane is cut into equal segments. This is the end of the one that holds position `last`."""
+        gives, width = self.gives, self._table.width
+        pieces = max(gives.samples, gives.tokens // width, 1)
+        for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
+        wanted = max(_SEGMENT_PIECES, _PIECES_A_SEAT * leg.seating.seats, for_packs)
+        size = min(max(wanted * self._before[-1] // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
+        size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
+        return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
+
+    def _addresses(
+        self, leg: Leg, lane: range, first: int, end: int
+    ) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
+        """Samples by shard, and for each of the positions its place among them all."""
+        if (order := self._orders.get(leg)) is None:
+            counts = self._counts[leg.first : leg.end]
+            order = self._orders.put(leg, ReadOrder(counts, leg.seating, draw(leg.key, 0), draw(leg.key, 1)))
+        run = leg.seating.run
+        window = _WINDOW // run * run if leg.seating.shuffle and 2 * run <= _WINDOW else 1
+        start = first - (first - lane.start) % window
+        stop = min(end + (lane.start - end) % window, lane.stop)
+        runs, places = order.between(start, stop)
+        if window > 1:
+            places = places[shuffled_nearby(start, stop, window, run, draw(leg.key, 2)) - start]
+        base = self._source.shards.start + leg.first
+        return [(base + shard, samples) for shard, samples in runs], places[first - start : end - start]
+
+    def read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray | None]:
+        """The next segment's positions, the unread pieces of each, and the lengths of cut samples."""
+        listed = anchor.table
+        positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
+        first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
+        runs, places = self._addresses(leg, self.lane(leg, lane), first, end)
+        tables = self._table.of_open([shard for shard, _ in runs])
+        found = [table.of(samples) for table, (_, samples) in zip(tables, runs, strict=True)]
+        counts = np.concatenate([counts for _, counts in found])
+        samples = Packs(offsets_of(counts), join_tables(PIECE, [pieces for pieces, _ in found]))
+        is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
+        lengths = None
+        if is_partial.any() or counts.max() > 1:
+            by_shard = [table.lengths[own] for table, (_, own) in zip(tables, runs, strict=True)]
+            lengths = np.concatenate(by_shard)[places]
+        wanted = places.copy()
+        wanted[: anchor.mark - first] = -1
+        flipped = listed["position"][~is_partial] - first
+        wanted[flipped] = np.where(wanted[flipped] < 0, places[flipped], -1)
+        if is_partial.any():
+            spans = listed[is_partial]
+            begun, firsts = np.unique(spans["position"] - first, return_index=True)
+            rests = self._rests(runs, places[spans["position"] - first], spans)
+            wanted[begun] = len(samples) + np.arange(len(begun))
+            samples = Packs.join([samples, Packs(rests.offsets[np.append(firsts, len(spans))], rests.pieces)])
+        return range(first, end), samples.take(wanted), lengths
+
+    def _rests(self, runs: list[tuple[int, np.ndarray]], places: np.ndarray, spans: np.ndarray) -> Packs:
+        """The pieces of each span, whose samples lie at these places among the runs."""
+        owners = np.searchsorted(np.cumsum([len(samples) for _, samples in runs]), places, "right")
+        samples = np.concatenate([samples for _, samples in runs])[places]
+        rows = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
+        parts = [
+            self._table.rests(runs[owners[own[0]]][0], samples[own], spans["start"][own], spans["stop"][own])
+            for own in rows
+        ]
+        return Packs.join(parts).take(np.argsort(np.concatenate(rows)))
+
+    @staticmethod
+    def pieces_in_order(leg: Leg, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
+        """As they enter the packing buffer, and the number of each one's sample."""
+        counts = np.diff(samples.offsets)
+        owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        if leg.seating.shuffle and (order := spread_long_samples(counts)) is not None:
+            return samples.pieces.take(order), owners[order]
+        return samples.pieces, owners
+
+    def pack(self, leg: Leg, lane: int, anchor: Unread) -> Segment:
+        positions, samples, lengths = self.read(leg, lane, anchor)
+        pieces, owners = self.pieces_in_order(leg, samples)
+        packer, key = sized_for(self._packer, pieces["slots"]), derive_key(leg.key, "packer", anchor.mark)
+        bins = pack_pieces(pieces, packer, key, f"source {self.name}")
+        offsets, indices = bins.offsets, bins.indices
+        built_in = BUILT_IN.get(packer["algorithm"])
+        if leg.seating.shuffle and len(bins) and not (built_in and built_in.pack_items):
+            # A buffer that is packed as a whole gives its packs sorted by length.
+            window = max(2, packer["buffer_size"] * len(bins) // len(pieces))
+            order = shuffled_nearby(0, len(bins), window, 1, key)
+            counts = np.diff(offsets)[order]
+            offsets, indices = offsets_of(counts), indices[span_indices(offsets[order], counts)]
+        packs = Packs(offsets, pieces.take(indices))
+        tokens = packs.sums(packs.pieces["length"])
+        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners[indices], lengths)

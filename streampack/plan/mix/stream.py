@@ -1,0 +1,226 @@
+"""Plan 2's stream by position. It walks on from the nearest standing that it remembers."""
+
+import contextlib
+import dataclasses
+import functools
+from collections import OrderedDict, deque
+from collections.abc import Callable
+
+import numpy as np
+
+from streampack.base.checks import FormatError
+from streampack.base.container import Container, Format
+from streampack.base.lru import Lru
+from streampack.errors import StateError, StorageError
+from streampack.plan.mix.blending import Blended, lanes_of
+from streampack.plan.mix.changes import resume
+from streampack.plan.mix.mixer import Mixer
+from streampack.plan.mix.phases import UNLIMITED
+from streampack.plan.mix.saved import SavedRun, SavedSource, save
+from streampack.plan.mix.standing import Standing
+from streampack.plan.packs import Packs
+from streampack.plan.stream import Cursor
+from streampack.storage.urls import join
+
+EPOCH_FORMAT = Format(b"SPEPOCH\0")
+_STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
+_STANDINGS, _STRIDES = 128, 10
+_WORTH_A_TABLE = 64  # strides
+
+
+class MixedStream:
+    """The run from `origin` on. Runs of one `lineage` are the same run.
+
+    `pause` is called again and again on a long way, and may raise: what is done is kept.
+    """
+
+    def __init__(self, plan: Mixer, origin: SavedRun | None = None) -> None:
+        self.plan = plan
+        self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
+        if origin is not None:
+            self.origin, self.lineage, self.retired, _ = resume(plan, origin)
+        self.pause: Callable[[], None] | None = None
+        self.stores_tables = True
+        self._standings: OrderedDict[Cursor, Standing] = OrderedDict()
+        self._passed: Cursor | None = None  # a standing that was only walked through
+        self._strides: deque[Blended] = deque(maxlen=_STRIDES)
+        self._counts: Lru[int, int] = Lru(1 << 16)
+        self._end: Cursor | None = None
+        self._toward_end = self.origin
+
+    def _remember(self, at: Standing) -> None:
+        self._standings[at.cursor] = at
+        self._standings.move_to_end(at.cursor)
+        if len(self._standings) > _STANDINGS:
+            self._standings.popitem(last=False)
+
+    def _nearest(self, cursor: Cursor) -> Standing:
+        if cursor < self.origin.cursor:
+            raise StateError(
+                f"Epoch {cursor.epoch}, position {cursor.position}, lies before the state's own."
+            )
+        known = max((each for each in self._standings if each <= cursor), default=None)
+        return self.origin if known is None else self._standings[known]
+
+    def table_url(self, epoch: int) -> str:
+        return join(self.plan.table_folder(), f"{self.lineage}-{epoch}.epoch")
+
+    def _stored_end(self, epoch: int) -> Standing | None:
+        """Where the next epoch begins, if some process has walked through all of this one."""
+        with contextlib.suppress(
+            StorageError, FormatError, StateError, ValueError, KeyError
+        ):  # it is made again
+            stored = Container.from_buffer(
+                EPOCH_FORMAT, self.plan.catalog.storage.read(self.table_url(epoch))
+            )
+            found = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
+            if found.lineage == self.lineage and found.standing.cursor == (epoch + 1, 0):
+                self._counts.put(epoch, int(stored.get("packs", np.int64).sum()))
+                return found.standing
+        return None
+
+    def store_table(self, epoch: int) -> None:
+        packs, text = self.count_packs(epoch), self.saved_at(Cursor(epoch + 1, 0)).model_dump_json()
+        columns: dict[str, np.ndarray] = {
+            "packs": np.array([packs], np.int64),
+            "run": np.frombuffer(text.encode(), np.uint8),
+        }
+        self.plan.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
+
+    def _stride(self, at: Standing) -> int:
+        return min(max(_STRIDE_SLOTS // self.plan.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1])
+
+    def _is_long(self, at: Standing) -> bool:
+        """Whether walking through an epoch takes longer than asking for its table."""
+        phase = self.plan.phases[at.phase]
+        return sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
+
+    def _walk(self, at: Standing) -> Blended:
+        """One stride."""
+        stride = self.plan.advance(at, self._stride(at))
+        if self._passed == at.cursor:
+            self._standings.pop(at.cursor, None)
+        self._remember(stride.after)
+        self._passed = stride.after.cursor if len(stride) else None
+        if not len(stride):
+            self._counts.put(at.cursor.epoch, at.cursor.position)
+            if self.stores_tables and self._is_long(at):
+                with contextlib.suppress(StorageError):  # it only saves time
+                    self.store_table(at.cursor.epoch)
+        return stride
+
+    def _pause(self) -> None:
+        if self.pause:
+            self.pause()
+
+    def _walk_to(self, cursor: Cursor) -> Standing:
+        """A standing at or before the cursor, in its epoch."""
+        at, asked = self._nearest(cursor), None
+        while at.cursor.epoch < cursor.epoch:
+            if self.plan.is_over(at) and not at.cursor.position:
+                return dataclasses.replace(at, cursor=Cursor(cursor.epoch, 0))
+            if asked != at.cursor.epoch and self._is_long(at):
+                asked = at.cursor.epoch
+                if stored := self._stored_end(asked):
+                    self._remember(at := stored)
+                    continue
+            at = self._walk(at).after
+            self._pause()
+        return at
+
+    def _stride_with(self, cursor: Cursor) -> Blended | None:
+        """None if the epoch has ended by then."""
+        for stride in self._strides:
+            if stride.start <= cursor < stride.after.cursor:
+                return stride
+        if (count := self._counts.get(cursor.epoch)) is not None and cursor.position >= count:
+            return None
+        at = self._walk_to(cursor)
+        while len(stride := self._walk(at)):
+            if cursor < stride.after.cursor:
+                self._remember(at)
+                self._strides.append(stride)
+                self._passed = None
+                return stride
+            at = stride.after
+            self._pause()
+        return None
+
+    def known_packs(self, epoch: int) -> int | None:
+        return self._counts.get(epoch)
+
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        """The epoch's packs, or `limit` if there are more. Plans only as far as it must."""
+        if epoch < self.origin.cursor.epoch:
+            return self._from_the_start.count_packs(epoch, limit)
+        if limit is not None and Cursor(epoch, limit) <= max(self.origin.cursor, Cursor(epoch, 0)):
+            return limit
+        if limit is not None and epoch not in self._counts and self._stride_with(Cursor(epoch, limit - 1)):
+            return limit
+        if epoch not in self._counts and self._is_long(self.origin) and (stored := self._stored_end(epoch)):
+            self._remember(stored)
+        self._stride_with(Cursor(epoch, UNLIMITED))
+        count = self._counts.get(epoch) or 0
+        return count if limit is None else min(count, limit)
+
+    @functools.cached_property
+    def _from_the_start(self) -> "MixedStream":
+        """Of epochs before a change, only this is known: what they would be under today's settings."""
+        stream = MixedStream(self.plan)
+        stream.pause = self.pause
+        return stream
+
+    def take(self, epoch: int, start: int, stop: int) -> Packs:
+        """The packs at these positions; fewer at the epoch's end."""
+        runs = []
+        while start < stop and (stride := self._stride_with(Cursor(epoch, start))):
+            first = stride.start.position
+            runs.append(stride.packs.cut(start - first, min(stop - first, len(stride))))
+            start = first + len(stride)
+        return Packs.join(runs)
+
+    def width_at(self, cursor: Cursor) -> int:
+        stride = self._stride_with(cursor)
+        return stride.width if stride else self.plan.pieces.width
+
+    def lanes_of(self, positions: np.ndarray) -> np.ndarray:
+        return lanes_of(np.ascontiguousarray(positions), self.plan.config.data.lanes)
+
+    def is_over(self, epoch: int) -> bool:
+        """Whether this epoch and all later ones are empty."""
+        return self.plan.is_over(self.standing_at(max(Cursor(epoch, 0), self.origin.cursor)))
+
+    def standing_at(self, cursor: Cursor) -> Standing:
+        """The same by whichever way it is reached, and so nothing is done for the pack at the cursor."""
+        if cursor == self.origin.cursor or not cursor.position:
+            return self._walk_to(cursor)
+        if (stride := self._stride_with(Cursor(cursor.epoch, cursor.position - 1))) is None:
+            count = self.count_packs(cursor.epoch)
+            raise StateError(
+                f"Position {cursor.position} lies past the {count} packs of epoch {cursor.epoch}."
+            )
+        return self.plan.advance(stride.before, cursor.position - stride.start.position).after
+
+    def saved_at(self, cursor: Cursor) -> SavedRun:
+        return save(self.plan, self.standing_at(cursor), self.lineage, self.retired)
+
+    def end(self) -> Cursor | None:
+        """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
+        last = self.plan.phases[-1]
+        if self._end is None and self._tokens_to_end(self.origin) <= 0:
+            self._end = self.origin.cursor
+        while self._end is None and (last.tokens or last.can_be_spent()):
+            stride = self._walk(at := self._toward_end)
+            if (left := self._tokens_to_end(stride.after)) <= 0:
+                ends = np.cumsum(stride.packs.sums(stride.packs.pieces["length"]))
+                count = 1 + int(np.searchsorted(ends, ends[-1] + left))
+                self._end = Cursor(at.cursor.epoch, at.cursor.position + count)
+            elif not len(stride) and self.plan.is_over(stride.after):
+                self._end = at.cursor
+            self._toward_end = stride.after
+            self._pause()
+        return self._end
+
+    def _tokens_to_end(self, at: Standing) -> int:
+        phase = self.plan.phases[at.phase]
+        return phase.tokens - at.phase_tokens if phase.is_last and phase.tokens else UNLIMITED

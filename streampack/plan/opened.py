@@ -1,0 +1,99 @@
+"""What every plan begins with: the data, opened and checked, and the packer."""
+
+import abc
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from streampack.config.schema import AUTO, DEFAULT_BUFFER, Config
+from streampack.errors import ConfigError
+from streampack.packing.bins import Bins
+from streampack.packing.buffer import pack_buffered
+from streampack.packing.pack import BinCountError
+from streampack.packing.registry import get_packer
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.pieces import PieceTable
+from streampack.sources.catalog import Catalog
+from streampack.sources.opening import open_sources
+from streampack.storage.urls import join
+
+_MAX_AUTO_BUFFER = 1 << 17
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceShare:
+    """What one epoch takes from a source."""
+
+    name: str
+    tokens: int
+    passes: float
+
+
+def packer_arguments(config: Config) -> dict[str, Any]:
+    """The config's packing keys as `pack_buffered` and `pack_incrementally` take them, but for `auto`."""
+    packing = config.packing
+    try:
+        get_packer(packing.algorithm)
+    except ConfigError as error:
+        raise ConfigError(f"{config.key('packing.algorithm')} is {packing.algorithm!r}: {error}") from None
+    return {
+        "capacity": packing.max_input_seq_length,
+        "algorithm": packing.algorithm,
+        "buffer_size": packing.packing_buffer_size or 1,
+        "max_sequences_per_bin": packing.max_sequences_per_bin,
+        **packing.packer_options(),
+    }
+
+
+def sized_for(packer: dict[str, Any], slots: np.ndarray) -> dict[str, Any]:
+    """With an `auto` buffer made large enough for two packs of the short ones among these pieces."""
+    if packer["buffer_size"] != AUTO:
+        return packer
+    width = packer["capacity"]
+    short = int(np.partition(slots, len(slots) // 4)[len(slots) // 4]) if len(slots) else width
+    wanted = 2 * min(width // short, packer["max_sequences_per_bin"] or width)
+    return packer | {"buffer_size": min(max(DEFAULT_BUFFER, wanted), _MAX_AUTO_BUFFER)}
+
+
+def check_packer(config: Config) -> None:
+    """Wrong options fail here, at start-up."""
+    nothing = np.empty(0, np.int64)
+    pack_buffered(nothing, **sized_for(packer_arguments(config), nothing))
+
+
+def pack_pieces(pieces: np.ndarray, packer: dict[str, Any], seed: int, owner: str) -> Bins:
+    """A count of packs that a segment cannot reach is no reason to end a run."""
+    slots = pieces["slots"].astype(np.int64)
+    try:
+        return pack_buffered(slots, seed=seed, **packer)
+    except BinCountError as error:
+        warnings.warn(f"A segment of {owner} keeps its own number of packs: {error}", stacklevel=2)
+        packer = packer | {"min_bin_count": 1, "bin_count_multiple": 1}
+        return pack_buffered(slots, seed=seed, **packer)
+
+
+class OpenPlan(abc.ABC):
+    """`pieces` are those of the run's widest packs."""
+
+    fingerprint: str
+
+    def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
+        self.config = config
+        check_packer(config)
+        self.catalog = catalog or open_sources(config)
+        self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
+        self.catalog.require_tokens(self.pieces.selection.is_left_out)
+        self.catalog.warn_of_unused_masks()
+        self.catalog.warn_of_mixed_templates()
+
+    @abc.abstractmethod
+    def shares(self) -> tuple[SourceShare, ...]: ...
+
+    def overlong(self) -> OverlongCounts:
+        """At the run's narrowest width."""
+        return self.pieces.at(min(self.config.widths)).overlong
+
+    def table_folder(self) -> str:
+        return self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")

@@ -1,0 +1,86 @@
+"""What becomes of over-long samples, and how much is lost."""
+
+import dataclasses
+
+import numpy as np
+
+from streampack.base.arrays import span_indices
+from streampack.base.tables import make_table
+from streampack.config.schema import Config
+from streampack.errors import ConfigError
+from streampack.jit import kernel
+from streampack.plan.packs import PIECE
+
+_CHOICES = (
+    "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
+    "token, in several pieces) or 'drop'."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class OverlongCounts:
+    """What the over-long policy does in one pass over the data."""
+
+    samples: int = 0  # longer than the width
+    truncated: int = 0
+    split: int = 0
+    dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
+    no_loss: int = 0  # truncated samples, or pieces of split ones, that were left with no loss token
+    lost_tokens: int = 0
+
+    def __add__(self, other: "OverlongCounts") -> "OverlongCounts":
+        return OverlongCounts(
+            *map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True))
+        )
+
+
+def refuse_overlong(config: Config, what: str) -> ConfigError:
+    key, width = config.key("packing.max_input_seq_length"), config.packing.max_input_seq_length
+    return ConfigError(f"{what} longer than {key} ({width}). {_CHOICES}")
+
+
+def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
+    """One piece for each of a shard's samples. Their `slots` are not filled in."""
+    samples = np.arange(len(lengths))
+    return make_table(PIECE, len(lengths), shard=shard, sample=samples, length=lengths, loss=losses)
+
+
+@kernel
+def count_losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray) -> None:
+    for piece in pieces:
+        first, end = piece["start"] + 1, piece["start"] + piece["length"]
+        total = 0
+        for edge in range(edge_offsets[piece["sample"]], edge_offsets[piece["sample"] + 1], 2):
+            total += max(min(edges[edge + 1], end) - max(edges[edge], first), 0)
+        piece["loss"] = total
+
+
+def cut_overlong(
+    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str
+) -> tuple[np.ndarray, OverlongCounts]:
+    """The pieces that replace over-long samples. `edges` are their loss spans, as a shard gives them."""
+    lengths = whole["length"].astype(np.int64)
+    if policy == "split":
+        counts = -(-lengths // width)
+    else:
+        counts = np.full(len(whole), 1 if policy == "truncate" else 0)
+    pieces = np.repeat(whole, counts)
+    skipped = span_indices(np.zeros_like(counts), counts) * width
+    pieces["start"] += skipped
+    pieces["length"] = np.minimum(pieces["length"] - skipped, width)
+    count_losses(pieces, *edges)
+    no_loss = pieces["loss"] == 0
+    truncated = split = 0
+    if policy == "truncate":  # a prompt without its answer teaches nothing, and alone gives a NaN loss
+        pieces = pieces[~no_loss]
+        truncated = len(pieces)
+    elif policy == "split":
+        split = len(whole)
+    return pieces, OverlongCounts(
+        samples=len(whole),
+        truncated=truncated,
+        split=split,
+        dropped=len(whole) - truncated - split,
+        no_loss=int(no_loss.sum()),
+        lost_tokens=int(lengths.sum() - pieces["length"].sum(dtype=np.int64)),
+    )

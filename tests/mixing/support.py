@@ -1,0 +1,87 @@
+"""Sources in which every token says where it came from, and a slow, obvious account of a run."""
+
+import json
+
+import numpy as np
+
+from streampack import PackedLoader, ShardWriter
+
+SPAN = 1000  # token t of sample n is n * SPAN + t
+
+
+def write_source(folder, lengths, first=0, per_shard=20, **options):
+    """Samples first, first + 1, ... with a `score` of n % 10. Returns their lengths by number."""
+    with ShardWriter(folder, max_shard_samples=per_shard, index_columns=["score"], **options) as writer:
+        for number, length in enumerate(lengths, first):
+            ids = number * SPAN + np.arange(length)
+            writer.write({"__key__": f"n{number}", "input_ids": ids, "score": number % 10})
+    return dict(enumerate(lengths, first))
+
+
+def config_of(sources, width=64, loader=(), packing=(), **data):
+    """`sources` maps each name to its folder, or to its folder and further keys."""
+    entries = [
+        {"name": name, "path": str(own[0]), **own[1]}
+        if isinstance(own, tuple)
+        else {"name": name, "path": str(own)}
+        for name, own in sources.items()
+    ]
+    return {
+        "data": {"sources": entries, **data},
+        "packing": {"max_input_seq_length": width, "overlong": "split", **dict(packing)},
+        "loader": {"batch_size": 4, **dict(loader)},
+    }
+
+
+def pieces_of(batch):
+    """The source's number, first token and length of each sequence, in order."""
+    real = batch.sequences.real()
+    firsts = batch.input_ids.flatten()[real.start.tolist()].tolist()
+    return list(zip(batch.source_ids.tolist(), firsts, real.length.tolist(), strict=True))
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def restored(config, state, **options):
+    loader = PackedLoader(config, **options)
+    loader.load_state_dict(state)
+    return loader
+
+
+class Ledger:
+    """One source's tokens. A token may come again only once the pass owes none.
+
+    A pass owes what has been selected all along, and what was appended while it owed anything. What a
+    wider filter admits may come in this pass or only in the next.
+    """
+
+    def __init__(self):
+        self.allowed, self.owed, self.seen, self.passes = set(), set(), set(), 0
+        self.next_owed = set()
+
+    def select(self, lengths, appended=()):
+        self.allowed = {n * SPAN + t for n, length in lengths.items() for t in range(length)}
+        new = {token for token in self.allowed if token // SPAN in appended} if self.owed else set()
+        self.next_owed = set(self.allowed) if self.owed else self.next_owed & self.allowed
+        self.owed = (self.owed & self.allowed | new) if self.seen else set(self.allowed)
+
+    def receive_step(self, pieces):
+        """A step's packs have no order, so what is owed counts first."""
+        pieces = list(pieces)
+        while pieces:
+            pieces.remove(
+                piece := min(pieces, key=lambda piece: (piece[0] not in self.owed, piece[0] in self.seen))
+            )
+            self.receive(*piece)
+
+    def receive(self, first, length):
+        tokens = set(range(first, first + length))
+        assert tokens <= self.allowed, f"sample {first // SPAN} is not selected"
+        if tokens & self.seen:
+            assert not self.owed, f"{first} came again before {sorted(self.owed)[:3]} came once"
+            self.owed, self.seen, self.passes = self.next_owed, set(), self.passes + 1
+        self.next_owed = set(self.allowed) if self.owed else self.next_owed - tokens
+        self.owed -= tokens
+        self.seen |= tokens
