@@ -10,6 +10,7 @@ from streampack.cli.cache import cache
 from streampack.cli.demo import demo
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
+from streampack.cli.merge import merge
 from streampack.cli.plan import plan
 from streampack.cli.prepare import prepare
 from streampack.cli.schema import schema
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for command in (demo, write, prepare, cache, index, verify, plan, inspect, serve, schema):
+for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, serve, schema):
     app.command()(command)
 
 

@@ -43,6 +43,12 @@ def write(
         list[str] | None, _option("FIELD=COLUMN", "Read a field from another column: text=body.", "--map")
     ] = None,
     keep: Annotated[list[str] | None, _option("COLUMN", "Store this column with each sample too.")] = None,
+    index_columns: Annotated[
+        list[str] | None,
+        _option(
+            "COLUMN", "Store this column beside the index, to select by.", "--index-columns", "--index-column"
+        ),
+    ] = None,
     ignore: Annotated[
         list[str] | None, _option("KEY", "A column or a key of messages that the samples are right without.")
     ] = None,
@@ -81,12 +87,17 @@ def write(
     processes: Processes = None,
     ray: RayAddress = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is in DIR.")] = False,
+    append: Annotated[bool, Option("--append", help="Add to the dataset that is in DIR.")] = False,
+    part: Annotated[
+        str | None, _option("I/N", "Be job I of N, counted from 0. `streampack merge` joins them.")
+    ] = None,
 ) -> None:
     """Tokenise text, conversations or token ids into indexed WebDataset shards."""
     from streampack.config.prepare import prepare_config
     from streampack.prepare.build import Preparation
     from streampack.prepare.checks import plain_name
     from streampack.prepare.job import write_dataset
+    from streampack.prepare.portions import Portion
     from streampack.prepare.summary import summary_lines
     from streampack.storage.files import Storage
 
@@ -101,6 +112,7 @@ def write(
         side=side,
         columns=pairs("--map", names(columns)),
         keep=names(keep),
+        index_columns=names(index_columns),
         ignore=names(ignore),
         shapes=names(shapes),
         split=split,
@@ -120,6 +132,7 @@ def write(
         max_shard_bytes=max_shard_mb << 20,
         max_shard_samples=max_shard_samples,
     )
+    portion = None if part is None else Portion.parse(part)
     preparation = Preparation(config, Storage())
     with progress_bar("records") as progress:
         report = write_dataset(
@@ -127,6 +140,8 @@ def write(
             out,
             preparation,
             overwrite=overwrite,
+            append=append,
+            portion=portion,
             processes=process_count(processes),
             ray_address=ray,
             progress=progress,

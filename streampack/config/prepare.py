@@ -62,6 +62,12 @@ def _plain_numbers(values: Any) -> Any:
     return {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
 
 
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(name.strip() for name in names):
+        raise ValueError("index_columns (--index-columns) has an empty name. Remove it")
+    return tuple(dict.fromkeys(names))
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(as_names)]
 
 
@@ -83,6 +89,8 @@ class PrepareConfig(Section):
     """For a field's usual name, the column that holds it."""
     keep: Names = ()
     """Further columns to store with each sample."""
+    index_columns: Annotated[Names, AfterValidator(_distinct)] = ()
+    """Columns of numbers, text or true and false, to store beside the index for `where` to select by."""
     ignore: Names = ()
     """Columns, and keys of messages, that the samples are right without."""
     shapes: Names = ()

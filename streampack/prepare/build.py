@@ -12,16 +12,19 @@ import numpy as np
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.prepare.keys import input_of
 from streampack.prepare.records.answers import EQUAL_SIDES
 from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Example, Tokens
+from streampack.prepare.records.digest import ids_digest, row_digests
+from streampack.prepare.records.values import snake_name
 from streampack.prepare.tally import Tally
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.sample.group import join_sequences
 from streampack.sample.record import Sample
 from streampack.sample.tokens import TokenRows
-from streampack.shards.manifest import Manifest
+from streampack.shards.manifest import TokenizerInfo
 from streampack.shards.write.part import Part, PartWriter
-from streampack.shards.write.staging import Staging
+from streampack.shards.write.sidecar import Scalar
 from streampack.storage.files import Storage
 
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
@@ -42,6 +45,10 @@ class Preparation:
         self.config = config.model_copy(update={"tokenizer": None, "vocab_size": vocab_size})
         self.storage, self.tokenizer = storage, tokenizer
 
+    @property
+    def tokenizer_info(self) -> TokenizerInfo | None:
+        return self.tokenizer.info if self.tokenizer else None
+
     def rules(self) -> str:
         """All that decides a part's bytes, besides its examples."""
         names = (
@@ -52,6 +59,8 @@ class Preparation:
             "pad_values",
             "on_error",
             "train_on",
+            "index_columns",
+            "side",
         )
         tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
         return repr([*(getattr(self.config, name) for name in names), tokenizer])
@@ -98,16 +107,6 @@ class Preparation:
             return [dataclasses.replace(example, content=chat) for chat in example.content.each_turn()]
         return [example]
 
-    def publish(self, staging: Staging, parts: Sequence[Part], **info: Any) -> Manifest:
-        """Make the parts a dataset. Its manifest holds `info`, and their tallies together."""
-        tokenizer, tally = self.tokenizer.info if self.tokenizer else None, tally_of(parts)
-        if tokenizer and tally.shapes.keys() <= {"text", "segments", TOKEN_SHAPE}:
-            tokenizer = dataclasses.replace(tokenizer, chat_templates=None)
-        totals = tally.as_info()
-        if "inputs" not in info:  # keys that a program chose say nothing of files
-            del totals["by_input"]
-        return staging.publish(parts, tokenizer=tokenizer, info=info | totals)
-
 
 def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
     """The answers to one prompt, or else the turns of one chat."""
@@ -123,13 +122,6 @@ def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
         return join_sequences(sequences, are_turns=answers is None)
     except FormatError as error:
         return InputError(f"{error}. Split the record.")
-
-
-def tally_of(parts: Sequence[Part]) -> Tally:
-    tally = Tally()
-    for part in parts:
-        tally.add(part.info)
-    return tally
 
 
 def _stored(extras: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,25 +141,34 @@ class PartBuilder:
 
     def __init__(self, preparation: Preparation, staging_url: str, number: int) -> None:
         self._writer = PartWriter(staging_url, number, preparation.storage, preparation.config)
-        self._tally = Tally()
+        self._tally, self._config = Tally(), preparation.config
 
     def write(self, key: str, example: Example, samples: list[Sample]) -> None:
         """An InputError leaves the part as it was."""
         self._writer.write(key, samples)
+        self._writer.annotate([example.digest] * len(samples), [example.scalars] * len(samples))
         self._tally.count(example)
+        # The rejected sides of a file are another input than its chosen ones.
+        self._tally.contents[input_of(key)] += example.digest + (self._config.side == "rejected")
         for sample in samples:
             self._tally.count_samples(key, _ONE_START, len(sample.ids), sample.mask)
 
     def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
-        """As `PartWriter.write_plain`."""
+        """As `PartWriter.write_plain`, where there are no `index_columns`."""
         if written := self._writer.write_plain(key, ids, mask):
+            self._writer.annotate([digest := ids_digest(ids)])
+            self._tally.contents[""] += digest
             self._tally.written += 1
             self._tally.shapes[TOKEN_SHAPE] += 1
         return written
 
-    def write_rows(self, keys: list[str], rows: TokenRows, unused: Mapping[str, str]) -> bool:
+    def write_rows(
+        self, keys: list[str], rows: TokenRows, unused: Mapping[str, str], scalars: list[tuple[Scalar, ...]]
+    ) -> bool:
         """As `PartWriter.write_rows`."""
         if written := self._writer.write_rows(keys, rows):
+            self._writer.annotate(digests := row_digests(rows), scalars)
+            self._tally.contents[input_of(keys[0])] += sum(digests)
             self._tally.written += len(keys)
             self._tally.shapes[TOKEN_SHAPE] += len(keys)
             self._tally.count_unused(unused, len(keys))
@@ -177,6 +178,7 @@ class PartBuilder:
     def close(self, records: int, **info: Any) -> Part:
         """Those of the `records` that were not written count as rejected."""
         self._tally.rejected = records - self._tally.written
+        self._tally.forget_unused(map(snake_name, self._config.index_columns))
         return self._writer.close(self._tally.as_info() | info)
 
     def abort(self) -> None:

@@ -1,29 +1,34 @@
 """The whole of `streampack write`: read the inputs in order, cut them into parts, run those, and publish."""
 
 import contextlib
+import dataclasses
 import hashlib
-import json
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 
 from streampack import __version__
 from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
 from streampack.errors import ConfigError, InputError
-from streampack.prepare.build import Preparation, tally_of
+from streampack.prepare import joining, rejects
+from streampack.prepare.build import Preparation
 from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import Input, find_inputs
 from streampack.prepare.files.record import Record, TokenColumns
 from streampack.prepare.keys import make_key
 from streampack.prepare.pending import Entry, PendingPart, TokenRun, cut_parts
+from streampack.prepare.portions import DONE_NAME, WHOLE, Portion, Receipt, merge_mark, settings_of
+from streampack.prepare.publish import Written, publish, tally_of
 from streampack.prepare.records.shapes import ShapeReader
-from streampack.prepare.runner import PartRunner, bad_record, rejects_url
+from streampack.prepare.runner import PartRunner, bad_record
 from streampack.prepare.shuffle import sort_on_disk
-from streampack.prepare.summary import REJECTS_NAME, JobResult
+from streampack.prepare.summary import JobResult
+from streampack.shards.manifest import Manifest, merge_kinds
+from streampack.shards.write.destination import Destination, Mode, mode_of
 from streampack.shards.write.part import Part, receipt_name
-from streampack.shards.write.staging import Staging
-from streampack.storage.files import Storage
-from streampack.storage.urls import is_local, join, redact
+from streampack.shards.write.staging import PortionStaging, Staging
+from streampack.storage.urls import absolute, is_local, join, redact
 
 _SMALL_INPUT = 16 << 20
 
@@ -36,6 +41,8 @@ def write_dataset(
     preparation: Preparation,
     *,
     overwrite: bool = False,
+    append: bool = False,
+    portion: Portion | None = None,
     processes: int = 1,
     ray_address: str | None = None,
     progress: Progress | None = None,
@@ -46,7 +53,7 @@ def write_dataset(
     The bytes that are written do not depend on `processes` or `ray_address`. Inputs that have been found
     already are listed in the manifest by their short names, so that it does not depend on their place either.
     """
-    job = _Job(inputs, out, preparation, overwrite, progress)
+    job = _Job(inputs, out, preparation, mode_of(overwrite=overwrite, append=append), portion, progress)
     try:
         return job.run(processes, ray_address, before_publishing)
     except BaseException:
@@ -63,7 +70,8 @@ class _Job:
         inputs: Sequence[str] | Sequence[Input],
         out: str,
         preparation: Preparation,
-        overwrite: bool,
+        mode: Mode,
+        portion: Portion | None,
         progress: Progress | None,
     ) -> None:
         self._preparation, self._progress = preparation, progress
@@ -76,13 +84,50 @@ class _Job:
         )
         self._names = [source.short_name if found else source.name for source in self._inputs]
         self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks)
-        sizes = [source.size for source in self._inputs]
+        self._portion = portion
+        files = (portion or WHOLE).files(len(self._inputs))
+        self._files, self._turns = (files, WHOLE) if files else (range(len(self._inputs)), portion or WHOLE)
+        sizes = [self._inputs[at].size for at in self._files]
         self._input_bytes = None if None in sizes else sum(filter(None, sizes))
-        # A part's records are checked by their digest, so this covers only what is done to them afterwards.
-        job = hashlib.sha256(f"{__version__} {preparation.rules()}".encode()).hexdigest()
-        self.staging = Staging(out, self._storage, overwrite=overwrite, job=job)
+        self.staging = self._stage(absolute(out), mode)
+        self._earlier: list[str | None] = []
         self._parts: dict[int, Part] = {}
-        self._read = self._done = self._reused = 0
+        self._seen = self._read = self._done = self._reused = 0
+
+    def _stage(self, folder: str, mode: Mode) -> Staging | PortionStaging:
+        # A part's records are checked by their digest, so this covers only what is done to them afterwards.
+        job = f"{__version__} {self._preparation.rules()}"
+        pipe = next((each for each in self._inputs if each.is_pipe), None)
+        if mode == "append":  # it also tells this writer from another one
+            job += uuid.uuid4().hex if pipe else repr(self._names)
+            self._check_base(Destination(folder, self._storage, mode).base, folder)
+        job = hashlib.sha256(job.encode()).hexdigest()
+        if self._portion is None:
+            return Staging(
+                folder, self._storage, overwrite=mode == "overwrite", append=mode == "append", job=job
+            )
+        if pipe:
+            raise ConfigError(
+                f"--part needs inputs that all jobs can read, and {pipe.name} is none. Save it as a file."
+            )
+        staging = PortionStaging(folder, self._storage, mode, job, self._portion.number)
+        self._storage.remove(join(staging.url, DONE_NAME))
+        return staging
+
+    def _check_base(self, base: Manifest | None, folder: str) -> None:
+        if base is None:
+            return
+        joining.check_options(
+            base, self._preparation.tokenizer_info, self._config.index_columns, redact(folder)
+        )
+        self._shapes.picker.expect(base.columns)
+        if self._portion:
+            mark = merge_mark(settings_of(self._inputs, self._preparation), self._portion.total)
+            if base.info.get("merged") == mark:
+                raise InputError(
+                    f"These inputs were merged into {redact(folder)} already, so nothing was written. If the "
+                    "files now hold other records, give them other names."
+                )
 
     def has_finished_parts(self) -> bool:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
@@ -90,29 +135,56 @@ class _Job:
     def run(
         self, processes: int, ray_address: str | None, before_publishing: Callable[[], None]
     ) -> JobResult:
-        url = join(self.staging.folder, REJECTS_NAME)
-        if (
-            self._config.on_error == "skip"
-            and self._storage.exists(url)
-            and not _holds_rejects(self._storage, url)
-        ):
-            raise InputError(
-                f"Rejects go to {redact(url)}, which is another file. Move it, or choose another folder."
-            )
+        staging, config = self.staging, self._config
+        self._check_base(staging.destination.base, staging.folder)  # it may have waited for another writer
+        self._earlier = joining.earlier_inputs(staging.destination.base, staging.folder, self._storage)
+        if config.on_error == "skip":
+            rejects.check_room(staging.folder, self._storage)
         self._write_parts(processes, ray_address)
         parts = [self._parts[number] for number in range(len(self._parts))]
         tally = tally_of(parts)
         if tally.written + tally.rejected != self._read:
             raise AssertionError(f"{self._read} records were read, but {tally.as_info()} came back")
-        first_reject = self._first_reject(parts)
-        if not tally.written:
-            self.staging.abandon()
+        files = rejects.rejects_of(staging.url, parts)
+        first_reject = rejects.first_reject(files, self._storage)
+        if isinstance(staging, PortionStaging):
+            result = self._hand_in(staging, parts)
+        elif tally.written:
+            before_publishing()
+            tokenizer, columns = self._preparation.tokenizer_info, config.index_columns
+            written = Written(parts, tokenizer, columns, config.per_token, self._earlier, self._names, files)
+            result = publish(written, staging, self._storage)
+        else:
+            staging.abandon()
             cause = f"All {tally.rejected:,} records were rejected; the first at {first_reject}"
             raise InputError(cause if first_reject else f"There is no record in {self._inputs[0].name}.")
-        before_publishing()
-        self._gather_rejects(parts)
-        manifest = self._preparation.publish(self.staging, parts, inputs=self._names)
-        return JobResult(manifest, self._remarks + self._shapes.tokens.remarks(), self._reused, first_reject)
+        remarks = result.remarks + self._remarks + self._shapes.tokens.remarks()
+        return dataclasses.replace(
+            result, remarks=remarks, reused_parts=self._reused, first_reject=first_reject
+        )
+
+    def _hand_in(self, staging: PortionStaging, parts: list[Part]) -> JobResult:
+        """The end of one job of an array. It may have written nothing."""
+        assert self._portion is not None
+        receipt = Receipt(
+            total=self._portion.total,
+            mode=staging.mode,
+            state=staging.destination.state,
+            settings=settings_of(self._inputs, self._preparation),
+            tokenizer=self._preparation.tokenizer_info,
+            index_columns=self._config.index_columns,
+            per_token=self._config.per_token,
+            inputs=() if self._portion.number else tuple(self._names),
+            seen=None if self._turns == WHOLE else self._seen,
+            parts=tuple(staging.place(parts)),
+        )
+        self._storage.write(join(staging.url, DONE_NAME), receipt.model_dump_json().encode())
+        own = Manifest(
+            shards=tuple(shard for part in receipt.parts for shard in part.shards),
+            columns=merge_kinds({f"part {part.number}": part.columns for part in parts}),
+            info=tally_of(parts).as_info(),
+        )
+        return JobResult(own, [], portion=self._portion)
 
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
         waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
@@ -174,22 +246,26 @@ class _Job:
         return ((size, data) for _, size, data in sort_on_disk(keyed, folder))
 
     def _entries(self) -> Iterator[Entry | TokenRun]:
-        for input_number, source in enumerate(self._inputs, 1):
-            name, before = source.name, self._read
+        turns = count()
+        for at in self._files:
+            source, number, seen = self._inputs[at], len(self._earlier) + at + 1, 0
+            name = source.name
             for found in self._reader.read(source):
+                before, seen = seen, seen + found.rows
+                if next(turns) % self._turns.total != self._turns.number:
+                    continue
                 records: Iterable[Record] = (found,)
                 if isinstance(columns := found.value, TokenColumns):
                     if plain := self._shapes.read_columns(columns):
                         self._read += found.rows
-                        yield TokenRun(input_number, name, columns.before, *plain)
+                        yield TokenRun(number, name, columns.before, *plain)
                         continue
                     records = columns.records()
-                for record in records:
+                for place, record in enumerate(records, before + 1):
                     self._read += 1
-                    yield self._entry(
-                        make_key(input_number, self._read - before), f"{name}, {record.place}", record
-                    )
-            if self._read == before:
+                    yield self._entry(make_key(number, place), f"{name}, {record.place}", record)
+            self._seen += seen
+            if not seen:
                 self._remarks.append(f"{name} holds no record")
 
     def _entry(self, key: str, where: str, record: Record) -> Entry:
@@ -197,7 +273,9 @@ class _Job:
         example, fault = None, record.fault
         try:
             if fault is None:
-                example = self._shapes.read(record.value, from_arrow=record.from_arrow)
+                example = self._shapes.read(
+                    record.value, from_arrow=record.from_arrow, spelling=record.spelling
+                )
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
         except InputError as error:
@@ -205,32 +283,6 @@ class _Job:
         if fault is not None and not skip:
             raise bad_record(where, fault)
         return Entry(key, where, example, fault, record.value if skip else None)
-
-    def _rejects(self, parts: list[Part]) -> Iterator[bytes]:
-        for part in parts:
-            if part.info["rejected"]:
-                yield self._storage.read(rejects_url(self.staging.url, part.number))
-
-    def _first_reject(self, parts: list[Part]) -> str | None:
-        for lines in self._rejects(parts):
-            return "{where}: {error}".format(**json.loads(lines.partition(b"\n")[0]))
-        return None
-
-    def _gather_rejects(self, parts: list[Part]) -> None:
-        url = join(self.staging.folder, REJECTS_NAME)
-        if any(part.info["rejected"] for part in parts):
-            with self._storage.create(url) as append:
-                for lines in self._rejects(parts):
-                    append(lines)
-        elif _holds_rejects(self._storage, url):  # of the dataset that this one replaces
-            self._storage.remove(url)
-
-
-def _holds_rejects(storage: Storage, url: str) -> bool:
-    if not storage.exists(url):
-        return False
-    with storage.open(url) as file:
-        return file.read(9) == b'{"where":'
 
 
 def _drain(waiting: list[PendingPart]) -> Iterator[PendingPart]:

@@ -25,4 +25,5 @@ def describe_source(key: str, manifest_info: Mapping[str, Any]) -> str | None:
     match, inputs = _KEY.fullmatch(record_key(key)), manifest_info.get("inputs")
     if match is None or not isinstance(inputs, list) or not 1 <= int(match[1]) <= len(inputs):
         return None
-    return f"{inputs[int(match[1]) - 1]}, record {int(match[2])}"
+    name = inputs[int(match[1]) - 1]  # None where the records came from a program
+    return None if name is None else f"{name}, record {int(match[2])}"

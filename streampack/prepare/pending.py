@@ -13,9 +13,11 @@ from streampack.config.prepare import PrepareConfig
 from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE
 from streampack.prepare.keys import make_key
 from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Document, Example, Tokens
+from streampack.prepare.records.digest import ids_digest
 from streampack.prepare.records.token_fields import narrowest
 from streampack.sample.record import Sample
 from streampack.sample.tokens import TokenRows
+from streampack.shards.write.sidecar import Scalar
 
 _CONTENTS = (Document, Conversation, Tokens, Answers)
 _SAMPLE_OVERHEAD = 2048  # about what tar headers and padding add to a sample
@@ -50,10 +52,11 @@ class Entry(NamedTuple):
         pickler = pickle.Pickler(buffer, 5)
         pickler.fast = True  # the memo would make the bytes depend on which strings happen to be shared
         pickler.dump((self.key, self.where, packed, self.fault, self.record))
-        data = buffer.getvalue()
         if self.record is not None:  # it may hold far more than the example does, such as an unused image
-            size += max(len(data) - 8 * (size + _SAMPLE_OVERHEAD), 0)
-        return size, data
+            size += max(buffer.tell() - 8 * (size + _SAMPLE_OVERHEAD), 0)
+        if example:  # what goes into the sidecar is not counted, so that it moves no shard's end
+            pickler.dump((example.digest, example.scalars))
+        return size, buffer.getvalue()
 
 
 class TokenRun(NamedTuple):
@@ -64,13 +67,16 @@ class TokenRun(NamedTuple):
     before: int  # the input's records before these
     rows: TokenRows
     unused: dict[str, str]
+    scalars: list[tuple[Scalar, ...]]  # for each row, if there are `index_columns`
 
     def sizes(self) -> np.ndarray:
         """As `Entry.freeze` would give them."""
         return np.diff(self.rows.bounds) * (4 if self.rows.mask is None else 8)
 
     def cut(self, first: int, end: int) -> "TokenRun":
-        return self._replace(before=self.before + first, rows=self.rows.cut(first, end))
+        return self._replace(
+            before=self.before + first, rows=self.rows.cut(first, end), scalars=self.scalars[first:end]
+        )
 
     def keys(self) -> list[str]:
         return [make_key(self.input_number, self.before + at) for at in range(1, len(self.rows.bounds))]
@@ -79,6 +85,7 @@ class TokenRun(NamedTuple):
         for at, key in enumerate(self.keys()):
             ids, mask, _ = self.rows.cut(at, at + 1)
             example = Example(TOKEN_SHAPE, Tokens([Sample(narrowest(ids), mask)]), unused=self.unused)
+            example.digest, example.scalars = ids_digest(ids), self.scalars[at] if self.scalars else ()
             record = {"input_ids": ids} | ({} if mask is None else {"loss_mask": mask})
             yield Entry(key, f"{self.input_name}, row {self.before + at + 1}", example, None, record)
 
@@ -117,7 +124,7 @@ class PendingPart:
         digest = xxh3_128()
         for batch in self.whole().batches:
             if isinstance(batch, TokenRun):
-                place = batch.input_number, batch.input_name, batch.before, batch.unused
+                place = batch.input_number, batch.input_name, batch.before, batch.unused, batch.scalars
                 digest.update(repr(place).encode())
                 for array in batch.rows:
                     digest.update(b"-" if array is None else array.data)
@@ -181,10 +188,10 @@ def entries_of(batch: Batch) -> Iterator[Entry]:
 
 
 def _thaw(data: bytes) -> Entry:
-    key, where, packed, fault, record = pickle.loads(data)
+    file = io.BytesIO(data)
+    key, where, packed, fault, record = pickle.load(file)
     if packed is None:
         return Entry(key, where, None, fault, record)
     shape, kind, values, extras, notes, unused = packed
-    return Entry(
-        key, where, Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused), fault, record
-    )
+    example = Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused, *pickle.load(file))
+    return Entry(key, where, example, fault, record)

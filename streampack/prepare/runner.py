@@ -13,8 +13,8 @@ from typing import Any
 from streampack.errors import InputError
 from streampack.prepare.build import Outcome, PartBuilder, Preparation
 from streampack.prepare.pending import Batch, Entry, PendingPart, TokenRun, entries_of
+from streampack.prepare.rejects import rejects_url
 from streampack.shards.write.part import Part
-from streampack.storage.urls import join
 
 _BATCHES_AHEAD = 3
 _OBJECTS_A_COLLECTION = 100_000
@@ -32,10 +32,6 @@ def _fewer_collections() -> Iterator[None]:
     finally:
         if is_low:
             gc.set_threshold(least, *older)
-
-
-def rejects_url(staging_url: str, number: int) -> str:
-    return join(staging_url, f"part-{number:06d}.rejects")
 
 
 def bad_record(where: str, fault: object) -> InputError:
@@ -87,7 +83,9 @@ class PartRunner:
                 ahead += islice(waiting, 1)
                 batch = ahead.popleft()
                 if isinstance(batch, TokenRun):
-                    is_written = builder.write_rows(keys := batch.keys(), batch.rows, batch.unused)
+                    is_written = builder.write_rows(
+                        keys := batch.keys(), batch.rows, batch.unused, batch.scalars
+                    )
                     yield len(keys), [] if is_written else self._convert(batch)
                 else:
                     yield len(batch.result()), batch.result()

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from streampack.shards.manifest import Manifest
+from streampack.prepare.rejects import REJECTS_NAME
+from streampack.shards.manifest import KIND_WORDS, Manifest
 from streampack.storage.urls import join, redact
 
-REJECTS_NAME = "rejects.jsonl"
 _MOST_REMARKS = 10
 
 
@@ -15,8 +15,10 @@ _MOST_REMARKS = 10
 class JobResult:
     manifest: Manifest
     remarks: list[str]  # about whole files
-    reused_parts: int
-    first_reject: str | None
+    reused_parts: int = 0
+    first_reject: str | None = None
+    added: Manifest | None = None  # what it wrote itself, where that joined a dataset
+    portion: tuple[int, int] | None = None  # I and N, for a job of an array. `manifest` is then not stored.
 
 
 def unused_lines(info: Mapping[str, Any]) -> Iterator[str]:
@@ -28,8 +30,8 @@ def unused_lines(info: Mapping[str, Any]) -> Iterator[str]:
 
 
 def summary_lines(result: JobResult, out: str) -> Iterator[str]:
-    manifest, info = result.manifest, result.manifest.info
-    longest = max(shard.max_length for shard in manifest.shards)
+    manifest = result.added or result.manifest
+    info, longest = manifest.info, max((shard.max_length for shard in manifest.shards), default=0)
     megabytes = sum(shard.size for shard in manifest.shards) / 2**20
     split = f", as {manifest.samples:,} samples" if manifest.samples != info["written"] else ""
     if any(shard.sequences for shard in manifest.shards):
@@ -39,16 +41,28 @@ def summary_lines(result: JobResult, out: str) -> Iterator[str]:
     yield "shapes   " + ", ".join(f"{shape} ({count:,})" for shape, count in info["shapes"].items())
     yield (
         f"tokens   {manifest.tokens:,}, with loss on {manifest.loss_tokens:,} "
-        f"({manifest.loss_tokens / manifest.tokens:.0%}); the longest sample has {longest:,}"
+        f"({manifest.loss_tokens / max(manifest.tokens, 1):.0%}); the longest sample has {longest:,}"
     )
     yield f"shards   {len(manifest.shards):,} in {redact(out)}, {megabytes:,.1f} MiB"
+    if manifest.columns:
+        yield "columns  " + ", ".join(
+            f"{name} ({KIND_WORDS[kind]})" for name, kind in manifest.columns.items()
+        )
+    if result.added:
+        whole = result.manifest
+        yield f"in all   {len(whole.shards):,} shards, {whole.samples:,} samples and {whole.tokens:,} tokens"
+    if result.portion:
+        number, total = result.portion
+        command = f"streampack merge {redact(out)} --expect {total}"
+        yield f"part     {number}/{total}; once all are done, run `{command}`"
     if result.reused_parts:
         yield f"resumed  {result.reused_parts:,} parts of an earlier run were kept"
     yield from (f"unused   {line}" for line in unused_lines(info))
     if info["unused_columns"]:
         yield "         see --map, --keep and --ignore"
     if result.first_reject:
-        yield f"rejects  in {redact(join(out, REJECTS_NAME))}; the first is at {result.first_reject}"
+        when = " after the merge" if result.portion else ""
+        yield f"rejects  in {redact(join(out, REJECTS_NAME))}{when}; the first is at {result.first_reject}"
     for note, count in info["notes"].items():
         yield f"note     in {count:,} of {info['written']:,} samples, {note}"
     yield from (f"note     {remark}" for remark in result.remarks[:_MOST_REMARKS])

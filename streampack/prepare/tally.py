@@ -1,7 +1,7 @@
 """The count of what happened to a job's records."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class Tally:
     by_input: dict[str, list[int]] = field(
         default_factory=dict
     )  # by its number: samples, tokens, loss tokens
+    # By the input's number, the sum of its records' digests: the same for any copy of it, in any order.
+    contents: Counter[str] = field(default_factory=Counter)
 
     def count(self, example: Example) -> None:
         self.written += 1
@@ -45,6 +47,11 @@ class Tally:
             else int(np.count_nonzero(mask) - np.count_nonzero(mask[starts]))
         )
 
+    def forget_unused(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.unused_columns.pop(name, None)
+            self.examples.pop(name, None)
+
     def count_unused(self, unused: Mapping[str, str], records: int = 1) -> None:
         for name, shown in unused.items():
             known = name in self.unused_columns or len(self.unused_columns) < _MAX_NAMES
@@ -60,6 +67,7 @@ class Tally:
         self.notes.update(info["notes"])
         self.unused_columns.update(info["unused_columns"])
         self.examples = info.get("examples", {}) | self.examples
+        self.contents.update({number: int(total, 16) for number, total in info.get("contents", {}).items()})
         for number, totals in info.get("by_input", {}).items():
             self.by_input[number] = [
                 a + b for a, b in zip(self.by_input.get(number, (0, 0, 0)), totals, strict=True)
@@ -74,6 +82,9 @@ class Tally:
             "notes": _in_order(self.notes),
             "unused_columns": _in_order(self.unused_columns),
             "by_input": _in_order(self.by_input),
+            "contents": {
+                number: f"{total % (1 << 64):016x}" for number, total in sorted(self.contents.items())
+            },
         } | ({"examples": _in_order(self.examples)} if self.examples else {})
 
 

@@ -5,12 +5,17 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from xxhash import xxh3_64_intdigest
+
 from streampack.base.checks import FormatError
 from streampack.config.prepare import prepare_config
 from streampack.errors import ConfigError, InputError
+from streampack.prepare import joining
 from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
 from streampack.prepare.keys import make_key
+from streampack.prepare.publish import Written, publish
 from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
+from streampack.prepare.records.digest import content_digest
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.summary import unused_lines
 from streampack.sample.group import SEQUENCES, is_group
@@ -35,6 +40,7 @@ class ShardWriter:
 
     A record with `input_ids`, or with `sequences` that have them, keeps all its fields. Any other is
     tokenised as `streampack write` would, with that command's options. `manifest` then holds the counts.
+    With `append`, the shards join the dataset that is in the folder, and the counts are those of the whole.
     """
 
     def __init__(
@@ -49,6 +55,7 @@ class ShardWriter:
         side: str | None = None,
         columns: Mapping[str, str] | None = None,
         keep: Sequence[str] = (),
+        index_columns: Sequence[str] = (),
         ignore: Sequence[str] = (),
         per_sample: Sequence[str] = (),
         per_token: Sequence[str] = (),
@@ -58,6 +65,7 @@ class ShardWriter:
         max_shard_samples: int = 100_000,
         compress: str | None = None,
         overwrite: bool = False,
+        append: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         config = prepare_config(
@@ -69,6 +77,7 @@ class ShardWriter:
             side=side,
             columns=columns or {},
             keep=keep,
+            index_columns=index_columns,
             ignore=ignore,
             per_sample=per_sample,
             per_token=per_token,
@@ -80,18 +89,31 @@ class ShardWriter:
         )
         self._shapes = ShapeReader(config)
         self._preparation = Preparation(config, Storage(storage_options))
-        self._staging = Staging(folder, self._preparation.storage, overwrite=overwrite)
+        self._staging = Staging(folder, self._preparation.storage, overwrite=overwrite, append=append)
+        try:
+            self._earlier = self._join(self._staging.destination.base)
+        except BaseException:
+            self._staging.abandon()
+            raise
         self._part = PartBuilder(self._preparation, self._staging.url, 0)
-        self._records = 0
+        self._records = self._key_digest = 0
         self.manifest: Manifest | None = None
+
+    def _join(self, base: Manifest | None) -> list[str | None]:
+        """The inputs of the dataset that this writer adds to."""
+        preparation, folder = self._preparation, self._staging.folder
+        if base:
+            joining.check_options(base, preparation.tokenizer_info, self._shapes.picker.names, redact(folder))
+            self._shapes.picker.expect(base.columns)
+        return joining.earlier_inputs(base, folder, preparation.storage)
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Write one record. A bad one raises InputError, is counted as rejected, and harms nothing."""
         if not self._is_sample(record):
             self.write_all([record])
             return
-        key, reader = self._next_key(record.get(KEY)), self._shapes.tokens
-        is_plain = record.keys() <= _PLAIN_KEYS and not reader.needs_fields
+        key, reader, picker = self._next_key(record.get(KEY)), self._shapes.tokens, self._shapes.picker
+        is_plain = record.keys() <= _PLAIN_KEYS and not reader.needs_fields and not picker.names
         if is_plain and self._part.write_plain(key, record["input_ids"], record.get("loss_mask")):
             reader.accept([])
             return
@@ -100,12 +122,23 @@ class ShardWriter:
             samples = reader.read(record, notes)
         except FormatError as error:
             raise unwritable(key, error) from None
-        self._part.write(key, Example(TOKEN_SHAPE, Tokens(samples), notes=notes), samples)
+        try:
+            scalars = picker.pick(record)
+        except InputError as error:
+            raise InputError(f"Record {self._records}: {error}") from None
+        tokens = Tokens(samples)
+        example = Example(TOKEN_SHAPE, tokens, notes=notes, digest=content_digest(tokens), scalars=scalars)
+        self._part.write(key, example, samples)
         reader.accept(samples)
+        picker.accept(scalars)
 
     def _next_key(self, given: Any) -> str:
         self._records += 1
-        return make_key(1, self._records) if given is None else str(given)
+        if given is None:
+            return make_key(len(self._earlier) + 1, self._records)
+        key = str(given)
+        self._key_digest += xxh3_64_intdigest(key.encode(errors="surrogatepass"))
+        return key
 
     def write_all(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Write many records, such as a Hugging Face dataset's rows, tokenising them on all cores.
@@ -149,17 +182,26 @@ class ShardWriter:
     def close(self) -> Manifest:
         """Finish the dataset. What the command's summary would note comes as a warning."""
         if self.manifest is None:
+            preparation, config = self._preparation, self._preparation.config
             try:
-                self.manifest = self._preparation.publish(self._staging, [self._part.close(self._records)])
+                written = Written(
+                    [self._part.close(self._records)],
+                    preparation.tokenizer_info,
+                    config.index_columns,
+                    config.per_token,
+                    self._earlier,
+                    key_digest=self._key_digest,
+                )
+                result = publish(written, self._staging, preparation.storage)
             except BaseException:
                 self._staging.abandon()
                 raise
-            info = self.manifest.info
+            self.manifest, info = result.manifest, (result.added or result.manifest).info
             for note, count in info["notes"].items():
                 warnings.warn(f"In {count:,} of {info['written']:,} samples, {note}.", stacklevel=2)
             for line in unused_lines(info):
                 warnings.warn(f"Unused: {line}.", stacklevel=2)
-            for remark in self._shapes.tokens.remarks():
+            for remark in result.remarks + self._shapes.tokens.remarks():
                 warnings.warn(f"{remark}.", stacklevel=2)
         return self.manifest
 

@@ -70,7 +70,7 @@ def sidecar_errors(url: str) -> Iterator[None]:
         ) from None
 
 
-def _whole_file(url: str, storage: Storage) -> bytes:
+def whole_file(url: str, storage: Storage) -> bytes:
     """Checked before it enters the cache, so that one spoilt answer does not end a job."""
     data = without_transport_gzip(storage.read(url))
     is_sidecar = without_query(url)[0].endswith(SIDECAR_SUFFIX)
@@ -87,7 +87,7 @@ def _descriptor(
     """An open index or sidecar, and the name of its copy in the cache if it is remote."""
 
     def download(file: BinaryIO) -> None:
-        file.write(storage.before_blaming(url, lambda: _whole_file(url, storage)))
+        file.write(storage.before_blaming(url, lambda: whole_file(url, storage)))
 
     if is_local(url):
         return storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY)), ""
@@ -217,7 +217,8 @@ class Folder:
         if self.own_manifest is None and self._read(join(self.url, JOB_FILE)) is not None:
             raise ShardError(
                 f"{redact(self.url)} is not a whole dataset: its writer was interrupted or is still at "
-                "work. Run the same `streampack write` again to finish it."
+                "work. Run the same `streampack write` again to finish it, or after --part, `streampack "
+                "merge`."
             )
 
     @property

@@ -16,7 +16,7 @@ from streampack.shards.energon import ALL, META_FOLDER, EnergonSplit, no_splits,
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_SUFFIX
 from streampack.shards.manifest import MANIFEST_NAME, is_ours
-from streampack.shards.names import SCRATCH, is_shard_name
+from streampack.shards.names import OUR_SHARD, SCRATCH, is_shard_name, shard_of_sidecar
 from streampack.storage.files import Entries, Storage
 from streampack.storage.listing import (
     Complain,
@@ -289,11 +289,17 @@ def _shard_behind(name: str) -> str | None:
 
 
 def _unlisted(folder: str, entries: Entries, listed: set[str]) -> list[str]:
-    return [url for name in filter(is_shard_name, entries.files) if (url := join(folder, name)) not in listed]
+    """Without those that a writer has named, and has yet to list."""
+    is_busy = SCRATCH in entries.folders
+    names = [
+        name for name in entries.files if is_shard_name(name) and not (is_busy and OUR_SHARD.fullmatch(name))
+    ]
+    return [url for name in names if (url := join(folder, name)) not in listed]
 
 
 def _other_files(folder: str, entries: Entries) -> list[str]:
-    return [join(folder, name) for name in entries.files if not is_hidden(name) and not is_shard_name(name)]
+    names = (name for name in entries.files if not is_hidden(name) and not is_shard_name(name))
+    return [join(folder, name) for name in names if not shard_of_sidecar(name)]
 
 
 def _no_shards(url: str) -> ShardError:
@@ -304,13 +310,14 @@ def _no_shards(url: str) -> ShardError:
 
 
 def _cannot_list(url: str, storage: Storage) -> ShardError:
+    cause = ""
     try:
         problem = "is another program's" if storage.exists(join(url, MANIFEST_NAME)) else "is absent"
     except StreampackError as error:
-        problem = f"is absent or denied ({str(error).rpartition('(')[2].rstrip(').')})"
+        problem, cause = "is absent or denied", f" {error}"
     return ShardError(
         f"The {MANIFEST_NAME} of {redact(url)} {problem}, and HTTP cannot list a folder. Check the URL, or "
-        "name the shards with a brace pattern, such as shard-{000000..000099}.tar."
+        "name the shards with a brace pattern, such as shard-{000000..000099}.tar." + cause
     )
 
 

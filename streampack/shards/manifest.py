@@ -13,6 +13,7 @@ from streampack.base.versions import NewerFormatError, check_requirements, check
 from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
 from streampack.sample.fields import Field, merge_fields
+from streampack.shards.names import INDEX_SUFFIX, sidecar_name
 from streampack.storage.urls import stays_inside
 
 MANIFEST_NAME = "manifest.json"
@@ -28,6 +29,7 @@ _FORMAT = "streampack-manifest"
 _LATER_KEYS = ("per_token", "requires", "columns")  # written only where they are set
 _LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
 ColumnKind = Literal["number", "bool", "text"]
+KIND_WORDS = {"number": "numbers", "bool": "true or false", "text": "text"}
 
 
 class NewerDataError(ShardError):
@@ -77,6 +79,12 @@ class ShardEntry(ShardSummary):
     name: str
     index_digest: _Digest
     sidecar: Sidecar | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """The names of the shard, its index, and its sidecar if it has one."""
+        sidecar = [sidecar_name(self.name, self.sidecar.digest)] if self.sidecar else []
+        return [self.name, self.name + INDEX_SUFFIX, *sidecar]
 
     @field_validator("name")
     @classmethod
@@ -186,3 +194,17 @@ def merge_descriptions(described: Mapping[str, Described]) -> tuple[dict[str, Fi
     ):
         requires.add(MIXED_TYPES)
     return fields, tuple(sorted(requires))
+
+
+def merge_kinds(columns: Mapping[str, Mapping[str, ColumnKind]]) -> dict[str, ColumnKind]:
+    """The columns of the named shards, parts or datasets together."""
+    merged: dict[str, tuple[str, ColumnKind]] = {}
+    for owner, kinds in columns.items():
+        for name, kind in kinds.items():
+            first_owner, known = merged.setdefault(name, (owner, kind))
+            if known != kind:
+                raise ShardError(
+                    f"The column {name!r} holds {KIND_WORDS[known]} in {first_owner} but {KIND_WORDS[kind]} "
+                    f"in {owner}. Give it one type throughout."
+                )
+    return {name: merged[name][1] for name in sorted(merged)}

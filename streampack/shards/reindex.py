@@ -13,7 +13,7 @@ from streampack.base.checks import FormatError
 from streampack.base.container import Container
 from streampack.base.parallel import run_parts
 from streampack.base.versions import NewerFormatError
-from streampack.errors import ConfigError, ShardError, StorageError
+from streampack.errors import ConfigError, ShardError
 from streampack.shards import locate
 from streampack.shards.folder import Folder
 from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, keep_unknown, read_header
@@ -26,11 +26,17 @@ from streampack.shards.manifest import (
     ShardEntry,
     merge_descriptions,
 )
-from streampack.storage.cache import locked
+from streampack.shards.names import OUR_SHARD
+from streampack.shards.sidecars import (
+    Carried,
+    beside_or_in_cache,
+    carry_sidecars,
+    has_unfinished_job,
+    opened_in_turn,
+    store_manifest,
+)
 from streampack.storage.files import Storage
-from streampack.storage.urls import is_http, is_local, join, redact, split
-
-_PATIENCE = 3600.0
+from streampack.storage.urls import is_http, join, redact, split
 
 
 @dataclasses.dataclass
@@ -58,7 +64,7 @@ def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
         return None
 
 
-def _shard_names(folder: Folder, old: Manifest | None) -> list[str]:
+def _shard_names(folder: Folder, old: Manifest | None, notes: list[str]) -> list[str]:
     if is_http(folder.url) and old:
         return [entry.name for entry in old.shards]
     names = locate.present_shards(folder.url, folder.storage)
@@ -69,6 +75,15 @@ def _shard_names(folder: Folder, old: Manifest | None) -> list[str]:
             raise ConfigError(
                 f"{redact(join(folder.url, inner))} is a dataset of its own. Index each one apart."
             )
+    places = {entry.name: at for at, entry in enumerate(old.shards)} if old else {}
+    unlisted = {name for name in names if OUR_SHARD.fullmatch(name) and name not in places}
+    if old and unlisted and has_unfinished_job(folder):
+        notes.append(
+            f"{min(unlisted)} and its like belong to a writer that has not finished, and are left out."
+        )
+        names = [name for name in names if name not in unlisted]
+    if list(places) != sorted(places):  # appended shards stay last, whatever the others are called
+        names.sort(key=lambda name: places.get(name, len(places)))
     return names
 
 
@@ -137,8 +152,7 @@ def reindex(
 
     results = []
     for url, names in groups.items():
-        folder = Folder(url, storage, field_map)
-        with locked(folder.cache_url + ".lock", _PATIENCE):
+        with opened_in_turn(url, storage, field_map) as folder:
             results.append(_reindex_folder(folder, names, per_token, to_cache, run, advance))
     return results
 
@@ -157,7 +171,7 @@ def _reindex_folder(
         raise ConfigError(
             f"{redact(folder.url)} has a manifest, which must stay in step. Index the whole folder."
         )
-    names = chosen or _shard_names(folder, old)
+    names = chosen or _shard_names(folder, old, notes)
     field_map, declared = folder.field_map or (old.field_map if old else {}), old.fields if old else {}
     per_token = tuple(per_token or (old.per_token if old else ()))
     declared = {
@@ -195,31 +209,30 @@ def _reindex_folder(
         for name in per_token
         if f"{name}.npy" not in fields
     ]
+    carried = Carried(entries, {}, {}, []) if chosen else carry_sidecars(folder, old, entries, notes)
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
         fields=fields,
         per_token=per_token,
         requires=requires,
         field_map=field_map,
-        shards=tuple(entries),
+        columns=carried.kinds,
+        shards=tuple(carried.entries),
         info=old.info if old else {},
     )
 
-    def publish(place: str) -> str:
+    def store(place: str) -> None:
         for name in names:
             storage.write(join(place, name + INDEX_SUFFIX), storage.read(saved[name]))
+        for name, source in carried.sources.items():
+            if source != join(place, name):
+                storage.write(join(place, name), storage.read(source))
         if chosen is None:
-            storage.write(join(place, MANIFEST_NAME), manifest.encode(folder.manifest_bytes if old else None))
-        return place
+            store_manifest(folder, place, manifest, had_one=old is not None)
 
-    place = None
-    if not to_cache and (folder.writable or not is_local(folder.url)):
-        try:
-            place = publish(folder.url)
-            storage.remove_folder(folder.cache_url)
-        except StorageError as error:
-            notes.append(f"The indexes went to the cache instead. {error}")
-    place = place or publish(folder.cache_url)
+    place = beside_or_in_cache(folder, store, notes, to_cache=to_cache)
+    for url in carried.superseded if place == folder.url else ():
+        storage.remove(url)
     storage.remove_folder(progress)
     return Reindexed(
         manifest, redact(place), len(names) - len(missing), notes + (_compare(old, manifest) if old else [])

@@ -13,7 +13,7 @@ from xxhash import xxh3_128
 from streampack.base.parallel import run_parts
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.shards.energon import ALL
-from streampack.shards.folder import IndexedShard, open_index
+from streampack.shards.folder import IndexedShard, open_index, open_sidecar
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
 from streampack.shards.locate import Locator
@@ -91,11 +91,23 @@ def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
     return found
 
 
+def _check_sidecar(storage: Storage, shard: IndexedShard) -> list[str]:
+    try:
+        with open_sidecar(shard, storage, cached=False) as sidecar:
+            sidecar.content()
+            sidecar.columns()
+    except (ShardError, StorageError) as error:
+        return [str(error)]
+    return []
+
+
 def _check_patiently(storage: Storage, shard: IndexedShard | str) -> Findings:
     rounds = []
 
     def check() -> None:
         rounds.append(_check_shard(storage, shard))
+        if isinstance(shard, IndexedShard) and shard.sidecar_url:
+            rounds[-1].problems += _check_sidecar(storage, shard)
         if rounds[-1].problems:
             raise ShardError
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streampack.errors import ShardError, StorageError
-from streampack.shards.index import INDEX_SUFFIX
 from streampack.shards.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
 
 _KEY = re.compile(r"[0-9a-f]{24}")
@@ -61,8 +60,8 @@ def is_whole(folder: str) -> bool:
     try:
         manifest = decode_manifest(Path(folder, MANIFEST_NAME).read_bytes(), folder)
         return manifest is not None and all(
-            os.path.getsize(path := os.path.join(folder, shard.name)) == shard.size
-            and os.path.exists(path + INDEX_SUFFIX)
+            os.path.getsize(os.path.join(folder, shard.name)) == shard.size
+            and all(os.path.exists(os.path.join(folder, name)) for name in shard.files)
             for shard in manifest.shards
         )
     except NewerDataError:

@@ -24,7 +24,7 @@ from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, is_local, redact
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.
-RULES = 2
+RULES = 3
 _THREADS = 8
 _TEMPLATE_OPTIONS = {"chat_template", "template_variables"}
 _VALIDATORS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Digest", "VersionId")

@@ -198,7 +198,7 @@ def _input_totals(manifest: Manifest) -> list[InputTotals]:
     try:
         counted, names = manifest.info["by_input"], manifest.info["inputs"]
         totals = [
-            InputTotals(str(name), *map(int, counted.get(str(at), (0, 0, 0))))
+            InputTotals(str(name or f"input {at}"), *map(int, counted.get(str(at), (0, 0, 0))))
             for at, name in enumerate(names, 1)
         ]
     except (KeyError, TypeError, ValueError, AttributeError):

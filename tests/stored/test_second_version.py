@@ -40,4 +40,5 @@ def test_the_writer_makes_the_same_shards_until_its_rules_are_raised(stored_fold
     shutil.rmtree("cache")
     fingerprint = PackedLoader(CASES["raw"]["config"]).state_dict()["data"]["fingerprint"].split()[0]
     stored = CASES["raw"]["state"]["data"]["fingerprint"].split()[0]
-    assert {1: stored, 2: stored}[RULES] == fingerprint  # 2 changed only `train_on: each`
+    # 2 changed only `train_on: each`, and 3 only added sidecars.
+    assert {1: stored, 2: stored, 3: stored}[RULES] == fingerprint

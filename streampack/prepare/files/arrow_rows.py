@@ -7,10 +7,11 @@ import numpy as np
 
 from streampack.errors import ConfigError
 from streampack.prepare.checks import plain_name
-from streampack.prepare.files.record import Record, TokenColumns
+from streampack.prepare.files.record import Record, Spelling, TokenColumns
 from streampack.sample.tokens import ROLE_NAMES
 
 BATCH_ROWS = 256
+_NARROW_FLOATS = {"halffloat": np.float16, "float": np.float32}
 
 
 def arrow_records(batches: Iterable[Any]) -> Iterator[Record]:
@@ -26,9 +27,21 @@ def arrow_records(batches: Iterable[Any]) -> Iterator[Record]:
             count += len(rows)
 
 
+def _narrow_floats(fields: Iterable[Any], path: str = "") -> dict[str, type]:
+    found: dict[str, type] = {}
+    for field in fields:
+        name = path + plain_name(field.name)
+        if hasattr(field.type, "get_field_index"):  # a struct
+            found |= _narrow_floats(field.type, f"{name}.")
+        elif narrow := _NARROW_FLOATS.get(str(field.type)):
+            found[name] = narrow
+    return found
+
+
 def row_records(rows: Any, before: int) -> Iterator[Record]:
+    spelling = Spelling(floats=_narrow_floats(rows.schema))
     for number, row in enumerate(rows.to_pylist(maps_as_pydicts="strict"), before + 1):
-        yield Record(f"row {number}", row, from_arrow=True)
+        yield Record(f"row {number}", row, from_arrow=True, spelling=spelling)
 
 
 def _token_columns(rows: Any, before: int) -> TokenColumns | None:
@@ -52,7 +65,8 @@ def _token_columns(rows: Any, before: int) -> TokenColumns | None:
             return None
         sizes = own_sizes
     assert sizes is not None
-    return TokenColumns(flat, sizes, others, before, lambda: row_records(rows, before))
+    spelling = Spelling(floats=_narrow_floats(rows.schema))
+    return TokenColumns(flat, sizes, others, before, lambda: row_records(rows, before), spelling)
 
 
 def dataset_batches(dataset: Any) -> Iterator[Any]:

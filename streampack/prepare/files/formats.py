@@ -16,8 +16,7 @@ from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, r
 from streampack.prepare.files.read_json import read_json
 from streampack.prepare.files.read_table import read_table
 from streampack.prepare.files.read_text import read_text
-from streampack.prepare.files.record import FileFaultError, Record
-from streampack.prepare.records.shapes import ShapeReader
+from streampack.prepare.files.record import Expectation, FileFaultError, Record
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute
@@ -62,10 +61,10 @@ class InputReader:
         self,
         storage: Storage,
         config: PrepareConfig,
-        shapes: ShapeReader,
+        wanted: Expectation,
         remarks: list[str],
     ) -> None:
-        self._storage, self._config, self._shapes, self._remarks = storage, config, shapes, remarks
+        self._storage, self._config, self._wanted, self._remarks = storage, config, wanted, remarks
         self._finished_bytes = 0
         self._stream: UnpackedStream | None = None
 
@@ -127,9 +126,9 @@ class InputReader:
         if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
             kind = "json"
         if kind in ("json", "jsonl"):
-            return read_json(text, start, self._shapes.is_message)
+            return read_json(text, start, self._wanted.is_message)
         if kind in ("csv", "tsv"):
-            return read_table(text, start, "," if kind == "csv" else "\t", self._shapes.is_header, remarks)
+            return read_table(text, start, "," if kind == "csv" else "\t", self._wanted, remarks)
         if kind == "text":
             return read_text(text, self._config.text_unit)
         formats = ", ".join(get_args(FileFormat))

@@ -27,7 +27,7 @@ from streampack.storage.urls import (
     without_query,
 )
 
-STDIN = "-"
+STDIN, STDIN_NAME = "-", "standard input"
 FORMAT_OF_EXTENSION = {
     **dict.fromkeys(("jsonl", "ndjson", "json"), "json"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
@@ -62,7 +62,12 @@ class Input:
 
     @property
     def name(self) -> str:
-        return "standard input" if self.url == STDIN else redact(self.url).encode(errors="replace").decode()
+        return STDIN_NAME if self.url == STDIN else redact(self.url).encode(errors="replace").decode()
+
+    @property
+    def is_pipe(self) -> bool:
+        """Whether it can be read only once."""
+        return self.url == STDIN or (self.dataset is None and is_local(self.url) and self.size is None)
 
     @property
     def extension(self) -> str:

@@ -60,12 +60,12 @@ def read_tar(stream: BinaryIO, name: str, excluded: Collection[str] = ()) -> Ite
             continue
         place = f"sample {quote(key)}"
         try:
-            yield Record(place, _tar_columns(files))
+            yield Record(place, tar_columns(files))
         except InputError as error:
             yield Record(place, files, str(error))
 
 
-def _tar_columns(files: dict[str, bytes]) -> dict[str, Any]:
+def tar_columns(files: dict[str, bytes]) -> dict[str, Any]:
     columns: dict[str, Any] = {}
     for field, data in sorted(files.items(), key=lambda item: item[0] != "json"):
         stem, _, extension = field.rpartition(".")

@@ -2,26 +2,32 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TextIO
 
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, check_distinct, listed
-from streampack.prepare.files.record import FileFaultError, Record, encoding_fault, numbered_lines
-from streampack.prepare.records.detect import SHAPES_HELP
+from streampack.prepare.files.record import (
+    CELLS,
+    Expectation,
+    FileFaultError,
+    Record,
+    encoding_fault,
+    numbered_lines,
+)
 
 _SEPARATORS = ",\t;|"
 _MAX_TITLE_LINES = 20
 
 
 def read_table(
-    stream: TextIO, head: str, separator: str, is_header: Callable[[Iterable[str]], bool], remarks: list[str]
+    stream: TextIO, head: str, separator: str, wanted: Expectation, remarks: list[str]
 ) -> Iterator[Record]:
-    """The header is the first line whose cells name a known shape. `separator` is tried first."""
+    """The header is the first line whose cells are what is wanted. `separator` is tried first."""
     if not head.strip():
         return
-    header_line, dialect, header = _find_header(head, separator, is_header)
+    header_line, dialect, header = _find_header(head, separator, wanted)
     lines = numbered_lines(stream)
     titles = [line for _, line in islice(lines, header_line)][:-1]
     if count := sum(bool(line.strip(f"{_SEPARATORS} \n")) for line in titles):
@@ -39,7 +45,7 @@ def read_table(
                 f"Put quotes around text that holds {dialect['delimiter']!r} or a line break."
             )
         row = {name: cell or None for name, cell in zip(header, cells, strict=False) if name.strip()}
-        yield Record(f"line {number}", cells if fault else row, fault)
+        yield Record(f"line {number}", cells if fault else row, fault, spelling=CELLS)
 
 
 def _named_width(header: list[str]) -> int:
@@ -73,23 +79,19 @@ def _rows(
         ) from None
 
 
-def _find_header(
-    head: str, separator: str, is_header: Callable[[Iterable[str]], bool]
-) -> tuple[int, dict[str, Any], list[str]]:
+def _find_header(head: str, separator: str, wanted: Expectation) -> tuple[int, dict[str, Any], list[str]]:
     lines = list(islice(io.StringIO(head.removeprefix("\ufeff"), newline=None), _MAX_TITLE_LINES + 1))
     widest: list[str] = []
     for number, line in enumerate(lines, 1):
         for delimiter in sorted(_SEPARATORS, key=lambda other: (-line.count(other), other != separator)):
             dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
             cells = next(csv.reader([line], **dialect), [])  # type: ignore[arg-type]
-            if is_header(cells):
+            if wanted.is_header(cells):
                 above = next(csv.reader(lines[max(number - 2, 0) : number - 1], **dialect), [])  # type: ignore[arg-type]
                 _check_header(number, cells, above)
                 return number, dialect, cells
             widest = cells if len(widest) < 2 and len(cells) > len(widest) else widest
-    raise FileFaultError(
-        f"line 1: no header names a known shape; the columns seem to be {listed(widest)}. {SHAPES_HELP}"
-    )
+    raise FileFaultError(f"line 1: {wanted.no_header(listed(widest))}")
 
 
 def _check_header(number: int, cells: list[str], above: list[str]) -> None:

@@ -1,12 +1,22 @@
 """What every format's reader yields, and the lines that the text formats share."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TextIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TextIO
 
 import numpy as np
 
 from streampack.errors import InputError
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE
+
+
+class Spelling(NamedTuple):
+    """What a file knows of its values' types, and Python's do not tell."""
+
+    is_text: bool = False  # numbers come as text, as in the cells of a table
+    floats: Mapping[str, type] = {}  # the columns that are narrower than a Python float, by their paths
+
+
+PLAIN, CELLS = Spelling(), Spelling(is_text=True)
 
 
 class Record(NamedTuple):
@@ -15,6 +25,7 @@ class Record(NamedTuple):
     fault: str | None = None
     from_arrow: bool = False
     rows: int = 1  # more where the value is `TokenColumns`
+    spelling: Spelling = PLAIN
 
 
 class TokenColumns(NamedTuple):
@@ -25,6 +36,18 @@ class TokenColumns(NamedTuple):
     others: dict[str, Any]  # Arrow's arrays
     before: int  # the rows before these in their file
     records: Callable[[], Iterator[Record]]  # the same rows one by one
+    spelling: Spelling
+
+
+class Expectation(Protocol):
+    """What a file is read for. It settles what the file alone leaves open."""
+
+    def is_header(self, cells: Iterable[str]) -> bool: ...
+
+    def no_header(self, columns: str) -> str:
+        """What to say of a table in which no line is a header."""
+
+    def is_message(self, value: Any) -> bool: ...
 
 
 class FileFaultError(InputError):

@@ -67,7 +67,7 @@ class ColumnReader:
             steps = list(map(snake_name, [column] if snake_name(column) in given else column.split(".")))
             value: Any = given
             for depth, step in enumerate(steps):
-                inner, path = _keys_of(value), ".".join(steps[:depth])
+                inner, path = keys_of(value), ".".join(steps[:depth])
                 if step not in inner:
                     raise InputError(
                         f"--map names the column {quote(column)}, but "
@@ -112,7 +112,7 @@ def _adapted(own: OwnShape, given: dict[str, Any]) -> dict[str, Any]:
     return rest | {snake_name(name): value for name, value in adapted.items()}
 
 
-def _keys_of(value: Any) -> dict[str, Any]:
+def keys_of(value: Any) -> dict[str, Any]:
     """An object's values by name, or a list's by their numbers from 0, and its `last`."""
     if isinstance(value, list | tuple):
         return {str(at): value[at] for at in range(len(value))} | ({"last": value[-1]} if value else {})

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streampack.sample.record import Sample
+from streampack.shards.write.sidecar import Scalar
 
 Message = dict[str, Any]
 Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained
@@ -71,6 +72,8 @@ class Example:
     extras: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     unused: dict[str, str] = field(default_factory=dict)  # keys, each with an example the first time
+    digest: int = 0  # of its content
+    scalars: tuple[Scalar, ...] = ()  # its values in the `index_columns`
 
     def size(self) -> int:
         """Roughly its characters. The same content has the same size, whichever file it came from."""

@@ -1,7 +1,7 @@
 """Keys that no shape has used. Each is harmless, or is reported, or stops the job until the user decides."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -88,8 +88,9 @@ def texts_in(value: Any) -> Iterator[str]:
 class Leftovers:
     """For the records of one dataset. A key is a column's name, or a path such as `messages.name`."""
 
-    def __init__(self, ignored: set[str]) -> None:
-        self._ignored = ignored
+    def __init__(self, ignored: set[str], indexed: Collection[str] = ()) -> None:
+        """The `indexed` keys never stop a job. They are reported like others, and the tally drops them."""
+        self._ignored, self._indexed = ignored, indexed
         self._shown: set[str] = set()
 
     def is_ignored(self, key: str) -> bool:
@@ -108,7 +109,7 @@ class Leftovers:
             name = key.rpartition(".")[2]
             if _HARMLESS.fullmatch(name) or self.is_ignored(key):
                 continue
-            suspect = suspect_of(name)
+            suspect = None if key in self._indexed else suspect_of(name)
             if suspect and suspect not in excused and _would_change(suspect, name, value, used):
                 fix = (fixes or {}).get(suspect, suspect.fix)
                 if (

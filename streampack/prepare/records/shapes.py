@@ -1,31 +1,36 @@
 """Recognise a record's shape from its column names, read its content, and account for every other key."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import InputError
+from streampack.errors import ConfigError, InputError
 from streampack.prepare.checks import is_missing, kind_of, quote
-from streampack.prepare.files.record import TokenColumns
+from streampack.prepare.files.record import PLAIN, Spelling, TokenColumns
 from streampack.prepare.records.adapters import RESPONSES, Shape, check_train_on
 from streampack.prepare.records.answers import COMPLETIONS, make_pair
-from streampack.prepare.records.columns import ColumnReader
+from streampack.prepare.records.columns import ColumnReader, Columns
 from streampack.prepare.records.content import Answers, Conversation, Document, Example, Tokens
 from streampack.prepare.records.detect import (
     ANSWER_COLUMNS,
     LEADING_COLUMNS,
+    SHAPES_HELP,
     detect,
     is_message,
     unknown_shape,
 )
+from streampack.prepare.records.digest import content_digest, sides_digest
 from streampack.prepare.records.leftovers import ANSWER, CALL, LABEL, PROMPT, Leftovers, Suspect, suspect_of
 from streampack.prepare.records.messages import MessageReader
 from streampack.prepare.records.reading import Reading, is_messages
+from streampack.prepare.records.scalars import ColumnPicker
 from streampack.prepare.records.token_fields import read_plain_rows, read_token_columns
 from streampack.prepare.records.values import JsonValues, snake_name
 from streampack.sample.reader import RecordReader
 from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.sample.tokens import TokenRows
+from streampack.shards.write.sidecar import Scalar
 
 # Token ids usually lie beside the texts that they were made from.
 _BESIDE_TOKENS = (PROMPT, ANSWER, CALL)
@@ -48,7 +53,9 @@ class ShapeReader:
         self._kept = [snake_name(name) for name in dict.fromkeys([*config.keep, *config.per_sample])]
         self._must_keep = set(map(snake_name, config.keep))
         self._reader = ColumnReader(config, self._kept)
-        self._leftovers = Leftovers(self._reader.ignored)
+        self._leftovers = Leftovers(self._reader.ignored, set(map(snake_name, config.index_columns)))
+        self._all_sides = config.model_copy(update={"side": "both", "train_on": "assistant"})
+        self.picker = ColumnPicker(config.index_columns)
         self.tokens = RecordReader(config.per_token, config.per_sample, config.pad_values)
         # Whoever has mapped a prompt or an answer has chosen it over the other columns that could be one.
         choosing = {PROMPT: LEADING_COLUMNS, ANSWER: (*ANSWER_COLUMNS, *_WHOLE_SAMPLES)}
@@ -62,16 +69,29 @@ class ShapeReader:
         is_own = any(names.issuperset(map(snake_name, own.columns)) for own in self._reader.own_shapes)
         return is_own or detect((*names, *self.columns), (), tuple(self.columns)) is not None
 
+    def no_header(self, columns: str) -> str:
+        return f"no header names a known shape; the columns seem to be {columns}. {SHAPES_HELP}"
+
     def is_message(self, value: Any) -> bool:
         """Whether a value is one message of a conversation, rather than a record."""
         return is_message(value) and not self.is_header(value)
 
-    def read(self, record: Any, *, from_arrow: bool = False) -> Example:
+    def read(self, record: Any, *, from_arrow: bool = False, spelling: Spelling = PLAIN) -> Example:
         if isinstance(record, list) and record and is_message(record[0]):
             record = {"messages": record}
         if not isinstance(record, dict | Mapping):
             raise InputError(f"a record must be an object with named fields, but this is {kind_of(record)}.")
-        given, around, own_shape = self._reader.read(record)
+        found = self._reader.read(record)
+        if not self.picker.names:
+            return self._example(found, from_arrow)
+        scalars = self.picker.pick({**found.given, **record}, spelling)
+        example = self._example(found, from_arrow)
+        example.scalars = scalars
+        self.picker.accept(scalars)
+        return example
+
+    def _example(self, found: Columns, from_arrow: bool) -> Example:
+        given, around, own_shape = found
         columns = {name: value for name, value in given.items() if not is_missing(value)}
         shape = self._shape_of(columns, given)
         extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
@@ -80,17 +100,12 @@ class ShapeReader:
             tokens = Tokens(read_token_columns(columns, self.tokens, notes))
             extras = {name: value for name, value in extras.items() if name in columns}
             rest = {name: value for name, value in columns.items() if name not in extras} | around
-            return Example(
-                own_shape or shape.name,
-                tokens,
-                extras,
-                notes,
-                self._leftovers.judge(rest, (), _BESIDE_TOKENS),
-            )
+            unused = self._leftovers.judge(rest, (), _BESIDE_TOKENS)
+            return Example(own_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
 
         def start() -> Reading:
             reader = MessageReader(JsonValues(notes, from_arrow), self._leftovers)
-            return Reading(dict(columns) if is_both else columns, self._config, reader, extras)
+            return Reading(dict(columns) if self._config.side else columns, self._config, reader, extras)
 
         is_both = self._config.side == "both"
         content = shape.read(reading := start(), *shape.columns)
@@ -106,9 +121,22 @@ class ShapeReader:
             content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
             reading.reader.leftovers.update(other.reader.leftovers)
         self._accept_text()
+        unused, digest = self._judge(shape, reading, content, around), None
+        if reading.has_sides and not isinstance(content, Answers):
+            reader = MessageReader(JsonValues(set(), from_arrow), self._leftovers)
+            digest = self._digest_of_sides(shape, content, Reading(columns, self._all_sides, reader, extras))
         return Example(
-            own_shape or shape.name, content, extras, notes, self._judge(shape, reading, content, around)
+            own_shape or shape.name, content, extras, notes, unused, digest or content_digest(content)
         )
+
+    def _digest_of_sides(self, shape: Shape, written: Document | Conversation, rest: Reading) -> int | None:
+        """The digest of the whole record, of which one side is written. None if the rest cannot be read."""
+        assert shape.read is not None
+        rest.wanted = "rejected" if self._config.side == "chosen" else "chosen"
+        with contextlib.suppress(InputError, ConfigError):
+            other = shape.read(rest, *shape.columns)
+            return sides_digest(other.contents if isinstance(other, Answers) else [written, other])
+        return None
 
     def _shape_of(self, columns: dict[str, Any], given: dict[str, Any]) -> Shape:
         full = tuple(name for name in columns if name != COMPLETIONS or name not in self._kept)
@@ -149,8 +177,10 @@ class ShapeReader:
         inner = self._leftovers.judge(reading.reader.leftovers, used, ())
         return self._leftovers.judge(rest, used, excused, fixes) | inner
 
-    def read_columns(self, rows: TokenColumns) -> tuple[TokenRows, dict[str, str]] | None:
-        """Each row's ids and mask, and their unused keys. None if `read` must take them one by one."""
+    def read_columns(
+        self, rows: TokenColumns
+    ) -> tuple[TokenRows, dict[str, str], list[tuple[Scalar, ...]]] | None:
+        """The rows' ids and masks, unused keys and scalars. None if `read` must take them one by one."""
         has_options = self.columns or self._kept or self._reader.own_shapes or self._config.per_token
         if has_options or self.tokens.needs_fields or self._reader.ignored & rows.flat.keys():
             return None
@@ -158,9 +188,28 @@ class ShapeReader:
             return None
         if (samples := read_plain_rows(rows.flat, rows.sizes)) is None:
             return None
+        try:
+            scalars = self._scalars_of(rows)
+        except InputError:
+            return None
         self.tokens.accept([])
         first_row = {name: column[0].as_py() for name, column in rows.others.items()}
-        return samples, self._leftovers.judge(first_row, (), _BESIDE_TOKENS)
+        return samples, self._leftovers.judge(first_row, (), _BESIDE_TOKENS), scalars
+
+    def _scalars_of(self, rows: TokenColumns) -> list[tuple[Scalar, ...]]:
+        if not self.picker.names:
+            return []
+        columns = {}
+        for name in self.picker.names:
+            if (own := snake_name(name)) in rows.flat:
+                raise InputError(f"{quote(name)} is a list.")
+            columns[name] = rows.others[own].to_pylist() if own in rows.others else [None] * len(rows.sizes)
+        scalars = [
+            self.picker.pick(dict(zip(columns, row, strict=True)), rows.spelling)
+            for row in zip(*columns.values(), strict=True)
+        ]
+        self.picker.accept(scalars[0])  # an Arrow column has one type, and these have no nulls
+        return scalars
 
     def _accept_text(self) -> None:
         """Text has no per-token fields, so it cannot follow token records that must have some."""

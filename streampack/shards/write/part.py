@@ -3,7 +3,7 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import zstandard
@@ -12,10 +12,11 @@ from xxhash import xxh3_128
 
 from streampack.base.checks import check
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import InputError, StorageError
+from streampack.errors import ConfigError, InputError, StorageError
 from streampack.sample.fields import Field
 from streampack.sample.record import Sample, sample_keys
 from streampack.sample.tokens import TokenRows
+from streampack.shards.columns import encode_sidecar
 from streampack.shards.index import (
     BLOCK_SAMPLES,
     EXTENT_BYTES,
@@ -24,9 +25,11 @@ from streampack.shards.index import (
     read_header,
 )
 from streampack.shards.indexer import Indexer
-from streampack.shards.manifest import ShardEntry, merge_descriptions
+from streampack.shards.manifest import ColumnKind, ShardEntry, merge_descriptions
+from streampack.shards.names import sidecar_name
 from streampack.shards.tar.scan import parse_chunk
 from streampack.shards.write.encode import SampleEncoder
+from streampack.shards.write.sidecar import Scalar, SidecarDraft
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 
@@ -43,6 +46,7 @@ class Part(BaseModel):
     suffix: str  # of their final names
     fields: dict[str, Field]
     requires: tuple[str, ...] = ()
+    columns: dict[str, ColumnKind] = {}
     info: dict[str, Any]
 
 
@@ -121,6 +125,9 @@ class PartWriter:
         self._shard: _ShardFile | None = None
         self._entries: list[ShardEntry] = []
         self._headers: dict[str, IndexHeader] = {}
+        self._draft = SidecarDraft(config.index_columns)
+        self._kinds: dict[str, ColumnKind] = {}
+        self._sidecars = 0  # of the closed shards, those that have theirs
         self._part: Part | None = None
         self._open = True
 
@@ -170,6 +177,29 @@ class PartWriter:
         for own_key, data in encoded.items():
             self._add(own_key, data)
 
+    def annotate(self, digests: Iterable[int], scalars: Iterable[tuple[Scalar, ...]] = ()) -> None:
+        """What the sidecars hold of the samples that were just written. Call it for all, or for none."""
+        self._draft.digests += digests
+        if self._config.index_columns:
+            self._draft.rows += scalars
+        if self._sidecars < len(self._entries):
+            self._write_sidecars()
+
+    def _write_sidecars(self) -> None:
+        try:
+            for at, entry in enumerate(self._entries[self._sidecars :], self._sidecars):
+                digests, columns = self._draft.take(entry.samples)
+                data, sidecar = encode_sidecar(entry, digests, columns)
+                self._storage.write(join(self._folder, sidecar_name(entry.name, sidecar.digest)), data)
+                self._entries[at] = entry.model_copy(update={"sidecar": sidecar})
+                self._kinds |= {name: column.kind for name, column in columns.items()}
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, InputError):  # it is no one record's fault, so none may be set aside for it
+                raise ConfigError(str(error)) from None
+            raise
+        self._sidecars = len(self._entries)
+
     def _has_key(self, key: str) -> bool:
         return self._shard is not None and key in self._shard.keys
 
@@ -202,6 +232,8 @@ class PartWriter:
                 self._close_shard()
             finally:
                 self.abort()
+            if self._draft.digests:
+                self._write_sidecars()
             fields, requires = merge_descriptions(self._headers)
             part = Part(
                 number=self._number,
@@ -209,6 +241,7 @@ class PartWriter:
                 suffix=".tar.zst" if self._config.compress else ".tar",
                 fields=fields,
                 requires=requires,
+                columns=self._kinds,
                 info=info or {},
             )
             self._storage.write(

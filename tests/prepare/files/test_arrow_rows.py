@@ -38,10 +38,10 @@ def both_ways(tmp_path, rows, **options):
 def test_plain_columns_are_never_read_row_by_row(tmp_path, monkeypatch, options):
     read, by_row = ShapeReader.read, []
     monkeypatch.setattr(
-        ShapeReader, "read", lambda *given, **more: by_row.append(more) or read(*given, **more)
+        ShapeReader, "read", lambda *given, **more: by_row.append(more["from_arrow"]) or read(*given, **more)
     )
     info = both_ways(tmp_path, list(rows_of()), **options)
-    assert by_row == [{"from_arrow": False}] * 600
+    assert by_row == [False] * 600
     assert bool(info["rejected"]) == ("vocab_size" in options) and info["unused_columns"] == {
         "source": info["written"]
     }

@@ -14,7 +14,7 @@ import webdataset
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.shards.indexer import index_shard
-from streampack.shards.write import staging
+from streampack.shards.write import lock
 from streampack.shards.write.members import TokenMembers
 from streampack.storage.files import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
@@ -208,7 +208,7 @@ def test_a_writer_that_is_still_dying_is_waited_for(tmp_path, monkeypatch):
     dying.start()
     try:
         assert started.wait(60)
-        monkeypatch.setattr(staging.time, "sleep", lambda _: (dying.kill(), dying.join()))
+        monkeypatch.setattr(lock.time, "sleep", lambda _: (dying.kill(), dying.join()))
         with ShardWriter(tmp_path) as writer:
             writer.write(SAMPLES[0])
         assert dying.exitcode == -signal.SIGKILL
