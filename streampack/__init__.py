@@ -16,6 +16,7 @@ _HOMES = {
     "StreampackError": "errors",
     "allocate_micro_batches": "microbatch.allocate",
     "load_config": "config.load",
+    "loss_by_source": "models.by_source",
     "model_loss": "models.loss",
     "pack_batch": "loader.pack_batch",
     "pack_dataset": "integrations.datasets",
@@ -41,6 +42,7 @@ __all__ = [
     "StreampackError",
     "allocate_micro_batches",
     "load_config",
+    "loss_by_source",
     "model_loss",
     "pack_batch",
     "pack_dataset",
@@ -71,6 +73,7 @@ if TYPE_CHECKING:
     from streampack.microbatch.tensors.partition import partition_tensor_dict
     from streampack.microbatch.tensors.rearrange import rearrange_micro_batches, restore_order
     from streampack.models.attention import varlen_attention
+    from streampack.models.by_source import loss_by_source
     from streampack.models.logprobs import token_logprobs
     from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.tables import make_table
 from streampack.jit import kernel
 from streampack.plan.packs import slots_of
@@ -37,7 +37,7 @@ def place_sequences(
     if places is not None:
         order = np.lexsort((places, np.repeat(np.arange(len(units) - 1), np.diff(units))))
         slots = slots_of(rows["length"] - rows["shared"], 1)[order]
-        slots[units[1:] - 1] += -np.diff(offsets_of(slots)[units]) % multiple
+        slots[units[1:] - 1] += -run_sums(slots, units) % multiple
     ends, counts = offsets_of(slots), np.diff(pack_offsets)
     width = max(width, int(np.diff(ends[pack_offsets]).max()))
     row_starts = np.arange(len(counts)) * width

@@ -70,6 +70,10 @@ def _from_lists(rows: list[list[Any]]) -> _Ragged | None:
     return None
 
 
+def _as_tensor(array: Any) -> Any:
+    return torch.as_tensor(array, device="cpu") if isinstance(array, np.ndarray) else array
+
+
 def _from_rows(rows: list[Any]) -> _Ragged | None:
     """None unless every row is an array or a list of numbers."""
     kinds = set(map(type, rows))
@@ -79,19 +83,11 @@ def _from_rows(rows: list[Any]) -> _Ragged | None:
     try:
         sizes = np.array([array.shape[0] for array in arrays])
         if any(isinstance(array, Tensor) for array in arrays):
-            values = torch.cat(
-                arrays
-                if arrays is rows
-                else [
-                    torch.as_tensor(each, device="cpu") if isinstance(each, np.ndarray) else each
-                    for each in arrays
-                ]
-            )
+            values = torch.cat(arrays if arrays is rows else list(map(_as_tensor, arrays)))
         else:
             joined = np.concatenate(arrays)
-            values = torch.from_numpy(
-                joined.astype(np.int64) if joined.dtype.kind == "u" and joined.itemsize > 1 else joined
-            )
+            is_wide_unsigned = joined.dtype.kind == "u" and joined.itemsize > 1
+            values = torch.from_numpy(joined.astype(np.int64) if is_wide_unsigned else joined)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
         return None
     return _Ragged(values, offsets_of(sizes)[:-1], sizes, rows)
@@ -126,14 +122,13 @@ def _by_name(rollouts: Any) -> dict[str, Any]:
         f"they are a {type(rollouts).__name__}, not a list of records or a TensorDict",
     )
     flat = rollouts.flatten_keys(".") if hasattr(rollouts, "flatten_keys") else rollouts
-    return {
-        name: value
-        if isinstance(value, Tensor | list)
-        else value.tolist()
-        if hasattr(value, "tolist")
-        else list(value)
-        for name, value in flat.items()
-    }
+    return {name: _tensor_or_list(value) for name, value in flat.items()}
+
+
+def _tensor_or_list(column: Any) -> Any:
+    if isinstance(column, Tensor | list):
+        return column
+    return column.tolist() if hasattr(column, "tolist") else list(column)
 
 
 @kernel

@@ -106,6 +106,7 @@ class PackedDataModule(LightningDataModule):
         model: The language model to probe. By default it is the transformers model in the LightningModule.
         tokenizer: What to compare the shards' tokenizer with. By default it is the model's own.
         probe, check_tokenizer: Whether to do those two.
+        allow_changes: Whether a checkpoint may be resumed under other data or settings, as in the loader.
     """
 
     def __init__(
@@ -118,6 +119,7 @@ class PackedDataModule(LightningDataModule):
         tokenizer: Any = None,
         probe: bool = True,
         check_tokenizer: bool = True,
+        allow_changes: bool = False,
     ) -> None:
         super().__init__()
         self._model, self._tokenizer = model, tokenizer
@@ -129,8 +131,10 @@ class PackedDataModule(LightningDataModule):
             raise ConfigError("val_config sets loader.endless, so validation would never end. Unset it.")
         self.loader: PackedLoader
         self._val_loader: PackedLoader | None = None
-        self._trained: dict[str, Any] = {}
-        self._ahead: deque[dict[str, Any]] = deque()
+        self._allows_changes = allow_changes
+        # Each gives a state when it is called.
+        self._trained: Callable[[], dict[str, Any]] | None = None
+        self._ahead: deque[Callable[[], dict[str, Any]]] = deque()
 
     def _open(self, config: Config) -> PackedLoader:
         trainer: Any = self.trainer
@@ -152,7 +156,7 @@ class PackedDataModule(LightningDataModule):
         self.loader = self._open(self._config)
         self._val_loader = self._open(self._val_config) if self._val_config else None
         self._unfitted = list(filter(None, (self.loader, self._val_loader)))
-        self._trained = self._trained or self.loader.state_dict()
+        self._trained = self._trained or self.loader._state_later()
 
     def _fit(self, loader: PackedLoader) -> None:
         """Before a loader's first batch, since only then is the model wrapped and on its device."""
@@ -179,10 +183,12 @@ class PackedDataModule(LightningDataModule):
 
     def _train_batches(self) -> Iterator[PackedBatch]:
         self._fit(self.loader)
-        self.loader.load_state_dict(self._trained)  # a loop that was left early had read ahead
+        # A loop that was left early had read ahead.
+        self.loader.load_state_dict(self.state_dict(), allow_changes=self._allows_changes)
+        self._trained = self.loader._state_later()
         self._ahead.clear()
         for batch in self.loader:
-            self._ahead.append(self.loader.state_dict())
+            self._ahead.append(self.loader._state_later())
             yield batch
 
     def val_dataloader(self) -> Any:
@@ -195,7 +201,7 @@ class PackedDataModule(LightningDataModule):
         yield from self._val_loader
 
     def state_dict(self) -> dict[str, Any]:
-        return self._trained
+        return self._trained() if self._trained else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._trained = state_dict
+        self._trained = state_dict.copy

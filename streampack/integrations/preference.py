@@ -16,9 +16,11 @@ from streampack.batch.groups import unit_offsets
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.integrations._reference import StoredReference, model_digest
+from streampack.integrations._source_losses import SourceLosses
 from streampack.integrations.trainer import PackedTrainer, forward_passes
 from streampack.loader.loader import PackedLoader
 from streampack.models.bench import find_config
+from streampack.models.by_source import sums_by_source
 from streampack.models.scores import Scores, score_sequences
 
 __all__ = ["PackedDPOTrainer"]
@@ -173,6 +175,11 @@ class PackedDPOTrainer(PackedTrainer):
         finally:
             self._micro = None
 
+    def _watching(
+        self, model: Any, micro: PackedBatch, losses: SourceLosses
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # `compute_loss` adds the pairs' own losses
+
     def _run_reference(self, model: Any, micro: PackedBatch, form: InputForm) -> torch.Tensor:
         own = self.accelerator.unwrap_model(model)
         has_adapter = self.ref_model is None and hasattr(own, "disable_adapter")
@@ -214,6 +221,9 @@ class PackedDPOTrainer(PackedTrainer):
         else:
             losses = -F.logsigmoid(rewards[0] - rewards[1] - (self.simpo_gamma if reference is None else 0))
         loss = losses.sum()
+        if by_source := self._train_losses if self._mode == "train" else self._eval_losses:
+            counted = torch.stack([losses, torch.ones_like(losses)], 1).float()
+            by_source.add(sums_by_source(counted, micro.source_ids[order[0]], micro))
         if isinstance(router := getattr(output, "aux_loss", None), torch.Tensor):
             weight = getattr(find_config(model).get_text_config(), "router_aux_loss_coef", 0)
             loss = loss + router * weight * len(losses)

@@ -6,6 +6,7 @@ says how many steps are left.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -22,6 +23,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, StateError, require
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
+from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
 from streampack.models.loss import count_loss_tokens, model_loss, share_of_step
 from streampack.sample.record import RESPONSE_MASK
@@ -53,11 +55,11 @@ class _Inputs:
     """A loader's batches as dicts. It has no length and no `set_epoch` for `Trainer` to use."""
 
     def __init__(self, loader: PackedLoader, before: Callable[[PackedLoader], None]) -> None:
-        self._loader, self._before = loader, before
+        self.loader, self._before = loader, before
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._before(self._loader)  # only now is the model wrapped and on its device
-        for batch in self._loader:
+        self._before(self.loader)  # only now is the model wrapped and on its device
+        for batch in self.loader:
             # `Trainer` counts the tokens of these. A whole batch's mask would be built for nothing.
             inputs = {"input_ids": batch.input_ids} if batch.is_tree else _model_inputs(batch)
             yield inputs | {_BATCH: batch}
@@ -86,6 +88,8 @@ class PackedTrainer(Trainer):
         labels: Whether `labels` are among those inputs. Leave them out if you compute the loss yourself.
         probe: Whether to probe the model. Without that, each loader keeps the form that it has.
         check_tokenizer: Whether to compare `processing_class`, or the model's own, with that of the shards.
+        allow_changes: Whether a checkpoint may be resumed under other data or settings, as in the loader.
+        source_losses: Whether to log each source's loss, as `loss/NAME`. Unset, only under plan 2.
     """
 
     train_dataset: Any
@@ -98,6 +102,8 @@ class PackedTrainer(Trainer):
         labels: bool = True,
         probe: bool = True,
         check_tokenizer: bool = True,
+        allow_changes: bool | None = None,
+        source_losses: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _HOOKS if not hasattr(Trainer, name)]:
@@ -107,7 +113,9 @@ class PackedTrainer(Trainer):
             )
         super().__init__(*args, **kwargs)
         self._saved = TrainerState()
-        self._step_began: tuple[int, dict[str, Any]] | None = None
+        self._step_began: tuple[int, Callable[[], dict[str, Any]]] | None = None
+        self._allows_changes, self._logs_sources = allow_changes, source_losses
+        self._train_losses = self._eval_losses = SourceLosses([])
         self._fields, self._labels = as_names(fields or ()), labels
         self._probes, self._checks_tokenizer = probe, check_tokenizer
         self._fitted: weakref.WeakSet[PackedLoader] = weakref.WeakSet()
@@ -120,6 +128,23 @@ class PackedTrainer(Trainer):
         """The micro-batch whose inputs `compute_loss` has been given; None for an ordinary eval_dataset."""
         self._told_fields = None
         return self._micro
+
+    def _new_losses(self, loader: PackedLoader) -> SourceLosses:
+        is_wanted = loader.config.plan_version > 1 if self._logs_sources is None else self._logs_sources
+        return SourceLosses(loader.source_names if is_wanted else [])
+
+    def _watching(
+        self, model: Any, micro: PackedBatch, losses: SourceLosses
+    ) -> contextlib.AbstractContextManager[None]:
+        return losses.watching(model, micro)
+
+    def _means(self, losses: SourceLosses, key: str) -> dict[str, float]:
+        return losses.take(key, self.args.device, functools.partial(self.accelerator.reduce, reduction="sum"))
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        super().log(
+            logs | self._means(self._train_losses, "loss") if "loss" in logs else logs, *args, **kwargs
+        )
 
     def _replaces_loss(self) -> bool:
         return bool(self.compute_loss_func) or type(self).compute_loss is not PackedTrainer.compute_loss
@@ -178,6 +203,7 @@ class PackedTrainer(Trainer):
         self._fitted.clear()  # `model_init` may have made another model
         self._check(loader, "train_dataset")
         self._saved, self._step_began = TrainerState(), None
+        self._train_losses = self._new_losses(loader)
         if checkpoint is not None:
             self._saved = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
         if checkpoint is None or self.args.ignore_data_skip:
@@ -185,7 +211,7 @@ class PackedTrainer(Trainer):
         else:
             path = Path(checkpoint, STATE_FILE)
             try:
-                loader.load_state_dict(json.loads(path.read_bytes()))
+                loader.load_state_dict(json.loads(path.read_bytes()), allow_changes=self._allows_changes)
             except (OSError, ValueError) as error:
                 raise StateError(
                     f"Cannot resume the data from {path}: {str(error).rstrip('.')}. With "
@@ -202,6 +228,41 @@ class PackedTrainer(Trainer):
     def _count_updates(self, batches: int) -> int:
         return -(-batches // self.args.gradient_accumulation_steps)
 
+    def _batches_to_the_end(self) -> int | None:
+        """None if neither phases nor `max_passes` end the run."""
+        loader = self.train_dataset
+        return None if loader._feed.run_end() is None else loader.count_run_steps(left=True)
+
+    def _updates_in_epochs(self) -> int:
+        """From here to the end of `num_train_epochs`, or of the run if that is sooner."""
+        loader, wanted, updates = self.train_dataset, self.args.num_train_epochs, 0
+        ahead = self._batches_to_the_end()
+        for epoch in range(loader.epoch, math.ceil(wanted)):
+            if ahead is not None and ahead <= 0:
+                break
+            batches = loader.count_steps_left() if epoch == loader.epoch else loader.count_steps(epoch)
+            whole = self._count_updates(loader.count_steps(epoch))
+            own = self._count_updates(batches) - whole + math.ceil(whole * min(wanted - epoch, 1))
+            updates += own if ahead is None else min(own, self._count_updates(ahead))
+            ahead = (
+                None if ahead is None else ahead - min(batches, own * self.args.gradient_accumulation_steps)
+            )
+        if ahead and ahead > 0 and loader.config.phases[-1].tokens:
+            warnings.warn(
+                f"num_train_epochs is {wanted:g}, so training stops {ahead:,} batches before the last phase "
+                "ends. Raise it: the end of the phases then ends training.",
+                stacklevel=2,
+            )
+        return updates
+
+    def _is_out_of_data(self) -> bool:
+        loader = self.train_dataset
+        if loader._feed.count_packs(loader.epoch, 1) or self._batches_to_the_end() != 0:
+            return False
+        warnings.warn("Training stops early, since every source has had its max_passes.", stacklevel=2)
+        self.control.should_training_stop = True
+        return True
+
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         loader, done = self.train_dataset, self._saved.global_step
         endless = loader.config.loader.endless
@@ -210,11 +271,7 @@ class PackedTrainer(Trainer):
         elif endless:
             raise ConfigError("loader.endless is set, so epochs do not end. Set max_steps.")
         else:
-            epochs, max_steps = math.ceil(args.num_train_epochs), done
-            for epoch in range(loader.epoch, epochs):
-                whole = self._count_updates(loader.count_steps(epoch))
-                left = self._count_updates(loader.count_steps_left()) if epoch == loader.epoch else whole
-                max_steps += left - whole + math.ceil(whole * min(args.num_train_epochs - epoch, 1))
+            epochs, max_steps = math.ceil(args.num_train_epochs), done + self._updates_in_epochs()
         batches = max_steps * args.gradient_accumulation_steps if endless else len(loader)
         settings = loader.config.loader
         size = settings.global_batch_size or (settings.batch_size or 1) * loader.world_size
@@ -235,6 +292,8 @@ class PackedTrainer(Trainer):
 
     def _run_epoch(self, *_: Any, **kwargs: Any) -> None:
         loader, accumulate = self.train_dataset, self.args.gradient_accumulation_steps
+        if self._is_out_of_data():
+            return
         if loader.config.loader.endless:
             done = self.state.global_step
             left = (self.state.max_steps - done) * accumulate
@@ -260,7 +319,7 @@ class PackedTrainer(Trainer):
         return batch.global_loss_tokens
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        self._step_began = self.state.global_step, self.train_dataset.state_dict()
+        self._step_began = self.state.global_step, self.train_dataset._state_later()
         window = list(itertools.islice(epoch_iterator, num_batches))
         tokens = sum(self._count_items(inputs[_BATCH]) for inputs in window)
         return window, torch.tensor(max(tokens, 1), device=device)
@@ -276,10 +335,14 @@ class PackedTrainer(Trainer):
         gradients._set_sync_gradients(False)  # or DeepSpeed would step after each backward pass
         for micro in firsts:
             no_sync = contextlib.nullcontext() if always_sync else self.accelerator.no_sync(model)
-            with no_sync, self._passing(micro) as micro_inputs:
+            with (
+                no_sync,
+                self._passing(micro) as micro_inputs,
+                self._watching(model, micro, self._train_losses),
+            ):
                 losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
         gradients._set_sync_gradients(steps_now)
-        with self._passing(last) as micro_inputs:
+        with self._passing(last) as micro_inputs, self._watching(model, last, self._train_losses):
             losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
         self._warn_of_unused_fields(inputs[_BATCH])
         return sum(losses[1:], losses[0])
@@ -339,7 +402,7 @@ class PackedTrainer(Trainer):
         if self.args.should_save:
             # A signal can ask for a checkpoint when a step's batches are read but not yet learnt from.
             began = self._step_began
-            state = began[1] if began and began[0] == step else self.train_dataset.state_dict()
+            state = began[1]() if began and began[0] == step else self.train_dataset.state_dict()
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state))
@@ -361,6 +424,8 @@ class PackedTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._eval_batches = self._eval_tokens = 0
+        if isinstance(dataloader, _Inputs):
+            self._eval_losses = self._new_losses(dataloader.loader)
         output: Any = super().evaluation_loop(dataloader, *args, **kwargs)
         if isinstance(dataloader, _Inputs):
             if not self._eval_tokens:
@@ -368,6 +433,7 @@ class PackedTrainer(Trainer):
             # Trainer averaged the batches' summed losses.
             name = kwargs.get("metric_key_prefix", "eval") + "_loss"
             output.metrics[name] *= self._eval_batches / self._eval_tokens
+            output.metrics.update(self._means(self._eval_losses, name))
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -378,6 +444,11 @@ class PackedTrainer(Trainer):
         self._eval_tokens += self._count_items(batch)
         losses: list[Any] = []
         for micro in forward_passes(batch):
-            with torch.no_grad(), self.compute_loss_context_manager(), self._passing(micro) as micro_inputs:
+            with (
+                torch.no_grad(),
+                self.compute_loss_context_manager(),
+                self._passing(micro) as micro_inputs,
+                self._watching(model, micro, self._eval_losses),
+            ):
                 losses.append(self.compute_loss(model, micro_inputs, num_items_in_batch=one))
         return sum(losses), None, None

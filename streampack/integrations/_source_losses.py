@@ -1,0 +1,63 @@
+"""Each source's loss between two logs of a trainer."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from streampack.batch.packed import PackedBatch
+from streampack.errors import StreampackError
+from streampack.models.bench import logits_of
+from streampack.models.by_source import losses_and_tokens, slot_logprobs
+
+
+def _logprobs_in(output: Any, micro: PackedBatch) -> torch.Tensor:
+    fused = getattr(output, "log_probs", None)  # TRL's head makes no logits
+    rows, width = micro.input_ids.shape
+    if isinstance(fused, torch.Tensor) and fused.shape == (rows, width - 1):
+        return F.pad(fused.detach(), (0, 1))
+    return slot_logprobs(logits_of(output), micro)
+
+
+class SourceLosses:
+    """It does nothing for fewer than two sources."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names if len(names) > 1 else []
+        self._sums: torch.Tensor | None = None  # [sources, 2]: losses, and what they are a sum over
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def add(self, sums: torch.Tensor) -> None:
+        self._sums = sums if self._sums is None else self._sums + sums
+
+    @contextlib.contextmanager
+    def watching(self, model: torch.nn.Module, micro: PackedBatch) -> Iterator[None]:
+        """Takes the cross-entropy from the model's first output, whatever loss the trainer makes of it."""
+
+        def take(_: Any, __: Any, output: Any) -> None:
+            hook.close()
+            try:
+                self.add(losses_and_tokens(_logprobs_in(output, micro), micro))
+            except StreampackError as error:
+                warnings.warn(f"No loss by source is logged: {error} Set source_losses=False.", stacklevel=2)
+
+        with contextlib.ExitStack() as hook:
+            if self:
+                hook.enter_context(model.register_forward_hook(take))
+            yield
+
+    def take(
+        self, key: str, device: torch.device, add_ranks: Callable[[torch.Tensor], Any]
+    ) -> dict[str, float]:
+        """Means over all ranks since they were last taken, of the sources that came. All ranks call it."""
+        if not self:
+            return {}
+        own, self._sums = self._sums, None
+        sums = add_ranks(torch.zeros(len(self._names), 2, device=device) if own is None else own.to(device))
+        pairs = zip(self._names, sums.tolist(), strict=True)
+        return {f"{key}/{name}": loss / count for name, (loss, count) in pairs if count}
