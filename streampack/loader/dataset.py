@@ -15,6 +15,7 @@ from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
 from streampack.feed.decode import Decoder, Transform
 from streampack.feed.schedule import micro_batch_spec
+from streampack.feed.state import shared_view
 from streampack.loader.agreement import Agreement
 from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed
@@ -22,7 +23,6 @@ from streampack.loader.model import fit_to_model, refuse_unprobed_trees, warn_of
 from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
-from streampack.loader.state import shared_view
 from streampack.loader.worker_process import spare_inherited_objects
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor

@@ -26,6 +26,7 @@ from streampack.feed.compact import CompactBatches, Dropped
 from streampack.feed.decode import Decoder, Transform
 from streampack.feed.feed import Feed
 from streampack.feed.schedule import micro_batch_spec
+from streampack.feed.state import make_state, read_state, shards_named_by, shared_view
 from streampack.loader.agreement import Agreement
 from streampack.loader.device import on_device, resolve_device
 from streampack.loader.local import LocalFeed
@@ -38,7 +39,6 @@ from streampack.loader.model import (
 )
 from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.skipping import SkipLimit
-from streampack.loader.state import make_state, read_state, shards_named_by, shared_view
 from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.steps import Deal, skip_steps

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import ValidationError
@@ -35,6 +35,7 @@ from streampack.sources.prepared import Lease, is_whole, prepared_folder
 from streampack.sources.recipe import changed_parts
 
 Prepared = Sequence[tuple[str, Lease]]
+STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint
 
 _NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
 _ADDITIONS = {"settings", "prepared", "fields", "run", "raw"}
@@ -130,13 +131,22 @@ def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Le
     return leases if saved != [ours.recipe for _, ours in prepared] else []
 
 
+class Resumable(Protocol):
+    """As much of a `Feed` as reading a state takes."""
+
+    facts: DataFacts
+    shape: BatchShape
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]: ...
+
+
 class Restored(NamedTuple):
     cursor: Cursor
     run: SavedRun | None  # under plan 2, carried over to today's data and settings
     changes: list[str]
 
 
-def read_state(state: Any, config: Config, feed: Feed, allow_changes: bool) -> Restored:
+def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool) -> Restored:
     """Unless changes are allowed, the state must belong to this data and these settings."""
     _check_form(state)
     data, additions = _take_additions(state["data"])
