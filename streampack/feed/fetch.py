@@ -1,7 +1,8 @@
 """Fetching a task's samples from shards into compact batches. It keeps no position."""
 
 import itertools
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from streampack.sources.target import Target
 
 class Fetcher(Protocol):
     def fetch(self, task: Task) -> CompactBatches: ...
+
+
+@runtime_checkable
+class BulkReader(Protocol):
+    """A `SampleReader` that is faster with all shards of a task at once."""
+
+    def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
+        """As `read_into` for each."""
 
 
 class ShardFetcher:
@@ -39,9 +48,15 @@ class ShardFetcher:
         for kind, reader in self._readers.items():
             reader.start_task([wanted for wanted in coming if type(wanted.shard) is kind])
         target = Target(pieces["start"], pieces["length"], task.shape.fields, self._token_type, self._skip)
-        for wanted in self._by_shard(pieces):
-            self._readers[type(wanted.shard)].read_into(wanted, target)
-            beat()
+        all_wanted = self._by_shard(pieces)
+        for kind, reader in self._readers.items():
+            own = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
+            if isinstance(reader, BulkReader):
+                reader.read_all(own, target)
+                continue
+            for wanted in own:
+                reader.read_into(wanted, target)
+                beat()
         return CompactBatches(
             shape=task.shape,
             steps=task.steps,
@@ -67,8 +82,9 @@ class ShardFetcher:
         rows = np.argsort(addresses)
         addresses = addresses[rows]
         shards, samples = addresses >> 32, addresses & 0xFFFFFFFF
-        firsts = np.flatnonzero(np.diff(shards, prepend=-1)).tolist()
+        firsts = np.flatnonzero(np.diff(shards, prepend=-1))
+        bounds = itertools.pairwise([*firsts.tolist(), len(rows)])
         return [
-            Wanted(self._shards[shards[start]], samples[start:stop], rows[start:stop])
-            for start, stop in itertools.pairwise([*firsts, len(rows)])
+            Wanted(self._shards[shard], samples[start:stop], rows[start:stop])
+            for shard, (start, stop) in zip(shards[firsts].tolist(), bounds, strict=True)
         ]

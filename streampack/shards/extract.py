@@ -9,12 +9,27 @@ from numba import types
 from streampack.base.arrays import convert
 from streampack.base.tables import row_type
 from streampack.jit import kernel
+from streampack.sample.tokens import IGNORE
 
 # A file among the bytes that were read. Its size is -1 if the sample has none.
 FOUND = row_type(np.int64, "start", "size", "skip", "type")
 
 # The C library's own, called without Python: a sample costs one system call and nothing more.
 _pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
+
+
+@kernel
+def read_bytes(descriptor: int, offset: int, out: np.ndarray) -> int:
+    """Fill `out`, even if it is marked read-only, and return how many bytes could be had."""
+    filled, size, address = 0, len(out), np.int64(out.ctypes.data)
+    while filled < size:
+        count = _pread(
+            np.intc(descriptor), np.uintp(address + filled), np.uintp(size - filled), offset + filled
+        )
+        if count <= 0:
+            break
+        filled += count
+    return filled
 
 
 @kernel
@@ -32,17 +47,8 @@ def read_spans(descriptor: int, offsets: np.ndarray, sizes: np.ndarray, raw: np.
             end = offsets[span] + sizes[span]
             span += 1
         stop = filled + end - first
-        while filled < stop:
-            count = _pread(
-                np.intc(descriptor),
-                np.uintp(raw.ctypes.data + filled),
-                np.uintp(stop - filled),
-                end - stop + filled,
-            )
-            if count <= 0:
-                raw[filled:stop] = 0
-                break
-            filled += count
+        count = read_bytes(descriptor, first, raw[filled:stop])
+        raw[filled + count : stop] = 0
         filled = stop
     return starts
 
@@ -65,22 +71,49 @@ def find_members(
 
 
 @kernel
-def copy_integers(raw: np.ndarray, found: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
-    """Copy `count` values from `first` of each found array, whatever their width, to `place` in `out`."""
+def _copy_integers(data: np.ndarray, width: int, out: np.ndarray) -> None:
+    if width == 1:
+        convert(data, out)
+    elif width == 2:
+        convert(data.view(np.uint16), out)
+    elif width == 4:
+        convert(data.view(np.uint32), out)
+    else:
+        convert(data.view(np.uint64), out)
+
+
+@kernel
+def copy_cut(
+    raw: np.ndarray, start: int, sample: Any, cut: Any, is_labels: bool, tokens: np.ndarray, mask: np.ndarray
+) -> None:
+    """Copy a cut of the ids and mask of a row of SAMPLE, whose bytes begin at `start` in `raw`."""
+    place, count = cut["place"], cut["count"]
+    width: Any = np.int64(sample["ids_width"])
+    first = start + sample["ids"] + cut["first"] * width
+    _copy_integers(raw[first : first + count * width], width, tokens[place : place + count])
+    width = np.int64(sample["mask_width"])
+    first = start + sample["mask"] + cut["first"] * width
+    data, out = raw[first : first + count * width], mask[place : place + count]
+    if width == 0:  # without a mask, every token trains
+        for at in range(len(out)):
+            out[at] = 1
+    elif is_labels:  # indexing has seen that each is its token or -100
+        labels = data.view(np.int32)
+        for at in range(len(out)):
+            out[at] = labels[at * (width >> 2)] != IGNORE
+    else:
+        _copy_integers(data, width, out)
+
+
+@kernel
+def copy_cuts(
+    raw: np.ndarray,
+    starts: np.ndarray,
+    samples: np.ndarray,
+    cuts: np.ndarray,
+    is_labels: bool,
+    tokens: np.ndarray,
+    mask: np.ndarray,
+) -> None:
     for at in range(len(cuts)):
-        cut, file = cuts[at], found[at]
-        target = out[cut["place"] : cut["place"] + cut["count"]]
-        if file["size"] < 0:
-            target[:] = 1  # only a mask can be absent, and then every token trains
-            continue
-        width = file["type"] & 15
-        start = file["start"] + file["skip"] + cut["first"] * width
-        data = raw[start : start + cut["count"] * width]
-        if width == 1:
-            convert(data, target)
-        elif width == 2:
-            convert(data.view(np.uint16), target)
-        elif width == 4:
-            convert(data.view(np.uint32), target)
-        else:
-            convert(data.view(np.uint64), target)
+        copy_cut(raw, starts[at], samples[at], cuts[at], is_labels, tokens, mask)

@@ -13,7 +13,7 @@ from pydantic import Field as Bounded
 from streampack.base.arrays import is_offsets, offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
-from streampack.base.tables import as_matrix, as_table, row_type
+from streampack.base.tables import as_matrix, as_table, make_table, row_type
 from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
@@ -33,7 +33,21 @@ MAX_FRAME_BYTES = MAX_SAMPLE_BYTES + 2 * EXTENT_BYTES
 FILE = row_type(np.int32, "field", "offset", "size", "skip", "type")
 # An extent's first sample, and its offsets in the tar stream and in the stored file.
 EXTENT = row_type(np.int64, "first_sample", "raw", "stored")
-_OPTIONAL = ("places", "sequences", "sequence_offsets")
+# A longer sample also has a checksum for each chunk of its bytes, so that a piece of it can be read alone.
+LONG_TOKENS = 4096
+CHUNK_BYTES = 4096
+# What reading a sample needs, together in memory. `key` and `chunk` say where its key and its chunks'
+# checksums start, and the next row where they end. `ids` and `mask` are the offsets of their values in the
+# sample, and a width is the bytes of one value: 0 if the sample has no such array.
+SAMPLE = np.dtype(
+    [
+        ("checksum", np.uint64),
+        *((name, np.int64) for name in ("start", "key")),
+        *((name, np.int32) for name in ("size", "length", "chunk", "ids", "mask")),
+        *((name, np.int8) for name in ("ids_width", "mask_width")),
+    ]
+)
+_OPTIONAL = ("places", "sequences", "sequence_offsets", "chunk_checksums")
 
 
 class IndexHeader(BaseModel):
@@ -49,6 +63,16 @@ class IndexHeader(BaseModel):
     mask_is_labels: bool
     requires: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what the user should know of how the samples were read
+
+    @property
+    def has_token_arrays(self) -> bool:
+        """Whether a kernel can copy ids and masks as they are stored."""
+        return self.ids_field is not None and TOKEN_RECORDS not in self.requires
+
+
+def count_chunks(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """How many chunks with checksums each sample has. Its last one may be short."""
+    return np.where(lengths > LONG_TOKENS, -(-sizes // CHUNK_BYTES), 0)
 
 
 def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> bytes:
@@ -158,6 +182,14 @@ class IndexFile:
         keys = self.column("keys", np.uint8)
         return self.runs("key_offsets", len(keys)), keys
 
+    def chunk_checksums(self, count: int) -> np.ndarray:
+        """Writable. An index from an earlier release gives zeros, which a reader fills in as it goes."""
+        if "chunk_checksums" not in self._columns.names:
+            return np.zeros(count, np.uint64)
+        checksums = self.column("chunk_checksums", np.uint64)
+        check(len(checksums) == count, "column 'chunk_checksums' has the wrong length")
+        return checksums.copy()
+
 
 @contextlib.contextmanager
 def index_errors(name: str) -> Iterator[None]:
@@ -185,27 +217,57 @@ def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iter
 
 
 class ShardIndex:
-    """All that is needed to read samples. Every offset in it has been checked against its bounds."""
+    """All that is needed to read samples. Every offset in it has been checked against its bounds.
+
+    `samples` has a row of SAMPLE for each, and one more. The samples of a plain shard hold only token
+    arrays, so that table says all, and `members` is left empty.
+    """
 
     def __init__(self, file: IndexFile) -> None:
-        self.header = file.header
+        header = self.header = file.header
+        self.is_plain = header.has_token_arrays and not header.fields
         self.lengths = file.lengths()[0]
         self.starts = file.per_sample("starts", np.int64)
         self.sizes = file.per_sample("sizes", np.int32)
         self.checksums = file.per_sample("checksums", np.uint64)
         self.members = file.table("members", FILE)
         self.member_offsets = file.runs("member_offsets", len(self.members))
-        self.key_offsets, self.keys = file.keys()
+        key_offsets, self.keys = file.keys()
         self.places = file.places()
         self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
         self._check_spans()
         self._check_members()
-        self.nbytes = sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
+        chunks = offsets_of(count_chunks(self.lengths, self.sizes) * header.has_token_arrays)
+        check(chunks[-1] < 1 << 31, "its samples are too large")
+        self.chunks = file.chunk_checksums(chunks[-1])
+        self.samples = make_table(SAMPLE, len(chunks), key=key_offsets, chunk=chunks)
+        self._fill_samples()
+        if self.is_plain:
+            self.members, self.member_offsets = np.empty(0, FILE), np.empty(0, np.int64)
+        kept = self.samples, self.keys, self.chunks, self.members, self.member_offsets, self.extents
+        self.nbytes = sum(array.nbytes for array in (*kept, self.places) if array is not None)
+        self.largest = int(self.sizes.max(initial=0))
+        self.addresses = tuple(n for array in kept[:3] for n in (array.ctypes.data, len(array)))
 
     def key(self, sample: int) -> str:
-        data = self.keys[self.key_offsets[sample] : self.key_offsets[sample + 1]]
-        return data.tobytes().decode(errors="surrogateescape")
+        start, end = self.samples["key"][sample : sample + 2]
+        return self.keys[start:end].tobytes().decode(errors="surrogateescape")
+
+    def _fill_samples(self) -> None:
+        """The columns move into the table, and become views of it."""
+        rows = self.samples[:-1]
+        rows["length"], rows["start"] = self.lengths, self.starts
+        rows["size"], rows["checksum"] = self.sizes, self.checksums
+        self.lengths, self.starts = rows["length"], rows["start"]
+        self.sizes, self.checksums = rows["size"], rows["checksum"]
+        if self.header.has_token_arrays:
+            owners = np.repeat(np.arange(len(rows)), np.diff(self.member_offsets))
+            for name, number in (("ids", self.header.ids_field), ("mask", self.header.mask_field)):
+                found = np.flatnonzero(self.members["field"] == (-1 if number is None else number))
+                files, samples = self.members.take(found), owners[found]
+                rows[name][samples] = files["offset"] + files["skip"]
+                rows[f"{name}_width"][samples] = files["type"] & 15
 
     def _check_spans(self) -> None:
         starts, sizes, extents = self.starts, self.sizes, self.extents
@@ -249,6 +311,8 @@ class ShardIndex:
                 rows = field == number
                 kind, width = code[rows] >> 4, code[rows] & 15
                 whole = (kind >= npy.BOOL) & (kind <= npy.SIGNED) & (width & (width - 1) == 0) & (width > 0)
+                if number == header.mask_field and header.mask_is_labels:
+                    whole &= width >= 4
                 check((whole & ((size - skip)[rows] == lengths[rows] * width)).all(), "its tokens do not fit")
         if header.ids_field is not None:
             with_ids = np.bincount(owners[field == header.ids_field], minlength=len(self.starts))

@@ -14,11 +14,13 @@ from streampack.sample.record import sample_keys
 from streampack.shards.contents import Contents
 from streampack.shards.index import (
     BLOCK_SAMPLES,
+    CHUNK_BYTES,
     EXTENT,
     EXTENT_BYTES,
     FILE,
     MAX_FRAME_BYTES,
     IndexHeader,
+    count_chunks,
     encode_index,
 )
 from streampack.shards.manifest import ShardSummary
@@ -79,6 +81,7 @@ class Indexer:
             skip=arrays["skip"],
             type=arrays["code"],
         )
+        lengths = measured.measures["length"][offsets_of(measured.counts)[:-1]]
         runs = {
             "sample_counts": measured.counts,
             "measures": measured.measures,
@@ -86,6 +89,7 @@ class Indexer:
             "starts": starts + chunk.offset,
             "sizes": sizes.astype(np.int32),
             "checksums": checksum_spans(chunk.raw, starts, sizes),
+            "chunk_checksums": _checksum_chunks(chunk.raw, starts, sizes, count_chunks(lengths, sizes)),
             "members": files,
             "member_counts": member_counts,
             "keys": chunk.names[span_indices(first["name"], first["key_size"])],
@@ -160,7 +164,17 @@ class Indexer:
             field_map=self._field_map,
             **self._contents.meaning(declared or {})._asdict(),
         )
+        if header.has_token_arrays and len(joined["chunk_checksums"]):
+            columns["chunk_checksums"] = joined["chunk_checksums"]
         return encode_index(header, columns)
+
+
+def _checksum_chunks(
+    raw: np.ndarray, starts: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    skipped = span_indices(np.zeros_like(counts), counts) * CHUNK_BYTES
+    rest = np.repeat(sizes, counts) - skipped
+    return checksum_spans(raw, np.repeat(starts, counts) + skipped, np.minimum(rest, CHUNK_BYTES))
 
 
 def _repeat_for_samples(columns: Mapping[str, np.ndarray], counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import os
+import resource
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from streampack.base.lru import Lru
-from streampack.errors import ShardError, StreampackError
-from streampack.process.waiting import ThreadPool, pause
+from streampack.errors import ShardError, StorageError, StreampackError
+from streampack.process.waiting import ThreadPool, beat, pause
 from streampack.shards.extract import read_spans
 from streampack.shards.folder import IndexedShard, open_index
 from streampack.shards.index import ShardIndex
@@ -25,29 +26,51 @@ from streampack.storage.retry import FEW_RETRIES, pause_after
 from streampack.storage.urls import is_local
 
 MAX_OPEN_FILES = 96
-_INDEX_BYTES = 16 << 20  # beyond those that the last few tasks used
-_FRAME_BYTES = 128 << 20
-_REQUESTS = 16
+# Where a process may open this many files, a reader keeps more of them open while it visits them in turn.
+_ROOMY_FILE_LIMIT, _MAX_OPEN_FILES_WITH_ROOM = 1 << 14, 256
+_INDEX_BYTES, _INDEX_GROWTH = 16 << 20, 256 << 20  # beyond those that the last few tasks used
+_FRAME_BYTES, _FRAME_CEILING = 128 << 20, 384 << 20  # the ceiling includes those
+_RECENT_TASKS = 64
+_REQUESTS, _DECOMPRESSORS = 16, 2  # threads
 _WHOLE = -1  # in place of an extent's number
+_ZEROS = bytes(BLOCK)
+_SPILT = "-frame"  # ends the name of a decompressed frame in the disk cache
 STALE = (
     "It is damaged, or its index is stale: restore the shard, or accept it as it is with `streampack index`."
 )
+
+
+class Stored(NamedTuple):
+    """A run of a tar's bytes, from `base` on: in an open file, or else in a frame in memory."""
+
+    descriptor: int
+    base: int
+    frame: np.ndarray | None = None
 
 
 class ShardReader:
     """For one thread at a time. Each process that it is copied to opens files of its own.
 
     Local tar files are read in place. Remote extents and shards that are compressed as a whole go
-    through the disk cache; zstd frames are decompressed into memory. With `salvage`, a shard of the
-    wrong size is still read, and the checksums decide about each sample.
+    through the disk cache. Zstd frames are decompressed into memory, or into the disk cache where memory
+    does not hold them until their next turn. With `salvage`, a shard of the wrong size is still read, and
+    the checksums decide about each sample.
     """
 
     def __init__(self, storage: Storage, *, salvage: bool = False) -> None:
         self._storage, self._salvage = storage, salvage
         self._indexes: Lru[str, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
-        self._files: Lru[tuple[str, int], tuple[int, int]] = Lru(MAX_OPEN_FILES, _close_first)
-        self._frames: Lru[tuple[str, int], Future[np.ndarray]] = Lru(_FRAME_BYTES)
-        self._requested: Lru[tuple[str, int], bool] = Lru(1024)
+        self.retired: list[Stored] = []  # files that `release` will close
+        self._files: Lru[tuple[str, int], Stored] = Lru(
+            MAX_OPEN_FILES, self.retired.append, grace=3, ceiling=_most_open_files()
+        )
+        self._frames: Lru[tuple[str, int], Future[np.ndarray]] = Lru(
+            _FRAME_BYTES, grace=3, ceiling=_FRAME_CEILING
+        )
+        self._requested: Lru[tuple[str, int], bool] = Lru(1024, grace=6)
+        self._loads: Lru[tuple[str, int], tuple[int, int]] = Lru(1 << 14)  # their count, and the last's task
+        self._spilling: Lru[str, bool] = Lru(4096)  # shards whose frames go to the disk cache
+        self._task, self._may_spill = 0, True
         self._damaged: Lru[tuple[str, int], bool] = Lru(1 << 16)  # so that lasting damage is fetched once
         self._pools: dict[int, ThreadPool] = {}
         self._owner, self._no_ranges = os.getpid(), False
@@ -60,14 +83,22 @@ class ShardReader:
         """Let go of files and threads. The reader stays usable."""
         while self._pools:
             self._pools.popitem()[1].abandon()
-        for cache in (self._files, self._frames, self._requested, self._damaged):
+        for cache in (self._files, self._frames, self._requested, self._loads, self._spilling, self._damaged):
             cache.clear()
+        self.release()
 
     __del__ = close
 
+    def release(self) -> None:
+        """Close the files that have made room for others. What `locate` gave is void after this."""
+        while self.retired:
+            os.close(self.retired.pop().descriptor)
+
     def start_task(self) -> None:
-        """Lets indexes that recent tasks have not used leave memory."""
-        self._indexes.next_round()
+        """Lets what recent tasks have not used leave memory."""
+        self._task += 1
+        for cache in (self._indexes, self._files, self._frames, self._requested):
+            cache.next_round()
         if self._owner != os.getpid():  # a fork has the parent's threads' unfinished work, and no threads
             self._owner, self._pools = os.getpid(), {}
             self.close()
@@ -76,8 +107,19 @@ class ShardReader:
         if (index := self._indexes.get(shard.url)) is None:
             with open_index(shard, self._storage) as file:
                 index = ShardIndex(file)
-            self._indexes.put(shard.url, index, index.nbytes + 4096)
+            beat()
+            weight = index.nbytes + 4096
+            if self._keeps_returning(shard, _WHOLE):
+                self._indexes.limit = min(self._indexes.limit + weight, _INDEX_GROWTH)
+            self._indexes.put(shard.url, index, weight)
         return index
+
+    def _keeps_returning(self, shard: IndexedShard, extent: int) -> bool:
+        """Count a load of a frame, or of the index. Two may be one task's end and the next one's start."""
+        count, task = self._loads.get((shard.url, extent)) or (0, 0)
+        count = count + 1 if self._task - task <= _RECENT_TASKS else 1
+        self._loads.put((shard.url, extent), (count, self._task))
+        return count > 2
 
     def _by_extent(self, shard: IndexedShard, index: ShardIndex) -> bool:
         compression = index.header.compression
@@ -92,6 +134,31 @@ class ShardReader:
         cuts = np.searchsorted(samples, index.extents["first_sample"])
         extents = np.flatnonzero(cuts[1:] > cuts[:-1])
         return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
+
+    def locate(self, shard: IndexedShard, index: ShardIndex, extent: int) -> Stored:
+        """Where an extent's bytes are until the next `release` or `read`. They have not been checked."""
+        key = shard.url, extent
+        if known := self._files.get(key):
+            return known
+        if index.header.compression != "zstd-frames":
+            return self._files.put(key, Stored(*self._open(shard, index, extent)))
+        base = int(index.extents["raw"][extent])
+        if self._goes_to_disk(shard, extent):
+            try:
+                descriptor = self._spilt(shard, index, extent, self._storage.cache.open)
+                return self._files.put(key, Stored(descriptor, base))
+            except StorageError:
+                if not is_local(shard.url):
+                    raise
+                self._may_spill = False  # local shards need no cache that works
+                self._spilling.clear()
+        return Stored(-1, base, self._frame(shard, index, extent))
+
+    def scratch(self, size: int) -> np.ndarray:
+        """At least `size` bytes to read into, which last until the next read."""
+        if len(self._scratch) < size:
+            self._scratch = np.empty(size + size // 4, np.uint8)
+        return self._scratch
 
     def read(
         self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
@@ -122,14 +189,13 @@ class ShardReader:
         self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         offsets, sizes = index.starts[samples], index.sizes[samples].astype(np.int64)
-        if index.header.compression == "zstd-frames":
-            raw, starts = self._frame(shard, index, extent).result(), offsets - index.extents["raw"][extent]
-            return raw, starts, checksum_spans(raw, starts, sizes) != index.checksums[samples]
-        descriptor, base = self._file(shard, index, extent)
-        if len(self._scratch) < (needed := _bytes_needed(offsets, sizes)):
-            self._scratch = np.empty(needed + needed // 4, np.uint8)
-        starts = read_spans(descriptor, offsets - base, sizes, self._scratch)
-        raw = self._scratch.view()
+        descriptor, base, frame = self.locate(shard, index, extent)
+        self.release()
+        if frame is not None:
+            starts = offsets - base
+            return frame, starts, checksum_spans(frame, starts, sizes) != index.checksums[samples]
+        raw = self.scratch(_bytes_needed(offsets, sizes)).view()
+        starts = read_spans(descriptor, offsets - base, sizes, raw)
         raw.flags.writeable = False
         damaged = checksum_spans(raw, starts, sizes) != index.checksums[samples]
         for at in np.flatnonzero(damaged).tolist():  # the kernel takes a failing disk for zeros
@@ -151,16 +217,33 @@ class ShardReader:
                 index = self.index(shard)
                 if self._by_extent(shard, index):
                     owners = np.searchsorted(index.extents["first_sample"], samples, "right") - 1
-                    for extent in np.unique(owners).tolist():
-                        wanted.append((int(turns[owners == extent].min()), shard, extent, index))
+                    soonest: dict[int, int] = {}
+                    for extent, turn in zip(owners.tolist(), turns.tolist(), strict=True):
+                        if turn < soonest.get(extent, turn + 1):
+                            soonest[extent] = turn
+                    wanted += [(turn, shard, extent, index) for extent, turn in soonest.items()]
                 elif index.header.compression != "none":
                     wanted.append((int(turns.min()), shard, _WHOLE, index))
         for _, shard, extent, index in sorted(wanted, key=lambda entry: entry[0]):
-            if is_local(shard.url) and extent != _WHOLE:
-                self._frame(shard, index, extent, wait=False)
-            elif not self._requested.get((shard.url, extent)):
-                self._requested.put((shard.url, extent), True)
-                self._pool(_REQUESTS).submit(self._cached, shard, index, extent, self._storage.cache.warm)
+            key = shard.url, extent
+            if not is_local(shard.url) or extent == _WHOLE:
+                self._request(_REQUESTS, self._cached, shard, index, extent)
+            elif self._frames.get(key) is None:
+                size = _frame_size(index, extent)
+                if shard.url not in self._spilling and not self._frames.make_room(size):
+                    continue
+                if self._goes_to_disk(shard, extent):
+                    self._request(_DECOMPRESSORS, self._spilt, shard, index, extent)
+                else:
+                    future = self._pool(_DECOMPRESSORS).submit(self._decompress, shard, index, extent)
+                    self._frames.put(key, future, size)
+
+    def _request(
+        self, threads: int, fill: Callable[..., Any], shard: IndexedShard, index: ShardIndex, extent: int
+    ) -> None:
+        if not self._requested.get((shard.url, extent)):
+            self._requested.put((shard.url, extent), True)
+            self._pool(threads).submit(fill, shard, index, extent, self._storage.cache.warm)
 
     def _pool(self, threads: int) -> ThreadPool:
         if threads not in self._pools:
@@ -168,9 +251,10 @@ class ShardReader:
         return self._pools[threads]
 
     def _forget(self, shard: IndexedShard, extent: int) -> None:
-        self._frames.discard((shard.url, extent))
-        self._files.discard((shard.url, extent))
+        for cache in (self._frames, self._files, self._loads):
+            cache.discard((shard.url, extent))
         self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
+        self._storage.cache.discard(self._cache_name(shard, extent) + _SPILT)
 
     def _cache_name(self, shard: IndexedShard, extent: int) -> str:
         entry = shard.entry
@@ -232,54 +316,71 @@ class ShardReader:
     def _open(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
         """A new descriptor that holds the extent, and the offset in the shard of its first byte."""
         url, compression = shard.url, index.header.compression
-        if is_local(url):
-            try:
-                self._check_size(shard, self._storage.size(url))
-            except MissingFileError:
-                raise self._missing(shard) from None
-        if not is_local(url) or compression not in ("none", "zstd-frames"):
+        beat()
+        if not is_local(url):
             return self._cached(shard, index, extent, self._storage.cache.open)
-        descriptor = self._storage.attempt("read", url, lambda: os.open(url, os.O_RDONLY))
-        # Tar files are padded, so one that has gained a sample may have kept its size.
-        if compression == "none" and not self._salvage and any(os.pread(descriptor, BLOCK, index.header.end)):
+        try:
+            descriptor = self._storage.attempt("read", url, lambda: self._open_local(shard, index))
+        except MissingFileError:
+            raise self._missing(shard) from None
+        if compression in ("none", "zstd-frames"):
+            return descriptor, 0
+        os.close(descriptor)
+        return self._cached(shard, index, extent, self._storage.cache.open)
+
+    def _open_local(self, shard: IndexedShard, index: ShardIndex) -> int:
+        descriptor, header = os.open(shard.url, os.O_RDONLY), index.header
+        try:
+            self._check_size(shard, os.lseek(descriptor, 0, os.SEEK_END))
+            # Tar files are padded, so one that has gained a sample may have kept its size.
+            is_checked = header.compression == "none" and not self._salvage
+            if is_checked and not _ZEROS.startswith(os.pread(descriptor, BLOCK, header.end)):
+                raise ShardError(f"Shard {shard.name} does not end where its index says. {STALE}")
+        except BaseException:
             os.close(descriptor)
-            raise ShardError(f"Shard {shard.name} does not end where its index says. {STALE}")
-        return descriptor, 0
+            raise
+        return descriptor
 
-    def _file(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
-        if (known := self._files.get((shard.url, extent))) is None:
-            known = self._files.put((shard.url, extent), self._open(shard, index, extent))
-        return known
+    def _goes_to_disk(self, shard: IndexedShard, extent: int) -> bool:
+        """For a frame that is wanted. Once one keeps returning, its shard's go to the disk cache."""
+        if not self._may_spill or (shard.url, extent) in self._frames:
+            return False
+        if not self._spilling.get(shard.url) and self._keeps_returning(shard, extent):
+            self._spilling.put(shard.url, True)
+        return shard.url in self._spilling
 
-    def _frame(
-        self, shard: IndexedShard, index: ShardIndex, extent: int, *, wait: bool = True
-    ) -> Future[np.ndarray]:
+    def _spilt(self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]) -> Any:
+        """What `get` makes of the cache's entry for a decompressed frame."""
+        name = self._cache_name(shard, extent) + _SPILT
+        return get(name, lambda file: file.write(self._decompress(shard, index, extent)))
+
+    def _frame(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
         future = self._frames.get((shard.url, extent))
         # A frame that is needed now and still queued is better made here than waited for.
-        if future is None or (wait and (future.cancel() or future.exception())):
-            if wait:
-                future = Future()
-                future.set_result(self._decompress(shard, index, extent))
-            else:
-                future = self._pool(2).submit(self._decompress, shard, index, extent)
-            size = int(index.extents["raw"][extent + 1] - index.extents["raw"][extent])
-            self._frames.put((shard.url, extent), future, size)
-        return future
+        if future is None or future.cancel() or future.exception():
+            future = Future()
+            future.set_result(self._decompress(shard, index, extent))
+            self._frames.put((shard.url, extent), future, _frame_size(index, extent))
+        return future.result()
 
     def _decompress(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
-        raw_start, raw_end = index.extents["raw"][extent : extent + 2].tolist()
         start, end = index.extents["stored"][extent : extent + 2].tolist()
         descriptor, base = self._open(shard, index, extent)
         try:
             frame = self._pread(shard, descriptor, end - start, start - base)
         finally:
             os.close(descriptor)
-        return np.frombuffer(decompress_frame(frame, raw_end - raw_start), np.uint8)
+        return np.frombuffer(decompress_frame(frame, _frame_size(index, extent)), np.uint8)
 
 
 def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:
     return int(min(sizes.sum(), offsets[-1] + sizes[-1] - offsets[0]))
 
 
-def _close_first(file: tuple[int, int]) -> None:
-    os.close(file[0])
+def _frame_size(index: ShardIndex, extent: int) -> int:
+    return int(index.extents["raw"][extent + 1] - index.extents["raw"][extent])
+
+
+def _most_open_files() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_OPEN_FILES if 0 <= allowed < _ROOMY_FILE_LIMIT else _MAX_OPEN_FILES_WITH_ROOM

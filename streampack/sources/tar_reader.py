@@ -9,8 +9,8 @@ import numpy as np
 
 from streampack.base.arrays import copy_bytes, offsets_of, span_indices
 from streampack.base.checks import FormatError, check
-from streampack.base.tables import make_table
 from streampack.errors import ShardError
+from streampack.process.waiting import beat
 from streampack.sample.fields import holds
 from streampack.sample.folded import GROUP_FILE
 from streampack.sample.record import (
@@ -24,14 +24,15 @@ from streampack.sample.record import (
     sample_keys,
 )
 from streampack.sample.stored import StoredRecord, find_record
-from streampack.sample.tokens import IGNORE, token_names
-from streampack.shards.extract import copy_integers, find_members
+from streampack.sample.tokens import token_names
+from streampack.shards.extract import copy_cuts, find_members
 from streampack.shards.index import ShardIndex
 from streampack.shards.manifest import TOKEN_RECORDS
 from streampack.shards.reader import STALE, ShardReader
 from streampack.shards.tar import npy
 from streampack.sources.shard import Wanted
-from streampack.sources.target import CUT, Target
+from streampack.sources.tar_visits import Visits
+from streampack.sources.target import Target
 from streampack.storage.files import Storage
 from streampack.storage.urls import split
 
@@ -90,10 +91,38 @@ class TarReader:
         self._bytes.start_task()
         self._bytes.read_ahead((wanted.shard.file, wanted.samples, wanted.rows) for wanted in coming)
 
+    def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
+        """Plain shards are read together. `read_into` takes all others, and judges whatever fails."""
+        reader, visits = self._bytes, Visits(self._bytes, target)
+
+        def finish(*others: Wanted) -> None:
+            for wanted in (*visits.read(), *others):
+                self.read_into(wanted, target)
+            beat()
+
+        for wanted in all_wanted:
+            shard, samples = wanted.shard.file, wanted.samples
+            index = reader.index(shard)
+            if not index.is_plain:
+                finish(wanted)
+                continue
+            for extent, first, end in reader.group(shard, index, samples):
+                is_all = end - first == len(samples)
+                part = wanted if is_all else Wanted(wanted.shard, samples[first:end], wanted.rows[first:end])
+                try:
+                    stored = reader.locate(shard, index, extent)
+                except ShardError:
+                    stored = None
+                if stored is None:
+                    finish(part)
+                elif visits.add(part, index, stored):
+                    finish()
+        finish()
+
     def read_into(self, wanted: Wanted, target: Target) -> None:
         shard = wanted.shard.file
         index = self._bytes.index(shard)
-        key_starts, key_ends = index.key_offsets[wanted.samples], index.key_offsets[wanted.samples + 1]
+        key_starts, key_ends = index.samples["key"][wanted.samples], index.samples["key"][wanted.samples + 1]
         target.put_files(KEY, wanted.rows, index.keys, key_starts, key_ends - key_starts)
         for extent, first, end in self._bytes.group(shard, index, wanted.samples):
             samples, rows = wanted.samples[first:end], wanted.rows[first:end]
@@ -149,12 +178,8 @@ def _read_tokens(run: _Run, target: Target) -> None:
                 run.check_length(number, sample)
                 target.put_tokens(row, sample.ids, sample.mask, {})
     else:
-        cuts = target.cuts.take(run.rows)
-        copy_integers(run.raw, run.find(header.ids_field), cuts, target.tokens)
-        if header.mask_is_labels:
-            _mask_from_labels(run, cuts, target)
-        else:
-            copy_integers(run.raw, run.find(header.mask_field), cuts, target.mask)
+        samples, cuts = run.index.samples.take(run.samples), target.cuts.take(run.rows)
+        copy_cuts(run.raw, run.starts, samples, cuts, header.mask_is_labels, target.tokens, target.mask)
         # Today's indexer leaves no sample with these to the kernels.
         unread = [SEQ_LENGTHS, RESPONSE_MASK] if header.mask_field is None else [SEQ_LENGTHS]
         is_outdated = bool(header.fields) and any(f"{name}.npy" in header.fields for name in unread)
@@ -165,15 +190,6 @@ def _read_tokens(run: _Run, target: Target) -> None:
             f"took no notice of {RESPONSE_MASK} or {SEQ_LENGTHS}. They are still read that way, so that "
             f"saved states resume. To mend it, run `streampack index {folder}` and start a new run."
         )
-
-
-def _mask_from_labels(run: _Run, cuts: np.ndarray, target: Target) -> None:
-    """Indexing has seen that labels have 4 or 8 bytes, and that each is its token or -100."""
-    places = offsets_of(cuts["count"])
-    labels = np.empty(places[-1], np.int32)
-    back_to_back = make_table(CUT, len(cuts), first=cuts["first"], count=cuts["count"], place=places[:-1])
-    copy_integers(run.raw, run.find(run.index.header.mask_field), back_to_back, labels)
-    target.mask[span_indices(cuts["place"], cuts["count"])] = labels != IGNORE
 
 
 def _copy_per_token(run: _Run, target: Target, file: str) -> None:

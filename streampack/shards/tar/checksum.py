@@ -26,24 +26,29 @@ def _round(state: Any, word: Any) -> Any:
 
 
 @kernel
+def checksum(data: np.ndarray) -> Any:
+    """Of bytes whose number is a multiple of 32, as that of tar blocks is."""
+    words = data.view(np.uint64)
+    a, b, c, d = _P1_PLUS_P2, _P2, _ZERO, _MINUS_P1
+    for stripe in range(len(words) >> 2):
+        a = _round(a, words[np.uint64(4 * stripe)])
+        b = _round(b, words[np.uint64(4 * stripe + 1)])
+        c = _round(c, words[np.uint64(4 * stripe + 2)])
+        d = _round(d, words[np.uint64(4 * stripe + 3)])
+    state = _ZERO
+    for lane, bits in ((a, 1), (b, 7), (c, 12), (d, 18)):
+        state += _rotate(lane, bits)
+    for lane in (a, b, c, d):
+        state = (state ^ _round(_ZERO, lane)) * _P1 + _P4
+    state += np.uint64(len(data))
+    state = (state ^ (state >> np.uint64(33))) * _P2
+    state = (state ^ (state >> np.uint64(29))) * _P3
+    return state ^ (state >> np.uint64(32))
+
+
+@kernel
 def checksum_spans(raw: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The checksum of each raw[start : start + size]. Sizes are multiples of 32, as tar blocks are."""
     checksums = np.empty(len(starts), np.uint64)
     for span in range(len(starts)):
-        words = raw[starts[span] : starts[span] + sizes[span]].view(np.uint64)
-        a, b, c, d = _P1_PLUS_P2, _P2, _ZERO, _MINUS_P1
-        for stripe in range(len(words) >> 2):
-            a = _round(a, words[np.uint64(4 * stripe)])
-            b = _round(b, words[np.uint64(4 * stripe + 1)])
-            c = _round(c, words[np.uint64(4 * stripe + 2)])
-            d = _round(d, words[np.uint64(4 * stripe + 3)])
-        state = _ZERO
-        for lane, bits in ((a, 1), (b, 7), (c, 12), (d, 18)):
-            state += _rotate(lane, bits)
-        for lane in (a, b, c, d):
-            state = (state ^ _round(_ZERO, lane)) * _P1 + _P4
-        state += np.uint64(sizes[span])
-        state = (state ^ (state >> np.uint64(33))) * _P2
-        state = (state ^ (state >> np.uint64(29))) * _P3
-        checksums[span] = state ^ (state >> np.uint64(32))
+        checksums[span] = checksum(raw[starts[span] : starts[span] + sizes[span]])
     return checksums

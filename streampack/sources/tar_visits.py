@@ -1,0 +1,64 @@
+"""The fast way to read plain tar shards: the pieces of many of them in one call of a kernel."""
+
+import numpy as np
+
+from streampack.sample.record import KEY
+from streampack.shards.gather import READ_BYTES, VISIT, gather_keys, gather_tokens
+from streampack.shards.index import ShardIndex
+from streampack.shards.reader import ShardReader, Stored
+from streampack.sources.shard import Wanted
+from streampack.sources.target import Target
+
+# Files and frames are held until the call, even if the reader's caches have let go of them.
+_MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 16 << 20
+_MAX_PIECES = 1024  # so that a worker on a slow disk shows signs of life
+
+
+class Visits:
+    """Collects pieces whose bytes have been located, and then reads them."""
+
+    def __init__(self, reader: ShardReader, target: Target) -> None:
+        self._reader, self._target = reader, target
+        self._held: list[tuple[Wanted, ShardIndex, Stored]] = []
+        self._numbers: list[int] = []  # rows of VISIT, end to end
+        self._pieces = self._frame_bytes = 0
+
+    def add(self, wanted: Wanted, index: ShardIndex, stored: Stored) -> bool:
+        """Returns whether it is time to `read`."""
+        descriptor, base, frame = stored
+        address, size = (0, 0) if frame is None else (frame.ctypes.data, len(frame))
+        first, end = self._pieces, self._pieces + len(wanted.samples)
+        self._numbers += index.addresses
+        self._numbers += descriptor, base, address, size, index.header.mask_is_labels, first, end
+        self._held.append((wanted, index, stored))
+        self._pieces = end
+        self._frame_bytes += size
+        return (
+            end >= _MAX_PIECES
+            or self._frame_bytes >= _MAX_FRAME_BYTES
+            or len(self._reader.retired) >= _MAX_RETIRED_FILES
+        )
+
+    def read(self) -> list[Wanted]:
+        """Give the target the pieces that are sound, and return the others."""
+        held, target, visits = self._held, self._target, np.array(self._numbers, np.int64).view(VISIT)
+        if not held:
+            return []
+        self._held, self._numbers, self._pieces, self._frame_bytes = [], [], 0, 0
+        wanted, indexes, _ = zip(*held, strict=True)
+        _, samples, rows = zip(*wanted, strict=True)
+        all_samples, all_rows = np.concatenate(samples), np.concatenate(rows)
+        offsets, keys = gather_keys(visits, all_samples)
+        target.put_files(KEY, all_rows, keys, offsets[:-1], offsets[1:] - offsets[:-1])
+        scratch = self._reader.scratch(max(READ_BYTES, *[index.largest for index in indexes])).view()
+        scratch.flags.writeable = False
+        cuts = target.cuts.take(all_rows)
+        failed = gather_tokens(visits, all_samples, cuts, scratch, target.tokens, target.mask)
+        self._reader.release()
+        if not failed.any():
+            return []
+        return [
+            Wanted(each.shard, each.samples[own], each.rows[own])
+            for each, own in zip(wanted, np.split(failed, visits["first"][1:]), strict=True)
+            if own.any()
+        ]
