@@ -13,6 +13,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import zstandard
 
 from streampack.base.checks import FormatError
 from streampack.base.container import Container
@@ -92,8 +93,8 @@ def example_tar(folder, tar_format=tarfile.PAX_FORMAT):
     return write_tar(folder / "a.tar", members, tar_format)
 
 
-def fetch_all(folder):
-    config = load_config(make_config(folder, 16, packing={"overlong": "split"}))
+def fetch_all(folder, width=16):
+    config = load_config(make_config(folder, width, packing={"overlong": "split"}))
     plan = Plan(config)
     task = Schedule(PackStream(plan), Deal(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
     return ShardFetcher(plan.catalog).fetch(task)
@@ -153,6 +154,35 @@ def mixed_tar(folder):
     return write_tar(
         folder / "a.tar", npy_members({"input_ids": [1, 2, 3], "value": each} for each in values)
     )
+
+
+def plain_tar(folder):
+    """It is read by `gather_tokens`, and its long samples by chunks."""
+    members = []
+    for key, length in (("a", 3), ("b", 4100), ("c", 9), ("d", 4200)):
+        members += [(f"{key}.input_ids.npy", npy(range(length), "u2"))]
+        members += [(f"{key}.labels.npy", npy(range(length), "i4"))] if key != "c" else []
+    return write_tar(folder / "a.tar", members)
+
+
+def fuzz_chunks(folder, rng):
+    """From files and from frames, with the index's checksums of chunks and with none."""
+    tar, refused = plain_tar(folder).read_bytes(), 0
+    for number in range(ROUNDS):
+        if number % (ROUNDS // 2) == 0:
+            (folder / "a.tar").write_bytes(zstandard.compress(tar) if number else tar)
+            found = Container.from_buffer(INDEX_FORMAT, index_shard(str(folder / "a.tar"), Storage(), {}))
+            assert found.meta["compression"] == ("zstd-frames" if number else "none")
+            columns = {name: found.get(name, ndim=None) for name in found.names}
+            indexes = [b"".join(INDEX_FORMAT.encode(found.meta, columns))]
+            del columns["chunk_checksums"]
+            indexes.append(b"".join(INDEX_FORMAT.encode(found.meta, columns)))
+        (folder / "a.tar.index").write_bytes(mutate_columns(INDEX_FORMAT, indexes[number % 2], rng))
+        try:
+            fetch_all(folder, 1500)
+        except StreampackError:
+            refused += 1
+    assert 0 < refused < ROUNDS
 
 
 def fuzz_groups(folder, rng):
@@ -234,4 +264,5 @@ if __name__ == "__main__":
     for make_tar in (packed_tar, mixed_tar, example_tar):
         fuzz_index(scratch, generator, make_tar)
     fuzz_wire(scratch, generator)
+    fuzz_chunks(scratch.parent / "chunks", generator)
     fuzz_groups(scratch.parent / "groups", generator)
