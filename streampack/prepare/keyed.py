@@ -122,7 +122,7 @@ class KeyedValues:
 
     def rows_of(self, shards: Sequence[IndexedShard]) -> list[np.ndarray]:
         """For each sample of each shard, its row or -1. A record's key names all its samples."""
-        taken: dict[int, tuple[str, int]] = {}  # by row: a shard's name, and where the record starts in it
+        taken: dict[int, str] = {}  # by row, the shard in which it was met
         found = [self._rows_in(shard, taken) for shard in shards]
         if unknown := [(address, row) for address, row in self._rows.items() if row not in taken]:
             (shard, key), row = unknown[0]
@@ -133,31 +133,27 @@ class KeyedValues:
             )
         return found
 
-    def _rows_in(self, shard: IndexedShard, taken: dict[int, tuple[str, int]]) -> np.ndarray:
+    def _rows_in(self, shard: IndexedShard, taken: dict[int, str]) -> np.ndarray:
         with open_index(shard, self._storage) as index:
             offsets, data = index.keys()
-            starts = index.per_sample("starts", np.int64).tolist()
         text, ends, name = data.tobytes(), offsets.tolist(), shard.entry.name
-        rows = np.full(len(starts), -1, np.int64)
-        for sample, start in enumerate(starts):
+        rows = np.full(shard.entry.samples, -1, np.int64)
+        for sample in range(len(rows)):
             key = text[ends[sample] : ends[sample + 1]].decode(errors="surrogateescape")
-            keys = {key, record_key(key)} if "#" in key else (key,)
-            addresses: list[Address] = [(owner, each) for owner in (None, name) for each in keys]
-            addresses.append((name, sample))
-            own = sorted(row for address in addresses if (row := self._rows.get(address)) is not None)
-            if len(own) > 1:
-                raise InputError(
-                    f"{self._where(own[1])}: {self._where(own[0])} names the same sample. Keep one row for "
-                    "each."
-                )
-            for row in own:
-                if (first := taken.setdefault(row, (name, start))) != (name, start):
+            own: list[Address] = [(None, key), (name, key), (name, sample)]
+            record = record_key(key) if "#" in key else key
+            of_record: list[Address] = [(None, record), (name, record)] if record != key else []
+            found = sorted((self._rows[each], each in own) for each in own + of_record if each in self._rows)
+            if len(found) > 1:
+                first, second = (self._where(row) for row, _ in found[:2])
+                raise InputError(f"{second}: {first} names the same sample. Keep one row for each.")
+            for row, is_own in found:
+                if row in taken and (is_own or key.endswith("#1")):  # later ones go on with their record
                     raise InputError(
-                        f"{self._where(row)}: the key {quote(key)} is in {first[0]} and again in {name}. "
-                        f"Add a column {_SHARD!r}, or give the sample's id as its key, as in "
-                        f"{name}#{sample}."
+                        f"{self._where(row)}: the key {quote(key)} is in {taken[row]} and again in {name}. "
+                        f"Add a column {_SHARD!r}, or give the sample's id as its key, as in {name}#{sample}."
                     )
-                rows[sample] = row
+                rows[sample], taken[row] = row, name
         return rows
 
 

@@ -160,7 +160,9 @@ def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
         return None
 
     numbers = [int(name) for name in storage.entries(join(folder, PORTIONS)).folders if name.isdecimal()]
-    return dict(zip(numbers, in_threads(read, numbers, _THREADS), strict=True))
+    found = zip(numbers, in_threads(read, numbers, _THREADS), strict=True)
+    # Some object stores keep a folder whose files are gone.
+    return {number: each for number, each in found if each or storage.list(portion_url(folder, number))}
 
 
 def _merged_already(

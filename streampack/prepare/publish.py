@@ -57,9 +57,9 @@ def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
     except (ConfigError, InputError, ShardError):
         staging.abandon()
         raise
-    if written.rejects is not None:
+    if written.rejects is not None or base:
         staging.check_unchanged()
-        gather_rejects(staging.folder, written.rejects, len(written.earlier), storage)
+        gather_rejects(staging.folder, written.rejects or (), len(written.earlier), storage)
     manifest = staging.publish(written.parts, tokenizer=tokenizer, info=info)
     if base is None:
         return JobResult(manifest, remarks)

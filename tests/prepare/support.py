@@ -11,10 +11,14 @@ import numpy as np
 import pytest
 
 from streampack.config.prepare import prepare_config
+from streampack.config.schema import DataConfig
 from streampack.prepare.build import Preparation
 from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import load_tokenizer
+from streampack.shards.verify import verify
+from streampack.shards.write.sidecar import scalars_of
+from streampack.sources.webdataset import WebDatasetFormat
 from streampack.storage.files import Storage
 
 BYTES = load_tokenizer("bytes")
@@ -63,9 +67,8 @@ def save(path, data):
 
 
 def convert(inputs, out, tokenizer=BYTES, **options):
-    running = {
-        name: options.pop(name) for name in ("overwrite", "processes", "ray_address") if name in options
-    }
+    of_the_job = ("overwrite", "append", "portion", "processes", "ray_address")
+    running = {name: options.pop(name) for name in of_the_job if name in options}
     preparation = Preparation(prepare_config(**options), Storage(), tokenizer)
     inputs = inputs if isinstance(inputs, list) else [inputs]
     return write_dataset(list(map(str, inputs)), str(out), preparation, **running)
@@ -89,6 +92,28 @@ def samples_in(folder):
                     name, value = name.removesuffix(".npy"), np.load(io.BytesIO(value))
                 samples.setdefault(key, {})[name] = json.loads(value) if name == "json" else value
     return samples
+
+
+def shards_in(folder, **data):
+    """The shards as a loader opens them."""
+    return WebDatasetFormat(DataConfig(sources=str(folder), **data), Storage()).open(str(folder)).shards
+
+
+def column_in(folder, name):
+    """Each sample's value, or None."""
+    return [value for shard in shards_in(folder) for value in scalars_of(shard.columns([name])[name])]
+
+
+def digests_in(folder):
+    return [digest for shard in shards_in(folder) for digest in shard.content_digests().tolist()]
+
+
+def keys_in(folder):
+    return [key for shard in shards_in(folder) for key in shard.keys(np.arange(shard.summary.samples))]
+
+
+def problems_in(folder):
+    return [problem for found in verify(str(folder), Storage()) for problem in found.problems]
 
 
 def shown(sample, tokenizer=BYTES):
