@@ -121,7 +121,7 @@ def _pick_all(
             for picker in pickers:
                 picker.accept(picked := picker.pick(record, CELLS if picker.names[0] in cells else PLAIN))
                 row += picked
-        except InputError as error:
+        except (InputError, ConfigError) as error:
             raise InputError(f"Shard {shard}, sample {key!r}: {error}") from None
         rows.append(row)
     return rows

@@ -10,6 +10,7 @@ import numpy as np
 from streampack.errors import ConfigError, InputError
 from streampack.prepare.checks import listed
 from streampack.prepare.files.inputs import STDIN_NAME
+from streampack.prepare.records.content import TOKEN_SHAPE
 from streampack.prepare.tally import Tally
 from streampack.sample.fields import Field
 from streampack.sample.record import RESPONSE_MASK
@@ -39,6 +40,11 @@ def earlier_inputs(base: Manifest | None, folder: str, storage: Storage) -> list
     return [None] * highest
 
 
+def has_conversations(info: Mapping[str, Any]) -> bool:
+    """Whether any record that was written may have gone through a template."""
+    return not info.get("shapes", {}).keys() <= {"text", "segments", TOKEN_SHAPE}
+
+
 def check_options(
     base: Manifest, tokenizer: TokenizerInfo | None, columns: Collection[str], shown: str
 ) -> None:
@@ -53,7 +59,9 @@ def check_options(
             f"{shown} was written with {theirs}, and these records would be with {ours}. Pass the same "
             f"--tokenizer (tokenizer=), {_APART}."
         )
-    if old and tokenizer and old.chat_templates not in (None, tokenizer.chat_templates):
+    # A release that noted the vocabulary also noted the templates, so there None means that it used none.
+    is_known = old and (old.chat_templates or (old.vocabulary and has_conversations(base.info)))
+    if old and tokenizer and is_known and old.chat_templates != tokenizer.chat_templates:
         raise ConfigError(
             f"The conversations in {shown} were written with another chat template. Pass the same "
             f"--chat-template (chat_template=), {_APART}."

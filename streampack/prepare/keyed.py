@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import InputError, did_you_mean
+from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.prepare.checks import as_text, is_missing, kind_of, listed, quote, with_plain_names
 from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import find_inputs
@@ -61,7 +61,7 @@ class KeyedValues:
                 self._places.append((name, record.place))
                 try:
                     self._add(record)
-                except InputError as error:
+                except (InputError, ConfigError) as error:
                     raise InputError(f"{self._where(-1)}: {error}") from None
         if not self._rows or not self.values:
             raise InputError(f"{path} holds no row with a key and a value.")

@@ -6,7 +6,6 @@ from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
 from streampack.prepare import joining
-from streampack.prepare.records.content import TOKEN_SHAPE
 from streampack.prepare.rejects import gather_rejects
 from streampack.prepare.summary import JobResult
 from streampack.prepare.tally import Tally
@@ -43,7 +42,7 @@ def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
     """Parts that are refused are deleted, since a rerun could not use them."""
     base, added = staging.destination.base, _own_info(written)
     tokenizer, info, remarks = written.tokenizer, added, list[str]()
-    if tokenizer and added["shapes"].keys() <= {"text", "segments", TOKEN_SHAPE}:
+    if tokenizer and not joining.has_conversations(added):
         tokenizer = dataclasses.replace(tokenizer, chat_templates=None)
     if base and not added["written"]:
         staging.abandon()

@@ -90,15 +90,26 @@ def test_the_writer_stores_columns_and_a_bad_value_harms_nothing(tmp_path, kind)
 
 
 def test_cells_of_a_table_become_numbers_flags_and_text(tmp_path):
-    rows = "text,Score,code,safe\na,0.7,007,TRUE\nb, 1e-3,12,false\nc,NA,NA,\n"
+    rows = "text,Score,code,safe\na,n/a,007,TRUE\nb, 1e-3,12,false\nc,0.7,NA,\n"
     convert(save(tmp_path / "in.csv", rows), tmp_path / "out", index_columns=["score", "code", "safe"])
     assert [column_in(tmp_path / "out", name) for name in ("score", "code", "safe")] == [
-        [0.7, 0.001, None],
+        [None, 0.001, 0.7],
         ["007", "12", "NA"],
         [True, False, None],
     ]
-    with pytest.raises(InputError, match=r"line 2: its 'score' is '0,7', where the comma"):
-        convert(save(tmp_path / "in.csv", "text;score\na;0,7\n"), tmp_path / "comma", index_columns="score")
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ("a;0,7", "line 2: its 'score' is '0,7', where the comma"),
+        ("a;#DIV/0!", "line 2: .* a spreadsheet's error"),
+        ("a;NA\nb;DE", "line 3: .* an earlier 'NA' there may be text too"),
+    ],
+)
+def test_a_cell_that_may_mean_two_things_is_refused(tmp_path, cells, message):
+    with pytest.raises((ConfigError, InputError), match=message):
+        convert(save(tmp_path / "in.csv", f"text;score\n{cells}\n"), tmp_path / "out", index_columns="score")
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

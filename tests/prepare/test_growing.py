@@ -171,6 +171,13 @@ def test_another_template_is_refused(chatml, build_tokenizer):
     template = save(Path("other.jinja"), "{% for m in messages %}{{ m.content }}{% endfor %}")
     with pytest.raises(ConfigError, match="another chat template"):
         ShardWriter("out", build_tokenizer(), chat_template=template, append=True)
+    with (
+        pytest.warns(UserWarning, match="no chat"),
+        ShardWriter("bare", build_tokenizer(), chat_template="none") as writer,
+    ):
+        writer.write({"prompt": "Q", "completion": "A"})
+    with pytest.raises(ConfigError, match="another chat template"):
+        convert("chat.jsonl", "bare", chatml, append=True)
 
 
 def test_a_file_that_has_grown_is_remarked_on_and_a_programs_repeat_is_refused():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.errors import InputError
+from streampack.errors import ConfigError, InputError
 from streampack.prepare.checks import as_text, kind_of, quote
 from streampack.prepare.files.record import PLAIN, Spelling
 from streampack.prepare.records.columns import keys_of
@@ -18,11 +18,10 @@ from streampack.shards.manifest import KIND_WORDS, ColumnKind
 from streampack.shards.write.sidecar import Scalar, scalar_kind
 
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")  # 007 is a code, and no number
-_DECIMAL = re.compile(
-    r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|[0-9](?=e))(e[-+]?[0-9]+)?|[-+]?inf(inity)?|nan"
-)
+_DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|[0-9](?=e))(e[-+]?[0-9]+)?|[-+]?inf(inity)?")
 _WITH_COMMA = re.compile(r"[-+]?[0-9][0-9.]*(,[0-9]+)+(\.[0-9]+)?(e[-+]?[0-9]+)?")
-_NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "nan")
+_NO_VALUE = ("na", "n/a", "#n/a", "null", "nan")
+_SPREADSHEET_ERROR = re.compile(r"#[a-z/0]+[!?]")
 
 
 class ColumnPicker:
@@ -31,6 +30,7 @@ class ColumnPicker:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
         self._kinds: dict[str, ColumnKind] = {}
+        self._blanks: dict[str, str] = {}  # by column, a cell such as NA that was taken as missing
 
     def expect(self, kinds: Mapping[str, ColumnKind]) -> None:
         """Those of the dataset that the records join."""
@@ -48,7 +48,7 @@ class ColumnPicker:
     def _value(self, name: str, value: Any, spelling: Spelling) -> Scalar:
         known = self._kinds.get(name)
         if spelling.is_text and isinstance(value, str) and known != "text":
-            value = _from_cell(name, value, known)
+            value = self._from_cell(name, value, known)
         elif spelling.floats and isinstance(value, float):
             value = spelling.floats.get(snake_name(name), float)(value)
         scalar = _scalar(name, value)
@@ -59,6 +59,18 @@ class ColumnPicker:
                 f"Give the column one type throughout.{fix}"
             )
         return scalar
+
+    def _from_cell(self, name: str, cell: str, known: ColumnKind | None) -> Any:
+        if cell.strip().lower() in _NO_VALUE:
+            self._blanks[name] = cell
+            return None
+        value = _parse_cell(name, cell)
+        if isinstance(value, str) and known is None and name in self._blanks:
+            raise ConfigError(
+                f"its {quote(name)} is text, so an earlier {quote(self._blanks[name])} there may be text "
+                "too. Leave the cells without a value empty, or save the file as JSONL or Parquet."
+            )
+        return value
 
 
 def _look_up(record: Mapping[str, Any], name: str) -> Any:
@@ -73,9 +85,9 @@ def _look_up(record: Mapping[str, Any], name: str) -> Any:
     return value
 
 
-def _from_cell(name: str, cell: str, known: ColumnKind | None) -> Any:
+def _parse_cell(name: str, cell: str) -> Any:
     word = cell.strip().lower()
-    if not word or (known and word in _NO_VALUE):
+    if not word:
         return None
     if _WHOLE.fullmatch(word):
         return int(word)
@@ -85,6 +97,10 @@ def _from_cell(name: str, cell: str, known: ColumnKind | None) -> Any:
         raise InputError(
             f"its {quote(name)} is {quote(cell)}, where the comma may mark decimals or thousands. Save "
             "numbers with a point and without separators, as in 1234.5."
+        )
+    if _SPREADSHEET_ERROR.fullmatch(word):
+        raise InputError(
+            f"its {quote(name)} is {quote(cell)}, a spreadsheet's error. Mend the cell, or empty it."
         )
     return {"true": True, "false": False}.get(word, cell)
 
