@@ -26,6 +26,10 @@ def inspect(
         int | None,
         Option(metavar="K", min=0, help="Name the records in this step of the run or of --epoch, from 0."),
     ] = None,
+    state: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Count from a loader's state: JSON, or a Trainer's checkpoint folder."),
+    ] = None,
     show: Annotated[
         int, Option(metavar="N", min=0, max=_MOST, help="Print samples with their trained tokens marked.")
     ] = 0,
@@ -34,7 +38,7 @@ def inspect(
         Option(metavar="first|random|longest", help="Which samples --show prints. Random follows data.seed."),
     ] = "first",
     key: Annotated[
-        list[str] | None, Option("--key", metavar="KEY", help="Print the samples with this key.")
+        list[str] | None, Option("--key", metavar="KEY", help="Print the samples with this key or id.")
     ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="Decode --show with this, instead of the manifest's.")
@@ -58,7 +62,8 @@ def inspect(
         from streampack.report.subject import open_subject
         from streampack.report.text import render_text
 
-    subject = open_subject(target, overrides or (), width, world_size)  # raw sources have a bar of their own
+    # Raw sources have a bar of their own.
+    subject = open_subject(target, overrides or (), width, world_size, state)
     with status:
         overview = as_json or html is not None or (step is None and not show and not key)
         report = make_report(

@@ -1,11 +1,67 @@
-"""`streampack plan`: build segment tables ahead of a large job."""
+"""`streampack plan`: build the epochs' tables ahead of a large job."""
 
-from typing import Annotated
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, process_count
+
+if TYPE_CHECKING:
+    from streampack.plan.mix.stream import MixedStream
+    from streampack.plan.plan import Plan
+    from streampack.plan.steps import Deal
+
+
+def _say_epoch(epoch: int, packs: int, deal: "Deal", table: str) -> None:
+    from streampack.storage.urls import redact
+
+    say(f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. Table: {redact(table)}")
+
+
+def _count_segments(planned: "Plan", deal: "Deal", epochs: range, processes: int) -> None:
+    from streampack.plan.build_table import build_table
+
+    for epoch in epochs:
+        with progress_bar(f"segments of epoch {epoch}") as advance:
+            build_table(planned, epoch, processes, advance)
+        _say_epoch(epoch, planned.count_packs(epoch), deal, planned.table_url(epoch))
+    for source in planned.shares():
+        say(f"{source.name}: {source.tokens:,} tokens an epoch, {source.passes:.3g} passes.")
+
+
+@contextlib.contextmanager
+def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
+    with progress_bar(f"strides {way}") as advance:
+        strides = itertools.count(1)
+        stream.pause = lambda: advance(next(strides), None)
+        yield
+    stream.pause = None
+
+
+def _walk_epochs(stream: "MixedStream", deal: "Deal", epochs: range) -> None:
+    """Each epoch begins where the last one ended, so one process walks them all."""
+    from streampack.plan.stream import Cursor
+    from streampack.report.run import count_run_steps
+
+    with _watched(stream, "toward the run's end"):  # first, since the epochs' counts fall out of it
+        steps, end = count_run_steps(stream, deal, Cursor(0, 0)), stream.end()
+        last = stream.saved_at(end) if end else None
+    for epoch in epochs:
+        with _watched(stream, f"through epoch {epoch}"):
+            stream.store_table(epoch)
+        _say_epoch(epoch, stream.count_packs(epoch), deal, stream.table_url(epoch))
+    if last:
+        say(f"The run: {steps:,} steps, {last.tokens[0]:,} tokens.")
+    else:
+        last = stream.saved_at(Cursor(epochs.stop, 0))
+        say(f"The run has no end. Through epoch {epochs[-1]}: {last.tokens[0]:,} tokens.")
+    for name, own in last.sources.items():
+        share = own.tokens / max(last.tokens[0], 1)
+        say(f"{name}: {own.tokens:,} tokens ({share:.1%}), {own.passes:,.2f} passes.")
 
 
 def plan(
@@ -18,22 +74,16 @@ def plan(
     world_size: Annotated[int, Option(metavar="N", min=1, help="Ranks, for the count of steps.")] = 1,
     processes: Processes = None,
 ) -> None:
-    """Count each segment's packs now, so that `len`, lanes and resuming start at once."""
+    """Count the epochs' packs now, so that `len`, lanes and resuming start at once."""
     from streampack.config.load import load_config
-    from streampack.plan.build_table import build_table
-    from streampack.plan.plan import Plan
     from streampack.plan.steps import Deal
-    from streampack.storage.urls import redact
+    from streampack.plan.stream import PackStream
+    from streampack.plan.versions import open_stream
 
     settings = load_config(config, overrides or ())
-    deal, planned = Deal.of(settings, 0, world_size), Plan(settings)
-    for epoch in range(first_epoch, first_epoch + epochs):
-        with progress_bar(f"segments of epoch {epoch}") as advance:
-            build_table(planned, epoch, process_count(processes), advance)
-        packs = planned.count_packs(epoch)
-        say(
-            f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. "
-            f"Table: {redact(planned.table_url(epoch))}"
-        )
-    for source in planned.blend.shares():
-        say(f"{source.name}: {source.tokens:,} tokens an epoch, {source.passes:.3g} passes.")
+    deal, stream = Deal.of(settings, 0, world_size), open_stream(settings)
+    wanted = range(first_epoch, first_epoch + epochs)
+    if isinstance(stream, PackStream):
+        _count_segments(stream.plan, deal, wanted, process_count(processes))
+    else:
+        _walk_epochs(stream, deal, wanted)

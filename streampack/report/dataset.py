@@ -1,8 +1,7 @@
-"""Totals, lengths and over-long samples. Of a large dataset, only some indexes are read."""
+"""Totals, lengths and over-long samples of what is selected. Of a large dataset, some indexes are read."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -10,11 +9,11 @@ from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
 from streampack.report.subject import Subject
 from streampack.sample.tree import shared_slots
-from streampack.sources.catalog import Catalog
 from streampack.sources.shard import InputTotals
 
 # A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
 _EXACT_SAMPLES, _EXACT_SHARDS, _PICKS = 5_000_000, 512, 64
+_FEWEST_PICKS = 16  # of each source, where a selection is estimated
 _MAX_BARS = 16
 
 
@@ -44,6 +43,8 @@ class SourceTotals:
     samples: int
     tokens: int
     loss_tokens: int
+    left_out_samples: int
+    left_out_tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +58,14 @@ class GroupTotals:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    estimated: bool  # the totals are, where a selection is judged by some of its shards
     shards: int
     bytes: int
     samples: int
     tokens: int
     loss_tokens: int
+    left_out_samples: int
+    left_out_tokens: int
     tokenizer: str | None
     sources: list[SourceTotals]
     inputs: list[InputTotals]
@@ -70,17 +74,20 @@ class Dataset:
     groups: GroupTotals | None
 
 
-def _pick(catalog: Catalog, shards: list[int]) -> list[tuple[int, float]]:
+def _is_large(counts: np.ndarray) -> bool:
+    return len(counts) > _PICKS and (counts.sum() > _EXACT_SAMPLES or len(counts) > _EXACT_SHARDS)
+
+
+def _pick(shards: list[int], counts: np.ndarray, picks: int) -> dict[int, float]:
     """Shards to read, and how many times each one counts.
 
     Picks lie at even steps through the samples, so a shard's chance is in proportion to its size.
     """
-    counts = np.array([catalog.shards[shard].summary.samples for shard in shards], np.int64)
+    if len(shards) <= picks:
+        return dict.fromkeys(shards, 1.0)
     total = int(counts.sum())
-    if len(shards) <= _PICKS or (total <= _EXACT_SAMPLES and len(shards) <= _EXACT_SHARDS):
-        return [(shard, 1.0) for shard in shards]
-    places = np.searchsorted(np.cumsum(counts), spread(total, _PICKS), "right")
-    return [(shards[at], hits * total / _PICKS / counts[at]) for at, hits in Counter(places.tolist()).items()]
+    places = np.searchsorted(np.cumsum(counts), spread(total, picks), "right")
+    return {shards[at]: hits * total / picks / counts[at] for at, hits in Counter(places.tolist()).items()}
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -94,16 +101,49 @@ def spread(total: int, count: int) -> list[int]:
     return [cuts[at] + (cuts[at + 1] - cuts[at]) * ((at + 1) * 618 % 1000) // 1000 for at in range(count)]
 
 
-def _picks(catalog: Catalog, table: PieceTable) -> Iterator[tuple[int, float]]:
-    """Shards with over-long samples are a group of their own, so that rare ones are still counted."""
-    groups: dict[bool, list[int]] = {False: [], True: []}
-    for number, shard in enumerate(catalog.shards):
-        if shard.excluded:  # the totals depend on these
-            yield number, 1.0
+def _picks(table: PieceTable, counts: np.ndarray) -> list[tuple[list[int], dict[int, float]]]:
+    """Groups of shards, each with those that are read for it.
+
+    Shards with over-long samples are groups of their own, so that rare ones are still counted. So are each
+    source's narrowed shards, since its totals depend on them.
+    """
+    groups, found = defaultdict[tuple[bool, int | None], list[int]](list), []
+    for number, shard in enumerate(table.catalog.shards):
+        if table.selection.is_left_out(number):
+            continue
+        if shard.excluded:  # few have these
+            found.append(([number], {number: 1.0}))
         elif shard.summary.samples:
-            groups[table.is_altered(number)].append(number)
-    for group in groups.values():
-        yield from _pick(catalog, group)
+            source = int(table.catalog.source_of[number]) if table.selection.is_narrowed(number) else None
+            groups[table.is_cut(number), source].append(number)
+    narrowed = counts[[at for (_, source), own in groups.items() if source is not None for at in own]]
+    for (_, source), shards in groups.items():
+        own = counts[shards]
+        if not _is_large(own if source is None else narrowed):
+            picks = len(shards)
+        else:
+            picks = _PICKS if source is None else max(_FEWEST_PICKS, _PICKS * own.sum() // narrowed.sum())
+        found.append((shards, _pick(shards, own, int(picks))))
+    return found
+
+
+def _selected_totals(
+    table: PieceTable,
+    stored: np.ndarray,
+    read: dict[int, np.ndarray],
+    groups: list[tuple[list[int], dict[int, float]]],
+) -> tuple[np.ndarray, bool]:
+    """Each shard's samples, tokens and loss tokens, and whether any had to be judged by its group's."""
+    totals, estimated = np.zeros(stored.shape), False
+    for shards, picks in groups:
+        totals[shards] = stored[shards]
+        if len(picks) < len(shards) and table.selection.is_narrowed(shards[0]):
+            kept, whole = (sum(of[at] * weight for at, weight in picks.items()) for of in (read, stored))
+            totals[shards] *= kept / np.maximum(whole, 1)
+            estimated = True
+        else:
+            totals[list(picks)] = [read[at] for at in picks]
+    return totals, estimated
 
 
 def _histogram(lengths: np.ndarray, counts: np.ndarray, width: int | None) -> list[Bar]:
@@ -123,22 +163,24 @@ def _histogram(lengths: np.ndarray, counts: np.ndarray, width: int | None) -> li
 
 
 def describe_dataset(subject: Subject) -> Dataset:
-    catalog, table = subject.catalog, PieceTable(subject.catalog, subject.config)
+    catalog, table = subject.catalog, subject.table
     summaries = [shard.summary for shard in catalog.shards]
-    totals = np.array(
+    stored = np.array(
         [(summary.samples, summary.tokens, summary.loss_tokens) for summary in summaries], np.int64
     )
-    peaks = [summary.max_length for summary in summaries]
-    picks = list(_picks(catalog, table))
-    catalog.warm([number for number, _ in picks])
+    peaks = [0 if table.selection.is_left_out(at) else own.max_length for at, own in enumerate(summaries)]
+    groups, read = _picks(table, stored[:, 0]), {}
+    picks = {number: weight for _, own in groups for number, weight in own.items()}
+    table.selection.warm(list(picks))
     values = [np.empty(0, np.int32)]
     weights: list[np.ndarray] = [np.empty(0)]
     without_loss, overlong = 0.0, np.zeros(len(dataclasses.fields(OverlongCounts)))
     grouped = np.zeros(3)
-    for number, weight in picks:
+    for number, weight in picks.items():
         shard = catalog.shards[number]
-        lengths, losses = (np.delete(column, list(shard.excluded)) for column in shard.lengths())
-        totals[number] = len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)
+        is_read = table.selection.mask(number, *(columns := shard.lengths()))
+        lengths, losses = (column[is_read] for column in columns)
+        read[number] = np.array([len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)])
         peaks[number] = int(lengths.max(initial=0))
         distinct, counts = np.unique(lengths, return_counts=True)
         values.append(distinct)
@@ -146,13 +188,11 @@ def describe_dataset(subject: Subject) -> Dataset:
         without_loss += np.count_nonzero(losses == 0) * weight
         if shard.summary.sequences:
             offsets, members = shard.sequences()
-            sizes = np.diff(offsets)
-            grouped += (
-                np.array([(sizes > 1).sum(), sizes[sizes > 1].sum(), shared_slots(members["common"]).sum()])
-                * weight
-            )
-        if table.is_altered(number):
-            overlong += np.array(dataclasses.astuple(next(table.each([number])).overlong)) * weight
+            shared = shared_slots(members["common"])[np.repeat(is_read, np.diff(offsets))]
+            sizes = np.diff(offsets)[is_read]
+            grouped += np.array([(sizes > 1).sum(), sizes[sizes > 1].sum(), shared.sum()]) * weight
+        if table.is_cut(number):
+            overlong += np.array(dataclasses.astuple(table.overlong_in([number]))) * weight
     distinct, places = np.unique(np.concatenate(values), return_inverse=True)
     weighted = np.bincount(places, np.concatenate(weights))
     running = np.cumsum(weighted)
@@ -160,21 +200,28 @@ def describe_dataset(subject: Subject) -> Dataset:
         int(distinct[np.searchsorted(100 * running, percent * running[-1])]) if len(running) else 0
         for percent in (50, 90, 99)
     )
-    samples, tokens, loss_tokens = totals.sum(0).tolist()
+    totals, estimated = _selected_totals(table, stored, read, groups)
+    selected = np.array([totals[source.shards].sum(0) for source in catalog.sources]).round().astype(np.int64)
+    left_out = np.array([stored[source.shards].sum(0) for source in catalog.sources]) - selected
+    figures = np.hstack([selected, left_out[:, :2]])
+    samples, tokens, loss_tokens, left_out_samples, left_out_tokens = figures.sum(0).tolist()
     return Dataset(
+        estimated=estimated,
         shards=len(summaries),
         bytes=catalog.totals.size,
         samples=samples,
         tokens=tokens,
         loss_tokens=loss_tokens,
+        left_out_samples=left_out_samples,
+        left_out_tokens=left_out_tokens,
         tokenizer=catalog.tokenizer.name if catalog.tokenizer else None,
         sources=[
-            SourceTotals(source.name, len(source.shards), *totals[source.shards].sum(0).tolist())
-            for source in catalog.sources
+            SourceTotals(source.name, len(source.shards), *own)
+            for source, own in zip(catalog.sources, figures.tolist(), strict=True)
         ],
         inputs=catalog.inputs,
         lengths=Lengths(
-            estimated=len(picks) < sum(summary.samples > 0 for summary in summaries),
+            estimated=len(picks) < sum(len(shards) for shards, _ in groups),
             indexes_read=len(picks),
             median=median,
             p90=p90,

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
 
-from streampack.plan.plan import Plan
-from streampack.report import plots, wording
+from streampack.report import plots, tables, wording
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch
 from streampack.report.report import Report
+from streampack.report.run import Run
 from streampack.report.samples import ShownSample
 from streampack.report.subject import Subject
+from streampack.report.surveys import Survey
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -24,7 +25,7 @@ def _facts(facts: Iterable[tuple[str, str]]) -> str:
     return f"<dl>{''.join(f'<dt>{label}</dt><dd>{escape(text)}</dd>' for label, text in facts)}</dl>"
 
 
-def _table(table: wording.Table) -> str:
+def _table(table: tables.Table) -> str:
     def row(tag: str, cells: list[str], number: int = -1) -> str:
         parts = []
         for column, (cell, side) in enumerate(zip(cells, table.align, strict=True)):
@@ -39,35 +40,45 @@ def _table(table: wording.Table) -> str:
     return _section(table.title, table.caption, f'<div class="table">{markup}</div>')
 
 
-def _headlines(dataset: Dataset, epoch: Epoch | None) -> str:
+def _headlines(dataset: Dataset, epoch: Epoch | None, run: Run | None) -> str:
     figures = {
-        "samples": f"{dataset.samples:,}",
-        "tokens": f"{dataset.tokens:,}",
+        "samples": f"{wording.about(dataset.estimated)}{dataset.samples:,}",
+        "tokens": f"{wording.about(dataset.estimated)}{dataset.tokens:,}",
         "of them with loss": wording.percent(dataset.loss_tokens, dataset.tokens),
     }
     if epoch:
         roughly = wording.about(epoch.estimated)
         figures["steps an epoch"] = f"{roughly}{epoch.steps:,}"
         figures["fill"] = roughly + wording.percent(epoch.fill)
+    if run and run.has_an_end and run.epochs > 1:
+        figures["steps in the run"] = f"{wording.about(run.estimated)}{run.steps:,}"
     cards = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in figures.items())
     return f'<div class="headlines">{cards}</div>'
 
 
-def _pictures(subject: Subject, plan: Plan, epoch: Epoch) -> Iterator[str]:
-    segment = next(number for number in range(epoch.segments) if len(plan.read_order(epoch.number, number)))
+def _pictures(subject: Subject, survey: Survey) -> Iterator[str]:
     yield _section(
         "Packs",
-        "Each row is a pack from the epoch, and each block a sample in the colour of its shard.",
-        plots.pack_rows(subject, plan.segment(epoch.number, segment)),
+        "Each row is a pack, and each block a sample in the colour of its shard.",
+        plots.pack_rows(subject, survey.drawn_packs),
     )
-    run = subject.config.data.max_samples_per_sequence or 1
-    blended = ", and the sources are mixed evenly" if len(epoch.sources) > 1 else ""
+    run, whose, blended = subject.config.data.max_samples_per_sequence or 1, "", ""
+    if survey.together:
+        whose = " of the largest source"
+    elif sum(share.tokens > 0 for share in survey.shares) > 1:
+        blended = ", and the sources are mixed evenly"
     yield _section(
         "Read order",
-        "The first samples as they enter the packing buffer, line by line. "
+        f"Some samples{whose} as they enter the packing buffer, line by line. "
         f"Each shard gives {wording.count(run, 'sample')} at a turn{blended}.",
-        plots.read_order(subject, plan.read_order(epoch.number, segment)),
+        plots.read_order(subject, survey.read_order),
     )
+
+
+def _run(subject: Subject, run: Run) -> Iterator[str]:
+    plot = plots.shares(run) if run.tokens and (len(run.sources) > 1 or len(run.phases) > 1) else ""
+    if plot or wording.is_eventful(run):
+        yield _section("Run", "", _facts(wording.run_facts(subject, run)), plot)
 
 
 def _sample(sample: ShownSample, separator: str) -> str:
@@ -80,17 +91,26 @@ def _body(report: Report) -> Iterator[str]:
     subject, dataset, epoch = report.subject, report.dataset, report.epoch
     yield f"<h1>{escape(subject.name)}</h1>"
     if dataset:
-        yield _headlines(dataset, epoch)
+        yield _headlines(dataset, epoch, report.run)
     yield from (f'<p class="note">{escape(note)}</p>' for note in report.notes)
+    if subject.checkpoint:
+        yield _section("State", "", _facts(wording.state_facts(subject.checkpoint)))
+    yield from map(_table, tables.state_tables(report))
     if dataset:
         plot = plots.histogram(dataset, subject.width) if dataset.samples else ""
         yield _section("Data", "", _facts(wording.dataset_facts(subject, dataset)), plot)
-    if epoch and subject.plan and subject.width:
-        plot = plots.slots(epoch, subject.width) if epoch.packs else ""
-        yield _section(f"Epoch {epoch.number:,}", "", _facts(wording.epoch_facts(subject, epoch)), plot)
-        if epoch.packs:
-            yield from _pictures(subject, subject.plan, epoch)
-    yield from map(_table, wording.tables(report))
+    if report.run:
+        yield from _run(subject, report.run)
+    yield from map(_table, tables.run_tables(report))
+    if epoch and report.survey:
+        plot = plots.slots(epoch) if epoch.packs else ""
+        yield _section(wording.epoch_title(epoch), "", _facts(wording.epoch_facts(subject, epoch)), plot)
+        if epoch.packs and len(report.survey.drawn_packs.pieces):
+            yield from _pictures(subject, report.survey)
+    if report.mix:
+        facts = wording.mix_facts(report.mix, len(subject.catalog.shards))
+        yield _section("The mix of a step", "", _facts(facts))
+    yield from map(_table, [*tables.mix_tables(report), *tables.other_tables(report)])
     if report.samples:
         samples = (_sample(sample, "" if sample.decoded else " ") for sample in report.samples)
         yield _section("Samples", "Highlighted tokens have a loss.", *samples)

@@ -8,13 +8,16 @@ import numpy as np
 from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, spread
 from streampack.report.epoch import Epoch
+from streampack.report.run import Run
 from streampack.report.subject import Subject
-from streampack.report.wording import count, percent
+from streampack.report.wording import about, count, percent
 
 _WIDTH = 960
 _PACKS, _BLOCKS = 24, 5000
 _ORDER_COLUMNS, _ORDER_ROWS = 64, 8
 _LEGEND = 24
+_BANDS = 12  # sources that the plot of a run tells apart
+_LETTER = 6.5  # the width of one in a label, about
 
 
 def _svg(label: str, height: float, shapes: Iterable[str]) -> str:
@@ -53,9 +56,9 @@ def histogram(dataset: Dataset, width: int | None) -> str:
     return _svg("Histogram of sample lengths", floor + 22, shapes) + legend
 
 
-def slots(epoch: Epoch, width: int) -> str:
+def slots(epoch: Epoch) -> str:
     """One bar for all slots of the epoch's packs."""
-    total = epoch.packs * width
+    total = epoch.slots
     parts = [
         ("var(--accent)", "tokens with loss", epoch.loss_tokens),
         ("var(--soft)", "tokens without", epoch.tokens - epoch.loss_tokens),
@@ -70,8 +73,69 @@ def slots(epoch: Epoch, width: int) -> str:
     return _svg("What the slots of an epoch hold", 26, shapes) + legend
 
 
-def _colour(shard: int) -> str:
-    return f"hsl({shard * 137.508 % 360:.0f} 58% {(52, 66, 42)[shard % 3]}%)"
+def _colour(number: int) -> str:
+    return f"hsl({number * 137.508 % 360:.0f} 58% {(52, 66, 42)[number % 3]}%)"
+
+
+def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
+    """The colour, name and tokens in each stretch of the largest sources, and of the rest together.
+
+    A source ranks by its largest share of a phase, so that one that fills a short phase is seen.
+    """
+    tokens = np.array([stretch.tokens for stretch in run.stretches], np.float64)
+    phases = np.array([stretch.phase for stretch in run.stretches])
+    by_phase = np.array([tokens[phases == phase].sum(0) for phase in np.unique(phases)])
+    peaks = (by_phase / np.maximum(by_phase.sum(1, keepdims=True), 1)).max(0).round(6)
+    ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks)].tolist()
+    named, rest = (ranked, []) if len(ranked) <= _BANDS + 1 else (ranked[:_BANDS], ranked[_BANDS:])
+    bands = [
+        (_colour(at), run.sources[source].name, tokens[:, source]) for at, source in enumerate(sorted(named))
+    ]
+    return bands + [("var(--empty)", f"{len(rest):,} smaller sources", tokens[:, rest].sum(1))] * bool(rest)
+
+
+def _phase_marks(run: Run, edges: np.ndarray, top: int, floor: int) -> Iterable[str]:
+    """A line where each phase begins, and as much of a label as fits before the next."""
+    firsts = [
+        at for at, own in enumerate(run.stretches) if not at or own.phase != run.stretches[at - 1].phase
+    ]
+    for at, stop in zip(firsts, [*firsts[1:], len(run.stretches)], strict=True):
+        x, own = edges[at], run.stretches[at]
+        texts = (
+            f"phase {own.phase}, from {about(run.estimated and at > 0)}step {own.first_step:,}",
+            f"phase {own.phase}",
+            f"{own.phase}",
+        )
+        line = f'x1="{x:.2f}" x2="{x:.2f}" y1="4" y2="{floor}"'
+        yield f'<line class="phase" {line}><title>{texts[0]}</title></line>'
+        if fitting := [text for text in texts if _LETTER * len(text) + 4 < edges[stop] - x]:
+            yield _label(x + 4, top - 6, fitting[0], "start")
+
+
+def shares(run: Run) -> str:
+    """The sources' shares, stacked, along the run's tokens."""
+    bands, left, top, floor = _bands(run), 40, 22, 262
+    sizes = np.sum([tokens for *_, tokens in bands], 0)
+    edges = left + (_WIDTH - left) * np.append(0, np.cumsum(sizes)) / sizes.sum()
+    xs, lower, shapes, entries = np.repeat(edges, 2)[1:-1], np.full(2 * len(sizes), float(floor)), [], []
+    for fill, name, tokens in bands:
+        upper = lower - (floor - top) * np.repeat(tokens / np.maximum(sizes, 1), 2)
+        corners = [*zip(xs, lower, strict=True), *zip(xs[::-1], upper[::-1], strict=True)]
+        points, text = (
+            " ".join(f"{x:.1f},{y:.1f}" for x, y in corners),
+            f"{name} {percent(tokens.sum(), sizes.sum())}",
+        )
+        shapes.append(
+            f'<polygon class="band" points="{points}" fill="{fill}"><title>{escape(text)}</title></polygon>'
+        )
+        entries.append((fill, text))
+        lower = upper
+    shapes += _phase_marks(run, edges, top, floor) if len(run.phases) > 1 else []
+    shapes += [_label(left - 6, floor - (floor - top) * n / 4 + 4, f"{25 * n}%", "end") for n in range(5)]
+    for quarter, anchor in enumerate(["start", "middle", "middle", "middle", "end"]):
+        text = f"{run.tokens * quarter // 4:,}" + " tokens" * (quarter == 4)
+        shapes.append(_label(left + (_WIDTH - left) * quarter / 4, floor + 16, text, anchor))
+    return _svg("The sources' shares over the run", floor + 22, shapes) + _legend(entries)
 
 
 def _tip(subject: Subject, piece: np.void) -> str:
@@ -87,18 +151,19 @@ def _shard_legend(subject: Subject, pieces: np.ndarray) -> str:
 
 def pack_rows(subject: Subject, packs: Packs) -> str:
     """Some of the packs, from all parts of the run."""
-    packing, row, room = subject.config.packing, 16, _WIDTH - 56
+    row, room = 16, _WIDTH - 56
     rows = min(_PACKS, max(1, _BLOCKS * len(packs) // len(packs.pieces)))
-    packs, scale = packs.take(np.array(spread(len(packs), rows))), room / packing.max_input_seq_length
-    shapes = []
-    for number in range(len(packs)):
+    packs = packs.take(np.array(spread(len(packs), rows)))
+    widths = [subject.table.width] * len(packs) if packs.widths is None else packs.widths.tolist()
+    shapes, scale = [], room / max(widths)
+    for number, width in enumerate(widths):
         pieces, x, y = packs.cut(number, number + 1).pieces, 0.0, number * row
-        shapes.append('<g class="pack">' + _rect(0, y, room, row - 3, "var(--empty)", "padding"))
+        shapes.append('<g class="pack">' + _rect(0, y, width * scale, row - 3, "var(--empty)", "padding"))
         for piece in pieces:
             fill, tip = _colour(int(piece["shard"])), _tip(subject, piece)
             shapes.append(_rect(x, y, piece["length"] * scale, row - 3, fill, tip, "sample"))
             x += piece["slots"] * scale
-        fill = percent(int(pieces["length"].sum()), packing.max_input_seq_length)
+        fill = percent(int(pieces["length"].sum()), width)
         shapes.append(_label(_WIDTH, y + row - 5, fill, "end") + "</g>")
     return _svg("Packs as rows of samples", len(packs) * row, shapes) + _shard_legend(subject, packs.pieces)
 

@@ -6,16 +6,22 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from streampack.config.load import ConfigLike
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError
-from streampack.plan.overlong import refuse_overlong
+from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, describe_epoch
+from streampack.report.mix import MixSummary, summarise_mix
+from streampack.report.notes import noting
 from streampack.report.picking import pick_pieces, pieces_with_keys
+from streampack.report.run import Run
 from streampack.report.samples import ShownSample, find_tokenizer, read_samples
 from streampack.report.step import Step, describe_step
 from streampack.report.subject import Subject, open_subject
+from streampack.report.surveys import Survey, surveyor_of
 
 
 @dataclasses.dataclass
@@ -24,12 +30,16 @@ class Report:
     notes: list[str]
     dataset: Dataset | None = None
     epoch: Epoch | None = None
+    survey: Survey | None = None  # what the epoch's figures come from
+    mix: MixSummary | None = None
+    run: Run | None = None
     step: Step | None = None
     samples: list[ShownSample] = dataclasses.field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         subject, packing = self.subject, self.subject.config.packing
         settings = {
+            "plan_version": subject.config.plan_version,
             "width": subject.width,
             "algorithm": packing.algorithm,
             "buffer_size": packing.packing_buffer_size,
@@ -39,7 +49,14 @@ class Report:
             "batch_size": subject.deal.batch_size,
             "world_size": subject.deal.world_size,
         }
-        parts = {"dataset": self.dataset, "epoch": self.epoch, "step": self.step}
+        parts = {
+            "state": subject.checkpoint,
+            "dataset": self.dataset,
+            "epoch": self.epoch,
+            "mix": self.mix,
+            "run": self.run,
+            "step": self.step,
+        }
         return {
             "name": subject.name,
             "settings": settings if subject.width else None,
@@ -49,12 +66,35 @@ class Report:
         }
 
 
-def _is_refused(subject: Subject) -> bool:
-    """Whether there is an over-long sample, and no policy for it."""
-    if subject.policy != "error" or subject.plan is None:
-        return False
-    table = subject.plan.pieces
-    return any(next(table.each([shard])).overlong.samples for shard in table.altered_shards())
+def _add_overview(report: Report, epoch: int) -> None:
+    subject, stream = report.subject, report.subject.stream
+    report.dataset = describe_dataset(subject)
+    if stream is None:
+        if not subject.width:
+            report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
+        return
+    surveyor = surveyor_of(stream, subject.start)
+    report.survey = survey = surveyor.survey(epoch, report.dataset)
+    report.epoch = describe_epoch(survey, subject.deal)
+    if survey.at_hand is None:
+        report.notes.append(
+            "With data.lanes, the mix of a step needs the epoch's table: run `streampack plan`."
+        )
+    elif report.epoch.packs:
+        report.mix = summarise_mix(stream, surveyor, subject.deal, survey.at_hand, report.epoch)
+    report.run = surveyor.run(subject.deal)
+
+
+def _first_sequences(subject: Subject, packs: Packs, count: int) -> np.ndarray:
+    """Of a step's first pieces, each cut for the width of its own pack."""
+    widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))[:count]
+    return subject.table.sequences_of(packs.pieces[:count], widths).pieces
+
+
+def _add_samples(report: Report, pieces: np.ndarray, tokenizer: str | None) -> None:
+    decoder, notes = find_tokenizer(report.subject.catalog, tokenizer)
+    report.samples = read_samples(report.subject, pieces, decoder)
+    report.notes += notes if report.samples else ["There is no sample with tokens to show."]
 
 
 def make_report(
@@ -69,39 +109,32 @@ def make_report(
     tokenizer: str | None = None,
 ) -> Report:
     """`overview` asks for the dataset's and the epoch's figures. With a `step`, `show` shows its samples."""
-    report = Report(subject, [f"A loader would not start. {problem}" for problem in subject.problems])
-    if (overview or step is not None) and _is_refused(subject):
-        refusal = refuse_overlong(subject.config, "Some samples are")
-        assumed = subject.config.packing.overlong
-        report.notes.append(f"A loader would not start. {refusal} This report assumes {assumed!r}.")
-    pieces = None
-    if step is not None:
-        report.step, pieces = describe_step(subject, step, epoch)
-        epoch = report.step.epoch
     if keys and (step is not None or pick != "first"):
         raise ConfigError("--key chooses the samples by itself. Leave out --step and --pick.")
     if step is not None and pick != "first":
         raise ConfigError("--step shows its own samples, in their order. Leave out --pick.")
-    if show or keys:
-        decoder, notes = find_tokenizer(subject.catalog, tokenizer)
-        if keys:
-            pieces = pieces_with_keys(subject.catalog, keys)
-        else:
-            pieces = (
-                pick_pieces(subject.catalog, pick, show, subject.config.data.seed)
-                if pieces is None
-                else pieces[:show]
-            )
-        if step is not None and subject.plan:
-            pieces = subject.plan.pieces.sequences_of(pieces).pieces
-        report.samples = read_samples(subject, pieces, decoder)
-        report.notes += notes if report.samples else ["There is no sample with tokens to show."]
-    if overview:
-        report.dataset = describe_dataset(subject)
-        if subject.plan:
-            report.epoch = describe_epoch(subject.plan, subject.deal, report.dataset, epoch or 0)
-        elif not subject.width:
-            report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
+    if epoch is not None and epoch < subject.start.epoch:
+        raise ConfigError(
+            f"--epoch is {epoch}, but the state stands in epoch {subject.start.epoch}, and tells nothing of "
+            "the way there. Name an earlier state, or leave --state out."
+        )
+    report = Report(subject, [f"A loader would not start. {problem}" for problem in subject.problems])
+    if (overview or step is not None) and subject.refusal and subject.stream:
+        assumed = subject.config.packing.overlong
+        report.notes.append(f"A loader would not start. {subject.refusal} This report assumes {assumed!r}.")
+    report.notes += subject.warnings
+    with noting(report.notes):
+        if step is not None:
+            report.step, packs = describe_step(subject, step, epoch)
+            epoch = report.step.epoch
+            if show:
+                _add_samples(report, _first_sequences(subject, packs, show), tokenizer)
+        elif keys:
+            _add_samples(report, pieces_with_keys(subject.table, keys), tokenizer)
+        elif show:
+            _add_samples(report, pick_pieces(subject.table, pick, show, subject.config.data.seed), tokenizer)
+        if overview:
+            _add_overview(report, subject.start.epoch if epoch is None else epoch)
     return report
 
 
@@ -118,7 +151,7 @@ def show_samples(
     Args:
         source: A config, or a folder of shards.
         pick: `first`, `longest`, or `random`, which follows `data.seed`.
-        keys: The samples to show, instead of `count` picked ones.
+        keys: Keys or sample ids of the samples to show, instead of `count` picked ones.
     """
     subject = open_subject(os.fspath(source) if isinstance(source, os.PathLike) else source)
     report = make_report(

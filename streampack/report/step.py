@@ -5,11 +5,14 @@ import dataclasses
 import numpy as np
 
 from streampack.errors import ConfigError
-from streampack.plan.packs import WHOLE_GROUP
+from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.steps import Deal, plan_steps
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import Cursor, Stream
+from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
+from streampack.report.surveys import surveyor_of
 from streampack.sample.record import sample_keys
+from streampack.sources.naming import sample_id
 from streampack.sources.shard import Shard
 from streampack.storage.urls import redact
 
@@ -19,6 +22,8 @@ _MAX_EPOCHS = 1000
 @dataclasses.dataclass(frozen=True)
 class TracedSample:
     key: str
+    id: str  # as in `batch.sample_ids`
+    source_name: str
     source: str | None  # such as "train.jsonl, record 17"
     shard: str
     start: int  # above 0 in the later pieces of a split sample, and the later sequences of a group
@@ -38,6 +43,7 @@ class Step:
     epoch: int
     first_pack: int  # its position in that epoch
     records: list[PlacedSample]
+    mix: StepMix
 
 
 def piece_keys(shard: Shard, pieces: np.ndarray) -> list[str]:
@@ -60,28 +66,38 @@ def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     catalog.warm(shards)
     for number in shards:
         shard, rows = catalog.shards[number], np.flatnonzero(pieces["shard"] == number)
+        source = catalog.sources[catalog.source_of[number]].name
         for row, key in zip(rows.tolist(), piece_keys(shard, pieces[rows]), strict=True):
-            origin, (start, *counts) = shard.origin(key), pieces[["start", "length", "loss"]][row].item()
-            counts.insert(0, max(start, 0))  # a whole group has no start
-            records[row] = TracedSample(key, origin and redact(origin), subject.shard_name(number), *counts)
+            sample, start, *counts = pieces[["sample", "start", "length", "loss"]][row].item()
+            names = key, sample_id(catalog.labels[number], sample), source
+            origin, start = shard.origin(key), max(start, 0)  # a whole group has no start
+            records[row] = TracedSample(
+                *names, origin and redact(origin), subject.shard_name(number), start, *counts
+            )
     return [records[row] for row in range(len(pieces))]
 
 
-def _seek(stream: PackStream, deal: Deal, number: int, epoch: int | None) -> Cursor:
-    size, first = deal.global_batch_size, epoch or 0
-    position = number * size
-    for current in range(first, first + _MAX_EPOCHS):
-        packs = stream.plan.count_packs(current, position + size)
-        taken = packs if deal.endless else deal.count_steps(packs) * size
-        if position < taken:
-            return Cursor(current, position)
-        if epoch is not None and not deal.endless:
+def _seek(stream: Stream, deal: Deal, start: Cursor, number: int, is_in_epoch: bool) -> Cursor:
+    size, first = deal.global_batch_size, start.position
+    wanted = number * size  # positions, a tail's filler included
+    for epoch in range(start.epoch, start.epoch + _MAX_EPOCHS):
+        left = max(stream.count_packs(epoch, first + wanted + size) - first, 0)
+        taken = left if deal.endless else deal.count_steps(left) * size
+        if wanted < taken:
+            return Cursor(epoch, first + wanted)
+        if is_in_epoch and not deal.endless:
             raise ConfigError(
-                f"--step is {number}, but epoch {epoch} has {taken // size:,} steps, which count from 0. "
-                "Leave --epoch out to count steps from the start of training."
+                f"--step is {number}, but epoch {epoch} has {taken // size:,} steps{' left' * bool(first)}, "
+                "which count from 0. Leave --epoch out to count steps on through the epochs."
             )
-        position -= taken
-        if position > taken * _MAX_EPOCHS > 0:
+        first, wanted = 0, wanted - taken
+        if stream.is_over(epoch + 1):
+            raise ConfigError(
+                f"--step is {number}, but every source has had its max_passes after "
+                f"{number - wanted // size:,} steps, which count from 0. Check --world-size and "
+                "loader.batch_size."
+            )
+        if Cursor(epoch, 0) >= start and wanted > taken * _MAX_EPOCHS > 0:
             break
     raise ConfigError(
         f"--step is {number}, which lies over {_MAX_EPOCHS:,} epochs on. Check --world-size and "
@@ -89,13 +105,10 @@ def _seek(stream: PackStream, deal: Deal, number: int, epoch: int | None) -> Cur
     )
 
 
-def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Step, np.ndarray]:
-    """The step and its pieces. With no epoch named, steps count on through the epochs."""
-    if subject.plan is None:
-        reason = " ".join(subject.problems) or "Name the training run's config, or give --width."
-        raise ConfigError(f"--step needs the settings and the data that training used. {reason}")
-    stream, deal = PackStream(subject.plan), subject.deal
-    cursor = _seek(stream, deal, number, epoch)
+def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Step, Packs]:
+    """The step and its packs. With no epoch named, steps count on through the epochs."""
+    stream, deal = subject.require_stream("--step"), subject.deal
+    cursor = _seek(stream, deal, max(Cursor(epoch or 0, 0), subject.start), number, epoch is not None)
     planned = plan_steps(stream, deal, cursor, 1)
     packs = planned.packs.take(planned.dealt.ravel())
     owners = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
@@ -103,4 +116,5 @@ def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Ste
         PlacedSample(**vars(record), rank=owner // deal.batch_size, pack=owner % deal.batch_size)
         for record, owner in zip(trace(subject, packs.pieces), owners, strict=True)
     ]
-    return Step(number, cursor.epoch, cursor.position, records), packs.pieces
+    mix = describe_mix(subject.catalog, surveyor_of(stream, subject.start), cursor, packs.pieces)
+    return Step(number, cursor.epoch, cursor.position, records, mix), packs

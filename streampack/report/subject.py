@@ -4,15 +4,26 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
-from streampack.errors import ConfigError, ShardError
+from streampack.errors import ConfigError, ShardError, StateError
+from streampack.feed.feed import DataFacts
 from streampack.feed.schedule import Schedule, micro_batch_spec
+from streampack.feed.state import shards_named_by
+from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.mix.phases import asked_of
+from streampack.plan.mix.stream import MixedStream
 from streampack.plan.opened import check_packer
-from streampack.plan.plan import Plan
+from streampack.plan.overlong import refuse_overlong
+from streampack.plan.pieces import PieceTable
 from streampack.plan.steps import Deal
-from streampack.plan.stream import PackStream
+from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.versions import open_stream
+from streampack.report.notes import noting
+from streampack.report.resuming import Checkpoint, go_on_from, load_state
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
@@ -26,13 +37,31 @@ _RAW_ENDINGS = (".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 @dataclasses.dataclass(frozen=True)
 class Subject:
     name: str
-    config: Config  # with `overlong: split` in place of `error`, so that it can be planned
-    catalog: Catalog
+    config: Config  # with a policy in place of an `overlong: error` that would refuse the data
+    table: PieceTable  # at the narrowest width
     deal: Deal
-    width: int | None
+    width: int | None  # the narrowest
     policy: str  # the user's own `packing.overlong`
-    plan: Plan | None  # None without a width, and for data that cannot be packed
-    problems: list[str]  # why a loader would not start, over-long samples aside
+    stream: PackStream | MixedStream | None  # None without a width, and for data that cannot be packed
+    refusal: str | None  # of over-long samples
+    problems: list[str]  # why else a loader would not start
+    warnings: list[str]  # that a loader would give
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.table.catalog
+
+    @property
+    def start(self) -> Cursor:
+        """Where steps count from."""
+        return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)
+
+    def require_stream(self, option: str) -> PackStream | MixedStream:
+        if self.stream is None:
+            reason = " ".join(self.problems) or "Name the training run's config, or give --width."
+            raise ConfigError(f"{option} needs the settings and the data that training used. {reason}")
+        return self.stream
 
     @functools.cached_property
     def _common_folder(self) -> str:
@@ -81,40 +110,72 @@ def _read_settings(target: ConfigLike, overrides: list[str]) -> tuple[Config, bo
     return config, True
 
 
+def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
+    """A loader counts all over-long samples before it refuses them. Here the first one is enough."""
+    may_have_one = catalog.has_groups or catalog.totals.max_length > min(config.widths)
+    if config.packing.overlong != "error" or not may_have_one:
+        return None
+    widest, names = PieceTable(catalog, config), [source.name for source in catalog.sources]
+    for phase, width in enumerate(config.widths):
+        table, asked = widest.at(width), asked_of(config, names, phase)
+        read = (
+            at for number, source in enumerate(catalog.sources) if any(asked[number]) for at in source.shards
+        )
+        if any(table.overlong_in([shard]).samples for shard in read):
+            return str(refuse_overlong(table.config, "Some samples are"))
+    return None
+
+
+def _open(name: str, config: Config, catalog: Catalog, deal: Deal, has_width: bool) -> Subject:
+    policy, stream, problems, warnings = config.packing.overlong, None, list[str](), list[str]()
+    with noting(warnings):
+        if refusal := _overlong_refusal(config, catalog) if has_width else None:
+            config = config.with_packing(overlong="truncate" if catalog.has_groups else "split")
+        try:
+            if has_width:
+                stream = open_stream(config, catalog)
+                Schedule(stream, deal, micro_batch_spec(config))
+        except (ConfigError, ShardError) as error:
+            problems.append(str(error))
+        table = (stream.plan.pieces if stream else PieceTable(catalog, config)).at(min(config.widths))
+    try:
+        if not has_width:
+            catalog.require_tokens(table.selection.is_left_out)
+    except ShardError as error:
+        problems.append(str(error))
+    width = table.width if has_width else None
+    return Subject(name, config, table, deal, width, policy, stream, refusal, problems, warnings)
+
+
+def _resumed(subject: Subject, config: Config, file: str, state: Any) -> Subject:
+    stream = subject.require_stream("--state")
+    if kept := shards_named_by(state, DataFacts.of(stream.plan), subject.catalog.prepared):
+        subject = _open(subject.name, config, open_sources(config, kept=kept), subject.deal, True)
+        stream = subject.require_stream("--state")
+    shape = Schedule(stream, subject.deal, MicroBatchSpec()).shape
+    with noting(subject.warnings):
+        stream, checkpoint = go_on_from(stream, shape, file, state)
+    return dataclasses.replace(subject, stream=stream, checkpoint=checkpoint)
+
+
 def open_subject(
-    target: ConfigLike, overrides: Sequence[str] = (), width: int | None = None, world_size: int = 1
+    target: ConfigLike,
+    overrides: Sequence[str] = (),
+    width: int | None = None,
+    world_size: int = 1,
+    state: Path | None = None,
 ) -> Subject:
     """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
     if not target:
         raise ConfigError("Name a config file or a folder of shards.")
     config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
     check_packer(config)
-    deal, policy = Deal.of(config, 0, world_size), config.packing.overlong
-    catalog = open_sources(config)
-    if policy == "error":
-        packing = config.packing.model_copy(
-            update={"overlong": "truncate" if catalog.has_groups else "split"}
-        )
-        config = config.model_copy(update={"packing": packing})
-    plan, problems = None, []
+    deal, saved = Deal.of(config, 0, world_size), state and load_state(state)
+    name = redact(target) if isinstance(target, str) else "config"
+    subject = _open(name, config, open_sources(config), deal, has_width)
+    if not saved:
+        return subject
     try:
-        catalog.require_tokens()
-    except ShardError as error:
-        problems.append(str(error))
-    if has_width and not problems:
-        try:
-            plan = Plan(config, catalog)
-            Schedule(PackStream(plan), deal, micro_batch_spec(config))
-        except ConfigError as error:
-            problems.append(str(error))
-    width = config.packing.max_input_seq_length if has_width else None
-    return Subject(
-        redact(target) if isinstance(target, str) else "config",
-        config,
-        catalog,
-        deal,
-        width,
-        policy,
-        plan,
-        problems,
-    )
+        return _resumed(subject, config, *saved)
+    except StateError as error:
+        raise StateError(f"{saved[0]}: {error}") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from streampack.report import wording
+from streampack.report import tables, wording
 from streampack.report.dataset import Dataset
 from streampack.report.report import Report
 from streampack.report.samples import ShownSample
@@ -58,8 +58,20 @@ def _sample(sample: ShownSample) -> Iterator[Line]:
             yield Line(f"  {margin} {line}", style)
 
 
+def _tables(found: Iterable[tables.Table]) -> Iterator[Line]:
+    for table in found:
+        yield from _title(table.title)
+        if table.caption:
+            yield Line(f"  {table.caption}")
+        yield from _columns([table.header, *table.rows], table.align)
+
+
 def _sections(report: Report) -> Iterator[Line]:
     subject = report.subject
+    if subject.checkpoint:
+        yield from _title("State")
+        yield from _facts(wording.state_facts(subject.checkpoint))
+    yield from _tables(tables.state_tables(report))
     if report.dataset:
         yield from _title(subject.name)
         yield from _facts(wording.dataset_facts(subject, report.dataset))
@@ -67,13 +79,16 @@ def _sections(report: Report) -> Iterator[Line]:
             yield from _title("Lengths")
             yield from _histogram(report.dataset, subject.width)
     if report.epoch:
-        yield from _title(f"Epoch {report.epoch.number:,}")
+        yield from _title(wording.epoch_title(report.epoch))
         yield from _facts(wording.epoch_facts(subject, report.epoch))
-    for table in wording.tables(report):
-        yield from _title(table.title)
-        if table.caption:
-            yield Line(f"  {table.caption}")
-        yield from _columns([table.header, *table.rows], table.align)
+    if report.run and wording.is_eventful(report.run):
+        yield from _title("Run")
+        yield from _facts(wording.run_facts(subject, report.run))
+    yield from _tables(tables.run_tables(report))
+    if report.mix:
+        yield from _title("The mix of a step")
+        yield from _facts(wording.mix_facts(report.mix, len(subject.catalog.shards)))
+    yield from _tables([*tables.mix_tables(report), *tables.other_tables(report)])
     for sample in report.samples:
         yield from _sample(sample)
     for note in report.notes:

@@ -1,34 +1,14 @@
-"""A report's figures as the sentences and tables that the terminal and the page share."""
+"""A report's figures as the sentences that the terminal and the page share."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from streampack.report.dataset import Dataset
-from streampack.report.epoch import Alternative, Epoch
-from streampack.report.report import Report
-from streampack.report.step import Step, TracedSample
+from streampack.report.epoch import Epoch
+from streampack.report.mix import MixSummary
+from streampack.report.resuming import Checkpoint
+from streampack.report.run import Run
+from streampack.report.step import TracedSample
 from streampack.report.subject import Subject
-
-_MOST_INPUTS = 40
-_VERDICTS = {
-    None: "No other setting would gain half a point of fill.",
-    "width": "The width limits the fill: these lengths do not add up to it.",
-    "cap": "The cap limits the fill: packs reach their most samples before they are full.",
-    "multiple": "The multiple limits the fill: each sample is padded up to it.",
-    "buffer": "The buffer limits the fill: the packer has too few samples to choose from.",
-    "algorithm": "The algorithm limits the fill: it leaves gaps that another would close.",
-    "cap and buffer": "The cap and the buffer limit the fill together: lifting only one gains nothing.",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    title: str
-    caption: str
-    header: list[str]
-    rows: list[list[str]]
-    align: str  # < or > for each column
-    chosen: tuple[int, int] | None = None  # the row and column of a cell that stands out
 
 
 def count(number: int, noun: str) -> str:
@@ -55,7 +35,9 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
     text = f"{roughly}{count(counts.samples, 'sample')} ({percent(counts.samples, dataset.samples)})"
     text += f" over {subject.width:,}"
     if subject.policy == "error":
-        return f"{text}, which a loader refuses"
+        return (
+            f"{text}, {'which a loader refuses' if subject.refusal else 'in sources not read at that width'}"
+        )
     fates = [f"{n:,} {fate}" for fate in ("truncated", "split", "dropped") if (n := getattr(counts, fate))]
     if counts.no_loss and subject.policy == "truncate":
         fates[-1] += " as no loss token was left"
@@ -67,19 +49,26 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
 
 def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str]]:
     lengths, roughly = dataset.lengths, about(dataset.lengths.estimated)
-    yield "samples", f"{dataset.samples:,} in {count(dataset.shards, 'shard')}, {_size(dataset.bytes)}"
-    yield (
-        "tokens",
-        f"{dataset.tokens:,}" + (f", from the tokenizer {dataset.tokenizer}" if dataset.tokenizer else ""),
-    )
+    total = about(dataset.estimated)
+    yield "samples", f"{total}{dataset.samples:,} in {count(dataset.shards, 'shard')}, {_size(dataset.bytes)}"
+    tokenizer = f", from the tokenizer {dataset.tokenizer}" if dataset.tokenizer else ""
+    yield "tokens", f"{total}{dataset.tokens:,}{tokenizer}"
     without = (
         f"; {roughly}{count(lengths.without_loss, 'sample')} without any" if lengths.without_loss else ""
     )
-    yield "loss tokens", f"{dataset.loss_tokens:,} ({percent(dataset.loss_tokens, dataset.tokens)}){without}"
+    share = percent(dataset.loss_tokens, dataset.tokens)
+    yield "loss tokens", f"{total}{dataset.loss_tokens:,} ({share}){without}"
+    if samples := dataset.left_out_samples:
+        tokens = dataset.left_out_tokens
+        yield (
+            "left out",
+            f"{total}{count(samples, 'sample')} ({percent(samples, samples + dataset.samples)}) with "
+            f"{count(tokens, 'token')} ({percent(tokens, tokens + dataset.tokens)}), not counted above",
+        )
     yield (
         "lengths",
         f"median {roughly}{lengths.median:,}, 90% up to {lengths.p90:,}, 99% up to {lengths.p99:,}, "
-        f"longest {lengths.longest:,}",
+        f"longest {'at most ' * dataset.estimated}{lengths.longest:,}",
     )
     if groups := dataset.groups:
         saves = "saves" if subject.config.packing.share_prefix else "would save"
@@ -96,11 +85,13 @@ def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str
 
 def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
     packing, deal, roughly = subject.config.packing, subject.deal, about(epoch.estimated)
-    width, multiple = packing.max_input_seq_length, packing.make_sequence_length_divisible_by
+    widths = " and ".join(f"{width:,}" for width in dict.fromkeys(subject.config.widths))
+    width, multiple = epoch.slots / max(epoch.packs, 1), packing.make_sequence_length_divisible_by
     yield (
         "settings",
-        f"width {width:,}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "
-        f"cap {packing.max_sequences_per_bin or 'none'}, multiple {multiple}",
+        f"width {widths}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "
+        f"cap {packing.max_sequences_per_bin or 'none'}, multiple {multiple}, "
+        f"plan {subject.config.plan_version}",
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""
     yield "packs", f"{roughly}{epoch.packs:,}{each}"
@@ -118,105 +109,52 @@ def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
         yield "estimate", f"{epoch.segments_packed} of the epoch's {epoch.segments:,} segments were packed"
 
 
-def _sources(dataset: Dataset, epoch: Epoch | None) -> Table:
-    header = ["source", "shards", "samples", "tokens", "loss tokens"]
-    rows = [[source.name, *(f"{n:,}" for n in dataclasses.astuple(source)[1:])] for source in dataset.sources]
-    if epoch is None:
-        return Table("Sources", "", header, rows, "<>>>>")
-    total = sum(share.tokens for share in epoch.sources)
-    for row, share in zip(rows, epoch.sources, strict=True):
-        row += [f"{share.tokens:,}", percent(share.tokens, total), f"{share.passes:.3g}"]
-    caption = "Passes say how often one epoch goes through a source."
-    return Table("Sources", caption, [*header, "tokens an epoch", "share", "passes"], rows, "<>>>>>>>")
+def epoch_title(epoch: Epoch) -> str:
+    return f"Epoch {epoch.number:,}" + (f", from its pack {epoch.first_pack:,}" if epoch.first_pack else "")
 
 
-def _inputs(dataset: Dataset) -> Table:
-    shown = dataset.inputs[:_MOST_INPUTS]
-    rows = [
-        [
-            each.name,
-            *(f"{n:,}" for n in (each.samples, each.tokens, each.loss_tokens)),
-            percent(each.loss_tokens, each.tokens),
-        ]
-        for each in shown
-    ]
-    caption = (
-        f"The first {len(shown)} of {len(dataset.inputs):,}; --json has all."
-        if shown != dataset.inputs
-        else ""
+def mix_facts(mix: MixSummary, shards: int) -> Iterator[tuple[str, str]]:
+    steps = f"the first {mix.steps:,} in" if mix.are_first else f"{mix.steps:,} from all over"
+    yield "steps", f"{steps} epoch {mix.epoch:,}"
+    usual, most = percent(mix.median_largest_share), percent(mix.largest_share)
+    yield "one sample", f"the largest is usually {usual} of a step, and at most {most}"
+    drawn = " to ".join(f"{n:,}" for n in sorted({mix.fewest_shards, mix.most_shards}))
+    yield "shards", f"a step draws on {drawn} of {shards:,}"
+
+
+def is_eventful(run: Run) -> bool:
+    """Whether there is more to tell of it than of an epoch."""
+    return run.has_an_end or len(run.phases) > 1 or any(own.max_passes for own in run.sources)
+
+
+def run_facts(subject: Subject, run: Run) -> Iterator[tuple[str, str]]:
+    roughly, since = about(run.estimated), " from the state on" if subject.checkpoint else ""
+    if not run.has_an_end:
+        yield "end", "none; the figures stop after an epoch that later ones are like"
+    yield "steps", f"{roughly}{run.steps:,}{since}, in {count(run.epochs, 'epoch')}"
+    yield "tokens", f"{roughly}{run.tokens:,}{since}"
+    if run.estimated:
+        yield (
+            "estimate",
+            "from the weights, the limits and each source's fill; `streampack plan` counts the steps",
+        )
+
+
+def state_facts(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    yield "file", checkpoint.file
+    yield (
+        "place",
+        f"epoch {checkpoint.epoch:,}, after {count(checkpoint.position, 'pack')}; step 0 is the next",
     )
-    return Table("Input files", caption, ["file", "samples", "tokens", "loss tokens", ""], rows, "<>>>>")
+    for at, change in enumerate(checkpoint.changes or ["none"]):
+        yield "" if at else "changes", change
 
 
-def _limits(epoch: Epoch) -> Table:
-    rows = [
-        [
-            limit.name,
-            " ".join(f"{key}={value or 'null'}" for key, value in limit.changes.items()),
-            percent(limit.fill),
-            f"{round(100 * (limit.fill - epoch.fill), 1) + 0:+.1f}",
-        ]
-        for limit in epoch.limits
-    ]
-    header = ["limit", "lifted by", "fill", "gain"]
-    chosen = next(((at, 0) for at, row in enumerate(rows) if row[0] == epoch.limited_by), None)
-    return Table("What limits the fill", _VERDICTS[epoch.limited_by], header, rows, "<<>>", chosen)
-
-
-def _alternatives(subject: Subject, epoch: Epoch) -> Table:
-    packing = subject.config.packing
-
-    def cell(found: Alternative) -> str:
-        is_own = (found.algorithm, found.buffer_size) == (packing.algorithm, packing.packing_buffer_size)
-        return f"{'yours' if is_own else format(found.steps_saved, ',')} ({percent(found.fill)})"
-
-    cells = {(found.algorithm, found.buffer_size): cell(found) for found in epoch.alternatives}
-    sizes = sorted({size for _, size in cells}, key=lambda size: size or 0)
-    names = list(dict.fromkeys(name for name, _ in cells))
-    rows = [[name, *(cells.get((name, size), "") for size in sizes)] for name in names]
-    return Table(
-        "Other algorithms and buffer sizes",
-        f"Steps saved out of {about(epoch.estimated)}{epoch.steps:,}, and the fill. Below 0 is more steps.",
-        ["algorithm", *(f"buffer {size}" if size else "no buffer" for size in sizes)],
-        rows,
-        "<" + ">" * len(sizes),
-        (names.index(packing.algorithm), 1 + sizes.index(packing.packing_buffer_size)),
-    )
-
-
-def _origin(record: TracedSample) -> str:
-    return (record.source or record.shard) + (f", from token {record.start:,}" if record.start else "")
-
-
-def _step(step: Step) -> Table:
-    records = step.records
-    caption = (
-        f"In epoch {step.epoch:,}, from its pack {step.first_pack:,}: {count(len(records), 'sample')}, "
-        f"{count(sum(record.tokens for record in records), 'token')}, "
-        f"{count(sum(record.loss_tokens for record in records), 'loss token')}."
-    )
-    rows = [
-        [*(f"{n:,}" for n in (item.rank, item.pack, item.tokens, item.loss_tokens)), item.key, _origin(item)]
-        for item in records
-    ]
-    header = ["rank", "pack", "tokens", "loss tokens", "key", "source"]
-    return Table(f"Step {step.number:,}", caption, header, rows, ">>>><<")
-
-
-def tables(report: Report) -> Iterator[Table]:
-    subject, dataset, epoch = report.subject, report.dataset, report.epoch
-    if dataset and (len(dataset.sources) > 1 or subject.config.data.epoch_tokens):
-        yield _sources(dataset, epoch)
-    if dataset and dataset.inputs:
-        yield _inputs(dataset)
-    if epoch and epoch.packs:
-        yield _limits(epoch)
-        if any(other.steps_saved > 0 for other in epoch.alternatives):
-            yield _alternatives(subject, epoch)
-    if report.step:
-        yield _step(report.step)
+def origin(record: TracedSample) -> str:
+    parts = record.source, f"from token {record.start:,}" if record.start else None
+    return ", ".join(part for part in parts if part)
 
 
 def sample_title(record: TracedSample) -> str:
-    counts = f"{count(record.tokens, 'token')}, {record.loss_tokens:,} with loss"
-    return f"{record.key} ({_origin(record)}): {counts}"
+    names = ", ".join(filter(None, (record.id, origin(record))))
+    return f"{record.key} ({names}): {count(record.tokens, 'token')}, {record.loss_tokens:,} with loss"

@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
+from tests.plan.mix.support import config_of
 from tests.support import make_config, pack_keys
 
 QUESTION = '</pre><script>document.title = "run"</script><img src=x onerror="alert(1)"> &amp; \x1b[31m\u202e'
@@ -73,3 +75,21 @@ def test_the_drawn_packs_and_read_order_are_the_loaders(browser, tmp_path):
     assert f"{len(packs)}\nsteps an epoch" in page.inner_text(".headlines")
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
+def test_the_shares_of_many_sources_are_stacked_by_phase_with_the_smallest_together(
+    browser, corpus, tmp_path
+):
+    names = [FOLDER, "<script>x</script>", *(f"s{number}" for number in range(28))]
+    sources = {name: (corpus[0]["math"], {"weight": 0 if name == FOLDER else 1}) for name in names}
+    phases = [{"tokens": 3 * 10**9}, {"tokens": 10**9, "weights": {FOLDER: 1}}]
+    (tmp_path / "run.json").write_text(json.dumps(config_of(sources, phases=phases)))
+    page, _ = visit(browser, tmp_path / "report.html", tmp_path / "run.json")
+    tips = each(page, ".band", "node.textContent")
+    assert tips[:2] == [f"{FOLDER} 25.0%", "<script>x</script> 2.6%"]
+    assert len(tips) == 13 and tips[-1] == "18 smaller sources 46.6%"
+    start, change = each(page, "line.phase", "node.x1.baseVal.value")
+    assert (change - start) / (960 - start) == pytest.approx(0.75)
+    inside = f"[{change} - 5, {change} + 5].map(x => node.isPointInFill(new DOMPoint(x, 30)))"
+    assert each(page, ".band", inside) == [[False, True], *[[False, False]] * 11, [True, False]]
+    assert page.locator("script, [onclick]").count() == 0

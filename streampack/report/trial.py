@@ -1,0 +1,86 @@
+"""Some segments of an epoch, to be packed under changed settings and scaled up to the whole."""
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streampack.config.schema import Config
+from streampack.plan.mix.packing import pack_segment
+from streampack.plan.mix.standing import Leg
+from streampack.plan.opened import pack_slots, packer_arguments, sized_for
+from streampack.plan.packs import slots_of
+
+
+class Specimen(NamedTuple):
+    """A segment's pieces as they enter the packing buffer."""
+
+    pieces: np.ndarray
+    seed: int
+    width: int
+    leg: Leg | None = None  # under plan 2
+    scale: float = 1.0  # how many such it stands for
+
+    @property
+    def tokens(self) -> int:
+        return int(self.pieces["length"].sum(dtype=np.int64))
+
+    def buffer_size(self, config: Config) -> int:
+        packer = packer_arguments(config) | {"capacity": self.width}
+        return sized_for(packer, self.pieces["slots"], self.leg.lanes if self.leg else 1)["buffer_size"]
+
+    def count_packs(self, config: Config, widen: int = 1) -> int:
+        slots = self.pieces["slots"].astype(np.int64)
+        packer = packer_arguments(config) | {"capacity": widen * self.width}
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
+            if self.leg:
+                return len(pack_segment(slots, packer, self.leg, self.seed, "a trial"))
+            return len(pack_slots(slots, packer, self.seed, "a trial"))
+
+    def padded_to(self, multiple: int) -> "Specimen":
+        pieces = self.pieces.copy()
+        pieces["slots"] = slots_of(pieces["length"], multiple)
+        return self._replace(pieces=pieces)
+
+
+class Outcome(NamedTuple):
+    packs: int
+    slots: int
+    fill: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    config: Config
+    specimens: list[Specimen]
+    tokens: int  # that they stand for
+
+    def packs_by_width(self, config: Config, widen: int = 1) -> dict[int, float]:
+        packs, multiple = defaultdict[int, float](float), config.packing.make_sequence_length_divisible_by
+        for specimen in self.specimens:
+            if multiple != self.config.packing.make_sequence_length_divisible_by:
+                specimen = specimen.padded_to(multiple)
+            packs[widen * specimen.width] += specimen.count_packs(config, widen) * specimen.scale
+        return packs
+
+    def pack(self, widen: int = 1, **changes: Any) -> Outcome:
+        """The whole, with `widen` times the widths and these keys of `packing` changed."""
+        if changes.get("algorithm", self.config.packing.algorithm) != self.config.packing.algorithm:
+            changes |= {"balanced_knapsack_delta": None, "options": {}}
+        by_width = self.packs_by_width(self.config.with_packing(**changes), widen)
+        slots = sum(width * round(packs) for width, packs in by_width.items())
+        return Outcome(sum(map(round, by_width.values())), slots, self.tokens / slots if slots else 0.0)
+
+    def fitted_to(self, packs: dict[int, float]) -> "Trial":
+        """Scaled so that the config's own settings give these packs of each width."""
+        own = self.packs_by_width(self.config)
+        specimens = [
+            each._replace(scale=each.scale * packs.get(each.width, 0) / own[each.width])
+            for each in self.specimens
+        ]
+        return dataclasses.replace(self, specimens=specimens)
+
+    def largest_buffer(self) -> int:
+        return max((each.buffer_size(self.config) for each in self.specimens), default=1)

@@ -1,0 +1,3 @@
+from tests.plan.mix.conftest import corpus, weighted
+
+__all__ = ["corpus", "weighted"]

@@ -1,0 +1,82 @@
+"""Reports that count from a loader's state."""
+
+import itertools
+import json
+
+import pytest
+
+from streampack import PackedLoader
+from streampack.report.step import describe_step
+from streampack.report.subject import open_subject
+from tests.plan.mix.support import config_of
+from tests.report.support import report_of, run_on
+from tests.support import endlessly, make_config
+
+
+def checkpoint(config, steps, folder):
+    loader = PackedLoader(config)
+    loader.skip(steps)
+    (folder / "streampack_state.json").write_text(json.dumps(state := loader.state_dict()))
+    return state
+
+
+def assert_traces(loader, subject, steps):
+    for number, batch in enumerate(itertools.islice(endlessly(loader), steps)):
+        assert [record.id for record in describe_step(subject, number, None)[0].records] == batch.sample_ids
+
+
+def test_a_changed_run_is_traced_from_its_state(weighted, tmp_path, capsys):
+    state = checkpoint(config_of(weighted(web=1, code=1)), 30, tmp_path)
+    data = {"exclude": "web/shard-000001.tar", "phases": [{"tokens": 20_000}], "epoch_tokens": 11_000}
+    loader = PackedLoader(config := config_of(weighted(web=2, math=1), 128, **data))
+    loader.load_state_dict(state, allow_changes=True)
+    report = report_of(config, state=tmp_path)
+    assert (report.epoch.first_pack, report.epoch.steps) == (120, loader.count_steps_left())
+    assert report.run.steps == loader.count_run_steps(left=True)
+    found = {
+        own.name: (own.tokens, own.passes) for own in report.subject.checkpoint.sources if not own.retired
+    }
+    assert found == {name: (own.tokens, own.passes) for name, own in loader.stats.consumed.items()}
+    assert_traces(loader, report.subject, report.epoch.steps + 3)
+    output = run_on(config, tmp_path, capsys, "--state", tmp_path, "--step", 0)
+    for text in ("source math is new", "web's weight is 1.0 in the state and 2.0 now", "not in the config"):
+        assert text in output
+    assert "after 120 packs" in output and "from its pack 120" in output
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path, version):
+    config = make_config(str(corpus[0]["math"]), data={"plan_version": version}, loader={"batch_size": 4})
+    loader = PackedLoader(config)
+    loader.load_state_dict(checkpoint(config, 7, tmp_path))
+    subject = open_subject(config, state=tmp_path / "streampack_state.json")
+    assert (subject.checkpoint.epoch, subject.checkpoint.changes) == (1, [])
+    assert_traces(loader, subject, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        (None, ["data.seed=1"], "streampack_state.json: The state belongs to another stream: data.seed is 0"),
+        (None, ["--epoch", 0], "the state stands in epoch 1"),
+        (None, ["--epoch", 1, "--step", 9], "steps left"),
+        (None, ["--state", "absent"], "Cannot read the state absent"),
+        (b'{"epoch": \n', [], "streampack_state.json is not JSON: line 2, column 1. Name a file"),
+        (b"PK\x03\x04\x80", [], "streampack_state.json is not JSON. Name a file"),
+        (b'{"global_step": 3}', [], "streampack_state.json: The state's 'version' is 'absent'"),
+        (b"null", [], "streampack_state.json: A loader's state is a dict"),
+    ],
+)
+def test_a_wrong_state_gets_one_message(corpus, tmp_path, capsys, text, arguments, message):
+    checkpoint(config := make_config(str(corpus[0]["math"]), loader={"batch_size": 4}), 7, tmp_path)
+    if text:
+        (tmp_path / "streampack_state.json").write_bytes(text)
+    output = run_on(config, tmp_path, capsys, "--state", tmp_path, *arguments, status=1)
+    assert message in output and output.count("\n") == 1
+
+
+def test_a_step_after_the_end_of_a_run_is_refused(corpus, tmp_path, capsys):
+    config = config_of({"math": (corpus[0]["math"], {"max_passes": 2})})
+    steps = PackedLoader(config).count_run_steps()
+    assert f"Step {steps - 1}" in run_on(config, tmp_path, capsys, "--step", steps - 1)
+    assert f"max_passes after {steps} steps" in run_on(config, tmp_path, capsys, "--step", steps, status=1)
