@@ -29,8 +29,8 @@ def link_dataset(seed_folder, folder, count):
     entries = []
     for number in range(count):
         entry, name = manifest.shards[number % len(manifest.shards)], f"shard-{number:06d}.tar"
-        for suffix in ("", ".index"):
-            os.link(seed_folder / (entry.name + suffix), folder / (name + suffix))
+        for file in seed_folder.glob(f"{entry.name}*"):
+            os.link(file, folder / file.name.replace(entry.name, name))
         entries.append(entry.model_copy(update={"name": name}))
     (folder / MANIFEST_NAME).write_bytes(manifest.model_copy(update={"shards": tuple(entries)}).encode())
 

@@ -7,3 +7,5 @@ actor:
     max_tokens_per_mb: 4096
     n_mbs: 2
     packing_algorithm: kk
+data:
+  plan_version: 2                 # Streampack's own keys may stand beside the trainer's

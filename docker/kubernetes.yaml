@@ -14,6 +14,7 @@ metadata:
 data:
   config.yaml: |
     data:
+      plan_version: 2
       sources: s3://my-bucket/shards
       lanes: 8
     packing:

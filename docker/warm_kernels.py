@@ -10,9 +10,9 @@ from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.packing.built_in import BUILT_IN
-from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import Cursor
+from streampack.plan.versions import open_stream
 
 
 def write(folder, top_id, compress):
@@ -24,11 +24,14 @@ def write(folder, top_id, compress):
 
 def fetch(sources, algorithm):
     packing = {"max_input_seq_length": 64, "algorithm": algorithm, "overlong": "split"}
-    plan = Plan(load_config({"data": {"sources": sources}, "packing": packing}))
-    schedule = Schedule(PackStream(plan), Deal(0, 2, 4, balance="kk"), MicroBatchSpec(64))
-    ShardFetcher(plan.catalog).fetch(schedule.task(Cursor(1, 0), 4))
-    schedule.is_padded = True
-    schedule.task(Cursor(1, 0), 1)
+    for version in (1, 2):
+        data = {"sources": sources, "plan_version": version, "lanes": version}
+        stream = open_stream(load_config({"data": data, "packing": packing}))
+        schedule = Schedule(stream, Deal(0, 2, 4, balance="kk"), MicroBatchSpec(64))
+        ShardFetcher(stream.plan.catalog).fetch(schedule.task(Cursor(1, 0), 4))
+        schedule.count_as("padded")
+        schedule.task(Cursor(1, 0), 1)
+        stream.lanes_of(np.arange(2))
 
 
 def main():

@@ -30,7 +30,7 @@ def main(argv=None):
         write_logits(folder)
         student = make_model(VOCABULARY)
         optimizer = torch.optim.Adam(student.parameters(), lr=1e-2)
-        config = {"data": {"sources": folder}, "packing": {"max_input_seq_length": 256}}
+        config = {"data": {"plan_version": 2, "sources": folder}, "packing": {"max_input_seq_length": 256}}
         for batch in streampack.PackedLoader(config, model=student):
             batch = batch.for_model()
             logits = student(**batch.model_inputs(labels=False)).logits

@@ -126,7 +126,7 @@ class DataConfig(Section):
         tuple[SourceConfig, ...],
         BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE]),
     ] = ()
-    """Where the shards or raw files are: one path, or a list of paths or of {path, weight}."""
+    """Where the shards or raw files are: one path, or a list of paths or of {path, name, weight, ...}."""
     max_samples_per_sequence: Count | None = None
     """Read order only: samples in a row from one shard. Unset, shards interleave one sample at a time."""
     shuffle: bool = True
@@ -282,7 +282,7 @@ class StorageConfig(Section):
     )
     """The most bytes of shards in the cache, such as `50GB`."""
     plan_dir: Location | None = None
-    """Where segment tables are kept. Unset, in the cache."""
+    """Where the plan's tables are kept. Unset, in the cache."""
 
 
 class ServiceConfig(Section):

@@ -19,7 +19,7 @@ from streampack.sources.catalog import Catalog
 from streampack.sources.opening import open_sources
 from streampack.storage.urls import join
 
-_MAX_AUTO_BUFFER = 1 << 17
+_MIN_AUTO_BUFFER, _MAX_AUTO_BUFFER = 32, 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +47,19 @@ def packer_arguments(config: Config) -> dict[str, Any]:
     }
 
 
-def sized_for(packer: dict[str, Any], slots: np.ndarray) -> dict[str, Any]:
-    """With an `auto` buffer made large enough for two packs of the short ones among these pieces."""
+def sized_for(packer: dict[str, Any], slots: np.ndarray, lanes: int = 1) -> dict[str, Any]:
+    """With an `auto` buffer made large enough for two packs of the short ones among these pieces.
+
+    A state lists what waits in each lane's buffer, so more lanes have smaller ones.
+    """
     if packer["buffer_size"] != AUTO:
         return packer
     width = packer["capacity"]
     short = int(np.partition(slots, len(slots) // 4)[len(slots) // 4]) if len(slots) else width
     wanted = 2 * min(width // short, packer["max_sequences_per_bin"] or width)
-    return packer | {"buffer_size": min(max(DEFAULT_BUFFER, wanted), _MAX_AUTO_BUFFER)}
+    return packer | {
+        "buffer_size": min(max(DEFAULT_BUFFER // lanes, _MIN_AUTO_BUFFER, wanted), _MAX_AUTO_BUFFER)
+    }
 
 
 def check_packer(config: Config) -> None:
@@ -63,9 +68,8 @@ def check_packer(config: Config) -> None:
     pack_buffered(nothing, **sized_for(packer_arguments(config), nothing))
 
 
-def pack_pieces(pieces: np.ndarray, packer: dict[str, Any], seed: int, owner: str) -> Bins:
+def pack_slots(slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str) -> Bins:
     """A count of packs that a segment cannot reach is no reason to end a run."""
-    slots = pieces["slots"].astype(np.int64)
     try:
         return pack_buffered(slots, seed=seed, **packer)
     except BinCountError as error:

@@ -102,14 +102,19 @@ class PieceTable:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
             return Yield(shard.summary.samples, shard.summary.tokens)
-        if shard.summary.sequences or (self.is_cut(number) and self.config.packing.overlong != "split"):
-            found = self._load(number)
-            assert found.offsets is not None
-            samples, lengths = np.count_nonzero(np.diff(found.offsets)), found.pieces["length"]
-            return Yield(int(samples), int(lengths.sum(dtype=np.int64)))
+        if shard.summary.sequences:
+            pieces = self._load(number).pieces
+            return Yield(len(np.unique(pieces["sample"])), int(pieces["length"].sum(dtype=np.int64)))
         lengths, losses = shard.lengths()
-        lengths = lengths[self.selection.mask(number, lengths, losses)]
-        return Yield(len(lengths), int(lengths.sum(dtype=np.int64)))
+        if self.selection.is_narrowed(number):
+            samples = np.flatnonzero(self.selection.mask(number, lengths, losses))
+        else:
+            samples = np.arange(len(lengths))
+        lengths, lost, policy = lengths[samples], OverlongCounts(), self.config.packing.overlong
+        if policy != "split" and len(long := np.flatnonzero(lengths > self.width)):
+            whole = make_table(PIECE, len(long), sample=samples[long], length=lengths[long])
+            lost = cut_overlong(whole, shard.loss_edges(), self.width, policy)[1]
+        return Yield(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
     def of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
         """For one source's open shards, which the next call for that source is likely to want again."""

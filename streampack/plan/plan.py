@@ -19,7 +19,7 @@ from streampack.packing.buffer import pack_buffered
 from streampack.packing.pack import BinCountError
 from streampack.plan.advice import warn_of_a_poor_fill, warn_of_a_poor_mix
 from streampack.plan.blend import Blend
-from streampack.plan.opened import OpenPlan, SourceShare, pack_pieces, packer_arguments
+from streampack.plan.opened import OpenPlan, SourceShare, pack_slots, packer_arguments
 from streampack.plan.packs import Packs
 from streampack.plan.settings import plan_settings
 from streampack.sources.catalog import Catalog
@@ -79,7 +79,12 @@ class Plan(OpenPlan):
         """A segment's packs as they leave the packing buffer."""
         if (packs := self._segments.get((epoch, number))) is None:
             pieces = self.read_order(epoch, number)
-            bins = pack_pieces(pieces, self._packer, self.packer_seed(epoch, number), f"epoch {epoch}")
+            bins = pack_slots(
+                pieces["slots"].astype(np.int64),
+                self._packer,
+                self.packer_seed(epoch, number),
+                f"epoch {epoch}",
+            )
             packs = self._segments.put((epoch, number), Packs(bins.offsets, pieces.take(bins.indices)))
             if not self._has_packed:
                 self._has_packed = True

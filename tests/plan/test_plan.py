@@ -134,10 +134,10 @@ def test_packers_are_checked_by_name_and_by_result(tmp_path):
 def test_a_stored_table_saves_planning_and_a_damaged_one_is_made_again(tmp_path, cache_dir, monkeypatch):
     monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 20)
     write_lengths(tmp_path, random_lengths(400), 100)
-    config, packed, pack = load_config(make_config(tmp_path)), [], plan.pack_pieces
+    config, packed, pack = load_config(make_config(tmp_path)), [], plan.pack_slots
     count = Plan(config).count_packs(0)
     monkeypatch.setattr(
-        plan, "pack_pieces", lambda pieces, *rest: packed.append(len(pieces)) or pack(pieces, *rest)
+        plan, "pack_slots", lambda pieces, *rest: packed.append(len(pieces)) or pack(pieces, *rest)
     )
     again = Plan(config)
     last = again.packs(0, count - 1, count + 5)

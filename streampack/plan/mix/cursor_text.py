@@ -1,7 +1,7 @@
 """A source's standing as short text. It comes from files and the network, so reading it checks everything.
 
-The text is base64 of deflated unsigned LEB128 numbers: the counts, the leg, and for each lane its anchor,
-its packs, and what is unread after those.
+The text is base64 of deflated unsigned LEB128 numbers: the counts, the leg, each lane's anchor and packs, and
+what is unread after those. Numbers of one kind lie together and are differences, so that they deflate well.
 """
 
 import base64
@@ -13,28 +13,41 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from streampack.base.checks import FormatError, check
-from streampack.base.tables import make_table
+from streampack.base.tables import join_tables, make_table
 from streampack.plan.mix.standing import SPAN, LaneStanding, Leg, SourceStanding, Unread
 from streampack.plan.order import Seating
 
-_MAX_BYTES = 1 << 20
+_MAX_BYTES, _MAX_POSITION = 1 << 20, 1 << 42
 _MAX_LANES = _MAX_SEATS = 4096
 
 
-def _numbers_of(unread: Unread) -> list[int]:
-    """Gaps between positions; then the partly read samples, with their tokens in the largest unit."""
-    if not unread.spans:
-        return [unread.mark, 0]
-    spans = unread.table
+def _folded(number: int) -> int:
+    return 2 * abs(number) + (number < 0)
+
+
+def _unfolded(number: int) -> int:
+    return -(number >> 1) if number & 1 else number >> 1
+
+
+def _numbers_of(unread: Sequence[Unread], bases: Sequence[int]) -> list[int]:
+    """Marks from their bases; gaps between spans; the partly read samples, in their largest common unit."""
+    tables = [each.table for each in unread]
+    numbers = [_folded(each.mark - base) for each, base in zip(unread, bases, strict=True)] + list(
+        map(len, tables)
+    )
+    if not any(each.spans for each in unread):
+        return numbers
+    gaps: list[int] = []
+    for each, table in zip(unread, tables, strict=True):
+        if positions := table["position"].tolist():
+            numbers.append(_folded(positions[0] - each.mark))
+            gaps += [after - before for before, after in itertools.pairwise(positions)]
+    spans = join_tables(SPAN, tables)
     rows = np.flatnonzero(spans["start"] | spans["stop"])
-    starts, stops = spans["start"][rows].tolist(), spans["stop"][rows].tolist()
-    unit = math.gcd(*starts, *stops) or 1
-    return [
-        *(unread.mark, len(spans), len(rows), unit),
-        *np.diff(spans["position"], prepend=0).tolist(),
-        *np.diff(rows, prepend=0).tolist(),
-        *(token // unit for token in starts + stops),
-    ]
+    tokens = spans["start"][rows].tolist() + spans["stop"][rows].tolist()
+    unit = math.gcd(*tokens) or 1
+    partial = [len(rows), unit, *np.diff(rows, prepend=0).tolist(), *(token // unit for token in tokens)]
+    return numbers + gaps + partial
 
 
 def _take(numbers: Iterator[int], count: int, limit: int = 1 << 60) -> list[int]:
@@ -43,17 +56,33 @@ def _take(numbers: Iterator[int], count: int, limit: int = 1 << 60) -> list[int]
     return taken
 
 
-def _unread_from(numbers: Iterator[int]) -> Unread:
-    mark, count = _take(numbers, 2)
-    if not count:
-        return Unread(mark)
-    partial, unit = _take(numbers, 2, 1 << 31)
-    spans = make_table(SPAN, len(gaps := _take(numbers, count, 1 << 42)), position=np.cumsum(gaps))
-    rows = np.cumsum(np.array(_take(numbers, partial, count), np.int64))
-    check((rows < count).all(), "its spans do not fit")
-    for name in ("start", "stop"):
-        spans[name][rows] = np.array(_take(numbers, partial, (1 << 31) // max(unit, 1) + 1), np.int64) * unit
-    return Unread(mark, spans.tobytes())
+def _spans_from(numbers: Iterator[int], marks: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    used = [(mark, count) for mark, count in zip(marks, counts, strict=True) if count]
+    positions: list[int] = []
+    for (mark, count), first in zip(used, _take(numbers, len(used), _MAX_POSITION), strict=True):
+        positions += itertools.accumulate(
+            _take(numbers, count - 1, _MAX_POSITION), initial=mark + _unfolded(first)
+        )
+    spans = make_table(SPAN, len(positions), position=positions)
+    if positions:
+        partial, unit = _take(numbers, 2, 1 << 31)
+        rows = np.cumsum(np.array(_take(numbers, partial, len(spans)), np.int64))
+        check((rows < len(spans)).all(), "its spans do not fit")
+        for name in ("start", "stop"):
+            spans[name][rows] = (
+                np.array(_take(numbers, partial, (1 << 31) // max(unit, 1) + 1), np.int64) * unit
+            )
+    return spans
+
+
+def _unread_from(numbers: Iterator[int], marks: Sequence[int]) -> list[Unread]:
+    counts = _take(numbers, len(marks))
+    tables = np.split(_spans_from(numbers, marks, counts), np.cumsum(counts))
+    return [Unread(mark, table.tobytes()) for mark, table in zip(marks, tables, strict=False)]
+
+
+def _steps(numbers: Iterator[int], count: int) -> list[int]:
+    return list(map(_unfolded, _take(numbers, count, _MAX_POSITION)))
 
 
 def _bytes_of(numbers: Sequence[int]) -> bytes:
@@ -77,12 +106,21 @@ def _numbers_in(data: bytes) -> Iterator[int]:
 
 
 def as_text(source: SourceStanding, unread: Sequence[Unread]) -> str:
-    deficit = 2 * abs(source.deficit) + (source.deficit < 0)
-    numbers = [source.passes, source.pass_tokens, source.weight, source.epoch_began + 1, deficit, len(unread)]
+    numbers = [
+        source.passes,
+        source.pass_tokens,
+        source.weight,
+        source.epoch_began + 1,
+        _folded(source.deficit),
+    ]
+    numbers.append(len(unread))
     if leg := source.leg:
-        numbers += [leg.first, leg.end, *map(int, leg.seating), leg.key]
-    for (anchor, packs), now in zip(source.lanes, unread, strict=True):
-        numbers += [*_numbers_of(anchor), packs, *(_numbers_of(now) if packs else ())]
+        anchors, packs = zip(*source.lanes, strict=True)
+        marks = [anchor.mark for anchor in anchors]
+        begun = [lane for lane, count in enumerate(packs) if count]
+        numbers += [leg.first, leg.end, *map(int, leg.seating), leg.key, *packs]
+        numbers += _numbers_of(anchors, [0, *marks[:-1]])
+        numbers += _numbers_of([unread[lane] for lane in begun], [marks[lane] for lane in begun])
     return base64.b64encode(zlib.compress(_bytes_of(numbers), 9, -15)).decode()
 
 
@@ -95,14 +133,24 @@ def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
         raise FormatError("it cannot be unpacked") from None
     passes, pass_tokens = _take(numbers, 2)
     (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
-    (lane_count,), leg, lanes, unread = _take(numbers, 1, _MAX_LANES + 1), None, [], []
+    (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
+    leg, lanes, unread = None, tuple[LaneStanding, ...](), list[Unread]()
     if lane_count:
         first, end, seats, run, shuffle = _take(numbers, 5, 1 << 31)
         check(first < end and 0 < seats <= _MAX_SEATS and run > 0, "its order is malformed")
         leg = Leg(first, end, _take(numbers, 1, 1 << 63)[0], Seating(seats, run, bool(shuffle)), lane_count)
-    for _ in range(lane_count):
-        lanes.append(lane := LaneStanding(_unread_from(numbers), *_take(numbers, 1, 1 << 40)))
-        unread.append(_unread_from(numbers) if lane.packs else lane.anchor)
+        packs = _take(numbers, lane_count, _MAX_POSITION)
+        unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
+        lanes, begun = (
+            tuple(map(LaneStanding, unread, packs)),
+            [lane for lane, count in enumerate(packs) if count],
+        )
+        marks = [
+            unread[lane].mark + step for lane, step in zip(begun, _steps(numbers, len(begun)), strict=True)
+        ]
+        for lane, now in zip(begun, _unread_from(numbers, marks), strict=True):
+            unread[lane] = now
     check(next(numbers, None) is None, "it is too long")
-    deficit = -(deficit >> 1) if deficit & 1 else deficit >> 1
-    return SourceStanding(passes, leg, tuple(lanes), tokens, pass_tokens, weight, deficit, began - 1), unread
+    return SourceStanding(
+        passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1
+    ), unread

@@ -60,6 +60,10 @@ class Identity:
             found.append({key: value for key, value in amounts.items() if value is not None} | own)
         return found
 
+    def of_pieces(self, number: int) -> str:
+        """A digest of all but the width that decides a source's pieces."""
+        return digest([self.shards[number], self._selections[number], self.packing], 24)
+
     def past(self, phase: int) -> str:
         """A digest of the phases before one."""
         return digest([each.model_dump() for each in self._config.phases[:phase]])

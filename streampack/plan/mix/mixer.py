@@ -14,6 +14,7 @@ from streampack.plan.mix.standing import LaneStanding, Leg, SourceStanding, Stan
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.stream import Cursor
 from streampack.sources.catalog import Catalog
+from streampack.storage.urls import join
 
 _SEGMENT_BYTES = 64 << 20  # beyond the segments that are open
 
@@ -26,15 +27,19 @@ class Mixer(OpenPlan):
         self.identity = Identity(config, self.catalog, self.pieces.selection)
         self.fingerprint = self.identity.data
         packers = {
-            width: [SourcePacker(self.pieces.at(width), number) for number in range(len(sources))]
-            for width in config.widths
+            width: [self._packer(number, width) for number in range(len(sources))]
+            for width in set(config.widths)
         }
-        for width in packers:  # before anything counts the tokens that a refusal would lose
+        for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
             self.pieces.at(width).check_policy(self._shards_read_at(width))
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
         self._segments: Lru[tuple, Segment] = Lru(_SEGMENT_BYTES, grace=2)
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
         self.start = Standing((SourceStanding(),) * len(sources))
+
+    def _packer(self, number: int, width: int) -> SourcePacker:
+        url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
+        return SourcePacker(self.pieces.at(width), number, url)
 
     def _shards_read_at(self, width: int) -> list[int]:
         phases = [number for number, own in enumerate(self.config.widths) if own == width]

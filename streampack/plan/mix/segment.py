@@ -9,12 +9,12 @@ from streampack.base.tables import make_table
 from streampack.plan.mix.standing import SPAN, Unread
 from streampack.plan.packs import Packs
 
-# The pieces of a sample with so many are spread out, among those of up to _SHELF such samples. A state
-# lists each of those, so more would not fit.
-_MANY_PIECES, _SHELF = 4, 96
+# The pieces of a sample with so many are spread out, among those of a shelf of such samples. A state lists
+# each of those, so the lanes together have no more than _SHELF where they can.
+_MANY_PIECES, _SHELF, _SMALLEST_SHELF = 4, 96, 4
 
 
-def spread_long_samples(counts: np.ndarray) -> np.ndarray | None:
+def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     """An order for the pieces of samples that have so many each; None where they stay as they are.
 
     Long samples are shelved in equal numbers. Each one's pieces lie evenly over the stretch of its shelf,
@@ -23,7 +23,7 @@ def spread_long_samples(counts: np.ndarray) -> np.ndarray | None:
     is_long = counts >= _MANY_PIECES
     if not (total := int(is_long.sum())):
         return None
-    shelves = -(-total // _SHELF)
+    shelves = -(-total // max(_SHELF // lanes, _SMALLEST_SHELF))
     rank = np.repeat(np.maximum(np.cumsum(is_long) - 1, 0), counts)  # of the last long sample so far
     shelf = rank * shelves // total
     firsts = -(-np.arange(shelves + 1) * total // shelves)

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
-from streampack.base.randomness import derive_key, draw, permutation
+from streampack.base.randomness import derive_key, draw
 from streampack.base.tables import join_tables
 from streampack.config.schema import AUTO
-from streampack.jit import kernel
-from streampack.packing.built_in import BUILT_IN
+from streampack.plan.mix.packing import pack_segment, shuffled_nearby
 from streampack.plan.mix.segment import Segment, spread_long_samples
 from streampack.plan.mix.standing import LaneStanding, Leg, Unread
-from streampack.plan.opened import pack_pieces, packer_arguments, sized_for
+from streampack.plan.mix.totals import source_totals
+from streampack.plan.opened import packer_arguments
 from streampack.plan.order import ReadOrder, Seating
 from streampack.plan.packs import PIECE, Packs
 from streampack.plan.pieces import PieceTable, Yield
@@ -28,23 +28,9 @@ _SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_A_SEAT = 256, 8192, 256
 _SEGMENT_POSITIONS = 384, 1 << 22
 
 
-@kernel
-def shuffled_nearby(first: int, end: int, window: int, run: int, key: int) -> np.ndarray:
-    """first..end, where both are edges of windows, with the runs of each window shuffled.
-
-    The last window may be short, and what is left over in it stays in place.
-    """
-    order = np.arange(first, end)
-    for start in range(first, end, window):
-        runs = permutation(min(window, end - start) // run, draw(key, start))
-        for at in range(len(runs) * run):
-            order[start - first + at] = start + runs[at // run] * run + at % run
-    return order
-
-
 class SourcePacker:
-    def __init__(self, table: PieceTable, number: int) -> None:
-        self._table, self._config = table, table.config
+    def __init__(self, table: PieceTable, number: int, totals_url: str) -> None:
+        self._table, self._config, self._totals_url = table, table.config, totals_url
         self._source, self._source_count = table.catalog.sources[number], len(table.catalog.sources)
         counts = [table.catalog.shards[shard].summary.samples for shard in self._source.shards]
         self._counts = np.array(counts, np.int64)
@@ -55,7 +41,7 @@ class SourcePacker:
     @functools.cached_property
     def gives(self) -> Yield:
         """In one pass."""
-        return self._table.yield_of(self._source.shards)
+        return source_totals(self._table, self._source.shards, self._totals_url)
 
     @functools.cached_property
     def _packer(self) -> dict[str, Any]:
@@ -151,23 +137,15 @@ class SourcePacker:
         """As they enter the packing buffer, and the number of each one's sample."""
         counts = np.diff(samples.offsets)
         owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        if leg.seating.shuffle and (order := spread_long_samples(counts)) is not None:
+        if leg.seating.shuffle and (order := spread_long_samples(counts, leg.lanes)) is not None:
             return samples.pieces.take(order), owners[order]
         return samples.pieces, owners
 
     def pack(self, leg: Leg, lane: int, anchor: Unread) -> Segment:
         positions, samples, lengths = self.read(leg, lane, anchor)
         pieces, owners = self.pieces_in_order(leg, samples)
-        packer, key = sized_for(self._packer, pieces["slots"]), derive_key(leg.key, "packer", anchor.mark)
-        bins = pack_pieces(pieces, packer, key, f"source {self.name}")
-        offsets, indices = bins.offsets, bins.indices
-        built_in = BUILT_IN.get(packer["algorithm"])
-        if leg.seating.shuffle and len(bins) and not (built_in and built_in.pack_items):
-            # A buffer that is packed as a whole gives its packs sorted by length.
-            window = max(2, packer["buffer_size"] * len(bins) // len(pieces))
-            order = shuffled_nearby(0, len(bins), window, 1, key)
-            counts = np.diff(offsets)[order]
-            offsets, indices = offsets_of(counts), indices[span_indices(offsets[order], counts)]
-        packs = Packs(offsets, pieces.take(indices))
+        key = derive_key(leg.key, "packer", anchor.mark)
+        bins = pack_segment(pieces["slots"].astype(np.int64), self._packer, leg, key, f"source {self.name}")
+        packs = Packs(bins.offsets, pieces.take(bins.indices))
         tokens = packs.sums(packs.pieces["length"])
-        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners[indices], lengths)
+        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners[bins.indices], lengths)

@@ -8,7 +8,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.plan.mix import source as source_module
-from tests.mixing.support import Ledger, config_of, pieces_of, restored, saved, write_source
+from tests.plan.mix.support import Ledger, config_of, pieces_of, restored, saved, write_source
 from tests.support import endlessly
 
 ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative"]

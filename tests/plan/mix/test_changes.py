@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as checkpoint
 from streampack import PackedLoader, ShardWriter, register_packer
 from streampack.errors import ConfigError, StateError
 from tests.groups import assert_whole, groups_in, write_groups
-from tests.mixing.support import SPAN, config_of, pieces_of, restored, saved, write_source
+from tests.plan.mix.support import SPAN, config_of, pieces_of, restored, saved, write_source
 from tests.support import assert_resumes, endlessly, keys_of, make_config, random_lengths, run_epoch
 
 

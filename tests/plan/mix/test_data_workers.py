@@ -7,7 +7,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.errors import ConfigError, StateError
 from tests.groups import write_groups
-from tests.mixing.support import config_of, restored, saved
+from tests.plan.mix.support import config_of, restored, saved
 from tests.service.workers import remote
 from tests.support import endlessly, snapshot
 

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, load_config
 from streampack.errors import ConfigError, StateError
-from streampack.plan.mix import stream
+from streampack.plan.mix import stream, totals
 from tests.groups import groups_in, write_groups
-from tests.mixing.support import SPAN, config_of, pieces_of, restored, saved, write_source
+from tests.plan.mix.support import SPAN, config_of, pieces_of, restored, saved, write_source
 from tests.support import assert_resumes, endlessly, keys_of, make_config, run_epoch
 
 PHASES = [
@@ -167,11 +167,14 @@ def test_validation_reads_each_held_out_sample_once_and_training_never(corpus, w
 
 def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypatch):
     monkeypatch.setattr(stream, "_WORTH_A_TABLE", 0)
-    first = PackedLoader(config := config_of(weighted(web=1, code=1)))
+    monkeypatch.setattr(totals, "_WORTH_STORING", 1)
+    first = PackedLoader(config := config_of(weighted(web=1, code=1), holdout=0.2))
     steps = len(run_epoch(first))
-    second = PackedLoader(config)
+    assert len(PackedLoader(config_of(weighted(web=1, code=1), holdout=0.6))) < 0.6 * steps
     with monkeypatch.context() as patch:
         patch.setattr(stream.Mixer, "advance", None)
+        patch.setattr(totals.PieceTable, "yield_of", None)
+        second = PackedLoader(config)
         assert len(second) == steps
     second.set_epoch(1)
     assert saved(second) == saved(first) and run_epoch(second) == run_epoch(first)
@@ -194,6 +197,13 @@ def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypa
 def test_wrong_settings_are_refused(weighted, data, message):
     with pytest.raises(ConfigError, match=message):
         PackedLoader(config_of(weighted(web=1), **data))
+
+
+@pytest.mark.parametrize("policy", ["truncate", "drop", "split"])
+def test_a_sources_share_counts_the_tokens_that_it_delivers(corpus, policy):
+    sources = {"code": (corpus[0]["code"], {"where": "score < 7"})}
+    loader = PackedLoader(config_of(sources, 16, packing={"overlong": policy}))
+    assert loader.stats.sources[0].tokens == sum(batch.num_tokens for batch in loader)
 
 
 def test_overlong_samples_are_refused_only_in_the_phases_that_would_read_them(corpus, tmp_path):

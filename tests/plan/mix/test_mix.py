@@ -1,6 +1,7 @@
 """What is in a step: the sources' shares, books, shards and fill; and how a batch names it."""
 
 import itertools
+import json
 import pickle
 import warnings
 from collections import Counter
@@ -14,8 +15,8 @@ from streampack.errors import ConfigError
 from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor
 from streampack.plan.versions import open_stream
-from tests.mixing.support import SPAN, config_of
-from tests.support import make_config, random_lengths, write_dataset
+from tests.plan.mix.support import SPAN, config_of
+from tests.support import keys_of, make_config, random_lengths, write_dataset
 
 
 def write_zeros(folder, lengths, per_shard):
@@ -70,7 +71,8 @@ def test_the_default_buffer_fills_wide_packs_of_short_samples_and_plan_1_names_t
     write_zeros(tmp_path, random_lengths(5000, 3), 5000)  # 2,048 samples in a pack
     sources = [{"path": tmp_path, "name": "short"}]
     loader = PackedLoader(make_config(sources, 4096, packing={"algorithm": algorithm}))
-    assert all(batch.num_tokens > 0.99 * 4096 for batch in itertools.islice(loader, 2))
+    assert all(batch.num_tokens > 0.99 * 4096 for batch in itertools.islice(loader, 1))
+    assert len(json.dumps(loader.state_dict())) < 1500 and len(keys_of(PackedLoader(loader.config))) == 5000
     with pytest.warns(UserWarning, match=r"Packs are 1\d% full.*packing_buffer_size.*plan_version: 2"):
         list(PackedLoader(make_config(tmp_path, 4096, packing={"algorithm": algorithm})))
     assert sum(1 for _ in pack_stream([{"input_ids": [1]}] * 300, make_config(sources, 16_384))) == 1

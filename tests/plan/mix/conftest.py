@@ -1,6 +1,6 @@
 import pytest
 
-from tests.mixing.support import write_source
+from tests.plan.mix.support import write_source
 from tests.support import random_lengths
 
 

@@ -1,0 +1,105 @@
+"""Plan 2's packs, states and wire form. Never change a file under `mixing`.
+
+`python -m tests.stored.test_mixing` made them.
+"""
+
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from streampack import PackedLoader, ShardWriter, load_config
+from streampack.feed.compact import decode_batches
+from streampack.plan.settings import digest
+from streampack.plan.stream import Cursor
+from streampack.plan.versions import open_stream
+from tests.plan.mix.support import config_of, pieces_of, restored, saved, write_source
+from tests.support import endlessly, random_lengths
+
+HERE = Path(__file__).parent / "mixing"
+SETTINGS = {
+    "default": [],
+    "lanes": ["data.lanes=4", "data.max_samples_per_sequence=3"],
+    "decreasing": ["packing.algorithm=first_fit_decreasing", "packing.max_sequences_per_bin=5"],
+    "bundles": ["packing.algorithm=best_fit_decreasing", "packing.max_input_seq_length=4096"],
+    "in order": ["data.shuffle=false", "packing.overlong=truncate"],
+}
+
+
+def config(is_changed):
+    sources = {
+        "web": (HERE / "web", {"weight": 3, "where": "score > 1"}),
+        "books": (HERE / "books", {"weight": 1, "max_passes": 2}),
+    }
+    phases = [{"tokens": 2000}, {"tokens": 9000, "max_input_seq_length": 48}]
+    if is_changed:
+        return config_of(sources, 40, phases=phases, lanes=2, holdout=0.1, exclude="web/shard-000001.tar.zst")
+    return config_of(sources, 32, phases=phases, lanes=2)
+
+
+def take(loader, steps):
+    return [list(map(list, pieces_of(batch))) for batch in itertools.islice(endlessly(loader), steps)]
+
+
+def digests(folder):
+    """Of data that has several segments."""
+    with ShardWriter(folder, max_shard_samples=1500) as writer:
+        for number, length in enumerate(random_lengths(30_000, 12)):
+            writer.write({"input_ids": np.zeros(length * (50 if number % 100 == 0 else 1), np.uint8)})
+    found = {}
+    for name, overrides in SETTINGS.items():
+        sources = {"a": (folder, {"passes": 1.5}), "b": (folder / "shard-000003.tar", {})}
+        stream = open_stream(load_config(config_of(sources), overrides))
+        runs = [stream.take(epoch, 0, 10**6) for epoch in range(2)]
+        found[name] = digest([[packs.offsets.tolist(), packs.pieces.tolist()] for packs in runs])
+    return found
+
+
+def stored():
+    return json.loads((HERE / "cases.json").read_text())
+
+
+def test_the_packs_are_those_that_were_stored(tmp_path):
+    assert digests(tmp_path) == stored()["digests"]
+
+
+@pytest.mark.parametrize("name", ["first", "changed"])
+def test_a_stored_state_resumes_to_the_same_batches(name):
+    case = stored()[name]
+    assert take(restored(config(name == "changed"), case["state"]), len(case["after"])) == case["after"]
+
+
+def test_a_stored_state_takes_the_same_change_to_the_same_batches():
+    loader, cases = PackedLoader(config(True)), stored()
+    assert take(PackedLoader(config(False)), 7) == cases["before"]
+    loader.load_state_dict(cases["first"]["state"], allow_changes=True)
+    loader.skip(3)
+    assert take(loader, 40) == cases["changed"]["after"]
+
+
+def test_the_stored_wire_form_names_its_samples():
+    provenance = decode_batches((HERE / "batches.bin").read_bytes()).provenance
+    batch = PackedLoader(config(False)).peek()
+    assert provenance.sample_ids(np.arange(len(batch.keys))) == batch.sample_ids
+    assert provenance.source_loss_tokens.tolist() == [batch.global_source_loss_tokens.tolist()]
+
+
+def record(scratch):
+    write_source(HERE / "web", random_lengths(200), per_shard=100, compress="zstd")
+    write_source(HERE / "books", [n + 150 for n in random_lengths(8, 200)], 200, compress="zstd")
+    first, second = PackedLoader(config(False)), PackedLoader(config(True))
+    (HERE / "batches.bin").write_bytes(b"".join(first._feed.peek(Cursor(0, 0)).encode()))
+    cases = {"digests": digests(scratch), "before": take(first, 7), "first": {"state": saved(first)}}
+    second.load_state_dict(saved(first), allow_changes=True)
+    second.skip(3)
+    cases["changed"] = {"state": saved(second), "after": take(second, 40)}
+    cases["first"]["after"] = take(first, 40)
+    (HERE / "cases.json").write_text(json.dumps(cases, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        record(Path(folder))
