@@ -71,38 +71,37 @@ def find_members(
 
 
 @kernel
-def _copy_integers(data: np.ndarray, width: int, out: np.ndarray) -> None:
-    if width == 1:
-        convert(data, out)
-    elif width == 2:
-        convert(data.view(np.uint16), out)
-    elif width == 4:
-        convert(data.view(np.uint32), out)
-    else:
-        convert(data.view(np.uint64), out)
-
-
-@kernel
 def copy_cut(
     raw: np.ndarray, start: int, sample: Any, cut: Any, is_labels: bool, tokens: np.ndarray, mask: np.ndarray
 ) -> None:
     """Copy a cut of the ids and mask of a row of SAMPLE, whose bytes begin at `start` in `raw`."""
     place, count = cut["place"], cut["count"]
-    width: Any = np.int64(sample["ids_width"])
+    width = np.int64(sample["ids_width"])
     first = start + sample["ids"] + cut["first"] * width
-    _copy_integers(raw[first : first + count * width], width, tokens[place : place + count])
+    data, ids = raw[first : first + count * width], tokens[place : place + count]
+    if width == 1:
+        convert(data, ids)
+    elif width == 2:
+        convert(data.view(np.uint16), ids)
+    elif width == 4:
+        convert(data.view(np.uint32), ids)
+    else:
+        convert(data.view(np.uint64), ids)
     width = np.int64(sample["mask_width"])
     first = start + sample["mask"] + cut["first"] * width
     data, out = raw[first : first + count * width], mask[place : place + count]
     if width == 0:  # without a mask, every token trains
         for at in range(len(out)):
             out[at] = 1
+    elif width == 1:
+        convert(data, out)
     elif is_labels:  # indexing has seen that each is its token or -100
-        labels = data.view(np.int32)
+        labels = data.view(np.uint32)
         for at in range(len(out)):
-            out[at] = labels[at * (width >> 2)] != IGNORE
-    else:
-        _copy_integers(data, width, out)
+            out[at] = np.int32(labels[np.uint64(at * (width >> 2))]) != IGNORE
+    else:  # the lowest byte of each
+        for at in range(len(out)):
+            out[at] = data[np.uint64(at * width)]
 
 
 @kernel

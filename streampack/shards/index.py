@@ -311,7 +311,7 @@ class ShardIndex:
                 rows = field == number
                 kind, width = code[rows] >> 4, code[rows] & 15
                 whole = (kind >= npy.BOOL) & (kind <= npy.SIGNED) & (width & (width - 1) == 0) & (width > 0)
-                if number == header.mask_field and header.mask_is_labels:
+                if header.mask_is_labels and number == header.mask_field:
                     whole &= width >= 4
                 check((whole & ((size - skip)[rows] == lengths[rows] * width)).all(), "its tokens do not fit")
         if header.ids_field is not None:

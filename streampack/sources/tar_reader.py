@@ -40,7 +40,7 @@ _DAMAGE_ADVICE = "`streampack verify` lists all damage; loader.on_error: skip ma
 
 
 @dataclasses.dataclass(slots=True)
-class _Run:
+class _SoundRun:
     """Sound samples of one shard, with their bytes."""
 
     name: str
@@ -136,12 +136,12 @@ class TarReader:
                 target.damaged(rows[damaged], f"{problem} {STALE}", _DAMAGE_ADVICE)
                 samples, rows, starts = samples[~damaged], rows[~damaged], starts[~damaged]
             try:
-                _extract(_Run(shard.name, index, samples, rows, raw, starts), target)
+                _extract(_SoundRun(shard.name, index, samples, rows, raw, starts), target)
             except FormatError as error:
                 raise ShardError(f"Shard {shard.name}: {error}. Run `streampack index`.") from None
 
 
-def _extract(run: _Run, target: Target) -> None:
+def _extract(run: _SoundRun, target: Target) -> None:
     header = run.index.header
     files = [file for file in header.fields if file in target.fields]
     for file in files:
@@ -162,12 +162,12 @@ def _extract(run: _Run, target: Target) -> None:
         target.put_files(file, run.rows, run.raw, found["start"].copy(), found["size"].copy())
 
 
-def _number_of(file: str, run: _Run) -> int | None:
+def _number_of(file: str, run: _SoundRun) -> int | None:
     names = run.index.header.names
     return names.index(file) if file in names else None
 
 
-def _read_tokens(run: _Run, target: Target) -> None:
+def _read_tokens(run: _SoundRun, target: Target) -> None:
     """Of a shard whose index has the first meaning of a record."""
     header, is_outdated = run.index.header, False
     if header.ids_field is None:
@@ -192,7 +192,7 @@ def _read_tokens(run: _Run, target: Target) -> None:
         )
 
 
-def _copy_per_token(run: _Run, target: Target, file: str) -> None:
+def _copy_per_token(run: _SoundRun, target: Target, file: str) -> None:
     """Arrays of the field's own type are copied as bytes, and those of a narrower one are converted."""
     values, found = target.per_token[file], run.find(_number_of(file, run))
     for code in np.unique(found["type"][found["size"] >= 0]).tolist():
@@ -209,7 +209,7 @@ def _copy_per_token(run: _Run, target: Target, file: str) -> None:
         values[span_indices(cuts["place"], cuts["count"])] = stored
 
 
-def _check_cast(run: _Run, file: str, stored: np.ndarray, dtype: np.dtype) -> None:
+def _check_cast(run: _SoundRun, file: str, stored: np.ndarray, dtype: np.dtype) -> None:
     if not holds(dtype, stored):
         raise ShardError(
             f"Shard {run.name}: field {file!r} has {stored.dtype} values that {dtype}, its type elsewhere, "
@@ -217,7 +217,7 @@ def _check_cast(run: _Run, file: str, stored: np.ndarray, dtype: np.dtype) -> No
         )
 
 
-def _read_records(run: _Run, target: Target, per_token: list[str]) -> list[str]:
+def _read_records(run: _SoundRun, target: Target, per_token: list[str]) -> list[str]:
     """Fill in tokens and per-token fields. Returns the per-sample files that it has given the target too."""
     header = run.index.header
     names = {file.removesuffix(".npy"): file for file in per_token}
@@ -253,7 +253,7 @@ def _read_records(run: _Run, target: Target, per_token: list[str]) -> list[str]:
 
 
 def _of_members(
-    run: _Run, record: StoredRecord, taken: list[tuple[int, int]], target: Target
+    run: _SoundRun, record: StoredRecord, taken: list[tuple[int, int]], target: Target
 ) -> list[bytes | None]:
     """The fields of the sequence that each row takes from a group. Turns also get keys of their own."""
     assert record.folding
