@@ -115,10 +115,21 @@ def _repeated(plan: Mixer, began: Standing, at: Standing, most: int) -> Stint | 
     return Stint(at, Standing(sources, cursor, after.tokens, 0, 0, at.phase, after.phase_tokens), epochs)
 
 
+def _with_passes_ended(phase: Phase, at: Standing) -> Standing:
+    """A real pass ends only when a further pack is wanted of it."""
+    sources = tuple(
+        source._replace(passes=source.passes + 1, pass_tokens=0)
+        if source.pass_tokens and source.pass_tokens >= packer.gives.tokens
+        else source
+        for source, packer in zip(at.sources, phase.packers, strict=True)
+    )
+    return dataclasses.replace(at, sources=sources)
+
+
 def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
-    """As `Mixer.advance` goes from a standing, to within a pack of each source. It may have no end."""
+    """As `Mixer.advance` goes from a standing, but for the sizes of packs. It may have no end."""
     first, began = at.cursor.epoch, None
-    at = at if at.cursor.position else plan.weighed(at)
+    at = _with_passes_ended(plan.phases[at.phase], at if at.cursor.position else plan.weighed(at))
     while not plan.is_over(at):
         phase = plan.phases[at.phase]
         if any(given := _flow(phase, at)):
@@ -128,6 +139,7 @@ def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
         is_left = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
         if is_left and phase.epoch_tokens_left(at) > 0:
             at = plan.weighed(dataclasses.replace(at, phase=at.phase + 1, phase_tokens=0))
+            at = _with_passes_ended(plan.phases[at.phase], at)
             continue
         sources = tuple(map(phase.next_epoch, at.sources, range(len(at.sources))))
         at = Standing(sources, Cursor(at.cursor.epoch + 1, 0), at.tokens, 0, 0, at.phase, at.phase_tokens)
@@ -146,7 +158,8 @@ def walk(stream: MixedStream, at: Standing, stride: int) -> Iterator[Stint]:
             min(stride, end.position - at.cursor.position) if end and end.epoch == at.cursor.epoch else stride
         )
         blended = plan.advance(at, count)
-        if capped := capped_sources(plan, blended.after) - capped_sources(plan, at):
+        givers = np.flatnonzero(Stint(at, blended.after).tokens).tolist()
+        if capped := capped_sources(plan, blended.after).intersection(givers):
             owners = plan.catalog.source_of[blended.packs.pieces["shard"]]
             last = min(np.flatnonzero(owners == number)[-1] for number in capped)
             blended = plan.advance(at, int(np.searchsorted(blended.packs.offsets, last, "right")))

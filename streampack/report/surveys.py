@@ -136,7 +136,7 @@ class MixerSurveyor:
         way = course.through_epoch(course.forecast(plan, self._origin), epoch)
         own = [stint for stint in way if stint.epoch + stint.epochs > epoch]
         passes = [source.passes for source in (own[0].before if own else self._origin).sources]
-        if estimated := bool(own) and not course.is_worth_walking(plan, way):
+        if estimated := not course.is_worth_walking(plan, way):
             specimens.read(tokens := self._supplies(own, per_epoch=True), passes)
             counts: dict[int, float] = defaultdict(float)
             for supply, amount in tokens.items():
@@ -144,7 +144,7 @@ class MixerSurveyor:
             contents, at_hand = specimens.standing_for(tokens), self._start
             packs = self._stream.take(*at_hand, at_hand.position + _DRAWN_PACKS)
         else:
-            packs, tokens, counts = self._count(start) if own else (Packs.join([]), {}, {})
+            packs, tokens, counts = self._count(start)
             specimens.read(tokens, passes)
             contents, at_hand = [Specimen(packs.pieces, 0, plan.pieces.width)], start
         segments, read = specimens.count_segments(tokens)

@@ -125,7 +125,8 @@ def _points(difference: float) -> str:
 
 
 def _step_mix(number: int, mix: StepMix) -> Table:
-    furthest = sorted(mix.sources, key=lambda own: -abs(own.share - own.weight))[:_MOST_ROWS]
+    used = [own for own in mix.sources if own.weight or own.tokens]
+    furthest = sorted(used, key=lambda own: -abs(own.share - own.weight))[:_MOST_ROWS]
     rows = [
         [
             own.name,
@@ -134,29 +135,30 @@ def _step_mix(number: int, mix: StepMix) -> Table:
             percent(own.weight),
             _points(own.share - own.weight),
         ]
-        for own in mix.sources
+        for own in used
         if own in furthest
     ]
     caption = (
         f"It draws on {count(mix.shards, 'shard')}. Its largest sample, {mix.largest_sample}, is "
-        f"{percent(mix.largest_share)} of its tokens. {_cut(len(mix.sources), 'least even')}"
+        f"{percent(mix.largest_share)} of its tokens. {_cut(len(used), 'most uneven')}"
     )
     header = ["source", "tokens", "share", "weight", "points off"]
     return Table(f"The mix of step {number:,}", caption.strip(), header, rows, "<>>>>")
 
 
 def _mix(mix: MixSummary) -> Table:
-    furthest = sorted(mix.sources, key=lambda own: -own.furthest)[:_MOST_ROWS]
+    used = [own for own in mix.sources if own.weight or own.highest]
+    furthest = sorted(used, key=lambda own: -own.furthest)[:_MOST_ROWS]
     rows = [
         [
             own.name,
             *map(percent, (own.weight, own.share, own.lowest, own.highest)),
             f"{100 * own.furthest:.1f}",
         ]
-        for own in mix.sources
+        for own in used
         if own in furthest
     ]
-    caption = f"Their shares of a step's tokens, in those steps. {_cut(len(mix.sources), 'least even')}"
+    caption = f"Their shares of a step's tokens, in those steps. {_cut(len(used), 'most uneven')}"
     header = ["source", "weight", "mean", "lowest", "highest", "most points off"]
     return Table("Sources in a step", caption.strip(), header, rows, "<>>>>>")
 
