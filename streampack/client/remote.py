@@ -124,9 +124,10 @@ class RemoteFeed:
         self._stream = {"fingerprint": found.facts.fingerprint, "settings": settings}
         self._counts: Lru[int, int] = Lru(64)
         self._summary: protocol.Summary | None = None
-        self._demands = self._ask_demands(exact=False)
+        answer = self._ask_demands(exact=False)
+        self._demands = answer.demands
         self._extras = {"extras": True} if self._demands else {}  # an older worker refuses keys that it lacks
-        self._extras |= {"traced": True} if found.traces else {}
+        self._extras |= {"traced": True} if answer.traces else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
@@ -140,9 +141,9 @@ class RemoteFeed:
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
 
-    def _describe(self) -> protocol.Description:
+    def _describe(self) -> protocol.MixedDescription:
         """Asks every worker, since ranks that believed different ones would train on different data."""
-        body, parse = self._body(**self._own_part), _parser(protocol.Description)
+        body, parse = self._body(**self._own_part), _parser(protocol.MixedDescription)
         calls = [Call([replica], "describe", body, parse) for replica in self._replicas]
         try:
             patience, waiting = self._service.give_up_after, calls
@@ -224,12 +225,12 @@ class RemoteFeed:
         return self._summarise().sources
 
     def demands(self, exact: bool = False) -> Demands | None:
-        return self._ask_demands(exact) if exact else self._demands
+        return self._ask_demands(exact).demands if exact else self._demands
 
-    def _ask_demands(self, exact: bool) -> Demands | None:
+    def _ask_demands(self, exact: bool) -> protocol.DemandsAnswer:
         body, parse = self._body(exact=exact), _parser(protocol.DemandsAnswer)
         call = Call(self._order(0), "demands", body, parse, if_absent=protocol.DemandsAnswer)
-        return call.result(self._service.give_up_after).demands
+        return call.result(self._service.give_up_after)
 
     def count_as(self, layout: Layout) -> None:
         if layout == "padded" and self.demands() is None:
@@ -292,8 +293,8 @@ def _cancel(flight: deque[tuple[Cursor, Call[_Fetched]]]) -> None:
         flight.pop()[1].cancel()
 
 
-def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
-    def identity(description: protocol.Description) -> str:
+def _agreed(found: dict[str, protocol.MixedDescription]) -> protocol.MixedDescription:
+    def identity(description: protocol.MixedDescription) -> str:
         weights = [weight for _, weight in description.sources if weight]
         text = f"fingerprint {description.facts.fingerprint}"
         text = f"{text} and weights {weights}" if weights else text

@@ -104,12 +104,15 @@ class Description(BaseModel):
     sources: list[tuple[str, float | None]]  # name and weight
     shape: BatchShape
     steps: _Count  # the most in one answer
-    traces: bool = False  # whether it can tell each sample's origin
+
+
+class MixedDescription(Description):
     mixing: dict[str, Any] = {}  # under plan 2, the settings that a trainer may leave out
 
 
 class DemandsAnswer(BaseModel):
     demands: Demands | None = None
+    traces: bool = False  # whether the worker can tell each sample's origin
 
 
 class PackCount(BaseModel):

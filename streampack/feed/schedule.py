@@ -10,7 +10,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.tables import join_tables, make_table
-from streampack.config.schema import Config
+from streampack.config.schema import AUTO, Config
 from streampack.errors import ConfigError
 from streampack.feed.compact import STEP, TOTALS, BatchShape, Dropped
 from streampack.feed.provenance import Provenance
@@ -26,6 +26,7 @@ from streampack.plan.stream import WINDOW_SLOTS, Cursor, Stream
 _TASK_BYTES = 16 << 20
 _TASK_SLOTS = WINDOW_SLOTS
 _TASK_GLOBAL_PACKS = 1 << 14
+_SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
 _REMOTE_TASKS_AHEAD = 4
 _COMPRESSED_TASKS_AHEAD = 2
 # How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
@@ -75,11 +76,11 @@ class Schedule:
             token_names=tuple(catalog.token_names),
         )
         self.count_as("packed")
-        self.steps_per_task = self._steps_of_width(self.shape.width)
+        self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.plan)
 
-    def _steps_of_width(self, width: int) -> int:
+    def _steps_of_width(self, width: int, scale: int = 1) -> int:
         totals, deal = self.stream.plan.catalog.totals, self.deal
-        slots = min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
+        slots = scale * min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
         return max(1, min(slots // (deal.batch_size * width), _TASK_GLOBAL_PACKS // deal.global_batch_size))
 
     def count_as(self, layout: Layout) -> None:
@@ -150,7 +151,10 @@ class Schedule:
 
     def steps_from(self, cursor: Cursor) -> int:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
-        steps, size = self._steps_of_width(self.stream.width_at(cursor)), self.deal.global_batch_size
+        steps, size = (
+            self._steps_of_width(self.stream.width_at(cursor), self._scale),
+            self.deal.global_batch_size,
+        )
         if not self.deal.endless:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
@@ -173,6 +177,15 @@ class Schedule:
         if catalog.is_remote:
             return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
+
+
+def _task_scale(plan: OpenPlan) -> int:
+    """Each shard of a task has a cost of its own, so tasks over many are larger, where none is read ahead."""
+    catalog, seats = plan.catalog, plan.config.data.open_shards
+    if catalog.is_remote or catalog.is_compressed:
+        return 1
+    shards = sum(len(own.shards) if seats == AUTO else min(len(own.shards), seats) for own in catalog.sources)
+    return min(max(shards // _SHARDS_A_TASK, 1), _MAX_TASK_SCALE)
 
 
 def longest_piece_bound(plan: OpenPlan) -> int:

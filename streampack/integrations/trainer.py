@@ -22,6 +22,7 @@ import torch
 from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, StateError, require
+from streampack.feed.state import STATE_FILE
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
@@ -37,7 +38,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
 
 __all__ = ["PackedTrainer"]
 
-STATE_FILE = "streampack_state.json"
 _BATCH = "packed_batch"
 # An override that `Trainer` never called would give wrong steps without an error.
 _HOOKS = (

@@ -41,7 +41,7 @@ from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.steps import Deal, skip_steps
+from streampack.plan.steps import Deal, count_steps_between, skip_steps
 from streampack.plan.stream import Cursor
 from streampack.sources.opening import open_sources
 from streampack.storage.urls import redact
@@ -224,16 +224,7 @@ class PackedLoader:
         if (end := self._feed.run_end()) is None:
             raise ConfigError("The run has no end. Give every phase its tokens, or every source max_passes.")
         start = self._cursor if left else Cursor(0, 0)
-        if end <= start:
-            return 0
-        packs = [*map(self._feed.count_packs, range(start.epoch, end.epoch)), end.position]
-        packs[0] -= start.position
-        size = self._deal.global_batch_size
-        if self._deal.endless:
-            return -(-sum(packs) // size)
-        if self._deal.tail == "drop":  # the last step may be made whole by packs past the end
-            packs[-1] += self._feed.count_packs(end.epoch, end.position + size - 1) - end.position
-        return sum(map(self._deal.count_steps, packs))
+        return count_steps_between(self._feed.count_packs, self._deal, start, end)
 
     def skip(self, steps: int) -> None:
         """Pass so many batches without reading them, across epochs too. All ranks skip alike.

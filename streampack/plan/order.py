@@ -95,16 +95,17 @@ def _interleave(
 
 
 @kernel
-def _shuffled_samples(count: int, key: int, start: int, stop: int) -> np.ndarray:
-    """Places start..stop of a shard whose blocks, and the samples in each block, are shuffled."""
+def _shuffled_samples(count: int, key: int, start: int, stop: int, unit: int) -> np.ndarray:
+    """Places start..stop of a shard whose blocks, and the units of adjacent samples in each, are shuffled."""
     samples = np.empty(stop - start, np.int64)
     place = 0
     for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(key, np.int64(0))):  # type: ignore[arg-type]
         size = min(BLOCK_SAMPLES, count - block * BLOCK_SAMPLES)
         if place < stop and place + size > start:
-            within = permutation(size, draw(key, block + 1))
+            own = unit if size % unit == 0 else 1
+            within = permutation(size // own, draw(key, block + 1))
             for at in range(max(start - place, 0), min(stop - place, size)):
-                samples[place + at - start] = block * BLOCK_SAMPLES + within[at]
+                samples[place + at - start] = block * BLOCK_SAMPLES + within[at // own] * own + at % own
         place += size
     return samples
 
@@ -118,8 +119,10 @@ class Seating(NamedTuple):
 class ReadOrder:
     """Shards are numbered within `counts`."""
 
-    def __init__(self, counts: np.ndarray, seating: Seating, shards_key: int, samples_key: int) -> None:
-        self._shuffle, self._key = seating.shuffle, samples_key
+    def __init__(
+        self, counts: np.ndarray, seating: Seating, shards_key: int, samples_key: int, unit: int = 1
+    ) -> None:
+        self._shuffle, self._key, self._unit = seating.shuffle, samples_key, unit
         self._shards = permutation(len(counts), shards_key) if seating.shuffle else np.arange(len(counts))
         self._counts = counts[self._shards]
         self._run = min(seating.run, int(counts.max(initial=1)))
@@ -133,7 +136,7 @@ class ReadOrder:
     def _samples(self, at: int, start: int, stop: int) -> tuple[int, np.ndarray]:
         shard = int(self._shards[at])
         if self._shuffle:
-            return shard, _shuffled_samples(self._counts[at], draw(self._key, shard), start, stop)
+            return shard, _shuffled_samples(self._counts[at], draw(self._key, shard), start, stop, self._unit)
         return shard, np.arange(start, stop)
 
     def between(self, start: int, stop: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:

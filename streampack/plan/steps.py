@@ -166,3 +166,16 @@ def skip_steps(count_packs: Callable[[int, int], int], deal: Deal, cursor: Curso
         if empty > _MAX_SKIPPED_EMPTY_EPOCHS:
             raise ConfigError(f"Cannot skip {steps:,} steps: the data ends before that.")
     return Cursor(epoch, position)
+
+
+def count_steps_between(
+    count_packs: Callable[[int, int | None], int], deal: Deal, start: Cursor, end: Cursor
+) -> int:
+    """Those that take the packs from one cursor up to another. `count_packs` takes an epoch and a limit."""
+    if end <= start:
+        return 0
+    packs = [count_packs(epoch, None) for epoch in range(start.epoch, end.epoch)] + [end.position]
+    if deal.tail == "drop" and not deal.endless:  # the last step may be made whole by packs past the end
+        packs[-1] = count_packs(end.epoch, end.position + deal.global_batch_size - 1)
+    packs[0] -= start.position
+    return -(-sum(packs) // deal.global_batch_size) if deal.endless else sum(map(deal.count_steps, packs))

@@ -10,7 +10,7 @@ from streampack.plan.mix.phases import asked_of
 from streampack.plan.mix.saved import passes_of
 from streampack.plan.mix.standing import Standing
 from streampack.plan.mix.stream import MixedStream
-from streampack.plan.steps import Deal
+from streampack.plan.steps import Deal, count_steps_between
 from streampack.plan.stream import Cursor
 from streampack.report.course import Stint, capped_sources, has_an_end
 
@@ -60,16 +60,8 @@ class Run:
 
 def count_run_steps(stream: MixedStream, deal: Deal, start: Cursor) -> int | None:
     """From a cursor to the run's end, if it has one. It walks all of the way."""
-    if (end := stream.end()) is None or end <= start:
-        return end and 0
-    packs, size = (
-        [*map(stream.count_packs, range(start.epoch, end.epoch)), end.position],
-        deal.global_batch_size,
-    )
-    if deal.tail == "drop" and not deal.endless:  # the last step may be made whole by packs past the end
-        packs[-1] = stream.count_packs(end.epoch, end.position + size - 1)
-    packs[0] -= start.position
-    return -(-sum(packs) // size) if deal.endless else sum(map(deal.count_steps, packs))
+    end = stream.end()
+    return None if end is None else count_steps_between(stream.count_packs, deal, start, end)
 
 
 def _steps_of(stints: list[Stint], deal: Deal) -> Iterator[tuple[int, int]]:

@@ -148,16 +148,12 @@ class Engine:
         with self._planning(arrived):
             schedule = self._schedule(request)
         sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
-        return Reply.of(
-            protocol.Description(
-                facts=self.facts,
-                sources=sources,
-                shape=schedule.shape,
-                steps=schedule.steps_per_task,
-                traces=True,
-                mixing=self._optional_settings() if isinstance(self._plan, Mixer) else {},
-            )
+        found = protocol.Description(
+            facts=self.facts, sources=sources, shape=schedule.shape, steps=schedule.steps_per_task
         )
+        if isinstance(self._plan, Mixer):
+            found = protocol.MixedDescription(**dict(found), mixing=self._optional_settings())
+        return Reply.of(found)
 
     def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
         with self._planning(arrived):
@@ -195,7 +191,9 @@ class Engine:
 
     def demands(self, request: protocol.DemandsRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._plan, request.exact)))
+            return Reply.of(
+                protocol.DemandsAnswer(demands=Demands.of(self._plan, request.exact), traces=True)
+            )
 
     @staticmethod
     def _check_position(plan: Plan, cursor: Cursor) -> None:

@@ -155,5 +155,5 @@ def run(
 ) -> None:
     """Serve until SIGTERM or SIGINT."""
     capture_library_logs()
-    _allow_descriptors(limits.max_connections + 256 * limits.threads + 256)
+    _allow_descriptors(limits.max_connections + 320 * limits.threads + 256)
     asyncio.run(_serve(Routes(limits, token), config, limits, bound, tls))

@@ -19,7 +19,6 @@ from streampack.errors import ShardError, StorageError
 from streampack.shards.columns import SIDECAR_FORMAT, SidecarFile
 from streampack.shards.index import (
     INDEX_FORMAT,
-    INDEX_SUFFIX,
     IndexFile,
     IndexHeader,
     index_errors,
@@ -28,7 +27,7 @@ from streampack.shards.index import (
 )
 from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import MANIFEST_NAME, Manifest, NewerDataError, ShardEntry, decode_manifest
-from streampack.shards.names import JOB_FILE, SIDECAR_SUFFIX, sidecar_name
+from streampack.shards.names import INDEX_SUFFIX, JOB_FILE, SIDECAR_SUFFIX, sidecar_name
 from streampack.storage.cache import locked
 from streampack.storage.compression import without_transport_gzip
 from streampack.storage.files import MissingFileError, Stamp, Storage

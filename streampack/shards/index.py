@@ -23,7 +23,6 @@ from streampack.shards.tar import npy
 from streampack.shards.tar.headers import BLOCK, MAX_SAMPLE_BYTES
 
 INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
-INDEX_SUFFIX = ".index"
 # The plan shuffles samples within blocks of this many, so storage is read in extents that never
 # straddle a block. Large samples make several extents of one block.
 BLOCK_SAMPLES = 128

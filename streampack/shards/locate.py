@@ -14,9 +14,8 @@ from typing import NamedTuple
 from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
 from streampack.shards.energon import ALL, META_FOLDER, EnergonSplit, no_splits, read_energon_split
 from streampack.shards.folder import Folder
-from streampack.shards.index import INDEX_SUFFIX
 from streampack.shards.manifest import MANIFEST_NAME, is_ours
-from streampack.shards.names import OUR_SHARD, SCRATCH, is_shard_name, shard_of_sidecar
+from streampack.shards.names import INDEX_SUFFIX, OUR_SHARD, SCRATCH, is_shard_name, shard_of_sidecar
 from streampack.storage.files import Entries, Storage
 from streampack.storage.listing import (
     Complain,

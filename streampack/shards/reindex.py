@@ -16,7 +16,7 @@ from streampack.base.versions import NewerFormatError
 from streampack.errors import ConfigError, ShardError
 from streampack.shards import locate
 from streampack.shards.folder import Folder
-from streampack.shards.index import INDEX_FORMAT, INDEX_SUFFIX, keep_unknown, read_header
+from streampack.shards.index import INDEX_FORMAT, keep_unknown, read_header
 from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import (
     FEATURES,
@@ -26,7 +26,7 @@ from streampack.shards.manifest import (
     ShardEntry,
     merge_descriptions,
 )
-from streampack.shards.names import OUR_SHARD
+from streampack.shards.names import INDEX_SUFFIX, OUR_SHARD
 from streampack.shards.sidecars import (
     Carried,
     beside_or_in_cache,

@@ -127,8 +127,11 @@ class TarShard:
     def keys(self, samples: np.ndarray) -> list[str]:
         with open_index(self.file, self.storage) as index:
             offsets, data = index.keys()
-        keys = (data[offsets[sample] : offsets[sample + 1]] for sample in samples.tolist())
-        return [key.tobytes().decode(errors="surrogateescape") for key in keys]
+        raw, spans = (
+            data.tobytes(),
+            zip(offsets[samples].tolist(), offsets[samples + 1].tolist(), strict=True),
+        )
+        return [raw[start:end].decode(errors="surrogateescape") for start, end in spans]
 
     def origin(self, key: str) -> str | None:
         return describe_source(key, self.info)

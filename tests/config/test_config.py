@@ -136,7 +136,11 @@ def test_the_nemo_rl_layout(tmp_path):
         "make_sequence_length_divisible_by": 8,
     }
     ours = make_config(
-        "a", 4096, data={"max_samples_per_sequence": 16}, packing=packing, mb_spec={"max_tokens_per_mb": 8192}
+        "a",
+        4096,
+        data={"plan_version": 2, "max_samples_per_sequence": 16},
+        packing=packing,
+        mb_spec={"max_tokens_per_mb": 8192},
     )
     assert nemo().model_dump() == load_config(ours).model_dump()
     without = nemo("policy.sequence_packing.train_mb_tokens=null", "loader.batch_size=4")

@@ -22,7 +22,7 @@ from tests.support import endlessly, random_lengths
 HERE = Path(__file__).parent / "mixing"
 SETTINGS = {
     "default": [],
-    "lanes": ["data.lanes=4", "data.max_samples_per_sequence=3"],
+    "lanes": ["data.lanes=4", "data.open_shards=3", "data.max_samples_per_sequence=3"],
     "decreasing": ["packing.algorithm=first_fit_decreasing", "packing.max_sequences_per_bin=5"],
     "bundles": ["packing.algorithm=best_fit_decreasing", "packing.max_input_seq_length=4096"],
     "in order": ["data.shuffle=false", "packing.overlong=truncate"],
@@ -46,7 +46,7 @@ def take(loader, steps):
 
 def digests(folder):
     """Of data that has several segments."""
-    with ShardWriter(folder, max_shard_samples=1500) as writer:
+    with ShardWriter(folder, max_shard_samples=750) as writer:
         for number, length in enumerate(random_lengths(30_000, 12)):
             writer.write({"input_ids": np.zeros(length * (50 if number % 100 == 0 else 1), np.uint8)})
     found = {}

@@ -10,7 +10,7 @@ from streampack.plan.mix.cursor_text import as_text, from_text
 from streampack.plan.mix.identity import SELECTING
 from streampack.plan.mix.mixer import Mixer
 from streampack.plan.mix.saved import SavedRun, SavedSource, save
-from streampack.plan.mix.standing import LaneStanding, SourceStanding, Standing, Unread
+from streampack.plan.mix.standing import PASS, SourceStanding, Standing, Unread
 from streampack.plan.settings import differences, digest
 from streampack.plan.stream import Cursor
 
@@ -102,52 +102,62 @@ def _decoded(
     return source, unread
 
 
-def _packed_anew(source: SourceStanding, unread: list[Unread]) -> SourceStanding:
-    return source._replace(lanes=tuple(map(LaneStanding, unread)))
-
-
 def _retired(name: str, saved: SavedSource) -> SavedSource:
     source, unread = _decoded(name, saved)
-    source = _packed_anew(source, unread)._replace(weight=0, deficit=0, epoch_began=-1)
+    source = source.packed_anew(unread, 1, 1)._replace(weight=0, deficit=0, epoch_began=-1)
     return saved.model_copy(update={"settings": {}, "cursor": as_text(source, unread)})
+
+
+def _carried(
+    plan: Mixer, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
+) -> tuple[SourceStanding, list[Unread]]:
+    """A source's standing, and what it says is unread."""
+    identity, name, before = plan.identity, plan.names[number], (saved.retired | saved.sources)[old]
+    if not _has_shards_of(plan, number, before):
+        raise StateError(
+            f"Source {name} no longer begins with the {before.shards[0]:,} shards that it had when the "
+            "state was saved, so its unread samples are unknown. New shards must come after the old, and "
+            "data.exclude leaves one out. To read other data from its start, give it another name."
+        )
+    settings = identity.of_sources(phase)[number]
+    if added := identity.shards[number][0] - before.shards[0]:
+        changes.append(f"source {name} has {added:,} more shards")
+        amounts = {key: value for key, value in settings.items() if key not in SELECTING}
+        settings = amounts | identity.selected(number, before.shards[0])
+    if old in saved.sources:
+        changes += differences(before.settings, settings, *_SIDES, f"source {name}'s ")
+    source, unread = _decoded(name, before, plan, number)
+    packs_alike = (plan.phases[phase].width, identity.packing) == (saved.width, saved.packing)
+    if packs_alike and not added and _selecting(before.settings) == _selecting(settings):
+        return source, unread
+    own, known = plan.phases[phase], before.shards[0]
+    old_shards = plan.catalog.sources[number].shards[:known]
+    size = (plan.pieces.at(own.width).yield_of(old_shards) if added else own.packers[number].gives).tokens
+    source = source.packed_anew(unread, before.size, size)
+    if added and not source.leg and source.passes * PASS >= own.demands[number].most:
+        # No further pass may begin, so the last one goes on.
+        leg, lanes = own.packers[number].begin_leg(source.passes - 1, known)
+        source = SourceStanding(source.passes - 1, leg, lanes, source.tokens, size, deficit=source.deficit)
+    return source, [lane.anchor for lane in source.lanes]
 
 
 def resume(plan: Mixer, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
     identity, changes = plan.identity, list[str]()
     phase, phase_tokens = _phase_now(plan, saved, changes)
-    if (width := plan.phases[phase].width) != saved.width:
-        changes += differences({"the width": saved.width}, {"the width": width}, *_SIDES)
-    packs_alike = (width, identity.packing) == (saved.width, saved.packing)
-    known, sources, unreads = saved.retired | saved.sources, [], {}
-    old_names = _matches(plan, saved, changes)
-    for number, (old, settings) in enumerate(zip(old_names, identity.of_sources(phase), strict=True)):
-        if old is None:
-            sources.append(SourceStanding())
-            continue
-        name, before = plan.names[number], known[old]
-        if not _has_shards_of(plan, number, before):
-            raise StateError(
-                f"Source {name} no longer begins with the {before.shards[0]:,} shards that it had when the "
-                "state was saved, so its unread samples are unknown. New shards must come after the old, and "
-                "data.exclude leaves one out. To read other data from its start, give it another name."
-            )
-        if added := identity.shards[number][0] - before.shards[0]:
-            changes.append(f"source {name} has {added:,} more shards")
-            amounts = {key: value for key, value in settings.items() if key not in SELECTING}
-            settings = amounts | identity.selected(number, before.shards[0])
-        if old in saved.sources:
-            changes += differences(before.settings, settings, *_SIDES, f"source {name}'s ")
-        source, unread = _decoded(name, before, plan, number)
-        is_alike = packs_alike and not added and _selecting(before.settings) == _selecting(settings)
-        sources.append(source if is_alike else _packed_anew(source, unread))
-        unreads[number] = unread
+    changes += differences({"the width": saved.width}, {"the width": plan.phases[phase].width}, *_SIDES)
+    known, old_names = saved.retired | saved.sources, _matches(plan, saved, changes)
+    carried = [
+        (SourceStanding(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
+        for number, old in enumerate(old_names)
+    ]
+    sources = [source for source, _ in carried]
     retired = {name: _retired(name, each) for name, each in known.items() if name not in old_names}
     standing = Standing(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
-    for number, unread in unreads.items():
+    for number, (_, unread) in enumerate(carried):
         if plan.unread(standing, number) != unread:
             changes.append(f"the packer makes other packs of source {plan.names[number]} than it did")
-            sources[number] = _packed_anew(sources[number], unread)
+            sources[number] = sources[number].packed_anew(unread, 1, 1)
     standing = dataclasses.replace(standing, sources=tuple(sources))
     if saved.settings == identity.settings and not changes:
         return Resumed(standing, saved.lineage, retired, changes)

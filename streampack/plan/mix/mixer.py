@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from fractions import Fraction
 
 from streampack.base.lru import Lru
 from streampack.config.schema import Config
@@ -10,7 +11,7 @@ from streampack.plan.mix.identity import Identity
 from streampack.plan.mix.phases import Phase, asked_of
 from streampack.plan.mix.segment import Segment
 from streampack.plan.mix.source import SourcePacker
-from streampack.plan.mix.standing import LaneStanding, Leg, SourceStanding, Standing, Unread
+from streampack.plan.mix.standing import Leg, SourceStanding, Standing, Unread
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.stream import Cursor
 from streampack.sources.catalog import Catalog
@@ -48,11 +49,21 @@ class Mixer(OpenPlan):
         return [shard for source in used for shard in source.shards]
 
     def shares(self) -> tuple[SourceShare, ...]:
-        """Of an epoch in the first phase."""
-        phase = self.phases[0]
+        """Of an epoch, before any `max_passes`: of all phases if they are one, or else of the first."""
+        quotas = self.phases[0].quotas()
+        if self.phases[-1].tokens and not self.config.data.epoch_tokens:
+            by_phase = [(phase.tokens or 0, phase.quotas()) for phase in self.phases]
+            scaled = [
+                [tokens * quota / total for quota in own] for tokens, own in by_phase for total in [sum(own)]
+            ]
+            quotas = [sum(own, Fraction(0)) for own in zip(*scaled, strict=True)]
         return tuple(
-            SourceShare(packer.name, int(quota), float(quota and quota / packer.gives.tokens))
-            for packer, quota in zip(phase.packers, phase.quotas(), strict=True)
+            SourceShare(
+                packer.name,
+                int(quota),
+                float(quota / packer.gives.tokens if quota and packer.gives.tokens else 0),
+            )
+            for packer, quota in zip(self.phases[0].packers, quotas, strict=True)
         )
 
     def _segment(
@@ -87,7 +98,9 @@ class Mixer(OpenPlan):
         old, new, sources = self.phases[at.phase], self.phases[at.phase + 1], at.sources
         if old.width != new.width:
             sources = tuple(
-                source._replace(lanes=tuple(map(LaneStanding, self.unread(at, number))))
+                source.packed_anew(
+                    self.unread(at, number), *(each.packers[number].gives.tokens for each in (old, new))
+                )
                 for number, source in enumerate(sources)
             )
         over = -old.tokens_left(at)  # by the last pack; more only if the run had gone past its end

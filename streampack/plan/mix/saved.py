@@ -19,6 +19,7 @@ class _Saved(BaseModel):
 class SavedSource(_Saved):
     tokens: _Count  # consumed, in the whole run
     passes: float  # likewise. It is for people: the cursor decides.
+    size: _Count  # the tokens of a pass
     shards: tuple[_Count, str]  # their number and digest
     settings: dict[str, float | str]
     cursor: str
@@ -50,6 +51,7 @@ def save(plan: Mixer, at: Standing, lineage: str, retired: Mapping[str, SavedSou
         name: SavedSource.model_construct(
             tokens=source.tokens,
             passes=passes_of(plan, at, number),
+            size=phase.packers[number].gives.tokens,
             shards=identity.shards[number],
             settings=settings,
             cursor=as_text(source, plan.unread(at, number)),

@@ -28,6 +28,11 @@ _SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_A_SEAT = 256, 8192, 256
 _SEGMENT_POSITIONS = 384, 1 << 22
 
 
+def _unit_for(seats: int) -> int:
+    """Adjacent samples that a shard gives in turn, so that one read takes them. Other shards' lie between."""
+    return 1 if seats < 32 else min(1 << (seats // 8).bit_length() - 1, 16)
+
+
 class SourcePacker:
     def __init__(self, table: PieceTable, number: int, totals_url: str) -> None:
         self._table, self._config, self._totals_url = table, table.config, totals_url
@@ -81,11 +86,14 @@ class SourcePacker:
         self, leg: Leg, lane: range, first: int, end: int
     ) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
         """Samples by shard, and for each of the positions its place among them all."""
+        unit = _unit_for(leg.seating.seats)
         if (order := self._orders.get(leg)) is None:
             counts = self._counts[leg.first : leg.end]
-            order = self._orders.put(leg, ReadOrder(counts, leg.seating, draw(leg.key, 0), draw(leg.key, 1)))
-        run = leg.seating.run
-        window = _WINDOW // run * run if leg.seating.shuffle and 2 * run <= _WINDOW else 1
+            order = self._orders.put(
+                leg, ReadOrder(counts, leg.seating, draw(leg.key, 0), draw(leg.key, 1), unit)
+            )
+        run, most = leg.seating.run, _WINDOW // unit
+        window = most // run * run if leg.seating.shuffle and 2 * run <= most else 1
         start = first - (first - lane.start) % window
         stop = min(end + (lane.start - end) % window, lane.stop)
         runs, places = order.between(start, stop)

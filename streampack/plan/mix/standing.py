@@ -1,6 +1,7 @@
 """Where a run stands. It says what has been read, and not how that came about, so it does not grow."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,11 @@ class SourceStanding(NamedTuple):
     weight: int = 0  # 0 once it has given what it may
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
+
+    def packed_anew(self, unread: Sequence[Unread], old_size: int, new_size: int) -> "SourceStanding":
+        """With segments that begin at what is unread, and as far through a pass that has a new size."""
+        pass_tokens = self.pass_tokens * new_size // old_size if old_size else self.pass_tokens
+        return self._replace(lanes=tuple(map(LaneStanding, unread)), pass_tokens=pass_tokens)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -209,6 +209,10 @@ class MixedStream:
         last = self.plan.phases[-1]
         if self._end is None and self._tokens_to_end(self.origin) <= 0:
             self._end = self.origin.cursor
+        if (
+            self._end is None and last.tokens and not self.plan.config.data.epoch_tokens
+        ):  # one epoch, with a table
+            self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
         while self._end is None and (last.tokens or last.can_be_spent()):
             stride = self._walk(at := self._toward_end)
             if (left := self._tokens_to_end(stride.after)) <= 0:

@@ -8,10 +8,9 @@ from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
 from streampack.prepare.files.splits import ALL, choose_split, split_of
-from streampack.shards.index import INDEX_SUFFIX
 from streampack.shards.locate import Located, Locator, doubles_note
 from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.names import is_shard_name
+from streampack.shards.names import INDEX_SUFFIX, is_shard_name
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob, first_of_each, is_glob, real_url
 from streampack.storage.patterns import expand_braces

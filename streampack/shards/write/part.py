@@ -17,16 +17,10 @@ from streampack.sample.fields import Field
 from streampack.sample.record import Sample, sample_keys
 from streampack.sample.tokens import TokenRows
 from streampack.shards.columns import encode_sidecar
-from streampack.shards.index import (
-    BLOCK_SAMPLES,
-    EXTENT_BYTES,
-    INDEX_SUFFIX,
-    IndexHeader,
-    read_header,
-)
+from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
 from streampack.shards.indexer import Indexer
 from streampack.shards.manifest import ColumnKind, ShardEntry, merge_descriptions
-from streampack.shards.names import sidecar_name
+from streampack.shards.names import INDEX_SUFFIX, sidecar_name
 from streampack.shards.tar.scan import parse_chunk
 from streampack.shards.write.encode import SampleEncoder
 from streampack.shards.write.sidecar import Scalar, SidecarDraft

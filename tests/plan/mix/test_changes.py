@@ -116,6 +116,27 @@ def test_appended_shards_come_in_the_open_pass_and_a_running_loader_keeps_its_sn
     assert sorted(before + keys_of(rest)) == sorted(keys_of(loader)) == sorted(f"n{n}" for n in range(90))
 
 
+@pytest.mark.parametrize("endless", [False, True])
+def test_shards_that_are_appended_to_a_spent_source_are_read_once(tmp_path, endless):
+    config, state, keys = (
+        config_of({"a": (tmp_path, {"max_passes": 1})}, loader={"endless": endless}),
+        None,
+        [],
+    )
+    for first in (0, 30, 60):
+        write_source(tmp_path, random_lengths(30), first, append=True)
+        loader = changed(config, state) if state else PackedLoader(config)
+        keys += keys_of(loader) + keys_of(loader)
+        state = saved(loader)
+    assert sorted(keys) == sorted(f"n{n}" for n in range(90)) and loader.stats.consumed["a"].passes == 1
+
+
+def test_a_narrower_filter_leaves_a_source_as_far_through_its_pass(corpus):
+    state, _ = after(config_of({"web": corpus[0]["web"]}), 19)
+    loader = changed(config_of({"web": (corpus[0]["web"], {"where": "score > 4"})}), state)
+    assert 0.55 < loader.stats.consumed["web"].passes < 0.65
+
+
 def test_a_plan_1_state_names_what_a_change_needs(corpus):
     state, _ = after(make_config(corpus[0]["web"]), 2)
     for config in (make_config(corpus[0]["web"], 128), config_of({"web": corpus[0]["web"]})):

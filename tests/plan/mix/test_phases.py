@@ -35,6 +35,7 @@ def test_each_phase_has_its_weights_and_width_for_its_tokens(weighted):
         assert loader.count_run_steps(left=True) == steps - step
     assert found == [{(0, 64)}, {(1, 128), (2, 128)}, {(0, 64), (1, 64)}]
     assert step == steps and 6500 <= tokens < 6564
+    assert [source.tokens for source in loader.stats.sources] == [2750, 2250, 1500]
     assert {source for batch in loader for source in batch.source_ids.tolist()} == {0, 1}  # the last goes on
 
 
