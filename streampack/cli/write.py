@@ -89,7 +89,7 @@ def write(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is in DIR.")] = False,
     append: Annotated[bool, Option("--append", help="Add to the dataset that is in DIR.")] = False,
     part: Annotated[
-        str | None, _option("I/N", "Be job I of N, counted from 0. `streampack merge` joins them.")
+        str | None, _option("I/N", "Be job I of N, from 0 or 1. `streampack merge` joins them.")
     ] = None,
 ) -> None:
     """Tokenise text, conversations or token ids into indexed WebDataset shards."""

@@ -44,12 +44,11 @@ class Portion(NamedTuple):
                 f"--part takes I/N, such as 0/8 for the first of 8 jobs, but was given {text!r}."
             )
         number, total = int(match[1]), int(match[2])
-        if number >= total:
+        if number > total:
             raise ConfigError(
-                f"--part is {text}, but parts count from 0: these {total} are 0/{total} to "
-                f"{total - 1}/{total}."
+                f"--part is {text}, but these parts are 0 to {total - 1}, or else 1 to {total}."
             )
-        return cls(number, total)
+        return cls(number % total, total)  # so that an array may count from 0 or from 1
 
     def files(self, count: int) -> range | None:
         """Its run of the input files. None if they are too few, so that the jobs take records in turn."""
@@ -215,7 +214,7 @@ def _check_complete(receipts: dict[int, Receipt | None], expected: int, folder: 
         what = "; ".join(f"{problem}: {_parts(numbers)}" for problem, numbers in problems.items() if numbers)
         raise InputError(
             f"{shown} cannot be merged ({what}). Run `streampack write --part I/{expected}` for each, and "
-            "merge again. Parts count from 0."
+            f"merge again. Part 0 is also called {expected}."
         )
     return [receipt for _, receipt in sorted(receipts.items()) if receipt]
 

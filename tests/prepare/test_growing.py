@@ -273,7 +273,7 @@ def test_concurrent_parts_share_the_rows_of_one_arrow_file(capsys):
     pyarrow.parquet.write_table(pyarrow.table({"input_ids": [[n, 1] for n in range(700)]}), "in.parquet")
     jobs = [
         multiprocessing.Process(
-            target=main, args=[["write", "in.parquet", "--out", "out", "--part", f"{n}/3"]]
+            target=main, args=[["write", "in.parquet", "--out", "out", "--part", f"{n + 1}/3"]]
         )
         for n in range(3)
     ]
@@ -357,7 +357,7 @@ def test_merge_refuses_what_no_single_part_can_see():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("write a.jsonl --out out --part 4/4", "parts count from 0: these 4 are 0/4 to 3/4"),
+        ("write a.jsonl --out out --part 5/4", "these parts are 0 to 3, or else 1 to 4"),
         ("write a.jsonl --out out --part 1", "--part takes I/N"),
         ("write - --out out --part 0/2", "standard input is none"),
         ("merge out --expect 2", "holds no parts to merge"),
