@@ -39,9 +39,12 @@ class Collator:
     def __init__(
         self, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, *, pin_memory: bool = False
     ) -> None:
+        shape, parts = batches.shape, None
+        if shape.is_joined:
+            parts, batches = np.unique(batches.pack_offsets), batches.joined()
         self._batches, self._pin_memory = batches, pin_memory
-        shape = batches.shape
         self._context = BatchContext.of(batches, spec, form)
+        self._context.parts = parts
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
         self._arguments: tuple[Any, ...] = (

@@ -1,12 +1,13 @@
 """What a batch knows on the host besides its sequence table. Its micro-batches share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from streampack.batch.form import InputForm
+from streampack.errors import ConfigError
 from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import field_name
 from streampack.feed.provenance import Provenance
@@ -44,8 +45,28 @@ class BatchContext:
         self.pads: dict[str, float] = {"input_ids": pad_token_id, "labels": IGNORE}
         self.multiple, self.has_groups = 1, True
         self.provenance: Provenance | None = None
+        # Where a sequence joins several samples: offsets that cut the keys and origins into those of each.
+        self.parts: np.ndarray | None = None
         self.stored_names: set[str] = set()
         self.columns: dict[str, torch.Tensor] = {}
+
+    def names(self, sequences: np.ndarray, name: Callable[[np.ndarray], list[str]]) -> list[str]:
+        """For each sequence, its sample's name; or those of all its samples, with spaces between."""
+        if self.parts is None:
+            return name(sequences)
+        return [" ".join(name(np.arange(*self.parts[at : at + 2]))) for at in sequences.tolist()]
+
+    def origins(self, sequences: np.ndarray) -> np.ndarray:
+        """Of each sequence's first sample."""
+        return self.known_provenance().origins[sequences if self.parts is None else self.parts[sequences]]
+
+    def known_provenance(self) -> Provenance:
+        if self.provenance is None:
+            raise ConfigError(
+                "This batch does not know its sources: pack_stream or pack_batch made it, or data workers "
+                "that need an upgrade."
+            )
+        return self.provenance
 
     @classmethod
     def of(cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> "BatchContext":

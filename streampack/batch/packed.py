@@ -19,7 +19,6 @@ from streampack.batch.regroup import joined_rows, packed_groups, padded_groups, 
 from streampack.batch.unshared import SlotFields, Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError
-from streampack.feed.provenance import Provenance
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.microbatch.tensors.selection import upload
@@ -92,31 +91,27 @@ class PackedBatch:
     @property
     def keys(self) -> list[str]:
         """The key of each real sequence, in pack order. Those of a group have the same one."""
-        return [str(self._context.keys[sample]) for sample in self.sequences.real().rows["sample"].tolist()]
+        keys = self._context.keys
+        return self._context.names(self._numbers(), lambda own: [str(keys[at]) for at in own.tolist()])
 
     @property
     def sample_ids(self) -> list[str]:
         """For each of `keys`, a name that no other sample has, such as `web/shard-000017.tar#42`."""
-        return self._provenance().sample_ids(self.sequences.real().rows["sample"])
+        return self._context.names(self._numbers(), self._context.known_provenance().sample_ids)
 
     @property
     def source_ids(self) -> torch.Tensor:
         """For each row of `samples()`, its source's place in the loader's `source_names`."""
-        origins = self._provenance().origins[self.sequences.real().rows["sample"]]
-        return self._upload(origins["source"].astype(np.int64))
+        return self._upload(self._context.origins(self._numbers())["source"].astype(np.int64))
 
     @property
     def global_source_loss_tokens(self) -> torch.Tensor:
         """Each source's part of `global_loss_tokens`."""
-        return self._upload(self._provenance().source_loss_tokens[self._step].copy())
+        return self._upload(self._context.known_provenance().source_loss_tokens[self._step].copy())
 
-    def _provenance(self) -> Provenance:
-        if self._context.provenance is None:
-            raise ConfigError(
-                "This batch does not know its sources: pack_stream or pack_batch made it, or data workers "
-                "that need an upgrade."
-            )
-        return self._context.provenance
+    def _numbers(self) -> np.ndarray:
+        """Of the real sequences, in the context."""
+        return self.sequences.real().rows["sample"]
 
     @property
     def group_ids(self) -> torch.Tensor:

@@ -55,6 +55,7 @@ Passes = Annotated[float, Field(ge=1e-6, le=1e9), BeforeValidator(_number)]
 Width = Annotated[Count, Field(le=MAX_WIDTH)]
 AUTO: Final = "auto"
 VALIDATION = "validation"
+WRAPPED = "wrapped"
 
 
 def _count_or_auto(most: int) -> PlainValidator:
@@ -80,6 +81,12 @@ class SourceConfig(Section):
     """How often the whole run may read the source. Then the others share its part."""
     where: Annotated[str, Field(min_length=1, max_length=100_000)] | None = None
     """Only samples that meet this condition are read, such as `score >= 0.7 and lang in ['en', 'de']`."""
+    dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    """The type of the ids, in a file of tokens that does not say."""
+    eos_token_id: Whole | None = None
+    """The id that ends each document, in a file of tokens that has no index."""
+    vocab_size: Count | None = None
+    """In a file of tokens, an id from this on is an error."""
     prepare: PrepareConfig | None = None
     """The keys of `prepare` that differ for this source."""
     dataset: SkipJsonSchema[Any] = Field(default=None, repr=False)  # a Hugging Face Dataset given as the path
@@ -190,7 +197,7 @@ class PackingConfig(Section):
     packing_buffer_size: Annotated[int | Literal["auto"], _count_or_auto(2**31 - 1)] | None = DEFAULT_BUFFER
     """The most samples that wait to be packed. Null puts one in each row. Plan 2's default is `auto`."""
     algorithm: str = "tight"
-    """A packer's name, or `module:function`."""
+    """A packer's name, or `module:function`; or `wrapped`, which joins samples and cuts every row full."""
     max_sequences_per_bin: Count | None = None
     """The most samples in one pack; a group is one. Unset, only the width limits it."""
     make_sequence_length_divisible_by: Count = 1
@@ -199,6 +206,10 @@ class PackingConfig(Section):
     """Lay out each group as a tree, in which its sequences' common starts lie once. It needs `model=`."""
     overlong: Literal["error", "truncate", "split", "drop"] = "error"
     """What happens to a sample that is longer than the width."""
+    document_masking: bool = True
+    """False makes each row of `wrapped` one sequence, with attention and a loss across the joins."""
+    overlap: Annotated[Whole, Field(le=1)] = 0
+    """With 1, what follows a cut begins with the token before it, so that no target is lost."""
     pad_token_id: Whole | None = None
     """The id in padding. Unset, the tokenizer's, or 0."""
     balanced_knapsack_delta: Whole | None = None
@@ -209,6 +220,24 @@ class PackingConfig(Section):
     """The number of packs in a segment is a multiple of this."""
     options: dict[str, bool | int | float | str] = Field(default={})
     """Keyword arguments for a plug-in packer."""
+
+    @model_validator(mode="after")
+    def _check_cutting(self) -> Self:
+        if self.algorithm != WRAPPED:
+            if not self.document_masking:
+                raise ValueError("packing.document_masking is false, which needs packing.algorithm: wrapped")
+            if self.overlap and self.overlong != "split":
+                raise ValueError(
+                    "packing.overlap is 1, which needs packing.algorithm: wrapped or overlong: split"
+                )
+            return self
+        unused = {"max_sequences_per_bin": self.max_sequences_per_bin, "share_prefix": self.share_prefix}
+        unused |= self.packer_options() | {"overlong": self.overlong in ("truncate", "drop")}
+        for key in (key for key, value in unused.items() if value):
+            raise ValueError(
+                f"packing.algorithm is wrapped, which cuts every row full. Leave out packing.{key}"
+            )
+        return self
 
     def packer_options(self) -> dict[str, Any]:
         named = ("balanced_knapsack_delta", "min_bin_count", "bin_count_multiple")
@@ -322,6 +351,8 @@ class Config(Section):
     def _settle_plan(self) -> Self:
         if self.data.plan_version == 1 and (key := self._key_of_plan_2()):
             raise ValueError(f"{key} needs plan 2, but data.plan_version is 1. Remove one of them")
+        if self.packing.overlap and min(self.widths) < 3:
+            raise ValueError("packing.overlap is 1, which needs a width of 3 or more")
         if self.plan_version == 2:
             for name, key in (("data", "open_shards"), ("packing", "packing_buffer_size")):
                 if key not in (section := getattr(self, name)).model_fields_set:
@@ -334,6 +365,8 @@ class Config(Section):
         keys = [f"data.{key}" for key in ("phases", "holdout", "exclude") if getattr(data, key)]
         keys += ["data.open_shards: auto"] * (data.open_shards == AUTO)
         keys += ["packing.packing_buffer_size: auto"] * (self.packing.packing_buffer_size == AUTO)
+        keys += ["packing.algorithm: wrapped"] * (self.packing.algorithm == WRAPPED)
+        keys += ["packing.overlap"] * self.packing.overlap
         for at, source in enumerate(data.sources):
             own = [key for key in ("name", "passes", "max_passes", "where") if getattr(source, key)]
             keys += [f"data.sources.{at}.{key}" for key in own + ["weight: 0"] * (source.weight == 0)]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_serializer
 from pydantic import Field as Bounded
 
-from streampack.base.arrays import is_offsets, offsets_of
+from streampack.base.arrays import is_offsets, offsets_of, run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
@@ -41,10 +42,15 @@ class BatchShape(BaseModel):
     vocab_size: int | None = None
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
+    is_joined: bool = False  # whether a pack's samples are one sequence
 
     @property
     def has_groups(self) -> bool:
         return GROUP_FILE in self.fields
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: Any) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value or key != "is_joined"}
 
 
 class Dropped(NamedTuple):
@@ -128,6 +134,39 @@ class CompactBatches:
             values=None if self.values is None else self.values[samples],
         )
 
+    def joined(self) -> "CompactBatches":
+        """With each pack's samples as one, whose values are lists of theirs. Keys and origins stay apart."""
+        is_used = np.diff(self.pack_offsets) > 0
+        edges = np.append(self.pack_offsets[:-1][is_used], len(self.lengths))
+        values = None
+        if self.values is not None:
+            rows = [self.values[first:end] for first, end in itertools.pairwise(edges.tolist())]
+            names = [dict.fromkeys(itertools.chain(*row)) for row in rows]
+            values = [
+                {name: [each.get(name) for each in row] for name in own}
+                for row, own in zip(rows, names, strict=True)
+            ]
+        return dataclasses.replace(
+            self,
+            pack_offsets=offsets_of(is_used),
+            lengths=run_sums(self.lengths, edges).astype(np.int32),
+            skipped=run_sums(self.skipped, edges) > 0,
+            values=values,
+        )
+
+    def lost_targets(self) -> np.ndarray:
+        """For each sample, whether its first token has a loss and follows a cut: nothing predicts it."""
+        lost = np.zeros(len(self.lengths), np.bool_)
+        if self.shape.is_joined:
+            firsts = self.pack_offsets[:-1][np.diff(self.pack_offsets) > 0]
+        elif self.provenance and self.branches is None:
+            firsts = np.flatnonzero(self.provenance.origins["start"])
+        else:
+            return lost
+        firsts = firsts[self.lengths[firsts] > 0]
+        lost[firsts] = self.mask[self.token_offsets[firsts]]
+        return lost
+
     def with_epochs(self, start: Cursor) -> "CompactBatches":
         """With the packs' epochs, where the wire left them out. The first batch follows `start`."""
         if self.epochs is None:
@@ -183,7 +222,8 @@ def decode_batches(data: Any) -> CompactBatches:
     )
     check(is_offsets(pack_offsets, len(steps) * shape.batch_size, len(lengths)), "its packs are malformed")
     check(len(skipped) == len(lengths) and (lengths >= 0).all(), "its samples are malformed")
-    branches, slots = None, slots_of(lengths, shape.multiple)
+    branches, slots = None, lengths if shape.is_joined else slots_of(lengths, shape.multiple)
+    check(not (shape.is_joined and shape.has_groups), "its groups are joined")
     if shape.has_groups:
         branches = as_table(columns.get("branches", np.int32, 2), BRANCH, "branches")
         check(len(branches) == len(lengths), "its groups do not fit")
@@ -192,7 +232,7 @@ def decode_batches(data: Any) -> CompactBatches:
             "its trees do not fit",
         )
         slots = lengths - branches["shared"]
-    loads = np.diff(offsets_of(slots)[pack_offsets])
+    loads = run_sums(slots, pack_offsets)
     check((loads <= shape.width).all(), "a pack is wider than its row")
     total = lengths.sum(dtype=np.int64)
     check(

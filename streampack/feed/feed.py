@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Protocol
 
 from streampack.feed.compact import BatchShape, CompactBatches
-from streampack.feed.schedule import Layout, longest_piece_bound
+from streampack.feed.schedule import Layout
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.overlong import OverlongCounts
@@ -39,7 +39,7 @@ class Demands:
 
     @classmethod
     def of(cls, plan: OpenPlan, exact: bool) -> "Demands":
-        longest = plan.pieces.largest.sequence if exact else longest_piece_bound(plan)
+        longest = plan.pieces.largest.sequence if exact else plan.pieces.longest_bound
         return cls(plan.catalog.totals.max_token_id, longest, plan.catalog.tokenizers)
 
 

@@ -11,8 +11,9 @@ from streampack.plan.packs import Packs
 from streampack.sources.catalog import Catalog
 from streampack.sources.naming import sample_id
 
-# A sample's source, its shard's place among the `shards` of a `Provenance`, and its number in that shard.
-ORIGIN = row_type(np.int32, "source", "shard", "sample")
+# A sample's source, its shard's place among the `shards` of a `Provenance`, its number in that shard, and the
+# first of its stored tokens that is delivered.
+ORIGIN = row_type(np.int32, "source", "shard", "sample", "start")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,12 @@ class Provenance:
         is_used[shards := own["shard"].astype(np.intp)] = True
         places, sources = np.cumsum(is_used) - 1, len(catalog.sources)
         origins = make_table(
-            ORIGIN, len(own), source=catalog.source_of[shards], shard=places[shards], sample=own["sample"]
+            ORIGIN,
+            len(own),
+            source=catalog.source_of[shards],
+            shard=places[shards],
+            sample=own["sample"],
+            start=own["start"],
         )
         counts = np.diff(packs.offsets[:-1:step_size], append=len(packs.pieces))
         cells = np.repeat(np.arange(len(counts)) * sources, counts) + catalog.source_of[packs.pieces["shard"]]

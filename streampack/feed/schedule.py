@@ -74,6 +74,7 @@ class Schedule:
             vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
+            is_joined=not packing.document_masking,
         )
         self.count_as("packed")
         self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.plan)
@@ -86,7 +87,7 @@ class Schedule:
     def count_as(self, layout: Layout) -> None:
         """Choose the layout that micro-batches are counted in."""
         plan, cap = self.stream.plan, self.spec.max_tokens_per_mb
-        may_exceed = cap is not None and (plan.catalog.has_groups or cap < longest_piece_bound(plan))
+        may_exceed = cap is not None and (plan.catalog.has_groups or cap < plan.pieces.longest_bound)
         if cap and may_exceed and cap < (longest := getattr(plan.pieces.largest, layout)):
             way = (
                 "" if layout == "packed" or not plan.catalog.has_groups else f" in this model's {layout} rows"
@@ -121,7 +122,7 @@ class Schedule:
             epoch=planned.cursors["epoch"],
             position=planned.cursors["position"],
         )
-        groups = step_sums(np.diff(packs.offsets))
+        groups = step_sums(np.diff(self._as_fed(packs).offsets))
         totals, branches = make_table(TOTALS, len(dealt), groups=groups, sequences=groups), None
         if catalog.has_groups:
             totals["sequences"] = step_sums(packs.sums(self._sequences(packs).counts))
@@ -133,6 +134,14 @@ class Schedule:
         provenance = Provenance.of(catalog, own.pieces, packs, self.deal.global_batch_size)
         return Task(shape, steps, own, epochs, planned.end, dropped, totals, branches, provenance)
 
+    def _as_fed(self, packs: Packs) -> Packs:
+        """Where a row is one sequence, each pack as one piece that has only its slots."""
+        if not self.shape.is_joined:
+            return packs
+        is_used = np.diff(packs.offsets) > 0
+        slots = slots_of(packs.sums(packs.pieces["length"])[is_used], self.shape.multiple)
+        return Packs(offsets_of(is_used), make_table(PIECE, len(slots), slots=slots))
+
     def _sequences(self, packs: Packs) -> Sequences:
         widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))
         return self.stream.plan.pieces.sequences_of(packs.pieces, widths)
@@ -142,7 +151,7 @@ class Schedule:
         cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
         ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
-        batches = own if ranks == 1 else planned.packs.take(planned.dealt.ravel())
+        batches = self._as_fed(own if ranks == 1 else planned.packs.take(planned.dealt.ravel()))
         units = Units.single(batches.pieces["slots"].astype(np.int64))
         if self._layout != "packed" and self.stream.plan.catalog.has_groups:
             counts, pieces, _ = self._sequences(batches)
@@ -186,12 +195,6 @@ def _task_scale(plan: OpenPlan) -> int:
         return 1
     shards = sum(len(own.shards) if seats == AUTO else min(len(own.shards), seats) for own in catalog.sources)
     return min(max(shards // _SHARDS_A_TASK, 1), _MAX_TASK_SCALE)
-
-
-def longest_piece_bound(plan: OpenPlan) -> int:
-    """No sequence takes more slots. This is known without reading an index."""
-    multiple = plan.config.packing.make_sequence_length_divisible_by
-    return min(int(slots_of(np.array(plan.catalog.totals.max_length), multiple)), plan.pieces.width)
 
 
 def _in_turn(tasks: Iterator[Task], worker: int, workers: int) -> Iterator[Task]:

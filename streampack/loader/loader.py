@@ -59,6 +59,7 @@ class _Progress(NamedTuple):
     loss_tokens: int = 0
     dropped: Dropped | None = None
     damage: str = ""
+    lost_targets: int = 0
 
 
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
@@ -96,12 +97,16 @@ def _collate(
                 cursors, (np.diff(bounds) - skipped).tolist(), skipped.tolist(), filler.tolist(), strict=True
             )
             damage = batches.damage[0] if batches.damage else ""
+            lost = run_sums(batches.lost_targets(), bounds).tolist()
             if not len(batches):
                 yield None, _Progress(batches.end, dropped=batches.dropped)
             for step, (after, samples, skips, fillers) in enumerate(counts):
                 batch, loss_tokens = collator.collate(step)
                 dropped = batches.dropped if step == len(batches) - 1 else None
-                yield batch, _Progress(after, samples, skips, fillers, loss_tokens, dropped, damage)
+                yield (
+                    batch,
+                    _Progress(after, samples, skips, fillers, loss_tokens, dropped, damage, lost[step]),
+                )
 
 
 def _close_if_idle(items: _Items) -> None:
@@ -280,7 +285,7 @@ class PackedLoader:
         began, stats, start, steps = time.perf_counter(), self._stats, self._cursor, 0
         self._stop()
         refuse_unprobed_trees(self.config, self.input_form)
-        left, self._left = self._left, None
+        left, self._left, has_overlap = self._left, None, self.config.packing.overlap
         pin_memory = self.device is not None and self.device.type == "cuda"
         running = self._running = _collate(self._feed.batches(start), self._spec, self.input_form, pin_memory)
         # A loop that is still open at exit ends then, before Python has taken its modules apart.
@@ -311,6 +316,7 @@ class PackedLoader:
                 stats.loss_tokens += progress.loss_tokens
                 stats.skipped_samples += progress.skipped
                 stats.filler_packs += progress.filler
+                stats.lost_targets += 0 if has_overlap else progress.lost_targets
                 stats.wait_seconds += waited
                 yield batch
                 began = time.perf_counter()

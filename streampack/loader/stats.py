@@ -52,6 +52,7 @@ class LoaderStats(_OfTheData):
     worker_restarts: int = 0
     wait_seconds: float = 0.0
     skipped_steps: int = 0
+    lost_targets: int = 0
 
     def __post_init__(self) -> None:
         self._consumed, self._overlong, self._sources = dict, OverlongCounts, tuple

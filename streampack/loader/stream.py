@@ -17,7 +17,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
-from streampack.config.schema import Config
+from streampack.config.schema import WRAPPED, Config
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.feed.compact import BatchShape
 from streampack.feed.schedule import micro_batch_spec
@@ -106,7 +106,9 @@ class StreamBatches(Iterator[PackedBatch]):
             if policy == "error":
                 raise refuse_overlong(self._config, f"Sample {key!r}, of {len(sample.ids)} tokens, is")
             edges, whole = loss_edges(np.asarray(sample.mask)), make_table(PIECE, 1, length=len(sample.ids))
-            pieces, counts = cut_overlong(whole, (np.array([0, len(edges)]), edges), width, policy)
+            pieces, counts = cut_overlong(
+                whole, (np.array([0, len(edges)]), edges), width, policy, self._config.packing.overlap
+            )
             self.overlong += counts
             for start, length in pieces[["start", "length"]].tolist():
                 yield Keyed(key, sample.cut(slice(start, start + length)))
@@ -164,6 +166,8 @@ def pack_stream(
     changes = {_SETTINGS[name]: value for name, value in settings.items()}
     reader = RecordReader(as_names(per_token), as_names(per_sample))
     whole, probed = build_config({} if config is None else config, changes=changes), None
+    if whole.packing.algorithm == WRAPPED:
+        raise ConfigError("pack_stream packs whole samples. For wrapped, use PackedLoader or pack_dataset.")
     if whole.packing.share_prefix:
         raise ConfigError("pack_stream takes no groups, so it has no prefixes to share. Use pack_batch.")
     if model is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.config.schema import AUTO, DEFAULT_BUFFER, Config
+from streampack.config.schema import AUTO, DEFAULT_BUFFER, WRAPPED, Config
 from streampack.errors import ConfigError
 from streampack.packing.bins import Bins
 from streampack.packing.buffer import pack_buffered
@@ -64,8 +64,9 @@ def sized_for(packer: dict[str, Any], slots: np.ndarray, lanes: int = 1) -> dict
 
 def check_packer(config: Config) -> None:
     """Wrong options fail here, at start-up."""
-    nothing = np.empty(0, np.int64)
-    pack_buffered(nothing, **sized_for(packer_arguments(config), nothing))
+    if config.packing.algorithm != WRAPPED:
+        nothing = np.empty(0, np.int64)
+        pack_buffered(nothing, **sized_for(packer_arguments(config), nothing))
 
 
 def pack_slots(slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str) -> Bins:

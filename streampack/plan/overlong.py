@@ -27,6 +27,7 @@ class OverlongCounts:
     dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
     no_loss: int = 0  # truncated samples, or pieces of split ones, that were left with no loss token
     lost_tokens: int = 0
+    lost_targets: int = 0  # tokens with a loss that `split` puts first in a piece, where none predicts them
 
     def __add__(self, other: "OverlongCounts") -> "OverlongCounts":
         return OverlongCounts(
@@ -55,32 +56,44 @@ def count_losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray
         piece["loss"] = total
 
 
+def count_pieces(lengths: np.ndarray, width: int, overlap: int) -> np.ndarray:
+    """Into how many `split` cuts each."""
+    return np.maximum(-(-(lengths.astype(np.int64) - overlap) // (width - overlap)), lengths > 0)
+
+
 def cut_overlong(
-    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str
+    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str, overlap: int = 0
 ) -> tuple[np.ndarray, OverlongCounts]:
     """The pieces that replace over-long samples. `edges` are their loss spans, as a shard gives them."""
     lengths = whole["length"].astype(np.int64)
     if policy == "split":
-        counts = -(-lengths // width)
+        counts = count_pieces(lengths, width, overlap)
     else:
         counts = np.full(len(whole), 1 if policy == "truncate" else 0)
     pieces = np.repeat(whole, counts)
-    skipped = span_indices(np.zeros_like(counts), counts) * width
+    skipped = span_indices(np.zeros_like(counts), counts) * (width - overlap)
     pieces["start"] += skipped
     pieces["length"] = np.minimum(pieces["length"] - skipped, width)
     count_losses(pieces, *edges)
     no_loss = pieces["loss"] == 0
-    truncated = split = 0
+    truncated = split = lost_tokens = lost_targets = 0
     if policy == "truncate":  # a prompt without its answer teaches nothing, and alone gives a NaN loss
         pieces = pieces[~no_loss]
         truncated = len(pieces)
-    elif policy == "split":
-        split = len(whole)
+    if policy == "split":
+        count_losses(uncut := whole.copy(), *edges)
+        split, lost_targets = (
+            len(whole),
+            int(uncut["loss"].sum(dtype=np.int64) - pieces["loss"].sum(dtype=np.int64)),
+        )
+    else:
+        lost_tokens = int(lengths.sum() - pieces["length"].sum(dtype=np.int64))
     return pieces, OverlongCounts(
         samples=len(whole),
         truncated=truncated,
         split=split,
         dropped=len(whole) - truncated - split,
         no_loss=int(no_loss.sum()),
-        lost_tokens=int(lengths.sum() - pieces["length"].sum(dtype=np.int64)),
+        lost_tokens=lost_tokens,
+        lost_targets=lost_targets,
     )

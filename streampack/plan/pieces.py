@@ -11,10 +11,17 @@ import numpy as np
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.lru import Lru
 from streampack.base.tables import join_tables, make_table
-from streampack.config.schema import Config, PackingConfig
+from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.plan.groups import Sequences, ShardGroups
-from streampack.plan.overlong import OverlongCounts, count_losses, cut_overlong, refuse_overlong, whole_pieces
+from streampack.plan.overlong import (
+    OverlongCounts,
+    count_losses,
+    count_pieces,
+    cut_overlong,
+    refuse_overlong,
+    whole_pieces,
+)
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
 from streampack.sources.catalog import Catalog
 from streampack.sources.selection import Selection
@@ -30,6 +37,7 @@ class ShardPieces:
     offsets: np.ndarray | None  # of each sample's pieces; None where each sample is one piece
     overlong: OverlongCounts
     sequences: Sequences | None = None  # of each sample, in a shard with groups
+    edges: tuple[np.ndarray, np.ndarray] | None = None  # its loss edges, where rows are cut later
 
     def of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pieces of these samples, and how many each one has."""
@@ -75,11 +83,16 @@ class PieceTable:
                 vars(other).pop(cached, None)
         return self._by_width[width]
 
+    @property
+    def _limit(self) -> int:
+        """The most tokens in a piece. `wrapped` takes any number, and cuts as it packs."""
+        return 2**31 - 1 if self.config.packing.algorithm == WRAPPED else self.width
+
     def is_cut(self, shard: int) -> bool:
         """Whether a shard's samples may have other pieces than themselves."""
         summary = self.catalog.shards[shard].summary
         is_read = not self.selection.is_left_out(shard)
-        return is_read and (summary.max_length > self.width or bool(summary.sequences))
+        return is_read and (summary.max_length > self._limit or bool(summary.sequences))
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces may differ from its samples."""
@@ -111,7 +124,7 @@ class PieceTable:
         else:
             samples = np.arange(len(lengths))
         lengths, lost, policy = lengths[samples], OverlongCounts(), self.config.packing.overlong
-        if policy != "split" and len(long := np.flatnonzero(lengths > self.width)):
+        if policy != "split" and len(long := np.flatnonzero(lengths > self._limit)):
             whole = make_table(PIECE, len(long), sample=samples[long], length=lengths[long])
             lost = cut_overlong(whole, shard.loss_edges(), self.width, policy)[1]
         return Yield(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
@@ -122,7 +135,7 @@ class PieceTable:
         found = {shard: known for shard in shards if (known := self._cache.get((self.width, shard)))}
         missing = [shard for shard in shards if shard not in found]
         for shard, loaded in zip(missing, self.each(missing), strict=True):
-            size = loaded.pieces.nbytes + 12 * len(loaded.lengths) + 1024
+            size = loaded.pieces.nbytes + (28 if loaded.edges else 12) * len(loaded.lengths) + 1024
             found[shard] = self._cache.put((self.width, shard), loaded, size)
         return [found[shard] for shard in shards]
 
@@ -149,13 +162,16 @@ class PieceTable:
             pieces = pieces.compress(self.selection.mask(number, lengths, losses))
         if self.is_cut(number):
             long = pieces["length"] > self.width
-            cut, counts = cut_overlong(pieces[long], shard.loss_edges(), self.width, packing.overlong)
+            cut, counts = cut_overlong(
+                pieces[long], shard.loss_edges(), self.width, packing.overlong, packing.overlap
+            )
             pieces = join_tables(PIECE, [pieces.compress(~long), cut])
             pieces = pieces.take(np.argsort(pieces["sample"], kind="stable"))
         if self.is_altered(number):
             offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(lengths)))
         pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        return ShardPieces(lengths, pieces, offsets, counts)
+        edges = shard.loss_edges() if packing.algorithm == WRAPPED else None
+        return ShardPieces(lengths, pieces, offsets, counts, edges=edges)
 
     def _wanted(self, number: int) -> np.ndarray:
         shard = self.catalog.shards[number]
@@ -170,19 +186,19 @@ class PieceTable:
         """
         if self.selection.is_left_out(number):
             return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
-        shard, multiple = self.catalog.shards[number], self.config.packing.make_sequence_length_divisible_by
+        shard, packing = self.catalog.shards[number], self.config.packing
         stored = stored_sequences(shard, number)
         firsts = np.searchsorted(stored["sample"], samples)
-        counts = (np.searchsorted(stored["sample"], samples, "right") - firsts) * self._wanted(number)[
-            samples
-        ]
+        is_wanted = self._wanted(number)[samples]
+        counts = (np.searchsorted(stored["sample"], samples, "right") - firsts) * is_wanted
         parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
         ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
         parts["start"] = np.maximum(parts["start"], starts[spans])
         parts["length"] = np.maximum(ends - parts["start"], 0)
-        pieces = cut_overlong(parts, shard.loss_edges(), self.width, "split")[0]
-        pieces["slots"] = slots_of(pieces["length"], multiple)
-        return Packs(offsets_of(-(-parts["length"] // self.width))[offsets_of(counts)], pieces)
+        limit, overlap = self._limit, packing.overlap
+        pieces = cut_overlong(parts, shard.loss_edges(), limit, "split", overlap)[0]
+        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
+        return Packs(offsets_of(count_pieces(parts["length"], limit, overlap))[offsets_of(counts)], pieces)
 
     def _load_groups(self, number: int) -> ShardPieces:
         shard, packing = self.catalog.shards[number], self.config.packing
@@ -212,7 +228,7 @@ class PieceTable:
         )
         single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
         long = single["length"] > self.width
-        cut, of_single = cut_overlong(single[long], edges, self.width, packing.overlong)
+        cut, of_single = cut_overlong(single[long], edges, self.width, packing.overlong, packing.overlap)
         cut["slots"] = slots_of(cut["length"], packing.make_sequence_length_divisible_by)
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
@@ -246,10 +262,19 @@ class PieceTable:
         result.branches["group"] = np.repeat(np.arange(len(pieces)), result.counts)
         return result
 
+    @property
+    def longest_bound(self) -> int:
+        """No sequence takes more slots. This is known without reading an index."""
+        packing, longest = self.config.packing, np.array(self.catalog.totals.max_length)
+        own = int(slots_of(longest, packing.make_sequence_length_divisible_by))
+        return min(own, self.width) if packing.document_masking else self.width
+
     @functools.cached_property
     def largest(self) -> Largest:
         """Once over-long samples are cut or dropped. It reads the index of every altered shard."""
         shards, multiple = self.catalog.shards, self.config.packing.make_sequence_length_divisible_by
+        if self.config.packing.algorithm == WRAPPED:
+            return Largest(*[self.longest_bound] * 4)
         lengths = [each.summary.max_length for at, each in enumerate(shards) if not self.is_altered(at)]
         sizes = [[int(slots_of(np.array(max(lengths, default=0)), multiple))] * 4]
         for found in self.each(self.altered_shards()):
@@ -275,6 +300,11 @@ class PieceTable:
 
     def check_policy(self, shards: Sequence[int] | None = None) -> None:
         """Refuse over-long samples unless the user has chosen what happens to them."""
+        if self.config.packing.algorithm == WRAPPED and self.catalog.has_groups:
+            name = next(shard.name for shard in self.catalog.shards if shard.summary.sequences)
+            raise ConfigError(
+                f"{name} holds groups, which wrapped would cut apart. Choose another packing.algorithm."
+            )
         is_refused = self.config.packing.overlong == "error"
         if not is_refused and not self.catalog.has_groups:
             return

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.config.schema import AUTO, Config
+from streampack.config.schema import AUTO, WRAPPED, Config
 from streampack.packing.built_in import BUILT_IN
 from streampack.plan.opened import SourceShare
 from streampack.plan.steps import Deal
@@ -149,7 +149,8 @@ def describe_epoch(survey: Survey, deal: Deal) -> Epoch:
     packs, slots, fill = own = trial.pack()
     steps = deal.count_steps(packs)
     spare = 0 if deal.endless else steps * deal.global_batch_size - packs
-    limits, together = _limits(trial, fill) if packs else [], _together(survey.together, own)
+    has_choices = packs and trial.config.packing.algorithm != WRAPPED  # no other packer takes its samples
+    limits, together = _limits(trial, fill) if has_choices else [], _together(survey.together, own)
     return Epoch(
         number=survey.start.epoch,
         first_pack=survey.start.position,
@@ -169,6 +170,6 @@ def describe_epoch(survey: Survey, deal: Deal) -> Epoch:
         sources=survey.shares,
         limited_by=_verdict(limits, own, together),
         limits=limits,
-        alternatives=_alternatives(trial, deal, steps) if packs else [],
+        alternatives=_alternatives(trial, deal, steps) if has_choices else [],
         together=together,
     )

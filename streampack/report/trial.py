@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.config.schema import Config
+from streampack.config.schema import WRAPPED, Config
 from streampack.plan.mix.packing import pack_segment
 from streampack.plan.mix.standing import Leg
 from streampack.plan.opened import pack_slots, packer_arguments, sized_for
@@ -33,6 +33,9 @@ class Specimen(NamedTuple):
 
     def count_packs(self, config: Config, widen: int = 1) -> int:
         slots = self.pieces["slots"].astype(np.int64)
+        if config.packing.algorithm == WRAPPED:
+            total = slots.sum() if config.packing.document_masking else self.tokens
+            return int(-(-total // (widen * self.width - config.packing.overlap)))
         packer = packer_arguments(config) | {"capacity": widen * self.width}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
             if self.leg:

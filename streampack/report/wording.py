@@ -43,6 +43,10 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
         fates[-1] += " as no loss token was left"
     elif counts.no_loss:
         fates.append(f"leaving {count(counts.no_loss, 'piece')} with no loss token")
+    if counts.lost_targets:
+        fates.append(
+            f"losing {count(counts.lost_targets, 'target')} at the cuts (packing.overlap: 1 keeps them)"
+        )
     lost = f"{count(counts.lost_tokens, 'token')} ({percent(counts.lost_tokens, dataset.tokens)}) lost"
     return f"{text}: {', '.join(fates)}; {lost}"
 

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 class GrownPacking(PackingConfig):
-    overlap: int = 0
+    stride: int = 0
 
 
 def grown(**settings):
@@ -53,15 +53,15 @@ def test_a_new_setting_at_its_default_changes_no_state_table_or_request():
 
 
 def test_a_new_setting_that_is_set_belongs_to_the_stream():
-    loader = grown(overlap=1)
+    loader = grown(stride=1)
     state = json.loads(json.dumps(loader.state_dict()))
     assert state["version"] == 2
     loader.load_state_dict(state)
-    with pytest.raises(StateError, match=r"packing\.overlap is unset in the state and 1 now"):
+    with pytest.raises(StateError, match=r"packing\.stride is unset in the state and 1 now"):
         loader.load_state_dict(stored("blend")["state"])
-    with pytest.raises(StateError, match=r"packing\.overlap is 1 in the state and unset now"):
+    with pytest.raises(StateError, match=r"packing\.stride is 1 in the state and unset now"):
         grown().load_state_dict(state)
-    assert stream_settings(loader.config)["packing.overlap"] == 1
+    assert stream_settings(loader.config)["packing.stride"] == 1
     assert Plan(loader.config).table_url(0) != Plan(grown().config).table_url(0)
 
 
@@ -69,9 +69,9 @@ def test_distributed_checkpoints_load_whether_or_not_the_state_has_gained_conten
     loader = grown()
     checkpoint.load({"loader": loader}, checkpoint_id="distributed")
     assert take(loader, STEPS_AFTER) == stored("blend")["after"]
-    with pytest.raises(StateError, match=r"packing\.overlap"):  # our own refusal, and not "Missing key"
-        checkpoint.load({"loader": grown(overlap=1)}, checkpoint_id="distributed")
-    saved, restored = grown(overlap=1), grown(overlap=1)
+    with pytest.raises(StateError, match=r"packing\.stride"):  # our own refusal, and not "Missing key"
+        checkpoint.load({"loader": grown(stride=1)}, checkpoint_id="distributed")
+    saved, restored = grown(stride=1), grown(stride=1)
     take(saved, STEPS_BEFORE)
     checkpoint.save({"loader": saved}, checkpoint_id="grown")
     checkpoint.load({"loader": restored}, checkpoint_id="grown")
@@ -228,7 +228,7 @@ def test_the_release_reads_what_it_can_refuses_the_rest_and_trains_from_a_new_wo
         (remote(padded_config, start(padded_config).ready()), None),
         (padded_config, None),
         (make_config("mixed"), None),
-        (CONFIGS["blend"], grown(overlap=1).state_dict()),
+        (CONFIGS["blend"], grown(stride=1).state_dict()),
     ]
     results = [json.loads(line) for line in release(RELEASED_TRAINER, *map(json.dumps, runs))]
     assert results[:2] == [[[[5, 6]]]] * 2 and len(results) == 5

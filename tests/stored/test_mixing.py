@@ -25,6 +25,8 @@ SETTINGS = {
     "lanes": ["data.lanes=4", "data.open_shards=3", "data.max_samples_per_sequence=3"],
     "decreasing": ["packing.algorithm=first_fit_decreasing", "packing.max_sequences_per_bin=5"],
     "bundles": ["packing.algorithm=best_fit_decreasing", "packing.max_input_seq_length=4096"],
+    "wrapped": ["packing.algorithm=wrapped", "packing.make_sequence_length_divisible_by=2"],
+    "joined": ["packing.algorithm=wrapped", "packing.document_masking=false", "packing.overlap=1"],
     "in order": ["data.shuffle=false", "packing.overlong=truncate"],
 }
 

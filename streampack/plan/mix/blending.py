@@ -163,7 +163,7 @@ class Blender:
         while anchor != (end, b"") and (segment := self._find(number, leg, lane, anchor, is_needed)):
             if packs < len(segment.tokens) or not is_needed:
                 break
-            anchor, packs, segment = Unread(segment.end), 0, None
+            anchor, packs, segment = segment.next_anchor(), 0, None
         self._standings[number][lane] = LaneStanding(anchor, packs)
         self._firsts.pop((number, lane), None)
         if segment is None:

@@ -42,7 +42,7 @@ class Segment:
     anchor: Unread  # what was unread when it was packed
     first: int  # its positions are first..end
     end: int
-    packs: Packs
+    packs: Packs  # any pieces after the last pack's are left for the next segment
     tokens: np.ndarray  # of each pack
     owners: np.ndarray  # each piece's position, from `first`
     lengths: np.ndarray | None  # of each position's sample; None where each is one piece
@@ -51,7 +51,12 @@ class Segment:
     def nbytes(self) -> int:
         return 32 * len(self.owners) + 16 * len(self.tokens) + 4 * (self.end - self.first) + 2048
 
-    def unread_after(self, packs: int) -> Unread:
+    def next_anchor(self) -> Unread:
+        if self.packs.offsets[-1] == len(self.owners):
+            return Unread(self.end)
+        return self.unread_after(len(self.packs), self.end - self.first)
+
+    def unread_after(self, packs: int, mark: int | None = None) -> Unread:
         """Samples that no piece stands for, such as filtered ones, count as read only before the mark."""
         cut, size, before = (
             self.packs.offsets[min(packs, len(self.packs))],
@@ -62,9 +67,9 @@ class Segment:
         waits, is_begun = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
         waits[self.owners[cut:]] = is_begun[self.owners[:cut]] = True
         is_begun[places[(places >= old_mark) | (before["start"] > 0) | (before["stop"] > 0)]] = True
-        # The mark goes where the fewest samples must be listed.
-        gains = offsets_of(waits[old_mark:].view(np.int8) - is_begun[old_mark:].view(np.int8))
-        mark = old_mark + int(gains.argmin())
+        if mark is None:  # it goes where the fewest samples must be listed
+            gains = offsets_of(waits[old_mark:].view(np.int8) - is_begun[old_mark:].view(np.int8))
+            mark = old_mark + int(gains.argmin())
         is_listed = np.concatenate([waits[:mark], is_begun[mark:]])
         is_partial = waits & is_begun
         whole = np.flatnonzero(is_listed & ~is_partial)
@@ -81,7 +86,7 @@ class Segment:
         order = np.lexsort((pieces["start"], owners))
         owners, starts = owners[order], pieces["start"][order]
         stops = starts + pieces["length"][order]
-        is_first = np.append(True, (owners[1:] != owners[:-1]) | (starts[1:] != stops[:-1]))
+        is_first = np.append(True, (owners[1:] != owners[:-1]) | (starts[1:] > stops[:-1]))
         owners, starts, stops = owners[is_first], starts[is_first], stops[np.roll(is_first, -1)]
         stops[stops == self.lengths[owners]] = 0
         return make_table(SPAN, len(owners), position=owners, start=starts, stop=stops)

@@ -9,11 +9,12 @@ from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, draw
 from streampack.base.tables import join_tables
-from streampack.config.schema import AUTO
+from streampack.config.schema import AUTO, WRAPPED
 from streampack.plan.mix.packing import pack_segment, shuffled_nearby
 from streampack.plan.mix.segment import Segment, spread_long_samples
 from streampack.plan.mix.standing import LaneStanding, Leg, Unread
 from streampack.plan.mix.totals import source_totals
+from streampack.plan.mix.wrapping import wrap
 from streampack.plan.opened import packer_arguments
 from streampack.plan.order import ReadOrder, Seating
 from streampack.plan.packs import PIECE, Packs
@@ -114,7 +115,7 @@ class SourcePacker:
         samples = Packs(offsets_of(counts), join_tables(PIECE, [pieces for pieces, _ in found]))
         is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
         lengths = None
-        if is_partial.any() or counts.max() > 1:
+        if is_partial.any() or counts.max() > 1 or self._config.packing.algorithm == WRAPPED:
             by_shard = [table.lengths[own] for table, (_, own) in zip(tables, runs, strict=True)]
             lengths = np.concatenate(by_shard)[places]
         wanted = places.copy()
@@ -151,9 +152,14 @@ class SourcePacker:
 
     def pack(self, leg: Leg, lane: int, anchor: Unread) -> Segment:
         positions, samples, lengths = self.read(leg, lane, anchor)
-        pieces, owners = self.pieces_in_order(leg, samples)
-        key = derive_key(leg.key, "packer", anchor.mark)
-        bins = pack_segment(pieces["slots"].astype(np.int64), self._packer, leg, key, f"source {self.name}")
-        packs = Packs(bins.offsets, pieces.take(bins.indices))
+        if self._config.packing.algorithm == WRAPPED:
+            packs, owners = wrap(
+                samples, self._table, leg, is_last=positions.stop == self.lane(leg, lane).stop
+            )
+        else:
+            pieces, owners = self.pieces_in_order(leg, samples)
+            slots, key = pieces["slots"].astype(np.int64), derive_key(leg.key, "packer", anchor.mark)
+            bins = pack_segment(slots, self._packer, leg, key, f"source {self.name}")
+            packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners[bins.indices]
         tokens = packs.sums(packs.pieces["length"])
-        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners[bins.indices], lengths)
+        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths)
