@@ -1,12 +1,17 @@
 """`streampack index`: (re)build a dataset's indexes and manifest, or add columns to it."""
 
-from typing import Annotated
+import functools
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from streampack.base.console import progress_bar, say
+from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
 from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
 from streampack.errors import ConfigError
+
+if TYPE_CHECKING:
+    from streampack.shards.inplace.documents import FileDescription
 
 
 def index(
@@ -37,19 +42,66 @@ def index(
     ] = False,
     processes: Processes = None,
     ray: RayAddress = None,
+    dtype: Dtype = None,
+    eos_token_id: EosTokenId = None,
+    vocab_size: VocabSize = None,
 ) -> None:
-    """Index shards as they are now, and write their manifest. Read-only data is indexed into the cache."""
+    """Index shards as they are now, or checksum token files. Read-only data is indexed into the cache."""
+    from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
+    from streampack.shards.inplace.upkeep import ONLY_FOR_TOKEN_FILES
+    from streampack.storage.files import Storage
+
     field_map = pairs("--field", field)
     if unknown := field_map.keys() - {"input_ids", "loss_mask", "labels"}:
         raise ConfigError(f"--field names {min(unknown)!r}. The roles are input_ids, loss_mask and labels.")
-    if not column and columns_from is None:
-        _index(source, field_map, names(per_token), cache, process_count(processes), ray)
-    elif field or per_token:
-        raise ConfigError(
-            "Columns are added to shards as they are indexed. Run --field or --per-token first, on its own."
-        )
-    else:
-        _add_columns(source, names(column), columns_from, cache, process_count(processes), ray)
+    said, adds_columns = (
+        description(dtype, eos_token_id, vocab_size, field_map),
+        column or columns_from is not None,
+    )
+    is_described = (dtype, eos_token_id, vocab_size) != (None, None, None)
+
+    def as_tokens() -> bool:
+        if urls := all_token_files(source, Storage()):
+            if adds_columns or per_token:
+                raise ConfigError(
+                    "Token files have no further fields or columns. Convert them with `streampack write`."
+                )
+            _checksum(urls, said, cache, process_count(processes), ray)
+        return bool(urls)
+
+    def as_shards() -> bool:
+        if not adds_columns:
+            _index(source, field_map, names(per_token), cache, process_count(processes), ray)
+        elif field or per_token:
+            raise ConfigError(
+                "Columns are added to shards as they are indexed. Run --field or --per-token first, on its "
+                "own."
+            )
+        else:
+            _add_columns(source, names(column), columns_from, cache, process_count(processes), ray)
+        return True
+
+    if not is_described:
+        tokens_or_shards(source, as_tokens, as_shards)
+    elif not as_tokens():
+        raise ConfigError(ONLY_FOR_TOKEN_FILES)
+
+
+def _checksum(urls: list[str], said: "FileDescription", cache: bool, processes: int, ray: str | None) -> None:
+    from streampack.base.parallel import run_parts
+    from streampack.shards.inplace.upkeep import index_file
+    from streampack.storage.files import Storage
+    from streampack.storage.urls import redact
+
+    work, results = functools.partial(index_file, Storage(), said, cache), []
+    with progress_bar("files") as advance:
+        for result in run_parts(
+            work, urls, processes=min(processes, len(urls)), ray_address=ray, describe=redact
+        ):
+            results.append(result)
+            advance(len(results), len(urls))
+    for found, place in results:
+        say(f"Checksummed {found.samples:,} samples and {found.tokens:,} tokens into {redact(place)}.")
 
 
 def _add_columns(

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from streampack.base.console import say
+from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
 from streampack.cli.options import Processes, process_count
 from streampack.errors import ShardError
 
@@ -12,22 +13,35 @@ from streampack.errors import ShardError
 def verify(
     source: Annotated[str, Argument(metavar="DIR", help="A folder, URL, glob or brace pattern.")],
     processes: Processes = None,
+    dtype: Dtype = None,
+    eos_token_id: EosTokenId = None,
+    vocab_size: VocabSize = None,
 ) -> None:
     """Read a whole dataset against its indexes, and list all damage."""
     from streampack.shards.verify import verify as check
     from streampack.storage.files import Storage
 
-    shards = samples = unindexed = problems = 0
-    for found in check(source, Storage(), processes=process_count(processes)):
+    shards = samples = unindexed = problems = files = unchecked = 0
+    said = description(dtype, eos_token_id, vocab_size, {})
+    for found in check(source, Storage(), processes=process_count(processes), said=said):
+        files, unchecked = files + found.token_files, unchecked + found.unchecked
         shards, samples = shards + found.shards, samples + found.samples
         unindexed, problems = unindexed + found.unindexed, problems + len(found.problems)
         for problem in found.problems:
             say(problem)
     if unindexed:
         say(f"{unindexed:,} shards have no index, so only their structure was checked.")
+    if unchecked:
+        say(
+            f"{unchecked:,} token files have no checksums, so only their structure and the range of their "
+            "ids were checked. `streampack index` adds them."
+        )
+    if problems and files:
+        raise ShardError(f"Problems found: {problems:,}, in {files:,} token files.")
     if problems:
         raise ShardError(
             f"Problems found: {problems:,}; sound samples: {samples:,}. Restore the files from a copy. "
             "`streampack index` rebuilds indexes and the manifest from the shards as they are."
         )
-    say(f"No damage in {shards:,} shards and {samples:,} samples.")
+    where = f"{files:,} token files" if files else f"{shards:,} shards"
+    say(f"No damage in {where} and {samples:,} samples.")

@@ -36,11 +36,13 @@ class Demands:
     max_token_id: int
     longest: int  # no sequence takes more slots
     tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
+    with_unknown_ids: tuple[str, ...] = ()  # the sources that `max_token_id` does not cover
 
     @classmethod
     def of(cls, plan: OpenPlan, exact: bool) -> "Demands":
         longest = plan.pieces.largest.sequence if exact else plan.pieces.longest_bound
-        return cls(plan.catalog.totals.max_token_id, longest, plan.catalog.tokenizers)
+        catalog = plan.catalog
+        return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids)
 
 
 class Feed(Protocol):

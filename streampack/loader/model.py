@@ -24,6 +24,13 @@ def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: boo
         )
     else:
         probed.check_token_id(demands.max_token_id, "The data")
+        if demands.with_unknown_ids and probed.token_ids is not None:
+            warnings.warn(
+                f"The token files of {', '.join(demands.with_unknown_ids)} do not say how large their ids "
+                f"are, so those are not compared with the model's {probed.token_ids:,} embeddings. Give each "
+                f"such source vocab_size: {probed.token_ids}, and every id is checked as it is read.",
+                stacklevel=3,
+            )
         if not probed.holds(demands.longest) and (exact := feed.demands(exact=True)):
             probed.check_length(exact.longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)

@@ -45,10 +45,10 @@ def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
             f"The tokenizer {name!r} has another vocabulary than the one that wrote the shards. "
             f"Name {written.name!r} as it was then."
         )
-    if catalog.totals.max_token_id >= tokenizer.info.vocab_size:
+    if catalog.known_max_token_id >= tokenizer.info.vocab_size:
         raise ConfigError(
             f"The tokenizer {name!r} has {tokenizer.info.vocab_size:,} tokens, but the shards hold id "
-            f"{catalog.totals.max_token_id:,}. Name the one that wrote them."
+            f"{catalog.known_max_token_id:,}. Name the one that wrote them."
         )
     return tokenizer
 

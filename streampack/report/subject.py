@@ -24,6 +24,7 @@ from streampack.plan.stream import Cursor, PackStream
 from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
 from streampack.report.resuming import Checkpoint, go_on_from, load_state
+from streampack.shards.inplace.names import data_behind
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
@@ -31,7 +32,7 @@ from streampack.sources.opening import open_sources
 from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"
-_RAW_ENDINGS = (".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
+_RAW_ENDINGS = (".jsonl", ".parquet", ".csv", ".tsv", ".txt")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Subject:
 
 def _is_config(target: str) -> bool:
     if is_local(target) and os.path.exists(path := absolute(target)):
-        return os.path.isfile(path) and not is_shard_name(os.path.basename(path))
+        name = os.path.basename(path)
+        return os.path.isfile(path) and not is_shard_name(name) and not data_behind(name)
     return redact(target).lower().endswith((".yaml", ".yml", ".json"))
 
 

@@ -4,18 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128
 
 from streampack.base.parallel import run_parts
-from streampack.errors import ShardError, StorageError, StreampackError
+from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
 from streampack.shards.energon import ALL
 from streampack.shards.folder import IndexedShard, open_index, open_sidecar
 from streampack.shards.index import ShardIndex
 from streampack.shards.indexer import index_shard
+from streampack.shards.inplace.documents import FileDescription
+from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
+from streampack.shards.inplace.upkeep import ONLY_FOR_TOKEN_FILES, verify_file
 from streampack.shards.locate import Locator
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.storage.compression import UnpackedStream, decompress_frame
@@ -30,7 +33,12 @@ class Findings:
     shards: int = 0
     samples: int = 0  # that passed their checksums
     unindexed: int = 0  # shards of which only the structure could be checked
+    token_files: int = 0
+    unchecked: int = 0  # token files without checksums
     problems: list[str] = dataclasses.field(default_factory=list)
+
+
+_Work = tuple[Callable[[Any], Findings], list[Any]]  # a check, and what it is run on
 
 
 def _read(stream: Any, size: int) -> bytes:
@@ -138,13 +146,35 @@ def _shards_of(source: str, storage: Storage, problems: list[str]) -> Iterator[I
                 note(error)
 
 
-def verify(source: str, storage: Storage, *, processes: int = 1) -> Iterator[Findings]:
-    """What is wrong with the dataset as a whole, and then with each shard."""
+def _check_token_file(storage: Storage, said: FileDescription, url: str) -> Findings:
+    found = verify_file(storage, said, url)
+    return Findings(
+        samples=found.samples, token_files=1, unchecked=int(not found.has_checksums), problems=found.problems
+    )
+
+
+def verify(
+    source: str, storage: Storage, *, processes: int = 1, said: FileDescription | None = None
+) -> Iterator[Findings]:
+    """What is wrong with the dataset as a whole, and then with each shard. `said` is for token files."""
     whole = Findings()
-    shards = list(_shards_of(source, storage, whole.problems))
+
+    def as_tokens() -> _Work | None:
+        urls = all_token_files(source, storage)
+        return (
+            (functools.partial(_check_token_file, storage, said or FileDescription()), urls) if urls else None
+        )
+
+    def as_shards() -> _Work:
+        shards = list(_shards_of(source, storage, whole.problems))
+        if said and said != FileDescription():
+            raise ConfigError(ONLY_FOR_TOKEN_FILES)
+        return functools.partial(_check_patiently, storage), shards
+
+    check, shards = tokens_or_shards(source, as_tokens, as_shards)
     yield whole
     yield from run_parts(
-        functools.partial(_check_patiently, storage),
+        check,
         shards,
         processes=min(processes, len(shards)),
         describe=lambda shard: redact(shard if isinstance(shard, str) else shard.url),

@@ -60,6 +60,19 @@ class Catalog:
         self.is_compressed = any(shard.is_compressed for shard in self.shards)
         summaries = [shard.summary for shard in self.shards]
         self.has_groups = any(summary.sequences for summary in summaries)
+        # Shards whose largest id nobody has seen or declared say nothing about the vocabulary.
+        firsts = np.cumsum([0, *(len(path.shards) for path in paths)])
+        unknown = [self.source_of[firsts[at]] for at, path in enumerate(paths) if path.has_unknown_ids]
+        self.with_unknown_ids = tuple(dict.fromkeys(sources[at].name for at in unknown))
+        self.known_max_token_id = max(
+            (
+                shard.summary.max_token_id
+                for path in paths
+                if not path.has_unknown_ids
+                for shard in path.shards
+            ),
+            default=0,
+        )
         self.totals = Totals(
             size=sum(summary.size for summary in summaries),
             samples=sum(summary.samples for summary in summaries),
@@ -68,6 +81,13 @@ class Catalog:
             max_length=max(summary.max_length for summary in summaries),
             max_token_id=max(summary.max_token_id for summary in summaries),
         )
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The tokenizer's, or else the largest id plus one. None if that is unknown."""
+        if self.tokenizer:
+            return self.tokenizer.vocab_size
+        return None if self.with_unknown_ids else self.totals.max_token_id + 1
 
     def require_tokens(self, is_left_out: Callable[[int], bool] = lambda _: False) -> None:
         for number, shard in enumerate(self.shards):

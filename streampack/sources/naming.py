@@ -9,6 +9,7 @@ from streampack.shards.names import is_shard_name
 from streampack.storage.urls import absolute, redact
 
 _PATTERN = re.compile(r"[*?\[{]")
+_MEGATRON_ENDING = re.compile(r"(?<=.)\.(bin|idx)$")  # a pair has one name, however it is spelt
 
 
 def _root(path: str) -> str:
@@ -24,7 +25,7 @@ def _last_parts(root: str, count: int) -> str:
 
 def source_names(entries: Sequence[SourceConfig]) -> list[str]:
     """A source without a name takes as few of its path's last parts as set it apart."""
-    names = [entry.name or _last_parts(_root(entry.path), 1) for entry in entries]
+    names = [entry.name or _MEGATRON_ENDING.sub("", _last_parts(_root(entry.path), 1)) for entry in entries]
     paths = [redact(absolute(entry.path)).rstrip("/") for entry in entries]
     for count in range(1, max((path.count("/") for path in paths), default=0) + 2):
         uses = Counter(names)
@@ -41,7 +42,9 @@ def source_names(entries: Sequence[SourceConfig]) -> list[str]:
 def shard_labels(source: str, path: str, shards: Sequence[str]) -> list[str]:
     """Such as `web/shard-000017.tar`: the source's name, and each shard's own below the source's path."""
     root = _root(path)
-    root = root.rpartition("/")[0] if is_shard_name(root.rpartition("/")[2]) else root
+    folder, _, name = root.rpartition("/")
+    is_beside = all(shard.rpartition("/")[0] == folder for shard in shards)  # a token file, or its prefix
+    root = folder if is_shard_name(name) or is_beside else root
     return [f"{source}/{shard.removeprefix(root + '/').lstrip('/')}" for shard in shards]
 
 

@@ -5,11 +5,15 @@ from fractions import Fraction
 
 from streampack.config.schema import Config, DataConfig, SourceConfig
 from streampack.errors import ConfigError, ShardError
+from streampack.shards.inplace.arrow import NoTokenColumnError
+from streampack.shards.inplace.documents import UndescribedFileError
+from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
 from streampack.sources.catalog import Catalog, Source
 from streampack.sources.naming import shard_labels, source_names
 from streampack.sources.prepared import Lease
 from streampack.sources.raw import Workforce, is_raw, needs_section, prepare_source
 from streampack.sources.shard import OpenedPath, Shard, SourceFormat
+from streampack.sources.token_files import VirtualShard, open_token_files
 from streampack.sources.webdataset import WebDatasetFormat
 from streampack.storage.files import Storage, open_storage
 from streampack.storage.urls import redact
@@ -32,9 +36,11 @@ def open_sources(config: Config, workforce: Workforce | None = None, kept: Seque
         others = iter(kept)
         leases = [lease and next(others) for lease in leases]
     paths = [
-        _open_prepared(lease, entry.path, storage) if lease else _open_path(entry.path, formats, storage)
+        _open_prepared(lease, entry.path, storage) if lease else _open_path(entry, data, formats, storage)
         for entry, lease in zip(entries, leases, strict=True)
     ]
+    for entry, path in zip(entries, paths, strict=True):
+        _refuse_unused_keys(entry, path)
     names = source_names(entries)
     labels = [
         shard_labels(name, lease.folder if lease else entry.path, [shard.name for shard in path.shards])
@@ -74,13 +80,35 @@ def _open_prepared(lease: Lease, path: str, storage: Storage) -> OpenedPath:
     return opened
 
 
-def _open_path(path: str, formats: list[SourceFormat], storage: Storage) -> OpenedPath:
+def _open_path(
+    entry: SourceConfig, data: DataConfig, formats: list[SourceFormat], storage: Storage
+) -> OpenedPath:
+    path = entry.path
     try:
-        return next(opened for each in formats if (opened := each.open(path)) is not None)
-    except ShardError:
+        return tokens_or_shards(
+            path,
+            lambda: open_token_files(entry, data, storage),
+            lambda: next(opened for each in formats if (opened := each.open(path)) is not None),
+        )
+    except UndescribedFileError:
         if is_raw(path, storage):
             raise needs_section(path) from None
         raise
+    except ShardError as error:
+        if isinstance(error, NoTokenColumnError) and not data.fields:
+            raise needs_section(path) from None
+        if is_raw(path, storage) and not all_token_files(path, storage):
+            raise needs_section(path) from None
+        raise
+
+
+def _refuse_unused_keys(entry: SourceConfig, path: OpenedPath) -> None:
+    keys = [key for key in ("dtype", "eos_token_id", "vocab_size") if getattr(entry, key) is not None]
+    if keys and not any(isinstance(shard, VirtualShard) for shard in path.shards):
+        raise ConfigError(
+            f"The source {redact(entry.path)} has {keys[0]}, which is only for token files that are read in "
+            "place. Remove the key."
+        )
 
 
 def _refuse_repeats(shards: list[Shard], name: str) -> None:

@@ -10,7 +10,7 @@ from streampack.config.prepare import PrepareConfig, as_settings
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, StreampackError
 from streampack.prepare.build import Preparation
-from streampack.prepare.files.formats import InputReader
+from streampack.prepare.files.formats import InputReader, holds_other_records
 from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input, find_inputs
 from streampack.prepare.files.splits import ALL
 from streampack.prepare.job import write_dataset
@@ -51,6 +51,13 @@ def prepare_source(
     options = (config.prepare or PrepareConfig()).model_copy(update=own)
     if source.prepare is None and source.dataset is None and _is_shards(source.path, config, storage):
         return None
+    if source.dataset is None and options.format is None and _is_token_files(source.path, storage):
+        if source.prepare is None:
+            return None
+        raise ConfigError(
+            f"{redact(source.path)} is read in place, so the source's own prepare section has no effect. "
+            "Remove it, or convert the files with `streampack write`."
+        )
     try:
         return _prepared(source, options, options.split or config.data.stored_split, storage, workforce)
     except (ConfigError, InputError) as error:
@@ -135,6 +142,17 @@ def _is_shards(path: str, config: Config, storage: Storage) -> bool:
     wanted = {file.removesuffix(".npy") for file in files_for("input_ids", fields)}
     record = next(InputReader(storage, PrepareConfig(), ShapeReader(PrepareConfig()), []).read(first), None)
     return record is None or not wanted.isdisjoint(name.lower().removesuffix(".npy") for name in record.value)
+
+
+def _is_token_files(path: str, storage: Storage) -> bool:
+    """Arrow files do not count: with a `prepare` section, they are prepared."""
+    if Input(path).extension in FORMAT_OF_EXTENSION:
+        return False
+    try:
+        files = _data_files(path, storage)
+    except InputError:
+        return False
+    return all(each.may_be_token_file for each in files) and not holds_other_records(files[0], storage)
 
 
 def _lists_tokens(folder: str, storage: Storage) -> bool:

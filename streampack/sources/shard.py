@@ -28,7 +28,7 @@ class Shard(Protocol):
 
     @property
     def summary(self) -> ShardSummary:
-        """Its counts and its digest, known without reading anything."""
+        """Its counts and its digest, known without reading anything. `max_token_id` may be a bound."""
 
     @property
     def excluded(self) -> tuple[int, ...]:
@@ -132,6 +132,7 @@ class OpenedPath:
     token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
     inputs: list[InputTotals] = dataclasses.field(default_factory=list)
     prepared: tuple[str, Lease] | None = None  # a raw path, and its shards in the cache
+    has_unknown_ids: bool = False  # its summaries' `max_token_id` is only what the type of the ids allows
 
 
 class SourceFormat(Protocol):

@@ -16,9 +16,12 @@ from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, r
 from streampack.prepare.files.read_json import read_json
 from streampack.prepare.files.read_table import read_table
 from streampack.prepare.files.read_text import read_text
+from streampack.prepare.files.read_tokens import read_token_file
 from streampack.prepare.files.record import Expectation, FileFaultError, Record
+from streampack.shards.inplace.documents import FileDescription, UndescribedFileError
+from streampack.shards.inplace.token_file import TokenFile
 from streampack.storage.compression import UnpackedStream
-from streampack.storage.files import Storage
+from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute
 
 _HEAD_BYTES = 1 << 16
@@ -76,6 +79,16 @@ class InputReader:
         if source.dataset is not None:
             yield from arrow_records(dataset_batches(source.dataset))
             return
+        if source.may_be_token_file and self._config.format is None:
+            try:
+                file = TokenFile.open(absolute(source.url), self._storage, FileDescription())
+                yield from read_token_file(file)
+            except (ShardError, UndescribedFileError) as error:
+                if not holds_other_records(source, self._storage):
+                    raise InputError(str(error)) from None
+            else:
+                self._finished_bytes += source.size or 0
+                return
         remarks: list[str] = []
         opened = (
             contextlib.nullcontext(sys.stdin.buffer)
@@ -103,12 +116,7 @@ class InputReader:
         for magic, what in _REFUSED.items():
             if head.startswith(magic):
                 raise InputError(f"{source.name} is {what}.")
-        by_content = (
-            "tar"
-            if head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
-            else _match(_MAGIC, head)
-        )
-        kind = by_content or self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
+        kind = _by_content(head) or self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
         if kind == "tar":
             return read_tar(stream, source.name, source.excluded_keys)
         if kind in ("parquet", "arrow"):
@@ -133,6 +141,22 @@ class InputReader:
             return read_text(text, self._config.text_unit)
         formats = ", ".join(get_args(FileFormat))
         raise InputError(f"The format of {source.name} is not clear. Name it with --format: {formats}.")
+
+
+def _by_content(head: bytes) -> str | None:
+    is_tar = head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
+    return "tar" if is_tar else _match(_MAGIC, head)
+
+
+def holds_other_records(source: Input, storage: Storage) -> bool:
+    """Whether a file that is named like a token file shows by its content that it is something else."""
+    try:
+        with storage.open(source.url) as stored:
+            head = io.BufferedReader(_WholeReads(UnpackedStream(stored, source.name))).read(1024)
+    except (ShardError, MissingFileError):
+        return False
+    start = head.decode(_match(_BYTE_ORDER_MARKS, head) or "utf-8", "replace")
+    return bool(_by_content(head) or _LOOKS_LIKE_JSON.match(start))
 
 
 def _match(starts: dict[bytes, str], head: bytes) -> str | None:

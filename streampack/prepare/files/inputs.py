@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
-from streampack.prepare.files.splits import ALL, choose_split, split_of
+from streampack.prepare.files.splits import ALL, choose_split, split_of, token_files_of_split
+from streampack.shards.inplace.names import (
+    ARROW,
+    companion_urls,
+    is_data_name,
+    is_megatron_cache,
+    is_of_a_set,
+)
 from streampack.shards.locate import Located, Locator, doubles_note
 from streampack.shards.manifest import MANIFEST_NAME
 from streampack.shards.names import INDEX_SUFFIX, is_shard_name
@@ -44,6 +51,10 @@ _NOT_DATA = re.compile(
 _MAX_FILES = 1_000_000
 
 
+class _NoDataError(InputError):
+    """A name gives no file of records. It may still mean token files."""
+
+
 @dataclass(frozen=True)
 class Input:
     url: str
@@ -69,6 +80,12 @@ class Input:
         return self.url == STDIN or (self.dataset is None and is_local(self.url) and self.size is None)
 
     @property
+    def may_be_token_file(self) -> bool:
+        """By its name. Arrow files do not count, since they are read as rows with all their columns."""
+        name = split(self.url)[1]
+        return is_data_name(name) and not name.endswith(ARROW) and not self.is_pipe
+
+    @property
     def extension(self) -> str:
         return os.path.splitext(_COMPRESSED.sub("", without_query(self.url)[0].lower()))[1][1:]
 
@@ -81,7 +98,7 @@ def find_inputs(
     locator = Locator(storage, split=wanted_split, leave_out=absolute(out), is_thorough=True)
     for name in given:
         for pattern in _expand_braces(without_caches(name)):
-            inputs += _inputs_of(pattern, locator, storage, remarks, wanted_split)
+            inputs += _files_of(pattern, locator, storage, remarks, wanted_split)
             if len(inputs) > _MAX_FILES:
                 raise InputError(
                     f"The inputs are more than {_MAX_FILES:,} files. Write them as several datasets."
@@ -117,8 +134,47 @@ def _is_file(name: str, storage: Storage) -> bool:
         return not any(entries) if entries else not storage.read_if_present(join(url, MANIFEST_NAME))
     if not os.path.lexists(url):
         folder, file = split(url)
-        raise InputError(f"The input {name!r} does not exist.{did_you_mean(file, storage.list(folder))}")
+        raise _NoDataError(f"The input {name!r} does not exist.{did_you_mean(file, storage.list(folder))}")
     return os.path.exists(url) and not os.path.isdir(url)
+
+
+def _files_of(
+    name: str, locator: Locator, storage: Storage, remarks: list[str], wanted: str | None
+) -> list[Input]:
+    """Token files count where there is no other data. Their indexes and masks are no inputs of their own."""
+    own: list[str] = []
+    try:
+        found = _inputs_of(name, locator, storage, own, wanted)
+    except _NoDataError as error:
+        if tokens := _token_inputs(name, storage, remarks, wanted, []):
+            return tokens
+        raise InputError(str(error)) from None
+    names = [split(each.url)[1] for each in found]
+    is_prefix = len(found) == 1 and not is_local(name) and found[0].extension not in FORMAT_OF_EXTENSION
+    may_be_tokens = is_prefix or all(is_of_a_set(each) and not each.endswith(ARROW) for each in names)
+    tables = [absolute(each.url) for each in found if each.extension == "csv"]
+    if may_be_tokens and (tokens := _token_inputs(name, storage, remarks, wanted, tables)):
+        return tokens
+    remarks += own
+    return found
+
+
+def _token_inputs(
+    name: str, storage: Storage, remarks: list[str], wanted: str | None, tables: list[str]
+) -> list[Input]:
+    """Empty unless all of the `tables` are their indexes."""
+    if is_data_name(split(name)[1]) and is_local(name) and not is_glob(absolute(name)):
+        return []  # it is an input as it is
+    own: list[str] = []
+    try:
+        urls = token_files_of_split(name, storage, wanted, own)
+    except ShardError as error:
+        raise InputError(str(error)) from None
+    indexes = {companion_urls(url).get("index") for url in urls}
+    if any(split(url)[1].endswith(ARROW) for url in urls) or not indexes.issuperset(tables):
+        return []
+    remarks += own
+    return [Input(url, _size(url) or (0 if is_local(url) else None)) for url in urls]
 
 
 def _inputs_of(
@@ -164,7 +220,7 @@ def _inputs_of(
     elif files or settled:
         chosen = _named(name, _matched(Glob(url), files, found, remarks), wanted, remarks) if files else []
     else:
-        raise InputError(f"No file matches {redact(name)!r}. Check the pattern.")
+        raise _NoDataError(f"No file matches {redact(name)!r}. Check the pattern.")
     return _each_once(settled + chosen, remarks)
 
 
@@ -177,7 +233,10 @@ def _each_once(inputs: list[Input], remarks: list[str]) -> list[Input]:
 
 
 def _is_data(file: Input) -> bool:
-    return file.extension in FORMAT_OF_EXTENSION and not _NOT_DATA.fullmatch(split(file.url)[1].lower())
+    name = split(file.url)[1]
+    return file.extension in FORMAT_OF_EXTENSION and not (
+        _NOT_DATA.fullmatch(name.lower()) or is_megatron_cache(name)
+    )
 
 
 def _matched(glob: Glob, files: dict[str, Input], found: Located, remarks: list[str]) -> list[str]:
@@ -228,7 +287,7 @@ def _named(pattern: str, urls: list[str], wanted: str | None, remarks: list[str]
 def _of_folder(folder: str, found: list[Input], remarks: list[str], wanted: str | None) -> list[Input]:
     files = {each.inner_name: each for each in found if _is_data(each)}
     if not files:
-        raise InputError(
+        raise _NoDataError(
             f"The folder {redact(folder)!r} holds no data file outside --out. Known endings: "
             f"{', '.join(sorted(FORMAT_OF_EXTENSION))}. Name other files one by one."
         )

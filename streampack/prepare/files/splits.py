@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from streampack.errors import InputError
 from streampack.shards.energon import ALL
+from streampack.shards.inplace.finding import find_token_files
+from streampack.storage.files import Storage
+from streampack.storage.urls import redact
 
 _SYNONYMS = {
     "val": "validation",
@@ -79,6 +82,17 @@ def choose_split(
             f"({', '.join(others)}) are not; see --split"
         )
     return chosen or list(names)
+
+
+def token_files_of_split(pattern: str, storage: Storage, wanted: str | None, remarks: list[str]) -> list[str]:
+    """Files that are named or matched are all read, unless a split is asked for. Empty if there are none."""
+    urls = []
+    for found in find_token_files(pattern, storage):
+        names = list(found.urls)
+        if found.is_folder or wanted is not None:
+            names = choose_split(names, wanted, redact(pattern), remarks, by_folder=found.has_split_folders)
+        urls += [found.urls[name] for name in names]
+    return urls
 
 
 def _plain(split: str) -> str:

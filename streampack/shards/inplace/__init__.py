@@ -1,0 +1,1 @@
+"""Other programs' files of token ids, which are read where they lie."""
