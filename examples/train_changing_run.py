@@ -27,7 +27,7 @@ def write_sources(out):
     """Returns each source's sample ids. A source counts upwards in steps of its own."""
     rng, ids = random.Random(0), {}
     for stride, (name, size) in enumerate(SIZES.items(), 1):
-        with streampack.ShardWriter(out / name, max_shard_samples=50, overwrite=True) as writer:
+        with streampack.ShardWriter(out / name, max_shard_samples=50) as writer:
             for _ in range(size):
                 first, length = rng.randrange(64), rng.randint(5, 60)
                 writer.write({"input_ids": [(first + stride * at) % 64 for at in range(length)]})
@@ -48,9 +48,14 @@ def make_config(out, weights, exclude=(), width=64):
     }
 
 
+def run_rank(rank, world_size, out, *job):
+    dist.init_process_group("gloo", f"file://{out / 'ranks'}", rank=rank, world_size=world_size)
+    train(rank, world_size, out, *job)
+    dist.destroy_process_group()  # only once DDP has let go of the group, or gloo can hang
+
+
 def train(rank, world_size, out, config, steps, skip):
     """One job: it resumes from the last checkpoint, trains, and saves the next."""
-    dist.init_process_group("gloo", f"file://{out / 'ranks'}", rank=rank, world_size=world_size)
     torch.manual_seed(0)
     model = torch.nn.Embedding(64, 64)  # put your own here
     wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=20)
@@ -82,7 +87,6 @@ def train(rank, world_size, out, config, steps, skip):
                 )
             passes = {name: own.passes for name, own in loader.stats.consumed.items()}
             print(f"{world_size} ranks, width {batch.input_ids.shape[1]}: loss {total:.3f}, passes {passes}")
-    dist.destroy_process_group()
 
 
 def audit(steps, ids, excluded_from):
@@ -101,11 +105,11 @@ def audit(steps, ids, excluded_from):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", required=True, type=Path, help="a folder for data and checkpoints")
+    parser.add_argument("--out", required=True, type=Path, help="a new folder for data and checkpoints")
     out = parser.parse_args(argv).out.resolve()
+    if any(out.glob("*")):
+        parser.error(f"{out} is not empty, and the audit needs a run from its start. Name a new folder.")
     ids = write_sources(out)
-    for name in ("checkpoint.pt", "steps.jsonl", "ranks"):
-        (out / name).unlink(missing_ok=True)
     first, second = {"web": 0.7, "code": 0.3}, {"web": 0.6, "code": 0.2, "math": 0.2}
     jobs = [  # ranks, config, steps, skipped steps
         (1, make_config(out, first), 20, 0),
@@ -113,9 +117,11 @@ def main(argv=None):
         (3, make_config(out, second, [BAD_SHARD]), 15, 5),
         (2, make_config(out, second, [BAD_SHARD], width=128), 30, 0),
     ]
-    multiprocessing.set_forkserver_preload(["torch", "streampack.loader.loader"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "streampack.loader.loader"]
+    )  # slow imports, once
     for ranks, *job in jobs:
-        torch.multiprocessing.start_processes(train, (ranks, out, *job), ranks, start_method="forkserver")
+        torch.multiprocessing.start_processes(run_rank, (ranks, out, *job), ranks, start_method="forkserver")
         (out / "ranks").unlink(missing_ok=True)
     steps = [json.loads(line) for line in (out / "steps.jsonl").read_text().splitlines()]
     repeats, gaps = audit(steps, ids, excluded_from=35)

@@ -123,7 +123,7 @@ def test_what_is_no_state_of_ours_is_refused():
     cases = {
         "not list": [],
         "'version' is 'absent'": {},
-        "plan_version 2.*Upgrade": state | {"plan_version": 2},
+        "plan_version 3.*Upgrade": state | {"plan_version": 3},
         "'position' is -1": state | {"position": -1},
         "is unset in the state": state | {"settings": {}},
     }

@@ -168,7 +168,7 @@ def test_s3_is_written_read_indexed_verified_and_overwritten(compress):
         ) as writer:
             for sample in chosen:
                 writer.write(sample)
-    assert len(storage.list(url, recursive=True)) == 7
+    assert len(storage.list(url, recursive=True)) == 10
     for source, workers in ((url, 0), (url, 2), (f"{url}/*.tar*", 0)):
         with PackedLoader(
             make_config(source, storage={"options": options}, loader={"num_workers": workers})

@@ -69,11 +69,14 @@ class Ledger:
 
     def receive_step(self, pieces):
         """A step's packs have no order, so what is owed counts first."""
+
+        def turn(piece):
+            first, length = piece
+            return not self.owed.issuperset(range(first, first + length)), first in self.seen, -length
+
         pieces = list(pieces)
         while pieces:
-            pieces.remove(
-                piece := min(pieces, key=lambda piece: (piece[0] not in self.owed, piece[0] in self.seen))
-            )
+            pieces.remove(piece := min(pieces, key=turn))
             self.receive(*piece)
 
     def receive(self, first, length):

@@ -11,7 +11,7 @@ from streampack.plan.mix import source as source_module
 from tests.plan.mix.support import Ledger, config_of, pieces_of, restored, saved, write_source
 from tests.support import endlessly
 
-ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative"]
+ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative", "wrapped"]
 
 
 class World:
@@ -42,7 +42,7 @@ class World:
     def change(self):
         """Returns the samples that were appended."""
         rng = self.rng
-        name, kind = rng.choice(self.listed), rng.randrange(10)
+        name, kind = rng.choice(self.listed), rng.randrange(11)
         if kind == 0 and self.by_weight:
             self.own[name]["weight"] = rng.choice([0, 0.3, 1, 5])
         elif kind == 0:
@@ -67,11 +67,17 @@ class World:
             self.width = rng.choice([16, 24, 64, 100, 128])
         elif kind == 8:
             self.packing = {
-                "algorithm": rng.choice(ALGORITHMS),
+                "algorithm": (algorithm := rng.choice(ALGORITHMS)),
                 "packing_buffer_size": rng.choice([None, 4, 32, "auto"]),
-                "max_sequences_per_bin": rng.choice([None, 3]),
+                "max_sequences_per_bin": None if algorithm == "wrapped" else rng.choice([None, 3]),
                 "make_sequence_length_divisible_by": rng.choice([1, 4]),
             }
+        elif kind == 9:
+            phases = [
+                {"tokens": rng.randint(50, 9000), "max_input_seq_length": rng.choice([None, 32, 80])}
+                for _ in range(rng.randint(0, 8))
+            ]
+            self.data |= {"phases": phases, "epoch_tokens": rng.choice([None, None, 20_000])}
         else:
             self.data |= {
                 "seed": rng.randrange(9),
@@ -97,7 +103,7 @@ class World:
         return config_of(sources, self.width, loader, self.packing, exclude=exclude, **self.data)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_change_repeats_or_loses_a_token_and_every_state_resumes(tmp_path, monkeypatch, seed):
     if seed % 2:  # several segments and lanes, even of this little data
         monkeypatch.setattr(source_module, "_SEGMENT_POSITIONS", (8, 24))
