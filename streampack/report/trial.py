@@ -74,7 +74,8 @@ class Trial:
             changes |= {"balanced_knapsack_delta": None, "options": {}}
         by_width = self.packs_by_width(self.config.with_packing(**changes), widen)
         slots = sum(width * round(packs) for width, packs in by_width.items())
-        return Outcome(sum(map(round, by_width.values())), slots, self.tokens / slots if slots else 0.0)
+        fill = min(self.tokens / slots, 1.0) if slots else 0.0  # a few packs may have been rounded down
+        return Outcome(sum(map(round, by_width.values())), slots, fill)
 
     def fitted_to(self, packs: dict[int, float]) -> "Trial":
         """Scaled so that the config's own settings give these packs of each width."""
