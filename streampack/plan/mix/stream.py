@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streampack.base.checks import FormatError
 from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
 from streampack.errors import StateError, StorageError
@@ -67,12 +66,9 @@ class MixedStream:
 
     def _stored_end(self, epoch: int) -> Standing | None:
         """Where the next epoch begins, if some process has walked through all of this one."""
-        with contextlib.suppress(
-            StorageError, FormatError, StateError, ValueError, KeyError
-        ):  # it is made again
-            stored = Container.from_buffer(
-                EPOCH_FORMAT, self.plan.catalog.storage.read(self.table_url(epoch))
-            )
+        with contextlib.suppress(StorageError, ValueError):  # a damaged table is made again
+            data = self.plan.catalog.storage.read(self.table_url(epoch))
+            stored = Container.from_buffer(EPOCH_FORMAT, data)
             found = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
             if found.lineage == self.lineage and found.standing.cursor == (epoch + 1, 0):
                 self._counts.put(epoch, int(stored.get("packs", np.int64).sum()))
