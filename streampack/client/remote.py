@@ -215,7 +215,8 @@ class RemoteFeed:
         return end and Cursor(*end)
 
     def _summarise(self) -> protocol.Summary:
-        self._summary = self._summary or self._ask("summary", protocol.Summary)
+        traced = {"traced": True} if "traced" in self._extras else {}
+        self._summary = self._summary or self._ask("summary", protocol.Summary, **traced)
         return self._summary
 
     def overlong(self) -> OverlongCounts:

@@ -74,6 +74,10 @@ class DemandsRequest(Request):
     exact: bool
 
 
+class SummaryRequest(Request):
+    traced: bool = False  # whether the trainer takes the count of lost targets
+
+
 class DealRequest(Request):
     """One rank's part of the stream. Nothing in it is taken from the worker's own config."""
 

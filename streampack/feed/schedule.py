@@ -71,7 +71,7 @@ class Schedule:
             multiple=packing.make_sequence_length_divisible_by,
             batch_size=deal.batch_size,
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
-            vocab_size=catalog.tokenizer.vocab_size if catalog.tokenizer else catalog.totals.max_token_id + 1,
+            vocab_size=catalog.vocab_size,
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
             is_joined=not packing.document_masking,

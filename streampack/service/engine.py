@@ -179,15 +179,16 @@ class Engine:
         with self._planning(arrived):
             return Reply.of(protocol.RunEnd(end=self._streams.of(request.origin).end()))
 
-    def summary(self, _: protocol.Request, arrived: float) -> Reply:
+    def summary(self, request: protocol.SummaryRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            plan = self._plan
-            return Reply.of(
-                protocol.Summary(
-                    overlong=plan.overlong(),
-                    sources=plan.shares(),
-                )
-            )
+            found = protocol.Summary(overlong=self._plan.overlong(), sources=self._plan.shares())
+        return Reply(
+            [
+                found.model_dump_json(
+                    exclude=None if request.traced else {"overlong": {"lost_targets"}}
+                ).encode()
+            ]
+        )
 
     def demands(self, request: protocol.DemandsRequest, arrived: float) -> Reply:
         with self._planning(arrived):

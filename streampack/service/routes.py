@@ -24,7 +24,7 @@ _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], 
     "standing": (protocol.StandingRequest, Engine.standing),
     "carry": (protocol.CarryRequest, Engine.carry),
     "end": (protocol.Request, Engine.end),
-    "summary": (protocol.Request, Engine.summary),
+    "summary": (protocol.SummaryRequest, Engine.summary),
     "demands": (protocol.DemandsRequest, Engine.demands),
     "batches": (protocol.BatchRequest, Engine.batches),
 }

@@ -86,7 +86,7 @@ def test_no_more_samples_wait_than_the_buffer_holds(tmp_path, algorithm):
     [
         ("drop", [1, 2, 3], OverlongCounts(samples=1, dropped=1, lost_tokens=5)),
         ("truncate", [1, 2, 3, 4], OverlongCounts(samples=1, truncated=1, lost_tokens=1)),
-        ("split", [1, 1, 2, 3, 4], OverlongCounts(samples=1, split=1, no_loss=1)),
+        ("split", [1, 1, 2, 3, 4], OverlongCounts(samples=1, split=1, no_loss=1, lost_targets=1)),
     ],
 )
 def test_each_overlong_policy_accounts_for_every_token(tmp_path, policy, lengths, counts):

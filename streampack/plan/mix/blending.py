@@ -213,6 +213,7 @@ class Blender:
                 break
             if event == _HAS_GIVEN_ALL:
                 table["weight"][number] = 0
+                table["weight"][(table["is_weighted"] > 0) & (budgets[1] <= 0)] = 0
                 table["weight"] = normalised(table["weight"].tolist())
             elif event == _LEG_ENDED:
                 self._next_leg(number)
