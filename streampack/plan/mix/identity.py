@@ -65,5 +65,5 @@ class Identity:
         return digest([self.shards[number], self._selections[number], self.packing], 24)
 
     def past(self, phase: int) -> str:
-        """A digest of the phases before one."""
-        return digest([each.model_dump() for each in self._config.phases[:phase]])
+        """A digest of the phases before one. A key that a later release adds does not change it."""
+        return digest([each.model_dump(exclude_defaults=True) for each in self._config.phases[:phase]])
