@@ -40,6 +40,10 @@ from streampack.storage.urls import (
 )
 
 
+class NoShardsError(ShardError):
+    """A path leads to no shard and no dataset, so it may mean something else."""
+
+
 class Place(NamedTuple):
     """A shard, which need not exist, and the folder whose manifest or indexes describe it."""
 
@@ -303,9 +307,9 @@ def _other_files(folder: str, entries: Entries) -> list[str]:
 
 def _no_shards(url: str) -> ShardError:
     if is_glob(url):
-        return ShardError(f"No shard matches {redact(url)}. Check the pattern and the working directory.")
+        return NoShardsError(f"No shard matches {redact(url)}. Check the pattern and the working directory.")
     problem = "does not exist" if is_local(url) and not os.path.isdir(url) else "holds no shards to read"
-    return ShardError(f"{redact(url)} {problem}. Check data.sources, or run `streampack write` first.")
+    return NoShardsError(f"{redact(url)} {problem}. Check data.sources, or run `streampack write` first.")
 
 
 def _cannot_list(url: str, storage: Storage) -> ShardError:
@@ -314,7 +318,7 @@ def _cannot_list(url: str, storage: Storage) -> ShardError:
         problem = "is another program's" if storage.exists(join(url, MANIFEST_NAME)) else "is absent"
     except StreampackError as error:
         problem, cause = "is absent or denied", f" {error}"
-    return ShardError(
+    return NoShardsError(
         f"The {MANIFEST_NAME} of {redact(url)} {problem}, and HTTP cannot list a folder. Check the URL, or "
         "name the shards with a brace pattern, such as shard-{000000..000099}.tar." + cause
     )

@@ -69,7 +69,9 @@ def _shard_names(folder: Folder, old: Manifest | None, notes: list[str]) -> list
         return [entry.name for entry in old.shards]
     names = locate.present_shards(folder.url, folder.storage)
     if not names:
-        raise ShardError(f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it.")
+        raise locate.NoShardsError(
+            f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it."
+        )
     for inner in sorted({name.rpartition("/")[0] for name in names} - {""}):
         if folder.storage.exists(join(folder.url, f"{inner}/{MANIFEST_NAME}")):
             raise ConfigError(

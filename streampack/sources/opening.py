@@ -8,6 +8,7 @@ from streampack.errors import ConfigError, ShardError
 from streampack.shards.inplace.arrow import NoTokenColumnError
 from streampack.shards.inplace.documents import UndescribedFileError
 from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
+from streampack.shards.locate import NoShardsError
 from streampack.sources.catalog import Catalog, Source
 from streampack.sources.naming import shard_labels, source_names
 from streampack.sources.prepared import Lease
@@ -16,7 +17,7 @@ from streampack.sources.shard import OpenedPath, Shard, SourceFormat
 from streampack.sources.token_files import VirtualShard, open_token_files
 from streampack.sources.webdataset import WebDatasetFormat
 from streampack.storage.files import Storage, open_storage
-from streampack.storage.urls import redact
+from streampack.storage.urls import is_local, redact
 
 # They are asked in this order. WebDataset takes every path, so it comes last.
 FORMATS: list[type[SourceFormat]] = [WebDatasetFormat]
@@ -97,7 +98,8 @@ def _open_path(
     except ShardError as error:
         if isinstance(error, NoTokenColumnError) and not data.fields:
             raise needs_section(path) from None
-        if is_raw(path, storage) and not all_token_files(path, storage):
+        may_be_raw = is_local(path) or isinstance(error, NoShardsError)  # damage costs no further request
+        if may_be_raw and is_raw(path, storage) and not all_token_files(path, storage):
             raise needs_section(path) from None
         raise
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from streampack.errors import ShardError, StreampackError
 from streampack.shards.inplace.names import ARROW, MEGATRON_INDEX, data_behind, stem
+from streampack.shards.locate import NoShardsError
 from streampack.shards.manifest import MANIFEST_NAME, is_ours
 from streampack.shards.names import SCRATCH, is_shard_name
 from streampack.storage.files import Entries, Storage
@@ -58,7 +59,7 @@ def tokens_or_shards(pattern: str, as_tokens: Callable[[], T | None], as_shards:
         return found
     try:
         return as_shards()
-    except ShardError:
+    except NoShardsError:  # a damaged dataset is no reason to read other files
         if not is_named and (found := as_tokens()):
             return found
         raise

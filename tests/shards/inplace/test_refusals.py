@@ -9,7 +9,7 @@ from streampack import PackedLoader
 from streampack.errors import ConfigError, ShardError
 from tests.shards.inplace import writers
 from tests.shards.inplace.writers import FORMATS, overwrite, write_columns, write_format, write_megatron
-from tests.support import make_config
+from tests.support import make_config, write_lengths
 
 
 def read(source, **sections):
@@ -161,3 +161,12 @@ def test_a_damaged_index_in_the_cache_is_made_again(tmp_path, cache_dir):
     with pytest.raises(ShardError, match=r"in .* was damaged"):
         read(source)
     assert sum(len(batch.keys) for batch in read(source)) == 5
+
+
+def test_a_damaged_dataset_is_not_taken_for_the_token_files_of_its_name(tmp_path):
+    write_lengths(tmp_path / "data", [3, 4])
+    (tmp_path / "data/manifest.json").write_text('{"format": "streampack-manifest"')
+    np.ones(5, np.uint16).tofile(tmp_path / "data.bin")
+    writers.write_index(tmp_path / "data.idx", [5])
+    with pytest.raises(ShardError, match=r"Manifest .* is damaged"):
+        PackedLoader(make_config(tmp_path / "data"))
