@@ -1,0 +1,1 @@
+"""One adapter for each family of models that read pictures."""

@@ -1,0 +1,37 @@
+"""Gemma 3: every picture has the same number of placeholders, which all see each other."""
+
+from typing import TYPE_CHECKING, Any
+
+from streampack.pictures.families.family import Arrays, PictureFamily
+from streampack.pictures.parts import ProcessorParts
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Gemma3Family(PictureFamily):
+    name = "gemma3"
+    processors = ("Gemma3Processor",)
+    token_types = "token_type_ids"
+    attends_both_ways = True
+
+    @classmethod
+    def read_options(cls, parts: ProcessorParts) -> dict[str, Any]:
+        return {
+            "marker": parts.tokenizer.boi_token,
+            "placeholder": parts.tokenizer.image_token,
+            "closer": parts.tokenizer.eoi_token,
+            "image_seq_length": parts.settings.get("image_seq_length", 256),
+        }
+
+    def count(self, height: int, width: int) -> int:
+        return self.options["image_seq_length"]
+
+    def expand(self, height: int, width: int) -> str:
+        placeholders = self.options["placeholder"] * self.count(height, width)
+        return f"\n\n{self.info.marker}{placeholders}{self.options['closer']}\n\n"
+
+    def process(self, image: "Image") -> Arrays:
+        # The processor too turns pan-and-scan off, whatever its image processor says.
+        arrays = self.image_processor([image], do_pan_and_scan=False, return_tensors="np")
+        return {"pixel_values": arrays["pixel_values"]}

@@ -1,0 +1,86 @@
+"""The parts of a transformers processor, which can be built even where the whole needs torchvision."""
+
+import dataclasses
+import json
+from typing import Any
+
+from streampack.errors import ConfigError, require
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProcessorParts:
+    kind: str  # the name of the processor's class
+    tokenizer: Any
+    image_processor: Any
+    chat_template: Any = None  # the processor's own, which need not be its tokenizer's
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as `image_seq_len`
+    whole: Any = None  # the processor, if it could be built
+
+    @classmethod
+    def of(cls, processor: Any) -> "ProcessorParts":
+        if any(getattr(processor, part, None) is None for part in ("tokenizer", "image_processor")):
+            raise ConfigError(
+                f"A {type(processor).__name__} is no processor of text and pictures. Give what AutoProcessor "
+                "loads for a vision-language model, or use `tokenizer` for text alone."
+            )
+        return cls(
+            kind=type(processor).__name__,
+            tokenizer=processor.tokenizer,
+            image_processor=processor.image_processor,
+            chat_template=getattr(processor, "chat_template", None),
+            settings={key: value for key, value in vars(processor).items() if isinstance(value, int | str)},
+            whole=processor,
+        )
+
+    @classmethod
+    def load(cls, name: str, **options: Any) -> "ProcessorParts":
+        """From a folder or the hub. `options` are those of `from_pretrained`, such as `revision`."""
+        transformers = require("transformers", "images")
+        require("PIL", "images")
+        try:
+            return cls.of(transformers.AutoProcessor.from_pretrained(name, **options))
+        except ImportError:  # its video processor needs torchvision
+            pass
+        settings, _ = transformers.ProcessorMixin.get_processor_dict(name, **options)
+        images, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        kinds = (each.get("processor_class") for each in (settings, images, tokenizer.init_kwargs))
+        return cls(
+            kind=next(filter(None, kinds), "processor"),
+            tokenizer=tokenizer,
+            image_processor=build_image_processor(images.pop("image_processor_type", ""), images),
+            chat_template=settings.get("chat_template"),
+            settings=settings,
+        )
+
+    def token_id(self, token: str) -> int:
+        ids = self.tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
+            raise ConfigError(f"The processor's tokenizer lacks the token {token}, which pictures need.")
+        return int(ids[0])
+
+
+def describe_image_processor(image_processor: Any) -> tuple[str, dict[str, Any]]:
+    """The name and settings that `build_image_processor` takes."""
+    settings = json.loads(image_processor.to_json_string())
+    known = image_processor.valid_kwargs.__annotations__
+    name = _without_backend(type(image_processor).__name__)
+    return name, {key: value for key, value in settings.items() if key in known}
+
+
+def build_image_processor(name: str, settings: dict[str, Any]) -> Any:
+    """With Pillow if the class has that backend, so that pixels do not depend on what else is installed."""
+    transformers = require("transformers", "images")
+    require("PIL", "images")
+    name = _without_backend(name)
+    kind = getattr(transformers, f"{name}Pil", None) or getattr(transformers, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.BaseImageProcessor)):
+        raise ConfigError(
+            f"transformers {transformers.__version__} has no image processor {name!r} that works here. "
+            "Upgrade it, or install torchvision."
+        )
+    return kind(**json.loads(json.dumps(settings)))  # a copy, since some classes edit theirs
+
+
+def _without_backend(name: str) -> str:
+    return name.removesuffix("Pil").removesuffix("Fast")
