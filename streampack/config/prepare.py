@@ -76,6 +76,8 @@ class PrepareConfig(Section):
 
     tokenizer: Any = None
     """A Hugging Face name, folder or object, or `bytes`. Token ids need none."""
+    processor: Any = None
+    """For pictures, in place of the tokenizer: a vision-language model, by its name, folder or processor."""
     chat_template: str | os.PathLike[str] | None = None
     """A Jinja file, or `none` to join prompts and completions as they are."""
     template_variables: dict[str, Any] = Field(default={})

@@ -12,7 +12,9 @@ import numpy as np
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.prepare.keys import input_of
+from streampack.prepare.pictures.stored import checked_sample
 from streampack.prepare.records.answers import EQUAL_SIDES
 from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Example, Tokens
 from streampack.prepare.records.digest import ids_digest, row_digests
@@ -23,7 +25,7 @@ from streampack.sample.group import join_sequences
 from streampack.sample.record import Sample
 from streampack.sample.tokens import TokenRows
 from streampack.shards.manifest import TokenizerInfo
-from streampack.shards.write.part import Part, PartWriter
+from streampack.shards.write.part import Part, PartWriter, unwritable
 from streampack.shards.write.sidecar import Scalar
 from streampack.storage.files import Storage
 
@@ -42,8 +44,11 @@ class Preparation:
         if tokenizer is None and config.tokenizer is not None:
             tokenizer = load_tokenizer(config.tokenizer, config)
         vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)
-        self.config = config.model_copy(update={"tokenizer": None, "vocab_size": vocab_size})
+        self.config = config.model_copy(
+            update={"tokenizer": None, "processor": None, "vocab_size": vocab_size}
+        )
         self.storage, self.tokenizer = storage, tokenizer
+        self.processor: ProcessorInfo | None = config.processor
 
     @property
     def tokenizer_info(self) -> TokenizerInfo | None:
@@ -142,9 +147,15 @@ class PartBuilder:
     def __init__(self, preparation: Preparation, staging_url: str, number: int) -> None:
         self._writer = PartWriter(staging_url, number, preparation.storage, preparation.config)
         self._tally, self._config = Tally(), preparation.config
+        self._processor = preparation.processor
 
     def write(self, key: str, example: Example, samples: list[Sample]) -> None:
         """An InputError leaves the part as it was."""
+        if isinstance(example.content, Tokens) and (self._processor or samples[0].fields):
+            try:
+                samples = [checked_sample(sample, self._processor) for sample in samples]
+            except FormatError as error:
+                raise unwritable(key, error) from None
         self._writer.write(key, samples)
         self._writer.annotate([example.digest] * len(samples), [example.scalars] * len(samples))
         self._tally.count(example)
@@ -155,7 +166,7 @@ class PartBuilder:
 
     def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
         """As `PartWriter.write_plain`, where there are no `index_columns`."""
-        if written := self._writer.write_plain(key, ids, mask):
+        if written := not self._processor and self._writer.write_plain(key, ids, mask):
             self._writer.annotate([digest := ids_digest(ids)])
             self._tally.contents[""] += digest
             self._tally.written += 1
@@ -166,7 +177,7 @@ class PartBuilder:
         self, keys: list[str], rows: TokenRows, unused: Mapping[str, str], scalars: list[tuple[Scalar, ...]]
     ) -> bool:
         """As `PartWriter.write_rows`."""
-        if written := self._writer.write_rows(keys, rows):
+        if written := not self._processor and self._writer.write_rows(keys, rows):
             self._writer.annotate(digests := row_digests(rows), scalars)
             self._tally.contents[input_of(keys[0])] += sum(digests)
             self._tally.written += len(keys)
@@ -179,7 +190,7 @@ class PartBuilder:
         """Those of the `records` that were not written count as rejected."""
         self._tally.rejected = records - self._tally.written
         self._tally.forget_unused(map(snake_name, self._config.index_columns))
-        return self._writer.close(self._tally.as_info() | info)
+        return self._writer.close(self._tally.as_info() | info, self._processor)
 
     def abort(self) -> None:
         self._writer.abort()

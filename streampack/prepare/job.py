@@ -120,6 +120,7 @@ class _Job:
         joining.check_options(
             base, self._preparation.tokenizer_info, self._config.index_columns, redact(folder)
         )
+        joining.check_processor(base, self._preparation.processor, redact(folder))
         self._shapes.picker.expect(base.columns)
         if self._portion:
             mark = merge_mark(settings_of(self._inputs, self._preparation), self._portion.total)

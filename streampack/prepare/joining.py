@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.prepare.checks import listed
 from streampack.prepare.files.inputs import STDIN_NAME
 from streampack.prepare.records.content import TOKEN_SHAPE
@@ -77,6 +78,16 @@ def check_options(
             f"{shown} was written with the columns {listed(written)}, and the new samples would lack some. "
             f"Pass --index-columns {','.join(written)} (index_columns=)."
         )
+
+
+def check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str) -> None:
+    if base.processor and processor and (difference := base.processor.difference(processor)):
+        raise ConfigError(
+            f"The pictures in {shown} were written with another processor: {difference}. Pass the same "
+            f"--processor (processor=), {_APART}."
+        )
+    if base.pictures and not base.processor:
+        raise ConfigError(f"{shown} has lost the record of its pictures' processor. Write it again.")
 
 
 def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collection[str]) -> None:

@@ -48,6 +48,7 @@ class ShardWriter:
         folder: str | os.PathLike[str],
         tokenizer: Any = None,
         *,
+        processor: Any = None,
         chat_template: str | os.PathLike[str] | None = None,
         template_variables: Mapping[str, Any] | None = None,
         special_text: str = "keep",
@@ -70,6 +71,7 @@ class ShardWriter:
     ) -> None:
         config = prepare_config(
             tokenizer=tokenizer,
+            processor=processor,
             chat_template=chat_template,
             template_variables=template_variables or {},
             special_text=special_text,
@@ -104,6 +106,7 @@ class ShardWriter:
         preparation, folder = self._preparation, self._staging.folder
         if base:
             joining.check_options(base, preparation.tokenizer_info, self._shapes.picker.names, redact(folder))
+            joining.check_processor(base, preparation.processor, redact(folder))
             self._shapes.picker.expect(base.columns)
         return joining.earlier_inputs(base, folder, preparation.storage)
 

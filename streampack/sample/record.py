@@ -11,6 +11,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.sample.fields import pad_array, widened
+from streampack.sample.pictures import PICTURES, picture_files
 from streampack.sample.tokens import (
     ROLE_NAMES,
     TokenRow,
@@ -104,6 +105,10 @@ def make_samples(
     sizes = None
     if is_packed(fields) and SEQ_LENGTHS not in rules.per_sample:
         sizes = as_vector(fields.pop(SEQ_LENGTHS), SEQ_LENGTHS, "iu")
+    if PICTURES in fields and picture_files(fields):
+        is_whole = sizes is None and (row.real is None or row.real.all())
+        check(is_whole, f"padding or packing would move the places in {PICTURES!r}; give it without")
+        rules = dataclasses.replace(rules, per_sample={*rules.per_sample, PICTURES})
     per_token = _per_token_fields(fields, row, rules, notes)
     whole = Sample(row.ids, row.trained(), fields | per_token, tuple(per_token))
     counts_up = "position_ids" in per_token and np.array_equal(

@@ -15,6 +15,7 @@ from streampack.errors import ShardError
 from streampack.sample import tokens
 from streampack.sample.fields import Field
 from streampack.sample.folded import GROUP_FILE, MEMBER
+from streampack.sample.pictures import PICTURES_FILE
 from streampack.sample.record import (
     RESPONSE_MASK,
     ROUTINE_NOTES,
@@ -25,8 +26,9 @@ from streampack.sample.record import (
     make_samples,
 )
 from streampack.sample.stored import StoredRecord, find_record
+from streampack.shards.blocks import PictureBlocks
 from streampack.shards.evidence import FieldEvidence
-from streampack.shards.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS
+from streampack.shards.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
 from streampack.shards.tar import measure
 from streampack.shards.tar.scan import Chunk
 
@@ -76,6 +78,7 @@ class Contents:
         self.untokenized = 0
         self._samples = 0
         self._groups: dict[int, np.ndarray] = {}  # rows of MEMBER, by the sample's number
+        self.pictures = PictureBlocks(shard, names)
 
     def _roles(self) -> np.ndarray:
         return np.array([self._role_of.get(name, measure.OTHER) for name in self._names], np.int64)
@@ -102,6 +105,7 @@ class Contents:
         for number in further:
             members = np.flatnonzero((numbers == number) & ~is_newer[owners])
             self._evidence.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
+        self.pictures.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
         self._samples += len(measured.measures)
         return measured
 
@@ -203,8 +207,11 @@ class Contents:
     def meaning(self, declared: Mapping[str, Field]) -> Meaning:
         used_up = tokens.files_named(SEQ_LENGTHS) if self._has_packed_rows else []
         files = [name for name in self._names if name not in self._role_of and name not in used_up]
-        fields = self._evidence.describe(files, declared)
         requires = []
+        if self.pictures:
+            declared = {**declared, PICTURES_FILE: Field(kind="sample")}
+            requires.append(WITH_PICTURES)
+        fields = self._evidence.describe(files, declared)
         if self._has_newer_meaning or fields.keys() - set(files):
             requires.append(TOKEN_RECORDS)
         if self._evidence.has_mixed_types(fields):

@@ -18,6 +18,7 @@ from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError
 from streampack.sample.fields import Field
 from streampack.sample.folded import MEMBER
+from streampack.sample.pictures import PICTURE_BLOCK
 from streampack.shards.manifest import FEATURES, TOKEN_RECORDS, NewerDataError, ShardEntry, ShardSummary
 from streampack.shards.tar import npy
 from streampack.shards.tar.headers import BLOCK, MAX_SAMPLE_BYTES
@@ -46,7 +47,7 @@ SAMPLE = np.dtype(
         *((name, np.int8) for name in ("ids_width", "mask_width")),
     ]
 )
-_OPTIONAL = ("places", "sequences", "sequence_offsets", "chunk_checksums")
+_OPTIONAL = ("places", "sequences", "sequence_offsets", "chunk_checksums", "pictures", "picture_offsets")
 
 
 class IndexHeader(BaseModel):
@@ -170,6 +171,18 @@ class IndexFile:
         check(is_order and (table["first_loss"] <= lengths).all(), "its sequences are out of order")
         return offsets, table
 
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets that cut rows of PICTURE_BLOCK into one run for each sample. Only if it has pictures."""
+        table = self.table("pictures", PICTURE_BLOCK)
+        offsets = self.runs("picture_offsets", len(table))
+        check(len(table) == self.header.summary.pictures, "its pictures disagree with its totals")
+        lengths, counts = self.lengths()[0], np.diff(offsets)
+        origins = np.repeat(offsets_of(lengths)[:-1], counts)
+        starts, ends = origins + table["start"], origins + table["end"]
+        is_inside = (starts < ends) & (table["end"] <= np.repeat(lengths, counts))
+        check(is_inside.all() and (ends[:-1] <= starts[1:]).all(), "its pictures do not fit its samples")
+        return offsets, table
+
     def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
         """Offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
         edges = self.column("edges", np.int32)
@@ -235,6 +248,8 @@ class ShardIndex:
         self.places = file.places()
         self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
+        if header.summary.pictures:
+            file.pictures()
         self._check_spans()
         self._check_members()
         chunks = offsets_of(count_chunks(self.lengths, self.sizes) * header.has_token_arrays)

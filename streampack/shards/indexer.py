@@ -144,7 +144,7 @@ class Indexer:
             compression, columns["extents"] = "zstd-frames", extents
         if len(lengths) > len(starts):
             columns |= _repeat_for_samples(columns, joined["sample_counts"])
-        columns |= self._contents.sequence_columns(lengths)
+        columns |= self._contents.sequence_columns(lengths) | self._contents.pictures.columns(len(lengths))
         summary = ShardSummary(
             size=size,
             digest=digest,
@@ -155,6 +155,7 @@ class Indexer:
             max_token_id=int(joined["measures"]["top_id"].max(initial=0)),
             untokenized=self._contents.untokenized,
             sequences=len(columns["sequences"]) if "sequences" in columns else None,
+            pictures=len(self._contents.pictures) or None,
         )
         header = IndexHeader.model_construct(
             summary=summary,

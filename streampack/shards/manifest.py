@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from streampack.base.versions import NewerFormatError, check_requirements, check_version, lowest_version
 from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.sample.fields import Field, merge_fields
 from streampack.shards.names import INDEX_SUFFIX, sidecar_name
 from streampack.storage.urls import stays_inside
@@ -21,12 +22,13 @@ MANIFEST_NAME = "manifest.json"
 TOKEN_RECORDS = "token-records"  # samples mean what the reader of token records makes of their files
 MIXED_TYPES = "mixed-types"  # a per-token field is stored in several types, and is widened as it is read
 GROUPS = "groups"  # a sample may hold several sequences
-FEATURES = (TOKEN_RECORDS, MIXED_TYPES, GROUPS)
+WITH_PICTURES = "pictures"  # some tokens stand for pictures, which are files of the sample
+FEATURES = (TOKEN_RECORDS, MIXED_TYPES, GROUPS, WITH_PICTURES)
 _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _Digest = Annotated[str, Bounded(pattern=r"^[0-9a-f]{1,64}$")]  # files in the cache are named by these
 _FORMAT = "streampack-manifest"
-_LATER_KEYS = ("per_token", "requires", "columns")  # written only where they are set
+_LATER_KEYS = ("per_token", "requires", "columns", "processor")  # written only where they are set
 _LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
 ColumnKind = Literal["number", "bool", "text"]
 KIND_WORDS = {"number": "numbers", "bool": "true or false", "text": "text"}
@@ -61,6 +63,7 @@ class ShardSummary(_Frozen):
     untokenized: _Int32  # samples with no token ids
     # Set only if it holds groups. A group's tokens and length count each of its sequences whole.
     sequences: _Int32 | None = None
+    pictures: _Int32 | None = None  # set only if it holds any
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: Any) -> dict[str, Any]:
@@ -103,6 +106,7 @@ class Manifest(_Frozen):
     per_token: tuple[str, ...] = ()  # the fields that `streampack index --per-token` named
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}  # those in the shards' sidecars
+    processor: ProcessorInfo | None = None  # set only if a shard holds pictures
 
     @property
     def samples(self) -> int:
@@ -115,6 +119,10 @@ class Manifest(_Frozen):
     @property
     def loss_tokens(self) -> int:
         return sum(shard.loss_tokens for shard in self.shards)
+
+    @property
+    def pictures(self) -> int:
+        return sum(shard.pictures or 0 for shard in self.shards)
 
     def encode(self, previous: bytes | None = None) -> bytes:
         """What the `previous` manifest holds and this release does not know is kept."""
@@ -130,12 +138,12 @@ class Manifest(_Frozen):
 
 
 def _keep_unknown(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Unknown keys of the whole, of the tokenizer, of each field, and of each shard that is unchanged."""
+    """Unknown keys of the whole, the tokenizer, the processor, each field, and each unchanged shard."""
     old_shards = {(shard["name"], shard["digest"]): shard for shard in old["shards"]}
     for shard in old_shards.values():
         shard.pop("sidecar", None)
     pairs = [({key: old[key] for key in old if key not in (*_LATER_KEYS, "checksum")}, new)]
-    pairs += [(old.get("tokenizer") or {}, new["tokenizer"] or {})]
+    pairs += [(old.get(key) or {}, new.get(key) or {}) for key in ("tokenizer", "processor")]
     pairs += [(old.get("fields", {}).get(name, {}), field) for name, field in new["fields"].items()]
     pairs += [(old_shards.get((shard["name"], shard["digest"]), {}), shard) for shard in new["shards"]]
     for before, after in pairs:

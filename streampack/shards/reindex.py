@@ -21,6 +21,7 @@ from streampack.shards.indexer import index_shard
 from streampack.shards.manifest import (
     FEATURES,
     MANIFEST_NAME,
+    WITH_PICTURES,
     Manifest,
     NewerDataError,
     ShardEntry,
@@ -59,7 +60,8 @@ def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
         raise
     except ShardError:
         notes.append(
-            "The old manifest was damaged, so its tokenizer, pad values and notes on inputs are lost."
+            "The old manifest was damaged, so its tokenizer, processor, pad values and notes on inputs are "
+            "lost."
         )
         return None
 
@@ -214,6 +216,7 @@ def _reindex_folder(
     carried = Carried(entries, {}, {}, []) if chosen else carry_sidecars(folder, old, entries, notes)
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
+        processor=old.processor if old and WITH_PICTURES in requires else None,
         fields=fields,
         per_token=per_token,
         requires=requires,

@@ -10,8 +10,10 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.errors import ConfigError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.process.waiting import in_threads
 from streampack.sample.fields import merge_fields
+from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.shards.manifest import TokenizerInfo
 from streampack.sources.shard import OpenedPath, Shard
 from streampack.storage.files import Storage
@@ -35,6 +37,7 @@ class Totals:
     loss_tokens: int
     max_length: int
     max_token_id: int
+    pictures: int = 0
 
 
 class Catalog:
@@ -53,6 +56,7 @@ class Catalog:
         self.tokenizers = dict(
             {str(info.chat_templates): (owner, info) for owner, info in known[::-1]}.values()
         )
+        self.processor = _shared_processor(paths)
         self.inputs = [totals for path in paths for totals in path.inputs]
         self.prepared = [path.prepared for path in paths if path.prepared]
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
@@ -80,6 +84,7 @@ class Catalog:
             loss_tokens=sum(summary.loss_tokens for summary in summaries),
             max_length=max(summary.max_length for summary in summaries),
             max_token_id=max(summary.max_token_id for summary in summaries),
+            pictures=sum(summary.pictures or 0 for summary in summaries),
         )
 
     @property
@@ -128,6 +133,27 @@ class Catalog:
         remote = [self.shards[number] for number in numbers if self.shards[number].is_remote]
         if len(remote) > 1:
             in_threads(lambda shard: shard.warm(), remote, _THREADS)
+
+
+def _shared_processor(paths: list[OpenedPath]) -> ProcessorInfo | None:
+    known = [pair for path in paths for pair in path.processors.items()]
+    if not known:
+        return None
+    first_owner, first = known[0]
+    for owner, processor in known:
+        if difference := first.difference(processor):
+            raise ConfigError(
+                f"The pictures in {first_owner} and in {owner} were written with different processors: "
+                f"{difference}. Write them with the same one."
+            )
+    for path in paths:
+        for owner, fields in path.fields.items():
+            if PICTURES_FILE in fields and not path.processors and not picture_files(fields):
+                raise ConfigError(
+                    f"{owner} has a field {PICTURES_FILE} of its own, which would be taken for the places of "
+                    f"pictures beside {first_owner}. Write it under another name."
+                )
+    return first
 
 
 def _shared_tokenizer(known: list[tuple[str, TokenizerInfo]]) -> TokenizerInfo | None:

@@ -77,6 +77,7 @@ def _open_prepared(lease: Lease, path: str, storage: Storage) -> OpenedPath:
     """`data.fields` and `data.split` speak of the user's files, and messages name those too."""
     opened = WebDatasetFormat(DataConfig(), storage).open(lease.folder)
     opened.tokenizers = {redact(path): info for info in opened.tokenizers.values()}
+    opened.processors = {redact(path): info for info in opened.processors.values()}
     opened.prepared = redact(path), lease
     return opened
 

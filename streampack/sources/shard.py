@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from streampack.config.schema import DataConfig
+from streampack.pictures.settings import ProcessorInfo
 from streampack.sample.fields import Field
 from streampack.shards.columns import Column
 from streampack.shards.manifest import ShardSummary, TokenizerInfo
@@ -63,6 +64,12 @@ class Shard(Protocol):
 
         It is called only if the summary counts `sequences`. The methods above, and readers, take a group as
         its sequences end to end.
+        """
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """int64 offsets, which cut rows of PICTURE_BLOCK into one run for each sample.
+
+        It is called only if the summary counts `pictures`. A sample's blocks rise and do not overlap.
         """
 
     @property
@@ -129,6 +136,7 @@ class OpenedPath:
     shards: list[Shard]
     fields: dict[str, dict[str, Field]] = dataclasses.field(default_factory=dict)
     tokenizers: dict[str, TokenizerInfo] = dataclasses.field(default_factory=dict)
+    processors: dict[str, ProcessorInfo] = dataclasses.field(default_factory=dict)
     token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
     inputs: list[InputTotals] = dataclasses.field(default_factory=list)
     prepared: tuple[str, Lease] | None = None  # a raw path, and its shards in the cache

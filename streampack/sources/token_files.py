@@ -74,6 +74,9 @@ class VirtualShard:
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         raise ShardError(f"Shard {self.name} holds no groups.")
 
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        raise ShardError(f"Shard {self.name} holds no pictures.")
+
     def column_digest(self, name: str) -> str:
         return ""
 

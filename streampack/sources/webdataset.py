@@ -21,7 +21,7 @@ from streampack.shards.columns import Column, absent_column
 from streampack.shards.folder import IndexedShard, open_index, open_sidecar
 from streampack.shards.index import IndexHeader
 from streampack.shards.locate import Locator, Place
-from streampack.shards.manifest import ColumnKind, Manifest, ShardSummary
+from streampack.shards.manifest import MANIFEST_NAME, ColumnKind, Manifest, ShardSummary
 from streampack.sources.shard import InputTotals, OpenedPath
 from streampack.sources.tar_reader import TarReader
 from streampack.storage.files import Storage
@@ -86,6 +86,10 @@ class TarShard:
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:
             return index.sequences()
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        with open_index(self.file, self.storage) as index:
+            return index.pictures()
 
     @property
     def _stored_columns(self) -> Mapping[str, str]:
@@ -173,6 +177,13 @@ class WebDatasetFormat:
                     opened.tokenizers[folder.name] = folder.manifest.tokenizer
         for place, (file, header) in zip(places, _open_places(places), strict=True):
             manifest = place.folder.manifest
+            if file.entry.pictures:
+                if not (manifest and manifest.processor):
+                    raise ShardError(
+                        f"Shard {file.name} holds pictures, but no {MANIFEST_NAME} beside it names their "
+                        "processor. Restore the one that was written with it, or write the data again."
+                    )
+                opened.processors[place.folder.name] = manifest.processor
             if header:
                 opened.fields[file.name] = _with_pads(header.fields, manifest.fields if manifest else {})
                 for note in header.notes:

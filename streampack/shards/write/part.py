@@ -13,13 +13,14 @@ from xxhash import xxh3_128
 from streampack.base.checks import check
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.sample.fields import Field
 from streampack.sample.record import Sample, sample_keys
 from streampack.sample.tokens import TokenRows
 from streampack.shards.columns import encode_sidecar
 from streampack.shards.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
 from streampack.shards.indexer import Indexer
-from streampack.shards.manifest import ColumnKind, ShardEntry, merge_descriptions
+from streampack.shards.manifest import WITH_PICTURES, ColumnKind, ShardEntry, merge_descriptions
 from streampack.shards.names import INDEX_SUFFIX, sidecar_name
 from streampack.shards.tar.scan import parse_chunk
 from streampack.shards.write.encode import SampleEncoder
@@ -41,6 +42,7 @@ class Part(BaseModel):
     fields: dict[str, Field]
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}
+    processor: ProcessorInfo | None = None  # set only if it holds pictures
     info: dict[str, Any]
 
 
@@ -219,7 +221,7 @@ class PartWriter:
             self._entries.append(entry)
             self._headers[entry.name], self._shard = header, None
 
-    def close(self, info: dict[str, Any] | None = None) -> Part:
+    def close(self, info: dict[str, Any] | None = None, processor: ProcessorInfo | None = None) -> Part:
         if self._part is None:
             self._refuse_if_stopped()
             try:
@@ -236,6 +238,7 @@ class PartWriter:
                 fields=fields,
                 requires=requires,
                 columns=self._kinds,
+                processor=processor if WITH_PICTURES in requires else None,
                 info=info or {},
             )
             self._storage.write(

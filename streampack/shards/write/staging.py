@@ -150,6 +150,7 @@ class Staging(Scratch):
         fields, requires = merge_descriptions(owners)
         changes = {
             "tokenizer": tokenizer,
+            "processor": base.processor or next((part.processor for part in parts if part.processor), None),
             "fields": fields,
             "requires": requires,
             "columns": merge_kinds({owner: each.columns for owner, each in owners.items()}),
