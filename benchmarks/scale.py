@@ -1,7 +1,10 @@
 """Start-up, resume and memory on very large datasets, and the balance between many ranks."""
 
+import itertools
 import json
 import os
+import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -12,7 +15,7 @@ import numpy as np
 import psutil
 
 from benchmarks import workload
-from benchmarks.timing import table
+from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal, attention_costs, plan_steps
@@ -20,6 +23,7 @@ from streampack.plan.stream import Cursor, PackStream
 from streampack.shards.manifest import MANIFEST_NAME, decode_manifest
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100
+DOCUMENTS, LATER_STEPS = 100_000_000, 2000
 
 
 def link_dataset(seed_folder, folder, count):
@@ -50,6 +54,11 @@ def measure_alone(path, position):
     )
 
 
+def run_alone(function, *arguments):
+    command = [sys.executable, "-m", "benchmarks.scale", function.__name__, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command))
+
+
 def scale(root):
     workload.write_standard(root / "seed", workload.SHARDS * SHARD_SAMPLES)
     rows = []
@@ -62,24 +71,65 @@ def scale(root):
         )
         path = root / f"{shards}.json"
         path.write_text(json.dumps(config))
-
-        def run(position, path=path):
-            return json.loads(
-                subprocess.check_output([sys.executable, "-m", "benchmarks.scale", path, str(position)])
-            )
-
         if not rows:
-            run(0)  # compiles the kernels, once for the machine
-        first, step, memory, files = run(0)
+            run_alone(measure_alone, path, 0)  # compiles the kernels, once for the machine
+        first, step, memory, files = run_alone(measure_alone, path, 0)
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "streampack", "plan", path], check=True, capture_output=True)
         planning = time.perf_counter() - start
-        resume, _, resumed_memory, resumed_files = run(Plan(load_config(path)).count_packs(0) * 9 // 10)
+        late = Plan(load_config(path)).count_packs(0) * 9 // 10
+        resume, _, resumed_memory, resumed_files = run_alone(measure_alone, path, late)
         seconds = (f"{value:.2f}" for value in (first, resume, planning))
         peaks = f"{max(memory, resumed_memory):.0f}", max(files, resumed_files)
         rows.append([f"{shards * SHARD_SAMPLES:,}", f"{shards:,}", *seconds, f"{step * 1e3:.0f}", *peaks])
     header = ["Samples", "Shards", "First batch, s", "Resume at 90%, s", "`streampack plan`, s", "A step, ms"]
     table(f"Rank {RANK} of {WORLD_SIZE:,}", [*header, "Peak MB above imports", "Open files"], rows)
+
+
+def write_sparse_megatron(prefix, documents):
+    """A real index of the standard lengths. The tokens are all 0, and take no room on disk."""
+    lengths = np.resize(standard_lengths(1_000_003).astype(np.int32), documents)
+    with open(f"{prefix}.idx", "wb") as index:
+        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, documents, documents + 1))
+        lengths.tofile(index)
+        (4 * (np.cumsum(lengths, dtype=np.int64) - lengths)).tofile(index)
+        np.arange(documents + 1).tofile(index)
+    with open(f"{prefix}.bin", "wb") as tokens:
+        tokens.truncate(4 * int(lengths.sum(dtype=np.int64)))
+
+
+def first_batch_alone(path):
+    """In a process of its own: seconds to the first batch; MB after imports, then, and after many steps."""
+
+    def peak():  # `getrusage` would count the parent's too
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+    imported, start = peak(), time.perf_counter()
+    batches = iter(PackedLoader(path))
+    next(batches)
+    found = [time.perf_counter() - start, imported, peak()]
+    for _ in itertools.islice(batches, LATER_STEPS):
+        pass
+    print(json.dumps([*found, peak()]))
+
+
+def in_place(root):
+    write_sparse_megatron(root / "corpus", DOCUMENTS)
+    ways = {"Plan 1": (1, "tight"), "Plan 2": (2, "tight"), "Plan 2, `wrapped`": (2, "wrapped")}
+    rows, path = [], root / "in-place.json"
+    for name, (version, algorithm) in ways.items():
+        for cache in ("compiling", "cache"):  # the second has the kernels, but knows nothing of the data
+            config = {
+                "data": {"sources": str(root / "corpus"), "plan_version": version},
+                "packing": {"max_input_seq_length": workload.WIDTH, "algorithm": algorithm},
+                "loader": {"batch_size": workload.BATCH},
+                "storage": {"cache_dir": str(root / f"{cache}-{len(rows)}")},
+            }
+            path.write_text(json.dumps(config))
+            seconds, *peaks = run_alone(first_batch_alone, path)
+        rows.append([name, f"{seconds:.2f}", *(f"{peak:.0f}" for peak in peaks)])
+    header = ["Peak MB after imports", "At the first batch", f"After {LATER_STEPS:,} more"]
+    table(f"A Megatron pair of {DOCUMENTS:,} documents", ["Plan", "First batch, s", *header], rows)
 
 
 def balance(root):
@@ -105,8 +155,9 @@ def balance(root):
 def main():
     with tempfile.TemporaryDirectory() as root:
         scale(Path(root))
+        in_place(Path(root))
         balance(Path(root))
 
 
 if __name__ == "__main__":
-    measure_alone(*sys.argv[1:]) if sys.argv[1:] else main()
+    globals()[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] else main()
