@@ -16,8 +16,7 @@ from typing import NamedTuple
 class Peer(NamedTuple):
     script: str  # in this package
     package: str
-    # Everything it needs. Its own list is not followed, since that could bring another torch.
-    requirements: tuple[str, ...] = ()
+    requirements: str = ""  # its own list is not followed, since that could bring another torch
 
 
 PEERS = {
@@ -25,12 +24,9 @@ PEERS = {
     "OLMo-core": Peer(
         "olmo",
         "ai2-olmo-core==3.0.0",
-        ("cached-path", "filelock<4", "dataclass-extensions", "importlib_resources", "bettermap", "pandas")
-        + ("safetensors", "rich"),
+        "cached-path filelock<4 dataclass-extensions importlib_resources bettermap pandas safetensors rich",
     ),
-    "litData": Peer(
-        "lit", "litdata==0.2.76", ("lightning-utilities", "boto3", "requests", "tifffile", "obstore")
-    ),
+    "litData": Peer("lit", "litdata==0.2.76", "lightning-utilities boto3 requests tifffile obstore"),
 }
 _READY = "ready"
 
@@ -54,6 +50,6 @@ def make(name):
     Path(own, "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
     install = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "--quiet"]
     if peer.requirements:
-        subprocess.run([*install, "--no-warn-conflicts", *peer.requirements], check=True)
+        subprocess.run([*install, "--no-warn-conflicts", *peer.requirements.split()], check=True)
     subprocess.run([*install, "--no-deps", peer.package], check=True)
     (folder / _READY).write_text(peer.package)

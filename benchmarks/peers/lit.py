@@ -1,4 +1,4 @@
-"""litData's TokensLoader: shuffled rows of a fixed length, with ids only. It needs a copy in its own chunks."""
+"""litData's TokensLoader: shuffled rows of a fixed length, ids only. It needs a copy in its own chunks."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""OLMo-core's NumpyFSLDataset: shuffled rows of a fixed length, with ids only. It reads the `.bin` as it is."""
+"""OLMo-core's NumpyFSLDataset: shuffled rows of a fixed length, ids only. It reads the `.bin` in place."""
 
 import functools
 
