@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from streampack.base.console import progress_bar, say
+from streampack.cli.describing import Dtype, EosTokenId, description
 from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
 
 
@@ -71,6 +72,8 @@ def write(
     vocab_size: Annotated[
         int | None, _option("N", "Check token ids against this, and store them narrowly.", min=1)
     ] = None,
+    dtype: Dtype = None,
+    eos_token_id: EosTokenId = None,
     input_format: Annotated[
         str | None, _option("NAME", "jsonl, json, csv, tsv, text, parquet, arrow or tar.", "--format")
     ] = None,
@@ -133,7 +136,7 @@ def write(
         max_shard_samples=max_shard_samples,
     )
     portion = None if part is None else Portion.parse(part)
-    preparation = Preparation(config, Storage())
+    preparation = Preparation(config, Storage(), said=description(dtype, eos_token_id, None, {}))
     with progress_bar("records") as progress:
         report = write_dataset(
             inputs,

@@ -24,6 +24,7 @@ from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.sample.group import join_sequences
 from streampack.sample.record import Sample
 from streampack.sample.tokens import TokenRows
+from streampack.shards.inplace.documents import FileDescription
 from streampack.shards.manifest import TokenizerInfo
 from streampack.shards.write.part import Part, PartWriter, unwritable
 from streampack.shards.write.sidecar import Scalar
@@ -40,7 +41,15 @@ Outcome = list[Sample] | InputError
 class Preparation:
     """A config with its tokenizer loaded. It is picklable, and goes to each worker once."""
 
-    def __init__(self, config: PrepareConfig, storage: Storage, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self,
+        config: PrepareConfig,
+        storage: Storage,
+        tokenizer: Tokenizer | None = None,
+        said: FileDescription | None = None,
+    ) -> None:
+        """`said` describes the inputs that are token files."""
+        self.said = said or FileDescription()
         if tokenizer is None and config.tokenizer is not None:
             tokenizer = load_tokenizer(config.tokenizer, config)
         vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)

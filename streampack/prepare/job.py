@@ -24,6 +24,7 @@ from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.runner import PartRunner, bad_record
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.summary import JobResult
+from streampack.shards.inplace.documents import FileDescription
 from streampack.shards.manifest import Manifest, merge_kinds
 from streampack.shards.write.destination import Destination, Mode, mode_of
 from streampack.shards.write.part import Part, receipt_name
@@ -83,7 +84,10 @@ class _Job:
             map(str, inputs), self._storage, out, self._remarks, self._config.split
         )
         self._names = [source.short_name if found else source.name for source in self._inputs]
-        self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks)
+        self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks, preparation.said)
+        has_token_files = self._config.format is None and any(each.may_be_token_file for each in self._inputs)
+        if preparation.said != FileDescription() and not has_token_files:
+            raise ConfigError("--dtype and --eos-token-id describe token files, and no input is one.")
         self._portion = portion
         files = (portion or WHOLE).files(len(self._inputs))
         self._files, self._turns = (files, WHOLE) if files else (range(len(self._inputs)), portion or WHOLE)

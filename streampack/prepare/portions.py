@@ -87,7 +87,12 @@ def settings_of(inputs: Sequence[Input], preparation: Preparation) -> dict[str, 
     if tokenizer := preparation.tokenizer:
         settings["the tokenizer"] = tokenizer.info.fingerprint
         settings["the template"] = _digest(tokenizer.rules)
-    options = preparation.config.model_dump(exclude={"tokenizer", "chat_template"})
+    options = preparation.config.model_dump(exclude={"tokenizer", "processor", "chat_template"})
+    options |= {
+        name: value
+        for name in ("dtype", "eos_token_id")
+        if (value := getattr(preparation.said, name)) is not None
+    }
     return settings | {f"the option {name}": repr(value) for name, value in options.items()}
 
 

@@ -60,10 +60,11 @@ def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
         staging.check_unchanged()
         gather_rejects(staging.folder, written.rejects or (), len(written.earlier), storage)
     manifest = staging.publish(written.parts, tokenizer=tokenizer, info=info)
+    content = sum(part.content_bytes for part in written.parts)
     if base is None:
-        return JobResult(manifest, remarks)
+        return JobResult(manifest, remarks, content_bytes=content)
     own = manifest.model_copy(update={"shards": manifest.shards[len(base.shards) :], "info": added})
-    return JobResult(manifest, remarks, added=own)
+    return JobResult(manifest, remarks, added=own, content_bytes=content)
 
 
 def _own_info(written: Written) -> dict[str, Any]:

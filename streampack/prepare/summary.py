@@ -9,6 +9,7 @@ from streampack.shards.manifest import KIND_WORDS, Manifest
 from streampack.storage.urls import join, redact
 
 _MOST_REMARKS = 10
+_WORTH_COMPRESSING = 500  # samples
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class JobResult:
     first_reject: str | None = None
     added: Manifest | None = None  # what it wrote itself, where that joined a dataset
     portion: tuple[int, int] | None = None  # I and N, for a job of an array. `manifest` is then not stored.
+    content_bytes: int | None = None  # of what it wrote, without headers and padding
 
 
 def unused_lines(info: Mapping[str, Any]) -> Iterator[str]:
@@ -27,6 +29,19 @@ def unused_lines(info: Mapping[str, Any]) -> Iterator[str]:
         yield f"{name!r} in {count:,} of {info['written']:,} records" + (
             f", such as {example}" if example else ""
         )
+
+
+def _size_lines(manifest: Manifest, content: int | None) -> Iterator[str]:
+    """Advice, where plain tars hold more headers than samples."""
+    size = sum(shard.size for shard in manifest.shards)
+    is_plain = all(shard.name.endswith(".tar") for shard in manifest.shards)
+    if content and is_plain and size > 2 * content and manifest.samples >= _WORTH_COMPRESSING:
+        yield (
+            f"size     {size / max(manifest.tokens, 1):,.1f} bytes a token, {1 - content / size:.0%} of them "
+            "headers and padding, which --compress zstd removes"
+        )
+        if "json" in manifest.fields:
+            yield "         an id or a kept column takes 1 KiB a sample; --ignore id leaves ids out"
 
 
 def summary_lines(result: JobResult, out: str) -> Iterator[str]:
@@ -43,7 +58,10 @@ def summary_lines(result: JobResult, out: str) -> Iterator[str]:
         f"tokens   {manifest.tokens:,}, with loss on {manifest.loss_tokens:,} "
         f"({manifest.loss_tokens / max(manifest.tokens, 1):.0%}); the longest sample has {longest:,}"
     )
+    if manifest.pictures:
+        yield f"pictures {manifest.pictures:,}"
     yield f"shards   {len(manifest.shards):,} in {redact(out)}, {megabytes:,.1f} MiB"
+    yield from _size_lines(manifest, result.content_bytes)
     if manifest.columns:
         yield "columns  " + ", ".join(
             f"{name} ({KIND_WORDS[kind]})" for name, kind in manifest.columns.items()

@@ -38,8 +38,9 @@ def _holds_ids(sequences: Any) -> bool:
 class ShardWriter:
     """A context manager that writes indexed shards. The dataset appears when the block ends without an error.
 
-    A record with `input_ids`, or with `sequences` that have them, keeps all its fields. Any other is
-    tokenised as `streampack write` would, with that command's options. `manifest` then holds the counts.
+    A record with `input_ids`, or with `sequences` that have them, keeps all its fields but those in
+    `ignore`. Any other is tokenised as `streampack write` would, with that command's options.
+    `manifest` then holds the counts.
     With `append`, the shards join the dataset that is in the folder, and the counts are those of the whole.
     """
 
@@ -115,6 +116,7 @@ class ShardWriter:
         if not self._is_sample(record):
             self.write_all([record])
             return
+        given, record = record, self._shapes.without_ignored(record)
         key, reader, picker = self._next_key(record.get(KEY)), self._shapes.tokens, self._shapes.picker
         is_plain = record.keys() <= _PLAIN_KEYS and not reader.needs_fields and not picker.names
         if is_plain and self._part.write_plain(key, record["input_ids"], record.get("loss_mask")):
@@ -126,7 +128,7 @@ class ShardWriter:
         except FormatError as error:
             raise unwritable(key, error) from None
         try:
-            scalars = picker.pick(record)
+            scalars = picker.pick(given)
         except InputError as error:
             raise InputError(f"Record {self._records}: {error}") from None
         tokens = Tokens(samples)

@@ -175,8 +175,9 @@ class IndexFile:
         """Offsets that cut rows of PICTURE_BLOCK into one run for each sample. Only if it has pictures."""
         table = self.table("pictures", PICTURE_BLOCK)
         offsets = self.runs("picture_offsets", len(table))
-        check(len(table) == self.header.summary.pictures, "its pictures disagree with its totals")
-        lengths, counts = self.lengths()[0], np.diff(offsets)
+        lengths, counts, summary = self.lengths()[0], np.diff(offsets), self.header.summary
+        totals = len(table), counts.max(initial=0)
+        check(totals == (summary.pictures, summary.max_pictures), "its pictures disagree with its totals")
         origins = np.repeat(offsets_of(lengths)[:-1], counts)
         starts, ends = origins + table["start"], origins + table["end"]
         is_inside = (starts < ends) & (table["end"] <= np.repeat(lengths, counts))

@@ -44,6 +44,7 @@ class Indexer:
         self._contents = Contents(name, self._names, self._field_map, per_token)
         self._runs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each column, one for each chunk
         self._samples = 0
+        self.content_bytes = 0  # without the headers of tar and numpy, and without padding
 
     def _number_fields(self, chunk: Chunk) -> np.ndarray:
         hashes, firsts, inverse = np.unique(chunk.members["field_hash"], True, True)
@@ -81,6 +82,7 @@ class Indexer:
             skip=arrays["skip"],
             type=arrays["code"],
         )
+        self.content_bytes += int(files["size"].sum() - files["skip"].sum())
         lengths = measured.measures["length"][offsets_of(measured.counts)[:-1]]
         runs = {
             "sample_counts": measured.counts,
@@ -156,6 +158,7 @@ class Indexer:
             untokenized=self._contents.untokenized,
             sequences=len(columns["sequences"]) if "sequences" in columns else None,
             pictures=len(self._contents.pictures) or None,
+            max_pictures=int(np.diff(columns["picture_offsets"]).max()) if "pictures" in columns else None,
         )
         header = IndexHeader.model_construct(
             summary=summary,

@@ -63,7 +63,9 @@ class ShardSummary(_Frozen):
     untokenized: _Int32  # samples with no token ids
     # Set only if it holds groups. A group's tokens and length count each of its sequences whole.
     sequences: _Int32 | None = None
-    pictures: _Int32 | None = None  # set only if it holds any
+    # Set only if it holds pictures: all of them, and the most in one sample.
+    pictures: _Int32 | None = None
+    max_pictures: _Int32 | None = None
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: Any) -> dict[str, Any]:

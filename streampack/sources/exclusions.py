@@ -9,11 +9,13 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from streampack.errors import ConfigError, did_you_mean
+from streampack.shards.inplace.names import data_behind
 from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
 from streampack.sources.entry_list import read_entry_list
 from streampack.sources.key_search import AmbiguousKeyError, KeySearch, Scope, search_keys
 from streampack.sources.naming import sample_id, split_sample_id
+from streampack.sources.token_files import VirtualShard
 from streampack.storage.listing import real_url
 from streampack.storage.urls import absolute, is_local, redact
 
@@ -51,9 +53,24 @@ def _last_part(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def _without_run(name: str) -> str:
+    """A virtual shard's file."""
+    return name.rpartition("@")[0]
+
+
+def _refuse_several(labels: dict[str, str], entry: str, place: Place) -> None:
+    """`labels` are those of the files that an entry may mean, by their URLs."""
+    if len(labels) > 1:
+        raise ConfigError(
+            f"{_shown(entry, place)}, which is ambiguous: {len(labels):,} shards have that name. Write "
+            f"the one that you mean, such as {' or '.join(list(labels.values())[:3])}."
+        )
+
+
 def _looks_like_shard(entry: str) -> bool:
-    """Or like a sample id."""
-    return is_shard_name(_last_part(redact((split_sample_id(entry) or (entry,))[0])))
+    """Or like a sample id, or a token file."""
+    name = _last_part(redact((split_sample_id(entry) or (entry,))[0]))
+    return is_shard_name(name) or bool(data_behind(name))
 
 
 def _shown(entry: str, place: Place) -> str:
@@ -97,6 +114,12 @@ class _Finder:
             self._by_url[redact(shard.url)].append(number)
             for name in {_last_part(label), _last_part(shard.name)}:
                 self._by_file_name[name].append(number)
+        self._token_files: dict[str, list[int]] = defaultdict(list)  # their virtual shards, by each name
+        for number, (label, shard) in enumerate(zip(catalog.labels, catalog.shards, strict=True)):
+            if isinstance(shard, VirtualShard):
+                file = _without_run(label)
+                for name in {file, _last_part(file), _without_run(shard.url)}:
+                    self._token_files[name].append(number)
         self._whole: set[int] = set()
         self._samples: dict[int, list[int]] = defaultdict(list)
         self._keys: dict[str, dict[str, Place]] = defaultdict(dict)  # by their start, up to the last slash
@@ -112,20 +135,32 @@ class _Finder:
             self._named[name] = tuple(found or self._by_url.get(real_url(absolute(name)), ()))
         return self._named[name]
 
+    def _token_file(self, entry: str, place: Place) -> list[int]:
+        """The virtual shards of a file. Another file of its set, or Megatron's prefix, names it too."""
+        if not self._token_files:
+            return []
+        entry = redact(entry) if "://" in entry else entry
+        last = _last_part(entry)
+        name = entry.removesuffix(last) + (data_behind(last) or f"{last}.bin")
+        if _last_part(name) not in self._token_files:
+            return []
+        numbers = self._token_files.get(name) or self._token_files.get(redact(real_url(absolute(name))), [])
+        shards, labels = self._catalog.shards, self._catalog.labels
+        _refuse_several(
+            {_without_run(shards[at].url): _without_run(labels[at]) for at in numbers}, entry, place
+        )
+        return numbers
+
     def _one_shard(self, numbers: Scope, entry: str, place: Place) -> Scope:
-        shards = self._catalog.shards
-        if (
-            len(numbers) > 1
-            and len(labels := {shards[at].url: self._catalog.labels[at] for at in numbers}) > 1
-        ):
-            raise ConfigError(
-                f"{_shown(entry, place)}, which is ambiguous: {len(labels):,} shards have that name. Write "
-                f"the one that you mean, such as {' or '.join(list(labels.values())[:3])}."
-            )
+        if len(numbers) > 1:
+            shards, labels = self._catalog.shards, self._catalog.labels
+            _refuse_several({shards[at].url: labels[at] for at in numbers}, entry, place)
         return numbers
 
     def is_list(self, entry: str) -> bool:
         """Any other URL than that of a shard, or of something in a shard, can only be a file."""
+        if self._token_file(entry, _IN_CONFIG):
+            return False
         if self._shards(entry) or self._shards((split_sample_id(entry) or (entry,))[0]):
             return False
         if _looks_like_shard(entry):
@@ -135,6 +170,9 @@ class _Finder:
         return not any(self._shards(entry[:at]) for at, letter in enumerate(entry) if letter == "/")
 
     def add(self, entry: str, place: Place) -> None:
+        if whole := self._token_file(entry, place):
+            self._whole.update(whole)
+            return
         parts = split_sample_id(entry) if "#" in entry else None
         if not (numbers := self._shards(parts[0] if parts else entry)):
             self._keys[entry[: entry.rfind("/") + 1]][entry] = place

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from streampack import ShardWriter, load_config
 from streampack.cli.main import main
+from streampack.sources.opening import open_sources
 from tests.prepare.support import chat, files_of, jsonl, samples_in, save, shown
 
 SCRIPT = Path(__file__).parents[2] / "shards/write_shards.py"
@@ -42,6 +44,31 @@ def test_the_summary_accounts_for_every_record(write):
         "rejects  in out/rejects.jsonl; the first is at in.jsonl, line 3: 'text' is empty. "
         "Fill it, or remove the record.\n",
     )
+
+
+def test_short_documents_get_advice_and_following_it_makes_them_small(write, capsys):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    records = [{"input_ids": [number, *range(63)], "id": f"d{number}"} for number in range(512)]
+    save(Path("in.jsonl"), records)
+    parquet.write_table(pytest.importorskip("pyarrow").Table.from_pylist(records), "in.parquet")
+    output = write("in.jsonl --out kept")[1]
+    assert "32.0 bytes a token" in output and "--compress zstd" in output and "--ignore id" in output
+    for name in ("jsonl", "parquet"):
+        output = write(f"in.{name} --out {name} --ignore id")[1]
+        assert "16.0 bytes a token, 88% of them" in output and "--ignore id" not in output
+    assert "bytes a token" not in write("in.jsonl --out small --compress zstd")[1]
+    with ShardWriter("python", vocab_size=600, ignore=["id"]) as writer:
+        writer.write_all(records)
+    config = {
+        "prepare": {"ignore": "id"},
+        "data": {"sources": "in.jsonl"},
+        "packing": {"max_input_seq_length": 64},
+    }
+    assert open_sources(load_config(config)).totals.size == writer.manifest.shards[0].size
+    assert files_of("jsonl") == files_of("parquet") == files_of("python")
+    assert "prepare.compress: zstd" in capsys.readouterr().err
+    save(Path("long.jsonl"), [{"input_ids": [1] * 900}] * 512)
+    assert "bytes a token" not in write("long.jsonl --out long")[1]
 
 
 def test_options_reach_the_samples(write):

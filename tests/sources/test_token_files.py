@@ -228,6 +228,20 @@ def test_samples_are_selected_and_a_run_is_changed(blend):
     assert sorted(keys_of(second)) == sorted(own - seen - gone)
 
 
+def test_a_whole_file_is_excluded_by_any_of_its_names(blend, tmp_path):
+    paths, samples = blend
+    web, rest = paths[0], sorted(key for key in samples if not key.startswith("web:"))
+    (tmp_path / "bad.txt").write_text("web.bin\n")
+    for entry in ("web/web.bin", "web.idx", "web/web", web / "web.bin", web / "web", tmp_path / "bad.txt"):
+        assert sorted(keys_of(loader_of(*paths, data={"exclude": str(entry)}))) == rest
+    with pytest.raises(ConfigError, match="matches no file, shard or sample"):
+        loader_of(*paths, data={"exclude": "chat/web.bin"})
+    write_megatron(tmp_path / "more", [[1, 2]], name="web")
+    with pytest.raises(ConfigError, match=r"ambiguous.*web/web\.bin or more/web\.bin"):
+        loader_of(web, tmp_path / "more", data={"exclude": "web.bin"})
+    assert keys_of(loader_of(web, tmp_path / "more", data={"exclude": "web/web.bin"})) == ["web:0"]
+
+
 def test_a_state_follows_moved_data_and_notices_other_ids(tmp_path):
     state = loader_of(write_megatron(tmp_path / "one", [[1, 2], [3, 4]])).state_dict()
     loader_of(
@@ -310,6 +324,19 @@ def test_they_are_inspected_verified_and_converted(tmp_path, capsys, name, path)
     assert contents(loader_of(tmp_path / "shards")) == contents(
         loader_of(source | {"where": "loss_tokens > 0"})
     )
+
+
+def test_write_takes_a_description(tmp_path, capsys):
+    source, _ = write_format("nanogpt", tmp_path)
+    flags = ["--out", tmp_path / "shards", "--dtype", "uint16", "--eos-token-id", 1]
+    assert "--dtype uint16 --eos-token-id" in run(capsys, "write", source["path"], *flags[:2], status=1)
+    run(capsys, "write", source["path"], *flags, "--part", "0/2")
+    run(capsys, "write", source["path"], *flags[:-1], 2, "--part", "1/2")
+    assert "eos_token_id: 1 against 2" in run(capsys, "merge", flags[1], "--expect", 2, status=1)
+    run(capsys, "write", source["path"], *flags, "--part", "1/2")
+    run(capsys, "merge", flags[1], "--expect", 2)
+    assert contents(loader_of(tmp_path / "shards")) == contents(loader_of(source))
+    assert "no input is one" in run(capsys, "write", flags[1], "--out", tmp_path / "b", *flags[2:], status=1)
 
 
 def test_index_records_a_description_for_every_command(tmp_path, capsys):

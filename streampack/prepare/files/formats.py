@@ -66,7 +66,9 @@ class InputReader:
         config: PrepareConfig,
         wanted: Expectation,
         remarks: list[str],
+        said: FileDescription | None = None,
     ) -> None:
+        self._said = said or FileDescription()
         self._storage, self._config, self._wanted, self._remarks = storage, config, wanted, remarks
         self._finished_bytes = 0
         self._stream: UnpackedStream | None = None
@@ -81,7 +83,7 @@ class InputReader:
             return
         if source.may_be_token_file and self._config.format is None:
             try:
-                file = TokenFile.open(absolute(source.url), self._storage, FileDescription())
+                file = TokenFile.open(absolute(source.url), self._storage, self._said)
                 yield from read_token_file(file)
             except (ShardError, UndescribedFileError) as error:
                 if not holds_other_records(source, self._storage):

@@ -61,6 +61,12 @@ class ShapeReader:
         choosing = {PROMPT: LEADING_COLUMNS, ANSWER: (*ANSWER_COLUMNS, *_WHOLE_SAMPLES)}
         self._excused = tuple(kind for kind, fields in choosing.items() if self.columns.keys() & fields)
 
+    def without_ignored(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        ignored = self._reader.ignored
+        return (
+            {name: record[name] for name in record if snake_name(name) not in ignored} if ignored else record
+        )
+
     def is_header(self, cells: Iterable[str]) -> bool:
         """Whether a table with these column names could hold records."""
         names = set(map(snake_name, cells))
@@ -184,7 +190,8 @@ class ShapeReader:
         has_options = self.columns or self._kept or self._reader.own_shapes or self._config.per_token
         if has_options or self.tokens.needs_fields or self._reader.ignored & rows.flat.keys():
             return None
-        if not all(_is_only_reported(name, column) for name, column in rows.others.items()):
+        others = {name: column for name, column in rows.others.items() if name not in self._reader.ignored}
+        if not all(_is_only_reported(name, column) for name, column in others.items()):
             return None
         if (samples := read_plain_rows(rows.flat, rows.sizes)) is None:
             return None
@@ -193,7 +200,7 @@ class ShapeReader:
         except InputError:
             return None
         self.tokens.accept([])
-        first_row = {name: column[0].as_py() for name, column in rows.others.items()}
+        first_row = {name: column[0].as_py() for name, column in others.items()}
         return samples, self._leftovers.judge(first_row, (), _BESIDE_TOKENS), scalars
 
     def _scalars_of(self, rows: TokenColumns) -> list[tuple[Scalar, ...]]:

@@ -7,7 +7,6 @@ import gzip
 import io
 import itertools
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError
+from streampack.base.npy import read_npy_header
 from streampack.errors import ConfigError
 from streampack.shards.inplace.bytefile import ByteFile
 from streampack.shards.inplace.documents import (
@@ -118,8 +119,8 @@ def _undescribed(data: ByteFile, dtype: np.dtype | None, said: FileDescription) 
         f"{data.name} has no {split(companion_urls(data.url)['index'])[1]} beside it, and does not say "
         f"{' or '.join(unknown[key] for key in keys)}. Restore that index, or give the source its own "
         f"{' and '.join(keys)}, as in {{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}. "
-        f"For all commands, `streampack index FILE {' '.join(_flag(*pair) for pair in keys.items())}` "
-        "records the same."
+        f"A command takes {' '.join(_flag(*pair) for pair in keys.items())}, which `streampack index` "
+        "records for all later uses."
     )
 
 
@@ -155,7 +156,7 @@ def _read_header(data: ByteFile, has_index: bool) -> tuple[np.dtype | None, int,
             raise data.fault(f"has version {version} of llm.c's format, which is unknown")
         dtype, size = np.dtype(_LLMC_TYPES[magic][1]), _LLMC_HEADER
     elif head.startswith(_NPY_MAGIC):
-        dtype, size, tokens = _read_npy_header(data, head)
+        dtype, size, tokens = _npy_tokens(data, head)
     else:
         for start, what in () if has_index else _OTHER_FORMATS.items():
             if head.startswith(start):
@@ -166,23 +167,17 @@ def _read_header(data: ByteFile, has_index: bool) -> tuple[np.dtype | None, int,
     return dtype, size, is_llmc
 
 
-def _read_npy_header(data: ByteFile, head: bytes) -> tuple[np.dtype, int, int]:
-    stream, formats = io.BytesIO(head), np.lib.format
+def _npy_tokens(data: ByteFile, head: bytes) -> tuple[np.dtype, int, int]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            is_old = formats.read_magic(stream) == (1, 0)
-            shape, _, dtype = (formats.read_array_header_1_0 if is_old else formats.read_array_header_2_0)(
-                stream
-            )
-    except Exception as error:  # numpy's header parser raises many kinds
+        dtype, shape, _, size = read_npy_header(head)
+    except FormatError as error:
         raise data.fault(f"has a numpy header that cannot be read ({error})") from None
     if dtype.kind not in "iu" or not dtype.isnative or len(shape) != 1:
         raise data.fault(
             f"holds {dtype.str} of shape {shape}, and no flat run of little-endian token ids",
             "Leave it out of the source, or give its rows to ShardWriter.",
         )
-    return dtype, stream.tell(), shape[0]
+    return dtype, size, shape[0]
 
 
 def _find_ends(

@@ -43,6 +43,7 @@ class Part(BaseModel):
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}
     processor: ProcessorInfo | None = None  # set only if it holds pictures
+    content_bytes: int = 0  # of its tars, without headers and padding
     info: dict[str, Any]
 
 
@@ -62,7 +63,7 @@ class _ShardFile:
         self.file = contextlib.ExitStack()
         self._append = self.file.enter_context(storage.create(url))
         self._compressor = zstandard.ZstdCompressor(_ZSTD_LEVEL, write_checksum=True) if compress else None
-        self._indexer = Indexer(url, {})
+        self.indexer = Indexer(url, {})
         self._digest = xxh3_128()
         self._frames: list[tuple[int, int]] = []
         self._pending = io.BytesIO()  # written over again, which is cheaper than fresh memory
@@ -82,7 +83,7 @@ class _ShardFile:
 
     def _flush(self) -> None:
         data, first = self._pending.getbuffer()[: self._pending.tell()], self._extent_ends[0]
-        self._indexer.add(parse_chunk(data, first, f"Shard {self.url}")[0])
+        self.indexer.add(parse_chunk(data, first, f"Shard {self.url}")[0])
         self._digest.update(data)
         for start, end in itertools.pairwise(self._extent_ends):
             extent = data[start - first : end - first]
@@ -98,7 +99,7 @@ class _ShardFile:
         self._extent_ends.append(self.size + len(_END_MARKER))
         self._flush()
         self.file.close()
-        index = self._indexer.finish(
+        index = self.indexer.finish(
             size=self._stored,
             digest=self._digest.hexdigest(),
             end=self.size,
@@ -124,6 +125,7 @@ class PartWriter:
         self._draft = SidecarDraft(config.index_columns)
         self._kinds: dict[str, ColumnKind] = {}
         self._sidecars = 0  # of the closed shards, those that have theirs
+        self._content_bytes = 0
         self._part: Part | None = None
         self._open = True
 
@@ -219,6 +221,7 @@ class PartWriter:
         if self._shard:
             entry, header = self._shard.close(self._shard_name(), self._declared)
             self._entries.append(entry)
+            self._content_bytes += self._shard.indexer.content_bytes
             self._headers[entry.name], self._shard = header, None
 
     def close(self, info: dict[str, Any] | None = None, processor: ProcessorInfo | None = None) -> Part:
@@ -239,6 +242,7 @@ class PartWriter:
                 requires=requires,
                 columns=self._kinds,
                 processor=processor if WITH_PICTURES in requires else None,
+                content_bytes=self._content_bytes,
                 info=info or {},
             )
             self._storage.write(

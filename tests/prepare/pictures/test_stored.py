@@ -51,6 +51,7 @@ def test_places_and_processor_outlast_appending_and_indexing(tmp_path, compress)
     assert json.loads(before["manifest.json"])["requires"] == ["pictures"]
     catalog = opened(tmp_path)
     assert (catalog.processor, catalog.totals.pictures) == (INFO, 5)
+    assert [shard.summary.max_pictures for shard in catalog.shards] == [None, 3, 1, None]
     assert blocks_of(catalog) == [[], *BLOCKS, []]
     assert (catalog.fields["pictures.npy"].kind, catalog.fields["picture.2.png"].kind) == ("sample", "bytes")
     assert not any(found.problems for found in verify(str(tmp_path), Storage()))
