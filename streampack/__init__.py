@@ -12,6 +12,7 @@ _HOMES = {
     "PackedBatch": "batch.packed",
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
+    "PictureFamily": "pictures.families.family",
     "ShardWriter": "prepare.writer",
     "StreampackError": "errors",
     "allocate_micro_batches": "microbatch.allocate",
@@ -24,6 +25,7 @@ _HOMES = {
     "pack_stream": "loader.stream",
     "partition_tensor_dict": "microbatch.tensors.partition",
     "rearrange_micro_batches": "microbatch.tensors.rearrange",
+    "register_family": "pictures.families.registry",
     "register_packer": "packing.registry",
     "register_shape": "prepare.records.adapters",
     "restore_order": "microbatch.tensors.rearrange",
@@ -38,6 +40,7 @@ __all__ = [
     "PackedBatch",
     "PackedDataset",
     "PackedLoader",
+    "PictureFamily",
     "ShardWriter",
     "StreampackError",
     "allocate_micro_batches",
@@ -50,6 +53,7 @@ __all__ = [
     "pack_stream",
     "partition_tensor_dict",
     "rearrange_micro_batches",
+    "register_family",
     "register_packer",
     "register_shape",
     "restore_order",
@@ -78,6 +82,8 @@ if TYPE_CHECKING:
     from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
+    from streampack.pictures.families.family import PictureFamily
+    from streampack.pictures.families.registry import register_family
     from streampack.prepare.records.adapters import register_shape
     from streampack.prepare.writer import ShardWriter
     from streampack.report.report import show_samples

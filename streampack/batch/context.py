@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from streampack.batch.form import InputForm
+from streampack.batch.pictures import BatchPictures
 from streampack.errors import ConfigError
 from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import field_name
 from streampack.feed.provenance import Provenance
 from streampack.microbatch.spec import MicroBatchSpec
+from streampack.pictures.processing import processor_for
 from streampack.sample.record import KEY
 from streampack.sample.tokens import IGNORE
 
@@ -49,6 +51,7 @@ class BatchContext:
         self.parts: np.ndarray | None = None
         self.stored_names: set[str] = set()
         self.columns: dict[str, torch.Tensor] = {}
+        self.pictures: BatchPictures | None = None
 
     def names(self, sequences: np.ndarray, name: Callable[[np.ndarray], list[str]]) -> list[str]:
         """For each sequence, its sample's name; or those of all its samples, with spaces between."""
@@ -69,7 +72,9 @@ class BatchContext:
         return self.provenance
 
     @classmethod
-    def of(cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> "BatchContext":
+    def of(
+        cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, pin_memory: bool = False
+    ) -> "BatchContext":
         """It holds nothing of the compact batches' memory."""
         shape = batches.shape
         context = cls(_StoredKeys(*batches.files[KEY]), batches.values, spec, form, shape.pad_token_id)
@@ -77,4 +82,9 @@ class BatchContext:
         context.provenance = batches.provenance and batches.provenance.part(slice(None), slice(None))
         context.stored_names = {field_name(file) for file in shape.fields}
         context.pads |= {field_name(file): shape.fields[file].pad for file in batches.per_token}
+        if shape.processor and batches.pictures:
+            processor = processor_for(shape.processor)
+            context.pictures = BatchPictures.of(
+                processor, batches.pictures, batches.token_offsets, pin_memory
+            )
         return context

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
+from streampack.errors import ConfigError
+
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch
 
@@ -24,6 +26,8 @@ class InputForm:
         max_positions: How many positions the model has learned, if it has a table of them.
         extra_logits: Logits that come before those of the first token, as under prompt tuning.
         has_added_loss: The model adds a term to its loss on each pass, such as a router's.
+        needs_a_picture: A pass without one gets a blank picture, so that all ranks run the vision tower.
+        refusal: Why no model may be fed until one has been probed.
     """
 
     name: ClassVar[str] = "packed rows"
@@ -37,15 +41,21 @@ class InputForm:
     extra_logits: int = 0
     loss: LossKind = "divided"
     has_added_loss: bool = False
+    needs_a_picture: bool = False
+    refusal: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name}, because {self.reason}"
 
     def arguments(self, batch: "PackedBatch") -> dict[str, Any]:
         """The model's keyword arguments, without labels, for a batch that `for_model` has arranged."""
+        if self.refusal:
+            raise ConfigError(self.refusal)
         if not self.takes_trees:
             batch.refuse_trees(f"The input form {self.name!r}")
         given = {"input_ids": batch.input_ids, "use_cache": False} | self._separators(batch)
+        if batch._pictures:
+            given |= batch._pictures.inputs(batch, self._positions(batch, batch.max_seqlen))
         return {name: value for name, value in given.items() if name not in self.left_out}
 
     def _separators(self, batch: "PackedBatch") -> dict[str, Any]:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import offsets_of
+from streampack.batch.blank import with_a_picture
 from streampack.batch.context import BatchContext
 from streampack.batch.field_inputs import field_inputs
 from streampack.batch.form import InputForm
 from streampack.batch.groups import unit_offsets
+from streampack.batch.pictures import BLANK, BatchPictures
 from streampack.batch.regroup import joined_rows, packed_groups, padded_groups, padded_rows
 from streampack.batch.unshared import SlotFields, Unshared
 from streampack.config.prepare import as_names
@@ -76,8 +78,11 @@ class PackedBatch:
     _totals: tuple[int, int] | None
     _unshared: Unshared | None  # only a batch of trees has it
     _step: int = 0  # among those that share the context
+    # In data with pictures: at least those of these sequences.
+    _pictures: BatchPictures | None = dataclasses.field(default_factory=lambda: None)
 
     def __post_init__(self) -> None:
+        self._pictures = self._pictures or self._context.pictures
         if self._unshared:
             by_slot = SlotFields(self._unshared, self.sequences, self.input_ids.shape, self._context.pads)
             self.fields = by_slot  # type: ignore[assignment]
@@ -146,6 +151,13 @@ class PackedBatch:
             )
 
     @property
+    def num_pictures(self) -> int:
+        """The pictures of its real sequences."""
+        if not self._pictures:
+            return 0
+        return int(np.isin(self._pictures.table["sample"], self._numbers()).sum())
+
+    @property
     def labels_suffice(self) -> bool:
         """False where several sequences have a loss on one shared token, which `labels` counts once."""
         return not (self._unshared and self._unshared.repeats[self.sequences.real().rows["sample"]].any())
@@ -193,13 +205,16 @@ class PackedBatch:
         yield from (*self._per_token().values(), self.cu_seqlens, self.cu_seqlens_padded)
         if self._unshared:
             yield from (self._unshared.mask, *self._unshared.fields.values())
+        if self._pictures:
+            yield from self._pictures.tensors.values()
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "PackedBatch":
         tensors = {name: move(getattr(self, name)) for name in (*_PER_TOKEN, *_BOUNDARIES)}
         if self._unshared:
             return self._changed(**tensors, _unshared=self._unshared.map(move))
         fields = {name: move(tensor) for name, tensor in self.fields.items()}
-        return self._changed(**tensors, fields=fields)
+        pictures = self._pictures and self._pictures.of_sequences(self.sequences).map(move)
+        return self._changed(**tensors, fields=fields, _pictures=pictures)
 
     def _changed(self, **changes: Any) -> "PackedBatch":
         return PackedBatch(**{name: getattr(self, name) for name in self.__dataclass_fields__} | changes)
@@ -214,16 +229,18 @@ class PackedBatch:
     def for_model(self) -> "PackedBatch":
         """This batch in the rows that the model gets, so that its tensors line up with the logits.
 
-        That is the batch itself, unless it is a whole batch and the model needs padded rows or a single row.
+        That is the batch itself, unless it is a whole batch and the model needs padded rows or a single row,
+        or unless it has no picture and the model needs a blank one.
         """
         form, rows = self.input_form, len(self.input_ids)
         if form.is_padded and len(self.sequences) > rows:
-            return padded_rows(self, self._occupied())
-        return joined_rows(self) if form.one_row and rows > 1 else self
+            return with_a_picture(padded_rows(self, self._occupied()))
+        return with_a_picture(joined_rows(self) if form.one_row and rows > 1 else self)
 
     def model_inputs(self, fields: Iterable[str] = (), labels: bool = True) -> dict[str, Any]:
         """Keyword arguments with which a transformers model keeps samples apart, in the `input_form`.
 
+        In data with pictures, they include the pixels and all else that the family needs for those.
         Add no `attention_mask` and no cache: either would let attention cross samples.
 
         Args:
@@ -254,7 +271,8 @@ class PackedBatch:
 
     def _occupied(self) -> np.ndarray:
         """The rows of the sequence table that micro-batches share out: all but filler."""
-        return self.sequences.rows.compress(self.sequences.rows["sample"] != FILLER)
+        samples = self.sequences.rows["sample"]
+        return self.sequences.rows.compress((samples != FILLER) & (samples != BLANK))
 
     def _records(self) -> list[Mapping[str, Any]]:
         """The per-sample fields of each real sample."""
@@ -344,4 +362,4 @@ class PackedBatch:
         if spec is not None:
             count = int(cutter.count(units, np.array([0, len(units.slots)]))[0])
         regroup = padded_groups if self.input_form.is_padded else packed_groups
-        return regroup(self, rows, offsets, cutter.allocate(units, count))
+        return list(map(with_a_picture, regroup(self, rows, offsets, cutter.allocate(units, count))))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
+from streampack.batch.pictures import refuse_pictures
 from streampack.jit import kernel
 from streampack.microbatch.tensors.spans import OLD_LOG_PROBS, RowSpans, move_spans
 from streampack.sample.record import RESPONSE_MASK, misaligned, number_rows
@@ -257,6 +258,7 @@ def _fits(name: str, column: _Ragged, fitting: list[np.ndarray]) -> bool:
 def read_rollouts(rollouts: Any, per_token: Collection[str], per_sample: Collection[str]) -> Rollouts:
     """A field is per-token if, in every rollout, it is as long as the row or as the response."""
     reader = _Reader(_by_name(rollouts))
+    refuse_pictures(reader.given)
     ids, mask = reader.tokens()
     if "position_ids" in reader.given:
         reader.check_positions()

@@ -128,12 +128,13 @@ class RemoteFeed:
         self._demands = answer.demands
         self._extras = {"extras": True} if self._demands else {}  # an older worker refuses keys that it lacks
         self._extras |= {"traced": True} if answer.traces else {}
+        self._extras |= {"pictures": True} if self.shape.processor else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
         config = self.config.model_copy(update={"service": service})
         return (
-            RemoteFeed,
+            type(self),
             (config, self._deal, self._decoder),
             {"_counting": self._counting, "_stream": self._stream},
         )
@@ -257,6 +258,10 @@ class RemoteFeed:
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        with contextlib.closing(self.undecoded(cursor)) as fetched:
+            yield from map(self._decoder, fetched)
+
+    def undecoded(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """Requests after the first guess where their batches start. A wrong guess is thrown away."""
         epoch, stride = cursor.epoch, self._steps * self._deal.global_batch_size
         flight = deque([(cursor, self._request(cursor))])
@@ -277,7 +282,7 @@ class RemoteFeed:
                     if packs is not None and guess.position >= packs:
                         break
                     flight.append((guess, self._request(guess)))
-                yield self._decoder(batches)
+                yield batches
         finally:
             _cancel(flight)
 

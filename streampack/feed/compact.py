@@ -15,16 +15,18 @@ from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.config.schema import MAX_WIDTH
 from streampack.feed.provenance import Provenance
+from streampack.pictures.processed import ProcessedPictures
+from streampack.pictures.settings import ProcessorInfo
 from streampack.plan.packs import BRANCH, slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
 from streampack.sample.fields import Field
 from streampack.sample.folded import GROUP_FILE
 from streampack.sample.record import KEY
-from streampack.shards.manifest import GROUPS
+from streampack.shards.manifest import GROUPS, WITH_PICTURES
 from streampack.sources.target import FILE_SPAN, join_files
 
-WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS,))
+WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS, WITH_PICTURES))
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
 TOTALS = row_type(np.int64, "groups", "sequences")  # of a step, on all ranks
@@ -43,6 +45,7 @@ class BatchShape(BaseModel):
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
     is_joined: bool = False  # whether a pack's samples are one sequence
+    processor: ProcessorInfo | None = None  # in data with pictures
 
     @property
     def has_groups(self) -> bool:
@@ -50,7 +53,8 @@ class BatchShape(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: Any) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if value or key != "is_joined"}
+        later = ("is_joined", "processor")
+        return {key: value for key, value in serialize(self).items() if value or key not in later}
 
 
 class Dropped(NamedTuple):
@@ -94,6 +98,7 @@ class CompactBatches:
     damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
     notes: list[str] = dataclasses.field(default_factory=list)  # what else the readers warn of
     values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
+    pictures: ProcessedPictures | None = None  # what has become of their files; never on the wire
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -132,6 +137,7 @@ class CompactBatches:
             provenance=self.provenance and self.provenance.part(samples, slice(step, step + 1)),
             end=Cursor(int(self.steps["epoch"][step]), int(self.steps["position"][step])),
             values=None if self.values is None else self.values[samples],
+            pictures=self.pictures and self.pictures.within(tokens),
         )
 
     def joined(self) -> "CompactBatches":
@@ -176,7 +182,7 @@ class CompactBatches:
 
     def encode(self, *, extras: bool = True, traced: bool = True) -> list[Any]:
         """The wire form, as buffers to be joined."""
-        meta = {
+        meta: dict[str, Any] = {
             "shape": self.shape.model_dump(),
             "end": self.end,
             "dropped": self.dropped,
@@ -194,6 +200,8 @@ class CompactBatches:
             columns, meta["shards"] = columns | self.provenance.columns(), self.provenance.shards
         if self.branches is not None:
             columns["branches"], meta["requires"] = as_matrix(self.branches), [GROUPS]
+        if self.shape.processor:
+            meta["requires"] = [*meta.get("requires", ()), WITH_PICTURES]
         columns |= {f"token:{name}": values for name, values in self.per_token.items()}
         for name, (spans, data) in self.files.items():
             columns |= {f"spans:{name}": as_matrix(spans), f"bytes:{name}": data}
@@ -245,6 +253,7 @@ def decode_batches(data: Any) -> CompactBatches:
     provenance = (
         None if meta.shards is None else Provenance.decode(columns, meta.shards, len(lengths), len(steps))
     )
+    check(shape.processor is None or provenance is not None, "its pictures lack their origins")
     per_token, files = {}, {}
     for name, field in {KEY: Field(kind="bytes"), **shape.fields}.items():
         if field.kind == "token":

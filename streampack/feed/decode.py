@@ -13,10 +13,12 @@ from streampack.base.npy import read_array
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, StreampackError, require
 from streampack.feed.compact import CompactBatches
+from streampack.feed.pictures import TaskPictures
 from streampack.feed.seeding import borrowed_generators, seed_generators
 from streampack.process.waiting import beat
 from streampack.sample.fields import holds, widened
 from streampack.sample.folded import GROUP_FILE
+from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.sample.record import KEY, RESERVED, number_rows
 from streampack.sample.stored import parse_json
 from streampack.sample.tokens import check_ids, read_token_row, to_numpy
@@ -55,10 +57,11 @@ class Decoder:
     images: str | None = None
     transform: Transform | None = None
     seed: int = 0  # of the transform's random numbers
+    skip: bool = False  # a sample whose pictures cannot be used
 
     @classmethod
     def of(cls, config: Config, transform: Transform | None) -> "Decoder":
-        return cls(config.loader.decode_images, transform, config.data.seed)
+        return cls(config.loader.decode_images, transform, config.data.seed, config.loader.on_error == "skip")
 
     def __post_init__(self) -> None:
         if self.images is not None:
@@ -89,11 +92,11 @@ class Decoder:
         image = autodecode.imagehandler(self.images)(file, data)
         return data if image is None else image
 
-    def _values(self, batches: CompactBatches, sample: int) -> dict[str, Any]:
+    def _values(self, batches: CompactBatches, files: list[str], sample: int) -> dict[str, Any]:
         values: dict[str, Any] = {}
         beat()
-        for file in batches.files:
-            if file == KEY or (data := batches.file(file, sample)) is None:
+        for file in files:
+            if (data := batches.file(file, sample)) is None:
                 continue
             try:
                 value = self.value(file, data)
@@ -119,11 +122,23 @@ class Decoder:
         return values
 
     def __call__(self, batches: CompactBatches) -> CompactBatches:
-        """The batches with their values decoded and their samples transformed."""
-        if len(batches.files) == 1 and self.transform is None:
+        """The batches with their values decoded, their samples transformed and their pictures processed."""
+        if batches.shape.processor is None:
+            return self._changed(self._with_values(batches, {KEY}))
+        pictures = TaskPictures(batches, self.skip)
+        batches = self._with_values(batches, {KEY, PICTURES_FILE, *picture_files(batches.files)})
+        if self.transform:
+            pictures.take_back(batches := self._changed(pictures.shown(batches)))
+        return pictures.processed(batches)
+
+    def _with_values(self, batches: CompactBatches, left_out: set[str]) -> CompactBatches:
+        files = [file for file in batches.files if file not in left_out]
+        if not files and self.transform is None:
             return batches
-        values = [{} if bad else self._values(batches, at) for at, bad in enumerate(batches.skipped)]
-        batches = dataclasses.replace(batches, values=values)
+        values = [{} if bad else self._values(batches, files, at) for at, bad in enumerate(batches.skipped)]
+        return dataclasses.replace(batches, values=values)
+
+    def _changed(self, batches: CompactBatches) -> CompactBatches:
         if self.transform is None:
             return batches
         with borrowed_generators():

@@ -101,6 +101,7 @@ class BatchRequest(DealRequest):
     unshared: bool = False  # or as rows without trees
     extras: bool = False  # whether the trainer takes groups, each pack's epoch and each step's totals
     traced: bool = False  # whether it takes each sample's origin
+    pictures: bool = False  # whether it processes pictures
 
 
 class Description(BaseModel):

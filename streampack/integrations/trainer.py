@@ -60,8 +60,9 @@ class _Inputs:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._before(self.loader)  # only now is the model wrapped and on its device
         for batch in self.loader:
-            # `Trainer` counts the tokens of these. A whole batch's mask would be built for nothing.
-            inputs = {"input_ids": batch.input_ids} if batch.is_tree else _model_inputs(batch)
+            # `Trainer` counts the tokens of these. A whole batch's mask or pixels would be made for nothing.
+            is_costly = batch.is_tree or batch._pictures
+            inputs = {"input_ids": batch.input_ids} if is_costly else _model_inputs(batch)
             yield inputs | {_BATCH: batch}
 
 

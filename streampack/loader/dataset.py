@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streampack.batch.collate import DeferredBatch
-from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.batch.pictures import in_tensors
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
 from streampack.feed.decode import Decoder, Transform
@@ -19,7 +19,7 @@ from streampack.feed.state import shared_view
 from streampack.loader.agreement import Agreement
 from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed
-from streampack.loader.model import fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
+from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
 from streampack.loader.ranks import find_rank, group_of_all
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
@@ -94,10 +94,10 @@ class PackedDataset(IterableDataset[PackedBatch]):
         view = shared_view(config, self._feed, self._deal)
         self._agreement = Agreement(self._deal.rank, self._deal.world_size, process_group, view)
         self._epochs = _EpochCounter()
-        self.input_form = InputForm()
+        self.input_form = first_form(self._feed, config, self._deal.world_size)
         if model is not None:
             group = group_of_all(self._deal.world_size, process_group)
-            self.input_form = fit_to_model(self._feed, config, model, group)
+            self.input_form = fit_to_model(self._feed, config, model, group, world_size=self._deal.world_size)
             warn_of_another_tokenizer(self._feed, model)
         refuse_unprobed_trees(config, self.input_form)
 
@@ -146,5 +146,5 @@ class PackedDataset(IterableDataset[PackedBatch]):
                 one = batches.only(step)
                 skipped = int(one.skipped.sum())
                 skips.count(before, one.end, len(one.skipped) - skipped, skipped, "".join(batches.damage[:1]))
-                before = one.end
+                before, one.pictures = one.end, one.pictures and in_tensors(one.pictures)
                 yield DeferredBatch(one, self._spec, self.input_form)

@@ -1,21 +1,60 @@
 """Fitting a feed to a model: its form, and whether it can take this data at all."""
 
+import dataclasses
 import warnings
 from typing import Any
+
+import torch.distributed as dist
 
 from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.feed.feed import Feed
+from streampack.models.forms import PaddedForm
 from streampack.models.probe import RowSizes, probe
 from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, own_tokenizer
+from streampack.pictures.families.unknown import UnknownFamily
+from streampack.pictures.processing import processor_for
 
 
-def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: bool = False) -> InputForm:
+def first_form(feed: Feed, config: Config, world_size: int) -> InputForm:
+    """The form while no model has been probed. It refuses settings under which pictures cannot work."""
+    info, form = feed.shape.processor, InputForm()
+    if info is None:
+        return form
+    if config.packing.share_prefix:
+        raise ConfigError("packing.share_prefix is set, but trees cannot hold pictures. Turn it off.")
+    if feed.shape.pad_token_id == info.placeholder_id:
+        raise ConfigError(
+            f"Rows are padded with the token id {info.placeholder_id}, which stands for pictures. Set "
+            "packing.pad_token_id to another."
+        )
+    family = processor_for(info).family  # here, so that forked workers need not import transformers
+    if isinstance(family, UnknownFamily):
+        form = InputForm(
+            refusal="The data's pictures are for a family of models that Streampack does not know, so packed "
+            "rows may be silently wrong. Pass model= to the loader, so that the model is probed."
+        )
+    elif family.attends_both_ways:
+        form = PaddedForm(reason="packed rows need masks that depend on the model, and no model was probed")
+    count_for(feed, config, form)
+    return _for_ranks(form, feed, world_size)
+
+
+def _for_ranks(form: InputForm, feed: Feed, world_size: int) -> InputForm:
+    """Even in a group of one, DDP refuses weights that a pass has not used."""
+    is_wrapped = world_size > 1 or (dist.is_available() and dist.is_initialized())
+    return dataclasses.replace(form, needs_a_picture=is_wrapped and feed.shape.processor is not None)
+
+
+def fit_to_model(
+    feed: Feed, config: Config, model: Any, group: Any, padded: bool = False, world_size: int = 1
+) -> InputForm:
     demands, shape = feed.demands(), feed.shape
     sizes = RowSizes.of(config, shape.batch_size, demands.longest if demands else None)
     trees = config.packing.share_prefix and shape.has_groups
-    probed = probe(model, sizes, group, padded=padded, trees=trees)
+    pictures = processor_for(shape.processor) if shape.processor else None
+    probed = probe(model, sizes, group, padded=padded, trees=trees, pictures=pictures)
     if demands is None:
         warnings.warn(
             "The data workers do not say how large the token ids and samples are, or which tokenizer wrote "
@@ -35,7 +74,7 @@ def fit_to_model(feed: Feed, config: Config, model: Any, group: Any, padded: boo
             probed.check_length(exact.longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)
     count_for(feed, config, probed.form)
-    return probed.form
+    return _for_ranks(probed.form, feed, world_size)
 
 
 def count_for(feed: Feed, config: Config, form: InputForm) -> None:

@@ -14,6 +14,7 @@ from streampack.base.tables import make_table
 from streampack.batch.assemble import Keyed, assemble
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.batch.pictures import refuse_pictures
 from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
@@ -86,6 +87,7 @@ class StreamBatches(Iterator[PackedBatch]):
             key, notes = str(record.get(KEY, number) if isinstance(record, Mapping) else number), set[str]()
             try:
                 check(not is_group(record), "it is a group; write it to shards, or use pack_batch")
+                refuse_pictures(record if isinstance(record, Mapping) else ())
                 samples = self._reader.read(_decoded(record), notes)
             except FormatError as error:
                 raise InputError(f"Sample {key!r} cannot be packed: {error}.") from None

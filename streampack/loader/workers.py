@@ -24,6 +24,7 @@ from streampack.feed.schedule import Task
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.torch_workers import POLL_SECONDS, PREFETCH, DeadWorkerError, TorchWorkers
 from streampack.loader.worker_process import Luggage
+from streampack.pictures.processed import ProcessedPictures
 from streampack.process import signals, waiting
 
 _WARN_SECONDS = 30.0
@@ -38,8 +39,8 @@ class _FrozenError(Exception):
     pass
 
 
-class _Work(Dataset[tuple[int, int]]):
-    """Replaces the task in a buffer with its batches and their values, or with an error.
+class _Work(Dataset[tuple[int, int, int]]):
+    """Replaces the task in a buffer with its batches, their pictures and their values, or with an error.
 
     Meanwhile it counts its signs of life in `beats`, which has an integer for each buffer.
     """
@@ -49,7 +50,7 @@ class _Work(Dataset[tuple[int, int]]):
     ) -> None:
         self._tools, self._slots, self._beats = Luggage((fetcher, decoder)), buffers, beats
 
-    def __getitem__(self, message: Any) -> tuple[int, int]:
+    def __getitem__(self, message: Any) -> tuple[int, int, int]:
         (number, size), (fetcher, decoder) = message, self._tools.value
         buffer, counts = self._slots[number], self._beats.view(8 * len(self._slots)).cast("q")
 
@@ -58,9 +59,11 @@ class _Work(Dataset[tuple[int, int]]):
 
         waiting.listen_for_beats(count_beat)
         count_beat()
+        pictures: list[Any] = []
         try:
             batches = decoder(fetcher.fetch(pickle.loads(buffer.view(size))))
             wire, rest = batches.encode(), pickle.dumps(batches.values)
+            pictures = batches.pictures.encode() if batches.pictures else []
         except StreampackError as error:
             if error.__cause__:
                 error.add_note("".join(traceback.format_exception(error.__cause__)))
@@ -70,8 +73,8 @@ class _Work(Dataset[tuple[int, int]]):
                 [],
                 pickle.dumps(WorkerError(f"A DataLoader worker failed:\n{traceback.format_exc()}")),
             )
-        size = buffer.write([*wire, rest])
-        return size - len(rest), size
+        size = buffer.write([*wire, *pictures, rest])
+        return sum(map(len, wire)), size - len(rest), size
 
 
 class _Messages:
@@ -126,14 +129,16 @@ class _Crew:
 
     def run(self, tasks: Iterator[Task]) -> Iterator[CompactBatches]:
         self.messages, self._polls = _Messages(self._buffers, tasks), 0
-        for wire_size, size in self.workers.answers(self.messages):
+        for wire_end, pictures_end, size in self.workers.answers(self.messages):
             buffer, self._polls = self._buffers[self.messages.sent.popleft()[0]], 0
             view = buffer.view(size)
-            rest = pickle.loads(view[wire_size:])  # from our own child process
+            rest = pickle.loads(view[pictures_end:])  # from our own child process
             if isinstance(rest, Exception):
                 raise rest
-            batches = decode_batches(view[:wire_size])
+            batches = decode_batches(view[:wire_end])
             batches.values = rest
+            if pictures_end > wire_end:
+                batches.pictures = ProcessedPictures.decode(view[wire_end:pictures_end])
             yield batches
         if self.messages.error:
             raise self.messages.error

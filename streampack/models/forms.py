@@ -67,6 +67,17 @@ class TreeForm(InputForm):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class TwoWayForm(TreeForm):
+    """For models in which a picture's tokens all see each other. Their own masks are wrong in packs."""
+
+    name: ClassVar[str] = "packed rows with masks for pictures"
+    takes_trees: ClassVar[bool] = False
+
+    def _mask(self, batch: PackedBatch, window: int | None) -> Any:
+        return additive_mask(batch, self.dtype, window)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class PaddedForm(InputForm):
     """One sample in each row, padded on the right. The model numbers the positions by itself."""
 

@@ -38,7 +38,16 @@ def gathered_key_arguments(batch: PackedBatch) -> tuple[torch.Tensor, dict[str, 
     return upload(index, batch.device), _flash_arguments(batch, key_bounds, int(lengths.max()))
 
 
+def _refuse_two_ways(batch: PackedBatch, taker: str) -> None:
+    if batch._pictures and batch._pictures.family.attends_both_ways:
+        raise ConfigError(
+            f"{taker} is causal, but in this family a picture's tokens all see each other. Use "
+            "model_inputs() or additive_mask."
+        )
+
+
 def _flash_arguments(batch: PackedBatch, key_bounds: torch.Tensor, most_keys: int) -> dict[str, Any]:
+    _refuse_two_ways(batch, "Flash attention")
     return {
         "cu_seqlens_q": batch.cu_seqlens_padded,
         "cu_seqlens_k": key_bounds,
@@ -66,6 +75,10 @@ def additive_mask(
     positions = batch.position_ids
     columns = torch.arange(positions.shape[1], device=batch.device)
     hidden = (columns > columns[:, None]) | (columns[:, None] >= _ends(batch)[:, None, None])
+    if batch._pictures and batch._pictures.family.attends_both_ways:
+        is_picture = batch._pictures.placeholders(batch)
+        runs = (~is_picture | (positions == 0)).cumsum(1)
+        hidden &= runs.where(is_picture, -1)[:, None, :, None] != runs.where(is_picture, -2)[:, None, None]
     if window is not None:
         hidden |= positions[:, None, :, None] >= (positions + window)[:, None, None]
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
@@ -73,6 +86,7 @@ def additive_mask(
 
 def block_mask(batch: PackedBatch, block_size: int = 128, window: int | None = None) -> BlockMask:
     """A FlexAttention mask for all heads, built from blocks alone: nothing is width x width."""
+    _refuse_two_ways(batch, "The block mask")
     if block_size < 1:
         raise ConfigError(f"block_size is {block_size}; it must be 1 or more.")
     (rows, width), device = batch.position_ids.shape, batch.device

@@ -13,9 +13,11 @@ from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.models.bench import Bench, ModelFailure
-from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm
+from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm, TwoWayForm
+from streampack.models.picture_trials import PictureTrials
 from streampack.models.tables import ordinary_ids, table_sizes
 from streampack.models.trials import Trials, batch_of
+from streampack.pictures.processing import PictureProcessor
 
 _log = logging.getLogger("streampack")
 _COMMON_IDS = 20_000  # the last ids of a vocabulary are often untrained
@@ -80,18 +82,25 @@ class Probed:
 
 
 def probe(
-    model: Any, sizes: RowSizes, group: Any = None, *, padded: bool = False, trees: bool = False
+    model: Any,
+    sizes: RowSizes,
+    group: Any = None,
+    *,
+    padded: bool = False,
+    trees: bool = False,
+    pictures: PictureProcessor | None = None,
 ) -> Probed:
     """The cheapest form in which the model gives each sample what it gives that sample alone.
 
     All ranks of `group` must call it, and they get one answer. With `padded`, no packed form is tried.
     With `trees`, the form takes those if the model is right on them.
+    With `pictures`, it must be right on those.
     """
     bench = Bench(model)
     low_ids = ordinary_ids(bench, 32).numpy()[[1, 0, 2, 0, 1]]
     plain = {"input_ids": torch.from_numpy(low_ids)[None].to(bench.device), "use_cache": False}
     with bench.untouched(plain):
-        probed = _Search(bench, sizes, group).run(low_ids, padded, trees)
+        probed = _Search(bench, sizes, group).run(low_ids, padded, trees, pictures)
     _log.log(
         logging.WARNING if probed.form.is_padded or trees != probed.form.takes_trees else logging.INFO,
         "%s gets %s.",
@@ -125,7 +134,9 @@ class _Search:
         dist.all_reduce(count, group=self._group)
         return bool(count.item())
 
-    def run(self, low_ids: np.ndarray, padded: bool, trees: bool) -> Probed:
+    def run(
+        self, low_ids: np.ndarray, padded: bool, trees: bool, pictures: PictureProcessor | None
+    ) -> Probed:
         name = self._bench.name
         # A model of one's own may insist on the packed arguments, even for a single sample.
         problem = self._problem(self._start, PaddedForm(left_out=_NO_MASK), low_ids)
@@ -144,6 +155,8 @@ class _Search:
         form = self._padded_form(reason) if reason else self._cheapest_form()
         if trees and not form.is_padded:
             form = self._tree_form(form)
+        if pictures:
+            form = self._picture_form(form, pictures)
         loss, has_added_loss = self._trials.loss_kind()
         form = dataclasses.replace(self._trials.sized(form), loss=loss, has_added_loss=has_added_loss)
         return Probed(name, dataclasses.replace(form, max_positions=self._positions), self._token_ids)
@@ -176,12 +189,44 @@ class _Search:
                 reason = f"in plain packed rows {problem}"
         return self._padded_form(reason)
 
-    def _tree_form(self, unshared: InputForm) -> InputForm:
-        bench, trials = self._bench, self._trials
-        attention, window = bench.setting("_attn_implementation"), bench.setting("sliding_window")
+    def _picture_form(self, text_form: InputForm, processor: PictureProcessor) -> InputForm:
+        name, family = self._bench.name, processor.family
+        trials = PictureTrials(self._bench, self._trials, processor)
+        trials.check_placeholder()
+        if problem := self._problem(trials.check_alone):
+            raise ConfigError(
+                f"{name} cannot take the data's pictures, which are for the family {family.name!r}: "
+                f"{problem}. Load the whole model, as AutoModelForImageTextToText does, and write the data "
+                "with its own processor."
+            ) from self._cause
+        form = text_form
+        if family.attends_both_ways and not form.is_padded:
+            form = TwoWayForm(
+                reason="a picture's tokens see each other",
+                dtype=self._bench.dtype,
+                windows=self._windows()[1],
+            )
+        problem = self._problem(trials.check, form)
+        if problem and not form.is_padded:
+            form = self._padded_form(f"in {form.name} {problem}")
+            problem = self._problem(trials.check, form)
+        if problem:
+            raise ConfigError(
+                f"No input form is right for {name} with pictures of the family {family.name!r}: even in "
+                f"padded rows {problem}. It needs an adapter of its own: see streampack.register_family."
+            ) from self._cause
+        return form
+
+    def _windows(self) -> tuple[int | None, tuple[tuple[str, int | None], ...]]:
+        """The sliding window if samples can pass it; and each kind of layer with its own."""
+        bench, window = self._bench, self._bench.setting("sliding_window")
         window = window if isinstance(window, int) and 0 < window < self._sizes.longest else None
         kinds = sorted(set(bench.setting("layer_types") or ["sliding_attention"])) if window else [""]
-        windows = tuple((kind, window if kind == "sliding_attention" else None) for kind in kinds)
+        return window, tuple((kind, window if kind == "sliding_attention" else None) for kind in kinds)
+
+    def _tree_form(self, unshared: InputForm) -> InputForm:
+        bench, trials = self._bench, self._trials
+        attention, (window, windows) = bench.setting("_attn_implementation"), self._windows()
         form = TreeForm(
             dtype=bench.dtype, attention=attention, windows=windows, max_positions=self._positions
         )

@@ -52,12 +52,12 @@ class Trials:
     """
 
     def __init__(self, bench: Bench, bare: InputForm, ids: np.ndarray) -> None:
-        self._bench, self._bare, self.extra_logits = bench, bare, 0
+        self._bench, self.bare, self.extra_logits = bench, bare, 0
         rng = np.random.RandomState(0)  # a small vocabulary is shuffled anew, or samples would be alike
         rounds = [rng.permutation(ids) for _ in range(0, 8 * _LENGTH, len(ids))]
         drawn = np.concatenate(rounds)[: 8 * _LENGTH].reshape(8, _LENGTH)
         self._first, self._watched, self._others = drawn[0], list(drawn[1:4]), list(drawn[4:, :3])
-        self._last = self._watched[-1]
+        self._last, self.words = self._watched[-1], drawn.ravel()
         self.extra_logits = self._trace([[self._first]], bare, [0]).extra_logits
         self._alone = [self._trace([[sample]], bare, [0]) for sample in (self._first, self._last)]
         # Two long samples that differ only in the middle.
@@ -144,11 +144,13 @@ class Trials:
         return problem and f"after a prompt of {prompt:,} tokens, {problem}"
 
     def _unlike_whole(self, found: Trace, sequence: np.ndarray, first: int) -> str | None:
-        inputs = self._bare.arguments(batch_of([[sequence]], self._bare, self._bench.device))
+        inputs = self.bare.arguments(batch_of([[sequence]], self.bare, self._bench.device))
         alone = trace(self._bench, inputs, first + np.arange(_LENGTH), self.extra_logits)
-        if stands_out(_medians(changes(found, alone)), self._noise, found, _OTHER_SHAPE):
-            return "an answer does not give what it gives alone"
-        return None
+        return "an answer does not give what it gives alone" if self.differ(found, alone) else None
+
+    def differ(self, found: Trace, alone: Trace) -> bool:
+        """Whether the same tokens in passes of two shapes differ by more than this model's noise."""
+        return stands_out(_medians(changes(found, alone)), self._noise, found, _OTHER_SHAPE)
 
     def check_rows(self, form: InputForm, least_tolerance: float = 0) -> str | None:
         """A batch of two rows, of which one has an empty end."""
@@ -179,8 +181,8 @@ class Trials:
 
     def loss_kind(self) -> tuple[LossKind, bool]:
         """What the model's own loss is, and whether it adds a term that the labels do not decide."""
-        batch = batch_of([[self._long[0]]], self._bare, self._bench.device)
-        inputs, count = self._bare.arguments(batch), len(self._long[0]) - 1
+        batch = batch_of([[self._long[0]]], self.bare, self._bench.device)
+        inputs, count = self.bare.arguments(batch), len(self._long[0]) - 1
         scores = logits_of(self._bench.run(inputs))[0, self.extra_logits : -1].float()
         # The likeliest and the unlikeliest next tokens make two losses that lie far apart.
         targets = scores.argmax(1), scores.masked_fill(scores < -1e4, torch.inf).argmin(1)

@@ -216,6 +216,10 @@ class Engine:
             self._check_position(self._plan, cursor)
         if schedule.shape.has_groups and not request.extras:
             raise ConfigError("The data holds groups, which this trainer's release cannot take. Upgrade it.")
+        if schedule.shape.processor and not request.pictures:
+            raise ConfigError(
+                "The data holds pictures, which this trainer's release cannot take. Upgrade it."
+            )
         schedule.count_as("padded" if request.padded else "unshared" if request.unshared else "packed")
         steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small

@@ -2,8 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from streampack.pictures.families.family import Arrays, PictureFamily
+import numpy as np
+
+from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.parts import ProcessorParts
+from streampack.pictures.processed import Arrays
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,7 +34,10 @@ class Gemma3Family(PictureFamily):
         placeholders = self.options["placeholder"] * self.count(height, width)
         return f"\n\n{self.info.marker}{placeholders}{self.options['closer']}\n\n"
 
-    def process(self, image: "Image") -> Arrays:
+    def process(self, image: "Image", **settings: Any) -> Arrays:
         # The processor too turns pan-and-scan off, whatever its image processor says.
-        arrays = self.image_processor([image], do_pan_and_scan=False, return_tensors="np")
+        arrays = self.image_processor([image], do_pan_and_scan=False, return_tensors="np", **settings)
         return {"pixel_values": arrays["pixel_values"]}
+
+    def by_channel(self, values: np.ndarray) -> np.ndarray:
+        return values[:, None, None]

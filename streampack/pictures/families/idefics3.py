@@ -1,12 +1,13 @@
 """Idefics3 and SmolVLM: a picture becomes square tiles, and one more tile that shows all of it."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from streampack.pictures.families.family import Arrays, PictureFamily
+from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.parts import ProcessorParts
+from streampack.pictures.processed import Arrays
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,6 +20,7 @@ class Idefics3Family(PictureFamily):
     name = "idefics3"
     processors = ("Idefics3Processor", "SmolVLMProcessor")
     has_batch_axis = True
+    small_settings: ClassVar = {"do_resize": False, "do_image_splitting": False}
 
     @classmethod
     def read_options(cls, parts: ProcessorParts) -> dict[str, Any]:
@@ -36,13 +38,16 @@ class Idefics3Family(PictureFamily):
         ]
         return "\n".join([*lines, *[""] * bool(rows), f"{FENCE}{WHOLE}{tile}{FENCE}"])
 
-    def process(self, image: "Image") -> Arrays:
+    def process(self, image: "Image", **settings: Any) -> Arrays:
         # All tiles are whole squares, so padding would only add a mask of ones.
-        (tiles,) = self.image_processor([[image]], do_pad=False)["pixel_values"]
+        (tiles,) = self.image_processor([[image]], do_pad=False, **settings)["pixel_values"]
         return {"pixel_values": np.stack(tiles)}
 
     def count_processed(self, arrays: Arrays, height: int, width: int) -> int:
         return len(arrays["pixel_values"]) * self.options["image_seq_len"]
+
+    def by_channel(self, values: np.ndarray) -> np.ndarray:
+        return values[:, None, None]
 
     def _tiles(self, height: int, width: int) -> tuple[int, int]:
         """Rows and columns, or zeros for a picture of one tile.

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from streampack.errors import ConfigError
-from streampack.pictures.families.family import Arrays, PictureFamily
+from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.parts import ProcessorParts
+from streampack.pictures.processed import Arrays
 
 
 class LlavaFamily(PictureFamily):
@@ -31,6 +34,9 @@ class LlavaFamily(PictureFamily):
 
     def count_processed(self, arrays: Arrays, height: int, width: int) -> int:
         return self._count(*arrays["pixel_values"].shape[-2:])
+
+    def by_channel(self, values: np.ndarray) -> np.ndarray:
+        return values[:, None, None]
 
     def _count(self, height: int, width: int) -> int:
         patch = self.options["patch_size"]

@@ -1,7 +1,10 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a picture keeps its shape, and its placeholders form a grid."""
 
-from streampack.pictures.families.family import Arrays, PictureFamily
+import numpy as np
+
+from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.opening import PictureError
+from streampack.pictures.processed import Arrays
 
 MAX_RATIO = 200
 
@@ -32,3 +35,10 @@ class QwenFamily(PictureFamily):
     def grid(self, arrays: Arrays) -> tuple[int, int]:
         _, rows, columns = (arrays["image_grid_thw"][0] // self.image_processor.merge_size).tolist()
         return rows, columns
+
+    def by_channel(self, values: np.ndarray) -> np.ndarray:
+        return values.repeat(self.image_processor.temporal_patch_size * self.image_processor.patch_size**2)
+
+    def small_sizes(self) -> list[tuple[int, int]]:
+        cell = self.image_processor.patch_size * self.image_processor.merge_size
+        return [(2 * cell, 3 * cell), (4 * cell, 2 * cell)]

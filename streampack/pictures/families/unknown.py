@@ -6,9 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from streampack.errors import ConfigError, require
-from streampack.pictures.families.family import Arrays, PictureFamily
+from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.opening import PictureError
 from streampack.pictures.parts import ProcessorParts
+from streampack.pictures.processed import Arrays
 
 TRIAL_SIZES = ((64, 64), (90, 700), (900, 400))
 
@@ -32,9 +33,15 @@ class UnknownFamily(PictureFamily):
                 f"No family of models is known for {parts.kind}, and it needs an adapter: {fault}. "
                 "Write one, and name it with streampack.register_family (see docs/picture-models.md)."
             )
+        counts = {f"{h}x{w}": family._count(h, w) for h, w in family.small_sizes()}
+        family.info = family.info.model_copy(update={"options": counts})
         return family
 
     def count(self, height: int, width: int) -> int:
+        """Shards keep the counts of the `small_sizes`, which are all that a loader asks for."""
+        return self.options.get(f"{height}x{width}") or self._count(height, width)
+
+    def _count(self, height: int, width: int) -> int:
         return self._ids(self.expand(height, width)).count(self.info.placeholder_id)
 
     def expand(self, height: int, width: int) -> str:

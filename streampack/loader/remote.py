@@ -1,0 +1,49 @@
+"""Batches from data workers, whose pictures are processed in this machine's worker processes."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from streampack.client.remote import RemoteFeed
+from streampack.config.schema import Config
+from streampack.feed.compact import CompactBatches
+from streampack.feed.decode import Decoder
+from streampack.loader.workers import WorkerPool
+from streampack.plan.steps import Deal
+from streampack.plan.stream import Cursor
+
+
+class _Fetched(NamedTuple):
+    """A task whose samples are here already."""
+
+    batches: CompactBatches
+
+
+class _Unwrapper:
+    def fetch(self, task: Any) -> CompactBatches:
+        return task.batches
+
+
+class PooledRemoteFeed(RemoteFeed):
+    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
+        self._pool: WorkerPool | None = None
+        super().__init__(config, deal, decoder)
+        if self.shape.processor and config.loader.num_workers:
+            self._pool = WorkerPool(_Unwrapper(), decoder, config.loader)
+
+    @property
+    def restarts(self) -> int:
+        return super().restarts + (self._pool.restarts if self._pool else 0)
+
+    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        if self._pool is None:
+            yield from super().batches(cursor)
+            return
+        with contextlib.closing(self.undecoded(cursor)) as fetched:
+            tasks: Any = map(_Fetched, fetched)
+            yield from self._pool.run(tasks)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.stop()
+        super().close()
