@@ -7,9 +7,7 @@ import torch
 
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
-from streampack.models.attention import NAME as VARLEN
 from streampack.models.masks import additive_mask, block_mask
-from streampack.models.tree_attention import tree_mask
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +57,10 @@ class TreeForm(InputForm):
         }
 
     def _mask(self, batch: PackedBatch, window: int | None) -> Any:
+        # These load torch's compiler, which takes a second.
+        from streampack.models.attention import NAME as VARLEN
+        from streampack.models.tree_attention import tree_mask
+
         if self.attention == VARLEN:
             return tree_mask(batch, window)
         if self.attention == "flex_attention":

@@ -4,18 +4,20 @@ Padding counts as the end of the sequence before it. Attention is causal, so no 
 no query is left without a key. A `window` lets a query see only so many positions, its own included.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import BlockMask
 
 from streampack.base.arrays import offsets_of
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
 from streampack.microbatch.tensors.selection import upload
 from streampack.sample.tree import list_paths, subtree_ends
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 def varlen_arguments(batch: PackedBatch) -> dict[str, Any]:
@@ -84,8 +86,10 @@ def additive_mask(
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
-def block_mask(batch: PackedBatch, block_size: int = 128, window: int | None = None) -> BlockMask:
+def block_mask(batch: PackedBatch, block_size: int = 128, window: int | None = None) -> "BlockMask":
     """A FlexAttention mask for all heads, built from blocks alone: nothing is width x width."""
+    from torch.nn.attention.flex_attention import BlockMask  # which loads the compiler
+
     _refuse_two_ways(batch, "The block mask")
     if block_size < 1:
         raise ConfigError(f"block_size is {block_size}; it must be 1 or more.")
