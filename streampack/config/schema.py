@@ -200,12 +200,14 @@ class PackingConfig(Section):
     """A packer's name, or `module:function`; or `wrapped`, which joins samples and cuts every row full."""
     max_sequences_per_bin: Count | None = None
     """The most samples in one pack; a group is one. Unset, only the width limits it."""
+    max_images_per_bin: Count | None = None
+    """The most pictures in one pack. A sample with more counts as over-long."""
     make_sequence_length_divisible_by: Count = 1
     """Each sample is padded to a multiple of this, which must divide the width."""
     share_prefix: bool = False
     """Lay out each group as a tree, in which its sequences' common starts lie once. It needs `model=`."""
     overlong: Literal["error", "truncate", "split", "drop"] = "error"
-    """What happens to a sample that is longer than the width."""
+    """What happens to a sample that is longer than the width, or has too many pictures."""
     document_masking: bool = True
     """False makes each row of `wrapped` one sequence, with attention and a loss across the joins."""
     overlap: Annotated[Whole, Field(le=1)] = 0
@@ -232,6 +234,7 @@ class PackingConfig(Section):
                 )
             return self
         unused = {"max_sequences_per_bin": self.max_sequences_per_bin, "share_prefix": self.share_prefix}
+        unused |= {"max_images_per_bin": self.max_images_per_bin}
         unused |= self.packer_options() | {"overlong": self.overlong in ("truncate", "drop")}
         for key in (key for key, value in unused.items() if value):
             raise ValueError(

@@ -78,15 +78,18 @@ class Settings:
         return seed if self.built_in and self.built_in.option == "seed" else self.spare_bins
 
     def reach_bin_count(self, bins: Bins) -> Bins:
-        """Honour `min_bin_count` and `bin_count_multiple`. No samples give no bins."""
-        samples = len(bins.indices)
-        target = round_up(max(len(bins), self.min_bin_count), self.bin_count_multiple)
-        if samples and target > samples:
-            raise BinCountError(
-                f"min_bin_count={self.min_bin_count} and bin_count_multiple={self.bin_count_multiple} "
-                f"ask for {target} bins, but there are only {samples} samples. Lower them, or pack more."
-            )
-        return split_bins(bins, target) if samples else bins
+        return reach_bin_count(bins, self.min_bin_count, self.bin_count_multiple)
+
+
+def reach_bin_count(bins: Bins, least: int, multiple: int) -> Bins:
+    """Honour `min_bin_count` and `bin_count_multiple`. No samples give no bins."""
+    samples, target = len(bins.indices), round_up(max(len(bins), least), multiple)
+    if samples and target > samples:
+        raise BinCountError(
+            f"min_bin_count={least} and bin_count_multiple={multiple} ask for {target} bins, but there are "
+            f"only {samples} samples. Lower them, or pack more."
+        )
+    return split_bins(bins, target) if samples else bins
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -5,15 +5,13 @@ import functools
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key
-from streampack.base.tables import join_tables
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
 from streampack.plan.opened import SourceShare
 from streampack.plan.order import ReadOrder, Seating
-from streampack.plan.packs import PIECE, Packs
+from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 from streampack.sources.catalog import Catalog
 
@@ -34,7 +32,7 @@ class _SourceOrder:
             data = self._data
             seating = Seating(int(data.open_shards), data.max_samples_per_sequence or 1, data.shuffle)
             keys = (derive_key(data.seed, use, self._number, pass_number) for use in ("shards", "samples"))
-            order = self._orders.put(pass_number, ReadOrder(self._counts, seating, *keys))
+            order = self._orders.put(pass_number, ReadOrder(self._shards.start, self._counts, seating, *keys))
         return order
 
     @functools.cached_property
@@ -42,7 +40,7 @@ class _SourceOrder:
         tokens = np.array([summary.tokens for summary in self._summaries], np.int64)
         altered = [shard for shard in self._shards if self._table.loses_tokens(shard)]
         for shard, found in zip(altered, self._table.each(altered), strict=True):
-            tokens[shard - self._shards.start] = found.pieces["length"].sum(dtype=np.int64)
+            tokens[shard - self._shards.start] = found.tokens
         return tokens
 
     @property
@@ -50,18 +48,17 @@ class _SourceOrder:
         """Those that one pass delivers."""
         return int(self._shard_tokens.sum())
 
-    def _pieces(self, runs: list[tuple[int, np.ndarray]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        tables = self._table.of_open([self._shards[shard] for shard, _ in runs])
-        return [found.of(samples) for found, (_, samples) in zip(tables, runs, strict=True)]
-
     def position_of(self, token: int) -> int:
         """The first position of the endless order that has at least this many tokens before it."""
         pass_number, token = divmod(token, self.tokens)
 
         def tokens_before(position: int) -> int:
             finished, runs = self._order(pass_number).before(position)
-            partial = sum(int(pieces["length"].sum(dtype=np.int64)) for pieces, _ in self._pieces(runs))
-            return int(self._shard_tokens[finished].sum()) + partial
+            tokens = int(self._shard_tokens[finished].sum())
+            if len(runs.shards):
+                begun = self._table.gather(runs, np.arange(len(runs.samples))).samples
+                tokens += int(begun.pieces["length"].sum(dtype=np.int64))
+            return tokens
 
         within = bisect.bisect_left(range(self.samples), token, key=tokens_before) if token else 0
         return pass_number * self.samples + within
@@ -72,10 +69,8 @@ class _SourceOrder:
         while start < stop:
             pass_number, first = divmod(start, self.samples)
             count = min(stop - start, self.samples - first)
-            runs, order = self._order(pass_number).between(first, first + count)
-            pieces, counts = zip(*self._pieces(runs), strict=True)
-            samples = Packs(offsets_of(np.concatenate(counts)), join_tables(PIECE, list(pieces)))
-            passes.append(samples.take(order))
+            runs, places = self._order(pass_number).between(first, first + count)
+            passes.append(self._table.gather(runs, places).samples)
             start += count
         return Packs.join(passes)
 

@@ -11,7 +11,8 @@ from streampack.config.schema import AUTO, DEFAULT_BUFFER, WRAPPED, Config
 from streampack.errors import ConfigError
 from streampack.packing.bins import Bins
 from streampack.packing.buffer import pack_buffered
-from streampack.packing.pack import BinCountError
+from streampack.packing.pack import BinCountError, reach_bin_count
+from streampack.packing.picture_cap import PictureCap
 from streampack.packing.registry import get_packer
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
@@ -69,14 +70,40 @@ def check_packer(config: Config) -> None:
         pack_buffered(nothing, **sized_for(packer_arguments(config), nothing))
 
 
-def pack_slots(slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str) -> Bins:
+def pack_slots(
+    slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str, pictures: PictureCap | None = None
+) -> Bins:
     """A count of packs that a segment cannot reach is no reason to end a run."""
     try:
-        return pack_buffered(slots, seed=seed, **packer)
+        bins = pack_buffered(slots, seed=seed, **packer)
     except BinCountError as error:
-        warnings.warn(f"A segment of {owner} keeps its own number of packs: {error}", stacklevel=2)
+        _warn_of_the_count(owner, error)
         packer = packer | {"min_bin_count": 1, "bin_count_multiple": 1}
-        return pack_buffered(slots, seed=seed, **packer)
+        bins = pack_buffered(slots, seed=seed, **packer)
+    return keep_picture_cap(bins, slots, packer, owner, pictures)
+
+
+def keep_picture_cap(
+    bins: Bins, slots: np.ndarray, packer: dict[str, Any], owner: str, pictures: PictureCap | None
+) -> Bins:
+    """The packer's own bins, unless one has too many pictures."""
+    if pictures is None or pictures.is_kept_by(bins):
+        return bins
+    width, size = packer["capacity"], packer["buffer_size"]
+    cap = min(packer["max_sequences_per_bin"] or size, size)
+    if packer["algorithm"] == "concatenative":
+        bins = pictures.in_order(slots, width, cap)
+    else:
+        bins = pictures.refilled(bins, slots, width, cap, size)
+    try:
+        return reach_bin_count(bins, packer.get("min_bin_count", 0), packer.get("bin_count_multiple", 1))
+    except BinCountError as error:
+        _warn_of_the_count(owner, error)
+        return bins
+
+
+def _warn_of_the_count(owner: str, error: BinCountError) -> None:
+    warnings.warn(f"A segment of {owner} keeps its own number of packs: {error}", stacklevel=3)
 
 
 class OpenPlan(abc.ABC):

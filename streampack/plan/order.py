@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.randomness import draw, permutation
 from streampack.jit import kernel
 from streampack.shards.index import BLOCK_SAMPLES
@@ -95,19 +96,39 @@ def _interleave(
 
 
 @kernel
-def _shuffled_samples(count: int, key: int, start: int, stop: int, unit: int) -> np.ndarray:
-    """Places start..stop of a shard whose blocks, and the units of adjacent samples in each, are shuffled."""
-    samples = np.empty(stop - start, np.int64)
-    place = 0
-    for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(key, np.int64(0))):  # type: ignore[arg-type]
-        size = min(BLOCK_SAMPLES, count - block * BLOCK_SAMPLES)
-        if place < stop and place + size > start:
-            own = unit if size % unit == 0 else 1
-            within = permutation(size // own, draw(key, block + 1))
-            for at in range(max(start - place, 0), min(stop - place, size)):
-                samples[place + at - start] = block * BLOCK_SAMPLES + within[at // own] * own + at % own
-        place += size
-    return samples
+def _shuffled_samples(
+    shards: np.ndarray,
+    counts: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    key: int,
+    bits: int,
+    out: np.ndarray,
+) -> None:
+    """Places start..stop of each shard. Its blocks are shuffled, and the units of 2**bits samples in each."""
+    filled = 0
+    for number in range(len(shards)):
+        count, start, stop, place = counts[number], starts[number], stops[number], 0
+        own_key = draw(key, shards[number])
+        for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(own_key, np.int64(0))):  # type: ignore[arg-type]
+            size = min(BLOCK_SAMPLES, count - block * BLOCK_SAMPLES)
+            if place + size > start:
+                own = bits if size >> bits << bits == size else 0
+                within = permutation(size >> own, draw(own_key, block + 1))
+                for at in range(max(start - place, 0), min(stop - place, size)):
+                    out[filled] = block * BLOCK_SAMPLES + at + (within[at >> own] - (at >> own) << own)
+                    filled += 1
+            place += size
+            if place >= stop:
+                break
+
+
+class Runs(NamedTuple):
+    """Some samples of each of some shards."""
+
+    shards: np.ndarray
+    offsets: np.ndarray
+    samples: np.ndarray  # those of shards[i] are offsets[i]..offsets[i + 1]
 
 
 class Seating(NamedTuple):
@@ -117,12 +138,19 @@ class Seating(NamedTuple):
 
 
 class ReadOrder:
-    """Shards are numbered within `counts`."""
+    """`counts` are the samples of the shards from `first_shard` on. `unit` is a power of two."""
 
     def __init__(
-        self, counts: np.ndarray, seating: Seating, shards_key: int, samples_key: int, unit: int = 1
+        self,
+        first_shard: int,
+        counts: np.ndarray,
+        seating: Seating,
+        shards_key: int,
+        samples_key: int,
+        unit: int = 1,
     ) -> None:
-        self._shuffle, self._key, self._unit = seating.shuffle, samples_key, unit
+        self._shuffle, self._key, self._bits = seating.shuffle, samples_key, unit.bit_length() - 1
+        self._first_shard = first_shard
         self._shards = permutation(len(counts), shards_key) if seating.shuffle else np.arange(len(counts))
         self._counts = counts[self._shards]
         self._run = min(seating.run, int(counts.max(initial=1)))
@@ -133,24 +161,25 @@ class ReadOrder:
         seating = self._counts, self._seats, self._firsts, self._run, self._seat_count
         return _taken(*seating, self._rounds, position)
 
-    def _samples(self, at: int, start: int, stop: int) -> tuple[int, np.ndarray]:
-        shard = int(self._shards[at])
+    def _runs(self, used: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
+        shards, offsets = self._shards[used], offsets_of(stops - starts)
         if self._shuffle:
-            return shard, _shuffled_samples(self._counts[at], draw(self._key, shard), start, stop, self._unit)
-        return shard, np.arange(start, stop)
+            samples = np.empty(offsets[-1], np.int64)
+            _shuffled_samples(shards, self._counts[used], starts, stops, self._key, self._bits, samples)
+        else:
+            samples = span_indices(starts, stops - starts)
+        return Runs(self._first_shard + shards, offsets, samples)
 
-    def between(self, start: int, stop: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
-        """The samples of each shard between two positions, and how to order them once they are joined."""
+    def between(self, start: int, stop: int) -> tuple[Runs, np.ndarray]:
+        """The samples between two positions, and the place of each position's among them."""
         starts, stops = self._taken(start), self._taken(stop)
         used = np.flatnonzero(stops > starts)
+        starts, stops = starts[used], stops[used]
         seating = self._seats[used], self._firsts[used], self._run, self._seat_count
-        order = _interleave(starts[used], stops[used], *seating)
-        return [self._samples(at, starts[at], stops[at]) for at in used.tolist()], order
+        return self._runs(used, starts, stops), _interleave(starts, stops, *seating)
 
-    def before(self, position: int) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
-        """The shards that are finished at a position, and the samples read so far of the open ones."""
+    def before(self, position: int) -> tuple[np.ndarray, Runs]:
+        """Which of `counts` are finished at a position, and the samples read so far of the open shards."""
         taken = self._taken(position)
         partial = np.flatnonzero((taken > 0) & (taken < self._counts))
-        return self._shards[taken == self._counts], [
-            self._samples(at, 0, taken[at]) for at in partial.tolist()
-        ]
+        return self._shards[taken == self._counts], self._runs(partial, 0 * partial, taken[partial])

@@ -1,6 +1,8 @@
 """What becomes of over-long samples, and how much is lost."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from streampack.errors import ConfigError
 from streampack.jit import kernel
 from streampack.plan.packs import PIECE
 
+Edges = tuple[np.ndarray, np.ndarray]  # as `Shard.loss_edges` gives them
 _CHOICES = (
     "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
     "token, in several pieces) or 'drop'."
@@ -21,7 +24,7 @@ _CHOICES = (
 class OverlongCounts:
     """What the over-long policy does in one pass over the data."""
 
-    samples: int = 0  # longer than the width
+    samples: int = 0  # longer than the width, or with more pictures than a pack may have
     truncated: int = 0
     split: int = 0
     dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
@@ -56,24 +59,37 @@ def count_losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray
         piece["loss"] = total
 
 
-def count_pieces(lengths: np.ndarray, width: int, overlap: int) -> np.ndarray:
-    """Into how many `split` cuts each."""
-    return np.maximum(-(-(lengths.astype(np.int64) - overlap) // (width - overlap)), lengths > 0)
-
-
-def cut_overlong(
-    whole: np.ndarray, edges: tuple[np.ndarray, np.ndarray], width: int, policy: str, overlap: int = 0
-) -> tuple[np.ndarray, OverlongCounts]:
-    """The pieces that replace over-long samples. `edges` are their loss spans, as a shard gives them."""
-    lengths = whole["length"].astype(np.int64)
-    if policy == "split":
-        counts = count_pieces(lengths, width, overlap)
+def fill_losses(pieces: np.ndarray, edges: Edges | None) -> None:
+    """Without edges, every token trains."""
+    if edges is None:
+        pieces["loss"] = np.maximum(pieces["length"] - 1, 0)
     else:
-        counts = np.full(len(whole), 1 if policy == "truncate" else 0)
+        count_losses(pieces, *edges)
+
+
+def cut_evenly(whole: np.ndarray, width: int, overlap: int, *, keeps_all: bool) -> np.ndarray:
+    """Each one's first piece, or all its pieces. Their losses are not filled in."""
+    lengths = whole["length"].astype(np.int64)
+    counts = np.maximum(-(-(lengths - overlap) // (width - overlap)) * keeps_all, lengths > 0)
     pieces = np.repeat(whole, counts)
     skipped = span_indices(np.zeros_like(counts), counts) * (width - overlap)
     pieces["start"] += skipped
     pieces["length"] = np.minimum(pieces["length"] - skipped, width)
+    return pieces
+
+
+def cut_overlong(
+    whole: np.ndarray, edges: Edges, width: int, policy: str, overlap: int = 0
+) -> tuple[np.ndarray, OverlongCounts]:
+    """The pieces that replace over-long samples without pictures."""
+    return apply_policy(whole, edges, policy, functools.partial(cut_evenly, width=width, overlap=overlap))
+
+
+def apply_policy(
+    whole: np.ndarray, edges: Edges, policy: str, cut: Callable[..., np.ndarray]
+) -> tuple[np.ndarray, OverlongCounts]:
+    """The pieces that replace over-long samples. `cut` takes those and `keeps_all`, as `cut_evenly` does."""
+    pieces = cut(whole, keeps_all=policy == "split") if policy in ("truncate", "split") else whole[:0]
     count_losses(pieces, *edges)
     no_loss = pieces["loss"] == 0
     truncated = split = lost_tokens = lost_targets = 0
@@ -87,7 +103,7 @@ def cut_overlong(
             int(uncut["loss"].sum(dtype=np.int64) - pieces["loss"].sum(dtype=np.int64)),
         )
     else:
-        lost_tokens = int(lengths.sum() - pieces["length"].sum(dtype=np.int64))
+        lost_tokens = int(whole["length"].sum(dtype=np.int64) - pieces["length"].sum(dtype=np.int64))
     return pieces, OverlongCounts(
         samples=len(whole),
         truncated=truncated,

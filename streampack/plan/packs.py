@@ -1,5 +1,6 @@
 """Runs of packs, each a list of pieces. A piece is a whole sample, or a cut of an over-long one."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,8 @@ BRANCH = row_type(np.int32, "group", "place", "shared")
 
 def slots_of(lengths: np.ndarray, multiple: int) -> np.ndarray:
     """The room that samples take in a row. Even one with no tokens takes some."""
-    return (np.maximum(lengths, 1).astype(np.int64) + (multiple - 1)) // multiple * multiple
+    slots = np.maximum(lengths, 1).astype(np.int64)
+    return slots if multiple == 1 else (slots + (multiple - 1)) // multiple * multiple
 
 
 @kernel
@@ -47,8 +49,18 @@ class Packs:
 
     def take(self, packs: np.ndarray) -> "Packs":
         """The packs with these numbers, where -1 stands for an empty one."""
+        if len(packs) and packs[0] >= 0 and (packs[1:] - packs[:-1] == 1).all():
+            return self.cut(packs[0], packs[-1] + 1)
         widths = self.widths[packs] if self.widths is not None and len(self) else None
         return Packs(*_take(self.offsets, self.pieces, np.ascontiguousarray(packs, np.int64)), widths)
+
+    def replaced(self, numbers: np.ndarray, others: "Packs") -> "Packs":
+        """With other packs in the place of those with these numbers. What follows the last is only copied."""
+        end = int(numbers.max(initial=-1)) + 1
+        head = np.arange(end)
+        head[numbers] = end + np.arange(len(numbers))
+        parts = [Packs.join([self.cut(0, end), others]).take(head), self.cut(end, len(self))]
+        return Packs.join(parts) if end else self
 
     def with_pieces(self, counts: np.ndarray, pieces: np.ndarray) -> "Packs":
         """The same packs, in which each piece is replaced by so many of `pieces`."""
@@ -67,7 +79,10 @@ class Packs:
     def join(runs: Sequence["Packs"]) -> "Packs":
         if len(runs) == 1:
             return runs[0]
-        counts = np.concatenate([np.empty(0, np.int64), *(np.diff(run.offsets) for run in runs)])
+        bases = itertools.accumulate((run.offsets[-1] for run in runs), initial=0)
+        ends = [run.offsets[1:] + base for run, base in zip(runs, bases, strict=False)]
         widths = [run.widths for run in runs if run.widths is not None]
         pieces = join_tables(PIECE, [run.pieces for run in runs])
-        return Packs(offsets_of(counts), pieces, np.concatenate(widths) if widths else None)
+        return Packs(
+            np.concatenate([np.zeros(1, np.int64), *ends]), pieces, np.concatenate(widths) if widths else None
+        )

@@ -3,49 +3,44 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.arrays import span_indices
 from streampack.base.lru import Lru
 from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
+from streampack.packing.picture_cap import PictureCap
+from streampack.plan.blocks import Blocks, PictureLoad
 from streampack.plan.groups import Sequences, ShardGroups
+from streampack.plan.order import Runs
 from streampack.plan.overlong import (
+    Edges,
     OverlongCounts,
+    apply_policy,
     count_losses,
-    count_pieces,
+    cut_evenly,
     cut_overlong,
-    refuse_overlong,
+    fill_losses,
     whole_pieces,
 )
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
+from streampack.plan.shard_pieces import (
+    Gathered,
+    ShardPieces,
+    gather,
+    narrowed,
+    unusual_edges,
+    unusual_losses,
+)
 from streampack.sources.catalog import Catalog
 from streampack.sources.selection import Selection
 from streampack.sources.shard import Shard
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class ShardPieces:
-    lengths: np.ndarray  # of each sample
-    pieces: np.ndarray  # in sample order
-    offsets: np.ndarray | None  # of each sample's pieces; None where each sample is one piece
-    overlong: OverlongCounts
-    sequences: Sequences | None = None  # of each sample, in a shard with groups
-    edges: tuple[np.ndarray, np.ndarray] | None = None  # its loss edges, where rows are cut later
-
-    def of(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The pieces of these samples, and how many each one has."""
-        if self.offsets is None:
-            return self.pieces.take(samples), np.ones(len(samples), np.int64)
-        starts = self.offsets[samples]
-        counts = self.offsets[samples + 1] - starts
-        return self.pieces.take(span_indices(starts, counts)), counts
 
 
 class Largest(NamedTuple):
@@ -72,6 +67,7 @@ class PieceTable:
         self.width = config.packing.max_input_seq_length
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
+        self._blocks: Lru[int, Blocks] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -92,7 +88,14 @@ class PieceTable:
         """Whether a shard's samples may have other pieces than themselves."""
         summary = self.catalog.shards[shard].summary
         is_read = not self.selection.is_left_out(shard)
-        return is_read and (summary.max_length > self._limit or bool(summary.sequences))
+        return is_read and (
+            summary.max_length > self._limit or bool(summary.sequences) or self.is_crowded(shard)
+        )
+
+    def is_crowded(self, shard: int) -> bool:
+        """Whether a sample of it may have more pictures than a pack."""
+        most, own = self.config.packing.max_images_per_bin, self.catalog.shards[shard].summary.pictures
+        return bool(most and own and own > most and not self.selection.is_left_out(shard))
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces may differ from its samples."""
@@ -115,9 +118,9 @@ class PieceTable:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
             return Yield(shard.summary.samples, shard.summary.tokens)
-        if shard.summary.sequences:
-            pieces = self._load(number).pieces
-            return Yield(len(np.unique(pieces["sample"])), int(pieces["length"].sum(dtype=np.int64)))
+        if shard.summary.sequences or shard.summary.pictures:
+            found = self._load(number)
+            return Yield(found.samples, found.tokens)
         lengths, losses = shard.lengths()
         if self.selection.is_narrowed(number):
             samples = np.flatnonzero(self.selection.mask(number, lengths, losses))
@@ -129,15 +132,18 @@ class PieceTable:
             lost = cut_overlong(whole, shard.loss_edges(), self.width, policy)[1]
         return Yield(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
-    def of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
-        """For one source's open shards, which the next call for that source is likely to want again."""
+    def _of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
+        found = {shard: self._cache.get((self.width, shard)) for shard in shards}
+        if missing := [shard for shard, known in found.items() if known is None]:
+            for shard, loaded in zip(missing, self.each(missing), strict=True):
+                found[shard] = self._cache.put((self.width, shard), loaded, loaded.nbytes)
+        return cast(list[ShardPieces], list(found.values()))
+
+    def gather(self, runs: Runs, places: np.ndarray) -> Gathered:
+        """From one source's open shards, which the next call for that source is likely to want again."""
         self._cache.next_round()
-        found = {shard: known for shard in shards if (known := self._cache.get((self.width, shard)))}
-        missing = [shard for shard in shards if shard not in found]
-        for shard, loaded in zip(missing, self.each(missing), strict=True):
-            size = loaded.pieces.nbytes + (28 if loaded.edges else 12) * len(loaded.lengths) + 1024
-            found[shard] = self._cache.put((self.width, shard), loaded, size)
-        return [found[shard] for shard in shards]
+        multiple = self.config.packing.make_sequence_length_divisible_by
+        return gather(self._of_open(runs.shards.tolist()), runs, places, multiple)
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
         """For any number of shards, keeping none."""
@@ -149,61 +155,93 @@ class PieceTable:
         self.selection.warm(shards)
 
     def _load(self, number: int) -> ShardPieces:
-        shard, packing = self.catalog.shards[number], self.config.packing
+        shard = self.catalog.shards[number]
         if self.selection.is_left_out(number):
-            none = np.zeros(shard.summary.samples + 1, np.int64)
-            return ShardPieces(none[1:], make_table(PIECE, 0), none, OverlongCounts())
+            none = np.zeros(shard.summary.samples, bool)
+            return ShardPieces(none.view(np.uint8), is_wanted=none, is_whole=none)
         if shard.summary.sequences:
             return self._load_groups(number)
         lengths, losses = shard.lengths()
-        pieces = whole_pieces(number, lengths, losses)
-        offsets, counts = None, OverlongCounts()
-        if self.selection.is_narrowed(number):
-            pieces = pieces.compress(self.selection.mask(number, lengths, losses))
-        if self.is_cut(number):
-            long = pieces["length"] > self.width
-            cut, counts = cut_overlong(
-                pieces[long], shard.loss_edges(), self.width, packing.overlong, packing.overlap
-            )
-            pieces = join_tables(PIECE, [pieces.compress(~long), cut])
-            pieces = pieces.take(np.argsort(pieces["sample"], kind="stable"))
-        if self.is_altered(number):
-            offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(lengths)))
-        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        edges = shard.loss_edges() if packing.algorithm == WRAPPED else None
-        return ShardPieces(lengths, pieces, offsets, counts, edges=edges)
+        is_wanted = (
+            self.selection.mask(number, lengths, losses) if self.selection.is_narrowed(number) else None
+        )
+        found = ShardPieces(narrowed(lengths), unusual_losses(lengths, losses), is_wanted, is_wanted)
+        if self.config.packing.algorithm == WRAPPED:
+            found.edges = unusual_edges(lengths, shard.loss_edges())
+        if not self.is_cut(number):
+            return found
+        is_read, is_long = True if is_wanted is None else is_wanted, lengths > self.width
+        is_long |= self._crowded_samples(number)
+        samples = np.flatnonzero(is_long & is_read)
+        whole = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths[samples])
+        cut, counts = self._cut(number, whole, shard.loss_edges())
+        return dataclasses.replace(found, is_whole=~is_long & is_read, others=cut, overlong=counts)
 
-    def _wanted(self, number: int) -> np.ndarray:
+    def _crowded_samples(self, number: int) -> np.ndarray:
+        if not self.is_crowded(number):
+            return np.zeros(self.catalog.shards[number].summary.samples, bool)
+        return Blocks(self.catalog.shards[number]).counts > (self.config.packing.max_images_per_bin or 0)
+
+    def _cutter(self, number: int) -> Callable[..., np.ndarray]:
+        packing = self.config.packing
+        if self.catalog.shards[number].summary.pictures:
+            return functools.partial(
+                Blocks(self.catalog.shards[number]).cut, width=self.width, most=packing.max_images_per_bin
+            )
+        return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
+
+    def _cut(self, number: int, whole: np.ndarray, edges: Edges) -> tuple[np.ndarray, OverlongCounts]:
+        packing = self.config.packing
+        pieces, counts = apply_policy(whole, edges, packing.overlong, self._cutter(number))
+        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
+        return pieces, counts
+
+    def wanted(self, number: int) -> np.ndarray:
+        """For each sample of a shard, whether it is selected."""
         shard = self.catalog.shards[number]
         if self.selection.is_narrowed(number):
             return self.selection.mask(number, *shard.lengths())
         return np.ones(shard.summary.samples, bool)
 
     def rests(self, number: int, samples: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Packs:
-        """For spans of begun samples, the pieces of each. A stop of 0 is the sample's end.
+        """For spans of begun samples in an open shard, the pieces of each. A stop of 0 is the sample's end.
 
         They are split whatever the policy is now, since their samples were not refused or dropped.
         """
         if self.selection.is_left_out(number):
             return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
-        shard, packing = self.catalog.shards[number], self.config.packing
-        stored = stored_sequences(shard, number)
-        firsts = np.searchsorted(stored["sample"], samples)
-        is_wanted = self._wanted(number)[samples]
-        counts = (np.searchsorted(stored["sample"], samples, "right") - firsts) * is_wanted
+        shard, packing, (found,) = self.catalog.shards[number], self.config.packing, self._of_open([number])
+        if shard.summary.sequences:
+            stored = stored_sequences(shard, number)
+            firsts = np.searchsorted(stored["sample"], samples)
+            counts = np.searchsorted(stored["sample"], samples, "right") - firsts
+        else:
+            stored = make_table(
+                PIECE, len(samples), shard=number, sample=samples, length=found.lengths[samples]
+            )
+            firsts, counts = np.arange(len(samples)), np.ones(len(samples), np.int64)
+        if found.is_wanted is not None:
+            counts *= found.is_wanted[samples]
         parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
         ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
         parts["start"] = np.maximum(parts["start"], starts[spans])
         parts["length"] = np.maximum(ends - parts["start"], 0)
-        limit, overlap = self._limit, packing.overlap
-        pieces = cut_overlong(parts, shard.loss_edges(), limit, "split", overlap)[0]
+        parts["slots"] = spans  # each cut keeps it, and so tells its span
+        pieces = self._cutter(number)(parts, keeps_all=True)
+        offsets = np.searchsorted(pieces["slots"], np.arange(len(samples) + 1))
+        fill_losses(pieces, found.edges if packing.algorithm == WRAPPED else shard.loss_edges())
         pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        return Packs(offsets_of(count_pieces(parts["length"], limit, overlap))[offsets_of(counts)], pieces)
+        return Packs(offsets, pieces)
+
+    def masked(self, shards: np.ndarray) -> dict[int, Edges]:
+        """Under `wrapped`, the loss edges of those open shards in which not every token trains."""
+        pairs = zip(shards.tolist(), self._of_open(shards.tolist()), strict=True)
+        return {shard: found.edges for shard, found in pairs if found.edges}
 
     def _load_groups(self, number: int) -> ShardPieces:
         shard, packing = self.catalog.shards[number], self.config.packing
         groups, edges = ShardGroups(number, *shard.sequences(), packing), shard.loss_edges()
-        is_wanted = self._wanted(number)
+        is_wanted = self.wanted(number)
         is_whole = groups.stay_whole() & is_wanted
         is_long = is_whole & (groups.room(groups.lengths) > self.width)
         if packing.overlong == "split" and is_long.any():
@@ -227,13 +265,33 @@ class PieceTable:
             ),
         )
         single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
-        long = single["length"] > self.width
-        cut, of_single = cut_overlong(single[long], edges, self.width, packing.overlong, packing.overlap)
-        cut["slots"] = slots_of(cut["length"], packing.make_sequence_length_divisible_by)
+        long = (single["length"] > self.width) | self._crowded_samples(number)[single["sample"]]
+        cut, of_single = self._cut(number, single[long], edges)
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
-        offsets = offsets_of(np.bincount(pieces["sample"], minlength=len(is_wanted)))
-        return ShardPieces(groups.sums(groups.lengths), pieces, offsets, counts + of_single, sequences)
+        uncut, none = narrowed(groups.sums(groups.lengths)), np.zeros(len(is_wanted), bool)
+        return ShardPieces(uncut, None, is_wanted, none, pieces, counts + of_single, sequences)
+
+    def pictures_of(self, pieces: np.ndarray) -> PictureLoad:
+        self._blocks.next_round()
+        load, order = np.zeros((2, len(pieces)), np.int64), np.argsort(pieces["shard"], kind="stable")
+        shards, firsts = np.unique(pieces["shard"][order], return_index=True)
+        for number, rows in zip(shards.tolist(), np.split(order, firsts[1:]), strict=False):
+            if self.catalog.shards[number].summary.pictures:
+                if (blocks := self._blocks.get(number)) is None:
+                    blocks = Blocks(self.catalog.shards[number])
+                    self._blocks.put(number, blocks, blocks.nbytes)
+                load[:, rows] = blocks.load_of(pieces.take(rows))
+        return PictureLoad(*load)
+
+    def picture_cap(self, pieces: np.ndarray) -> PictureCap | None:
+        """For packing these pieces; None if only tokens limit a pack."""
+        most = self.config.packing.max_images_per_bin
+        return (
+            PictureCap(self.pictures_of(pieces).counts, most)
+            if most and self.catalog.totals.pictures
+            else None
+        )
 
     def sequences_of(self, pieces: np.ndarray, widths: np.ndarray | None = None) -> Sequences:
         """A whole group's are its own, and any other piece is one. `widths` are those they were cut for."""
@@ -278,12 +336,13 @@ class PieceTable:
         lengths = [each.summary.max_length for at, each in enumerate(shards) if not self.is_altered(at)]
         sizes = [[int(slots_of(np.array(max(lengths, default=0)), multiple))] * 4]
         for found in self.each(self.altered_shards()):
-            is_group = found.pieces["start"] == WHOLE_GROUP
-            sizes.append([int(found.pieces["slots"][~is_group].max(initial=0))] * 4)
+            is_group = found.others["start"] == WHOLE_GROUP
+            single = np.append(slots_of(found.whole_lengths, multiple), found.others["slots"][~is_group])
+            sizes.append([int(single.max(initial=0))] * 4)
             if found.sequences and is_group.any():
-                own = found.sequences.of(found.pieces["sample"][is_group])
+                own = found.sequences.of(found.others["sample"][is_group])
                 longest = own.longest()
-                ways = longest, found.pieces["slots"], own.sums(own.pieces["slots"]), longest * own.counts
+                ways = longest, found.others["slots"], own.sums(own.pieces["slots"]), longest * own.counts
                 sizes.append([int(way.max()) for way in ways])
         return Largest(*map(max, zip(*sizes, strict=True)))
 
@@ -297,26 +356,6 @@ class PieceTable:
     def overlong_in(self, shards: Sequence[int]) -> OverlongCounts:
         cut = [shard for shard in shards if self.is_cut(shard)]
         return sum((found.overlong for found in self.each(cut)), OverlongCounts())
-
-    def check_policy(self, shards: Sequence[int] | None = None) -> None:
-        """Refuse over-long samples unless the user has chosen what happens to them."""
-        if self.config.packing.algorithm == WRAPPED and self.catalog.has_groups:
-            name = next(shard.name for shard in self.catalog.shards if shard.summary.sequences)
-            raise ConfigError(
-                f"{name} holds groups, which wrapped would cut apart. Choose another packing.algorithm."
-            )
-        is_refused = self.config.packing.overlong == "error"
-        if not is_refused and not self.catalog.has_groups:
-            return
-        count = (self.overlong if shards is None else self.overlong_in(shards)).samples
-        if count and is_refused:
-            own = self.catalog.shards if shards is None else [self.catalog.shards[shard] for shard in shards]
-            longest = max(own, key=lambda shard: shard.summary.max_length)
-            total = sum(shard.summary.samples for shard in own)
-            detail = f"the longest has {longest.summary.max_length} tokens, in {longest.name}"
-            if longest.summary.sequences:
-                detail += "; a group's sequences count together, less what packing.share_prefix saves"
-            raise refuse_overlong(self.config, f"{count} of {total} samples ({detail}) are")
 
 
 def stored_sequences(shard: Shard, number: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from streampack.plan.advice import warn_of_a_poor_fill, warn_of_a_poor_mix
 from streampack.plan.blend import Blend
 from streampack.plan.opened import OpenPlan, SourceShare, pack_slots, packer_arguments
 from streampack.plan.packs import Packs
+from streampack.plan.policy import check_policy
 from streampack.plan.settings import plan_settings
 from streampack.sources.catalog import Catalog
 from streampack.storage.urls import join
@@ -37,7 +38,7 @@ class Plan(OpenPlan):
     def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
         super().__init__(config, catalog)
         self._packer = packer_arguments(config)
-        self.pieces.check_policy()
+        check_policy(self.pieces)
         self.blend = Blend(self.catalog, self.pieces, config.data)
         self.fingerprint = self.catalog.fingerprint()
         warn_of_a_poor_mix(config, self.catalog)
@@ -84,6 +85,7 @@ class Plan(OpenPlan):
                 self._packer,
                 self.packer_seed(epoch, number),
                 f"epoch {epoch}",
+                self.pieces.picture_cap(pieces),
             )
             packs = self._segments.put((epoch, number), Packs(bins.offsets, pieces.take(bins.indices)))
             if not self._has_packed:

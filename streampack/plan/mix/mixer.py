@@ -13,6 +13,7 @@ from streampack.plan.mix.segment import Segment
 from streampack.plan.mix.source import SourcePacker
 from streampack.plan.mix.standing import Leg, SourceStanding, Standing, Unread
 from streampack.plan.opened import OpenPlan, SourceShare
+from streampack.plan.policy import check_policy
 from streampack.plan.stream import Cursor
 from streampack.sources.catalog import Catalog
 from streampack.storage.urls import join
@@ -32,7 +33,7 @@ class Mixer(OpenPlan):
             for width in set(config.widths)
         }
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
-            self.pieces.at(width).check_policy(self._shards_read_at(width))
+            check_policy(self.pieces.at(width), self._shards_read_at(width))
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
         self._segments: Lru[tuple, Segment] = Lru(_SEGMENT_BYTES, grace=2)
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)

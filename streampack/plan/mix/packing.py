@@ -10,8 +10,9 @@ from streampack.config.schema import AUTO, DEFAULT_BUFFER
 from streampack.jit import kernel
 from streampack.packing.bins import Bins
 from streampack.packing.built_in import BUILT_IN
+from streampack.packing.picture_cap import PictureCap
 from streampack.plan.mix.standing import Leg
-from streampack.plan.opened import pack_slots, sized_for
+from streampack.plan.opened import keep_picture_cap, pack_slots, sized_for
 
 # The bundle that each unit belongs to, for half a pack. Packers need several sizes to fill one well.
 _UNITS = np.repeat(np.arange(16), np.arange(1, 17))
@@ -26,8 +27,9 @@ def shuffled_nearby(first: int, end: int, window: int, run: int, key: int) -> np
     order = np.arange(first, end)
     for start in range(first, end, window):
         runs = permutation(min(window, end - start) // run, draw(key, start))
-        for at in range(len(runs) * run):
-            order[start - first + at] = start + runs[at // run] * run + at % run
+        for number in range(len(runs)):
+            for at in range(run):
+                order[start - first + number * run + at] = start + runs[number] * run + at
     return order
 
 
@@ -45,10 +47,17 @@ def _replaced(bins: Bins, starts: np.ndarray, counts: np.ndarray) -> Bins:
     return Bins(span_indices(starts[bins.indices], own), offsets_of(own)[bins.offsets])
 
 
-def pack_segment(slots: np.ndarray, packer: dict[str, Any], leg: Leg, key: int, owner: str) -> Bins:
+def pack_segment(
+    slots: np.ndarray,
+    packer: dict[str, Any],
+    leg: Leg,
+    key: int,
+    owner: str,
+    pictures: PictureCap | None = None,
+) -> Bins:
     built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, leg.lanes)
     if not len(slots) or (built_in and built_in.pack_items):  # it takes the oldest samples first
-        return pack_slots(slots, sized, key, owner)
+        return pack_slots(slots, sized, key, owner, pictures)
     # The others pack a buffer as a whole. They would scatter one of thousands, so they get bundles instead.
     if (
         packer["buffer_size"] == AUTO
@@ -57,8 +66,8 @@ def pack_segment(slots: np.ndarray, packer: dict[str, Any], leg: Leg, key: int, 
     ):
         edges = _bundles(slots, packer["capacity"])
         bins = pack_segment(run_sums(slots, edges), packer | {"buffer_size": DEFAULT_BUFFER}, leg, key, owner)
-        return _replaced(bins, edges[:-1], np.diff(edges))
-    bins = pack_slots(slots, sized, key, owner)
+        return keep_picture_cap(_replaced(bins, edges[:-1], np.diff(edges)), slots, sized, owner, pictures)
+    bins = pack_slots(slots, sized, key, owner, pictures)
     if not leg.seating.shuffle:
         return bins
     # Their packs come sorted by length.

@@ -14,6 +14,12 @@ from streampack.plan.packs import Packs
 _MANY_PIECES, _SHELF, _SMALLEST_SHELF = 4, 96, 4
 
 
+def owners_of(counts: np.ndarray) -> np.ndarray:
+    """The number of each piece's sample, from the samples' counts of pieces."""
+    numbers = np.arange(len(counts), dtype=np.int32)
+    return numbers if (counts == 1).all() else numbers.repeat(counts)
+
+
 def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     """An order for the pieces of samples that have so many each; None where they stay as they are.
 
@@ -21,7 +27,7 @@ def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     and so do the other pieces there.
     """
     is_long = counts >= _MANY_PIECES
-    if not (total := int(is_long.sum())):
+    if not (total := np.count_nonzero(is_long)):
         return None
     shelves = -(-total // max(_SHELF // lanes, _SMALLEST_SHELF))
     rank = np.repeat(np.maximum(np.cumsum(is_long) - 1, 0), counts)  # of the last long sample so far
@@ -45,7 +51,7 @@ class Segment:
     packs: Packs  # any pieces after the last pack's are left for the next segment
     tokens: np.ndarray  # of each pack
     owners: np.ndarray  # each piece's position, from `first`
-    lengths: np.ndarray | None  # of each position's sample; None where each is one piece
+    lengths: np.ndarray  # of each position's sample
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +87,6 @@ class Segment:
 
     def _spans(self, rows: np.ndarray) -> np.ndarray:
         """Of these pieces, with neighbours joined."""
-        assert self.lengths is not None
         pieces, owners = self.packs.pieces.take(rows), self.owners[rows]
         order = np.lexsort((pieces["start"], owners))
         owners, starts = owners[order], pieces["start"][order]

@@ -8,16 +8,15 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, draw
-from streampack.base.tables import join_tables
 from streampack.config.schema import AUTO, WRAPPED
 from streampack.plan.mix.packing import pack_segment, shuffled_nearby
-from streampack.plan.mix.segment import Segment, spread_long_samples
+from streampack.plan.mix.segment import Segment, owners_of, spread_long_samples
 from streampack.plan.mix.standing import LaneStanding, Leg, Unread
 from streampack.plan.mix.totals import source_totals
 from streampack.plan.mix.wrapping import wrap
 from streampack.plan.opened import packer_arguments
-from streampack.plan.order import ReadOrder, Seating
-from streampack.plan.packs import PIECE, Packs
+from streampack.plan.order import ReadOrder, Runs, Seating
+from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable, Yield
 
 # Saved states depend on all of these.
@@ -83,15 +82,13 @@ class SourcePacker:
         size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
         return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
 
-    def _addresses(
-        self, leg: Leg, lane: range, first: int, end: int
-    ) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
+    def _addresses(self, leg: Leg, lane: range, first: int, end: int) -> tuple[Runs, np.ndarray]:
         """Samples by shard, and for each of the positions its place among them all."""
         unit = _unit_for(leg.seating.seats)
         if (order := self._orders.get(leg)) is None:
-            counts = self._counts[leg.first : leg.end]
+            shards = self._source.shards.start + leg.first, self._counts[leg.first : leg.end]
             order = self._orders.put(
-                leg, ReadOrder(counts, leg.seating, draw(leg.key, 0), draw(leg.key, 1), unit)
+                leg, ReadOrder(*shards, leg.seating, draw(leg.key, 0), draw(leg.key, 1), unit)
             )
         run, most = leg.seating.run, _WINDOW // unit
         window = most // run * run if leg.seating.shuffle and 2 * run <= most else 1
@@ -100,66 +97,67 @@ class SourcePacker:
         runs, places = order.between(start, stop)
         if window > 1:
             places = places[shuffled_nearby(start, stop, window, run, draw(leg.key, 2)) - start]
-        base = self._source.shards.start + leg.first
-        return [(base + shard, samples) for shard, samples in runs], places[first - start : end - start]
+        return runs, places[first - start : end - start]
 
-    def read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray | None]:
-        """The next segment's positions, the unread pieces of each, and the lengths of cut samples."""
+    def read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
+        """The next segment's positions, the unread pieces of each, and each one's uncut length."""
+        positions, _, samples, lengths = self._read(leg, lane, anchor)
+        return positions, samples, lengths
+
+    def _read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Runs, Packs, np.ndarray]:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
         first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
         runs, places = self._addresses(leg, self.lane(leg, lane), first, end)
-        tables = self._table.of_open([shard for shard, _ in runs])
-        found = [table.of(samples) for table, (_, samples) in zip(tables, runs, strict=True)]
-        counts = np.concatenate([counts for _, counts in found])
-        samples = Packs(offsets_of(counts), join_tables(PIECE, [pieces for pieces, _ in found]))
-        is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
-        lengths = None
-        if is_partial.any() or counts.max() > 1 or self._config.packing.algorithm == WRAPPED:
-            by_shard = [table.lengths[own] for table, (_, own) in zip(tables, runs, strict=True)]
-            lengths = np.concatenate(by_shard)[places]
-        wanted = places.copy()
-        wanted[: anchor.mark - first] = -1
-        flipped = listed["position"][~is_partial] - first
-        wanted[flipped] = np.where(wanted[flipped] < 0, places[flipped], -1)
-        if is_partial.any():
+        samples, lengths = self._table.gather(runs, places)
+        if len(listed):
+            is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
+            is_read = np.arange(first, max(positions) + 1) < anchor.mark
+            is_read[listed["position"][~is_partial] - first] ^= True
             spans = listed[is_partial]
             begun, firsts = np.unique(spans["position"] - first, return_index=True)
-            rests = self._rests(runs, places[spans["position"] - first], spans)
-            wanted[begun] = len(samples) + np.arange(len(begun))
-            samples = Packs.join([samples, Packs(rests.offsets[np.append(firsts, len(spans))], rests.pieces)])
-        return range(first, end), samples.take(wanted), lengths
+            is_read[begun] = False
+            read, rests = np.flatnonzero(is_read), self._rests(runs, places[spans["position"] - first], spans)
+            # A pack for each sample that is read, which is empty, and then one for each that is begun.
+            offsets = rests.offsets[np.concatenate([0 * read, firsts, [len(spans)]])]
+            samples = samples.replaced(np.append(read, begun), Packs(offsets, rests.pieces))
+        return range(first, end), runs, samples, lengths
 
-    def _rests(self, runs: list[tuple[int, np.ndarray]], places: np.ndarray, spans: np.ndarray) -> Packs:
+    def _rests(self, runs: Runs, places: np.ndarray, spans: np.ndarray) -> Packs:
         """The pieces of each span, whose samples lie at these places among the runs."""
-        owners = np.searchsorted(np.cumsum([len(samples) for _, samples in runs]), places, "right")
-        samples = np.concatenate([samples for _, samples in runs])[places]
-        rows = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
+        shards, samples = (
+            runs.shards[np.searchsorted(runs.offsets, places, "right") - 1],
+            runs.samples[places],
+        )
+        rows = {shard: np.flatnonzero(shards == shard) for shard in sorted(set(shards.tolist()))}
         parts = [
-            self._table.rests(runs[owners[own[0]]][0], samples[own], spans["start"][own], spans["stop"][own])
-            for own in rows
+            self._table.rests(shard, samples[own], spans["start"][own], spans["stop"][own])
+            for shard, own in rows.items()
         ]
-        return Packs.join(parts).take(np.argsort(np.concatenate(rows)))
+        return Packs.join(parts).take(np.argsort(np.concatenate([places[:0], *rows.values()])))
 
     @staticmethod
     def pieces_in_order(leg: Leg, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
         """As they enter the packing buffer, and the number of each one's sample."""
         counts = np.diff(samples.offsets)
-        owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        owners = owners_of(counts)
         if leg.seating.shuffle and (order := spread_long_samples(counts, leg.lanes)) is not None:
             return samples.pieces.take(order), owners[order]
         return samples.pieces, owners
 
     def pack(self, leg: Leg, lane: int, anchor: Unread) -> Segment:
-        positions, samples, lengths = self.read(leg, lane, anchor)
+        positions, runs, samples, lengths = self._read(leg, lane, anchor)
         if self._config.packing.algorithm == WRAPPED:
+            is_last = positions.stop == self.lane(leg, lane).stop
             packs, owners = wrap(
-                samples, self._table, leg, is_last=positions.stop == self.lane(leg, lane).stop
+                samples, self._config.packing, self._table.masked(runs.shards), leg, is_last=is_last
             )
         else:
             pieces, owners = self.pieces_in_order(leg, samples)
             slots, key = pieces["slots"].astype(np.int64), derive_key(leg.key, "packer", anchor.mark)
-            bins = pack_segment(slots, self._packer, leg, key, f"source {self.name}")
-            packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners[bins.indices]
+            bins = pack_segment(
+                slots, self._packer, leg, key, f"source {self.name}", self._table.picture_cap(pieces)
+            )
+            packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
         tokens = packs.sums(packs.pieces["length"])
         return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths)

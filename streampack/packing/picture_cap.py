@@ -1,0 +1,107 @@
+"""A second limit on a pack, for any packer: its pictures.
+
+Packers see only tokens. A pack of theirs with too many pictures is taken apart, and so are some with room
+for more. Their samples wait, and are packed by both limits. Saved states depend on every choice made here.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of
+from streampack.jit import kernel
+from streampack.packing.bins import Bins
+
+_REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest
+
+
+class PictureCap(NamedTuple):
+    counts: np.ndarray  # each sample's pictures, as int64. None has more than `most`.
+    most: int
+
+    def is_kept_by(self, bins: Bins) -> bool:
+        return bool(bins.loads(self.counts).max(initial=0) <= self.most)
+
+    def refilled(self, bins: Bins, lengths: np.ndarray, capacity: int, cap: int, size: int) -> Bins:
+        """A pack has at most `cap` samples, and one is made whenever `size` of them wait."""
+        limits = capacity, self.most, cap, size
+        return Bins(*_refill(bins.indices, bins.offsets, lengths, self.counts, *limits))
+
+    def in_order(self, lengths: np.ndarray, capacity: int, cap: int) -> Bins:
+        """Each pack ends where the next sample would break a limit."""
+        tokens, pictures = offsets_of(lengths), offsets_of(self.counts)
+        fitting = np.minimum(
+            np.searchsorted(tokens, tokens + capacity, "right"),
+            np.searchsorted(pictures, pictures + self.most, "right"),
+        ).tolist()
+        ends = [0]
+        while ends[-1] < len(lengths):
+            ends.append(min(fitting[ends[-1]] - 1, ends[-1] + cap))
+        return Bins(np.arange(len(lengths)), np.array(ends, np.int64))
+
+
+@kernel
+def _refill(
+    indices: np.ndarray,
+    offsets: np.ndarray,
+    lengths: np.ndarray,
+    pictures: np.ndarray,
+    capacity: int,
+    most: int,
+    cap: int,
+    size: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    out, ends = np.empty(len(indices), np.int64), np.zeros(len(indices) + 1, np.int64)
+    waiting = np.empty(len(indices), np.int64)  # first..end, oldest first
+    first = end = packs = 0
+    excess = 0  # by how much the waiting pictures need more packs than their tokens, times both limits
+    for number in range(len(offsets) - 1):
+        tokens = count = 0
+        for place in range(offsets[number], offsets[number + 1]):
+            tokens += lengths[indices[place]]
+            count += pictures[indices[place]]
+        if count == most or (count < most and excess <= 0):
+            ends[packs + 1] = ends[packs]
+            packs += 1
+            for place in range(offsets[number], offsets[number + 1]):
+                out[ends[packs]] = indices[place]
+                ends[packs] += 1
+        else:
+            excess += count * capacity - tokens * most
+            for place in range(offsets[number], offsets[number + 1]):
+                waiting[end] = indices[place]
+                end += 1
+        while end - first >= (size if number < len(offsets) - 2 else 1):
+            taken = _choose(waiting[first : min(first + _REACH, end)], lengths, pictures, capacity, most, cap)
+            for place in range(taken):
+                sample = out[ends[packs] + place] = waiting[first + place]
+                excess -= pictures[sample] * capacity - lengths[sample] * most
+            ends[packs + 1] = ends[packs] + taken
+            first, packs = first + taken, packs + 1
+    return out, ends[: packs + 1]
+
+
+@kernel
+def _choose(
+    waiting: np.ndarray, lengths: np.ndarray, pictures: np.ndarray, capacity: int, most: int, cap: int
+) -> int:
+    """Moves one pack's samples to the front, and returns their number. The others keep their order."""
+    all_tokens = all_pictures = 0
+    for place in range(len(waiting)):
+        all_tokens += lengths[waiting[place]]
+        all_pictures += pictures[waiting[place]]
+    taken = tokens = count = best = 0  # the oldest is first
+    while best >= 0:
+        sample = waiting[best]
+        for place in range(best, taken, -1):
+            waiting[place] = waiting[place - 1]
+        waiting[taken] = sample
+        taken, tokens, count = taken + 1, tokens + lengths[sample], count + pictures[sample]
+        # Next is the one that brings the pack's pictures for each token nearest to those of all.
+        best, least = -1, 1 << 62
+        for place in range(taken, len(waiting) if taken < cap else 0):
+            with_tokens, with_count = tokens + lengths[waiting[place]], count + pictures[waiting[place]]
+            off = abs(with_count * all_tokens - with_tokens * all_pictures)
+            if with_tokens <= capacity and with_count <= most and off < least:
+                best, least = place, off
+    return taken

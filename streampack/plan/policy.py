@@ -1,0 +1,62 @@
+"""What a plan refuses at start-up, rather than lose or cut what the user has not allowed it to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streampack.config.schema import WRAPPED
+from streampack.errors import ConfigError
+from streampack.plan.blocks import Blocks
+from streampack.plan.overlong import refuse_overlong
+from streampack.plan.pieces import PieceTable
+
+
+def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:
+    """For these shards, or for all."""
+    catalog, numbers = table.catalog, range(len(table.catalog.shards)) if shards is None else shards
+    _check_blind_cuts(table)
+    is_refused = table.config.packing.overlong == "error"
+    if is_refused:
+        _check_picture_counts(table, numbers)
+    elif not catalog.has_groups:  # only a picture may still be too wide
+        table.overlong_in([number for number in numbers if catalog.shards[number].summary.pictures])
+        return
+    count = (table.overlong if shards is None else table.overlong_in(shards)).samples
+    if count and is_refused:
+        own = [catalog.shards[number] for number in numbers]
+        longest = max(own, key=lambda shard: shard.summary.max_length)
+        total = sum(shard.summary.samples for shard in own)
+        detail = f"the longest has {longest.summary.max_length} tokens, in {longest.name}"
+        if longest.summary.sequences:
+            detail += "; a group's sequences count together, less what packing.share_prefix saves"
+        raise refuse_overlong(table.config, f"{count} of {total} samples ({detail}) are")
+
+
+def _check_blind_cuts(table: PieceTable) -> None:
+    packing = table.config.packing
+    if packing.algorithm != WRAPPED and not packing.overlap:
+        return
+    for shard in table.catalog.shards:
+        if packing.algorithm == WRAPPED and (shard.summary.sequences or shard.summary.pictures):
+            raise ConfigError(
+                f"{shard.name} holds {'groups' if shard.summary.sequences else 'pictures'}, which wrapped "
+                "would cut apart. Choose another packing.algorithm."
+            )
+        if shard.summary.pictures:
+            raise ConfigError(
+                f"{shard.name} holds pictures, and packing.overlap could repeat one's last token without it. "
+                "Leave that key out."
+            )
+
+
+def _check_picture_counts(table: PieceTable, shards: Sequence[int]) -> None:
+    most = table.config.packing.max_images_per_bin or 0
+    table.catalog.warm(suspects := [shard for shard in shards if table.is_crowded(shard)])
+    for shard in suspects:
+        blocks = Blocks(table.catalog.shards[shard])
+        if len(over := np.flatnonzero((blocks.counts > most) & table.wanted(shard))):
+            raise ConfigError(
+                f"{blocks.named(over[0])} has {blocks.counts[over[0]]} pictures, but "
+                f"packing.max_images_per_bin is {most}. Raise that, or set packing.overlong to 'truncate' "
+                "(keep each such sample's start), 'split' (keep all of it, in several pieces) or 'drop'."
+            )
