@@ -267,7 +267,7 @@ class LoaderConfig(Section):
     endless: bool = False
     """Run on from one epoch into the next, with no tail."""
     balance: Literal["none", "kk"] = "none"
-    """`kk` deals a step's packs to ranks by attention cost."""
+    """`kk` deals a step's packs to ranks by the cost of their attention and their pictures."""
     on_error: Literal["error", "skip"] = "error"
     """`skip` masks a damaged sample in place and counts it."""
     max_skipped_steps: Count | None = 100

@@ -37,7 +37,7 @@ def allocate_micro_batches(lengths: Iterable[int], spec: MicroBatchSpec) -> Bins
                 f"{spec} calls for {count} micro-batches, but there are only {len(items)} {unit}. "
                 "Pass more samples, lower n_mbs or n_mbs_divisor, or raise max_tokens_per_mb."
             )
-        bins = _spread(items, filled, count, spec)
+        bins = _spread(items, items, filled, count, spec)
     return split_adjacent(_by_first_index(bins), spec.granularity)
 
 
@@ -55,10 +55,13 @@ def count_micro_batches(lengths: np.ndarray, offsets: np.ndarray, spec: MicroBat
     return allowed_counts(counts, spec)
 
 
-def allocate_exactly(lengths: Iterable[int], spec: MicroBatchSpec, count: int) -> Bins:
+def allocate_exactly(
+    lengths: Iterable[int], spec: MicroBatchSpec, count: int, costs: np.ndarray | None = None
+) -> Bins:
     """Exactly `count` groups under the cap, for any count from that of `count_micro_batches` up.
 
-    Groups are empty, and last, only when there are fewer samples than groups.
+    Groups are empty, and last, only when there are fewer samples than groups. `costs` are evened out
+    instead of the lengths.
     """
     capacity, count = checked_cap(spec, single_samples=True), whole_number("count", count)
     lengths = as_lengths(lengths, capacity, "max_tokens_per_mb")
@@ -70,7 +73,8 @@ def allocate_exactly(lengths: Iterable[int], spec: MicroBatchSpec, count: int) -
             f"These {len(lengths)} samples need {len(filled)} micro-batches of at most {capacity} tokens, "
             f"but {count} were asked for. Take the count from count_micro_batches."
         )
-    return _by_first_index(_spread(lengths, filled, count, spec))
+    weights = lengths if costs is None else as_lengths(costs)
+    return _by_first_index(_spread(lengths, weights, filled, count, spec))
 
 
 def first_fit(lengths: np.ndarray, capacity: int) -> Bins:
@@ -119,13 +123,13 @@ def _allowed_count(least: int, spec: MicroBatchSpec) -> int:
     return int(allowed_counts(np.array(least), spec))
 
 
-def _spread(lengths: np.ndarray, filled: Bins, count: int, spec: MicroBatchSpec) -> Bins:
+def _spread(lengths: np.ndarray, weights: np.ndarray, filled: Bins, count: int, spec: MicroBatchSpec) -> Bins:
     capacity = checked_cap(spec)
     if count == 1 or (spec.packing_algorithm == "ffd" and count == len(filled)):
         return to_bins(to_owners(filled), count)
-    owners = difference(lengths, count) if spec.packing_algorithm == "kk" else lightest_first(lengths, count)
-    return repair(owners, count, lengths, lengths, capacity) or widen(
-        filled, count, lengths, lengths, capacity
+    owners = difference(weights, count) if spec.packing_algorithm == "kk" else lightest_first(weights, count)
+    return repair(owners, count, lengths, weights, capacity) or widen(
+        filled, count, lengths, weights, capacity
     )
 
 

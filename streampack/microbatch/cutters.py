@@ -20,6 +20,7 @@ class Units(NamedTuple):
     slots: np.ndarray  # in a packed row
     rows: np.ndarray  # its sequences, each of which takes a padded row
     longest: np.ndarray
+    picture_slots: np.ndarray | None = None  # those of its slots that pictures take
 
     @classmethod
     def single(cls, slots: np.ndarray) -> "Units":
@@ -43,8 +44,12 @@ class PackedCutter:
         return count_micro_batches(units.slots, offsets, self.spec)
 
     def allocate(self, units: Units, count: int) -> Bins:
-        """Exactly `count` bins. They are empty, and last, only when there are fewer units than bins."""
-        return allocate_exactly(units.slots, self.spec, count)
+        """Exactly `count` bins. They are empty, and last, only when there are fewer units than bins.
+
+        Where bins are evened out, a picture's slots count twice: the vision tower works on them too.
+        """
+        costs = None if units.picture_slots is None else units.slots + units.picture_slots
+        return allocate_exactly(units.slots, self.spec, count, costs)
 
 
 @dataclasses.dataclass(frozen=True)

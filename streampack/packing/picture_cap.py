@@ -60,7 +60,8 @@ def _refill(
         for place in range(offsets[number], offsets[number + 1]):
             tokens += lengths[indices[place]]
             count += pictures[indices[place]]
-        if count == most or (count < most and excess <= 0):
+        needs_room = first < end and excess >= -capacity * most  # unless a pack's worth is to spare
+        if count == most or (count < most and not needs_room):
             ends[packs + 1] = ends[packs]
             packs += 1
             for place in range(offsets[number], offsets[number + 1]):
@@ -85,7 +86,7 @@ def _refill(
 def _choose(
     waiting: np.ndarray, lengths: np.ndarray, pictures: np.ndarray, capacity: int, most: int, cap: int
 ) -> int:
-    """Moves one pack's samples to the front, and returns their number. The others keep their order."""
+    """Moves one pack's samples to the front, and returns their number."""
     all_tokens = all_pictures = 0
     for place in range(len(waiting)):
         all_tokens += lengths[waiting[place]]
@@ -104,4 +105,16 @@ def _choose(
             off = abs(with_count * all_tokens - with_tokens * all_pictures)
             if with_tokens <= capacity and with_count <= most and off < least:
                 best, least = place, off
+    # One exchange, not of the oldest, fills what room it can.
+    most_gain, leaving = 0, -1
+    for own in range(1, taken):
+        for place in range(taken, len(waiting)):
+            gain, more = (
+                lengths[waiting[place]] - lengths[waiting[own]],
+                pictures[waiting[place]] - pictures[waiting[own]],
+            )
+            if most_gain < gain <= capacity - tokens and 0 <= more <= most - count:
+                most_gain, leaving, best = gain, own, place
+    if leaving >= 0:
+        waiting[leaving], waiting[best] = waiting[best], waiting[leaving]
     return taken

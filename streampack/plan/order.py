@@ -123,7 +123,7 @@ def _shuffled_samples(
                 break
 
 
-class Runs(NamedTuple):
+class ShardSamples(NamedTuple):
     """Some samples of each of some shards."""
 
     shards: np.ndarray
@@ -161,16 +161,16 @@ class ReadOrder:
         seating = self._counts, self._seats, self._firsts, self._run, self._seat_count
         return _taken(*seating, self._rounds, position)
 
-    def _runs(self, used: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
+    def _runs(self, used: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> ShardSamples:
         shards, offsets = self._shards[used], offsets_of(stops - starts)
         if self._shuffle:
             samples = np.empty(offsets[-1], np.int64)
             _shuffled_samples(shards, self._counts[used], starts, stops, self._key, self._bits, samples)
         else:
             samples = span_indices(starts, stops - starts)
-        return Runs(self._first_shard + shards, offsets, samples)
+        return ShardSamples(self._first_shard + shards, offsets, samples)
 
-    def between(self, start: int, stop: int) -> tuple[Runs, np.ndarray]:
+    def between(self, start: int, stop: int) -> tuple[ShardSamples, np.ndarray]:
         """The samples between two positions, and the place of each position's among them."""
         starts, stops = self._taken(start), self._taken(stop)
         used = np.flatnonzero(stops > starts)
@@ -178,7 +178,7 @@ class ReadOrder:
         seating = self._seats[used], self._firsts[used], self._run, self._seat_count
         return self._runs(used, starts, stops), _interleave(starts, stops, *seating)
 
-    def before(self, position: int) -> tuple[np.ndarray, Runs]:
+    def before(self, position: int) -> tuple[np.ndarray, ShardSamples]:
         """Which of `counts` are finished at a position, and the samples read so far of the open shards."""
         taken = self._taken(position)
         partial = np.flatnonzero((taken > 0) & (taken < self._counts))

@@ -14,9 +14,9 @@ from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.blocks import Blocks, PictureLoad
+from streampack.plan.blocks import PictureBlocks, PictureLoad
 from streampack.plan.groups import Sequences, ShardGroups
-from streampack.plan.order import Runs
+from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
     Edges,
     OverlongCounts,
@@ -67,7 +67,7 @@ class PieceTable:
         self.width = config.packing.max_input_seq_length
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
-        self._blocks: Lru[int, Blocks] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
+        self._blocks: Lru[int, PictureBlocks] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -93,8 +93,8 @@ class PieceTable:
         )
 
     def is_crowded(self, shard: int) -> bool:
-        """Whether a sample of it may have more pictures than a pack."""
-        most, own = self.config.packing.max_images_per_bin, self.catalog.shards[shard].summary.pictures
+        """Whether a sample of it has more pictures than a pack."""
+        most, own = self.config.packing.max_images_per_bin, self.catalog.shards[shard].summary.max_pictures
         return bool(most and own and own > most and not self.selection.is_left_out(shard))
 
     def is_altered(self, shard: int) -> bool:
@@ -139,7 +139,7 @@ class PieceTable:
                 found[shard] = self._cache.put((self.width, shard), loaded, loaded.nbytes)
         return cast(list[ShardPieces], list(found.values()))
 
-    def gather(self, runs: Runs, places: np.ndarray) -> Gathered:
+    def gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
         """From one source's open shards, which the next call for that source is likely to want again."""
         self._cache.next_round()
         multiple = self.config.packing.make_sequence_length_divisible_by
@@ -180,13 +180,17 @@ class PieceTable:
     def _crowded_samples(self, number: int) -> np.ndarray:
         if not self.is_crowded(number):
             return np.zeros(self.catalog.shards[number].summary.samples, bool)
-        return Blocks(self.catalog.shards[number]).counts > (self.config.packing.max_images_per_bin or 0)
+        return PictureBlocks(self.catalog.shards[number]).counts > (
+            self.config.packing.max_images_per_bin or 0
+        )
 
     def _cutter(self, number: int) -> Callable[..., np.ndarray]:
         packing = self.config.packing
         if self.catalog.shards[number].summary.pictures:
             return functools.partial(
-                Blocks(self.catalog.shards[number]).cut, width=self.width, most=packing.max_images_per_bin
+                PictureBlocks(self.catalog.shards[number]).cut,
+                width=self.width,
+                most=packing.max_images_per_bin,
             )
         return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
 
@@ -279,7 +283,7 @@ class PieceTable:
         for number, rows in zip(shards.tolist(), np.split(order, firsts[1:]), strict=False):
             if self.catalog.shards[number].summary.pictures:
                 if (blocks := self._blocks.get(number)) is None:
-                    blocks = Blocks(self.catalog.shards[number])
+                    blocks = PictureBlocks(self.catalog.shards[number])
                     self._blocks.put(number, blocks, blocks.nbytes)
                 load[:, rows] = blocks.load_of(pieces.take(rows))
         return PictureLoad(*load)

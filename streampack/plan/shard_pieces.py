@@ -10,7 +10,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.tables import join_tables, make_table
 from streampack.plan.groups import Sequences
-from streampack.plan.order import Runs
+from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import Edges, OverlongCounts
 from streampack.plan.packs import PIECE, Packs, slots_of
 
@@ -89,7 +89,7 @@ class Gathered(NamedTuple):
     lengths: np.ndarray  # of each, uncut
 
 
-def gather(tables: Sequence[ShardPieces], runs: Runs, places: np.ndarray, multiple: int) -> Gathered:
+def gather(tables: Sequence[ShardPieces], runs: ShardSamples, places: np.ndarray, multiple: int) -> Gathered:
     """The samples at these places among the runs. There is a table for each run."""
     bounds = itertools.pairwise(runs.offsets.tolist())
     parts = [(table, runs.samples[first:end]) for table, (first, end) in zip(tables, bounds, strict=True)]

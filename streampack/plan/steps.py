@@ -11,6 +11,7 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
 from streampack.plan.packs import Packs
+from streampack.plan.pieces import PieceTable
 from streampack.plan.stream import Cursor, Stream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
@@ -125,6 +126,15 @@ def attention_costs(packs: Packs) -> np.ndarray:
     return packs.sums(packs.pieces["slots"].astype(np.int64) ** 2)
 
 
+def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
+    """The vision tower's work on a picture's token counts as much as a token in a sample that fills a row."""
+    costs = attention_costs(packs)
+    if table.catalog.totals.pictures:
+        widths = table.width if packs.widths is None else packs.widths
+        costs += widths * packs.sums(table.pictures_of(packs.pieces).tokens)
+    return costs
+
+
 def plan_steps(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
     lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
@@ -139,7 +149,7 @@ def plan_steps(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> Steps:
     dealt = np.arange(len(places) - 1).reshape(-1, size)
     if deal.balance == "kk" and deal.world_size > 1:
         costs = np.zeros(dealt.size, np.int64)
-        costs[: len(packs)] = attention_costs(packs)
+        costs[: len(packs)] = _costs(packs, stream.plan.pieces)
         for step in dealt:
             step[:] = step[balanced_partitions(costs[step], deal.world_size, equal_size=True).indices]
     elif lanes > 1:

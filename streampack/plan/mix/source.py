@@ -15,7 +15,7 @@ from streampack.plan.mix.standing import LaneStanding, Leg, Unread
 from streampack.plan.mix.totals import source_totals
 from streampack.plan.mix.wrapping import wrap
 from streampack.plan.opened import packer_arguments
-from streampack.plan.order import ReadOrder, Runs, Seating
+from streampack.plan.order import ReadOrder, Seating, ShardSamples
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable, Yield
 
@@ -82,7 +82,7 @@ class SourcePacker:
         size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
         return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
 
-    def _addresses(self, leg: Leg, lane: range, first: int, end: int) -> tuple[Runs, np.ndarray]:
+    def _addresses(self, leg: Leg, lane: range, first: int, end: int) -> tuple[ShardSamples, np.ndarray]:
         """Samples by shard, and for each of the positions its place among them all."""
         unit = _unit_for(leg.seating.seats)
         if (order := self._orders.get(leg)) is None:
@@ -104,7 +104,7 @@ class SourcePacker:
         positions, _, samples, lengths = self._read(leg, lane, anchor)
         return positions, samples, lengths
 
-    def _read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Runs, Packs, np.ndarray]:
+    def _read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, ShardSamples, Packs, np.ndarray]:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
         first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
@@ -123,7 +123,7 @@ class SourcePacker:
             samples = samples.replaced(np.append(read, begun), Packs(offsets, rests.pieces))
         return range(first, end), runs, samples, lengths
 
-    def _rests(self, runs: Runs, places: np.ndarray, spans: np.ndarray) -> Packs:
+    def _rests(self, runs: ShardSamples, places: np.ndarray, spans: np.ndarray) -> Packs:
         """The pieces of each span, whose samples lie at these places among the runs."""
         shards, samples = (
             runs.shards[np.searchsorted(runs.offsets, places, "right") - 1],
