@@ -23,6 +23,23 @@ def write(
     tokenizer: Annotated[
         str | None, _option("NAME", "A Hugging Face name or folder, or bytes. Token ids need none.")
     ] = None,
+    processor: Annotated[
+        str | None,
+        _option("NAME", "For pictures, in place of --tokenizer: a vision-language model's name or folder."),
+    ] = None,
+    picture_setting: Annotated[
+        list[str] | None,
+        _option("NAME=VALUE", "Change a setting of its image processor, such as max_pixels."),
+    ] = None,
+    picture_root: Annotated[
+        list[str] | None, _option("DIR", "Pictures may lie here, besides in their input's folder.")
+    ] = None,
+    fetch_pictures: Annotated[
+        bool, Option("--fetch-pictures", help="Download the pictures that records give by a web address.")
+    ] = False,
+    pictures_first: Annotated[
+        bool, Option("--pictures-first", help="Put a chat's unmarked pictures before its first question.")
+    ] = False,
     chat_template: Annotated[
         str | None, _option("FILE", "A Jinja file to use; none joins prompts and completions as they are.")
     ] = None,
@@ -95,7 +112,7 @@ def write(
         str | None, _option("I/N", "Be job I of N, from 0 or 1. `streampack merge` joins them.")
     ] = None,
 ) -> None:
-    """Tokenise text, conversations or token ids into indexed WebDataset shards."""
+    """Tokenise text, conversations, pictures or token ids into indexed WebDataset shards."""
     from streampack.config.prepare import prepare_config
     from streampack.prepare.build import Preparation
     from streampack.prepare.checks import plain_name
@@ -106,6 +123,13 @@ def write(
 
     config = prepare_config(
         tokenizer=tokenizer,
+        processor=processor,
+        picture_settings={
+            name: _json_or_text(text) for name, text in pairs("--picture-setting", picture_setting).items()
+        },
+        picture_root=picture_root or (),
+        fetch_pictures=fetch_pictures,
+        pictures_first=pictures_first,
         chat_template=chat_template,
         template_variables={
             name: _json_or_text(text) for name, text in pairs("--template-var", template_var).items()

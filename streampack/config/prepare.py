@@ -11,11 +11,13 @@ from streampack.config.section import Section
 from streampack.errors import ConfigError
 
 MAX_SHARD_SAMPLES = 10_000_000
+PICTURE_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar"]
 # Any other option's flag is its name with hyphens.
 _FLAGS = {
     "columns": "--map",
     "template_variables": "--template-var",
+    "picture_settings": "--picture-setting",
     "pad_values": "--pad-value",
     "max_shard_bytes": "--max-shard-mb",
 }
@@ -26,7 +28,7 @@ def as_settings(message: str) -> str:
 
     def setting(match: re.Match[str]) -> str:
         name, value = names[match[1]], match[2] or ""
-        if name in ("columns", "template_variables", "pad_values") and "=" in value:
+        if name in ("columns", "template_variables", "picture_settings", "pad_values") and "=" in value:
             value = "{" + value.replace("=", ": ", 1) + "}"
         is_value = value and value not in ("and", "or", "as", "is", "can", "names", "takes", "to", "out")
         return f"prepare.{name}" + (f": {value}" if is_value else f" {value}" if value else "")
@@ -43,6 +45,16 @@ def _flag(name: str) -> str:
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """One name is not taken for its letters."""
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _as_paths(paths: Any) -> Any:
+    if isinstance(paths, str | os.PathLike):
+        return (os.fspath(paths),)
+    return (
+        [os.fspath(each) if isinstance(each, os.PathLike) else each for each in paths]
+        if isinstance(paths, list | tuple)
+        else paths
+    )
 
 
 def _known_encoding(name: str) -> str:
@@ -78,6 +90,14 @@ class PrepareConfig(Section):
     """A Hugging Face name, folder or object, or `bytes`. Token ids need none."""
     processor: Any = None
     """For pictures, in place of the tokenizer: a vision-language model, by its name, folder or processor."""
+    picture_settings: dict[str, Any] = Field(default={})
+    """Changes to the settings of its image processor, such as `size` or `max_pixels`."""
+    picture_root: Annotated[tuple[str, ...], BeforeValidator(_as_paths)] = ()
+    """Folders or URLs in which pictures may lie, besides the folder of the file that names them."""
+    fetch_pictures: bool = False
+    """Download the pictures that records give by a web address."""
+    pictures_first: bool = False
+    """Put the pictures of a chat that marks none before its first question."""
     chat_template: str | os.PathLike[str] | None = None
     """A Jinja file, or `none` to join prompts and completions as they are."""
     template_variables: dict[str, Any] = Field(default={})
@@ -120,6 +140,19 @@ class PrepareConfig(Section):
     max_shard_bytes: Annotated[int | float, Field(ge=1)] = 64 << 20
     """Of the tar, headers included. One larger sample gets a shard of its own."""
     max_shard_samples: Annotated[int, Field(ge=1, le=MAX_SHARD_SAMPLES)] = 100_000
+
+
+def check_picture_options(config: PrepareConfig) -> None:
+    """Not a validator, since a source's section and the config's are only whole together."""
+    if config.processor is not None and config.tokenizer is not None:
+        raise ConfigError(
+            "A processor brings its own tokenizer. Pass only one of --processor and --tokenizer."
+        )
+    for name in PICTURE_OPTIONS[1:]:
+        if getattr(config, name) and config.processor is None:
+            raise ConfigError(
+                f"{_flag(name)} is for pictures, which need --processor. Add that, or remove it."
+            )
 
 
 def prepare_config(**options: Any) -> PrepareConfig:

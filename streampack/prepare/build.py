@@ -14,14 +14,24 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.pictures.settings import ProcessorInfo
 from streampack.prepare.keys import input_of
+from streampack.prepare.pictures.expansion import opened
 from streampack.prepare.pictures.stored import checked_sample
 from streampack.prepare.records.answers import EQUAL_SIDES
-from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Example, Tokens
-from streampack.prepare.records.digest import ids_digest, row_digests
+from streampack.prepare.records.content import (
+    TOKEN_SHAPE,
+    Answers,
+    Conversation,
+    Example,
+    Picture,
+    Tokens,
+    count_marks,
+)
+from streampack.prepare.records.digest import ids_digest, row_digests, with_pictures
 from streampack.prepare.records.values import snake_name
 from streampack.prepare.tally import Tally
-from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
+from streampack.prepare.tokens.tokenizer import Tokenizer, tokenizer_of
 from streampack.sample.group import join_sequences
+from streampack.sample.pictures import PICTURES, picture_file, picture_files
 from streampack.sample.record import Sample
 from streampack.sample.tokens import TokenRows
 from streampack.shards.inplace.documents import FileDescription
@@ -50,14 +60,13 @@ class Preparation:
     ) -> None:
         """`said` describes the inputs that are token files."""
         self.said = said or FileDescription()
-        if tokenizer is None and config.tokenizer is not None:
-            tokenizer = load_tokenizer(config.tokenizer, config)
+        tokenizer = tokenizer or tokenizer_of(config)
+        self.processor: ProcessorInfo | None = tokenizer.processor if tokenizer else config.processor
         vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)
         self.config = config.model_copy(
-            update={"tokenizer": None, "processor": None, "vocab_size": vocab_size}
+            update={"tokenizer": None, "processor": self.processor, "vocab_size": vocab_size}
         )
         self.storage, self.tokenizer = storage, tokenizer
-        self.processor: ProcessorInfo | None = config.processor
 
     @property
     def tokenizer_info(self) -> TokenizerInfo | None:
@@ -77,10 +86,17 @@ class Preparation:
             "side",
         )
         tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
-        return repr([*(getattr(self.config, name) for name in names), tokenizer])
+        return repr([*(getattr(self.config, name) for name in names), tokenizer, self.processor])
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
         """For each example, its samples, or the reason why it has none."""
+        if not any(example.pictures for example in examples):
+            return self._convert(examples)
+        checked = list(map(_with_opened_pictures, examples))
+        outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
+        return [next(outcomes) if isinstance(each, Example) else each for each in checked]
+
+    def _convert(self, examples: Sequence[Example]) -> list[Outcome]:
         sequences = [self._sequences(example) for example in examples]
         texts = [each for own in sequences for each in own]
         if texts and self.tokenizer is None:
@@ -92,14 +108,16 @@ class Preparation:
         outcomes: list[Outcome] = []
         for example, own in zip(examples, sequences, strict=True):
             results = [next(encoded) for _ in own]
-            samples = [
-                Sample(each["input_ids"], each.get("loss_mask")) for each in results if isinstance(each, dict)
-            ]
+            samples = [_as_sample(each, example.pictures) for each in results if isinstance(each, dict)]
             if len(samples) < len(results):
                 outcomes.append(next(each for each in results if isinstance(each, InputError)))
                 continue
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
+            elif (
+                example.pictures
+            ):  # a group cannot hold them, so the turns of `each` stay samples of their own
+                pass
             elif len(samples) > 1 or isinstance(example.content, Answers):
                 if isinstance(group := _grouped(example, samples), InputError):
                     outcomes.append(group)
@@ -118,8 +136,30 @@ class Preparation:
         if isinstance(example.content, Answers):
             return [dataclasses.replace(example, content=each) for each in example.content.contents]
         if self.config.train_on == "each" and isinstance(example.content, Conversation):
-            return [dataclasses.replace(example, content=chat) for chat in example.content.each_turn()]
+            return [
+                dataclasses.replace(
+                    example, content=chat, pictures=example.pictures and example.pictures[: count_marks(chat)]
+                )
+                for chat in example.content.each_turn()
+            ]
         return [example]
+
+
+def _with_opened_pictures(example: Example) -> Example | InputError:
+    try:
+        return dataclasses.replace(example, pictures=tuple(map(opened, example.pictures)))
+    except InputError as error:
+        return error
+
+
+def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[Picture]) -> Sample:
+    sample = Sample(encoded["input_ids"], encoded.get("loss_mask"))
+    if PICTURES in encoded:
+        sample.fields[PICTURES] = encoded[PICTURES]
+        for number, picture in enumerate(pictures[: len(encoded[PICTURES])]):
+            assert picture.header is not None
+            sample.fields[picture_file(number, picture.header.extension)] = picture.data
+    return sample
 
 
 def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
@@ -166,10 +206,15 @@ class PartBuilder:
             except FormatError as error:
                 raise unwritable(key, error) from None
         self._writer.write(key, samples)
-        self._writer.annotate([example.digest] * len(samples), [example.scalars] * len(samples))
+        digest = example.digest
+        if self._processor:  # the last sample of a record has all of its pictures
+            digest = with_pictures(
+                digest, map(samples[-1].fields.__getitem__, picture_files(samples[-1].fields))
+            )
+        self._writer.annotate([digest] * len(samples), [example.scalars] * len(samples))
         self._tally.count(example)
         # The rejected sides of a file are another input than its chosen ones.
-        self._tally.contents[input_of(key)] += example.digest + (self._config.side == "rejected")
+        self._tally.contents[input_of(key)] += digest + (self._config.side == "rejected")
         for sample in samples:
             self._tally.count_samples(key, _ONE_START, len(sample.ids), sample.mask)
 

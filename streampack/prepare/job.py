@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from itertools import chain, count, islice
+from typing import TypeVar
 
 from streampack import __version__
 from streampack.base.parallel import run_parts
@@ -18,12 +22,14 @@ from streampack.prepare.files.inputs import Input, find_inputs
 from streampack.prepare.files.record import Record, TokenColumns
 from streampack.prepare.keys import make_key
 from streampack.prepare.pending import Entry, PendingPart, TokenRun, cut_parts
+from streampack.prepare.pictures.files import PictureFiles
 from streampack.prepare.portions import DONE_NAME, WHOLE, Portion, Receipt, merge_mark, settings_of
 from streampack.prepare.publish import Written, publish, tally_of
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.runner import PartRunner, bad_record
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.summary import JobResult
+from streampack.process.waiting import ThreadPool
 from streampack.shards.inplace.documents import FileDescription
 from streampack.shards.manifest import Manifest, merge_kinds
 from streampack.shards.write.destination import Destination, Mode, mode_of
@@ -31,7 +37,10 @@ from streampack.shards.write.part import Part, receipt_name
 from streampack.shards.write.staging import PortionStaging, Staging
 from streampack.storage.urls import absolute, is_local, join, redact
 
+T = TypeVar("T")
+
 _SMALL_INPUT = 16 << 20
+_PICTURE_THREADS = 16
 
 Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
 
@@ -194,6 +203,7 @@ class _Job:
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
         waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
         is_small = self._input_bytes is not None and self._input_bytes < _SMALL_INPUT
+        is_small &= self._preparation.processor is None  # a small file may name many pictures
         if (
             is_small
             and self._config.max_shard_bytes > _SMALL_INPUT
@@ -253,25 +263,42 @@ class _Job:
     def _entries(self) -> Iterator[Entry | TokenRun]:
         turns = count()
         for at in self._files:
-            source, number, seen = self._inputs[at], len(self._earlier) + at + 1, 0
-            name = source.name
-            for found in self._reader.read(source):
-                before, seen = seen, seen + found.rows
-                if next(turns) % self._turns.total != self._turns.number:
+            entries = self._entries_of(at, turns)
+            if self._preparation.processor:
+                files = PictureFiles(self._config, self._storage, self._inputs[at])
+                entries = _ahead(functools.partial(self._with_pictures, files), entries)
+            yield from entries
+
+    def _with_pictures(self, files: PictureFiles, entry: Entry | TokenRun) -> Entry | TokenRun:
+        if isinstance(entry, Entry) and entry.example and entry.example.pictures:
+            try:
+                entry.example.pictures = files.read(entry.example.pictures)
+            except InputError as error:
+                if self._config.on_error != "skip":
+                    raise bad_record(entry.where, error) from None
+                return entry._replace(example=None, fault=str(error))
+        return entry
+
+    def _entries_of(self, at: int, turns: Iterator[int]) -> Iterator[Entry | TokenRun]:
+        source, number, seen = self._inputs[at], len(self._earlier) + at + 1, 0
+        name = source.name
+        for found in self._reader.read(source):
+            before, seen = seen, seen + found.rows
+            if next(turns) % self._turns.total != self._turns.number:
+                continue
+            records: Iterable[Record] = (found,)
+            if isinstance(columns := found.value, TokenColumns):
+                if plain := self._shapes.read_columns(columns):
+                    self._read += found.rows
+                    yield TokenRun(number, name, columns.before, *plain)
                     continue
-                records: Iterable[Record] = (found,)
-                if isinstance(columns := found.value, TokenColumns):
-                    if plain := self._shapes.read_columns(columns):
-                        self._read += found.rows
-                        yield TokenRun(number, name, columns.before, *plain)
-                        continue
-                    records = columns.records()
-                for place, record in enumerate(records, before + 1):
-                    self._read += 1
-                    yield self._entry(make_key(number, place), f"{name}, {record.place}", record)
-            self._seen += seen
-            if not seen:
-                self._remarks.append(f"{name} holds no record")
+                records = columns.records()
+            for place, record in enumerate(records, before + 1):
+                self._read += 1
+                yield self._entry(make_key(number, place), f"{name}, {record.place}", record)
+        self._seen += seen
+        if not seen:
+            self._remarks.append(f"{name} holds no record")
 
     def _entry(self, key: str, where: str, record: Record) -> Entry:
         skip = self._config.on_error == "skip"
@@ -288,6 +315,19 @@ class _Job:
         if fault is not None and not skip:
             raise bad_record(where, fault)
         return Entry(key, where, example, fault, record.value if skip else None)
+
+
+def _ahead(function: Callable[[T], T], items: Iterator[T]) -> Iterator[T]:
+    """As `map`, with several calls under way, since each may wait for storage."""
+    threads, waiting = ThreadPool(_PICTURE_THREADS), deque[Future[T]]()
+    try:
+        for item in items:
+            waiting.append(threads.submit(function, item))
+            if len(waiting) > _PICTURE_THREADS:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
+    finally:
+        threads.abandon()
 
 
 def _drain(waiting: list[PendingPart]) -> Iterator[PendingPart]:

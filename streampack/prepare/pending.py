@@ -46,6 +46,7 @@ class Entry(NamedTuple):
                 example.extras,
                 notes,
                 example.unused,
+                example.pictures,
             )
             size = example.size()
         buffer = io.BytesIO()
@@ -192,6 +193,7 @@ def _thaw(data: bytes) -> Entry:
     key, where, packed, fault, record = pickle.load(file)
     if packed is None:
         return Entry(key, where, None, fault, record)
-    shape, kind, values, extras, notes, unused = packed
-    example = Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused, *pickle.load(file))
+    shape, kind, values, extras, notes, unused, pictures = packed
+    digest, scalars = pickle.load(file)
+    example = Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused, digest, scalars, pictures)
     return Entry(key, where, example, fault, record)

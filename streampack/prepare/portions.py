@@ -87,6 +87,8 @@ def settings_of(inputs: Sequence[Input], preparation: Preparation) -> dict[str, 
     if tokenizer := preparation.tokenizer:
         settings["the tokenizer"] = tokenizer.info.fingerprint
         settings["the template"] = _digest(tokenizer.rules)
+    if processor := preparation.processor:
+        settings["the processor"] = _digest(processor.model_dump_json())
     options = preparation.config.model_dump(exclude={"tokenizer", "processor", "chat_template"})
     options |= {
         name: value

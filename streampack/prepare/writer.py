@@ -13,6 +13,7 @@ from streampack.errors import ConfigError, InputError
 from streampack.prepare import joining
 from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
 from streampack.prepare.keys import make_key
+from streampack.prepare.pictures.files import PictureFiles
 from streampack.prepare.publish import Written, publish
 from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
 from streampack.prepare.records.digest import content_digest
@@ -50,6 +51,10 @@ class ShardWriter:
         tokenizer: Any = None,
         *,
         processor: Any = None,
+        picture_settings: Mapping[str, Any] | None = None,
+        picture_root: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+        fetch_pictures: bool = False,
+        pictures_first: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         template_variables: Mapping[str, Any] | None = None,
         special_text: str = "keep",
@@ -73,6 +78,10 @@ class ShardWriter:
         config = prepare_config(
             tokenizer=tokenizer,
             processor=processor,
+            picture_settings=picture_settings or {},
+            picture_root=picture_root,
+            fetch_pictures=fetch_pictures,
+            pictures_first=pictures_first,
             chat_template=chat_template,
             template_variables=template_variables or {},
             special_text=special_text,
@@ -92,6 +101,7 @@ class ShardWriter:
         )
         self._shapes = ShapeReader(config)
         self._preparation = Preparation(config, Storage(storage_options))
+        self._pictures = self._preparation.processor and PictureFiles(config, self._preparation.storage)
         self._staging = Staging(folder, self._preparation.storage, overwrite=overwrite, append=append)
         try:
             self._earlier = self._join(self._staging.destination.base)
@@ -160,6 +170,8 @@ class ShardWriter:
             try:
                 # These rows may have been through Arrow, which adds null keys.
                 example = self._shapes.read(record, from_arrow=True)
+                if self._pictures:
+                    example.pictures = self._pictures.read(example.pictures)
             except (InputError, ConfigError) as error:
                 self._write_batch(batch)
                 self._records += 1

@@ -6,7 +6,7 @@ import os
 import shutil
 
 from streampack.base.console import progress_bar, say
-from streampack.config.prepare import PrepareConfig, as_settings
+from streampack.config.prepare import PICTURE_OPTIONS, PrepareConfig, as_settings, check_picture_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, StreampackError
 from streampack.prepare.build import Preparation
@@ -16,7 +16,7 @@ from streampack.prepare.files.splits import ALL
 from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.summary import summary_lines
-from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
+from streampack.prepare.tokens.tokenizer import Tokenizer, tokenizer_of
 from streampack.sample.tokens import files_for
 from streampack.shards.folder import Folder
 from streampack.shards.manifest import MANIFEST_NAME
@@ -48,6 +48,10 @@ def prepare_source(
         if source.prepare
         else {}
     )
+    if own.get("processor") is not None:  # each takes the place of the other
+        own.setdefault("tokenizer", None)
+    elif own.get("tokenizer") is not None:
+        own = {name: PrepareConfig.model_fields[name].default for name in PICTURE_OPTIONS} | own
     options = (config.prepare or PrepareConfig()).model_copy(update=own)
     if source.prepare is None and source.dataset is None and _is_shards(source.path, config, storage):
         return None
@@ -71,6 +75,7 @@ def _prepared(
     storage: Storage,
     workforce: Workforce,
 ) -> Lease:
+    check_picture_options(options)
     remarks: list[str] = []
     if source.dataset is not None:
         inputs = [Input(source.path, dataset=source.dataset)]
@@ -84,7 +89,7 @@ def _prepared(
 
     @functools.cache
     def tokenizer() -> Tokenizer | None:
-        return None if options.tokenizer is None else load_tokenizer(options.tokenizer, options)
+        return tokenizer_of(options)
 
     finder, name = RecipeFinder(storage), redact(source.path)
     recipe = finder.recipe(inputs, options, tokenizer)
@@ -115,7 +120,9 @@ def _prepared(
 
 def _check_unchanged(is_unchanged: bool, name: str) -> None:
     if not is_unchanged:
-        raise InputError(f"{name}, or its tokenizer, changed while it was being prepared. Start again.")
+        raise InputError(
+            f"{name}, or a picture or the tokenizer, changed while it was being prepared. Start again."
+        )
 
 
 def _data_files(path: str, storage: Storage) -> list[Input]:

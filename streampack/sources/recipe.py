@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import StorageError
+from streampack.errors import InputError, StorageError
 from streampack.prepare.files.arrow_rows import dataset_batches
 from streampack.prepare.files.inputs import Input
+from streampack.prepare.pictures.files import PictureFiles, addresses_in
 from streampack.prepare.records.columns import load_own_shapes
 from streampack.prepare.tokens.tokenizer import Tokenizer
 from streampack.process.waiting import in_threads
-from streampack.storage.files import Storage
+from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.
@@ -67,13 +68,44 @@ class RecipeFinder:
         self, inputs: Sequence[Input], config: PrepareConfig, load: Callable[[], Tokenizer | None]
     ) -> Recipe:
         options = config.model_dump(
-            exclude={"tokenizer", "split", "shapes", *_TEMPLATE_OPTIONS}, exclude_defaults=True
+            exclude={"tokenizer", "processor", "picture_root", "split", "shapes", *_TEMPLATE_OPTIONS},
+            exclude_defaults=True,
         )
         shapes = [
             (own.name, own.columns, own.optional, _source_of(own.adapt)) for own in load_own_shapes(config)
         ]
         tokenizer, template = self._tokenizer(config, load).split()
-        return Recipe(self._inputs(inputs), tokenizer, template, _digest([options, shapes]), _digest(RULES))
+        contents, settings = self._inputs(inputs), _digest([options, shapes])
+        if config.processor is not None:
+            contents = _digest([contents, [self._pictures(each, config, settings) for each in inputs]])
+        return Recipe(contents, tokenizer, template, settings, _digest(RULES))
+
+    def _pictures(self, source: Input, config: PrepareConfig, settings: str) -> str:
+        """Of the files that an input's records name. Those on the web go by their address alone."""
+        stamp = ["pictures", self._content(source), sorted(source.excluded_keys), settings, RULES]
+        named = self._remembered(stamp, lambda: json.dumps(addresses_in(source, config, self._storage)))
+        files, places = PictureFiles(config, self._storage, source), list[str | None]()
+        for address in json.loads(named):
+            try:
+                places.append(files.locate(address))
+            except InputError:
+                places.append(None)
+        local = [place if place and is_local(place) else None for place in places]
+        remote = [place for place in places if place and not is_local(place)]
+        return _digest(
+            [
+                self._remembered(
+                    [place and _stamp(place) for place in local],
+                    lambda: _digest(in_threads(lambda place: place and self._read(place), local, _THREADS)),
+                ),
+                in_threads(self._remote_picture, remote, _THREADS),
+            ]
+        )
+
+    def _remote_picture(self, url: str) -> str | None:
+        with contextlib.suppress(MissingFileError):
+            return self._content(Input(url))
+        return None
 
     def _inputs(self, inputs: Sequence[Input]) -> str:
         contents = in_threads(self._content, inputs, _THREADS)
@@ -125,11 +157,16 @@ class RecipeFinder:
 
         def compute() -> str:
             if (tokenizer := load()) is None:
-                return "none none"
-            info = tokenizer.info
-            return f"{_digest([info.name, info.fingerprint, info.pad_token_id])} {_digest(tokenizer.rules)}"
+                return "none none" if config.processor is None else f"{_digest(config.processor)} none"
+            info, processor = (
+                tokenizer.info,
+                [tokenizer.processor.model_dump()] if tokenizer.processor else [],
+            )
+            identity = _digest([info.name, info.fingerprint, info.pad_token_id, *processor])
+            return f"{identity} {_digest(tokenizer.rules)}"
 
-        name = os.fspath(config.tokenizer) if isinstance(config.tokenizer, os.PathLike) else config.tokenizer
+        name = config.tokenizer if config.processor is None else config.processor
+        name = os.fspath(name) if isinstance(name, os.PathLike) else name
         folder = _tokenizer_folder(name) if isinstance(name, str) and name != "bytes" else None
         if folder is None:
             return compute()
@@ -139,6 +176,8 @@ class RecipeFinder:
         if config.chat_template is not None and os.path.isfile(config.chat_template):
             files.append(Path(config.chat_template))
         options = config.model_dump(include={"special_text", *_TEMPLATE_OPTIONS})
+        if config.processor is not None:
+            options["picture_settings"] = config.picture_settings
         versions = [
             metadata.version(library) for library in ("transformers", "tokenizers") if _is_installed(library)
         ]

@@ -10,6 +10,7 @@ from streampack.prepare.checks import check_distinct, is_missing, kind_of, liste
 from streampack.prepare.records.adapters import OWN_SHAPES, OwnShape
 from streampack.prepare.records.answers import COMPLETIONS
 from streampack.prepare.records.detect import ANSWER_COLUMNS, LEADING_COLUMNS
+from streampack.prepare.records.pictures import PICTURE_COLUMNS
 from streampack.prepare.records.values import filled, snake_name
 from streampack.sample.group import SCORES, SEQUENCES
 from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
@@ -18,6 +19,7 @@ _FIELDS = (
     *LEADING_COLUMNS,
     *ANSWER_COLUMNS,
     *("input", "context", "system", "history", "tools", "label", "chat_template_kwargs", "id"),
+    *PICTURE_COLUMNS,
     *(COMPLETIONS, SEQUENCES, *SCORES),
     *("loss_mask", "labels", "attention_mask", RESPONSE_MASK, SEQ_LENGTHS),
 )

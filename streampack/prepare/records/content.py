@@ -1,14 +1,23 @@
 """What a record holds once its shape is known: a document, a conversation or token ids."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from streampack.pictures.opening import PictureHeader
 from streampack.sample.record import Sample
 from streampack.shards.write.sidecar import Scalar
 
 Message = dict[str, Any]
 Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained
 TOKEN_SHAPE = "token ids"
+MARK = "\uffff"  # the place of a picture in a text. Unicode reserves it for a program's own use.
+
+
+class Picture(NamedTuple):
+    name: str  # for messages
+    data: bytes
+    address: str | None = None  # the path or URL from which `data` is still to be read
+    header: PictureHeader | None = None  # once it has been opened
 
 
 @dataclass
@@ -74,11 +83,21 @@ class Example:
     unused: dict[str, str] = field(default_factory=dict)  # keys, each with an example the first time
     digest: int = 0  # of its content
     scalars: tuple[Scalar, ...] = ()  # its values in the `index_columns`
+    pictures: tuple[Picture, ...] = ()  # one for each MARK in the content
 
     def size(self) -> int:
         """Roughly its characters. The same content has the same size, whichever file it came from."""
         size = _content_size(self.content)
+        if self.pictures:
+            size += sum(len(picture.data) for picture in self.pictures)
         return size + _size(self.extras) if self.extras else size
+
+
+def count_marks(content: Document | Conversation) -> int:
+    texts = (
+        [content.text] if isinstance(content, Document) else [each["content"] for each in content.messages]
+    )
+    return sum(text.count(MARK) for text in texts)
 
 
 def _content_size(content: Document | Conversation | Answers | Tokens) -> int:
@@ -93,7 +112,8 @@ def _content_size(content: Document | Conversation | Answers | Tokens) -> int:
 
 def _token_size(sample: Sample) -> int:
     arrays = [sample.ids, sample.mask, *(sample.fields[name] for name in sample.per_token)]
-    return sum(4 * values.size for values in arrays if values is not None)
+    files = sum(len(value) for value in sample.fields.values() if isinstance(value, bytes))
+    return files + sum(4 * values.size for values in arrays if values is not None)
 
 
 def _size(value: Any) -> int:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from streampack.prepare.records.content import Answers, Conversation, Document, Message, Tokens
 from streampack.sample.tokens import TokenRows
 
-_TEXT, _CHAT, _IDS, _SIDES = 1, 2, 3, 4  # the seeds
+_TEXT, _CHAT, _IDS, _SIDES, _PICTURES = 1, 2, 3, 4, 5  # the seeds
 _ID_TYPE = np.dtype("<i4")
 
 
@@ -33,6 +33,12 @@ def content_digest(content: Document | Conversation | Answers | Tokens) -> int:
 def sides_digest(sides: Iterable[Document | Conversation]) -> int:
     """Of a prompt with all its answers, in whichever order."""
     return xxh3_64_intdigest(np.array(sorted(map(content_digest, sides)), "<u8").tobytes(), _SIDES)
+
+
+def with_pictures(digest: int, files: Iterable[bytes]) -> int:
+    """Records that ask the same of different pictures are no copies."""
+    parts = [digest, *map(xxh3_64_intdigest, files)]
+    return digest if len(parts) == 1 else xxh3_64_intdigest(np.array(parts, "<u8").tobytes(), _PICTURES)
 
 
 def ids_digest(ids: np.ndarray) -> int:

@@ -46,6 +46,7 @@ class MessageReader:
     values: JsonValues
     judge: Leftovers
     leftovers: dict[str, Any] = field(default_factory=dict)
+    has_read: bool = False  # any list of messages
     _open_calls: list[str] = field(default_factory=list)
     _call_count: int = 0
     _last_role: str = ""
@@ -58,6 +59,7 @@ class MessageReader:
                     turns += self._turns(keys, item)
             except InputError as error:
                 raise InputError(f"message {number} of {quote(column)}: {error}") from None
+        self.has_read |= bool(turns)
         return turns
 
     def _turns(self, keys: dict[str, Any], given: Any) -> list[Turn]:

@@ -6,11 +6,14 @@ from typing import Any
 
 from streampack.errors import InputError
 from streampack.prepare.checks import as_text, listed, quote
-from streampack.prepare.records.content import Message, Pieces
+from streampack.prepare.pictures.values import SOURCE_KEYS
+from streampack.prepare.records.content import MARK, Message, Pieces
+from streampack.prepare.records.leftovers import is_empty
 from streampack.prepare.records.values import JsonValues, as_flag, as_list, as_object, filled, take
 
 _TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
-_MEDIA = ("image", "image_url", "input_image", "inline_data", "file_data", "video", "audio", "document")
+_PICTURES = ("image", "image_url", "input_image", "inline_data", "file_data")
+_MEDIA = (*_PICTURES, "video", "audio", "document")
 # Bedrock and Gemini give a part no type: its one key says what it is.
 _UNTYPED = (
     "tool_use",
@@ -56,6 +59,12 @@ def is_parts(content: Any) -> bool:
         return isinstance(item, dict) and item.get("type") in (*_TEXT, *_MEDIA, "tool_result")
 
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
+
+
+def _is_picture(value: Any) -> bool:
+    """Gemini gives all media one type of part."""
+    keys = filled(value) if isinstance(value, Mapping) else {}
+    return str(take(keys, ("mime_type", "mimetype")) or "image/").startswith("image/")
 
 
 @dataclass
@@ -114,17 +123,24 @@ class Parts:
                 part.clear()
         elif kind in ("tool_result", "function_response"):
             self._read_reply(filled(as_object(part.pop(kind), quote(kind))) if kind in part else part)
+        elif kind in _PICTURES and _is_picture(part.get(kind)):
+            self._read_picture(part)
         elif kind == "json":
             self.pieces.append((self.values.text(part.pop(kind, None)), True))
         else:
             raise InputError(
-                f"it has a content part of type {quote(kind)}, and only text can be tokenised here. "
-                + (
-                    "Run the model's processor yourself and write its input_ids."
-                    if any(word in kind for word in ("image", "audio", "video", "data"))
-                    else "Turn it into text, or remove it."
-                )
+                f"it has a content part of type {quote(kind)}, and only text and pictures can be written. "
+                "Turn it into text, or remove it."
             )
+
+    def _read_picture(self, part: dict[str, Any]) -> None:
+        """The text gets the part's number between two marks, since messages are not read in their order."""
+        source = {name: part.pop(name) for name in SOURCE_KEYS if not is_empty(part.get(name, ""))}
+        index = part.pop("index") if type(part.get("index")) is int else None
+        self.pieces.append((f"{MARK}{len(self.values.pictures)}{MARK}", True))
+        self.values.pictures.append(source or index)
+        if isinstance(inner := source.get("image_url"), Mapping):
+            part |= {name: value for name, value in filled(inner).items() if name != "url"}
 
     def _read_reply(self, reply: dict[str, Any]) -> None:
         content = take(reply, ("content", "response", "output"))

@@ -11,7 +11,7 @@ from streampack.prepare.files.record import PLAIN, Spelling, TokenColumns
 from streampack.prepare.records.adapters import RESPONSES, Shape, check_train_on
 from streampack.prepare.records.answers import COMPLETIONS, make_pair
 from streampack.prepare.records.columns import ColumnReader, Columns
-from streampack.prepare.records.content import Answers, Conversation, Document, Example, Tokens
+from streampack.prepare.records.content import Answers, Conversation, Document, Example, Picture, Tokens
 from streampack.prepare.records.detect import (
     ANSWER_COLUMNS,
     LEADING_COLUMNS,
@@ -23,10 +23,12 @@ from streampack.prepare.records.detect import (
 from streampack.prepare.records.digest import content_digest, sides_digest
 from streampack.prepare.records.leftovers import ANSWER, CALL, LABEL, PROMPT, Leftovers, Suspect, suspect_of
 from streampack.prepare.records.messages import MessageReader
+from streampack.prepare.records.pictures import take_pictures
 from streampack.prepare.records.reading import Reading, is_messages
 from streampack.prepare.records.scalars import ColumnPicker
 from streampack.prepare.records.token_fields import read_plain_rows, read_token_columns
 from streampack.prepare.records.values import JsonValues, snake_name
+from streampack.sample.pictures import PICTURES, picture_files
 from streampack.sample.reader import RecordReader
 from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.sample.tokens import TokenRows
@@ -104,6 +106,9 @@ class ShapeReader:
         notes = {f"there is no {name!r} to keep" for name in self._must_keep if name not in columns}
         if shape.read is None:
             tokens = Tokens(read_token_columns(columns, self.tokens, notes))
+            if self._config.processor is not None:
+                stored = [name for name in (PICTURES, *picture_files(columns)) if name in columns]
+                tokens.samples[0].fields |= {name: columns.pop(name) for name in stored}
             extras = {name: value for name, value in extras.items() if name in columns}
             rest = {name: value for name, value in columns.items() if name not in extras} | around
             unused = self._leftovers.judge(rest, (), _BESIDE_TOKENS)
@@ -126,14 +131,25 @@ class ShapeReader:
             other.wanted = "rejected"
             content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
             reading.reader.leftovers.update(other.reader.leftovers)
+            reading.reader.values.pictures += other.reader.values.pictures
+        pictures = self._pictures(reading, content)
         self._accept_text()
         unused, digest = self._judge(shape, reading, content, around), None
         if reading.has_sides and not isinstance(content, Answers):
             reader = MessageReader(JsonValues(set(), from_arrow), self._leftovers)
             digest = self._digest_of_sides(shape, content, Reading(columns, self._all_sides, reader, extras))
-        return Example(
-            own_shape or shape.name, content, extras, notes, unused, digest or content_digest(content)
-        )
+        digest = digest or content_digest(content)
+        return Example(own_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
+
+    def _pictures(self, reading: Reading, content: Document | Conversation | Answers) -> tuple[Picture, ...]:
+        if self._config.processor is not None:
+            return take_pictures(content, reading)
+        if reading.reader.values.pictures:
+            raise InputError(
+                "it has a content part that is a picture. To write pictures, name the model with "
+                "--processor, in the place of a tokenizer."
+            )
+        return ()
 
     def _digest_of_sides(self, shape: Shape, written: Document | Conversation, rest: Reading) -> int | None:
         """The digest of the whole record, of which one side is written. None if the rest cannot be read."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -87,6 +87,8 @@ class JsonValues:
 
     notes: set[str]
     from_arrow: bool = False
+    # What the record's picture parts hold: a picture, its index in a column, or None for the column's next.
+    pictures: list[Any] = field(default_factory=list)
 
     def text(self, value: Any) -> str:
         return json.dumps(self.plain(value), ensure_ascii=False)

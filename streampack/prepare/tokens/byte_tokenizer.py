@@ -13,6 +13,7 @@ from itertools import groupby
 import numpy as np
 
 from streampack.errors import InputError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.prepare.records.content import Conversation, Document, Example, Message, Pieces
 from streampack.shards.manifest import TokenizerInfo
 
@@ -29,6 +30,7 @@ class ByteTokenizer:
         pad_token_id=256,
     )
     rules = ""
+    processor: ProcessorInfo | None = None
 
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
         results: list[dict[str, np.ndarray] | InputError] = []

@@ -6,18 +6,23 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from streampack.base.arrays import span_indices
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
+from streampack.pictures.parts import ProcessorParts
 from streampack.prepare.checks import quote
+from streampack.prepare.pictures.expansion import Block, PictureExpander
+from streampack.prepare.pictures.processor import load_processor
 from streampack.prepare.records.content import Conversation, Document, Example, Pieces
 from streampack.prepare.tokens.encoder import Encoded, TextEncoder
 from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
+from streampack.sample.pictures import PICTURES
 from streampack.shards.manifest import TokenizerInfo
 
 _NO_TEMPLATE = "none"
@@ -35,12 +40,14 @@ class _Rendering:
     notes: set[str]
     holes: Sequence[Span] = ()  # what is untrained, whatever the spans say
     trains_end: bool = True
+    blocks: Sequence[Block] = ()  # of its pictures
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, source: Any, config: PrepareConfig) -> None:
-        loaded = _load(source) if isinstance(source, str) else source
-        name = source if isinstance(source, str) else getattr(loaded, "name_or_path", "") or "unnamed"
+    def __init__(
+        self, name: str, loaded: Any, config: PrepareConfig, parts: ProcessorParts | None = None
+    ) -> None:
+        """With the `parts` of a processor, whose tokenizer `loaded` is, it also takes pictures."""
         if not hasattr(loaded, "backend_tokenizer"):
             raise ConfigError(
                 f"The tokenizer {name!r} gives no character offsets, which labels need. "
@@ -49,7 +56,7 @@ class HuggingFaceTokenizer:
         saved = json.loads(loaded.backend_tokenizer.to_str())
         vocabulary, sources = (
             loaded.get_vocab(),
-            _template_sources(config.chat_template, loaded.chat_template),
+            _template_sources(config.chat_template, (parts and parts.chat_template) or loaded.chat_template),
         )
         self.info = TokenizerInfo(
             name=name,
@@ -60,7 +67,10 @@ class HuggingFaceTokenizer:
             chat_templates=sources or None,
         )
         self._encoder = TextEncoder(saved)
-        self._start, self._end = _document_marks(loaded)
+        self._start, self._after, self._end = _document_marks(loaded)
+        self._pictures = parts and PictureExpander(parts)
+        self.processor = self._pictures.info if self._pictures else None
+        self._bos = loaded.bos_token
         self._special_text = config.special_text
         specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
         self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
@@ -72,6 +82,17 @@ class HuggingFaceTokenizer:
         self._unknown = _unknown_token(saved["model"], vocabulary)
         self.rules = repr((sources, variables, config.special_text, self._start, self._end))
 
+    @classmethod
+    def of_tokenizer(cls, source: Any, config: PrepareConfig) -> Self:
+        if isinstance(source, str):
+            return cls(source, _load(source), config)
+        return cls(getattr(source, "name_or_path", "") or "unnamed", source, config)
+
+    @classmethod
+    def of_processor(cls, config: PrepareConfig) -> Self:
+        name, parts = load_processor(config.processor, config.picture_settings)
+        return cls(name, parts.tokenizer, config, parts)
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return str(self._encoder.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
@@ -79,11 +100,14 @@ class HuggingFaceTokenizer:
         renderings: list[_Rendering | InputError] = []
         for example in examples:
             try:
-                renderings.append(self._render(example))
+                rendering = self._render(example)
+                renderings.append(
+                    _expanded(rendering, example, self._pictures) if self._pictures else rendering
+                )
             except InputError as error:
                 renderings.append(error)
         good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
-        with_offsets = any(rendering.spans or rendering.holes for rendering in good)
+        with_offsets = any(rendering.spans or rendering.holes or rendering.blocks for rendering in good)
         encodings = iter(self._encoder.encode([rendering.text for rendering in good], with_offsets))
         return [
             self._label(rendering, next(encodings)) if isinstance(rendering, _Rendering) else rendering
@@ -95,7 +119,7 @@ class HuggingFaceTokenizer:
         if isinstance(content, Document):
             if content.pieces is not None:
                 return self._render_pieces(content.pieces, False, notes)
-            return _Rendering(self._checked(content.text, notes), None, True, True, notes)
+            return _Rendering(self._spelt(self._checked(content.text, notes)), None, True, True, notes)
         assert isinstance(content, Conversation)
         finder = self._finder(content, notes)
         if finder is None:
@@ -115,9 +139,13 @@ class HuggingFaceTokenizer:
         differing = [span for index, span in spans.items() if chat.trained[index] != chat.train_prompts]
         return _Rendering(text, differing, chat.train_prompts, False, notes, holes)
 
+    def _spelt(self, text: str) -> str:
+        return self._pictures.marker.spelt(text) if self._pictures else text
+
     def _render_pieces(self, pieces: Pieces, train_all: bool, notes: set[str]) -> _Rendering:
         text, spans = "", []
         for piece, trained in self._checked(pieces, notes):
+            piece = self._spelt(piece)
             if trained and piece and not train_all:
                 spans.append((len(text), len(text) + len(piece)))
             text += piece
@@ -136,7 +164,9 @@ class HuggingFaceTokenizer:
         if (finder := self._finders.get(key)) is None:
             if len(self._finders) > _MAX_FINDERS:
                 self._finders = {}
-            template = ChatTemplate(source, self._variables | chat.variables)
+            template = ChatTemplate(
+                source, self._variables | chat.variables, self._pictures.marker if self._pictures else None
+            )
             finder = self._finders[key] = TurnFinder(template, self._controls)
         return finder
 
@@ -167,8 +197,7 @@ class HuggingFaceTokenizer:
 
     def _label(self, rendering: _Rendering, encoding: Encoded) -> dict[str, np.ndarray] | InputError:
         ids = encoding.ids
-        start = self._start if rendering.plain and ids[: len(self._start)].tolist() != self._start else []
-        end = self._end if rendering.plain and not self._is_ended(rendering.text, ids) else []
+        start, end = self._added(rendering, ids)
         if self._unknown and self._unknown[1] in ids and self._unknown[0] not in rendering.text:
             rendering.notes.add(
                 f"text that the tokenizer cannot spell became its unknown token, {self._unknown[0]}; filter "
@@ -179,6 +208,10 @@ class HuggingFaceTokenizer:
             if start or end
             else ids
         }
+        try:
+            table = self._pictures.table(rendering.text, encoding, rendering.blocks) if self._pictures else ()
+        except InputError as error:
+            return error
         if rendering.spans is None:
             return fields
         mask = fields["loss_mask"] = np.full(len(fields["input_ids"]), rendering.default, np.uint8)
@@ -191,13 +224,35 @@ class HuggingFaceTokenizer:
             first, last = encoding.overlapping(rendering.text, span)
             mask[len(start) + first : len(start) + last] = 0
         if end:
-            mask[-len(end) :] = rendering.trains_end
+            mask[-len(end) :] = rendering.trains_end and (rendering.plain or rendering.default)
+        if isinstance(table, np.ndarray) and len(table):
+            table[:, :2] += len(start)
+            fields[PICTURES] = table
+            mask[span_indices(table[:, 0], table[:, 1] - table[:, 0])] = 0
         return fields
+
+    def _added(self, rendering: _Rendering, ids: np.ndarray) -> tuple[list[int], list[int]]:
+        """The ids before and after those of the text."""
+        if rendering.plain:
+            start = self._start if ids[: len(self._start)].tolist() != self._start else []
+            return start, [] if self._is_ended(rendering.text, ids) else self._end
+        # Unlike a tokenizer, a processor adds its special tokens to a chat that does not begin with a BOS.
+        if self._pictures and not (self._bos and rendering.text.startswith(self._bos)):
+            return self._start, self._after
+        return [], []
 
     def _is_ended(self, text: str, ids: np.ndarray) -> bool:
         """A line break after the EOS does not call for another."""
         is_spelt = bool(self._end_text) and text[-200:].rstrip().endswith(self._end_text)
         return is_spelt or ids[-len(self._end) :].tolist() == self._end
+
+
+def _expanded(rendering: _Rendering, example: Example, expander: PictureExpander) -> _Rendering:
+    text, blocks, moved = expander.expand(rendering.text, example.pictures)
+    if not blocks:
+        return rendering
+    spans, holes = list(map(moved, rendering.spans or ())), list(map(moved, rendering.holes))
+    return replace(rendering, text=text, spans=spans, holes=holes, blocks=blocks)
 
 
 def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:
@@ -220,14 +275,14 @@ def _load(name: str) -> Any:
         ) from error
 
 
-def _document_marks(loaded: Any) -> tuple[list[int], list[int]]:
-    """The ids before a plain document (what the tokenizer itself adds) and after it (its EOS)."""
+def _document_marks(loaded: Any) -> tuple[list[int], list[int], list[int]]:
+    """What the tokenizer itself adds before a text and after it, and the end of a plain document: its EOS."""
     probe = loaded("x", return_special_tokens_mask=True)
     ids, added = list(probe["input_ids"]), list(probe["special_tokens_mask"])
     if 0 not in added:
         raise ConfigError("The tokenizer has no vocabulary. Check that its folder holds a tokenizer.json.")
     after = ids[len(added) - added[::-1].index(0) :]
-    return ids[: added.index(0)], after if loaded.eos_token_id is None else [loaded.eos_token_id]
+    return ids[: added.index(0)], after, after if loaded.eos_token_id is None else [loaded.eos_token_id]
 
 
 def _template_sources(

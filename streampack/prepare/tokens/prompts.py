@@ -3,7 +3,7 @@
 import re
 
 from streampack.errors import InputError
-from streampack.prepare.records.content import Conversation, Message
+from streampack.prepare.records.content import MARK, Conversation, Message, count_marks
 from streampack.prepare.tokens.template import ChatTemplate, Span
 
 OTHER_TEMPLATE = "Pass a --chat-template that renders it, or change the record."
@@ -11,6 +11,8 @@ OTHER_TEMPLATE = "Pass a --chat-template that renders it, or change the record."
 # Unicode reserves these for a program's own use. A mark is: edge, message index, edge.
 _EDGES = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _WRAPPED = re.compile(r"(<\w+>).*(</\w+>)", re.DOTALL)
+# Marks go around a message's words and not its pictures, since templates ask which of those comes first.
+_WORDS = re.compile(rf"[^\s{MARK}](.*[^\s{MARK}])?", re.DOTALL)
 _MAX_SKELETONS = 256
 
 
@@ -23,7 +25,21 @@ class PromptLocator:
 
     def locate(self, chat: Conversation, text: str) -> dict[int, Span]:
         """The span of each such message, less the spaces around it, by its index."""
+        if self._template.picture and count_marks(chat):
+            return self._with_pictures(chat, text)
         return self.by_skeleton(chat, text) or self.by_marks(chat, text)
+
+    def _with_pictures(self, chat: Conversation, text: str) -> dict[int, Span]:
+        """A message reaches as far as its words and its pictures, in any order."""
+        assert self._template.picture is not None
+        places, markers = self.by_marks(chat, text), self._template.picture.find(text)
+        self._template.picture.check_count(len(markers), count_marks(chat))
+        for index, message in enumerate(chat.messages):
+            count = message["content"].count(MARK)
+            spans, markers = markers[:count] + ([places[index]] if index in places else []), markers[count:]
+            if spans:
+                places[index] = min(start for start, _ in spans), max(end for _, end in spans)
+        return places
 
     def by_skeleton(self, chat: Conversation, text: str) -> dict[int, Span] | None:
         """The quick way: most texts are one rendering of their roles with the contents filled in."""
@@ -70,7 +86,15 @@ class PromptLocator:
             raise InputError("its text holds every Unicode noncharacter. Remove them.")
         messages, margins = list(chat.messages), {}
         for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" and (message["role"] != "system" or message["content"].strip()):
+            if self._template.picture and MARK in message["content"]:
+                if words := _WORDS.search(content := message["content"]):
+                    marked = f"{edge}{index}{edge}".join(
+                        (content[: words.start()], words[0], content[words.end() :])
+                    )
+                    messages[index], margins[index] = {**message, "content": marked}, (0, 0)
+            elif message["role"] != "assistant" and (
+                message["role"] != "system" or message["content"].strip()
+            ):
                 messages[index], margins[index] = _marked(message, f"{edge}{index}{edge}")
         pieces = self._template.render(messages, chat.tools).split(edge)
         if "".join(pieces[::2]) != text or not set(pieces[1::2]) <= set(map(str, margins)):

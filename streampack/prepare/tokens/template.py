@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from streampack.errors import ConfigError, InputError, require
-from streampack.prepare.records.content import Message
+from streampack.prepare.records.content import MARK, Message
 
 Span = tuple[int, int]
 
@@ -51,10 +51,45 @@ TOOLS = [
 ]
 
 
+def spelt_out(token: str) -> InputError:
+    return InputError(
+        f"its text holds {token}, which the model would take for a picture. Mark pictures with <image>, or "
+        "remove such tokens with --special-text strip."
+    )
+
+
+class PictureMarker(NamedTuple):
+    """What a model's text has for a picture until the processor expands it."""
+
+    token: str
+    before: str
+    after: str
+
+    def spelt(self, text: str) -> str:
+        """For text that goes through no template, or through one that takes no parts."""
+        return text.replace(MARK, self.before + self.token + self.after)
+
+    def check_count(self, found: int, pictures: int) -> None:
+        if found > pictures:
+            raise spelt_out(self.token)
+        if found < pictures:
+            raise InputError(
+                f"the chat template shows {found} of its {pictures} pictures. Move them to the user's "
+                "messages, or pass another --chat-template."
+            )
+
+    def find(self, text: str) -> list[Span]:
+        before, token, after = map(re.escape, (self.before, self.token, self.after))
+        return [match.span() for match in re.finditer(f"(?:{before})?{token}(?:{after})?", text)]
+
+
 class ChatTemplate:
     """Renders as `apply_chat_template` does, with the date pinned so that every run gives the same text."""
 
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], picture: PictureMarker | None = None
+    ) -> None:
+        self.picture = picture
         self.source = _TODAY.sub(lambda match: json.dumps(_PINNED_DATE.strftime(match[2])), source)
         self.variables = dict(variables)
         self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
@@ -70,10 +105,30 @@ class ChatTemplate:
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
         typed = self._typed_parts
+        if (picture := self.picture) is not None:
+            messages = [
+                self._with_pictures(each, picture) if MARK in each["content"] else each for each in messages
+            ]
         return [
             _adapt(message, typed, *self._call_form) if "tool_calls" in message else _adapt(message, typed)
             for message in messages
         ]
+
+    def _with_pictures(self, message: Message, picture: PictureMarker) -> Message:
+        content = message["content"]
+        return {
+            **message,
+            "content": _picture_parts(content) if self._takes_picture_parts else picture.spelt(content),
+        }
+
+    @cached_property
+    def _takes_picture_parts(self) -> bool:
+        assert self.picture is not None
+        question = {**QUESTION, "content": _picture_parts(MARK + ASKED)}
+        with contextlib.suppress(InputError):
+            text, _ = self._run([question, _adapt(ANSWER, self._typed_parts)], ())
+            return self.picture.token in text and ASKED in text
+        return False
 
     @cached_property
     def _typed_parts(self) -> bool:
@@ -143,7 +198,7 @@ def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_em
     message = dict(message)
     if omit_empty and not message["content"]:
         del message["content"]
-    elif typed_parts:
+    elif typed_parts and isinstance(message["content"], str):
         message["content"] = [{"type": "text", "text": message["content"]}]
     if as_string and "tool_calls" in message:
         message["tool_calls"] = [
@@ -151,6 +206,11 @@ def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_em
             for call in message["tool_calls"]
         ]
     return message
+
+
+def _picture_parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({MARK})", content))
+    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _json(value: Any) -> str:

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streampack.config.prepare import PrepareConfig
+from streampack.config.prepare import PrepareConfig, check_picture_options
 from streampack.errors import ConfigError, InputError
+from streampack.pictures.settings import ProcessorInfo
 from streampack.prepare.records.content import Example
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.prepare.tokens.hf_tokenizer import HuggingFaceTokenizer
@@ -18,13 +19,24 @@ class Tokenizer(Protocol):
     """Picklable, so that worker processes need no download."""
 
     info: TokenizerInfo
+    processor: ProcessorInfo | None  # if it takes pictures
     rules: str  # all besides the vocabulary that decides the tokens, such as the chat template
 
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
-        """For each document or conversation, its `input_ids` and any `loss_mask`, or why it has none."""
+        """For each example, its `input_ids` and any `loss_mask` and `pictures`, or why it has none."""
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of the tokens, special ones included."""
+
+
+def tokenizer_of(config: PrepareConfig) -> Tokenizer | None:
+    """That of the config's `processor` or `tokenizer`. Token ids need none, even with a `ProcessorInfo`."""
+    check_picture_options(config)
+    if config.processor is not None:
+        return (
+            None if isinstance(config.processor, ProcessorInfo) else HuggingFaceTokenizer.of_processor(config)
+        )
+    return None if config.tokenizer is None else load_tokenizer(config.tokenizer, config)
 
 
 def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
@@ -34,7 +46,9 @@ def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
     """
     config = config or PrepareConfig()
     if name != "bytes":
-        return HuggingFaceTokenizer(os.fspath(name) if isinstance(name, os.PathLike) else name, config)
+        return HuggingFaceTokenizer.of_tokenizer(
+            os.fspath(name) if isinstance(name, os.PathLike) else name, config
+        )
     if config.chat_template is not None:
         raise ConfigError(
             "The 'bytes' tokenizer has its own chat layout. "

@@ -1,0 +1,181 @@
+"""Which pictures a record has, and where in its text each one belongs."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import InputError
+from streampack.pictures.opening import EXTENSIONS
+from streampack.prepare.checks import is_missing, quote
+from streampack.prepare.pictures.values import as_picture
+from streampack.prepare.records.content import MARK, Answers, Conversation, Document, Picture, Pieces
+from streampack.prepare.records.leftovers import is_empty
+from streampack.prepare.records.reading import Reading
+from streampack.prepare.records.values import as_list, snake_name
+from streampack.sample.pictures import MAX_PICTURES
+
+PICTURE_COLUMNS = ("images", "image")
+_FILE = re.compile(rf"(.+\.)?({'|'.join([*EXTENSIONS.values(), 'jpeg', 'tif'])})")
+_NONCHARACTER = "its text holds the noncharacter U+FFFF. Remove it."
+_PART = rf"{MARK}([0-9]{{1,9}}){MARK}"  # see `Parts`
+# In a chat, the line break that sets <image> apart from the text is the template's business.
+_IN_CHAT = re.compile(rf"{_PART}|<image>(?:\r?\n)?|\r?\n<image>\Z|{MARK}")
+_IN_DOCUMENT = re.compile(rf"{_PART}|<image>|{MARK}")
+
+
+def take_pictures(content: Document | Conversation | Answers, reading: Reading) -> tuple[Picture, ...]:
+    """In the order of the text, which is left with a MARK for each. Their columns leave the reading.
+
+    A record that lists messages must say which of them holds a picture. In any other, they may come first.
+    """
+    parts, columns = reading.reader.values.pictures, reading.columns
+    files = _picture_files(columns)
+    given = _column_values(columns)
+    if isinstance(content, Answers):
+        if given or files or any(_marks_in(each) for each in content.contents):
+            raise InputError(
+                "it has pictures, which a pair or group cannot hold. Write one answer, with --side chosen."
+            )
+        return ()
+    marks = _marks_in(content)
+    if any(mark is not None and mark >= len(parts) for mark in marks):
+        raise InputError(_NONCHARACTER)
+    sources = [None if mark is None else parts[mark] for mark in marks]
+    if not given and all(source is None or isinstance(source, int) for source in sources):
+        given = files
+    values = _in_order(sources, given) if marks else given
+    if len(values) > MAX_PICTURES:
+        raise InputError(f"it has {len(values):,} pictures, and the limit is {MAX_PICTURES}. Split it.")
+    if marks:
+        _plain_marks(content)
+    elif values:
+        if reading.reader.has_read and not reading.config.pictures_first:
+            raise InputError(
+                f"{_counts(len(values), 0)} To put unmarked ones before the first question, pass "
+                "--pictures-first."
+            )
+        _put_first(content, len(values))
+    values = _from_files(values, files, columns)
+    return tuple(as_picture(value, number, reading.notes) for number, value in enumerate(values, 1))
+
+
+def _counts(pictures: int, marks: int) -> str:
+    return (
+        f"it has {pictures} picture{'s' * (pictures != 1)}, but marks the place of {marks}. Give each one an "
+        "<image> in the text, or a part of type 'image'."
+    )
+
+
+def _picture_files(columns: dict[str, Any]) -> list[str]:
+    """The picture files of a tar sample, with 2.jpg before 10.jpg."""
+    names = [name for name, value in columns.items() if isinstance(value, bytes) and _FILE.fullmatch(name)]
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+
+
+def _column_values(columns: dict[str, Any]) -> list[Any]:
+    found = {}
+    for name in PICTURE_COLUMNS:
+        value = columns.pop(name, None)
+        is_saved_list = isinstance(value, str) and re.match(
+            r"\s*\[\s*[\]\"'{]", value
+        )  # as in a table's cell
+        if (
+            is_saved_list
+            or isinstance(value, list | tuple)
+            or (isinstance(value, np.ndarray) and value.ndim == 1)
+        ):
+            value = as_list(value, quote(name))
+        elif isinstance(value, dict) and all(map(is_missing, value.values())):  # Arrow's struct of nulls
+            value = None
+        if value is not None and not is_empty(value):
+            found[name] = value if isinstance(value, list) else [value]
+    if len(found) > 1:
+        raise InputError("it has both 'image' and 'images'. Pass --ignore for one of them.")
+    return next(iter(found.values()), [])
+
+
+def _marks_in(content: Document | Conversation) -> list[int | None]:
+    """For each mark, the number of the part that made it; None for <image>."""
+    texts = (
+        [("user", content.text)]
+        if isinstance(content, Document)
+        else [(message["role"], message["content"]) for message in content.messages]
+    )
+    marks: list[int | None] = []
+    for number, (role, text) in enumerate(texts, 1):
+        for match in _IN_DOCUMENT.finditer(text):
+            if match[0] == MARK:
+                raise InputError(_NONCHARACTER)
+            if role not in ("user", "tool"):
+                raise InputError(
+                    f"message {number} ({role}) has a picture or an <image>, which only the user and tools "
+                    "can give. Move it, or remove it."
+                )
+            marks.append(int(match[1]) if match[1] else None)
+    return marks
+
+
+def _in_order(sources: list[Any], given: list[Any]) -> list[Any]:
+    """A part may bring its own picture, or name one of the `given` by its index. The rest go in turn."""
+    wanted = [source for source in sources if source is None or isinstance(source, int)]
+    if len(wanted) != len(given):
+        raise InputError(_counts(len(sources) - len(wanted) + len(given), len(sources)))
+    order = list(range(len(given)))
+    # Some datasets give every part the index 0, or count anew in each message.
+    if sorted(indexes := [each for each in wanted if each is not None]) == order:
+        order = indexes
+    rest = (given[at] for at in order)
+    return [next(rest) if source is None or isinstance(source, int) else source for source in sources]
+
+
+def _from_files(values: list[Any], files: list[str], columns: dict[str, Any]) -> list[Any]:
+    """In a tar sample, `0.jpg` or `KEY.0.jpg` names the sample's own file `0.jpg`."""
+    if not files:
+        return values
+    names = [_file_named(value, files) for value in values]
+    spellings = {(name, str(value)) for name, value in zip(names, values, strict=True) if name}
+    if len(spellings) > len(used := {name for name, _ in spellings}):
+        raise InputError(f"two of its pictures' names end as one of its files does. Name them {files}.")
+    data = {name: columns.pop(name) for name in used}
+    return [data[name] if name else value for name, value in zip(names, values, strict=True)]
+
+
+def _file_named(value: Any, files: list[str]) -> str | None:
+    if isinstance(value, dict) and len(value) == 1:
+        return _file_named(next(iter(value.values())), files)
+    if not isinstance(value, str):
+        return None
+    text = "." + snake_name(value).replace("/", ".")
+    return max((name for name in files if text.endswith(f".{name}")), key=len, default=None)
+
+
+def _plain_marks(content: Document | Conversation) -> None:
+    def changed(pieces: Pieces | None) -> Pieces | None:
+        return pieces and [(_IN_DOCUMENT.sub(MARK, text), trained) for text, trained in pieces]
+
+    if isinstance(content, Document):
+        content.text, content.pieces = _IN_DOCUMENT.sub(MARK, content.text), changed(content.pieces)
+        return
+    content.plain = changed(content.plain)
+    for message in content.messages:
+        message["content"] = _IN_CHAT.sub(MARK, message["content"])
+    for index, pieces in content.pieces.items():  # these are searched for in the rendered text
+        content.pieces[index] = [
+            (text, trained) for whole, trained in changed(pieces) or () for text in whole.split(MARK)
+        ]
+
+
+def _put_first(content: Document | Conversation, count: int) -> None:
+    marks = MARK * count
+    if isinstance(content, Document):
+        content.text, content.pieces = (
+            marks + content.text,
+            content.pieces and [(marks, False), *content.pieces],
+        )
+        return
+    question = next((message for message in content.messages if message["role"] == "user"), None)
+    if question is None:
+        raise InputError("it has pictures, and no message of the user to put them in. Add one.")
+    question["content"] = marks + question["content"]
+    content.plain = content.plain and [(marks, False), *content.plain]
