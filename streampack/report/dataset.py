@@ -57,6 +57,17 @@ class GroupTotals:
 
 
 @dataclasses.dataclass(frozen=True)
+class PictureTotals:
+    """Estimated if the lengths are."""
+
+    pictures: int
+    samples: int  # that have any
+    tokens: int  # in their blocks
+    most: int  # in one sample
+    family: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     estimated: bool  # the totals are, where a selection is judged by some of its shards
     shards: int
@@ -72,6 +83,7 @@ class Dataset:
     lengths: Lengths
     overlong: OverlongCounts
     groups: GroupTotals | None
+    pictures: PictureTotals | None
 
 
 def _is_large(counts: np.ndarray) -> bool:
@@ -175,7 +187,7 @@ def describe_dataset(subject: Subject) -> Dataset:
     values = [np.empty(0, np.int32)]
     weights: list[np.ndarray] = [np.empty(0)]
     without_loss, overlong = 0.0, np.zeros(len(dataclasses.fields(OverlongCounts)))
-    grouped = np.zeros(3)
+    grouped, pictured, most_pictures = np.zeros(3), np.zeros(3), 0
     for number, weight in picks.items():
         shard = catalog.shards[number]
         is_read = table.selection.mask(number, *(columns := shard.lengths()))
@@ -191,6 +203,11 @@ def describe_dataset(subject: Subject) -> Dataset:
             shared = shared_slots(members["common"])[np.repeat(is_read, np.diff(offsets))]
             sizes = np.diff(offsets)[is_read]
             grouped += np.array([(sizes > 1).sum(), sizes[sizes > 1].sum(), shared.sum()]) * weight
+        if shard.summary.pictures:
+            offsets, blocks = shard.pictures()
+            own, kept = np.diff(offsets)[is_read], blocks[np.repeat(is_read, np.diff(offsets))]
+            pictured += np.array([len(kept), (own > 0).sum(), (kept["end"] - kept["start"]).sum()]) * weight
+            most_pictures = max(most_pictures, int(own.max(initial=0)))
         if table.is_cut(number):
             overlong += np.array(dataclasses.astuple(table.overlong_in([number]))) * weight
     distinct, places = np.unique(np.concatenate(values), return_inverse=True)
@@ -205,6 +222,7 @@ def describe_dataset(subject: Subject) -> Dataset:
     left_out = np.array([stored[source.shards].sum(0) for source in catalog.sources]) - selected
     figures = np.hstack([selected, left_out[:, :2]])
     samples, tokens, loss_tokens, left_out_samples, left_out_tokens = figures.sum(0).tolist()
+    pictures, with_pictures, in_blocks = map(round, pictured.tolist())
     return Dataset(
         estimated=estimated,
         shards=len(summaries),
@@ -232,4 +250,5 @@ def describe_dataset(subject: Subject) -> Dataset:
         ),
         overlong=OverlongCounts(*map(round, overlong.tolist())),
         groups=GroupTotals(*map(round, grouped.tolist())) if catalog.has_groups else None,
+        pictures=PictureTotals(pictures, with_pictures, in_blocks, most_pictures, catalog.processor.family) if catalog.processor else None,
     )

@@ -9,11 +9,12 @@ from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch
 from streampack.report.report import Report
 from streampack.report.run import Run
-from streampack.report.samples import ShownSample
+from streampack.report.samples import PictureStretch, ShownSample
+from streampack.report.pictures import preview
 from streampack.report.subject import Subject
 from streampack.report.surveys import Survey
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def _section(title: str, caption: str, *parts: str) -> str:
@@ -56,7 +57,7 @@ def _headlines(dataset: Dataset, epoch: Epoch | None, run: Run | None) -> str:
     return f'<div class="headlines">{cards}</div>'
 
 
-def _pictures(subject: Subject, survey: Survey) -> Iterator[str]:
+def _plots(subject: Subject, survey: Survey) -> Iterator[str]:
     yield _section(
         "Packs",
         "Each row is a pack, and each block a sample in the colour of its shard.",
@@ -84,7 +85,12 @@ def _run(subject: Subject, run: Run) -> Iterator[str]:
 def _sample(sample: ShownSample, separator: str) -> str:
     tags = {True: "mark", False: "span"}
     parts = (f"<{tags[part.trained]}>{escape(part.text)}</{tags[part.trained]}>" for part in sample.stretches)
-    return f"<h3>{escape(wording.sample_title(sample))}</h3><pre>{separator.join(parts)}</pre>"
+    figures = "".join(
+        f"<figure>{preview(part.file)}<figcaption>{escape(part.text)}</figcaption></figure>"
+        for part in sample.stretches
+        if isinstance(part, PictureStretch)
+    )
+    return f"<h3>{escape(wording.sample_title(sample))}</h3>{figures}<pre>{separator.join(parts)}</pre>"
 
 
 def _body(report: Report) -> Iterator[str]:
@@ -106,7 +112,7 @@ def _body(report: Report) -> Iterator[str]:
         plot = plots.slots(epoch) if epoch.packs else ""
         yield _section(wording.epoch_title(epoch), "", _facts(wording.epoch_facts(subject, epoch)), plot)
         if epoch.packs and len(report.survey.drawn_packs.pieces):
-            yield from _pictures(subject, report.survey)
+            yield from _plots(subject, report.survey)
     if report.mix:
         facts = wording.mix_facts(report.mix, len(subject.catalog.shards))
         yield _section("The mix of a step", "", _facts(facts))

@@ -61,9 +61,13 @@ class Report:
             "name": subject.name,
             "settings": settings if subject.width else None,
             **{name: part and dataclasses.asdict(part) for name, part in parts.items()},
-            "samples": [dataclasses.asdict(sample) for sample in self.samples],
+            "samples": [dataclasses.asdict(sample, dict_factory=_without_bytes) for sample in self.samples],
             "notes": self.notes,
         }
+
+
+def _without_bytes(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in pairs if not isinstance(value, bytes)}
 
 
 def _add_overview(report: Report, epoch: int) -> None:

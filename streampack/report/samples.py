@@ -13,6 +13,8 @@ from streampack.feed.schedule import Task
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
+from streampack.report.pictures import ShownPicture, pictures_of
+from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
 from streampack.sources.catalog import Catalog
@@ -24,6 +26,16 @@ _CHARACTER_TOKENS = 4  # the most that one character takes
 class Stretch:
     text: str
     trained: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class PictureStretch(Stretch):
+    """A picture's whole block of tokens. Its text only describes it."""
+
+    height: int
+    width: int
+    tokens: int
+    file: bytes = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +52,8 @@ class ShownSample(TracedSample):
 
 def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
     tokenizer, written = load_tokenizer(name), catalog.tokenizer
-    if written and written.fingerprint != tokenizer.info.fingerprint:
+    # A processor may change its tokenizer's rules as it loads it. Decoding needs only the same vocabulary.
+    if written and written.fingerprint != tokenizer.info.fingerprint and not (written.vocabulary and written.vocabulary == tokenizer.info.vocabulary):
         raise ConfigError(
             f"The tokenizer {name!r} has another vocabulary than the one that wrote the shards. "
             f"Name {written.name!r} as it was then."
@@ -86,11 +99,26 @@ def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | N
     return stretches
 
 
+def _stretches(
+    ids: np.ndarray, trained: np.ndarray, pictures: list[ShownPicture], tokenizer: Tokenizer | None
+) -> list[Stretch]:
+    stretches, done = list[Stretch](), 0
+    for each in pictures:
+        stretches += cut_stretches(ids[done : each.start], trained[done : each.start], tokenizer)
+        has_loss, size = bool(trained[each.start : each.end].any()), each.end - each.start
+        stretches.append(PictureStretch(str(each), has_loss, each.height, each.width, size, each.file))
+        done = each.end
+    return stretches + cut_stretches(ids[done:], trained[done:], tokenizer)
+
+
 def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[ShownSample]:
     """Through the loader's own fetcher, so these are the tokens that training gets."""
-    shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0)
+    catalog = subject.catalog
+    names = [PICTURES_FILE, *picture_files(catalog.fields)] if catalog.processor else []
+    fields = {name: catalog.fields[name] for name in names}
+    shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0, fields=fields)
     packs = Packs(np.array([0, len(pieces)]), pieces)
-    fetcher = ShardFetcher(subject.catalog)
+    fetcher = ShardFetcher(catalog)
     try:
         fetched = fetcher.fetch(
             Task(shape, np.empty(0, STEP), packs, np.zeros(len(packs), np.int64), Cursor(0, 0), Dropped())
@@ -98,9 +126,10 @@ def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | No
     finally:
         fetcher.close()
     samples = []
-    for record, span in zip(trace(subject, pieces), itertools.pairwise(fetched.token_offsets), strict=True):
-        trained = fetched.mask[slice(*span)] != 0
+    for at, record in enumerate(trace(subject, pieces)):
+        span = slice(*fetched.token_offsets[at : at + 2])
+        trained = fetched.mask[span] != 0
         trained[:1] = False  # nothing predicts a sample's first token
-        stretches = cut_stretches(fetched.tokens[slice(*span)], trained, tokenizer)
+        stretches = _stretches(fetched.tokens[span], trained, pictures_of(fetched, at, record.start), tokenizer)
         samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

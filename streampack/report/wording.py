@@ -81,6 +81,12 @@ def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str
             f"{roughly}{groups.groups:,}, with {count(groups.sequences, 'sequence')}; packing.share_prefix "
             f"{saves} {groups.shared_tokens:,} tokens ({percent(groups.shared_tokens, dataset.tokens)})",
         )
+    if pictures := dataset.pictures:
+        yield (
+            "pictures",
+            f"{roughly}{pictures.pictures:,} in {count(pictures.samples, 'sample')}, up to {pictures.most:,} in "
+            f"one; they take {percent(pictures.tokens, dataset.tokens)} of the tokens; family {pictures.family}",
+        )
     if subject.width:
         yield "over-long", _overlong(subject, dataset)
     if lengths.estimated:

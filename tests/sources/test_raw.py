@@ -82,7 +82,7 @@ def test_a_later_use_reads_no_input_and_loads_no_tokenizer(build_tokenizer, monk
     first = run_epoch(PackedLoader(config_for(tokenizer="tokenizer")))
     with monkeypatch.context() as patch:
         patch.setattr(recipe.RecipeFinder, "_read", None)
-        patch.setattr(raw, "load_tokenizer", None)
+        patch.setattr(raw, "tokenizer_of", None)
         assert run_epoch(PackedLoader(config_for(tokenizer="tokenizer"))) == first
     Path("a.jsonl").touch()
     Path("moved").mkdir()

@@ -124,6 +124,11 @@ class Parts:
         elif kind in ("tool_result", "function_response"):
             self._read_reply(filled(as_object(part.pop(kind), quote(kind))) if kind in part else part)
         elif kind in _PICTURES and _is_picture(part.get(kind)):
+            if not self.values.takes_pictures:
+                raise InputError(
+                    f"it has a content part of type {quote(kind)}. To write pictures, name the model with "
+                    "--processor, in place of a tokenizer."
+                )
             self._read_picture(part)
         elif kind == "json":
             self.pieces.append((self.values.text(part.pop(kind, None)), True))

@@ -104,9 +104,10 @@ class ShapeReader:
         shape = self._shape_of(columns, given)
         extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
         notes = {f"there is no {name!r} to keep" for name in self._must_keep if name not in columns}
+        takes_pictures = self._config.processor is not None
         if shape.read is None:
             tokens = Tokens(read_token_columns(columns, self.tokens, notes))
-            if self._config.processor is not None:
+            if takes_pictures:
                 stored = [name for name in (PICTURES, *picture_files(columns)) if name in columns]
                 tokens.samples[0].fields |= {name: columns.pop(name) for name in stored}
             extras = {name: value for name, value in extras.items() if name in columns}
@@ -115,7 +116,7 @@ class ShapeReader:
             return Example(own_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
 
         def start() -> Reading:
-            reader = MessageReader(JsonValues(notes, from_arrow), self._leftovers)
+            reader = MessageReader(JsonValues(notes, from_arrow, takes_pictures), self._leftovers)
             return Reading(dict(columns) if self._config.side else columns, self._config, reader, extras)
 
         is_both = self._config.side == "both"
@@ -132,7 +133,7 @@ class ShapeReader:
             content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
             reading.reader.leftovers.update(other.reader.leftovers)
             reading.reader.values.pictures += other.reader.values.pictures
-        pictures = self._pictures(reading, content)
+        pictures = take_pictures(content, reading) if takes_pictures else ()
         self._accept_text()
         unused, digest = self._judge(shape, reading, content, around), None
         if reading.has_sides and not isinstance(content, Answers):
@@ -140,16 +141,6 @@ class ShapeReader:
             digest = self._digest_of_sides(shape, content, Reading(columns, self._all_sides, reader, extras))
         digest = digest or content_digest(content)
         return Example(own_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
-
-    def _pictures(self, reading: Reading, content: Document | Conversation | Answers) -> tuple[Picture, ...]:
-        if self._config.processor is not None:
-            return take_pictures(content, reading)
-        if reading.reader.values.pictures:
-            raise InputError(
-                "it has a content part that is a picture. To write pictures, name the model with "
-                "--processor, in the place of a tokenizer."
-            )
-        return ()
 
     def _digest_of_sides(self, shape: Shape, written: Document | Conversation, rest: Reading) -> int | None:
         """The digest of the whole record, of which one side is written. None if the rest cannot be read."""

@@ -87,6 +87,7 @@ class JsonValues:
 
     notes: set[str]
     from_arrow: bool = False
+    takes_pictures: bool = True
     # What the record's picture parts hold: a picture, its index in a column, or None for the column's next.
     pictures: list[Any] = field(default_factory=list)
 

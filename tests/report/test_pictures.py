@@ -1,0 +1,53 @@
+"""A report counts pictures, and shows those of the samples that it shows."""
+
+import base64
+import json
+import re
+
+import pytest
+
+from streampack import ShardWriter
+from streampack.pictures.opening import decode_picture
+from streampack.report.page import render_page
+from streampack.report.report import make_report
+from streampack.report.subject import open_subject
+from streampack.report.text import render_text
+from tests.pictures.processors import encoded, noise
+from tests.prepare.pictures.records import INFO, picture_record
+from tests.support import make_config
+
+SCRIPT = b'"><script>alert(1)</script>'
+
+
+@pytest.fixture
+def folder(tmp_path):
+    record = picture_record(14, [(1, 5), (9, 13)]) | {"pictures": [[1, 5, 3, 5], [9, 13, 900, 30]]}
+    record["picture.1.png"] = encoded(noise(30, 900), orientation=6) + SCRIPT
+    with ShardWriter(tmp_path, processor=INFO) as writer:
+        writer.write_all([record, picture_record(4), picture_record(6, [(0, 4)])])
+    return tmp_path
+
+
+def test_the_counts_follow_the_selection(folder):
+    report = make_report(open_subject(make_config(folder)))
+    assert "3 in 2 samples, up to 2 in one; they take 50.0% of the tokens" in str(render_text(report))
+    report = make_report(open_subject(make_config([{"path": folder, "where": "length < 9"}])))
+    expected = {"pictures": 1, "samples": 1, "tokens": 4, "most": 1, "family": "llava"}
+    assert report.as_json()["dataset"]["pictures"] == expected
+
+
+def test_the_page_has_upright_copies_and_no_byte_of_the_files(folder):
+    report = make_report(open_subject(make_config(folder)), keys=["1-000000001"])
+    assert str(report.samples[0]) == "1<picture 1: 5 x 3, 4 tokens>[[6 7 8 9]]<picture 2: 30 x 900, 4 tokens>[[14]]"
+    assert json.loads(json.dumps(report.as_json()))["samples"][0]["stretches"][1]["width"] == 5
+    page = render_page(report)
+    copies = list(map(base64.b64decode, re.findall(r'<img alt="" src="data:image/jpeg;base64,([^"]*)">', page)))
+    assert [decode_picture(copy).size for copy in copies] == [(5, 3), (13, 384)]
+    assert "<script" not in page and "<picture" not in page and SCRIPT not in copies[1]
+
+
+def test_a_piece_shows_only_its_own_pictures(folder):
+    config = make_config(folder, 8, packing={"overlong": "split"}, loader={"batch_size": 8})
+    report = make_report(open_subject(config), step=0, show=9)
+    pieces = {each.start > 0: str(each) for each in report.samples if each.key == "1-000000001"}
+    assert [re.findall(r"picture \d", pieces[is_later]) for is_later in (False, True)] == [["picture 1"], ["picture 2"]]
