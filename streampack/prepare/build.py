@@ -22,7 +22,7 @@ from streampack.prepare.records.content import (
     Answers,
     Conversation,
     Example,
-    Picture,
+    GivenPicture,
     Tokens,
     count_marks,
 )
@@ -152,7 +152,7 @@ def _with_opened_pictures(example: Example) -> Example | InputError:
         return error
 
 
-def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[Picture]) -> Sample:
+def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[GivenPicture]) -> Sample:
     sample = Sample(encoded["input_ids"], encoded.get("loss_mask"))
     if PICTURES in encoded:
         sample.fields[PICTURES] = encoded[PICTURES]

@@ -250,5 +250,7 @@ def describe_dataset(subject: Subject) -> Dataset:
         ),
         overlong=OverlongCounts(*map(round, overlong.tolist())),
         groups=GroupTotals(*map(round, grouped.tolist())) if catalog.has_groups else None,
-        pictures=PictureTotals(pictures, with_pictures, in_blocks, most_pictures, catalog.processor.family) if catalog.processor else None,
+        pictures=PictureTotals(pictures, with_pictures, in_blocks, most_pictures, catalog.processor.family)
+        if catalog.processor
+        else None,
     )

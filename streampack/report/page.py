@@ -7,10 +7,10 @@ from importlib.resources import files
 from streampack.report import plots, tables, wording
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch
+from streampack.report.pictures import preview
 from streampack.report.report import Report
 from streampack.report.run import Run
 from streampack.report.samples import PictureStretch, ShownSample
-from streampack.report.pictures import preview
 from streampack.report.subject import Subject
 from streampack.report.surveys import Survey
 

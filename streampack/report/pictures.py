@@ -34,7 +34,9 @@ def pictures_of(fetched: CompactBatches, piece: int, start: int) -> list[ShownPi
     rows = checked_table(read_array(stored), list(files), 1 << 31).tolist()
     return [
         ShownPicture(number, first - start, end - start, height, width, data)
-        for number, ((first, end, height, width), data) in enumerate(zip(rows, files.values(), strict=True), 1)
+        for number, ((first, end, height, width), data) in enumerate(
+            zip(rows, files.values(), strict=True), 1
+        )
         if start <= first and end <= start + fetched.lengths[piece]
     ]
 

@@ -14,9 +14,9 @@ from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.pictures import ShownPicture, pictures_of
-from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
+from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.sources.catalog import Catalog
 
 _CHARACTER_TOKENS = 4  # the most that one character takes
@@ -53,7 +53,11 @@ class ShownSample(TracedSample):
 def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
     tokenizer, written = load_tokenizer(name), catalog.tokenizer
     # A processor may change its tokenizer's rules as it loads it. Decoding needs only the same vocabulary.
-    if written and written.fingerprint != tokenizer.info.fingerprint and not (written.vocabulary and written.vocabulary == tokenizer.info.vocabulary):
+    if (
+        written
+        and written.fingerprint != tokenizer.info.fingerprint
+        and not (written.vocabulary and written.vocabulary == tokenizer.info.vocabulary)
+    ):
         raise ConfigError(
             f"The tokenizer {name!r} has another vocabulary than the one that wrote the shards. "
             f"Name {written.name!r} as it was then."
@@ -130,6 +134,8 @@ def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | No
         span = slice(*fetched.token_offsets[at : at + 2])
         trained = fetched.mask[span] != 0
         trained[:1] = False  # nothing predicts a sample's first token
-        stretches = _stretches(fetched.tokens[span], trained, pictures_of(fetched, at, record.start), tokenizer)
+        stretches = _stretches(
+            fetched.tokens[span], trained, pictures_of(fetched, at, record.start), tokenizer
+        )
         samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

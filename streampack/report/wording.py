@@ -84,8 +84,9 @@ def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str
     if pictures := dataset.pictures:
         yield (
             "pictures",
-            f"{roughly}{pictures.pictures:,} in {count(pictures.samples, 'sample')}, up to {pictures.most:,} in "
-            f"one; they take {percent(pictures.tokens, dataset.tokens)} of the tokens; family {pictures.family}",
+            f"{roughly}{pictures.pictures:,} in {count(pictures.samples, 'sample')}, up to "
+            f"{pictures.most:,} in one; they take {percent(pictures.tokens, dataset.tokens)} of the tokens; "
+            f"family {pictures.family}",
         )
     if subject.width:
         yield "over-long", _overlong(subject, dataset)

@@ -38,10 +38,15 @@ def test_the_counts_follow_the_selection(folder):
 
 def test_the_page_has_upright_copies_and_no_byte_of_the_files(folder):
     report = make_report(open_subject(make_config(folder)), keys=["1-000000001"])
-    assert str(report.samples[0]) == "1<picture 1: 5 x 3, 4 tokens>[[6 7 8 9]]<picture 2: 30 x 900, 4 tokens>[[14]]"
+    assert (
+        str(report.samples[0])
+        == "1<picture 1: 5 x 3, 4 tokens>[[6 7 8 9]]<picture 2: 30 x 900, 4 tokens>[[14]]"
+    )
     assert json.loads(json.dumps(report.as_json()))["samples"][0]["stretches"][1]["width"] == 5
     page = render_page(report)
-    copies = list(map(base64.b64decode, re.findall(r'<img alt="" src="data:image/jpeg;base64,([^"]*)">', page)))
+    copies = list(
+        map(base64.b64decode, re.findall(r'<img alt="" src="data:image/jpeg;base64,([^"]*)">', page))
+    )
     assert [decode_picture(copy).size for copy in copies] == [(5, 3), (13, 384)]
     assert "<script" not in page and "<picture" not in page and SCRIPT not in copies[1]
 
@@ -50,4 +55,7 @@ def test_a_piece_shows_only_its_own_pictures(folder):
     config = make_config(folder, 8, packing={"overlong": "split"}, loader={"batch_size": 8})
     report = make_report(open_subject(config), step=0, show=9)
     pieces = {each.start > 0: str(each) for each in report.samples if each.key == "1-000000001"}
-    assert [re.findall(r"picture \d", pieces[is_later]) for is_later in (False, True)] == [["picture 1"], ["picture 2"]]
+    assert [re.findall(r"picture \d", pieces[is_later]) for is_later in (False, True)] == [
+        ["picture 1"],
+        ["picture 2"],
+    ]

@@ -13,7 +13,7 @@ from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.families.registry import family_of
 from streampack.pictures.opening import PictureError, decode_picture, read_header
 from streampack.pictures.parts import ProcessorParts
-from streampack.prepare.records.content import Picture
+from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.tokens.encoder import Encoded
 from streampack.prepare.tokens.template import PictureMarker, Span, spelt_out
 
@@ -22,7 +22,7 @@ _TRIAL_SIDE = 224
 _ONE_AT_A_TIME = threading.Lock()  # neither a processor nor transformers' lazy imports are safe in threads
 
 
-def opened(picture: Picture) -> Picture:
+def opened(picture: GivenPicture) -> GivenPicture:
     """With its header. It is decoded too, since nothing else shows that its end is missing."""
     try:
         header = read_header(picture.data)
@@ -32,7 +32,7 @@ def opened(picture: Picture) -> Picture:
     return picture._replace(header=header)
 
 
-class Block(NamedTuple):
+class ExpandedBlock(NamedTuple):
     span: Span  # in the expanded text
     placeholders: int
     height: int
@@ -72,7 +72,7 @@ class PictureExpander:
                 f"({type(error).__name__}: {error}). Check the processor, and any --picture-setting."
             ) from error
 
-    def _expansion(self, picture: Picture) -> tuple[str, int]:
+    def _expansion(self, picture: GivenPicture) -> tuple[str, int]:
         assert picture.header is not None
         size = picture.header.height, picture.header.width
         with _ONE_AT_A_TIME:
@@ -86,8 +86,8 @@ class PictureExpander:
             return self._known[size]
 
     def expand(
-        self, text: str, pictures: Sequence[Picture]
-    ) -> tuple[str, list[Block], Callable[[Span], Span]]:
+        self, text: str, pictures: Sequence[GivenPicture]
+    ) -> tuple[str, list[ExpandedBlock], Callable[[Span], Span]]:
         """The text as the processor tokenises it, its blocks, and where a span of the old text now lies."""
         found = self.marker.find(text)
         self.marker.check_count(len(found), len(pictures))
@@ -99,7 +99,7 @@ class PictureExpander:
             pieces += [text[done:start], block]
             # Line breaks around a block may share a token with their neighbours, so they are not part of it.
             first = start + growth[-1] + len(block) - len(block.lstrip())
-            blocks.append(Block((first, first + len(block.strip())), count, *picture.header[1:]))
+            blocks.append(ExpandedBlock((first, first + len(block.strip())), count, *picture.header[1:]))
             growth.append(growth[-1] + len(block) - (end - start))
             done = end
         starts = [start for start, _ in found]
@@ -110,7 +110,7 @@ class PictureExpander:
 
         return "".join([*pieces, text[done:]]), blocks, moved
 
-    def table(self, text: str, encoding: Encoded, blocks: Sequence[Block]) -> np.ndarray:
+    def table(self, text: str, encoding: Encoded, blocks: Sequence[ExpandedBlock]) -> np.ndarray:
         """A row of (start, end, height, width) for each block, in tokens."""
         is_placeholder = encoding.ids == self.info.placeholder_id
         rows = [(*encoding.overlapping(text, block.span), block.height, block.width) for block in blocks]

@@ -10,7 +10,7 @@ from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import Input
 from streampack.prepare.files.record import TokenColumns
 from streampack.prepare.pictures.values import check_size
-from streampack.prepare.records.content import Picture
+from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
 from streampack.storage.files import MissingFileError, Storage
@@ -45,12 +45,12 @@ class PictureFiles:
         # It has none of the user's options, since those may hold credentials for other hosts.
         self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetch_pictures else None
 
-    def read(self, pictures: Sequence[Picture]) -> tuple[Picture, ...]:
+    def read(self, pictures: Sequence[GivenPicture]) -> tuple[GivenPicture, ...]:
         """With their bytes. An InputError is the record's fault; a StorageError is not."""
         found, total = [], 0
         for picture in pictures:
             if picture.address is not None:
-                picture = Picture(picture.name, self._read(picture.address, picture.name))
+                picture = GivenPicture(picture.name, self._read(picture.address, picture.name))
             found.append(picture)
             if (total := total + len(picture.data)) > MAX_SAMPLE_BYTES:
                 raise InputError("its pictures are over the limit of 1 GiB a sample. Split the record.")

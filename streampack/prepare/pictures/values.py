@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 from streampack.errors import InputError
 from streampack.pictures.opening import MAX_PIXELS
 from streampack.prepare.checks import as_text, kind_of, listed, quote
-from streampack.prepare.records.content import Picture
+from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.records.values import filled
 from streampack.storage.urls import redact
 
@@ -24,7 +24,7 @@ _MAX_ADDRESS = 4096
 _ORIENTATION = 0x0112
 
 
-def as_picture(value: Any, number: int, notes: set[str]) -> Picture:
+def as_picture(value: Any, number: int, notes: set[str]) -> GivenPicture:
     """`number` counts a record's pictures from 1."""
     name = f"picture {number}"
     while isinstance(value, Mapping):
@@ -54,7 +54,7 @@ def as_picture(value: Any, number: int, notes: set[str]) -> Picture:
     if not isinstance(value, bytes | bytearray):
         raise InputError(f"{name} is {kind_of(value)}. Give a path, a data URL or the bytes of its file.")
     check_size(len(value), name)
-    return Picture(name, bytes(value))
+    return GivenPicture(name, bytes(value))
 
 
 def check_size(size: int, name: str) -> None:
@@ -66,13 +66,13 @@ def _is_blank(value: Any) -> bool:
     return isinstance(value, str | bytes) and not value
 
 
-def _by_address(text: str, name: str) -> Picture:
+def _by_address(text: str, name: str) -> GivenPicture:
     if not 0 < len(text) <= _MAX_ADDRESS or "\0" in text:
         raise InputError(
             f"{name} is {quote(text)}, which is no path. If it is base64, put 'data:image/jpeg;base64,' "
             "before it."
         )
-    return Picture(f"{name} ({redact(text)[:200]!r})", b"", text)
+    return GivenPicture(f"{name} ({redact(text)[:200]!r})", b"", text)
 
 
 def _from_base64(text: str | bytes, name: str) -> bytes:

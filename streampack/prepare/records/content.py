@@ -13,7 +13,7 @@ TOKEN_SHAPE = "token ids"
 MARK = "\uffff"  # the place of a picture in a text. Unicode reserves it for a program's own use.
 
 
-class Picture(NamedTuple):
+class GivenPicture(NamedTuple):
     name: str  # for messages
     data: bytes
     address: str | None = None  # the path or URL from which `data` is still to be read
@@ -83,7 +83,7 @@ class Example:
     unused: dict[str, str] = field(default_factory=dict)  # keys, each with an example the first time
     digest: int = 0  # of its content
     scalars: tuple[Scalar, ...] = ()  # its values in the `index_columns`
-    pictures: tuple[Picture, ...] = ()  # one for each MARK in the content
+    pictures: tuple[GivenPicture, ...] = ()  # one for each MARK in the content
 
     def size(self) -> int:
         """Roughly its characters. The same content has the same size, whichever file it came from."""

@@ -9,7 +9,7 @@ from streampack.errors import InputError
 from streampack.pictures.opening import EXTENSIONS
 from streampack.prepare.checks import is_missing, quote
 from streampack.prepare.pictures.values import as_picture
-from streampack.prepare.records.content import MARK, Answers, Conversation, Document, Picture, Pieces
+from streampack.prepare.records.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
 from streampack.prepare.records.leftovers import is_empty
 from streampack.prepare.records.reading import Reading
 from streampack.prepare.records.values import as_list, snake_name
@@ -24,7 +24,7 @@ _IN_CHAT = re.compile(rf"{_PART}|<image>(?:\r?\n)?|\r?\n<image>\Z|{MARK}")
 _IN_DOCUMENT = re.compile(rf"{_PART}|<image>|{MARK}")
 
 
-def take_pictures(content: Document | Conversation | Answers, reading: Reading) -> tuple[Picture, ...]:
+def take_pictures(content: Document | Conversation | Answers, reading: Reading) -> tuple[GivenPicture, ...]:
     """In the order of the text, which is left with a MARK for each. Their columns leave the reading.
 
     A record that lists messages must say which of them holds a picture. In any other, they may come first.

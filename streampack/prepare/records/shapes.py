@@ -11,7 +11,7 @@ from streampack.prepare.files.record import PLAIN, Spelling, TokenColumns
 from streampack.prepare.records.adapters import RESPONSES, Shape, check_train_on
 from streampack.prepare.records.answers import COMPLETIONS, make_pair
 from streampack.prepare.records.columns import ColumnReader, Columns
-from streampack.prepare.records.content import Answers, Conversation, Document, Example, Picture, Tokens
+from streampack.prepare.records.content import Answers, Conversation, Document, Example, Tokens
 from streampack.prepare.records.detect import (
     ANSWER_COLUMNS,
     LEADING_COLUMNS,

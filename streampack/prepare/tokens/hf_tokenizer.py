@@ -15,7 +15,7 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
 from streampack.pictures.parts import ProcessorParts
 from streampack.prepare.checks import quote
-from streampack.prepare.pictures.expansion import Block, PictureExpander
+from streampack.prepare.pictures.expansion import ExpandedBlock, PictureExpander
 from streampack.prepare.pictures.processor import load_processor
 from streampack.prepare.records.content import Conversation, Document, Example, Pieces
 from streampack.prepare.tokens.encoder import Encoded, TextEncoder
@@ -40,7 +40,7 @@ class _Rendering:
     notes: set[str]
     holes: Sequence[Span] = ()  # what is untrained, whatever the spans say
     trains_end: bool = True
-    blocks: Sequence[Block] = ()  # of its pictures
+    blocks: Sequence[ExpandedBlock] = ()  # of its pictures
 
 
 class HuggingFaceTokenizer:
