@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import offsets_of, run_sums
 from streampack.batch.blank import with_a_picture
 from streampack.batch.context import BatchContext
 from streampack.batch.field_inputs import field_inputs
@@ -358,6 +358,9 @@ class PackedBatch:
         offsets = unit_offsets(rows["unit"]) if self._context.has_groups else None
         slots = rows["slots"].copy()
         units = Units.single(slots) if offsets is None else Units.of_runs(slots, offsets)
+        if self._pictures:
+            own = self._pictures.slots_of(rows)
+            units = units._replace(picture_slots=own if offsets is None else run_sums(own, offsets))
         cutter = cutter_for(spec or self.mb_spec, self.input_form.is_padded, self.input_ids.numel())
         if spec is not None:
             count = int(cutter.count(units, np.array([0, len(units.slots)]))[0])

@@ -1,6 +1,7 @@
 """A batch's pictures, and the inputs that a model needs for them."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 
 # Beside FILLER and SKIPPED: the masked dummy sequence that holds a blank picture.
 BLANK = -3
-# The number of a picture's sequence, its first placeholder's position in that, and its grid.
-OWNED = row_type(np.int64, "sample", "position", "rows", "columns")
+# The number of a picture's sequence, its first placeholder's position in that, their count and their grid.
+OWNED = row_type(np.int64, "sample", "position", "placeholders", "rows", "columns")
 
 
 class BatchPictures:
@@ -50,14 +51,8 @@ class BatchPictures:
         places = pictures.places
         samples = np.searchsorted(token_offsets, places["token"], "right") - 1
         positions = places["token"] - token_offsets[samples]
-        table = make_table(
-            OWNED,
-            len(places),
-            sample=samples,
-            position=positions,
-            rows=places["rows"],
-            columns=places["columns"],
-        )
+        kept = {name: places[name] for name in ("placeholders", "rows", "columns")}
+        table = make_table(OWNED, len(places), sample=samples, position=positions, **kept)
         tensors = {name: _own_tensor(array, pin_memory) for name, array in pictures.arrays.items()}
         return cls(processor, table, tensors, {name: own.copy() for name, own in pictures.offsets.items()})
 
@@ -73,6 +68,13 @@ class BatchPictures:
 
     def are_in(self, sequences: SequenceTable) -> bool:
         return bool(np.isin(self.table["sample"], sequences.rows["sample"]).any())
+
+    def slots_of(self, rows: np.ndarray) -> np.ndarray:
+        """For each of some rows of a sequence table, its placeholders."""
+        slots: Counter[int] = Counter()
+        for sample, count in self.table[["sample", "placeholders"]].tolist():
+            slots[sample] += count
+        return np.array([slots[sample] for sample in rows["sample"].tolist()], np.int64)
 
     def of_sequences(self, sequences: SequenceTable) -> "BatchPictures":
         """Those that the sequences hold, in the order of the slots."""
@@ -120,12 +122,12 @@ class BatchPictures:
         """
         sequences, shifts = batch.sequences, np.zeros((4, batch.input_ids.numel()), np.int64)
         ends = dict(zip(sequences.start.tolist(), (sequences.start + sequences.slots).tolist(), strict=True))
-        for start, (_, position, rows, columns) in zip(
+        for start, (_, position, count, rows, columns) in zip(
             self._starts(sequences).tolist(), self.table.tolist(), strict=True
         ):
-            first, cells = start + position, np.arange(rows * columns)
-            shifts[1:, first : first + len(cells)] += np.stack([0 * cells, *divmod(cells, columns)]) - cells
-            shifts[1:, first + len(cells) : ends[start]] += max(rows, columns) - len(cells)
+            first, cells = start + position, np.arange(count)
+            shifts[1:, first : first + count] += np.stack([0 * cells, *divmod(cells, columns)]) - cells
+            shifts[1:, first + count : ends[start]] += max(rows, columns) - count
         return shifts.reshape(4, *batch.input_ids.shape)
 
 

@@ -154,4 +154,4 @@ class TaskPictures:
             raise PictureError(f"fills {found.placeholders} placeholders, but has {len(places)}")
         if any(found.grid) and places[-1] - places[0] >= len(places):
             raise PictureError("has other tokens among its placeholders")
-        return picture.block.start + int(places[0]), found
+        return picture.block.start + int(places[0]), found._replace(placeholders=len(places))

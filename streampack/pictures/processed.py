@@ -13,8 +13,8 @@ from streampack.base.tables import as_matrix, as_table, make_table, row_type
 Arrays = dict[str, np.ndarray]
 
 PIXELS = "pixel_values"
-# Where a picture's first placeholder is; and the grid that they form, in a family that has one.
-PLACE = row_type(np.int64, "token", "rows", "columns")
+# Where a picture's first placeholder is, how many it has, and their grid in a family that has one.
+PLACE = row_type(np.int64, "token", "placeholders", "rows", "columns")
 _FORMAT = Format(b"SPPIXEL\0")  # it only passes from a worker process to its parent
 
 
@@ -35,10 +35,11 @@ class ProcessedPictures:
     @classmethod
     def join(cls, tokens: Sequence[int], pictures: Sequence[Processed]) -> "ProcessedPictures":
         rows, columns = np.array([picture.grid for picture in pictures], np.int64).reshape(-1, 2).T
+        counts = [picture.placeholders for picture in pictures]
         names = pictures[0].arrays if pictures else ()
         parts = {name: [picture.arrays[name] for picture in pictures] for name in names}
         return cls(
-            make_table(PLACE, len(tokens), token=tokens, rows=rows, columns=columns),
+            make_table(PLACE, len(tokens), token=tokens, placeholders=counts, rows=rows, columns=columns),
             {name: np.concatenate(own) for name, own in parts.items()},
             {name: offsets_of(np.array(list(map(len, own)))) for name, own in parts.items()},
         )
