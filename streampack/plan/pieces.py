@@ -14,7 +14,6 @@ from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.blocks import PictureBlocks, PictureLoad
 from streampack.plan.groups import Sequences, ShardGroups
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
@@ -28,6 +27,7 @@ from streampack.plan.overlong import (
     whole_pieces,
 )
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
+from streampack.plan.pictures import PictureLoad, ShardPictures
 from streampack.plan.shard_pieces import (
     Gathered,
     ShardPieces,
@@ -67,7 +67,7 @@ class PieceTable:
         self.width = config.packing.max_input_seq_length
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
-        self._blocks: Lru[int, PictureBlocks] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
+        self._blocks: Lru[int, ShardPictures] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -180,7 +180,7 @@ class PieceTable:
     def _crowded_samples(self, number: int) -> np.ndarray:
         if not self.is_crowded(number):
             return np.zeros(self.catalog.shards[number].summary.samples, bool)
-        return PictureBlocks(self.catalog.shards[number]).counts > (
+        return ShardPictures(self.catalog.shards[number]).counts > (
             self.config.packing.max_images_per_bin or 0
         )
 
@@ -188,7 +188,7 @@ class PieceTable:
         packing = self.config.packing
         if self.catalog.shards[number].summary.pictures:
             return functools.partial(
-                PictureBlocks(self.catalog.shards[number]).cut,
+                ShardPictures(self.catalog.shards[number]).cut,
                 width=self.width,
                 most=packing.max_images_per_bin,
             )
@@ -283,7 +283,7 @@ class PieceTable:
         for number, rows in zip(shards.tolist(), np.split(order, firsts[1:]), strict=False):
             if self.catalog.shards[number].summary.pictures:
                 if (blocks := self._blocks.get(number)) is None:
-                    blocks = PictureBlocks(self.catalog.shards[number])
+                    blocks = ShardPictures(self.catalog.shards[number])
                     self._blocks.put(number, blocks, blocks.nbytes)
                 load[:, rows] = blocks.load_of(pieces.take(rows))
         return PictureLoad(*load)

@@ -6,8 +6,8 @@ import numpy as np
 
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError
-from streampack.plan.blocks import PictureBlocks
 from streampack.plan.overlong import refuse_overlong
+from streampack.plan.pictures import ShardPictures
 from streampack.plan.pieces import PieceTable
 
 
@@ -53,7 +53,7 @@ def _check_picture_counts(table: PieceTable, shards: Sequence[int]) -> None:
     most = table.config.packing.max_images_per_bin or 0
     table.catalog.warm(suspects := [shard for shard in shards if table.is_crowded(shard)])
     for shard in suspects:
-        blocks = PictureBlocks(table.catalog.shards[shard])
+        blocks = ShardPictures(table.catalog.shards[shard])
         if len(over := np.flatnonzero((blocks.counts > most) & table.wanted(shard))):
             raise ConfigError(
                 f"{blocks.named(over[0])} has {blocks.counts[over[0]]} pictures, but "

@@ -25,7 +25,7 @@ def _places(samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     return (samples.astype(np.int64) << 32) + tokens
 
 
-class PictureBlocks:
+class ShardPictures:
     """The block of tokens of each picture in a shard."""
 
     def __init__(self, shard: Shard) -> None:
