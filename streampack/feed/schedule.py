@@ -75,11 +75,14 @@ class Schedule:
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
             is_joined=not packing.document_masking,
+            processor=catalog.processor,
         )
         self.count_as("packed")
         self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.plan)
 
     def _steps_of_width(self, width: int, scale: int = 1) -> int:
+        if self.shape.processor:  # one batch's pixels are large enough, and slow enough to share out
+            return 1
         totals, deal = self.stream.plan.catalog.totals, self.deal
         slots = scale * min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
         return max(1, min(slots // (deal.batch_size * width), _TASK_GLOBAL_PACKS // deal.global_batch_size))

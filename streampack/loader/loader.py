@@ -18,7 +18,6 @@ from streampack.base.console import printable
 from streampack.batch.collate import Collator
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
-from streampack.client.remote import RemoteFeed
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
@@ -33,11 +32,13 @@ from streampack.loader.local import LocalFeed
 from streampack.loader.model import (
     compare_tokenizers,
     count_for,
+    first_form,
     fit_to_model,
     refuse_unprobed_trees,
     warn_of_another_tokenizer,
 )
 from streampack.loader.ranks import find_rank, group_of_all
+from streampack.loader.remote import PooledRemoteFeed
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.microbatch.spec import MicroBatchSpec
@@ -151,7 +152,7 @@ class PackedLoader:
         decoder = self._decoder = Decoder.of(self.config, transform)
         self._feed: Feed
         if self.config.service.urls:
-            self._feed = remote = RemoteFeed(self.config, self._deal, decoder)
+            self._feed = remote = PooledRemoteFeed(self.config, self._deal, decoder)
             self.config = remote.config
         else:
             self._feed = LocalFeed(self.config, self._deal, decoder)
@@ -166,7 +167,7 @@ class PackedLoader:
         view = shared_view(self.config, self._feed, self._deal)
         self._agreement = Agreement(self.rank, self.world_size, process_group, view)
         self._group = process_group
-        self.input_form = InputForm()
+        self.input_form = first_form(self._feed, self.config, self.world_size)
         if model is not None:
             self.set_model(model)
             warn_of_another_tokenizer(self._feed, model)
@@ -186,7 +187,7 @@ class PackedLoader:
         """
         group = group_of_all(self.world_size, self._group)
         self._stop()
-        self.input_form = fit_to_model(self._feed, self.config, model, group, padded)
+        self.input_form = fit_to_model(self._feed, self.config, model, group, padded, self.world_size)
 
     def check_tokenizer(self, tokenizer: Any = None, *, model: Any = None) -> None:
         """Refuse shards that were written for another vocabulary, and warn of another chat template.
