@@ -19,7 +19,8 @@ COPY . .
 RUN pip install --no-deps . \
  && find /opt/venv/lib/*/site-packages/streampack -name '*.py' -exec touch -d @946684800 {} + \
  && python -m compileall -q /opt/venv/lib/*/site-packages/streampack \
- && NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/streampack/kernels python docker/warm_kernels.py \
+ && STREAMPACK_KERNELS=compiled NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/streampack/kernels \
+    python docker/warm_kernels.py \
  && cp docker/start.sh docker/healthcheck.py /opt/streampack/ \
  && chmod -R a+rX /opt/streampack
 

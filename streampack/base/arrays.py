@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.jit import kernel
+from streampack.jit import in_python, lean_kernel
 
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:
@@ -13,14 +13,32 @@ def offsets_of(counts: np.ndarray) -> np.ndarray:
 
 def run_sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """The sum of each run: [1, 2, 3] and [0, 2, 2, 3] give [3, 0, 3]."""
-    totals = offsets_of(values)[offsets]
-    return totals[1:] - totals[:-1]
+    if len(values) < 16 * len(offsets):
+        totals = offsets_of(values)[offsets]
+        return totals[1:] - totals[:-1]
+    # That is faster for long runs, but takes no empty one.
+    sums, is_used = np.zeros(len(offsets) - 1, np.int64), offsets[1:] > offsets[:-1]
+    sums[is_used] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][is_used], dtype=np.int64)
+    return sums
 
 
 def span_indices(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The ranges start..start + count, joined: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+
+def sorted_with_places(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stable `argsort` of non-negative int64, and the values in that order.
+
+    Numpy sorts several times faster than it finds an order, so the places ride in the values' low bits.
+    """
+    bits = len(values).bit_length()
+    if int(values.max(initial=0)).bit_length() + bits > 63:
+        return (places := np.argsort(values, kind="stable")), values[places]
+    both = values << bits | np.arange(len(values))
+    both.sort()
+    return both & (1 << bits) - 1, both >> bits
 
 
 def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
@@ -33,13 +51,18 @@ def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
     )
 
 
-@kernel
+@lean_kernel
 def convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(out)):
         out[index] = values[index]
 
 
-@kernel
+@in_python(convert)
+def _convert(values: np.ndarray, out: np.ndarray) -> None:
+    out[:] = values[: len(out)]
+
+
+@lean_kernel
 def copy_bytes(
     source: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray, places: np.ndarray
 ) -> None:

@@ -24,6 +24,11 @@ def join_tables(row: np.dtype, tables: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, row[0]), *(table.view(row[0]) for table in tables)]).view(row)
 
 
+def copy_table(table: np.ndarray) -> np.ndarray:
+    """As `table.copy()`, which is several times slower on named columns."""
+    return np.ascontiguousarray(table).view(np.uint8).copy().view(table.dtype)
+
+
 def as_table(matrix: np.ndarray, row: np.dtype, name: str) -> np.ndarray:
     """A stored [rows, columns] matrix as a table. `name` is for the error."""
     check(matrix.shape[1] == len(row.descr), f"{name!r} has the wrong number of columns")

@@ -43,7 +43,7 @@ class Collator:
         if shape.is_joined:
             parts, batches = np.unique(batches.pack_offsets), batches.joined()
         self._batches, self._pin_memory = batches, pin_memory
-        self._context = BatchContext.of(batches, spec, form)
+        self._context = BatchContext.of(batches, spec, form, pin_memory)
         self._context.parts = parts
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
@@ -53,6 +53,8 @@ class Collator:
             shape.multiple,
             shape.pad_token_id,
         )
+        by_pack = np.maximum(np.diff(batches.pack_offsets), 1)
+        self._sequence_counts = by_pack.reshape(-1, shape.batch_size).sum(1).tolist()
         self._global_loss_tokens = batches.steps["global_loss_tokens"].tolist()
         self._micro_batch_counts = batches.steps["micro_batches"].tolist()
         self._totals = [None] * len(batches) if batches.totals is None else batches.totals.tolist()
@@ -64,7 +66,7 @@ class Collator:
             whole = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=True)
             return whole.numpy(), whole
         out = np.empty(size, np.int64)
-        return out, map(torch.from_numpy, out)
+        return out, (torch.from_numpy(out[0]), torch.from_numpy(out[1]), torch.from_numpy(out[2]))
 
     def collate(self, step: int) -> tuple[PackedBatch, int]:
         """One batch, and its own number of loss tokens."""
@@ -72,13 +74,16 @@ class Collator:
         offsets = self._pack_offsets[step * packs : (step + 1) * packs + 1]
         if self._batches.branches is None:
             out, (ids, labels, positions) = self._allocate(self._batches.shape.width)
-            rows, real_ends, padded_ends, longest, losses = fill_rows(out, offsets, *self._arguments)
+            count = self._sequence_counts[step]
+            rows = np.empty(count, SEQUENCE)
+            real_ends, padded_ends = np.empty(count + 1, np.int32), np.empty(count + 1, np.int32)
+            total, longest, losses = fill_rows(out, rows, real_ends, padded_ends, offsets, *self._arguments)
             sequences = SequenceTable(rows)
         else:
             sequences, width = self._place_groups(offsets)
             out, (ids, labels, positions) = self._allocate(width)
             real_ends, padded_ends = boundaries(sequences.in_slot_order(), packs * width)
-            longest = int(np.diff(padded_ends).max())
+            total, longest = int(real_ends[-1]), int(np.diff(padded_ends).max())
             losses, unshared = self._fill_groups(out, sequences, offsets)
         has_fields = self._batches.per_token and unshared is None
         batch = PackedBatch(
@@ -88,7 +93,7 @@ class Collator:
             cu_seqlens=self._tensor(real_ends),
             cu_seqlens_padded=self._tensor(padded_ends),
             max_seqlen=longest,
-            num_tokens=int(real_ends[-1]),
+            num_tokens=total,
             global_loss_tokens=self._global_loss_tokens[step],
             fields=self._further_fields(sequences.real(), ids.shape) if has_fields else {},
             sequences=sequences,

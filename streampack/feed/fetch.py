@@ -6,6 +6,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from streampack.base.arrays import sorted_with_places
+from streampack.base.recycling import Recycler
 from streampack.feed.compact import CompactBatches
 from streampack.feed.schedule import Task
 from streampack.process.waiting import beat
@@ -35,6 +37,7 @@ class ShardFetcher:
         self._readers: dict[type, SampleReader] = {
             kind: shard.new_reader(salvage=skip) for kind, shard in one_of_each.items()
         }
+        self._memory = Recycler()
         self._token_type = np.uint16 if catalog.totals.max_token_id < 1 << 16 else np.int32
 
     def close(self) -> None:
@@ -47,7 +50,14 @@ class ShardFetcher:
         coming = [] if task.ahead is None else self._by_shard(task.ahead)
         for kind, reader in self._readers.items():
             reader.start_task([wanted for wanted in coming if type(wanted.shard) is kind])
-        target = Target(pieces["start"], pieces["length"], task.shape.fields, self._token_type, self._skip)
+        target = Target(
+            pieces["start"],
+            pieces["length"],
+            task.shape.fields,
+            self._token_type,
+            self._skip,
+            self._memory.take,
+        )
         all_wanted = self._by_shard(pieces)
         for kind, reader in self._readers.items():
             own = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
@@ -78,10 +88,10 @@ class ShardFetcher:
         )
 
     def _by_shard(self, pieces: np.ndarray) -> list[Wanted]:
-        addresses = pieces["shard"].astype(np.int64) << 32 | pieces["sample"]
-        rows = np.argsort(addresses)
-        addresses = addresses[rows]
-        shards, samples = addresses >> 32, addresses & 0xFFFFFFFF
+        bits = int(pieces["sample"].max(initial=0)).bit_length()
+        addresses = pieces["shard"].astype(np.int64) << bits | pieces["sample"]
+        rows, addresses = sorted_with_places(addresses)
+        shards, samples = addresses >> bits, addresses & (1 << bits) - 1
         firsts = np.flatnonzero(np.diff(shards, prepend=-1))
         bounds = itertools.pairwise([*firsts.tolist(), len(rows)])
         return [

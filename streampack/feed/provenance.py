@@ -4,9 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.checks import check
 from streampack.base.container import Container
-from streampack.base.tables import as_matrix, as_table, make_table, row_type
+from streampack.base.tables import as_matrix, as_table, copy_table, make_table, row_type
 from streampack.plan.packs import Packs
 from streampack.sources.catalog import Catalog
 from streampack.sources.naming import sample_id
@@ -14,6 +15,15 @@ from streampack.sources.naming import sample_id
 # A sample's source, its shard's place among the `shards` of a `Provenance`, its number in that shard, and the
 # first of its stored tokens that is delivered.
 ORIGIN = row_type(np.int32, "source", "shard", "sample", "start")
+
+
+def _distinct(numbers: np.ndarray, bound: int) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers that occur, and each one's place among them. A table is faster unless it is long."""
+    if bound > 16 * len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    occurs = np.zeros(bound, np.bool_)
+    occurs[numbers] = True
+    return np.flatnonzero(occurs), (np.cumsum(occurs) - 1)[numbers]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,26 +35,31 @@ class Provenance:
     @classmethod
     def of(cls, catalog: Catalog, own: np.ndarray, packs: Packs, step_size: int) -> "Provenance":
         """`own` are one rank's pieces, and `packs` those of all ranks, step after step."""
-        is_used = np.zeros(len(catalog.shards), np.bool_)
-        is_used[shards := own["shard"].astype(np.intp)] = True
-        places, sources = np.cumsum(is_used) - 1, len(catalog.sources)
+        shards, sources = own["shard"].astype(np.intp), len(catalog.sources)
+        used, places = _distinct(shards, len(catalog.shards))
         origins = make_table(
             ORIGIN,
             len(own),
             source=catalog.source_of[shards],
-            shard=places[shards],
+            shard=places,
             sample=own["sample"],
             start=own["start"],
         )
         counts = np.diff(packs.offsets[:-1:step_size], append=len(packs.pieces))
-        cells = np.repeat(np.arange(len(counts)) * sources, counts) + catalog.source_of[packs.pieces["shard"]]
-        losses = np.bincount(cells, packs.pieces["loss"], len(counts) * sources).astype(np.int64)
-        labels = [catalog.labels[shard] for shard in np.flatnonzero(is_used).tolist()]
+        if sources == 1:
+            losses = run_sums(packs.pieces["loss"], offsets_of(counts))
+        else:
+            cells = np.repeat(np.arange(len(counts)) * sources, counts)
+            cells += catalog.source_of[packs.pieces["shard"]]
+            losses = np.bincount(cells, packs.pieces["loss"], len(counts) * sources).astype(np.int64)
+        labels = [catalog.labels[shard] for shard in used.tolist()]
         return cls(origins, labels, losses.reshape(-1, sources))
 
     def part(self, samples: slice | np.ndarray, steps: slice) -> "Provenance":
         """It holds nothing of this one's memory."""
-        return Provenance(self.origins[samples].copy(), self.shards, self.source_loss_tokens[steps].copy())
+        return Provenance(
+            copy_table(self.origins[samples]), self.shards, self.source_loss_tokens[steps].copy()
+        )
 
     def sample_ids(self, samples: np.ndarray) -> list[str]:
         found = self.origins[samples][["shard", "sample"]].tolist()

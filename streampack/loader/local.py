@@ -1,9 +1,11 @@
 """Batches that are planned in this process, and fetched in it or in its workers."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Generator
 
 from streampack.config.schema import Config
+from streampack.feed.ahead import fetch_ahead
 from streampack.feed.compact import CompactBatches
 from streampack.feed.decode import Decoder
 from streampack.feed.feed import DataFacts, Demands
@@ -27,9 +29,10 @@ class LocalFeed:
         self._stream = open_stream(config, catalog)
         self._plan = self._stream.plan
         self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
-        self._fetcher = ShardFetcher(self._plan.catalog, skip=config.loader.on_error == "skip")
+        self._idle: list[ShardFetcher] = []
         self._decoder = decoder
-        self._pool = WorkerPool(self._fetcher, decoder, config.loader) if config.loader.num_workers else None
+        has_workers = config.loader.num_workers > 0
+        self._pool = WorkerPool(self._take_fetcher(), decoder, config.loader) if has_workers else None
         self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
         self.prepared = self._plan.catalog.prepared
         self.source_names = [source.name for source in self._plan.catalog.sources]
@@ -70,25 +73,43 @@ class LocalFeed:
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         if self._pool:
             yield from self._pool.run(self._schedule.tasks(cursor))
-        else:
+        elif self._plan.catalog.is_remote:  # its readers fetch ahead by themselves
             yield from self.fetch_here(cursor)
+        else:
+            fetcher = self._take_fetcher()
+            give_back = functools.partial(self._give_back, fetcher)
+            with contextlib.closing(fetch_ahead(self._schedule.tasks(cursor), fetcher, give_back)) as fetched:
+                yield from map(self._decoder, fetched)
+
+    def _take_fetcher(self) -> ShardFetcher:
+        """One that nobody else uses. An idle one still knows the shards that it has read."""
+        if self._idle:
+            return self._idle.pop()
+        return ShardFetcher(self._plan.catalog, skip=self._plan.config.loader.on_error == "skip")
+
+    def _give_back(self, fetcher: ShardFetcher) -> None:
+        fetcher.close()
+        self._idle = [fetcher]
 
     def peek(self, cursor: Cursor) -> CompactBatches:
+        fetcher = self._take_fetcher()
         try:
-            return self._decoder(self._fetcher.fetch(self._schedule.task(cursor, 1)))
+            return self._decoder(fetcher.fetch(self._schedule.task(cursor, 1)))
         finally:
-            self._fetcher.close()
+            self._give_back(fetcher)
 
     def fetch_here(
         self, cursor: Cursor, worker: int = 0, workers: int = 1
     ) -> Generator[CompactBatches, None, None]:
-        """In this process; of `workers` that take batches in turn, those of one."""
+        """In this thread; of `workers` that take batches in turn, those of one."""
+        fetcher = self._take_fetcher()
         try:
             for task in self._schedule.tasks(cursor, worker, workers):
-                yield self._decoder(self._fetcher.fetch(task))
+                yield self._decoder(fetcher.fetch(task))
         finally:
-            self._fetcher.close()
+            self._give_back(fetcher)
 
     def close(self) -> None:
+        self._idle = []
         if self._pool:
             self._pool.stop()

@@ -10,7 +10,9 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from streampack.jit import kernel
+from streampack.jit import in_python, lean_kernel
+
+_ONE: Any = np.int64(1)  # so that shifts have 64 bits in Python too
 
 
 def _bit_count(instruction: str) -> Callable[[int], int]:
@@ -26,25 +28,27 @@ def _bit_count(instruction: str) -> Callable[[int], int]:
 
 
 _lowest_bit, _zeros_above = _bit_count("cttz"), _bit_count("ctlz")
+in_python(_lowest_bit)(lambda word: (int(word) & -int(word)).bit_length() - 1)
+in_python(_zeros_above)(lambda word: 64 - (int(word) % (1 << 64)).bit_length())
 
 
 def empty_set(largest: int) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros((largest >> 6) + 1, np.int64), np.zeros((largest >> 12) + 1, np.int64)
 
 
-@kernel
+@lean_kernel
 def add(words: np.ndarray, summary: np.ndarray, value: int) -> None:
-    words[value >> 6] |= 1 << (value & 63)
-    summary[value >> 12] |= 1 << ((value >> 6) & 63)
+    words[value >> 6] |= _ONE << (value & 63)
+    summary[value >> 12] |= _ONE << ((value >> 6) & 63)
 
 
-@kernel
+@lean_kernel
 def discard(words: np.ndarray, summary: np.ndarray, value: int) -> None:
-    words[value >> 6] &= ~(1 << (value & 63))
-    summary[value >> 12] &= ~((words[value >> 6] == 0) << ((value >> 6) & 63))
+    words[value >> 6] &= ~(_ONE << (value & 63))
+    summary[value >> 12] &= ~(_ONE * (words[value >> 6] == 0) << ((value >> 6) & 63))
 
 
-@kernel
+@lean_kernel
 def at_most(words: np.ndarray, summary: np.ndarray, value: int) -> int:
     """The largest member up to `value`, or -1."""
     if value < 0:
@@ -54,7 +58,7 @@ def at_most(words: np.ndarray, summary: np.ndarray, value: int) -> int:
     if word:
         return value - _zeros_above(word)
     block = value >> 12
-    word = summary[block] & ~(-1 << ((value >> 6) & 63))
+    word = summary[block] & ~(-_ONE << ((value >> 6) & 63))
     while word == 0:
         if block == 0:
             return -1
@@ -64,7 +68,7 @@ def at_most(words: np.ndarray, summary: np.ndarray, value: int) -> int:
     return 64 * place + 63 - _zeros_above(words[place])
 
 
-@kernel
+@lean_kernel
 def at_least(words: np.ndarray, summary: np.ndarray, value: int) -> int:
     """The smallest member from the non-negative `value` on, or -1."""
     if value >= 64 * len(words):
@@ -73,7 +77,7 @@ def at_least(words: np.ndarray, summary: np.ndarray, value: int) -> int:
     if word:
         return value + _lowest_bit(word)
     block = value >> 12
-    word = summary[block] & (-2 << ((value >> 6) & 63))
+    word = summary[block] & (-2 * _ONE << ((value >> 6) & 63))
     while word == 0:
         block += 1
         if block == len(summary):

@@ -5,7 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from streampack.jit import kernel
+from streampack.base.arrays import offsets_of
+from streampack.jit import in_python, kernel, lean_kernel
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -50,6 +51,11 @@ def longest_first(values: np.ndarray) -> np.ndarray:
     return order
 
 
+@in_python(longest_first)
+def _longest_first(values: np.ndarray) -> np.ndarray:
+    return np.argsort(~values, kind="stable")
+
+
 @kernel
 def group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
     """Indices and offsets of `count` bins, where `samples[i]` goes to bin `owners[i]`, in order."""
@@ -67,7 +73,13 @@ def group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
     return indices, offsets
 
 
-@kernel
+@in_python(group)
+def _group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
+    indices = samples[np.argsort(owners, kind="stable")].astype(np.int64)
+    return indices, offsets_of(np.bincount(owners, minlength=count))
+
+
+@lean_kernel
 def sift_up(keys: np.ndarray, ties: np.ndarray, place: int, key: int, tie: int) -> None:
     """Add (key, tie) to a min-heap that has `place` entries."""
     while place:
@@ -79,7 +91,7 @@ def sift_up(keys: np.ndarray, ties: np.ndarray, place: int, key: int, tie: int) 
     keys[place], ties[place] = key, tie
 
 
-@kernel
+@lean_kernel
 def replace_least(keys: np.ndarray, ties: np.ndarray, size: int, key: int, tie: int) -> None:
     """Put (key, tie) in place of the least entry. Passing the entry just beyond `size` pops the heap."""
     place = 0

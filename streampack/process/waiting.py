@@ -25,6 +25,11 @@ def beat() -> None:
         _listener()
 
 
+def give_up_when(is_abandoned: Callable[[], bool]) -> None:
+    """For the calling thread's pauses. They also end when Python exits."""
+    _thread.abandoned = lambda: is_abandoned() or _is_exiting()
+
+
 def pause(seconds: float) -> None:
     """Sleep. In a thread of a pool that has been abandoned, raise instead."""
     abandoned, end = getattr(_thread, "abandoned", None), time.monotonic() + seconds
@@ -41,10 +46,7 @@ class ThreadPool(ThreadPoolExecutor):
     def __init__(self, threads: int, name: str = "streampack") -> None:
         flag = self._abandoned = [False]  # no lock, since the collector may abandon it from any thread
 
-        def bind() -> None:
-            _thread.abandoned = lambda: flag[0] or _is_exiting()
-
-        super().__init__(threads, name, bind)
+        super().__init__(threads, name, give_up_when, (lambda: flag[0],))
 
     def abandon(self) -> None:
         self._abandoned[0] = True

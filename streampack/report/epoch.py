@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampack.config.schema import AUTO, WRAPPED, Config
+from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
 from streampack.plan.opened import SourceShare
 from streampack.plan.steps import Deal
@@ -126,6 +127,8 @@ def _alternatives(trial: Trial, deal: Deal, steps: int) -> list[Alternative]:
     own = config.packing.algorithm, config.packing.packing_buffer_size
     buffers = sorted({own[1], *_BUFFERS, *[AUTO] * (config.plan_version > 1)}, key=buffer_order)
     pairs = [(algorithm, size) for algorithm in BUILT_IN for size in buffers]
+    for algorithm in reversed(BUILT_IN):  # at first use, the background compiler starts from the other end
+        pack_buffered(np.ones(1, np.int64), 1, algorithm, buffer_size=1)
     alternatives = []
     for algorithm, size in pairs if own in pairs else [own, *pairs]:  # a plug-in may be slow: it runs once
         packs, _, fill = trial.pack(algorithm=algorithm, packing_buffer_size=size)

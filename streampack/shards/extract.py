@@ -1,5 +1,7 @@
 """Compiled loops that read samples' bytes and copy their fields. `ShardIndex` has checked the bounds."""
 
+import ctypes
+import os
 from typing import Any
 
 import numba
@@ -8,7 +10,7 @@ from numba import types
 
 from streampack.base.arrays import convert
 from streampack.base.tables import row_type
-from streampack.jit import kernel
+from streampack.jit import in_python, kernel, lean_kernel
 from streampack.sample.tokens import IGNORE
 
 # A file among the bytes that were read. Its size is -1 if the sample has none.
@@ -18,7 +20,15 @@ FOUND = row_type(np.int64, "start", "size", "skip", "type")
 _pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
 
 
-@kernel
+@in_python(_pread)
+def _read_to_address(descriptor: int, address: int, size: int, offset: int) -> int:
+    try:
+        return os.preadv(descriptor, [(ctypes.c_char * size).from_address(int(address))], offset)
+    except OSError:
+        return -1
+
+
+@lean_kernel
 def read_bytes(descriptor: int, offset: int, out: np.ndarray) -> int:
     """Fill `out`, even if it is marked read-only, and return how many bytes could be had."""
     filled, size, address = 0, len(out), np.int64(out.ctypes.data)
@@ -70,7 +80,7 @@ def find_members(
     return found
 
 
-@kernel
+@lean_kernel
 def copy_cut(
     raw: np.ndarray, start: int, sample: Any, cut: Any, is_labels: bool, tokens: np.ndarray, mask: np.ndarray
 ) -> None:
@@ -91,8 +101,7 @@ def copy_cut(
     first = start + sample["mask"] + cut["first"] * width
     data, out = raw[first : first + count * width], mask[place : place + count]
     if width == 0:  # without a mask, every token trains
-        for at in range(len(out)):
-            out[at] = 1
+        out[:] = 1
     elif width == 1:
         convert(data, out)
     elif is_labels:  # indexing has seen that each is its token or -100
@@ -104,7 +113,7 @@ def copy_cut(
             out[at] = data[np.uint64(at * width)]
 
 
-@kernel
+@lean_kernel
 def copy_cuts(
     raw: np.ndarray,
     starts: np.ndarray,

@@ -3,6 +3,7 @@
 A kernel takes no list of arrays, so indexes and frames reach it as addresses. The caller keeps them alive.
 """
 
+import ctypes
 from typing import Any
 
 import numba
@@ -12,7 +13,7 @@ from numba.extending import intrinsic
 
 from streampack.base.arrays import convert
 from streampack.base.tables import row_type
-from streampack.jit import kernel
+from streampack.jit import in_python, kernel, lean_kernel, repeatable
 from streampack.shards.extract import copy_cut, read_bytes
 from streampack.shards.index import CHUNK_BYTES, SAMPLE
 from streampack.shards.tar.checksum import checksum
@@ -38,6 +39,13 @@ def _pointer(_typing: Any, address: Any) -> Any:
 
 _carray: Any = numba.carray
 _at: Any = _pointer
+in_python(_at)(int)
+
+
+@in_python(_carray)
+def _array_at(address: int, count: int, dtype: Any) -> np.ndarray:
+    size = int(count) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
 
 
 @kernel
@@ -58,7 +66,7 @@ def gather_keys(visits: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np
     return offsets, out
 
 
-@kernel
+@lean_kernel
 def _has_sound_chunks(visit: Any, sample: Any, cut: Any, chunks: np.ndarray, raw: np.ndarray) -> bool:
     """Check the chunks that hold a cut. `raw` is the sample, where a file's chunks are first read to."""
     for values, width in ((sample["ids"], sample["ids_width"]), (sample["mask"], sample["mask_width"])):
@@ -75,7 +83,7 @@ def _has_sound_chunks(visit: Any, sample: Any, cut: Any, chunks: np.ndarray, raw
     return True
 
 
-@kernel
+@lean_kernel
 def _end_of_neighbours(table: np.ndarray, samples: np.ndarray) -> int:
     """Where a read that begins with the first of these samples should end."""
     start = table[samples[0]]["start"]
@@ -88,48 +96,69 @@ def _end_of_neighbours(table: np.ndarray, samples: np.ndarray) -> int:
     return end
 
 
+@lean_kernel
+def _gather_visit(
+    visit: Any,
+    pieces: tuple[int, int],
+    table: np.ndarray,
+    all_chunks: np.ndarray,
+    raw: np.ndarray,
+    samples: np.ndarray,
+    cuts: np.ndarray,
+    tokens: np.ndarray,
+    mask: np.ndarray,
+    failed: np.ndarray,
+) -> None:
+    """`raw` is the visit's frame, or else room to read into."""
+    held, held_end = visit["base"], visit["base"] + visit["frame_bytes"]  # what `raw` has of the tar
+    checked, is_sound = -1, False  # the last sample that was checked as a whole
+    for at in range(pieces[0], pieces[1]):
+        number, cut = samples[at], cuts[at]
+        sample = table[number]
+        start, end = sample["start"], sample["start"] + sample["size"]
+        chunks = all_chunks[sample["chunk"] : table[number + 1]["chunk"]]
+        is_part = len(chunks) > 0 and cut["count"] < sample["length"]
+        if is_part and chunks[0] and not (checked == number and is_sound):
+            if not visit["frame"]:
+                held, held_end, checked = start, start, -1
+            failed[at] = not _has_sound_chunks(visit, sample, cut, chunks, raw[start - held : end - held])
+        else:
+            if checked != number:
+                if end > held_end and not visit["frame"]:
+                    size = _end_of_neighbours(table, samples[at : pieces[1]]) - start
+                    count = read_bytes(visit["descriptor"], start - visit["base"], raw[:size])
+                    held, held_end = start, start + count
+                whole = raw[start - held : end - held]
+                checked, is_sound = number, end <= held_end and checksum(whole) == sample["checksum"]
+                # The first is noted last, since it says that all are known.
+                for chunk in range(len(chunks) - 1 if is_part and is_sound else -1, -1, -1):
+                    chunks[chunk] = checksum(whole[chunk * CHUNK_BYTES : (chunk + 1) * CHUNK_BYTES])
+            failed[at] = not is_sound
+        if not failed[at]:
+            copy_cut(raw, start - held, sample, cut, visit["is_labels"] != 0, tokens, mask)
+
+
+@repeatable
 @kernel
 def gather_tokens(
     visits: np.ndarray,
+    first: int,
+    end: int,
     samples: np.ndarray,
     cuts: np.ndarray,
     scratch: np.ndarray,
     tokens: np.ndarray,
     mask: np.ndarray,
-) -> np.ndarray:
-    """Copy each piece whose bytes pass their checksums, and return which ones failed.
+    failed: np.ndarray,
+) -> None:
+    """Of the pieces `first` to `end`, copy each that passes its checksums, and note which ones `failed`.
 
     A part of a long sample is checked by the chunks that hold it. Where the index has no checksums for
     those, they are noted once the whole has passed. `scratch` has room for any sample, and for READ_BYTES.
     """
-    failed = np.empty(len(samples), np.bool_)
     for visit in visits:
         table = _carray(_at(visit["samples"]), visit["sample_count"], SAMPLE)
-        all_chunks = _carray(_at(visit["chunks"]), visit["chunk_count"], np.uint64)
+        chunks = _carray(_at(visit["chunks"]), visit["chunk_count"], np.uint64)
         raw = _carray(_at(visit["frame"]), visit["frame_bytes"], np.uint8) if visit["frame"] else scratch
-        held, held_end = visit["base"], visit["base"] + visit["frame_bytes"]  # what `raw` has of the tar
-        checked, is_sound = -1, False  # the last sample that was checked as a whole
-        for at in range(visit["first"], visit["end"]):
-            number, cut = samples[at], cuts[at]
-            sample = table[number]
-            start, end = sample["start"], sample["start"] + sample["size"]
-            chunks = all_chunks[sample["chunk"] : table[number + 1]["chunk"]]
-            is_part = len(chunks) > 0 and cut["count"] < sample["length"]
-            if is_part and chunks[0] and not (checked == number and is_sound):
-                if not visit["frame"]:
-                    held, held_end, checked = start, start, -1
-                failed[at] = not _has_sound_chunks(visit, sample, cut, chunks, raw[start - held : end - held])
-            else:
-                if checked != number:
-                    if end > held_end:
-                        size = _end_of_neighbours(table, samples[at : visit["end"]]) - start
-                        count = read_bytes(visit["descriptor"], start - visit["base"], scratch[:size])
-                        held, held_end = start, start + count
-                    whole = raw[start - held : end - held]
-                    checked, is_sound = number, end <= held_end and checksum(whole) == sample["checksum"]
-                    for chunk in range(len(chunks) if is_part and is_sound else 0):
-                        chunks[chunk] = checksum(whole[chunk * CHUNK_BYTES : (chunk + 1) * CHUNK_BYTES])
-                failed[at] = not is_sound
-            if not failed[at]:
-                copy_cut(raw, start - held, sample, cut, visit["is_labels"] != 0, tokens, mask)
-    return failed
+        own = max(first, visit["first"]), min(end, visit["end"])
+        _gather_visit(visit, own, table, chunks, raw, samples, cuts, tokens, mask, failed)

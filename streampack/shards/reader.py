@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from streampack.base.lru import Lru
+from streampack.base.recycling import Recycler
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.process.waiting import ThreadPool, beat, pause
 from streampack.shards.extract import read_spans
@@ -19,7 +20,7 @@ from streampack.shards.folder import IndexedShard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.headers import BLOCK
-from streampack.storage.compression import GZIP, UnpackedStream, decompress_frame
+from streampack.storage.compression import GZIP, UnpackedStream, decompress_into
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
 from streampack.storage.retry import FEW_RETRIES, pause_after
@@ -74,7 +75,7 @@ class ShardReader:
         self._damaged: Lru[tuple[str, int], bool] = Lru(1 << 16)  # so that lasting damage is fetched once
         self._pools: dict[int, ThreadPool] = {}
         self._owner, self._no_ranges = os.getpid(), False
-        self._scratch = np.empty(0, np.uint8)
+        self._scratch, self._memory = np.empty(0, np.uint8), Recycler()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(ShardReader, salvage=self._salvage), (self._storage,)
@@ -100,7 +101,7 @@ class ShardReader:
         for cache in (self._indexes, self._files, self._frames, self._requested):
             cache.next_round()
         if self._owner != os.getpid():  # a fork has the parent's threads' unfinished work, and no threads
-            self._owner, self._pools = os.getpid(), {}
+            self._owner, self._pools, self._memory = os.getpid(), {}, Recycler()
             self.close()
 
     def index(self, shard: IndexedShard) -> ShardIndex:
@@ -216,12 +217,9 @@ class ShardReader:
             for shard, samples, turns in coming:
                 index = self.index(shard)
                 if self._by_extent(shard, index):
-                    owners = np.searchsorted(index.extents["first_sample"], samples, "right") - 1
-                    soonest: dict[int, int] = {}
-                    for extent, turn in zip(owners.tolist(), turns.tolist(), strict=True):
-                        if turn < soonest.get(extent, turn + 1):
-                            soonest[extent] = turn
-                    wanted += [(turn, shard, extent, index) for extent, turn in soonest.items()]
+                    extents, firsts, _ = zip(*self.group(shard, index, samples), strict=True)
+                    soonest = zip(np.minimum.reduceat(turns, firsts).tolist(), extents, strict=True)
+                    wanted += [(turn, shard, extent, index) for turn, extent in soonest]
                 elif index.header.compression != "none":
                     wanted.append((int(turns.min()), shard, _WHOLE, index))
         for _, shard, extent, index in sorted(wanted, key=lambda entry: entry[0]):
@@ -370,7 +368,9 @@ class ShardReader:
             frame = self._pread(shard, descriptor, end - start, start - base)
         finally:
             os.close(descriptor)
-        return np.frombuffer(decompress_frame(frame, _frame_size(index, extent)), np.uint8)
+        decompress_into(frame, out := self._memory.take(_frame_size(index, extent)))
+        out.flags.writeable = False
+        return out
 
 
 def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:

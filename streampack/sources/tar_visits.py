@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streampack.process import jobs
 from streampack.sample.record import KEY
 from streampack.shards.gather import READ_BYTES, VISIT, gather_keys, gather_tokens
 from streampack.shards.index import ShardIndex
@@ -12,6 +13,7 @@ from streampack.sources.target import Target
 # Files and frames are held until the call, even if the reader's caches have let go of them.
 _MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 16 << 20
 _MAX_PIECES = 1024  # so that a worker on a slow disk shows signs of life
+_WORTH_SHARING = 64  # pieces
 
 
 class Visits:
@@ -50,10 +52,7 @@ class Visits:
         all_samples, all_rows = np.concatenate(samples), np.concatenate(rows)
         offsets, keys = gather_keys(visits, all_samples)
         target.put_files(KEY, all_rows, keys, offsets[:-1], offsets[1:] - offsets[:-1])
-        scratch = self._reader.scratch(max(READ_BYTES, *[index.largest for index in indexes])).view()
-        scratch.flags.writeable = False
-        cuts = target.cuts.take(all_rows)
-        failed = gather_tokens(visits, all_samples, cuts, scratch, target.tokens, target.mask)
+        failed = self._gather(visits, all_samples, all_rows, max(index.largest for index in indexes))
         self._reader.release()
         if not failed.any():
             return []
@@ -62,3 +61,21 @@ class Visits:
             for each, own in zip(wanted, np.split(failed, visits["first"][1:]), strict=True)
             if own.any()
         ]
+
+    def _gather(self, visits: np.ndarray, samples: np.ndarray, rows: np.ndarray, largest: int) -> np.ndarray:
+        """Returns which pieces failed."""
+        target, size = self._target, max(READ_BYTES, largest)
+        cuts, failed = target.cuts.take(rows), np.empty(len(rows), np.bool_)
+        is_shared = jobs.is_in_job() and len(rows) >= _WORTH_SHARING
+        room = self._reader.scratch(size * (1 + is_shared)).view()
+        room.flags.writeable = False
+
+        def gather(first: int, end: int, scratch: np.ndarray) -> None:
+            gather_tokens(visits, first, end, samples, cuts, scratch, target.tokens, target.mask, failed)
+
+        if is_shared:
+            half = len(rows) // 2
+            jobs.share(lambda: gather(0, half, room[:size]), lambda: gather(half, len(rows), room[size:]))
+        else:
+            gather(0, len(rows), room)
+        return failed

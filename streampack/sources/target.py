@@ -1,6 +1,6 @@
 """Where readers put a task's samples, in whatever order they read them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -37,12 +37,13 @@ class Target:
         fields: Mapping[str, Field],
         token_type: type,
         skip: bool,
+        empty: Callable[[int, type], np.ndarray] = np.empty,
     ) -> None:
         offsets, rows = offsets_of(counts), len(counts)
         self.fields, self._skip = fields, skip
         self.cuts = make_table(CUT, rows, first=firsts, count=counts, place=offsets[:-1])
-        self.tokens: np.ndarray = np.empty(offsets[-1], token_type)
-        self.mask = np.empty(offsets[-1], np.uint8)
+        self.tokens: np.ndarray = empty(offsets[-1], token_type)
+        self.mask = empty(offsets[-1], np.uint8)
         self.per_token = {
             name: np.full((offsets[-1], *field.shape), field.pad, field.dtype)
             for name, field in fields.items()

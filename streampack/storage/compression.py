@@ -8,6 +8,7 @@ import lzma
 import zlib
 from typing import Any
 
+import numpy as np
 import zstandard
 from xxhash import xxh3_128
 
@@ -22,13 +23,17 @@ _ZSTD_STEP = 8192
 
 
 def decompress_frame(frame: bytes, size: int) -> bytes:
-    """The `size` bytes of one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
+    decompress_into(frame, out := np.empty(size, np.uint8))
+    return out.tobytes()
+
+
+def decompress_into(frame: bytes, out: np.ndarray) -> None:
+    """Fill `out` with one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
     with contextlib.suppress(zstandard.ZstdError):
-        if zstandard.frame_content_size(frame) in (-1, size):
-            data = zstandard.ZstdDecompressor().decompress(frame, max_output_size=size)
-            if len(data) == size:
-                return data
-    return bytes(size)
+        is_of_that_size = zstandard.frame_content_size(frame) in (-1, len(out))
+        if is_of_that_size and zstandard.ZstdDecompressor().stream_reader(frame).readinto(out) == len(out):
+            return
+    out[:] = 0
 
 
 class _Counted(io.RawIOBase):

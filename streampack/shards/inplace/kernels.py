@@ -1,9 +1,11 @@
 """Compiled loops that read the pieces of token files. They write only where a task's cuts say."""
 
+from typing import Any
+
 import numpy as np
 
 from streampack.base.tables import row_type
-from streampack.jit import kernel
+from streampack.jit import in_python, lean_kernel, repeatable
 from streampack.shards.extract import read_bytes
 
 # `count` ids from `start` on in a file, and their `place` among the tokens of the task.
@@ -12,7 +14,24 @@ READ = row_type(np.int64, "descriptor", "start", "count", "place", "top_id")
 TOGETHER, _GAP = 1 << 15, 1 << 11
 
 
-@kernel
+@lean_kernel
+def _copy_ids(source: np.ndarray, target: np.ndarray) -> Any:
+    """Returns the largest."""
+    top = source.dtype.type(0)
+    for step in range(len(source)):
+        top = max(top, source[step])
+        target[step] = target.dtype.type(source[step])
+    return top
+
+
+@in_python(_copy_ids)
+def _copy_ids_at_once(source: np.ndarray, target: np.ndarray) -> Any:
+    target[:] = source
+    return source.max(initial=0)
+
+
+@repeatable
+@lean_kernel
 def read_ids(
     reads: np.ndarray,
     scratch: np.ndarray,
@@ -38,17 +57,13 @@ def read_ids(
         filled = read_bytes(descriptor, start * width, raw[: (stop - start) * width]) // width
         for at in range(first, end):
             skip, count, place = reads[at]["start"] - start, reads[at]["count"], reads[at]["place"]
-            source, target = scratch[skip : skip + count], tokens[place : place + count]
-            top = scratch.dtype.type(0)
-            for step in range(len(source)):
-                top = max(top, source[step])
-                target[step] = tokens.dtype.type(source[step])
+            top = _copy_ids(scratch[skip : skip + count], tokens[place : place + count])
             mask[place : place + count] = 1
             failed[at] = skip + count > filled or np.uint64(top) > np.uint64(reads[at]["top_id"])
         first = end
 
 
-@kernel
+@lean_kernel
 def apply_edges(
     cuts: np.ndarray, samples: np.ndarray, offsets: np.ndarray, edges: np.ndarray, mask: np.ndarray
 ) -> None:
@@ -61,7 +76,7 @@ def apply_edges(
                 mask[place + low : place + high] = 1
 
 
-@kernel
+@lean_kernel
 def append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> None:
     """Each row of `text` holds `sizes` bytes, and has room for the digits of its number."""
     ten = np.uint64(10)

@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
+from xxhash import xxh64_intdigest
 
-from streampack.jit import kernel
+from streampack.jit import in_python, kernel, lean_kernel
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -25,7 +26,7 @@ def _round(state: Any, word: Any) -> Any:
     return _rotate(state + word * _P2, np.int64(31)) * _P1  # type: ignore[arg-type]
 
 
-@kernel
+@lean_kernel
 def checksum(data: np.ndarray) -> Any:
     """Of bytes whose number is a multiple of 32, as that of tar blocks is."""
     words = data.view(np.uint64)
@@ -44,6 +45,11 @@ def checksum(data: np.ndarray) -> Any:
     state = (state ^ (state >> np.uint64(33))) * _P2
     state = (state ^ (state >> np.uint64(29))) * _P3
     return state ^ (state >> np.uint64(32))
+
+
+@in_python(checksum)
+def _checksum(data: np.ndarray) -> Any:
+    return np.uint64(xxh64_intdigest(data.data))
 
 
 @kernel

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streampack.base.tables import row_type
-from streampack.jit import kernel
+from streampack.jit import kernel, wrapping_kernel
 
 BLOCK = 512
 MAX_SAMPLE_BYTES = 1 << 30
@@ -115,7 +115,7 @@ def _split_name(names: np.ndarray, start: int, end: int) -> tuple[int, int]:
     return start, -1 if is_meta or dot == base else dot
 
 
-@kernel
+@wrapping_kernel
 def _hash(names: np.ndarray, start: int, end: int) -> int:
     value = 0x4BF29CE484222325
     for position in range(start, end):

@@ -9,7 +9,7 @@ import numpy as np
 
 from streampack.base.checks import check
 from streampack.base.npy import make_header
-from streampack.jit import kernel
+from streampack.jit import in_python, kernel
 from streampack.sample.tokens import MAX_TOKEN_ID, TokenRows
 from streampack.shards.tar.headers import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
 
@@ -81,7 +81,7 @@ def _put_headers(out: np.ndarray, template: np.ndarray, key: Any, length: int, w
     checksum = _BLANK_SUM
     for at in range(len(key) + len(_IDS_FILE)):
         out[at] = key[at] if at < len(key) else template[at - len(key)]
-        checksum += out[at]
+        checksum += int(out[at])
     size = _NPY_BYTES + length * width
     _put_octal(out[148:154], checksum + _put_octal(out[124:135], size))
     out[154] = 0
@@ -106,6 +106,12 @@ def _put_values(values: np.ndarray, out: np.ndarray, limit: int) -> bool:
         out[index] = values[index]
         low, high = min(low, values[index]), max(high, values[index])
     return bool(low >= 0 and np.uint64(high) < np.uint64(limit))
+
+
+@in_python(_put_values)
+def _put_values_at_once(values: np.ndarray, out: np.ndarray, limit: int) -> bool:
+    out[: len(values)] = values
+    return int(values.min()) >= 0 and int(values.max()) < limit
 
 
 @kernel

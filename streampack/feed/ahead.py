@@ -1,0 +1,37 @@
+"""Fetching one task ahead in a thread, while this one plans and collates. Kernels are free of the GIL."""
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+
+from streampack.errors import StreampackError
+from streampack.feed.compact import CompactBatches
+from streampack.feed.fetch import Fetcher
+from streampack.feed.schedule import Task
+from streampack.process.jobs import Job, JobThread
+
+
+def _raise(error: Exception) -> CompactBatches:
+    raise error
+
+
+def fetch_ahead(
+    tasks: Iterator[Task], fetcher: Fetcher, afterwards: Callable[[], None]
+) -> Generator[CompactBatches, None, None]:
+    """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free."""
+    thread = JobThread("streampack-fetch", afterwards)
+
+    def start_next() -> Job[CompactBatches] | None:
+        try:
+            task = next(tasks, None)
+        except StreampackError as error:
+            return thread.submit(functools.partial(_raise, error))
+        return None if task is None else thread.submit(functools.partial(fetcher.fetch, task))
+
+    try:
+        current = start_next()
+        while current:
+            coming = start_next()
+            yield current.result()
+            current = coming
+    finally:
+        thread.abandon()
