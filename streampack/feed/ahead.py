@@ -7,7 +7,7 @@ from streampack.errors import StreampackError
 from streampack.feed.compact import CompactBatches
 from streampack.feed.fetch import Fetcher
 from streampack.feed.schedule import Task
-from streampack.process.jobs import Job, JobThread
+from streampack.process.jobs import JobThread, QueuedJob
 
 
 def _raise(error: Exception) -> CompactBatches:
@@ -20,7 +20,7 @@ def fetch_ahead(
     """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free."""
     thread = JobThread("streampack-fetch", afterwards)
 
-    def start_next() -> Job[CompactBatches] | None:
+    def start_next() -> QueuedJob[CompactBatches] | None:
         try:
             task = next(tasks, None)
         except StreampackError as error:

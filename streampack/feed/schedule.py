@@ -27,6 +27,7 @@ _TASK_BYTES = 16 << 20
 _TASK_SLOTS = WINDOW_SLOTS
 _TASK_GLOBAL_PACKS = 1 << 14
 _SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
+_FIRST_TASK_DIVISOR = 4  # since nothing else can be done while the first is fetched
 _REMOTE_TASKS_AHEAD = 4
 _COMPRESSED_TASKS_AHEAD = 2
 # How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
@@ -171,18 +172,20 @@ class Schedule:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
 
-    def _plain_tasks(self, cursor: Cursor, scale: int) -> Iterator[Task]:
+    def _plain_tasks(self, cursor: Cursor, scale: int, divisor: int) -> Iterator[Task]:
         epoch = cursor.epoch
         while self.deal.endless or cursor.epoch == epoch:
-            task = self.task(cursor, self.steps_from(cursor) * scale)
+            task = self.task(cursor, max(self.steps_from(cursor) // divisor, 1) * scale)
             yield task
             if self.deal.endless and not len(task.steps):  # every source has had its max_passes
                 return
-            cursor = task.end
+            cursor, divisor = task.end, max(divisor // 2, 1)
 
-    def tasks(self, cursor: Cursor, worker: int = 0, workers: int = 1) -> Iterator[Task]:
+    def tasks(
+        self, cursor: Cursor, worker: int = 0, workers: int = 1, *, starts_small: bool = False
+    ) -> Iterator[Task]:
         """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own."""
-        tasks = self._plain_tasks(cursor, workers)
+        tasks = self._plain_tasks(cursor, workers, _FIRST_TASK_DIVISOR if starts_small else 1)
         if workers > 1:
             tasks = _in_turn(tasks, worker, workers)
         catalog = self.stream.plan.catalog

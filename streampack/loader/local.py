@@ -78,7 +78,8 @@ class LocalFeed:
         else:
             fetcher = self._take_fetcher()
             give_back = functools.partial(self._give_back, fetcher)
-            with contextlib.closing(fetch_ahead(self._schedule.tasks(cursor), fetcher, give_back)) as fetched:
+            tasks = self._schedule.tasks(cursor, starts_small=True)
+            with contextlib.closing(fetch_ahead(tasks, fetcher, give_back)) as fetched:
                 yield from map(self._decoder, fetched)
 
     def _take_fetcher(self) -> ShardFetcher:

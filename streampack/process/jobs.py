@@ -44,7 +44,7 @@ def share(own: Callable[[], None], offered: Callable[[], None]) -> None:
         offer.take()
 
 
-class Job(Generic[Result]):
+class QueuedJob(Generic[Result]):
     def __init__(self, function: Callable[[], Result]) -> None:
         self._function = function
         self._messages: SimpleQueue[Any] = SimpleQueue()  # offers, and then the outcome
@@ -70,7 +70,7 @@ class JobThread:
     """It starts with the first job. `afterwards` is called once it is abandoned and no job runs."""
 
     def __init__(self, name: str, afterwards: Callable[[], None]) -> None:
-        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[QueuedJob[Any] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._afterwards, self._is_abandoned = afterwards, False
 
@@ -81,8 +81,8 @@ class JobThread:
             del job
         self._afterwards()
 
-    def submit(self, function: Callable[[], Result]) -> Job[Result]:
-        self._jobs.put(job := Job(function))
+    def submit(self, function: Callable[[], Result]) -> QueuedJob[Result]:
+        self._jobs.put(job := QueuedJob(function))
         if self._thread.ident is None:
             with signals.held():
                 self._thread.start()

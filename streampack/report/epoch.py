@@ -144,7 +144,9 @@ def _together(trial: Trial | None, apart: Outcome) -> Together | None:
     return Together(packs, fill) if fill >= apart.fill + _WORTH_A_CHANGE and packs < apart.packs - 1 else None
 
 
-def describe_epoch(survey: Survey, deal: Deal) -> Epoch:
+def describe_epoch(survey: Survey, deal: Deal, *, thorough: bool = True) -> Epoch:
+    """Unless `thorough`, other packers are tried only where they could gain what is worth a change."""
+
     def total(column: str) -> float:
         return sum(int(each.pieces[column].sum(dtype=np.int64)) * each.scale for each in survey.contents)
 
@@ -154,6 +156,7 @@ def describe_epoch(survey: Survey, deal: Deal) -> Epoch:
     spare = 0 if deal.endless else steps * deal.global_batch_size - packs
     has_choices = packs and trial.config.packing.algorithm != WRAPPED  # no other packer takes its samples
     limits, together = _limits(trial, fill) if has_choices else [], _together(survey.together, own)
+    could_gain = trial.fewest_packs() <= packs * (1 - _WORTH_A_CHANGE)
     return Epoch(
         number=survey.start.epoch,
         first_pack=survey.start.position,
@@ -173,6 +176,6 @@ def describe_epoch(survey: Survey, deal: Deal) -> Epoch:
         sources=survey.shares,
         limited_by=_verdict(limits, own, together),
         limits=limits,
-        alternatives=_alternatives(trial, deal, steps) if has_choices else [],
+        alternatives=_alternatives(trial, deal, steps) if has_choices and (thorough or could_gain) else [],
         together=together,
     )

@@ -42,6 +42,13 @@ class Specimen(NamedTuple):
                 return len(pack_segment(slots, packer, self.leg, self.seed, "a trial"))
             return len(pack_slots(slots, packer, self.seed, "a trial"))
 
+    def fewest_packs(self, config: Config) -> int:
+        """No packer needs fewer."""
+        cap = config.packing.max_sequences_per_bin or len(self.pieces) or 1
+        return max(
+            -(-int(self.pieces["slots"].sum(dtype=np.int64)) // self.width), -(-len(self.pieces) // cap)
+        )
+
     def padded_to(self, multiple: int) -> "Specimen":
         pieces = self.pieces.copy()
         pieces["slots"] = slots_of(pieces["length"], multiple)
@@ -85,6 +92,9 @@ class Trial:
             for each in self.specimens
         ]
         return dataclasses.replace(self, specimens=specimens)
+
+    def fewest_packs(self) -> float:
+        return sum(each.fewest_packs(self.config) * each.scale for each in self.specimens)
 
     def largest_buffer(self) -> int:
         return max((each.buffer_size(self.config) for each in self.specimens), default=1)

@@ -88,3 +88,10 @@ def append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> 
         for digit in range(digits):
             text[at, sizes[at] - 1 - digit] = np.uint64(48) + number % ten
             number //= ten
+
+
+@in_python(append_numbers)
+def _append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> None:
+    digits = numbers.astype("S19").view(np.uint8).reshape(-1, 19)  # with zeros after their ends
+    np.put_along_axis(text, sizes[:, None] + np.arange(19), digits, 1)
+    sizes += np.count_nonzero(digits, 1)
