@@ -57,7 +57,7 @@ PICTURE = Suspect(
     "a picture or other media",
     r"(\w+_)?(image|img|picture|photo|video|audio|attachment)s?(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
     r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
-    "Pictures are read with --processor NAME, from the column 'images' or that of --map images={name}",
+    "Only pictures can be read: with --processor NAME, from 'images' or with --map images={name}",
 )
 SUSPECTS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
 

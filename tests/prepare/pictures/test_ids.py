@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoProcessor, ProcessorMixin
 
-from streampack import ShardWriter
+from streampack import PackedLoader, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.pictures.parts import ProcessorParts
@@ -20,7 +20,8 @@ from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import tokenizer_of
 from streampack.storage.files import Storage
 from tests.pictures.processors import FAMILIES, encoded, noise, tiny_processor
-from tests.prepare.support import chat, samples_in, say, shown, trl_templates
+from tests.prepare.support import call, chat, reply, samples_in, say, shown, trl_templates
+from tests.support import make_config
 from tests.tokenizers import CHATML
 
 FILES = [encoded(noise(20, 45)), encoded(noise(9, 30), "JPEG", orientation=6), encoded(noise(33, 33), "WEBP")]
@@ -147,6 +148,7 @@ def test_settings_change_the_count_or_are_refused(tmp_path):
             ShardWriter(tmp_path / "b", processor=processor, picture_settings=settings)
 
 
+@pytest.mark.filterwarnings("ignore:.*with no chat template")
 def test_text_without_a_template_and_templates_without_parts(tmp_path):
     processor = tiny_processor("qwen2_vl")
     block = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -188,14 +190,43 @@ def test_each_turn_is_a_sample_with_the_pictures_so_far_and_pairs_are_refused(tm
             written(tmp_path / "both", processor, [group], **options)
 
 
+def test_pairs_without_pictures_may_lie_beside_pictures(tmp_path):
+    records = [{"prompt": "Q", "completions": ["A", "B"]}, chat("<image>", "A") | {"image": FILES[0]}]
+    _, manifest = written(tmp_path, tiny_processor("llava"), records)
+    assert {"groups", "pictures"} < set(manifest.requires)
+    [batch] = PackedLoader(make_config(tmp_path, 128))
+    assert (len(batch.keys), batch.num_pictures) == (3, 1)
+
+
+def test_a_tool_may_reply_with_a_picture(tmp_path):
+    processor, parts = tiny_processor("qwen3_vl"), [{"type": "image", "image": encoded(noise(8, 8))}]
+    messages = [
+        say("user", "Q"),
+        say("assistant", "", tool_calls=[call("Oslo")]),
+        reply(parts),
+        say("assistant", "A"),
+    ]
+    with pytest.warns(UserWarning, match="not a token of this tokenizer"):
+        [sample], _ = written(
+            tmp_path, processor, [messages], chat_template=trl_templates() / "qwen3_vl.jinja"
+        )
+    assert shown(sample, processor.tokenizer).endswith(
+        "<|image_pad|><|vision_end|>\n</tool_response><|im_end|>\n<|im_start|>assistant\n«A<|im_end|>»\n"
+    )
+
+
 def test_tokens_that_only_look_like_pictures_are_refused(tmp_path):
     (blind := tmp_path / "blind.jinja").write_text(
-        tiny_processor("gemma3").chat_template.replace("<start_of_image>", "")
+        tiny_processor("gemma3").chat_template.replace(
+            "<start_of_image>", "{{ '<start_of_image>' * loop.first }}"
+        )
     )
     with ShardWriter(tmp_path / "a", processor=tiny_processor("gemma3"), chat_template=blind) as writer:
         for token in ("<start_of_image>", "<image_soft_token>"):
             with pytest.raises(InputError, match=f"its text holds {token}"):
                 writer.write(chat(f"Q{token}", "A"))
+        with pytest.raises(InputError, match="template shows 0 of its 1 pictures"):
+            writer.write(chat("Q<image>", "A") | {"image": FILES[0]})
         writer.write(chat("Q", "A"))
     with pytest.raises(InputError, match="sides of at most 200 to 1"):
         written(tmp_path / "b", tiny_processor("qwen2_vl"), [{"text": "A", "image": encoded(noise(1, 300))}])
