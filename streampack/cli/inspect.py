@@ -55,7 +55,7 @@ def inspect(
         raise ConfigError(f"--html would replace {html}, which is no page. Name one such as report.html.")
     show = show or (pick != "first")
     screen = console(stderr=True)
-    status = screen.status("Reading indexes and packing. The first run also compiles the packers.")
+    status = screen.status("Reading indexes and packing.")
     with status:
         from streampack.report.page import render_page
         from streampack.report.report import make_report
@@ -75,6 +75,7 @@ def inspect(
             pick=pick,
             keys=key or (),
             tokenizer=tokenizer,
+            thorough=as_json or html is not None,
         )
         if html:
             try:

@@ -70,7 +70,7 @@ def _without_bytes(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in pairs if not isinstance(value, bytes)}
 
 
-def _add_overview(report: Report, epoch: int) -> None:
+def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
     subject, stream = report.subject, report.subject.stream
     report.dataset = describe_dataset(subject)
     if stream is None:
@@ -79,7 +79,7 @@ def _add_overview(report: Report, epoch: int) -> None:
         return
     surveyor = surveyor_of(stream, subject.start)
     report.survey = survey = surveyor.survey(epoch, report.dataset)
-    report.epoch = describe_epoch(survey, subject.deal)
+    report.epoch = describe_epoch(survey, subject.deal, thorough=thorough)
     if survey.at_hand is None:
         report.notes.append(
             "With data.lanes, the mix of a step needs the epoch's table: run `streampack plan`."
@@ -111,8 +111,12 @@ def make_report(
     pick: str = "first",
     keys: Sequence[str] = (),
     tokenizer: str | None = None,
+    thorough: bool = True,
 ) -> Report:
-    """`overview` asks for the dataset's and the epoch's figures. With a `step`, `show` shows its samples."""
+    """`overview` asks for the dataset's and the epoch's figures. With a `step`, `show` shows its samples.
+
+    Unless `thorough`, other packers are tried only where they could gain.
+    """
     if keys and (step is not None or pick != "first"):
         raise ConfigError("--key chooses the samples by itself. Leave out --step and --pick.")
     if step is not None and pick != "first":
@@ -138,7 +142,7 @@ def make_report(
         elif show:
             _add_samples(report, pick_pieces(subject.table, pick, show, subject.config.data.seed), tokenizer)
         if overview:
-            _add_overview(report, subject.start.epoch if epoch is None else epoch)
+            _add_overview(report, subject.start.epoch if epoch is None else epoch, thorough)
     return report
 
 
