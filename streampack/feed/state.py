@@ -22,7 +22,7 @@ from streampack.feed.feed import DataFacts, Feed
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.settings import (
     NEWEST_PLAN,
-    differences,
+    changed_since,
     first_settings,
     later_settings,
     mixing_settings,
@@ -46,7 +46,7 @@ _PARTS = {
     "options": "the options under prepare",
     "rules": "this release's way of writing",
 }
-_SIDES, _WIDTH, _MAX_LISTED = ("in the state", "now"), "packing.max_input_seq_length", 20
+_WIDTH, _MAX_LISTED = "packing.max_input_seq_length", 20
 _ADVICE = "Pass what PackedLoader.state_dict() returned."
 
 
@@ -154,9 +154,9 @@ def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool)
     ours = {"plan_version": config.plan_version, **plan_settings(config)}
     if "fields" in additions:  # earlier releases did not note them
         saved["data.fields"], ours["data.fields"] = additions["fields"], token_fields(feed.shape) or "unset"
-    cursor, changes = Cursor(state["epoch"], state["position"]), differences(saved, ours, *_SIDES)
+    cursor, changes = Cursor(state["epoch"], state["position"]), changed_since(saved, ours)
     if 1 in (state["plan_version"], config.plan_version):
-        if changes := changes + differences(data, dataclasses.asdict(feed.facts), *_SIDES, "the data's "):
+        if changes := changes + changed_since(data, dataclasses.asdict(feed.facts), "the data's "):
             raise StateError(
                 f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and "
                 "settings that it was saved with, or start without it. Only a run that began with "
@@ -169,8 +169,8 @@ def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool)
         raise _malformed(state["data"], "fingerprint") from None
     run, found = feed.carry_over(old)
     cursor = Cursor(*run.cursor) if cursor == old.cursor else cursor
-    if any(change.startswith(_WIDTH) for change in changes):
-        found = [change for change in found if not change.startswith("the width")]
+    if saved.get(_WIDTH) == ours[_WIDTH] and old.phase < len(config.widths):  # a phase may have its own
+        changes += changed_since({"the width": old.width}, {"the width": config.widths[old.phase]})
     if (changes := changes + found) and not allow_changes:
         raise StateError(
             f"The run has changed since the state was saved: {listed(changes)}. To go on with each source's "

@@ -81,6 +81,7 @@ def _advance(
 ) -> int:
     held, tokens, free_row = counters[_HELD], counters[_TOKENS], counters[_FREE_ROW]
     read = placed = packs = 0
+    share = capacity // cap
     while True:
         while held < size and read < len(lengths):
             length = lengths[read]
@@ -125,7 +126,11 @@ def _advance(
                 break
             if partner >= 0:
                 length, partner = partner, -1
-            else:
+                continue
+            # With short samples, `_choose` nearly always gives the oldest. This finds most such cases sooner.
+            length, mean = rows[rows[0, _NEWER], _LENGTH], tokens // held
+            is_roomy = slots > 2 and mean // 2 > share and 3 * mean <= capacity
+            if not (is_roomy and room - (slots - 1) * 3 * mean <= length <= room - mean):
                 length, partner = _choose(
                     rows, newest, words, summary, room, slots, held, tokens, capacity, cap
                 )

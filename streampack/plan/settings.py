@@ -87,6 +87,11 @@ def differences(
     ]
 
 
+def changed_since(saved: Mapping[str, Any], ours: Mapping[str, Any], owner: str = "") -> list[str]:
+    """The differences between a state's values and today's."""
+    return differences(saved, ours, "in the state", "now", owner)
+
+
 def mixing_settings(config: Config) -> dict[str, Any]:
     """What else two processes compare under plan 2. The fingerprint covers what the sources select."""
     if config.plan_version == 1:

@@ -11,17 +11,15 @@ from streampack.plan.mix.identity import SELECTING
 from streampack.plan.mix.mixer import Mixer
 from streampack.plan.mix.saved import SavedRun, SavedSource, save
 from streampack.plan.mix.standing import PASS, SourceStanding, Standing, Unread
-from streampack.plan.settings import differences, digest
+from streampack.plan.settings import changed_since, digest
 from streampack.plan.stream import Cursor
-
-_SIDES = "in the state", "now"
 
 
 class Resumed(NamedTuple):
     standing: Standing
     lineage: str
     retired: dict[str, SavedSource]
-    changes: list[str]  # in the sources and phases; settings that the state lists are compared there
+    changes: list[str]  # in the sources and phases; the width and other settings are compared with the state
 
 
 def _selecting(settings: Mapping[str, float | str]) -> dict[str, float | str]:
@@ -104,7 +102,7 @@ def _decoded(
 
 def _retired(name: str, saved: SavedSource) -> SavedSource:
     source, unread = _decoded(name, saved)
-    source = source.packed_anew(unread, 1, 1)._replace(weight=0, deficit=0, epoch_began=-1)
+    source = source.packed_anew(unread)._replace(weight=0, deficit=0, epoch_began=-1)
     return saved.model_copy(update={"settings": {}, "cursor": as_text(source, unread)})
 
 
@@ -112,7 +110,8 @@ def _carried(
     plan: Mixer, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
 ) -> tuple[SourceStanding, list[Unread]]:
     """A source's standing, and what it says is unread."""
-    identity, name, before = plan.identity, plan.names[number], (saved.retired | saved.sources)[old]
+    identity, name = plan.identity, plan.names[number]
+    before = saved.sources.get(old) or saved.retired[old]
     if not _has_shards_of(plan, number, before):
         raise StateError(
             f"Source {name} no longer begins with the {before.shards[0]:,} shards that it had when the "
@@ -125,7 +124,7 @@ def _carried(
         amounts = {key: value for key, value in settings.items() if key not in SELECTING}
         settings = amounts | identity.selected(number, before.shards[0])
     if old in saved.sources:
-        changes += differences(before.settings, settings, *_SIDES, f"source {name}'s ")
+        changes += changed_since(before.settings, settings, f"source {name}'s ")
     source, unread = _decoded(name, before, plan, number)
     packs_alike = (plan.phases[phase].width, identity.packing) == (saved.width, saved.packing)
     if packs_alike and not added and _selecting(before.settings) == _selecting(settings):
@@ -133,7 +132,7 @@ def _carried(
     own, known = plan.phases[phase], before.shards[0]
     old_shards = plan.catalog.sources[number].shards[:known]
     size = (plan.pieces.at(own.width).yield_of(old_shards) if added else own.packers[number].gives).tokens
-    source = source.packed_anew(unread, before.size, size)
+    source = source.packed_anew(unread).resized(before.size, size)
     if added and not source.leg and source.passes * PASS >= own.demands[number].most:
         # No further pass may begin, so the last one goes on.
         leg, lanes = own.packers[number].begin_leg(source.passes - 1, known)
@@ -145,7 +144,6 @@ def resume(plan: Mixer, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
     identity, changes = plan.identity, list[str]()
     phase, phase_tokens = _phase_now(plan, saved, changes)
-    changes += differences({"the width": saved.width}, {"the width": plan.phases[phase].width}, *_SIDES)
     known, old_names = saved.retired | saved.sources, _matches(plan, saved, changes)
     carried = [
         (SourceStanding(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
@@ -157,15 +155,16 @@ def resume(plan: Mixer, saved: SavedRun) -> Resumed:
     for number, (_, unread) in enumerate(carried):
         if plan.unread(standing, number) != unread:
             changes.append(f"the packer makes other packs of source {plan.names[number]} than it did")
-            sources[number] = sources[number].packed_anew(unread, 1, 1)
+            sources[number] = sources[number].packed_anew(unread)
     standing = dataclasses.replace(standing, sources=tuple(sources))
-    if saved.settings == identity.settings and not changes:
+    is_changed = bool(changes) or saved.width != plan.phases[phase].width
+    if saved.settings == identity.settings and not is_changed:
         return Resumed(standing, saved.lineage, retired, changes)
     goes_by_passes = [
         own.epoch_began >= 0 or demand.passes
         for own, demand in zip(sources, plan.phases[phase].demands, strict=True)
     ]
-    if changes or any(goes_by_passes):  # otherwise only the future differs
+    if is_changed or any(goes_by_passes):  # otherwise only the future differs
         standing = plan.weighed(standing)
     if standing.cursor.position and not len(ahead := plan.advance(standing, 1)):
         standing = ahead.after  # the changes have left nothing of this epoch

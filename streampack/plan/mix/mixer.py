@@ -99,8 +99,8 @@ class Mixer(OpenPlan):
         old, new, sources = self.phases[at.phase], self.phases[at.phase + 1], at.sources
         if old.width != new.width:
             sources = tuple(
-                source.packed_anew(
-                    self.unread(at, number), *(each.packers[number].gives.tokens for each in (old, new))
+                source.packed_anew(self.unread(at, number)).resized(
+                    old.packers[number].gives.tokens, new.packers[number].gives.tokens
                 )
                 for number, source in enumerate(sources)
             )

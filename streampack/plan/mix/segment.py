@@ -71,7 +71,10 @@ class Segment:
         )
         places, old_mark = before["position"] - self.first, self.anchor.mark - self.first
         waits, is_begun = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
-        waits[self.owners[cut:]] = is_begun[self.owners[:cut]] = True
+        begun, waiting = self.owners[:cut], self.owners[cut:]
+        if mark == size:  # then only those that also wait matter
+            begun = begun[begun >= waiting.min(initial=size)]
+        waits[waiting] = is_begun[begun] = True
         is_begun[places[(places >= old_mark) | (before["start"] > 0) | (before["stop"] > 0)]] = True
         if mark is None:  # it goes where the fewest samples must be listed
             gains = offsets_of(waits[old_mark:].view(np.int8) - is_begun[old_mark:].view(np.int8))

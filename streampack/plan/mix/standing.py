@@ -57,10 +57,13 @@ class SourceStanding(NamedTuple):
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
 
-    def packed_anew(self, unread: Sequence[Unread], old_size: int, new_size: int) -> "SourceStanding":
-        """With segments that begin at what is unread, and as far through a pass that has a new size."""
-        pass_tokens = self.pass_tokens * new_size // old_size if old_size else self.pass_tokens
-        return self._replace(lanes=tuple(map(LaneStanding, unread)), pass_tokens=pass_tokens)
+    def packed_anew(self, unread: Sequence[Unread]) -> "SourceStanding":
+        """With segments that begin at what is unread."""
+        return self._replace(lanes=tuple(map(LaneStanding, unread)))
+
+    def resized(self, old_size: int, new_size: int) -> "SourceStanding":
+        """As far through a pass that has a new number of tokens."""
+        return self._replace(pass_tokens=self.pass_tokens * new_size // old_size) if old_size else self
 
 
 @dataclasses.dataclass(frozen=True)

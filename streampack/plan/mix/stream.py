@@ -36,8 +36,9 @@ class MixedStream:
     def __init__(self, plan: Mixer, origin: SavedRun | None = None) -> None:
         self.plan = plan
         self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
+        self.changes = list[str]()  # since the origin was saved
         if origin is not None:
-            self.origin, self.lineage, self.retired, _ = resume(plan, origin)
+            self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
         self._standings: OrderedDict[Cursor, Standing] = OrderedDict()
