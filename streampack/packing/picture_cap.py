@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of
-from streampack.jit import kernel
+from streampack.jit import kernel, lean_kernel
 from streampack.packing.bins import Bins
 
 _REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest
@@ -82,7 +82,7 @@ def _refill(
     return out, ends[: packs + 1]
 
 
-@kernel
+@lean_kernel
 def _choose(
     waiting: np.ndarray, lengths: np.ndarray, pictures: np.ndarray, capacity: int, most: int, cap: int
 ) -> int:

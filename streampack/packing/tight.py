@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.base.randomness import permutation
 from streampack.errors import PackingError
-from streampack.jit import kernel
+from streampack.jit import lean_kernel
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.ordering import Arrays, longest_first, variable
@@ -64,7 +64,7 @@ def pack_all(lengths: np.ndarray, capacity: int, cap: int, option: int) -> Array
     return best
 
 
-@kernel
+@lean_kernel
 def _advance(
     lengths: np.ndarray,
     last: bool,
@@ -141,7 +141,7 @@ def _advance(
     return packs
 
 
-@kernel
+@lean_kernel
 def _choose(
     rows: np.ndarray,
     newest: np.ndarray,

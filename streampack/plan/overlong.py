@@ -10,7 +10,7 @@ from streampack.base.arrays import span_indices
 from streampack.base.tables import make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.jit import kernel
+from streampack.jit import lean_kernel
 from streampack.plan.packs import PIECE
 
 Edges = tuple[np.ndarray, np.ndarray]  # as `Shard.loss_edges` gives them
@@ -49,7 +49,7 @@ def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndar
     return make_table(PIECE, len(lengths), shard=shard, sample=samples, length=lengths, loss=losses)
 
 
-@kernel
+@lean_kernel
 def count_losses(pieces: np.ndarray, edge_offsets: np.ndarray, edges: np.ndarray) -> None:
     for piece in pieces:
         first, end = piece["start"] + 1, piece["start"] + piece["length"]

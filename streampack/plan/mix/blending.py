@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.base.randomness import draw
 from streampack.base.tables import make_table, row_type
-from streampack.jit import kernel
+from streampack.jit import kernel, lean_kernel
 from streampack.plan.mix.phases import Phase, normalised
 from streampack.plan.mix.segment import Segment
 from streampack.plan.mix.standing import LaneStanding, Leg, SourceStanding, Standing, Unread
@@ -24,7 +24,7 @@ _DONE, _HAS_GIVEN_ALL, _LEG_ENDED = -1, -2, -3
 FindSegment = Callable[[int, Leg, int, Unread, bool], Segment | None]
 
 
-@kernel
+@lean_kernel
 def lane_of(position: int, lanes: int) -> int:
     """Each round of positions has every lane. It begins at random, so that no source keeps to one lane."""
     return (position + draw(np.int64(0), position // lanes) % lanes) % lanes  # type: ignore[arg-type]
@@ -38,7 +38,7 @@ def lanes_of(positions: np.ndarray, lanes: int) -> np.ndarray:
     return found
 
 
-@kernel
+@lean_kernel
 def _blend(
     sources: np.ndarray,
     lanes: np.ndarray,

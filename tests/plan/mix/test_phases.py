@@ -85,11 +85,12 @@ def test_phases_to_come_may_be_edited_and_those_begun_may_not(weighted):
     for phases in (
         (PHASES[0] | {"weights": {"code": 1}}, *PHASES[1:]),
         (PHASES[0], PHASES[1] | {"weights": {"code": 1}}),
-        (PHASES[0], PHASES[1] | {"max_input_seq_length": 256}),
         (PHASES[0], PHASES[1] | {"tokens": 10}, PHASES[2]),
     ):
         with pytest.raises(StateError, match="allow_changes"):
             restored(config(*phases), saved(loader))
+    with pytest.raises(StateError, match=r"saved: the width is 128 in the state and 256 now\. To go on"):
+        restored(config(PHASES[0], PHASES[1] | {"max_input_seq_length": 256}, *PHASES[2:]), saved(loader))
 
 
 def test_passes_say_how_often_an_epoch_reads_each_source(corpus):
