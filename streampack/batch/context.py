@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from streampack.base.tables import copy_table
 from streampack.batch.form import InputForm
 from streampack.batch.pictures import BatchPictures
 from streampack.errors import ConfigError
@@ -22,7 +23,7 @@ class _StoredKeys:
     """Each is decoded only if it is asked for."""
 
     def __init__(self, spans: np.ndarray, data: np.ndarray) -> None:
-        self._spans, self._data = spans.copy(), data.copy()
+        self._spans, self._data = copy_table(spans), data.copy()
 
     def __getitem__(self, sample: int) -> str:
         start, size = self._spans[sample].item()

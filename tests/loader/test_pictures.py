@@ -21,7 +21,10 @@ from streampack import (
 )
 from streampack.errors import InputError
 from streampack.feed.compact import decode_batches
+from streampack.feed.decode import Decoder
+from streampack.feed.fetch import ShardFetcher
 from streampack.pictures.families.registry import family_of
+from streampack.plan.stream import Cursor
 from tests.pictures.models import sample, write_samples
 from tests.pictures.processors import encoded, noise, tiny_processor
 from tests.support import make_config, make_samples, snapshot, write_dataset
@@ -171,6 +174,15 @@ def test_a_piece_has_just_the_pictures_among_its_tokens(overlong, tmp_path):
     assert len(pieces) == (1 if overlong == "truncate" else 2)
     for each in pieces:
         assert each["mm_token_type_ids"].sum() * 4 == len(each["pixel_values"])
+
+
+def test_a_piece_that_ends_inside_a_picture_is_refused(tmp_path):
+    """No plan makes one, but a data worker's answer is not taken on trust."""
+    feed = PackedLoader(make_config(write_samples(tmp_path, FAMILY, [0])))._feed
+    task = feed._schedule.task(Cursor(0, 0), 1)
+    task.packs.pieces["length"] = sample(FAMILY, 0)[0]["pictures"][0][0] + 1
+    with pytest.raises(InputError, match="cut in the middle of picture 0"):
+        Decoder()(ShardFetcher(feed._plan.catalog).fetch(task))
 
 
 def test_micro_batches_count_a_pictures_cost(tmp_path):

@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 
-from streampack import PackedLoader
+from streampack import PackedLoader, model_loss, token_logprobs
 from streampack.errors import ConfigError
 from streampack.integrations.megatron import megatron_inputs
 from streampack.models.attention import varlen_attention
+from streampack.models.loss import packed_loss
 from streampack.models.masks import additive_mask, block_mask, varlen_arguments
 from streampack.pictures.families.registry import family_of
 from tests.examples.launch import free_port, run_python
@@ -85,6 +86,9 @@ def test_a_whole_batch_of_text_gets_a_blank_picture_among_ranks(family, tmp_path
         arranged = batch.for_model()
         assert "pixel_values" in batch.model_inputs(labels=False) and arranged.for_model() is arranged
         assert (arranged.keys, arranged.num_tokens) == (batch.keys, batch.num_tokens)
+        logits = model(**batch.model_inputs(labels=False)).logits
+        assert token_logprobs(logits, batch).values().shape == (batch.num_tokens,)
+        torch.testing.assert_close(packed_loss(logits, batch).loss, model_loss(model, batch))
     assert_as_alone(model, step, one_by_one(model, family, step[0].keys + step[1].keys))
 
 

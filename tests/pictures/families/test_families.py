@@ -5,8 +5,10 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
+from streampack import PackedLoader
 from streampack.errors import ConfigError
 from streampack.pictures.families import registry
 from streampack.pictures.families.family import PictureFamily
@@ -14,7 +16,9 @@ from streampack.pictures.families.registry import family_of, open_family, regist
 from streampack.pictures.opening import PictureError
 from streampack.pictures.parts import ProcessorParts
 from streampack.pictures.settings import ProcessorInfo
+from tests.pictures.models import sample, tiny_vlm, write_samples
 from tests.pictures.processors import FAMILIES, byte_tokenizer, marker, noise, tiny_processor
+from tests.support import make_config
 
 SIZES = [(1, 1), (16, 16), (3, 90), (90, 3), *np.random.default_rng(0).integers(4, 120, (25, 2)).tolist()]
 
@@ -89,7 +93,7 @@ def test_an_unknown_processor_is_taken_only_if_it_is_plain():
         family_of(byte_tokenizer())
 
 
-def test_a_registered_family_is_found_by_processor_and_by_name(monkeypatch):
+def test_a_registered_family_is_found_by_processor_and_by_name(monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "_registered", {})
 
     @register_family
@@ -102,6 +106,10 @@ def test_a_registered_family_is_found_by_processor_and_by_name(monkeypatch):
     processor = renamed("llava", "OtherProcessor")
     info = family_of(processor).info
     assert_acts_as(open_family(info), processor, "<image>", SIZES[:3])
+    (batch,) = PackedLoader(
+        make_config(write_samples(tmp_path, "llava", [0, 1], info)), model=tiny_vlm("llava")
+    )
+    assert torch.equal(batch.model_inputs()["pixel_values"], sample("llava", 0)[1]["pixel_values"])
     with pytest.raises(ConfigError, match="already LlavaFamily"):
         register_family(type("Mine", (Nine,), {"name": "llava"}))
     monkeypatch.setattr(registry, "_registered", {})
