@@ -27,7 +27,6 @@ _TASK_BYTES = 16 << 20
 _TASK_SLOTS = WINDOW_SLOTS
 _TASK_GLOBAL_PACKS = 1 << 14
 _SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
-_FIRST_TASK_DIVISOR = 4  # since nothing else can be done while the first is fetched
 _REMOTE_TASKS_AHEAD = 4
 _COMPRESSED_TASKS_AHEAD = 2
 # How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
@@ -172,20 +171,24 @@ class Schedule:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
 
-    def _plain_tasks(self, cursor: Cursor, scale: int, divisor: int) -> Iterator[Task]:
+    def _plain_tasks(self, cursor: Cursor, scale: int, later_scale: int) -> Iterator[Task]:
         epoch = cursor.epoch
         while self.deal.endless or cursor.epoch == epoch:
-            task = self.task(cursor, max(self.steps_from(cursor) // divisor, 1) * scale)
+            task = self.task(cursor, self.steps_from(cursor) * scale)
             yield task
             if self.deal.endless and not len(task.steps):  # every source has had its max_passes
                 return
-            cursor, divisor = task.end, max(divisor // 2, 1)
+            cursor, scale = task.end, later_scale
 
     def tasks(
-        self, cursor: Cursor, worker: int = 0, workers: int = 1, *, starts_small: bool = False
+        self, cursor: Cursor, worker: int = 0, workers: int = 1, *, grows: bool = False
     ) -> Iterator[Task]:
-        """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own."""
-        tasks = self._plain_tasks(cursor, workers, _FIRST_TASK_DIVISOR if starts_small else 1)
+        """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own.
+
+        With `grows`, those after the first are larger: that suits a process that holds only two or three.
+        """
+        doubles = grows and 2 * self._scale <= _MAX_TASK_SCALE and not self.shape.processor
+        tasks = self._plain_tasks(cursor, workers, workers * (1 + doubles))
         if workers > 1:
             tasks = _in_turn(tasks, worker, workers)
         catalog = self.stream.plan.catalog

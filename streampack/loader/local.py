@@ -78,7 +78,7 @@ class LocalFeed:
         else:
             fetcher = self._take_fetcher()
             give_back = functools.partial(self._give_back, fetcher)
-            tasks = self._schedule.tasks(cursor, starts_small=True)
+            tasks = self._schedule.tasks(cursor, grows=True)
             with contextlib.closing(fetch_ahead(tasks, fetcher, give_back)) as fetched:
                 yield from map(self._decoder, fetched)
 

@@ -5,6 +5,7 @@ import functools
 import os
 import resource
 import shutil
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, BinaryIO, NamedTuple
@@ -20,7 +21,7 @@ from streampack.shards.folder import IndexedShard, open_index
 from streampack.shards.index import ShardIndex
 from streampack.shards.tar.checksum import checksum_spans
 from streampack.shards.tar.headers import BLOCK
-from streampack.storage.compression import GZIP, UnpackedStream, decompress_into
+from streampack.storage.compression import GZIP, UnpackedStream, decompress_into, without_checksum
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
 from streampack.storage.retry import FEW_RETRIES, pause_after
@@ -32,6 +33,7 @@ _ROOMY_FILE_LIMIT, _MAX_OPEN_FILES_WITH_ROOM = 1 << 14, 256
 _INDEX_BYTES, _INDEX_GROWTH = 16 << 20, 256 << 20  # beyond those that the last few tasks used
 _FRAME_BYTES, _FRAME_CEILING = 128 << 20, 384 << 20  # the ceiling includes those
 _RECENT_TASKS = 64
+_FRAMED_FILES = 16
 _REQUESTS, _DECOMPRESSORS = 16, 2  # threads
 _WHOLE = -1  # in place of an extent's number
 _ZEROS = bytes(BLOCK)
@@ -47,6 +49,14 @@ class Stored(NamedTuple):
     descriptor: int
     base: int
     frame: np.ndarray | None = None
+
+
+class _OpenFile:
+    """It is closed when the last thread has let go of it."""
+
+    def __init__(self, descriptor: int, base: int) -> None:
+        self.descriptor, self.base = descriptor, base
+        weakref.finalize(self, os.close, descriptor)
 
 
 class ShardReader:
@@ -75,7 +85,8 @@ class ShardReader:
         self._damaged: Lru[tuple[str, int], bool] = Lru(1 << 16)  # so that lasting damage is fetched once
         self._pools: dict[int, ThreadPool] = {}
         self._owner, self._no_ranges = os.getpid(), False
-        self._scratch, self._memory = np.empty(0, np.uint8), Recycler()
+        self._framed_files: dict[str, _OpenFile] = {}
+        self._scratch, self._memory, self._stored_memory = np.empty(0, np.uint8), Recycler(), Recycler()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(ShardReader, salvage=self._salvage), (self._storage,)
@@ -86,6 +97,7 @@ class ShardReader:
             self._pools.popitem()[1].abandon()
         for cache in (self._files, self._frames, self._requested, self._loads, self._spilling, self._damaged):
             cache.clear()
+        self._framed_files = {}
         self.release()
 
     __del__ = close
@@ -98,10 +110,12 @@ class ShardReader:
     def start_task(self) -> None:
         """Lets what recent tasks have not used leave memory."""
         self._task += 1
+        self._framed_files.clear()
         for cache in (self._indexes, self._files, self._frames, self._requested):
             cache.next_round()
         if self._owner != os.getpid():  # a fork has the parent's threads' unfinished work, and no threads
-            self._owner, self._pools, self._memory = os.getpid(), {}, Recycler()
+            self._owner, self._pools = os.getpid(), {}
+            self._memory, self._stored_memory = Recycler(), Recycler()
             self.close()
 
     def index(self, shard: IndexedShard) -> ShardIndex:
@@ -200,12 +214,12 @@ class ShardReader:
         raw.flags.writeable = False
         damaged = checksum_spans(raw, starts, sizes) != index.checksums[samples]
         for at in np.flatnonzero(damaged).tolist():  # the kernel takes a failing disk for zeros
-            self._pread(shard, descriptor, int(sizes[at]), int(offsets[at]) - base)
+            self._read_into(shard, descriptor, bytearray(sizes[at]), int(offsets[at]) - base)
         return raw, starts, damaged
 
-    def _pread(self, shard: IndexedShard, descriptor: int, size: int, offset: int) -> bytes:
+    def _read_into(self, shard: IndexedShard, descriptor: int, out: Any, offset: int) -> int:
         place = shard.url if is_local(shard.url) else self._storage.cache_dir
-        return self._storage.attempt("read", place, lambda: os.pread(descriptor, size, offset))
+        return self._storage.attempt("read", place, lambda: os.preadv(descriptor, [out], offset))
 
     def read_ahead(self, coming: Iterable[tuple[IndexedShard, np.ndarray, np.ndarray]]) -> None:
         """Start fetching and decompressing for shards' samples, in the order of their turns.
@@ -249,6 +263,7 @@ class ShardReader:
         return self._pools[threads]
 
     def _forget(self, shard: IndexedShard, extent: int) -> None:
+        self._framed_files.clear()
         for cache in (self._frames, self._files, self._loads):
             cache.discard((shard.url, extent))
         self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
@@ -362,13 +377,16 @@ class ShardReader:
         return future.result()
 
     def _decompress(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
+        """Threads call it. Each system call is a wait for the GIL, so a task's frames share their file."""
         start, end = index.extents["stored"][extent : extent + 2].tolist()
-        descriptor, base = self._open(shard, index, extent)
-        try:
-            frame = self._pread(shard, descriptor, end - start, start - base)
-        finally:
-            os.close(descriptor)
-        decompress_into(frame, out := self._memory.take(_frame_size(index, extent)))
+        if (file := self._framed_files.get(shard.url)) is None:
+            file = _OpenFile(*self._open(shard, index, extent))
+            if is_local(shard.url) and len(self._framed_files) < _FRAMED_FILES:
+                self._framed_files[shard.url] = file
+        stored = self._stored_memory.take(end - start).data
+        count = self._read_into(shard, file.descriptor, stored, start - file.base)
+        out = self._memory.take(_frame_size(index, extent))
+        decompress_into(without_checksum(stored[:count]), out)
         out.flags.writeable = False
         return out
 

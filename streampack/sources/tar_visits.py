@@ -12,7 +12,7 @@ from streampack.sources.target import Target
 
 # Files and frames are held until the call, even if the reader's caches have let go of them.
 _MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 16 << 20
-_MAX_PIECES = 1024  # so that a worker on a slow disk shows signs of life
+_MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
 _WORTH_SHARING = 64  # pieces
 
 

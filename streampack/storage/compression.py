@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import threading
 import zlib
 from typing import Any
 
@@ -15,11 +16,13 @@ from xxhash import xxh3_128
 from streampack.errors import ShardError
 
 GZIP = b"\x1f\x8b\x08"
+_ZSTD, _HAS_CHECKSUM = b"\x28\xb5\x2f\xfd", 4  # a bit of the byte that follows
 _MAX_UNZIPPED = 1 << 30
-_MAGIC = {GZIP: "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz"}
+_MAGIC = {GZIP: "gzip", _ZSTD: "zstd", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz"}
 _OPENERS: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 # zstd expands at most 32,768 times, so this much input bounds one step's output at 256 MiB.
 _ZSTD_STEP = 8192
+_thread = threading.local()
 
 
 def decompress_frame(frame: bytes, size: int) -> bytes:
@@ -27,13 +30,23 @@ def decompress_frame(frame: bytes, size: int) -> bytes:
     return out.tobytes()
 
 
-def decompress_into(frame: bytes, out: np.ndarray) -> None:
+def decompress_into(frame: Any, out: np.ndarray) -> None:
     """Fill `out` with one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
+    if not hasattr(_thread, "decompressor"):
+        _thread.decompressor = zstandard.ZstdDecompressor()
     with contextlib.suppress(zstandard.ZstdError):
         is_of_that_size = zstandard.frame_content_size(frame) in (-1, len(out))
-        if is_of_that_size and zstandard.ZstdDecompressor().stream_reader(frame).readinto(out) == len(out):
+        if is_of_that_size and _thread.decompressor.stream_reader(frame).readinto(out) == len(out):
             return
     out[:] = 0
+
+
+def without_checksum(frame: memoryview) -> memoryview:
+    """The zstd frame, changed in place, for a reader that checks what it uses. That saves a seventh."""
+    if frame[:4] != _ZSTD or len(frame) < 10 or not frame[4] & _HAS_CHECKSUM:
+        return frame
+    frame[4] &= ~_HAS_CHECKSUM
+    return frame[:-4]
 
 
 class _Counted(io.RawIOBase):
