@@ -94,6 +94,8 @@ def _limits(trial: Trial, fill: float) -> list[Limit]:
     limits = [lift("buffer", packing_buffer_size=buffer)]
     if packing.max_sequences_per_bin:
         limits.append(lift("cap", max_sequences_per_bin=None))
+    if any(specimen.pictures for specimen in trial.specimens):
+        limits.append(lift("picture cap", max_images_per_bin=None))
     if packing.make_sequence_length_divisible_by > 1:
         limits.append(lift("multiple", make_sequence_length_divisible_by=1))
     if packing.algorithm != "tight":

@@ -105,8 +105,12 @@ class SourceSpecimens:
                     )
             else:
                 found, segments = _some_segments(packer, leg, supply.width, share)
+            found = list(map(self._with_picture_cap, found))
             packs = sum(each.count_packs(self._plan.config) for each in found)
             self._sampled[supply] = _Sampled(found, segments, sum(each.tokens for each in found), packs)
+
+    def _with_picture_cap(self, specimen: Specimen) -> Specimen:
+        return specimen._replace(pictures=self._plan.pieces.picture_cap(specimen.pieces))
 
     def count_packs(self, supply: Supply, tokens: float) -> float:
         return tokens * self._sampled[supply].packs / self._sampled[supply].tokens
@@ -149,5 +153,6 @@ class SourceSpecimens:
             due = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
             pieces = join_tables(PIECE, parts).take(np.argsort(due, kind="stable"))
             pooled = self._sampled[max(own, key=own.__getitem__)].specimens[0]._replace(pieces=pieces)
+            pooled = self._with_picture_cap(pooled)
             specimens.append(pooled._replace(scale=sum(own.values()) / max(pooled.tokens, 1)))
         return Trial(self._plan.config, specimens, round(sum(tokens.values())))

@@ -60,7 +60,10 @@ class BlendSurveyor:
         segments = plan.segment_count(epoch)
         found = {
             number: Specimen(
-                plan.read_order(epoch, number), plan.packer_seed(epoch, number), plan.pieces.width
+                pieces := plan.read_order(epoch, number),
+                plan.packer_seed(epoch, number),
+                plan.pieces.width,
+                pictures=plan.pieces.picture_cap(pieces),
             )
             for number in spread(segments, _SEGMENTS)
         }

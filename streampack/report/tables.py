@@ -18,6 +18,7 @@ _MOST_WEIGHTS = 6
 _VERDICTS = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
+    "picture cap": "The cap on pictures limits the fill: packs reach it before they are full.",
     "cap": "The cap limits the fill: packs reach their most samples before they are full.",
     "multiple": "The multiple limits the fill: each sample is padded up to it.",
     "buffer": "The buffer limits the fill: the packer has too few samples to choose from.",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.config.schema import WRAPPED, Config
+from streampack.packing.picture_cap import PictureCap
 from streampack.plan.mix.packing import pack_segment
 from streampack.plan.mix.standing import Leg
 from streampack.plan.opened import pack_slots, packer_arguments, sized_for
@@ -22,6 +23,7 @@ class Specimen(NamedTuple):
     width: int
     leg: Leg | None = None  # under plan 2
     scale: float = 1.0  # how many such it stands for
+    pictures: PictureCap | None = None
 
     @property
     def tokens(self) -> int:
@@ -37,10 +39,11 @@ class Specimen(NamedTuple):
             total = slots.sum() if config.packing.document_masking else self.tokens
             return int(-(-total // (widen * self.width - config.packing.overlap)))
         packer = packer_arguments(config) | {"capacity": widen * self.width}
+        pictures = self.pictures if config.packing.max_images_per_bin else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
             if self.leg:
-                return len(pack_segment(slots, packer, self.leg, self.seed, "a trial"))
-            return len(pack_slots(slots, packer, self.seed, "a trial"))
+                return len(pack_segment(slots, packer, self.leg, self.seed, "a trial", pictures))
+            return len(pack_slots(slots, packer, self.seed, "a trial", pictures))
 
     def fewest_packs(self, config: Config) -> int:
         """No packer needs fewer."""

@@ -34,6 +34,8 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
         return f"none over {subject.width:,}"
     text = f"{roughly}{count(counts.samples, 'sample')} ({percent(counts.samples, dataset.samples)})"
     text += f" over {subject.width:,}"
+    if dataset.pictures and (cap := subject.config.packing.max_images_per_bin):
+        text += f" tokens or {count(cap, 'picture')}"
     if subject.policy == "error":
         return (
             f"{text}, {'which a loader refuses' if subject.refusal else 'in sources not read at that width'}"
@@ -44,9 +46,8 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
     elif counts.no_loss:
         fates.append(f"leaving {count(counts.no_loss, 'piece')} with no loss token")
     if counts.lost_targets:
-        fates.append(
-            f"losing {count(counts.lost_targets, 'target')} at the cuts (packing.overlap: 1 keeps them)"
-        )
+        fix = "" if dataset.pictures else " (packing.overlap: 1 keeps them)"
+        fates.append(f"losing {count(counts.lost_targets, 'target')} at the cuts{fix}")
     lost = f"{count(counts.lost_tokens, 'token')} ({percent(counts.lost_tokens, dataset.tokens)}) lost"
     return f"{text}: {', '.join(fates)}; {lost}"
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from streampack import ShardWriter
+from streampack import PackedLoader, ShardWriter
 from streampack.pictures.opening import decode_picture
 from streampack.report.page import render_page
 from streampack.report.report import make_report
@@ -59,3 +59,13 @@ def test_a_piece_shows_only_its_own_pictures(folder):
         ["picture 1"],
         ["picture 2"],
     ]
+
+
+@pytest.mark.parametrize("plan", [1, 2])
+def test_the_cap_on_pictures_is_kept_and_named_as_the_limit(tmp_path, plan):
+    with ShardWriter(tmp_path, processor=INFO) as writer:
+        writer.write_all(picture_record(8, [(0, 4)]) for _ in range(24))
+    config = make_config(tmp_path, data={"plan_version": plan}, packing={"max_images_per_bin": 2})
+    report = make_report(open_subject(config))
+    assert report.epoch.steps == len(PackedLoader(config)) == 12
+    assert report.epoch.limited_by == "picture cap" and "max_images_per_bin" in str(render_text(report))
