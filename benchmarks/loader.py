@@ -1,5 +1,6 @@
 """The loader beside webdataset and Megatron-Energon, on the standard workload."""
 
+import collections
 import contextlib
 import io
 import json
@@ -112,6 +113,22 @@ def throughput(folder, tokens):
     table("Loading, M tokens/s", header, rows)
 
 
+def ten_times(root):
+    """Whole epochs in a warm process, and what is left of them after the first batch."""
+    rows = []
+    for samples in (40_000, 400_000):
+        with PackedLoader(workload.standard_config(root / f"scaling-{samples}")) as loader:
+            runs = []
+            for _ in range(6):
+                start, batches = time.perf_counter(), iter(loader)
+                next(batches)
+                first = time.perf_counter()
+                collections.deque(batches, maxlen=0)
+                runs.append([time.perf_counter() - start, time.perf_counter() - first])
+        rows.append([f"{samples:,}", *(f"{seconds:.3f}" for seconds in np.median(runs[1:], axis=0))])
+    table("A warm process", ["Samples", "Whole epoch, s", "After the first batch, s"], rows)
+
+
 def measure_alone(kind, folder):
     """In a process of its own: seconds to the first batch and for an epoch, and peak MB above the imports."""
     process, peak, done = psutil.Process(), 0, threading.Event()
@@ -174,6 +191,7 @@ def main():
         folder = Path(root) / "standard"
         throughput(folder, workload.write_standard(folder))
         scaling(Path(root))
+        ten_times(Path(root))
 
 
 if __name__ == "__main__":

@@ -1,22 +1,23 @@
-"""Megatron files in place, beside megatron-core's GPTDataset, a bare numpy loader and a memory map.
+"""Pre-training loaders side by side, and each as a share of fixed windows from a memory map.
 
-megatron-core clashes with other packages. Put it into a folder of its own, and that on PYTHONPATH.
+`python -m benchmarks.peers` makes the environments of megatron-core, OLMo-core and litData.
 """
 
 import struct
 import tempfile
-import types
 import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from benchmarks import workload
+from benchmarks.peers.running import running_peers
 from benchmarks.timing import race, standard_lengths, table
 from benchmarks.workload import BATCH, WIDTH
 from streampack import PackedLoader, ShardWriter
 
-VOCAB_SIZE = 128_000
+VOCAB_SIZE, LIMIT = 128_000, "Windows of a memory map"
 
 
 def write_megatron(prefix, lengths):
@@ -28,38 +29,17 @@ def write_megatron(prefix, lengths):
     return np.asarray(np.memmap(f"{prefix}.bin", np.int32, "r"))
 
 
-def ours(source, **packing):
-    data = {"plan_version": 2, "sources": [source]}
-    config = {
-        "data": data,
+def config_of(source, **packing):
+    return {
+        "data": {"plan_version": 2, "sources": [source]},
         "packing": {"max_input_seq_length": WIDTH, **packing},
         "loader": {"batch_size": BATCH},
     }
+
+
+def ours(config):
     loader = PackedLoader(config)
     return lambda: sum(batch.num_tokens for batch in loader)
-
-
-def megatron(prefix, cache):
-    """With no attention mask, and no resets at the ends of documents: its fastest."""
-    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-
-    tokenizer = types.SimpleNamespace(
-        eod=0, pad=-1, vocab_size=VOCAB_SIZE, unique_identifiers={"class": "none"}
-    )
-    off = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask")
-    config = GPTDatasetConfig(
-        random_seed=0,
-        sequence_length=WIDTH,
-        blend=([str(prefix)], None),
-        split="1,0,0",
-        path_to_cache=str(cache),
-        tokenizer=tokenizer,
-        **dict.fromkeys(off, False),
-    )
-    dataset = BlendedMegatronDatasetBuilder(GPTDataset, [None, None, None], lambda: True, config).build()[0]
-    loader = torch.utils.data.DataLoader(dataset, BATCH)
-    return lambda: sum(batch["tokens"].numel() for batch in loader)
 
 
 def bare_numpy(tokens, lengths):
@@ -88,42 +68,57 @@ def windows(tokens):
     return run
 
 
-def measure(root, lengths):
+def rates_of(contenders, tokens):
+    return {name: tokens / seconds / 1e6 for name, seconds in race(contenders, rounds=9).items()}
+
+
+def documents(root, lengths):
     root.mkdir()
     tokens = write_megatron(root / "corpus", lengths)
     with ShardWriter(root / "tars", vocab_size=VOCAB_SIZE) as writer:
         for ids in np.split(tokens, np.cumsum(lengths)[:-1]):
             writer.write({"input_ids": ids})
     source = {"path": str(root / "corpus"), "vocab_size": VOCAB_SIZE}
+    joined = config_of(source, algorithm="wrapped", document_masking=False, overlap=1)
     contenders = {
-        "In place, `wrapped`, a row as one sequence": ours(
-            source, algorithm="wrapped", document_masking=False, overlap=1
-        ),
-        "In place, whole documents packed": ours(source),
-        "Tar shards, whole documents packed": ours(str(root / "tars")),
+        "In place, `wrapped`, a row as one sequence": ours(joined),
+        "In place, whole documents packed": ours(config_of(source)),
+        "Tar shards, whole documents packed": ours(config_of(str(root / "tars"))),
         "Bare numpy": bare_numpy(tokens, lengths),
-        "Windows of a memory map": windows(tokens),
+        LIMIT: windows(tokens),
     }
-    try:
-        contenders["megatron-core"] = megatron(root / "corpus", root / "cache")
-    except ImportError as error:
-        print(f"megatron-core is left out: {error}")
-    return {name: len(tokens) / seconds / 1e6 for name, seconds in race(contenders).items()}
+    with running_peers(root / "corpus", root / "peers", WIDTH, BATCH, VOCAB_SIZE) as peers:
+        return rates_of(contenders | peers, len(tokens))
+
+
+def standard(root):
+    tokens = workload.write_standard(root / "tar")
+    workload.write_standard(root / "zstd", compress="zstd")
+    peer = workload.webdataset_loader(sorted(root.glob("tar/*.tar")))
+    contenders = {
+        "Tar shards": ours(workload.standard_config(root / "tar")),
+        "`.tar.zst`": ours(workload.standard_config(root / "zstd")),
+        "webdataset": lambda: sum(count for _, count in peer),
+        LIMIT: windows(write_megatron(root / "corpus", standard_lengths(40_000))),
+    }
+    return rates_of(contenders, tokens)
+
+
+def cells(rates, name, peer):
+    ratio = f"{rates[name] / rates[peer]:.1f}" if peer in rates else ""
+    return [f"{rates[name]:.1f}", ratio, f"{rates[name] / rates[LIMIT]:.1%}"]
 
 
 def main():
     with tempfile.TemporaryDirectory() as root, warnings.catch_warnings(action="ignore"):
-        long = measure(Path(root, "long"), standard_lengths(40_000))
-        short = measure(Path(root, "short"), np.random.default_rng(0).integers(30, 101, 300_000))
-    rows = []
-    for name in long:
-        cells = [name]
-        for rates in (long, short):
-            peer = f"{rates[name] / rates['megatron-core']:.1f}" if "megatron-core" in rates else ""
-            cells += [f"{rates[name]:.1f}", peer, f"{rates[name] / rates['Windows of a memory map']:.0%}"]
-        rows.append(cells)
-    columns = ["Ratio to megatron-core", "Share of the limit"]
-    table("M tokens/s", ["Loader", "Long", *columns, "Short", *columns], rows)
+        long = documents(Path(root, "long"), standard_lengths(40_000))
+        short = documents(Path(root, "short"), np.random.default_rng(0).integers(30, 101, 300_000))
+        masked = standard(Path(root))
+    peer, share = "megatron-core", "Share of the limit"
+    rows = [[name, *cells(long, name, peer), *cells(short, name, peer)] for name in long]
+    table("M tokens/s", ["Loader", "Long", f"Ratio to {peer}", share, "Short", "Ratio", "Share"], rows)
+    rows = [[name, *cells(masked, name, "webdataset")] for name in masked]
+    table("The standard workload", ["Loader", "M tokens/s", "Ratio to webdataset", share], rows)
 
 
 if __name__ == "__main__":

@@ -114,11 +114,11 @@ def test_pieces_are_right_with_labels_and_with_further_files(tmp_path, dtype, fu
     assert pieces_of(split_loader(write_tar(tmp_path / "a.tar", members))) == EVERY_PIECE
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/thread-self/io"), reason="only Linux counts the bytes read")
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="only Linux counts the bytes read")
 @pytest.mark.parametrize("has_checksums", [True, False])
 def test_a_piece_costs_no_read_of_the_whole_sample(shard, has_checksums):
     def bytes_read():
-        with open("/proc/thread-self/io") as counts:
+        with open("/proc/self/io") as counts:
             return int(counts.readline().split()[1])
 
     if not has_checksums:
