@@ -1,7 +1,7 @@
 """The input form: how a batch is given to a model. `models/` finds out which form a model needs."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # What a model's own loss is: the sum over next tokens divided by `num_items_in_batch`; their mean, whatever
 # it is told; or neither, because it has none or does not shift its labels.
 LossKind = Literal["divided", "mean", "other"]
+_BOUNDARIES = frozenset({"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,10 @@ class InputForm:
         if self.max_positions is not None and most > self.max_positions:
             return batch.position_ids.clamp(max=self.max_positions - 1)
         return batch.position_ids
+
+    def without_boundaries(self) -> Self:
+        """Flash attention then goes by the positions, which it does only in a single row."""
+        return dataclasses.replace(self, one_row=True, left_out=self.left_out | _BOUNDARIES)
 
     def loss_warning(self) -> str | None:
         """Why this model's losses, given `num_items_in_batch`, do not add up to the step's mean."""

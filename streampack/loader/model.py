@@ -37,6 +37,8 @@ def first_form(feed: Feed, config: Config, world_size: int) -> InputForm:
         )
     elif family.attends_both_ways:
         form = PaddedForm(reason="packed rows need masks that depend on the model, and no model was probed")
+    elif not family.shields_tower:
+        form = form.without_boundaries()
     count_for(feed, config, form)
     return _for_ranks(form, feed, world_size)
 

@@ -81,6 +81,12 @@ class Bench:
         """A value of the config's text part, or None."""
         return None if self.config is None else getattr(self.config.get_text_config(), name, None)
 
+    @property
+    def has_flash_attention(self) -> bool:
+        """In any of its parts."""
+        configs = (vars(module).get("config") for module in self.model.modules())
+        return any("flash" in str(getattr(config, "_attn_implementation", "")) for config in configs)
+
     def run(self, inputs: Mapping[str, Any]) -> Any:
         """One forward pass. Each starts from the same random state, in case some dropout stays on."""
         while True:

@@ -206,6 +206,8 @@ class _Search:
                 dtype=self._bench.dtype,
                 windows=self._windows()[1],
             )
+        elif not (family.shields_tower or form.is_padded) and self._bench.has_flash_attention:
+            form = form.without_boundaries()
         problem = self._problem(trials.check, form)
         if problem and not form.is_padded:
             form = self._padded_form(f"in {form.name} {problem}")

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from streampack import PackedLoader, model_loss, token_logprobs
 from streampack.errors import ConfigError
@@ -90,6 +91,22 @@ def test_a_whole_batch_of_text_gets_a_blank_picture_among_ranks(family, tmp_path
         assert token_logprobs(logits, batch).values().shape == (batch.num_tokens,)
         torch.testing.assert_close(packed_loss(logits, batch).loss, model_loss(model, batch))
     assert_as_alone(model, step, one_by_one(model, family, step[0].keys + step[1].keys))
+
+
+def test_the_texts_boundaries_never_reach_flash_attention_in_a_vision_tower(config_of, monkeypatch):
+    """LLaVA passes all its arguments on to the tower, where a flash kernel would cut the patches by them."""
+
+    def attend(*arguments, **options):
+        assert "cu_seq_lens_q" not in options
+        return sdpa_attention_forward(*arguments, **options)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flash_stand_in", attend)
+    model = tiny_vlm("llava")
+    model.model.vision_tower.config._attn_implementation_internal = "flash_stand_in"
+    for given in (None, model):
+        (batch,) = PackedLoader(config_of("llava"), model=given)
+        assert not batch.input_form.is_padded and len(batch.model_inputs()["input_ids"]) == 1
+        assert_as_alone(model, [batch], one_by_one(model, "llava", batch.keys))
 
 
 def test_ranks_without_a_picture_hang_neither_ddp_nor_fsdp(tmp_path):

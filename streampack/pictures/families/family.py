@@ -23,6 +23,8 @@ class PictureFamily:
     attends_both_ways: ClassVar[bool] = False  # whether a picture's placeholders all see each other
     has_grid_positions: ClassVar[bool] = False  # whether positions have rows for time, height and width
     has_batch_axis: ClassVar[bool] = False  # whether the model wants an axis in front of the joined arrays
+    # Whether the model keeps the text's boundaries from its vision tower, where flash attention obeys them.
+    shields_tower: ClassVar[bool] = False
     small_settings: ClassVar[dict[str, Any]] = {}  # what `process` gets with the `small_sizes`
 
     def __init__(self, info: ProcessorInfo) -> None:

@@ -20,6 +20,7 @@ class Idefics3Family(PictureFamily):
     name = "idefics3"
     processors = ("Idefics3Processor", "SmolVLMProcessor")
     has_batch_axis = True
+    shields_tower = True
     small_settings: ClassVar = {"do_resize": False, "do_image_splitting": False}
 
     @classmethod

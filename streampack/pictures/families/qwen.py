@@ -16,6 +16,7 @@ class QwenFamily(PictureFamily):
     wrappers = ("<|vision_start|>", "<|vision_end|>")
     token_types = "mm_token_type_ids"
     has_grid_positions = True
+    shields_tower = True
 
     def count(self, height: int, width: int) -> int:
         processor = self.image_processor
