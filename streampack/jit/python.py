@@ -17,6 +17,7 @@ import numpy as np
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_BYTES = 256 << 20  # of the arrays that are copied, so that a run can be undone
+_NUMPY_REFUSES = ArithmeticError, IndexError, TypeError, ValueError  # what numba may let pass
 _TURNS = 256  # of a loop, between two looks at the clock
 _countdown = itertools.cycle(range(_TURNS))
 _versions: dict[int, Callable[..., Any]] = {}  # by the id of what they stand for
@@ -102,7 +103,7 @@ def run(kernel: Any, arguments: tuple[Any, ...], seconds: float, meanwhile: Call
     except BaseException as error:  # an interrupt too, which a compiled kernel never meets halfway
         for array, copy in zip(arrays, copies, strict=True):
             array[...] = copy
-        if isinstance(error, ArithmeticError):
+        if isinstance(error, _NUMPY_REFUSES):
             raise UnfinishedError from error
         raise
     finally:

@@ -19,6 +19,7 @@ from streampack.microbatch.cutters import Units, cutter_for
 from streampack.models.forms import TreeForm
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
+from streampack.packing.picture_cap import PictureCap
 from streampack.sample.tree import subtree_ends
 from tests.groups import write_groups
 from tests.shards.inplace import writers
@@ -98,10 +99,12 @@ def groups(root):
     rng = np.random.RandomState(0)
     rollouts = [{"input_ids": rng.randint(1, 3, 9), "loss_mask": np.arange(9) > 4} for _ in range(8)]
     micros, _ = streampack.pack_batch(rollouts, MicroBatchSpec(40), group_size=4)
+    parts = streampack.partition_tensor_dict(micros[0].samples(), [[2, 0], [1]])
     loader = PackedLoader(make_config(root / "groups", packing={"share_prefix": True}))
     loader.input_form = TreeForm(reason="no model looks")
     return {
         "groups": load(root / "groups"),
+        "parts": [part["input_ids"].values().tolist() for part in parts],
         "rollouts": list(map(snapshot, micros)),
         "trees": [(snapshot(batch), batch.sequences.token_slots().tolist()) for batch in loader],
         "subtrees": subtree_ends(np.array([0, 5, 8]), np.array([0, 2, 1]), 12).tolist(),
@@ -119,6 +122,10 @@ def packers():
         for name in ("kk", "ffd"):
             spec = MicroBatchSpec(2 * capacity, n_mbs=40, packing_algorithm=name)
             found[f"{name} {capacity}"] = streampack.allocate_micro_batches(lengths, spec).tolist()
+        full = MicroBatchSpec(capacity, n_mbs=1, packing_algorithm="kk")
+        found[f"full {capacity}"] = streampack.allocate_micro_batches(lengths, full).tolist()
+        bins, pictures = streampack.pack_lengths(lengths, capacity), PictureCap(np.arange(200) % 3, 3)
+        found[f"pictures {capacity}"] = pictures.refilled(bins, lengths, capacity, cap or 99, 16).tolist()
         padded = cutter_for(MicroBatchSpec(2 * capacity), True, capacity)
         found[f"padded {capacity}"] = padded.count(Units.single(lengths), np.array([0, 50, 200])).tolist()
     return found
