@@ -1,4 +1,7 @@
-"""Runs the manual: each page's Python blocks, and the `streampack` commands of its shell blocks."""
+"""Runs the manual: each page's Python blocks, and the `streampack` commands of its shell blocks.
+
+A block marked `<!-- file: NAME -->` is saved under that name first.
+"""
 
 import re
 import shlex
@@ -6,12 +9,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
+from PIL import Image
 
 from streampack.cli.main import main
+from tests.shards.inplace.writers import write_megatron
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+FILE = re.compile(r"^<!-- file: (\S+) -->\n```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks_of(page):
@@ -46,14 +53,48 @@ def steps_of(page):
                 for text in code.splitlines()
                 if text.startswith("streampack ")
             )
-            # `serve` never returns; the data worker's own tests start it.
-            yield from (command[1:] for command in commands if command[1] != "serve")
+            # `serve` never returns; the data worker's own tests start it. tests/test_wheel.py runs `demo`.
+            yield from (
+                command[1:] for command in commands if command[1:] != ["demo"] and command[1] != "serve"
+            )
+
+
+def use_tiny_models(page, monkeypatch):
+    """Models that the page downloads keep their class and vocabulary, with a few random weights."""
+    for name in set(re.findall(r"HuggingFaceTB/[\w-]+", "".join(code for _, code, _ in blocks_of(page)))):
+        try:
+            transformers.AutoConfig.from_pretrained(name)
+        except OSError as error:
+            pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
+
+    def make(cls, name, **options):
+        config = transformers.AutoConfig.from_pretrained(name)
+        for part in [getattr(config, key) for key in config.sub_configs] or [config]:
+            part.update({"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16})
+            part.update({"num_attention_heads": 1, "num_key_value_heads": 1})
+        return cls.from_config(config, **options)
+
+    for cls in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+        monkeypatch.setattr(cls, "from_pretrained", classmethod(make))
+
+
+def write_inputs(page, folder):
+    """The files that the page shows, and those that the pages take the reader to have."""
+    for name, text in FILE.findall(page.read_text()):
+        (folder / name).write_text(text)
+    for name in ("web", "code"):
+        documents = [range(1, 2 + 7 * number) for number in range(40)]
+        write_megatron(folder / "corpus", documents, name=f"{name}_text_document")
+    (folder / "pictures").mkdir()
+    Image.new("RGB", (64, 48), "green").save(folder / "pictures/shelf.png")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, demo_shards, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     shutil.copytree(demo_shards, tmp_path / "shards/demo")
+    write_inputs(page, tmp_path)
+    use_tiny_models(page, monkeypatch)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "manual"}
     for step in steps_of(page):
