@@ -33,6 +33,18 @@ def _torch_type(values: np.ndarray) -> Any:
     return np.int64 if values.dtype.kind == "u" and values.itemsize > 1 else values.dtype
 
 
+def _check_ids(batches: CompactBatches, limit: int) -> None:
+    if not len(batches.tokens) or int(batches.tokens.max()) < limit:
+        return
+    at = int(np.argmax(batches.tokens >= limit))
+    sample = int(np.searchsorted(batches.token_offsets, at, "right")) - 1
+    raise InputError(
+        f"Sample {batches.key(sample)!r} has the token id {batches.tokens[at]:,}, but the model has "
+        f"embeddings for {limit:,} ids. Check the source's dtype, and that its tokenizer is the model's; or "
+        "call model.resize_token_embeddings."
+    )
+
+
 class Collator:
     """What it returns holds nothing of the compact batches' memory, which may then be used again."""
 
@@ -40,6 +52,8 @@ class Collator:
         self, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, *, pin_memory: bool = False
     ) -> None:
         shape, parts = batches.shape, None
+        if form.id_limit is not None:
+            _check_ids(batches, form.id_limit)
         if shape.is_joined:
             parts, batches = np.unique(batches.pack_offsets), batches.joined()
         self._batches, self._pin_memory = batches, pin_memory

@@ -28,6 +28,7 @@ class InputForm:
         extra_logits: Logits that come before those of the first token, as under prompt tuning.
         has_added_loss: The model adds a term to its loss on each pass, such as a router's.
         needs_a_picture: A pass without one gets a blank picture, so that all ranks run the vision tower.
+        id_limit: The model's embeddings, where the data does not say that its ids fit them.
         refusal: Why no model may be fed until one has been probed.
     """
 
@@ -43,6 +44,7 @@ class InputForm:
     loss: LossKind = "divided"
     has_added_loss: bool = False
     needs_a_picture: bool = False
+    id_limit: int | None = None
     refusal: str | None = None
 
     def __str__(self) -> str:

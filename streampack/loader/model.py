@@ -57,6 +57,7 @@ def fit_to_model(
     trees = config.packing.share_prefix and shape.has_groups
     pictures = processor_for(shape.processor) if shape.processor else None
     probed = probe(model, sizes, group, padded=padded, trees=trees, pictures=pictures)
+    form = probed.form
     if demands is None:
         warnings.warn(
             "The data workers do not say how large the token ids and samples are, or which tokenizer wrote "
@@ -65,18 +66,13 @@ def fit_to_model(
         )
     else:
         probed.check_token_id(demands.max_token_id, "The data")
-        if demands.with_unknown_ids and probed.token_ids is not None:
-            warnings.warn(
-                f"The token files of {', '.join(demands.with_unknown_ids)} do not say how large their ids "
-                f"are, so those are not compared with the model's {probed.token_ids:,} embeddings. Give each "
-                f"such source vocab_size: {probed.token_ids}, and every id is checked as it is read.",
-                stacklevel=3,
-            )
+        if demands.with_unknown_ids:
+            form = dataclasses.replace(form, id_limit=probed.token_ids)
         if not probed.holds(demands.longest) and (exact := feed.demands(exact=True)):
             probed.check_length(exact.longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)
-    count_for(feed, config, probed.form)
-    return _for_ranks(probed.form, feed, world_size)
+    count_for(feed, config, form)
+    return _for_ranks(form, feed, world_size)
 
 
 def count_for(feed: Feed, config: Config, form: InputForm) -> None:

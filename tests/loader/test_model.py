@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from streampack import MicroBatchSpec, PackedLoader, load_config
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, InputError
 from tests.models import toys
 from tests.service.workers import remote
+from tests.shards.inplace.writers import write_megatron
 from tests.support import assert_delivers, make_config, random_lengths, snapshot, write_lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model has no loss")
@@ -80,3 +81,15 @@ def test_data_workers_count_padding_and_say_what_the_data_demands(blend_config, 
         small.embed = torch.nn.Embedding(100, 16)
         with pytest.raises(ConfigError, match="The data has the token id 249"):
             loader.set_model(small)
+
+
+@pytest.mark.parametrize("packing", [{}, {"algorithm": "wrapped", "document_masking": False}])
+def test_ids_that_no_source_vouches_for_are_compared_with_the_model_as_they_are_read(tmp_path, packing):
+    model = toys.Convolution()
+    size = model.embed.num_embeddings
+    fits = write_megatron(tmp_path, [[5, 6], [7, size - 1, 8]], name="fits")
+    (batch,) = PackedLoader(make_config([fits], packing=packing), model=model)
+    assert batch.input_ids.max() == size - 1
+    beyond = write_megatron(tmp_path, [[5, 6], [size, 8], [9, 9]], name="beyond")
+    with pytest.raises(InputError, match=rf"Sample 'beyond\W0*1' has the token id {size:,}, but the model"):
+        list(PackedLoader(make_config([beyond], packing=packing), model=model))
