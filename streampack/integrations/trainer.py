@@ -32,9 +32,11 @@ from streampack.sample.record import RESPONSE_MASK
 require("accelerate", "trainer")
 require("transformers", "trainer")
 
-from transformers import PreTrainedModel, Trainer, TrainerState  # noqa: E402
+from transformers import Trainer, TrainerState  # noqa: E402
 from transformers.trainer import TRAINER_STATE_NAME  # noqa: E402
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
+
+from streampack.integrations._checkpoints import WholeCheckpoints  # noqa: E402
 
 __all__ = ["PackedTrainer"]
 
@@ -43,6 +45,9 @@ _BATCH = "packed_batch"
 _HOOKS = (
     "_init_training_state",
     "_inner_training_loop",
+    "_issue_warnings_after_load",
+    "_load_best_model",
+    "_load_from_checkpoint",
     "_run_epoch",
     "_save_checkpoint",
     "get_resumed_dataloader",
@@ -72,26 +77,13 @@ def _model_inputs(batch: PackedBatch, fields: Iterable[str] = (), labels: bool =
     return batch.model_inputs(fields, labels=False) | ({"labels": batch.labels} if labels else {})
 
 
-@contextlib.contextmanager
-def _under_own_names(model: Any) -> Iterator[None]:
-    """transformers saves some weights under older names, which `Trainer` passes over when it resumes."""
-    if not isinstance(model, PreTrainedModel) or "save_pretrained" in vars(model):
-        yield
-        return
-    vars(model)["save_pretrained"] = functools.partial(model.save_pretrained, save_original_format=False)
-    try:
-        yield
-    finally:
-        del vars(model)["save_pretrained"]
-
-
 def forward_passes(batch: PackedBatch) -> list[PackedBatch]:
     """Without an `mb_spec` the rows stay as they are: joined, their dense mask would be far larger."""
     whole = batch.mb_spec.max_tokens_per_mb is None and batch.micro_batch_count == 1
     return [batch.for_model()] if whole else batch.micro_batches()
 
 
-class PackedTrainer(Trainer):
+class PackedTrainer(WholeCheckpoints):
     """A `Trainer` whose `train_dataset`, and optionally `eval_dataset`, is a `PackedLoader`.
 
     A step takes `gradient_accumulation_steps` batches, each cut by `mb_spec`, and its loss is the mean
@@ -420,18 +412,7 @@ class PackedTrainer(Trainer):
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state))
-        with _under_own_names(self.model):
-            super()._save_checkpoint(model, trial)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        if load_result.missing_keys and load_result.unexpected_keys:
-            raise StateError(
-                f"The checkpoint has weights such as {load_result.unexpected_keys[0]}, where the model has "
-                f"{load_result.missing_keys[0]}, so they would not be restored. Load it with "
-                "from_pretrained, and write it back with save_pretrained(CHECKPOINT, "
-                "save_original_format=False)."
-            )
-        super()._issue_warnings_after_load(load_result)
+        super()._save_checkpoint(model, trial)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader: Any = self.eval_dataset if eval_dataset is None else eval_dataset

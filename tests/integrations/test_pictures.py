@@ -55,8 +55,8 @@ def test_trainers_train_and_resume(kind, family, make_trainer, tmp_path):
     last = tmp_path / f"checkpoint-{trainer.state.global_step}"
     torch.testing.assert_close(type(model).from_pretrained(last).state_dict(), model.state_dict())
     if kind is PackedTrainer:
-        model.save_pretrained(last)
-        with pytest.raises(StateError, match="would not be restored"):
+        model.save_pretrained(last, state_dict=dict(list(model.state_dict().items())[1:]))
+        with pytest.raises(StateError, match="has no weight"):
             trainer.train(str(last))
 
 

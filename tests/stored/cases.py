@@ -69,7 +69,7 @@ def train(loader, folder, steps, checkpoint=None):
 
     model, seen = make_model(256), []
     model.register_forward_pre_hook(
-        lambda module, args, kwargs: module.training and seen.append(kwargs["input_ids"].tolist()),
+        lambda module, args, kwargs: seen.append(kwargs["input_ids"].tolist()) if module.training else None,
         with_kwargs=True,
     )
     if checkpoint:
