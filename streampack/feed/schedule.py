@@ -187,7 +187,7 @@ class Schedule:
 
         With `grows`, those after the first are larger: that suits a process that holds only two or three.
         """
-        doubles = grows and 2 * self._scale <= _MAX_TASK_SCALE and not self.shape.processor
+        doubles = grows and self._scale == 1 and not self.shape.processor
         tasks = self._plain_tasks(cursor, workers, workers * (1 + doubles))
         if workers > 1:
             tasks = _in_turn(tasks, worker, workers)

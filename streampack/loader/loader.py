@@ -108,6 +108,7 @@ def _collate(
                     batch,
                     _Progress(after, samples, skips, fillers, loss_tokens, dropped, damage, lost[step]),
                 )
+            del batches, collator  # so that their memory is free for the task after the next
 
 
 def _close_if_idle(items: _Items) -> None:

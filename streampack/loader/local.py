@@ -12,7 +12,6 @@ from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
-from streampack.plan.mix.changes import carried_over
 from streampack.plan.mix.mixer import Mixer
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.mix.stream import MixedStream
@@ -29,6 +28,7 @@ class LocalFeed:
         self._stream = open_stream(config, catalog)
         self._plan = self._stream.plan
         self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
+        self._carried: tuple[SavedRun, MixedStream] | None = None  # so that `follow` need not resume again
         self._idle: list[ShardFetcher] = []
         self._decoder = decoder
         has_workers = config.loader.num_workers > 0
@@ -49,11 +49,15 @@ class LocalFeed:
 
     def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
         assert isinstance(self._plan, Mixer)
-        return carried_over(self._plan, run)
+        stream = MixedStream(self._plan, run)
+        self._carried = stream.saved_at(stream.origin.cursor), stream
+        return self._carried[0], stream.changes
 
     def follow(self, run: SavedRun | None) -> None:
         assert isinstance(self._plan, Mixer)
-        self._schedule.stream = self._stream = MixedStream(self._plan, run)
+        carried, self._carried = self._carried, None
+        stream = carried[1] if carried and carried[0] is run else MixedStream(self._plan, run)
+        self._schedule.stream = self._stream = stream
 
     def run_end(self) -> Cursor | None:
         return self._stream.end()

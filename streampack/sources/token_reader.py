@@ -35,11 +35,15 @@ _ADVICE = "`streampack verify` lists all damage; loader.on_error: skip masks it.
 class _Placed(NamedTuple):
     """A shard's samples."""
 
-    starts: np.ndarray
+    base: int
+    offsets: np.ndarray  # of each one's first id from `base`; uint32 where that holds them
     lengths: np.ndarray | None  # only in a remote file, to fetch ahead
     numbers: np.ndarray | None  # in the shard's run; None if no document there is empty
     edges: tuple[np.ndarray, np.ndarray] | None
     prefix: bytes  # of their keys
+
+    def starts(self, samples: np.ndarray) -> np.ndarray:
+        return np.add(self.offsets.take(samples), self.base, dtype=np.int64)
 
 
 class _Pieces(NamedTuple):
@@ -101,7 +105,7 @@ class TokenFileReader:
         """Of a long document only the start: which of its pieces are coming is not known here."""
         assert found.lengths is not None
         size = EXTENT_BYTES // file.dtype.itemsize
-        extents, _ = _spanned(found.starts[samples], np.minimum(found.lengths[samples], size), size)
+        extents, _ = _spanned(found.starts(samples), np.minimum(found.lengths[samples], size), size)
         for extent in np.unique(extents).tolist():
             if not self._requested.get((file, extent)):
                 self._requested.put((file, extent), True)
@@ -113,8 +117,10 @@ class TokenFileReader:
             documents, numbers = shard.file.documents(shard.run, thorough=True)
             prefix = key_prefix(shard.file.data.url).encode(errors="surrogateescape")
             lengths = documents.lengths if shard.is_remote else None
-            found = _Placed(documents.starts(), lengths, numbers, documents.edges, prefix)
-            arrays = [found.starts, lengths, numbers, *(found.edges or ())]
+            base = int((starts := documents.starts()).min())
+            offsets = (starts - base).astype(np.uint32 if starts.max() - base < 1 << 32 else np.int64)
+            found = _Placed(base, offsets, lengths, numbers, documents.edges, prefix)
+            arrays = [offsets, lengths, numbers, *(found.edges or ())]
             self._shards.put(shard, found, 1024 + sum(each.nbytes for each in arrays if each is not None))
             beat()
         return found
@@ -139,7 +145,7 @@ class TokenFileReader:
         shards = [(wanted, self._locate(wanted.shard)) for own in by_file for wanted in own]
         counts = [len(wanted.rows) for wanted, _ in shards]
         rows = np.concatenate([wanted.rows for wanted, _ in shards])
-        starts = np.concatenate([found.starts[wanted.samples] for wanted, found in shards])
+        starts = np.concatenate([found.starts(wanted.samples) for wanted, found in shards])
         numbers = np.repeat([wanted.shard.run.first for wanted, _ in shards], counts) + np.concatenate(
             [own.samples if found.numbers is None else found.numbers[own.samples] for own, found in shards]
         )

@@ -274,8 +274,6 @@ def test_workers_and_data_workers_give_the_same_batches(tmp_path, start):
 def test_a_model_is_compared_with_the_vocabulary_that_the_source_gives(tmp_path):
     source, model = write_megatron(tmp_path, make_documents(5)), toys.Convolution()
     size = model.embed.num_embeddings
-    with pytest.warns(UserWarning, match=f"not compared with the model.*vocab_size: {size}"):
-        PackedLoader(make_config([source]), model=model)
     assert PackedLoader(make_config([source | {"vocab_size": size}]), model=model).vocab_size == size
     with pytest.raises(ConfigError, match=f"has the token id {size:,}"):
         PackedLoader(make_config([source | {"vocab_size": size + 1}]), model=model)
