@@ -18,7 +18,8 @@ from streampack.plan.stream import Cursor
 from streampack.sources.catalog import Catalog
 from streampack.storage.urls import join
 
-_SEGMENT_BYTES = 64 << 20  # beyond the segments that are open
+# Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.
+_SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
 
 
 class Mixer(OpenPlan):
@@ -35,7 +36,8 @@ class Mixer(OpenPlan):
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
             check_policy(self.pieces.at(width), self._shards_read_at(width))
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
-        self._segments: Lru[tuple, Segment] = Lru(_SEGMENT_BYTES, grace=2)
+        is_small = self.catalog.totals.samples <= _FEW_SAMPLES
+        self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if is_small else _SEGMENT_BYTES, grace=2)
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
         self.start = Standing((SourceStanding(),) * len(sources))
 
