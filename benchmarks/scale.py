@@ -56,7 +56,8 @@ def measure_alone(path, position):
 
 def run_alone(function, *arguments):
     command = [sys.executable, "-m", "benchmarks.scale", function.__name__, *map(str, arguments)]
-    return json.loads(subprocess.check_output(command))
+    compiled = os.environ | {"STREAMPACK_KERNELS": "compiled"}  # so that a first run leaves none for later
+    return json.loads(subprocess.check_output(command, env=compiled))
 
 
 def scale(root):
