@@ -43,7 +43,8 @@ class PictureExpander:
     """Picklable, as the tokenizer that holds it is."""
 
     def __init__(self, parts: ProcessorParts) -> None:
-        self._parts = parts
+        self._parts, self._family = parts, family_of(parts)
+        self._kind = type(self._family)  # a worker may not have registered it
         self._known: dict[tuple[int, int], tuple[str, int]] = {}
         self.info = self._family.info
         self.marker = PictureMarker(self.info.marker, *self._family.wrappers or ("", ""))
@@ -55,7 +56,7 @@ class PictureExpander:
 
     @cached_property
     def _family(self) -> PictureFamily:
-        return family_of(self._parts)
+        return self._kind.of(self._parts)
 
     def _try_settings(self) -> None:
         """Settings that make no pixels would otherwise be found only once training starts."""

@@ -40,6 +40,8 @@ class Conversation:
     # By message, where only some of its content is trained, or where it is excepted from `train_prompts`.
     pieces: dict[int, Pieces] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
+    # By message, its content with the line breaks beside its pictures, for a template that sets none itself.
+    with_breaks: dict[int, str] = field(default_factory=dict)
 
     def each_turn(self) -> list["Conversation"]:
         """For each trained turn, the conversation as it stood when that turn was given."""

@@ -1,14 +1,15 @@
 """Which pictures a record has, and where in its text each one belongs."""
 
+import contextlib
 import re
 from typing import Any
 
 import numpy as np
 
-from streampack.errors import InputError
-from streampack.pictures.opening import EXTENSIONS
+from streampack.errors import ConfigError, InputError
+from streampack.pictures.opening import EXTENSIONS, PictureError, read_header
 from streampack.prepare.checks import is_missing, quote
-from streampack.prepare.pictures.values import as_picture
+from streampack.prepare.pictures.values import SOURCE_KEYS, as_picture
 from streampack.prepare.records.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
 from streampack.prepare.records.leftovers import is_empty
 from streampack.prepare.records.reading import Reading
@@ -16,12 +17,15 @@ from streampack.prepare.records.values import as_list, snake_name
 from streampack.sample.pictures import MAX_PICTURES
 
 PICTURE_COLUMNS = ("images", "image")
-_FILE = re.compile(rf"(.+\.)?({'|'.join([*EXTENSIONS.values(), 'jpeg', 'tif'])})")
+_ENDING = "|".join([*EXTENSIONS.values(), "jpeg", "tif"])
+_FILE = re.compile(rf"(.+\.)?({_ENDING})")
+_ADDRESS = re.compile(rf"data:image/|[^\n?]{{1,1000}}\.({_ENDING})(\?|\Z)", re.IGNORECASE)
+_SAVED_LIST = re.compile(r"\s*\[\s*[\]\"'{]")  # as in a table's cell
 _NONCHARACTER = "its text holds the noncharacter U+FFFF. Remove it."
 _PART = rf"{MARK}([0-9]{{1,9}}){MARK}"  # see `Parts`
-# In a chat, the line break that sets <image> apart from the text is the template's business.
-_IN_CHAT = re.compile(rf"{_PART}|<image>(?:\r?\n)?|\r?\n<image>\Z|{MARK}")
-_IN_DOCUMENT = re.compile(rf"{_PART}|<image>|{MARK}")
+_ANY_MARK = re.compile(rf"{_PART}|<image>|{MARK}")
+# LLaVA's data sets the pictures at either end of a message apart with line breaks, as templates do too.
+_SET_APART = re.compile(r"\A(?:<image>(?:\r?\n)?)+|(?:(?:\r?\n)?<image>)+(?:\r?\n)?\Z")
 
 
 def take_pictures(content: Document | Conversation | Answers, reading: Reading) -> tuple[GivenPicture, ...]:
@@ -32,6 +36,8 @@ def take_pictures(content: Document | Conversation | Answers, reading: Reading) 
     parts, columns = reading.reader.values.pictures, reading.columns
     files = _picture_files(columns)
     given = _column_values(columns)
+    if not (given or files or parts):
+        _refuse_unread(reading)
     if isinstance(content, Answers):
         if given or files or any(_marks_in(each) for each in content.contents):
             raise InputError(
@@ -61,10 +67,34 @@ def take_pictures(content: Document | Conversation | Answers, reading: Reading) 
 
 
 def _counts(pictures: int, marks: int) -> str:
-    return (
-        f"it has {pictures} picture{'s' * (pictures != 1)}, but marks the place of {marks}. Give each one an "
-        "<image> in the text, or a part of type 'image'."
+    fix = (
+        "Give each one an <image> in the text, or a part of type 'image'."
+        if pictures > marks
+        else "Add those that are missing to 'images', or remove their <image> or their part of type 'image'."
     )
+    return f"it has {pictures} picture{'s' * (pictures != 1)}, but marks the place of {marks}. {fix}"
+
+
+def _refuse_unread(reading: Reading) -> None:
+    """A caption would be trained without its picture, if that lay in a column such as `file_name`."""
+    for name, value in reading.columns.items():
+        is_used = name in reading.kept or name in map(snake_name, reading.config.index_columns)
+        if not is_used and _looks_like_picture(value):
+            raise ConfigError(
+                f"{quote(name)} looks like a picture ({quote(value)}), but nothing reads it. To read it, "
+                f"pass --map images={name}. If the samples are right without it, pass --ignore {name}."
+            )
+
+
+def _looks_like_picture(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_looks_like_picture, value[:1]))
+    if isinstance(value, dict):
+        return any(_looks_like_picture(value.get(key)) for key in SOURCE_KEYS)
+    if isinstance(value, bytes):
+        with contextlib.suppress(PictureError):
+            return bool(read_header(value))
+    return bool(_ADDRESS.match(value)) if isinstance(value, str) else hasattr(value, "getexif")
 
 
 def _picture_files(columns: dict[str, Any]) -> list[str]:
@@ -77,14 +107,8 @@ def _column_values(columns: dict[str, Any]) -> list[Any]:
     found = {}
     for name in PICTURE_COLUMNS:
         value = columns.pop(name, None)
-        is_saved_list = isinstance(value, str) and re.match(
-            r"\s*\[\s*[\]\"'{]", value
-        )  # as in a table's cell
-        if (
-            is_saved_list
-            or isinstance(value, list | tuple)
-            or (isinstance(value, np.ndarray) and value.ndim == 1)
-        ):
+        is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+        if is_list or (isinstance(value, str) and _SAVED_LIST.match(value)):
             value = as_list(value, quote(name))
         elif isinstance(value, dict) and all(map(is_missing, value.values())):  # Arrow's struct of nulls
             value = None
@@ -104,7 +128,7 @@ def _marks_in(content: Document | Conversation) -> list[int | None]:
     )
     marks: list[int | None] = []
     for number, (role, text) in enumerate(texts, 1):
-        for match in _IN_DOCUMENT.finditer(text):
+        for match in _ANY_MARK.finditer(text):
             if match[0] == MARK:
                 raise InputError(_NONCHARACTER)
             if role not in ("user", "tool"):
@@ -121,11 +145,9 @@ def _in_order(sources: list[Any], given: list[Any]) -> list[Any]:
     wanted = [source for source in sources if source is None or isinstance(source, int)]
     if len(wanted) != len(given):
         raise InputError(_counts(len(sources) - len(wanted) + len(given), len(sources)))
-    order = list(range(len(given)))
-    # Some datasets give every part the index 0, or count anew in each message.
-    if sorted(indexes := [each for each in wanted if each is not None]) == order:
-        order = indexes
-    rest = (given[at] for at in order)
+    # Some datasets count from 1. Others give every part the index 0, or count anew in each message.
+    indexes: list[Any] = sorted({each for each in wanted if each is not None})
+    rest = iter([given[indexes.index(each)] for each in wanted] if len(indexes) == len(given) else given)
     return [next(rest) if source is None or isinstance(source, int) else source for source in sources]
 
 
@@ -150,16 +172,22 @@ def _file_named(value: Any, files: list[str]) -> str | None:
     return max((name for name in files if text.endswith(f".{name}")), key=len, default=None)
 
 
+def _without_breaks(match: re.Match[str]) -> str:
+    return "".join(match[0].split())
+
+
 def _plain_marks(content: Document | Conversation) -> None:
     def changed(pieces: Pieces | None) -> Pieces | None:
-        return pieces and [(_IN_DOCUMENT.sub(MARK, text), trained) for text, trained in pieces]
+        return pieces and [(_ANY_MARK.sub(MARK, text), trained) for text, trained in pieces]
 
     if isinstance(content, Document):
-        content.text, content.pieces = _IN_DOCUMENT.sub(MARK, content.text), changed(content.pieces)
+        content.text, content.pieces = _ANY_MARK.sub(MARK, content.text), changed(content.pieces)
         return
     content.plain = changed(content.plain)
-    for message in content.messages:
-        message["content"] = _IN_CHAT.sub(MARK, message["content"])
+    for index, message in enumerate(content.messages):
+        if (bare := _SET_APART.sub(_without_breaks, text := message["content"])) != text:
+            content.with_breaks[index] = _ANY_MARK.sub(MARK, text)
+        message["content"] = _ANY_MARK.sub(MARK, bare)
     for index, pieces in content.pieces.items():  # these are searched for in the rendered text
         content.pieces[index] = [
             (text, trained) for whole, trained in changed(pieces) or () for text in whole.split(MARK)

@@ -148,7 +148,11 @@ class ShapeReader:
         rest.wanted = "rejected" if self._config.side == "chosen" else "chosen"
         with contextlib.suppress(InputError, ConfigError):
             other = shape.read(rest, *shape.columns)
-            return sides_digest(other.contents if isinstance(other, Answers) else [written, other])
+            if isinstance(other, Answers):
+                return sides_digest(other.contents)
+            if self._config.processor is not None:  # so that both sides mark their pictures alike
+                take_pictures(other, rest)
+            return sides_digest([written, other])
         return None
 
     def _shape_of(self, columns: dict[str, Any], given: dict[str, Any]) -> Shape:

@@ -131,6 +131,12 @@ class HuggingFaceTokenizer:
             notes.add("prompt and completion were joined as they are, with no chat template")
             return self._render_pieces(content.plain, content.train_prompts, notes)
         chat = content
+        if chat.with_breaks and not finder.template.takes_picture_parts:
+            messages = [
+                each | {"content": chat.with_breaks.get(at, each["content"])}
+                for at, each in enumerate(chat.messages)
+            ]
+            chat = replace(chat, messages=messages)
         if any(len(message) > 2 or self._specials.search(message["content"]) for message in chat.messages):
             chat = replace(
                 chat, messages=self._checked(chat.messages, notes), pieces=self._checked(chat.pieces, notes)

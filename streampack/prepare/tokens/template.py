@@ -118,11 +118,11 @@ class ChatTemplate:
         content = message["content"]
         return {
             **message,
-            "content": _picture_parts(content) if self._takes_picture_parts else picture.spelt(content),
+            "content": _picture_parts(content) if self.takes_picture_parts else picture.spelt(content),
         }
 
     @cached_property
-    def _takes_picture_parts(self) -> bool:
+    def takes_picture_parts(self) -> bool:
         assert self.picture is not None
         question = {**QUESTION, "content": _picture_parts(MARK + ASKED)}
         with contextlib.suppress(InputError):

@@ -14,6 +14,8 @@ from transformers import AutoProcessor, ProcessorMixin
 from streampack import PackedLoader, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.pictures.families import registry
+from streampack.pictures.families.llava import LlavaFamily
 from streampack.pictures.parts import ProcessorParts
 from streampack.prepare.build import Preparation
 from streampack.prepare.records.shapes import ShapeReader
@@ -158,10 +160,12 @@ def test_text_without_a_template_and_templates_without_parts(tmp_path):
         ({"text": "See <image>\nhere"}, {}, f"«See »{block}«\nhere<end>»"),
         ({"prompt": "Q: ", "completion": "A"}, {"chat_template": "none"}, f"{block}Q: «A<end>»"),
         (
-            chat("<image>Q", "A"),
+            chat("<image>\nQ", "A"),
             {"chat_template": template},
-            f"<|im_start|>user\n{block}Q<end>\n<|im_start|>assistant\n«A<end>»\n",
+            f"<|im_start|>user\n{block}\nQ<end>\n<|im_start|>assistant\n«A<end>»\n",
         ),
+        (chat("Q:\n<image>\nR", "A"), {}, f"user: Q:\n{block}\nR<end>assistant: «A<end>»"),
+        (chat("Q\r\n<image>\n", "A"), {}, f"user: Q{block}<end>assistant: «A<end>»"),
         (chat("Q<image>?", "A"), {"train_on": "all"}, f"«user: Q»{block}«?<end>assistant: A<end>»"),
     ]
     for number, (record, options, expected) in enumerate(cases):
@@ -230,6 +234,23 @@ def test_tokens_that_only_look_like_pictures_are_refused(tmp_path):
         writer.write(chat("Q", "A"))
     with pytest.raises(InputError, match="sides of at most 200 to 1"):
         written(tmp_path / "b", tiny_processor("qwen2_vl"), [{"text": "A", "image": encoded(noise(1, 300))}])
+
+
+class DoubledLlava(LlavaFamily):
+    name = "doubled"
+
+    def count(self, height, width):
+        return 2 * super().count(height, width)
+
+
+def test_a_worker_keeps_a_family_that_only_its_parent_has_registered(monkeypatch):
+    config = PrepareConfig(processor=tiny_processor("llava"))
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "_registered", {"doubled": DoubledLlava})
+        sent = pickle.dumps(tokenizer_of(config))
+    example = ShapeReader(config).read(chat("<image>", "A") | {"image": FILES[0]})
+    [[sample]] = Preparation(config, Storage(), pickle.loads(sent)).convert([example])
+    assert np.diff(sample.fields["pictures"][0, :2]) == 2 * 9
 
 
 def test_a_processor_without_an_adapter_survives_the_way_to_a_worker():

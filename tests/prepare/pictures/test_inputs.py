@@ -17,10 +17,12 @@ from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.pictures.opening import decode_picture
 from streampack.prepare.pictures import values
+from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import tokenizer_of
 from streampack.sources import recipe
 from streampack.sources.opening import open_sources
 from tests.pictures.processors import encoded, noise, tiny_processor
+from tests.prepare.pictures.records import INFO
 from tests.prepare.support import chat, convert, digests_in, problems_in, samples_in, save, say
 from tests.servers import FileServer
 from tests.shards.tars import write_tar
@@ -145,8 +147,34 @@ def test_the_digest_tells_pictures_apart_and_unmarked_ones_come_first(write):
         == marked
     )
     assert write([chat("Q", "A") | {"image": name} for name in NAMES.values()], pictures_first=True) == marked
-    with pytest.raises(ConfigError, match="--map images=photo"):
-        write([{"question": "Q", "answer": "A", "photo": NAMES[ONE]}])
+
+
+def test_pictures_in_a_column_of_any_name_are_not_passed_over(write):
+    shapes = ShapeReader(PrepareConfig(processor=INFO))
+    for value in (
+        NAMES[ONE],
+        ["A.JPEG"],
+        "https://a/b.webp?c",
+        "data:image/png;",
+        {"bytes": ONE},
+        noise(2, 2),
+    ):
+        with pytest.raises(ConfigError, match=r"--map images=file_name.*--ignore file_name"):
+            shapes.read({"text": "A cat", "file_name": value})
+    record = {"text": "A cat", "file_name": NAMES[ONE]}
+    assert "pictures" in write([record], columns={"images": "file_name"})[0]
+    for option in ("ignore", "keep", "index_columns"):
+        assert "pictures" not in write([record | {"source": "png"}], **{option: ["file_name"]})[0]
+    assert len(write([record | {"image": NAMES[TWO]}])) == 1
+
+
+def test_both_sides_of_a_pair_fall_on_one_side_of_a_holdout(write):
+    digests = []
+    for prompt in ("<image>Q", "Q", [say("user", [{"type": "image"}, {"type": "text", "text": "Q"}])]):
+        for side in ("chosen", "rejected"):
+            write([{"prompt": prompt, "chosen": "A", "rejected": "B", "image": NAMES[ONE]}], side=side)
+            digests += list(digests_in("out"))
+    assert len(digests) == 6 and len(set(digests)) == 1
 
 
 def test_pictures_follow_the_chat_and_not_the_order_of_its_columns(write):
@@ -156,6 +184,10 @@ def test_pictures_follow_the_chat_and_not_the_order_of_its_columns(write):
     write([{"prompt": asking(TWO), "completion": "A", "history": [[asking(ONE), "A"]]}])
     [sample] = samples_in("out").values()
     assert (sample["picture.0.png"], sample["picture.1.jpg"]) == (ONE, TWO)
+    from_one = [{"type": "image", "index": 2}, {"type": "image", "index": 1}]
+    write([chat(from_one, "A") | {"images": [NAMES[TWO], NAMES[ONE]]}])
+    [sample] = samples_in("out").values()
+    assert (sample.get("picture.0.png"), sample.get("picture.1.jpg")) == (ONE, TWO)
 
 
 def test_bad_records_are_named_with_their_place(write, tmp_path, monkeypatch):
@@ -197,7 +229,7 @@ def test_bad_records_are_named_with_their_place(write, tmp_path, monkeypatch):
     cases = [(chat("<image>", "A") | {"image": name}, message) for name, message in faults.items()]
     good = {"image": NAMES[ONE]}
     cases += [
-        (chat("<image>", "A"), "it has 0 pictures, but marks the place of 1"),
+        (chat("<image>", "A"), "it has 0 pictures, but marks the place of 1. Add"),
         (chat("<image><image>", "A") | good, "it has 1 picture, but marks the place of 2"),
         (chat("Q", "A") | good, "--pictures-first"),
         (with_parts(lambda _: {"type": "image", "path": NAMES[ONE]})[0] | good, "it has 2 pictures"),
