@@ -34,7 +34,7 @@ def demo(
 
 
 def _write(folder: str, shown: str) -> None:
-    say("Turning Python's docstrings into conversations. The first run also compiles, so it takes longer.")
+    say("Turning Python's docstrings into conversations.")
     from streampack.demo.dataset import write_demo_dataset
 
     manifest = write_demo_dataset(folder)
@@ -43,7 +43,7 @@ def _write(folder: str, shown: str) -> None:
 
 
 def _train(folder: str, steps: int) -> None:
-    say("Loading torch. The first run compiles the packer and the reader before step 1.")
+    say("Loading torch.")
     from streampack.demo.dataset import WIDTH
     from streampack.demo.train import open_loader, train
 
@@ -55,7 +55,7 @@ def _train(folder: str, steps: int) -> None:
             if number in (1, steps) or number % max(steps // _PRINTED_STEPS, 1) == 0:
                 say(f"  step {number:>{len(str(steps))}}  loss {step.loss:.3f}")
         stats = loader.stats
-    timed = done[1:] or done  # the first step compiles
+    timed = done[1:] or done  # the first step also starts the loader
     rate = sum(step.tokens for step in timed) / sum(step.seconds for step in timed)
     unpacked = stats.tokens / (stats.samples * WIDTH)
     say(f"fill   {stats.fill:.1%} packed; one sample a row would fill {unpacked:.1%}")

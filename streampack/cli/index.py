@@ -54,10 +54,8 @@ def index(
     field_map = pairs("--field", field)
     if unknown := field_map.keys() - {"input_ids", "loss_mask", "labels"}:
         raise ConfigError(f"--field names {min(unknown)!r}. The roles are input_ids, loss_mask and labels.")
-    said, adds_columns = (
-        description(dtype, eos_token_id, vocab_size, field_map),
-        column or columns_from is not None,
-    )
+    said = description(dtype, eos_token_id, vocab_size, field_map)
+    adds_columns = column or columns_from is not None
     is_described = (dtype, eos_token_id, vocab_size) != (None, None, None)
 
     def as_tokens() -> bool:

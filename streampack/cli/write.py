@@ -124,16 +124,12 @@ def write(
     config = prepare_config(
         tokenizer=tokenizer,
         processor=processor,
-        picture_settings={
-            name: _json_or_text(text) for name, text in pairs("--picture-setting", picture_setting).items()
-        },
+        picture_settings=_settings("--picture-setting", picture_setting),
         picture_root=picture_root or (),
         fetch_pictures=fetch_pictures,
         pictures_first=pictures_first,
         chat_template=chat_template,
-        template_variables={
-            name: _json_or_text(text) for name, text in pairs("--template-var", template_var).items()
-        },
+        template_variables=_settings("--template-var", template_var),
         special_text=special_text,
         train_on=train_on,
         side=side,
@@ -145,9 +141,7 @@ def write(
         split=split,
         per_token=map(plain_name, names(per_token)),
         per_sample=map(plain_name, names(per_sample)),
-        pad_values={
-            plain_name(name): _json_or_text(text) for name, text in pairs("--pad-value", pad_value).items()
-        },
+        pad_values={plain_name(name): value for name, value in _settings("--pad-value", pad_value).items()},
         vocab_size=vocab_size,
         format=input_format,
         encoding=encoding,
@@ -175,6 +169,10 @@ def write(
         )
     for line in summary_lines(report, out):
         say(line)
+
+
+def _settings(option: str, items: list[str] | None) -> dict[str, Any]:
+    return {name: _json_or_text(text) for name, text in pairs(option, items).items()}
 
 
 def _json_or_text(text: str) -> Any:

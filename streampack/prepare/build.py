@@ -90,8 +90,6 @@ class Preparation:
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
         """For each example, its samples, or the reason why it has none."""
-        if not any(example.pictures for example in examples):
-            return self._convert(examples)
         checked = list(map(_with_opened_pictures, examples))
         outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
         return [next(outcomes) if isinstance(each, Example) else each for each in checked]
@@ -114,11 +112,8 @@ class Preparation:
                 continue
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
-            elif (
-                example.pictures
-            ):  # a group cannot hold them, so the turns of `each` stay samples of their own
-                pass
-            elif len(samples) > 1 or isinstance(example.content, Answers):
+            # A group cannot hold pictures, so with those the turns of `each` stay samples of their own.
+            elif isinstance(example.content, Answers) or (len(samples) > 1 and not example.pictures):
                 if isinstance(group := _grouped(example, samples), InputError):
                     outcomes.append(group)
                     continue
@@ -146,6 +141,8 @@ class Preparation:
 
 
 def _with_opened_pictures(example: Example) -> Example | InputError:
+    if not example.pictures:
+        return example
     try:
         return dataclasses.replace(example, pictures=tuple(map(opened, example.pictures)))
     except InputError as error:
@@ -208,9 +205,8 @@ class PartBuilder:
         self._writer.write(key, samples)
         digest = example.digest
         if self._processor:  # the last sample of a record has all of its pictures
-            digest = with_pictures(
-                digest, map(samples[-1].fields.__getitem__, picture_files(samples[-1].fields))
-            )
+            fields = samples[-1].fields
+            digest = with_pictures(digest, [fields[name] for name in picture_files(fields)])
         self._writer.annotate([digest] * len(samples), [example.scalars] * len(samples))
         self._tally.count(example)
         # The rejected sides of a file are another input than its chosen ones.

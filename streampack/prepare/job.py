@@ -130,10 +130,7 @@ class _Job:
     def _check_base(self, base: Manifest | None, folder: str) -> None:
         if base is None:
             return
-        joining.check_options(
-            base, self._preparation.tokenizer_info, self._config.index_columns, redact(folder)
-        )
-        joining.check_processor(base, self._preparation.processor, redact(folder))
+        joining.check_options(base, self._preparation, redact(folder))
         self._shapes.picker.expect(base.columns)
         if self._portion:
             mark = merge_mark(settings_of(self._inputs, self._preparation), self._portion.total)

@@ -9,6 +9,7 @@ import numpy as np
 
 from streampack.errors import ConfigError, InputError
 from streampack.pictures.settings import ProcessorInfo
+from streampack.prepare.build import Preparation
 from streampack.prepare.checks import listed
 from streampack.prepare.files.inputs import STDIN_NAME
 from streampack.prepare.records.content import TOKEN_SHAPE
@@ -46,10 +47,14 @@ def has_conversations(info: Mapping[str, Any]) -> bool:
     return not info.get("shapes", {}).keys() <= {"text", "segments", TOKEN_SHAPE}
 
 
-def check_options(
-    base: Manifest, tokenizer: TokenizerInfo | None, columns: Collection[str], shown: str
-) -> None:
+def check_options(base: Manifest, preparation: Preparation, shown: str) -> None:
     """What can be told before any record is read."""
+    _check_tokenizer(base, preparation.tokenizer_info, shown)
+    _check_columns(base, preparation.config.index_columns, shown)
+    _check_processor(base, preparation.processor, shown)
+
+
+def _check_tokenizer(base: Manifest, tokenizer: TokenizerInfo | None, shown: str) -> None:
     old = base.tokenizer
     if (old and old.fingerprint) != (tokenizer and tokenizer.fingerprint):
         theirs, ours = (
@@ -67,6 +72,9 @@ def check_options(
             f"The conversations in {shown} were written with another chat template. Pass the same "
             f"--chat-template (chat_template=), {_APART}."
         )
+
+
+def _check_columns(base: Manifest, columns: Collection[str], shown: str) -> None:
     if unknown := [name for name in columns if name not in base.columns]:
         raise ConfigError(
             f"{shown} has no column {unknown[0]!r}, so its samples would lack it. Add it to them first, with "
@@ -80,7 +88,7 @@ def check_options(
         )
 
 
-def check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str) -> None:
+def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str) -> None:
     if base.processor and processor and (difference := base.processor.difference(processor)):
         raise ConfigError(
             f"The pictures in {shown} were written with another processor: {difference}. Pass the same "
@@ -99,10 +107,8 @@ def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collect
     }
     for file in sorted(set().union(*own.values())):
         if lacking := [owner for owner, files in own.items() if file not in files]:
-            having, name = (
-                next(owner for owner, files in own.items() if file in files),
-                file.removesuffix(".npy"),
-            )
+            having = next(owner for owner, files in own.items() if file in files)
+            name = file.removesuffix(".npy")
             raise InputError(
                 f"The per-token field {name!r} is in {having} but not in {lacking[0]}. To pad it where it is "
                 f"missing, pass --per-token {name} (per_token=)."

@@ -23,9 +23,8 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # of the unused columns
-    by_input: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # by its number: samples, tokens, loss tokens
+    # By the input's number: its samples, tokens and loss tokens.
+    by_input: dict[str, list[int]] = field(default_factory=dict)
     # By the input's number, the sum of its records' digests: the same for any copy of it, in any order.
     contents: Counter[str] = field(default_factory=Counter)
 

@@ -116,8 +116,7 @@ class ShardWriter:
         """The inputs of the dataset that this writer adds to."""
         preparation, folder = self._preparation, self._staging.folder
         if base:
-            joining.check_options(base, preparation.tokenizer_info, self._shapes.picker.names, redact(folder))
-            joining.check_processor(base, preparation.processor, redact(folder))
+            joining.check_options(base, preparation, redact(folder))
             self._shapes.picker.expect(base.columns)
         return joining.earlier_inputs(base, folder, preparation.storage)
 

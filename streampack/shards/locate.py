@@ -6,7 +6,6 @@ full is taken as it is.
 """
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -24,8 +23,11 @@ from streampack.storage.listing import (
     first_of_each,
     is_glob,
     is_hidden,
+    is_visible,
     real_url,
+    refuse,
     walk,
+    without_doubles,
 )
 from streampack.storage.patterns import expand_braces
 from streampack.storage.urls import (
@@ -89,21 +91,12 @@ def doubles_note(doubles: list[str]) -> str:
     return f"Links lead to {len(doubles)} files a second time, as {doubles[0]} does. Each is read once"
 
 
-def _refuse(error: StreampackError) -> None:
-    raise error
-
-
 def _expand(pattern: str) -> list[str]:
     if pattern.startswith("pipe:"):
         raise ConfigError(
             "A pipe: source cannot be indexed. Read it with webdataset and pack_stream instead."
         )
     return [absolute(url) for url in expand_braces(pattern)]
-
-
-def _is_on_the_way(glob: Glob, url: str) -> bool:
-    """Whether a folder may hold matches, or a link that leads nowhere may have been one."""
-    return glob.may_match_below(url) or (glob.matches(url) and is_local(url) and not os.path.exists(url))
 
 
 def is_shard(url: str) -> bool:
@@ -126,7 +119,7 @@ class Locator:
         field_map: Mapping[str, str] | None = None,
         split: str | None = None,
         *,
-        complain: Complain = _refuse,
+        complain: Complain = refuse,
         leave_out: str | None = None,
         is_thorough: bool = False,
     ) -> None:
@@ -159,10 +152,8 @@ class Locator:
             found.places = self._in_folder(url, found)
         urls = [place.url for place in found.places]
         kept = first_of_each(urls, [place.identity for place in found.places])
-        found.places, found.doubles = (
-            [found.places[at] for at in kept],
-            sorted({*urls} - {urls[at] for at in kept}),
-        )
+        found.places = [found.places[at] for at in kept]
+        found.doubles = sorted({*urls} - {urls[at] for at in kept})
         return found
 
     def _complain(self, error: StreampackError) -> None:
@@ -178,7 +169,7 @@ class Locator:
         return self._leave_out is not None and real_url(url) == self._leave_out
 
     def _is_wanted(self, url: str) -> bool:
-        return not is_hidden(split(url)[1]) and not self._is_left_out(url)
+        return is_visible(url) and not self._is_left_out(url)
 
     def _dataset(self, url: str, entries: Entries | None, found: Located) -> list[Place] | None:
         """The shards that the folder lists, or None if it is no dataset. Without `entries`, it is asked."""
@@ -241,7 +232,7 @@ class Locator:
                 return False
             if glob.matches(url) and not glob.is_recursive:
                 matched_folders.append(url)
-            return _is_on_the_way(glob, url)
+            return glob.is_on_the_way(url)
 
         places = self._gather(glob.root, wanted, glob.matches, found, is_root_asked=False)
         groups = {place.url: [place] for place in places}
@@ -328,9 +319,9 @@ def present_shards(folder: str, storage: Storage) -> list[str]:
     """The names of the shards at any depth, whatever a manifest says. A new manifest is made of these."""
     if is_http(folder):
         raise _cannot_list(folder, storage)
-    levels = walk(folder, storage, lambda url: not is_hidden(split(url)[1]), _refuse)
+    levels = walk(folder, storage, is_visible)
     urls = sorted(join(url, name) for url, entries in levels for name in filter(is_shard_name, entries.files))
-    return [inner_name(urls[at], folder) for at in first_of_each(urls, list(map(real_url, urls)))]
+    return [inner_name(url, folder) for url in without_doubles(urls)]
 
 
 def folders_and_shards(pattern: str, storage: Storage) -> list[str]:
@@ -341,11 +332,10 @@ def folders_and_shards(pattern: str, storage: Storage) -> list[str]:
             found.append(url)
             continue
         glob, matched = Glob(url), list[str]()
-        for folder, entries in walk(glob.root, storage, functools.partial(_is_on_the_way, glob), _refuse):
+        for folder, entries in walk(glob.root, storage, glob.is_on_the_way):
             names = [*filter(is_shard_name, entries.files), *([] if glob.is_recursive else entries.folders)]
             matched += filter(glob.matches, (join(folder, name) for name in names))
         if not matched:
             raise _no_shards(url)
-        matched.sort()
-        found += [matched[at] for at in first_of_each(matched, list(map(real_url, matched)))]
+        found += without_doubles(sorted(matched))
     return found

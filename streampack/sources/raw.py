@@ -11,7 +11,7 @@ from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, StreampackError
 from streampack.prepare.build import Preparation
 from streampack.prepare.files.formats import InputReader, holds_other_records
-from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input, find_inputs
+from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, Input, find_inputs
 from streampack.prepare.files.splits import ALL
 from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
@@ -24,7 +24,7 @@ from streampack.shards.names import is_shard_name
 from streampack.sources.prepared import Lease, is_whole, prepared_folder, writing_turn
 from streampack.sources.recipe import RecipeFinder
 from streampack.storage.files import DeniedError, Storage
-from streampack.storage.urls import absolute, is_local, join, redact, split
+from streampack.storage.urls import absolute, join, redact, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +81,7 @@ def _prepared(
         inputs = [Input(source.path, dataset=source.dataset)]
     else:
         inputs = find_inputs([source.path], storage, storage.cache_dir, remarks, wanted_split)
-    if any(
-        each.url == STDIN or (each.dataset is None and is_local(each.url) and each.size is None)
-        for each in inputs
-    ):
+    if any(each.is_pipe for each in inputs):
         raise ConfigError(f"{redact(source.path)} can be read only once. Run `streampack write` on it first.")
 
     @functools.cache

@@ -158,10 +158,8 @@ class RecipeFinder:
         def compute() -> str:
             if (tokenizer := load()) is None:
                 return "none none" if config.processor is None else f"{_digest(config.processor)} none"
-            info, processor = (
-                tokenizer.info,
-                [tokenizer.processor.model_dump()] if tokenizer.processor else [],
-            )
+            info = tokenizer.info
+            processor = [tokenizer.processor.model_dump()] if tokenizer.processor else []
             identity = _digest([info.name, info.fingerprint, info.pad_token_id, *processor])
             return f"{identity} {_digest(tokenizer.rules)}"
 

@@ -76,10 +76,6 @@ class Shard(Protocol):
     def column_names(self) -> tuple[str, ...]:
         """The columns that samples can be selected by, known without reading anything."""
 
-    @property
-    def columns_digest(self) -> str:
-        """Changes when any column's values do. It reads nothing."""
-
     def column_digest(self, name: str) -> str:
         """Changes when this column's values do, and with no other column. It reads nothing."""
 

@@ -39,7 +39,6 @@ class VirtualShard:
     excluded = ()
     is_compressed = False
     column_names = ()
-    columns_digest = ""
 
     @property
     def is_remote(self) -> bool:

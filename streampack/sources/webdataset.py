@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from streampack.config.schema import DataConfig
 from streampack.errors import ShardError
@@ -99,10 +98,6 @@ class TarShard:
     def column_names(self) -> tuple[str, ...]:
         return tuple(self.kinds)
 
-    @property
-    def columns_digest(self) -> str:
-        return xxh3_64_hexdigest(repr(sorted(self._stored_columns.items())).encode())
-
     def column_digest(self, name: str) -> str:
         return self._stored_columns.get(name, "")
 
@@ -131,10 +126,8 @@ class TarShard:
     def keys(self, samples: np.ndarray) -> list[str]:
         with open_index(self.file, self.storage) as index:
             offsets, data = index.keys()
-        raw, spans = (
-            data.tobytes(),
-            zip(offsets[samples].tolist(), offsets[samples + 1].tolist(), strict=True),
-        )
+        raw = data.tobytes()
+        spans = zip(offsets[samples].tolist(), offsets[samples + 1].tolist(), strict=True)
         return [raw[start:end].decode(errors="surrogateescape") for start, end in spans]
 
     def origin(self, key: str) -> str | None:

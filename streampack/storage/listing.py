@@ -19,6 +19,15 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "lost+found")
 
 
+def is_visible(url: str) -> bool:
+    return not is_hidden(split(url)[1])
+
+
+def refuse(error: StreampackError) -> None:
+    """The `Complain` that stops at the first damage."""
+    raise error
+
+
 def is_glob(url: str) -> bool:
     if is_http(url) or (is_local(url) and os.path.exists(url)):
         return False
@@ -58,8 +67,10 @@ class Glob:
     def matches(self, url: str) -> bool:
         return len(self._parts) in self._reached(url)
 
-    def may_match_below(self, url: str) -> bool:
-        return any(count < len(self._parts) for count in self._reached(url))
+    def is_on_the_way(self, url: str) -> bool:
+        """Whether a folder may hold matches, or a link that leads nowhere may have been one."""
+        may_match_below = any(count < len(self._parts) for count in self._reached(url))
+        return may_match_below or (self.matches(url) and is_local(url) and not os.path.exists(url))
 
 
 def _fits(name: str, part: str) -> bool:
@@ -69,7 +80,7 @@ def _fits(name: str, part: str) -> bool:
 
 
 def walk(
-    root: str, storage: Storage, wanted: Callable[[str], bool], complain: Complain
+    root: str, storage: Storage, wanted: Callable[[str], bool], complain: Complain = refuse
 ) -> Iterator[tuple[str, Entries]]:
     """The root and the `wanted` folders below it, each after its parent.
 
@@ -97,6 +108,11 @@ def dangling_link(path: str) -> StorageError:
         f"{path} is a link to {os.readlink(path)}, which cannot be reached. Mount or restore that, or "
         "remove the link."
     )
+
+
+def without_doubles(urls: Sequence[str]) -> list[str]:
+    """One URL for each file that they lead to."""
+    return [urls[at] for at in first_of_each(urls, list(map(real_url, urls)))]
 
 
 def first_of_each(urls: Sequence[str], identities: Sequence[str]) -> list[int]:

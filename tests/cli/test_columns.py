@@ -52,7 +52,8 @@ def test_a_stored_field_becomes_a_column_and_nothing_else_changes(run):
     assert files_of("out").items() > before.items() and not problems_in("out")
     assert (digests_in("out"), fingerprint("out")) == (digests, state)
     new = shards_in("out")[0]
-    assert new.column_digest("n") == old.column_digest("n") and new.columns_digest != old.columns_digest
+    assert new.column_digest("n") == old.column_digest("n")
+    assert new.column_digest("lang") != old.column_digest("lang")
     after = files_of("out", "*")
     assert run("index out --index-columns lang")[0] == 0 and files_of("out", "*") == after
     assert "No sample in" in run("index out --column nothing")[1] and files_of("out", "*") == after

@@ -25,7 +25,6 @@ class LineShard:
     excluded = ()
     is_remote = is_compressed = False
     column_names = ("line",)
-    columns_digest = "lines"
 
     @property
     def name(self):

@@ -61,9 +61,7 @@ class Input:
     size: int | None = None  # known for local files
     inner_name: str = ""  # its path inside the folder that was named, if one was
     excluded_keys: frozenset[str] = frozenset()  # of a tar's samples
-    dataset: Any = field(
-        default=None, compare=False
-    )  # a Hugging Face Dataset, which is read instead of a file
+    dataset: Any = field(default=None, compare=False)  # a Hugging Face Dataset, in place of a file
 
     @property
     def short_name(self) -> str:

@@ -19,6 +19,7 @@ MAX_PICTURE_BYTES = 64 << 20
 # Where Hugging Face and the chat APIs keep a picture in an object. Its content goes before its name.
 _ENCODED = ("bytes", "data", "base64")
 SOURCE_KEYS = (*_ENCODED, "source", "image", "image_url", "inline_data", "file_data", "url", "path")
+_INNER_KEYS = (*SOURCE_KEYS, "file_uri", "fileuri")
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _MAX_ADDRESS = 4096
 _ORIENTATION = 0x0112
@@ -29,15 +30,7 @@ def as_picture(value: Any, number: int, notes: set[str]) -> GivenPicture:
     name = f"picture {number}"
     while isinstance(value, Mapping):
         keys = filled(value)
-        key = next(
-            (
-                key
-                for key in (*SOURCE_KEYS, "file_uri", "fileuri")
-                if key in keys and not _is_blank(keys[key])
-            ),
-            None,
-        )
-        if key is None:
+        if (key := next((key for key in _INNER_KEYS if not _is_blank(keys.get(key, ""))), None)) is None:
             raise InputError(f"{name} has neither 'bytes', 'path' nor 'url', but {listed(keys)}. Add one.")
         value = keys[key]
         if key in _ENCODED and isinstance(value, str) and not _DATA_URL.match(value):

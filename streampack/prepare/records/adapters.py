@@ -26,9 +26,8 @@ _SHARED_PROMPTS = (*_CHATS, "instruction", "prompt", "question", "input", "query
 class Shape(NamedTuple):
     name: str
     columns: tuple[str, ...]
-    read: (
-        Callable[..., Content | Answers] | None
-    )  # takes the reading and the columns' names; None for token ids
+    # It takes the reading and the columns' names. Token ids have none.
+    read: Callable[..., Content | Answers] | None
 
 
 def _text(record: Reading, name: str) -> Document:
@@ -108,9 +107,8 @@ def _preference(record: Reading, chosen: str, rejected: str) -> Content:
         columns.update(filled(columns.pop("input")))
     side = columns[name]
     if is_messages(side) and _opens_a_chat(record, side):
-        record.excused = (
-            PROMPT,
-        )  # such files repeat the prompt, and often the chosen side, in other columns
+        # Such files repeat the prompt, and often the chosen side, in other columns.
+        record.excused = (PROMPT,)
         return _chat(record, name)
     prompt = next((each for each in _SHARED_PROMPTS if each in columns and not is_empty(columns[each])), None)
     if prompt is not None:

@@ -112,9 +112,7 @@ class Leftovers:
             suspect = None if key in self._indexed else suspect_of(name)
             if suspect and suspect not in excused and _would_change(suspect, name, value, used):
                 fix = (fixes or {}).get(suspect, suspect.fix)
-                if (
-                    key.startswith("messages.") and suspect is not PICTURE
-                ):  # --map does not reach into each one
+                if key.startswith("messages.") and suspect is not PICTURE:  # --map cannot reach into them
                     fix = "Rename it in the file to a key that is read"
                 raise ConfigError(
                     f"{quote(key)} looks like {suspect.what} ({quote(value)}), but nothing reads it. "

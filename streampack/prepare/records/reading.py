@@ -173,9 +173,7 @@ class Reading:
 
     def _tools(self) -> list[dict[str, Any]]:
         found = [self.columns.pop(name) for name in ("tools", "functions") if name in self.columns]
-        if (
-            "tool_config" in self.columns
-        ):  # Bedrock's holds the tools, and Gemini's only says when to call them
+        if "tool_config" in self.columns:  # Bedrock's holds the tools; Gemini's says when to call them
             found.append(filled(as_object(self.columns.pop("tool_config"), "'toolConfig'")).get("tools", []))
         return [tool for value in found for tool in read_tools(value, self.reader.values)]
 

@@ -54,10 +54,8 @@ class HuggingFaceTokenizer:
                 "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
             )
         saved = json.loads(loaded.backend_tokenizer.to_str())
-        vocabulary, sources = (
-            loaded.get_vocab(),
-            _template_sources(config.chat_template, (parts and parts.chat_template) or loaded.chat_template),
-        )
+        vocabulary, own = loaded.get_vocab(), (parts and parts.chat_template) or loaded.chat_template
+        sources = _template_sources(config.chat_template, own)
         self.info = TokenizerInfo(
             name=name,
             fingerprint=fingerprint(saved),

@@ -125,7 +125,5 @@ def _marked(message: Message, mark: str) -> tuple[Message, tuple[int, int]]:
     before, after = (len(wrapped[1]), len(wrapped[2])) if wrapped else (0, 0)
     first = content.find(core) + before
     last = first + len(core) - before - after
-    return {**message, "content": mark.join((content[:first], content[first:last], content[last:]))}, (
-        before,
-        after,
-    )
+    marked = mark.join((content[:first], content[first:last], content[last:]))
+    return {**message, "content": marked}, (before, after)

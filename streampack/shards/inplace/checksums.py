@@ -75,9 +75,8 @@ class Checksums:
         for role in sorted({*files, *self.recorded.sizes}):
             if role not in files:
                 raise files[DATA].fault(f"has lost the {role} file that it was indexed with", STALE_CHECKSUMS)
-            if (size := self.recorded.sizes.get(role, 0)) != files[
-                role
-            ].size or role not in self.recorded.sizes:
+            size = self.recorded.sizes.get(role, 0)
+            if size != files[role].size or role not in self.recorded.sizes:
                 raise files[role].fault(
                     f"has {files[role].size:,} bytes, but had {size:,} when it was indexed", STALE_CHECKSUMS
                 )

@@ -5,13 +5,20 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from streampack.errors import ShardError, StreampackError
+from streampack.errors import ShardError
 from streampack.shards.inplace.names import ARROW, MEGATRON_INDEX, data_behind, stem
 from streampack.shards.locate import NoShardsError
 from streampack.shards.manifest import MANIFEST_NAME, is_ours
 from streampack.shards.names import SCRATCH, is_shard_name
 from streampack.storage.files import Entries, Storage
-from streampack.storage.listing import Glob, first_of_each, is_glob, is_hidden, real_url, walk
+from streampack.storage.listing import (
+    Glob,
+    is_glob,
+    is_hidden,
+    is_visible,
+    walk,
+    without_doubles,
+)
 from streampack.storage.patterns import expand_braces
 from streampack.storage.urls import absolute, host_of, inner_name, is_local, join, redact, split, stays_inside
 
@@ -65,10 +72,6 @@ def tokens_or_shards(pattern: str, as_tokens: Callable[[], T | None], as_shards:
         raise
 
 
-def _refuse(error: StreampackError) -> None:
-    raise error
-
-
 def _is_tar(path: str, storage: Storage) -> bool:
     with storage.open(path) as file:
         return file.read(262)[257:] == b"ustar"
@@ -98,16 +101,13 @@ def _is_there(url: str, storage: Storage) -> bool:
 
 
 def _below(root: str, storage: Storage) -> list[str]:
-    levels = walk(root, storage, lambda url: not is_hidden(split(url)[1]), _refuse)
+    levels = walk(root, storage, is_visible)
     return [url for folder, entries in levels for url in _in_folder(folder, entries, storage, None)]
 
 
 def _matched(glob: Glob, storage: Storage) -> FoundFiles:
-    def is_wanted(url: str) -> bool:
-        return glob.may_match_below(url) or (glob.matches(url) and is_local(url) and not os.path.exists(url))
-
     urls = []
-    for folder, entries in walk(glob.root, storage, is_wanted, _refuse):
+    for folder, entries in walk(glob.root, storage, glob.is_on_the_way):
         urls += _in_folder(folder, entries, storage, glob.matches)
         for name in () if glob.is_recursive else entries.folders:
             urls += _below(join(folder, name), storage) if glob.matches(join(folder, name)) else []
@@ -150,4 +150,4 @@ def _saved_files(folder: str, storage: Storage) -> list[str] | None:
 
 def _each_once(urls: list[str], root: str) -> dict[str, str]:
     urls = sorted(set(urls), key=lambda url: inner_name(url, root))
-    return {inner_name(urls[at], root): urls[at] for at in first_of_each(urls, list(map(real_url, urls)))}
+    return {inner_name(url, root): url for url in without_doubles(urls)}

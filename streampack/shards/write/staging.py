@@ -69,9 +69,7 @@ class Scratch:
         return named
 
     def _move(self, source: str, target: str) -> None:
-        if self.destination.old_files and is_local(
-            self.folder
-        ):  # the old manifest goes next, so this must last
+        if self.destination.old_files and is_local(self.folder):  # the old manifest goes next
             with open(join(self.url, source), "rb") as file:
                 os.fsync(file.fileno())
         self._storage.move(join(self.url, source), join(self.folder, target))
@@ -211,9 +209,7 @@ class Staging(Scratch):
             if not self._storage.exists(join(self.folder, MANIFEST_NAME)):
                 self._remove(self.destination.leftovers())
                 self._end()
-            elif (
-                not self.destination.leftovers()
-            ):  # otherwise the job file tells the next writer whose they are
+            elif not self.destination.leftovers():  # or the job file tells the next writer whose they are
                 self._end()
         if self.url != self._root:
             self._storage.remove_folder(self.url)
