@@ -8,6 +8,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.base.lru import Lru
+from streampack.feed.fetch import ShardFetcher
 from streampack.shards import reader
 from streampack.shards.index import ShardIndex
 from tests.servers import FileServer
@@ -102,11 +103,16 @@ def test_frames_beyond_the_ceiling_go_to_the_disk_cache_if_there_is_one(
         return frame
 
     monkeypatch.setattr(reader.ShardReader, "_decompress", watched)
-    batches = []
-    for batch in in_turn(data[0] / "zstd"):
-        batches.append(batch)
-        assert sum(frame() is not None for _, frame in frames) <= 50 + 4  # threads have some in hand
-    assert_delivers(batches, data[1])
+    held, fetch = [], ShardFetcher.fetch
+
+    def fetch_and_count(self, task):
+        batches = fetch(self, task)
+        held.append(sum(frame() is not None for _, frame in list(frames)))
+        return batches
+
+    monkeypatch.setattr(ShardFetcher, "fetch", fetch_and_count)
+    assert_delivers(in_turn(data[0] / "zstd"), data[1])
+    assert max(held) <= 50 + 4  # threads have some in hand
     times = Counter(url for url, _ in frames)
     assert (max(times.values()) <= 3) == has_cache
 

@@ -19,7 +19,7 @@ from streampack.base.checks import FormatError
 from streampack.base.container import Container
 from streampack.base.npy import read_array
 from streampack.batch.collate import Collator
-from streampack.batch.rows import fill_rows
+from streampack.batch.form import InputForm
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
 from streampack.feed.compact import WIRE_FORMAT, decode_batches
@@ -241,10 +241,9 @@ def fuzz_wire(folder, rng):
         except FormatError:
             refused += 1
             continue
-        shape = batches.shape
-        out = np.empty((3, len(batches.pack_offsets) - 1, shape.width), np.int64)
-        arrays = batches.pack_offsets, batches.token_offsets, batches.skipped, batches.tokens, batches.mask
-        fill_rows(out, *arrays, shape.multiple, shape.pad_token_id)
+        collator = Collator(batches, MicroBatchSpec(), InputForm())
+        for step in range(len(batches)):
+            collator.collate(step)
     assert 0 < refused < ROUNDS
 
 
