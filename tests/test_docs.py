@@ -3,6 +3,8 @@
 A block marked `<!-- file: NAME -->` is saved under that name first.
 """
 
+import importlib
+import pkgutil
 import re
 import shlex
 import shutil
@@ -10,9 +12,11 @@ from pathlib import Path
 
 import pytest
 import transformers
+import typer
 from PIL import Image
 
-from streampack.cli.main import main
+import streampack.integrations
+from streampack.cli.main import app, main
 from tests.shards.inplace.writers import write_megatron
 
 ROOT = Path(__file__).parents[1]
@@ -113,3 +117,11 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+def test_the_page_of_the_public_api_lists_every_export_and_command():
+    page = (ROOT / "docs/api.md").read_text()
+    names = [*streampack.__all__, *(f"streampack {name}" for name in typer.main.get_command(app).commands)]
+    for module in pkgutil.iter_modules(streampack.integrations.__path__):
+        names += getattr(importlib.import_module(f"streampack.integrations.{module.name}"), "__all__", [])
+    assert "PackedTrainer" in names and [name for name in names if f"`{name}`" not in page] == []
