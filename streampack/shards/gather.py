@@ -27,6 +27,7 @@ VISIT = row_type(
 )
 # Neighbours are read together up to this size, at which they are still in the CPU's cache when copied.
 READ_BYTES = 64 << 10
+_GAP_BYTES = 4096  # between two of them, which cost less to read than a system call does
 
 
 @intrinsic
@@ -90,7 +91,7 @@ def _end_of_neighbours(table: np.ndarray, samples: np.ndarray) -> int:
     end = start + table[samples[0]]["size"]
     for at in range(1, len(samples)):
         sample = table[samples[at]]
-        if sample["start"] > end or sample["start"] + sample["size"] > start + READ_BYTES:
+        if sample["start"] > end + _GAP_BYTES or sample["start"] + sample["size"] > start + READ_BYTES:
             break
         end = sample["start"] + sample["size"]
     return end
