@@ -15,7 +15,7 @@ MAX_PIXELS = 80_000_000
 # By Pillow's name. Its other decoders are never tried: some of them start programs.
 EXTENSIONS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tiff"}
 
-_ORIENTATION = 0x0112
+ORIENTATION = 0x0112  # its tag in EXIF
 # What undoes each EXIF orientation. From 5 on, the sides are swapped.
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -91,5 +91,5 @@ def _opened(data: bytes) -> Iterator["Image"]:
 def _orientation(image: "Image") -> int:
     if image.format == "TIFF":  # Pillow turns these by itself
         return 1
-    orientation = image.getexif().get(_ORIENTATION)
+    orientation = image.getexif().get(ORIENTATION)
     return int(orientation) if orientation in _TURNS else 1

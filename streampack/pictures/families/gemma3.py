@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from streampack.errors import ConfigError
 from streampack.pictures.families.family import PictureFamily
 from streampack.pictures.parts import ProcessorParts
 from streampack.pictures.processed import Arrays
@@ -20,6 +21,11 @@ class Gemma3Family(PictureFamily):
 
     @classmethod
     def read_options(cls, parts: ProcessorParts) -> dict[str, Any]:
+        if parts.image_processor.do_pan_and_scan:
+            raise ConfigError(
+                "Gemma 3's pan-and-scan is not supported, so pictures would get no crops. Pass "
+                "--picture-setting do_pan_and_scan=false."
+            )
         return {
             "marker": parts.tokenizer.boi_token,
             "placeholder": parts.tokenizer.image_token,
@@ -35,9 +41,7 @@ class Gemma3Family(PictureFamily):
         return f"\n\n{self.info.marker}{placeholders}{self.options['closer']}\n\n"
 
     def process(self, image: "Image", **settings: Any) -> Arrays:
-        # The processor too turns pan-and-scan off, whatever its image processor says.
-        arrays = self.image_processor([image], do_pan_and_scan=False, return_tensors="np", **settings)
-        return {"pixel_values": arrays["pixel_values"]}
+        return {"pixel_values": super().process(image, **settings)["pixel_values"]}
 
     def by_channel(self, values: np.ndarray) -> np.ndarray:
         return values[:, None, None]

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from streampack.errors import InputError
-from streampack.pictures.opening import MAX_PIXELS
+from streampack.pictures.opening import MAX_PIXELS, ORIENTATION
 from streampack.prepare.checks import as_text, kind_of, listed, quote
 from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.records.values import filled
@@ -22,7 +22,6 @@ SOURCE_KEYS = (*_ENCODED, "source", "image", "image_url", "inline_data", "file_d
 _INNER_KEYS = (*SOURCE_KEYS, "file_uri", "fileuri")
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _MAX_ADDRESS = 4096
-_ORIENTATION = 0x0112
 
 
 def as_picture(value: Any, number: int, notes: set[str]) -> GivenPicture:
@@ -85,9 +84,9 @@ def _saved(image: Any, name: str) -> bytes:
     try:
         image.load()
         exif = image.getexif()
-        if _ORIENTATION in exif:
+        if ORIENTATION in exif:
             options["exif"] = kept = type(exif)()
-            kept[_ORIENTATION] = exif[_ORIENTATION]
+            kept[ORIENTATION] = exif[ORIENTATION]
         is_foreign = image.mode in ("CMYK", "YCbCr", "HSV")
         (image.convert("RGB") if is_foreign else image).save(file, "PNG", compress_level=1, **options)
     except (OSError, ValueError, SyntaxError) as error:

@@ -148,6 +148,10 @@ def test_settings_change_the_count_or_are_refused(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=message):
             ShardWriter(tmp_path / "b", processor=processor, picture_settings=settings)
+    with pytest.raises(ConfigError, match="pan-and-scan is not supported"):
+        ShardWriter(
+            tmp_path / "b", processor=tiny_processor("gemma3"), picture_settings={"do_pan_and_scan": True}
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*with no chat template")
