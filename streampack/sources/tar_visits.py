@@ -11,7 +11,7 @@ from streampack.sources.shard import Wanted
 from streampack.sources.target import Target
 
 # Files and frames are held until the call, even if the reader's caches have let go of them.
-_MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 16 << 20
+_MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 32 << 20
 _MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
 _WORTH_SHARING = 64  # pieces
 
@@ -66,7 +66,8 @@ class Visits:
         """Returns which pieces failed."""
         target, size = self._target, max(READ_BYTES, largest)
         cuts, failed = target.cuts.take(rows), np.empty(len(rows), np.bool_)
-        is_shared = jobs.is_in_job() and len(rows) >= _WORTH_SHARING
+        # Beside frames, the decompressors have use for any core that is free.
+        is_shared = jobs.is_in_job() and len(rows) >= _WORTH_SHARING and not visits["frame"].any()
         room = self._reader.scratch(size * (1 + is_shared)).view()
         room.flags.writeable = False
 
