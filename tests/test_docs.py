@@ -93,6 +93,7 @@ def write_inputs(page, folder):
     Image.new("RGB", (64, 48), "green").save(folder / "pictures/shelf.png")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, demo_shards, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")

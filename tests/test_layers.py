@@ -8,6 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import get_args
 
+import pytest
+
 import streampack
 from streampack import Config
 
@@ -46,6 +48,7 @@ def test_imports_point_down():
         assert set(imported_layers(path)) <= allowed, path
 
 
+@pytest.mark.slow
 def test_no_module_of_the_packages_that_serve_loads_torch():
     modules = [
         ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")

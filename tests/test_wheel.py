@@ -21,6 +21,7 @@ def run_from(site, folder, script):
     )
 
 
+@pytest.mark.slow
 def test_the_demo_and_the_readmes_first_example_run(tmp_path):
     pytest.importorskip("hatchling")
     subprocess.run(

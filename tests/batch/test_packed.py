@@ -75,6 +75,7 @@ def test_micro_batches_are_single_rows_without_a_tail_and_dummies_fill_the_count
     assert (whole.cu_seqlens.tolist(), whole.cu_seqlens_padded.tolist()) == ([0, 3, 5], [0, 4, 8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ffd", "kk"])
 def test_micro_batches_keep_the_spec_and_every_sample(tmp_path, algorithm):
     samples = write_lengths(tmp_path, random_lengths(400))

@@ -39,6 +39,7 @@ def fingerprint(folder):
     return PackedLoader(make_config(folder)).state_dict()["data"]["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_stored_field_becomes_a_column_and_nothing_else_changes(run):
     before, digests, state, (old, _) = (
         files_of("out"),
@@ -59,6 +60,7 @@ def test_a_stored_field_becomes_a_column_and_nothing_else_changes(run):
     assert "No sample in" in run("index out --column nothing")[1] and files_of("out", "*") == after
 
 
+@pytest.mark.slow
 def test_a_running_job_keeps_the_values_that_it_opened(run):
     old = shards_in("out")[0]
     save(Path("new.csv"), f"key,n\n{KEYS[0]},0.5\n")

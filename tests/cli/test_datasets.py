@@ -47,6 +47,7 @@ def write_foreign(folder, count=5):
     return {sample["__key__"]: sample for sample in samples}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_index_rebuilds_the_writers_own_bytes(tmp_path, run, processes):
     samples = [{"input_ids": [n, 2], "value": [1.0, 2.0], "pair": [3, 4], "txt": b"a"} for n in range(9)]
@@ -100,6 +101,7 @@ def test_a_field_map_given_to_index_needs_no_config(tmp_path, run):
     assert_delivers(PackedLoader(make_config(tmp_path)), {"a": {"input_ids": [1, 2]}})
 
 
+@pytest.mark.slow
 def test_a_killed_indexing_process_names_its_shard_and_the_rerun_goes_on(tmp_path, run):
     samples = write_foreign(tmp_path)
     stuck = tmp_path / "2.tar"

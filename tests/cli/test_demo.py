@@ -19,6 +19,7 @@ def run(capsys, *arguments):
     return stop.value.code, "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_the_loss_falls_on_full_packs_and_no_shard_is_left_behind(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -30,6 +31,7 @@ def test_the_loss_falls_on_full_packs_and_no_shard_is_left_behind(tmp_path, monk
     assert not list(tmp_path.rglob("*.tar"))
 
 
+@pytest.mark.slow
 def test_shards_are_written_without_torch_twice_and_fit_the_sft_config(tmp_path, capsys):
     script = (
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None\n"

@@ -30,6 +30,7 @@ def inspect(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_overview_needs_neither_shards_nor_torch(tmp_path):
     write_lengths(tmp_path, random_lengths(90))
     loader = PackedLoader(make_config(tmp_path))
@@ -136,6 +137,7 @@ def test_credentials_in_a_url_are_shown_nowhere(inspect, tmp_path):
         assert f"127.0.0.1:{server.server_port}/" in output and "hunter2" not in output
 
 
+@pytest.mark.slow
 def test_a_hundred_million_samples_are_estimated_from_a_few_indexes(inspect, tmp_path):
     write_lengths("one", [8, 24] * 5000, per_shard=10_000)
     manifest = decode_manifest((tmp_path / "one/manifest.json").read_bytes(), "one")

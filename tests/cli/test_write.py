@@ -126,6 +126,7 @@ def test_control_codes_and_markup_in_the_data_stay_text(write):
     assert r"in\x1b[2J.jsonl" in output and "[red]" in output
 
 
+@pytest.mark.slow
 def test_the_script_shows_progress_on_a_terminal_and_needs_no_transformers(tmp_path):
     for module in ("transformers", "tokenizers", "jinja2", "pyarrow", "torch"):
         save(tmp_path / "blocked" / f"{module}.py", "raise ImportError('blocked')")

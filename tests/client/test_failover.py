@@ -11,6 +11,8 @@ from streampack.errors import ConfigError, WorkerError
 from tests.service.workers import eventually, proxy, remote
 from tests.support import endlessly, random_lengths, run_epoch, snapshot, write_lengths
 
+pytestmark = pytest.mark.slow
+
 
 class Comparison:
     """A remote loader's stream, checked batch by batch against the local one."""

@@ -1,7 +1,11 @@
 import re
 
+import pytest
+
 from examples.train_changing_run import audit
 from tests.examples.launch import run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_through_every_kind_of_change_has_no_repeat_and_no_gap(tmp_path):

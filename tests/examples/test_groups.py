@@ -1,6 +1,10 @@
 from statistics import mean
 
+import pytest
+
 from tests.examples.launch import call_example
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_reward_model_learns_to_prefer_the_chosen_side():

@@ -3,6 +3,8 @@ from transformers import AutoProcessor
 
 from tests.examples.launch import call_example
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_model_names_colours_only_if_it_saw_the_right_pictures():
     try:

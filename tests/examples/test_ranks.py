@@ -22,6 +22,8 @@ from tests.integrations.training import (
     write_course,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def config(tmp_path):

@@ -10,6 +10,8 @@ from tests.support import write_lengths
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+pytestmark = pytest.mark.slow
+
 
 def train(shards, *arguments):
     config = ROOT / "configs" / "sft.yaml"

@@ -29,6 +29,7 @@ def test_a_fault_in_planning_or_fetching_comes_after_the_batches_before_it():
         freed.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [None, "zstd"])
 def test_peeking_beside_the_thread_changes_nothing_and_closing_leaves_nothing(
     tmp_path, monkeypatch, compress

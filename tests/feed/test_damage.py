@@ -49,6 +49,7 @@ def folder(tmp_path):
     return tmp_path / "data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_damage_is_an_error_that_names_the_shard(folder, kind, workers):
@@ -60,6 +61,7 @@ def test_damage_is_an_error_that_names_the_shard(folder, kind, workers):
     assert "Traceback" not in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_skip_masks_damaged_samples_in_place_and_keeps_ranks_in_step(folder, kind):
     samples = write_lengths(folder, LENGTHS)
@@ -108,6 +110,7 @@ def test_a_shard_that_is_cut_while_it_is_open_is_noticed(folder, monkeypatch):
         list(batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SHARD + ".index", "manifest.json"])
 def test_any_flipped_byte_or_cut_in_an_index_or_the_manifest_is_an_error(folder, name):
     write_lengths(folder, LENGTHS)

@@ -61,6 +61,7 @@ def test_a_cache_at_its_ceiling_keeps_most_of_what_is_visited_in_turn():
     assert sum(key in cache for key in range(10)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("allowed", "kept"), [(256, 96), (1 << 16, SHARDS)])
 def test_open_files_are_bounded_and_do_not_thrash(data, in_turn, monkeypatch, allowed, kept):
     monkeypatch.setattr(reader.resource, "getrlimit", lambda _: (allowed, allowed))
@@ -117,6 +118,7 @@ def test_frames_beyond_the_ceiling_go_to_the_disk_cache_if_there_is_one(
     assert (max(times.values()) <= 3) == has_cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "zstd"])
 def test_each_remote_extent_is_downloaded_once(data, in_turn, monkeypatch, kind):
     decompressed = count_calls(monkeypatch, "_decompress")

@@ -22,6 +22,8 @@ from tests.support import keys_of, make_samples, random_lengths, write_dataset
 
 PHASES = [{"tokens": 300, "weights": {"a": 1}}, {"tokens": 500, "max_input_seq_length": 64}]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):

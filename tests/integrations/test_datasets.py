@@ -10,7 +10,7 @@ from tests.packing.support import vectors
 datasets = pytest.importorskip("datasets")
 Dataset, List, Value = datasets.Dataset, datasets.List, datasets.Value
 
-pytestmark = pytest.mark.filterwarnings("ignore:pack_dataset truncates")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:pack_dataset truncates")]
 every_strategy = pytest.mark.parametrize("strategy", ["bfd", "bfd_split", "wrapped"])
 SMALL = {"input_ids": [[1, 2, 3], [4, 5, 6, 7], [8]], "mask": [[0, 1, 1], [0, 0, 1, 1], [1]]}
 

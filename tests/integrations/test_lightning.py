@@ -24,7 +24,7 @@ from tests.integrations.training import (
 )
 from tests.models.test_tokenizer import OTHER_WORDS, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
 
 
 class Recorder(lightning.LightningModule):

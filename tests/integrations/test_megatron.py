@@ -11,6 +11,8 @@ from streampack.integrations.megatron import megatron_inputs, packed_seq_params
 from tests.integrations.training import summed_loss
 from tests.models.packs import awkward_batch, load_batch, stock_model
 
+pytestmark = pytest.mark.slow
+
 
 def as_lists(values):
     return {name: value.tolist() if torch.is_tensor(value) else value for name, value in values.items()}

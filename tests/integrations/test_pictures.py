@@ -14,6 +14,8 @@ from tests.pictures.models import one_by_one, tiny_vlm, write_samples
 from tests.pictures.processors import tiny_processor
 from tests.support import make_config
 
+pytestmark = pytest.mark.slow
+
 
 def course(family, folder):
     """A config, and the weights after its first epoch."""

@@ -20,6 +20,8 @@ from tests.support import make_config, write_lengths
 
 PAIRS = make_pairs()
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shards(tmp_path):

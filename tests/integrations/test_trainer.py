@@ -24,6 +24,8 @@ from tests.integrations.training import (
 
 both = pytest.mark.parametrize("kind", [PackedTrainer, PackedSFTTrainer])
 
+pytestmark = pytest.mark.slow
+
 
 def assert_trained_on(trainer, updates, after=0):
     """With the default schedule, which falls to 0 at the last step and so shows a wrong step count."""

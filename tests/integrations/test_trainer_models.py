@@ -29,6 +29,8 @@ from tests.support import make_config
 
 both = pytest.mark.parametrize("kind", [PackedTrainer, PackedSFTTrainer])
 
+pytestmark = pytest.mark.slow
+
 
 def with_adapter(adapter):
     return lambda: peft.get_peft_model(make_model(VOCAB_SIZE), adapter)

@@ -46,6 +46,7 @@ def test_a_short_run_compiles_nothing_starts_nothing_and_says_nothing(start, tmp
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 def test_ranks_go_on_as_python_until_one_compiler_has_served_them_all(start, tmp_path):
     code = """
         kernels._START_SECONDS, kernels._KERNEL_SECONDS, kernels._TELL_SECONDS = 0, 999, 999
@@ -60,6 +61,7 @@ def test_ranks_go_on_as_python_until_one_compiler_has_served_them_all(start, tmp
     assert len(list(tmp_path.rglob("*.nbc"))) == 2 and not list(tmp_path.rglob("*.request"))
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_go_on_say_so_once_and_compile_once(start):
     code = "kernels._KERNEL_SECONDS = 0; print(flush=True); input(); call(); call(); print(compiled_here())"
     ranks = [start(code), start(code)]
@@ -71,6 +73,7 @@ def test_ranks_that_cannot_go_on_say_so_once_and_compile_once(start):
     assert (idle, busy) == ("0\n", ("2\n", 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_the_compiler_ends_with_the_process_that_started_it(start, tmp_path, is_killed):
     code = """

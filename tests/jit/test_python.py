@@ -14,6 +14,7 @@ from tests.jit.tour import tour
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_every_kernel_gives_the_same_results_as_python(tmp_path):
     command = [sys.executable, "-m", "tests.jit.tour", tmp_path / "python", tmp_path / "found.json"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"STREAMPACK_KERNELS": "python"}, check=True)

@@ -112,6 +112,7 @@ def run_cases(rank, folder, address):
         dist.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["file", "tcp"])
 def test_ranks_that_disagree_are_told_how(tmp_path, store):
     write_lengths(tmp_path / "a", random_lengths(600), 600)

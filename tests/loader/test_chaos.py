@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_a_short_run_in_which_everything_goes_wrong_gives_the_same_batches():
     pytest.importorskip("aiohttp")
     command = [sys.executable, "-m", "tests.loader.chaos", "0"]

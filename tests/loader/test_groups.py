@@ -25,6 +25,7 @@ def loader_for(sources, form, width=96, rank=0, world_size=1, transform=None, **
     return PackedLoader(config, model=MODELS[form](), rank=rank, world_size=world_size, transform=transform)
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("multiple", [1, 4])
 def test_groups_stay_whole_in_batches_and_micro_batches_on_all_ranks(tmp_path, form, multiple):
@@ -78,6 +79,7 @@ def test_the_layout_of_a_tree(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["none", "trees"])
 def test_a_blend_of_groups_resumes_and_is_the_same_through_any_workers(tmp_path, start, form):
     write_groups(tmp_path / "a", 8, compress="zstd")
@@ -115,6 +117,7 @@ def test_a_damaged_group_is_skipped_whole(tmp_path, form):
     assert list(map(len, micros)) == counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["none", "trees"])
 @pytest.mark.parametrize("width", [9, 14, 20])
 def test_truncate_cuts_answers_as_little_as_it_can_and_leaves_each_its_loss(tmp_path, form, width):

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import make_config, write_lengths
 
 PROGRAM = """
@@ -16,6 +18,7 @@ print(sorted({"torch._dynamo", "transformers", "PIL"} & sys.modules.keys()))
 """
 
 
+@pytest.mark.slow
 def test_iterating_loads_no_compiler_transformers_or_pillow(tmp_path):
     write_lengths(tmp_path, [5, 6])
     command = [sys.executable, "-c", PROGRAM, json.dumps(make_config(tmp_path))]

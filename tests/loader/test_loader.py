@@ -57,6 +57,7 @@ def test_each_sample_arrives_once_an_epoch_and_len_is_exact(tmp_path, samples):
     assert stats.as_dict()["fill"] == stats.tokens / (stats.batches * 128) and stats.wait_seconds > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "method", "persistent"),
     [(1, "fork", True), (2, "fork", False), (5, "fork", True), (2, "spawn", True), (1, "spawn", False)],
@@ -73,6 +74,7 @@ def test_batches_are_the_same_for_any_workers(tmp_path, samples, workers, method
     assert not workers_now()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "method", "persistent"),
     [(0, None, False), (2, "fork", False), (3, "fork", True), (2, "spawn", True)],
@@ -125,6 +127,7 @@ def test_a_loop_that_is_left_is_continued_by_the_next(tmp_path, samples):
             next(stale)
 
 
+@pytest.mark.slow
 def test_leaving_loops_early_leaks_nothing(tmp_path, samples):
     def resources():
         gc.collect()
@@ -169,6 +172,7 @@ def test_iterating_leaves_the_users_random_stream_alone(tmp_path, samples):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fatal_signal", [signal.SIGKILL, signal.SIGSEGV])
 def test_killed_workers_are_replaced_and_the_stream_goes_on(tmp_path, samples, fatal_signal):
     plain, seen = loader_for(tmp_path), []
@@ -198,6 +202,7 @@ def test_workers_that_keep_dying_end_in_an_error(tmp_path, samples):
     assert not workers_now()
 
 
+@pytest.mark.slow
 def test_two_thousand_shards_are_read_with_256_descriptors(tmp_path):
     write_lengths(tmp_path, [3] * 2000, 1)
     script = (
@@ -207,6 +212,7 @@ def test_two_thousand_shards_are_read_with_256_descriptors(tmp_path):
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "2000\n"
 
 
+@pytest.mark.slow
 def test_workers_private_memory_stays_flat_over_a_million_samples(tmp_path):
     write_dataset(tmp_path / "seed", [[{"input_ids": np.ones(8, np.int32)}] * 10_000])
     for number, suffix in itertools.product(range(100), ("", ".index")):

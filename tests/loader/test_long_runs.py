@@ -49,6 +49,7 @@ def test_a_random_transform_depends_on_the_seed_the_epoch_and_the_sample_alone(t
     assert (rest := draws(resumed)) == epochs[1][-len(rest) :]
 
 
+@pytest.mark.slow
 def test_data_workers_give_the_same_draws_and_the_same_peek(blend_config, blend_workers):
     config = blend_config | {"loader": {"batch_size": 7, "endless": True}}
     local, remote = (

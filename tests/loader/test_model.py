@@ -15,6 +15,7 @@ from tests.support import assert_delivers, make_config, random_lengths, snapshot
 pytestmark = pytest.mark.filterwarnings("ignore:This model has no loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cap", "workers"), [(48, 0), (None, 0), (48, 1)])
 def test_padding_counts_in_the_cap_and_all_ranks_have_equal_counts(tmp_path, cap, workers):
     samples = write_lengths(tmp_path, random_lengths(90, longest=40))

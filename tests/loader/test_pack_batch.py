@@ -117,6 +117,7 @@ def forward(model, micro):
     return token_logprobs(getattr(output, "logits", output), micro)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", [16, 60])
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("form", FORMS)

@@ -64,6 +64,7 @@ def delivered(batches):
     return found
 
 
+@pytest.mark.slow
 def test_workers_datasets_and_data_workers_give_the_same_batches(config, start):
     worker = start(config)
     expected = delivered(PackedLoader(config))

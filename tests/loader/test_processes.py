@@ -24,6 +24,8 @@ from tests.support import make_config, random_lengths, run_epoch, snapshot, writ
 
 ROOT = Path(__file__).parents[2]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):

@@ -32,6 +32,7 @@ def steps_of(config, world_size):
     return steps, loaders
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "per_shard", "world_size", "workers"),
     [(3, 3, 2, 4), (10, 3, 4, 0), (200, 200, 8, 1), (1, 1, 8, 0)],
@@ -124,6 +125,7 @@ def test_an_endless_stream_runs_across_epochs_with_no_tail(tmp_path):
         len(loader)
 
 
+@pytest.mark.slow
 def test_ranks_are_found_in_the_environment_whatever_the_hash_seed(tmp_path):
     samples = write_lengths(tmp_path, random_lengths(50))
     script = f"import streampack; loader = streampack.PackedLoader({make_config(tmp_path)})"

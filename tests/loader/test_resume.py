@@ -42,6 +42,7 @@ def loader_for(*overrides, rank=0, world_size=1):
     return PackedLoader(config, rank=rank, world_size=world_size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_state_from_any_step_continues_the_stream(variant):
     assert_resumes(
@@ -79,6 +80,7 @@ def test_a_state_moves_between_world_sizes_and_batch_sizes(before, after, lanes)
     assert (final["epoch"], final["position"]) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_state_is_small_and_survives_torch_save_and_distributed_checkpoints(tmp_path):
     many = "data.sources=" + json.dumps([{"path": "a", "weight": 1 / (3 + n)} for n in range(100)])

@@ -9,6 +9,7 @@ from streampack import PackedLoader, model_loss, varlen_attention
 from tests.models.packs import assert_trains_as_unpacked, take_gradients
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
@@ -51,6 +52,7 @@ def test_padded_batches_and_generation_are_as_with_sdpa():
     torch.testing.assert_close(*outputs, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_it_works_with_gradient_checkpointing_and_compilation(data):
     model = tiny_model("mistral", varlen_attention(), num_hidden_layers=1).train()
     (batch,) = PackedLoader(data[0], model=model)

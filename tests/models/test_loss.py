@@ -57,6 +57,7 @@ def test_shifted_logits_are_refused(tmp_path):
         packed_loss(random_logits(batch)[:, :-1], batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("probed", [False, True])
 @pytest.mark.parametrize("count", [1, 4, 16])
 def test_a_routers_term_is_in_a_step_once(data, count, probed):
@@ -85,6 +86,7 @@ def test_a_mean_loss_is_weighed_rightly_and_a_dummy_gives_no_nan(data):
     assert_trains_as_unpacked(model, loader, data[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "problem"),
     [

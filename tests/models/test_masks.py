@@ -76,6 +76,7 @@ def test_additive_mask_has_the_dtype_that_is_asked_for(batches):
         additive_mask(batches[0], torch.bool)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_block_mask_keeps_samples_apart(batches):
     for batch in batches:

@@ -13,6 +13,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multiple", [1, 4])
 def test_logits_loss_and_gradients_equal_those_of_samples_run_alone(tmp_path, name, attention, multiple):
     batch, samples = awkward_batch(tmp_path / "data", multiple)

@@ -35,6 +35,7 @@ def config_of(tmp_path_factory):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gives_what_its_samples_give_alone(family, config_of):
     model = tiny_vlm(family)
@@ -74,6 +75,7 @@ def test_pixels_equal_the_processors_to_the_last_bit(family, config_of):
     assert all(value.is_meta for value in moved.values() if isinstance(value, torch.Tensor))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_a_whole_batch_of_text_gets_a_blank_picture_among_ranks(family, tmp_path):
     folder = write_samples(tmp_path, family, [0, *range(1, 100, 8)])
@@ -109,6 +111,7 @@ def test_the_texts_boundaries_never_reach_flash_attention_in_a_vision_tower(conf
         assert_as_alone(model, [batch], one_by_one(model, "llava", batch.keys))
 
 
+@pytest.mark.slow
 def test_ranks_without_a_picture_hang_neither_ddp_nor_fsdp(tmp_path):
     for family in ("qwen2_vl", "idefics3"):
         write_samples(tmp_path / family, family, [0, 1, 4, 7, 9, 12])

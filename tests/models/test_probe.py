@@ -26,6 +26,7 @@ def form_of(model, data, *overrides):
     return PackedLoader(load_config(data[0], overrides), model=model).input_form
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "form"),
     [
@@ -88,6 +89,7 @@ def test_the_form_and_its_reason_are_logged(data, caplog):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_leak_is_told_from_bf16_rounding(data, autocast):
     faint = {PADDED: toys.Convolution(strength=1e-5), PACKED: toys.WithSeqIdx(strength=1e-5)}
@@ -161,6 +163,7 @@ def test_a_compiled_model_is_probed_without_compiling(data):
     assert form_of(model, data).name == PACKED
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 @pytest.mark.parametrize(
     ("adapter", "form"),
@@ -192,6 +195,7 @@ def test_ids_beyond_the_embeddings_are_refused(data):
         form_of(toys.Convolution(), data, "packing.pad_token_id=256")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "setting"), [("gpt2", "n_positions"), ("opt", "max_position_embeddings")]
 )
@@ -227,6 +231,7 @@ def test_what_cannot_be_probed_is_refused_with_its_error(data):
         form_of(tiny_model("llama").to("meta"), data)
 
 
+@pytest.mark.slow
 def test_the_dataset_and_the_stream_take_a_model_too(data):
     model, records = tiny_model("bloom"), [{"input_ids": ids} for ids in data[1].values()]
     loader = torch.utils.data.DataLoader(PackedDataset(data[0], model=model), batch_size=None, num_workers=1)
@@ -239,6 +244,7 @@ def test_the_dataset_and_the_stream_take_a_model_too(data):
         list(pack_stream(records, 64, model=tiny_model("gpt2", n_positions=39)))
 
 
+@pytest.mark.slow
 def test_ranks_agree_under_ddp_and_fsdp(tmp_path):
     sweep.write_samples(str(tmp_path / "shards"))
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]

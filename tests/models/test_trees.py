@@ -71,6 +71,7 @@ def assert_as_alone(model, batch, groups):
             torch.testing.assert_close(take_gradients(model), gradients, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "varlen"])
 @pytest.mark.parametrize("kind", STOCK)
 def test_log_probs_losses_and_gradients_equal_those_of_each_sequence_alone(tmp_path, kind, attention):
@@ -91,6 +92,7 @@ class IgnoresTheWindow(torch.nn.Module):
         return self.inner(**inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -107,6 +109,7 @@ def test_a_model_that_is_wrong_on_trees_gets_unshared_rows(tmp_path, caplog, mak
         assert_as_alone(model.eval(), batch, groups)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("attention", ["sdpa", "varlen"])
 def test_rounding_is_not_taken_for_a_leak(tmp_path, dtype, attention):
@@ -157,6 +160,7 @@ def attend(query, key, value, mask):
     ).transpose(0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("window", [None, 3])
 def test_every_back_ends_arguments_give_each_sequence_its_own_attention(tmp_path, window):

@@ -43,6 +43,7 @@ def watch(lengths, capacity, algorithm, **settings):
     return bins, most, wait
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [*BUILT_IN, PLUG_IN])
 def test_both_forms_give_the_same_valid_bins_within_the_buffer(algorithm):
     for (lengths, capacity, cap), size in zip(

@@ -28,6 +28,7 @@ def test_bins_equal_those_of_nemo_rl(shared, algorithm):
         assert expected is None or bins == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", sorted(set(BUILT_IN) - {"tight"}))
 def test_bins_equal_those_of_a_slow_model(algorithm):
     for lengths, capacity, cap in random_cases(600):
@@ -35,6 +36,7 @@ def test_bins_equal_those_of_a_slow_model(algorithm):
         assert pack_lengths(lengths, capacity, algorithm, cap) == expected, (lengths, capacity, cap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delta", [1, 20, 500])
 def test_balanced_knapsack_delta_adds_starting_bins(delta):
     for lengths, capacity, cap in random_cases(60):

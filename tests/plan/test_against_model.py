@@ -9,6 +9,7 @@ from tests.plan import model
 from tests.support import make_config, make_samples, write_dataset
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_batches_equal_those_of_the_model(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)

@@ -165,6 +165,7 @@ def tokens_of(batches, most):
     return tokens
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_another_cap_and_width_and_from_data_workers(pictured, start):
     def config(width, most, **data):
         data = {"holdout": 0.2, "lanes": 2, **data}

@@ -247,6 +247,7 @@ def golden_digests(folder, name):
     return digest_of(packs), digest_of(loader.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GOLDEN)
 def test_the_packs_and_the_state_are_pinned(tmp_path, name):
     packs, state = golden_digests(tmp_path, name)

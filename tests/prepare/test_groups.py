@@ -82,6 +82,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("record", "expected"), PAIRS)
 def test_every_preference_shape_gives_one_pair_with_loss_after_its_prompt(tmp_path, record, expected):
     shards = write(tmp_path, [record])
@@ -93,6 +94,7 @@ def test_every_preference_shape_gives_one_pair_with_loss_after_its_prompt(tmp_pa
     assert PackedLoader(config).peek().group_ids.tolist() == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["orca_openai_dpo.jsonl", "dpo_content_parts.jsonl"])
 def test_the_pairs_of_real_files_are_their_two_sides(shared, tmp_path, build_tokenizer, name):
     def rows(side):
@@ -237,6 +239,7 @@ def test_a_bare_tar_of_groups_is_indexed_to_the_same_data(tmp_path):
     assert not any(found.problems for found in verify(str(tmp_path), Storage()))
 
 
+@pytest.mark.slow
 def test_any_description_of_a_group_gives_batches_or_a_clear_error(tmp_path):
     write_groups(tmp_path / "own", 1)
     (sample,) = webdataset.WebDataset(str(tmp_path / "own/shard-000000.tar"), shardshuffle=False)

@@ -194,6 +194,7 @@ def test_a_file_that_has_grown_is_remarked_on_and_a_programs_repeat_is_refused()
     assert writer.manifest.samples == 4 and not Path("out/.staging").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_append_leaves_the_old_dataset_and_a_rerun_finishes_it():
     save(Path("b.jsonl"), [{"text": "b0"}, {"wrong": 1}, {"text": "b1"}])
     outcomes, expected = set(), None
@@ -246,6 +247,7 @@ def write_parts(out, inputs, total, numbers=None, **options):
         convert(inputs, out, portion=Portion(number, total), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [1, 2, 4, 12])
 def test_parts_together_write_each_record_once_with_a_single_jobs_keys(out, total, monkeypatch):
     save(Path("b.jsonl"), [{"text": "b0", "n": 7}, {"wrong": 1}, {"text": "b2"}])

@@ -77,6 +77,7 @@ def expected(source, tmp_path):
     return files_of(tmp_path / "expected", "*")
 
 
+@pytest.mark.slow
 def test_a_process_pool_writes_the_bytes_of_one_process(chatml, tmp_path):
     unrendered = {"messages": [say("user", "Q"), say("assistant", "", tool_calls=[call("Oslo")])]}
     source = save(tmp_path / "in.jsonl", jsonl([*RECORDS, unrendered]) + "broken\n")
@@ -88,6 +89,7 @@ def test_a_process_pool_writes_the_bytes_of_one_process(chatml, tmp_path):
     assert len((tmp_path / "2/rejects.jsonl").read_text().splitlines()) == 2
 
 
+@pytest.mark.slow
 def test_a_killed_pool_process_is_named_and_the_job_resumes(source, expected, tmp_path):
     tokenizer, out = Fragile(save(tmp_path / "fuse", "")), tmp_path / "out"
     with pytest.raises(WorkerError, match=r"part 3 \(10 records from .*in\.jsonl, line 31\)"):
@@ -101,6 +103,7 @@ def write_until_killed(source, out, fuse):
     convert(source, out, Fragile(Path(fuse)), **SMALL)
 
 
+@pytest.mark.slow
 def test_a_job_killed_outright_resumes_without_rewriting_finished_parts(source, expected, tmp_path):
     out = tmp_path / "out"
     assert run_in_new_process(write_until_killed, source, out, save(tmp_path / "fuse", "")) == -signal.SIGKILL
@@ -154,6 +157,7 @@ def write_on_ray(address, source, out, fuse):
         convert(source, f"{out}-failed", None, ray_address=address)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
 def test_ray_writes_and_indexes_the_same_bytes_though_a_worker_is_killed(source, expected, tmp_path):
     # Without this file Ray asks the clouds' metadata services where it is, even with usage stats off.
@@ -254,6 +258,7 @@ def test_compressed_shards_unpack_to_the_plain_ones(source, expected, tmp_path):
     assert unpacked == {name: data for name, data in expected.items() if name.endswith(".tar")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json"])
 def test_memory_does_not_grow_with_the_input(tmp_path, name):
     peaks = []
@@ -267,6 +272,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
     assert peaks[2] < 1.3 * peaks[1]
 
 
+@pytest.mark.slow
 def test_every_real_file_converts_whole(shared, tmp_path):
     rows = [line.split("|") for line in (shared / "data/sft/SOURCES.md").read_text().splitlines()]
     counts = {row[1].strip(): int(row[7]) for row in rows if len(row) > 8 and row[7].strip().isdigit()}

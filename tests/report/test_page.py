@@ -38,6 +38,7 @@ def each(page, selector, expression):
     return page.eval_on_selector_all(selector, f"nodes => nodes.map(node => {expression})")
 
 
+@pytest.mark.slow
 def test_markup_in_samples_keys_and_names_stays_text(browser, tmp_path):
     turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
     for name in (FOLDER, "plain"):
@@ -77,6 +78,7 @@ def test_the_drawn_packs_and_read_order_are_the_loaders(browser, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 
 
+@pytest.mark.slow
 def test_the_shares_of_many_sources_are_stacked_by_phase_with_the_smallest_together(
     browser, corpus, tmp_path
 ):

@@ -120,6 +120,7 @@ def name_of(door):
     return door.__name__.removeprefix("through_")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In . of . samples, (padding|a row with)")
 @pytest.mark.filterwarnings("error:(?!In . of . samples)(In |Shards in|Every token)")
 @pytest.mark.parametrize("door", DOORS, ids=name_of)
@@ -167,6 +168,7 @@ def test_a_field_that_covers_the_response_is_pointed_out(tmp_path, door, capsys,
     assert batch.fields == {} and "'gain' is as long as the response" in told
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In .* samples")
 @pytest.mark.parametrize("door", DOORS, ids=name_of)
 def test_rows_of_pack_dataset_give_the_samples_that_went_in(tmp_path, door):

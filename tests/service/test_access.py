@@ -63,6 +63,7 @@ def test_a_port_in_use_is_named(worker):
         listen(*worker.address, is_guarded=False)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not _has_ipv6(), reason="there is no IPv6 loopback")
 def test_a_token_on_ipv6_past_the_proxy_variables(plain_config, worker, start, monkeypatch, tmp_path):
     guarded = start(plain_config, "--host", "::1", env={"STREAMPACK_TOKEN": TOKEN}).ready()
@@ -91,6 +92,7 @@ def test_a_token_on_ipv6_past_the_proxy_variables(plain_config, worker, start, m
     assert TOKEN[:-1] not in f"{guarded.log}{caught.value}{loader.state_dict()}{loader.config}"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on PATH")
 def test_tls_with_token_files(plain_config, start, tmp_path):
     cert, key, token = (str(tmp_path / name) for name in ("cert.pem", "key.pem", "token"))

@@ -43,6 +43,7 @@ def trace(config, steps, **ranks):
         return seen, loader.stats.as_dict() | {"wait_seconds": 0}, loader.stats.sources
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("data", ["plain", "blend"])
 def test_remote_batches_states_and_counts_equal_local_ones(request, worker, blend_workers, data, mode):
@@ -77,6 +78,7 @@ def test_further_fields_and_transforms_work_as_they_do_locally(blend_config, ble
     assert doubled == rewards(blend_config, transform=double) != rewards(blend_config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endless", [False, True])
 @pytest.mark.parametrize("route", ["remote-remote", "remote-local", "local-remote"])
 def test_a_state_moves_between_local_and_remote(plain_config, worker, route, endless):
@@ -115,6 +117,7 @@ def test_a_second_dataset_leaves_the_first_its_order(plain_config, blend_config,
     assert seen == run_epoch(PackedLoader(plain_config))
 
 
+@pytest.mark.slow
 def test_a_damaged_sample_is_an_error_or_a_skip_as_the_trainer_chooses(tmp_path, start):
     samples = write_lengths(tmp_path / "data", random_lengths(40))
     shard = min((tmp_path / "data").glob("*.tar"))

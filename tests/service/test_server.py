@@ -92,6 +92,7 @@ def test_serving_loads_no_torch(blend_config, blend_workers):
     assert "llvmlite" in libraries and "libtorch" not in libraries
 
 
+@pytest.mark.slow
 def test_missing_data_ends_it_with_one_message(start, tmp_path):
     broken = start(make_config(tmp_path / "absent"))
     assert broken.process.wait(PATIENCE) == 1
@@ -108,6 +109,7 @@ def test_a_far_position_is_planned_in_slices(plain_config, worker):
         assert caught.value.status == 503
 
 
+@pytest.mark.slow
 def test_a_trainer_waits_while_a_worker_plans(tmp_path, start):
     write_lengths(tmp_path / "data", [5] * 4000, per_shard=4000)
     config = make_config(tmp_path / "data", 8, data={"epoch_tokens": 10**15}, loader={"batch_size": 2})
@@ -144,6 +146,7 @@ def _is_cut(connection):
     return True
 
 
+@pytest.mark.slow
 def test_slow_clients_fill_the_buffer_and_are_cut(large_config, start):
     worker = start(large_config, "--max-buffer-mb", 1, "--client-timeout", 3).ready()
     with contextlib.ExitStack() as stack:
@@ -161,6 +164,7 @@ def test_slow_clients_fill_the_buffer_and_are_cut(large_config, start):
     assert worker.ask("/v1/batches", worker.batch_request())[0] == 200
 
 
+@pytest.mark.slow
 def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config, start):
     worker = start(large_config, "--max-requests", 1, "--client-timeout", 600, "--drain-timeout", 600).ready()
     with contextlib.ExitStack() as stack:
@@ -180,6 +184,7 @@ def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config
     assert worker.events("stopped")[0]["abandoned"] == 0
 
 
+@pytest.mark.slow
 def test_it_reads_remote_storage_and_a_stall_there_cannot_hold_up_its_exit(plain_config, start, cache_dir):
     stalls, arrived, release = threading.Event(), threading.Event(), threading.Event()
 

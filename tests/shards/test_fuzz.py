@@ -13,6 +13,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import zstandard
 
 from streampack.base.checks import FormatError
@@ -247,6 +248,7 @@ def fuzz_wire(folder, rng):
     assert 0 < refused < ROUNDS
 
 
+@pytest.mark.slow
 def test_parsers_refuse_damage_or_stay_within_bounds(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     root = Path(__file__).parents[2]

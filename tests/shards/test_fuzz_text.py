@@ -36,7 +36,7 @@ ODD = [
     {},
     {"a": 1},
 ]
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 def places_in(tree):

@@ -48,6 +48,7 @@ def test_shards_from_stock_webdataset_are_indexed_on_first_use(tmp_path):
     assert len(list(tmp_path.glob("*.tar.index"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["u1", "i2", "u2", "i4", "u4", "i8", "u8", ">i4", ">u2"])
 @pytest.mark.parametrize("mask_dtype", ["?", "i8", "f4"])
 def test_arrays_of_any_integer_type(tmp_path, dtype, mask_dtype):
@@ -232,6 +233,7 @@ def test_an_energon_folder_gives_its_split_without_its_excludes(tmp_path):
         PackedLoader(make_config(tmp_path, data={"split": "test"}))
 
 
+@pytest.mark.slow
 def test_energon_prepares_our_shards_and_we_read_its_split(tmp_path):
     pytest.importorskip("megatron.energon")
     write_dataset(tmp_path, [SAMPLES[:6], SAMPLES[6:]])

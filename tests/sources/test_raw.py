@@ -68,6 +68,7 @@ def expected_batches():
     return run_epoch(PackedLoader(make_config("shards", 128)))
 
 
+@pytest.mark.slow
 def test_a_raw_file_gives_the_batches_of_its_shards_and_is_written_once(written, capsys):
     assert run_epoch(PackedLoader(config_for())) == expected_batches()
     assert "Preparing a.jsonl" in (told := capsys.readouterr().err) and "30 read, 30 written" in told
@@ -273,6 +274,7 @@ print("keys", sum(len(batch.keys) for batch in loader), flush=True)
 """
 
 
+@pytest.mark.slow
 def test_ranks_write_once_and_take_over_from_a_killed_writer(cache_dir, tmp_path, capsys):
     save(Path("config.json"), json.dumps(config_for(max_shard_samples=8))), save(Path("script.py"), UNGUARDED)
 
@@ -310,6 +312,7 @@ def test_ranks_write_once_and_take_over_from_a_killed_writer(cache_dir, tmp_path
     assert ours.name == theirs.name and files_of(ours, "*") == files_of(theirs, "*")
 
 
+@pytest.mark.slow
 def test_it_works_under_torchrun(tmp_path):
     save(Path("config.json"), json.dumps(config_for(str(tmp_path / "a.jsonl"))))
     script = f"import os; os.chdir({str(tmp_path)!r}); os.dup2(1, 2)" + UNGUARDED
@@ -319,6 +322,7 @@ def test_it_works_under_torchrun(tmp_path):
     assert output.count("Preparing") == 1 and len(counts) == 2 and sum(counts) == 30
 
 
+@pytest.mark.slow
 def test_the_commands_take_such_a_config(capsys, start, written):
     save(Path("b.jsonl"), CHATS[:5])
     config = config_for(["a.jsonl", "b.jsonl"])
@@ -333,6 +337,7 @@ def test_the_commands_take_such_a_config(capsys, start, written):
     assert written == ["a.jsonl", "b.jsonl"]
 
 
+@pytest.mark.slow
 def test_the_cache_is_listed_and_what_is_in_use_stays(capsys, cache_dir):
     save(Path("b.jsonl"), CHATS[:5])
     PackedLoader(config_for("b.jsonl"))

@@ -261,6 +261,7 @@ def test_the_survey_of_a_large_file_is_kept_until_the_file_changes(tmp_path, mon
     assert_delivers(loader_of(source), by_key("a", documents))
 
 
+@pytest.mark.slow
 def test_workers_and_data_workers_give_the_same_batches(tmp_path, start):
     config = make_config([write_format("olmo", tmp_path / "data")[0]])
     worker, expected = start(config), run_epoch(PackedLoader(config))

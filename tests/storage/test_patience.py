@@ -122,6 +122,7 @@ def test_a_failing_disk_is_no_damage(tmp_path, monkeypatch):
         keys_of(loader)
 
 
+@pytest.mark.slow
 def test_lasting_damage_is_fetched_only_a_few_times(tmp_path, monkeypatch):
     monkeypatch.setattr("streampack.feed.schedule._TASK_SLOTS", 64)
     samples = write_lengths(tmp_path, [30] * 40, 40)
@@ -136,6 +137,7 @@ def test_lasting_damage_is_fetched_only_a_few_times(tmp_path, monkeypatch):
             keys_of(PackedLoader(make_config(server.url)))
 
 
+@pytest.mark.slow
 def test_a_silent_s3_server_is_asked_once_for_each_try():
     pytest.importorskip("s3fs")
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -148,6 +150,7 @@ def test_a_silent_s3_server_is_asked_once_for_each_try():
             silent.accept()
 
 
+@pytest.mark.slow
 def test_a_process_can_end_in_the_middle_of_an_outage(tmp_path):
     write_lengths(tmp_path, [5] * 40, 5)
     with FileServer(tmp_path) as server:

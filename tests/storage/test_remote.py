@@ -28,6 +28,7 @@ pytest.importorskip("aiohttp")
 LOADER = {"batch_size": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("compress", [None, "zstd"])
 @pytest.mark.parametrize("workers", [0, 4])
@@ -42,6 +43,7 @@ def test_http_gives_the_local_batches_and_fetches_each_byte_once(tmp_path, range
         assert not ranges or server.shard_bytes() <= stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize(
     "faults", [["drop"] * 3, [503, 500, 429], ["stall"], ["drip"], ["flip"] * 4, ["short"] * 4, ["reset"] * 3]
@@ -69,6 +71,7 @@ def test_unindexed_shards_are_indexed_over_a_connection_that_drops(tmp_path, ran
             PackedLoader(make_config(server.url))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"), [("stall", "after 2 tries.*Timeout"), (503, "after 2 tries.*503"), (403, "403")]
 )
@@ -98,6 +101,7 @@ def test_a_server_that_denies_unsigned_names_still_serves_its_shards(tmp_path):
         assert_delivers(loader, {sample["__key__"]: sample for sample in samples})
 
 
+@pytest.mark.slow
 def test_remote_damage_is_named(tmp_path):
     write_lengths(tmp_path, [5] * 20)
     flip_token(tmp_path / "shard-000001.tar", "s12")
@@ -109,6 +113,7 @@ def test_remote_damage_is_named(tmp_path):
             run_epoch(PackedLoader(make_config(server.url)))
 
 
+@pytest.mark.slow
 def test_lanes_keep_each_rank_to_its_share_of_the_bytes(tmp_path):
     write_lengths(tmp_path / "data", random_lengths(24_000), 6000)
     stored = sum(path.stat().st_size for path in tmp_path.glob("data/*.tar"))

@@ -64,6 +64,7 @@ def test_an_index_that_was_cached_without_a_stamp_is_kept_only_for_the_same_shar
     assert (index.stat().st_ino != before) == is_replaced
 
 
+@pytest.mark.slow
 def test_a_shard_replaced_under_its_own_index_is_an_error_on_a_warm_node_too(tmp_path, samples):
     (tmp_path / "data/manifest.json").unlink()
     with FileServer(tmp_path / "data") as server:

@@ -216,6 +216,7 @@ for config, state in map(json.loads, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In . of . samples")
 def test_the_release_reads_what_it_can_refuses_the_rest_and_trains_from_a_new_worker(release, start):
     padded = [{"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1]}]
@@ -235,6 +236,7 @@ def test_the_release_reads_what_it_can_refuses_the_rest_and_trains_from_a_new_wo
     assert all("version 2" in message for message in results[2:])
 
 
+@pytest.mark.slow
 def test_a_new_trainer_with_a_model_trains_from_a_released_worker(release_folder, start):
     worker = start(CONFIGS["plain"], env={"PYTHONPATH": str(release_folder)}).ready()
     with pytest.warns(UserWarning, match="not compared with the model. Upgrade them"):

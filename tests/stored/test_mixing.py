@@ -64,6 +64,7 @@ def stored():
     return json.loads((HERE / "cases.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_packs_are_those_that_were_stored(tmp_path):
     assert digests(tmp_path) == stored()["digests"]
 

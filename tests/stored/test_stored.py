@@ -38,6 +38,7 @@ def test_stored_shards_pass_verification(name):
     assert sum(found.samples for found in findings) and not any(found.problems for found in findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_config_gives_the_stored_batches_and_the_stored_state(name):
     with open_case(name) as loader:
@@ -51,6 +52,7 @@ def test_a_config_gives_the_stored_batches_and_the_stored_state(name):
         assert loader.state_dict() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_stored_state_resumes_to_the_stored_batches(name):
     with open_case(name) as loader:
@@ -91,6 +93,7 @@ def contents(answer):
     return len(answer), stored.meta, plain, files
 
 
+@pytest.mark.slow
 def test_a_data_worker_answers_a_released_trainer_with_the_same_bytes(tmp_path):
     worker = Worker(tmp_path / "worker", CONFIGS["blend"])
     try:

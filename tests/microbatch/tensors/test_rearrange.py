@@ -142,6 +142,7 @@ def run_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_all_ranks_get_one_count_or_all_fail(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     for rank in range(2):

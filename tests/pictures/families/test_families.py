@@ -45,6 +45,7 @@ def test_an_adapter_rebuilt_from_json_acts_as_the_processor(name):
     assert_acts_as(open_family(info), processor, f"a {marker(name)} b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"size": {"longest_edge": 41}}, {"size": {"height": 20, "width": 40}}, {"do_image_splitting": False}],

@@ -103,6 +103,7 @@ class World:
         return config_of(sources, self.width, loader, self.packing, exclude=exclude, **self.data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_no_change_repeats_or_loses_a_token_and_every_state_resumes(tmp_path, monkeypatch, seed):
     if seed % 2:  # several segments and lanes, even of this little data

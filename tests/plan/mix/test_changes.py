@@ -28,6 +28,7 @@ def changed(config, state):
     return loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", [{}, {"tail": "drop"}, {"num_workers": 2}])
 def test_a_state_resumes_at_any_step(weighted, loader):
     config = config_of(
@@ -190,6 +191,7 @@ def test_groups_stay_whole_and_turns_come_once_through_changes_of_width(tmp_path
     assert sum(batch.num_tokens for batch in cut) == sum(batch.num_tokens for batch in whole)
 
 
+@pytest.mark.slow
 def test_a_state_stays_small_however_often_books_and_filters_change(tmp_path):
     rng = random.Random(0)
     lengths = [rng.randint(400, 999) if rng.random() < 0.1 else rng.randint(2, 40) for _ in range(3000)]
@@ -219,6 +221,7 @@ def test_a_damaged_run_is_refused_or_read_within_its_shards(weighted):
     assert refused > 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("mode", [{}, {"tail": "drop"}, {"endless": True}])
 def test_a_skip_lands_where_reading_would_and_reads_nothing(tmp_path, version, mode):

@@ -17,6 +17,7 @@ def trace(loader, steps):
     return [(snapshot(b), b.sample_ids, b.global_source_loss_tokens.tolist(), saved(loader)) for b in batches]
 
 
+@pytest.mark.slow
 def test_a_changed_run_with_phases_and_groups_is_the_same_from_data_workers(
     corpus, weighted, start, tmp_path
 ):

@@ -62,6 +62,7 @@ def test_a_step_that_spans_two_widths_has_the_wider_on_all_ranks_and_in_any_work
     assert_resumes(lambda: PackedLoader(load_config(config, ["loader.batch_size=16"])))
 
 
+@pytest.mark.slow
 def test_truncated_groups_keep_the_cut_of_their_own_phase_in_a_step_with_two_widths(tmp_path):
     write_groups(tmp_path, 60)
     phases = [{"tokens": 200}, {"max_input_seq_length": 64}]

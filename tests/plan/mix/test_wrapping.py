@@ -125,6 +125,7 @@ def test_no_target_is_lost_or_repeated_through_changes_of_width_and_algorithm(ma
     assert targets_of(batches) == tokens_in(masked[1], first=1)
 
 
+@pytest.mark.slow
 def test_joined_rows_resume_and_are_the_same_from_workers_and_on_two_ranks(masked, monkeypatch):
     monkeypatch.setattr(source_module, "_SEGMENT_POSITIONS", (8, 24))
     config = wrapped(masked[0], 64, {"batch_size": 24}, document_masking=False, overlap=1)

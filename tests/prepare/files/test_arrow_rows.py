@@ -34,6 +34,7 @@ def both_ways(tmp_path, rows, **options):
     return infos[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"vocab_size": 60_000, "on_error": "skip"}])
 def test_plain_columns_are_never_read_row_by_row(tmp_path, monkeypatch, options):
     read, by_row = ShapeReader.read, []
@@ -52,6 +53,7 @@ def test_plain_columns_are_never_read_row_by_row(tmp_path, monkeypatch, options)
         assert sample["input_ids"].dtype == (np.uint16 if sample["input_ids"].max() < 65_536 else np.int32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

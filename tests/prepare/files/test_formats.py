@@ -149,6 +149,7 @@ def test_a_bad_file_is_refused_by_name_and_leaves_nothing(tmp_path, name):
     assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"),
     [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "text\n"), ("a.txt", "")],

@@ -126,6 +126,7 @@ def test_a_bos_is_added_as_the_processor_adds_it(tmp_path):
         processor.chat_template = "{{ bos_token }}" + processor.chat_template
 
 
+@pytest.mark.slow
 def test_a_published_processor_is_found_by_name_and_adjusted(tmp_path):
     name, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"longest_edge": 1024}
     try:

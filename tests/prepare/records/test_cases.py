@@ -16,6 +16,7 @@ CASES = json.loads((FOLDER / "cases.json").read_text()) if FOLDER.is_dir() else 
 NOTED = {"unknown-token.jsonl": "unknown token"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: Path(case["file"]).stem)
 def test_it_is_read_right(shared, tmp_path, capsys, case):
     flags = [flag.replace("{trl}", str(trl_templates())) for flag in case["flags"]]

@@ -298,6 +298,7 @@ def test_the_fingerprint_follows_the_vocabulary_and_not_the_name_or_template(
     assert load_tokenizer(build_tokenizer(words="Other words")).info.fingerprint != chatml.info.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "template"),
     [("gsm8k_chat", "smollm2"), ("stock_tool_calls", "qwen2_5"), ("retail_agent_tools", "qwen2_5")],

@@ -4,6 +4,8 @@ import contextlib
 import re
 from collections import Counter
 
+import pytest
+
 from streampack.errors import InputError
 from streampack.prepare.tokens.prompts import PromptLocator
 from streampack.prepare.tokens.template import ChatTemplate
@@ -93,6 +95,7 @@ def check_template(source):
         yield "prompts are found the quick way"
 
 
+@pytest.mark.slow
 def test_every_template_gives_right_spans_or_a_refusal():
     counts = Counter()
     for path in sorted(trl_templates().glob("*.jinja")):

@@ -50,6 +50,7 @@ def read_every_sample(config):
         assert target.mask.sum() == losses.sum() == shard.summary.loss_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is read in place")
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_mutated_file_is_refused_or_read_within_bounds(tmp_path, name, monkeypatch):

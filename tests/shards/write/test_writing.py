@@ -128,6 +128,7 @@ def in_child(function):
     return process.exitcode
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*manifest does not list")
 @pytest.mark.parametrize("existing", [False, True])
 def test_a_writer_killed_at_any_rename_leaves_the_old_dataset_or_the_new_or_none(tmp_path, existing):
