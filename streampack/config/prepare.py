@@ -28,6 +28,8 @@ def as_settings(message: str) -> str:
 
     def setting(match: re.Match[str]) -> str:
         name, value = names[match[1]], match[2] or ""
+        if PrepareConfig.model_fields[name].annotation is bool:
+            return f"prepare.{name}: true {value}".rstrip()
         if name in ("columns", "template_variables", "picture_settings", "pad_values") and "=" in value:
             value = "{" + value.replace("=", ": ", 1) + "}"
         is_value = value and value not in ("and", "or", "as", "is", "can", "names", "takes", "to", "out")
@@ -35,7 +37,8 @@ def as_settings(message: str) -> str:
 
     names = {_flag(name): name for name in PrepareConfig.model_fields}
     flags = "|".join(sorted(names, key=len, reverse=True))
-    return re.sub(rf"(?<![\w'\"-])({flags})(?![\w-])(?: (\w[\w=./-]*\w|\w))?", setting, message)
+    message = re.sub(rf"(?<![\w'\"-])({flags})(?![\w-])(?: (\w[\w=./-]*\w|\w))?", setting, message)
+    return message.replace("} prepare.columns: {", ", ")
 
 
 def _flag(name: str) -> str:

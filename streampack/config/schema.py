@@ -25,6 +25,8 @@ def _number(value: Any) -> Any:
         raise ValueError("it must be a number")
     if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d{1,2}", value):  # YAML takes 1e9 for text
         return float(value)
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+ ?[kKMGBT]", value):
+        raise ValueError("it must be a number without a unit, such as 1_000_000_000 or 1e9")
     return value
 
 

@@ -151,7 +151,10 @@ class PackedDPOTrainer(PackedTrainer):
         if loader in self._fitted:
             return
         if not loader._feed.shape.has_groups:
-            raise ConfigError("The loader's shards hold no pairs. Write them with --side both (side='both').")
+            raise ConfigError(
+                "The loader's shards hold no pairs. Give it records with 'chosen' and 'rejected', and set "
+                "prepare.side: both, or write them with --side both (side='both')."
+            )
         if self.ref_model is None or not self._probes:
             super()._fit(loader)
             return

@@ -65,7 +65,8 @@ def fit_to_model(
             stacklevel=3,
         )
     else:
-        probed.check_token_id(demands.max_token_id, "The data")
+        hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
+        probed.check_token_id(demands.max_token_id, "The data", hint)
         if demands.with_unknown_ids:
             form = dataclasses.replace(form, id_limit=probed.token_ids)
         if not probed.holds(demands.longest) and (exact := feed.demands(exact=True)):
@@ -83,8 +84,8 @@ def count_for(feed: Feed, config: Config, form: InputForm) -> None:
 def refuse_unprobed_trees(config: Config, form: InputForm) -> None:
     if config.packing.share_prefix and form == InputForm():
         raise ConfigError(
-            "packing.share_prefix is set, and a tree is silently wrong for a model that cannot take its "
-            "mask. Pass model=, so that the model is probed."
+            "packing.share_prefix needs an attention mask that some models ignore without an error. Pass "
+            "model=, so that yours is checked first."
         )
 
 

@@ -74,8 +74,8 @@ def pack_batch(
         checked_cap(spec)
         if share_prefix and model is None:
             raise ConfigError(
-                "share_prefix is set, and a tree is silently wrong for a model that cannot take its mask. "
-                "Pass model=, so that the model is probed."
+                "share_prefix needs an attention mask that some models ignore without an error. Pass "
+                "model=, so that yours is checked first."
             )
         try:
             found = read_rollouts(rollouts, as_names(per_token), as_names(per_sample))

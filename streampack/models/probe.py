@@ -54,12 +54,12 @@ class Probed:
     form: InputForm
     token_ids: int | None  # the rows of the embedding
 
-    def check_token_id(self, token_id: int, owner: str) -> None:
+    def check_token_id(self, token_id: int, owner: str, hint: str = "") -> None:
         if self.token_ids is not None and token_id >= self.token_ids:
             raise ConfigError(
                 f"{owner} has the token id {token_id:,}, but {self.name} has embeddings for "
                 f"{self.token_ids:,} ids. Use the model's own tokenizer, or call "
-                "model.resize_token_embeddings."
+                f"model.resize_token_embeddings.{hint}"
             )
 
     def check_pad(self, token_id: int) -> None:

@@ -1,6 +1,7 @@
 """Checks on the values inside records, and the limits on their size."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
@@ -37,6 +38,13 @@ def kind_of(value: Any) -> str:
         if type(value) in (int, float)
         else _KINDS.get(type(value), type(value).__name__)
     )
+
+
+def load_fault(name: str, error: Exception) -> str:
+    """Why a tokenizer or processor was not loaded. The Hub takes a missing folder for a misspelt name."""
+    if name.startswith((".", "/", "~")) and not os.path.exists(name):
+        return "there is no such folder."
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def is_missing(value: Any) -> bool:

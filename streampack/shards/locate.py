@@ -8,11 +8,13 @@ full is taken as it is.
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
+from glob import escape, iglob
 from typing import NamedTuple
 
 from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
 from streampack.shards.energon import ALL, META_FOLDER, EnergonSplit, no_splits, read_energon_split
 from streampack.shards.folder import Folder
+from streampack.shards.inplace.names import MEGATRON_INDEX
 from streampack.shards.manifest import MANIFEST_NAME, is_ours
 from streampack.shards.names import INDEX_SUFFIX, OUR_SHARD, SCRATCH, is_shard_name, shard_of_sidecar
 from streampack.storage.files import Entries, Storage
@@ -300,6 +302,9 @@ def _no_shards(url: str) -> ShardError:
     if is_glob(url):
         return NoShardsError(f"No shard matches {redact(url)}. Check the pattern and the working directory.")
     problem = "does not exist" if is_local(url) and not os.path.isdir(url) else "holds no shards to read"
+    if is_local(url) and (indexes := sorted(iglob(f"{escape(url)}*{MEGATRON_INDEX}"))):
+        prefix = os.path.basename(indexes[0]).removesuffix(MEGATRON_INDEX)
+        return NoShardsError(f"{url} {problem}. Did you mean the token files {prefix!r} beside it?")
     return NoShardsError(f"{redact(url)} {problem}. Check data.sources, or run `streampack write` first.")
 
 

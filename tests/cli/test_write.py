@@ -101,6 +101,7 @@ def test_standard_input_can_be_compressed_and_so_can_the_shards(write, monkeypat
         ("--tokenizer bytes --encoding klingon", "'klingon' is unknown"),
         ("--tokenizer bytes --chat-template a.jinja", "its own chat layout"),
         ("--tokenizer ./", "cannot be loaded"),
+        ("--tokenizer ./absent", "cannot be loaded: there is no such folder."),
     ],
 )
 def test_an_error_is_one_message_and_leaves_no_dataset(write, arguments, message):

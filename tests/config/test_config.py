@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from streampack import Config, MicroBatchSpec, PackedLoader, load_config
+from streampack.config.prepare import as_settings
 from streampack.errors import ConfigError
 from tests.support import assert_delivers, make_config, pack_keys, random_lengths, write_lengths
 
@@ -65,6 +66,7 @@ def test_overrides_are_typed_and_leave_the_original_alone():
         ("packing.max_sequences_per_bin=0", "is 0: it must be greater than or equal to 1"),
         ("packing.max_input_seq_length=true", "is True: it must be a number"),
         ("loader.batch_size=many", r"loader\.batch_size is 'many'"),
+        ("data.epoch_tokens=1B", "is '1B': it must be a number without a unit"),
         ("loader=3", "loader is 3: it must hold keys"),
         ("packing.make_sequence_length_divisible_by=24", r"\(24\) must divide .*\(64\)\. A width of 72"),
         ("loader={batch_size: 1, global_batch_size: 2}", "both set"),
@@ -78,6 +80,12 @@ def test_overrides_are_typed_and_leave_the_original_alone():
 def test_a_mistake_names_its_path_value_and_fix(override, message):
     with pytest.raises(ConfigError, match=message):
         load_config(make_config("a"), [override])
+
+
+def test_advice_on_flags_becomes_settings_that_can_be_pasted():
+    assert as_settings("Pass --map prompt=q --map answer=a, or --fetch-pictures too.") == (
+        "Pass prepare.columns: {prompt: q, answer: a}, or prepare.fetch_pictures: true too."
+    )
 
 
 def test_mistakes_show_no_credentials():

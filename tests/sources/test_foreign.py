@@ -264,12 +264,15 @@ def test_energon_prepares_our_shards_and_we_read_its_split(tmp_path):
     ("name", "message"),
     [
         ("absent", "does not exist"),
+        ("web", "Did you mean the token files 'web_text_document'"),
         ("", "holds no shards"),
         ("*.tar", "No shard matches"),
         ("a.tar", "is missing"),
     ],
 )
 def test_a_source_that_names_nothing_says_so(tmp_path, name, message):
+    if name == "web":
+        (tmp_path / "web_text_document.idx").touch()
     with pytest.raises(ShardError, match=message):
         PackedLoader(make_config(tmp_path / name))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from streampack.errors import ConfigError, StreampackError, did_you_mean
 from streampack.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.prepare.checks import load_fault
 
 
 def load_processor(source: Any, settings: Mapping[str, Any]) -> tuple[str, ProcessorParts]:
@@ -27,10 +28,9 @@ def _by_name(name: str) -> ProcessorParts:
     except StreampackError:
         raise
     except Exception as error:  # the hub, the files and the converters each raise kinds of their own
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ConfigError(
-            f"The processor {name!r} cannot be loaded: {cause} Give a vision-language model's name on the "
-            "Hugging Face Hub, or a folder that holds its processor."
+            f"The processor {name!r} cannot be loaded: {load_fault(name, error)} Give a vision-language "
+            "model's name on the Hugging Face Hub, or a folder that holds its processor."
         ) from error
 
 

@@ -15,8 +15,8 @@ from streampack.prepare.records.values import JsonValues, filled, snake_name
 
 SHAPES_HELP = (
     "A record needs 'messages', 'conversations', 'instruction' and 'output', 'prompt' and 'completion', "
-    "'question' and 'answer', 'text' or 'input_ids'. Name your columns with --map: --map prompt=COLUMN --map "
-    "completion=COLUMN trains the answers, and --map text=COLUMN a whole text."
+    "'question' and 'answer', 'text' or 'input_ids'. To train on answers, name your columns with --map "
+    "prompt=COLUMN --map completion=COLUMN; for a whole text, with --map text=COLUMN."
 )
 ANSWER_COLUMNS = ("output", "completion", "answer", "response")
 LEADING_COLUMNS = (

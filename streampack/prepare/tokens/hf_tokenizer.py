@@ -14,7 +14,7 @@ from streampack.base.arrays import span_indices
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
 from streampack.pictures.parts import ProcessorParts
-from streampack.prepare.checks import quote
+from streampack.prepare.checks import load_fault, quote
 from streampack.prepare.pictures.expansion import ExpandedBlock, PictureExpander
 from streampack.prepare.pictures.processor import load_processor
 from streampack.prepare.records.content import Conversation, Document, Example, Pieces
@@ -272,9 +272,8 @@ def _load(name: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the files and the converters each raise kinds of their own
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ConfigError(
-            f"The tokenizer {name!r} cannot be loaded: {cause} "
+            f"The tokenizer {name!r} cannot be loaded: {load_fault(name, error)} "
             "Give a model's name on the Hugging Face Hub, a folder that holds a tokenizer, or 'bytes'."
         ) from error
 
