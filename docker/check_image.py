@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -25,6 +26,30 @@ from streampack import PackedLoader, load_config
 ROOT = Path(__file__).resolve().parents[1]
 IMAGE = "localhost/streampack-worker"
 START_SECONDS = 300
+STORED = ROOT / "tests/stored"
+# Data that the image's kernels were not warmed with: sources under STORED, and settings.
+CASES = {
+    "plan 1": ("v1/{data,plain}", "packing.algorithm=first_fit_decreasing", "packing.overlong=split"),
+    "other programs' shards": ("v1/foreign/padded.tar", "data.lanes=2"),
+    "phases": (
+        "[{path: mixing/web, weight: 3}, {path: mixing/books, weight: 1}]",
+        "data.phases=[{tokens: 300, weights: {web: 1}}, {max_input_seq_length: 128}]",
+        "data.holdout=0.1",
+    ),
+    "token files": (
+        "[token_files/megatron/narrow, token_files/megatron/sentences, token_files/datatrove/masked.ds]",
+        "packing.algorithm=wrapped",
+        "packing.overlong=split",
+    ),
+    "groups": ("[groups/shards, groups/turns]",),
+    "pictures": ("pictures/shards", "packing.max_images_per_bin=2"),
+}
+CASE_SETTINGS = [
+    "data.plan_version=null",
+    "packing.max_input_seq_length=96",
+    "loader={batch_size: 2, balance: kk}",
+    "mb_spec.max_tokens_per_mb=128",
+]
 
 
 def buildah(*arguments):
@@ -96,14 +121,15 @@ def wait_until_ready(worker, log):
     sys.exit(f"FAILED: the worker did not get ready\n{log.read_text()}")
 
 
-def compare(url, shards):
+def compare(url, data, settings=("data.sources=demo",)):
     def config(*overrides):
-        return load_config(ROOT / "docker/demo.yaml", overrides)
+        return load_config(ROOT / "docker/demo.yaml", [*settings, *overrides])
 
     names, count = ("input_ids", "labels", "position_ids", "cu_seqlens"), 0
     with (
+        contextlib.chdir(data),
         PackedLoader(config("data.sources=[]", f"service.urls={url}")) as there,
-        PackedLoader(config(f"data.sources={shards}", "service.urls=[]")) as here,
+        PackedLoader(config("service.urls=[]")) as here,
     ):
         steps = len(there)
         for one, other in zip(there, here, strict=True):
@@ -126,22 +152,18 @@ def check_contents(container):
     print(f"size: {sizes[0]} MiB on a base of {sizes[2]} MiB")
 
 
-def check_worker(container, folder):
-    written = container.run("streampack", "demo", "--out", "/data/demo", "--steps", "0", data="rw")
-    confirm(f"it writes the demo shards{written.stderr}", written.returncode == 0)
-    os.environ["STREAMPACK_TOKEN"] = secrets.token_hex(16)
-    options = ["--env", "STREAMPACK_TOKEN", "--env", "NUMBA_DEBUG_CACHE=1", "--env", "PYTHONUNBUFFERED=1"]
-    command = container.command(
-        *container.config["Cmd"], "--host", "127.0.0.1", "--port", "0", options=options
-    )
-    log = folder / "log"
+@contextlib.contextmanager
+def serving(container, log, settings=()):
+    """Yields the worker's URL. A kernel that the image lacks is compiled at once, which the log shows."""
+    variables = ["STREAMPACK_TOKEN", "STREAMPACK_KERNELS=compiled", "NUMBA_DEBUG_CACHE=1"]
+    options = ["--workingdir=/data", "--env=PYTHONUNBUFFERED=1", *(f"--env={each}" for each in variables)]
+    flags = ["--host", "127.0.0.1", "--port", "0"]
+    command = container.command(*container.config["Cmd"], *settings, *flags, options=options)
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as worker:
         try:
             url, seconds = wait_until_ready(worker, log)
             print(f"the worker is ready {seconds} s after it began to listen")
-            probe = *container.config["Healthcheck"]["Test"][1:], url.rpartition(":")[2]
-            confirm("the health check passes", container.run(*probe).returncode == 0)
-            compare(url, folder / "data/demo")
+            yield url
         finally:
             # Sent to buildah, the signal would not reach the command as it does under an engine.
             for process in (
@@ -149,11 +171,35 @@ def check_worker(container, folder):
             ):
                 if not process.children():
                     process.terminate()
+    confirm("SIGTERM drains it", worker.returncode == 0 and '"event": "stopped"' in log.read_text())
+
+
+def confirm_warm(log):
     text = log.read_text()
-    loaded, compiled = text.count("data loaded from"), text.count("data saved to")
-    confirm(f"{loaded} kernels were loaded and {compiled} compiled", loaded and not compiled)
-    confirm("SIGTERM drains it", worker.returncode == 0 and '"event": "stopped"' in text)
+    loaded, compiled = text.count("data loaded from"), re.findall(r"data saved to '.*/([\w.]+)-", text)
+    confirm(f"{loaded} kernels were loaded, and {compiled or 'none'} compiled", loaded and not compiled)
+
+
+def check_worker(container, folder):
+    written = container.run("streampack", "demo", "--out", "/data/demo", "--steps", "0", data="rw")
+    confirm(f"it writes the demo shards{written.stderr}", written.returncode == 0)
+    log = folder / "log"
+    with serving(container, log) as url:
+        probe = *container.config["Healthcheck"]["Test"][1:], url.rpartition(":")[2]
+        confirm("the health check passes", container.run(*probe).returncode == 0)
+        compare(url, folder / "data")
     confirm("the health check then fails", container.run(*probe).returncode == 1)
+    confirm_warm(log)
+
+
+def check_cases(container, folder):
+    shutil.copytree(STORED, folder / "data", dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.py*"))
+    for name, (sources, *own) in CASES.items():
+        print(f"{name}:")
+        settings = [f"data.sources={sources}", *CASE_SETTINGS, *own]
+        with serving(container, folder / "log", settings) as url:
+            compare(url, folder / "data", settings)
+        confirm_warm(folder / "log")
 
 
 def check_read_only(container, folder):
@@ -164,7 +210,7 @@ def check_read_only(container, folder):
     log = folder / "read-only.log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as worker:
         try:
-            compare(wait_until_ready(worker, log)[0], folder / "data/demo")
+            compare(wait_until_ready(worker, log)[0], folder / "data")
         finally:
             worker.terminate()
 
@@ -178,6 +224,7 @@ def main():
         sys.exit("Install buildah, and run this as root.")
     os.environ.setdefault("STORAGE_DRIVER", "vfs")
     os.environ.setdefault("BUILDAH_ISOLATION", "chroot")
+    os.environ["STREAMPACK_TOKEN"] = secrets.token_hex(16)
     if not arguments.no_build:
         build(arguments.base)
     with contextlib.ExitStack() as stack:
@@ -189,6 +236,7 @@ def main():
         container = Container(name, folder / "data")
         check_contents(container)
         check_worker(container, folder)
+        check_cases(container, folder)
         check_read_only(container, folder)
         confirm("nothing was written outside /tmp and /data", files_of_user(container) == ["/data"])
 

@@ -1,51 +1,127 @@
-"""Compile what a worker runs, for every built-in packer and every way in which tokens are stored."""
+"""Compile what a worker runs, by sending its engine requests for each kind of data, plan and packer."""
 
+import io
+import itertools
+import math
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from streampack import ShardWriter, load_config
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule
-from streampack.microbatch.spec import MicroBatchSpec
+from streampack.feed import protocol
 from streampack.packing.built_in import BUILT_IN
-from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor
-from streampack.plan.versions import open_stream
+from streampack.pictures.settings import ProcessorInfo
+from streampack.service.engine import Engine
+from streampack.service.limits import Limits
+
+WIDTH, LENGTHS = 64, range(2, 80)
+NARROW, WIDE = 100, 100_000  # ids that fit into 16 bits, and ids that do not
+PROCESSOR = ProcessorInfo(family="llava", image_processor="None", settings={}, marker="?", placeholder_id=1)
+LIMITS = Limits(1, 1, max_batch_tokens=1 << 20, max_buffer_mb=1, client_timeout=1, drain_timeout=1)
+# What trainers may ask for, on top of a plain request.
+DEALS = [
+    {},
+    {"balance": "kk", "traced": True, "on_error": "skip", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH}},
+    {"endless": True, "padded": True, "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "n_mbs": 2}},
+    {"unshared": True, "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "packing_algorithm": "kk"}},
+]
 
 
-def write(folder, top_id, compress):
-    with ShardWriter(folder, compress=compress, max_shard_samples=20) as writer:
-        for length in range(2, 80):
-            ids = np.full(length, top_id, np.int32)
-            writer.write({"input_ids": ids, "loss_mask": np.arange(length) % 2, "weights": ids / 2, "n": 1})
+def plain(length, top_id):
+    ids = np.full(length, top_id, np.int32)
+    return {"input_ids": ids, "loss_mask": np.arange(length) % 2, "weights": ids / 2, "n": length % 3}
 
 
-def fetch(sources, algorithm):
-    packing = {"max_input_seq_length": 64, "algorithm": algorithm, "overlong": "split"}
-    for version in (1, 2):
-        data = {"sources": sources, "plan_version": version, "lanes": version}
-        stream = open_stream(load_config({"data": data, "packing": packing}))
-        schedule = Schedule(stream, Deal(0, 2, 4, balance="kk"), MicroBatchSpec(64))
-        ShardFetcher(stream.plan.catalog).fetch(schedule.task(Cursor(1, 0), 4))
-        schedule.count_as("padded")
-        schedule.task(Cursor(1, 0), 1)
-        stream.lanes_of(np.arange(2))
+def group(length, top_id):
+    return {"sequences": [{"input_ids": [top_id] * (length // 2) + [last]} for last in (2, 3)]}
 
 
-def main():
-    with tempfile.TemporaryDirectory() as root:
-        narrow, wide = f"{root}/narrow", f"{root}/wide"
-        write(narrow, 1000, None)
-        write(wide, 100_000, "zstd")
-        for algorithm in BUILT_IN:
-            fetch(narrow, algorithm)
-        fetch(wide, "tight")
-        fetch([{"path": narrow, "weight": 1}, {"path": wide, "weight": 2}], "tight")
-    if "torch" in sys.modules:
-        sys.exit("Serving imported torch.")
+def pictured(length, top_id):
+    Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "PNG")
+    record = {"input_ids": [1, 1] + [top_id] * length, "loss_mask": [0, 0] + [1] * length}
+    return record | {"pictures": [[0, 2, 1, 1]], "picture.0.png": file.getvalue()}
+
+
+def write(folder, make_record, top_id, **options):
+    with ShardWriter(folder, max_shard_samples=20, **options) as writer:
+        for length in LENGTHS:
+            writer.write(make_record(length, top_id))
+    return str(folder)
+
+
+def token_files(root):
+    """Of each width, for batches of either width. OLMo's have a loss mask."""
+    ids = np.concatenate([[2] * length + [1] for length in LENGTHS])
+    for dtype, top_id in itertools.product(("uint8", "uint16", "uint32", "uint64"), (NARROW, WIDE)):
+        path = root / f"token_ids_{dtype}_{top_id}.npy"
+        ids.astype(dtype).tofile(path)
+        (ids > 1).tofile(root / f"labels_mask_{dtype}_{top_id}.npy")
+        yield {"path": str(path), "dtype": dtype, "eos_token_id": 1, "vocab_size": top_id}
+
+
+def serve(sources, versions=(1, 2), data=(), **packing):
+    for version, lanes in itertools.product(versions, (1, 2)):
+        config = load_config(
+            {
+                "data": {"sources": sources, "plan_version": version, "lanes": lanes, **dict(data)},
+                "packing": {"max_input_seq_length": WIDTH, "overlong": "split"} | packing,
+                "storage": {"cache_dir": tempfile.mkdtemp()},
+            }
+        )
+        engine = Engine(config, LIMITS)
+        engine.warm_up()
+        stream = {"fingerprint": engine.facts.fingerprint, "settings": {}}
+        request = stream | {
+            "rank": 0,
+            "world_size": 2,
+            "batch_size": 4,
+            "epoch": 1,
+            "position": 0,
+            "steps": 4,
+        }
+        request |= {"tail": "pad", "endless": False, "balance": "none", "on_error": "error", "mb_spec": {}}
+        request |= {"pad_token_id": None, "extras": True, "pictures": True}
+        never = math.inf  # as the time of arrival, so that planning has no deadline
+        for deal in DEALS:
+            engine.batches(protocol.BatchRequest(**request | deal), never)
+        engine.count(protocol.CountRequest(**stream, epoch=0), never)
+        engine.summary(protocol.SummaryRequest(**stream, traced=True), never)
+        engine.demands(protocol.DemandsRequest(**stream, exact=True), never)
+        if version > 1:
+            engine.standing(protocol.StandingRequest(**stream, epoch=0, position=3), never)
+
+
+def warm(root):
+    narrow = write(root / "narrow", plain, NARROW, index_columns=["n"])
+    wide = write(root / "wide", plain, WIDE, index_columns=["n"], compress="zstd")
+    both = [{"path": narrow, "weight": 1}, {"path": wide, "weight": 2}]
+    for algorithm, size in itertools.product(BUILT_IN, (8, 256)):
+        serve(narrow, algorithm=algorithm, packing_buffer_size=size)
+    serve(narrow, overlong="truncate", packing_buffer_size=None, data={"shuffle": False})
+    serve(both, data={"max_samples_per_sequence": 4})
+    phases = [{"tokens": 500, "weights": {"narrow": 1}}, {"max_input_seq_length": 2 * WIDTH}]
+    serve([both[0] | {"where": "n > 0"}, both[1]], [2], {"phases": phases, "holdout": 0.1}, overlap=1)
+    serve(both, [2], algorithm="wrapped", overlap=1, document_masking=False)
+    for source in token_files(root):
+        serve([source], [2], algorithm="wrapped")
+    for top_id in (NARROW, WIDE):
+        groups = write(root / f"groups-{top_id}", group, top_id)
+        for share in (False, True):
+            serve(groups, overlong="truncate", share_prefix=share)
+        pictures = write(root / f"pictures-{top_id}", pictured, top_id, processor=PROCESSOR)
+        for algorithm in ("tight", "first_fit_decreasing"):
+            serve(pictures, algorithm=algorithm, max_images_per_bin=2)
+    for index in root.glob("*/*.index"):  # as in other programs' shards
+        index.unlink()
+        (index.parent / "manifest.json").unlink(missing_ok=True)
+    serve([narrow, wide], [2])
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        warm(Path(tempfile.tempdir))
+    if "torch" in sys.modules:
+        sys.exit("Serving imported torch.")
