@@ -41,7 +41,8 @@ def test_the_demo_and_the_readmes_first_example_run(tmp_path):
     assert result.returncode == 0 and "loss" in result.stdout, result.stderr
     assert not list(folder.iterdir())
 
-    chats, config, loop = (block[2] for block in list(BLOCK.finditer((ROOT / "README.md").read_text()))[:3])
+    blocks = list(BLOCK.finditer((ROOT / "README.md").read_text()))
+    chats, config, loop = (block[2] for block in blocks[1:4])
     (folder / "chats.jsonl").write_text(chats), (folder / "config.yaml").write_text(config)
     result = run_from(
         site, folder, loop + "print(loader.stats.loss_tokens, state['epoch'], len(optimizer.state) > 0)"
