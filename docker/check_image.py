@@ -29,7 +29,7 @@ START_SECONDS = 300
 STORED = ROOT / "tests/stored"
 # Data that the image's kernels were not warmed with: sources under STORED, and settings.
 CASES = {
-    "plan 1": ("v1/{data,plain}", "packing.algorithm=first_fit_decreasing", "packing.overlong=split"),
+    "plan 1": ("v1/{data,plain}", "data.plan_version=1", "packing.algorithm=first_fit_decreasing"),
     "other programs' shards": ("v1/foreign/padded.tar", "data.lanes=2"),
     "phases": (
         "[{path: mixing/web, weight: 3}, {path: mixing/books, weight: 1}]",
@@ -45,7 +45,6 @@ CASES = {
     "pictures": ("pictures/shards", "packing.max_images_per_bin=2"),
 }
 CASE_SETTINGS = [
-    "data.plan_version=null",
     "packing.max_input_seq_length=96",
     "loader={batch_size: 2, balance: kk}",
     "mb_spec.max_tokens_per_mb=128",

@@ -35,6 +35,11 @@ def plain(length, top_id):
     return {"input_ids": ids, "loss_mask": np.arange(length) % 2, "weights": ids / 2, "n": length % 3}
 
 
+def bare(length, top_id):
+    """Samples with no further fields are read by kernels of their own."""
+    return {"input_ids": [top_id] * length, "loss_mask": np.arange(length) % 2}
+
+
 def group(length, top_id):
     return {"sequences": [{"input_ids": [top_id] * (length // 2) + [last]} for last in (2, 3)]}
 
@@ -108,6 +113,7 @@ def warm(root):
     for source in token_files(root):
         serve([source], [2], algorithm="wrapped")
     for top_id in (NARROW, WIDE):
+        serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)
         for share in (False, True):
             serve(groups, overlong="truncate", share_prefix=share)
