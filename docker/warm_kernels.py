@@ -112,6 +112,7 @@ def warm(root):
     serve(both, [2], algorithm="wrapped", overlap=1, document_masking=False)
     for source in token_files(root):
         serve([source], [2], algorithm="wrapped")
+        serve([source, wide], [2])  # narrow ids in a batch of wide ones
     for top_id in (NARROW, WIDE):
         serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)
