@@ -49,6 +49,8 @@ class Report:
             "batch_size": subject.deal.batch_size,
             "world_size": subject.deal.world_size,
         }
+        if packing.max_images_per_bin:
+            settings["picture_cap"] = packing.max_images_per_bin
         parts = {
             "state": subject.checkpoint,
             "dataset": self.dataset,

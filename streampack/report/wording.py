@@ -99,10 +99,11 @@ def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
     packing, deal, roughly = subject.config.packing, subject.deal, about(epoch.estimated)
     widths = " and ".join(f"{width:,}" for width in dict.fromkeys(subject.config.widths))
     width, multiple = epoch.slots / max(epoch.packs, 1), packing.make_sequence_length_divisible_by
+    pictures = f"picture cap {packing.max_images_per_bin}, " if packing.max_images_per_bin else ""
     yield (
         "settings",
         f"width {widths}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "
-        f"cap {packing.max_sequences_per_bin or 'none'}, multiple {multiple}, "
+        f"cap {packing.max_sequences_per_bin or 'none'}, {pictures}multiple {multiple}, "
         f"plan {subject.config.plan_version}",
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""

@@ -69,3 +69,4 @@ def test_the_cap_on_pictures_is_kept_and_named_as_the_limit(tmp_path, plan):
     report = make_report(open_subject(config))
     assert report.epoch.steps == len(PackedLoader(config)) == 12
     assert report.epoch.limited_by == "picture cap" and "max_images_per_bin" in str(render_text(report))
+    assert report.as_json()["settings"]["picture_cap"] == 2 and "picture cap 2," in str(render_text(report))
