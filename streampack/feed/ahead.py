@@ -1,9 +1,10 @@
 """Fetching one task ahead in a thread, while this one plans and collates. Kernels are free of the GIL."""
 
 import functools
+import os
 from collections.abc import Callable, Generator, Iterator
 
-from streampack.errors import StreampackError
+from streampack.errors import StateError, StreampackError
 from streampack.feed.compact import CompactBatches
 from streampack.feed.fetch import Fetcher
 from streampack.feed.schedule import Task
@@ -18,7 +19,7 @@ def fetch_ahead(
     tasks: Iterator[Task], fetcher: Fetcher, afterwards: Callable[[], None]
 ) -> Generator[CompactBatches, None, None]:
     """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free."""
-    thread = JobThread("streampack-fetch", afterwards)
+    thread, owner = JobThread("streampack-fetch", afterwards), os.getpid()
 
     def start_next() -> QueuedJob[CompactBatches] | None:
         try:
@@ -32,6 +33,8 @@ def fetch_ahead(
         while current:
             coming = start_next()
             yield current.result()
+            if os.getpid() != owner:
+                raise StateError("This loop was begun before the process forked. Start a new loop in it.")
             current = coming
     finally:
         thread.abandon()

@@ -88,8 +88,9 @@ class Requests:
     def _end_compiler(self) -> None:
         compiler, self._compiler = self._compiler, None
         if compiler:
+            # Closing the pipe is not enough, since forks may hold it open. Writing to a dead one is a signal.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                compiler.communicate(b"\n", timeout=2)  # forks may hold the pipe open
+                compiler.communicate(b"\n" if compiler.poll() is None else None, timeout=2)
 
 
 def _requests_in(folder: Path) -> list[Path]:

@@ -1,10 +1,11 @@
+import multiprocessing
 import threading
 
 import psutil
 import pytest
 
 from streampack import PackedLoader
-from streampack.errors import ShardError
+from streampack.errors import ShardError, StateError
 from streampack.feed import schedule
 from streampack.feed.ahead import fetch_ahead
 from tests.support import make_config, random_lengths, run_epoch, snapshot, write_lengths
@@ -48,3 +49,19 @@ def test_peeking_beside_the_thread_changes_nothing_and_closing_leaves_nothing(
             thread.join()
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
     del running
+
+
+def test_a_fork_cannot_wait_for_its_parents_thread_and_a_new_loop_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_TASK_SLOTS", 64)
+    write_lengths(tmp_path, random_lengths(100), 100)
+    expected, loader = run_epoch(PackedLoader(make_config(tmp_path))), PackedLoader(make_config(tmp_path))
+    next(batches := iter(loader))
+
+    def go_on():
+        with pytest.raises(StateError, match="Start a new loop"):
+            next(batches)
+        assert run_epoch(loader) == expected[1:]
+
+    (child := multiprocessing.Process(target=go_on)).start()
+    child.join()
+    assert child.exitcode == 0 and list(map(snapshot, batches)) == expected[1:]
