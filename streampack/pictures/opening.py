@@ -51,7 +51,7 @@ def read_header(data: bytes) -> PictureHeader:
 
 
 def decode_picture(data: bytes) -> "Image":
-    """The first frame, upright and in RGB. What is transparent lies on white, as in transformers."""
+    """The first frame, upright and in RGB. What is transparent lies on white, as a viewer shows it."""
     pil = require("PIL.Image", "images")
     with _opened(data) as image:
         orientation = _orientation(image)

@@ -42,6 +42,8 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
     # By message, its content with the line breaks beside its pictures, for a template that sets none itself.
     with_breaks: dict[int, str] = field(default_factory=dict)
+    # By message, the parts that its content came in, for a template that trims them or sets them apart.
+    parts: dict[int, list[str]] = field(default_factory=dict)
 
     def each_turn(self) -> list["Conversation"]:
         """For each trained turn, the conversation as it stood when that turn was given."""

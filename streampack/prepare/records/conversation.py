@@ -44,7 +44,8 @@ def make_conversation(turns: list[Turn], tools: list[Any], train_on: str, notes:
     if tools and _lists_all(messages[0], tools):
         notes.add("the system message lists the tools already, so they are not listed a second time")
         tools = []
-    return Conversation(messages, trained, tools, train_on == "all", pieces=pieces)
+    parts = {index: turn.parts for index, turn in enumerate(turns) if turn.parts}
+    return Conversation(messages, trained, tools, train_on == "all", pieces=pieces, parts=parts)
 
 
 def _is_trained(turn: Turn) -> bool:

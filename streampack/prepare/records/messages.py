@@ -33,6 +33,7 @@ class Turn:
     flag: bool | None = None  # whether the record says that it is trained
     pieces: Pieces | None = None  # its content, if only some of that is trained
     is_context: bool = False  # it is part of a prompt
+    parts: list[str] | None = None  # its content, if that came in several parts and a processor will read it
 
     @property
     def is_trainable(self) -> bool:
@@ -101,6 +102,8 @@ class MessageReader:
         turns = [Turn(reply) for reply in parts.replies]
         if not turns or parts.text.strip() or len(message) > 2:
             turns.append(Turn(message, flag, None if all(trained for _, trained in pieces) else pieces))
+            if self.values.takes_pictures and len(parts.pieces) > 1:
+                turns[-1].parts = [text for text, _ in parts.pieces]
         for turn in turns:
             if turn.message["role"] == "tool":
                 self._pair_with_call(turn.message)

@@ -184,6 +184,7 @@ def _plain_marks(content: Document | Conversation) -> None:
         content.text, content.pieces = _ANY_MARK.sub(MARK, content.text), changed(content.pieces)
         return
     content.plain = changed(content.plain)
+    content.parts = {at: [_ANY_MARK.sub(MARK, each) for each in parts] for at, parts in content.parts.items()}
     for index, message in enumerate(content.messages):
         if (bare := _SET_APART.sub(_without_breaks, text := message["content"])) != text:
             content.with_breaks[index] = _ANY_MARK.sub(MARK, text)

@@ -20,6 +20,7 @@ from streampack.prepare.pictures.processor import load_processor
 from streampack.prepare.records.content import Conversation, Document, Example, Pieces
 from streampack.prepare.tokens.encoder import Encoded, TextEncoder
 from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
+from streampack.prepare.tokens.spacing import spaced_for
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
 from streampack.sample.pictures import PICTURES
@@ -128,13 +129,7 @@ class HuggingFaceTokenizer:
                 )
             notes.add("prompt and completion were joined as they are, with no chat template")
             return self._render_pieces(content.plain, content.train_prompts, notes)
-        chat = content
-        if chat.with_breaks and not finder.template.takes_picture_parts:
-            messages = [
-                each | {"content": chat.with_breaks.get(at, each["content"])}
-                for at, each in enumerate(chat.messages)
-            ]
-            chat = replace(chat, messages=messages)
+        chat = spaced_for(finder.template, content) if self._pictures else content
         if any(len(message) > 2 or self._specials.search(message["content"]) for message in chat.messages):
             chat = replace(
                 chat, messages=self._checked(chat.messages, notes), pieces=self._checked(chat.pieces, notes)

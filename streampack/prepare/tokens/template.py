@@ -20,6 +20,7 @@ _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 # A made-up exchange that shows how a template behaves. No template holds these words.
 ASKED, SAID, ARGUMENT, RESULT = "Zqasked", "Zqsaid", "Zqargument", "Zqresult"
+_FIRST, _SECOND = "Zqfirst", "Zqsecond"
 QUESTION: Message = {"role": "user", "content": ASKED}
 ANSWER: Message = {"role": "assistant", "content": SAID}
 REASONED: Message = {**ANSWER, "reasoning_content": "Zqthought"}
@@ -83,6 +84,13 @@ class PictureMarker(NamedTuple):
         return [match.span() for match in re.finditer(f"(?:{before})?{token}(?:{after})?", text)]
 
 
+class Joint(NamedTuple):
+    """What a template does where two text parts of a message meet."""
+
+    separator: str = ""
+    trims: bool = False
+
+
 class ChatTemplate:
     """Renders as `apply_chat_template` does, with the date pinned so that every run gives the same text."""
 
@@ -94,6 +102,7 @@ class ChatTemplate:
         self.variables = dict(variables)
         self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
         self.has_markers = _MARKER.search(source) is not None
+        self._joints: dict[str, Joint] = {}
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
         """The text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
@@ -129,6 +138,25 @@ class ChatTemplate:
             text, _ = self._run([question, _adapt(ANSWER, self._typed_parts)], ())
             return self.picture.token in text and ASKED in text
         return False
+
+    def joint(self, role: str) -> Joint:
+        """The default, if the template does not show both of two parts in a message of this role."""
+        if role not in self._joints:
+            tight, spaced = (self._between_parts(role, space) for space in ("", " "))
+            self._joints[role] = Joint() if tight is None else Joint(tight, spaced == tight)
+        return self._joints[role]
+
+    def _between_parts(self, role: str, space: str) -> str | None:
+        parts = [{"type": "text", "text": text} for text in (_FIRST + space, space + _SECOND)]
+        chat = {"system": [{"role": role}, QUESTION], "tool": [QUESTION, CALL, REPLY]}.get(
+            role, [QUESTION, ANSWER]
+        )
+        try:
+            text = self.render([each | {"content": parts} if each["role"] == role else each for each in chat])
+        except InputError:
+            return None
+        found = re.search(f"{_FIRST}(.*){_SECOND}", text, re.DOTALL)
+        return found[1] if found and "text" not in found[1] else None  # some print the list itself
 
     @cached_property
     def _typed_parts(self) -> bool:

@@ -29,13 +29,15 @@ from tests.tokenizers import CHATML
 FILES = [encoded(noise(20, 45)), encoded(noise(9, 30), "JPEG", orientation=6), encoded(noise(33, 33), "WEBP")]
 PICTURE = None
 ANSWERS = ["A café.", "Two more.", "No."]
-# The user's turns: a picture first, last, between words, beside another and alone; and no picture.
+# The user's turns: a picture first, last, between words, beside another and alone; no picture; and
+# texts that meet, which some templates trim or set apart.
 LAYOUTS = [
     [[PICTURE, "What is it?"]],
     [["Où est-ce ? ", PICTURE], ["And here?"], [PICTURE, PICTURE, " Same?"]],
     [[PICTURE], ["This ", PICTURE, " or ", PICTURE, "?"]],
     [["Hello"], [PICTURE]],
     [["Hello"]],
+    [[PICTURE, "Look. ", " What", "is it?"], ["One\n", "two ", PICTURE, "three", " four"]],
 ]
 
 
@@ -265,3 +267,26 @@ def test_a_processor_without_an_adapter_survives_the_way_to_a_worker():
     example = ShapeReader(config).read({"messages": messages_of(LAYOUTS[0]), "image": FILES[0]})
     [[sample]] = Preparation(config, Storage(), tokenizer).convert([example])
     assert tokenizer.processor.family == "unknown" and sample.ids.tolist() == own_ids(processor, LAYOUTS[0])
+
+
+SPACED_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }} {% else %}<image>{% endif %}{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+@pytest.mark.filterwarnings("ignore:.*not a token of this tokenizer")
+@pytest.mark.parametrize(("family", "template"), [("gemma3", "gemma3"), ("llava", None)])
+def test_an_answer_in_parts_is_joined_as_the_template_joins_it(tmp_path, family, template):
+    processor = tiny_processor(family)
+    source = (trl_templates() / f"{template}.jinja").read_text() if template else SPACED_TEMPLATE
+    (tmp_path / "template.jinja").write_text(source)
+    parts = [{"type": "text", "text": text} for text in ("Hm. ", "Red, ", "I think.")]
+    messages = [say("user", parts[:1]), say("assistant", parts)]
+    record = {"messages": [messages[0], say("assistant", [parts[0] | {"weight": 0}, *parts[1:]])]}
+    [sample], _ = written(tmp_path / "out", processor, [record], chat_template=tmp_path / "template.jinja")
+    own = ProcessorMixin.apply_chat_template(processor, messages, source, tokenize=True)
+    assert sample["input_ids"].tolist() == np.ravel(own).tolist()
+    trained = "".join(text.partition("»")[0] for text in shown(sample, processor.tokenizer).split("«")[1:])
+    assert "Hm" not in trained and ("Red,I think." if template else "Red,  I think.") in trained
