@@ -1,11 +1,14 @@
 """A batch's share of the step's loss: from the model's own loss, or from its logits."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from streampack.batch.groups import unit_offsets
 from streampack.batch.packed import PackedBatch
 from streampack.errors import InputError
 from streampack.models.bench import logits_of, loss_of
@@ -52,6 +55,7 @@ def model_loss(model: Any, batch: PackedBatch, fields: Iterable[str] = ()) -> to
     such as a router's, is shared out by loss tokens too, so its weight does not depend on how a step is cut.
     """
     batch = batch.for_model()
+    warn_of_rejected_answers(batch)
     form, inputs = batch.input_form, batch.model_inputs(fields, labels=False)
     if form.loss == "other":
         return packed_loss(logits_of(model(**inputs)), batch).loss
@@ -69,6 +73,22 @@ def model_loss(model: Any, batch: PackedBatch, fields: Iterable[str] = ()) -> to
     own = packed_loss(logits, batch)
     added = loss - F.cross_entropy(logits.flatten(0, 1).float(), next_token_labels(batch).flatten())
     return own.loss + share_of_step(added, own.sample_tokens.sum(), max(batch.global_loss_tokens, 1))
+
+
+def warn_of_rejected_answers(batch: PackedBatch) -> None:
+    """For a loss that trains on every sequence. A chat's turns are a group too, but each has its own key."""
+    if not batch._context.has_groups:
+        return
+    offsets = unit_offsets(batch.sequences.real().group)
+    firsts = offsets[:-1][np.diff(offsets) == 2].tolist()
+    keys = batch.keys if firsts else []
+    if any(keys[at] == keys[at + 1] for at in firsts):
+        warnings.warn(
+            "The data holds pairs of answers, and this loss trains on both, the rejected one too. To "
+            "fine-tune, write it with prepare.side: chosen (--side chosen). To learn from the preference, "
+            "use PackedDPOTrainer.",
+            stacklevel=1,  # one place and one text, so that Python shows it once
+        )
 
 
 def count_loss_tokens(labels: torch.Tensor) -> torch.Tensor:
