@@ -155,6 +155,23 @@ def write_on_ray(address, source, out, fuse):
     assert files_of(next(Path(f"{out}-cache/prepared").glob("*/"))) == files_of(f"{out}-plain")
     with pytest.raises(ConfigError, match=r"^Records of the shape 'messages' need a tokenizer"):
         convert(source, f"{out}-failed", None, ray_address=address)
+    write_pictures_on_ray(address, Path(out).parent)
+
+
+def write_pictures_on_ray(address, folder):
+    """The paths are relative, and the workers began in another folder."""
+    from tests.pictures.processors import encoded, noise, tiny_processor
+
+    os.chdir(folder)
+    tiny_processor("idefics3").save_pretrained("model")
+    for number in range(3):
+        save(Path(f"photos/{number}.png"), encoded(noise(20, 9 + 9 * number)))
+    save(Path("chats/in.jsonl"), [chat("<image>What?", "It") | {"image": f"{at}.png"} for at in range(3)])
+    command = "write chats/in.jsonl --processor model --picture-root photos --max-shard-samples 1"
+    for flags in ("--out here --processes 1", f"--out there --ray {address}"):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(f"{command} {flags}".split())
+    assert files_of("there") == files_of("here")
 
 
 @pytest.mark.slow

@@ -8,10 +8,11 @@ import struct
 import zlib
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 
-from streampack import ShardWriter, load_config
+from streampack import PackedLoader, ShardWriter, load_config
 from streampack.cli.main import main
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
@@ -24,8 +25,9 @@ from streampack.sources.opening import open_sources
 from tests.pictures.processors import encoded, noise, tiny_processor
 from tests.prepare.pictures.records import INFO
 from tests.prepare.support import chat, convert, digests_in, problems_in, samples_in, save, say
-from tests.servers import FileServer
+from tests.servers import FileServer, s3_bucket
 from tests.shards.tars import write_tar
+from tests.support import make_config
 
 ONE, TWO = encoded(noise(20, 45)), encoded(noise(9, 30), "JPEG")
 NAMES = {ONE: "pictures/one.png", TWO: "pictures/two.jpg"}
@@ -366,3 +368,22 @@ def test_a_raw_source_is_written_again_when_a_picture_or_the_processor_changes(w
     settings.write_text(settings.read_text().replace('"image_seq_len": 4', '"image_seq_len": 1'))
     seen.append(opened())
     assert len({folder for folder, _ in seen}) == 5 and [count for _, count in seen] == [3, 3, 3, 4, 4]
+
+
+@pytest.mark.slow
+def test_records_pictures_and_shards_may_all_lie_on_s3(write, capsys, monkeypatch):
+    bucket, options = s3_bucket()
+    tiny_processor("idefics3").save_pretrained("model")
+    write(with_column(NAMES.get))
+    fsspec.filesystem("s3", **options).put("data", f"{bucket}/data", recursive=True)
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)  # as the FSSPEC_S3 variable does
+    run(capsys, f"write {bucket}/data/in.jsonl --processor model --out {bucket}/out --processes 1")
+
+    def loaded(source, **sections):
+        with PackedLoader(make_config(source, 512, storage={"options": options}, **sections)) as loader:
+            [inputs] = [batch.model_inputs() for batch in loader]
+        return inputs["input_ids"].tolist(), inputs["pixel_values"].tolist()
+
+    expected = loaded("out")
+    assert loaded(f"{bucket}/out", loader={"num_workers": 1}) == expected
+    assert loaded(f"{bucket}/data/in.jsonl", prepare={"processor": "model"}) == expected
