@@ -129,6 +129,8 @@ def _with_passes_ended(phase: Phase, at: Standing) -> Standing:
 def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
     """As `Mixer.advance` goes from a standing, but for the sizes of packs. It may have no end."""
     first, began = at.cursor.epoch, None
+    # Without lanes, a change of width has nothing to pack again.
+    at = dataclasses.replace(at, sources=tuple(own._replace(leg=None, lanes=()) for own in at.sources))
     at = _with_passes_ended(plan.phases[at.phase], at if at.cursor.position else plan.weighed(at))
     while not plan.is_over(at):
         phase = plan.phases[at.phase]
@@ -136,13 +138,10 @@ def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
             yield (stint := Stint(at, _after_giving(phase, at, given)))
             at = stint.after
             continue
-        is_left = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
-        if is_left and phase.epoch_tokens_left(at) > 0:
-            at = plan.weighed(dataclasses.replace(at, phase=at.phase + 1, phase_tokens=0))
+        at = plan.turn(at)
+        if plan.phases[at.phase] is not phase:
             at = _with_passes_ended(plan.phases[at.phase], at)
             continue
-        sources = tuple(map(phase.next_epoch, at.sources, range(len(at.sources))))
-        at = Standing(sources, Cursor(at.cursor.epoch + 1, 0), at.tokens, 0, 0, at.phase, at.phase_tokens)
         done = at.cursor.epoch - first
         if began and done >= _SINGLE_EPOCHS and (alike := _repeated(plan, began, at, done)):
             yield alike

@@ -115,6 +115,12 @@ class Mixer(OpenPlan):
         cursor = Cursor(at.cursor.epoch + 1, 0)
         return dataclasses.replace(at, sources=sources, cursor=cursor, epoch_tokens=0, weighted_tokens=0)
 
+    def turn(self, at: Standing) -> Standing:
+        """From a standing that gives no further pack, to the next phase or else to the next epoch."""
+        phase = self.phases[at.phase]
+        has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
+        return self._next_phase(at) if has_ended and phase.epoch_tokens_left(at) > 0 else self._next_epoch(at)
+
     def is_over(self, at: Standing) -> bool:
         """Whether no source will ever give again."""
         return all(phase.is_spent(at.sources) for phase in self.phases[at.phase :])
@@ -130,8 +136,6 @@ class Mixer(OpenPlan):
             blended = Blender(at, phase, self.config.data.lanes, find, count).take()
             if len(blended):
                 return blended
-            at = blended.after
-            is_left = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
-            if not is_left or phase.epoch_tokens_left(at) <= 0:
-                return dataclasses.replace(blended, after=self._next_epoch(at))
-            at = self._next_phase(at)
+            at = self.turn(blended.after)
+            if at.cursor.epoch > blended.start.epoch:
+                return dataclasses.replace(blended, after=at)
