@@ -21,7 +21,7 @@ from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
 from streampack.shards.inplace.upkeep import ONLY_FOR_TOKEN_FILES, verify_file
 from streampack.shards.locate import Locator
 from streampack.shards.tar.checksum import checksum_spans
-from streampack.storage.compression import UnpackedStream, decompress_frame
+from streampack.storage.compression import UnpackedStream, decompress_into
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import redact
 
@@ -60,7 +60,9 @@ def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator
     digest.update(_read(stream, int(index.extents["raw"][0])))
     for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):
         data = _read(stream, stop - start)
-        data = decompress_frame(data, raw_end - raw_start) if framed else data
+        if framed:
+            decompress_into(data, frame := np.empty(raw_end - raw_start, np.uint8))
+            data = frame.tobytes()
         digest.update(data)
         yield first, end, raw_start, data
     for data in iter(lambda: stream.read(_BLOCK), b""):
