@@ -15,7 +15,7 @@ from streampack.errors import InputError, PackingError
 from streampack.microbatch.allocate import first_fit, join_adjacent, split_adjacent
 from streampack.microbatch.balance import repair, widen
 from streampack.microbatch.tensors.concatenate import concatenate
-from streampack.microbatch.tensors.constructors import Rows, jagged
+from streampack.microbatch.tensors.constructors import Rows, jagged, ragged_dim_of
 from streampack.microbatch.tensors.partition import partition_tensor_dict, row_count
 from streampack.microbatch.tensors.spans import OLD_LOG_PROBS, RolloutIndices, move_spans
 from streampack.packing.bins import Bins
@@ -124,15 +124,12 @@ def _as_given(
     parts: list[Any], order: np.ndarray, indices: RolloutIndices, like: str | None
 ) -> Tensor | None:
     """None if the outputs do not have a value for each token."""
-    if not all(getattr(part, "layout", None) == torch.jagged and part.lengths() is None for part in parts):
+    if not all(getattr(part, "layout", None) == torch.jagged and ragged_dim_of(part) == 1 for part in parts):
         return None
-    lengths = indices.lengths
-    if not np.array_equal(torch.cat([part.offsets().diff() for part in parts]).cpu().numpy(), lengths[order]):
+    joined, lengths = concatenate(parts), indices.lengths
+    if not np.array_equal(_jagged_lengths(joined).cpu().numpy(), lengths[order]):
         return None
-    values, starts = (
-        torch.cat([part.values() for part in parts]),
-        offsets_of(lengths[order])[np.argsort(order)],
-    )
+    values, starts = joined.values(), joined.offsets().cpu().numpy().astype(np.int64)[np.argsort(order)]
     name = like or (OLD_LOG_PROBS if OLD_LOG_PROBS in indices.layouts else "input_ids")
     if name not in indices.layouts:
         if like is not None:
@@ -141,7 +138,7 @@ def _as_given(
             )
         bounds = offsets_of(lengths)
         rows = Rows(torch.from_numpy(bounds).to(values.device), int(lengths.max()), int(lengths.min()))
-        return jagged(move_spans(values, starts, lengths, bounds[:-1], len(values)), rows, 1)
+        return jagged(move_spans(values, starts, lengths, bounds[:-1], int(bounds[-1])), rows, 1)
     given, spans = indices.layouts[name]
     total = len(given.values()) if given.is_nested else given.shape[0] * given.shape[1]
     moved = move_spans(values, starts + spans.firsts, spans.counts, spans.starts, total)
@@ -150,13 +147,16 @@ def _as_given(
     return torch.nested.nested_tensor_from_jagged(moved.to(given.device), given.offsets(), given.lengths())
 
 
+def _jagged_lengths(rows: Any) -> Tensor:
+    return rows.offsets().diff() if rows.lengths() is None else rows.lengths()
+
+
 def _row_lengths(batch: TensorDictBase) -> Tensor:
     row_count(batch)
     ids, mask = batch.get("input_ids", None), batch.get("attention_mask", None)
     for field in (ids, mask):
         if isinstance(field, Tensor) and field.layout == torch.jagged:
-            rows: Any = field
-            return rows.offsets().diff() if rows.lengths() is None else rows.lengths()
+            return _jagged_lengths(field)
     if not isinstance(mask, Tensor) or mask.is_nested or mask.ndim != 2:
         raise InputError(
             "Lengths come from a jagged input_ids or from an attention_mask of shape [rows, width], "

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 
-from streampack import StreampackError, rearrange_micro_batches, restore_order
+from streampack import MicroBatchSpec, StreampackError, pack_batch, rearrange_micro_batches, restore_order
 from streampack.errors import ConfigError, InputError, PackingError
 from tests.microbatch.support import as_rows, every_kind, jagged
 from tests.packing.models import load
@@ -91,6 +91,18 @@ def test_outputs_of_any_kind_are_restored_with_their_gradients():
     assert [row.tolist() for row in restored.unbind()] == [[10], [20, 0, 10], [20, 0]]
     restored.values().sum().backward()
     assert weights.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_outputs_with_padding_after_their_rows_are_laid_out_like_the_rollouts(has_lengths):
+    rows = [list(range(10 * number, 10 * number + length)) for number, length in enumerate([5, 9, 3, 7, 4])]
+    micros, indices = pack_batch([{"input_ids": row} for row in rows], MicroBatchSpec(12))
+    outputs = []
+    for ids in (micro.samples()["input_ids"] for micro in micros):
+        padded = torch.nn.functional.pad(ids.values(), (0, 3))
+        lengths = ids.offsets().diff() if has_lengths else None
+        outputs.append(torch.nested.nested_tensor_from_jagged(padded, ids.offsets(), lengths))
+    assert [row.tolist() for row in restore_order(outputs, indices).unbind()] == rows
 
 
 def test_outputs_that_do_not_match_are_refused():
