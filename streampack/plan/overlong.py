@@ -12,6 +12,8 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.jit import lean_kernel
 from streampack.plan.packs import PIECE
+from streampack.sources.shard import Shard
+from streampack.storage.urls import redact
 
 Edges = tuple[np.ndarray, np.ndarray]  # as `Shard.loss_edges` gives them
 _CHOICES = (
@@ -38,9 +40,16 @@ class OverlongCounts:
         )
 
 
-def refuse_overlong(config: Config, what: str) -> ConfigError:
+def name_sample(shard: Shard, sample: int) -> str:
+    """For a message: its key, and the record that it was made from, or else its shard."""
+    (key,) = shard.keys(np.array([sample]))
+    origin = shard.origin(key)
+    return f"{key!r} ({redact(origin)})" if origin else f"{key!r} of {shard.name}"
+
+
+def refuse_overlong(config: Config, what: str, *details: str) -> ConfigError:
     key, width = config.key("packing.max_input_seq_length"), config.packing.max_input_seq_length
-    return ConfigError(f"{what} longer than {key} ({width}). {_CHOICES}")
+    return ConfigError(" ".join([f"{what} longer than {key} ({width}).", *details, _CHOICES]))
 
 
 def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
@@ -98,10 +107,8 @@ def apply_policy(
         truncated = len(pieces)
     if policy == "split":
         count_losses(uncut := whole.copy(), *edges)
-        split, lost_targets = (
-            len(whole),
-            int(uncut["loss"].sum(dtype=np.int64) - pieces["loss"].sum(dtype=np.int64)),
-        )
+        split = len(whole)
+        lost_targets = int(uncut["loss"].sum(dtype=np.int64) - pieces["loss"].sum(dtype=np.int64))
     else:
         lost_tokens = int(whole["length"].sum(dtype=np.int64) - pieces["length"].sum(dtype=np.int64))
     return pieces, OverlongCounts(

@@ -7,6 +7,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.tables import join_tables
 from streampack.errors import ConfigError, StateError
+from streampack.plan.overlong import name_sample
 from streampack.plan.packs import PIECE
 from streampack.sources.shard import Shard
 
@@ -43,7 +44,7 @@ class ShardPictures:
         return PictureLoad(end - first, self._tokens[end] - self._tokens[first])
 
     def named(self, sample: int) -> str:
-        return f"Sample {self._shard.keys(np.array([sample]))[0]!r} of {self._shard.name}"
+        return f"Sample {name_sample(self._shard, sample)}"
 
     def cut(self, whole: np.ndarray, width: int, most: int | None, *, keeps_all: bool) -> np.ndarray:
         """Each one's first piece, or all its pieces. Their losses are not filled in.

@@ -24,6 +24,7 @@ from streampack.plan.overlong import (
     cut_evenly,
     cut_overlong,
     fill_losses,
+    name_sample,
     whole_pieces,
 )
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
@@ -32,6 +33,7 @@ from streampack.plan.shard_pieces import (
     Gathered,
     ShardPieces,
     gather,
+    longest_of,
     narrowed,
     unusual_edges,
     unusual_losses,
@@ -175,14 +177,16 @@ class PieceTable:
         samples = np.flatnonzero(is_long & is_read)
         whole = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths[samples])
         cut, counts = self._cut(number, whole, shard.loss_edges())
-        return dataclasses.replace(found, is_whole=~is_long & is_read, others=cut, overlong=counts)
+        is_whole, longest = ~is_long & is_read, longest_of(whole["length"], samples)
+        return dataclasses.replace(
+            found, is_whole=is_whole, others=cut, overlong=counts, longest_overlong=longest
+        )
 
     def _crowded_samples(self, number: int) -> np.ndarray:
-        if not self.is_crowded(number):
-            return np.zeros(self.catalog.shards[number].summary.samples, bool)
-        return ShardPictures(self.catalog.shards[number]).counts > (
-            self.config.packing.max_images_per_bin or 0
-        )
+        shard, most = self.catalog.shards[number], self.config.packing.max_images_per_bin
+        if not (most and self.is_crowded(number)):
+            return np.zeros(shard.summary.samples, bool)
+        return ShardPictures(shard).counts > most
 
     def _cutter(self, number: int) -> Callable[..., np.ndarray]:
         packing = self.config.packing
@@ -247,12 +251,13 @@ class PieceTable:
         groups, edges = ShardGroups(number, *shard.sequences(), packing), shard.loss_edges()
         is_wanted = self.wanted(number)
         is_whole = groups.stay_whole() & is_wanted
-        is_long = is_whole & (groups.room(groups.lengths) > self.width)
+        room = groups.room(groups.lengths)
+        is_long = is_whole & (room > self.width)
         if packing.overlong == "split" and is_long.any():
-            (key,) = shard.keys(np.flatnonzero(is_long)[:1])
             raise ConfigError(
-                f"Group {key!r} of {shard.name} is longer than the width ({self.width}), and a group is "
-                "never split. Raise the width, or set packing.overlong to 'truncate' or 'drop'."
+                f"Group {name_sample(shard, int(is_long.argmax()))} is longer than the width ({self.width}), "
+                "and a group is never split. Raise the width, or set packing.overlong to 'truncate' or "
+                "'drop'."
             )
         is_cut = is_long & (packing.overlong == "truncate")
         lengths, is_saved = groups.truncated(is_cut)
@@ -274,7 +279,11 @@ class PieceTable:
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
         uncut, none = narrowed(groups.sums(groups.lengths)), np.zeros(len(is_wanted), bool)
-        return ShardPieces(uncut, None, is_wanted, none, pieces, counts + of_single, sequences)
+        longest = max(
+            longest_of(room[is_long], np.flatnonzero(is_long)),
+            longest_of(single["length"][long], single["sample"][long]),
+        )
+        return ShardPieces(uncut, None, is_wanted, none, pieces, counts + of_single, sequences, None, longest)
 
     def pictures_of(self, pieces: np.ndarray) -> PictureLoad:
         self._blocks.next_round()
@@ -287,6 +296,15 @@ class PieceTable:
                     self._blocks.put(number, blocks, blocks.nbytes)
                 load[:, rows] = blocks.load_of(pieces.take(rows))
         return PictureLoad(*load)
+
+    def count_lost_pictures(self, number: int) -> int:
+        """Those of a shard's selected samples that truncating or dropping leaves out."""
+        if not self.is_cut(number):
+            return 0
+        found, blocks = self._load(number), ShardPictures(self.catalog.shards[number])
+        assert found.is_whole is not None
+        stored = blocks.counts[self.wanted(number) & ~found.is_whole].sum()
+        return int(stored - blocks.load_of(found.others).counts.sum())
 
     def picture_cap(self, pieces: np.ndarray) -> PictureCap | None:
         """For packing these pieces; None if only tokens limit a pack."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError
-from streampack.plan.overlong import refuse_overlong
+from streampack.plan.overlong import name_sample, refuse_overlong
 from streampack.plan.pictures import ShardPictures
 from streampack.plan.pieces import PieceTable
 
@@ -23,29 +23,38 @@ def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None
         return
     count = (table.overlong if shards is None else table.overlong_in(shards)).samples
     if count and is_refused:
-        own = [catalog.shards[number] for number in numbers]
-        longest = max(own, key=lambda shard: shard.summary.max_length)
-        total = sum(shard.summary.samples for shard in own)
-        detail = f"the longest has {longest.summary.max_length} tokens, in {longest.name}"
-        if longest.summary.sequences:
-            detail += "; a group's sequences count together, less what packing.share_prefix saves"
-        raise refuse_overlong(table.config, f"{count} of {total} samples ({detail}) are")
+        total = sum(catalog.shards[number].summary.samples for number in numbers)
+        raise refuse_overlong(table.config, f"{count} of {total} samples are", _the_longest(table, numbers))
+
+
+def _the_longest(table: PieceTable, shards: Sequence[int]) -> str:
+    cut = [shard for shard in shards if table.is_cut(shard)]
+    found = zip((own.longest_overlong for own in table.each(cut)), cut, strict=True)
+    (tokens, sample), number = max(found, key=lambda pair: pair[0][0])
+    shard = table.catalog.shards[number]
+    text = f"The longest is {name_sample(shard, sample)}, with {tokens} tokens."
+    if shard.summary.sequences:
+        text += " A group's sequences count together, less what packing.share_prefix saves."
+    return text
 
 
 def _check_blind_cuts(table: PieceTable) -> None:
     packing = table.config.packing
     if packing.algorithm != WRAPPED and not packing.overlap:
         return
-    for shard in table.catalog.shards:
-        if packing.algorithm == WRAPPED and (shard.summary.sequences or shard.summary.pictures):
+    for source in table.catalog.sources:
+        summaries = [table.catalog.shards[number].summary for number in source.shards]
+        has_groups = any(own.sequences for own in summaries)
+        has_pictures = any(own.pictures for own in summaries)
+        if packing.algorithm == WRAPPED and (has_groups or has_pictures):
             raise ConfigError(
-                f"{shard.name} holds {'groups' if shard.summary.sequences else 'pictures'}, which wrapped "
-                "would cut apart. Choose another packing.algorithm."
+                f"Source {source.name} holds {'groups' if has_groups else 'pictures'}, which wrapped would "
+                "cut apart. Choose another packing.algorithm."
             )
-        if shard.summary.pictures:
+        if has_pictures:
             raise ConfigError(
-                f"{shard.name} holds pictures, and packing.overlap could repeat one's last token without it. "
-                "Leave that key out."
+                f"Source {source.name} holds pictures, and packing.overlap could repeat one's last token "
+                "without it. Leave that key out."
             )
 
 

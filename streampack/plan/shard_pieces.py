@@ -19,6 +19,11 @@ def narrowed(counts: np.ndarray) -> np.ndarray:
     return counts.astype(np.uint16 if counts.max(initial=0) < 1 << 16 else np.int32)
 
 
+def longest_of(lengths: np.ndarray, samples: np.ndarray) -> tuple[int, int]:
+    """The greatest length, and the first sample that has it."""
+    return (int(lengths.max()), int(samples[lengths.argmax()])) if len(samples) else (0, 0)
+
+
 def _all_but_the_first(lengths: np.ndarray) -> np.ndarray:
     return lengths - (lengths > 0)
 
@@ -45,6 +50,7 @@ class ShardPieces:
     overlong: OverlongCounts = dataclasses.field(default_factory=OverlongCounts)
     sequences: Sequences | None = None  # of each sample, in a shard with groups
     edges: Edges | None = None  # where rows are cut later, unless every token trains
+    longest_overlong: tuple[int, int] = (0, 0)  # that sample's tokens, and its number
 
     def __post_init__(self) -> None:
         self._owners = self.others["sample"].astype(np.int64)

@@ -64,6 +64,7 @@ class PictureTotals:
     samples: int  # that have any
     tokens: int  # in their blocks
     most: int  # in one sample
+    lost: int  # to `packing.overlong`
     family: str
 
 
@@ -187,7 +188,7 @@ def describe_dataset(subject: Subject) -> Dataset:
     values = [np.empty(0, np.int32)]
     weights: list[np.ndarray] = [np.empty(0)]
     without_loss, overlong = 0.0, np.zeros(len(dataclasses.fields(OverlongCounts)))
-    grouped, pictured, most_pictures = np.zeros(3), np.zeros(3), 0
+    grouped, pictured, most_pictures, lost_pictures = np.zeros(3), np.zeros(3), 0, 0.0
     for number, weight in picks.items():
         shard = catalog.shards[number]
         is_read = table.selection.mask(number, *(columns := shard.lengths()))
@@ -208,6 +209,7 @@ def describe_dataset(subject: Subject) -> Dataset:
             own, kept = np.diff(offsets)[is_read], blocks[np.repeat(is_read, np.diff(offsets))]
             pictured += np.array([len(kept), (own > 0).sum(), (kept["end"] - kept["start"]).sum()]) * weight
             most_pictures = max(most_pictures, int(own.max(initial=0)))
+            lost_pictures += table.count_lost_pictures(number) * weight
         if table.is_cut(number):
             overlong += np.array(dataclasses.astuple(table.overlong_in([number]))) * weight
     distinct, places = np.unique(np.concatenate(values), return_inverse=True)
@@ -223,6 +225,7 @@ def describe_dataset(subject: Subject) -> Dataset:
     figures = np.hstack([selected, left_out[:, :2]])
     samples, tokens, loss_tokens, left_out_samples, left_out_tokens = figures.sum(0).tolist()
     pictures, with_pictures, in_blocks = map(round, pictured.tolist())
+    of_pictures = pictures, with_pictures, in_blocks, most_pictures, round(lost_pictures)
     return Dataset(
         estimated=estimated,
         shards=len(summaries),
@@ -250,7 +253,5 @@ def describe_dataset(subject: Subject) -> Dataset:
         ),
         overlong=OverlongCounts(*map(round, overlong.tolist())),
         groups=GroupTotals(*map(round, grouped.tolist())) if catalog.has_groups else None,
-        pictures=PictureTotals(pictures, with_pictures, in_blocks, most_pictures, catalog.processor.family)
-        if catalog.processor
-        else None,
+        pictures=PictureTotals(*of_pictures, catalog.processor.family) if catalog.processor else None,
     )

@@ -48,8 +48,10 @@ def _overlong(subject: Subject, dataset: Dataset) -> str:
     if counts.lost_targets:
         fix = "" if dataset.pictures else " (packing.overlap: 1 keeps them)"
         fates.append(f"losing {count(counts.lost_targets, 'target')} at the cuts{fix}")
-    lost = f"{count(counts.lost_tokens, 'token')} ({percent(counts.lost_tokens, dataset.tokens)}) lost"
-    return f"{text}: {', '.join(fates)}; {lost}"
+    lost = f"{count(counts.lost_tokens, 'token')} ({percent(counts.lost_tokens, dataset.tokens)})"
+    if dataset.pictures and dataset.pictures.lost:
+        lost += f" and {count(dataset.pictures.lost, 'picture')}"
+    return f"{text}: {', '.join(fates)}; {lost} lost"
 
 
 def dataset_facts(subject: Subject, dataset: Dataset) -> Iterator[tuple[str, str]]:

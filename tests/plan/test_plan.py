@@ -100,9 +100,18 @@ def test_each_overlong_policy_accounts_for_every_token(tmp_path, policy, lengths
 def test_overlong_samples_are_refused_at_start_up_with_count_and_choices(tmp_path):
     write_lengths(tmp_path, [5, 2, 9, 1], 2)
     with pytest.raises(
-        ConfigError, match=r"2 of 4 samples .*9 tokens, in .*000001\.tar.*'truncate'.*'split'.*'drop'"
+        ConfigError, match=r"2 of 4 samples .*000001\.tar, with 9 tokens.*'truncate'.*'split'.*'drop'"
     ):
         PackedLoader(make_config(tmp_path, 4))
+
+
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_the_refusal_names_the_record_of_the_longest_sample_that_is_selected(tmp_path, sequences):
+    records = [{"input_ids": [1] * (length // sequences)} for length in (4, 40, 10, 12, 6)]
+    lines = [json.dumps({"sequences": [own, own]} if sequences > 1 else own) for own in records]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(lines))
+    with pytest.raises(ConfigError, match=r"3 of 5 samples .*chats\.jsonl, record 4\), with 12 tokens"):
+        PackedLoader(make_config([{"path": str(path), "where": "length < 20"}], 4, prepare={}))
 
 
 def test_truncation_that_leaves_no_answer_drops_the_sample_and_counts_it(tmp_path):

@@ -32,8 +32,15 @@ def test_the_counts_follow_the_selection(folder):
     report = make_report(open_subject(make_config(folder)))
     assert "3 in 2 samples, up to 2 in one; they take 50.0% of the tokens" in str(render_text(report))
     report = make_report(open_subject(make_config([{"path": folder, "where": "length < 9"}])))
-    expected = {"pictures": 1, "samples": 1, "tokens": 4, "most": 1, "family": "llava"}
+    expected = {"pictures": 1, "samples": 1, "tokens": 4, "most": 1, "lost": 0, "family": "llava"}
     assert report.as_json()["dataset"]["pictures"] == expected
+
+
+@pytest.mark.parametrize(("policy", "lost"), [("split", 0), ("truncate", 1), ("drop", 2)])
+def test_the_pictures_that_are_cut_off_are_counted(folder, policy, lost):
+    report = make_report(open_subject(make_config(folder, 8, packing={"overlong": policy})))
+    assert report.dataset.pictures.lost == lost
+    assert bool(re.search(f"and {lost} pictures? lost", str(render_text(report)))) == bool(lost)
 
 
 def test_the_page_has_upright_copies_and_no_byte_of_the_files(folder):
