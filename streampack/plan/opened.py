@@ -73,7 +73,7 @@ def check_packer(config: Config) -> None:
 def pack_slots(
     slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str, pictures: PictureCap | None = None
 ) -> Bins:
-    """A count of packs that a segment cannot reach is no reason to end a run."""
+    """Pack a segment. If it has too few samples for the count of packs that is asked for, only warn."""
     try:
         bins = pack_buffered(slots, seed=seed, **packer)
     except BinCountError as error:
@@ -107,7 +107,7 @@ def _warn_of_the_count(owner: str, error: BinCountError) -> None:
 
 
 class OpenPlan(abc.ABC):
-    """`pieces` are those of the run's widest packs."""
+    """What both plans have. `pieces` is the table for the run's widest packs."""
 
     fingerprint: str
 

@@ -13,9 +13,9 @@ from streampack.jit import in_python, kernel
 # A piece's address, the first of its tokens within the sample, their number, how many of them have a
 # loss, and the room that they take in a row.
 PIECE = row_type(np.int32, "shard", "sample", "start", "length", "loss", "slots")
-WHOLE_GROUP = (
-    -1
-)  # as a piece's start. Its length then counts shared tokens once, and its loss all sequences'.
+# The start of a piece that is a whole group. Its length counts shared tokens once, and its loss is that of
+# all its sequences.
+WHOLE_GROUP = -1
 # A sequence in a task: the number of its piece, its place among the runs of its tree, and its shared slots.
 BRANCH = row_type(np.int32, "group", "place", "shared")
 

@@ -110,7 +110,7 @@ class PieceTable:
         return self.selection.is_narrowed(shard) or (self.is_cut(shard) and not keeps_all)
 
     def yield_of(self, shards: Sequence[int]) -> Yield:
-        """It reads the index of each shard that loses tokens."""
+        """What one pass over these shards delivers. It reads the index of each that loses tokens."""
         shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
         self._warm([shard for shard in shards if self.loses_tokens(shard)])
         found = [self._yield(shard) for shard in shards]
@@ -142,13 +142,13 @@ class PieceTable:
         return cast(list[ShardPieces], list(found.values()))
 
     def gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
-        """From one source's open shards, which the next call for that source is likely to want again."""
+        """The pieces of some samples of one source. Its open shards are kept for the next call."""
         self._cache.next_round()
         multiple = self.config.packing.make_sequence_length_divisible_by
         return gather(self._of_open(runs.shards.tolist()), runs, places, multiple)
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
-        """For any number of shards, keeping none."""
+        """The pieces of each of any number of shards, none of which is kept in the cache."""
         self._warm([shard for shard in shards if not self.selection.is_left_out(shard)])
         return map(self._load, shards)
 
@@ -316,7 +316,10 @@ class PieceTable:
         )
 
     def sequences_of(self, pieces: np.ndarray, widths: np.ndarray | None = None) -> Sequences:
-        """A whole group's are its own, and any other piece is one. `widths` are those they were cut for."""
+        """The sequences of each piece: a whole group has several, and any other piece is one.
+
+        `widths` are those that the pieces were cut for.
+        """
         self._sequences.next_round()
         is_group = pieces["start"] == WHOLE_GROUP
         numbers = [np.flatnonzero(~is_group)]

@@ -12,7 +12,7 @@ from streampack.plan.pieces import PieceTable
 
 
 def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:
-    """For these shards, or for all."""
+    """Refuse samples that do not fit and may not be cut, in these shards or else in all."""
     catalog, numbers = table.catalog, range(len(table.catalog.shards)) if shards is None else shards
     _check_blind_cuts(table)
     is_refused = table.config.packing.overlong == "error"

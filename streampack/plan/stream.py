@@ -72,10 +72,10 @@ class PackStream:
         return False
 
     def saved_at(self, cursor: Cursor) -> None:
-        """The cursor says it all."""
+        """Plan 1 saves nothing but the cursor."""
 
     def end(self) -> None:
-        """It has none."""
+        """Under plan 1, a run has no end."""
 
     def _lane_window(self, epoch: int, lane: int, number: int) -> Packs:
         if (packs := self._windows.get((epoch, lane, number))) is None:

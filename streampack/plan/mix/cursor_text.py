@@ -22,6 +22,7 @@ _MAX_LANES = _MAX_SEATS = 4096
 
 
 def _folded(number: int) -> int:
+    """A signed number as an unsigned one, with the sign in the lowest bit."""
     return 2 * abs(number) + (number < 0)
 
 
@@ -32,9 +33,8 @@ def _unfolded(number: int) -> int:
 def _numbers_of(unread: Sequence[Unread], bases: Sequence[int]) -> list[int]:
     """Marks from their bases; gaps between spans; the partly read samples, in their largest common unit."""
     tables = [each.table for each in unread]
-    numbers = [_folded(each.mark - base) for each, base in zip(unread, bases, strict=True)] + list(
-        map(len, tables)
-    )
+    numbers = [_folded(each.mark - base) for each, base in zip(unread, bases, strict=True)]
+    numbers += map(len, tables)
     if not any(each.spans for each in unread):
         return numbers
     gaps: list[int] = []
@@ -112,8 +112,8 @@ def as_text(source: SourceStanding, unread: Sequence[Unread]) -> str:
         source.weight,
         source.epoch_began + 1,
         _folded(source.deficit),
+        len(unread),
     ]
-    numbers.append(len(unread))
     if leg := source.leg:
         anchors, packs = zip(*source.lanes, strict=True)
         marks = [anchor.mark for anchor in anchors]
@@ -141,16 +141,13 @@ def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
         leg = Leg(first, end, _take(numbers, 1, 1 << 63)[0], Seating(seats, run, bool(shuffle)), lane_count)
         packs = _take(numbers, lane_count, _MAX_POSITION)
         unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
-        lanes, begun = (
-            tuple(map(LaneStanding, unread, packs)),
-            [lane for lane, count in enumerate(packs) if count],
-        )
+        lanes = tuple(map(LaneStanding, unread, packs))
+        begun = [lane for lane, count in enumerate(packs) if count]
         marks = [
             unread[lane].mark + step for lane, step in zip(begun, _steps(numbers, len(begun)), strict=True)
         ]
         for lane, now in zip(begun, _unread_from(numbers, marks), strict=True):
             unread[lane] = now
     check(next(numbers, None) is None, "it is too long")
-    return SourceStanding(
-        passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1
-    ), unread
+    source = SourceStanding(passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1)
+    return source, unread

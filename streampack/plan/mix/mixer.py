@@ -52,7 +52,7 @@ class Mixer(OpenPlan):
         return [shard for source in used for shard in source.shards]
 
     def shares(self) -> tuple[SourceShare, ...]:
-        """Of an epoch, before any `max_passes`: of all phases if they are one, or else of the first."""
+        """Before any `max_passes`. They are of all phases if those are one epoch, and else of the first."""
         quotas = self.phases[0].quotas()
         if self.phases[-1].tokens and not self.config.data.epoch_tokens:
             by_phase = [(phase.tokens or 0, phase.quotas()) for phase in self.phases]
@@ -79,7 +79,7 @@ class Mixer(OpenPlan):
         return segment
 
     def unread(self, at: Standing, number: int) -> list[Unread]:
-        """In each lane of a source."""
+        """What each lane of a source has not yet given."""
         source, phase, found = at.sources[number], self.phases[at.phase], []
         for lane, (anchor, packs) in enumerate(source.lanes):
             key = phase.width, number, source.leg, lane, anchor, packs

@@ -155,7 +155,7 @@ class Phase:
         return all(demand.most < UNLIMITED for demand in self.demands if demand.weight or demand.passes)
 
     def tokens_left(self, at: Standing) -> int:
-        """Of this phase; the last has no end."""
+        """The tokens until this phase ends. The last one never does."""
         return UNLIMITED if self.tokens is None or self.is_last else self.tokens - at.phase_tokens
 
     def epoch_tokens_left(self, at: Standing) -> int:

@@ -73,7 +73,10 @@ class SourcePacker:
         return range(samples * lane // leg.lanes, samples * (lane + 1) // leg.lanes)
 
     def _segment_end(self, leg: Leg, lane: range, last: int) -> int:
-        """A lane is cut into equal segments. This is the end of the one that holds position `last`."""
+        """A lane is cut into equal segments. This is the end of the one that holds position `last`.
+
+        A segment has enough pieces for many packs, and for many from each open shard.
+        """
         gives, width = self.gives, self._table.width
         pieces = max(gives.samples, gives.tokens // width, 1)
         for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
@@ -125,10 +128,8 @@ class SourcePacker:
 
     def _rests(self, runs: ShardSamples, places: np.ndarray, spans: np.ndarray) -> Packs:
         """The pieces of each span, whose samples lie at these places among the runs."""
-        shards, samples = (
-            runs.shards[np.searchsorted(runs.offsets, places, "right") - 1],
-            runs.samples[places],
-        )
+        shards = runs.shards[np.searchsorted(runs.offsets, places, "right") - 1]
+        samples = runs.samples[places]
         rows = {shard: np.flatnonzero(shards == shard) for shard in sorted(set(shards.tolist()))}
         parts = [
             self._table.rests(shard, samples[own], spans["start"][own], spans["stop"][own])

@@ -51,8 +51,8 @@ class SourceStanding(NamedTuple):
     passes: int = 0  # that have ended
     leg: Leg | None = None  # None until the pass begins
     lanes: tuple[LaneStanding, ...] = ()
-    tokens: int = 0
-    pass_tokens: int = 0
+    tokens: int = 0  # given in the whole run
+    pass_tokens: int = 0  # given in the open pass
     weight: int = 0  # 0 once it has given what it may
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
@@ -70,7 +70,7 @@ class SourceStanding(NamedTuple):
 class Standing:
     sources: tuple[SourceStanding, ...]
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
-    tokens: int = 0
+    tokens: int = 0  # given by all sources in the whole run, as the next ones are in the epoch and the phase
     epoch_tokens: int = 0
     weighted_tokens: int = 0  # of the epoch's, those from sources that go by weight
     phase: int = 0

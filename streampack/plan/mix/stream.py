@@ -28,9 +28,10 @@ _WORTH_A_TABLE = 64  # strides
 
 
 class MixedStream:
-    """The run from `origin` on. Runs of one `lineage` are the same run.
+    """The run from `origin` on.
 
-    `pause` is called again and again on a long way, and may raise: what is done is kept.
+    `lineage` is a digest of the data, the settings and every change so far, and so names the stream's tables.
+    During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
     """
 
     def __init__(self, plan: Mixer, origin: SavedRun | None = None) -> None:
@@ -188,7 +189,7 @@ class MixedStream:
         return self.plan.is_over(self.standing_at(max(Cursor(epoch, 0), self.origin.cursor)))
 
     def standing_at(self, cursor: Cursor) -> Standing:
-        """The same by whichever way it is reached, and so nothing is done for the pack at the cursor."""
+        """Nothing is begun for the pack at the cursor, so the standing does not depend on earlier walks."""
         if cursor == self.origin.cursor or not cursor.position:
             return self._walk_to(cursor)
         if (stride := self._stride_with(Cursor(cursor.epoch, cursor.position - 1))) is None:
@@ -206,9 +207,8 @@ class MixedStream:
         last = self.plan.phases[-1]
         if self._end is None and self._tokens_to_end(self.origin) <= 0:
             self._end = self.origin.cursor
-        if (
-            self._end is None and last.tokens and not self.plan.config.data.epoch_tokens
-        ):  # one epoch, with a table
+        if self._end is None and last.tokens and not self.plan.config.data.epoch_tokens:
+            # The phases are one epoch, whose length may be known from a stored table.
             self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
         while self._end is None and (last.tokens or last.can_be_spent()):
             stride = self._walk(at := self._toward_end)

@@ -1,4 +1,4 @@
-"""The .npy format: a compiled parser for the usual header, and a checked reader for any other."""
+"""A compiled parser for the usual .npy header. `base/npy.py` reads any other."""
 
 import numpy as np
 
