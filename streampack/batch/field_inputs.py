@@ -38,8 +38,9 @@ def _per_sample(batch: "PackedBatch", name: str) -> Any:
     example = next((record[name] for record in fetched if record.get(name) is not None), None)
     if example is None:
         stored = batch._context.stored_names
-        # Filler and skipped samples cannot tell which keys the other samples' JSON has.
-        if name in stored or (stored & {"json", GROUP_FILE} and not any(fetched)):
+        # Without a sample that has some, nothing shows which keys a transform adds or the JSON files hold.
+        is_empty, has_json = not batch.sequences.is_real.any(), stored & {"json", GROUP_FILE}
+        if name in stored or is_empty or (has_json and not any(fetched)):
             return None
         known = batch.field_names
         raise ConfigError(

@@ -41,7 +41,10 @@ class _Picture:
 
 
 class TaskPictures:
-    """The pictures of some batches, on their way. With `skip`, a sample whose pictures fail is skipped."""
+    """Decodes and processes the pictures of some batches. With `skip`, a sample that fails is skipped.
+
+    Around a transform, call `shown` and then `take_back`. Call `processed` last.
+    """
 
     def __init__(self, batches: CompactBatches, skip: bool) -> None:
         assert batches.shape.processor
@@ -72,11 +75,16 @@ class TaskPictures:
                 yield _Picture(number, slice(start + shift, end + shift), (height, width), data)
 
     def _fail(self, sample: int, problem: str, cure: str = "Write the data again") -> None:
-        problem = f"Sample {self._stored.key(sample)!r}: {problem}."
+        """An error; or the sample is skipped, with the other sequences of its group."""
+        if self._skipped[sample]:
+            return
+        problem, branches = f"Sample {self._stored.key(sample)!r}: {problem}.", self._stored.branches
         if not self._skip:
             raise InputError(f"{problem} {cure}, or set loader.on_error to skip.") from None
-        self._skipped[sample] = True
-        self._by_sample.pop(sample, None)
+        groups = np.arange(len(self._skipped)) if branches is None else branches["group"]
+        for member in np.flatnonzero(groups == groups[sample]).tolist():
+            self._skipped[member] = True
+            self._by_sample.pop(member, None)
         self._damage = [*self._damage, problem][:_MAX_DAMAGE]
 
     def _marked(self, batches: CompactBatches, **changes: Any) -> CompactBatches:
@@ -118,7 +126,7 @@ class TaskPictures:
         strays = run_sums(is_placeholder, batches.token_offsets)
         for sample, pictures in self._by_sample.items():
             strays[sample] -= sum(np.count_nonzero(is_placeholder[picture.block]) for picture in pictures)
-        for sample in np.flatnonzero((strays > 0) & ~self._skipped).tolist():
+        for sample in np.flatnonzero(strays > 0).tolist():
             self._fail(
                 sample,
                 f"it has the id {self._processor.family.info.placeholder_id} of a picture's placeholder, "
@@ -145,13 +153,19 @@ class TaskPictures:
         return self._marked(batches, pictures=joined, files=files, shape=shape)
 
     def _placed(self, picture: _Picture, is_placeholder: np.ndarray) -> tuple[int, Processed]:
+        """The place of its first placeholder among the task's tokens, and its pixels."""
         image = picture.image or picture.decoded()
         found, places = self._processor(image), np.flatnonzero(is_placeholder[picture.block])
+        size, expand = (image.height, image.width), self._processor.family.expand
         if found.placeholders < 0:
-            if (image.height, image.width) != picture.size or not len(places):
+            if size != picture.size or not len(places):
                 raise PictureError("has not the size that its placeholders were counted for")
         elif found.placeholders != len(places):
             raise PictureError(f"fills {found.placeholders} placeholders, but has {len(places)}")
+        elif size != picture.size and expand(*size) != expand(*picture.size):  # they may name a tile's row
+            raise PictureError(
+                f"is {image.width} by {image.height} now, and so needs other tokens between its placeholders"
+            )
         if any(found.grid) and places[-1] - places[0] >= len(places):
             raise PictureError("has other tokens among its placeholders")
         return picture.block.start + int(places[0]), found._replace(placeholders=len(places))
