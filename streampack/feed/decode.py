@@ -151,6 +151,7 @@ def _transformed(batches: CompactBatches, transform: Transform, seed: int) -> Co
     files = {field_name(file): file for file in batches.per_token}
     arrays = {"input_ids": batches.tokens.astype(np.int32), "loss_mask": batches.mask.copy()}
     arrays |= {name: batches.per_token[file].copy() for name, file in files.items()}
+    pack_starts = set(batches.pack_offsets.tolist())
     for sample in np.flatnonzero(~batches.skipped & (batches.lengths > 0)).tolist():
         span, key = slice(*batches.token_offsets[sample : sample + 2]), batches.key(sample)
         before = {name: values[span] for name, values in arrays.items()}
@@ -162,7 +163,10 @@ def _transformed(batches: CompactBatches, transform: Transform, seed: int) -> Co
         seed_generators(seed, epochs[sample], key, before["input_ids"])
         after = _call(transform, given)
         beat()
-        arrays["input_ids"][span], arrays["loss_mask"][span] = _checked_tokens(after, before, key)
+        first_target = 0 if batches.shape.is_joined and sample not in pack_starts else 1
+        arrays["input_ids"][span], arrays["loss_mask"][span] = _checked_tokens(
+            after, before, key, first_target
+        )
         for name in files:
             arrays[name] = _with_rows(arrays[name], span, after[name], name, key)
         batches.values[sample] = {
@@ -194,8 +198,10 @@ def _call(transform: Transform, sample: dict[str, Any]) -> Any:
         ) from error
 
 
-def _checked_tokens(after: Any, before: Mapping[str, np.ndarray], key: str) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the mask that the transform returned."""
+def _checked_tokens(
+    after: Any, before: Mapping[str, np.ndarray], key: str, first_target: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask that the transform returned. No token before `first_target` is predicted."""
     try:
         check(isinstance(after, Mapping), f"it returned {type(after).__name__}, not the sample's dict")
         for name, values in before.items():
@@ -205,7 +211,7 @@ def _checked_tokens(after: Any, before: Mapping[str, np.ndarray], key: str) -> t
         check_ids(row.ids)
         mask = row.trained()
         assert mask is not None
-        losses = int(before["loss_mask"][1:].sum()), int(mask[1:].sum())
+        losses = [int(each[first_target:].sum()) for each in (before["loss_mask"], mask)]
         check(losses[0] == losses[1], "it changed the number of loss tokens from {} to {}".format(*losses))
     except FormatError as error:
         raise InputError(

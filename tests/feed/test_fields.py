@@ -159,3 +159,17 @@ def test_a_transform_that_breaks_the_plan_is_refused(tmp_path, transform, messag
     write_dataset(tmp_path, [[{"__key__": "a", "input_ids": [1, 2, 3]}]])
     with pytest.raises(InputError, match=f"sample 'a'.*{message}"):
         list(PackedLoader(make_config(tmp_path, loader={"num_workers": 1}), transform=transform))
+
+
+def test_in_a_joined_row_a_transform_must_keep_the_loss_on_a_samples_first_token(tmp_path):
+    write_dataset(tmp_path, [[{"input_ids": [1, 2]}, {"input_ids": [3, 4]}]])
+    packing = {"algorithm": "wrapped", "document_masking": False}
+    config = make_config(tmp_path, 4, data={"shuffle": False}, packing=packing)
+
+    def without_loss_on(token):
+        loader = PackedLoader(config, transform=lambda own: own | {"loss_mask": own["input_ids"] != token})
+        return loader.peek()
+
+    assert without_loss_on(1).labels.tolist() == [[-100, 2, 3, 4]]
+    with pytest.raises(InputError, match="number of loss tokens from 2 to 1"):
+        without_loss_on(3)
