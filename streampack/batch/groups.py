@@ -13,9 +13,7 @@ from streampack.sample.tokens import IGNORE
 
 
 class Filled(NamedTuple):
-    repeats: (
-        np.ndarray
-    )  # for each sequence's number: it has a loss on a token on which an earlier one has too
+    repeats: np.ndarray  # by number: whether a sequence has a loss on a token on which an earlier one has too
     misfit: int  # the number of a sequence whose shared tokens are not its own, or -1
     losses: int
 

@@ -1,19 +1,18 @@
 """Running somebody's model, and leaving it as it was."""
 
 import contextlib
-import random
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from streampack.errors import ConfigError
+from streampack.feed.seeding import borrowed_generators
 
 _SMALL_BUFFER = 1 << 16  # counters and frequencies, which a forward pass may change, are smaller than this
 _UNKNOWN_ARGUMENT = re.compile(r"unexpected keyword argument '(\w+)'")
@@ -107,14 +106,9 @@ class Bench:
     @contextlib.contextmanager
     def same_randomness(self) -> Iterator[None]:
         """What is drawn inside is put back."""
-        python, numpy = random.getstate(), np.random.get_state()
         kind = self.device.type if self._accelerators else "cuda"
-        try:
-            with torch.random.fork_rng(self._accelerators, device_type=kind):
-                yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+        with borrowed_generators(), torch.random.fork_rng(self._accelerators, device_type=kind):
+            yield
 
     def _end_sharded_pass(self) -> None:
         """FSDP takes a pass that raised for unfinished, and keeps its root's weights gathered after any."""
