@@ -1,10 +1,13 @@
 """A batch as the training loop sees it."""
 
 import dataclasses
+import dis
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +46,11 @@ def _import_tensordict() -> None:
         importlib.import_module("tensordict")
 
 
+def _is_unpacking(frame: FrameType) -> bool:
+    """Whether it is running `f(**x)` or `{**x}`. Python asks x for nothing but `keys` before it fails."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("DICT_MERGE", "DICT_UPDATE")
+
+
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class PackedBatch:
     """Packs of whole samples, one pack a row.
@@ -78,7 +86,8 @@ class PackedBatch:
     _totals: tuple[int, int] | None
     _unshared: Unshared | None  # only a batch of trees has it
     _step: int = 0  # among those that share the context
-    # In data with pictures: at least those of these sequences.
+    # In data with pictures: at least those of these sequences. A plain default would be a class attribute,
+    # which a DeferredBatch would find instead of widening itself.
     _pictures: BatchPictures | None = dataclasses.field(default_factory=lambda: None)
 
     def __post_init__(self) -> None:
@@ -93,9 +102,25 @@ class PackedBatch:
             f"PackedBatch({shape}, {samples} samples, {self.num_tokens} tokens, on {self.input_ids.device})"
         )
 
+    if not TYPE_CHECKING:  # so that type checkers still refuse a subscript
+        # Add no `__len__`, `__iter__` or `__contains__`: libraries would take a batch for a collection.
+        def __getitem__(self, name: object) -> None:
+            ways = {own: f"batch.{own}" for own in (*_PER_TOKEN, *_BOUNDARIES)}
+            ways |= {own: f"batch.fields[{own!r}]" for own in self.fields}
+            instead = ways.get(str(name), "batch.input_ids and so on")
+            raise TypeError(
+                f"A PackedBatch is neither a dict nor a list. Write {instead}, or batch.model_inputs() for a "
+                "dict of a model's arguments."
+            )
+
     @property
     def keys(self) -> list[str]:
         """The key of each real sequence, in pack order. Those of a group have the same one."""
+        if _is_unpacking(sys._getframe(1)):
+            raise TypeError(
+                "A PackedBatch is not a dict, so ** cannot unpack it. Write model(**batch.model_inputs()), "
+                "or streampack.model_loss(model, batch). The same goes for a micro-batch."
+            )
         keys = self._context.keys
         return self._context.names(self._numbers(), lambda own: [str(keys[at]) for at in own.tolist()])
 
@@ -232,8 +257,9 @@ class PackedBatch:
         That is the batch itself, unless it is a whole batch and the model needs padded rows or a single row,
         or unless it has no picture and the model needs a blank one.
         """
-        form, rows = self.input_form, len(self.input_ids)
-        if form.is_padded and len(self.sequences) > rows:
+        form, (rows, width) = self.input_form, self.input_ids.shape
+        is_too_wide = width > (form.max_positions or width)  # the model would number a row's empty end too
+        if form.is_padded and (len(self.sequences) > rows or is_too_wide):
             return with_a_picture(padded_rows(self, self._occupied()))
         return with_a_picture(joined_rows(self) if form.one_row and rows > 1 else self)
 

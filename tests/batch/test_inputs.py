@@ -1,5 +1,7 @@
 """What `model_inputs` gives without a probed model."""
 
+from collections.abc import Container, Iterable, Sized
+
 import numpy as np
 import pytest
 import torch
@@ -67,3 +69,25 @@ def test_fields_that_would_not_line_up_are_refused():
         batch.model_inputs(["pixels"])
     with pytest.raises(ConfigError, match="padded=True"):
         batch.model_inputs(["image_grid_thw"])
+
+
+def test_a_batch_that_is_taken_for_a_dict_says_what_to_write():
+    for batch in (stream_batch(), *stream_batch().micro_batches()):
+        with pytest.raises(TypeError, match=r"model\(\*\*batch\.model_inputs\(\)\)"):
+            torch.nn.Identity()(**batch)
+        with pytest.raises(TypeError, match=r"batch\.model_inputs\(\)"):
+            _ = {**batch}
+        with pytest.raises(TypeError, match=r"batch\.labels"):
+            batch["labels"]
+        with pytest.raises(TypeError, match=r"batch\.fields\['weights'\]"):
+            batch["weights"]
+        with pytest.raises(TypeError, match=r"batch\.input_ids.*batch\.model_inputs\(\)"):
+            _ = "attention_mask" in batch
+
+
+def test_no_library_takes_a_batch_for_a_dict_or_a_list():
+    """Torch, Accelerate, transformers and Lightning go by these classes, and numpy by the length."""
+    batch = stream_batch()
+    assert not isinstance(batch, Iterable | Sized | Container)
+    assert np.array([batch]).shape == (1,) and torch.utils._pytree.tree_leaves(batch) == [batch]
+    assert type(batch.keys) is list  # torch.load refuses a subclass
