@@ -1,5 +1,6 @@
 """A batch's share of the step's loss: from the model's own loss, or from its logits."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -83,12 +84,18 @@ def warn_of_rejected_answers(batch: PackedBatch) -> None:
     firsts = offsets[:-1][np.diff(offsets) == 2].tolist()
     keys = batch.keys if firsts else []
     if any(keys[at] == keys[at + 1] for at in firsts):
-        warnings.warn(
-            "The data holds pairs of answers, and this loss trains on both, the rejected one too. To "
-            "fine-tune, write it with prepare.side: chosen (--side chosen). To learn from the preference, "
-            "use PackedDPOTrainer.",
-            stacklevel=1,  # one place and one text, so that Python shows it once
-        )
+        _warn_of_pairs_once()
+
+
+@functools.cache
+def _warn_of_pairs_once() -> None:
+    """Python forgets a warning that it has shown whenever any code changes the filters."""
+    warnings.warn(
+        "The data holds pairs of answers, and this loss trains on both, the rejected one too. To "
+        "fine-tune, write it with prepare.side: chosen (--side chosen). To learn from the preference, "
+        "use PackedDPOTrainer.",
+        stacklevel=1,
+    )
 
 
 def count_loss_tokens(labels: torch.Tensor) -> torch.Tensor:
