@@ -11,8 +11,7 @@ from streampack.base.tables import make_table
 from streampack.batch.collate import DeferredBatch
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
-from streampack.feed.compact import STEP, TOTALS, BatchShape, CompactBatches
-from streampack.feed.decode import field_name
+from streampack.feed.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import slots_of

@@ -15,8 +15,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import fill_rows
 from streampack.batch.unshared import Unshared
 from streampack.errors import InputError
-from streampack.feed.compact import CompactBatches
-from streampack.feed.decode import field_name
+from streampack.feed.compact import CompactBatches, field_name
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.sample.sequences import SEQUENCE, SKIPPED, SequenceTable
 
@@ -46,7 +45,7 @@ def _check_ids(batches: CompactBatches, limit: int) -> None:
 
 
 class Collator:
-    """What it returns holds nothing of the compact batches' memory, which may then be used again."""
+    """Widens a task's batches one by one. They share no memory with the task, which may be used again."""
 
     def __init__(
         self, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, *, pin_memory: bool = False

@@ -10,8 +10,7 @@ from streampack.base.tables import copy_table
 from streampack.batch.form import InputForm
 from streampack.batch.pictures import BatchPictures
 from streampack.errors import ConfigError
-from streampack.feed.compact import CompactBatches
-from streampack.feed.decode import field_name
+from streampack.feed.compact import CompactBatches, field_name
 from streampack.feed.provenance import Provenance
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.pictures.processing import processor_for
@@ -31,9 +30,10 @@ class _StoredKeys:
 
 
 class BatchContext:
-    """It is no dataclass, so that libraries which walk a batch to move or cast its tensors do not enter it.
+    """What all batches of one task share.
 
-    `keys`, `values` and the tensors in `columns` have an entry for each sequence, by its number.
+    `keys`, `values` and the tensors in `columns` have an entry for each sequence, by its number. This is no
+    dataclass, so that libraries which walk a batch to move or cast its tensors do not enter it.
     """
 
     def __init__(

@@ -27,7 +27,10 @@ OWNED = row_type(np.int64, "sample", "position", "placeholders", "rows", "column
 
 
 class BatchPictures:
-    """It is no dataclass, so that libraries which walk a batch to cast its tensors do not enter it."""
+    """Pictures by their sequences: a row of OWNED for each, and the joined tensors that `offsets` cut apart.
+
+    This is no dataclass, so that libraries which walk a batch to cast its tensors do not enter it.
+    """
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class BatchPictures:
         return np.array([starts.get(sample, -1) for sample in self.table["sample"].tolist()], np.int64)
 
     def inputs(self, batch: "PackedBatch", positions: torch.Tensor) -> dict[str, Any]:
-        """`positions` are those that the batch would have if it were all text."""
+        """The model's arguments for the pictures. `positions` are those that the batch has as text."""
         family, own = self.family, self.of_sequences(batch.sequences)
         inputs = dict(own.tensors)
         if inputs and (scaling := self.processor.scaling):
@@ -143,7 +146,7 @@ def in_tensors(pictures: ProcessedPictures) -> ProcessedPictures:
 
 
 def _own_tensor(array: np.ndarray | torch.Tensor, pin_memory: bool) -> torch.Tensor:
-    """Only a view of a shared buffer is read-only."""
+    """A read-only array views a shared buffer, which will be used again, and so is copied."""
     if isinstance(array, torch.Tensor):
         return array
     if not pin_memory:

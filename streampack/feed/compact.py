@@ -22,7 +22,7 @@ from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
 from streampack.sample.fields import Field
 from streampack.sample.folded import GROUP_FILE
-from streampack.sample.record import KEY
+from streampack.sample.record import KEY, RESERVED
 from streampack.shards.manifest import GROUPS, WITH_PICTURES
 from streampack.sources.target import FILE_SPAN, join_files
 
@@ -30,6 +30,13 @@ WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS, WITH_PICTURES))
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
 TOTALS = row_type(np.int64, "groups", "sequences")  # of a step, on all ranks
+OWN_NAMES = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}  # a batch's own, which no field may have
+
+
+def field_name(file: str) -> str:
+    """What batches call the field that is stored in files with this ending."""
+    name = file.removesuffix(".npy")
+    return f"stored_{name}" if name in OWN_NAMES else name
 
 
 class BatchShape(BaseModel):
@@ -53,6 +60,7 @@ class BatchShape(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: Any) -> dict[str, Any]:
+        """Data that needs neither key has the header that the first release wrote."""
         later = ("is_joined", "processor")
         return {key: value for key, value in serialize(self).items() if value or key not in later}
 

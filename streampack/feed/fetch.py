@@ -88,6 +88,7 @@ class ShardFetcher:
         )
 
     def _by_shard(self, pieces: np.ndarray) -> list[Wanted]:
+        """For each shard with some of the pieces, their samples in order and their places in the task."""
         bits = int(pieces["sample"].max(initial=0)).bit_length()
         addresses = pieces["shard"].astype(np.int64) << bits | pieces["sample"]
         rows, addresses = sorted_with_places(addresses)

@@ -59,7 +59,7 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 
 
 class Schedule:
-    """Cheap to make: the stream, which may be shared, holds all that is cached."""
+    """One rank's tasks. It is cheap to make: all that is cached lies in the stream, which may be shared."""
 
     def __init__(self, stream: Stream, deal: Deal, spec: MicroBatchSpec) -> None:
         self.stream, self.deal, self.spec = stream, deal, spec
@@ -183,9 +183,10 @@ class Schedule:
     def tasks(
         self, cursor: Cursor, worker: int = 0, workers: int = 1, *, grows: bool = False
     ) -> Iterator[Task]:
-        """To the end of the cursor's epoch, or without end; of `workers` alternating batches, one's own.
+        """The tasks from the cursor to its epoch's end, or without end.
 
-        With `grows`, those after the first are larger: that suits a process that holds only two or three.
+        Where several `workers` take the batches in turn, the tasks hold only those of this `worker`. With
+        `grows`, tasks after the first are larger, which suits a process that holds only two or three.
         """
         doubles = grows and self._scale == 1 and not self.shape.processor
         tasks = self._plain_tasks(cursor, workers, workers * (1 + doubles))

@@ -51,7 +51,10 @@ _ADVICE = "Pass what PackedLoader.state_dict() returned."
 
 
 def token_fields(shape: BatchShape) -> str | None:
-    """Which files the tokens and masks are read from; None if by default, and no others could be meant."""
+    """What a state records of `data.fields`: the files that tokens and masks are read from.
+
+    It is "unset" for the default ones, and None if the data has no other field that could be read instead.
+    """
     ours, usual = (
         {re.sub(r"(\.npy|\.json)+$", "", name.lower()) for name in names}
         for names in (shape.token_names, token_names({}))
@@ -103,9 +106,9 @@ def shared_view(config: Config, feed: Feed, deal: Deal) -> dict[str, Any]:
 
 
 def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Lease]:
-    """The cached shards that the state was saved with, where only the writer has changed since.
+    """The cached shards that a state was saved with, if an upgrade has written its raw sources anew.
 
-    Empty if it needs no others than those in use. A change by the user is an error that says what it was.
+    Empty if those in use are the right ones. A change that the user made is an error that says what it was.
     """
     _check_form(state)
     data, additions = _take_additions(state["data"])

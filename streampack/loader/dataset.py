@@ -13,9 +13,10 @@ from streampack.batch.packed import PackedBatch
 from streampack.batch.pictures import in_tensors
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
-from streampack.feed.decode import Decoder, Transform
+from streampack.feed.decode import Decoder
 from streampack.feed.schedule import micro_batch_spec
 from streampack.feed.state import shared_view
+from streampack.feed.transform import Transform
 from streampack.loader.agreement import Agreement
 from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed

@@ -22,10 +22,11 @@ from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.feed.compact import CompactBatches, Dropped
-from streampack.feed.decode import Decoder, Transform
+from streampack.feed.decode import Decoder
 from streampack.feed.feed import Feed
 from streampack.feed.schedule import micro_batch_spec
 from streampack.feed.state import make_state, read_state, shards_named_by, shared_view
+from streampack.feed.transform import Transform
 from streampack.loader.agreement import Agreement
 from streampack.loader.device import on_device, resolve_device
 from streampack.loader.local import LocalFeed

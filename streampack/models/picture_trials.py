@@ -40,7 +40,7 @@ class PictureTrials:
             )
 
     def check_alone(self) -> str | None:
-        """Pixels that are NaN show in the logits even where a new model's projector is all zeros."""
+        """Whether the model looks at pixels at all. NaN shows even through a new projector of zeros."""
         for pictures in _WATCHED:
             inputs, slots = self._inputs([[pictures]], self._trials.bare)
             if self._trials.bare.is_padded:

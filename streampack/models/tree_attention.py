@@ -24,7 +24,11 @@ def is_tree_mask(mask: Any) -> bool:
 
 
 class _Runs:
-    """The slots are cut into segments wherever a run starts or a later one branches off."""
+    """Each run's queries, keys and mask.
+
+    The slots are cut into segments wherever a run starts or a later one branches off. A run's path lists the
+    segments of its keys, and `spare` is the number of dummy queries that let it use a plain causal mask.
+    """
 
     def __init__(self, mask: torch.Tensor, dtype: torch.dtype) -> None:
         positions, windows = mask[:, 0].transpose(0, 1).flatten(1).cpu().numpy()
