@@ -1,28 +1,17 @@
-"""Hugging Face's `Trainer`, fed by a `PackedLoader`.
-
-`Trainer` takes all epochs to be equally long, and finds its place after a resume by dividing the step
-number and skipping batches. Here the loader's saved state says where training stands, and its plan
-says how many steps are left.
-"""
+"""Hugging Face's `Trainer`, fed by a `PackedLoader`: its forward passes, its loss and its evaluation."""
 
 import contextlib
 import functools
-import itertools
-import json
-import math
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
-from streampack.errors import ConfigError, MissingExtraError, StateError, require
-from streampack.feed.state import STATE_FILE
+from streampack.errors import ConfigError, MissingExtraError, require
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
@@ -32,11 +21,10 @@ from streampack.sample.record import RESPONSE_MASK
 require("accelerate", "trainer")
 require("transformers", "trainer")
 
-from transformers import Trainer, TrainerState  # noqa: E402
-from transformers.trainer import TRAINER_STATE_NAME  # noqa: E402
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR  # noqa: E402
+from transformers import Trainer  # noqa: E402
 
 from streampack.integrations._checkpoints import WholeCheckpoints  # noqa: E402
+from streampack.integrations._epochs import LoaderEpochs  # noqa: E402
 
 __all__ = ["PackedTrainer"]
 
@@ -83,7 +71,7 @@ def forward_passes(batch: PackedBatch) -> list[PackedBatch]:
     return [batch.for_model()] if whole else batch.micro_batches()
 
 
-class PackedTrainer(WholeCheckpoints):
+class PackedTrainer(LoaderEpochs, WholeCheckpoints):
     """A `Trainer` whose `train_dataset`, and optionally `eval_dataset`, is a `PackedLoader`.
 
     A step takes `gradient_accumulation_steps` batches, each cut by `mb_spec`, and its loss is the mean
@@ -98,7 +86,6 @@ class PackedTrainer(WholeCheckpoints):
         source_losses: Whether to log each source's loss, as `loss/NAME`. Unset, only under plan 2.
     """
 
-    train_dataset: Any
     _needs_own_loss = True  # of the model, unless a loss function or a subclass takes its place
 
     def __init__(
@@ -117,16 +104,15 @@ class PackedTrainer(WholeCheckpoints):
                 f"This transformers has no Trainer.{missing[0]}. Install a release that Streampack's "
                 "'trainer' extra allows: pip install '.[trainer]' in its checkout."
             )
-        super().__init__(*args, **kwargs)
-        self._saved = TrainerState()
-        self._step_began: tuple[int, Callable[[], dict[str, Any]]] | None = None
-        self._allows_changes, self._logs_sources = allow_changes, source_losses
+        super().__init__(*args, allow_changes=allow_changes, **kwargs)
+        self._logs_sources = source_losses
         self._train_losses = self._eval_losses = SourceLosses([])
         self._fields, self._labels = as_names(fields or ()), labels
         self._probes, self._checks_tokenizer = probe, check_tokenizer
         self._fitted: weakref.WeakSet[PackedLoader] = weakref.WeakSet()
         self._micro: PackedBatch | None = None
-        # None once the user has chosen the fields, or reads the micro-batch.
+        # The fields that need no warning of being unused. None once the user has chosen the fields, or reads
+        # the micro-batch.
         self._told_fields: set[str] | None = {"id", RESPONSE_MASK} if fields is None else None
 
     @property
@@ -148,14 +134,15 @@ class PackedTrainer(WholeCheckpoints):
         return losses.take(key, self.args.device, functools.partial(self.accelerator.reduce, reduction="sum"))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        super().log(
-            logs | self._means(self._train_losses, "loss") if "loss" in logs else logs, *args, **kwargs
-        )
+        if "loss" in logs:
+            logs = logs | self._means(self._train_losses, "loss")
+        super().log(logs, *args, **kwargs)
 
     def _replaces_loss(self) -> bool:
         return bool(self.compute_loss_func) or type(self).compute_loss is not PackedTrainer.compute_loss
 
     def _fit(self, loader: PackedLoader) -> None:
+        """Fit a loader to the model, before its first batch."""
         if loader in self._fitted:
             return
         if self._probes:
@@ -173,6 +160,7 @@ class PackedTrainer(WholeCheckpoints):
         self._fitted.add(loader)
 
     def _check(self, loader: Any, name: str) -> None:
+        """Refuse the settings under which this loader's batches would be trained on wrongly."""
         if not isinstance(loader, PackedLoader):
             raise ConfigError(f"{name} is a {type(loader).__name__}. Pass a streampack.PackedLoader.")
         if self.args.n_gpu > 1:
@@ -204,157 +192,47 @@ class PackedTrainer(WholeCheckpoints):
         if self._checks_tokenizer and loader not in self._fitted:
             check_trainer_tokenizer(loader, self.processing_class, self.model)
 
-    def _inner_training_loop(self, batch_size: int | None = None, *_: Any, **kwargs: Any) -> Any:
-        loader, checkpoint = self.train_dataset, kwargs["resume_from_checkpoint"]
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._fitted.clear()  # `model_init` may have made another model
-        self._check(loader, "train_dataset")
-        self._saved, self._step_began = TrainerState(), None
-        self._train_losses = self._new_losses(loader)
-        if checkpoint is not None:
-            self._saved = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
-        if checkpoint is None or self.args.ignore_data_skip:
-            loader.rewind(int(self._saved.epoch or 0))
-        else:
-            path = Path(checkpoint, STATE_FILE)
-            try:
-                loader.load_state_dict(json.loads(path.read_bytes()), allow_changes=self._allows_changes)
-            except (OSError, ValueError) as error:
-                raise StateError(
-                    f"Cannot resume the data from {path}: {str(error).rstrip('.')}. With "
-                    "ignore_data_skip=True, training goes on from the start of the checkpoint's epoch."
-                ) from None
-        return super()._inner_training_loop(batch_size, **kwargs)
+        self._check(self.train_dataset, "train_dataset")
+        self._train_losses = self._new_losses(self.train_dataset)
+        return super()._inner_training_loop(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         return _Inputs(self.train_dataset, self._fit)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader
-
-    def _count_updates(self, batches: int) -> int:
-        return -(-batches // self.args.gradient_accumulation_steps)
-
-    def _batches_to_the_end(self) -> int | None:
-        """None if neither phases nor `max_passes` end the run."""
-        loader = self.train_dataset
-        return None if loader._feed.run_end() is None else loader.count_run_steps(left=True)
-
-    def _updates_in_epochs(self) -> int:
-        """From here to the end of `num_train_epochs`, or of the run if that is sooner."""
-        loader, wanted, updates = self.train_dataset, self.args.num_train_epochs, 0
-        ahead = self._batches_to_the_end()
-        for epoch in range(loader.epoch, math.ceil(wanted)):
-            if ahead is not None and ahead <= 0:
-                break
-            batches = loader.count_steps_left() if epoch == loader.epoch else loader.count_steps(epoch)
-            whole = self._count_updates(loader.count_steps(epoch))
-            own = self._count_updates(batches) - whole + math.ceil(whole * min(wanted - epoch, 1))
-            updates += own if ahead is None else min(own, self._count_updates(ahead))
-            ahead = (
-                None if ahead is None else ahead - min(batches, own * self.args.gradient_accumulation_steps)
-            )
-        if ahead and ahead > 0 and loader.config.phases[-1].tokens:
-            warnings.warn(
-                f"num_train_epochs is {wanted:g}, so training stops {ahead:,} batches before the last phase "
-                "ends. Raise it: the end of the phases then ends training.",
-                stacklevel=2,
-            )
-        return updates
-
-    def _is_out_of_data(self) -> bool:
-        loader = self.train_dataset
-        if loader._feed.count_packs(loader.epoch, 1) or self._batches_to_the_end() != 0:
-            return False
-        warnings.warn("Training stops early, since every source has had its max_passes.", stacklevel=2)
-        self.control.should_training_stop = True
-        return True
-
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        loader, done = self.train_dataset, self._saved.global_step
-        endless = loader.config.loader.endless
-        if args.max_steps > 0:
-            epochs, max_steps = sys.maxsize, args.max_steps
-        elif endless:
-            raise ConfigError("loader.endless is set, so epochs do not end. Set max_steps.")
-        else:
-            epochs, max_steps = math.ceil(args.num_train_epochs), done + self._updates_in_epochs()
-        batches = max_steps * args.gradient_accumulation_steps if endless else len(loader)
-        settings = loader.config.loader
-        size = settings.global_batch_size or (settings.batch_size or 1) * loader.world_size
-        per_update = size * args.gradient_accumulation_steps
-        return (
-            epochs if max_steps > done else 0,
-            max(self._count_updates(batches), 1),
-            batches * size,
-            max_steps * per_update,
-            per_update,
-            batches,
-            max_steps,
-        )
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        super()._init_training_state(*args, **kwargs)
-        return 0 if self.train_dataset.config.loader.endless else self.train_dataset.epoch, 0
-
-    def _run_epoch(self, *_: Any, **kwargs: Any) -> None:
-        loader, accumulate = self.train_dataset, self.args.gradient_accumulation_steps
-        if self._is_out_of_data():
-            return
-        if loader.config.loader.endless:
-            done = self.state.global_step
-            left = (self.state.max_steps - done) * accumulate
-        else:
-            loader.set_epoch(kwargs["epoch"])
-            if not len(loader):
-                raise ConfigError(
-                    f"Epoch {loader.epoch} has no whole batch. Lower loader.batch_size, or set loader.tail "
-                    "to pad."
-                )
-            left = loader.count_steps_left()
-            done = self._count_updates(len(loader)) - self._count_updates(left)
-        if left:
-            counts = {
-                "steps_in_epoch": done * accumulate + left,
-                "num_update_steps_per_epoch": done + self._count_updates(left),
-                "steps_trained_in_current_epoch": done * accumulate,
-            }
-            super()._run_epoch(**kwargs | counts)
 
     def _count_items(self, batch: PackedBatch) -> int:
         """What the loss is a mean over, on all ranks."""
         return batch.global_loss_tokens
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        self._step_began = self.state.global_step, self.train_dataset._state_later()
-        window = list(itertools.islice(epoch_iterator, num_batches))
+        window, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         tokens = sum(self._count_items(inputs[_BATCH]) for inputs in window)
         return window, torch.tensor(max(tokens, 1), device=device)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        *firsts, last = forward_passes(inputs[_BATCH].to(self.args.device))
+        passes = forward_passes(inputs[_BATCH].to(self.args.device))
         self.current_gradient_accumulation_steps = 1  # `compute_loss` weighs each pass
         gradients, losses = self.accelerator.gradient_state, []
         steps_now = gradients.sync_gradients
         # Under FSDP, `no_sync` would keep whole gradients on each device.
         is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
         always_sync = is_sharded or gradients.plugin_kwargs.get("sync_each_batch")
-        gradients._set_sync_gradients(False)  # or DeepSpeed would step after each backward pass
-        for micro in firsts:
-            no_sync = contextlib.nullcontext() if always_sync else self.accelerator.no_sync(model)
+        for number, micro in enumerate(passes, 1):
+            is_last = number == len(passes)
+            gradients._set_sync_gradients(steps_now and is_last)  # or DeepSpeed would step after each pass
             with (
-                no_sync,
+                contextlib.nullcontext() if is_last or always_sync else self.accelerator.no_sync(model),
                 self._passing(micro) as micro_inputs,
                 self._watching(model, micro, self._train_losses),
             ):
                 losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
-        gradients._set_sync_gradients(steps_now)
-        with self._passing(last) as micro_inputs, self._watching(model, last, self._train_losses):
-            losses.append(super().training_step(model, micro_inputs, num_items_in_batch))
         self._warn_of_unused_fields(inputs[_BATCH])
         return sum(losses[1:], losses[0])
 
     @contextlib.contextmanager
     def _passing(self, micro: PackedBatch) -> Iterator[dict[str, Any]]:
+        """The inputs of one forward pass. While it lasts, `micro` is the `micro_batch`."""
         if (self._labels and self._replaces_loss()) or self.compute_loss_func is not None:
             micro.check_labels()
         self._micro = micro
@@ -392,27 +270,14 @@ class PackedTrainer(WholeCheckpoints):
             share = max(micro.global_loss_tokens, 1) / num_items_in_batch
             return model_loss(model, micro, self._fields) * share * ranks
         tokens = count_loss_tokens(inputs.get("labels", micro.labels))
-        across_devices, self.args.average_tokens_across_devices = (
-            self.args.average_tokens_across_devices,
-            False,
-        )
+        across_devices = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False  # or `Trainer` would multiply by the ranks too
         try:
             result: Any = super().compute_loss(model, inputs, return_outputs, tokens.clamp(min=1))
         finally:
             self.args.average_tokens_across_devices = across_devices
         loss = share_of_step(result[0] if return_outputs else result, tokens, num_items_in_batch) * ranks
         return (loss, result[1]) if return_outputs else loss
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        step = self.state.global_step
-        if self.args.should_save:
-            # A signal can ask for a checkpoint when a step's batches are read but not yet learnt from.
-            began = self._step_began
-            state = began[1]() if began and began[0] == step else self.train_dataset.state_dict()
-            folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(state))
-        super()._save_checkpoint(model, trial)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader: Any = self.eval_dataset if eval_dataset is None else eval_dataset
