@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,14 @@ _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "use_cache", "archite
 _log = logging.getLogger("streampack")
 
 
-def model_digest(model: torch.nn.Module, precision: Any, *, with_adapter: bool) -> str:
-    """Of the weights and the config."""
+def model_digest(model: torch.nn.Module, precision: Any, fields: Sequence[str], *, with_adapter: bool) -> str:
+    """Of the weights, the config, and the names of the further fields that the model gets."""
     prefixes = [
         str(module.prefix)
         for module in model.modules()
         if hasattr(module, "peft_config") and "prefix" in dir(type(module))
     ]
-    digest = xxh3_128(repr(precision).encode())
+    digest = xxh3_128(" ".join([repr(precision), *sorted(fields)]).encode())
     config = getattr(model, "config", None)
     if hasattr(config, "to_dict"):
         described = {name: value for name, value in config.to_dict().items() if name not in _NOT_THE_MODEL}  # type: ignore[union-attr]
@@ -99,6 +99,7 @@ class StoredReference:
         for config in _each_source_once(loader.config):
             place: dict[str, Any] = {"rank": loader.rank, "world_size": loader.world_size}
             with PackedLoader(config, **place, transform=loader._decoder.transform) as own:
+                own._use_form(loader.input_form)  # all that is known of the model, unless `score` probes it
                 found = self._read(own)
                 if any(_from_all_ranks(found is None)):
                     parts = [(_identities(micro), sums.float().cpu().numpy()) for micro, sums in score(own)]

@@ -86,10 +86,8 @@ class PackedDPOTrainer(PackedTrainer):
             raise ConfigError("Pass the model to train, and as ref_model a copy of it or nothing.")
         keywords.setdefault("fields", ())
         super().__init__(model, *positional, labels=False, **keywords)
-        self.beta, self.simpo_gamma = (
-            self._setting("beta", beta, 0.1),
-            self._setting("simpo_gamma", simpo_gamma, 0.5),
-        )
+        self.beta = self._setting("beta", beta, 0.1)
+        self.simpo_gamma = self._setting("simpo_gamma", simpo_gamma, 0.5)
         self.loss_type = _one_loss(self._setting("loss_type", loss_type, "sigmoid"))
         self._check_settings()
         if self._setting("disable_dropout", disable_dropout, True):
@@ -100,7 +98,7 @@ class PackedDPOTrainer(PackedTrainer):
         self._mode, self._tokens_seen = "train", 0
         self._stored: StoredReference | None = None
         self._reference_forms: dict[InputForm, InputForm] = {}  # by the policy's
-        self.ref_model = None if self.loss_type == "simpo" else ref_model
+        self.ref_model = ref_model
         if self.loss_type == "simpo":
             if ref_model is not None:
                 raise ConfigError("SimPO has no reference. Leave ref_model out.")
@@ -140,7 +138,9 @@ class PackedDPOTrainer(PackedTrainer):
                     yield micro, self._run_reference(reference, micro, micro.input_form)
 
         precision, is_given = self.accelerator.mixed_precision, self.ref_model is not None
-        self._stored = StoredReference(model_digest(reference, precision, with_adapter=is_given))
+        self._stored = StoredReference(
+            model_digest(reference, precision, self._fields, with_adapter=is_given)
+        )
         evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         for loader in (self.train_dataset, *evaluated):
             if isinstance(loader, PackedLoader):

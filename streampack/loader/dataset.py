@@ -21,7 +21,7 @@ from streampack.loader.agreement import Agreement
 from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
-from streampack.loader.ranks import find_rank, group_of_all
+from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.worker_process import spare_inherited_objects
@@ -97,8 +97,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
         self._epochs = _EpochCounter()
         self.input_form = first_form(self._feed, config, self._deal.world_size)
         if model is not None:
-            group = group_of_all(self._deal.world_size, process_group)
-            self.input_form = fit_to_model(self._feed, config, model, group, world_size=self._deal.world_size)
+            self.input_form = fit_to_model(self._feed, config, model, self._deal.world_size, process_group)
             warn_of_another_tokenizer(self._feed, model)
         refuse_unprobed_trees(config, self.input_form)
 

@@ -38,7 +38,7 @@ from streampack.loader.model import (
     refuse_unprobed_trees,
     warn_of_another_tokenizer,
 )
-from streampack.loader.ranks import find_rank, group_of_all
+from streampack.loader.ranks import find_rank
 from streampack.loader.remote import PooledRemoteFeed
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.stats import LoaderStats, consumed_in
@@ -187,9 +187,14 @@ class PackedLoader:
         All ranks call it together. The steps and the state stay as they are. With `padded`, the model gets
         one sample in each row whatever the probe would find.
         """
-        group = group_of_all(self.world_size, self._group)
         self._stop()
-        self.input_form = fit_to_model(self._feed, self.config, model, group, padded, self.world_size)
+        self.input_form = fit_to_model(
+            self._feed, self.config, model, self.world_size, self._group, padded=padded
+        )
+
+    def _use_form(self, form: InputForm) -> None:
+        count_for(self._feed, self.config, form)
+        self.input_form = form
 
     def check_tokenizer(self, tokenizer: Any = None, *, model: Any = None) -> None:
         """Refuse shards that were written for another vocabulary, and warn of another chat template.
@@ -379,7 +384,7 @@ class PackedLoader:
             self._feed.close()
             self._feed, self._stats = feed, LoaderStats()
             weakref.finalize(self, feed.close)
-            count_for(feed, self.config, self.input_form)
+            self._use_form(self.input_form)
         self._move_to(cursor)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.feed.feed import Feed
+from streampack.loader.ranks import group_of_all
 from streampack.models.forms import PaddedForm
 from streampack.models.probe import RowSizes, probe
 from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, own_tokenizer
@@ -50,9 +51,10 @@ def _for_ranks(form: InputForm, feed: Feed, world_size: int) -> InputForm:
 
 
 def fit_to_model(
-    feed: Feed, config: Config, model: Any, group: Any, padded: bool = False, world_size: int = 1
+    feed: Feed, config: Config, model: Any, world_size: int, process_group: Any, *, padded: bool = False
 ) -> InputForm:
-    demands, shape = feed.demands(), feed.shape
+    """The form that the probe finds. It refuses data whose ids or lengths the model cannot take."""
+    demands, shape, group = feed.demands(), feed.shape, group_of_all(world_size, process_group)
     sizes = RowSizes.of(config, shape.batch_size, demands.longest if demands else None)
     trees = config.packing.share_prefix and shape.has_groups
     pictures = processor_for(shape.processor) if shape.processor else None
@@ -77,7 +79,9 @@ def fit_to_model(
 
 
 def count_for(feed: Feed, config: Config, form: InputForm) -> None:
-    is_unfolded = config.packing.share_prefix and feed.shape.has_groups and not form.takes_trees
+    """Have the feed count micro-batches in this form's layout. Trees stay trees until a model is probed."""
+    has_trees = config.packing.share_prefix and feed.shape.has_groups
+    is_unfolded = has_trees and not form.takes_trees and form != InputForm()
     feed.count_as("padded" if form.is_padded else "unshared" if is_unfolded else "packed")
 
 

@@ -121,6 +121,32 @@ def test_a_reference_that_needs_other_rows_is_served_too(make):
     assert logged["loss"] == pytest.approx(-F.logsigmoid(0.1 * (chosen - rejected)).mean().item(), abs=1e-4)
 
 
+@pytest.mark.parametrize("share", [False, True])
+def test_without_the_probe_a_stored_reference_is_computed_in_the_loaders_form(make, shards, share):
+    model, loader = tiny_model("llama" if share else "bloom", "eager"), pair_loader(shards, share)
+    loader.set_model(model)
+    assert loader.input_form.takes_trees if share else loader.input_form.is_padded
+    logged, _ = outcome(make(model, train_dataset=loader, probe=False, precompute_ref_log_probs=True))
+    assert (logged["rewards/chosen"], logged["rewards/rejected"]) == pytest.approx((0, 0), abs=1e-5)
+
+
+def test_a_reference_is_stored_for_pairs_that_fit_a_micro_batch_only_as_trees(make, tmp_path):
+    pair = {"prompt_ids": list(range(1, 41)), "chosen_ids": [5], "rejected_ids": [6]}
+    loader = pair_loader(write_pairs(tmp_path / "long", [pair]))
+    logged, _ = outcome(make(train_dataset=loader, precompute_ref_log_probs=True))
+    assert logged["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_stored_reference_is_not_reused_once_the_model_gets_other_fields(make, tmp_path):
+    with ShardWriter(tmp_path / "typed") as writer:
+        rows = [{"input_ids": [1, 2, 3, end], "token_type_ids": [7, 7, 8, 8]} for end in (4, 5)]
+        writer.write({"sequences": rows})
+    for fields in ([], ["token_type_ids"]):
+        loader = pair_loader(tmp_path / "typed", share=False)
+        trainer = make(tiny_model("gpt2"), train_dataset=loader, fields=fields, precompute_ref_log_probs=True)
+        assert outcome(trainer)[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+
+
 @pytest.mark.parametrize("precompute", [False, True])
 def test_an_adapters_reference_is_its_model_without_it(make, precompute):
     def adapted():
