@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -274,6 +274,14 @@ class PackedLoader:
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, index: object) -> NoReturn:
+        """A torch DataLoader calls this, since it takes the loader for a dataset."""
+        raise TypeError(
+            "A PackedLoader cannot be indexed or put into a DataLoader. It is a data loader already: iterate "
+            "over it, and set its workers with loader.num_workers. If you need a DataLoader of your own, use "
+            "DataLoader(streampack.PackedDataset(config), batch_size=None)."
+        )
 
     def peek(self) -> PackedBatch | None:
         """The next batch, or None if the epoch has none. It is not consumed, so one rank alone may look."""

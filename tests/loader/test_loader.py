@@ -100,6 +100,12 @@ def test_the_dataset_gives_the_loaders_batches_under_a_users_dataloader(
     assert run_epoch(loader) == epochs[0] != epochs[1]
 
 
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_a_dataloader_around_the_loader_names_the_dataset(tmp_path, samples, batch_size):
+    with pytest.raises(TypeError, match=r"is a data loader already.*PackedDataset"):
+        next(iter(DataLoader(loader_for(tmp_path), batch_size=batch_size)))
+
+
 def _mark(batch):
     batch.input_ids[:] = 7
     return batch
