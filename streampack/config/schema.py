@@ -331,7 +331,7 @@ class ServiceConfig(Section):
     ca_file: Location | None = None
     """The certificates that vouch for https workers. Unset, the system's."""
     prefetch: Annotated[Count, Field(le=64)] = 4
-    """Requests kept in flight, each for about a million tokens."""
+    """Requests kept in flight, each for up to about two million tokens."""
     timeout: Seconds = 30.0
     """Seconds of silence after which a request goes to another worker."""
     give_up_after: Seconds = 300.0
