@@ -10,6 +10,8 @@ from streampack.errors import StateError
 from streampack.integrations.lightning import PackedDataModule
 from streampack.integrations.sft_trainer import PackedSFTTrainer
 from streampack.integrations.trainer import PackedTrainer
+from tests.examples.launch import free_port, run_python
+from tests.integrations import picture_ranks
 from tests.pictures.models import one_by_one, tiny_vlm, write_samples
 from tests.pictures.processors import tiny_processor
 from tests.support import make_config
@@ -22,6 +24,10 @@ def course(family, folder):
     config = make_config(
         write_samples(folder / "data", family), 96, loader={"batch_size": 1}, mb_spec={"n_mbs": 2}
     )
+    return config, weights_after_an_epoch(family, config)
+
+
+def weights_after_an_epoch(family, config):
     model = tiny_vlm(family)
     optimizer = make_optimizer(model)
     for batch in PackedLoader(config):
@@ -30,7 +36,7 @@ def course(family, folder):
             weight.grad = gradients[name]
         optimizer.step()
         optimizer.zero_grad()
-    return config, model.state_dict()
+    return model.state_dict()
 
 
 @pytest.mark.filterwarnings("error:The samples have the fields")
@@ -60,6 +66,20 @@ def test_trainers_train_and_resume(kind, family, make_trainer, tmp_path):
         model.save_pretrained(last, state_dict=dict(list(model.state_dict().items())[1:]))
         with pytest.raises(StateError, match="has no weight"):
             trainer.train(str(last))
+
+
+def test_the_trainer_learns_the_same_on_two_ranks_of_which_one_has_no_picture(tmp_path):
+    write_samples(tmp_path / "data", picture_ranks.FAMILY, [0, 1, 4, 7, 9, 12])
+    config = picture_ranks.config_in(tmp_path)
+    steps = zip(*(PackedLoader(config, rank=rank, world_size=2) for rank in range(2)), strict=True)
+    assert sorted(sorted(batch.num_pictures for batch in step) for step in steps) == [[0, 0], [0, 1]]
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"
+    script = "-m", picture_ranks.__name__, tmp_path
+    run_python(*torchrun, "--master-port", free_port(), *script, GLOO_SOCKET_IFNAME="lo")
+    expected = weights_after_an_epoch(picture_ranks.FAMILY, config)
+    for rank in range(2):
+        found = torch.load(tmp_path / f"rank-{rank}.pt")
+        torch.testing.assert_close(found, [expected, expected], atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
