@@ -93,7 +93,10 @@ def _parser(model: type[M]) -> Callable[[Answer], M]:
 
 
 class RemoteFeed:
-    """`config` is the trainer's, with the workers' sources if they are a blend and it names none."""
+    """The `Feed` of a loader that has `service.urls`.
+
+    `self.config` is the trainer's. Under plan 1, if that names no sources, it gains the workers' blend.
+    """
 
     def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
         self._service, self._deal, self._decoder = config.service, deal, decoder

@@ -238,9 +238,9 @@ class PackingConfig(Section):
         unused = {"max_sequences_per_bin": self.max_sequences_per_bin, "share_prefix": self.share_prefix}
         unused |= {"max_images_per_bin": self.max_images_per_bin}
         unused |= self.packer_options() | {"overlong": self.overlong in ("truncate", "drop")}
-        for key in (key for key, value in unused.items() if value):
+        if given := [key for key, value in unused.items() if value]:
             raise ValueError(
-                f"packing.algorithm is wrapped, which cuts every row full. Leave out packing.{key}"
+                f"packing.algorithm is wrapped, which cuts every row full. Leave out packing.{given[0]}"
             )
         return self
 

@@ -27,7 +27,10 @@ def _place(cursor: Cursor) -> str:
 
 
 class Agreement:
-    """It does nothing without a process group, or once the store has failed. It may go to other processes."""
+    """Warns if this rank's settings (`view`) or its place in the stream differ from another rank's.
+
+    It does nothing without a process group, or once the store has failed. It may go to other processes.
+    """
 
     def __init__(self, rank: int, world_size: int, group: Any, view: Mapping[str, Any]) -> None:
         self._rank, self._loops, self._last_start = rank, 0, Cursor(-1, 0)
@@ -85,7 +88,10 @@ class Agreement:
         warnings.warn(f"Rank {self._rank} and rank {other} read different streams: {problem}", stacklevel=3)
 
     def began(self, start: Cursor, left: tuple[Cursor, int] | None) -> None:
-        """A loop is past its first batch, and so is more than a look. It may continue one that was left."""
+        """Call it once a loop asks for its second batch, since taking only one may be just a look.
+
+        `left` is the start and the steps of the loop before it, if that was left early.
+        """
         if left and left[0] == self._last_start:
             self.left(*left)
         if start == self._last_start:

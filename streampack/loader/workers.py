@@ -69,10 +69,8 @@ class _Work(Dataset[tuple[int, int, int]]):
                 error.add_note("".join(traceback.format_exception(error.__cause__)))
             wire, rest = [], pickle.dumps(error)
         except Exception:
-            wire, rest = (
-                [],
-                pickle.dumps(WorkerError(f"A DataLoader worker failed:\n{traceback.format_exc()}")),
-            )
+            failure = WorkerError(f"A DataLoader worker failed:\n{traceback.format_exc()}")
+            wire, rest = [], pickle.dumps(failure)
         size = buffer.write([*wire, *pictures, rest])
         return sum(map(len, wire)), size - len(rest), size
 
@@ -145,6 +143,8 @@ class _Crew:
 
 
 class WorkerPool:
+    """When a worker dies or freezes, a new crew of them gets the tasks that were not answered."""
+
     def __init__(self, fetcher: Fetcher, decoder: Decoder, config: LoaderConfig) -> None:
         self._arguments, self._config = (fetcher, decoder, config), config
         self._crew: _Crew | None = None

@@ -161,7 +161,7 @@ class Engine:
         return Reply.of(protocol.PackCount(packs=packs))
 
     def standing(self, request: protocol.StandingRequest, arrived: float) -> Reply:
-        self._streams.mixer()
+        self._streams.mixer()  # which refuses plan 1
         with self._planning(arrived):
             run = self._streams.of(request.origin).saved_at(Cursor(request.epoch, request.position))
         assert run
@@ -182,23 +182,20 @@ class Engine:
     def summary(self, request: protocol.SummaryRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             found = protocol.Summary(overlong=self._plan.overlong(), sources=self._plan.shares())
-        return Reply(
-            [
-                found.model_dump_json(
-                    exclude=None if request.traced else {"overlong": {"lost_targets"}}
-                ).encode()
-            ]
-        )
+        unknown_to_it = None if request.traced else {"overlong": {"lost_targets"}}
+        return Reply([found.model_dump_json(exclude=unknown_to_it).encode()])
 
     def demands(self, request: protocol.DemandsRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            return Reply.of(
-                protocol.DemandsAnswer(demands=Demands.of(self._plan, request.exact), traces=True)
-            )
+            demands = Demands.of(self._plan, request.exact)
+        return Reply.of(protocol.DemandsAnswer(demands=demands, traces=True))
 
     @staticmethod
     def _check_position(plan: Plan, cursor: Cursor) -> None:
-        """Without planning: no pack is empty, and no sample has more pieces than the longest."""
+        """Refuse, without planning, a position that no packing of the epoch could reach.
+
+        The bound holds because no pack is empty, and no sample is cut into more pieces than the longest.
+        """
         packing = plan.config.packing
         pieces = -(-plan.catalog.totals.max_length // packing.max_input_seq_length)
         most = plan.blend.samples(cursor.epoch) * (max(pieces, 1) if packing.overlong == "split" else 1)

@@ -52,7 +52,5 @@ class Refusal(StreampackError):
 
     def __init__(self, reason: str, message: str, planned: int = 0) -> None:
         super().__init__(message)
-        self.status, self.problem = (
-            _STATUSES[reason],
-            Problem(reason=reason, message=message, planned=planned),
-        )
+        self.status = _STATUSES[reason]
+        self.problem = Problem(reason=reason, message=message, planned=planned)

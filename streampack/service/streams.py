@@ -17,7 +17,10 @@ _RESTORED_RUNS = 16
 
 
 class _Ration:
-    """Time in the queue counts, so a crowd of ranks that wait for one plan takes a segment each."""
+    """How long a request may plan before it is told to ask again.
+
+    Its time in the queue counts, so when many ranks wait for one plan, each request plans a segment of it.
+    """
 
     def __init__(self) -> None:
         self.deadline, self.has_advanced, self._strides = float("inf"), False, 0
