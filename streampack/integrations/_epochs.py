@@ -121,6 +121,8 @@ class LoaderEpochs(Trainer):
         if loader.config.loader.endless:
             done = self.state.global_step
             left = (self.state.max_steps - done) * accumulate
+        elif loader.epoch > kwargs["epoch"]:  # `loader.skip` has passed all of it
+            return
         else:
             loader.set_epoch(kwargs["epoch"])
             if not len(loader):

@@ -139,6 +139,20 @@ def test_a_look_at_the_loader_costs_no_batch(make_trainer, config):
     first.assert_matches(logged_losses(trainer), trainer.model.state_dict())
 
 
+@pytest.mark.parametrize("skipped", [2, 6, 12])
+def test_steps_that_a_callback_skips_stay_skipped_in_any_epoch(make_trainer, config, skipped):
+    class Skip(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer.train_dataset.skip(skipped if state.global_step == 1 else 0)
+
+    options = {"callbacks": [Skip()]}
+    trainer = make_trainer(options=options, gradient_accumulation_steps=1, lr_scheduler_type="constant")
+    trainer.train()
+    updates = updates_of(planned_batches(config))
+    expected = train_one_by_one(updates[:1] + updates[1 + skipped :])
+    expected.assert_matches(logged_losses(trainer), trainer.model.state_dict())
+
+
 def test_a_checkpoint_from_inside_a_step_reads_that_step_again(make_trainer, config):
     class SaveEarly(TrainerCallback):  # as enable_jit_checkpoint does on SIGTERM
         def on_pre_optimizer_step(self, args, state, control, **_):
