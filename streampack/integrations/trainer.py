@@ -15,7 +15,7 @@ from streampack.errors import ConfigError, MissingExtraError, require
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
-from streampack.models.loss import count_loss_tokens, model_loss, share_of_step
+from streampack.models.loss import count_loss_tokens, model_loss, share_of_step, warn_of_rejected_answers
 from streampack.sample.record import RESPONSE_MASK
 
 require("accelerate", "trainer")
@@ -263,6 +263,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints):
         micro = self._micro
         if micro is None or num_items_in_batch is None or self.compute_loss_func is not None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        warn_of_rejected_answers(micro)
         ranks = self.args.world_size // self.get_tp_size()  # over which gradients are averaged
         if not micro.labels_suffice and not return_outputs:
             if self.label_smoother is not None:

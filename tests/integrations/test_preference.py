@@ -1,5 +1,6 @@
 """PackedDPOTrainer against TRL's trainer, and through evaluation, checkpoints and stored references."""
 
+import contextlib
 import math
 
 import pytest
@@ -9,18 +10,25 @@ from peft import LoraConfig, get_peft_model
 from transformers import TrainingArguments
 from trl import DPOConfig
 
-from streampack import PackedLoader, ShardWriter
+from streampack import PackedLoader, ShardWriter, model_loss, token_logprobs
 from streampack.errors import ConfigError, InputError
 from streampack.integrations.preference import PackedDPOTrainer
 from streampack.integrations.trainer import PackedTrainer
+from streampack.models.loss import _warn_of_pairs_once
 from tests.examples.launch import free_port, run_python
 from tests.groups import logprobs_alone, tiny_model, write_groups
 from tests.integrations.pairs import SETTINGS, make_pairs, outcome, pair_loader, trl_trainer, write_pairs
 from tests.support import make_config, write_lengths
 
 PAIRS = make_pairs()
+REJECTED_TOO = "The data holds pairs of answers"
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(f"error:{REJECTED_TOO}")]
+
+
+@pytest.fixture(autouse=True)
+def _not_warned_yet():
+    _warn_of_pairs_once.cache_clear()
 
 
 @pytest.fixture
@@ -250,12 +258,35 @@ def test_data_that_is_not_pairs_is_refused(make, tmp_path):
 
 def test_the_plain_trainer_learns_the_same_from_trees(shards, tmp_path):
     args = TrainingArguments(str(tmp_path), **SETTINGS)
-    assert_same(
-        *(
-            outcome(PackedTrainer(tiny_model(), args, train_dataset=pair_loader(shards, share)))
-            for share in (True, False)
+    results = []
+    with pytest.warns(UserWarning) as caught:
+        for share in (False, True):
+            trainer = PackedTrainer(tiny_model(), args, train_dataset=pair_loader(shards, share))
+            results.append(outcome(trainer))
+            assert sum(REJECTED_TOO in str(each.message) for each in caught) == 1
+    assert_same(*results)
+
+
+def test_only_a_loss_that_trains_on_rejected_answers_warns_of_them(shards, tmp_path):
+    class OwnLoss(PackedTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return token_logprobs(model(**inputs).logits, self.micro_batch).values().sum()
+
+    model, args = tiny_model(vocab_size=300), TrainingArguments(str(tmp_path), **SETTINGS)
+    OwnLoss(model, args, train_dataset=pair_loader(shards, share=False)).train()
+    chat = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    for folder, options, record in (
+        (tmp_path / "turns", {"train_on": "each"}, {"messages": chat}),
+        (tmp_path / "sides", {"side": "both"}, {"prompt": "a", "chosen": "b", "rejected": "c"}),
+    ):
+        with ShardWriter(folder, "bytes", **options) as writer:
+            writer.write(record)
+        (batch,) = PackedLoader(
+            make_config(folder, 128, packing={"share_prefix": True}), model=tiny_model(vocab_size=300)
         )
-    )
+        assert batch.group_ids.tolist() == [0, 0]
+        with pytest.warns(UserWarning, match=REJECTED_TOO) if "side" in options else contextlib.nullcontext():
+            model_loss(model, batch)
 
 
 def test_a_given_references_adapter_is_part_of_it(make):
