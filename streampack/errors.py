@@ -48,8 +48,8 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"This needs {module}, which cannot be imported ({error}). Install Streampack's "
-            f"'{extra}' extra: pip install '.[{extra}]' in its checkout."
+            f"This needs {module}, which cannot be imported ({error}). Install Streampack's '{extra}' extra: "
+            f"pip install '.[{extra}]' in its checkout, or pip install 'FILE.whl[{extra}]' for a wheel."
         ) from error
 
 

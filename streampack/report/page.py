@@ -103,7 +103,7 @@ def _body(report: Report) -> Iterator[str]:
         yield _section("State", "", _facts(wording.state_facts(subject.checkpoint)))
     yield from map(_table, tables.state_tables(report))
     if dataset:
-        plot = plots.histogram(dataset, subject.width) if dataset.samples else ""
+        plot = plots.histogram(dataset, subject.longest_fitting) if dataset.samples else ""
         yield _section("Data", "", _facts(wording.dataset_facts(subject, dataset)), plot)
     if report.run:
         yield from _run(subject, report.run)

@@ -51,7 +51,7 @@ def histogram(dataset: Dataset, width: int | None) -> str:
             _label(x + step / 2, floor - height - 5, percent(bar.samples, dataset.samples)),
             _label(x + step / 2, floor + 16, f"\u2264 {bar.longest:,}"),
         ]
-    overlong = [("var(--warn)", "over-long")] if dataset.overlong.samples else []
+    overlong = [("var(--warn)", "over-long")] if width and dataset.overlong.samples else []
     legend = _legend([("var(--accent)", "share of samples, by length in tokens"), *overlong])
     return _svg("Histogram of sample lengths", floor + 22, shapes) + legend
 

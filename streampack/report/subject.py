@@ -54,6 +54,11 @@ class Subject:
         return self.table.catalog
 
     @property
+    def longest_fitting(self) -> int | None:
+        """None if a sample's length does not tell whether it fits, as for a group that shares its prefix."""
+        return None if self.config.packing.share_prefix and self.catalog.has_groups else self.width
+
+    @property
     def start(self) -> Cursor:
         """Where steps count from."""
         return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)

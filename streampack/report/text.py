@@ -77,7 +77,7 @@ def _sections(report: Report) -> Iterator[Line]:
         yield from _facts(wording.dataset_facts(subject, report.dataset))
         if report.dataset.samples:
             yield from _title("Lengths")
-            yield from _histogram(report.dataset, subject.width)
+            yield from _histogram(report.dataset, subject.longest_fitting)
     if report.epoch:
         yield from _title(wording.epoch_title(report.epoch))
         yield from _facts(wording.epoch_facts(subject, report.epoch))

@@ -25,11 +25,6 @@ _ZSTD_STEP = 8192
 _thread = threading.local()
 
 
-def decompress_frame(frame: bytes, size: int) -> bytes:
-    decompress_into(frame, out := np.empty(size, np.uint8))
-    return out.tobytes()
-
-
 def decompress_into(frame: Any, out: np.ndarray) -> None:
     """Fill `out` with one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
     if not hasattr(_thread, "decompressor"):

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from streampack import PackedLoader
+from streampack import PackedLoader, ShardWriter
 from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
 from streampack.report.subject import open_subject
+from tests.report.support import run_on
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 
 
@@ -61,3 +62,11 @@ def test_an_estimate_weighs_shards_by_size_and_misses_no_rare_overlong_sample(tm
     assert found.lengths.estimated and found.lengths.indexes_read <= 17
     assert (found.samples, found.tokens, found.overlong.samples) == (801, 16_500, 1)
     assert [bar.samples for bar in found.lengths.histogram if bar.samples] == [600, 200, 1]
+
+
+def test_a_group_that_fits_by_sharing_its_prefix_is_not_drawn_as_too_long(tmp_path, capsys):
+    with ShardWriter(tmp_path / "pair") as writer:
+        writer.write({"sequences": [{"input_ids": [*range(40), last]} for last in (1, 2)]})
+    for shares, marks in ((True, 0), (False, 1)):
+        config = make_config(tmp_path / "pair", 64, packing={"share_prefix": shares})
+        assert run_on(config, tmp_path, capsys).count("# over-long") == marks
