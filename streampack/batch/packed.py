@@ -1,13 +1,10 @@
 """A batch as the training loop sees it."""
 
 import dataclasses
-import dis
 import functools
 import importlib
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,9 +43,8 @@ def _import_tensordict() -> None:
         importlib.import_module("tensordict")
 
 
-def _is_unpacking(frame: FrameType) -> bool:
-    """Whether it is running `f(**x)` or `{**x}`. Python asks x for nothing but `keys` before it fails."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("DICT_MERGE", "DICT_UPDATE")
+def _fits_a_tensor(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63)
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -116,11 +112,6 @@ class PackedBatch:
     @property
     def keys(self) -> list[str]:
         """The key of each real sequence, in pack order. Those of a group have the same one."""
-        if _is_unpacking(sys._getframe(1)):
-            raise TypeError(
-                "A PackedBatch is not a dict, so ** cannot unpack it. Write model(**batch.model_inputs()), "
-                "or streampack.model_loss(model, batch). The same goes for a micro-batch."
-            )
         keys = self._context.keys
         return self._context.names(self._numbers(), lambda own: [str(keys[at]) for at in own.tolist()])
 
@@ -367,7 +358,7 @@ class PackedBatch:
             records = self._records()
             for name in dict.fromkeys(name for record in records for name in record):
                 column = [record.get(name) for record in records]
-                if all(isinstance(value, int | float) and -(2**63) <= value < 2**63 for value in column):
+                if all(map(_fits_a_tensor, column)):
                     entries[name] = self._upload(np.array(column))
                 else:  # each value whole: tensordict would take a bare list for one more dimension
                     entries[name] = NonTensorStack(*(NonTensorData(value, batch_size=[]) for value in column))

@@ -73,10 +73,6 @@ def test_fields_that_would_not_line_up_are_refused():
 
 def test_a_batch_that_is_taken_for_a_dict_says_what_to_write():
     for batch in (stream_batch(), *stream_batch().micro_batches()):
-        with pytest.raises(TypeError, match=r"model\(\*\*batch\.model_inputs\(\)\)"):
-            torch.nn.Identity()(**batch)
-        with pytest.raises(TypeError, match=r"batch\.model_inputs\(\)"):
-            _ = {**batch}
         with pytest.raises(TypeError, match=r"batch\.labels"):
             batch["labels"]
         with pytest.raises(TypeError, match=r"batch\.fields\['weights'\]"):
@@ -90,4 +86,9 @@ def test_no_library_takes_a_batch_for_a_dict_or_a_list():
     batch = stream_batch()
     assert not isinstance(batch, Iterable | Sized | Container)
     assert np.array([batch]).shape == (1,) and torch.utils._pytree.tree_leaves(batch) == [batch]
-    assert type(batch.keys) is list  # torch.load refuses a subclass
+
+
+def test_a_per_sample_number_that_is_not_finite_stays_in_a_tensor():
+    records = [{"input_ids": [1, 2], "reward": reward} for reward in (0.5, -np.inf, np.nan)]
+    rewards = next(pack_stream(records, 8, algorithm="concatenative")).samples()["reward"]
+    np.testing.assert_array_equal(rewards.numpy(), [0.5, -np.inf, np.nan])
