@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from streampack.base.checks import FormatError, check
+from streampack.config.schema import WRAPPED
 from streampack.errors import StateError
 from streampack.plan.mix.cursor_text import as_text, from_text
 from streampack.plan.mix.identity import SELECTING
@@ -152,8 +153,10 @@ def resume(plan: Mixer, saved: SavedRun) -> Resumed:
     sources = [source for source, _ in carried]
     retired = {name: _retired(name, each) for name, each in known.items() if name not in old_names}
     standing = Standing(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
+    # Older states list overlapping rows differently, and no user can have edited `wrapped`.
+    is_checked = not (plan.config.packing.algorithm == WRAPPED and plan.config.packing.overlap)
     for number, (_, unread) in enumerate(carried):
-        if plan.unread(standing, number) != unread:
+        if is_checked and plan.unread(standing, number) != unread:
             changes.append(f"the packer makes other packs of source {plan.names[number]} than it did")
             sources[number] = sources[number].packed_anew(unread)
     standing = dataclasses.replace(standing, sources=tuple(sources))

@@ -84,17 +84,18 @@ class Segment:
         whole = np.flatnonzero(is_listed & ~is_partial)
         spans = make_table(SPAN, len(whole), position=whole)
         if len(rows := cut + np.flatnonzero(is_partial[self.owners[cut:]])):
-            spans = np.sort(np.concatenate([spans, self._spans(rows)]), kind="stable")
+            spans = np.sort(np.concatenate([spans, self._spans(rows, mark)]), kind="stable")
         spans["position"] += self.first
         return Unread(self.first + mark, spans.tobytes())
 
-    def _spans(self, rows: np.ndarray) -> np.ndarray:
+    def _spans(self, rows: np.ndarray, mark: int) -> np.ndarray:
         """Of these pieces, with neighbours joined."""
         pieces, owners = self.packs.pieces.take(rows), self.owners[rows]
-        order = np.lexsort((pieces["start"], owners))
+        order = np.lexsort((pieces["length"], pieces["start"], owners))  # an overlap can repeat a start
         owners, starts = owners[order], pieces["start"][order]
         stops = starts + pieces["length"][order]
         is_first = np.append(True, (owners[1:] != owners[:-1]) | (starts[1:] > stops[:-1]))
         owners, starts, stops = owners[is_first], starts[is_first], stops[np.roll(is_first, -1)]
-        stops[stops == self.lengths[owners]] = 0
+        # With an overlap, all of a begun sample may still wait. From the mark on, 0 to 0 would mean "read".
+        stops[(stops == self.lengths[owners]) & ((starts > 0) | (owners < mark))] = 0
         return make_table(SPAN, len(owners), position=owners, start=starts, stop=stops)

@@ -76,7 +76,8 @@ def wrap(
     # A row holds the end of a piece, or else is full of one.
     most_rows = len(pieces) + int(pieces["length"].sum(dtype=np.int64)) // (width - packing.overlap) + 1
     cuts, numbers, offsets = _cut_rows(pieces, width, multiple, packing.overlap, is_joined, most_rows)
-    if is_last and is_joined and packing.overlap and len(offsets) > 1 and offsets[-1] == len(cuts) - 1:
+    rest = cuts["length"][offsets[-1] :]
+    if is_last and is_joined and packing.overlap and len(offsets) > 1 and rest.tolist() == [packing.overlap]:
         cuts, numbers = cuts[:-1], numbers[:-1]  # a row of the overlap alone
     if is_last and offsets[-1] < len(cuts):
         offsets = np.append(offsets, len(cuts))

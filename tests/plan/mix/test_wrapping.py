@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -15,7 +16,7 @@ from streampack.report.report import make_report
 from streampack.report.subject import open_subject
 from streampack.report.text import render_text
 from tests.groups import logprobs_alone, tiny_model, write_groups
-from tests.plan.mix.support import SPAN, config_of, saved, write_source
+from tests.plan.mix.support import SPAN, config_of, restored, saved, write_source
 from tests.support import assert_resumes, make_config, random_lengths, run_epoch
 
 
@@ -81,6 +82,13 @@ def test_rows_are_the_joined_samples_cut_in_order(tmp_path):
     assert rows(document_masking=False, overlap=1)[1] == [[1, 2, 3, 4], [4, 5, 6, 7], [7, 8, 9, 10]]
 
 
+@pytest.mark.parametrize("length", [7, 8, 9])
+def test_a_last_joined_row_comes_unless_it_holds_only_the_overlap(tmp_path, length):
+    write_source(tmp_path, [length])
+    batches = list(PackedLoader(wrapped(tmp_path, 4, {"batch_size": 1}, document_masking=False, overlap=1)))
+    assert targets_of(batches) == Counter(range(1, length)) and len(batches) == 2 + (length > 7)
+
+
 @pytest.mark.parametrize("multiple", [1, 4, 32])
 @pytest.mark.parametrize("overlap", [0, 1])
 @pytest.mark.parametrize("masking", [True, False])
@@ -123,6 +131,40 @@ def test_no_target_is_lost_or_repeated_through_changes_of_width_and_algorithm(ma
         batches += itertools.islice(loader, rng.randint(1, 5))
         state = saved(loader)
     assert targets_of(batches) == tokens_in(masked[1], first=1)
+
+
+@pytest.mark.parametrize("masking", [True, False])
+def test_a_sample_whose_first_token_ends_a_row_is_kept_through_a_change_of_width(tmp_path, masking):
+    write_source(tmp_path, [3, 6, 5])
+
+    def config(width, **data):
+        data = {"shuffle": False, **data}
+        return wrapped(tmp_path, width, {"batch_size": 1}, data, overlap=1, document_masking=masking)
+
+    first, changed = PackedLoader(config(4)), PackedLoader(config(8))
+    expected, head = targets_of(PackedLoader(config(4))), next(iter(first))
+    changed.load_state_dict(saved(first), allow_changes=True)
+    assert targets_of([head, *changed]) == expected
+    assert (
+        targets_of(PackedLoader(config(4, phases=[{"tokens": 4}, {"max_input_seq_length": 8}]))) == expected
+    )
+
+
+def test_two_waiting_cuts_with_one_start_are_both_kept_through_changes_of_width(tmp_path):
+    write_source(tmp_path, lengths := [2, 2, 17, 22, 3, 3])
+    phases = [*({"tokens": 5, "max_input_seq_length": width} for width in [5, 4] * 6), {}]
+    loader = PackedLoader(wrapped(tmp_path, 4, {"batch_size": 8}, {"phases": phases}, overlap=1))
+    assert targets_of(loader) == tokens_in(map(np.ones, lengths), first=1)
+
+
+def test_an_older_state_that_calls_such_a_sample_read_still_resumes(tmp_path):
+    write_source(tmp_path, [3, 6, 5])
+    loader = PackedLoader(config := wrapped(tmp_path, 4, {"batch_size": 1}, {"shuffle": False}, overlap=1))
+    next(iter(loader))
+    data = (state := saved(loader))["data"]
+    older = '"cursor":"Y2BpAAIWRgYgZGRkOLrvz5xlb6ZsVWVkYGACYkYA"'
+    data["fingerprint"], replaced = re.subn(r'"cursor":"[^"]+"', older, data["fingerprint"])
+    assert replaced and run_epoch(restored(config, state)) == run_epoch(loader)
 
 
 @pytest.mark.slow
