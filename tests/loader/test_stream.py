@@ -85,3 +85,9 @@ def test_losses_are_counted_and_mistakes_are_named():
         pack_stream(samples, 8, buffer_size=4)
     with pytest.raises(InputError, match="Sample '0' cannot be packed: it has no input_ids"):
         list(pack_stream([{"text": "a"}], 8))
+
+
+def test_a_global_batch_size_is_not_passed_over_in_silence():
+    config = {"packing": {"max_input_seq_length": 2}, "loader": {"global_batch_size": 4}}
+    with pytest.warns(UserWarning, match="Set loader.batch_size"):
+        assert len(next(pack_stream([{"input_ids": [1, 2]}] * 4, config)).input_ids) == 1
