@@ -97,9 +97,12 @@ class Parts:
             if (text := take(part, ("text", "value", "content", "refusal"))) is not None:
                 self.pieces.append((as_text(text, "a text part"), trained))
             elif part.keys() != {"cachepoint"}:
-                raise InputError(
-                    f"a content part has no 'text'; its keys are {listed(part)}. Add or rename one."
+                fix = (
+                    f"; its keys are {listed(part)}. Add or rename one"
+                    if part
+                    else ". Add it, or remove the part"
                 )
+                raise InputError(f"a content part has no 'text'{fix}.")
             return
         if not trained:
             raise InputError(
