@@ -1,6 +1,6 @@
 """Build the worker's image with buildah, run the worker in it, and compare its batches with local ones.
 
-    python docker/check_image.py [--base IMAGE] [--no-build]
+    python docker/check_image.py [--base IMAGE] [--no-build] [--trainer TORCH]
 
 It needs root and no container engine. Streampack must be installed here too, with its dev extra.
 """
@@ -24,7 +24,7 @@ import torch
 from streampack import PackedLoader, load_config
 
 ROOT = Path(__file__).resolve().parents[1]
-IMAGE = "localhost/streampack-worker"
+IMAGE, TRAINER_IMAGE = "localhost/streampack-worker", "localhost/streampack-trainer"
 START_SECONDS = 300
 STORED = ROOT / "tests/stored"
 # Data that the image's kernels were not warmed with: sources under STORED, and settings.
@@ -63,13 +63,20 @@ def confirm(claim, holds):
         sys.exit(1)
 
 
-def build(base):
-    options = ["--build-arg", f"BASE={base}"] if base else []
+def build(image, base, *options):
+    options = [*options, "--build-arg", f"BASE={base}"] if base else list(options)
     if bundle := os.environ.get("PIP_CERT"):  # mounted, so that it stays out of the image
         options += ["-v", f"{bundle}:/run/ca.crt:ro", "--build-arg", "PIP_CERT=/run/ca.crt"]
     # Only Docker's format keeps the health check.
     command = ["buildah", "build", "--format", "docker", *options, "-f", ROOT / "docker/Dockerfile"]
-    subprocess.run([*command, "-t", IMAGE, ROOT], check=True)
+    subprocess.run([*command, "-t", image, ROOT], check=True)
+
+
+def build_trainer(base, torch):
+    options = ["--target", "trainer", "--build-arg", f"TORCH={torch}"]
+    if os.path.isdir(wheels := os.environ.get("PIP_FIND_LINKS", "")):
+        options += ["-v", f"{wheels}:/run/wheels:ro", "--build-arg", "PIP_FIND_LINKS=/run/wheels"]
+    build(TRAINER_IMAGE, base, *options)
 
 
 class Container:
@@ -214,10 +221,24 @@ def check_read_only(container, folder):
             worker.terminate()
 
 
+def check_trainer(worker, trainer, folder):
+    config = (ROOT / "docker/demo.yaml").read_text()
+    with serving(worker, folder / "log") as url:
+        (folder / "data/trainer.yaml").write_text(re.sub(r"urls: .*", f"urls: [{url}]", config))
+        command = *trainer.config["Cmd"][:-1], "/data/trainer.yaml"
+        ended = trainer.run(*command, options=["--env=STREAMPACK_TOKEN"])
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", ended.stdout)]
+    print(ended.stdout + ended.stderr, end="")
+    confirm("the trainer's image learns from the worker", ended.returncode == 0 and losses[-1] < losses[0])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--base", help="the base image, in place of the Dockerfile's")
     parser.add_argument("--no-build", action="store_true", help=f"check the {IMAGE} that exists")
+    parser.add_argument(
+        "--trainer", metavar="TORCH", help="also check the trainer's image, with this requirement"
+    )
     arguments = parser.parse_args()
     if not shutil.which("buildah") or os.geteuid():
         sys.exit("Install buildah, and run this as root.")
@@ -225,19 +246,26 @@ def main():
     os.environ.setdefault("BUILDAH_ISOLATION", "chroot")
     os.environ["STREAMPACK_TOKEN"] = secrets.token_hex(16)
     if not arguments.no_build:
-        build(arguments.base)
+        build(IMAGE, arguments.base)
+        if arguments.trainer:
+            build_trainer(arguments.base, arguments.trainer)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "data").mkdir()
         os.chown(folder / "data", 10001, 10001)
-        name = buildah("from", "--pull-never", IMAGE)
-        stack.callback(buildah, "rm", name)
-        container = Container(name, folder / "data")
+
+        def container_of(image):
+            stack.callback(buildah, "rm", name := buildah("from", "--pull-never", image))
+            return Container(name, folder / "data")
+
+        container = container_of(IMAGE)
         check_contents(container)
         check_worker(container, folder)
         check_cases(container, folder)
         check_read_only(container, folder)
         confirm("nothing was written outside /tmp and /data", files_of_user(container) == ["/data"])
+        if arguments.trainer:
+            check_trainer(container, container_of(TRAINER_IMAGE), folder)
 
 
 if __name__ == "__main__":
