@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import socket
@@ -84,3 +85,14 @@ def test_the_compose_files_trainer_runs_an_epoch(plain_config, worker, tmp_path,
     runpy.run_path(str(DOCKER / "train.py"))
     tokens = sum(batch.num_tokens for batch in PackedLoader(config))
     assert f"\n{tokens:,} tokens; a worker was set aside 0 times" in capsys.readouterr().out
+
+
+def test_the_extra_that_an_install_hint_names_brings_the_missing_module():
+    source = "".join(path.read_text() for path in DOCKER.parent.glob("streampack/**/*.py"))
+    hints = set(re.findall(r'require\("(\w+)[\w.]*", "(\w+)"\)', source))
+    assert ("transformers", "images") in hints
+    for extra in {extra for _, extra in hints}:
+        lines = run_script("requirements.py", extra, cwd=DOCKER.parent, check=True).stdout.split()
+        names = {line.partition(">")[0].replace("-", "_").replace("pillow", "PIL") for line in lines}
+        assert {module for module, own in hints if own == extra} <= names
+        assert not any(name.startswith("streampack") for name in names)
