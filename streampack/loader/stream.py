@@ -172,7 +172,7 @@ def pack_stream(
         raise ConfigError("pack_stream packs whole samples. For wrapped, use PackedLoader or pack_dataset.")
     if whole.packing.share_prefix:
         raise ConfigError("pack_stream takes no groups, so it has no prefixes to share. Use pack_batch.")
-    if whole.loader.global_batch_size and not whole.loader.batch_size:
+    if whole.loader.global_batch_size:
         warnings.warn(
             "pack_stream knows no ranks, so loader.global_batch_size has no effect, and each batch has one "
             "pack. Set loader.batch_size in its place.",
