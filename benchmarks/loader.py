@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,7 +19,9 @@ import psutil
 
 from benchmarks import workload
 from benchmarks.timing import race, table
-from streampack import PackedLoader
+from streampack import PackedLoader, load_config
+from streampack.shards.reader import ShardReader
+from streampack.sources.opening import open_sources
 
 
 def energon_loader(folder, workers):
@@ -113,24 +117,51 @@ def throughput(folder, tokens):
     table("Loading, M tokens/s", header, rows)
 
 
+def index_loading(config):
+    """Reading and checking each index once."""
+    catalog = open_sources(load_config(config))
+
+    def run():
+        reader = ShardReader(catalog.storage)
+        for shard in catalog.shards:
+            reader.start_task()
+            reader.index(shard.file)
+
+    return run
+
+
 def ten_times(root):
-    """Whole epochs in a warm process, and what is left of them after the first batch."""
-    rows = []
-    for samples in (40_000, 400_000):
-        with PackedLoader(workload.standard_config(root / f"scaling-{samples}")) as loader:
-            runs = []
-            for _ in range(6):
-                start, batches = time.perf_counter(), iter(loader)
-                next(batches)
-                first = time.perf_counter()
-                collections.deque(batches, maxlen=0)
-                runs.append([time.perf_counter() - start, time.perf_counter() - first])
-        rows.append([f"{samples:,}", *(f"{seconds:.3f}" for seconds in np.median(runs[1:], axis=0))])
-    table("A warm process", ["Samples", "Whole epoch, s", "After the first batch, s"], rows)
+    """Epochs in a warm process. A loader keeps a small dataset's indexes from one epoch to the next."""
+    small, large = (workload.standard_config(root / f"scaling-{count}") for count in (40_000, 400_000))
+
+    def new_loader(config):
+        with PackedLoader(config) as loader:
+            collections.deque(loader, maxlen=0)
+
+    with PackedLoader(small) as small_loader, PackedLoader(large) as large_loader:
+        pairs = {
+            "A later epoch of one loader": [
+                functools.partial(collections.deque, loader, 0) for loader in (small_loader, large_loader)
+            ],
+            "A new loader's first epoch": [functools.partial(new_loader, each) for each in (small, large)],
+            "Loading the indexes alone": [index_loading(small), index_loading(large)],
+        }
+        seconds = race({(work, at): runs[at] for work, runs in pairs.items() for at in (0, 1)}, rounds=15)
+    rows = [
+        [
+            work,
+            f"{seconds[work, 0]:.3f}",
+            f"{seconds[work, 1]:.3f}",
+            f"{seconds[work, 1] / seconds[work, 0]:.1f}",
+        ]
+        for work in pairs
+    ]
+    table("A warm process, seconds", ["Work", "40,000 samples", "400,000", "Ratio"], rows)
 
 
 def measure_alone(kind, folder):
     """In a process of its own: seconds to the first batch and for an epoch, and peak MB above the imports."""
+    warnings.simplefilter("ignore")
     process, peak, done = psutil.Process(), 0, threading.Event()
     base = process.memory_info().rss
 
@@ -157,6 +188,14 @@ def measure_alone(kind, folder):
     print(json.dumps([first - start, end - first, (peak - base) / 1e6]))
 
 
+def into_page_cache(folder):
+    """A system may drop files that were only written, long before memory runs out."""
+    os.sync()
+    for _ in range(2):
+        for file in folder.iterdir():
+            file.read_bytes()
+
+
 def scaling(root):
     rows = []
     for kind, samples in (
@@ -168,6 +207,7 @@ def scaling(root):
         folder = root / f"scaling-{samples}"
         if not folder.exists():
             workload.write_standard(folder, samples, samples // 5000)
+        into_page_cache(folder)
         command = [sys.executable, "-m", "benchmarks.loader", kind, folder]
         runs = [json.loads(subprocess.check_output(command)) for _ in range(1 if kind == "webdataset" else 3)]
         first, rest, memory = np.median(runs, axis=0)
