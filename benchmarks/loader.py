@@ -20,7 +20,7 @@ import psutil
 from benchmarks import workload
 from benchmarks.timing import race, table
 from streampack import PackedLoader, load_config
-from streampack.shards.reader import ShardReader
+from streampack.formats.tar.reader import ShardReader
 from streampack.sources.opening import open_sources
 
 

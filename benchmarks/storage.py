@@ -15,7 +15,7 @@ from benchmarks import workload
 from benchmarks.loader import our_epoch, peer_epoch
 from benchmarks.timing import race, table
 from streampack import PackedLoader
-from streampack.shards.indexer import index_shard
+from streampack.formats.tar.indexer import index_shard
 from streampack.storage.files import Storage
 
 DELAY, RANKS = 0.03, 8

@@ -12,8 +12,8 @@ from PIL import Image
 
 from streampack import ShardWriter, load_config
 from streampack.feed import protocol
+from streampack.formats.processor_info import ProcessorInfo
 from streampack.packing.built_in import BUILT_IN
-from streampack.pictures.settings import ProcessorInfo
 from streampack.service.engine import Engine
 from streampack.service.limits import Limits
 

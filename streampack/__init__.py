@@ -12,7 +12,7 @@ _HOMES = {
     "PackedBatch": "batch.packed",
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
-    "PictureFamily": "pictures.families.family",
+    "PictureFamily": "media.pictures.families.family",
     "ShardWriter": "prepare.writer",
     "StreampackError": "errors",
     "allocate_micro_batches": "microbatch.allocate",
@@ -25,7 +25,7 @@ _HOMES = {
     "pack_stream": "loader.stream",
     "partition_tensor_dict": "microbatch.tensors.partition",
     "rearrange_micro_batches": "microbatch.tensors.rearrange",
-    "register_family": "pictures.families.registry",
+    "register_family": "media.pictures.families.registry",
     "register_packer": "packing.registry",
     "register_shape": "prepare.records.adapters",
     "restore_order": "microbatch.tensors.rearrange",
@@ -72,6 +72,8 @@ if TYPE_CHECKING:
     from streampack.loader.loader import PackedLoader
     from streampack.loader.pack_batch import pack_batch
     from streampack.loader.stream import pack_stream
+    from streampack.media.pictures.families.family import PictureFamily
+    from streampack.media.pictures.families.registry import register_family
     from streampack.microbatch.allocate import allocate_micro_batches
     from streampack.microbatch.spec import MicroBatchSpec
     from streampack.microbatch.tensors.partition import partition_tensor_dict
@@ -82,8 +84,6 @@ if TYPE_CHECKING:
     from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
-    from streampack.pictures.families.family import PictureFamily
-    from streampack.pictures.families.registry import register_family
     from streampack.prepare.records.adapters import register_shape
     from streampack.prepare.writer import ShardWriter
     from streampack.report.report import show_samples

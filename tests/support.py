@@ -6,10 +6,10 @@ import json
 import numpy as np
 
 from streampack.config.prepare import PrepareConfig
-from streampack.sample.reader import RecordReader
-from streampack.shards.write.part import PartWriter
-from streampack.shards.write.staging import Staging
+from streampack.formats.samples.reader import RecordReader
 from streampack.storage.files import Storage
+from streampack.write.part import PartWriter
+from streampack.write.staging import Staging
 
 
 def make_samples(lengths, prefix="s", seed=0):

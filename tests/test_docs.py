@@ -17,7 +17,7 @@ from PIL import Image
 
 import streampack.integrations
 from streampack.cli.main import app, main
-from tests.shards.inplace.writers import write_megatron
+from tests.formats.tokens.writers import write_megatron
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

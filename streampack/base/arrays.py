@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.jit import in_python, lean_kernel
+from streampack.base.jit import in_python, lean_kernel
 
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:

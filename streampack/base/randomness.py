@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from streampack.jit import in_python, kernel, python, wrapping_kernel
+from streampack.base.jit import in_python, kernel, python, wrapping_kernel
 
 
 def derive_key(seed: int, purpose: str, *numbers: int) -> int:

@@ -12,13 +12,13 @@ from streampack.batch.collate import DeferredBatch
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.feed.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.record import KEY, Sample
+from streampack.formats.target import join_files
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.packs import slots_of
 from streampack.plan.stream import Cursor
-from streampack.sample.fields import Field
-from streampack.sample.record import KEY, Sample
-from streampack.sources.target import join_files
 
 
 class Keyed(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from streampack.base.arrays import offsets_of
 from streampack.batch.groups import filler
 from streampack.batch.pictures import BLANK
+from streampack.batch.sequences import SequenceTable
 from streampack.packing.pack import round_up
-from streampack.sample.sequences import SequenceTable
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch

@@ -13,11 +13,11 @@ from streampack.batch.form import InputForm
 from streampack.batch.groups import boundaries, fill_runs, place_sequences
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import fill_rows
+from streampack.batch.sequences import SEQUENCE, SKIPPED, SequenceTable
 from streampack.batch.unshared import Unshared
 from streampack.errors import InputError
 from streampack.feed.compact import CompactBatches, field_name
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.sample.sequences import SEQUENCE, SKIPPED, SequenceTable
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

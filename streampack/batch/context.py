@@ -12,10 +12,10 @@ from streampack.batch.pictures import BatchPictures
 from streampack.errors import ConfigError
 from streampack.feed.compact import CompactBatches, field_name
 from streampack.feed.provenance import Provenance
+from streampack.formats.samples.record import KEY
+from streampack.formats.samples.tokens import IGNORE
+from streampack.media.pictures.processing import processor_for
 from streampack.microbatch.spec import MicroBatchSpec
-from streampack.pictures.processing import processor_for
-from streampack.sample.record import KEY
-from streampack.sample.tokens import IGNORE
 
 
 class _StoredKeys:

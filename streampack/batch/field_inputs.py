@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from streampack.errors import ConfigError, InputError, did_you_mean
-from streampack.sample.folded import GROUP_FILE
+from streampack.formats.samples.folded import GROUP_FILE
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch

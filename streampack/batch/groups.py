@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of, run_sums
+from streampack.base.jit import kernel
 from streampack.base.tables import make_table
-from streampack.jit import kernel
+from streampack.batch.sequences import FILLER, SEQUENCE
+from streampack.formats.samples.tokens import IGNORE
 from streampack.plan.packs import slots_of
-from streampack.sample.sequences import FILLER, SEQUENCE
-from streampack.sample.tokens import IGNORE
 
 
 class Filled(NamedTuple):

@@ -18,14 +18,14 @@ from streampack.batch.form import InputForm
 from streampack.batch.groups import unit_offsets
 from streampack.batch.pictures import BLANK, BatchPictures
 from streampack.batch.regroup import joined_rows, packed_groups, padded_groups, padded_rows
+from streampack.batch.sequences import FILLER, SequenceTable
 from streampack.batch.unshared import SlotFields, Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError
+from streampack.formats.samples.tokens import IGNORE
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.microbatch.tensors.selection import upload
-from streampack.sample.sequences import FILLER, SequenceTable
-from streampack.sample.tokens import IGNORE
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

@@ -8,8 +8,8 @@ import torch
 
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.batch.groups import filler
+from streampack.batch.sequences import SequenceTable
 from streampack.packing.bins import Bins
-from streampack.sample.sequences import SequenceTable
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch

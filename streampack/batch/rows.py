@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from streampack.jit import in_python, lean_kernel
-from streampack.sample.sequences import FILLER, SKIPPED
-from streampack.sample.tokens import IGNORE
+from streampack.base.jit import in_python, lean_kernel
+from streampack.batch.sequences import FILLER, SKIPPED
+from streampack.formats.samples.tokens import IGNORE
 
 
 @lean_kernel

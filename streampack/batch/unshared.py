@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import span_indices
+from streampack.batch.sequences import SequenceTable
 from streampack.errors import InputError
 from streampack.microbatch.tensors.selection import upload
-from streampack.sample.sequences import SequenceTable
 
 
 class Unshared:

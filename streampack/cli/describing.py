@@ -7,7 +7,7 @@ from typer import Option
 from streampack.errors import ConfigError
 
 if TYPE_CHECKING:
-    from streampack.shards.inplace.documents import FileDescription
+    from streampack.formats.tokens.documents import FileDescription
 
 Dtype = Annotated[str | None, Option(metavar="TYPE", help="For token files that do not say: such as uint16.")]
 EosTokenId = Annotated[
@@ -23,7 +23,7 @@ VocabSize = Annotated[
 def description(
     dtype: str | None, eos_token_id: int | None, vocab_size: int | None, fields: dict[str, str]
 ) -> "FileDescription":
-    from streampack.shards.inplace.documents import ID_TYPES, FileDescription
+    from streampack.formats.tokens.documents import ID_TYPES, FileDescription
 
     if dtype not in (None, *ID_TYPES):
         raise ConfigError(f"--dtype is {dtype!r}. Choose from {', '.join(ID_TYPES)}.")

@@ -11,7 +11,7 @@ from streampack.cli.options import Processes, RayAddress, names, pairs, process_
 from streampack.errors import ConfigError
 
 if TYPE_CHECKING:
-    from streampack.shards.inplace.documents import FileDescription
+    from streampack.formats.tokens.documents import FileDescription
 
 
 def index(
@@ -47,8 +47,8 @@ def index(
     vocab_size: VocabSize = None,
 ) -> None:
     """Index shards as they are now, or checksum token files. Read-only data is indexed into the cache."""
-    from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
-    from streampack.shards.inplace.upkeep import ONLY_FOR_TOKEN_FILES
+    from streampack.formats.tokens.finding import all_token_files, tokens_or_shards
+    from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES
     from streampack.storage.files import Storage
 
     field_map = pairs("--field", field)
@@ -87,7 +87,7 @@ def index(
 
 def _checksum(urls: list[str], said: "FileDescription", cache: bool, processes: int, ray: str | None) -> None:
     from streampack.base.parallel import run_parts
-    from streampack.shards.inplace.upkeep import index_file
+    from streampack.formats.tokens.upkeep import index_file
     from streampack.storage.files import Storage
     from streampack.storage.urls import redact
 
@@ -106,10 +106,10 @@ def _add_columns(
     source: str, columns: list[str], table: str | None, cache: bool, processes: int, ray: str | None
 ) -> None:
     from streampack.config.prepare import prepare_config
+    from streampack.formats.locate import folders_and_shards, is_shard
+    from streampack.formats.manifest import KIND_WORDS
+    from streampack.formats.tar.folder import Folder
     from streampack.prepare.add_columns import add_columns
-    from streampack.shards.folder import Folder
-    from streampack.shards.locate import folders_and_shards, is_shard
-    from streampack.shards.manifest import KIND_WORDS
     from streampack.storage.files import Storage
 
     storage, wanted = Storage(), prepare_config(index_columns=columns).index_columns
@@ -150,7 +150,7 @@ def _add_columns(
 def _index(
     source: str, field_map: dict[str, str], per_token: list[str], cache: bool, processes: int, ray: str | None
 ) -> None:
-    from streampack.shards.reindex import reindex
+    from streampack.formats.tar.reindex import reindex
     from streampack.storage.files import Storage
 
     with progress_bar("shards") as advance:

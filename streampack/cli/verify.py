@@ -18,7 +18,7 @@ def verify(
     vocab_size: VocabSize = None,
 ) -> None:
     """Read a whole dataset against its indexes, and list all damage."""
-    from streampack.shards.verify import verify as check
+    from streampack.formats.verify import verify as check
     from streampack.storage.files import Storage
 
     shards = samples = unindexed = problems = files = unchecked = 0

@@ -24,13 +24,13 @@ from streampack.feed.compact import CompactBatches, decode_batches
 from streampack.feed.decode import Decoder
 from streampack.feed.feed import Demands
 from streampack.feed.schedule import Layout
+from streampack.formats.manifest import MANIFEST_NAME
 from streampack.plan.mix.identity import Identity
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
-from streampack.shards.manifest import MANIFEST_NAME
 from streampack.sources.opening import open_sources
 from streampack.sources.prepared import Lease
 from streampack.sources.selection import Selection

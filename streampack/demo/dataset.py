@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from streampack.errors import InputError
+from streampack.formats.manifest import Manifest
+from streampack.formats.tar.folder import Folder, open_index
 from streampack.prepare.writer import ShardWriter
-from streampack.shards.folder import Folder, open_index
-from streampack.shards.manifest import Manifest
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, redact
 

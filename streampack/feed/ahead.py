@@ -4,11 +4,11 @@ import functools
 import os
 from collections.abc import Callable, Generator, Iterator
 
+from streampack.base.jobs import JobThread, QueuedJob
 from streampack.errors import StateError, StreampackError
 from streampack.feed.compact import CompactBatches
 from streampack.feed.fetch import Fetcher
 from streampack.feed.schedule import Task
-from streampack.process.jobs import JobThread, QueuedJob
 
 
 def _raise(error: Exception) -> CompactBatches:

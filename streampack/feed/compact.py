@@ -15,16 +15,16 @@ from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.config.schema import MAX_WIDTH
 from streampack.feed.provenance import Provenance
-from streampack.pictures.processed import ProcessedPictures
-from streampack.pictures.settings import ProcessorInfo
+from streampack.formats.manifest import GROUPS, WITH_PICTURES
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.folded import GROUP_FILE
+from streampack.formats.samples.record import KEY, RESERVED
+from streampack.formats.target import FILE_SPAN, join_files
+from streampack.media.pictures.processed import ProcessedPictures
 from streampack.plan.packs import BRANCH, slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 from streampack.plan.stream import Cursor
-from streampack.sample.fields import Field
-from streampack.sample.folded import GROUP_FILE
-from streampack.sample.record import KEY, RESERVED
-from streampack.shards.manifest import GROUPS, WITH_PICTURES
-from streampack.sources.target import FILE_SPAN, join_files
 
 WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS, WITH_PICTURES))
 # `epoch` and `position` say where the stream stands after the step.

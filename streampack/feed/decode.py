@@ -7,17 +7,17 @@ from typing import Any
 
 from streampack.base.checks import check
 from streampack.base.npy import read_array
+from streampack.base.waiting import beat
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, require
 from streampack.feed.compact import OWN_NAMES, CompactBatches, field_name
 from streampack.feed.pictures import TaskPictures
 from streampack.feed.transform import Transform, transformed
-from streampack.process.waiting import beat
-from streampack.sample.folded import GROUP_FILE
-from streampack.sample.pictures import PICTURES_FILE, picture_files
-from streampack.sample.record import KEY
-from streampack.sample.stored import parse_json
-from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
+from streampack.formats.samples.folded import GROUP_FILE
+from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
+from streampack.formats.samples.record import KEY
+from streampack.formats.samples.stored import parse_json
+from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
 
 # Never pyd, pkl, pickle or pth: those run code, and so stay bytes.
 _SAFE = {

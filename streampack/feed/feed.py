@@ -6,11 +6,11 @@ from typing import Protocol
 
 from streampack.feed.compact import BatchShape, CompactBatches
 from streampack.feed.schedule import Layout
+from streampack.formats.manifest import TokenizerInfo
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.stream import Cursor
-from streampack.shards.manifest import TokenizerInfo
 from streampack.sources.prepared import Lease
 
 

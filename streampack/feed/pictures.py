@@ -9,13 +9,13 @@ import numpy as np
 from streampack.base.arrays import run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
+from streampack.base.waiting import beat
 from streampack.errors import InputError
 from streampack.feed.compact import CompactBatches
-from streampack.pictures.opening import PictureError, decode_picture
-from streampack.pictures.processed import Processed, ProcessedPictures
-from streampack.pictures.processing import processor_for
-from streampack.process.waiting import beat
-from streampack.sample.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.formats.samples.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.media.pictures.opening import PictureError, decode_picture
+from streampack.media.pictures.processed import Processed, ProcessedPictures
+from streampack.media.pictures.processing import processor_for
 
 if TYPE_CHECKING:
     from PIL.Image import Image

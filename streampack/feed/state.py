@@ -19,6 +19,7 @@ from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.feed.compact import BatchShape
 from streampack.feed.feed import DataFacts, Feed
+from streampack.formats.samples.tokens import token_names
 from streampack.plan.mix.saved import SavedRun
 from streampack.plan.settings import (
     NEWEST_PLAN,
@@ -30,7 +31,6 @@ from streampack.plan.settings import (
 )
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
-from streampack.sample.tokens import token_names
 from streampack.sources.prepared import Lease, is_whole, prepared_folder
 from streampack.sources.recipe import changed_parts
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from streampack.base.checks import FormatError, check
+from streampack.base.seeding import borrowed_generators, seed_generators
+from streampack.base.waiting import beat
 from streampack.errors import InputError, StreampackError
 from streampack.feed.compact import OWN_NAMES, CompactBatches, field_name
-from streampack.feed.seeding import borrowed_generators, seed_generators
-from streampack.process.waiting import beat
-from streampack.sample.fields import holds, widened
-from streampack.sample.record import KEY, number_rows
-from streampack.sample.tokens import check_ids, read_token_row, to_numpy
+from streampack.formats.samples.fields import holds, widened
+from streampack.formats.samples.record import KEY, number_rows
+from streampack.formats.samples.tokens import check_ids, read_token_row, to_numpy
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 

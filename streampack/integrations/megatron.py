@@ -8,9 +8,9 @@ import torch
 from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
+from streampack.formats.samples.tokens import IGNORE
 from streampack.microbatch.tensors.selection import upload
 from streampack.models.loss import next_token_labels
-from streampack.sample.tokens import IGNORE
 
 __all__ = ["megatron_inputs", "packed_seq_params"]
 

@@ -12,11 +12,11 @@ import torch
 from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, require
+from streampack.formats.samples.record import RESPONSE_MASK
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
 from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
 from streampack.models.loss import count_loss_tokens, model_loss, share_of_step, warn_of_rejected_answers
-from streampack.sample.record import RESPONSE_MASK
 
 require("accelerate", "trainer")
 require("transformers", "trainer")

@@ -11,11 +11,11 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.feed.feed import Feed
 from streampack.loader.ranks import group_of_all
+from streampack.media.pictures.families.unknown import UnknownFamily
+from streampack.media.pictures.processing import processor_for
 from streampack.models.forms import PaddedForm
 from streampack.models.probe import RowSizes, probe
 from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, own_tokenizer
-from streampack.pictures.families.unknown import UnknownFamily
-from streampack.pictures.processing import processor_for
 
 
 def first_form(feed: Feed, config: Config, world_size: int) -> InputForm:

@@ -19,9 +19,12 @@ from streampack.batch.groups import boundaries, fill_runs, place_sequences, unit
 from streampack.batch.packed import PackedBatch
 from streampack.batch.regroup import cut_row, padded_rows
 from streampack.batch.rollouts import Rollouts, read_rollouts
+from streampack.batch.sequences import SEQUENCE, SequenceTable
 from streampack.batch.unshared import Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError, PackingError
+from streampack.formats.samples.record import KEY
+from streampack.formats.samples.tree import shared_slots, sort_sequences
 from streampack.microbatch.allocate import allowed_counts, checked_cap
 from streampack.microbatch.cutters import Units, cutter_for
 from streampack.microbatch.spec import MicroBatchSpec
@@ -31,9 +34,6 @@ from streampack.microbatch.tensors.spans import RolloutIndices, move_spans
 from streampack.models.bench import find_config, unwrap
 from streampack.models.probe import Probed, RowSizes, probe
 from streampack.packing.checks import as_lengths, whole_number
-from streampack.sample.record import KEY
-from streampack.sample.sequences import SEQUENCE, SequenceTable
-from streampack.sample.tree import shared_slots, sort_sequences
 
 T = TypeVar("T")
 _PROBED: weakref.WeakKeyDictionary[Any, dict[Any, Probed]] = weakref.WeakKeyDictionary()

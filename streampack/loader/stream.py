@@ -22,16 +22,16 @@ from streampack.config.schema import WRAPPED, Config
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.feed.compact import BatchShape
 from streampack.feed.schedule import micro_batch_spec
+from streampack.formats.samples.group import is_group
+from streampack.formats.samples.reader import RecordReader
+from streampack.formats.samples.record import KEY, ROUTINE_NOTES, Sample, sample_keys
+from streampack.formats.samples.tokens import loss_edges, token_names
 from streampack.models.probe import Probed, RowSizes, probe
 from streampack.packing.buffer import pack_incrementally
 from streampack.packing.pack import round_up
 from streampack.plan.opened import packer_arguments, sized_for
 from streampack.plan.overlong import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.packs import PIECE
-from streampack.sample.group import is_group
-from streampack.sample.reader import RecordReader
-from streampack.sample.record import KEY, ROUTINE_NOTES, Sample, sample_keys
-from streampack.sample.tokens import loss_edges, token_names
 
 _TOKEN_FILES = token_names({})
 _SETTINGS = {key.rpartition(".")[2]: key for key in KEYS if key.startswith(("packing.", "mb_spec"))}

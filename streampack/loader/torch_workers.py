@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from streampack.base import signals
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.worker_process import become_worker
-from streampack.process import signals
 
 PREFETCH = 2  # messages in flight for each worker
 POLL_SECONDS = 0.1

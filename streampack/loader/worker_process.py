@@ -9,9 +9,9 @@ import threading
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from streampack.base import signals
 from streampack.errors import ConfigError
 from streampack.loader.shared_buffer import SharedBuffer
-from streampack.process import signals
 
 _WATCH_SECONDS = 0.5
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from streampack.base import signals, waiting
 from streampack.config.schema import LoaderConfig
 from streampack.errors import StreampackError, WorkerError
 from streampack.feed.compact import CompactBatches, decode_batches
@@ -24,8 +25,7 @@ from streampack.feed.schedule import Task
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.torch_workers import POLL_SECONDS, PREFETCH, DeadWorkerError, TorchWorkers
 from streampack.loader.worker_process import Luggage
-from streampack.pictures.processed import ProcessedPictures
-from streampack.process import signals, waiting
+from streampack.media.pictures.processed import ProcessedPictures
 
 _WARN_SECONDS = 30.0
 _IMPORT_SECONDS = 120.0  # the least that a spawned worker gets to import the user's script

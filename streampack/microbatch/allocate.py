@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from streampack.base.jit import kernel
 from streampack.errors import ConfigError, PackingError
-from streampack.jit import kernel
 from streampack.microbatch.balance import lightest_first, repair, to_bins, to_owners, widen
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.packing.bins import Bins

@@ -5,7 +5,7 @@ A grouping is an array of owners: the group of each sample.
 
 import numpy as np
 
-from streampack.jit import kernel
+from streampack.base.jit import kernel
 from streampack.packing.bins import Bins
 from streampack.packing.checks import UNLIMITED
 from streampack.packing.ordering import group, longest_first, replace_least

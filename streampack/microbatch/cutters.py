@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.base.jit import kernel
 from streampack.errors import PackingError
-from streampack.jit import kernel
 from streampack.microbatch.allocate import allocate_exactly, allowed_counts, checked_cap, count_micro_batches
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.packing.bins import Bins

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from streampack.base.seeding import borrowed_generators
 from streampack.errors import ConfigError
-from streampack.feed.seeding import borrowed_generators
 
 _SMALL_BUFFER = 1 << 16  # counters and frequencies, which a forward pass may change, are smaller than this
 _UNKNOWN_ARGUMENT = re.compile(r"unexpected keyword argument '(\w+)'")

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from streampack.batch.groups import unit_offsets
 from streampack.batch.packed import PackedBatch
 from streampack.errors import InputError
+from streampack.formats.samples.tokens import IGNORE
 from streampack.models.bench import logits_of, loss_of
 from streampack.models.logprobs import own_logits, sum_by_sequence
-from streampack.sample.tokens import IGNORE
 
 
 class PackedLoss(NamedTuple):

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from streampack.base.arrays import offsets_of
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
+from streampack.formats.samples.tree import list_paths, subtree_ends
 from streampack.microbatch.tensors.selection import upload
-from streampack.sample.tree import list_paths, subtree_ends
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

@@ -11,11 +11,11 @@ from streampack.base.arrays import offsets_of
 from streampack.batch.form import InputForm
 from streampack.batch.pictures import BatchPictures
 from streampack.errors import ConfigError
+from streampack.media.pictures.processed import ProcessedPictures
+from streampack.media.pictures.processing import PictureProcessor
 from streampack.models.bench import Bench, logits_of
 from streampack.models.traces import Trace, trace
 from streampack.models.trials import Trials, batch_of
-from streampack.pictures.processed import ProcessedPictures
-from streampack.pictures.processing import PictureProcessor
 
 # For each sample, which of the two example pictures it holds.
 _Row = Sequence[tuple[int, ...]]

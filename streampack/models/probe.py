@@ -12,12 +12,12 @@ import torch.distributed as dist
 from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
+from streampack.media.pictures.processing import PictureProcessor
 from streampack.models.bench import Bench, ModelFailure
 from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm, TwoWayForm
 from streampack.models.picture_trials import PictureTrials
 from streampack.models.tables import ordinary_ids, table_sizes
 from streampack.models.trials import Trials, batch_of
-from streampack.pictures.processing import PictureProcessor
 
 _log = logging.getLogger("streampack")
 _COMMON_IDS = 20_000  # the last ids of a vocabulary are often untrained

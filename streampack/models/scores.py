@@ -8,10 +8,10 @@ import torch
 
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.formats.samples.tokens import IGNORE
 from streampack.models.bench import find_config, logits_of
 from streampack.models.logprobs import own_logits, rows_at_once, sum_by_sequence, target_logprobs
 from streampack.models.loss import next_token_labels
-from streampack.sample.tokens import IGNORE
 
 
 class Scores(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from streampack.errors import ConfigError
+from streampack.formats.manifest import TokenizerInfo
 from streampack.models.bench import find_config
 from streampack.prepare.tokens.identity import fingerprint, named_templates, vocabulary_digest
-from streampack.shards.manifest import TokenizerInfo
 
 
 class WrongTokenizerError(ConfigError):

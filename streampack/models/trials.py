@@ -13,12 +13,12 @@ from streampack.batch.assemble import Keyed, assemble
 from streampack.batch.form import InputForm, LossKind
 from streampack.batch.packed import PackedBatch
 from streampack.feed.compact import BatchShape
+from streampack.formats.samples.record import Sample
+from streampack.formats.samples.tokens import IGNORE
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.models.bench import Bench, ModelFailure, logits_of, loss_of
 from streampack.models.traces import Layer, Trace, changes, stands_out, trace
 from streampack.plan.packs import BRANCH
-from streampack.sample.record import Sample
-from streampack.sample.tokens import IGNORE
 
 Packs = Sequence[Sequence[np.ndarray]]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from streampack.jit import in_python, lean_kernel
+from streampack.base.jit import in_python, lean_kernel
 
 _ONE: Any = np.int64(1)  # so that shifts have 64 bits in Python too
 

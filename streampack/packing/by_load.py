@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.jit import kernel
+from streampack.base.jit import kernel
 from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up
 
 

@@ -6,8 +6,8 @@ the samples in a bin; `option` is the one integer that some packers need, such a
 
 import numpy as np
 
+from streampack.base.jit import kernel
 from streampack.base.randomness import permutation
-from streampack.jit import kernel
 from streampack.packing.checks import UNLIMITED
 from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up, variable
 

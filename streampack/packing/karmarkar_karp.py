@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from streampack.base.jit import kernel
 from streampack.errors import PackingError
-from streampack.jit import kernel
 from streampack.packing.bins import Bins
 from streampack.packing.checks import as_lengths, whole_number
 from streampack.packing.ordering import group, longest_first, variable

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from streampack.base.arrays import offsets_of
-from streampack.jit import in_python, kernel, lean_kernel
+from streampack.base.jit import in_python, kernel, lean_kernel
 
 Arrays = tuple[np.ndarray, np.ndarray]
 

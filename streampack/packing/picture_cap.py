@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of
-from streampack.jit import kernel, lean_kernel
+from streampack.base.jit import kernel, lean_kernel
 from streampack.packing.bins import Bins
 
 _REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
+from streampack.base.jit import kernel
 from streampack.base.randomness import draw
-from streampack.jit import kernel
 from streampack.packing import by_load, first_fit
 from streampack.packing.ordering import Arrays, longest_first
 

@@ -5,9 +5,9 @@ Saved states depend on every choice made here.
 
 import numpy as np
 
+from streampack.base.jit import lean_kernel
 from streampack.base.randomness import permutation
 from streampack.errors import PackingError
-from streampack.jit import lean_kernel
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.ordering import Arrays, longest_first, variable

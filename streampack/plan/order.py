@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.jit import kernel
 from streampack.base.randomness import draw, permutation
-from streampack.jit import kernel
-from streampack.shards.index import BLOCK_SAMPLES
+from streampack.formats.tar.index import BLOCK_SAMPLES
 
 
 @kernel

@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from streampack.base.arrays import span_indices
+from streampack.base.jit import lean_kernel
 from streampack.base.tables import make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.jit import lean_kernel
+from streampack.formats.shard import Shard
 from streampack.plan.packs import PIECE
-from streampack.sources.shard import Shard
 from streampack.storage.urls import redact
 
 Edges = tuple[np.ndarray, np.ndarray]  # as `Shard.loss_edges` gives them

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from streampack.base.arrays import offsets_of, run_sums, span_indices
+from streampack.base.jit import in_python, kernel
 from streampack.base.tables import join_tables, row_type
-from streampack.jit import in_python, kernel
 
 # A piece's address, the first of its tokens within the sample, their number, how many of them have a
 # loss, and the room that they take in a row.

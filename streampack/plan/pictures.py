@@ -7,9 +7,9 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.tables import join_tables
 from streampack.errors import ConfigError, StateError
+from streampack.formats.shard import Shard
 from streampack.plan.overlong import name_sample
 from streampack.plan.packs import PIECE
-from streampack.sources.shard import Shard
 
 _BEYOND = 1 << 62
 

@@ -13,6 +13,7 @@ from streampack.base.lru import Lru
 from streampack.base.tables import join_tables, make_table
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
+from streampack.formats.shard import Shard
 from streampack.packing.picture_cap import PictureCap
 from streampack.plan.groups import Sequences, ShardGroups
 from streampack.plan.order import ShardSamples
@@ -40,7 +41,6 @@ from streampack.plan.shard_pieces import (
 )
 from streampack.sources.catalog import Catalog
 from streampack.sources.selection import Selection
-from streampack.sources.shard import Shard
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, InputError, ShardError
+from streampack.formats.column_builder import Scalar, make_column, scalar_kind, scalars_of
+from streampack.formats.columns import Column, encode_sidecar
+from streampack.formats.manifest import KIND_WORDS, ColumnKind, Manifest, ShardEntry, merge_kinds
+from streampack.formats.tar.folder import Folder, IndexedShard, open_index, open_sidecar
+from streampack.formats.tar.scan import iter_samples
+from streampack.formats.tar.sidecars import beside_or_in_cache, opened_in_turn, store_manifest
 from streampack.prepare.files.read_binary import tar_columns
 from streampack.prepare.files.record import CELLS, PLAIN
 from streampack.prepare.keyed import KeyedValues
 from streampack.prepare.records.scalars import ColumnPicker
 from streampack.prepare.records.values import snake_name
-from streampack.shards.columns import Column, encode_sidecar
-from streampack.shards.folder import Folder, IndexedShard, open_index, open_sidecar
-from streampack.shards.manifest import KIND_WORDS, ColumnKind, Manifest, ShardEntry, merge_kinds
-from streampack.shards.sidecars import beside_or_in_cache, opened_in_turn, store_manifest
-from streampack.shards.tar.scan import iter_samples
-from streampack.shards.write.sidecar import Scalar, make_column, scalar_kind, scalars_of
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import join, redact

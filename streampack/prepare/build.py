@@ -12,8 +12,15 @@ import numpy as np
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.settings import ProcessorInfo
-from streampack.prepare.keys import input_of
+from streampack.formats.column_builder import Scalar
+from streampack.formats.keys import input_of
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.group import join_sequences
+from streampack.formats.samples.pictures import PICTURES, picture_file, picture_files
+from streampack.formats.samples.record import Sample
+from streampack.formats.samples.tokens import TokenRows
+from streampack.formats.tokens.documents import FileDescription
 from streampack.prepare.pictures.expansion import opened
 from streampack.prepare.pictures.stored import checked_sample
 from streampack.prepare.records.answers import EQUAL_SIDES
@@ -30,15 +37,8 @@ from streampack.prepare.records.digest import ids_digest, row_digests, with_pict
 from streampack.prepare.records.values import snake_name
 from streampack.prepare.tally import Tally
 from streampack.prepare.tokens.tokenizer import Tokenizer, tokenizer_of
-from streampack.sample.group import join_sequences
-from streampack.sample.pictures import PICTURES, picture_file, picture_files
-from streampack.sample.record import Sample
-from streampack.sample.tokens import TokenRows
-from streampack.shards.inplace.documents import FileDescription
-from streampack.shards.manifest import TokenizerInfo
-from streampack.shards.write.part import Part, PartWriter, unwritable
-from streampack.shards.write.sidecar import Scalar
 from streampack.storage.files import Storage
+from streampack.write.part import Part, PartWriter, unwritable
 
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_EXAMPLES = 256

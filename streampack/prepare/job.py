@@ -14,13 +14,16 @@ from typing import TypeVar
 from streampack import __version__
 from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
+from streampack.base.waiting import ThreadPool
 from streampack.errors import ConfigError, InputError
+from streampack.formats.keys import make_key
+from streampack.formats.manifest import Manifest, merge_kinds
+from streampack.formats.tokens.documents import FileDescription
 from streampack.prepare import joining, rejects
 from streampack.prepare.build import Preparation
 from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import Input, find_inputs
 from streampack.prepare.files.record import Record, TokenColumns
-from streampack.prepare.keys import make_key
 from streampack.prepare.pending import Entry, PendingPart, TokenRun, cut_parts
 from streampack.prepare.pictures.files import PictureFiles
 from streampack.prepare.portions import DONE_NAME, WHOLE, Portion, Receipt, merge_mark, settings_of
@@ -29,13 +32,10 @@ from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.runner import PartRunner, bad_record
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.summary import JobResult
-from streampack.process.waiting import ThreadPool
-from streampack.shards.inplace.documents import FileDescription
-from streampack.shards.manifest import Manifest, merge_kinds
-from streampack.shards.write.destination import Destination, Mode, mode_of
-from streampack.shards.write.part import Part, receipt_name
-from streampack.shards.write.staging import PortionStaging, Staging
 from streampack.storage.urls import absolute, is_local, join, redact
+from streampack.write.destination import Destination, Mode, mode_of
+from streampack.write.part import Part, receipt_name
+from streampack.write.staging import PortionStaging, Staging
 
 T = TypeVar("T")
 

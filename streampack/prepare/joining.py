@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.settings import ProcessorInfo
+from streampack.formats.manifest import Manifest, TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.record import RESPONSE_MASK
+from streampack.formats.tar.folder import IndexedShard, open_index
+from streampack.formats.tar.names import INDEX_SUFFIX
 from streampack.prepare.build import Preparation
 from streampack.prepare.checks import listed
 from streampack.prepare.files.inputs import STDIN_NAME
 from streampack.prepare.records.content import TOKEN_SHAPE
 from streampack.prepare.tally import Tally
-from streampack.sample.fields import Field
-from streampack.sample.record import RESPONSE_MASK
-from streampack.shards.folder import IndexedShard, open_index
-from streampack.shards.manifest import Manifest, TokenizerInfo
-from streampack.shards.names import INDEX_SUFFIX
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.formats.column_builder import Scalar
+from streampack.formats.samples.record import KEY, record_key
+from streampack.formats.tar.folder import IndexedShard, open_index
+from streampack.formats.tar.names import is_shard_name
 from streampack.prepare.checks import as_text, is_missing, kind_of, listed, quote, with_plain_names
 from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import find_inputs
 from streampack.prepare.files.record import Record, TokenColumns
 from streampack.prepare.records.scalars import ColumnPicker
 from streampack.prepare.records.values import snake_name
-from streampack.sample.record import KEY, record_key
-from streampack.shards.folder import IndexedShard, open_index
-from streampack.shards.names import is_shard_name
-from streampack.shards.write.sidecar import Scalar
 from streampack.storage.files import Storage
 
 _KEYS, _SHARD = (KEY, "key"), "shard"

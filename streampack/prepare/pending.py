@@ -10,14 +10,14 @@ import numpy as np
 from xxhash import xxh3_128
 
 from streampack.config.prepare import PrepareConfig
+from streampack.formats.column_builder import Scalar
+from streampack.formats.keys import make_key
+from streampack.formats.samples.record import Sample
+from streampack.formats.samples.tokens import TokenRows
 from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE
-from streampack.prepare.keys import make_key
 from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Document, Example, Tokens
 from streampack.prepare.records.digest import ids_digest
 from streampack.prepare.records.token_fields import narrowest
-from streampack.sample.record import Sample
-from streampack.sample.tokens import TokenRows
-from streampack.shards.write.sidecar import Scalar
 
 _CONTENTS = (Document, Conversation, Tokens, Answers)
 _SAMPLE_OVERHEAD = 2048  # about what tar headers and padding add to a sample

@@ -10,22 +10,22 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from xxhash import xxh3_64_hexdigest
 
 from streampack import __version__
+from streampack.base.waiting import in_threads
 from streampack.errors import ConfigError, InputError, ShardError
+from streampack.formats.manifest import Manifest, TokenizerInfo
+from streampack.formats.tar.folder import Folder
+from streampack.formats.tar.names import PORTIONS
 from streampack.prepare import joining
 from streampack.prepare.build import Preparation
 from streampack.prepare.files.inputs import Input
 from streampack.prepare.publish import Written, publish, tally_of
 from streampack.prepare.rejects import first_reject, rejects_of
 from streampack.prepare.summary import JobResult
-from streampack.process.waiting import in_threads
-from streampack.shards.folder import Folder
-from streampack.shards.manifest import Manifest, TokenizerInfo
-from streampack.shards.names import PORTIONS
-from streampack.shards.write.destination import Mode
-from streampack.shards.write.part import Part
-from streampack.shards.write.staging import ARRAY, Staging, portion_url
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, join, redact
+from streampack.write.destination import Mode
+from streampack.write.part import Part
+from streampack.write.staging import ARRAY, Staging, portion_url
 
 DONE_NAME = "done.json"
 _MAX_PORTIONS = 1_000_000

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
+from streampack.formats.manifest import Manifest, TokenizerInfo
 from streampack.prepare import joining
 from streampack.prepare.rejects import gather_rejects
 from streampack.prepare.summary import JobResult
 from streampack.prepare.tally import Tally
-from streampack.shards.manifest import Manifest, TokenizerInfo
-from streampack.shards.write.part import Part
-from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
+from streampack.write.part import Part
+from streampack.write.staging import Staging
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 
 from streampack.errors import InputError
-from streampack.prepare.keys import input_of
-from streampack.shards.write.part import Part
+from streampack.formats.keys import input_of
 from streampack.storage.files import Storage
 from streampack.storage.urls import join, redact
+from streampack.write.part import Part
 
 REJECTS_NAME = "rejects.jsonl"
 

@@ -14,7 +14,7 @@ from streampack.errors import InputError
 from streampack.prepare.build import Outcome, PartBuilder, Preparation
 from streampack.prepare.pending import Batch, Entry, PendingPart, TokenRun, entries_of
 from streampack.prepare.rejects import rejects_url
-from streampack.shards.write.part import Part
+from streampack.write.part import Part
 
 _BATCHES_AHEAD = 3
 _OBJECTS_A_COLLECTION = 100_000

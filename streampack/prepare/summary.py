@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from streampack.formats.manifest import KIND_WORDS, Manifest
 from streampack.prepare.rejects import REJECTS_NAME
-from streampack.shards.manifest import KIND_WORDS, Manifest
 from streampack.storage.urls import join, redact
 
 _MOST_REMARKS = 10

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.prepare.keys import input_of
+from streampack.formats.keys import input_of
 from streampack.prepare.records.content import Example
 
 _MAX_NAMES = 50

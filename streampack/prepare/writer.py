@@ -10,22 +10,22 @@ from xxhash import xxh3_64_intdigest
 from streampack.base.checks import FormatError
 from streampack.config.prepare import prepare_config
 from streampack.errors import ConfigError, InputError
+from streampack.formats.keys import make_key
+from streampack.formats.manifest import Manifest
+from streampack.formats.samples.group import SEQUENCES, is_group
+from streampack.formats.samples.record import KEY
 from streampack.prepare import joining
 from streampack.prepare.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
-from streampack.prepare.keys import make_key
 from streampack.prepare.pictures.files import PictureFiles
 from streampack.prepare.publish import Written, publish
 from streampack.prepare.records.content import TOKEN_SHAPE, Example, Tokens
 from streampack.prepare.records.digest import content_digest
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.summary import unused_lines
-from streampack.sample.group import SEQUENCES, is_group
-from streampack.sample.record import KEY
-from streampack.shards.manifest import Manifest
-from streampack.shards.write.part import unwritable
-from streampack.shards.write.staging import Staging
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
+from streampack.write.part import unwritable
+from streampack.write.staging import Staging
 
 _PLAIN_KEYS = {KEY, "input_ids", "loss_mask"}
 

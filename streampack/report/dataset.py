@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from streampack.formats.samples.tree import shared_slots
+from streampack.formats.shard import InputTotals
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
 from streampack.report.subject import Subject
-from streampack.sample.tree import shared_slots
-from streampack.sources.shard import InputTotals
 
 # A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
 _EXACT_SAMPLES, _EXACT_SHARDS, _PICKS = 5_000_000, 512, 64

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from streampack.base.npy import read_array
 from streampack.errors import MissingExtraError
 from streampack.feed.compact import CompactBatches
-from streampack.pictures.opening import PictureError, decode_picture
-from streampack.sample.pictures import PICTURES_FILE, checked_table, picture_files
+from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
+from streampack.media.pictures.opening import PictureError, decode_picture
 
 _PREVIEW_SIDE = 384
 

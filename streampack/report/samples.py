@@ -10,13 +10,13 @@ from streampack.errors import ConfigError, MissingExtraError
 from streampack.feed.compact import STEP, BatchShape, Dropped
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Task
+from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
 from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.pictures import ShownPicture, pictures_of
 from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
-from streampack.sample.pictures import PICTURES_FILE, picture_files
 from streampack.sources.catalog import Catalog
 
 _CHARACTER_TOKENS = 4  # the most that one character takes

@@ -5,15 +5,15 @@ import dataclasses
 import numpy as np
 
 from streampack.errors import ConfigError
+from streampack.formats.samples.record import sample_keys
+from streampack.formats.shard import Shard
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor, Stream
 from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
 from streampack.report.surveys import surveyor_of
-from streampack.sample.record import sample_keys
 from streampack.sources.naming import sample_id
-from streampack.sources.shard import Shard
 from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000

@@ -13,6 +13,9 @@ from streampack.errors import ConfigError, ShardError, StateError
 from streampack.feed.feed import DataFacts
 from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.feed.state import shards_named_by
+from streampack.formats.manifest import MANIFEST_NAME
+from streampack.formats.tar.names import is_shard_name
+from streampack.formats.tokens.names import data_behind
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.mix.phases import asked_of
 from streampack.plan.mix.stream import MixedStream
@@ -24,9 +27,6 @@ from streampack.plan.stream import Cursor, PackStream
 from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
 from streampack.report.resuming import Checkpoint, go_on_from, load_state
-from streampack.shards.inplace.names import data_behind
-from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.names import is_shard_name
 from streampack.sources.catalog import Catalog
 from streampack.sources.opening import open_sources
 from streampack.storage.urls import absolute, is_local, redact, split

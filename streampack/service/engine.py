@@ -17,13 +17,13 @@ from streampack.feed import protocol
 from streampack.feed.feed import DataFacts, Demands
 from streampack.feed.fetch import ShardFetcher
 from streampack.feed.schedule import Schedule, Task
+from streampack.formats.samples.group import MAX_SEQUENCES
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.mix.changes import carried_over
 from streampack.plan.mix.mixer import Mixer
 from streampack.plan.plan import Plan
 from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
 from streampack.plan.stream import Cursor
-from streampack.sample.group import MAX_SEQUENCES
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,

@@ -10,9 +10,9 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
+from streampack.base.waiting import ThreadPool
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StorageError
 from streampack.feed import protocol
-from streampack.process.waiting import ThreadPool
 from streampack.service.connections import Connections
 from streampack.service.engine import Engine, Reply
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal

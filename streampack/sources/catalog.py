@@ -9,13 +9,13 @@ from fractions import Fraction
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from streampack.base.waiting import in_threads
 from streampack.errors import ConfigError
-from streampack.pictures.settings import ProcessorInfo
-from streampack.process.waiting import in_threads
-from streampack.sample.fields import merge_fields
-from streampack.sample.pictures import PICTURES_FILE, picture_files
-from streampack.shards.manifest import TokenizerInfo
-from streampack.sources.shard import OpenedPath, Shard
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import merge_fields
+from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
+from streampack.formats.shard import OpenedPath, Shard
 from streampack.storage.files import Storage
 
 _THREADS = 16

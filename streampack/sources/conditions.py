@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.shards.columns import Column
+from streampack.formats.columns import Column
 
 Value = bool | Decimal | str
 Columns = Mapping[str, Column]

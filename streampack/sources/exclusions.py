@@ -9,13 +9,13 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from streampack.errors import ConfigError, did_you_mean
-from streampack.shards.inplace.names import data_behind
-from streampack.shards.names import is_shard_name
+from streampack.formats.tar.names import is_shard_name
+from streampack.formats.tokens.names import data_behind
+from streampack.formats.tokens.source import VirtualShard
 from streampack.sources.catalog import Catalog
 from streampack.sources.entry_list import read_entry_list
 from streampack.sources.key_search import AmbiguousKeyError, KeySearch, Scope, search_keys
 from streampack.sources.naming import sample_id, split_sample_id
-from streampack.sources.token_files import VirtualShard
 from streampack.storage.listing import real_url
 from streampack.storage.urls import absolute, is_local, redact
 

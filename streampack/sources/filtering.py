@@ -7,7 +7,8 @@ from typing import NoReturn
 import numpy as np
 
 from streampack.errors import ConfigError, did_you_mean
-from streampack.shards.columns import Column
+from streampack.formats.columns import Column
+from streampack.formats.shard import Shard
 from streampack.sources.conditions import (
     FLAG,
     NUMBER,
@@ -21,7 +22,6 @@ from streampack.sources.conditions import (
     show_name,
     show_value,
 )
-from streampack.sources.shard import Shard
 from streampack.sources.where import BUILT_IN, LENGTH, LOSS_TOKENS, parse_where
 
 _HOW_TO_ADD = "Add a column with `streampack index --column`, or name it in index_columns when writing"

@@ -6,9 +6,9 @@ from itertools import compress
 
 import numpy as np
 
-from streampack.sample.record import record_key, sample_keys
+from streampack.formats.samples.record import record_key, sample_keys
+from streampack.formats.shard import Shard
 from streampack.sources.catalog import Catalog
-from streampack.sources.shard import Shard
 
 Scope = range | tuple[int, ...]  # numbers of shards
 _WARMED_TOGETHER = 64

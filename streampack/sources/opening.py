@@ -5,17 +5,17 @@ from fractions import Fraction
 
 from streampack.config.schema import Config, DataConfig, SourceConfig
 from streampack.errors import ConfigError, ShardError
-from streampack.shards.inplace.arrow import NoTokenColumnError
-from streampack.shards.inplace.documents import UndescribedFileError
-from streampack.shards.inplace.finding import all_token_files, tokens_or_shards
-from streampack.shards.locate import NoShardsError
+from streampack.formats.locate import NoShardsError
+from streampack.formats.shard import OpenedPath, Shard, SourceFormat
+from streampack.formats.tar.source import WebDatasetFormat
+from streampack.formats.tokens.arrow import NoTokenColumnError
+from streampack.formats.tokens.documents import UndescribedFileError
+from streampack.formats.tokens.finding import all_token_files, tokens_or_shards
+from streampack.formats.tokens.source import VirtualShard, open_token_files
 from streampack.sources.catalog import Catalog, Source
 from streampack.sources.naming import shard_labels, source_names
 from streampack.sources.prepared import Lease
 from streampack.sources.raw import Workforce, is_raw, needs_section, prepare_source
-from streampack.sources.shard import OpenedPath, Shard, SourceFormat
-from streampack.sources.token_files import VirtualShard, open_token_files
-from streampack.sources.webdataset import WebDatasetFormat
 from streampack.storage.files import Storage, open_storage
 from streampack.storage.urls import is_local, redact
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streampack.errors import ShardError, StorageError
-from streampack.shards.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
+from streampack.formats.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
 
 _KEY = re.compile(r"[0-9a-f]{24}")
 # Record locks do not keep out their own process.

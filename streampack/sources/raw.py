@@ -9,18 +9,18 @@ from streampack.base.console import progress_bar, say
 from streampack.config.prepare import PICTURE_OPTIONS, PrepareConfig, as_settings, check_picture_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, StreampackError
+from streampack.formats.manifest import MANIFEST_NAME
+from streampack.formats.samples.tokens import files_for
+from streampack.formats.splits import ALL
+from streampack.formats.tar.folder import Folder
+from streampack.formats.tar.names import is_shard_name
 from streampack.prepare.build import Preparation
 from streampack.prepare.files.formats import InputReader, holds_other_records
 from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, Input, find_inputs
-from streampack.prepare.files.splits import ALL
 from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.summary import summary_lines
 from streampack.prepare.tokens.tokenizer import Tokenizer, tokenizer_of
-from streampack.sample.tokens import files_for
-from streampack.shards.folder import Folder
-from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.names import is_shard_name
 from streampack.sources.prepared import Lease, is_whole, prepared_folder, writing_turn
 from streampack.sources.recipe import RecipeFinder
 from streampack.storage.files import DeniedError, Storage

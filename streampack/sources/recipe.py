@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
+from streampack.base.waiting import in_threads
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError, StorageError
 from streampack.prepare.files.arrow_rows import dataset_batches
@@ -20,7 +21,6 @@ from streampack.prepare.files.inputs import Input
 from streampack.prepare.pictures.files import PictureFiles, addresses_in
 from streampack.prepare.records.columns import load_own_shapes
 from streampack.prepare.tokens.tokenizer import Tokenizer
-from streampack.process.waiting import in_threads
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
 

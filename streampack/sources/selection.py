@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from streampack.base.waiting import in_threads
 from streampack.config.schema import VALIDATION, Config
-from streampack.process.waiting import in_threads
 from streampack.sources.catalog import Catalog
 from streampack.sources.exclusions import find_exclusions
 from streampack.sources.filtering import Filter

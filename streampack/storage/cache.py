@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+from streampack.base.waiting import pause
 from streampack.errors import StorageError
-from streampack.process.waiting import pause
 
 
 def default_cache_dir() -> str:

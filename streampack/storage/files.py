@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
+from streampack.base.waiting import beat, pause
 from streampack.config.schema import StorageConfig
 from streampack.errors import ShardError, StorageError, StreampackError
-from streampack.process.waiting import beat, pause
 from streampack.storage import filesystems, retry
 from streampack.storage.cache import DiskCache, default_cache_dir
 from streampack.storage.http import HttpFile

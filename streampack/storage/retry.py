@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from streampack.process.waiting import pause
+from streampack.base.waiting import pause
 
 FEW_RETRIES = 4  # for an address that has never answered, and for a fault that waiting is unlikely to mend
 _LONGEST_PAUSE = 10.0

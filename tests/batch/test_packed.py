@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from streampack import MicroBatchSpec, PackedLoader
 from streampack.errors import ConfigError
-from streampack.shards.manifest import TokenizerInfo
+from streampack.formats.manifest import TokenizerInfo
 from tests.support import assert_delivers, make_config, random_lengths, snapshot, write_dataset, write_lengths
 
 TWO = [

@@ -13,9 +13,9 @@ import yaml
 
 from streampack import PackedLoader
 from streampack.cli.main import main
+from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import plan
-from streampack.shards.manifest import TokenizerInfo
-from tests.shards.tars import flip, flip_token, npy, token_members, write_tar
+from tests.formats.tar.tars import flip, flip_token, npy, token_members, write_tar
 from tests.support import (
     assert_delivers,
     make_config,

@@ -11,7 +11,7 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
-from streampack.shards.manifest import decode_manifest
+from streampack.formats.manifest import decode_manifest
 from tests.support import make_config, random_lengths, write_lengths
 
 

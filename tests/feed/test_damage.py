@@ -4,7 +4,7 @@ import pytest
 
 from streampack import PackedLoader, StreampackError
 from streampack.errors import ShardError
-from tests.shards.tars import flip, flip_token, offset_of
+from tests.formats.tar.tars import flip, flip_token, offset_of
 from tests.support import (
     assert_delivers,
     make_config,

@@ -9,12 +9,12 @@ from xxhash import xxh64_intdigest
 from streampack import PackedLoader
 from streampack.base.container import Container
 from streampack.errors import ShardError
-from streampack.shards.index import INDEX_FORMAT
-from streampack.shards.indexer import index_shard
-from streampack.shards.reindex import reindex
+from streampack.formats.tar.index import INDEX_FORMAT
+from streampack.formats.tar.indexer import index_shard
+from streampack.formats.tar.reindex import reindex
 from streampack.storage.files import Storage
+from tests.formats.tar.tars import flip, npy, offset_of, token_members, write_tar
 from tests.servers import FileServer
-from tests.shards.tars import flip, npy, offset_of, token_members, write_tar
 from tests.support import make_config, make_samples, write_dataset
 
 WIDTH = 2000

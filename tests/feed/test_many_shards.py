@@ -9,8 +9,8 @@ import pytest
 from streampack import PackedLoader
 from streampack.base.lru import Lru
 from streampack.feed.fetch import ShardFetcher
-from streampack.shards import reader
-from streampack.shards.index import ShardIndex
+from streampack.formats.tar import reader
+from streampack.formats.tar.index import ShardIndex
 from tests.servers import FileServer
 from tests.support import assert_delivers, keys_of, make_config, write_lengths
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError
-from tests.pictures.models import token_id, write_samples
+from tests.media.pictures.models import token_id, write_samples
 from tests.support import make_config
 
 

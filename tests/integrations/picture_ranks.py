@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from examples.common import make_optimizer
 from streampack import PackedLoader
 from streampack.integrations.trainer import PackedTrainer
-from tests.pictures.models import tiny_vlm
+from tests.media.pictures.models import tiny_vlm
 from tests.support import make_config
 
 FAMILY = "qwen2_vl"

@@ -12,8 +12,8 @@ from streampack.integrations.sft_trainer import PackedSFTTrainer
 from streampack.integrations.trainer import PackedTrainer
 from tests.examples.launch import free_port, run_python
 from tests.integrations import picture_ranks
-from tests.pictures.models import one_by_one, tiny_vlm, write_samples
-from tests.pictures.processors import tiny_processor
+from tests.media.pictures.models import one_by_one, tiny_vlm, write_samples
+from tests.media.pictures.processors import tiny_processor
 from tests.support import make_config
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 from streampack import PackedDataset, PackedLoader, ShardWriter, pack_stream, show_samples
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError
+from tests.formats.tar.tars import flip_token
 from tests.groups import assert_whole, groups_in, labels_of, tiny_model, tree_slots, write_groups
 from tests.models import toys
-from tests.shards.tars import flip_token
 from tests.support import assert_resumes, make_config, run_epoch, write_lengths
 
 MODELS = {"none": lambda: None, "trees": tiny_model, "unshared": toys.WithSeqIdx, "padded": toys.Convolution}

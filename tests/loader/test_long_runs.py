@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from streampack import PackedDataset, PackedLoader, ShardWriter
 from streampack.errors import PackingError, ShardError, StateError
 from streampack.plan import plan
-from tests.shards.tars import flip_token
+from tests.formats.tar.tars import flip_token
 from tests.support import keys_of, make_config, random_lengths, write_lengths
 
 

@@ -7,9 +7,9 @@ import torch
 
 from streampack import MicroBatchSpec, PackedLoader, load_config
 from streampack.errors import ConfigError, InputError
+from tests.formats.tokens.writers import write_megatron
 from tests.models import toys
 from tests.service.workers import remote
-from tests.shards.inplace.writers import write_megatron
 from tests.support import assert_delivers, make_config, random_lengths, snapshot, write_lengths
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model has no loss")

@@ -23,10 +23,10 @@ from streampack.errors import InputError
 from streampack.feed.compact import decode_batches
 from streampack.feed.decode import Decoder
 from streampack.feed.fetch import ShardFetcher
-from streampack.pictures.families.registry import family_of
+from streampack.media.pictures.families.registry import family_of
 from streampack.plan.stream import Cursor
-from tests.pictures.models import sample, write_samples
-from tests.pictures.processors import encoded, noise, tiny_processor
+from tests.media.pictures.models import sample, write_samples
+from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.support import make_config, make_samples, snapshot, write_dataset
 
 FAMILY = "qwen2_vl"

@@ -17,8 +17,8 @@ import pytest
 import torch
 
 from streampack import PackedLoader, register_packer
+from streampack.base.jit import kernel
 from streampack.errors import ConfigError, WorkerError
-from streampack.jit import kernel
 from tests.servers import FileServer
 from tests.support import make_config, random_lengths, run_epoch, snapshot, write_lengths
 

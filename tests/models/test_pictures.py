@@ -11,13 +11,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from streampack import PackedLoader, model_loss, token_logprobs
 from streampack.errors import ConfigError
 from streampack.integrations.megatron import megatron_inputs
+from streampack.media.pictures.families.registry import family_of
 from streampack.models.attention import varlen_attention
 from streampack.models.loss import packed_loss
 from streampack.models.masks import additive_mask, block_mask, varlen_arguments
-from streampack.pictures.families.registry import family_of
 from tests.examples.launch import free_port, run_python
-from tests.pictures.models import assert_as_alone, one_by_one, sample, tiny_vlm, write_samples
-from tests.pictures.processors import FAMILIES, tiny_processor
+from tests.media.pictures.models import assert_as_alone, one_by_one, sample, tiny_vlm, write_samples
+from tests.media.pictures.processors import FAMILIES, tiny_processor
 from tests.support import make_config
 
 
@@ -116,7 +116,7 @@ def test_ranks_without_a_picture_hang_neither_ddp_nor_fsdp(tmp_path):
     for family in ("qwen2_vl", "idefics3"):
         write_samples(tmp_path / family, family, [0, 1, 4, 7, 9, 12])
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    output = run_python(*torchrun, "--master-port", free_port(), "-m", "tests.pictures.ranks", tmp_path)
+    output = run_python(*torchrun, "--master-port", free_port(), "-m", "tests.media.pictures.ranks", tmp_path)
     assert output.count("all held") == 2
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from streampack import PackedLoader, load_config, register_packer
 from streampack.errors import ConfigError, PackingError
+from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import plan
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.plan import Plan
-from streampack.shards.manifest import TokenizerInfo
 from tests.support import (
     keys_of,
     make_config,

@@ -12,13 +12,13 @@ import pytest
 
 from streampack.config.prepare import prepare_config
 from streampack.config.schema import DataConfig
+from streampack.formats.column_builder import scalars_of
+from streampack.formats.tar.source import WebDatasetFormat
+from streampack.formats.verify import verify
 from streampack.prepare.build import Preparation
 from streampack.prepare.job import write_dataset
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import load_tokenizer
-from streampack.shards.verify import verify
-from streampack.shards.write.sidecar import scalars_of
-from streampack.sources.webdataset import WebDatasetFormat
 from streampack.storage.files import Storage
 
 BYTES = load_tokenizer("bytes")

@@ -11,15 +11,15 @@ import webdataset
 from streampack import PackedLoader, ShardWriter, show_samples
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StreampackError
+from streampack.formats.samples.folded import GROUP_FILE
+from streampack.formats.tar.reindex import reindex
+from streampack.formats.verify import verify
 from streampack.prepare.build import Preparation
 from streampack.prepare.job import write_dataset
-from streampack.sample.folded import GROUP_FILE
-from streampack.shards.reindex import reindex
-from streampack.shards.verify import verify
 from streampack.storage.files import Storage
+from tests.formats.tar.tars import write_tar
+from tests.formats.tar.test_fuzz_text import ODD, mutants
 from tests.groups import assert_whole, groups_in, write_groups
-from tests.shards.tars import write_tar
-from tests.shards.test_fuzz_text import ODD, mutants
 from tests.support import make_config
 
 

@@ -17,10 +17,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, ShardError, StorageError
+from streampack.formats.tar.reindex import reindex
 from streampack.prepare.portions import Portion, merge
-from streampack.shards.reindex import reindex
-from streampack.shards.write import lock
+from streampack.storage import lock
 from streampack.storage.files import Storage
+from tests.formats.tar.tars import token_members, write_tar
 from tests.prepare.support import (
     chat,
     column_in,
@@ -32,7 +33,6 @@ from tests.prepare.support import (
     save,
     shards_in,
 )
-from tests.shards.tars import token_members, write_tar
 from tests.support import keys_of, make_config, make_samples
 
 SMALL = {"max_shard_samples": 2}

@@ -19,10 +19,10 @@ import zstandard
 
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, WorkerError
-from streampack.prepare.keys import describe_source
+from streampack.formats.keys import describe_source
+from streampack.formats.tar.reindex import reindex
 from streampack.prepare.shuffle import sort_on_disk
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
-from streampack.shards.reindex import reindex
 from streampack.storage.files import Storage
 from tests.prepare.support import (
     call,
@@ -160,7 +160,7 @@ def write_on_ray(address, source, out, fuse):
 
 def write_pictures_on_ray(address, folder):
     """The paths are relative, and the workers began in another folder."""
-    from tests.pictures.processors import encoded, noise, tiny_processor
+    from tests.media.pictures.processors import encoded, noise, tiny_processor
 
     os.chdir(folder)
     tiny_processor("idefics3").save_pretrained("model")

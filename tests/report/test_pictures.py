@@ -7,12 +7,12 @@ import re
 import pytest
 
 from streampack import PackedLoader, ShardWriter
-from streampack.pictures.opening import decode_picture
+from streampack.media.pictures.opening import decode_picture
 from streampack.report.page import render_page
 from streampack.report.report import make_report
 from streampack.report.subject import open_subject
 from streampack.report.text import render_text
-from tests.pictures.processors import encoded, noise
+from tests.media.pictures.processors import encoded, noise
 from tests.prepare.pictures.records import INFO, picture_record
 from tests.support import make_config
 

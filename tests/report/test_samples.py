@@ -3,11 +3,11 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError
+from streampack.formats.manifest import TokenizerInfo
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
 from streampack.report.subject import open_subject
-from streampack.shards.manifest import TokenizerInfo
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 
 

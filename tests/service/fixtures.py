@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from streampack.shards.manifest import TokenizerInfo
+from streampack.formats.manifest import TokenizerInfo
 from tests.service.workers import Worker
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 

@@ -10,12 +10,12 @@ from xxhash import xxh3_64_intdigest
 
 from streampack import PackedLoader
 from streampack.base.arrays import offsets_of
+from streampack.formats.columns import Column
+from streampack.formats.manifest import ShardSummary
+from streampack.formats.shard import OpenedPath
 from streampack.report.report import make_report
 from streampack.report.subject import open_subject
-from streampack.shards.columns import Column
-from streampack.shards.manifest import ShardSummary
 from streampack.sources import opening
-from streampack.sources.shard import OpenedPath
 from tests.support import assert_delivers, assert_resumes, make_config, write_lengths
 
 

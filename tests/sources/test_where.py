@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from streampack.errors import ConfigError
-from streampack.shards.columns import Column
+from streampack.formats.columns import Column
 from streampack.sources.where import parse_where
 
 SIGNS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}

@@ -14,8 +14,8 @@ from streampack import PackedLoader
 from streampack.errors import ShardError, StorageError
 from streampack.storage import retry
 from streampack.storage.files import Storage
+from tests.formats.tar.tars import flip_token
 from tests.servers import FileServer
-from tests.shards.tars import flip_token
 from tests.support import assert_delivers, keys_of, make_config, write_lengths
 
 pytest.importorskip("aiohttp")

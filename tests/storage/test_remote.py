@@ -8,12 +8,12 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ShardError, StorageError, StreampackError
-from streampack.shards.reindex import reindex
-from streampack.shards.verify import verify
+from streampack.formats.tar.reindex import reindex
+from streampack.formats.verify import verify
 from streampack.storage.cache import DiskCache
 from streampack.storage.files import Storage
+from tests.formats.tar.tars import flip_token, token_members, write_tar
 from tests.servers import FileServer, s3_bucket
-from tests.shards.tars import flip_token, token_members, write_tar
 from tests.support import (
     assert_delivers,
     keys_of,

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from streampack import PackedLoader, ShardWriter
-from tests.shards.tars import npy, write_tar
+from tests.formats.tar.tars import npy, write_tar
 from tests.stored.cases import CONFIGS, STEPS_AFTER, STEPS_BEFORE, open_case, take, train
 from tests.stored.surface import list_surface
 from tests.support import make_samples, random_lengths

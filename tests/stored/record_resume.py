@@ -63,7 +63,7 @@ def write_megatron(prefix, samples):
 
 
 def write_pictures(folder):
-    from tests.pictures.processors import encoded, noise, tiny_processor
+    from tests.media.pictures.processors import encoded, noise, tiny_processor
 
     with ShardWriter(folder, processor=tiny_processor("llava"), compress="zstd") as writer:
         for number in range(48):

@@ -16,16 +16,16 @@ from streampack.base.container import Container
 from streampack.config.schema import PackingConfig
 from streampack.errors import ConfigError, ShardError, StateError
 from streampack.feed.protocol import stream_settings
+from streampack.formats.manifest import TokenizerInfo, _checksum
+from streampack.formats.tar.index import INDEX_FORMAT
+from streampack.formats.tar.reindex import reindex
+from streampack.formats.verify import verify
 from streampack.plan.plan import Plan
-from streampack.shards.index import INDEX_FORMAT
-from streampack.shards.manifest import TokenizerInfo, _checksum
-from streampack.shards.reindex import reindex
-from streampack.shards.verify import verify
 from streampack.storage.files import Storage
+from tests.formats.samples.doors import delivered, through_foreign_npy, through_writer
+from tests.formats.tar.tars import token_members, write_tar
 from tests.models import toys
-from tests.sample.doors import delivered, through_foreign_npy, through_writer
 from tests.service.workers import remote
-from tests.shards.tars import token_members, write_tar
 from tests.stored.cases import CONFIGS, RELEASE, STEPS_AFTER, STEPS_BEFORE, open_case, stored, take
 from tests.support import keys_of, make_config, make_samples, write_dataset
 

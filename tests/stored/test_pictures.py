@@ -9,7 +9,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.config.prepare import PrepareConfig
 from streampack.prepare.tokens.tokenizer import tokenizer_of
-from tests.pictures.processors import tiny_processor
+from tests.media.pictures.processors import tiny_processor
 from tests.prepare.support import convert, digests_in, files_of, problems_in
 from tests.support import make_config
 

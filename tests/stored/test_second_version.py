@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader
-from streampack.shards.verify import verify
+from streampack.formats.verify import verify
 from streampack.sources.recipe import RULES
 from streampack.storage.files import Storage
 from tests.stored.cases import STEPS_AFTER, take

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as checkpoint
 from streampack import PackedLoader
 from streampack.base.container import Container
 from streampack.feed.compact import WIRE_FORMAT, decode_batches
-from streampack.shards.verify import verify
+from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from tests.service.workers import Worker
 from tests.stored.cases import CONFIGS, RELEASE, STEPS_AFTER, STEPS_BEFORE, open_case, stored, take, train

@@ -5,9 +5,9 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from streampack import PackedLoader, load_config
-from streampack.shards.inplace.token_file import documents_per_shard
+from streampack.formats.tokens.token_file import documents_per_shard
 from streampack.sources.opening import open_sources
-from tests.shards.inplace.writers import make_documents, write_megatron
+from tests.formats.tokens.writers import make_documents, write_megatron
 from tests.stored.token_files.make import HERE, documents, mask_of
 from tests.support import assert_delivers, keys_of, make_config
 

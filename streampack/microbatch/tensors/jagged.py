@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from streampack.base.jit import kernel
 from streampack.errors import InputError
-from streampack.jit import kernel
 from streampack.microbatch.tensors.constructors import Rows, jagged, ragged_dim_of, values_of
 from streampack.microbatch.tensors.selection import ChosenRows, upload
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from streampack.base.jit import kernel, lean_kernel
 from streampack.base.randomness import draw
 from streampack.base.tables import make_table, row_type
-from streampack.jit import kernel, lean_kernel
 from streampack.plan.mix.phases import Phase, normalised
 from streampack.plan.mix.segment import Segment
 from streampack.plan.mix.standing import LaneStanding, Leg, SourceStanding, Standing, Unread

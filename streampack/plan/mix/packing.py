@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from streampack.base.arrays import offsets_of, run_sums, span_indices
+from streampack.base.jit import kernel
 from streampack.base.randomness import draw, permutation
 from streampack.config.schema import AUTO, DEFAULT_BUFFER
-from streampack.jit import kernel
 from streampack.packing.bins import Bins
 from streampack.packing.built_in import BUILT_IN
 from streampack.packing.picture_cap import PictureCap

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.jit import kernel
 from streampack.config.schema import PackingConfig
-from streampack.jit import kernel
 from streampack.plan.mix.segment import owners_of, spread_long_samples
 from streampack.plan.mix.standing import Leg
 from streampack.plan.overlong import Edges, count_losses

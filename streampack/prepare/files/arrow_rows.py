@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError
+from streampack.formats.samples.tokens import ROLE_NAMES
 from streampack.prepare.checks import plain_name
 from streampack.prepare.files.record import Record, Spelling, TokenColumns
-from streampack.sample.tokens import ROLE_NAMES
 
 BATCH_ROWS = 256
 _NARROW_FLOATS = {"halffloat": np.float16, "float": np.float32}

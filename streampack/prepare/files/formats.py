@@ -10,6 +10,8 @@ from typing import Any, get_args
 
 from streampack.config.prepare import FileFormat, PrepareConfig
 from streampack.errors import InputError, ShardError
+from streampack.formats.tokens.documents import FileDescription, UndescribedFileError
+from streampack.formats.tokens.token_file import TokenFile
 from streampack.prepare.files.arrow_rows import arrow_records, dataset_batches
 from streampack.prepare.files.inputs import FORMAT_OF_EXTENSION, STDIN, Input
 from streampack.prepare.files.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
@@ -18,8 +20,6 @@ from streampack.prepare.files.read_table import read_table
 from streampack.prepare.files.read_text import read_text
 from streampack.prepare.files.read_tokens import read_token_file
 from streampack.prepare.files.record import Expectation, FileFaultError, Record
-from streampack.shards.inplace.documents import FileDescription, UndescribedFileError
-from streampack.shards.inplace.token_file import TokenFile
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
-from streampack.prepare.files.splits import ALL, choose_split, split_of, token_files_of_split
-from streampack.shards.inplace.names import (
+from streampack.formats.locate import Located, Locator, doubles_note
+from streampack.formats.manifest import MANIFEST_NAME
+from streampack.formats.splits import ALL, choose_split, split_of, token_files_of_split
+from streampack.formats.tar.names import INDEX_SUFFIX, is_shard_name
+from streampack.formats.tokens.names import (
     ARROW,
     companion_urls,
     is_data_name,
     is_megatron_cache,
     is_of_a_set,
 )
-from streampack.shards.locate import Located, Locator, doubles_note
-from streampack.shards.manifest import MANIFEST_NAME
-from streampack.shards.names import INDEX_SUFFIX, is_shard_name
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob, first_of_each, is_glob, real_url
 from streampack.storage.patterns import expand_braces

@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 from streampack.base.npy import read_array
 from streampack.errors import InputError, require
+from streampack.formats.tar.scan import iter_samples
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
 from streampack.prepare.files.arrow_rows import BATCH_ROWS, arrow_records
 from streampack.prepare.files.record import FileFaultError, Record
-from streampack.shards.tar.scan import iter_samples
 
 ARROW_FILE_MAGIC = b"ARROW1"
 _TEXT_FILES = ("txt", "text")

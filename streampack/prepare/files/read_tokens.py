@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.formats.tokens.token_file import TokenFile
 from streampack.prepare.files.arrow_rows import BATCH_ROWS
 from streampack.prepare.files.record import PLAIN, Record, TokenColumns
-from streampack.shards.inplace.token_file import TokenFile
 
 
 def read_token_file(file: TokenFile) -> Iterator[Record]:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.families.family import PictureFamily
-from streampack.pictures.families.registry import family_of
-from streampack.pictures.opening import PictureError, decode_picture, read_header
-from streampack.pictures.parts import ProcessorParts
+from streampack.media.pictures.families.family import PictureFamily
+from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.opening import PictureError, decode_picture, read_header
+from streampack.media.pictures.parts import ProcessorParts
 from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.tokens.encoder import Encoded
 from streampack.prepare.tokens.template import PictureMarker, Span, spelt_out

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
+from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
 from streampack.prepare.files.formats import InputReader
 from streampack.prepare.files.inputs import Input
 from streampack.prepare.files.record import TokenColumns
 from streampack.prepare.pictures.values import check_size
 from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.records.shapes import ShapeReader
-from streampack.shards.tar.headers import MAX_SAMPLE_BYTES
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import (
     absolute,

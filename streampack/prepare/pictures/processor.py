@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streampack.errors import ConfigError, StreampackError, did_you_mean
-from streampack.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
 from streampack.prepare.checks import load_fault
 
 

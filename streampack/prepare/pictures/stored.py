@@ -7,10 +7,10 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.pictures.opening import PictureError, decode_picture
-from streampack.pictures.settings import ProcessorInfo
-from streampack.sample.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
-from streampack.sample.record import Sample
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.formats.samples.record import Sample
+from streampack.media.pictures.opening import PictureError, decode_picture
 
 
 def checked_sample(sample: Sample, processor: ProcessorInfo | None) -> Sample:

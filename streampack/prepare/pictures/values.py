@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from streampack.errors import InputError
-from streampack.pictures.opening import MAX_PIXELS, ORIENTATION
+from streampack.media.pictures.opening import MAX_PIXELS, ORIENTATION
 from streampack.prepare.checks import as_text, kind_of, listed, quote
 from streampack.prepare.records.content import GivenPicture
 from streampack.prepare.records.values import filled

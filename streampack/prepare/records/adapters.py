@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from streampack.config.prepare import PrepareConfig, as_names
 from streampack.errors import ConfigError, InputError
+from streampack.formats.samples.group import SEQUENCES
 from streampack.prepare.checks import as_text, quote
 from streampack.prepare.records.answers import COMPLETIONS, choose_side, read_completions
 from streampack.prepare.records.content import TOKEN_SHAPE, Answers, Conversation, Document, Pieces
@@ -13,7 +14,6 @@ from streampack.prepare.records.leftovers import PROMPT, is_empty
 from streampack.prepare.records.messages import MessageReader
 from streampack.prepare.records.reading import Reading, is_messages, up_to_last_question
 from streampack.prepare.records.values import JsonValues, as_flag, as_list, as_object, filled
-from streampack.sample.group import SEQUENCES
 
 Content = Document | Conversation
 F = TypeVar("F", bound=Callable[[dict[str, Any]], Mapping[str, Any]])

@@ -9,11 +9,11 @@ import numpy as np
 
 from streampack.base.checks import FormatError
 from streampack.errors import InputError
+from streampack.formats.samples.group import SCORES, add_scores
 from streampack.prepare.checks import quote
 from streampack.prepare.records.content import Answers, Conversation, Document, Pieces
 from streampack.prepare.records.reading import is_messages
 from streampack.prepare.records.values import as_flag, as_list, filled
-from streampack.sample.group import SCORES, add_scores
 
 COMPLETIONS = "completions"
 EQUAL_SIDES = "its two sides are equal, so it prefers nothing. Remove the record."

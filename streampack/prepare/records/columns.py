@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.formats.samples.group import SCORES, SEQUENCES
+from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.prepare.checks import check_distinct, is_missing, kind_of, listed, quote
 from streampack.prepare.records.adapters import OWN_SHAPES, OwnShape
 from streampack.prepare.records.answers import COMPLETIONS
 from streampack.prepare.records.detect import ANSWER_COLUMNS, LEADING_COLUMNS
 from streampack.prepare.records.pictures import PICTURE_COLUMNS
 from streampack.prepare.records.values import filled, snake_name
-from streampack.sample.group import SCORES, SEQUENCES
-from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
 
 _FIELDS = (
     *LEADING_COLUMNS,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from streampack.pictures.opening import PictureHeader
-from streampack.sample.record import Sample
-from streampack.shards.write.sidecar import Scalar
+from streampack.formats.column_builder import Scalar
+from streampack.formats.samples.record import Sample
+from streampack.media.pictures.opening import PictureHeader
 
 Message = dict[str, Any]
 Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained

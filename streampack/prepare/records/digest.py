@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from streampack.formats.samples.tokens import TokenRows
 from streampack.prepare.records.content import Answers, Conversation, Document, Message, Tokens
-from streampack.sample.tokens import TokenRows
 
 _TEXT, _CHAT, _IDS, _SIDES, _PICTURES = 1, 2, 3, 4, 5  # the seeds
 _ID_TYPE = np.dtype("<i4")

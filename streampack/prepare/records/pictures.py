@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.opening import EXTENSIONS, PictureError, read_header
+from streampack.formats.samples.pictures import MAX_PICTURES
+from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_header
 from streampack.prepare.checks import is_missing, quote
 from streampack.prepare.pictures.values import SOURCE_KEYS, as_picture
 from streampack.prepare.records.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
 from streampack.prepare.records.leftovers import is_empty
 from streampack.prepare.records.reading import Reading
 from streampack.prepare.records.values import as_list, snake_name
-from streampack.sample.pictures import MAX_PICTURES
 
 PICTURE_COLUMNS = ("images", "image")
 _ENDING = "|".join([*EXTENSIONS.values(), "jpeg", "tif"])

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError
+from streampack.formats.column_builder import Scalar, scalar_kind
+from streampack.formats.manifest import KIND_WORDS, ColumnKind
 from streampack.prepare.checks import as_text, kind_of, quote
 from streampack.prepare.files.record import PLAIN, Spelling
 from streampack.prepare.records.columns import keys_of
 from streampack.prepare.records.values import snake_name
-from streampack.shards.manifest import KIND_WORDS, ColumnKind
-from streampack.shards.write.sidecar import Scalar, scalar_kind
 
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")  # 007 is a code, and no number
 _DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|[0-9](?=e))(e[-+]?[0-9]+)?|[-+]?inf(inity)?")

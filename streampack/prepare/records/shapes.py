@@ -6,6 +6,11 @@ from typing import Any
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.formats.column_builder import Scalar
+from streampack.formats.samples.pictures import PICTURES, picture_files
+from streampack.formats.samples.reader import RecordReader
+from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
+from streampack.formats.samples.tokens import TokenRows
 from streampack.prepare.checks import is_missing, kind_of, quote
 from streampack.prepare.files.record import PLAIN, Spelling, TokenColumns
 from streampack.prepare.records.adapters import RESPONSES, Shape, check_train_on
@@ -28,11 +33,6 @@ from streampack.prepare.records.reading import Reading, is_messages
 from streampack.prepare.records.scalars import ColumnPicker
 from streampack.prepare.records.token_fields import read_plain_rows, read_token_columns
 from streampack.prepare.records.values import JsonValues, snake_name
-from streampack.sample.pictures import PICTURES, picture_files
-from streampack.sample.reader import RecordReader
-from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS
-from streampack.sample.tokens import TokenRows
-from streampack.shards.write.sidecar import Scalar
 
 # Token ids usually lie beside the texts that they were made from.
 _BESIDE_TOKENS = (PROMPT, ANSWER, CALL)

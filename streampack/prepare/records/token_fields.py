@@ -7,12 +7,12 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.errors import InputError
+from streampack.formats.samples.group import SCORES, SEQUENCES, is_group
+from streampack.formats.samples.reader import RecordReader
+from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
+from streampack.formats.samples.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
+from streampack.formats.tar.encode import has_usual_positions
 from streampack.prepare.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
-from streampack.sample.group import SCORES, SEQUENCES, is_group
-from streampack.sample.reader import RecordReader
-from streampack.sample.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
-from streampack.sample.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
-from streampack.shards.write.encode import has_usual_positions
 
 
 def read_token_columns(columns: dict[str, Any], reader: RecordReader, notes: set[str]) -> list[Sample]:

@@ -13,9 +13,9 @@ from itertools import groupby
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.pictures.settings import ProcessorInfo
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
 from streampack.prepare.records.content import Conversation, Document, Example, Message, Pieces
-from streampack.shards.manifest import TokenizerInfo
 
 _CONTROLS = ("pad", "end", "system", "user", "assistant", "tool", "tools", "call", "think", "answer")
 _IDS = {name: np.array([256 + number], np.uint16) for number, name in enumerate(_CONTROLS)}

@@ -13,7 +13,9 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
-from streampack.pictures.parts import ProcessorParts
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.samples.pictures import PICTURES
+from streampack.media.pictures.parts import ProcessorParts
 from streampack.prepare.checks import load_fault, quote
 from streampack.prepare.pictures.expansion import ExpandedBlock, PictureExpander
 from streampack.prepare.pictures.processor import load_processor
@@ -23,8 +25,6 @@ from streampack.prepare.tokens.identity import fingerprint, named_templates, voc
 from streampack.prepare.tokens.spacing import spaced_for
 from streampack.prepare.tokens.template import ChatTemplate, Span
 from streampack.prepare.tokens.turns import TurnFinder
-from streampack.sample.pictures import PICTURES
-from streampack.shards.manifest import TokenizerInfo
 
 _NO_TEMPLATE = "none"
 _MAX_FINDERS = 64

@@ -8,11 +8,11 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig, check_picture_options
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.settings import ProcessorInfo
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
 from streampack.prepare.records.content import Example
 from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
 from streampack.prepare.tokens.hf_tokenizer import HuggingFaceTokenizer
-from streampack.shards.manifest import TokenizerInfo
 
 
 class Tokenizer(Protocol):

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from streampack.pictures.settings import ProcessorInfo
+from streampack.formats.processor_info import ProcessorInfo
 
 PLACEHOLDER = 250
 INFO = ProcessorInfo(

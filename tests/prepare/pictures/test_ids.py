@@ -14,14 +14,14 @@ from transformers import AutoProcessor, ProcessorMixin
 from streampack import PackedLoader, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.families import registry
-from streampack.pictures.families.llava import LlavaFamily
-from streampack.pictures.parts import ProcessorParts
+from streampack.media.pictures.families import registry
+from streampack.media.pictures.families.llava import LlavaFamily
+from streampack.media.pictures.parts import ProcessorParts
 from streampack.prepare.build import Preparation
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import tokenizer_of
 from streampack.storage.files import Storage
-from tests.pictures.processors import FAMILIES, encoded, noise, tiny_processor
+from tests.media.pictures.processors import FAMILIES, encoded, noise, tiny_processor
 from tests.prepare.support import call, chat, reply, samples_in, say, shown, trl_templates
 from tests.support import make_config
 from tests.tokenizers import CHATML

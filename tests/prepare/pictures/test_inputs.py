@@ -16,17 +16,17 @@ from streampack import PackedLoader, ShardWriter, load_config
 from streampack.cli.main import main
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.pictures.opening import decode_picture
+from streampack.media.pictures.opening import decode_picture
 from streampack.prepare.pictures import values
 from streampack.prepare.records.shapes import ShapeReader
 from streampack.prepare.tokens.tokenizer import tokenizer_of
 from streampack.sources import recipe
 from streampack.sources.opening import open_sources
-from tests.pictures.processors import encoded, noise, tiny_processor
+from tests.formats.tar.tars import write_tar
+from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.prepare.pictures.records import INFO
 from tests.prepare.support import chat, convert, digests_in, problems_in, samples_in, save, say
 from tests.servers import FileServer, s3_bucket
-from tests.shards.tars import write_tar
 from tests.support import make_config
 
 ONE, TWO = encoded(noise(20, 45)), encoded(noise(9, 30), "JPEG")

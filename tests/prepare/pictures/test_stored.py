@@ -8,8 +8,8 @@ import pytest
 
 from streampack import Config, ShardWriter
 from streampack.errors import ConfigError, InputError, ShardError
-from streampack.shards.reindex import reindex
-from streampack.shards.verify import verify
+from streampack.formats.tar.reindex import reindex
+from streampack.formats.verify import verify
 from streampack.sources.opening import open_sources
 from streampack.storage.files import Storage
 from tests.prepare.pictures.records import INFO, PLACEHOLDER, picture_record, png

@@ -1,0 +1,220 @@
+"""The manifest: what a dataset holds. It is written last, so its presence means that the data is whole."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_serializer
+from pydantic import Field as Bounded
+from xxhash import xxh3_64_hexdigest
+
+from streampack.base.versions import NewerFormatError, check_requirements, check_version, lowest_version
+from streampack.config.prepare import MAX_SHARD_SAMPLES
+from streampack.errors import ShardError
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field, merge_fields
+from streampack.formats.tar.names import INDEX_SUFFIX, sidecar_name
+from streampack.storage.urls import stays_inside
+
+MANIFEST_NAME = "manifest.json"
+# What an index or a manifest may require of its reader.
+TOKEN_RECORDS = "token-records"  # samples mean what the reader of token records makes of their files
+MIXED_TYPES = "mixed-types"  # a per-token field is stored in several types, and is widened as it is read
+GROUPS = "groups"  # a sample may hold several sequences
+WITH_PICTURES = "pictures"  # some tokens stand for pictures, which are files of the sample
+FEATURES = (TOKEN_RECORDS, MIXED_TYPES, GROUPS, WITH_PICTURES)
+_Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
+_Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
+_Digest = Annotated[str, Bounded(pattern=r"^[0-9a-f]{1,64}$")]  # files in the cache are named by these
+_FORMAT = "streampack-manifest"
+_LATER_KEYS = ("per_token", "requires", "columns", "processor")  # written only where they are set
+_LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
+ColumnKind = Literal["number", "bool", "text"]
+KIND_WORDS = {"number": "numbers", "bool": "true or false", "text": "text"}
+
+
+class NewerDataError(ShardError):
+    """A later release wrote the manifest or index, so it must not be rebuilt as if it were damaged."""
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    name: str
+    fingerprint: str
+    vocab_size: _Total
+    pad_token_id: _Int32 | None = None
+    vocabulary: str | None = None  # a digest of the tokens and their ids, and of nothing else
+    chat_templates: dict[str, str] | None = None  # by their use; None where no conversation was written
+
+
+class ShardSummary(_Frozen):
+    size: _Total  # as stored
+    digest: _Digest  # XXH3-128 of the uncompressed tar
+    samples: Annotated[int, Bounded(ge=0, le=MAX_SHARD_SAMPLES)]
+    tokens: _Total
+    loss_tokens: _Total
+    max_length: _Int32
+    max_token_id: _Int32
+    untokenized: _Int32  # samples with no token ids
+    # Set only if it holds groups. A group's tokens and length count each of its sequences whole.
+    sequences: _Int32 | None = None
+    # Set only if it holds pictures: all of them, and the most in one sample.
+    pictures: _Int32 | None = None
+    max_pictures: _Int32 | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: Any) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value is not None}
+
+
+class Sidecar(_Frozen):
+    digest: _Digest
+    columns: dict[str, _Digest] = {}  # of the values of each column in which some sample has one
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+class ShardEntry(ShardSummary):
+    name: str
+    index_digest: _Digest
+    sidecar: Sidecar | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """The names of the shard, its index, and its sidecar if it has one."""
+        sidecar = [sidecar_name(self.name, self.sidecar.digest)] if self.sidecar else []
+        return [self.name, self.name + INDEX_SUFFIX, *sidecar]
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str) -> str:
+        if not stays_inside(name):
+            raise ValueError(f"shard name {name!r} leaves the dataset's folder")
+        return name
+
+
+class Manifest(_Frozen):
+    tokenizer: TokenizerInfo | None = None
+    fields: dict[str, Field] = {}
+    field_map: dict[str, str] = {}
+    shards: tuple[ShardEntry, ...]
+    info: dict[str, Any] = {}
+    per_token: tuple[str, ...] = ()  # the fields that `streampack index --per-token` named
+    requires: tuple[str, ...] = ()
+    columns: dict[str, ColumnKind] = {}  # those in the shards' sidecars
+    processor: ProcessorInfo | None = None  # set only if a shard holds pictures
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(shard.loss_tokens for shard in self.shards)
+
+    @property
+    def pictures(self) -> int:
+        return sum(shard.pictures or 0 for shard in self.shards)
+
+    def encode(self, previous: bytes | None = None) -> bytes:
+        """What the `previous` manifest holds and this release does not know is kept."""
+        content = json.loads(self.model_dump_json())
+        content = {key: value for key, value in content.items() if value or key not in _LATER_KEYS}
+        for key in _LATER_TOKENIZER_KEYS:
+            if self.tokenizer and getattr(self.tokenizer, key) is None:
+                del content["tokenizer"][key]
+        body = {"format": _FORMAT, "version": lowest_version(self.requires), **content}
+        if previous is not None:
+            _keep_unknown(json.loads(previous), body)
+        return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def _keep_unknown(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Unknown keys of the whole, the tokenizer, the processor, each field, and each unchanged shard."""
+    old_shards = {(shard["name"], shard["digest"]): shard for shard in old["shards"]}
+    for shard in old_shards.values():
+        shard.pop("sidecar", None)
+    pairs = [({key: old[key] for key in old if key not in (*_LATER_KEYS, "checksum")}, new)]
+    pairs += [(old.get(key) or {}, new.get(key) or {}) for key in ("tokenizer", "processor")]
+    pairs += [(old.get("fields", {}).get(name, {}), field) for name, field in new["fields"].items()]
+    pairs += [(old_shards.get((shard["name"], shard["digest"]), {}), shard) for shard in new["shards"]]
+    for before, after in pairs:
+        for key, value in before.items():
+            after.setdefault(key, value)
+
+
+def _checksum(body: Mapping[str, Any]) -> str:
+    """Of the content and not the bytes, so that other line ends or indentation change nothing."""
+    return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def is_ours(data: bytes | None) -> bool:
+    """Whether a file is meant to be a manifest of ours, even if it is damaged. True if there is none."""
+    return not data or _FORMAT.encode() in data or b'"index_digest"' in data
+
+
+def decode_manifest(data: bytes, name: str) -> Manifest | None:
+    """None for sound JSON that is some other program's manifest."""
+    try:
+        if not (body := json.loads(data)):
+            raise ValueError("it is empty")
+        if not isinstance(body, dict) or not (body.get("format") == _FORMAT or b'"index_digest"' in data):
+            return None
+        check_version(body.get("version"))
+        check_requirements(body["version"], body.get("requires", ()), FEATURES)
+        if body.pop("checksum", None) == _checksum(body):
+            return Manifest.model_validate(body)
+        problem = "it fails its checksum"
+    except NewerFormatError as error:
+        raise NewerDataError(f"Manifest {name} cannot be read: {error}. Upgrade Streampack.") from None
+    except ValidationError as error:
+        problem = "{loc}: {msg}".format(**error.errors()[0])
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = f"it cannot be parsed: {error}"
+    raise ShardError(
+        f"Manifest {name} is damaged ({problem}). Restore it, or rebuild it with `streampack index`."
+    )
+
+
+class Described(Protocol):
+    """An index's header, or a finished part."""
+
+    fields: dict[str, Field]
+    requires: tuple[str, ...]
+
+
+def merge_descriptions(described: Mapping[str, Described]) -> tuple[dict[str, Field], tuple[str, ...]]:
+    """The fields of the named shards or parts together, and what a reader of all of them requires."""
+    fields = merge_fields((owner, each.fields) for owner, each in described.items())
+    requires = {name for each in described.values() for name in each.requires}
+    if any(
+        field.dtype != fields[name].dtype
+        for each in described.values()
+        for name, field in each.fields.items()
+    ):
+        requires.add(MIXED_TYPES)
+    return fields, tuple(sorted(requires))
+
+
+def merge_kinds(columns: Mapping[str, Mapping[str, ColumnKind]]) -> dict[str, ColumnKind]:
+    """The columns of the named shards, parts or datasets together."""
+    merged: dict[str, tuple[str, ColumnKind]] = {}
+    for owner, kinds in columns.items():
+        for name, kind in kinds.items():
+            first_owner, known = merged.setdefault(name, (owner, kind))
+            if known != kind:
+                raise ShardError(
+                    f"The column {name!r} holds {KIND_WORDS[known]} in {first_owner} but {KIND_WORDS[kind]} "
+                    f"in {owner}. Give it one type throughout."
+                )
+    return {name: merged[name][1] for name in sorted(merged)}

@@ -1,0 +1,1 @@
+"""What a stored sample is: its tokens, its fields and its group."""

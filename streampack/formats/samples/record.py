@@ -1,0 +1,232 @@
+"""What a record of token ids means, for the command, `ShardWriter`, `pack_stream` and foreign shards."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError, check
+from streampack.formats.samples.fields import pad_array, widened
+from streampack.formats.samples.pictures import PICTURES, picture_files
+from streampack.formats.samples.tokens import (
+    ROLE_NAMES,
+    TokenRow,
+    as_mask,
+    as_vector,
+    check_ids,
+    read_token_row,
+    to_numpy,
+)
+
+KEY = "__key__"
+RESPONSE_MASK = "response_mask"  # verl's: the loss mask of a record that has no other, and also a field
+SEQ_LENGTHS = "seq_lengths"  # TRL's: the lengths of the samples in a row that is packed already
+# Names that batches use for their own fields.
+RESERVED = ("position_ids", "cu_seqlens", "cu_seqlens_padded")
+NOT_FIELDS = {KEY, "__url__", "__local_path__", *ROLE_NAMES}
+
+_PADDING_NOTE = "padding, where attention_mask is 0, was removed"
+_SPLIT_NOTE = f"a row with {SEQ_LENGTHS} was taken as several samples"
+ROUTINE_NOTES = {_PADDING_NOTE, _SPLIT_NOTE}  # these ask nothing of the user
+
+
+class Members(NamedTuple):
+    """The sequences of a group."""
+
+    lengths: list[int]
+    values: list[dict[str, Any]]  # each one's own fields, other than the per-token ones
+    are_turns: bool  # of one chat: they are kept together only to share their history
+
+
+@dataclasses.dataclass(slots=True)
+class Sample:
+    """One sequence, or the `members` of a group end to end, without padding. Its arrays may be views."""
+
+    ids: np.ndarray
+    mask: np.ndarray | None = None  # None if every token trains
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    per_token: tuple[str, ...] = ()  # the fields that are arrays with one row for each token
+    members: Members | None = None
+
+    def cut(self, index: slice | np.ndarray) -> "Sample":
+        """Some of its tokens, with all its per-sample fields."""
+        fields = self.fields | {name: self.fields[name][index] for name in self.per_token}
+        return Sample(
+            self.ids[index], None if self.mask is None else self.mask[index], fields, self.per_token
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldRules:
+    """Any field that these do not name is per-token if it is numbers with one row for each token."""
+
+    per_token: Collection[str] = ()  # an array that is shorter than the tokens is aligned to their end
+    per_sample: Collection[str] = ()
+    earlier_per_sample: Collection[str] = ()  # if these are as long as the tokens, that is by chance
+    pads: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+def sample_keys(key: str, count: int) -> list[str]:
+    """The keys of a record's samples: its own for a single one, and otherwise KEY#1, KEY#2 and so on."""
+    return [key] if count == 1 else [f"{key}#{number}" for number in range(1, count + 1)]
+
+
+def record_key(sample_key: str) -> str:
+    return re.sub(r"#\d+$", "", sample_key)
+
+
+def read_record(record: Mapping[str, Any], rules: FieldRules, notes: set[str]) -> list[Sample]:
+    """A record's samples, or a FormatError. `notes` gains what the user should be told."""
+    check(hasattr(record, "items"), f"it is a {type(record).__name__}, not a dict with input_ids")
+    fields = {name: value for name, value in record.items() if name not in NOT_FIELDS}
+    samples = make_samples(record, fields, rules, notes)
+    check(len(samples[0].ids), "input_ids is empty, or holds nothing but padding")
+    return samples
+
+
+def make_samples(
+    columns: Mapping[str, Any], fields: Mapping[str, Any], rules: FieldRules, notes: set[str]
+) -> list[Sample]:
+    """As `read_record`, from the columns that have a role and the further fields. A sample may be empty."""
+    row = read_token_row(columns)
+    if len(row.ids) and (turns := columns.get("assistant_masks")) is not None and not np.any(to_numpy(turns)):
+        raise FormatError(
+            "its assistant_masks are all 0, which leaves no token to train on. Transformers makes them so "
+            "when a template has no generation markers: write the messages themselves, with a tokenizer. "
+            "If they are meant to be 0, give them as loss_mask"
+        )
+    fields = {name: to_numpy(value) for name, value in fields.items()}
+    if row.mask is None and fields.get(RESPONSE_MASK) is not None:
+        row = row._replace(mask=_response_mask(fields[RESPONSE_MASK], row))
+    sizes = None
+    if is_packed(fields) and SEQ_LENGTHS not in rules.per_sample:
+        sizes = as_vector(fields.pop(SEQ_LENGTHS), SEQ_LENGTHS, "iu")
+    if PICTURES in fields and picture_files(fields):
+        is_whole = sizes is None and (row.real is None or row.real.all())
+        check(is_whole, f"padding or packing would move the places in {PICTURES!r}; give it without")
+        rules = dataclasses.replace(rules, per_sample={*rules.per_sample, PICTURES})
+    per_token = _per_token_fields(fields, row, rules, notes)
+    whole = Sample(row.ids, row.trained(), fields | per_token, tuple(per_token))
+    counts_up = "position_ids" in per_token and np.array_equal(
+        per_token["position_ids"], np.arange(len(row.ids))
+    )
+    if row.real is not None and not row.real.all():
+        notes.add(_PADDING_NOTE)
+        whole = whole.cut(row.real)
+    check_ids(whole.ids)
+    samples = [whole] if sizes is None else _split(whole, sizes, row)
+    if len(samples) > 1:
+        notes.add(_SPLIT_NOTE)
+    for sample in samples if counts_up else ():  # positions that only count slots follow the cuts
+        sample.fields["position_ids"] = per_token["position_ids"][: len(sample.ids)]
+    return samples
+
+
+def is_packed(fields: Mapping[str, Any]) -> bool:
+    return isinstance(to_numpy(fields.get(SEQ_LENGTHS)), list | tuple | np.ndarray)
+
+
+def number_rows(value: Any) -> np.ndarray | None:
+    """The value as an array if it is a list of numbers, or of rows of them. Python floats become float32."""
+    if not isinstance(value, list | tuple | np.ndarray):
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, OverflowError):
+        return None
+    if array.dtype.kind not in "biuf" or not 1 <= array.ndim <= 4 or not array.size:
+        return None
+    if array is not value and array.dtype.kind == "f":
+        return array.astype(np.float32)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _response_mask(value: Any, row: TokenRow) -> np.ndarray:
+    response, length = as_mask(value, RESPONSE_MASK), len(row.ids)
+    check(len(response) <= length, f"{RESPONSE_MASK} has {len(response)} values for {length} tokens")
+    mask = np.concatenate([np.zeros(length - len(response), bool), response])
+    if len(response) < length and row.real is not None and not row.real[-1] and mask[-1]:
+        raise FormatError(misaligned(RESPONSE_MASK))
+    return mask
+
+
+def misaligned(name: str) -> str:
+    return (
+        f"{name!r} is shorter than the tokens, so it is aligned to their end, but there it lies on padding "
+        "instead of the response. Pad it on the right as input_ids is, or remove the padding"
+    )
+
+
+def _per_token_fields(
+    fields: Mapping[str, Any], row: TokenRow, rules: FieldRules, notes: set[str]
+) -> dict[str, np.ndarray]:
+    found, length = {}, len(row.ids)
+    for name, value in fields.items():
+        if value is None or name in rules.per_sample:
+            continue
+        size = len(value) if isinstance(value, list | tuple | np.ndarray) else None
+        if name in rules.per_token:
+            rows = number_rows(value)
+            check(rows is not None or size == 0, f"{name!r} must be per-token, but it is no list of numbers")
+        elif name == RESPONSE_MASK:
+            rows = number_rows(value) if size and size <= length else None
+        elif size == length and name not in rules.earlier_per_sample:
+            rows = number_rows(value)
+        else:
+            if size and size in _response_sizes(row) and number_rows(value) is not None:
+                notes.add(
+                    f"{name!r} is as long as the response and is not taken as per-token; if it is, name it "
+                    "in per_token (--per-token), and if not, in per_sample (--per-sample)"
+                )
+            continue
+        if rows is not None:
+            found[name] = _aligned(name, rows, row, rules.pads.get(name, 0))
+    return found
+
+
+def _response_sizes(row: TokenRow) -> set[int]:
+    """From the first trained token to the last real one, and to the end of the padding."""
+    trained = None if row.mask is None else row.trained()
+    if trained is None or not trained.any() or trained[0]:
+        return set()
+    first, length = int(trained.argmax()), len(row.ids)
+    real_end = length if row.real is None else length - int(row.real[::-1].argmax())
+    return {length - first, real_end - first} - {1}
+
+
+def _aligned(name: str, rows: np.ndarray, row: TokenRow, pad: float) -> np.ndarray:
+    """The rows with pad values before them, so that the last belongs to the record's last slot."""
+    length = len(row.ids)
+    if len(rows) == length:
+        return rows
+    is_one_token = row.mask is not None and row.mask.argmax() == length - 1
+    if len(rows) == 1 and rows.ndim > 1 and not (is_one_token and rows.shape[1] > 1):  # a batch of one
+        rows = rows[0]
+    check(len(rows) <= length, f"{name!r} has {len(rows)} values for {length} tokens")
+    first = length - len(rows)
+    if row.real is not None and row.real.any() and not row.real[-1]:
+        trained = row.real[:0] if row.mask is None else row.mask & row.real
+        needed = np.flatnonzero(trained)[0] if trained.any() else np.flatnonzero(row.real)[-1]
+        check(first <= needed, misaligned(name))
+    aligned = np.full((length, *rows.shape[1:]), pad, widened(name, rows.dtype, rows, pad_array(pad)))
+    aligned[first:] = rows
+    return aligned
+
+
+def _split(whole: Sample, sizes: np.ndarray, row: TokenRow) -> list[Sample]:
+    """`whole` has lost its padding, which the sizes may or may not count."""
+    total = sum(sizes.tolist())
+    check(
+        (sizes >= 0).all() and total in (len(row.ids), len(whole.ids)),
+        f"its {SEQ_LENGTHS} add up to {total}, but it has {len(whole.ids)} tokens; if they are not the "
+        f"lengths of the samples in a packed row, name them in per_sample (--per-sample {SEQ_LENGTHS})",
+    )
+    borders = offsets_of(sizes.astype(np.int64))
+    if row.real is not None and total != len(whole.ids):
+        borders = offsets_of(row.real)[borders]
+    spans = [slice(start, end) for start, end in itertools.pairwise(borders.tolist()) if end > start]
+    return [whole.cut(span) for span in spans] or [whole]

@@ -1,0 +1,148 @@
+"""What a source format provides. The plan, the fetcher and the report know shards only through this."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from streampack.config.schema import DataConfig
+from streampack.formats.columns import Column
+from streampack.formats.manifest import ShardSummary, TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field
+from streampack.formats.target import Target
+from streampack.sources.prepared import Lease
+from streampack.storage.files import Storage
+
+
+class Shard(Protocol):
+    """A numbered run of samples. It is small and picklable, and keeps no file open."""
+
+    @property
+    def url(self) -> str:
+        """Its identity: a source may not name it twice."""
+
+    @property
+    def name(self) -> str:
+        """For messages, without credentials."""
+
+    @property
+    def summary(self) -> ShardSummary:
+        """Its counts and its digest, known without reading anything. `max_token_id` may be a bound."""
+
+    @property
+    def excluded(self) -> tuple[int, ...]:
+        """Samples that are never delivered. The summary and the methods below still count them."""
+
+    @property
+    def is_remote(self) -> bool: ...
+
+    @property
+    def is_compressed(self) -> bool: ...
+
+    def check_tokens(self) -> None:
+        """Raise a ShardError if a sample that would be delivered has no token ids."""
+
+    def warm(self, *, columns: bool = False) -> None:
+        """Fetch what `lengths` will read, and if asked, what `columns` and `content_digests` will.
+
+        It is called in threads, for several remote shards at once.
+        """
+
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's tokens and loss tokens, as int32. A sample's first token never has a loss."""
+
+    def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """int64 offsets, which cut int32 edges into one run for each sample.
+
+        The edges are the tokens where loss turns on, off, on, and so on: the mask [0, 1, 1] has [1, 3].
+        """
+
+    def sequences(self) -> tuple[np.ndarray, np.ndarray]:
+        """int64 offsets, which cut rows of MEMBER into one run for each sample.
+
+        It is called only if the summary counts `sequences`. The methods above, and readers, take a group as
+        its sequences end to end.
+        """
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """int64 offsets, which cut rows of PICTURE_BLOCK into one run for each sample.
+
+        It is called only if the summary counts `pictures`. A sample's blocks rise and do not overlap.
+        """
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """The columns that samples can be selected by, known without reading anything."""
+
+    def column_digest(self, name: str) -> str:
+        """Changes when this column's values do, and with no other column. It reads nothing."""
+
+    def columns(self, names: Sequence[str]) -> dict[str, Column]:
+        """Some of `column_names`. A column of numbers may have another type in the next shard."""
+
+    def content_digests(self) -> np.ndarray:
+        """A uint64 for each sample, which the samples of one record share, and equal records if possible."""
+
+    def keys(self, samples: np.ndarray) -> list[str]: ...
+
+    def origin(self, key: str) -> str | None:
+        """The record that a sample was made from, such as "train.jsonl, record 17", if that is known."""
+
+    def new_reader(self, *, salvage: bool) -> "SampleReader":
+        """A reader for all shards of this class. With `salvage`, it reads what it can of damaged ones."""
+
+
+class Wanted(NamedTuple):
+    """Samples of one shard, in rising order, and the row of each among the pieces of a task."""
+
+    shard: Any
+    samples: np.ndarray
+    rows: np.ndarray
+
+
+class SampleReader(Protocol):
+    """The open files and caches of one format. It is picklable, and for one thread at a time."""
+
+    def start_task(self, coming: Sequence[Wanted]) -> None:
+        """Called before each task. `coming` are samples of slow storage that are needed soon."""
+
+    def read_into(self, wanted: Wanted, target: Target) -> None:
+        """Give the target each sample's key, and its tokens and fields or else its damage."""
+
+    def close(self) -> None:
+        """Let go of files and threads. The reader stays usable."""
+
+
+@dataclasses.dataclass(frozen=True)
+class InputTotals:
+    """What became of one of the files that shards were written from."""
+
+    name: str
+    samples: int
+    tokens: int
+    loss_tokens: int
+
+
+@dataclasses.dataclass
+class OpenedPath:
+    """What one entry of `data.sources` holds. The dicts are keyed by the folder or file that says so."""
+
+    shards: list[Shard]
+    fields: dict[str, dict[str, Field]] = dataclasses.field(default_factory=dict)
+    tokenizers: dict[str, TokenizerInfo] = dataclasses.field(default_factory=dict)
+    processors: dict[str, ProcessorInfo] = dataclasses.field(default_factory=dict)
+    token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
+    inputs: list[InputTotals] = dataclasses.field(default_factory=list)
+    prepared: tuple[str, Lease] | None = None  # a raw path, and its shards in the cache
+    has_unknown_ids: bool = False  # its summaries' `max_token_id` is only what the type of the ids allows
+
+
+class SourceFormat(Protocol):
+    """One is made for each config, so it may keep what several paths share."""
+
+    def __init__(self, data: DataConfig, storage: Storage) -> None: ...
+
+    def open(self, path: str) -> OpenedPath | None:
+        """None if the path is not in this format."""

@@ -1,0 +1,1 @@
+"""WebDataset tar shards: parsing, indexing, reading and encoding them."""

@@ -1,0 +1,229 @@
+"""What the samples of a shard hold: their lengths, their loss, and their further fields.
+
+A kernel measures the usual ones. Any other goes to the reader of token records, which reads or refuses it.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError
+from streampack.base.tables import join_tables, make_table
+from streampack.errors import ShardError
+from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
+from streampack.formats.samples import tokens
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.folded import GROUP_FILE, MEMBER
+from streampack.formats.samples.pictures import PICTURES_FILE
+from streampack.formats.samples.record import (
+    RESPONSE_MASK,
+    ROUTINE_NOTES,
+    SEQ_LENGTHS,
+    FieldRules,
+    Sample,
+    is_packed,
+    make_samples,
+)
+from streampack.formats.samples.stored import StoredRecord, find_record
+from streampack.formats.tar import measure
+from streampack.formats.tar.blocks import PictureBlocks
+from streampack.formats.tar.evidence import FieldEvidence
+from streampack.formats.tar.scan import Chunk
+
+_ROLES = {
+    "input_ids": measure.IDS,
+    "loss_mask": measure.MASK,
+    "labels": measure.LABELS,
+    "attention_mask": measure.ATTENTION,
+}
+
+
+class Measured(NamedTuple):
+    """A chunk's tar samples. Each is a record, which holds one sample or, if it is a packed row, several."""
+
+    counts: np.ndarray  # of samples, for each record
+    measures: np.ndarray  # a row of `measure.MEASURES` for each sample
+    edges: np.ndarray
+
+
+class Meaning(NamedTuple):
+    """The part of an index's header that says how to read the samples."""
+
+    fields: dict[str, Field]
+    ids_field: int | None
+    mask_field: int | None
+    mask_is_labels: bool
+    requires: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+class Contents:
+    """Takes a shard's chunks in order. `names` are the shard's file endings so far, by their numbers."""
+
+    def __init__(
+        self, shard: str, names: list[str], field_map: Mapping[str, str], per_token: Collection[str]
+    ) -> None:
+        self._shard, self._names, self._field_map = shard, names, field_map
+        self._rules = FieldRules(per_token=per_token)
+        self._role_of = {
+            file: code if file.endswith("npy") else measure.UNUSUAL
+            for role, code in _ROLES.items()
+            for file in tokens.files_for(role, field_map)
+        }
+        self._evidence = FieldEvidence()
+        self._notes: set[str] = set()
+        self._all_compiled, self._has_newer_meaning, self._has_packed_rows = True, False, False
+        self.untokenized = 0
+        self._samples = 0
+        self._groups: dict[int, np.ndarray] = {}  # rows of MEMBER, by the sample's number
+        self.pictures = PictureBlocks(shard, names)
+
+    def _roles(self) -> np.ndarray:
+        return np.array([self._role_of.get(name, measure.OTHER) for name in self._names], np.int64)
+
+    def add(self, chunk: Chunk, numbers: np.ndarray, arrays: np.ndarray) -> Measured:
+        """`numbers` has the number of each member's ending, and `arrays` its .npy header."""
+        roles, owners = self._roles()[numbers], np.repeat(np.arange(len(chunk)), np.diff(chunk.bounds))
+        measures, edges, unusual = measure.measure_samples(
+            chunk.raw, chunk.members, arrays, roles, chunk.bounds
+        )
+        unusual |= self._needs_reader(numbers, roles, arrays, owners, measures)
+        further = [
+            n for n in np.unique(numbers[roles == measure.OTHER]).tolist() if self._names[n].endswith(".npy")
+        ]
+        if further and chunk.offset == 0 and not unusual[0]:
+            self._read(chunk, 0)  # only for its notes
+        measured, is_newer = (
+            Measured(np.ones(len(chunk), np.int64), measures, edges),
+            np.zeros(len(chunk), bool),
+        )
+        if unusual.any():
+            measured = self._measure_in_python(chunk, measured, np.flatnonzero(unusual).tolist(), is_newer)
+        lengths = measured.measures["length"][offsets_of(measured.counts)[:-1]]
+        for number in further:
+            members = np.flatnonzero((numbers == number) & ~is_newer[owners])
+            self._evidence.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
+        self.pictures.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
+        self._samples += len(measured.measures)
+        return measured
+
+    def _needs_reader(
+        self,
+        numbers: np.ndarray,
+        roles: np.ndarray,
+        arrays: np.ndarray,
+        owners: np.ndarray,
+        measures: np.ndarray,
+    ) -> np.ndarray:
+        """The records that the kernel has measured, but about which it does not know enough."""
+
+        def having(members: np.ndarray) -> np.ndarray:
+            return np.bincount(owners[members], minlength=len(measures)) > 0
+
+        def named(name: str) -> np.ndarray:
+            return np.isin(
+                numbers, [at for at, file in enumerate(self._names) if file in tokens.files_named(name)]
+            )
+
+        needed = np.zeros(len(measures), bool)
+        if GROUP_FILE in self._names:
+            needed |= having(numbers == self._names.index(GROUP_FILE))
+        for role in self._field_map.keys() - {"input_ids"}:  # a mask that the user named must be there
+            needed |= ~having(roles == _ROLES[role])
+        if "loss_mask" not in self._field_map and "assistant_masks.npy" in self._names:
+            needed |= having(named("assistant_masks")) & (measures["edges"] == 0)
+        further = roles == measure.OTHER
+        if further.any():
+            fits = (arrays["code"] > 0) & (arrays["rows"] == measures["length"][owners])
+            response, has_mask = (
+                named(RESPONSE_MASK) & further,
+                having(np.isin(roles, [measure.MASK, measure.LABELS])),
+            )
+            needed |= having(response & ~fits) | (having(response) & ~has_mask) | having(named(SEQ_LENGTHS))
+            for name in self._rules.per_token:
+                needed |= ~having(named(name) & fits)
+        return needed
+
+    def _read(self, chunk: Chunk, number: int) -> tuple[StoredRecord, list[Sample]] | None:
+        try:
+            record = find_record(chunk.files(number), self._field_map, self._rules.per_token, all_fields=True)
+            return record and (record, make_samples(record.columns, record.fields, self._rules, self._notes))
+        except FormatError as error:
+            raise ShardError(
+                f"Shard {self._shard}, sample {chunk.key(number)!r}: {error}. Mend the sample, or name the "
+                "right files in data.fields."
+            ) from None
+
+    def _measure_in_python(
+        self, chunk: Chunk, known: Measured, records: list[int], is_newer: np.ndarray
+    ) -> Measured:
+        """Also marks in `is_newer` the records whose arrays cannot be copied as they are stored."""
+        measures = [[row] for row in known.measures.tolist()]
+        edges = [[run] for run in np.split(known.edges, np.cumsum(known.measures["edges"])[:-1])]
+        groups = {}
+        for number in records:
+            if (found := self._read(chunk, number)) is None:
+                self.untokenized += 1
+                continue
+            record, samples = found
+            if record.folding:
+                groups[number] = record.folding.table(record.columns["loss_mask"])
+            is_newer[number] = record.has_newer_meaning() or any(
+                name in record.fields for name in self._rules.per_token
+            )
+            self._all_compiled = False
+            self._has_newer_meaning |= bool(is_newer[number])
+            self._has_packed_rows |= is_packed(record.fields)
+            names = [name for name in samples[0].fields if is_newer[number] or name in record.json_keys]
+            self._evidence.add_sample(samples[0], names)
+            masks = [
+                np.ones(len(sample.ids), bool) if sample.mask is None else sample.mask for sample in samples
+            ]
+            edges[number] = [tokens.loss_edges(mask) for mask in masks]
+            measures[number] = [
+                (len(sample.ids), mask[1:].sum(), sample.ids.max(initial=0), len(run))
+                for sample, mask, run in zip(samples, masks, edges[number], strict=True)
+            ]
+        counts = np.array([len(rows) for rows in measures])
+        firsts = (self._samples + offsets_of(counts)).tolist()
+        self._groups |= {firsts[number]: table for number, table in groups.items()}
+        return Measured(
+            counts,
+            np.array([row for rows in measures for row in rows], measure.MEASURES),
+            np.concatenate([run for runs in edges for run in runs]),
+        )
+
+    def sequence_columns(self, lengths: np.ndarray) -> dict[str, np.ndarray]:
+        """The index's columns of sequences, if any sample is a group. Any other has one sequence."""
+        if not self._groups:
+            return {}
+        single = make_table(MEMBER, len(lengths), length=lengths)
+        tables = [self._groups.get(at, single[at : at + 1]) for at in range(len(lengths))]
+        offsets = offsets_of(np.array([len(table) for table in tables]))
+        return {"sequences": join_tables(MEMBER, tables), "sequence_offsets": offsets}
+
+    def meaning(self, declared: Mapping[str, Field]) -> Meaning:
+        used_up = tokens.files_named(SEQ_LENGTHS) if self._has_packed_rows else []
+        files = [name for name in self._names if name not in self._role_of and name not in used_up]
+        requires = []
+        if self.pictures:
+            declared = {**declared, PICTURES_FILE: Field(kind="sample")}
+            requires.append(WITH_PICTURES)
+        fields = self._evidence.describe(files, declared)
+        if self._has_newer_meaning or fields.keys() - set(files):
+            requires.append(TOKEN_RECORDS)
+        if self._evidence.has_mixed_types(fields):
+            requires.append(MIXED_TYPES)
+        if self._groups:
+            requires.append(GROUPS)
+        # A manifest that declares the fields has settled what the notes would ask.
+        notes = () if declared else tuple(sorted(self._notes - ROUTINE_NOTES))
+        roles = self._roles()
+        ids = np.flatnonzero(roles == measure.IDS).tolist()
+        masks = np.flatnonzero(np.isin(roles, [measure.MASK, measure.LABELS])).tolist()
+        if not self._all_compiled or len(ids) != 1 or len(masks) > 1:
+            return Meaning(fields, None, None, False, tuple(requires), notes)
+        mask_is_labels = bool(masks) and bool(roles[masks[0]] == measure.LABELS)
+        return Meaning(fields, ids[0], masks[0] if masks else None, mask_is_labels, tuple(requires), notes)

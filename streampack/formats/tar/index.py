@@ -1,0 +1,340 @@
+"""A shard's index: lengths for the planner, and places and checksums for the reader."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from pydantic import Field as Bounded
+
+from streampack.base.arrays import is_offsets, offsets_of
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Container, Format
+from streampack.base.tables import as_matrix, as_table, make_table, row_type
+from streampack.base.versions import NewerFormatError
+from streampack.errors import ShardError
+from streampack.formats.manifest import FEATURES, TOKEN_RECORDS, NewerDataError, ShardEntry, ShardSummary
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.folded import MEMBER
+from streampack.formats.samples.pictures import PICTURE_BLOCK
+from streampack.formats.tar import npy
+from streampack.formats.tar.headers import BLOCK, MAX_SAMPLE_BYTES
+
+INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
+# The plan shuffles samples within blocks of this many, so storage is read in extents that never
+# straddle a block. Large samples make several extents of one block.
+BLOCK_SAMPLES = 128
+EXTENT_BYTES = 4 << 20
+MAX_FRAME_BYTES = MAX_SAMPLE_BYTES + 2 * EXTENT_BYTES
+# A sample's file. `offset` counts from the sample's start, and `skip` is the size of the .npy header.
+FILE = row_type(np.int32, "field", "offset", "size", "skip", "type")
+# An extent's first sample, and its offsets in the tar stream and in the stored file.
+EXTENT = row_type(np.int64, "first_sample", "raw", "stored")
+# A longer sample also has a checksum for each chunk of its bytes, so that a piece of it can be read alone.
+LONG_TOKENS = 4096
+CHUNK_BYTES = 4096
+# What reading a sample needs, together in memory. `key` and `chunk` say where its key and its chunks'
+# checksums start, and the next row where they end. `ids` and `mask` are the offsets of their values in the
+# sample, and a width is the bytes of one value: 0 if the sample has no such array.
+SAMPLE = np.dtype(
+    [
+        ("checksum", np.uint64),
+        *((name, np.int64) for name in ("start", "key")),
+        *((name, np.int32) for name in ("size", "length", "chunk", "ids", "mask")),
+        *((name, np.int8) for name in ("ids_width", "mask_width")),
+    ]
+)
+_OPTIONAL = ("places", "sequences", "sequence_offsets", "chunk_checksums", "pictures", "picture_offsets")
+
+
+class IndexHeader(BaseModel):
+    summary: ShardSummary
+    compression: Literal["none", "zstd-frames", "zstd", "gzip", "bzip2", "xz"]
+    end: int = Bounded(ge=0, lt=1 << 50)  # where the tar's end marker starts
+    names: list[str]  # of the fields that `members` numbers
+    fields: dict[str, Field]
+    field_map: dict[str, str]
+    # The numbers of the files with ids and mask, where those are plain arrays that a kernel can copy.
+    ids_field: int | None
+    mask_field: int | None
+    mask_is_labels: bool
+    requires: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the user should know of how the samples were read
+
+    @property
+    def has_token_arrays(self) -> bool:
+        """Whether a kernel can copy ids and masks as they are stored."""
+        return self.ids_field is not None and TOKEN_RECORDS not in self.requires
+
+
+def count_chunks(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """How many chunks with checksums each sample has. Its last one may be short."""
+    return np.where(lengths > LONG_TOKENS, -(-sizes // CHUNK_BYTES), 0)
+
+
+def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> bytes:
+    """Each column is stored as narrow as its values allow, since every node fetches every index."""
+    meta = header.model_dump(exclude={key for key in ("requires", "notes") if not getattr(header, key)})
+    narrow = {}
+    for name, column in columns.items():
+        numbers = as_matrix(column) if column.dtype.names else column
+        narrow[name] = numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))))
+    return b"".join(INDEX_FORMAT.encode(meta, narrow))
+
+
+def read_header(index: bytes) -> tuple[IndexHeader, str]:
+    """The header and the digest of an index that was just made."""
+    container = Container.from_buffer(INDEX_FORMAT, index)
+    return IndexHeader.model_validate(container.meta), container.digest
+
+
+def keep_unknown(old_index: bytes, new_index: bytes) -> tuple[bytes, list[str]]:
+    """The new index with the keys and columns of the old that this release does not know.
+
+    They describe the old samples, so they are kept only if those are unchanged. Also returns the names
+    of those that are lost.
+    """
+    old, new = (Container.from_buffer(INDEX_FORMAT, data) for data in (old_index, new_index))
+    meta = {key: value for key, value in old.meta.items() if key not in IndexHeader.model_fields}
+    columns = {name: old.get(name, ndim=None) for name in old.names if name not in (*new.names, *_OPTIONAL)}
+    before, after = old.meta.get("summary"), new.meta["summary"]
+    if not isinstance(before, dict) or any(before.get(key) != after[key] for key in ("digest", "samples")):
+        return new_index, [*meta, *columns]
+    if not meta and not columns:
+        return new_index, []
+    own = {name: new.get(name, ndim=None) for name in new.names}
+    return b"".join(INDEX_FORMAT.encode(new.meta | meta, own | columns)), []
+
+
+class IndexFile:
+    """An opened index, whose columns are read on demand and checked before any kernel sees them."""
+
+    def __init__(self, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        self._columns = Container(INDEX_FORMAT, lambda start, count: os.pread(descriptor, count, start), size)
+        try:
+            self.header = IndexHeader.model_validate(self._columns.meta)
+        except ValidationError as error:
+            raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
+        self.digest = self._columns.digest
+        check(self.header.summary.samples <= size, "it claims more samples than it has room for")
+
+    def entry(self, name: str) -> ShardEntry:
+        return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)
+
+    def column(self, name: str, dtype: Any, ndim: int = 1) -> np.ndarray:
+        stored = self._columns.get(name, None, ndim)
+        check(stored.dtype.kind == "u", f"column {name!r} has the wrong type")
+        check(stored.max(initial=0) <= np.iinfo(dtype).max, f"column {name!r} is out of range")
+        column = stored.astype(dtype, copy=False)
+        column.flags.writeable = False
+        return column
+
+    def table(self, name: str, row: np.dtype) -> np.ndarray:
+        return as_table(self.column(name, row[0], 2), row, name)
+
+    def per_sample(self, name: str, dtype: Any) -> np.ndarray:
+        column = self.column(name, dtype)
+        check(len(column) == self.header.summary.samples, f"column {name!r} has the wrong length")
+        return column
+
+    def runs(self, name: str, total: int) -> np.ndarray:
+        offsets = self.column(name, np.int64)
+        check(is_offsets(offsets, self.header.summary.samples, total), f"column {name!r} is out of order")
+        return offsets
+
+    def lengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and loss tokens of each sample. A sample's first token never has a loss."""
+        lengths, losses = self.per_sample("lengths", np.int32), self.per_sample("loss_tokens", np.int32)
+        summary = self.header.summary
+        check(((losses >= 0) & (losses <= lengths)).all(), "its lengths are out of range")
+        totals = lengths.sum(dtype=np.int64), lengths.max(initial=0)
+        check(totals == (summary.tokens, summary.max_length), "its lengths disagree with its totals")
+        return lengths, losses
+
+    def places(self) -> np.ndarray | None:
+        """Each sample's place among those of its record; None where every record is one sample."""
+        return self.per_sample("places", np.int32) if "places" in self._columns.names else None
+
+    def sequences(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets that cut rows of MEMBER into one run for each sample. Only a shard with groups has them."""
+        table = self.table("sequences", MEMBER)
+        offsets = self.runs("sequence_offsets", len(table))
+        counts, lengths = np.diff(offsets), table["length"]
+        check(counts.all() and len(table) == self.header.summary.sequences, "a sample has no sequence")
+        check((np.diff(offsets_of(lengths)[offsets]) == self.lengths()[0]).all(), "its sequences do not fit")
+        places = np.repeat(offsets[:-1], counts) + table["place"]
+        is_order = (table["place"] < np.repeat(counts, counts)).all() and len(np.unique(places)) == len(table)
+        check(is_order and (table["first_loss"] <= lengths).all(), "its sequences are out of order")
+        return offsets, table
+
+    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets that cut rows of PICTURE_BLOCK into one run for each sample. Only if it has pictures."""
+        table = self.table("pictures", PICTURE_BLOCK)
+        offsets = self.runs("picture_offsets", len(table))
+        lengths, counts, summary = self.lengths()[0], np.diff(offsets), self.header.summary
+        totals = len(table), counts.max(initial=0)
+        check(totals == (summary.pictures, summary.max_pictures), "its pictures disagree with its totals")
+        origins = np.repeat(offsets_of(lengths)[:-1], counts)
+        starts, ends = origins + table["start"], origins + table["end"]
+        is_inside = (starts < ends) & (table["end"] <= np.repeat(lengths, counts))
+        check(is_inside.all() and (ends[:-1] <= starts[1:]).all(), "its pictures do not fit its samples")
+        return offsets, table
+
+    def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """Offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
+        edges = self.column("edges", np.int32)
+        offsets = self.runs("edge_offsets", len(edges))
+        check(not (offsets & 1).any(), "its loss spans are not in pairs")
+        return offsets, edges
+
+    def keys(self) -> tuple[np.ndarray, np.ndarray]:
+        keys = self.column("keys", np.uint8)
+        return self.runs("key_offsets", len(keys)), keys
+
+    def chunk_checksums(self, count: int) -> np.ndarray:
+        """Writable. An index from an earlier release gives zeros, which a reader fills in as it goes."""
+        if "chunk_checksums" not in self._columns.names:
+            return np.zeros(count, np.uint64)
+        checksums = self.column("chunk_checksums", np.uint64)
+        check(len(checksums) == count, "column 'chunk_checksums' has the wrong length")
+        return checksums.copy()
+
+
+@contextlib.contextmanager
+def index_errors(name: str) -> Iterator[None]:
+    """Turns what is wrong with an index into an error that names it."""
+    try:
+        yield
+    except NewerFormatError as error:
+        raise NewerDataError(f"The index {name} cannot be read: {error}. Upgrade Streampack.") from None
+    except FormatError as error:
+        raise ShardError(
+            f"The index {name} is damaged or stale: {error}. Rebuild it with `streampack index`."
+        ) from None
+
+
+@contextlib.contextmanager
+def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iterator[IndexFile]:
+    """Takes over the descriptor."""
+    try:
+        with index_errors(name):
+            file = IndexFile(descriptor)
+            check(digest in (None, file.digest), "it is not the one that the dataset was opened with")
+            yield file
+    finally:
+        os.close(descriptor)
+
+
+class ShardIndex:
+    """All that is needed to read samples. Every offset in it has been checked against its bounds.
+
+    `samples` has a row of SAMPLE for each, and one more. The samples of a plain shard hold only token
+    arrays, so that table says all, and `members` is left empty.
+    """
+
+    def __init__(self, file: IndexFile) -> None:
+        header = self.header = file.header
+        self.is_plain = header.has_token_arrays and not header.fields
+        self.lengths = file.lengths()[0]
+        self.starts = file.per_sample("starts", np.int64)
+        self.sizes = file.per_sample("sizes", np.int32)
+        self.checksums = file.per_sample("checksums", np.uint64)
+        self.members = file.table("members", FILE)
+        self.member_offsets = file.runs("member_offsets", len(self.members))
+        key_offsets, self.keys = file.keys()
+        self.places = file.places()
+        self.extents = file.table("extents", EXTENT)
+        file.mask_edges()  # not kept, but damage to it should not pass unseen
+        if header.summary.pictures:
+            file.pictures()
+        self._check_spans()
+        self._check_members()
+        chunks = offsets_of(count_chunks(self.lengths, self.sizes) * header.has_token_arrays)
+        check(chunks[-1] < 1 << 31, "its samples are too large")
+        self.chunks = file.chunk_checksums(chunks[-1])
+        self.samples = make_table(SAMPLE, len(chunks), key=key_offsets, chunk=chunks)
+        self._fill_samples()
+        if self.is_plain:
+            self.members, self.member_offsets = np.empty(0, FILE), np.empty(0, np.int64)
+        kept = self.samples, self.keys, self.chunks, self.members, self.member_offsets, self.extents
+        self.nbytes = sum(array.nbytes for array in (*kept, self.places) if array is not None)
+        self.largest = int(self.sizes.max(initial=0))
+        self.addresses = tuple(n for array in kept[:3] for n in (array.ctypes.data, len(array)))
+
+    def key(self, sample: int) -> str:
+        start, end = self.samples["key"][sample : sample + 2]
+        return self.keys[start:end].tobytes().decode(errors="surrogateescape")
+
+    def _fill_samples(self) -> None:
+        """The columns move into the table, and become views of it."""
+        rows = self.samples[:-1]
+        rows["length"], rows["start"] = self.lengths, self.starts
+        rows["size"], rows["checksum"] = self.sizes, self.checksums
+        self.lengths, self.starts = rows["length"], rows["start"]
+        self.sizes, self.checksums = rows["size"], rows["checksum"]
+        if self.header.has_token_arrays:
+            owners = np.repeat(np.arange(len(rows)), np.diff(self.member_offsets))
+            for name, number in (("ids", self.header.ids_field), ("mask", self.header.mask_field)):
+                found = np.flatnonzero(self.members["field"] == (-1 if number is None else number))
+                files, samples = self.members.take(found), owners[found]
+                rows[name][samples] = files["offset"] + files["skip"]
+                rows[f"{name}_width"][samples] = files["type"] & 15
+
+    def _check_spans(self) -> None:
+        starts, sizes, extents = self.starts, self.sizes, self.extents
+        check(
+            ((sizes > 0) & (sizes <= MAX_SAMPLE_BYTES) & (sizes % BLOCK == 0)).all(),
+            "a sample's size is wrong",
+        )
+        check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
+        ends = starts + sizes
+        apart = starts[1:] >= ends[:-1]
+        if self.places is not None:  # the samples of one record share its bytes
+            apart |= (starts[1:] == starts[:-1]) & (sizes[1:] == sizes[:-1])
+        check(apart.all() and (ends <= self.header.end).all(), "its samples overlap")
+        check(len(extents) > 0, "it has no extents")
+        check(is_offsets(extents["first_sample"], len(extents) - 1, len(starts)), "its extents miss samples")
+        numbers = as_matrix(extents)
+        check(
+            (numbers < 1 << 50).all() and (np.diff(numbers, axis=0) >= 0).all(),
+            "its extents are out of order",
+        )
+        owners = np.repeat(np.arange(len(extents) - 1), np.diff(extents["first_sample"]))
+        inside = (starts >= extents["raw"][owners]) & (ends <= extents["raw"][owners + 1])
+        check(inside.all(), "a sample lies outside its extent")
+        if self.header.compression == "zstd-frames":
+            for column in ("raw", "stored"):
+                check((np.diff(extents[column]) <= MAX_FRAME_BYTES).all(), "a frame is too large")
+
+    def _check_members(self) -> None:
+        header = self.header
+        field, offset, size, skip, code = (
+            self.members[name].astype(np.int64) for name in ("field", "offset", "size", "skip", "type")
+        )
+        owners = np.repeat(np.arange(len(self.starts)), np.diff(self.member_offsets))
+        inside = (field < len(header.names)) & (offset + size <= self.sizes[owners]) & (skip <= size)
+        check(inside.all(), "a member lies outside its sample")
+        if TOKEN_RECORDS in header.requires:  # no kernel reads its arrays
+            return
+        lengths = self.lengths[owners].astype(np.int64)
+        for number in (header.ids_field, header.mask_field):
+            if number is not None:
+                rows = field == number
+                kind, width = code[rows] >> 4, code[rows] & 15
+                whole = (kind >= npy.BOOL) & (kind <= npy.SIGNED) & (width & (width - 1) == 0) & (width > 0)
+                if header.mask_is_labels and number == header.mask_field:
+                    whole &= width >= 4
+                check((whole & ((size - skip)[rows] == lengths[rows] * width)).all(), "its tokens do not fit")
+        if header.ids_field is not None:
+            with_ids = np.bincount(owners[field == header.ids_field], minlength=len(self.starts))
+            check(((with_ids == 1) | (self.lengths == 0)).all(), "a sample has a length but no tokens")
+        for number, name in enumerate(header.names):
+            if (described := header.fields.get(name)) and described.kind == "token":
+                rows, values = field == number, math.prod(described.shape)
+                known = values <= MAX_SAMPLE_BYTES // 8 and np.isin(code[rows], npy.CODES).all()
+                fits = known and ((size - skip)[rows] == lengths[rows] * values * (code[rows] & 15)).all()
+                check(fits, f"field {name!r} does not fit")

@@ -1,0 +1,244 @@
+"""Rebuilding a folder's indexes and manifest. Nothing changes until every shard has been indexed."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from streampack.base.checks import FormatError
+from streampack.base.container import Container
+from streampack.base.parallel import run_parts
+from streampack.base.versions import NewerFormatError
+from streampack.errors import ConfigError, ShardError
+from streampack.formats import locate
+from streampack.formats.manifest import (
+    FEATURES,
+    MANIFEST_NAME,
+    WITH_PICTURES,
+    Manifest,
+    NewerDataError,
+    ShardEntry,
+    merge_descriptions,
+)
+from streampack.formats.tar.folder import Folder
+from streampack.formats.tar.index import INDEX_FORMAT, keep_unknown, read_header
+from streampack.formats.tar.indexer import index_shard
+from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD
+from streampack.formats.tar.sidecars import (
+    Carried,
+    beside_or_in_cache,
+    carry_sidecars,
+    has_unfinished_job,
+    opened_in_turn,
+    store_manifest,
+)
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_http, join, redact, split
+
+
+@dataclasses.dataclass
+class Reindexed:
+    manifest: Manifest
+    place: str  # where the indexes are
+    resumed: int  # shards that an interrupted run had indexed
+    notes: list[str]
+
+
+def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
+    folder.refuse_unfinished()
+    try:
+        if folder.manifest is None and folder.own_manifest is not None:
+            raise ConfigError(
+                f"{redact(folder.url)} holds another program's {MANIFEST_NAME}. Move it away first."
+            )
+        return folder.manifest
+    except NewerDataError:
+        raise
+    except ShardError:
+        notes.append(
+            "The old manifest was damaged, so its tokenizer, processor, pad values and notes on inputs are "
+            "lost."
+        )
+        return None
+
+
+def _shard_names(folder: Folder, old: Manifest | None, notes: list[str]) -> list[str]:
+    if is_http(folder.url) and old:
+        return [entry.name for entry in old.shards]
+    names = locate.present_shards(folder.url, folder.storage)
+    if not names:
+        raise locate.NoShardsError(
+            f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it."
+        )
+    for inner in sorted({name.rpartition("/")[0] for name in names} - {""}):
+        if folder.storage.exists(join(folder.url, f"{inner}/{MANIFEST_NAME}")):
+            raise ConfigError(
+                f"{redact(join(folder.url, inner))} is a dataset of its own. Index each one apart."
+            )
+    places = {entry.name: at for at, entry in enumerate(old.shards)} if old else {}
+    unlisted = {name for name in names if OUR_SHARD.fullmatch(name) and name not in places}
+    if old and unlisted and has_unfinished_job(folder):
+        notes.append(
+            f"{min(unlisted)} and its like belong to a writer that has not finished, and are left out."
+        )
+        names = [name for name in names if name not in unlisted]
+    if list(places) != sorted(places):  # appended shards stay last, whatever the others are called
+        names.sort(key=lambda name: places.get(name, len(places)))
+    return names
+
+
+def _counts(index: bytes) -> list[Any]:
+    """The shard's digest, and then what the fingerprint takes from the reading of it."""
+    summary = Container.from_buffer(INDEX_FORMAT, index).meta.get("summary")
+    return [
+        summary.get(key) if isinstance(summary, dict) else None for key in ("digest", "tokens", "loss_tokens")
+    ]
+
+
+def _carry_over(folder: Folder, name: str, index: bytes, notes: list[str]) -> bytes:
+    """A shard's new index, with what a later release added to its old one."""
+    if (old := folder.read_index(name)) is None:
+        return index
+    try:
+        index, lost = keep_unknown(old, index)
+    except NewerFormatError as error:
+        shard = redact(join(folder.url, name))
+        raise NewerDataError(
+            f"The index of shard {shard} cannot be read: {error}. Upgrade Streampack."
+        ) from None
+    except FormatError:  # damage is what indexing mends
+        return index
+    if (before := _counts(old)) != (after := _counts(index)) and before[0] == after[0]:
+        notes.append(
+            f"{name} now gives other samples or labels, so states that were saved before do not fit it."
+        )
+    if lost:
+        notes.append(f"{name} has changed, so {', '.join(map(repr, lost))} of its old index no longer apply.")
+    return index
+
+
+def _compare(old: Manifest, new: Manifest) -> list[str]:
+    before, after = ({entry.name: entry.digest for entry in manifest.shards} for manifest in (old, new))
+    notes = [f"{name} is gone, and is no longer listed." for name in before if name not in after]
+    changed = [name for name in after if before.get(name, after[name]) != after[name]]
+    return notes + [
+        f"{name} has changed since it was indexed, and is now accepted as it is." for name in changed
+    ]
+
+
+def reindex(
+    source: str,
+    storage: Storage,
+    *,
+    field_map: Mapping[str, str],
+    per_token: Sequence[str] = (),
+    to_cache: bool = False,
+    processes: int = 1,
+    ray_address: str | None = None,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Reindexed]:
+    """Index each folder that the source names. Shards named one by one get indexes and no manifest."""
+    groups: dict[str, list[str] | None] = {}
+    for url in locate.folders_and_shards(source, storage):
+        if not locate.is_shard(url):
+            groups[url] = None
+        elif (names := groups.setdefault(split(url)[0], [])) is not None:
+            names.append(split(url)[1])
+
+    def run(job: Callable[[str], bytes], urls: list[str]) -> Generator[bytes, None, None]:
+        return run_parts(
+            job, urls, processes=min(processes, len(urls)), ray_address=ray_address, describe=redact
+        )
+
+    results = []
+    for url, names in groups.items():
+        with opened_in_turn(url, storage, field_map) as folder:
+            results.append(_reindex_folder(folder, names, per_token, to_cache, run, advance))
+    return results
+
+
+def _reindex_folder(
+    folder: Folder,
+    chosen: list[str] | None,
+    per_token: Sequence[str],
+    to_cache: bool,
+    run: Callable,
+    advance: Callable[[int, int], None],
+) -> Reindexed:
+    storage, notes = folder.storage, list[str]()
+    old = _old_manifest(folder, notes)
+    if chosen is not None and old:
+        raise ConfigError(
+            f"{redact(folder.url)} has a manifest, which must stay in step. Index the whole folder."
+        )
+    names = chosen or _shard_names(folder, old, notes)
+    field_map, declared = folder.field_map or (old.field_map if old else {}), old.fields if old else {}
+    per_token = tuple(per_token or (old.per_token if old else ()))
+    declared = {
+        file: field
+        for file, field in declared.items()
+        if field.kind == "token" or file.removesuffix(".npy") not in per_token
+    }
+    # Finished indexes wait in the cache, under names that change with the shard, for a rerun to find.
+    progress = folder.cache_url + ".progress"
+    urls = {name: join(folder.url, name) for name in names}
+    stamps = {
+        name: json.dumps([name, storage.stamp(url).text, per_token, FEATURES]).encode()
+        for name, url in urls.items()
+    }
+    saved = {name: join(progress, xxh3_64_hexdigest(stamp)) for name, stamp in stamps.items()}
+    missing = [name for name in names if not storage.exists(saved[name])]
+    job = functools.partial(
+        index_shard, storage=storage, field_map=field_map, declared=declared, per_token=per_token
+    )
+    with contextlib.closing(run(job, [urls[name] for name in missing])) as indexes:
+        for done, (name, index) in enumerate(
+            zip(missing, indexes, strict=True), len(names) - len(missing) + 1
+        ):
+            storage.write(saved[name], _carry_over(folder, name, index, notes))
+            advance(done, len(names))
+    entries, headers = [], {}
+    for name in names:
+        header, digest = read_header(storage.read(saved[name]))
+        entries.append(ShardEntry(**dict(header.summary), name=name, index_digest=digest))
+        headers[redact(urls[name])] = header
+    fields, requires = merge_descriptions(headers)
+    notes += sorted({f"In {folder.name}, {note}." for header in headers.values() for note in header.notes})
+    notes += [
+        f"--per-token names {name!r}, which no sample has."
+        for name in per_token
+        if f"{name}.npy" not in fields
+    ]
+    carried = Carried(entries, {}, {}, []) if chosen else carry_sidecars(folder, old, entries, notes)
+    manifest = Manifest(
+        tokenizer=old.tokenizer if old else None,
+        processor=old.processor if old and WITH_PICTURES in requires else None,
+        fields=fields,
+        per_token=per_token,
+        requires=requires,
+        field_map=field_map,
+        columns=carried.kinds,
+        shards=tuple(carried.entries),
+        info=old.info if old else {},
+    )
+
+    def store(place: str) -> None:
+        for name in names:
+            storage.write(join(place, name + INDEX_SUFFIX), storage.read(saved[name]))
+        for name, source in carried.sources.items():
+            if source != join(place, name):
+                storage.write(join(place, name), storage.read(source))
+        if chosen is None:
+            store_manifest(folder, place, manifest, had_one=old is not None)
+
+    place = beside_or_in_cache(folder, store, notes, to_cache=to_cache)
+    for url in carried.superseded if place == folder.url else ():
+        storage.remove(url)
+    storage.remove_folder(progress)
+    return Reindexed(
+        manifest, redact(place), len(names) - len(missing), notes + (_compare(old, manifest) if old else [])
+    )

@@ -1,0 +1,1 @@
+"""Other programs' token files, which are read in place."""

@@ -1,0 +1,140 @@
+"""Ranges of a local or remote file, which must have the size that it had when it was opened."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from streampack.base.waiting import beat
+from streampack.errors import ShardError
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_local, redact
+
+EXTENT_BYTES = 1 << 20  # what is fetched and cached at once
+_PASS_BYTES = 8 << 20
+# Saved states and the holdout depend on these.
+_WINDOWS, _WINDOW_BYTES = 8, 16 << 10
+
+
+def local_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+@dataclasses.dataclass(frozen=True)
+class ByteFile:
+    """It keeps nothing open."""
+
+    url: str
+    size: int
+    stamp: str  # changes when the file does
+    storage: Storage
+
+    @classmethod
+    def if_present(cls, url: str, storage: Storage) -> "ByteFile | None":
+        def look() -> ByteFile:
+            if is_local(url):
+                status = storage.attempt("read", url, lambda: os.stat(url))
+                return cls(url, status.st_size, local_stamp(status), storage)
+            text, size, _ = storage.stamp(url)
+            return cls(url, storage.size(url) if size is None else size, text, storage)
+
+        return storage.if_present(url, look)
+
+    @property
+    def name(self) -> str:
+        return redact(self.url)
+
+    @functools.cached_property
+    def is_remote(self) -> bool:
+        return not is_local(self.url)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names what the cache holds of this very file."""
+        return xxh3_128_hexdigest(f"{self.name} {self.stamp}".encode(errors="surrogateescape"))
+
+    def fault(self, problem: str, fix: str = "Copy or write it again.") -> ShardError:
+        return ShardError(f"{self.name} {problem}. {fix}")
+
+    def changed(self) -> ShardError:
+        return self.fault("has changed since it was opened", "Restore it, or start again.")
+
+    def read(self, start: int, size: int) -> bytes:
+        """From the storage itself."""
+        if start < 0 or start + size > self.size:
+            raise self.fault(f"is cut short: it has {self.size:,} bytes, and needs {start + size:,}")
+        if self.is_remote:
+            data, told = self.storage.read_range(self.url, start, start + size) if size else (b"", None)
+        else:
+            data, told = self.storage.attempt("read", self.url, lambda: self._read_here(start, size)), None
+        if len(data) < size or told not in (None, self.size):
+            raise self.changed()
+        return data
+
+    def _read_here(self, start: int, size: int) -> bytes:
+        with open(self.url, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.size))
+
+    def read_cached(self, start: int, size: int) -> bytes:
+        """As `read`, but a remote file is fetched once for the node."""
+        if not self.is_remote or start < 0 or start + size > self.size:
+            return self.read(start, size)
+        parts, end = [], start + size
+        for extent in range(start // EXTENT_BYTES, -(-end // EXTENT_BYTES)):
+            base, descriptor = extent * EXTENT_BYTES, self.open_extent(extent)
+            first = max(start, base)
+            try:
+                parts.append(os.pread(descriptor, min(end, base + EXTENT_BYTES) - first, first - base))
+            finally:
+                os.close(descriptor)
+        return b"".join(parts)
+
+    def array(self, dtype: str, start: int, count: int) -> np.ndarray:
+        """`start` is in bytes."""
+        return np.frombuffer(self.read_cached(start, count * np.dtype(dtype).itemsize), dtype)
+
+    def blocks(self, start: int = 0) -> Iterator[bytes]:
+        """One pass over the storage itself."""
+        for at in range(start, self.size, _PASS_BYTES):
+            yield self.read(at, min(_PASS_BYTES, self.size - at))
+            beat()
+
+    def _extent_size(self, extent: int) -> int:
+        return min(EXTENT_BYTES, self.size - extent * EXTENT_BYTES)
+
+    def _download(self, extent: int, out: BinaryIO) -> None:
+        out.write(self.read(extent * EXTENT_BYTES, self._extent_size(extent)))
+
+    def open_extent(self, extent: int) -> int:
+        """A descriptor of the cache's copy, which the caller closes."""
+        name, fill = f"{self.key}-{extent}", functools.partial(self._download, extent)
+        descriptor = self.storage.cache.open(name, fill)
+        if os.fstat(descriptor).st_size == self._extent_size(extent):
+            return descriptor
+        os.close(descriptor)
+        self.forget_extent(extent)
+        return self.storage.cache.open(name, fill)
+
+    def warm_extent(self, extent: int) -> None:
+        self.storage.cache.warm(f"{self.key}-{extent}", functools.partial(self._download, extent))
+
+    def forget_extent(self, extent: int) -> None:
+        self.storage.cache.discard(f"{self.key}-{extent}")
+
+    def fingerprint(self) -> bytes:
+        """Of the size, and of evenly spaced windows from the first byte to the last."""
+        digest, size = xxh3_128(self.size.to_bytes(8, "little")), min(_WINDOW_BYTES, self.size)
+        if self.size <= _WINDOWS * _WINDOW_BYTES:
+            digest.update(self.read(0, self.size))
+        else:
+            for window in range(_WINDOWS):
+                digest.update(self.read((self.size - size) * window // (_WINDOWS - 1), size))
+        return digest.digest()

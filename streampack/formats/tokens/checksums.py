@@ -1,0 +1,109 @@
+"""The checksums that token files lack. `streampack index` stores them, with the file's description."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Container, Format
+from streampack.base.versions import NewerFormatError
+from streampack.errors import StorageError
+from streampack.formats.tokens.byte_file import ByteFile
+from streampack.formats.tokens.documents import ID_TYPES, FileDescription
+from streampack.formats.tokens.names import CHECKSUMS
+from streampack.storage.listing import real_url
+from streampack.storage.urls import join, redact, split
+
+CHUNK_BYTES = 64 << 10
+DATA = "data"  # the role of the file with the tokens
+STALE_CHECKSUMS = "Restore it, or accept it as it is with `streampack index`."
+_FORMAT = Format(b"SPCHECK\0")
+
+
+class _Recorded(BaseModel):
+    sizes: dict[str, int]  # by role
+    dtype: str | None = Field(default=None, pattern=f"^({'|'.join(ID_TYPES)})$")
+    eos_token_id: int | None = Field(default=None, ge=0, lt=2**31)
+    vocab_size: int | None = Field(default=None, ge=1, lt=2**31)
+    fields: dict[str, str] = {}
+
+
+def _places(data: ByteFile) -> tuple[str, str]:
+    """Beside the data, and in the cache."""
+    folder, name = split(data.url)
+    key = xxh3_128_hexdigest(redact(real_url(data.url)).encode(errors="surrogateescape"))
+    return join(folder, name + CHECKSUMS), os.path.join(data.storage.cache_dir, "token-checksums", key)
+
+
+def chunk_checksums(file: ByteFile) -> Iterator[int]:
+    for block in (memoryview(each) for each in file.blocks()):
+        yield from (
+            xxh3_64_intdigest(block[at : at + CHUNK_BYTES]) for at in range(0, len(block), CHUNK_BYTES)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Checksums:
+    file: ByteFile
+    recorded: _Recorded
+
+    @classmethod
+    def find(cls, data: ByteFile) -> "Checksums | None":
+        """The cache's come first: they are only there if the others could not be replaced."""
+        for url in reversed(_places(data)):
+            if file := ByteFile.if_present(url, data.storage):
+                try:
+                    return cls(file, _Recorded.model_validate(Container(_FORMAT, file.read, file.size).meta))
+                except NewerFormatError as error:
+                    raise file.fault(f"cannot be read: {error}", "Upgrade Streampack.") from None
+                except (FormatError, ValidationError):
+                    raise file.fault("is damaged", "Delete it, and run `streampack index`.") from None
+        return None
+
+    def complete(self, said: FileDescription) -> FileDescription:
+        """What was recorded, where nothing else is said now."""
+        known = self.recorded.model_dump(exclude={"sizes"})
+        return dataclasses.replace(
+            said, **{key: known[key] for key in known if getattr(said, key) in (None, {})}
+        )
+
+    def check_sizes(self, files: Mapping[str, ByteFile]) -> None:
+        for role in sorted({*files, *self.recorded.sizes}):
+            if role not in files:
+                raise files[DATA].fault(f"has lost the {role} file that it was indexed with", STALE_CHECKSUMS)
+            size = self.recorded.sizes.get(role, 0)
+            if size != files[role].size or role not in self.recorded.sizes:
+                raise files[role].fault(
+                    f"has {files[role].size:,} bytes, but had {size:,} when it was indexed", STALE_CHECKSUMS
+                )
+
+    def of(self, role: str) -> np.ndarray:
+        try:
+            found = Container(_FORMAT, self.file.read, self.file.size).get(role, np.uint64)
+            check(len(found) == -(-self.recorded.sizes[role] // CHUNK_BYTES), "it has too few or too many")
+        except FormatError as error:
+            raise self.file.fault(f"is damaged ({error})", "Run `streampack index` again.") from None
+        return found
+
+
+def write_checksums(files: Mapping[str, ByteFile], said: FileDescription, to_cache: bool) -> str:
+    """Returns where they are. They go to the cache if they cannot lie beside the data."""
+    sizes = {role: file.size for role, file in files.items()}
+    meta = {"sizes": sizes, **dataclasses.asdict(said)}
+    columns = {role: np.fromiter(chunk_checksums(file), np.uint64) for role, file in files.items()}
+    content, storage = b"".join(_FORMAT.encode(meta, columns)), files[DATA].storage
+    beside, cached = _places(files[DATA])
+    if not to_cache:
+        try:
+            storage.write(beside, content)
+        except StorageError:
+            pass
+        else:
+            storage.remove(cached)
+            return beside
+    storage.write(cached, content)
+    return cached

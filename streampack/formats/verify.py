@@ -1,0 +1,183 @@
+"""Reading every byte of a dataset from its storage, past any cache, to list all that is damaged."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from streampack.base.parallel import run_parts
+from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
+from streampack.formats.locate import Locator
+from streampack.formats.tar.checksum import checksum_spans
+from streampack.formats.tar.energon import ALL
+from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
+from streampack.formats.tar.index import ShardIndex
+from streampack.formats.tar.indexer import index_shard
+from streampack.formats.tokens.documents import FileDescription
+from streampack.formats.tokens.finding import all_token_files, tokens_or_shards
+from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES, verify_file
+from streampack.storage.compression import UnpackedStream, decompress_into
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.urls import redact
+
+_BLOCK = 1 << 22
+
+
+@dataclasses.dataclass
+class Findings:
+    shards: int = 0
+    samples: int = 0  # that passed their checksums
+    unindexed: int = 0  # shards of which only the structure could be checked
+    token_files: int = 0
+    unchecked: int = 0  # token files without checksums
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+_Work = tuple[Callable[[Any], Findings], list[Any]]  # a check, and what it is run on
+
+
+def _read(stream: Any, size: int) -> bytes:
+    """Exactly `size` bytes, with zeros for those that the stream lacks."""
+    parts = []
+    while size and (part := stream.read(min(size, _BLOCK))):
+        parts.append(part)
+        size -= len(part)
+    return b"".join([*parts, bytes(size)])
+
+
+def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator[tuple[int, int, int, bytes]]:
+    """Each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
+    framed = index.header.compression == "zstd-frames"
+    stream = (
+        stored if framed or index.header.compression == "none" else UnpackedStream(stored, f"Shard {name}")
+    )
+    rows = index.extents.tolist()
+    digest.update(_read(stream, int(index.extents["raw"][0])))
+    for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):
+        data = _read(stream, stop - start)
+        if framed:
+            decompress_into(data, frame := np.empty(raw_end - raw_start, np.uint8))
+            data = frame.tobytes()
+        digest.update(data)
+        yield first, end, raw_start, data
+    for data in iter(lambda: stream.read(_BLOCK), b""):
+        digest.update(data)
+
+
+def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
+    found = Findings(shards=1)
+    url = shard if isinstance(shard, str) else shard.url
+    try:
+        size = storage.size(url)
+        if isinstance(shard, str):
+            found.unindexed = 1
+            index_shard(url, storage, {})
+            return found
+        if size != shard.entry.size:
+            found.problems.append(
+                f"Shard {shard.name} has {size} bytes, but had {shard.entry.size} when it was indexed."
+            )
+        with open_index(shard, storage, cached=False) as file:
+            index = ShardIndex(file)
+        digest = xxh3_128()
+        with storage.open(url) as stored:
+            for first, end, offset, data in _extents(stored, index, shard.name, digest):
+                spans = index.starts[first:end] - offset, index.sizes[first:end].astype(np.int64)
+                damaged = checksum_spans(np.frombuffer(data, np.uint8), *spans) != index.checksums[first:end]
+                found.samples += int((~damaged).sum())
+                keys = [index.key(sample) for sample in (first + np.flatnonzero(damaged)).tolist()]
+                found.problems += [f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys]
+        if not found.problems and digest.hexdigest() != shard.entry.digest:
+            found.problems.append(f"Shard {shard.name} has changed outside its samples since it was indexed.")
+    except MissingFileError:
+        found.problems.append(f"Shard {redact(url)} is missing.")
+    except (ShardError, StorageError) as error:
+        found.problems.append(str(error))
+    return found
+
+
+def _check_sidecar(storage: Storage, shard: IndexedShard) -> list[str]:
+    try:
+        with open_sidecar(shard, storage, cached=False) as sidecar:
+            sidecar.content()
+            sidecar.columns()
+    except (ShardError, StorageError) as error:
+        return [str(error)]
+    return []
+
+
+def _check_patiently(storage: Storage, shard: IndexedShard | str) -> Findings:
+    rounds = []
+
+    def check() -> None:
+        rounds.append(_check_shard(storage, shard))
+        if isinstance(shard, IndexedShard) and shard.sidecar_url:
+            rounds[-1].problems += _check_sidecar(storage, shard)
+        if rounds[-1].problems:
+            raise ShardError
+
+    with contextlib.suppress(ShardError):
+        storage.before_blaming(shard if isinstance(shard, str) else shard.url, check)
+    return rounds[-1]
+
+
+def _shards_of(source: str, storage: Storage, problems: list[str]) -> Iterator[IndexedShard | str]:
+    """Shards with their entries, or the URLs of those that have no index. All of Energon's splits count."""
+
+    def note(error: StreampackError) -> None:
+        if str(error) not in problems:
+            problems.append(str(error))
+
+    for found in Locator(storage, split=ALL, complain=note, is_thorough=True).shards(source):
+        for url in found.unlisted:
+            problems.append(f"Shard {redact(url)} is not in the manifest, so it is never read.")
+        for place in found.places:
+            listed = None
+            try:
+                listed = place.folder.listed(place.name)
+            except ShardError as error:
+                note(error)
+            try:
+                yield listed or (place.folder.indexed(place.name) or [place.url])[0]
+            except ShardError as error:
+                note(error)
+
+
+def _check_token_file(storage: Storage, said: FileDescription, url: str) -> Findings:
+    found = verify_file(storage, said, url)
+    return Findings(
+        samples=found.samples, token_files=1, unchecked=int(not found.has_checksums), problems=found.problems
+    )
+
+
+def verify(
+    source: str, storage: Storage, *, processes: int = 1, said: FileDescription | None = None
+) -> Iterator[Findings]:
+    """What is wrong with the dataset as a whole, and then with each shard. `said` is for token files."""
+    whole = Findings()
+
+    def as_tokens() -> _Work | None:
+        urls = all_token_files(source, storage)
+        return (
+            (functools.partial(_check_token_file, storage, said or FileDescription()), urls) if urls else None
+        )
+
+    def as_shards() -> _Work:
+        shards = list(_shards_of(source, storage, whole.problems))
+        if said and said != FileDescription():
+            raise ConfigError(ONLY_FOR_TOKEN_FILES)
+        return functools.partial(_check_patiently, storage), shards
+
+    check, shards = tokens_or_shards(source, as_tokens, as_shards)
+    yield whole
+    yield from run_parts(
+        check,
+        shards,
+        processes=min(processes, len(shards)),
+        describe=lambda shard: redact(shard if isinstance(shard, str) else shard.url),
+    )

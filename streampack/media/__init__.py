@@ -1,0 +1,1 @@
+"""Pictures, each kind of media with its families of models."""

@@ -1,0 +1,1 @@
+"""Pictures: opening them, and turning them into tokens and pixels."""

@@ -1,0 +1,1 @@
+"""An adapter for each family of models that read pictures."""

@@ -1,1 +1,0 @@
-"""Pictures: opening their files, and what each family of models makes of them."""

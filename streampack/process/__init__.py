@@ -1,1 +1,0 @@
-"""A process's signals, threads and long waits."""

@@ -1,1 +1,0 @@
-"""What a sample is: its tokens, its mask and its further fields."""

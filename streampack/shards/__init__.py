@@ -1,1 +1,0 @@
-"""WebDataset shards with their indexes and manifest, on any storage."""

@@ -1,1 +1,0 @@
-"""Other programs' files of token ids, which are read where they lie."""

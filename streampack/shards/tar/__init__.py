@@ -1,1 +1,0 @@
-"""Parsing tar files and the arrays in them, in compiled loops."""

@@ -1,1 +1,0 @@
-"""Writing shards, and making a dataset appear whole."""

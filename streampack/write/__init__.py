@@ -1,0 +1,1 @@
+"""From users' files to a published dataset: inputs, jobs and staging."""
