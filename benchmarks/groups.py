@@ -22,9 +22,9 @@ from benchmarks.training import DATA, TOKENIZER, VOCABULARY, make_model
 from streampack import MicroBatchSpec, PackedLoader, ShardWriter, model_loss, pack_batch, varlen_attention
 from streampack.config.prepare import PrepareConfig
 from streampack.integrations.preference import PackedDPOTrainer
-from streampack.prepare.build import Preparation
-from streampack.prepare.job import write_dataset
 from streampack.storage.files import Storage
+from streampack.write.build import Preparation
+from streampack.write.job import write_dataset
 
 WIDTH, PAIRS_A_STEP = 4096, 8
 SETTINGS = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "num_train_epochs": 1}

@@ -20,8 +20,8 @@ import psutil
 from benchmarks import workload
 from benchmarks.timing import race, table
 from streampack import PackedLoader, load_config
+from streampack.catalog.opening import open_sources
 from streampack.formats.tar.reader import ShardReader
-from streampack.sources.opening import open_sources
 
 
 def energon_loader(folder, workers):

@@ -22,9 +22,9 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from benchmarks.timing import table
 from streampack import PackedLoader, ShardWriter, StreampackError, varlen_attention
 from streampack.config.prepare import PrepareConfig
-from streampack.prepare.build import Preparation
-from streampack.prepare.job import write_dataset
 from streampack.storage.files import Storage
+from streampack.write.build import Preparation
+from streampack.write.job import write_dataset
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "sft"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,10 +20,10 @@ from transformers import AutoTokenizer
 from benchmarks.timing import race, standard_lengths, table
 from streampack import ShardWriter
 from streampack.config.prepare import PrepareConfig
-from streampack.prepare.build import Preparation
-from streampack.prepare.job import write_dataset
-from streampack.prepare.tokens.tokenizer import load_tokenizer
+from streampack.records.tokenizers.tokenizer import load_tokenizer
 from streampack.storage.files import Storage
+from streampack.write.build import Preparation
+from streampack.write.job import write_dataset
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000

@@ -13,7 +13,7 @@ _HOMES = {
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
     "PictureFamily": "media.pictures.families.family",
-    "ShardWriter": "prepare.writer",
+    "ShardWriter": "write.writer",
     "StreampackError": "errors",
     "allocate_micro_batches": "microbatch.allocate",
     "load_config": "config.load",
@@ -27,7 +27,7 @@ _HOMES = {
     "rearrange_micro_batches": "microbatch.tensors.rearrange",
     "register_family": "media.pictures.families.registry",
     "register_packer": "packing.registry",
-    "register_shape": "prepare.records.adapters",
+    "register_shape": "records.shapes.adapters",
     "restore_order": "microbatch.tensors.rearrange",
     "show_samples": "report.report",
     "token_logprobs": "models.logprobs",
@@ -84,9 +84,9 @@ if TYPE_CHECKING:
     from streampack.models.loss import model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
-    from streampack.prepare.records.adapters import register_shape
-    from streampack.prepare.writer import ShardWriter
+    from streampack.records.shapes.adapters import register_shape
     from streampack.report.report import show_samples
+    from streampack.write.writer import ShardWriter
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Remove all prepared shards that no job uses.")] = False,
 ) -> None:
     """List what the cache keeps, or remove prepared shards. Those that a job uses always stay."""
-    from streampack.sources.prepared import folder_size, list_prepared, remove_prepared
+    from streampack.catalog.prepared import folder_size, list_prepared, remove_prepared
     from streampack.storage.files import Storage
 
     root = Storage(cache_dir=folder).cache_dir

@@ -109,8 +109,8 @@ def _add_columns(
     from streampack.formats.locate import folders_and_shards, is_shard
     from streampack.formats.manifest import KIND_WORDS
     from streampack.formats.tar.folder import Folder
-    from streampack.prepare.add_columns import add_columns
     from streampack.storage.files import Storage
+    from streampack.write.add_columns import add_columns
 
     storage, wanted = Storage(), prepare_config(index_columns=columns).index_columns
     urls = folders_and_shards(source, storage)

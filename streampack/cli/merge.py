@@ -12,9 +12,9 @@ def merge(
     expect: Annotated[int, Option(metavar="N", min=1, max=1_000_000, help="The N of their --part I/N.")],
 ) -> None:
     """Make a dataset of what `write --part I/N` wrote, once all parts are finished. No shard is copied."""
-    from streampack.prepare.portions import merge as merge_portions
-    from streampack.prepare.summary import summary_lines
     from streampack.storage.files import Storage
+    from streampack.write.portions import merge as merge_portions
+    from streampack.write.summary import summary_lines
 
     for line in summary_lines(merge_portions(folder, expect, Storage()), folder):
         say(line)

@@ -17,9 +17,9 @@ def prepare(
     ray: RayAddress = None,
 ) -> None:
     """Tokenise the raw files that a config names now, so that its first run starts at once."""
+    from streampack.catalog.opening import open_sources
+    from streampack.catalog.raw import Workforce
     from streampack.config.load import load_config
-    from streampack.sources.opening import open_sources
-    from streampack.sources.raw import Workforce
 
     settings = load_config(config, overrides or ())
     prepared = (

@@ -114,12 +114,12 @@ def write(
 ) -> None:
     """Tokenise text, conversations, pictures or token ids into indexed WebDataset shards."""
     from streampack.config.prepare import prepare_config
-    from streampack.prepare.build import Preparation
-    from streampack.prepare.checks import plain_name
-    from streampack.prepare.job import write_dataset
-    from streampack.prepare.portions import Portion
-    from streampack.prepare.summary import summary_lines
+    from streampack.records.checks import plain_name
     from streampack.storage.files import Storage
+    from streampack.write.build import Preparation
+    from streampack.write.job import write_dataset
+    from streampack.write.portions import Portion
+    from streampack.write.summary import summary_lines
 
     config = prepare_config(
         tokenizer=tokenizer,

@@ -15,6 +15,9 @@ from pydantic import BaseModel
 
 from streampack.base.checks import check
 from streampack.base.lru import Lru
+from streampack.catalog.opening import open_sources
+from streampack.catalog.prepared import Lease
+from streampack.catalog.selection import Selection
 from streampack.client.failover import Call, gave_up, wait_for_one
 from streampack.client.replica import Answer, Replica
 from streampack.config.schema import Config, ServiceConfig, SourceConfig
@@ -31,9 +34,6 @@ from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
-from streampack.sources.opening import open_sources
-from streampack.sources.prepared import Lease
-from streampack.sources.selection import Selection
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)

@@ -10,9 +10,9 @@ from typing import Any
 from streampack.errors import InputError
 from streampack.formats.manifest import Manifest
 from streampack.formats.tar.folder import Folder, open_index
-from streampack.prepare.writer import ShardWriter
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, redact
+from streampack.write.writer import ShardWriter
 
 WIDTH = 1024  # no conversation is longer
 _SHORTEST_ANSWER = 60

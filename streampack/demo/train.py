@@ -10,7 +10,7 @@ import torch
 from streampack.demo.dataset import WIDTH
 from streampack.demo.model import TinyModel
 from streampack.loader.loader import PackedLoader
-from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
+from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
 
 
 class TrainingStep(NamedTuple):

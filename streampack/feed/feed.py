@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Generator
 from typing import Protocol
 
+from streampack.catalog.prepared import Lease
 from streampack.feed.compact import BatchShape, CompactBatches
 from streampack.feed.schedule import Layout
 from streampack.formats.manifest import TokenizerInfo
@@ -11,7 +12,6 @@ from streampack.plan.mix.saved import SavedRun
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.stream import Cursor
-from streampack.sources.prepared import Lease
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 from streampack.base.arrays import sorted_with_places
 from streampack.base.recycling import Recycler
 from streampack.base.waiting import beat
+from streampack.catalog.catalog import Catalog
 from streampack.feed.compact import CompactBatches
 from streampack.feed.schedule import Task
 from streampack.formats.shard import SampleReader, Wanted
 from streampack.formats.target import Target
-from streampack.sources.catalog import Catalog
 
 
 class Fetcher(Protocol):

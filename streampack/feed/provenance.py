@@ -8,9 +8,9 @@ from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.checks import check
 from streampack.base.container import Container
 from streampack.base.tables import as_matrix, as_table, copy_table, make_table, row_type
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.naming import sample_id
 from streampack.plan.packs import Packs
-from streampack.sources.catalog import Catalog
-from streampack.sources.naming import sample_id
 
 # A sample's source, its shard's place among the `shards` of a `Provenance`, its number in that shard, and the
 # first of its stored tokens that is delivered.

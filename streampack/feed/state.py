@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from pydantic import ValidationError
 
+from streampack.catalog.prepared import Lease, is_whole, prepared_folder
+from streampack.catalog.recipe import changed_parts
 from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.feed.compact import BatchShape
@@ -31,8 +33,6 @@ from streampack.plan.settings import (
 )
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
-from streampack.sources.prepared import Lease, is_whole, prepared_folder
-from streampack.sources.recipe import changed_parts
 
 Prepared = Sequence[tuple[str, Lease]]
 STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint

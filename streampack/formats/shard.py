@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from streampack.catalog.prepared import Lease
 from streampack.config.schema import DataConfig
 from streampack.formats.columns import Column
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import Field
 from streampack.formats.target import Target
-from streampack.sources.prepared import Lease
 from streampack.storage.files import Storage
 
 

@@ -18,6 +18,7 @@ from streampack.base.console import printable
 from streampack.batch.collate import Collator
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
@@ -45,7 +46,6 @@ from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.microbatch.spec import MicroBatchSpec
 from streampack.plan.steps import Deal, count_steps_between, skip_steps
 from streampack.plan.stream import Cursor
-from streampack.sources.opening import open_sources
 from streampack.storage.urls import redact
 
 logger = logging.getLogger("streampack")

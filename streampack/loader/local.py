@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator
 
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
 from streampack.feed.ahead import fetch_ahead
 from streampack.feed.compact import CompactBatches
@@ -20,7 +21,6 @@ from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal
 from streampack.plan.stream import Cursor
 from streampack.plan.versions import open_stream
-from streampack.sources.catalog import Catalog
 
 
 class LocalFeed:

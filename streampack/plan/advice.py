@@ -4,9 +4,9 @@ import warnings
 
 import numpy as np
 
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
 from streampack.plan.packs import Packs
-from streampack.sources.catalog import Catalog
 
 _CURE = "Set data.plan_version: 2 for a new run"
 _MANY_SHARDS, _MANY_PIECES = 8, 32  # for each open one; of one sample

@@ -7,13 +7,13 @@ import numpy as np
 
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
 from streampack.plan.opened import SourceShare
 from streampack.plan.order import ReadOrder, Seating
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
-from streampack.sources.catalog import Catalog
 
 
 class _SourceOrder:

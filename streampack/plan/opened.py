@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.opening import open_sources
 from streampack.config.schema import AUTO, DEFAULT_BUFFER, WRAPPED, Config
 from streampack.errors import ConfigError
 from streampack.packing.bins import Bins
@@ -16,8 +18,6 @@ from streampack.packing.picture_cap import PictureCap
 from streampack.packing.registry import get_packer
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
-from streampack.sources.catalog import Catalog
-from streampack.sources.opening import open_sources
 from streampack.storage.urls import join
 
 _MIN_AUTO_BUFFER, _MAX_AUTO_BUFFER = 32, 1 << 17

@@ -11,6 +11,8 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.base.lru import Lru
 from streampack.base.tables import join_tables, make_table
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.selection import Selection
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
@@ -39,8 +41,6 @@ from streampack.plan.shard_pieces import (
     unusual_edges,
     unusual_losses,
 )
-from streampack.sources.catalog import Catalog
-from streampack.sources.selection import Selection
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 

@@ -13,6 +13,7 @@ from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
 from streampack.errors import PackingError, StorageError
 from streampack.packing.buffer import pack_buffered
@@ -23,7 +24,6 @@ from streampack.plan.opened import OpenPlan, SourceShare, pack_slots, packer_arg
 from streampack.plan.packs import Packs
 from streampack.plan.policy import check_policy
 from streampack.plan.settings import plan_settings
-from streampack.sources.catalog import Catalog
 from streampack.storage.urls import join
 
 SEGMENT_SAMPLES = 65_536

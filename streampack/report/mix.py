@@ -5,13 +5,13 @@ import statistics
 
 import numpy as np
 
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.naming import sample_id
 from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor, Stream
 from streampack.report.dataset import spread
 from streampack.report.epoch import Epoch
 from streampack.report.surveys import Surveyor
-from streampack.sources.catalog import Catalog
-from streampack.sources.naming import sample_id
 
 _STEPS, _PIECES = 32, 500_000  # the most that a summary takes, if it has two steps
 

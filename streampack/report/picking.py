@@ -8,12 +8,12 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.tables import join_tables
+from streampack.catalog.naming import sample_id, split_sample_id
 from streampack.errors import ConfigError, did_you_mean
 from streampack.formats.samples.record import record_key
 from streampack.plan.packs import PIECE
 from streampack.plan.pieces import PieceTable, stored_sequences
 from streampack.report.step import piece_keys
-from streampack.sources.naming import sample_id, split_sample_id
 
 _UNSELECTED = "To see one that where, data.holdout or data.exclude leaves out, inspect without that setting."
 

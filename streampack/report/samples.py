@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from streampack.base.console import printable
+from streampack.catalog.catalog import Catalog
 from streampack.errors import ConfigError, MissingExtraError
 from streampack.feed.compact import STEP, BatchShape, Dropped
 from streampack.feed.fetch import ShardFetcher
@@ -13,11 +14,10 @@ from streampack.feed.schedule import Task
 from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
 from streampack.plan.packs import Packs
 from streampack.plan.stream import Cursor
-from streampack.prepare.tokens.tokenizer import Tokenizer, load_tokenizer
+from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.pictures import ShownPicture, pictures_of
 from streampack.report.step import TracedSample, trace
 from streampack.report.subject import Subject
-from streampack.sources.catalog import Catalog
 
 _CHARACTER_TOKENS = 4  # the most that one character takes
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from streampack.catalog.naming import sample_id
 from streampack.errors import ConfigError
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
@@ -13,7 +14,6 @@ from streampack.plan.stream import Cursor, Stream
 from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
 from streampack.report.surveys import surveyor_of
-from streampack.sources.naming import sample_id
 from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError, StateError
@@ -27,8 +29,6 @@ from streampack.plan.stream import Cursor, PackStream
 from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
 from streampack.report.resuming import Checkpoint, go_on_from, load_state
-from streampack.sources.catalog import Catalog
-from streampack.sources.opening import open_sources
 from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"

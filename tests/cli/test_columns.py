@@ -11,11 +11,11 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
 from streampack.errors import ShardError
-from streampack.prepare import add_columns
+from streampack.write import add_columns
 from tests.formats.tar.tars import flip, npy, write_tar
-from tests.prepare.support import column_in, convert, digests_in, files_of, problems_in, save, shards_in
 from tests.servers import FileServer
 from tests.support import make_config
+from tests.write.support import column_in, convert, digests_in, files_of, problems_in, save, shards_in
 
 KEYS = [f"1-00000000{n}" for n in range(1, 5)]
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from streampack import ShardWriter, load_config
+from streampack.catalog.opening import open_sources
 from streampack.cli.main import main
-from streampack.sources.opening import open_sources
-from tests.prepare.support import chat, files_of, jsonl, samples_in, save, shown
+from tests.write.support import chat, files_of, jsonl, samples_in, save, shown
 
 SCRIPT = Path(__file__).parents[2] / "shards/write_shards.py"
 

@@ -10,9 +10,9 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError, InputError, ShardError, StorageError, StreampackError
 from streampack.formats.verify import verify
-from streampack.prepare.files.inputs import find_inputs
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob
+from streampack.write.inputs.listing import find_inputs
 from tests.formats.tar.tars import token_members, write_tar
 from tests.servers import s3_bucket
 from tests.support import keys_of, make_config, make_samples, write_dataset

@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from streampack.errors import InputError
-from tests.prepare.support import convert, energon_folder, samples_in, save, shown
+from tests.write.support import convert, energon_folder, samples_in, save, shown
 
 
 def texts(inputs, out, **options):

@@ -149,7 +149,7 @@ def spoiled(way):
 )
 def test_a_bad_picture_is_refused_or_skipped(way, message, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "streampack.prepare.build.checked_sample", lambda sample, _: sample
+        "streampack.write.build.checked_sample", lambda sample, _: sample
     )  # as another writer
     with ShardWriter(str(tmp_path), processor=family_of(tiny_processor(FAMILY)).info) as writer:
         for record in (sample(FAMILY, 2)[0], spoiled(way), sample(FAMILY, 3)[0]):

@@ -8,9 +8,9 @@ import pytest
 from benchmarks.tiny_models import tiny_model
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError
-from tests.prepare.support import chat
 from tests.stored.test_growth import edit_manifest
 from tests.support import make_config
+from tests.write.support import chat
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 OTHER_WORDS = "Hi there, it is fine toady."

@@ -14,7 +14,7 @@ from streampack.plan.steps import Deal, plan_steps
 from streampack.plan.stream import Cursor
 from streampack.plan.versions import open_stream
 from tests.plan.mix.support import restored, saved
-from tests.prepare.pictures.records import INFO, PLACEHOLDER, picture_record
+from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record
 from tests.service.workers import remote
 from tests.support import make_config, snapshot, write_lengths
 

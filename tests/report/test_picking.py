@@ -4,9 +4,9 @@ import pytest
 
 from streampack import load_config, show_samples
 from streampack.errors import ConfigError
-from tests.prepare.support import chat, convert, save
-from tests.sources.test_raw import command
+from tests.catalog.test_raw import command
 from tests.support import make_config
+from tests.write.support import chat, convert, save
 
 
 @pytest.fixture

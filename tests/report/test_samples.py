@@ -4,7 +4,7 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
-from streampack.prepare.tokens.byte_tokenizer import ByteTokenizer
+from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
 from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
 from streampack.report.subject import open_subject

@@ -15,9 +15,9 @@ from streampack.errors import ShardError, StorageError
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from streampack.storage.urls import join, redact, split
+from tests.catalog.hub import REPOSITORY, hub_server
 from tests.formats.tar.tars import token_members, write_tar
 from tests.servers import FileServer, _Handler, s3_bucket
-from tests.sources.hub import REPOSITORY, hub_server
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_lengths
 
 pytest.importorskip("aiohttp")

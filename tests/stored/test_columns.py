@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from streampack.errors import InputError
-from tests.prepare.support import column_in, convert, digests_in, files_of, problems_in, shards_in
+from tests.write.support import column_in, convert, digests_in, files_of, problems_in, shards_in
 
 FOLDER = Path(__file__).parent / "columns"
 OPTIONS = {

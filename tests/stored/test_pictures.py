@@ -8,10 +8,10 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.config.prepare import PrepareConfig
-from streampack.prepare.tokens.tokenizer import tokenizer_of
+from streampack.records.tokenizers.tokenizer import tokenizer_of
 from tests.media.pictures.processors import tiny_processor
-from tests.prepare.support import convert, digests_in, files_of, problems_in
 from tests.support import make_config
+from tests.write.support import convert, digests_in, files_of, problems_in
 
 FOLDER = Path(__file__).parent / "pictures"
 

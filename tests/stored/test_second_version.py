@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader
+from streampack.catalog.recipe import RULES
 from streampack.formats.verify import verify
-from streampack.sources.recipe import RULES
 from streampack.storage.files import Storage
 from tests.stored.cases import STEPS_AFTER, take
 

@@ -5,8 +5,8 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from streampack import PackedLoader, load_config
+from streampack.catalog.opening import open_sources
 from streampack.formats.tokens.token_file import documents_per_shard
-from streampack.sources.opening import open_sources
 from tests.formats.tokens.writers import make_documents, write_megatron
 from tests.stored.token_files.make import HERE, documents, mask_of
 from tests.support import assert_delivers, keys_of, make_config

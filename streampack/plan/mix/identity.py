@@ -1,10 +1,10 @@
 """What a saved run is compared by."""
 
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.selection import Selection
 from streampack.config.schema import Config
 from streampack.plan.mix.phases import asked_of
 from streampack.plan.settings import digest, plan_settings
-from streampack.sources.catalog import Catalog
-from streampack.sources.selection import Selection
 
 SELECTING = ("where", "holdout", "exclude", "split")
 

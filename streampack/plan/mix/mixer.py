@@ -5,6 +5,7 @@ import functools
 from fractions import Fraction
 
 from streampack.base.lru import Lru
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
 from streampack.plan.mix.blending import Blended, Blender
 from streampack.plan.mix.identity import Identity
@@ -15,7 +16,6 @@ from streampack.plan.mix.standing import Leg, SourceStanding, Standing, Unread
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.policy import check_policy
 from streampack.plan.stream import Cursor
-from streampack.sources.catalog import Catalog
 from streampack.storage.urls import join
 
 # Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.

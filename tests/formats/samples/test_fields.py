@@ -8,8 +8,8 @@ from streampack import PackedLoader, ShardWriter, pack_stream
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.samples.fields import holds, widened
 from tests.formats.samples.doors import delivered, load, through_stream, through_writer
-from tests.prepare.support import convert, save
 from tests.support import make_config, write_dataset
+from tests.write.support import convert, save
 
 TYPES = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "f2", "f4"]
 

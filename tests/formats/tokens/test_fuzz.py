@@ -9,6 +9,7 @@ import random
 import numpy as np
 import pytest
 
+from streampack.catalog.opening import open_sources
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
 from streampack.formats.shard import Wanted
@@ -17,7 +18,6 @@ from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens.documents import FileDescription
 from streampack.formats.tokens.finding import all_token_files
 from streampack.formats.tokens.upkeep import index_file, verify_file
-from streampack.sources.opening import open_sources
 from streampack.storage.files import Storage
 from tests.formats.tokens.writers import FORMATS, write_format
 from tests.support import make_config

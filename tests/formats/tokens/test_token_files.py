@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from streampack import PackedLoader, load_config
+from streampack.catalog.opening import open_sources
 from streampack.cli.main import main
 from streampack.errors import ConfigError, ShardError, StateError
 from streampack.formats.tokens import byte_file as bytefile
 from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens import token_file
 from streampack.formats.tokens.finding import find_token_files
-from streampack.sources.opening import open_sources
 from streampack.storage.files import Storage
 from tests.formats.tokens import writers
 from tests.formats.tokens.writers import (

@@ -1,0 +1,132 @@
+"""Which samples of each shard a config reads: what its `where`, `holdout` and `exclude` leave."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from streampack.base.waiting import in_threads
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.exclusions import find_exclusions
+from streampack.catalog.filtering import Filter
+from streampack.catalog.holdout import holdout_bound, is_held_out
+from streampack.config.schema import VALIDATION, Config
+
+MAX_DESCRIPTION = 60
+_THREADS = 16
+_MOST_LABELS = 1000  # that a misspelt one is compared with
+
+
+class Selection:
+    """Shards and sources go by their numbers in the catalog.
+
+    What depends on every sample's values, such as a missing one, is an error of `mask`.
+    """
+
+    def __init__(self, config: Config, catalog: Catalog) -> None:
+        data, self._catalog = config.data, catalog
+        self._holdout, self._is_validation = data.holdout, data.split == VALIDATION
+        self._bound = holdout_bound(data.holdout or 0)
+        self._exclusions = find_exclusions(data.exclude, catalog)
+        self._filters: dict[int, Filter] = {}
+        for source, entry in enumerate(data.sources):
+            if entry.where:
+                self._add_filter(source, entry.where)
+
+    def _add_filter(self, source: int, where: str) -> None:
+        own = self._catalog.sources[source]
+        numbers = [number for number in own.shards if not self.is_left_out(number)]
+        shards = [self._catalog.shards[number] for number in numbers]
+        found = self._filters[source] = Filter(where, own.name, shards)
+        if shards:
+            found.check_kinds(shards[0])
+            self._warn_of_absent_texts(found, numbers)
+
+    def _warn_of_absent_texts(self, found: Filter, numbers: list[int]) -> None:
+        """The first shard usually has them all, and ends the search."""
+        absent, seen = found.texts(), defaultdict[str, set[str]](set)
+        for at, number in enumerate(numbers):
+            if not absent:
+                return
+            if at % _THREADS == 1:
+                self.warm(numbers[at : at + _THREADS])
+            for name, column in self._catalog.shards[number].columns(sorted(dict(absent))).items():
+                labels = column.labels or ()
+                absent.difference_update((name, label) for label in labels)
+                seen[name].update(labels[: max(_MOST_LABELS - len(seen[name]), 0)])
+        for name, text in sorted(absent)[:3]:
+            found.warn_of_absent(name, text, sorted(seen[name]))
+
+    def _filter(self, shard: int) -> Filter | None:
+        return self._filters.get(int(self._catalog.source_of[shard]))
+
+    def is_left_out(self, shard: int) -> bool:
+        """Whether the whole shard is excluded. None of its files may then be touched."""
+        return shard in self._exclusions.shards
+
+    def is_narrowed(self, shard: int) -> bool:
+        """Whether `mask` may leave anything out."""
+        is_named = self.is_left_out(shard) or shard in self._exclusions.samples
+        return bool(is_named or self._holdout or self._filter(shard) or self._catalog.shards[shard].excluded)
+
+    def mask(self, shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
+        """True for each sample that is read. `lengths` and `losses` are those of `Shard.lengths`."""
+        if self.is_left_out(shard):
+            return np.zeros(len(lengths), bool)
+        own = self._catalog.shards[shard]
+        if self._holdout:
+            mask = is_held_out(own.content_digests(), self._bound) == self._is_validation
+        else:
+            mask = np.ones(len(lengths), bool)
+        if own.excluded:
+            mask[list(own.excluded)] = False
+        if (named := self._exclusions.samples.get(shard)) is not None:
+            mask[named] = False
+        found = self._filter(shard)
+        return found.narrow(mask, own, lengths, losses) if found else mask
+
+    def warm(self, shards: Sequence[int]) -> None:
+        """Fetch the lengths of remote shards together, and whatever else `mask` needs of them."""
+
+        def fetch(number: int) -> None:
+            found = self._filter(number)
+            self._catalog.shards[number].warm(columns=bool(self._holdout or (found and found.stored_names)))
+
+        remote = [at for at in shards if self._catalog.shards[at].is_remote and not self.is_left_out(at)]
+        if len(remote) > 1:
+            in_threads(fetch, remote, _THREADS)
+
+    def describe(self, source: int, shards: int | None = None) -> dict[str, str]:
+        """Short texts that are equal when the selection is. Saved states hold them: never reword them.
+
+        With `shards`, they speak only of the source's first so many, which later ones cannot change.
+        """
+        numbers = self._catalog.sources[source].shards[:shards]
+        described = {}
+        if found := self._filters.get(source):
+            pairs = itertools.product(found.stored_names, numbers)
+            values = [self._catalog.shards[number].column_digest(name) for name, number in pairs]
+            described["where"] = _short(found.condition.text, values)
+        if self._holdout:
+            described["holdout"] = f"{self._holdout} ({VALIDATION if self._is_validation else 'train'})"
+        whole = [str(at) for at, number in enumerate(numbers) if self.is_left_out(number)]
+        named = {at: self._exclusions.samples.get(number) for at, number in enumerate(numbers)}
+        parts = {at: samples for at, samples in named.items() if samples is not None}
+        if whole or parts:
+            counts = {"shard": len(whole), "sample": sum(map(len, parts.values()))}
+            text = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
+            marks = [f"{at}:{xxh3_64_hexdigest(own.astype('<i8').tobytes())}" for at, own in parts.items()]
+            described["exclude"] = _short(text, whole + marks)
+        return described
+
+
+def _short(text: str, hidden: Iterable[str]) -> str:
+    """The text itself, or as much of it as fits before a digest of all of it and of what is hidden."""
+    parts = [text, *hidden]
+    if len(parts) == 1 and len(text) <= MAX_DESCRIPTION:
+        return text
+    end = f" ({xxh3_64_hexdigest(chr(0).join(parts).encode(errors='surrogatepass'))[:12]})"
+    room = MAX_DESCRIPTION - len(end)
+    return (text if len(text) <= room else f"{text[: room - 3]}...") + end

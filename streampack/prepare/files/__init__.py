@@ -1,1 +1,0 @@
-"""Users' files, in any format, as streams of records."""

@@ -1,1 +1,0 @@
-"""The shapes of records, read as documents, conversations or token ids."""

@@ -1,1 +1,0 @@
-"""Tokenizers and chat templates: from a conversation to its ids and mask."""

@@ -1,0 +1,1 @@
+"""From a record to a sample: shapes, chat templates and tokenizers."""

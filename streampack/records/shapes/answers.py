@@ -1,0 +1,105 @@
+"""Records with several answers to one prompt: preference pairs, and lists of completions."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+
+from streampack.base.checks import FormatError
+from streampack.errors import InputError
+from streampack.formats.samples.group import SCORES, add_scores
+from streampack.records.checks import quote
+from streampack.records.shapes.content import Answers, Conversation, Document, Pieces
+from streampack.records.shapes.reading import is_messages
+from streampack.records.shapes.values import as_flag, as_list, filled
+
+COMPLETIONS = "completions"
+EQUAL_SIDES = "its two sides are equal, so it prefers nothing. Remove the record."
+_ANSWER_KEYS = ("completion", "response", "text", "content", "answer", "output")
+
+
+def make_pair(chosen: Document | Conversation, rejected: Document | Conversation) -> Answers:
+    """Only what follows the sides' common start keeps its loss."""
+    sides: list[Any]
+    if isinstance(chosen, Document) and isinstance(rejected, Document):
+        # As in TRL, a space before the first difference belongs to the answers.
+        prompt = commonprefix([chosen.text, rejected.text]).removesuffix(" ")  # noqa: RUF071 (they are no paths)
+        if chosen.text == rejected.text:
+            raise InputError(EQUAL_SIDES)
+        sides = [
+            Document(side.text, [(prompt, False), (side.text[len(prompt) :], True)])
+            for side in (chosen, rejected)
+        ]
+        has_answers = [bool(side.text[len(prompt) :].strip()) for side in sides]
+    elif isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+        if chosen.messages == rejected.messages:
+            raise InputError(EQUAL_SIDES)
+        sides = [_after_common_start(chosen, rejected), _after_common_start(rejected, chosen)]
+        has_answers = [any(side.trained) for side in sides]
+    else:
+        raise InputError("one side is a conversation and the other plain text. Give both the same form.")
+    if not all(has_answers):
+        side = ("chosen", "rejected")[has_answers.index(False)]
+        raise InputError(f"the {side} side has no answer after the start that both share. Remove the record.")
+    return Answers(sides, [{}, {}], is_pair=True)
+
+
+def _common(one: list[Any], other: list[Any]) -> int:
+    return next(
+        (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]),
+        min(len(one), len(other)),
+    )
+
+
+def _after_common_start(chat: Conversation, other: Conversation) -> Conversation:
+    count = _common(chat.messages, other.messages)
+    plain: Pieces | None = None
+    if chat.plain and other.plain:
+        same = _common(chat.plain, other.plain)
+        plain = [(text, trained and at >= same) for at, (text, trained) in enumerate(chat.plain)]
+    trained = [flag and at >= count for at, flag in enumerate(chat.trained)]
+    return replace(
+        chat, trained=trained, plain=plain, pieces={at: own for at, own in chat.pieces.items() if at >= count}
+    )
+
+
+def read_completions(columns: dict[str, Any]) -> tuple[list[Any], list[dict[str, Any]]]:
+    """The answers and their own fields, the best rank first. Their columns are taken out of `columns`."""
+    items = as_list(columns.pop(COMPLETIONS), quote(COMPLETIONS))
+    labels = columns.get("labels")
+    if isinstance(labels, list | np.ndarray) and all(as_flag(label) is not None for label in labels):
+        raise InputError(
+            "its completions have labels, as the steps of one solution do, and would be taken for answers to "
+            "choose among. If they are that, pass --ignore labels."
+        )
+    if not len(items):
+        raise InputError(f"{quote(COMPLETIONS)} is empty. Fill it, or remove the record.")
+    answers, values = map(list, zip(*map(_answer_and_fields, items), strict=True))
+    try:
+        add_scores(values, columns, "completion")
+    except FormatError as error:
+        raise InputError(f"{error}. Give each completion one number.") from None
+    order = sorted(range(len(answers)), key=lambda at: values[at].get("rank", 0))
+    return [answers[at] for at in order], [values[at] for at in order]
+
+
+def _answer_and_fields(item: Any) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(item, Mapping):
+        return "" if item is None else item, {}
+    keys = filled(item)
+    if is_messages(keys):
+        return [keys], {name: keys.pop(name) for name in SCORES.values() if name in keys}
+    if (name := next((name for name in (*_ANSWER_KEYS, "messages") if name in keys), None)) is None:
+        raise InputError(f"the completion {quote(item)} has no answer. Put it under 'completion'.")
+    return keys.pop(name), keys
+
+
+def choose_side(values: list[dict[str, Any]], side: str) -> int:
+    """The place of the best or the worst completion."""
+    name = next((name for name in ("rank", "reward", "score") if name in values[0]), None)
+    if name is None:
+        raise InputError(f"--side is {side}, but its completions have no rewards or ranks. Leave --side out.")
+    is_lowest = (side == "chosen") == (name == "rank")
+    return (min if is_lowest else max)(range(len(values)), key=lambda at: values[at][name])

@@ -1,0 +1,153 @@
+"""Keys that no shape has used. Each is harmless, or is reported, or stops the job until the user decides."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streampack.errors import ConfigError
+from streampack.records.checks import quote
+from streampack.records.shapes.values import as_flag
+
+_HARMLESS = re.compile(r"__.*|schemaversion|cache_control|cachepoint|signature|thought_?signature")
+_WORD = re.compile(r"[\w.:/@-]+", re.ASCII)
+_ALSO_METADATA = re.compile(r"(\w+_)?(result|target|generation)s?|assistant")
+_NUMBERED = r"s?(_text|_?\d+|_[abjk])?"
+
+
+class Suspect(NamedTuple):
+    """What a key may hold, going by its name, if it would change the sample."""
+
+    what: str
+    names: str  # a regular expression
+    fix: str
+
+
+FLAG = Suspect(
+    "a loss flag",
+    r"(\w+_)?(loss_(mask|weight|scale|flag)|train(able)?_(mask|flag|on\w*)|(should|do|is|to|for)_train(ed|able)?)"
+    r"|train(ing|able)?|(sample_)?weight|learn|mask(ed)?|(has|use|no|with|compute|calculate|skip)_loss|loss|train_?details?|untrain\w*",
+    "Give each assistant message 'weight': 0 or 1 instead",
+)
+LABEL = Suspect(
+    "a label",
+    r"labels?|kto_(tag|label)|(is_)?(desirable|undesirable|correct|good|bad|chosen|rejected|preferred)|thumbs_\w+",
+    "If true marks the answers to learn, pass --map label={name}; to store it, pass --keep {name}",
+)
+PROMPT = Suspect(
+    "a prompt",
+    rf"(\w+_)?(prompt|question|quer(y|ie)|instruction|problem|input|context){_NUMBERED}|(\w+_)?history"
+    r"|system(_message)?|(\w+_)?(message|conversation|dialog(ue)?)s?|contents|user|human",
+    "To add it to the prompt, pass --map context={name}; for a system prompt, --map system={name}",
+)
+ANSWER = Suspect(
+    "an answer",
+    rf"(\w+_)?(answer|response|repl(y|ie)|completion|output|solution|generation|target|result){_NUMBERED}"
+    r"|(chosen|rejected)(_messages)?|assistant|refusal|choices|candidates",
+    "To train on it, pass --map answer={name}",
+)
+CALL = Suspect(
+    "tools or a call",
+    r"(\w+_)?(tool|function)_?(call|use|result|response|def(inition)?|spec)s?|(\w+_)?(tools|functions)|calls?|apis",
+    "Tools are read with --map tools={name}, and calls from a message's 'tool_calls'",
+)
+PICTURE = Suspect(
+    "a picture or other media",
+    r"(\w+_)?(image|img|picture|photo|video|audio|attachment)s?(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
+    r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
+    "Only pictures can be read: with --processor NAME, from 'images' or with --map images={name}",
+)
+SUSPECTS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
+
+
+@lru_cache(maxsize=4096)
+def suspect_of(name: str) -> Suspect | None:
+    return next((each for each in SUSPECTS if re.fullmatch(each.names, name)), None)
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return isinstance(value, list | tuple | Mapping | bytes) and not value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """What a value says, without the roles of any messages in it."""
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from () if name in ("role", "from", "type") else texts_in(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from texts_in(item)
+
+
+class Leftovers:
+    """For the records of one dataset. A key is a column's name, or a path such as `messages.name`."""
+
+    def __init__(self, ignored: set[str], indexed: Collection[str] = ()) -> None:
+        """The `indexed` keys never stop a job. They are reported like others, and the tally drops them."""
+        self._ignored, self._indexed = ignored, indexed
+        self._shown: set[str] = set()
+
+    def is_ignored(self, key: str) -> bool:
+        return key in self._ignored or key.rpartition(".")[2] in self._ignored
+
+    def judge(
+        self,
+        keys: Mapping[str, Any],
+        used: Any,
+        excused: tuple[Suspect, ...],
+        fixes: Mapping[Suspect, str] | None = None,
+    ) -> dict[str, str]:
+        """The keys to report. `used` holds the record's texts: a key that only repeats them loses nothing."""
+        unused = {}
+        for key, value in keys.items():
+            name = key.rpartition(".")[2]
+            if _HARMLESS.fullmatch(name) or self.is_ignored(key):
+                continue
+            suspect = None if key in self._indexed else suspect_of(name)
+            if suspect and suspect not in excused and _would_change(suspect, name, value, used):
+                fix = (fixes or {}).get(suspect, suspect.fix)
+                if key.startswith("messages.") and suspect is not PICTURE:  # --map cannot reach into them
+                    fix = "Rename it in the file to a key that is read"
+                raise ConfigError(
+                    f"{quote(key)} looks like {suspect.what} ({quote(value)}), but nothing reads it. "
+                    f"{fix.format(name=key)}. If the samples are right without it, pass --ignore {key}."
+                )
+            unused[key] = "" if key in self._shown else quote(value)
+        if len(self._shown) < 4096:
+            self._shown.update(unused)
+        return unused
+
+
+def _would_change(suspect: Suspect, name: str, value: Any, used: Any) -> bool:
+    if is_empty(value):
+        return False
+    if suspect is FLAG and name.endswith("weight"):
+        return as_flag(value) is not True
+    if suspect is FLAG:
+        return not isinstance(value, float) or as_flag(value) is not None  # a logged loss is no flag
+    if suspect is LABEL:
+        return as_flag(value) is not None
+    if isinstance(value, int | float | np.generic) or as_flag(value) is not None:
+        return False  # a count, or a yes or no
+    if (
+        isinstance(value, str)
+        and _WORD.fullmatch(value)
+        and (suspect is PROMPT or _ALSO_METADATA.fullmatch(name))
+    ):
+        return False  # a name or a status
+    return suspect not in (PROMPT, ANSWER) or not _repeats(value, used, is_prompt=suspect is PROMPT)
+
+
+def _repeats(value: Any, used: Any, *, is_prompt: bool) -> bool:
+    """Whether it is a copy of what the sample says, or a rendering of its first prompt or of all of it."""
+    own, said = list(texts_in(value)), [text for text in texts_in(used) if text]
+    if len(own) == 1 and said and all(text in own[0] for text in (said[:1] if is_prompt else said)):
+        return True
+    whole = "\n".join(said)
+    return bool(own) and all(text in whole for text in own)

@@ -1,0 +1,168 @@
+"""A message's content as typed parts: OpenAI's, Anthropic's, Bedrock's and Gemini's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from streampack.errors import InputError
+from streampack.records.checks import as_text, listed, quote
+from streampack.records.pictures.values import SOURCE_KEYS
+from streampack.records.shapes.content import MARK, Message, Pieces
+from streampack.records.shapes.leftovers import is_empty
+from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, take
+
+_TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_PICTURES = ("image", "image_url", "input_image", "inline_data", "file_data")
+_MEDIA = (*_PICTURES, "video", "audio", "document")
+# Bedrock and Gemini give a part no type: its one key says what it is.
+_UNTYPED = (
+    "tool_use",
+    "function_call",
+    "tool_result",
+    "function_response",
+    "reasoning_content",
+    "json",
+    *_MEDIA,
+)
+_WEIGHT_KEYS = (
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "train",
+    "training",
+    "trainable",
+)
+_FLAG_KEYS = frozenset((*_WEIGHT_KEYS, "masked"))
+
+
+def take_flag(keys: dict[str, Any]) -> bool | None:
+    """Remove the keys that say whether a message or a part is trained. None if there is none."""
+    if _FLAG_KEYS.isdisjoint(keys):
+        return None
+    trained = True
+    for name in sorted(_FLAG_KEYS & keys.keys()):
+        if (flag := as_flag(value := keys.pop(name))) is None:
+            raise InputError(
+                f"its {name} is {quote(value)}, but a loss mask holds only 0 or 1. Use one of them."
+            )
+        trained &= flag != (name == "masked")
+    return trained
+
+
+def is_parts(content: Any) -> bool:
+    """Whether a tool's reply is parts, rather than data that happens to be a list."""
+
+    def is_part(item: Any) -> bool:
+        return isinstance(item, dict) and item.get("type") in (*_TEXT, *_MEDIA, "tool_result")
+
+    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+
+
+def _is_picture(value: Any) -> bool:
+    """Gemini gives all media one type of part."""
+    keys = filled(value) if isinstance(value, Mapping) else {}
+    return str(take(keys, ("mime_type", "mimetype")) or "image/").startswith("image/")
+
+
+@dataclass
+class Parts:
+    """What the parts of one message hold. Keys that mean nothing here go into `leftovers`."""
+
+    values: JsonValues
+    leftovers: dict[str, Any]
+    pieces: Pieces = field(default_factory=list)
+    reasoning: str = ""
+    calls: list[Any] = field(default_factory=list)
+    replies: list[Message] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.pieces)
+
+    def read(self, items: Any) -> "Parts":
+        for item in as_list(items, "its content"):
+            part = {"text": item} if isinstance(item, str) else filled(as_object(item, "a content part"))
+            self._read_part(part)
+            self.leftovers.update({f"messages.content.{name}": value for name, value in part.items()})
+        return self
+
+    def _read_part(self, part: dict[str, Any]) -> None:
+        """Removes the keys that it uses."""
+        untyped = next((name for name in _UNTYPED if name in part), None)
+        kind, trained = str(part.pop("type", untyped or "text")).lower(), take_flag(part) is not False
+        if kind in _TEXT and not part.pop("thought", False):
+            if (text := take(part, ("text", "value", "content", "refusal"))) is not None:
+                self.pieces.append((as_text(text, "a text part"), trained))
+            elif part.keys() != {"cachepoint"}:
+                fix = (
+                    f"; its keys are {listed(part)}. Add or rename one"
+                    if part
+                    else ". Add it, or remove the part"
+                )
+                raise InputError(f"a content part has no 'text'{fix}.")
+            return
+        if not trained:
+            raise InputError(
+                f"a part of type {quote(kind)} is marked as not trained, and only text can be. Mark its "
+                "whole message."
+            )
+        if kind in (*_TEXT, "reasoning", "thinking"):
+            self.reasoning += as_text(
+                take(part, ("text", "value", "content", "thinking")), "a reasoning part"
+            )
+        elif kind == "reasoning_content":
+            inner = filled(as_object(part.pop(kind, {}), "'reasoningContent'")).get("reasoning_text", {})
+            self.reasoning += as_text(as_object(inner, "'reasoningText'").get("text", ""), "a reasoning part")
+        elif kind == "redacted_thinking":
+            part.clear()
+            self.values.notes.add("reasoning that the log holds only in encrypted form was left out")
+        elif kind in ("tool_call", "tool_use", "function_call"):
+            inner = take(part, (kind, "text", "value", "content"))
+            self.calls.append(dict(part) if inner is None else inner)
+            if inner is None:
+                part.clear()
+        elif kind in ("tool_result", "function_response"):
+            self._read_reply(filled(as_object(part.pop(kind), quote(kind))) if kind in part else part)
+        elif kind in _PICTURES and _is_picture(part.get(kind)):
+            if not self.values.takes_pictures:
+                raise InputError(
+                    f"it has a content part of type {quote(kind)}. To write pictures, name the model with "
+                    "--processor, in place of a tokenizer."
+                )
+            self._read_picture(part)
+        elif kind == "json":
+            self.pieces.append((self.values.text(part.pop(kind, None)), True))
+        else:
+            raise InputError(
+                f"it has a content part of type {quote(kind)}, and only text and pictures can be written. "
+                "Turn it into text, or remove it."
+            )
+
+    def _read_picture(self, part: dict[str, Any]) -> None:
+        """The text gets the part's number between two marks, since messages are not read in their order."""
+        source = {name: part.pop(name) for name in SOURCE_KEYS if not is_empty(part.get(name, ""))}
+        index = part.pop("index") if type(part.get("index")) is int else None
+        self.pieces.append((f"{MARK}{len(self.values.pictures)}{MARK}", True))
+        self.values.pictures.append(source or index)
+        if isinstance(inner := source.get("image_url"), Mapping):
+            part |= {name: value for name, value in filled(inner).items() if name != "url"}
+
+    def _read_reply(self, reply: dict[str, Any]) -> None:
+        content = take(reply, ("content", "response", "output"))
+        if isinstance(content, list):
+            content = Parts(self.values, self.leftovers).read(content).text
+        elif isinstance(content, Mapping):
+            content = self.values.text(content)
+        message: Message = {
+            "role": "tool",
+            "content": as_text("" if content is None else content, "a tool's reply"),
+        }
+        if (call := take(reply, ("tool_use_id", "id"))) is not None:
+            message["tool_call_id"] = as_text(call, "a call's id")
+        if "name" in reply:
+            message["name"] = as_text(reply.pop("name"), "a name")
+        self.replies.append(message)
+        self.leftovers.update({f"messages.content.{name}": value for name, value in reply.items()})

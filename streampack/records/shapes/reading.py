@@ -1,0 +1,209 @@
+"""One record while it is being read: its columns that are still unused, and what all shapes do with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError
+from streampack.records.checks import as_text, quote
+from streampack.records.shapes.calls import read_tools
+from streampack.records.shapes.content import Conversation, Pieces
+from streampack.records.shapes.conversation import make_conversation
+from streampack.records.shapes.items import ROLE_KEYS, is_saved_messages, is_transcript
+from streampack.records.shapes.leftovers import Suspect, is_empty
+from streampack.records.shapes.messages import CONTENT_KEYS, ROLES, MessageReader, Turn
+from streampack.records.shapes.parts import Parts, is_parts
+from streampack.records.shapes.values import as_flag, as_object, filled, take
+
+# What joins a prompt after a blank line, in this order.
+PROMPT_PARTS = ("instruction", "question", "prompt", "query", "problem", "input", "context")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "instructions")
+_REJECTED = ("rejected_response", "rejected_messages", "rejected")
+_AROUND = frozenset(
+    (*_SYSTEM, *_REJECTED, "tools", "functions", "tool_config", "chat_template_kwargs", "label", "kto_tag")
+)
+# Arguments of the function that renders a template, which no record may set.
+_NOT_VARIABLES = (
+    "messages conversations tools chat_template add_generation_prompt continue_final_message "
+    "return_assistant_tokens_mask"
+)
+
+
+class Reading:
+    """A shape removes the columns that it uses. `excused` names the kinds of leftover that it expects."""
+
+    def __init__(
+        self, columns: dict[str, Any], config: PrepareConfig, reader: MessageReader, kept: Mapping[str, Any]
+    ) -> None:
+        self.columns, self.config, self.reader, self.kept = columns, config, reader, kept
+        self.notes = reader.values.notes
+        self.excused: tuple[Suspect, ...] = ()
+        self.has_sides, self.wanted = False, "chosen" if config.side == "both" else config.side
+
+    def turns(self, name: str, role: str) -> list[Turn]:
+        """A column that holds either one speaker's text or a list of messages."""
+        value = self.columns.pop(name)
+        if is_messages(value):
+            return self.reader.messages(value, name)
+        return [Turn({"role": role, "content": self._text(value, name)})]
+
+    def _text(self, value: Any, name: str) -> str:
+        if not isinstance(value, list | tuple | Mapping):
+            return as_text(value, quote(name))
+        if is_parts(value):
+            return Parts(self.reader.values, self.reader.leftovers).read(value).text
+        if not isinstance(value, Mapping) and all(isinstance(item, str) for item in value):
+            if len(set(value)) <= 1 or name in ("input", "context"):
+                return as_text(
+                    "\n\n".join(dict.fromkeys(value) if len(set(value)) <= 1 else value), quote(name)
+                )
+            column = self.config.columns.get(name, name)
+            field = "answer" if name in ("replies", "responses", "answers") else name
+            raise InputError(
+                f"{quote(column)} holds {len(value)} texts, and it is not clear which is meant. To take the "
+                f"first, pass --map {field}={column}.0."
+            )
+        self.notes.add(
+            f"{quote(name)} is a list or an object, and was written as JSON; --map can pick a part of it"
+        )
+        return self.reader.values.text(value)
+
+    def prompt(self, name: str) -> list[Turn]:
+        """The turns before the answer. A prompt given as messages is context, so none of it is trained."""
+        is_chat = is_messages(self.columns[name])
+        turns = self.turns(name, "user")
+        for turn in turns:
+            turn.is_context = True
+        for extra in PROMPT_PARTS if turns else ():
+            if extra in self.columns and self._adds_to(turns, extra, is_chat):
+                text, question = self._text(self.columns.pop(extra), extra), turns[-1].message
+                question["content"] = "\n\n".join(
+                    part for part in (question["content"], text) if part.strip()
+                )
+                turns[-1].pieces = None
+        if not any(turn.message["content"].strip() for turn in turns):
+            raise InputError(f"{quote(name)} is empty. Fill it, or remove the record.")
+        return self.history() + turns
+
+    def _adds_to(self, turns: list[Turn], name: str, is_chat: bool) -> bool:
+        """A second prompt does, unless it is a copy or a rendering of the first, or the user chose one."""
+        value = self.columns[name]
+        if name in ("input", "context"):
+            return not is_messages(value)
+        if (
+            is_chat
+            or name in self.kept
+            or not isinstance(value, str)
+            or self.config.columns.keys() & PROMPT_PARTS[:-2]
+        ):
+            return False
+        first = turns[-1].message["content"].strip()
+        return value.strip() not in first and not (first and first in value)
+
+    def history(self) -> list[Turn]:
+        return (
+            self.reader.messages(self.columns.pop("history"), "history") if "history" in self.columns else []
+        )
+
+    def side(self, chosen: str, rejected: str) -> str:
+        """The column of the side that the user has asked for."""
+        self.has_sides = True
+        if self.config.side is None:
+            raise ConfigError(
+                f"this is a preference record, with {chosen!r} and {rejected!r}. "
+                "Say which to write: --side chosen or --side rejected, or --side both for the pair."
+            )
+        return chosen if self.wanted == "chosen" else rejected
+
+    def conversation(self, turns: list[Turn], answer: str, plain: Pieces | None = None) -> Conversation:
+        """With the columns that any chat may have. `answer` is the column that holds the last turn."""
+        tools, variables, count = [], {}, len(turns)
+        if not _AROUND.isdisjoint(self.columns):
+            self._check_label()
+            sided = self._with_side(turns, answer)
+            plain = plain if sided is turns else plain and [*plain[:-1], (sided[-1].message["content"], True)]
+            turns = self._system(sided) + sided
+            tools, variables = self._tools(), self._variables()
+        chat = make_conversation(turns, tools, self.config.train_on, self.notes)
+        chat.plain, chat.variables = plain if len(turns) == count and not tools else None, variables
+        return chat
+
+    def _check_label(self) -> None:
+        for name in ("label", "kto_tag"):
+            if name not in self.kept and (is_good := as_flag(self.columns.get(name))) is not None:
+                del self.columns[name]
+                if not is_good:
+                    raise InputError(
+                        f"its {name!r} is false, which marks an answer not to learn. Filter these out "
+                        f"first; or, if it means something else, pass --ignore {name}."
+                    )
+
+    def _with_side(self, turns: list[Turn], answer: str) -> list[Turn]:
+        """As in ms-swift, a column beside a whole chat may hold the rejected form of its last answer."""
+        name = next((name for name in _REJECTED if name in self.columns and name not in self.kept), None)
+        if name is None or as_flag(self.columns[name]) is not None or is_empty(self.columns[name]):
+            return turns
+        if self.side(answer, name) == answer:
+            del self.columns[name]
+            return turns
+        other = self.turns(name, "assistant")
+        if other and other[0].message["role"] != "assistant":
+            return other
+        return up_to_last_question(turns) + other
+
+    def _system(self, turns: list[Turn]) -> list[Turn]:
+        """A column beside a system message is left for the check of unused keys."""
+        if turns and turns[0].message["role"] == "system":
+            return []
+        for name in _SYSTEM:
+            if name in self.columns:
+                value = self.columns.pop(name)
+                if isinstance(value, Mapping):  # Gemini's is a message
+                    value = take(filled(value), ("parts", "content", "text")) or ""
+                is_list = isinstance(value, list | np.ndarray)
+                pieces = (
+                    Parts(self.reader.values, self.reader.leftovers).read(value).pieces if is_list else []
+                )
+                text = "\n\n".join(text for text, _ in pieces) if is_list else as_text(value, quote(name))
+                if text:
+                    return [Turn({"role": "system", "content": text})]
+        return []
+
+    def _tools(self) -> list[dict[str, Any]]:
+        found = [self.columns.pop(name) for name in ("tools", "functions") if name in self.columns]
+        if "tool_config" in self.columns:  # Bedrock's holds the tools; Gemini's says when to call them
+            found.append(filled(as_object(self.columns.pop("tool_config"), "'toolConfig'")).get("tools", []))
+        return [tool for value in found for tool in read_tools(value, self.reader.values)]
+
+    def _variables(self) -> dict[str, Any]:
+        value = self.columns.pop("chat_template_kwargs", {})
+        variables = (
+            {} if is_empty(value) else self.reader.values.plain(as_object(value, "'chat_template_kwargs'"))
+        )
+        if taken := variables.keys() & _NOT_VARIABLES.split():
+            raise InputError(
+                f"'chat_template_kwargs' sets {min(taken)!r}, which is no variable of a template. Remove it."
+            )
+        return variables
+
+
+def up_to_last_question(turns: list[Turn]) -> list[Turn]:
+    asked = [index for index, turn in enumerate(turns) if turn.message["role"] == "user"]
+    return turns[: max(asked, default=-1) + 1]
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a column that may hold text or data holds turns instead."""
+    if isinstance(value, str):
+        return is_saved_messages(value) or is_transcript(value)
+    first = value[0] if isinstance(value, list | tuple | np.ndarray) and len(value) else value
+    if isinstance(first, str):
+        return is_saved_messages(f"[{first}")
+    if not isinstance(first, Mapping):
+        return False
+    keys = filled(first)
+    is_item = keys.get("type") in ("message", "function_call", "function_call_output", "reasoning")
+    roles = [str(keys[name]).strip().lower() for name in ROLE_KEYS if name in keys]
+    return is_item or any(role in ROLES or not keys.keys().isdisjoint(CONTENT_KEYS) for role in roles)

@@ -1,0 +1,244 @@
+"""Recognise a record's shape from its column names, read its content, and account for every other key."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError
+from streampack.formats.column_builder import Scalar
+from streampack.formats.samples.pictures import PICTURES, picture_files
+from streampack.formats.samples.reader import RecordReader
+from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
+from streampack.formats.samples.tokens import TokenRows
+from streampack.records.checks import is_missing, kind_of, quote
+from streampack.records.record import PLAIN, Spelling, TokenColumns
+from streampack.records.shapes.adapters import RESPONSES, Shape, check_train_on
+from streampack.records.shapes.answers import COMPLETIONS, make_pair
+from streampack.records.shapes.columns import ColumnReader, Columns
+from streampack.records.shapes.content import Answers, Conversation, Document, Example, Tokens
+from streampack.records.shapes.detect import (
+    ANSWER_COLUMNS,
+    LEADING_COLUMNS,
+    SHAPES_HELP,
+    detect,
+    is_message,
+    unknown_shape,
+)
+from streampack.records.shapes.digest import content_digest, sides_digest
+from streampack.records.shapes.leftovers import ANSWER, CALL, LABEL, PROMPT, Leftovers, Suspect, suspect_of
+from streampack.records.shapes.messages import MessageReader
+from streampack.records.shapes.pictures import take_pictures
+from streampack.records.shapes.reading import Reading, is_messages
+from streampack.records.shapes.scalars import ColumnPicker
+from streampack.records.shapes.token_fields import read_plain_rows, read_token_columns
+from streampack.records.shapes.values import JsonValues, snake_name
+
+# Token ids usually lie beside the texts that they were made from.
+_BESIDE_TOKENS = (PROMPT, ANSWER, CALL)
+_WHOLE_SAMPLES = ("text", "input_ids", "messages", "conversations", "conversation", "chosen")
+# How a further prompt or answer gets into the sample, where the usual way would not do.
+_TEXT_FIXES = {
+    PROMPT: "If the text answers it, pass --map prompt={name} --map answer=text",
+    ANSWER: "If it answers the text, pass --map prompt=text --map answer={name}",
+}
+_CHAT_FIXES = {
+    PROMPT: "Put it into the messages; or, if they have no system message, pass --map system={name}"
+}
+
+
+class ShapeReader:
+    """Turns the records of one dataset into examples, in their order."""
+
+    def __init__(self, config: PrepareConfig) -> None:
+        self._config, self.columns = config, config.columns
+        self._kept = [snake_name(name) for name in dict.fromkeys([*config.keep, *config.per_sample])]
+        self._must_keep = set(map(snake_name, config.keep))
+        self._reader = ColumnReader(config, self._kept)
+        self._leftovers = Leftovers(self._reader.ignored, set(map(snake_name, config.index_columns)))
+        self._all_sides = config.model_copy(update={"side": "both", "train_on": "assistant"})
+        self.picker = ColumnPicker(config.index_columns)
+        self.tokens = RecordReader(config.per_token, config.per_sample, config.pad_values)
+        # Whoever has mapped a prompt or an answer has chosen it over the other columns that could be one.
+        choosing = {PROMPT: LEADING_COLUMNS, ANSWER: (*ANSWER_COLUMNS, *_WHOLE_SAMPLES)}
+        self._excused = tuple(kind for kind, fields in choosing.items() if self.columns.keys() & fields)
+
+    def without_ignored(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        ignored = self._reader.ignored
+        return (
+            {name: record[name] for name in record if snake_name(name) not in ignored} if ignored else record
+        )
+
+    def is_header(self, cells: Iterable[str]) -> bool:
+        """Whether a table with these column names could hold records."""
+        names = set(map(snake_name, cells))
+        if not self._reader.has_mapped(names):
+            return False
+        is_own = any(names.issuperset(map(snake_name, own.columns)) for own in self._reader.own_shapes)
+        return is_own or detect((*names, *self.columns), (), tuple(self.columns)) is not None
+
+    def no_header(self, columns: str) -> str:
+        return f"no header names a known shape; the columns seem to be {columns}. {SHAPES_HELP}"
+
+    def is_message(self, value: Any) -> bool:
+        """Whether a value is one message of a conversation, rather than a record."""
+        return is_message(value) and not self.is_header(value)
+
+    def read(self, record: Any, *, from_arrow: bool = False, spelling: Spelling = PLAIN) -> Example:
+        if isinstance(record, list) and record and is_message(record[0]):
+            record = {"messages": record}
+        if not isinstance(record, dict | Mapping):
+            raise InputError(f"a record must be an object with named fields, but this is {kind_of(record)}.")
+        found = self._reader.read(record)
+        if not self.picker.names:
+            return self._example(found, from_arrow)
+        scalars = self.picker.pick({**found.given, **record}, spelling)
+        example = self._example(found, from_arrow)
+        example.scalars = scalars
+        self.picker.accept(scalars)
+        return example
+
+    def _example(self, found: Columns, from_arrow: bool) -> Example:
+        given, around, own_shape = found
+        columns = {name: value for name, value in given.items() if not is_missing(value)}
+        shape = self._shape_of(columns, given)
+        extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
+        notes = {f"there is no {name!r} to keep" for name in self._must_keep if name not in columns}
+        takes_pictures = self._config.processor is not None
+        if shape.read is None:
+            tokens = Tokens(read_token_columns(columns, self.tokens, notes))
+            if takes_pictures:
+                stored = [name for name in (PICTURES, *picture_files(columns)) if name in columns]
+                tokens.samples[0].fields |= {name: columns.pop(name) for name in stored}
+            extras = {name: value for name, value in extras.items() if name in columns}
+            rest = {name: value for name, value in columns.items() if name not in extras} | around
+            unused = self._leftovers.judge(rest, (), _BESIDE_TOKENS)
+            return Example(own_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
+
+        def start() -> Reading:
+            reader = MessageReader(JsonValues(notes, from_arrow, takes_pictures), self._leftovers)
+            return Reading(dict(columns) if self._config.side else columns, self._config, reader, extras)
+
+        is_both = self._config.side == "both"
+        content = shape.read(reading := start(), *shape.columns)
+        if self._config.side in ("rejected", "both") and not reading.has_sides:
+            raise InputError(
+                f"--side is {self._config.side}, but it has no rejected answer. Write such records on their "
+                "own."
+            )
+        if is_both and not isinstance(content, Answers):
+            check_train_on(self._config)
+            other = start()
+            other.wanted = "rejected"
+            content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
+            reading.reader.leftovers.update(other.reader.leftovers)
+            reading.reader.values.pictures += other.reader.values.pictures
+        pictures = take_pictures(content, reading) if takes_pictures else ()
+        self._accept_text()
+        unused, digest = self._judge(shape, reading, content, around), None
+        if reading.has_sides and not isinstance(content, Answers):
+            reader = MessageReader(JsonValues(set(), from_arrow), self._leftovers)
+            digest = self._digest_of_sides(shape, content, Reading(columns, self._all_sides, reader, extras))
+        digest = digest or content_digest(content)
+        return Example(own_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
+
+    def _digest_of_sides(self, shape: Shape, written: Document | Conversation, rest: Reading) -> int | None:
+        """The digest of the whole record, of which one side is written. None if the rest cannot be read."""
+        assert shape.read is not None
+        rest.wanted = "rejected" if self._config.side == "chosen" else "chosen"
+        with contextlib.suppress(InputError, ConfigError):
+            other = shape.read(rest, *shape.columns)
+            if isinstance(other, Answers):
+                return sides_digest(other.contents)
+            if self._config.processor is not None:  # so that both sides mark their pictures alike
+                take_pictures(other, rest)
+            return sides_digest([written, other])
+        return None
+
+    def _shape_of(self, columns: dict[str, Any], given: dict[str, Any]) -> Shape:
+        full = tuple(name for name in columns if name != COMPLETIONS or name not in self._kept)
+        shape = detect(full, tuple(given), tuple(self.columns))
+        if shape is None and is_messages(columns.get("input")):
+            shape = RESPONSES
+        if shape is None:
+            raise InputError(unknown_shape(given))
+        for name in shape.columns:
+            if name not in columns:
+                raise InputError(
+                    f"{quote(self.columns.get(name, name))} is empty. Fill it, or remove the record."
+                )
+        return shape
+
+    def _judge(
+        self,
+        shape: Shape,
+        reading: Reading,
+        content: Document | Conversation | Answers,
+        around: dict[str, Any],
+    ) -> dict[str, str]:
+        if not (reading.columns or around or reading.reader.leftovers):
+            return {}
+        rest = {name: value for name, value in reading.columns.items() if name not in reading.kept} | around
+        excused = self._excused + reading.excused
+        fixes: dict[Suspect, str]
+        content, *others = content.contents if isinstance(content, Answers) else [content]
+        if isinstance(content, Document):
+            used: list[Any] = [content.text]
+            fixes = _TEXT_FIXES if shape.name == "text" else {}
+            is_class_number = not isinstance(rest.get("label"), bool | str)
+            excused += (LABEL,) if is_class_number else ()
+        else:
+            used = sorted(content.messages, key=lambda message: message["role"] == "system")
+            fixes = _CHAT_FIXES if len(shape.columns) == 1 else {}
+        used += [each.text if isinstance(each, Document) else each.messages[-1] for each in others]
+        inner = self._leftovers.judge(reading.reader.leftovers, used, ())
+        return self._leftovers.judge(rest, used, excused, fixes) | inner
+
+    def read_columns(
+        self, rows: TokenColumns
+    ) -> tuple[TokenRows, dict[str, str], list[tuple[Scalar, ...]]] | None:
+        """The rows' ids and masks, unused keys and scalars. None if `read` must take them one by one."""
+        has_options = self.columns or self._kept or self._reader.own_shapes or self._config.per_token
+        if has_options or self.tokens.needs_fields or self._reader.ignored & rows.flat.keys():
+            return None
+        others = {name: column for name, column in rows.others.items() if name not in self._reader.ignored}
+        if not all(_is_only_reported(name, column) for name, column in others.items()):
+            return None
+        if (samples := read_plain_rows(rows.flat, rows.sizes)) is None:
+            return None
+        try:
+            scalars = self._scalars_of(rows)
+        except InputError:
+            return None
+        self.tokens.accept([])
+        first_row = {name: column[0].as_py() for name, column in others.items()}
+        return samples, self._leftovers.judge(first_row, (), _BESIDE_TOKENS), scalars
+
+    def _scalars_of(self, rows: TokenColumns) -> list[tuple[Scalar, ...]]:
+        if not self.picker.names:
+            return []
+        columns = {}
+        for name in self.picker.names:
+            if (own := snake_name(name)) in rows.flat:
+                raise InputError(f"{quote(name)} is a list.")
+            columns[name] = rows.others[own].to_pylist() if own in rows.others else [None] * len(rows.sizes)
+        scalars = [
+            self.picker.pick(dict(zip(columns, row, strict=True)), rows.spelling)
+            for row in zip(*columns.values(), strict=True)
+        ]
+        self.picker.accept(scalars[0])  # an Arrow column has one type, and these have no nulls
+        return scalars
+
+    def _accept_text(self) -> None:
+        """Text has no per-token fields, so it cannot follow token records that must have some."""
+        try:
+            self.tokens.check_fields(())
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+        self.tokens.accept([])
+
+
+def _is_only_reported(name: str, column: Any) -> bool:
+    """Whether an Arrow column beside token ids is, in every row, neither read nor a reason to stop."""
+    is_read = name in ("id", RESPONSE_MASK, SEQ_LENGTHS) or column.type.num_fields  # a list may be per-token
+    return not is_read and not column.null_count and suspect_of(name) in (None, *_BESIDE_TOKENS)

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, and which tokens have a loss."""

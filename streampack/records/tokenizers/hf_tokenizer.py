@@ -1,0 +1,302 @@
+"""Hugging Face tokenizers: each text is tokenised once, whole, and its offsets give the mask."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from streampack.base.arrays import span_indices
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError, require
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.samples.pictures import PICTURES
+from streampack.media.pictures.parts import ProcessorParts
+from streampack.records.checks import load_fault, quote
+from streampack.records.pictures.expansion import ExpandedBlock, PictureExpander
+from streampack.records.pictures.processor import load_processor
+from streampack.records.shapes.content import Conversation, Document, Example, Pieces
+from streampack.records.tokenizers.encoder import Encoded, TextEncoder
+from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
+from streampack.records.tokenizers.spacing import spaced_for
+from streampack.records.tokenizers.template import ChatTemplate, Span
+from streampack.records.tokenizers.turns import TurnFinder
+
+_NO_TEMPLATE = "none"
+_MAX_FINDERS = 64
+
+
+@dataclass(slots=True)
+class _Rendering:
+    """A text, and the spans whose mask differs from `default`. Plain text still needs its BOS and EOS."""
+
+    text: str
+    spans: list[Span] | None
+    default: bool
+    plain: bool
+    notes: set[str]
+    holes: Sequence[Span] = ()  # what is untrained, whatever the spans say
+    trains_end: bool = True
+    blocks: Sequence[ExpandedBlock] = ()  # of its pictures
+
+
+class HuggingFaceTokenizer:
+    def __init__(
+        self, name: str, loaded: Any, config: PrepareConfig, parts: ProcessorParts | None = None
+    ) -> None:
+        """With the `parts` of a processor, whose tokenizer `loaded` is, it also takes pictures."""
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise ConfigError(
+                f"The tokenizer {name!r} gives no character offsets, which labels need. "
+                "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
+            )
+        saved = json.loads(loaded.backend_tokenizer.to_str())
+        vocabulary, own = loaded.get_vocab(), (parts and parts.chat_template) or loaded.chat_template
+        sources = _template_sources(config.chat_template, own)
+        self.info = TokenizerInfo(
+            name=name,
+            fingerprint=fingerprint(saved),
+            vocab_size=max(vocabulary.values()) + 1,
+            pad_token_id=loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id,
+            vocabulary=vocabulary_digest(vocabulary),
+            chat_templates=sources or None,
+        )
+        self._encoder = TextEncoder(saved)
+        self._start, self._after, self._end = _document_marks(loaded)
+        self._pictures = parts and PictureExpander(parts)
+        self.processor = self._pictures.info if self._pictures else None
+        self._bos = loaded.bos_token
+        self._special_text = config.special_text
+        specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
+        self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
+        variables = {**loaded.special_tokens_map, **config.template_variables}
+        controls = [token["content"] for token in saved["added_tokens"]]
+        self._sources, self._variables, self._controls = sources, variables, controls
+        self._finders: dict[tuple[str, str], TurnFinder] = {}
+        self._end_text = self._encoder.backend.decode(self._end, skip_special_tokens=False).strip()
+        self._unknown = _unknown_token(saved["model"], vocabulary)
+        self.rules = repr((sources, variables, config.special_text, self._start, self._end))
+
+    @classmethod
+    def of_tokenizer(cls, source: Any, config: PrepareConfig) -> Self:
+        if isinstance(source, str):
+            return cls(source, _load(source), config)
+        return cls(getattr(source, "name_or_path", "") or "unnamed", source, config)
+
+    @classmethod
+    def of_processor(cls, config: PrepareConfig) -> Self:
+        name, parts = load_processor(config.processor, config.picture_settings)
+        return cls(name, parts.tokenizer, config, parts)
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return str(self._encoder.backend.decode(list(map(int, ids)), skip_special_tokens=False))
+
+    def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
+        renderings: list[_Rendering | InputError] = []
+        for example in examples:
+            try:
+                rendering = self._render(example)
+                renderings.append(
+                    _expanded(rendering, example, self._pictures) if self._pictures else rendering
+                )
+            except InputError as error:
+                renderings.append(error)
+        good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
+        with_offsets = any(rendering.spans or rendering.holes or rendering.blocks for rendering in good)
+        encodings = iter(self._encoder.encode([rendering.text for rendering in good], with_offsets))
+        return [
+            self._label(rendering, next(encodings)) if isinstance(rendering, _Rendering) else rendering
+            for rendering in renderings
+        ]
+
+    def _render(self, example: Example) -> _Rendering:
+        content, notes = example.content, example.notes
+        if isinstance(content, Document):
+            if content.pieces is not None:
+                return self._render_pieces(content.pieces, False, notes)
+            return _Rendering(self._spelt(self._checked(content.text, notes)), None, True, True, notes)
+        assert isinstance(content, Conversation)
+        finder = self._finder(content, notes)
+        if finder is None:
+            if content.plain is None:
+                raise ConfigError(
+                    f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
+                    "--chat-template FILE. Only a 'prompt' and its answer, or a transcript, can do without."
+                )
+            notes.add("prompt and completion were joined as they are, with no chat template")
+            return self._render_pieces(content.plain, content.train_prompts, notes)
+        chat = spaced_for(finder.template, content) if self._pictures else content
+        if any(len(message) > 2 or self._specials.search(message["content"]) for message in chat.messages):
+            chat = replace(
+                chat, messages=self._checked(chat.messages, notes), pieces=self._checked(chat.pieces, notes)
+            )
+        text, spans, holes = finder.find(chat, notes)
+        differing = [span for index, span in spans.items() if chat.trained[index] != chat.train_prompts]
+        return _Rendering(text, differing, chat.train_prompts, False, notes, holes)
+
+    def _spelt(self, text: str) -> str:
+        return self._pictures.marker.spelt(text) if self._pictures else text
+
+    def _render_pieces(self, pieces: Pieces, train_all: bool, notes: set[str]) -> _Rendering:
+        text, spans = "", []
+        for piece, trained in self._checked(pieces, notes):
+            piece = self._spelt(piece)
+            if trained and piece and not train_all:
+                spans.append((len(text), len(text) + len(piece)))
+            text += piece
+        return _Rendering(text, spans, train_all, True, notes, trains_end=train_all or pieces[-1][1])
+
+    def _finder(self, chat: Conversation, notes: set[str]) -> TurnFinder | None:
+        """A record's own variables may change how turns open and end, so each set of them has its own."""
+        kind = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+        source = self._sources.get(kind)
+        for name in chat.variables:
+            if source is None or name not in source:
+                notes.add(f"'chat_template_kwargs' sets {quote(name)}, which no template reads")
+        if source is None:
+            return None
+        key = kind, json.dumps(chat.variables) if chat.variables else ""
+        if (finder := self._finders.get(key)) is None:
+            if len(self._finders) > _MAX_FINDERS:
+                self._finders = {}
+            template = ChatTemplate(
+                source, self._variables | chat.variables, self._pictures.marker if self._pictures else None
+            )
+            finder = self._finders[key] = TurnFinder(template, self._controls)
+        return finder
+
+    def _checked(self, value: Any, notes: set[str]) -> Any:
+        """The value after the policy for special tokens that are spelt out in its text."""
+        if isinstance(value, str):
+            return self._checked_text(value, notes)
+        if isinstance(value, dict):
+            return {name: self._checked(item, notes) for name, item in value.items()}
+        return [self._checked(item, notes) for item in value] if isinstance(value, list | tuple) else value
+
+    def _checked_text(self, text: str, notes: set[str]) -> str:
+        if (match := self._specials.search(text)) is None:
+            return text
+        if self._special_text == "reject":
+            raise InputError(
+                f"its text holds the special token {match.group()!r}. Remove it, or use --special-text strip."
+            )
+        if self._special_text == "keep":
+            notes.add(f"the text holds {match.group()}, which became a special token; see --special-text")
+            return text
+        notes.add(f"{match.group()} was removed from the text")
+        while self._specials.search(text):
+            text = self._specials.sub("", text)
+        if not text.strip():
+            raise InputError("a text holds nothing but special tokens. Fill it, or remove the record.")
+        return text
+
+    def _label(self, rendering: _Rendering, encoding: Encoded) -> dict[str, np.ndarray] | InputError:
+        ids = encoding.ids
+        start, end = self._added(rendering, ids)
+        if self._unknown and self._unknown[1] in ids and self._unknown[0] not in rendering.text:
+            rendering.notes.add(
+                f"text that the tokenizer cannot spell became its unknown token, {self._unknown[0]}; filter "
+                "it out, or use a tokenizer that falls back to bytes"
+            )
+        fields = {
+            "input_ids": np.concatenate([start, ids, end], dtype=np.uint32, casting="unsafe")
+            if start or end
+            else ids
+        }
+        try:
+            table = self._pictures.table(rendering.text, encoding, rendering.blocks) if self._pictures else ()
+        except InputError as error:
+            return error
+        if rendering.spans is None:
+            return fields
+        mask = fields["loss_mask"] = np.full(len(fields["input_ids"]), rendering.default, np.uint8)
+        for span in rendering.spans:
+            first, last = encoding.overlapping(rendering.text, span)
+            if first >= last:
+                return InputError("the tokenizer gives no token for one of its answers. Remove the record.")
+            mask[len(start) + first : len(start) + last] = not rendering.default
+        for span in rendering.holes:
+            first, last = encoding.overlapping(rendering.text, span)
+            mask[len(start) + first : len(start) + last] = 0
+        if end:
+            mask[-len(end) :] = rendering.trains_end and (rendering.plain or rendering.default)
+        if isinstance(table, np.ndarray) and len(table):
+            table[:, :2] += len(start)
+            fields[PICTURES] = table
+            mask[span_indices(table[:, 0], table[:, 1] - table[:, 0])] = 0
+        return fields
+
+    def _added(self, rendering: _Rendering, ids: np.ndarray) -> tuple[list[int], list[int]]:
+        """The ids before and after those of the text."""
+        if rendering.plain:
+            start = self._start if ids[: len(self._start)].tolist() != self._start else []
+            return start, [] if self._is_ended(rendering.text, ids) else self._end
+        # Unlike a tokenizer, a processor adds its special tokens to a chat that does not begin with a BOS.
+        if self._pictures and not (self._bos and rendering.text.startswith(self._bos)):
+            return self._start, self._after
+        return [], []
+
+    def _is_ended(self, text: str, ids: np.ndarray) -> bool:
+        """A line break after the EOS does not call for another."""
+        is_spelt = bool(self._end_text) and text[-200:].rstrip().endswith(self._end_text)
+        return is_spelt or ids[-len(self._end) :].tolist() == self._end
+
+
+def _expanded(rendering: _Rendering, example: Example, expander: PictureExpander) -> _Rendering:
+    text, blocks, moved = expander.expand(rendering.text, example.pictures)
+    if not blocks:
+        return rendering
+    spans, holes = list(map(moved, rendering.spans or ())), list(map(moved, rendering.holes))
+    return replace(rendering, text=text, spans=spans, holes=holes, blocks=blocks)
+
+
+def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:
+    if model.get("unk_id") is not None:
+        return model["vocab"][model["unk_id"]][0], model["unk_id"]
+    return (
+        (model["unk_token"], vocabulary[model["unk_token"]]) if model.get("unk_token") in vocabulary else None
+    )
+
+
+def _load(name: str) -> Any:
+    transformers = require("transformers", "hf")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, the files and the converters each raise kinds of their own
+        raise ConfigError(
+            f"The tokenizer {name!r} cannot be loaded: {load_fault(name, error)} "
+            "Give a model's name on the Hugging Face Hub, a folder that holds a tokenizer, or 'bytes'."
+        ) from error
+
+
+def _document_marks(loaded: Any) -> tuple[list[int], list[int], list[int]]:
+    """What the tokenizer itself adds before a text and after it, and the end of a plain document: its EOS."""
+    probe = loaded("x", return_special_tokens_mask=True)
+    ids, added = list(probe["input_ids"]), list(probe["special_tokens_mask"])
+    if 0 not in added:
+        raise ConfigError("The tokenizer has no vocabulary. Check that its folder holds a tokenizer.json.")
+    after = ids[len(added) - added[::-1].index(0) :]
+    return ids[: added.index(0)], after, after if loaded.eos_token_id is None else [loaded.eos_token_id]
+
+
+def _template_sources(
+    path: str | os.PathLike[str] | None, own: str | dict[str, str] | None
+) -> dict[str, str]:
+    """The templates by their use: `default`, and `tool_use` where a model has a second one."""
+    if path == _NO_TEMPLATE:
+        return {}
+    if path is not None:
+        try:
+            own = Path(path).read_text("utf-8-sig")
+            if Path(path).suffix.lower() == ".json":
+                own = json.loads(own)["chat_template"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ConfigError(
+                f"The chat template {str(path)[:200]!r} cannot be read ({error}). Give a Jinja file, or a "
+                "JSON file with a 'chat_template'."
+            ) from error
+    return named_templates(own)

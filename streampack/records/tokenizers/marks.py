@@ -1,0 +1,149 @@
+"""Learn from a few made-up chats how a template opens and ends the assistant's turns."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from streampack.errors import ConfigError, InputError
+from streampack.records.shapes.content import Message
+from streampack.records.tokenizers.template import (
+    ANSWER,
+    ARGUMENT,
+    ASKED,
+    CALL,
+    QUESTION,
+    REASONED,
+    REPLY,
+    RESULT,
+    SAID,
+    TOOLS,
+    ChatTemplate,
+)
+
+_LOOKS_LIKE_CONTROL = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Text that comes before an assistant turn: `fixed` always, and then as much of `optional` as is there.
+
+    After a question, Qwen3.5 has fixed `<|im_end|>\\n<|im_start|>assistant\\n` and optional `<think>`, `\\n`.
+    """
+
+    fixed: str
+    optional: tuple[str, ...]
+
+    def end(self, text: str, start: int) -> int:
+        """Where the turn begins, if the fixed text is at `start`."""
+        position = start + len(self.fixed)
+        for piece in self.optional:
+            if not text.startswith(piece, position):
+                break
+            position += len(piece)
+        return position
+
+
+class TurnMarks:
+    """`after` maps a role to the opening that follows its text, and `header` is that opening's own part.
+
+    `answer_stops` and `call_stops` are the tokens that can end a turn, in the order to look for them.
+    `closers` are those that an answer need not end in, and `reply_tag` is what a tool's reply is wrapped in.
+    """
+
+    def __init__(self, template: ChatTemplate, tokens: Iterable[str]) -> None:
+        self._template = template
+        odd = [token for token in tokens if token.strip() and not re.fullmatch(_LOOKS_LIKE_CONTROL, token)]
+        control = "|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _LOOKS_LIKE_CONTROL])
+        self._control = re.compile(control)
+        self._piece = re.compile(rf"{control}|\w+|.", re.DOTALL)
+        self.after: dict[str, Opening] = {}
+        self._learn_answers()
+        self.call_stops = self.answer_stops
+        self.reply_end: Opening | None = None
+        self.reply_tag = self._learn_reply_tag()
+        self._learn_calls()
+
+    def _learn_answers(self) -> None:
+        prompt = self._tail([QUESTION], ASKED, prompt=True)
+        last = self._tail([QUESTION, ANSWER], ASKED)
+        if prompt is None or last is None:
+            raise ConfigError(
+                "The chat template cannot open an assistant turn. Pass another --chat-template."
+            )
+        earlier = self._tail([QUESTION, ANSWER, QUESTION, ANSWER], ASKED) or last
+        calling = self._tail([QUESTION, CALL], ASKED, tools=True) or ""
+        thinking = self._tail([QUESTION, REASONED], ASKED) or last
+        openings = [text.partition(SAID)[0] for text in (last, earlier, thinking)]
+        closing = self._tail([QUESTION], ASKED) or ""
+        if prompt == closing and not prompt.startswith(openings[0].rstrip()):
+            prompt = openings[0]  # the template ignores the request for a prompt
+        if ARGUMENT in calling:
+            openings.append(calling)
+        self.after["user"] = opening = self._opening(prompt, openings)
+        own_part = opening.fixed[len("".join(self._shared(opening.fixed, [closing]))) :]
+        self.header = Opening(own_part, opening.optional) if own_part.strip() else None
+
+        eos = self._template.variables.get("eos_token")
+        middle, ending = earlier.partition(SAID)[2].partition(ASKED)[0], last.partition(SAID)[2]
+        # Tokens that follow every answer and never a question end the assistant's turn, as in Inkling.
+        own = [piece for piece in self._shared(ending, [middle]) if self._control.fullmatch(piece)]
+        likely = [eos] if eos else []
+        likely += [token for token in own[-1:] if token not in prompt]
+        likely += self._control.findall(closing)[:1]
+        between = self._stop(middle, likely)
+        self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
+        self._header_stops = bool(between) and not ending.strip()  # GLM: the next role's token ends a turn
+        is_closed = any(stop in ending for stop in self.answer_stops)
+        self.closers = tuple(filter(None, (*self.answer_stops, eos))) if is_closed else ()
+
+    def _learn_reply_tag(self) -> str | None:
+        try:
+            text = self._template.render([QUESTION, CALL, REPLY], TOOLS)
+        except InputError:
+            return None
+        wrapped = re.search(rf"<(\w+)>\s*{RESULT}\s*</\1>", text)
+        return wrapped[1] if wrapped else None
+
+    def _learn_calls(self) -> None:
+        ending = self._tail([QUESTION, CALL], ARGUMENT, tools=True)
+        if ending is None:
+            return
+        rest = self._tail([QUESTION, CALL, REPLY, ANSWER], ARGUMENT, tools=True) or ""
+        if not any(stop in ending for stop in self.answer_stops):
+            following = self._control.findall(rest[len(ending) :])[:1] if self._header_stops else []
+            own = self._control.findall(ending)[-1:] or [ending.rstrip()]
+            self.call_stops = tuple(filter(None, (*following, *self.answer_stops, *own)))
+        prompt = self._tail([QUESTION, CALL, REPLY], RESULT, tools=True, prompt=True)
+        if prompt is not None and RESULT in rest:
+            sequels = [ANSWER], [REASONED], [CALL], [ANSWER, QUESTION, ANSWER]
+            tails = [self._tail([QUESTION, CALL, REPLY, *sequel], RESULT, tools=True) for sequel in sequels]
+            seen = [tail.partition(SAID)[0] for tail in tails if tail]
+            self.after["tool"] = opening = self._opening(prompt, seen)
+            # A reply may be followed by its call's id, so its last token is the only sure landmark.
+            for match in self._control.finditer(opening.fixed):
+                self.reply_end = Opening(opening.fixed[match.start() :], opening.optional)
+
+    def _tail(
+        self, chat: list[Message], word: str, *, tools: bool = False, prompt: bool = False
+    ) -> str | None:
+        """What the template prints after the word's first use; None if it fails or omits the word."""
+        try:
+            _, found, tail = self._template.render(chat, TOOLS if tools else (), prompt=prompt).partition(
+                word
+            )
+        except InputError:
+            return None
+        return tail if found else None
+
+    def _shared(self, text: str, others: Sequence[str]) -> list[str]:
+        """The whole words and tokens with which the text and all the others begin."""
+        columns = zip(*map(self._piece.findall, (text, *others)), strict=False)
+        return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+    def _opening(self, prompt: str, seen: Sequence[str]) -> Opening:
+        fixed = self._shared(prompt, seen)
+        return Opening("".join(fixed), tuple(self._piece.findall(prompt)[len(fixed) :]))
+
+    def _stop(self, text: str, likely: Sequence[str]) -> list[str]:
+        return ([token for token in likely if token in text] or self._control.findall(text))[:1]

@@ -1,0 +1,245 @@
+"""Render conversations with a model's chat template, in the forms that this template wants."""
+
+import contextlib
+import datetime
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from streampack.errors import ConfigError, InputError, require
+from streampack.records.shapes.content import MARK, Message
+
+Span = tuple[int, int]
+
+_PINNED_DATE = datetime.date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+# A made-up exchange that shows how a template behaves. No template holds these words.
+ASKED, SAID, ARGUMENT, RESULT = "Zqasked", "Zqsaid", "Zqargument", "Zqresult"
+_FIRST, _SECOND = "Zqfirst", "Zqsecond"
+QUESTION: Message = {"role": "user", "content": ASKED}
+ANSWER: Message = {"role": "assistant", "content": SAID}
+REASONED: Message = {**ANSWER, "reasoning_content": "Zqthought"}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {
+            "id": "call00001",
+            "type": "function",
+            "function": {"name": "zqtool", "arguments": {"zqkey": ARGUMENT}},
+        }
+    ],
+}
+REPLY: Message = {"role": "tool", "content": RESULT, "tool_call_id": "call00001", "name": "zqtool"}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "zqtool",
+            "description": "A tool.",
+            "parameters": {
+                "type": "object",
+                "properties": {"zqkey": {"type": "string", "description": "A key."}},
+                "required": ["zqkey"],
+            },
+        },
+    }
+]
+
+
+def spelt_out(token: str) -> InputError:
+    return InputError(
+        f"its text holds {token}, which the model would take for a picture. Mark pictures with <image>, or "
+        "remove such tokens with --special-text strip."
+    )
+
+
+class PictureMarker(NamedTuple):
+    """What a model's text has for a picture until the processor expands it."""
+
+    token: str
+    before: str
+    after: str
+
+    def spelt(self, text: str) -> str:
+        """For text that goes through no template, or through one that takes no parts."""
+        return text.replace(MARK, self.before + self.token + self.after)
+
+    def check_count(self, found: int, pictures: int) -> None:
+        if found > pictures:
+            raise spelt_out(self.token)
+        if found < pictures:
+            raise InputError(
+                f"the chat template shows {found} of its {pictures} pictures. Move them to the user's "
+                "messages, or pass another --chat-template."
+            )
+
+    def find(self, text: str) -> list[Span]:
+        before, token, after = map(re.escape, (self.before, self.token, self.after))
+        return [match.span() for match in re.finditer(f"(?:{before})?{token}(?:{after})?", text)]
+
+
+class Joint(NamedTuple):
+    """What a template does where two text parts of a message meet."""
+
+    separator: str = ""
+    trims: bool = False
+
+
+class ChatTemplate:
+    """Renders as `apply_chat_template` does, with the date pinned so that every run gives the same text."""
+
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], picture: PictureMarker | None = None
+    ) -> None:
+        self.picture = picture
+        self.source = _TODAY.sub(lambda match: json.dumps(_PINNED_DATE.strftime(match[2])), source)
+        self.variables = dict(variables)
+        self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
+        self.has_markers = _MARKER.search(source) is not None
+        self._joints: dict[str, Joint] = {}
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
+        """The text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
+        return self._run(self._adapted(messages), tools, prompt=prompt)[0]
+
+    def render_marked(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[str, list[Span]]:
+        """The text, and the spans inside the template's generation markers, if it has any."""
+        return self._run(self._adapted(messages), tools, markers=self.has_markers)
+
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        typed = self._typed_parts
+        if (picture := self.picture) is not None:
+            messages = [
+                self._with_pictures(each, picture) if MARK in each["content"] else each for each in messages
+            ]
+        return [
+            _adapt(message, typed, *self._call_form) if "tool_calls" in message else _adapt(message, typed)
+            for message in messages
+        ]
+
+    def _with_pictures(self, message: Message, picture: PictureMarker) -> Message:
+        content = message["content"]
+        return {
+            **message,
+            "content": _picture_parts(content) if self.takes_picture_parts else picture.spelt(content),
+        }
+
+    @cached_property
+    def takes_picture_parts(self) -> bool:
+        assert self.picture is not None
+        question = {**QUESTION, "content": _picture_parts(MARK + ASKED)}
+        with contextlib.suppress(InputError):
+            text, _ = self._run([question, _adapt(ANSWER, self._typed_parts)], ())
+            return self.picture.token in text and ASKED in text
+        return False
+
+    def joint(self, role: str) -> Joint:
+        """The default, if the template does not show both of two parts in a message of this role."""
+        if role not in self._joints:
+            tight, spaced = (self._between_parts(role, space) for space in ("", " "))
+            self._joints[role] = Joint() if tight is None else Joint(tight, spaced == tight)
+        return self._joints[role]
+
+    def _between_parts(self, role: str, space: str) -> str | None:
+        parts = [{"type": "text", "text": text} for text in (_FIRST + space, space + _SECOND)]
+        chat = {"system": [{"role": role}, QUESTION], "tool": [QUESTION, CALL, REPLY]}.get(
+            role, [QUESTION, ANSWER]
+        )
+        try:
+            text = self.render([each | {"content": parts} if each["role"] == role else each for each in chat])
+        except InputError:
+            return None
+        found = re.search(f"{_FIRST}(.*){_SECOND}", text, re.DOTALL)
+        return found[1] if found and "text" not in found[1] else None  # some print the list itself
+
+    @cached_property
+    def _typed_parts(self) -> bool:
+        """Whether content must be a list of typed parts, as some vision models' templates demand."""
+        if re.search(r"strftime_now\s*\(", self.source):
+            raise ConfigError(
+                "The chat template computes today's date in a way that cannot be pinned. "
+                "Put a fixed date in a copy of it, and pass that with --chat-template."
+            )
+        faults = []
+        for typed_parts in (False, True):
+            try:
+                text, _ = self._run([_adapt(message, typed_parts) for message in (QUESTION, ANSWER)], ())
+            except InputError as error:
+                faults.append(f" It fails with: {error.__cause__}.")
+                continue
+            if ASKED in text and SAID in text:
+                return typed_parts
+        raise ConfigError(
+            f"The chat template does not render a question and its answer.{''.join(faults[:1])} "
+            "Pass a working one with --chat-template."
+        )
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether arguments go in as a JSON string, and whether empty content is left out."""
+        working = []
+        for as_string, omit_empty in product((False, True), repeat=2):
+            chat = [_adapt(message, self._typed_parts, as_string, omit_empty) for message in (QUESTION, CALL)]
+            with contextlib.suppress(InputError):
+                text, _ = self._run(chat, TOOLS)
+                if ARGUMENT in text and f'\\"{ARGUMENT}' not in text and "{'zqkey'" not in text:
+                    working.append((as_string, len(text), omit_empty))  # shorter: no block for empty content
+        # If no form shows the call, the check of each record reports that.
+        as_string, _, omit_empty = min(working, default=(False, 0, False))
+        return as_string, omit_empty
+
+    @cached_property
+    def _renderer(self) -> Callable[..., Any]:
+        require("jinja2", "hf")
+        return require("transformers.utils.chat_template_utils", "hf").render_jinja_template
+
+    def _run(
+        self, messages: list[Message], tools: Sequence[Any], *, prompt: bool = False, markers: bool = False
+    ) -> tuple[str, list[Span]]:
+        render = self._renderer
+        try:
+            texts, spans = render(
+                conversations=[messages],
+                tools=list(tools) or None,
+                chat_template=self.source,
+                add_generation_prompt=prompt,
+                return_assistant_tokens_mask=markers,
+                **self._used,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(
+                f"the chat template refuses it: {str(error)[:300]!r}. "
+                "Mend the record, or pass another --chat-template."
+            ) from error
+        return texts[0], spans[0] if markers else []
+
+
+def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_empty: bool = False) -> Message:
+    if not (typed_parts or as_string or omit_empty):
+        return message
+    message = dict(message)
+    if omit_empty and not message["content"]:
+        del message["content"]
+    elif typed_parts and isinstance(message["content"], str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
+    if as_string and "tool_calls" in message:
+        message["tool_calls"] = [
+            {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def _picture_parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({MARK})", content))
+    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

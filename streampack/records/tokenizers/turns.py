@@ -1,0 +1,201 @@
+"""Find the assistant's turns in a rendered chat, and check that nothing in the chat was lost on the way."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from streampack.errors import InputError
+from streampack.records.checks import quote
+from streampack.records.shapes.content import Conversation, Message, Pieces
+from streampack.records.tokenizers.doubles import without_doubled_marks
+from streampack.records.tokenizers.marks import TurnMarks
+from streampack.records.tokenizers.prompts import OTHER_TEMPLATE, PromptLocator
+from streampack.records.tokenizers.template import ChatTemplate, Span
+
+_LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns; see --train-on each"
+
+
+class TurnFinder:
+    """Locates turns by the text around them, so the template needs no generation markers.
+
+    Assistant turns lie in the gaps between what the others say. In a gap, a turn starts after the template's
+    opening text and runs through its end-of-turn token.
+    """
+
+    def __init__(self, template: ChatTemplate, tokens: Sequence[str]) -> None:
+        self.template = template
+        self._tokens = frozenset(tokens)
+        self._locator = PromptLocator(template)
+
+    @cached_property
+    def _marks(self) -> TurnMarks:
+        return TurnMarks(self.template, sorted(self._tokens))
+
+    def find(self, chat: Conversation, notes: set[str]) -> tuple[str, dict[int, Span], list[Span]]:
+        """The chat's text, each assistant message's span by its index, and where untrained pieces lie."""
+        chat = without_doubled_marks(chat, self._marks, notes)
+        messages = chat.messages
+        text, marked = self.template.render_marked(messages, chat.tools)
+        places = self._locator.locate(chat, text)
+        turns: dict[int, Span] = {}
+        start, previous = 0, ""
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant":
+                # Templates move system messages and reorder replies, so go by place and not by index.
+                # An empty message before this one lies right at the start, and is no limit.
+                later = (
+                    first
+                    for at, (first, end) in places.items()
+                    if first >= start and (at > index or end > start)
+                )
+                limit = min(later, default=len(text))
+                turn = _RenderedTurn(text, index, message, notes if chat.trained[index] else set())
+                turns[index] = self._span(turn, (start, limit), previous, marked)
+                start, previous = turns[index][1], "assistant"
+            elif index in places and (message["role"] == "user" or places[index][1] >= start):
+                start, previous = places[index][1], message["role"]
+        is_all_found = len(places) + len(turns) == len(messages)
+        if not is_all_found and any(
+            at not in places and each["role"] == "tool" for at, each in enumerate(messages)
+        ):
+            raise InputError(f"the chat template drops a tool's reply. {OTHER_TEMPLATE}")
+        if chat.tools:
+            prompt_text = "".join(_outside(text, list(turns.values())))
+            if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
+                notes.add("the chat template left out the definitions of the tools")
+        holes = [
+            hole
+            for index, pieces in chat.pieces.items()
+            for hole in _untrained(text, (turns | places).get(index), pieces, index)
+        ]
+        return text, turns, holes
+
+    def _span(self, turn: "_RenderedTurn", gap: Span, previous: str, marked: list[Span]) -> Span:
+        text, limit = turn.text, gap[1]
+        inside = [span for span in marked if gap[0] <= span[0] < span[1] <= limit]
+        if inside and turn.end_of_body(*inside[0]) is not None:
+            start, end = inside[0]
+        else:
+            start = end = self._start(turn, gap, previous)
+        body_end = turn.end_of_body(start, limit)
+        if body_end is None:
+            raise turn.lost()
+        turn.check_reasoning(start, limit)
+        for stop in self._marks.call_stops if turn.calls else self._marks.answer_stops:
+            if (position := text.find(stop, body_end, limit)) >= 0:
+                if stop not in self._tokens:
+                    turn.notes.add(
+                        f"the template ends turns with {stop}, which is not a token of this tokenizer"
+                    )
+                return start, max(end, position + len(stop))
+        turn.notes.add("the chat template puts no end-of-turn token after an answer")
+        return start, max(end, body_end)
+
+    def _start(self, turn: "_RenderedTurn", gap: Span, previous: str) -> int:
+        marks, text = self._marks, turn.text
+        opening = marks.after.get(previous)
+        if opening is not None:
+            # The mark sits before a message's trailing spaces, which the template may or may not keep.
+            position = text.find(opening.fixed, *gap)
+            if position >= 0 and not text[gap[0] : position].replace("\\n", "").strip():
+                start, header = opening.end(text, position), marks.header
+                return header.end(text, start) if header and text.startswith(header.fixed, start) else start
+        for opening in (marks.header, marks.reply_end if previous == "tool" else None):
+            if opening is not None and (position := text.find(opening.fixed, *gap)) >= 0:
+                return opening.end(text, position)
+        if turn.end_of_body(*gap) is None:
+            raise turn.lost()
+        raise InputError(
+            f"the chat template does not show where message {turn.index + 1} (assistant) starts. "
+            "Put a user message before it if it has none, or pass another --chat-template."
+        )
+
+
+class _RenderedTurn:
+    """One assistant message, and the search for what it says in the rendered text."""
+
+    def __init__(self, text: str, index: int, message: Message, notes: set[str]) -> None:
+        self.text, self.index, self.notes = text, index, notes
+        self.calls = [call["function"] for call in message["tool_calls"]] if "tool_calls" in message else []
+        # Templates for reasoning models take a <think> block out of the content, and may leave it out.
+        thought, _, answer = message["content"].rpartition("</think>")
+        self._answer = answer.strip()
+        self._thoughts: list[str] = []
+        if thought or "reasoning_content" in message:
+            thoughts = (message.get("reasoning_content", ""), *re.split("</?think>", thought))
+            self._thoughts = [item.strip() for item in thoughts if item.strip()]
+        self._missing = ""
+
+    def end_of_body(self, start: int, limit: int) -> int | None:
+        """Where the last thing that the message says ends; None if something is not in the range."""
+        for thought in self._thoughts:
+            after = self._find(thought, start, limit)
+            if after is not None and self._find(self._answer, after, limit) is not None:
+                start = after
+        answer_end = self._find(self._answer, start, limit)
+        for call in self.calls:
+            name_end = self._find(call["name"], start, limit)
+            ends = [self._find(word, start, limit) for word in _words(call["arguments"])]
+            if name_end is None or None in ends:
+                self._missing = f"the call of {quote(call['name'])} in "
+                return None
+            start = max([name_end, *filter(None, ends)])
+        self._missing = "the text of "
+        return None if answer_end is None else max(answer_end, start)
+
+    def check_reasoning(self, start: int, limit: int) -> None:
+        if self._thoughts and any(self._find(thought, start, limit) is None for thought in self._thoughts):
+            self.notes.add(_LOST_REASONING)
+
+    def lost(self) -> InputError:
+        return InputError(
+            f"the chat template drops or alters {self._missing}message {self.index + 1} (assistant). "
+            + OTHER_TEMPLATE
+        )
+
+    def _find(self, word: str, start: int, limit: int) -> int | None:
+        """The end of the word's first use in the range, as it is or escaped once."""
+        if (position := self.text.find(word, start, limit)) >= 0:
+            return position + len(word)
+        for form in (json.dumps(word, ensure_ascii=False), json.dumps(word), repr(word)):
+            if (position := self.text.find(form[1:-1], start, limit)) >= 0:
+                return position + len(form) - 2
+        return None
+
+
+def _untrained(text: str, span: Span | None, pieces: Pieces, index: int) -> Iterator[Span]:
+    """Where the untrained pieces of a message lie. Templates may trim the message's ends."""
+    start, limit = span or (0, 0)
+    whole = text.rfind("".join(piece for piece, _ in pieces).strip(), start, limit)
+    start = max(start, whole)
+    for piece, trained in pieces:
+        if (found := text.find(core := piece.strip(), start, limit)) < 0:
+            raise InputError(
+                f"the chat template alters message {index + 1}, so its untrained parts cannot be found. "
+                f"{OTHER_TEMPLATE}"
+            )
+        start = found + len(core)
+        if core and not trained:
+            yield found, start
+
+
+def _words(value: Any) -> Iterator[str]:
+    """The keys, strings and whole numbers in a call's arguments, all of which must reach the text."""
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _words(item)
+    elif type(value) in (str, int):
+        yield str(value).strip()
+
+
+def _outside(text: str, spans: list[Span]) -> Iterator[str]:
+    start = 0
+    for first, last in spans:
+        yield text[start:first]
+        start = last
+    yield text[start:]

@@ -1,1 +1,0 @@
-"""The shards that a config names, opened behind one protocol."""

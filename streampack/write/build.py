@@ -1,0 +1,246 @@
+"""The one path from examples to a published dataset, under both `streampack write` and `ShardWriter`."""
+
+import dataclasses
+import datetime
+import decimal
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streampack.base.checks import FormatError
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError
+from streampack.formats.column_builder import Scalar
+from streampack.formats.keys import input_of
+from streampack.formats.manifest import TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.group import join_sequences
+from streampack.formats.samples.pictures import PICTURES, picture_file, picture_files
+from streampack.formats.samples.record import Sample
+from streampack.formats.samples.tokens import TokenRows
+from streampack.formats.tokens.documents import FileDescription
+from streampack.records.pictures.expansion import opened
+from streampack.records.pictures.stored import checked_sample
+from streampack.records.shapes.answers import EQUAL_SIDES
+from streampack.records.shapes.content import (
+    TOKEN_SHAPE,
+    Answers,
+    Conversation,
+    Example,
+    GivenPicture,
+    Tokens,
+    count_marks,
+)
+from streampack.records.shapes.digest import ids_digest, row_digests, with_pictures
+from streampack.records.shapes.values import snake_name
+from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
+from streampack.storage.files import Storage
+from streampack.write.part import Part, PartWriter, unwritable
+from streampack.write.tally import Tally
+
+# Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
+BATCH_EXAMPLES = 256
+BATCH_SIZE = 1 << 20
+_ONE_START = np.zeros(1, np.int64)
+
+Outcome = list[Sample] | InputError
+
+
+class Preparation:
+    """A config with its tokenizer loaded. It is picklable, and goes to each worker once."""
+
+    def __init__(
+        self,
+        config: PrepareConfig,
+        storage: Storage,
+        tokenizer: Tokenizer | None = None,
+        said: FileDescription | None = None,
+    ) -> None:
+        """`said` describes the inputs that are token files."""
+        self.said = said or FileDescription()
+        tokenizer = tokenizer or tokenizer_of(config)
+        self.processor: ProcessorInfo | None = tokenizer.processor if tokenizer else config.processor
+        vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)
+        self.config = config.model_copy(
+            update={"tokenizer": None, "processor": self.processor, "vocab_size": vocab_size}
+        )
+        self.storage, self.tokenizer = storage, tokenizer
+
+    @property
+    def tokenizer_info(self) -> TokenizerInfo | None:
+        return self.tokenizer.info if self.tokenizer else None
+
+    def rules(self) -> str:
+        """All that decides a part's bytes, besides its examples."""
+        names = (
+            "vocab_size",
+            "max_shard_bytes",
+            "max_shard_samples",
+            "compress",
+            "pad_values",
+            "on_error",
+            "train_on",
+            "index_columns",
+            "side",
+        )
+        tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
+        return repr([*(getattr(self.config, name) for name in names), tokenizer, self.processor])
+
+    def convert(self, examples: Sequence[Example]) -> list[Outcome]:
+        """For each example, its samples, or the reason why it has none."""
+        checked = list(map(_with_opened_pictures, examples))
+        outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
+        return [next(outcomes) if isinstance(each, Example) else each for each in checked]
+
+    def _convert(self, examples: Sequence[Example]) -> list[Outcome]:
+        sequences = [self._sequences(example) for example in examples]
+        texts = [each for own in sequences for each in own]
+        if texts and self.tokenizer is None:
+            raise ConfigError(
+                f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass --tokenizer (tokenizer=) "
+                "with a model's name or folder, or 'bytes' for the built-in one."
+            )
+        encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else ())
+        outcomes: list[Outcome] = []
+        for example, own in zip(examples, sequences, strict=True):
+            results = [next(encoded) for _ in own]
+            samples = [_as_sample(each, example.pictures) for each in results if isinstance(each, dict)]
+            if len(samples) < len(results):
+                outcomes.append(next(each for each in results if isinstance(each, InputError)))
+                continue
+            if isinstance(example.content, Tokens):
+                samples = example.content.samples
+            # A group cannot hold pictures, so with those the turns of `each` stay samples of their own.
+            elif isinstance(example.content, Answers) or (len(samples) > 1 and not example.pictures):
+                if isinstance(group := _grouped(example, samples), InputError):
+                    outcomes.append(group)
+                    continue
+                samples = [group]
+            if example.extras:
+                extras = _stored(example.extras)
+                samples = [dataclasses.replace(sample, fields=sample.fields | extras) for sample in samples]
+            outcomes.append(samples)
+        return outcomes
+
+    def _sequences(self, example: Example) -> list[Example]:
+        """What is tokenised for an example. All share its notes."""
+        if isinstance(example.content, Tokens):
+            return []
+        if isinstance(example.content, Answers):
+            return [dataclasses.replace(example, content=each) for each in example.content.contents]
+        if self.config.train_on == "each" and isinstance(example.content, Conversation):
+            return [
+                dataclasses.replace(
+                    example, content=chat, pictures=example.pictures and example.pictures[: count_marks(chat)]
+                )
+                for chat in example.content.each_turn()
+            ]
+        return [example]
+
+
+def _with_opened_pictures(example: Example) -> Example | InputError:
+    if not example.pictures:
+        return example
+    try:
+        return dataclasses.replace(example, pictures=tuple(map(opened, example.pictures)))
+    except InputError as error:
+        return error
+
+
+def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[GivenPicture]) -> Sample:
+    sample = Sample(encoded["input_ids"], encoded.get("loss_mask"))
+    if PICTURES in encoded:
+        sample.fields[PICTURES] = encoded[PICTURES]
+        for number, picture in enumerate(pictures[: len(encoded[PICTURES])]):
+            assert picture.header is not None
+            sample.fields[picture_file(number, picture.header.extension)] = picture.data
+    return sample
+
+
+def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
+    """The answers to one prompt, or else the turns of one chat."""
+    answers = example.content if isinstance(example.content, Answers) else None
+    if answers:
+        if answers.is_pair and np.array_equal(sequences[0].ids, sequences[1].ids):
+            return InputError(EQUAL_SIDES)
+        if not all(each.mask is None or each.mask[1:].any() for each in sequences):
+            return InputError("one of its answers has no token with a loss. Remove the record.")
+        for sequence, values in zip(sequences, answers.values, strict=True):
+            sequence.fields = values
+    try:
+        return join_sequences(sequences, are_turns=answers is None)
+    except FormatError as error:
+        return InputError(f"{error}. Split the record.")
+
+
+def _stored(extras: Mapping[str, Any]) -> dict[str, Any]:
+    """Bytes become files of their own, and all else goes into the sample's JSON."""
+    stored: dict[str, Any] = {}
+    for name, value in extras.items():
+        if isinstance(value, bytes):
+            stored[name] = value
+        else:
+            is_text = isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID)
+            stored.setdefault("json", {})[name] = str(value) if is_text else value
+    return stored
+
+
+class PartBuilder:
+    """Writes one part's records, and counts them."""
+
+    def __init__(self, preparation: Preparation, staging_url: str, number: int) -> None:
+        self._writer = PartWriter(staging_url, number, preparation.storage, preparation.config)
+        self._tally, self._config = Tally(), preparation.config
+        self._processor = preparation.processor
+
+    def write(self, key: str, example: Example, samples: list[Sample]) -> None:
+        """An InputError leaves the part as it was."""
+        if isinstance(example.content, Tokens) and (self._processor or samples[0].fields):
+            try:
+                samples = [checked_sample(sample, self._processor) for sample in samples]
+            except FormatError as error:
+                raise unwritable(key, error) from None
+        self._writer.write(key, samples)
+        digest = example.digest
+        if self._processor:  # the last sample of a record has all of its pictures
+            fields = samples[-1].fields
+            digest = with_pictures(digest, [fields[name] for name in picture_files(fields)])
+        self._writer.annotate([digest] * len(samples), [example.scalars] * len(samples))
+        self._tally.count(example)
+        # The rejected sides of a file are another input than its chosen ones.
+        self._tally.contents[input_of(key)] += digest + (self._config.side == "rejected")
+        for sample in samples:
+            self._tally.count_samples(key, _ONE_START, len(sample.ids), sample.mask)
+
+    def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
+        """As `PartWriter.write_plain`, where there are no `index_columns`."""
+        if written := not self._processor and self._writer.write_plain(key, ids, mask):
+            self._writer.annotate([digest := ids_digest(ids)])
+            self._tally.contents[""] += digest
+            self._tally.written += 1
+            self._tally.shapes[TOKEN_SHAPE] += 1
+        return written
+
+    def write_rows(
+        self, keys: list[str], rows: TokenRows, unused: Mapping[str, str], scalars: list[tuple[Scalar, ...]]
+    ) -> bool:
+        """As `PartWriter.write_rows`."""
+        if written := not self._processor and self._writer.write_rows(keys, rows):
+            self._writer.annotate(digests := row_digests(rows), scalars)
+            self._tally.contents[input_of(keys[0])] += sum(digests)
+            self._tally.written += len(keys)
+            self._tally.shapes[TOKEN_SHAPE] += len(keys)
+            self._tally.count_unused(unused, len(keys))
+            self._tally.count_samples(keys[0], rows.bounds[:-1], len(rows.ids), rows.mask)
+        return written
+
+    def close(self, records: int, **info: Any) -> Part:
+        """Those of the `records` that were not written count as rejected."""
+        self._tally.rejected = records - self._tally.written
+        self._tally.forget_unused(map(snake_name, self._config.index_columns))
+        return self._writer.close(self._tally.as_info() | info, self._processor)
+
+    def abort(self) -> None:
+        self._writer.abort()

@@ -1,0 +1,165 @@
+"""Open an input, undo its compression, work out its format and encoding, and stream its records."""
+
+import codecs
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from streampack.config.prepare import FileFormat, PrepareConfig
+from streampack.errors import InputError, ShardError
+from streampack.formats.tokens.documents import FileDescription, UndescribedFileError
+from streampack.formats.tokens.token_file import TokenFile
+from streampack.records.record import Expectation, FileFaultError, Record
+from streampack.storage.compression import UnpackedStream
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.urls import absolute
+from streampack.write.inputs.arrow_rows import arrow_records, dataset_batches
+from streampack.write.inputs.listing import FORMAT_OF_EXTENSION, STDIN, Input
+from streampack.write.inputs.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
+from streampack.write.inputs.read_json import read_json
+from streampack.write.inputs.read_table import read_table
+from streampack.write.inputs.read_text import read_text
+from streampack.write.inputs.read_tokens import read_token_file
+
+_HEAD_BYTES = 1 << 16
+_MAGIC = {b"PAR1\x15": "parquet", ARROW_FILE_MAGIC + b"\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_REFUSED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"version https://git-lfs": "a Git LFS pointer and not the data. Fetch the data with `git lfs pull`",
+}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+class _WholeReads(io.RawIOBase):
+    """Fills every read, so that a look at the start of a slow pipe sees as much as one at a file."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        view, filled = memoryview(target), 0
+        while filled < len(view) and (count := self._stream.readinto(view[filled:])):
+            filled += count
+        return filled
+
+
+class InputReader:
+    """Reads inputs one after another. `bytes_read` counts them as stored, for a progress bar."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        config: PrepareConfig,
+        wanted: Expectation,
+        remarks: list[str],
+        said: FileDescription | None = None,
+    ) -> None:
+        self._said = said or FileDescription()
+        self._storage, self._config, self._wanted, self._remarks = storage, config, wanted, remarks
+        self._finished_bytes = 0
+        self._stream: UnpackedStream | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._stream.stored_size if self._stream else 0)
+
+    def read(self, source: Input) -> Iterator[Record]:
+        if source.dataset is not None:
+            yield from arrow_records(dataset_batches(source.dataset))
+            return
+        if source.may_be_token_file and self._config.format is None:
+            try:
+                file = TokenFile.open(absolute(source.url), self._storage, self._said)
+                yield from read_token_file(file)
+            except (ShardError, UndescribedFileError) as error:
+                if not holds_other_records(source, self._storage):
+                    raise InputError(str(error)) from None
+            else:
+                self._finished_bytes += source.size or 0
+                return
+        remarks: list[str] = []
+        opened = (
+            contextlib.nullcontext(sys.stdin.buffer)
+            if source.url == STDIN
+            else self._storage.open(source.url)
+        )
+        with opened as stored:
+            try:
+                self._stream = UnpackedStream(stored, f"The input {source.name}")
+                yield from self._records(source, self._stream, remarks)
+            except FileFaultError as error:
+                raise InputError(f"{source.name}, {error}") from None
+            except ShardError as error:
+                raise InputError(str(error)) from None
+            except UnicodeError as error:
+                raise InputError(
+                    f"{source.name} does not fit its encoding ({error}). Save it as UTF-8."
+                ) from None
+        self._finished_bytes, self._stream = self._finished_bytes + (source.size or 0), None
+        self._remarks += [f"{source.name}: {remark}" for remark in remarks[:3]]
+
+    def _records(self, source: Input, unpacked: UnpackedStream, remarks: list[str]) -> Iterator[Record]:
+        stream = io.BufferedReader(_WholeReads(unpacked), _HEAD_BYTES)
+        head = stream.peek(_HEAD_BYTES)
+        for magic, what in _REFUSED.items():
+            if head.startswith(magic):
+                raise InputError(f"{source.name} is {what}.")
+        kind = _by_content(head) or self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
+        if kind == "tar":
+            return read_tar(stream, source.name, source.excluded_keys)
+        if kind in ("parquet", "arrow"):
+            path = absolute(source.url) if source.size and unpacked.compression == "none" else None
+            return read_arrow(stream, head, path, parquet=kind == "parquet")
+
+        encoding = _match(_BYTE_ORDER_MARKS, head) or self._config.encoding
+        start = head.decode(encoding, "replace")
+        if start.count("\0") > len(start) // 8:
+            raise InputError(
+                f"{source.name} is full of zero bytes, so it is not {encoding} text. If it is text, name its "
+                "encoding, as in --encoding utf-16-le."
+            )
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
+            kind = "json"
+        if kind in ("json", "jsonl"):
+            return read_json(text, start, self._wanted.is_message)
+        if kind in ("csv", "tsv"):
+            return read_table(text, start, "," if kind == "csv" else "\t", self._wanted, remarks)
+        if kind == "text":
+            return read_text(text, self._config.text_unit)
+        formats = ", ".join(get_args(FileFormat))
+        raise InputError(f"The format of {source.name} is not clear. Name it with --format: {formats}.")
+
+
+def _by_content(head: bytes) -> str | None:
+    is_tar = head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
+    return "tar" if is_tar else _match(_MAGIC, head)
+
+
+def holds_other_records(source: Input, storage: Storage) -> bool:
+    """Whether a file that is named like a token file shows by its content that it is something else."""
+    try:
+        with storage.open(source.url) as stored:
+            head = io.BufferedReader(_WholeReads(UnpackedStream(stored, source.name))).read(1024)
+    except (ShardError, MissingFileError):
+        return False
+    start = head.decode(_match(_BYTE_ORDER_MARKS, head) or "utf-8", "replace")
+    return bool(_by_content(head) or _LOOKS_LIKE_JSON.match(start))
+
+
+def _match(starts: dict[bytes, str], head: bytes) -> str | None:
+    return next((value for start, value in starts.items() if head.startswith(start)), None)

@@ -1,0 +1,112 @@
+"""JSON lines, and JSON arrays of any size."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from streampack.errors import InputError
+from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, decode_json, json_fault, parse_json
+from streampack.records.record import FileFaultError, Record, encoding_fault, numbered_lines
+
+_CHUNK = 1 << 20
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+# An array, or an object that goes on past its first line.
+_SPREAD_OVER_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t\r]*\n|\{[^\n]*[\[{,][ \t\r]*\n[ \t]+\S)")
+
+
+def read_json(stream: TextIO, head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    """An array is a list of records, unless its first item is a message: then it is one conversation."""
+    return _read_values(stream, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(stream)
+
+
+def _read_lines(stream: TextIO) -> Iterator[Record]:
+    for number, line in numbered_lines(stream):
+        if line := line.strip().strip("\x1a"):
+            value, fault = line, encoding_fault(line)
+            try:
+                value = line if fault else parse_json(line.removesuffix(","), "it")
+            except InputError as error:
+                fault = str(error)
+            yield Record(f"line {number}", value, fault)
+
+
+def _read_values(stream: TextIO, is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    window = _Window(stream)
+    in_array, count = False, 0
+    while character := window.peek():
+        is_record = character == "[" and not in_array and is_message(window.first_item())
+        if not is_record and (character == "," or character == ("]" if in_array else "[")):
+            in_array = in_array if character == "," else not in_array
+            window.advance(window.position + 1)
+            continue
+        count += 1
+        place = f"line {window.line} (record {count})"
+        try:
+            value, fault = window.take_value()
+        except json.JSONDecodeError as error:
+            window.advance(error.pos)
+            raise FileFaultError(f"line {window.line}: it is not valid JSON: {json_fault(error)}") from None
+        except InputError as error:
+            raise FileFaultError(f"{place}: {error}") from None
+        yield Record(place, value, fault)
+    if in_array:
+        raise FileFaultError(
+            f"line {window.line}: the file ends before its array does. Copy or save it again."
+        )
+
+
+class _Window:
+    """The part of a text stream that is being parsed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._text = ""
+        self.position = 0
+        self.line = 1
+
+    def advance(self, position: int) -> None:
+        self.line += self._text.count("\n", self.position, position)
+        self.position = position
+
+    def _grow(self) -> bool:
+        held = len(self._text) - self.position
+        if held > MAX_RECORD_CHARACTERS:
+            raise InputError(TOO_LARGE)
+        more = self._stream.read(min(max(_CHUNK, held), MAX_RECORD_CHARACTERS + 1 - held))
+        if more:
+            self._text, self.position = self._text[self.position :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is no space; empty at the end."""
+        while True:
+            self.advance(_SPACE.match(self._text, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self._text) or not self._grow():
+                return self._text[self.position : self.position + 1]
+
+    def first_item(self) -> Any:
+        """Of the array that starts here; None if it has none that can be read."""
+        while (start := _SPACE.match(self._text, self.position + 1).end()) == len(self._text):  # type: ignore[union-attr]
+            if not self._grow():
+                return None
+        try:
+            return self._decode(start - self.position)[0]
+        except (json.JSONDecodeError, InputError):
+            return None  # it is met again, and reported with its place
+
+    def take_value(self) -> tuple[Any, str | None]:
+        value, end = self._decode(0)
+        fault = encoding_fault(self._text[self.position : end])
+        self.advance(end)
+        return value, fault
+
+    def _decode(self, offset: int) -> tuple[Any, int]:
+        while True:
+            try:
+                return decode_json(self._text, self.position + offset)
+            except json.JSONDecodeError as error:
+                # A cut inside `false` or `\ud83d\ude00` is reported a few characters before the end.
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if not (may_go_on and self._grow()):
+                    raise

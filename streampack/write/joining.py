@@ -1,0 +1,162 @@
+"""Whether new records may join a dataset, and what its manifest then says of them all."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import ConfigError, InputError
+from streampack.formats.manifest import Manifest, TokenizerInfo
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.record import RESPONSE_MASK
+from streampack.formats.tar.folder import IndexedShard, open_index
+from streampack.formats.tar.names import INDEX_SUFFIX
+from streampack.records.checks import listed
+from streampack.records.shapes.content import TOKEN_SHAPE
+from streampack.storage.files import Storage
+from streampack.storage.urls import join
+from streampack.write.build import Preparation
+from streampack.write.inputs.listing import STDIN_NAME
+from streampack.write.tally import Tally
+
+_INPUT_NUMBER = re.compile(rb"\0(\d{1,5})-\d{9}")
+_APART = "or write to another folder"
+
+
+def earlier_inputs(base: Manifest | None, folder: str, storage: Storage) -> list[str | None]:
+    """A name or None for each input number that keys may have. New inputs take the numbers after these."""
+    if base is None:
+        return []
+    if isinstance(inputs := base.info.get("inputs"), list):
+        return inputs
+    highest = 1
+    for entry in base.shards:  # a program chose these keys, or the list of inputs was lost
+        url = join(folder, entry.name)
+        with open_index(IndexedShard(url, join(folder, entry.name + INDEX_SUFFIX), entry), storage) as index:
+            offsets, keys = index.keys()
+        numbers = set(_INPUT_NUMBER.findall(np.insert(keys, offsets[:-1], 0).tobytes()))
+        highest = max([highest, *map(int, numbers)])
+    return [None] * highest
+
+
+def has_conversations(info: Mapping[str, Any]) -> bool:
+    """Whether any record that was written may have gone through a template."""
+    return not info.get("shapes", {}).keys() <= {"text", "segments", TOKEN_SHAPE}
+
+
+def check_options(base: Manifest, preparation: Preparation, shown: str) -> None:
+    """What can be told before any record is read."""
+    _check_tokenizer(base, preparation.tokenizer_info, shown)
+    _check_columns(base, preparation.config.index_columns, shown)
+    _check_processor(base, preparation.processor, shown)
+
+
+def _check_tokenizer(base: Manifest, tokenizer: TokenizerInfo | None, shown: str) -> None:
+    old = base.tokenizer
+    if (old and old.fingerprint) != (tokenizer and tokenizer.fingerprint):
+        theirs, ours = (
+            f"the tokenizer {each.name} ({each.fingerprint[:12]})" if each else "no tokenizer"
+            for each in (old, tokenizer)
+        )
+        raise ConfigError(
+            f"{shown} was written with {theirs}, and these records would be with {ours}. Pass the same "
+            f"--tokenizer (tokenizer=), {_APART}."
+        )
+    # A release that noted the vocabulary also noted the templates, so there None means that it used none.
+    is_known = old and (old.chat_templates or (old.vocabulary and has_conversations(base.info)))
+    if old and tokenizer and is_known and old.chat_templates != tokenizer.chat_templates:
+        raise ConfigError(
+            f"The conversations in {shown} were written with another chat template. Pass the same "
+            f"--chat-template (chat_template=), {_APART}."
+        )
+
+
+def _check_columns(base: Manifest, columns: Collection[str], shown: str) -> None:
+    if unknown := [name for name in columns if name not in base.columns]:
+        raise ConfigError(
+            f"{shown} has no column {unknown[0]!r}, so its samples would lack it. Add it to them first, with "
+            "`streampack index --column` or `--columns-from`, or leave it out of --index-columns."
+        )
+    written = [name for name in base.info.get("index_columns", ()) if name in base.columns]
+    if not set(written) <= set(columns):
+        raise ConfigError(
+            f"{shown} was written with the columns {listed(written)}, and the new samples would lack some. "
+            f"Pass --index-columns {','.join(written)} (index_columns=)."
+        )
+
+
+def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str) -> None:
+    if base.processor and processor and (difference := base.processor.difference(processor)):
+        raise ConfigError(
+            f"The pictures in {shown} were written with another processor: {difference}. Pass the same "
+            f"--processor (processor=), {_APART}."
+        )
+    if base.pictures and not base.processor:
+        raise ConfigError(f"{shown} has lost the record of its pictures' processor. Write it again.")
+
+
+def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collection[str]) -> None:
+    """As within one job, all must have the same per-token fields, unless `per_token` lets them lack some."""
+    excused = {f"{name}.npy" for name in (*optional, RESPONSE_MASK)}
+    own = {
+        owner: {file for file, field in each.items() if field.kind == "token"} - excused
+        for owner, each in fields.items()
+    }
+    for file in sorted(set().union(*own.values())):
+        if lacking := [owner for owner, files in own.items() if file not in files]:
+            having = next(owner for owner, files in own.items() if file in files)
+            name = file.removesuffix(".npy")
+            raise InputError(
+                f"The per-token field {name!r} is in {having} but not in {lacking[0]}. To pad it where it is "
+                f"missing, pass --per-token {name} (per_token=)."
+            )
+
+
+def check_repeats(
+    base: Manifest, earlier: Sequence[str | None], info: Mapping[str, Any], shown: str
+) -> list[str]:
+    """Refuse an input that the dataset has already. Returns remarks on those that it may have in part."""
+    known = base.info.get("contents", {})
+    numbers = {total: int(number) for number, total in known.items()}
+    by_name = {name: str(number) for number, name in enumerate(earlier, 1) if name not in (None, STDIN_NAME)}
+    remarks = []
+    for number, total in info["contents"].items():
+        name = info["inputs"][int(number) - len(earlier) - 1]
+        if total in numbers:
+            first = earlier[numbers[total] - 1]
+            raise InputError(
+                f"{shown} already holds {f'the records of {name}' if name else 'these records'}, as its "
+                f"input {numbers[total]}{f' ({first})' if first else ''}. Nothing was appended. To see "
+                "records more often, give their source more weight."
+            )
+        if name in by_name and by_name[name] not in known:
+            raise InputError(
+                f"{shown} already has an input named {name}, and no digest to tell it from this one. Nothing "
+                "was appended. If the file now holds other records, give it another name."
+            )
+        if name in by_name:
+            remarks.append(
+                f"an input named {name} was written before; records that both have are there twice"
+            )
+    return remarks
+
+
+def joined_tokenizer(base: Manifest, tokenizer: TokenizerInfo | None) -> TokenizerInfo | None:
+    if base.tokenizer is None or tokenizer is None:
+        return None
+    templates = base.tokenizer.chat_templates or tokenizer.chat_templates
+    return dataclasses.replace(base.tokenizer, chat_templates=templates)
+
+
+def joined_info(base: Manifest, earlier: Sequence[str | None], added: Mapping[str, Any]) -> dict[str, Any]:
+    """Another program's shards count as records that were written."""
+    old = Tally(written=base.samples).as_info() | base.info
+    if not old["by_input"] and len(earlier) == 1:
+        old["by_input"] = {"1": [base.samples, base.tokens, base.loss_tokens]}
+    tally = Tally()
+    tally.add(old)
+    tally.add(added)
+    return {**base.info, **added, **tally.as_info(), "inputs": [*earlier, *added["inputs"]]}

@@ -1,0 +1,146 @@
+"""Reading the pictures that records name. A record reaches only the places that the user allows."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError, StorageError
+from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
+from streampack.records.pictures.values import check_size
+from streampack.records.record import TokenColumns
+from streampack.records.shapes.content import GivenPicture
+from streampack.records.shapes.recognise import ShapeReader
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.urls import (
+    absolute,
+    is_http,
+    is_local,
+    join,
+    redact,
+    split,
+    stays_inside,
+    without_query,
+)
+from streampack.write.inputs.formats import InputReader
+from streampack.write.inputs.listing import Input
+
+_WEB_RETRIES = 2  # dead links are common, and must not hold a job for minutes each
+
+
+class PictureFiles:
+    """For one input. A relative path is looked for in each `picture_root`, and then in the input's folder.
+
+    Records that have no file, such as a program's, have the current folder.
+    """
+
+    def __init__(self, config: PrepareConfig, storage: Storage, source: Input | None = None) -> None:
+        has_folder = source and source.dataset is None and not source.is_pipe
+        own = split(absolute(source.url))[0] if source and has_folder else "."
+        self._roots = [_resolved(root) for root in (*config.picture_root, own)]
+        for given, root in zip(config.picture_root, self._roots, strict=False):
+            if is_local(root) and not os.path.isdir(root):
+                raise ConfigError(f"--picture-root names {given!r}, which is no folder. Check the path.")
+        self._storage = storage
+        # It has none of the user's options, since those may hold credentials for other hosts.
+        self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetch_pictures else None
+
+    def read(self, pictures: Sequence[GivenPicture]) -> tuple[GivenPicture, ...]:
+        """With their bytes. An InputError is the record's fault; a StorageError is not."""
+        found, total = [], 0
+        for picture in pictures:
+            if picture.address is not None:
+                picture = GivenPicture(picture.name, self._read(picture.address, picture.name))
+            found.append(picture)
+            if (total := total + len(picture.data)) > MAX_SAMPLE_BYTES:
+                raise InputError("its pictures are over the limit of 1 GiB a sample. Split the record.")
+        return tuple(found)
+
+    def locate(self, address: str, name: str = "a picture") -> str | None:
+        """The file that an address means, with links followed. None for a web address outside the roots."""
+        if not is_local(address):
+            if self._is_inside(address):
+                return address
+            if is_http(address) and "::" not in address.partition("]")[2 if "://[" in address else 0]:
+                return None
+            raise self._outside(name)
+        path = address.removeprefix("file://").replace("\\", "/")
+        places = [os.path.realpath(path)] if os.path.isabs(path) else self._places(path)
+        if not (allowed := [place for place in places if self._is_inside(place)]):
+            raise self._outside(name)
+        if len(allowed) == 1 and not is_local(allowed[0]):  # reading it will tell
+            return allowed[0]
+        for place in allowed:
+            if os.path.isfile(place) if is_local(place) else self._storage.exists(place):
+                return place
+        raise self._missing(name)
+
+    def _places(self, path: str) -> list[str]:
+        return [
+            os.path.realpath(os.path.join(root, path))
+            if is_local(root)
+            else join(root, os.path.normpath(path))
+            for root in self._roots
+        ]
+
+    def _is_inside(self, place: str) -> bool:
+        for root in self._roots:
+            (start, end), (path, own_end) = without_query(root), without_query(place)
+            start = start if start.endswith("/") else f"{start}/"
+            if path.startswith(start) and (
+                is_local(root) or (end == own_end and stays_inside(path[len(start) :]))
+            ):
+                return True
+        return False
+
+    def _read(self, address: str, name: str) -> bytes:
+        place = self.locate(address, name)
+        if place is not None:
+            try:
+                return _read_limited(self._storage, place, name)
+            except MissingFileError:
+                raise self._missing(name) from None
+        if self._web is None:
+            raise InputError(f"{name} is on the web. To download such pictures, pass --fetch-pictures.")
+        try:
+            return _read_limited(self._web, address, name)
+        except StorageError as error:
+            raise InputError(f"{name} cannot be fetched. {error}") from None
+
+    def _shown(self) -> str:
+        return " or ".join(dict.fromkeys(map(redact, self._roots)))
+
+    def _missing(self, name: str) -> InputError:
+        return InputError(
+            f"{name} is no file in {self._shown()}. Restore it, or name its folder with --picture-root."
+        )
+
+    def _outside(self, name: str) -> InputError:
+        return InputError(
+            f"{name} lies outside {self._shown()}, by its path or through a link. If you trust the records, "
+            "allow the place that it leads to with --picture-root."
+        )
+
+
+def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list[str]:
+    """The paths and URLs of the pictures that an input names. The writer reports bad records."""
+    shapes, found = ShapeReader(config), dict[str, None]()
+    for record in InputReader(storage, config, shapes, []).read(source):
+        if record.fault is None and not isinstance(record.value, TokenColumns):
+            with contextlib.suppress(InputError, ConfigError):
+                example = shapes.read(record.value, from_arrow=record.from_arrow, spelling=record.spelling)
+                found |= dict.fromkeys(each.address for each in example.pictures if each.address)
+    return list(found)
+
+
+def _resolved(root: str) -> str:
+    return os.path.realpath(absolute(root)) if is_local(root) else absolute(root)
+
+
+def _read_limited(storage: Storage, url: str, name: str) -> bytes:
+    blocks, size = [], 0
+    with storage.open(url) as stream:
+        while block := storage.attempt("read", url, lambda: stream.read(1 << 20)):
+            blocks.append(block)
+            check_size(size := size + len(block), name)
+    return b"".join(blocks)

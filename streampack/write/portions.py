@@ -1,0 +1,264 @@
+"""Job arrays: each job writes a portion of the inputs into one folder, and `merge` makes them a dataset."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from xxhash import xxh3_64_hexdigest
+
+from streampack import __version__
+from streampack.base.waiting import in_threads
+from streampack.errors import ConfigError, InputError, ShardError
+from streampack.formats.manifest import Manifest, TokenizerInfo
+from streampack.formats.tar.folder import Folder
+from streampack.formats.tar.names import PORTIONS
+from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.urls import absolute, join, redact
+from streampack.write import joining
+from streampack.write.build import Preparation
+from streampack.write.destination import Mode
+from streampack.write.inputs.listing import Input
+from streampack.write.part import Part
+from streampack.write.publish import Written, publish, tally_of
+from streampack.write.rejects import first_reject, rejects_of
+from streampack.write.staging import ARRAY, Staging, portion_url
+from streampack.write.summary import JobResult
+
+DONE_NAME = "done.json"
+_MAX_PORTIONS = 1_000_000
+_THREADS = 8
+
+
+class Portion(NamedTuple):
+    number: int  # from 0
+    total: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Portion":
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if not match or not 1 <= int(match[2]) <= _MAX_PORTIONS:
+            raise ConfigError(
+                f"--part takes I/N, such as 0/8 for the first of 8 jobs, but was given {text!r}."
+            )
+        number, total = int(match[1]), int(match[2])
+        if number > total:
+            raise ConfigError(
+                f"--part is {text}, but these parts are 0 to {total - 1}, or else 1 to {total}."
+            )
+        return cls(number % total, total)  # so that an array may count from 0 or from 1
+
+    def files(self, count: int) -> range | None:
+        """Its run of the input files. None if they are too few, so that the jobs take records in turn."""
+        if count < self.total:
+            return None
+        return range(self.number * count // self.total, (self.number + 1) * count // self.total)
+
+
+WHOLE = Portion(0, 1)
+
+
+class Receipt(BaseModel):
+    """What a job leaves once its shards have their final names."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    total: int
+    mode: Mode
+    state: str  # of the folder, when it began
+    settings: dict[str, str]  # what all jobs must agree on
+    tokenizer: TokenizerInfo | None
+    index_columns: tuple[str, ...]
+    per_token: tuple[str, ...]
+    inputs: tuple[str, ...]  # only the first job lists them
+    seen: int | None  # all records of the inputs, if it took its own in turn with the others
+    parts: tuple[Part, ...]
+
+
+def settings_of(inputs: Sequence[Input], preparation: Preparation) -> dict[str, str]:
+    files = repr([(each.name, each.size, sorted(each.excluded_keys)) for each in inputs])
+    settings = {
+        "Streampack": __version__,
+        "the inputs": f"{len(inputs):,} from {inputs[0].name} on (names and sizes: {_digest(files)})",
+        "the tokenizer": "none",
+    }
+    if tokenizer := preparation.tokenizer:
+        settings["the tokenizer"] = tokenizer.info.fingerprint
+        settings["the template"] = _digest(tokenizer.rules)
+    if processor := preparation.processor:
+        settings["the processor"] = _digest(processor.model_dump_json())
+    options = preparation.config.model_dump(exclude={"tokenizer", "processor", "chat_template"})
+    options |= {
+        name: value
+        for name in ("dtype", "eos_token_id")
+        if (value := getattr(preparation.said, name)) is not None
+    }
+    return settings | {f"the option {name}": repr(value) for name, value in options.items()}
+
+
+def _digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
+
+
+def merge_mark(settings: dict[str, str], total: int) -> dict[str, int | str]:
+    """What a manifest notes of the last array that wrote to it."""
+    return {"parts": total, "job": _digest(repr(sorted(settings.items())))}
+
+
+def merge(out: str, expected: int, storage: Storage) -> JobResult:
+    """It moves no shard, and changes nothing unless all parts are finished and agree."""
+    folder = absolute(out)
+    shown, receipts = redact(folder), _receipts(folder, storage)
+    if (done := _merged_already(folder, receipts, expected, storage)) is not None:
+        return JobResult(done, ["its parts were merged before"])
+    ordered = _check_complete(receipts, expected, folder)
+    first, parts = ordered[0], [part for receipt in ordered for part in receipt.parts]
+    _check_agreement(ordered)
+    rejects = [
+        url for at, each in enumerate(ordered) for url in rejects_of(portion_url(folder, at), each.parts)
+    ]
+    reject, tally = first_reject(rejects, storage), tally_of(parts)
+    if first.seen not in (None, tally.written + tally.rejected):
+        raise InputError(
+            f"The inputs have {first.seen:,} records, but the parts in {shown} took "
+            f"{tally.written + tally.rejected:,}. Run all again, with the same files and libraries."
+        )
+    if not tally.written:
+        raise InputError(
+            f"No part in {shown} wrote a sample." + (f" The first reject is at {reject}" if reject else "")
+        )
+    staging = _staging(folder, first.mode, storage)
+    try:
+        if stale := [at for at, each in enumerate(ordered) if each.state != staging.destination.state]:
+            raise InputError(
+                f"The dataset in {shown} has changed since {_parts(stale)} began. Run them again."
+            )
+        _check_files(ordered, folder, storage)
+        written = Written(
+            parts,
+            first.tokenizer,
+            first.index_columns,
+            first.per_token,
+            joining.earlier_inputs(staging.destination.base, folder, storage),
+            first.inputs,
+            rejects,
+            {"merged": merge_mark(first.settings, expected)},
+        )
+        return dataclasses.replace(publish(written, staging, storage), first_reject=reject)
+    except InputError as error:
+        raise InputError(f"{error} To give the parts up, delete {redact(join(folder, PORTIONS))}.") from None
+    finally:
+        staging.release()
+
+
+def _staging(folder: str, mode: Mode, storage: Storage) -> Staging:
+    return Staging(folder, storage, overwrite=mode == "overwrite", append=mode == "append", job=ARRAY)
+
+
+def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
+    """For each job that has begun; None if it has not finished."""
+
+    def read(number: int) -> Receipt | None:
+        with contextlib.suppress(MissingFileError, ValidationError):
+            return Receipt.model_validate_json(storage.read(join(portion_url(folder, number), DONE_NAME)))
+        return None
+
+    numbers = [int(name) for name in storage.entries(join(folder, PORTIONS)).folders if name.isdecimal()]
+    found = zip(numbers, in_threads(read, numbers, _THREADS), strict=True)
+    # Some object stores keep a folder whose files are gone.
+    return {number: each for number, each in found if each or storage.list(portion_url(folder, number))}
+
+
+def _merged_already(
+    folder: str, receipts: dict[int, Receipt | None], expected: int, storage: Storage
+) -> Manifest | None:
+    """The dataset, if an earlier merge wrote its manifest. What that one left is cleared away."""
+    found = Folder(folder, storage, {})
+    try:
+        manifest = found.manifest if found.own_manifest else None
+    except ShardError:  # the parts may be there to replace it
+        return None
+    mark = manifest.info.get("merged", {}) if manifest else {}
+    if manifest is None or mark.get("parts") != expected:
+        return None
+    finished, listed = [each for each in receipts.values() if each], {each.name for each in manifest.shards}
+    names = {shard.name for each in finished for part in each.parts for shard in part.shards}
+    if receipts and not (names and names <= listed):
+        return None
+    if receipts:
+        _staging(folder, "overwrite", storage).tidy()
+    return manifest
+
+
+def _parts(numbers: Sequence[int]) -> str:
+    more = f" and {len(numbers) - 20:,} more" if len(numbers) > 20 else ""
+    return f"part{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:20]))}{more}"
+
+
+def _check_complete(receipts: dict[int, Receipt | None], expected: int, folder: str) -> list[Receipt]:
+    shown = redact(folder)
+    if not receipts:
+        raise InputError(
+            f"{shown} holds no parts to merge. Write them with `streampack write --part I/{expected}`."
+        )
+    for number, receipt in sorted(receipts.items()):
+        if (receipt and receipt.total != expected) or number >= expected:
+            written = f"was written as {number}/{receipt.total}" if receipt else "has begun"
+            fix = (
+                f"delete {redact(portion_url(folder, number))}"
+                if number >= expected
+                else f"run it again as {number}/{expected}"
+            )
+            raise InputError(
+                f"Part {number} in {shown} {written}, but --expect is {expected}. Check that, or {fix}."
+            )
+    missing = [number for number in range(expected) if number not in receipts]
+    unfinished = [number for number, receipt in sorted(receipts.items()) if receipt is None]
+    if missing or unfinished:
+        problems = {"missing": missing, "unfinished, or still at work": unfinished}
+        what = "; ".join(f"{problem}: {_parts(numbers)}" for problem, numbers in problems.items() if numbers)
+        raise InputError(
+            f"{shown} cannot be merged ({what}). Run `streampack write --part I/{expected}` for each, and "
+            f"merge again. Part 0 is also called {expected}."
+        )
+    return [receipt for _, receipt in sorted(receipts.items()) if receipt]
+
+
+def _check_agreement(receipts: Sequence[Receipt]) -> None:
+    def facts(receipt: Receipt) -> dict[str, str]:
+        return {"the mode": receipt.mode, **receipt.settings, "the count of records": str(receipt.seen)}
+
+    first = facts(receipts[0])
+    for number, own in enumerate(map(facts, receipts)):
+        for name in first | own:
+            if first.get(name) != own.get(name):
+                raise InputError(
+                    f"Parts 0 and {number} differ in {name}: {first.get(name)} against {own.get(name)}. Run "
+                    "the wrong one again, with the same command as the others."
+                )
+    fields = {
+        f"part {number}": {file: field for part in receipt.parts for file, field in part.fields.items()}
+        for number, receipt in enumerate(receipts)
+        if any(part.shards for part in receipt.parts)
+    }
+    joining.check_per_token(fields, receipts[0].per_token)
+
+
+def _check_files(receipts: Sequence[Receipt], folder: str, storage: Storage) -> None:
+    shards = [(at, shard) for at, each in enumerate(receipts) for part in each.parts for shard in part.shards]
+    present = set(storage.list(folder))
+
+    def is_whole(at: int) -> bool:
+        shard = shards[at][1]
+        return present.issuperset(shard.files) and storage.size(join(folder, shard.name)) == shard.size
+
+    for (number, shard), whole in zip(
+        shards, in_threads(is_whole, range(len(shards)), _THREADS), strict=True
+    ):
+        if not whole:
+            raise InputError(
+                f"{shard.name} in {redact(folder)}, or a file beside it, is missing or cut. Run part "
+                f"{number} again."
+            )
