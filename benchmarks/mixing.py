@@ -13,8 +13,8 @@ from benchmarks import workload
 from benchmarks.scale import SHARD_SAMPLES, link_dataset
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import Deal, plan_steps
-from streampack.plan.stream import Cursor
 from streampack.plan.versions import open_stream
 
 ROUNDS = 9

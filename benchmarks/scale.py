@@ -18,9 +18,9 @@ from benchmarks import workload
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
+from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal, attention_costs, plan_steps
-from streampack.plan.stream import Cursor, PackStream
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100
 DOCUMENTS, LATER_STEPS = 100_000_000, 2000

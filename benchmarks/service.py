@@ -18,13 +18,13 @@ from xxhash import xxh3_64
 from benchmarks.timing import race, table
 from benchmarks.workload import standard_config, webdataset_loader, write_standard
 from streampack import MicroBatchSpec, PackedLoader, load_config
-from streampack.client.remote import RemoteFeed
-from streampack.feed.decode import Decoder
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule
+from streampack.loader.client.remote import RemoteFeed
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.schedule import Schedule
+from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
 
 RANKS, LANES, PASSES_PER_EPOCH, EPOCHS = 64, 8, 5, 10
 START_SECONDS = 300

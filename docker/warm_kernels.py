@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from streampack import ShardWriter, load_config
-from streampack.feed import protocol
 from streampack.formats.processor_info import ProcessorInfo
+from streampack.loader.feed import protocol
 from streampack.packing.built_in import BUILT_IN
 from streampack.service.engine import Engine
 from streampack.service.limits import Limits

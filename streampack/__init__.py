@@ -8,27 +8,27 @@ __version__ = "0.1.0"
 # Names load on first use, so that importing the package loads neither torch nor numba.
 _HOMES = {
     "Config": "config.schema",
-    "MicroBatchSpec": "microbatch.spec",
+    "MicroBatchSpec": "batch.micro.spec",
     "PackedBatch": "batch.packed",
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
     "PictureFamily": "media.pictures.families.family",
     "ShardWriter": "write.writer",
     "StreampackError": "errors",
-    "allocate_micro_batches": "microbatch.allocate",
+    "allocate_micro_batches": "batch.micro.allocate",
     "load_config": "config.load",
     "loss_by_source": "models.by_source",
     "model_loss": "models.loss",
     "pack_batch": "loader.pack_batch",
     "pack_dataset": "integrations.datasets",
     "pack_lengths": "packing.pack",
-    "pack_stream": "loader.stream",
-    "partition_tensor_dict": "microbatch.tensors.partition",
-    "rearrange_micro_batches": "microbatch.tensors.rearrange",
+    "pack_stream": "loader.pack_stream",
+    "partition_tensor_dict": "batch.tensors.partition",
+    "rearrange_micro_batches": "batch.tensors.rearrange",
     "register_family": "media.pictures.families.registry",
     "register_packer": "packing.registry",
     "register_shape": "records.shapes.adapters",
-    "restore_order": "microbatch.tensors.rearrange",
+    "restore_order": "batch.tensors.rearrange",
     "show_samples": "report.report",
     "token_logprobs": "models.logprobs",
     "varlen_attention": "models.attention",
@@ -63,7 +63,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from streampack.batch.micro.allocate import allocate_micro_batches
+    from streampack.batch.micro.spec import MicroBatchSpec
     from streampack.batch.packed import PackedBatch
+    from streampack.batch.tensors.partition import partition_tensor_dict
+    from streampack.batch.tensors.rearrange import rearrange_micro_batches, restore_order
     from streampack.config.load import load_config
     from streampack.config.schema import Config
     from streampack.errors import StreampackError
@@ -71,13 +75,9 @@ if TYPE_CHECKING:
     from streampack.loader.dataset import PackedDataset
     from streampack.loader.loader import PackedLoader
     from streampack.loader.pack_batch import pack_batch
-    from streampack.loader.stream import pack_stream
+    from streampack.loader.pack_stream import pack_stream
     from streampack.media.pictures.families.family import PictureFamily
     from streampack.media.pictures.families.registry import register_family
-    from streampack.microbatch.allocate import allocate_micro_batches
-    from streampack.microbatch.spec import MicroBatchSpec
-    from streampack.microbatch.tensors.partition import partition_tensor_dict
-    from streampack.microbatch.tensors.rearrange import rearrange_micro_batches, restore_order
     from streampack.models.attention import varlen_attention
     from streampack.models.by_source import loss_by_source
     from streampack.models.logprobs import token_logprobs

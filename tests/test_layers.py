@@ -55,7 +55,7 @@ def test_no_module_of_the_packages_that_serve_loads_torch():
         for path in PACKAGE.rglob("*.py")
         if path.relative_to(PACKAGE).parts[0] in WITHOUT_TORCH and path.parent.name != "tensors"
     ]
-    assert {"streampack.service.routes", "streampack.feed.fetch"} < set(modules)
+    assert {"streampack.service.routes", "streampack.loader.feed.fetch"} < set(modules)
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -9,16 +9,16 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.tables import make_table
 from streampack.batch.collate import DeferredBatch
+from streampack.batch.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
 from streampack.batch.form import InputForm
+from streampack.batch.micro.cutters import Units, cutter_for
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
-from streampack.feed.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import KEY, Sample
 from streampack.formats.target import join_files
-from streampack.microbatch.cutters import Units, cutter_for
-from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.cursor import Cursor
 from streampack.plan.packs import slots_of
-from streampack.plan.stream import Cursor
 
 
 class Keyed(NamedTuple):

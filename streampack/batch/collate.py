@@ -8,16 +8,16 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.base.tables import make_table
+from streampack.batch.compact import CompactBatches, field_name
 from streampack.batch.context import BatchContext
 from streampack.batch.form import InputForm
 from streampack.batch.groups import boundaries, fill_runs, place_sequences
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import fill_rows
 from streampack.batch.sequences import SEQUENCE, SKIPPED, SequenceTable
 from streampack.batch.unshared import Unshared
 from streampack.errors import InputError
-from streampack.feed.compact import CompactBatches, field_name
-from streampack.microbatch.spec import MicroBatchSpec
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

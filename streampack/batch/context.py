@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from streampack.base.tables import copy_table
+from streampack.batch.compact import CompactBatches, field_name
 from streampack.batch.form import InputForm
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.pictures import BatchPictures
+from streampack.batch.provenance import Provenance
 from streampack.errors import ConfigError
-from streampack.feed.compact import CompactBatches, field_name
-from streampack.feed.provenance import Provenance
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tokens import IGNORE
 from streampack.media.pictures.processing import processor_for
-from streampack.microbatch.spec import MicroBatchSpec
 
 
 class _StoredKeys:

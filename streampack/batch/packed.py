@@ -16,21 +16,21 @@ from streampack.batch.context import BatchContext
 from streampack.batch.field_inputs import field_inputs
 from streampack.batch.form import InputForm
 from streampack.batch.groups import unit_offsets
+from streampack.batch.micro.cutters import Units, cutter_for
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.pictures import BLANK, BatchPictures
 from streampack.batch.regroup import joined_rows, packed_groups, padded_groups, padded_rows
 from streampack.batch.sequences import FILLER, SequenceTable
+from streampack.batch.tensors.selection import upload
 from streampack.batch.unshared import SlotFields, Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError
 from streampack.formats.samples.tokens import IGNORE
-from streampack.microbatch.cutters import Units, cutter_for
-from streampack.microbatch.spec import MicroBatchSpec
-from streampack.microbatch.tensors.selection import upload
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
 
-    from streampack.microbatch.tensors.constructors import Rows
+    from streampack.batch.tensors.constructors import Rows
 
 _PER_TOKEN = ("input_ids", "labels", "position_ids")
 _BOUNDARIES = ("cu_seqlens", "cu_seqlens_padded")
@@ -302,7 +302,7 @@ class PackedBatch:
 
     @functools.cached_property
     def _sample_rows(self) -> "Rows":
-        from streampack.microbatch.tensors.constructors import Rows
+        from streampack.batch.tensors.constructors import Rows
 
         lengths = self.sequences.real().length
         shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
@@ -335,7 +335,7 @@ class PackedBatch:
 
     def _jagged(self, values: torch.Tensor) -> torch.Tensor:
         _import_tensordict()
-        from streampack.microbatch.tensors.constructors import jagged
+        from streampack.batch.tensors.constructors import jagged
 
         return jagged(values, self._sample_rows, 1)
 

@@ -12,10 +12,10 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import check
 from streampack.base.tables import make_table, row_type
 from streampack.batch.sequences import SequenceTable
+from streampack.batch.tensors.selection import upload
 from streampack.formats.samples.pictures import picture_files
 from streampack.media.pictures.processed import PIXELS, ProcessedPictures
 from streampack.media.pictures.processing import PictureProcessor
-from streampack.microbatch.tensors.selection import upload
 
 if TYPE_CHECKING:
     from streampack.batch.packed import PackedBatch

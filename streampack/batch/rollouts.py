@@ -18,9 +18,9 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.jit import kernel
 from streampack.batch.pictures import refuse_pictures
+from streampack.batch.tensors.spans import OLD_LOG_PROBS, RowSpans, move_spans
 from streampack.formats.samples.record import RESPONSE_MASK, misaligned, number_rows
 from streampack.formats.samples.tokens import ROLES, check_ids, read_token_row
-from streampack.microbatch.tensors.spans import OLD_LOG_PROBS, RowSpans, move_spans
 
 _MASKS = (*ROLES["loss_mask"], "labels")
 _RESPONSES = "responses"

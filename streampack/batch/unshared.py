@@ -8,8 +8,8 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.batch.sequences import SequenceTable
+from streampack.batch.tensors.selection import upload
 from streampack.errors import InputError
-from streampack.microbatch.tensors.selection import upload
 
 
 class Unshared:

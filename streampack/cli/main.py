@@ -7,7 +7,7 @@ import typer
 from streampack import __version__
 from streampack.base.console import say
 from streampack.cli.cache import cache
-from streampack.cli.demo import demo
+from streampack.cli.demo.command import demo
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
 from streampack.cli.merge import merge

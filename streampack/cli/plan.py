@@ -11,9 +11,9 @@ from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, process_count
 
 if TYPE_CHECKING:
-    from streampack.plan.mix.stream import MixedStream
     from streampack.plan.plan import Plan
     from streampack.plan.steps import Deal
+    from streampack.plan.stream import MixedStream
 
 
 def _say_epoch(epoch: int, packs: int, deal: "Deal", table: str) -> None:
@@ -44,7 +44,7 @@ def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
 
 def _walk_epochs(stream: "MixedStream", deal: "Deal", epochs: range) -> None:
     """Each epoch begins where the last one ended, so one process walks them all."""
-    from streampack.plan.stream import Cursor
+    from streampack.plan.cursor import Cursor
     from streampack.report.run import count_run_steps
 
     with _watched(stream, "toward the run's end"):  # first, since the epochs' counts fall out of it
@@ -76,8 +76,8 @@ def plan(
 ) -> None:
     """Count the epochs' packs now, so that `len`, lanes and resuming start at once."""
     from streampack.config.load import load_config
+    from streampack.plan.cursor import PackStream
     from streampack.plan.steps import Deal
-    from streampack.plan.stream import PackStream
     from streampack.plan.versions import open_stream
 
     settings = load_config(config, overrides or ())

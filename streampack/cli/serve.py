@@ -42,7 +42,7 @@ def serve(
     """Run a data worker, from which trainers fetch their batches."""
     require("aiohttp", "serve")
     from streampack.config.load import load_config
-    from streampack.feed.protocol import read_token
+    from streampack.loader.feed.protocol import read_token
     from streampack.service import server
     from streampack.service.limits import Limits
 

@@ -20,7 +20,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from streampack.errors import ConfigError, StateError
-from streampack.feed.state import STATE_FILE
+from streampack.loader.feed.state import STATE_FILE
 
 
 class LoaderEpochs(Trainer):

@@ -15,8 +15,8 @@ from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError, require
-from streampack.feed.transform import Transform
 from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
+from streampack.loader.feed.transform import Transform
 from streampack.loader.loader import PackedLoader
 
 require("lightning", "lightning")

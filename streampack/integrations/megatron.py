@@ -7,9 +7,9 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
+from streampack.batch.tensors.selection import upload
 from streampack.errors import ConfigError
 from streampack.formats.samples.tokens import IGNORE
-from streampack.microbatch.tensors.selection import upload
 from streampack.models.loss import next_token_labels
 
 __all__ = ["megatron_inputs", "packed_seq_params"]

@@ -1,5 +1,5 @@
 """Packing any iterable of samples, such as a webdataset pipeline."""
 
-from streampack.loader.stream import pack_stream
+from streampack.loader.pack_stream import pack_stream
 
 __all__ = ["pack_stream"]

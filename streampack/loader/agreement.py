@@ -15,8 +15,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from streampack.plan.cursor import Cursor
 from streampack.plan.settings import differences
-from streampack.plan.stream import Cursor
 
 _made: Counter[str] = Counter()
 _CONNECT = datetime.timedelta(seconds=2)

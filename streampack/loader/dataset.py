@@ -13,11 +13,11 @@ from streampack.batch.packed import PackedBatch
 from streampack.batch.pictures import in_tensors
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
-from streampack.feed.decode import Decoder
-from streampack.feed.schedule import micro_batch_spec
-from streampack.feed.state import shared_view
-from streampack.feed.transform import Transform
 from streampack.loader.agreement import Agreement
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.schedule import micro_batch_spec
+from streampack.loader.feed.state import shared_view
+from streampack.loader.feed.transform import Transform
 from streampack.loader.loader import describe, pass_on_warnings
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
@@ -25,8 +25,8 @@ from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.worker_process import spare_inherited_objects
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor
 
 _RECORD_BYTES = 8192
 

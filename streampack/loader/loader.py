@@ -16,20 +16,21 @@ import numpy as np
 from streampack.base.arrays import run_sums
 from streampack.base.console import printable
 from streampack.batch.collate import Collator
+from streampack.batch.compact import CompactBatches, Dropped
 from streampack.batch.form import InputForm
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
-from streampack.feed.compact import CompactBatches, Dropped
-from streampack.feed.decode import Decoder
-from streampack.feed.feed import Feed
-from streampack.feed.schedule import micro_batch_spec
-from streampack.feed.state import make_state, read_state, shards_named_by, shared_view
-from streampack.feed.transform import Transform
 from streampack.loader.agreement import Agreement
 from streampack.loader.device import on_device, resolve_device
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.feed import Feed
+from streampack.loader.feed.schedule import micro_batch_spec
+from streampack.loader.feed.state import make_state, read_state, shards_named_by, shared_view
+from streampack.loader.feed.transform import Transform
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import (
     compare_tokenizers,
@@ -43,9 +44,8 @@ from streampack.loader.ranks import find_rank
 from streampack.loader.remote import PooledRemoteFeed
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.stats import LoaderStats, consumed_in
-from streampack.microbatch.spec import MicroBatchSpec
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import Deal, count_steps_between, skip_steps
-from streampack.plan.stream import Cursor
 from streampack.storage.urls import redact
 
 logger = logging.getLogger("streampack")

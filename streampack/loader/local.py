@@ -4,22 +4,22 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator
 
+from streampack.batch.compact import CompactBatches
 from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
-from streampack.feed.ahead import fetch_ahead
-from streampack.feed.compact import CompactBatches
-from streampack.feed.decode import Decoder
-from streampack.feed.feed import DataFacts, Demands
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Layout, Schedule, micro_batch_spec
+from streampack.loader.feed.ahead import fetch_ahead
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.feed import DataFacts, Demands
+from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.saved import SavedRun
-from streampack.plan.mix.stream import MixedStream
+from streampack.plan.cursor import Cursor
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.planner import Mixer
+from streampack.plan.saved import SavedRun
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor
+from streampack.plan.stream import MixedStream
 from streampack.plan.versions import open_stream
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.feed.feed import Feed
+from streampack.loader.feed.feed import Feed
 from streampack.loader.ranks import group_of_all
 from streampack.media.pictures.families.unknown import UnknownFamily
 from streampack.media.pictures.processing import processor_for

@@ -16,21 +16,21 @@ from streampack.base.tables import make_table
 from streampack.batch.context import BatchContext
 from streampack.batch.form import InputForm
 from streampack.batch.groups import boundaries, fill_runs, place_sequences, unit_offsets
+from streampack.batch.micro.allocate import allowed_counts, checked_cap
+from streampack.batch.micro.cutters import Units, cutter_for
+from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.micro.spreading import spread
 from streampack.batch.packed import PackedBatch
 from streampack.batch.regroup import cut_row, padded_rows
 from streampack.batch.rollouts import Rollouts, read_rollouts
 from streampack.batch.sequences import SEQUENCE, SequenceTable
+from streampack.batch.tensors.selection import upload
+from streampack.batch.tensors.spans import RolloutIndices, move_spans
 from streampack.batch.unshared import Unshared
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError, PackingError
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tree import shared_slots, sort_sequences
-from streampack.microbatch.allocate import allowed_counts, checked_cap
-from streampack.microbatch.cutters import Units, cutter_for
-from streampack.microbatch.spec import MicroBatchSpec
-from streampack.microbatch.spreading import spread
-from streampack.microbatch.tensors.selection import upload
-from streampack.microbatch.tensors.spans import RolloutIndices, move_spans
 from streampack.models.bench import find_config, unwrap
 from streampack.models.probe import Probed, RowSizes, probe
 from streampack.packing.checks import as_lengths, whole_number

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from streampack.client.remote import RemoteFeed
+from streampack.batch.compact import CompactBatches
 from streampack.config.schema import Config
-from streampack.feed.compact import CompactBatches
-from streampack.feed.decode import Decoder
+from streampack.loader.client.remote import RemoteFeed
+from streampack.loader.feed.decode import Decoder
 from streampack.loader.workers import WorkerPool
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor
 
 
 class _Fetched(NamedTuple):

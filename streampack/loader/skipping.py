@@ -1,7 +1,7 @@
 """The limit on `loader.on_error: skip`, without which a job could train on padding for ever."""
 
 from streampack.errors import ShardError
-from streampack.plan.stream import Cursor
+from streampack.plan.cursor import Cursor
 
 
 class SkipLimit:

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from streampack.plan.mix.saved import SavedRun
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.saved import SavedRun
 
 
 @dataclasses.dataclass(frozen=True)

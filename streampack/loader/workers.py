@@ -16,12 +16,12 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from streampack.base import signals, waiting
+from streampack.batch.compact import CompactBatches, decode_batches
 from streampack.config.schema import LoaderConfig
 from streampack.errors import StreampackError, WorkerError
-from streampack.feed.compact import CompactBatches, decode_batches
-from streampack.feed.decode import Decoder
-from streampack.feed.fetch import Fetcher
-from streampack.feed.schedule import Task
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.fetch import Fetcher
+from streampack.loader.feed.schedule import Task
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.torch_workers import POLL_SECONDS, PREFETCH, DeadWorkerError, TorchWorkers
 from streampack.loader.worker_process import Luggage

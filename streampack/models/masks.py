@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from streampack.base.arrays import offsets_of
 from streampack.batch.packed import PackedBatch
+from streampack.batch.tensors.selection import upload
 from streampack.errors import ConfigError
 from streampack.formats.samples.tree import list_paths, subtree_ends
-from streampack.microbatch.tensors.selection import upload
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

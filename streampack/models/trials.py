@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 from streampack.base.tables import make_table
 from streampack.batch.assemble import Keyed, assemble
+from streampack.batch.compact import BatchShape
 from streampack.batch.form import InputForm, LossKind
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
-from streampack.feed.compact import BatchShape
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import IGNORE
-from streampack.microbatch.spec import MicroBatchSpec
 from streampack.models.bench import Bench, ModelFailure, logits_of, loss_of
 from streampack.models.traces import Layer, Trace, changes, stands_out, trace
 from streampack.plan.packs import BRANCH

@@ -10,9 +10,9 @@ from streampack.base.tables import join_tables, make_table, row_type
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
+from streampack.plan.cursor import Cursor, Stream
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
-from streampack.plan.stream import Cursor, Stream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000

@@ -1,121 +1,227 @@
-"""The stream of packs that all ranks consume together: lanes, and the shuffle of nearby packs."""
+"""Plan 2's stream by position. It walks on from the nearest standing that it remembers."""
 
-from typing import NamedTuple, Protocol
+import contextlib
+import dataclasses
+import functools
+from collections import OrderedDict, deque
+from collections.abc import Callable
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
-from streampack.base.randomness import derive_key, permutation
-from streampack.plan.opened import OpenPlan
+from streampack.errors import StateError, StorageError
+from streampack.plan.blending import Blended, lanes_of
+from streampack.plan.changes import resume
+from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
-from streampack.plan.plan import Plan
+from streampack.plan.phases import UNLIMITED
+from streampack.plan.planner import Mixer
+from streampack.plan.progress import Standing
+from streampack.plan.saved import SavedRun, SavedSource, save
+from streampack.storage.urls import join
 
-# Packs are shuffled within windows of about this many slots. Wider ones would scatter reads over more
-# extents than the caches hold.
-WINDOW_SLOTS = 1 << 21
+EPOCH_FORMAT = Format(b"SPEPOCH\0")
+_STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
+_STANDINGS, _STRIDES = 128, 10
+_WORTH_A_TABLE = 64  # strides
 
 
-class Cursor(NamedTuple):
-    epoch: int
-    position: int  # packs of this epoch that all ranks together have consumed
+class MixedStream:
+    """The run from `origin` on.
 
+    `lineage` is a digest of the data, the settings and every change so far, and so names the stream's tables.
+    During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
+    """
 
-class Stream(Protocol):
-    """What steps are cut from, under any plan."""
+    def __init__(self, plan: Mixer, origin: SavedRun | None = None) -> None:
+        self.plan = plan
+        self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
+        self.changes = list[str]()  # since the origin was saved
+        if origin is not None:
+            self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
+        self.pause: Callable[[], None] | None = None
+        self.stores_tables = True
+        self._standings: OrderedDict[Cursor, Standing] = OrderedDict()
+        self._passed: Cursor | None = None  # a standing that was only walked through
+        self._strides: deque[Blended] = deque(maxlen=_STRIDES)
+        self._counts: Lru[int, int] = Lru(1 << 16)
+        self._end: Cursor | None = None
+        self._toward_end = self.origin
 
-    @property
-    def plan(self) -> OpenPlan: ...
+    def _remember(self, at: Standing) -> None:
+        self._standings[at.cursor] = at
+        self._standings.move_to_end(at.cursor)
+        if len(self._standings) > _STANDINGS:
+            self._standings.popitem(last=False)
+
+    def _nearest(self, cursor: Cursor) -> Standing:
+        if cursor < self.origin.cursor:
+            raise StateError(
+                f"Epoch {cursor.epoch}, position {cursor.position}, lies before the state's own."
+            )
+        known = max((each for each in self._standings if each <= cursor), default=None)
+        return self.origin if known is None else self._standings[known]
+
+    def table_url(self, epoch: int) -> str:
+        return join(self.plan.table_folder(), f"{self.lineage}-{epoch}.epoch")
+
+    def _stored_end(self, epoch: int) -> Standing | None:
+        """Where the next epoch begins, if some process has walked through all of this one."""
+        with contextlib.suppress(StorageError, ValueError):  # a damaged table is made again
+            data = self.plan.catalog.storage.read(self.table_url(epoch))
+            stored = Container.from_buffer(EPOCH_FORMAT, data)
+            found = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
+            if found.lineage == self.lineage and found.standing.cursor == (epoch + 1, 0):
+                self._counts.put(epoch, int(stored.get("packs", np.int64).sum()))
+                return found.standing
+        return None
+
+    def store_table(self, epoch: int) -> None:
+        packs, text = self.count_packs(epoch), self.saved_at(Cursor(epoch + 1, 0)).model_dump_json()
+        columns: dict[str, np.ndarray] = {
+            "packs": np.array([packs], np.int64),
+            "run": np.frombuffer(text.encode(), np.uint8),
+        }
+        self.plan.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
+
+    def _stride(self, at: Standing) -> int:
+        return min(max(_STRIDE_SLOTS // self.plan.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1])
+
+    def _is_long(self, at: Standing) -> bool:
+        """Whether walking through an epoch takes longer than asking for its table."""
+        phase = self.plan.phases[at.phase]
+        return sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
+
+    def _walk(self, at: Standing) -> Blended:
+        """One stride."""
+        stride = self.plan.advance(at, self._stride(at))
+        if self._passed == at.cursor:
+            self._standings.pop(at.cursor, None)
+        self._remember(stride.after)
+        self._passed = stride.after.cursor if len(stride) else None
+        if not len(stride):
+            self._counts.put(at.cursor.epoch, at.cursor.position)
+            if self.stores_tables and self._is_long(at):
+                with contextlib.suppress(StorageError):  # it only saves time
+                    self.store_table(at.cursor.epoch)
+        return stride
+
+    def _pause(self) -> None:
+        if self.pause:
+            self.pause()
+
+    def _walk_to(self, cursor: Cursor) -> Standing:
+        """A standing at or before the cursor, in its epoch."""
+        at, asked = self._nearest(cursor), None
+        while at.cursor.epoch < cursor.epoch:
+            if self.plan.is_over(at) and not at.cursor.position:
+                return dataclasses.replace(at, cursor=Cursor(cursor.epoch, 0))
+            if asked != at.cursor.epoch and self._is_long(at):
+                asked = at.cursor.epoch
+                if stored := self._stored_end(asked):
+                    self._remember(at := stored)
+                    continue
+            at = self._walk(at).after
+            self._pause()
+        return at
+
+    def _stride_with(self, cursor: Cursor) -> Blended | None:
+        """None if the epoch has ended by then."""
+        for stride in self._strides:
+            if stride.start <= cursor < stride.after.cursor:
+                return stride
+        if (count := self._counts.get(cursor.epoch)) is not None and cursor.position >= count:
+            return None
+        at = self._walk_to(cursor)
+        while len(stride := self._walk(at)):
+            if cursor < stride.after.cursor:
+                self._remember(at)
+                self._strides.append(stride)
+                self._passed = None
+                return stride
+            at = stride.after
+            self._pause()
+        return None
+
+    def known_packs(self, epoch: int) -> int | None:
+        return self._counts.get(epoch)
 
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         """The epoch's packs, or `limit` if there are more. Plans only as far as it must."""
+        if epoch < self.origin.cursor.epoch:
+            return self._from_the_start.count_packs(epoch, limit)
+        if limit is not None and Cursor(epoch, limit) <= max(self.origin.cursor, Cursor(epoch, 0)):
+            return limit
+        if limit is not None and epoch not in self._counts and self._stride_with(Cursor(epoch, limit - 1)):
+            return limit
+        if epoch not in self._counts and self._is_long(self.origin) and (stored := self._stored_end(epoch)):
+            self._remember(stored)
+        self._stride_with(Cursor(epoch, UNLIMITED))
+        count = self._counts.get(epoch) or 0
+        return count if limit is None else min(count, limit)
 
-    def known_packs(self, epoch: int) -> int | None:
-        """The epoch's packs, if they have been counted."""
+    @functools.cached_property
+    def _from_the_start(self) -> "MixedStream":
+        """Of epochs before a change, only this is known: what they would be under today's settings."""
+        stream = MixedStream(self.plan)
+        stream.pause = self.pause
+        return stream
 
     def take(self, epoch: int, start: int, stop: int) -> Packs:
         """The packs at these positions; fewer at the epoch's end."""
+        runs = []
+        while start < stop and (stride := self._stride_with(Cursor(epoch, start))):
+            first = stride.start.position
+            runs.append(stride.packs.cut(start - first, min(stop - first, len(stride))))
+            start = first + len(stride)
+        return Packs.join(runs)
 
-    def width_at(self, cursor: Cursor) -> int: ...
+    def width_at(self, cursor: Cursor) -> int:
+        stride = self._stride_with(cursor)
+        return stride.width if stride else self.plan.pieces.width
 
-    def lanes_of(self, positions: np.ndarray) -> np.ndarray: ...
+    def lanes_of(self, positions: np.ndarray) -> np.ndarray:
+        return lanes_of(np.ascontiguousarray(positions), self.plan.config.data.lanes)
 
     def is_over(self, epoch: int) -> bool:
         """Whether this epoch and all later ones are empty."""
+        return self.plan.is_over(self.standing_at(max(Cursor(epoch, 0), self.origin.cursor)))
 
+    def standing_at(self, cursor: Cursor) -> Standing:
+        """Nothing is begun for the pack at the cursor, so the standing does not depend on earlier walks."""
+        if cursor == self.origin.cursor or not cursor.position:
+            return self._walk_to(cursor)
+        if (stride := self._stride_with(Cursor(cursor.epoch, cursor.position - 1))) is None:
+            count = self.count_packs(cursor.epoch)
+            raise StateError(
+                f"Position {cursor.position} lies past the {count} packs of epoch {cursor.epoch}."
+            )
+        return self.plan.advance(stride.before, cursor.position - stride.start.position).after
 
-class PackStream:
-    """Plan 1's. Each lane is a run of the epoch's packs. Position p is pack p // lanes of lane p % lanes."""
+    def saved_at(self, cursor: Cursor) -> SavedRun:
+        return save(self.plan, self.standing_at(cursor), self.lineage, self.retired)
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._data, packing = plan.config.data, plan.config.packing
-        # A window also spans a buffer's packs, since those leave it sorted by length.
-        wanted = max(WINDOW_SLOTS // packing.max_input_seq_length, int(packing.packing_buffer_size or 1), 16)
-        self.window = min(wanted, 16_384)
-        self._windows: Lru[tuple[int, int, int], Packs] = Lru(self._data.lanes + 2)
+    def end(self) -> Cursor | None:
+        """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
+        last = self.plan.phases[-1]
+        if self._end is None and self._tokens_to_end(self.origin) <= 0:
+            self._end = self.origin.cursor
+        if self._end is None and last.tokens and not self.plan.config.data.epoch_tokens:
+            # The phases are one epoch, whose length may be known from a stored table.
+            self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
+        while self._end is None and (last.tokens or last.can_be_spent()):
+            stride = self._walk(at := self._toward_end)
+            if (left := self._tokens_to_end(stride.after)) <= 0:
+                ends = np.cumsum(stride.packs.sums(stride.packs.pieces["length"]))
+                count = 1 + int(np.searchsorted(ends, ends[-1] + left))
+                self._end = Cursor(at.cursor.epoch, at.cursor.position + count)
+            elif not len(stride) and self.plan.is_over(stride.after):
+                self._end = at.cursor
+            self._toward_end = stride.after
+            self._pause()
+        return self._end
 
-    def count_packs(self, epoch: int, limit: int | None = None) -> int:
-        return self.plan.count_packs(epoch, limit)
-
-    def known_packs(self, epoch: int) -> int | None:
-        is_planned = self.plan.known_segments(epoch) == self.plan.segment_count(epoch)
-        return self.plan.count_packs(epoch) if is_planned else None
-
-    def width_at(self, cursor: Cursor) -> int:
-        return self.plan.pieces.width
-
-    def lanes_of(self, positions: np.ndarray) -> np.ndarray:
-        return positions % self._data.lanes
-
-    def is_over(self, epoch: int) -> bool:
-        return False
-
-    def saved_at(self, cursor: Cursor) -> None:
-        """Plan 1 saves nothing but the cursor."""
-
-    def end(self) -> None:
-        """Under plan 1, a run has no end."""
-
-    def _lane_window(self, epoch: int, lane: int, number: int) -> Packs:
-        if (packs := self._windows.get((epoch, lane, number))) is None:
-            start, stop = number * self.window, (number + 1) * self.window
-            if self._data.lanes > 1:  # one lane needs no total, so it starts without planning the epoch
-                sizes = self._taken_from_lanes(self.plan.count_packs(epoch))
-                first = int(sizes[:lane].sum())
-                start, stop = first + start, first + min(stop, int(sizes[lane]))
-            packs = self.plan.packs(epoch, start, stop)
-            if self._data.shuffle:
-                packs = packs.take(
-                    permutation(len(packs), derive_key(self._data.seed, "packs", epoch, lane, number))
-                )
-            self._windows.put((epoch, lane, number), packs)
-        return packs
-
-    def _lane(self, epoch: int, lane: int, start: int, stop: int) -> list[Packs]:
-        runs = []
-        while start < stop:
-            number, first = divmod(start, self.window)
-            count = min(stop - start, self.window - first)
-            runs.append(self._lane_window(epoch, lane, number).cut(first, first + count))
-            start += count
-        return runs
-
-    def take(self, epoch: int, start: int, stop: int) -> Packs:
-        stop, lanes = self.plan.count_packs(epoch, stop), self._data.lanes
-        if lanes == 1:
-            return Packs.join(self._lane(epoch, 0, start, stop))
-        firsts = self._taken_from_lanes(start)
-        ends = self._taken_from_lanes(max(start, stop))
-        runs = [run for lane in range(lanes) for run in self._lane(epoch, lane, firsts[lane], ends[lane])]
-        # The runs lie lane after lane. Find each position's pack among them.
-        place_in_lane, lane_of = np.divmod(np.arange(start, stop), lanes)
-        run_starts = offsets_of(ends - firsts)[:-1]
-        return Packs.join(runs).take(run_starts[lane_of] + place_in_lane - firsts[lane_of])
-
-    def _taken_from_lanes(self, position: int) -> np.ndarray:
-        """The packs that each lane has given before a position: with 3 lanes, 7 gives [3, 2, 2]."""
-        rounds, rest = divmod(position, self._data.lanes)
-        taken = np.full(self._data.lanes, rounds)
-        taken[:rest] += 1
-        return taken
+    def _tokens_to_end(self, at: Standing) -> int:
+        phase = self.plan.phases[at.phase]
+        return phase.tokens - at.phase_tokens if phase.is_last and phase.tokens else UNLIMITED

@@ -2,10 +2,10 @@
 
 from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.stream import MixedStream
+from streampack.plan.cursor import PackStream
 from streampack.plan.plan import Plan
-from streampack.plan.stream import PackStream
+from streampack.plan.planner import Mixer
+from streampack.plan.stream import MixedStream
 
 
 def open_stream(config: Config, catalog: Catalog | None = None) -> PackStream | MixedStream:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.phases import UNLIMITED, Phase, tokens_until
-from streampack.plan.mix.standing import SourceStanding, Standing
-from streampack.plan.mix.stream import MixedStream
-from streampack.plan.stream import Cursor
+from streampack.plan.cursor import Cursor
+from streampack.plan.phases import UNLIMITED, Phase, tokens_until
+from streampack.plan.planner import Mixer
+from streampack.plan.progress import SourceStanding, Standing
+from streampack.plan.stream import MixedStream
 
 _SINGLE_EPOCHS = 16  # after so many, a forecast takes alike epochs together
 # A run is walked if that costs no more than packing so many pieces. A pass or an epoch costs as much as

@@ -7,8 +7,8 @@ import numpy as np
 
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id
+from streampack.plan.cursor import Cursor, Stream
 from streampack.plan.steps import Deal, plan_steps
-from streampack.plan.stream import Cursor, Stream
 from streampack.report.dataset import spread
 from streampack.report.epoch import Epoch
 from streampack.report.surveys import Surveyor

@@ -5,8 +5,8 @@ import io
 from typing import NamedTuple
 
 from streampack.base.npy import read_array
+from streampack.batch.compact import CompactBatches
 from streampack.errors import MissingExtraError
-from streampack.feed.compact import CompactBatches
 from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
 from streampack.media.pictures.opening import PictureError, decode_picture
 

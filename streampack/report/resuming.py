@@ -5,16 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from streampack.batch.compact import BatchShape
 from streampack.errors import StateError
-from streampack.feed.compact import BatchShape
-from streampack.feed.feed import DataFacts
-from streampack.feed.state import STATE_FILE, read_state
-from streampack.plan.mix.changes import carried_over
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.saved import SavedRun
-from streampack.plan.mix.stream import MixedStream
+from streampack.loader.feed.feed import DataFacts
+from streampack.loader.feed.state import STATE_FILE, read_state
+from streampack.plan.changes import carried_over
+from streampack.plan.cursor import PackStream
 from streampack.plan.opened import OpenPlan
-from streampack.plan.stream import PackStream
+from streampack.plan.planner import Mixer
+from streampack.plan.saved import SavedRun
+from streampack.plan.stream import MixedStream
 
 _MOST_BYTES = 64 << 20
 _FIX = f"Name a file with `json.dumps(loader.state_dict())`, or a checkpoint folder with a {STATE_FILE}."

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.phases import asked_of
-from streampack.plan.mix.saved import passes_of
-from streampack.plan.mix.standing import Standing
-from streampack.plan.mix.stream import MixedStream
+from streampack.plan.cursor import Cursor
+from streampack.plan.phases import asked_of
+from streampack.plan.planner import Mixer
+from streampack.plan.progress import Standing
+from streampack.plan.saved import passes_of
 from streampack.plan.steps import Deal, count_steps_between
-from streampack.plan.stream import Cursor
+from streampack.plan.stream import MixedStream
 from streampack.report.course import Stint, capped_sources, has_an_end
 
 

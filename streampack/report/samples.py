@@ -6,14 +6,14 @@ import itertools
 import numpy as np
 
 from streampack.base.console import printable
+from streampack.batch.compact import STEP, BatchShape, Dropped
 from streampack.catalog.catalog import Catalog
 from streampack.errors import ConfigError, MissingExtraError
-from streampack.feed.compact import STEP, BatchShape, Dropped
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Task
 from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
+from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.schedule import Task
+from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
-from streampack.plan.stream import Cursor
 from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.pictures import ShownPicture, pictures_of
 from streampack.report.step import TracedSample, trace

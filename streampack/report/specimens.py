@@ -9,10 +9,10 @@ import numpy as np
 
 from streampack.base.randomness import derive_key
 from streampack.base.tables import join_tables
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.source import SourcePacker
-from streampack.plan.mix.standing import Leg, Unread
 from streampack.plan.packs import PIECE
+from streampack.plan.planner import Mixer
+from streampack.plan.progress import Leg, Unread
+from streampack.plan.source import SourcePacker
 from streampack.report.course import count_pieces
 from streampack.report.dataset import spread
 from streampack.report.trial import Specimen, Trial

@@ -8,9 +8,9 @@ from streampack.catalog.naming import sample_id
 from streampack.errors import ConfigError
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
+from streampack.plan.cursor import Cursor, Stream
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.steps import Deal, plan_steps
-from streampack.plan.stream import Cursor, Stream
 from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
 from streampack.report.surveys import surveyor_of

@@ -7,25 +7,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError, StateError
-from streampack.feed.feed import DataFacts
-from streampack.feed.schedule import Schedule, micro_batch_spec
-from streampack.feed.state import shards_named_by
 from streampack.formats.manifest import MANIFEST_NAME
 from streampack.formats.tar.names import is_shard_name
 from streampack.formats.tokens.names import data_behind
-from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.mix.phases import asked_of
-from streampack.plan.mix.stream import MixedStream
+from streampack.loader.feed.feed import DataFacts
+from streampack.loader.feed.schedule import Schedule, micro_batch_spec
+from streampack.loader.feed.state import shards_named_by
+from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
+from streampack.plan.phases import asked_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import MixedStream
 from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
 from streampack.report.resuming import Checkpoint, go_on_from, load_state

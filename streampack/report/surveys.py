@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from streampack.plan.mix.standing import Standing
-from streampack.plan.mix.stream import MixedStream
+from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.opened import SourceShare
 from streampack.plan.packs import Packs
+from streampack.plan.progress import Standing
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
+from streampack.plan.stream import MixedStream
 from streampack.report import course
 from streampack.report.dataset import Dataset, spread
 from streampack.report.run import Run, count_run_steps, describe_run

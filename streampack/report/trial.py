@@ -9,10 +9,10 @@ import numpy as np
 
 from streampack.config.schema import WRAPPED, Config
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.mix.packing import pack_segment
-from streampack.plan.mix.standing import Leg
 from streampack.plan.opened import pack_slots, packer_arguments, sized_for
 from streampack.plan.packs import slots_of
+from streampack.plan.progress import Leg
+from streampack.plan.segment_packing import pack_segment
 
 
 class Specimen(NamedTuple):

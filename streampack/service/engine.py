@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from streampack.base.lru import Lru
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError, StreampackError
-from streampack.feed import protocol
-from streampack.feed.feed import DataFacts, Demands
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, Task
 from streampack.formats.samples.group import MAX_SEQUENCES
-from streampack.microbatch.spec import MicroBatchSpec
-from streampack.plan.mix.changes import carried_over
-from streampack.plan.mix.mixer import Mixer
+from streampack.loader.feed import protocol
+from streampack.loader.feed.feed import DataFacts, Demands
+from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.schedule import Schedule, Task
+from streampack.plan.changes import carried_over
+from streampack.plan.cursor import Cursor
 from streampack.plan.plan import Plan
+from streampack.plan.planner import Mixer
 from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
-from streampack.plan.stream import Cursor
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,

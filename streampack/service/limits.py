@@ -3,7 +3,7 @@
 import dataclasses
 
 from streampack.errors import StreampackError
-from streampack.feed.protocol import Problem
+from streampack.loader.feed.protocol import Problem
 
 MAX_REQUEST_BYTES = 16 << 10
 # Under plan 2 a request also has room for a saved run: so much for each lane of each source, and of so many

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from streampack.base.waiting import ThreadPool
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StorageError
-from streampack.feed import protocol
+from streampack.loader.feed import protocol
 from streampack.service.connections import Connections
 from streampack.service.engine import Engine, Reply
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal

@@ -20,7 +20,7 @@ from aiohttp import web
 from streampack import __version__
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.feed.protocol import TOKEN_VARIABLE
+from streampack.loader.feed.protocol import TOKEN_VARIABLE
 from streampack.service.connections import Watched
 from streampack.service.engine import Engine
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits

@@ -4,12 +4,12 @@ import time
 
 from streampack.base.lru import Lru
 from streampack.config.schema import Config
-from streampack.plan.mix.mixer import Mixer
-from streampack.plan.mix.saved import SavedRun
-from streampack.plan.mix.stream import MixedStream
+from streampack.plan.cursor import PackStream
 from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
-from streampack.plan.stream import PackStream
+from streampack.plan.planner import Mixer
+from streampack.plan.saved import SavedRun
+from streampack.plan.stream import MixedStream
 from streampack.service.limits import PLANNING_SECONDS, Refusal
 
 _STEPS_BYTES = 16 << 20

@@ -3,9 +3,9 @@
 import pytest
 
 from streampack import PackedLoader
-from streampack.plan.mix import stream
-from streampack.plan.mix.mixer import Mixer
-from tests.plan.mix.support import config_of, write_source
+from streampack.plan import stream
+from streampack.plan.planner import Mixer
+from tests.plan.support import config_of, write_source
 from tests.report.support import run_on
 from tests.support import random_lengths
 

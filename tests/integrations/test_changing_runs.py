@@ -17,7 +17,7 @@ from streampack.integrations.trainer import PackedTrainer
 from tests.groups import logprobs_alone
 from tests.integrations.test_lightning import Recorder
 from tests.integrations.training import VOCAB_SIZE
-from tests.plan.mix.support import config_of
+from tests.plan.support import config_of
 from tests.support import keys_of, make_samples, random_lengths, write_dataset
 
 PHASES = [{"tokens": 300, "weights": {"a": 1}}, {"tokens": 500, "max_input_seq_length": 64}]

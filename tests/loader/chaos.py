@@ -22,7 +22,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from streampack import PackedLoader
-from streampack.feed import schedule
+from streampack.loader.feed import schedule
 from tests.servers import FileServer
 from tests.support import make_config, make_samples, pack_keys, random_lengths, write_dataset
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader
 from streampack.errors import ConfigError, StateError, WorkerError
-from streampack.feed import schedule
+from streampack.loader.feed import schedule
 from tests.support import (
     assert_delivers,
     keys_of,

@@ -19,12 +19,12 @@ from streampack import (
     pack_batch,
     pack_stream,
 )
+from streampack.batch.compact import decode_batches
 from streampack.errors import InputError
-from streampack.feed.compact import decode_batches
-from streampack.feed.decode import Decoder
-from streampack.feed.fetch import ShardFetcher
+from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.fetch import ShardFetcher
 from streampack.media.pictures.families.registry import family_of
-from streampack.plan.stream import Cursor
+from streampack.plan.cursor import Cursor
 from tests.media.pictures.models import sample, write_samples
 from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.support import make_config, make_samples, snapshot, write_dataset

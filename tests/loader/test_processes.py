@@ -29,7 +29,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):
-    monkeypatch.setattr("streampack.feed.schedule._TASK_SLOTS", 256)
+    monkeypatch.setattr("streampack.loader.feed.schedule._TASK_SLOTS", 256)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 
 from streampack import PackedLoader, load_config
 from streampack.errors import StateError
-from streampack.feed import schedule
+from streampack.loader.feed import schedule
 from streampack.plan import plan
 from tests.support import assert_resumes, make_config, pack_keys, random_lengths, run_epoch, write_lengths
 

@@ -3,10 +3,10 @@ import pytest
 
 from streampack.packing.built_in import BUILT_IN
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.mix.packing import pack_segment
-from streampack.plan.mix.standing import Leg
 from streampack.plan.opened import pack_slots
 from streampack.plan.order import Seating
+from streampack.plan.progress import Leg
+from streampack.plan.segment_packing import pack_segment
 
 WIDTH = 1024
 PLUG_IN = f"{__name__}:halves"

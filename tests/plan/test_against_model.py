@@ -4,7 +4,8 @@ import pytest
 
 from streampack import PackedLoader, load_config
 from streampack.packing.registry import packer_names
-from streampack.plan import plan, stream
+from streampack.plan import cursor as stream
+from streampack.plan import plan
 from tests.plan import model
 from tests.support import make_config, make_samples, write_dataset
 

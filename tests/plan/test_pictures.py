@@ -9,11 +9,11 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.errors import ConfigError, StateError
+from streampack.plan.cursor import Cursor
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.steps import Deal, plan_steps
-from streampack.plan.stream import Cursor
 from streampack.plan.versions import open_stream
-from tests.plan.mix.support import restored, saved
+from tests.plan.support import restored, saved
 from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record
 from tests.service.workers import remote
 from tests.support import make_config, snapshot, write_lengths

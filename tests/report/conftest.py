@@ -1,3 +1,3 @@
-from tests.plan.mix.conftest import corpus, weighted
+from tests.plan.conftest import corpus, weighted
 
 __all__ = ["corpus", "weighted"]

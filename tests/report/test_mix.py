@@ -8,7 +8,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.report.step import describe_step
 from streampack.report.subject import open_subject
-from tests.plan.mix.support import config_of, pieces_of, write_source
+from tests.plan.support import config_of, pieces_of, write_source
 from tests.report.support import PHASES, report_of, run_on
 from tests.support import make_config
 

@@ -5,7 +5,7 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
-from tests.plan.mix.support import config_of
+from tests.plan.support import config_of
 from tests.support import make_config, pack_keys
 
 QUESTION = '</pre><script>document.title = "run"</script><img src=x onerror="alert(1)"> &amp; \x1b[31m\u202e'

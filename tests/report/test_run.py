@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from streampack import PackedLoader, load_config
-from streampack.plan.mix import source as source_module
+from streampack.plan import source as source_module
 from streampack.report import course, specimens
 from streampack.report.subject import open_subject
 from streampack.report.surveys import surveyor_of
-from tests.plan.mix.support import config_of, pieces_of, write_source
+from tests.plan.support import config_of, pieces_of, write_source
 from tests.report.support import PHASES, report_of, run_on
 from tests.support import endlessly, random_lengths
 

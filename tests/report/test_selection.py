@@ -11,7 +11,7 @@ from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
 from streampack.report.subject import open_subject
 from tests.groups import groups_in, write_groups
-from tests.plan.mix.support import SPAN, config_of, pieces_of, write_source
+from tests.plan.support import SPAN, config_of, pieces_of, write_source
 from tests.report.support import report_of, run_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples are shown as token ids")

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from streampack import PackedLoader, load_config
-from streampack.client.remote import preference
 from streampack.errors import ConfigError, ShardError, StateError
+from streampack.loader.client.remote import preference
 from streampack.plan.steps import Deal
 from tests.service.workers import eventually, proxy, remote
 from tests.support import (

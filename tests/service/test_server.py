@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader, load_config
-from streampack.feed.compact import decode_batches
-from streampack.feed.protocol import BatchRequest
+from streampack.batch.compact import decode_batches
+from streampack.loader.feed.protocol import BatchRequest
 from streampack.service import engine
 from streampack.service.limits import Limits, Refusal
 from tests.service.workers import PATIENCE, eventually, remote

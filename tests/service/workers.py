@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from streampack import load_config
-from streampack.feed.protocol import stream_settings
+from streampack.loader.feed.protocol import stream_settings
 
 PATIENCE = 120  # seconds; only a failing test waits that long
 

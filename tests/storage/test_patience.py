@@ -124,7 +124,7 @@ def test_a_failing_disk_is_no_damage(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_lasting_damage_is_fetched_only_a_few_times(tmp_path, monkeypatch):
-    monkeypatch.setattr("streampack.feed.schedule._TASK_SLOTS", 64)
+    monkeypatch.setattr("streampack.loader.feed.schedule._TASK_SLOTS", 64)
     samples = write_lengths(tmp_path, [30] * 40, 40)
     for key in ("s1", "s10", "s20", "s30"):
         flip_token(tmp_path / "shard-000000.tar", key)

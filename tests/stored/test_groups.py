@@ -8,10 +8,10 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.batch.collate import Collator
+from streampack.batch.compact import decode_batches
 from streampack.batch.form import InputForm
-from streampack.feed.compact import decode_batches
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.formats.verify import verify
-from streampack.microbatch.spec import MicroBatchSpec
 from streampack.storage.files import Storage
 from tests.groups import tiny_model
 from tests.support import make_config

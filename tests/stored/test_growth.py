@@ -15,11 +15,11 @@ from streampack import PackedLoader
 from streampack.base.container import Container
 from streampack.config.schema import PackingConfig
 from streampack.errors import ConfigError, ShardError, StateError
-from streampack.feed.protocol import stream_settings
 from streampack.formats.manifest import TokenizerInfo, _checksum
 from streampack.formats.tar.index import INDEX_FORMAT
 from streampack.formats.tar.reindex import reindex
 from streampack.formats.verify import verify
+from streampack.loader.feed.protocol import stream_settings
 from streampack.plan.plan import Plan
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import delivered, through_foreign_npy, through_writer

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as checkpoint
 
 from streampack import PackedLoader
 from streampack.base.container import Container
-from streampack.feed.compact import WIRE_FORMAT, decode_batches
+from streampack.batch.compact import WIRE_FORMAT, decode_batches
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from tests.service.workers import Worker

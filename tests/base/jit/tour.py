@@ -14,9 +14,9 @@ import pyarrow.parquet
 import streampack
 from streampack import MicroBatchSpec, PackedLoader, ShardWriter
 from streampack.base.jit import python
+from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.cli.main import main
 from streampack.formats.samples.tree import subtree_ends
-from streampack.microbatch.cutters import Units, cutter_for
 from streampack.models.forms import TreeForm
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN

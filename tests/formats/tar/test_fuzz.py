@@ -20,21 +20,21 @@ from streampack.base.checks import FormatError
 from streampack.base.container import Container
 from streampack.base.npy import read_array
 from streampack.batch.collate import Collator
+from streampack.batch.compact import WIRE_FORMAT, decode_batches
 from streampack.batch.form import InputForm
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
-from streampack.feed.compact import WIRE_FORMAT, decode_batches
-from streampack.feed.fetch import ShardFetcher
-from streampack.feed.schedule import Schedule, micro_batch_spec
 from streampack.formats.tar import npy as npy_format
 from streampack.formats.tar.index import INDEX_FORMAT
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.scan import iter_samples
-from streampack.microbatch.spec import MicroBatchSpec
+from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.models.forms import TreeForm
+from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
 from streampack.plan.steps import Deal
-from streampack.plan.stream import Cursor, PackStream
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import npy_members
 from tests.formats.tar.tars import npy, write_tar

@@ -1,0 +1,296 @@
+"""Batches in compact form: real tokens only, as narrow as they are stored. This is what crosses processes."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_serializer
+from pydantic import Field as Bounded
+
+from streampack.base.arrays import is_offsets, offsets_of, run_sums
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Container, Format
+from streampack.base.tables import as_matrix, as_table, row_type
+from streampack.batch.provenance import Provenance
+from streampack.config.schema import MAX_WIDTH
+from streampack.formats.manifest import GROUPS, WITH_PICTURES
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.folded import GROUP_FILE
+from streampack.formats.samples.record import KEY, RESERVED
+from streampack.formats.target import FILE_SPAN, join_files
+from streampack.media.pictures.processed import ProcessedPictures
+from streampack.plan.cursor import Cursor
+from streampack.plan.packs import BRANCH, slots_of
+from streampack.plan.steps import MAX_BATCH_SLOTS
+
+WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS, WITH_PICTURES))
+# `epoch` and `position` say where the stream stands after the step.
+STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
+TOTALS = row_type(np.int64, "groups", "sequences")  # of a step, on all ranks
+OWN_NAMES = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}  # a batch's own, which no field may have
+
+
+def field_name(file: str) -> str:
+    """What batches call the field that is stored in files with this ending."""
+    name = file.removesuffix(".npy")
+    return f"stored_{name}" if name in OWN_NAMES else name
+
+
+class BatchShape(BaseModel):
+    """What all batches of a loader have in common."""
+
+    model_config = ConfigDict(frozen=True)
+
+    width: int = Bounded(ge=1, le=MAX_WIDTH)
+    multiple: int = Bounded(ge=1, le=MAX_WIDTH)
+    batch_size: int = Bounded(ge=1)
+    pad_token_id: int = Bounded(ge=0, lt=2**31)
+    vocab_size: int | None = None
+    fields: dict[str, Field] = {}
+    token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
+    is_joined: bool = False  # whether a pack's samples are one sequence
+    processor: ProcessorInfo | None = None  # in data with pictures
+
+    @property
+    def has_groups(self) -> bool:
+        return GROUP_FILE in self.fields
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: Any) -> dict[str, Any]:
+        """Data that needs neither key has the header that the first release wrote."""
+        later = ("is_joined", "processor")
+        return {key: value for key, value in serialize(self).items() if value or key not in later}
+
+
+class Dropped(NamedTuple):
+    """The tail of an epoch that `loader.tail: drop` left out."""
+
+    packs: NonNegativeInt = 0
+    samples: NonNegativeInt = 0
+    tokens: NonNegativeInt = 0
+
+
+class _Meta(BaseModel):
+    shape: BatchShape
+    end: tuple[NonNegativeInt, NonNegativeInt]
+    dropped: Dropped
+    damage: list[str]
+    notes: list[str] = []
+    shards: list[str] | None = None
+
+
+@dataclasses.dataclass(kw_only=True)
+class CompactBatches:
+    """Consecutive batches of one rank: any number, none included. Samples lie in pack order."""
+
+    shape: BatchShape
+    steps: np.ndarray  # one row of STEP for each batch
+    pack_offsets: np.ndarray  # pack i holds samples pack_offsets[i]..pack_offsets[i + 1]; filler holds none
+    lengths: np.ndarray  # int32
+    skipped: np.ndarray  # bool: damaged samples, which keep their room and nothing else
+    tokens: np.ndarray  # uint16 or int32
+    mask: np.ndarray  # uint8
+    per_token: dict[str, np.ndarray]
+    # Keys and per-sample files: a row of FILE_SPAN for each sample, and the bytes.
+    files: dict[str, tuple[np.ndarray, np.ndarray]]
+    end: Cursor  # where the stream stands after these batches and `dropped`
+    # These two are on the wire only if they are asked for.
+    epochs: np.ndarray | None = None  # of each pack
+    totals: np.ndarray | None = None  # one row of TOTALS for each batch
+    branches: np.ndarray | None = None  # in data with groups, where each sample is a sequence: rows of BRANCH
+    provenance: Provenance | None = None  # on the wire only if it is asked for
+    dropped: Dropped = dataclasses.field(default_factory=Dropped)
+    damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
+    notes: list[str] = dataclasses.field(default_factory=list)  # what else the readers warn of
+    values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
+    pictures: ProcessedPictures | None = None  # what has become of their files; never on the wire
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @functools.cached_property
+    def token_offsets(self) -> np.ndarray:
+        return offsets_of(self.lengths)
+
+    def file(self, name: str, sample: int) -> bytes | None:
+        spans, data = self.files[name]
+        start, size = spans[sample].item()
+        return None if size < 0 else data[start : start + size].tobytes()
+
+    def key(self, sample: int) -> str:
+        return (self.file(KEY, sample) or b"").decode(errors="surrogateescape")
+
+    def only(self, step: int) -> "CompactBatches":
+        """One of the batches, holding nothing of the others."""
+        size = self.shape.batch_size
+        pack_offsets = self.pack_offsets[step * size : (step + 1) * size + 1]
+        samples = slice(pack_offsets[0], pack_offsets[-1])
+        tokens = slice(self.token_offsets[samples.start], self.token_offsets[samples.stop])
+        keys = [self.file(KEY, sample) for sample in range(samples.start, samples.stop)]
+        return CompactBatches(
+            shape=self.shape,
+            steps=self.steps[step : step + 1],
+            pack_offsets=pack_offsets - pack_offsets[0],
+            lengths=self.lengths[samples],
+            skipped=self.skipped[samples],
+            tokens=self.tokens[tokens],
+            mask=self.mask[tokens],
+            per_token={name: values[tokens] for name, values in self.per_token.items()},
+            files={KEY: join_files(keys)},
+            totals=None if self.totals is None else self.totals[step : step + 1],
+            branches=None if self.branches is None else self.branches[samples],
+            provenance=self.provenance and self.provenance.part(samples, slice(step, step + 1)),
+            end=Cursor(int(self.steps["epoch"][step]), int(self.steps["position"][step])),
+            values=None if self.values is None else self.values[samples],
+            pictures=self.pictures and self.pictures.within(tokens),
+        )
+
+    def joined(self) -> "CompactBatches":
+        """With each pack's samples as one, whose values are lists of theirs. Keys and origins stay apart."""
+        is_used = np.diff(self.pack_offsets) > 0
+        edges = np.append(self.pack_offsets[:-1][is_used], len(self.lengths))
+        values = None
+        if self.values is not None:
+            rows = [self.values[first:end] for first, end in itertools.pairwise(edges.tolist())]
+            names = [dict.fromkeys(itertools.chain(*row)) for row in rows]
+            values = [
+                {name: [each.get(name) for each in row] for name in own}
+                for row, own in zip(rows, names, strict=True)
+            ]
+        return dataclasses.replace(
+            self,
+            pack_offsets=offsets_of(is_used),
+            lengths=run_sums(self.lengths, edges).astype(np.int32),
+            skipped=run_sums(self.skipped, edges) > 0,
+            values=values,
+        )
+
+    def lost_targets(self) -> np.ndarray:
+        """For each sample, whether its first token has a loss and follows a cut: nothing predicts it."""
+        lost = np.zeros(len(self.lengths), np.bool_)
+        if self.shape.is_joined:
+            firsts = self.pack_offsets[:-1][np.diff(self.pack_offsets) > 0]
+        elif self.provenance and self.branches is None:
+            firsts = np.flatnonzero(self.provenance.origins["start"])
+        else:
+            return lost
+        firsts = firsts[self.lengths[firsts] > 0]
+        lost[firsts] = self.mask[self.token_offsets[firsts]]
+        return lost
+
+    def with_epochs(self, start: Cursor) -> "CompactBatches":
+        """With the packs' epochs, where the wire left them out. The first batch follows `start`."""
+        if self.epochs is None:
+            before = np.append(start.epoch, self.steps["epoch"])[:-1]
+            self.epochs = np.repeat(before, self.shape.batch_size)
+        return self
+
+    def encode(self, *, extras: bool = True, traced: bool = True) -> list[Any]:
+        """The wire form, as buffers to be joined."""
+        meta: dict[str, Any] = {
+            "shape": self.shape.model_dump(),
+            "end": self.end,
+            "dropped": self.dropped,
+            "damage": self.damage,
+        }
+        if self.notes:
+            meta["notes"] = self.notes
+        columns = {"steps": as_matrix(self.steps)}
+        columns |= {
+            name: getattr(self, name) for name in ("pack_offsets", "lengths", "skipped", "tokens", "mask")
+        }
+        if extras and self.epochs is not None and self.totals is not None:
+            columns |= {"epochs": self.epochs, "totals": as_matrix(self.totals)}
+        if traced and self.provenance:
+            columns, meta["shards"] = columns | self.provenance.columns(), self.provenance.shards
+        if self.branches is not None:
+            columns["branches"], meta["requires"] = as_matrix(self.branches), [GROUPS]
+        if self.shape.processor:
+            meta["requires"] = [*meta.get("requires", ()), WITH_PICTURES]
+        columns |= {f"token:{name}": values for name, values in self.per_token.items()}
+        for name, (spans, data) in self.files.items():
+            columns |= {f"spans:{name}": as_matrix(spans), f"bytes:{name}": data}
+        return WIRE_FORMAT.encode(meta, columns)
+
+
+def decode_batches(data: Any) -> CompactBatches:
+    """Batches that view the wire form's bytes, checked so that kernels may trust them, or a FormatError."""
+    columns = Container.from_buffer(WIRE_FORMAT, data)
+    try:
+        meta = _Meta.model_validate(columns.meta)
+    except ValidationError as error:
+        raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
+    shape = meta.shape
+    steps = as_table(columns.get("steps", np.int64, 2), STEP, "steps")
+    pack_offsets = columns.get("pack_offsets", np.int64)
+    lengths, skipped = columns.get("lengths", np.int32), columns.get("skipped", np.bool_)
+    tokens, mask = columns.get("tokens"), columns.get("mask", np.uint8)
+    check(
+        shape.batch_size * shape.width <= MAX_BATCH_SLOTS and shape.width % shape.multiple == 0,
+        "its shape is wrong",
+    )
+    check(
+        (as_matrix(steps) >= 0).all() and steps["micro_batches"].all(),
+        "its steps are malformed",
+    )
+    check(is_offsets(pack_offsets, len(steps) * shape.batch_size, len(lengths)), "its packs are malformed")
+    check(len(skipped) == len(lengths) and (lengths >= 0).all(), "its samples are malformed")
+    branches, slots = None, lengths if shape.is_joined else slots_of(lengths, shape.multiple)
+    check(not (shape.is_joined and shape.has_groups), "its groups are joined")
+    if shape.has_groups:
+        branches = as_table(columns.get("branches", np.int32, 2), BRANCH, "branches")
+        check(len(branches) == len(lengths), "its groups do not fit")
+        check(
+            ((branches["shared"] >= 0) & (branches["shared"] < slots_of(lengths, 1))).all(),
+            "its trees do not fit",
+        )
+        slots = lengths - branches["shared"]
+    loads = run_sums(slots, pack_offsets)
+    check((loads <= shape.width).all(), "a pack is wider than its row")
+    total = lengths.sum(dtype=np.int64)
+    check(
+        tokens.dtype in (np.uint16, np.int32) and len(tokens) == len(mask) == total, "its tokens do not fit"
+    )
+    epochs = columns.get("epochs", np.int64) if "epochs" in columns.names else None
+    check(epochs is None or len(epochs) == len(pack_offsets) - 1, "its epochs do not fit")
+    totals = None if epochs is None else as_table(columns.get("totals", np.int64, 2), TOTALS, "totals")
+    check(totals is None or len(totals) == len(steps), "its totals do not fit")
+    provenance = (
+        None if meta.shards is None else Provenance.decode(columns, meta.shards, len(lengths), len(steps))
+    )
+    check(shape.processor is None or provenance is not None, "its pictures lack their origins")
+    per_token, files = {}, {}
+    for name, field in {KEY: Field(kind="bytes"), **shape.fields}.items():
+        if field.kind == "token":
+            per_token[name] = columns.get(f"token:{name}", field.dtype, None)
+            check(per_token[name].shape == (total, *field.shape), f"field {name!r} does not fit")
+        else:
+            spans = as_table(columns.get(f"spans:{name}", np.int64, 2), FILE_SPAN, name)
+            blob, numbers = columns.get(f"bytes:{name}", np.uint8), as_matrix(spans)
+            inside = len(spans) == len(lengths) and ((numbers >= -1) & (numbers <= len(blob))).all()
+            check(
+                inside and (spans["start"] + spans["size"] <= len(blob)).all(), f"field {name!r} does not fit"
+            )
+            files[name] = spans, blob
+    return CompactBatches(
+        shape=shape,
+        steps=steps,
+        pack_offsets=pack_offsets,
+        lengths=lengths,
+        skipped=skipped,
+        tokens=tokens,
+        mask=mask,
+        per_token=per_token,
+        files=files,
+        epochs=epochs,
+        totals=totals,
+        branches=branches,
+        provenance=provenance,
+        end=Cursor(*meta.end),
+        dropped=meta.dropped,
+        damage=meta.damage,
+        notes=meta.notes,
+    )

@@ -1,0 +1,1 @@
+"""Choosing from lengths alone which samples share a micro-batch."""

@@ -1,0 +1,1 @@
+"""Cutting TensorDicts into micro-batches, and joining the results."""

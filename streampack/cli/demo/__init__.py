@@ -1,0 +1,1 @@
+"""`streampack demo`: its dataset, its model and its training loop."""

@@ -1,1 +1,0 @@
-"""A trainer's side of the data workers."""

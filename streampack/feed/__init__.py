@@ -1,1 +1,0 @@
-"""From a plan to compact batches, without torch."""

@@ -1,0 +1,171 @@
+"""A request that goes from worker to worker, in the background, until one of them gives a sound answer."""
+
+import http.client
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import Generic, TypeVar
+
+from pydantic import ValidationError
+
+from streampack.base.checks import FormatError
+from streampack.errors import ConfigError, PackingError, ShardError, StateError, StreampackError, WorkerError
+from streampack.loader.client.replica import Answer, Interrupt, Replica
+from streampack.loader.feed.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum
+
+T = TypeVar("T")
+
+# Every worker with this data would say the same.
+_FINAL: dict[str, type[StreampackError]] = {"past_end": StateError, "settings": ConfigError}
+# This worker will not change its mind, but another may answer.
+_REFUSALS: dict[str, type[StreampackError]] = {
+    "mismatch": ConfigError,
+    "unauthorized": ConfigError,
+    "limit": ConfigError,
+    "malformed": ConfigError,
+    "no_route": ConfigError,
+    "shard": ShardError,
+    "packer": PackingError,
+}
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0  # seconds between rounds over all workers
+_jitter = random.SystemRandom()  # the module's own generator belongs to the user
+
+
+def _as_text(text: str) -> str:
+    """What a worker said, unable to steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:2000])
+
+
+def _problem_in(answer: Answer, is_sound: bool) -> Problem:
+    """Only a checksum shows that an answer is a worker's. A refused request is not read, and has none."""
+    try:
+        problem = Problem.model_validate_json(answer.body[: 1 << 16].tobytes())
+        if answer.status != 200 and (is_sound or problem.reason not in _FINAL):
+            return problem
+    except ValidationError:
+        pass
+    if answer.status == 200:
+        return Problem(reason="damaged", message="its answer is damaged: it fails its checksum")
+    return Problem(reason="unknown", message=f"HTTP status {answer.status}, from no data worker")
+
+
+class Call(Generic[T]):
+    """Starts at once. It tries the replicas in their order, and those that are down only if none is up."""
+
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        route: str,
+        body: bytes,
+        parse: Callable[[Answer], T],
+        *,
+        if_absent: Callable[[], T] | None = None,
+    ) -> None:
+        """`if_absent` gives the result where a worker is too old to have the route."""
+        self._if_absent = if_absent
+        self._replicas, self._path, self._body, self._parse = replicas, PREFIX + route, body, parse
+        self._interrupt = Interrupt()
+        self._tries = dict.fromkeys(replicas, 0)
+        self._problems: dict[Replica, Problem] = {}
+        self._planned = dict.fromkeys(replicas, 0)
+        self.last_progress = 0.0
+        self.future: Future[T] = Future()
+        threading.Thread(target=self._run, name="streampack-request", daemon=True).start()
+
+    def cancel(self) -> None:
+        self._interrupt.set()
+
+    def result(self, patience: float) -> T:
+        """Patience runs from now, and starts again whenever a worker reports progress in planning."""
+        try:
+            wait_for_one([self], patience)
+            if not self.future.done():
+                raise gave_up([self], patience)
+            return self.future.result()
+        finally:
+            self.cancel()
+
+    def report(self) -> list[str]:
+        """A line for each worker, with the last thing that went wrong there."""
+        lines = []
+        for replica, tries in self._tries.items():
+            problem = self._problems.get(replica)
+            text = _as_text(problem.message) if problem else "no answer yet" if tries else "it is set aside"
+            times = "time" if tries == 1 else "times"
+            lines.append(f"  {replica.url} (tried {tries} {times}): {text}")
+        return lines
+
+    def _run(self) -> None:
+        try:
+            pause = _FIRST_PAUSE
+            while not self._round() and not self._interrupt.wait(pause * _jitter.uniform(0.5, 1)):
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        except BaseException as error:  # raised in the thread that wants the result
+            self.future.set_exception(error)
+
+    def _refusal(self, replica: Replica) -> type[StreampackError] | None:
+        return _REFUSALS.get(self._problems[replica].reason) if replica in self._problems else None
+
+    def _round(self) -> bool:
+        for replica in self._replicas:
+            replica.probe_if_due()
+        hopeful = [replica for replica in self._replicas if not self._refusal(replica)]
+        if not hopeful:
+            kind = self._refusal(self._replicas[0]) or WorkerError
+            raise kind("\n".join(["No data worker can serve this loader:", *self.report()]))
+        up = [replica for replica in hopeful if replica.is_up]
+        # With all down, one at a time and in turn, so that a frozen one does not hide one that is back.
+        return any(map(self._try, up or [min(hopeful, key=self._tries.__getitem__)]))
+
+    def _try(self, replica: Replica) -> bool:
+        """Whether the call is over."""
+        self._tries[replica] += 1
+        while (problem := self._ask(replica)) and not self._interrupt.is_set():
+            self._problems[replica] = problem
+            if problem.reason in _FINAL:
+                raise _FINAL[problem.reason](_as_text(problem.message))
+            if problem.reason == "planning" and problem.planned > self._planned[replica]:
+                self._planned[replica], self.last_progress = problem.planned, time.monotonic()
+                continue
+            if problem.reason not in ("busy", "planning"):
+                replica.failed(_as_text(problem.message))
+            return False
+        return True
+
+    def _ask(self, replica: Replica) -> Problem | None:
+        try:
+            answer = replica.ask(self._path, self._body, self._interrupt)
+            is_sound = answer.headers.get(CHECKSUM_HEADER) == checksum(self._body, [answer.body.data])
+            if answer.status == 200 and is_sound:
+                value = self._parse(answer)
+            elif (problem := _problem_in(answer, is_sound)).reason == "no_route" and self._if_absent:
+                value = self._if_absent()
+            else:
+                return problem
+        except (FormatError, ValidationError, MemoryError) as error:
+            return Problem(reason="damaged", message=f"its answer is damaged: {error}")
+        except http.client.HTTPException as error:  # its text may be anything that the other side sent
+            return Problem(reason="unreachable", message=f"no HTTP answer ({type(error).__name__})")
+        except OSError as error:
+            return Problem(reason="unreachable", message=error.strerror or str(error))
+        replica.succeeded()
+        self.future.set_result(value)
+        return None
+
+
+def wait_for_one(calls: Sequence[Call[T]], patience: float) -> None:
+    """Until a call is over, or none has made progress for `patience` seconds."""
+    began = time.monotonic()
+    while (left := max(began, *(call.last_progress for call in calls)) + patience - time.monotonic()) > 0:
+        if wait([call.future for call in calls], min(left, 3600), "FIRST_COMPLETED").done:
+            return
+
+
+def gave_up(calls: Sequence[Call[T]], patience: float) -> WorkerError:
+    head = (
+        f"No data worker answered within {patience:g} seconds. Check that they run at service.urls, or "
+        "raise service.give_up_after:"
+    )
+    return WorkerError("\n".join([head, *(line for call in calls for line in call.report())]))

@@ -1,0 +1,90 @@
+"""What a loader needs from wherever its batches are made: on this machine, or by data workers."""
+
+import dataclasses
+from collections.abc import Callable, Generator
+from typing import Protocol
+
+from streampack.batch.compact import BatchShape, CompactBatches
+from streampack.catalog.prepared import Lease
+from streampack.formats.manifest import TokenizerInfo
+from streampack.loader.feed.schedule import Layout
+from streampack.plan.cursor import Cursor
+from streampack.plan.opened import OpenPlan, SourceShare
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.saved import SavedRun
+
+
+@dataclasses.dataclass(frozen=True)
+class DataFacts:
+    """The fingerprint identifies the data; the counts help a person see how two datasets differ."""
+
+    fingerprint: str
+    shards: int
+    samples: int
+    tokens: int
+
+    @classmethod
+    def of(cls, plan: OpenPlan) -> "DataFacts":
+        totals = plan.catalog.totals
+        return cls(plan.fingerprint, len(plan.catalog.shards), totals.samples, totals.tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class Demands:
+    """What the data asks of a model."""
+
+    max_token_id: int
+    longest: int  # no sequence takes more slots
+    tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
+    with_unknown_ids: tuple[str, ...] = ()  # the sources that `max_token_id` does not cover
+
+    @classmethod
+    def of(cls, plan: OpenPlan, exact: bool) -> "Demands":
+        longest = plan.pieces.largest.sequence if exact else plan.pieces.longest_bound
+        catalog = plan.catalog
+        return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids)
+
+
+class Feed(Protocol):
+    facts: DataFacts
+    shape: BatchShape
+    prepared: list[tuple[str, Lease]]  # each raw source that is read here, with its shards
+    source_names: list[str]
+
+    @property
+    def restarts(self) -> int:
+        """How often a failed worker was replaced."""
+
+    def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        """The epoch's packs, or `limit` if there are more."""
+
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+        """What gives plan 2's run at the cursor, at any later time. Making it costs nothing."""
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+        """A saved run under today's data and settings, and what has changed."""
+
+    def follow(self, run: SavedRun | None) -> None:
+        """From now on the stream is the one that goes on from a run that was carried over, or a new one."""
+
+    def run_end(self) -> Cursor | None:
+        """Where the last phase ends, or every source has had its `max_passes`."""
+
+    def overlong(self) -> OverlongCounts: ...
+
+    def sources(self) -> tuple[SourceShare, ...]: ...
+
+    def demands(self, exact: bool = False) -> Demands | None:
+        """None from a data worker that is too old to say. With `exact`, many indexes may be read."""
+
+    def count_as(self, layout: Layout) -> None:
+        """Choose the layout in which later batches' micro-batches are counted."""
+
+    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        """Decoded batches to the epoch's end, or without end. Each is valid until the next is asked for."""
+
+    def peek(self, cursor: Cursor) -> CompactBatches:
+        """The one batch at the cursor, if there is any. It does not disturb `batches`."""
+
+    def close(self) -> None:
+        """Let go of processes, files and connections. The feed stays usable."""

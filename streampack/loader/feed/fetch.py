@@ -1,0 +1,101 @@
+"""Fetching a task's samples from shards into compact batches. It keeps no position."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from streampack.base.arrays import sorted_with_places
+from streampack.base.recycling import Recycler
+from streampack.base.waiting import beat
+from streampack.batch.compact import CompactBatches
+from streampack.catalog.catalog import Catalog
+from streampack.formats.shard import SampleReader, Wanted
+from streampack.formats.target import Target
+from streampack.loader.feed.schedule import Task
+
+
+class Fetcher(Protocol):
+    def fetch(self, task: Task) -> CompactBatches: ...
+
+
+@runtime_checkable
+class BulkReader(Protocol):
+    """A `SampleReader` that is faster with all shards of a task at once."""
+
+    def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
+        """As `read_into` for each."""
+
+
+class ShardFetcher:
+    """Picklable, and for one thread at a time. With `skip`, damaged samples are masked in place."""
+
+    def __init__(self, catalog: Catalog, *, skip: bool = False) -> None:
+        self._shards, self._skip = catalog.shards, skip
+        one_of_each = {type(shard): shard for shard in catalog.shards}
+        self._readers: dict[type, SampleReader] = {
+            kind: shard.new_reader(salvage=skip) for kind, shard in one_of_each.items()
+        }
+        self._memory = Recycler()
+        self._token_type = np.uint16 if catalog.totals.max_token_id < 1 << 16 else np.int32
+
+    def close(self) -> None:
+        """Let go of files and threads until the next fetch."""
+        for reader in self._readers.values():
+            reader.close()
+
+    def fetch(self, task: Task) -> CompactBatches:
+        pieces = task.packs.pieces
+        coming = [] if task.ahead is None else self._by_shard(task.ahead)
+        for kind, reader in self._readers.items():
+            reader.start_task([wanted for wanted in coming if type(wanted.shard) is kind])
+        target = Target(
+            pieces["start"],
+            pieces["length"],
+            task.shape.fields,
+            self._token_type,
+            self._skip,
+            self._memory.take,
+        )
+        all_wanted = self._by_shard(pieces)
+        for kind, reader in self._readers.items():
+            own = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
+            if isinstance(reader, BulkReader):
+                reader.read_all(own, target)
+                continue
+            for wanted in own:
+                reader.read_into(wanted, target)
+                beat()
+        return CompactBatches(
+            shape=task.shape,
+            steps=task.steps,
+            pack_offsets=task.packs.offsets,
+            lengths=pieces["length"].copy(),
+            skipped=target.skipped,
+            tokens=target.tokens,
+            mask=target.mask,
+            per_token=target.per_token,
+            files=target.files(),
+            epochs=task.epochs,
+            totals=task.totals,
+            branches=task.branches,
+            provenance=task.provenance,
+            end=task.end,
+            dropped=task.dropped,
+            damage=target.damage,
+            notes=target.notes,
+        )
+
+    def _by_shard(self, pieces: np.ndarray) -> list[Wanted]:
+        """For each shard with some of the pieces, their samples in order and their places in the task."""
+        bits = int(pieces["sample"].max(initial=0)).bit_length()
+        addresses = pieces["shard"].astype(np.int64) << bits | pieces["sample"]
+        rows, addresses = sorted_with_places(addresses)
+        shards, samples = addresses >> bits, addresses & (1 << bits) - 1
+        firsts = np.flatnonzero(np.diff(shards, prepend=-1))
+        bounds = itertools.pairwise([*firsts.tolist(), len(rows)])
+        return [
+            Wanted(self._shards[shard], samples[start:stop], rows[start:stop])
+            for shard, (start, stop) in zip(shards[firsts].tolist(), bounds, strict=True)
+        ]

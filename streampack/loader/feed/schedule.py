@@ -1,0 +1,238 @@
+"""From planned steps to one rank's tasks: the addresses to fetch, and what only the whole step knows."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.tables import join_tables, make_table
+from streampack.batch.compact import STEP, TOTALS, BatchShape, Dropped
+from streampack.batch.micro.cutters import Units, cutter_for
+from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.provenance import Provenance
+from streampack.config.schema import AUTO, Config
+from streampack.errors import ConfigError
+from streampack.plan.cursor import WINDOW_SLOTS, Cursor, Stream
+from streampack.plan.groups import Sequences
+from streampack.plan.opened import OpenPlan
+from streampack.plan.packs import PIECE, Packs, slots_of
+from streampack.plan.steps import Deal, Steps, plan_steps
+
+# A task spans a shuffle window, so most of its samples are neighbours and are read together.
+_TASK_BYTES = 16 << 20
+_TASK_SLOTS = WINDOW_SLOTS
+_TASK_GLOBAL_PACKS = 1 << 14
+_SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
+_REMOTE_TASKS_AHEAD = 4
+_COMPRESSED_TASKS_AHEAD = 2
+# How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
+Layout = Literal["packed", "unshared", "padded"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Consecutive batches of one rank, as addresses. The fields are those of `CompactBatches`."""
+
+    shape: BatchShape
+    steps: np.ndarray
+    packs: Packs
+    epochs: np.ndarray
+    end: Cursor
+    dropped: Dropped
+    totals: np.ndarray | None = None
+    branches: np.ndarray | None = None  # in data with groups, where each piece is one sequence
+    provenance: Provenance | None = None
+    ahead: np.ndarray | None = None  # the pieces that later tasks need from slow storage
+
+
+def micro_batch_spec(config: Config) -> MicroBatchSpec:
+    if config.mb_spec.granularity != 1:
+        raise ConfigError(
+            f"{config.key('mb_spec.granularity')} is {config.mb_spec.granularity}, but packing reorders "
+            "samples, so neighbours are no group. Set it to 1, or use allocate_micro_batches yourself."
+        )
+    return MicroBatchSpec(**dict(config.mb_spec))
+
+
+class Schedule:
+    """One rank's tasks. It is cheap to make: all that is cached lies in the stream, which may be shared."""
+
+    def __init__(self, stream: Stream, deal: Deal, spec: MicroBatchSpec) -> None:
+        self.stream, self.deal, self.spec = stream, deal, spec
+        self._layout: Layout = "packed"
+        config, catalog = stream.plan.config, stream.plan.catalog
+        packing = config.packing
+        self.shape = BatchShape(
+            width=max(config.widths),
+            multiple=packing.make_sequence_length_divisible_by,
+            batch_size=deal.batch_size,
+            pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
+            vocab_size=catalog.vocab_size,
+            fields=catalog.fields,
+            token_names=tuple(catalog.token_names),
+            is_joined=not packing.document_masking,
+            processor=catalog.processor,
+        )
+        self.count_as("packed")
+        self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.plan)
+
+    def _steps_of_width(self, width: int, scale: int = 1) -> int:
+        if self.shape.processor:  # one batch's pixels are large enough, and slow enough to share out
+            return 1
+        totals, deal = self.stream.plan.catalog.totals, self.deal
+        slots = scale * min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
+        return max(1, min(slots // (deal.batch_size * width), _TASK_GLOBAL_PACKS // deal.global_batch_size))
+
+    def count_as(self, layout: Layout) -> None:
+        """Choose the layout that micro-batches are counted in."""
+        plan, cap = self.stream.plan, self.spec.max_tokens_per_mb
+        may_exceed = cap is not None and (plan.catalog.has_groups or cap < plan.pieces.longest_bound)
+        if cap and may_exceed and cap < (longest := getattr(plan.pieces.largest, layout)):
+            way = (
+                "" if layout == "packed" or not plan.catalog.has_groups else f" in this model's {layout} rows"
+            )
+            raise ConfigError(
+                f"{plan.config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to "
+                f"{longest} tokens{way}, and a micro-batch holds whole samples. Raise it to {longest} or "
+                "more."
+            )
+        self._layout = layout
+
+    def task(self, cursor: Cursor, count: int) -> Task:
+        """Up to `count` batches from the cursor. They have one width."""
+        planned = plan_steps(self.stream, self.deal, cursor, count)
+        if len(other := np.flatnonzero(planned.widths != planned.widths[:1])):
+            planned = plan_steps(self.stream, self.deal, cursor, int(other[0]))
+        shape = self.shape
+        if len(planned.widths) and planned.widths[0] != shape.width:
+            shape = shape.model_copy(update={"width": int(planned.widths[0])})
+        packs, dealt = planned.packs, planned.dealt
+        own = packs.take(dealt[:, self.deal.rank].ravel())
+        catalog = self.stream.plan.catalog
+
+        def step_sums(by_pack: np.ndarray) -> np.ndarray:
+            return np.append(by_pack, 0)[dealt].sum((1, 2))  # the last is for filler, which is -1
+
+        steps = make_table(
+            STEP,
+            len(dealt),
+            global_loss_tokens=step_sums(packs.sums(packs.pieces["loss"])),
+            micro_batches=self._count_micro_batches(planned, own, shape.width),
+            epoch=planned.cursors["epoch"],
+            position=planned.cursors["position"],
+        )
+        groups = step_sums(np.diff(self._as_fed(packs).offsets))
+        totals, branches = make_table(TOTALS, len(dealt), groups=groups, sequences=groups), None
+        if catalog.has_groups:
+            totals["sequences"] = step_sums(packs.sums(self._sequences(packs).counts))
+            counts, pieces, branches = self._sequences(own)
+            own = own.with_pieces(counts, pieces)
+        left_out = planned.dropped.pieces["length"]
+        dropped = Dropped(len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64)))
+        epochs = planned.epochs[dealt[:, self.deal.rank].ravel()]
+        provenance = Provenance.of(catalog, own.pieces, packs, self.deal.global_batch_size)
+        return Task(shape, steps, own, epochs, planned.end, dropped, totals, branches, provenance)
+
+    def _as_fed(self, packs: Packs) -> Packs:
+        """Where a row is one sequence, each pack as one piece that has only its slots."""
+        if not self.shape.is_joined:
+            return packs
+        is_used = np.diff(packs.offsets) > 0
+        slots = slots_of(packs.sums(packs.pieces["length"])[is_used], self.shape.multiple)
+        return Packs(offsets_of(is_used), make_table(PIECE, len(slots), slots=slots))
+
+    def _sequences(self, packs: Packs) -> Sequences:
+        widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))
+        return self.stream.plan.pieces.sequences_of(packs.pieces, widths)
+
+    def _count_micro_batches(self, planned: Steps, own: Packs, width: int) -> np.ndarray:
+        """For each step, the most that any rank needs."""
+        cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * width)
+        # Without a cap, all ranks need the same count, so this rank's own batches tell it.
+        ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
+        batches = self._as_fed(own if ranks == 1 else planned.packs.take(planned.dealt.ravel()))
+        units = Units.single(batches.pieces["slots"].astype(np.int64))
+        if self._layout != "packed" and self.stream.plan.catalog.has_groups:
+            counts, pieces, _ = self._sequences(batches)
+            units = Units.of_runs(pieces["slots"].astype(np.int64), offsets_of(counts))
+        return cutter.count(units, batches.offsets[:: self.deal.batch_size]).reshape(-1, ranks).max(1)
+
+    def steps_from(self, cursor: Cursor) -> int:
+        """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
+        steps, size = (
+            self._steps_of_width(self.stream.width_at(cursor), self._scale),
+            self.deal.global_batch_size,
+        )
+        if not self.deal.endless:
+            return steps
+        return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
+
+    def _plain_tasks(self, cursor: Cursor, scale: int, later_scale: int) -> Iterator[Task]:
+        epoch = cursor.epoch
+        while self.deal.endless or cursor.epoch == epoch:
+            task = self.task(cursor, self.steps_from(cursor) * scale)
+            yield task
+            if self.deal.endless and not len(task.steps):  # every source has had its max_passes
+                return
+            cursor, scale = task.end, later_scale
+
+    def tasks(
+        self, cursor: Cursor, worker: int = 0, workers: int = 1, *, grows: bool = False
+    ) -> Iterator[Task]:
+        """The tasks from the cursor to its epoch's end, or without end.
+
+        Where several `workers` take the batches in turn, the tasks hold only those of this `worker`. With
+        `grows`, tasks after the first are larger, which suits a process that holds only two or three.
+        """
+        doubles = grows and self._scale == 1 and not self.shape.processor
+        tasks = self._plain_tasks(cursor, workers, workers * (1 + doubles))
+        if workers > 1:
+            tasks = _in_turn(tasks, worker, workers)
+        catalog = self.stream.plan.catalog
+        if catalog.is_remote:
+            return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
+        return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
+
+
+def _task_scale(plan: OpenPlan) -> int:
+    """Each shard of a task has a cost of its own, so tasks over many are larger, where none is read ahead."""
+    catalog, seats = plan.catalog, plan.config.data.open_shards
+    if catalog.is_remote or catalog.is_compressed:
+        return 1
+    shards = sum(len(own.shards) if seats == AUTO else min(len(own.shards), seats) for own in catalog.sources)
+    return min(max(shards // _SHARDS_A_TASK, 1), _MAX_TASK_SCALE)
+
+
+def _in_turn(tasks: Iterator[Task], worker: int, workers: int) -> Iterator[Task]:
+    for task in tasks:
+        yield _every(task, worker, workers)
+        worker = (worker - len(task.steps)) % workers
+
+
+def _every(task: Task, first: int, stride: int) -> Task:
+    packs = np.arange(len(task.packs)).reshape(-1, task.shape.batch_size)[first::stride].ravel()
+    rows = span_indices(task.packs.offsets[packs], np.diff(task.packs.offsets)[packs])
+    return dataclasses.replace(
+        task,
+        steps=task.steps[first::stride].copy(),
+        packs=task.packs.take(packs),
+        epochs=task.epochs[packs],
+        totals=None if task.totals is None else task.totals[first::stride].copy(),
+        branches=None if task.branches is None else task.branches.take(rows),
+        provenance=task.provenance and task.provenance.part(rows, slice(first, None, stride)),
+    )
+
+
+def _with_read_ahead(tasks: Iterator[Task], distance: int) -> Iterator[Task]:
+    """Each task names the samples of the one `distance` later, and the first all up to there."""
+    queue = deque(itertools.islice(tasks, distance + 1))
+    unnamed = list(queue)
+    while queue:
+        ahead = join_tables(PIECE, [task.packs.pieces for task in unnamed]) if unnamed else None
+        yield dataclasses.replace(queue.popleft(), ahead=ahead)
+        unnamed = list(itertools.islice(tasks, 1))
+        queue += unnamed

@@ -1,0 +1,235 @@
+"""The saved state: where the stream stands, and what the stream is.
+
+Its keys never change. torch.distributed.checkpoint asks a fresh loader for its keys, and fails before any
+code of ours runs if a checkpoint lacks one. So further content goes inside a value: it is JSON after the
+fingerprint and a space. A state with such additions has version 2, and any other has version 1.
+"""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import ValidationError
+
+from streampack.batch.compact import BatchShape
+from streampack.catalog.prepared import Lease, is_whole, prepared_folder
+from streampack.catalog.recipe import changed_parts
+from streampack.config.schema import Config
+from streampack.errors import StateError
+from streampack.formats.samples.tokens import token_names
+from streampack.loader.feed.feed import DataFacts, Feed
+from streampack.plan.cursor import Cursor
+from streampack.plan.saved import SavedRun
+from streampack.plan.settings import (
+    NEWEST_PLAN,
+    changed_since,
+    first_settings,
+    later_settings,
+    mixing_settings,
+    plan_settings,
+)
+from streampack.plan.steps import Deal
+
+Prepared = Sequence[tuple[str, Lease]]
+STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint
+
+_NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
+_ADDITIONS = {"settings", "prepared", "fields", "run", "raw"}
+_PARTS = {
+    "inputs": "its files",
+    "tokenizer": "the tokenizer",
+    "template": "the chat template or its variables",
+    "options": "the options under prepare",
+    "rules": "this release's way of writing",
+}
+_WIDTH, _MAX_LISTED = "packing.max_input_seq_length", 20
+_ADVICE = "Pass what PackedLoader.state_dict() returned."
+
+
+def token_fields(shape: BatchShape) -> str | None:
+    """What a state records of `data.fields`: the files that tokens and masks are read from.
+
+    It is "unset" for the default ones, and None if the data has no other field that could be read instead.
+    """
+    ours, usual = (
+        {re.sub(r"(\.npy|\.json)+$", "", name.lower()) for name in names}
+        for names in (shape.token_names, token_names({}))
+    )
+    if ours != usual:
+        return ", ".join(sorted(ours - usual) or [f"not {name}" for name in sorted(usual - ours)])[:200]
+    has_rivals = any(
+        field.kind == "token" and not field.shape and np.dtype(field.dtype).kind != "f"
+        for field in shape.fields.values()
+    )
+    return "unset" if has_rivals else None
+
+
+def make_state(
+    config: Config, feed: Feed, cursor: Cursor, bookmark: Callable[[], SavedRun | None]
+) -> dict[str, Any]:
+    data, version, run = dataclasses.asdict(feed.facts), 1, bookmark()
+    additions: dict[str, Any] = {
+        "settings": later_settings(config),
+        "prepared": [lease.recipe for _, lease in feed.prepared],
+        "fields": token_fields(feed.shape),
+    }
+    if run:  # the order of its sources counts, so its keys are not sorted
+        additions |= {
+            "raw": [name for name, _ in feed.prepared],
+            "run": run.model_dump(exclude_defaults=True),
+        }
+    if used := {key: value for key, value in additions.items() if value}:
+        layout: dict[str, Any] = {"separators": (",", ":")} if run else {"sort_keys": True}
+        data["fingerprint"] += " " + json.dumps(used, **layout)
+        version = 2
+    return {
+        "version": version,
+        "plan_version": config.plan_version,
+        "epoch": cursor.epoch,
+        "position": cursor.position,
+        "data": data,
+        "settings": first_settings(config),
+    }
+
+
+def shared_view(config: Config, feed: Feed, deal: Deal) -> dict[str, Any]:
+    """All that the ranks of a job must agree on, but for their position."""
+    view = {f"the data's {key}": value for key, value in dataclasses.asdict(feed.facts).items()}
+    view |= {"plan_version": config.plan_version, "data.fields": token_fields(feed.shape) or "unset"}
+    view |= {f"loader.{key}": getattr(deal, key) for key in ("batch_size", "tail", "endless", "balance")}
+    view |= mixing_settings(config)
+    return view | plan_settings(config) | {f"mb_spec.{key}": value for key, value in config.mb_spec}
+
+
+def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Lease]:
+    """The cached shards that a state was saved with, if an upgrade has written its raw sources anew.
+
+    Empty if those in use are the right ones. A change that the user made is an error that says what it was.
+    """
+    _check_form(state)
+    data, additions = _take_additions(state["data"])
+    saved = additions.get("prepared", [])
+    if "run" in additions:  # raw sources may have come and gone
+        by_name = dict(zip(additions.get("raw", []), saved, strict=False))
+        saved = [by_name.get(name, ours.recipe) for name, ours in prepared]
+    if data.get("fingerprint") == facts.fingerprint or len(saved) != len(prepared):
+        return []
+    leases, problems = [], []
+    for recipe, (name, ours) in zip(saved, prepared, strict=True):
+        folder = prepared_folder(os.path.dirname(os.path.dirname(ours.folder)), recipe.partition("-")[0])
+        leases.append(Lease(folder, recipe))
+        changed, is_kept = changed_parts(recipe, ours.recipe), is_whole(folder)
+        if recipe != ours.recipe and (changed != ["rules"] or not is_kept):
+            way_out = (
+                f"name its old shards, {folder}, in data.sources" if is_kept else "start without the state"
+            )
+            what = " and ".join(_PARTS[part] for part in changed) or "something"
+            problems.append(f"For {name}, {what} changed since the state was saved. Undo that, or {way_out}.")
+    if problems:
+        raise StateError(" ".join(problems))
+    return leases if saved != [ours.recipe for _, ours in prepared] else []
+
+
+class Resumable(Protocol):
+    """As much of a `Feed` as reading a state takes."""
+
+    facts: DataFacts
+    shape: BatchShape
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]: ...
+
+
+class Restored(NamedTuple):
+    cursor: Cursor
+    run: SavedRun | None  # under plan 2, carried over to today's data and settings
+    changes: list[str]
+
+
+def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool) -> Restored:
+    """Unless changes are allowed, the state must belong to this data and these settings."""
+    _check_form(state)
+    data, additions = _take_additions(state["data"])
+    saved = {"plan_version": state["plan_version"], **state["settings"], **additions.get("settings", {})}
+    ours = {"plan_version": config.plan_version, **plan_settings(config)}
+    if "fields" in additions:  # earlier releases did not note them
+        saved["data.fields"], ours["data.fields"] = additions["fields"], token_fields(feed.shape) or "unset"
+    cursor, changes = Cursor(state["epoch"], state["position"]), changed_since(saved, ours)
+    if 1 in (state["plan_version"], config.plan_version):
+        if changes := changes + changed_since(data, dataclasses.asdict(feed.facts), "the data's "):
+            raise StateError(
+                f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and "
+                "settings that it was saved with, or start without it. Only a run that began with "
+                "data.plan_version: 2 can follow changes, with allow_changes=True."
+            )
+        return Restored(cursor, None, [])
+    try:
+        old = SavedRun.model_validate(additions.get("run"))
+    except ValidationError:
+        raise _malformed(state["data"], "fingerprint") from None
+    run, found = feed.carry_over(old)
+    cursor = Cursor(*run.cursor) if cursor == old.cursor else cursor
+    if saved.get(_WIDTH) == ours[_WIDTH] and old.phase < len(config.widths):  # a phase may have its own
+        changes += changed_since({"the width": old.width}, {"the width": config.widths[old.phase]})
+    if (changes := changes + found) and not allow_changes:
+        raise StateError(
+            f"The run has changed since the state was saved: {listed(changes)}. To go on with each source's "
+            "unread samples under the new settings, pass allow_changes=True. Otherwise undo the changes."
+        )
+    return Restored(cursor, run, changes)
+
+
+def listed(changes: list[str]) -> str:
+    more = len(changes) - _MAX_LISTED
+    return "; ".join(changes[:_MAX_LISTED]) + (f"; and {more:,} more" if more > 0 else "")
+
+
+def _check_form(state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise StateError(f"A loader's state is a dict, not {type(state).__name__}. {_ADVICE}")
+    for key in ("version", "plan_version", "epoch", "position"):
+        number = state.get(key)
+        if type(number) is not int or not 0 <= number < 1 << 48:
+            raise _malformed(state, key)
+        if key in _NEWEST and not 1 <= number <= _NEWEST[key]:
+            raise StateError(
+                f"The state has {key} {number}, and this release reads up to {_NEWEST[key]}. "
+                "Upgrade Streampack."
+            )
+    for key in ("data", "settings"):
+        if not isinstance(state.get(key), Mapping):
+            raise _malformed(state, key)
+
+
+def _malformed(state: Mapping[str, Any], key: str) -> StateError:
+    return StateError(f"The state's {key!r} is {repr(state.get(key, 'absent'))[:200]}. {_ADVICE}")
+
+
+def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The facts about the data with a bare fingerprint, and the additions that followed it."""
+    fingerprint, _, text = str(data.get("fingerprint", "")).partition(" ")
+    if not text:
+        return dict(data), {}
+    try:
+        additions = json.loads(text)
+    except (ValueError, RecursionError):
+        additions = None
+    if not isinstance(additions, dict) or not isinstance(additions.get("settings", {}), dict):
+        raise _malformed(data, "fingerprint")
+    recipes = additions.get("prepared", [])
+    if not isinstance(recipes, list) or not all(
+        re.fullmatch(r"[0-9a-f]{24}(-\w{4}){5}", each) if isinstance(each, str) else False for each in recipes
+    ):
+        raise _malformed(data, "fingerprint")
+    if not isinstance(names := additions.get("raw", []), list) or not all(
+        type(name) is str for name in names
+    ):
+        raise _malformed(data, "fingerprint")
+    if unknown := sorted(additions.keys() - _ADDITIONS):
+        raise StateError(
+            f"The state holds {unknown[0]!r}, which this release does not know. Upgrade Streampack."
+        )
+    return {**data, "fingerprint": fingerprint}, additions

@@ -1,1 +1,0 @@
-"""Cutting a batch into micro-batches."""

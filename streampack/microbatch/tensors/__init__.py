@@ -1,1 +1,0 @@
-"""Partitioning tensors and TensorDicts. Only this part of the package loads torch."""

@@ -1,0 +1,153 @@
+"""A source's standing as short text. It comes from files and the network, so reading it checks everything.
+
+The text is base64 of deflated unsigned LEB128 numbers: the counts, the leg, each lane's anchor and packs, and
+what is unread after those. Numbers of one kind lie together and are differences, so that they deflate well.
+"""
+
+import base64
+import itertools
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from streampack.base.checks import FormatError, check
+from streampack.base.tables import join_tables, make_table
+from streampack.plan.order import Seating
+from streampack.plan.progress import SPAN, LaneStanding, Leg, SourceStanding, Unread
+
+_MAX_BYTES, _MAX_POSITION = 1 << 20, 1 << 42
+_MAX_LANES = _MAX_SEATS = 4096
+
+
+def _folded(number: int) -> int:
+    """A signed number as an unsigned one, with the sign in the lowest bit."""
+    return 2 * abs(number) + (number < 0)
+
+
+def _unfolded(number: int) -> int:
+    return -(number >> 1) if number & 1 else number >> 1
+
+
+def _numbers_of(unread: Sequence[Unread], bases: Sequence[int]) -> list[int]:
+    """Marks from their bases; gaps between spans; the partly read samples, in their largest common unit."""
+    tables = [each.table for each in unread]
+    numbers = [_folded(each.mark - base) for each, base in zip(unread, bases, strict=True)]
+    numbers += map(len, tables)
+    if not any(each.spans for each in unread):
+        return numbers
+    gaps: list[int] = []
+    for each, table in zip(unread, tables, strict=True):
+        if positions := table["position"].tolist():
+            numbers.append(_folded(positions[0] - each.mark))
+            gaps += [after - before for before, after in itertools.pairwise(positions)]
+    spans = join_tables(SPAN, tables)
+    rows = np.flatnonzero(spans["start"] | spans["stop"])
+    tokens = spans["start"][rows].tolist() + spans["stop"][rows].tolist()
+    unit = math.gcd(*tokens) or 1
+    partial = [len(rows), unit, *np.diff(rows, prepend=0).tolist(), *(token // unit for token in tokens)]
+    return numbers + gaps + partial
+
+
+def _take(numbers: Iterator[int], count: int, limit: int = 1 << 60) -> list[int]:
+    taken = list(itertools.islice(numbers, min(count, _MAX_BYTES)))
+    check(len(taken) == count and all(number < limit for number in taken), "its numbers do not fit")
+    return taken
+
+
+def _spans_from(numbers: Iterator[int], marks: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    used = [(mark, count) for mark, count in zip(marks, counts, strict=True) if count]
+    positions: list[int] = []
+    for (mark, count), first in zip(used, _take(numbers, len(used), _MAX_POSITION), strict=True):
+        positions += itertools.accumulate(
+            _take(numbers, count - 1, _MAX_POSITION), initial=mark + _unfolded(first)
+        )
+    spans = make_table(SPAN, len(positions), position=positions)
+    if positions:
+        partial, unit = _take(numbers, 2, 1 << 31)
+        rows = np.cumsum(np.array(_take(numbers, partial, len(spans)), np.int64))
+        check((rows < len(spans)).all(), "its spans do not fit")
+        for name in ("start", "stop"):
+            spans[name][rows] = (
+                np.array(_take(numbers, partial, (1 << 31) // max(unit, 1) + 1), np.int64) * unit
+            )
+    return spans
+
+
+def _unread_from(numbers: Iterator[int], marks: Sequence[int]) -> list[Unread]:
+    counts = _take(numbers, len(marks))
+    tables = np.split(_spans_from(numbers, marks, counts), np.cumsum(counts))
+    return [Unread(mark, table.tobytes()) for mark, table in zip(marks, tables, strict=False)]
+
+
+def _steps(numbers: Iterator[int], count: int) -> list[int]:
+    return list(map(_unfolded, _take(numbers, count, _MAX_POSITION)))
+
+
+def _bytes_of(numbers: Sequence[int]) -> bytes:
+    data = bytearray()
+    for number in numbers:
+        while number > 127:
+            data.append(number & 127 | 128)
+            number >>= 7
+        data.append(number)
+    return bytes(data)
+
+
+def _numbers_in(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number, shift = number | (byte & 127) << shift, shift + 7
+        check(shift <= 70, "a number is too large")
+        if byte < 128:
+            yield number
+            number = shift = 0
+
+
+def as_text(source: SourceStanding, unread: Sequence[Unread]) -> str:
+    numbers = [
+        source.passes,
+        source.pass_tokens,
+        source.weight,
+        source.epoch_began + 1,
+        _folded(source.deficit),
+        len(unread),
+    ]
+    if leg := source.leg:
+        anchors, packs = zip(*source.lanes, strict=True)
+        marks = [anchor.mark for anchor in anchors]
+        begun = [lane for lane, count in enumerate(packs) if count]
+        numbers += [leg.first, leg.end, *map(int, leg.seating), leg.key, *packs]
+        numbers += _numbers_of(anchors, [0, *marks[:-1]])
+        numbers += _numbers_of([unread[lane] for lane in begun], [marks[lane] for lane in begun])
+    return base64.b64encode(zlib.compress(_bytes_of(numbers), 9, -15)).decode()
+
+
+def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
+    try:
+        numbers = _numbers_in(
+            zlib.decompressobj(-15).decompress(base64.b64decode(text, validate=True), _MAX_BYTES)
+        )
+    except (ValueError, zlib.error):
+        raise FormatError("it cannot be unpacked") from None
+    passes, pass_tokens = _take(numbers, 2)
+    (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
+    (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
+    leg, lanes, unread = None, tuple[LaneStanding, ...](), list[Unread]()
+    if lane_count:
+        first, end, seats, run, shuffle = _take(numbers, 5, 1 << 31)
+        check(first < end and 0 < seats <= _MAX_SEATS and run > 0, "its order is malformed")
+        leg = Leg(first, end, _take(numbers, 1, 1 << 63)[0], Seating(seats, run, bool(shuffle)), lane_count)
+        packs = _take(numbers, lane_count, _MAX_POSITION)
+        unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
+        lanes = tuple(map(LaneStanding, unread, packs))
+        begun = [lane for lane, count in enumerate(packs) if count]
+        marks = [
+            unread[lane].mark + step for lane, step in zip(begun, _steps(numbers, len(begun)), strict=True)
+        ]
+        for lane, now in zip(begun, _unread_from(numbers, marks), strict=True):
+            unread[lane] = now
+    check(next(numbers, None) is None, "it is too long")
+    source = SourceStanding(passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1)
+    return source, unread

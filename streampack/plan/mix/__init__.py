@@ -1,1 +1,0 @@
-"""Plan 2: each source is packed on its own, and the packs are blended."""

@@ -1,0 +1,179 @@
+"""What a phase asks of each source, and when it and its epochs end."""
+
+import dataclasses
+from collections.abc import Sequence
+from fractions import Fraction
+
+from streampack.config.schema import Config
+from streampack.errors import ConfigError, did_you_mean
+from streampack.plan.progress import PASS, SourceStanding, Standing
+from streampack.plan.source import SourcePacker
+
+WHOLE = 1 << 30  # the sum of the weights, about
+UNLIMITED = 1 << 62
+_CHECKS = "Check the weights, the data, where, data.exclude and packing.overlong."
+
+
+def normalised(weights: Sequence[int | Fraction]) -> list[int]:
+    total = sum(weights)
+    return [max(weight * WHOLE // total, 1) if weight else 0 for weight in weights]
+
+
+def _millionths(passes: float) -> int:
+    return round(Fraction(str(passes)) * PASS)
+
+
+def asked_of(config: Config, names: Sequence[str], phase: int) -> list[tuple[float | None, float | None]]:
+    """Each source's weight or passes, as the config gives them for a phase."""
+    if config.is_validation:
+        return [(None, 1.0)] * len(names)
+    if (weights := config.phases[phase].weights) is None:
+        own = [(source.weight, source.passes) for source in config.data.sources]
+        return [(weight, (passes or 1.0) if weight is None else None) for weight, passes in own]
+    for name in weights.keys() - set(names):
+        raise ConfigError(
+            f"data.phases.{phase}.weights names {name!r}, which is no source.{did_you_mean(name, names)} "
+            f"The sources are {', '.join(names[:20])}."
+        )
+    return [(weights.get(name, 0.0), None) for name in names]
+
+
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """A source gives by `weight`, or so many `passes` in an epoch; in the whole run at most `most`."""
+
+    weight: Fraction = Fraction(0)
+    passes: int = 0  # in millionths, as `most` is
+    most: int = UNLIMITED
+
+    def limit(self, source: SourceStanding) -> int:
+        """The passes at which it stops for this epoch."""
+        return min(source.epoch_began + self.passes, self.most) if self.passes else self.most
+
+
+def tokens_until(limit: int, source: SourceStanding, tokens: int) -> int:
+    """What a source of so many tokens has left to give before a count of passes."""
+    if limit == UNLIMITED:
+        return UNLIMITED
+    return -(-(limit - source.passes * PASS) * tokens // PASS) - source.pass_tokens
+
+
+class Phase:
+    def __init__(self, config: Config, number: int, packers: Sequence[SourcePacker]) -> None:
+        self.packers, self.width = packers, config.widths[number]
+        self.tokens, self.is_last = config.phases[number].tokens, number == len(config.phases) - 1
+        self._epoch_tokens = None if config.is_validation else config.data.epoch_tokens
+        lengths = [phase.tokens for phase in config.phases]
+        self._run_tokens = None if None in lengths else sum(filter(None, lengths))
+        self.demands = self._demands(config, number)
+        pairs = list(zip(self.demands, packers, strict=True))
+        self._shared = sum(packer.gives.tokens for demand, packer in pairs if demand.weight)
+        if self._shared and (length := self._epoch_tokens or self._run_tokens):
+            taken = sum(
+                demand.passes * packer.gives.tokens // PASS for demand, packer in pairs if demand.passes
+            )
+            if taken >= length:
+                raise ConfigError(
+                    f"The sources with passes take {taken:,} tokens of an epoch's {length:,}, which leaves "
+                    "none for those with weights. Lower the passes, or raise data.epoch_tokens."
+                )
+            self._shared = length - taken
+
+    def _demands(self, config: Config, number: int) -> list[Demand]:
+        asked, demands = asked_of(config, [packer.name for packer in self.packers], number), []
+        for (weight, passes), packer, source in zip(asked, self.packers, config.data.sources, strict=True):
+            if weight and not packer.gives.tokens:
+                raise ConfigError(
+                    f"Source {packer.name} has a weight, but no samples to train on. Check its data and its "
+                    "where, data.exclude and packing.overlong; or give it a weight of 0."
+                )
+            most = (
+                UNLIMITED if config.is_validation or not source.max_passes else _millionths(source.max_passes)
+            )
+            own = _millionths(passes) if passes and packer.gives.tokens else 0
+            demands.append(Demand(Fraction(str(weight or 0)), own, most))
+        used = [demand for demand in demands if demand.weight or demand.passes]
+        if not used:
+            cure = "Raise data.holdout." if config.is_validation and config.data.holdout else _CHECKS
+            raise ConfigError(f"The sources have no samples to read. {cure}")
+        has_length = self._epoch_tokens or self._run_tokens
+        if has_length and not any(demand.weight for demand in used):  # passes then only give the shares
+            pairs = zip(demands, self.packers, strict=True)
+            return [
+                Demand(Fraction(own.passes and own.passes * each.gives.tokens), 0, own.most)
+                for own, each in pairs
+            ]
+        if not has_length and len(used) == 1 and used[0].weight:  # an epoch is then exactly a pass
+            return [Demand(Fraction(0), PASS if demand.weight else 0, demand.most) for demand in demands]
+        return demands
+
+    def quotas(self) -> list[Fraction]:
+        """The tokens that a whole epoch in this phase would take from each source."""
+        total = sum(demand.weight for demand in self.demands) or 1
+        return [
+            Fraction(demand.passes * packer.gives.tokens, PASS)
+            if demand.passes
+            else self._shared * demand.weight / total
+            for demand, packer in zip(self.demands, self.packers, strict=True)
+        ]
+
+    def weigh(self, sources: Sequence[SourceStanding], weighted_tokens: int) -> list[SourceStanding]:
+        """With weights under which all sources end the epoch together."""
+        total, wanted, begun = sum(demand.weight for demand in self.demands), list[int | Fraction](), []
+        for source, demand, packer in zip(sources, self.demands, self.packers, strict=True):
+            began = source.passes * PASS if source.epoch_began < 0 else source.epoch_began
+            begun.append(source := source._replace(epoch_began=began if demand.passes else -1))
+            if demand.passes:  # only its pass's end says that nothing is left
+                wanted.append(
+                    max(tokens_until(demand.limit(source), source, packer.gives.tokens), self.width)
+                )
+            else:
+                wanted.append(
+                    demand.weight and max(self._shared - weighted_tokens, 1) * demand.weight / total
+                )
+        return [
+            source._replace(weight=weight) for source, weight in zip(begun, normalised(wanted), strict=True)
+        ]
+
+    def room(self, number: int, source: SourceStanding) -> int:
+        """The tokens that a source may give before its limit is looked at again."""
+        limit = self.demands[number].limit(source)
+        if source.passes < limit // PASS:
+            return UNLIMITED
+        return tokens_until(limit, source, self.packers[number].gives.tokens)
+
+    def is_spent(self, sources: Sequence[SourceStanding]) -> bool:
+        """Whether every source that it uses has had its `max_passes`."""
+        return all(
+            source.passes >= demand.most // PASS
+            and tokens_until(demand.most, source, packer.gives.tokens) <= 0
+            for source, demand, packer in zip(sources, self.demands, self.packers, strict=True)
+            if demand.weight or demand.passes
+        )
+
+    def can_be_spent(self) -> bool:
+        return all(demand.most < UNLIMITED for demand in self.demands if demand.weight or demand.passes)
+
+    def tokens_left(self, at: Standing) -> int:
+        """The tokens until this phase ends. The last one never does."""
+        return UNLIMITED if self.tokens is None or self.is_last else self.tokens - at.phase_tokens
+
+    def epoch_tokens_left(self, at: Standing) -> int:
+        if self._epoch_tokens:
+            return self._epoch_tokens - at.epoch_tokens
+        if not (self._run_tokens and self.is_last and self.tokens):
+            return UNLIMITED
+        # The phases together are an epoch, and each later epoch is as long.
+        past_the_end = at.phase_tokens - at.epoch_tokens - self.tokens
+        end = self.tokens + max(past_the_end // self._run_tokens + 1, 0) * self._run_tokens
+        return end - at.phase_tokens
+
+    def weighted_tokens_left(self, at: Standing) -> int:
+        """What the sources with weights may still give, where that decides the epoch's end."""
+        return UNLIMITED if self._epoch_tokens or self._run_tokens else self._shared - at.weighted_tokens
+
+    def next_epoch(self, source: SourceStanding, number: int) -> SourceStanding:
+        demand = self.demands[number]
+        if not demand.passes:
+            return source
+        return source._replace(epoch_began=max(demand.limit(source), source.passes * PASS))

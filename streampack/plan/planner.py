@@ -1,0 +1,141 @@
+"""Plan 2 as a function: from where a run stands to its next packs, and to where it stands then."""
+
+import dataclasses
+import functools
+from fractions import Fraction
+
+from streampack.base.lru import Lru
+from streampack.catalog.catalog import Catalog
+from streampack.config.schema import Config
+from streampack.plan.blending import Blended, Blender
+from streampack.plan.cursor import Cursor
+from streampack.plan.identity import Identity
+from streampack.plan.opened import OpenPlan, SourceShare
+from streampack.plan.phases import Phase, asked_of
+from streampack.plan.policy import check_policy
+from streampack.plan.progress import Leg, SourceStanding, Standing, Unread
+from streampack.plan.segment import Segment
+from streampack.plan.source import SourcePacker
+from streampack.storage.urls import join
+
+# Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.
+_SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
+
+
+class Mixer(OpenPlan):
+    def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
+        super().__init__(config, catalog)
+        sources = self.catalog.sources
+        self.names = [source.name for source in sources]
+        self.identity = Identity(config, self.catalog, self.pieces.selection)
+        self.fingerprint = self.identity.data
+        packers = {
+            width: [self._packer(number, width) for number in range(len(sources))]
+            for width in set(config.widths)
+        }
+        for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
+            check_policy(self.pieces.at(width), self._shards_read_at(width))
+        self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
+        is_small = self.catalog.totals.samples <= _FEW_SAMPLES
+        self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if is_small else _SEGMENT_BYTES, grace=2)
+        self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
+        self.start = Standing((SourceStanding(),) * len(sources))
+
+    def _packer(self, number: int, width: int) -> SourcePacker:
+        url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
+        return SourcePacker(self.pieces.at(width), number, url)
+
+    def _shards_read_at(self, width: int) -> list[int]:
+        phases = [number for number, own in enumerate(self.config.widths) if own == width]
+        asked = zip(*(asked_of(self.config, self.names, phase) for phase in phases), strict=True)
+        used = [source for source, own in zip(self.catalog.sources, asked, strict=True) if any(map(any, own))]
+        return [shard for source in used for shard in source.shards]
+
+    def shares(self) -> tuple[SourceShare, ...]:
+        """Before any `max_passes`. They are of all phases if those are one epoch, and else of the first."""
+        quotas = self.phases[0].quotas()
+        if self.phases[-1].tokens and not self.config.data.epoch_tokens:
+            by_phase = [(phase.tokens or 0, phase.quotas()) for phase in self.phases]
+            scaled = [
+                [tokens * quota / total for quota in own] for tokens, own in by_phase for total in [sum(own)]
+            ]
+            quotas = [sum(own, Fraction(0)) for own in zip(*scaled, strict=True)]
+        return tuple(
+            SourceShare(
+                packer.name,
+                int(quota),
+                float(quota / packer.gives.tokens if quota and packer.gives.tokens else 0),
+            )
+            for packer, quota in zip(self.phases[0].packers, quotas, strict=True)
+        )
+
+    def _segment(
+        self, phase: Phase, number: int, leg: Leg, lane: int, anchor: Unread, is_needed: bool
+    ) -> Segment | None:
+        key = phase.width, number, leg, lane, anchor
+        if (segment := self._segments.get(key)) is None and is_needed:
+            segment = phase.packers[number].pack(leg, lane, anchor)
+            self._segments.put(key, segment, segment.nbytes)
+        return segment
+
+    def unread(self, at: Standing, number: int) -> list[Unread]:
+        """What each lane of a source has not yet given."""
+        source, phase, found = at.sources[number], self.phases[at.phase], []
+        for lane, (anchor, packs) in enumerate(source.lanes):
+            key = phase.width, number, source.leg, lane, anchor, packs
+            if packs and (known := self._unread.get(key)) is None:
+                assert source.leg
+                segment = self._segment(phase, number, source.leg, lane, anchor, True)
+                assert segment
+                known = self._unread.put(key, segment.unread_after(packs))
+            found.append(known if packs and known else anchor)
+        return found
+
+    def weighed(self, at: Standing) -> Standing:
+        return dataclasses.replace(
+            at, sources=tuple(self.phases[at.phase].weigh(at.sources, at.weighted_tokens))
+        )
+
+    def _next_phase(self, at: Standing) -> Standing:
+        """What is unread is packed anew if the width changes."""
+        old, new, sources = self.phases[at.phase], self.phases[at.phase + 1], at.sources
+        if old.width != new.width:
+            sources = tuple(
+                source.packed_anew(self.unread(at, number)).resized(
+                    old.packers[number].gives.tokens, new.packers[number].gives.tokens
+                )
+                for number, source in enumerate(sources)
+            )
+        over = -old.tokens_left(at)  # by the last pack; more only if the run had gone past its end
+        over = over if 0 < over < old.width else 0
+        return self.weighed(dataclasses.replace(at, sources=sources, phase=at.phase + 1, phase_tokens=over))
+
+    def _next_epoch(self, at: Standing) -> Standing:
+        sources = tuple(map(self.phases[at.phase].next_epoch, at.sources, range(len(at.sources))))
+        cursor = Cursor(at.cursor.epoch + 1, 0)
+        return dataclasses.replace(at, sources=sources, cursor=cursor, epoch_tokens=0, weighted_tokens=0)
+
+    def turn(self, at: Standing) -> Standing:
+        """From a standing that gives no further pack, to the next phase or else to the next epoch."""
+        phase = self.phases[at.phase]
+        has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
+        return self._next_phase(at) if has_ended and phase.epoch_tokens_left(at) > 0 else self._next_epoch(at)
+
+    def is_over(self, at: Standing) -> bool:
+        """Whether no source will ever give again."""
+        return all(phase.is_spent(at.sources) for phase in self.phases[at.phase :])
+
+    def advance(self, at: Standing, count: int) -> Blended:
+        """Up to `count` packs. If there is none, the epoch has ended, and the next one follows."""
+        self._segments.next_round()
+        if not at.cursor.position:
+            at = self.weighed(at)
+        while True:
+            phase = self.phases[at.phase]
+            find = functools.partial(self._segment, phase)
+            blended = Blender(at, phase, self.config.data.lanes, find, count).take()
+            if len(blended):
+                return blended
+            at = self.turn(blended.after)
+            if at.cursor.epoch > blended.start.epoch:
+                return dataclasses.replace(blended, after=at)

@@ -1,0 +1,77 @@
+"""Where a run stands. It says what has been read, and not how that came about, so it does not grow."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.base.tables import make_table, row_type
+from streampack.plan.cursor import Cursor
+from streampack.plan.order import Seating
+
+PASS = 1_000_000  # passes are counted in millionths
+# A sample's position in its leg's order, and a span of its tokens. A `stop` of 0 is the sample's end.
+SPAN = row_type(np.int64, "position", "start", "stop")
+
+
+class Unread(NamedTuple):
+    """The samples from `mark` on are unread, and those before it are read, except where `spans` differ.
+
+    A span from 0 to 0 says that all of its sample differs. Any other is an unread part of a begun sample.
+    The spans are sorted. They are bytes so that the whole can be a key.
+    """
+
+    mark: int
+    spans: bytes = b""
+
+    @property
+    def table(self) -> np.ndarray:
+        return np.frombuffer(self.spans, SPAN) if self.spans else make_table(SPAN, 0)
+
+
+class Leg(NamedTuple):
+    """A pass's way through shards first..end of a source. Shards that are appended make a further leg."""
+
+    first: int
+    end: int
+    key: int
+    seating: Seating
+    lanes: int
+
+
+class LaneStanding(NamedTuple):
+    """So many packs have left the segment that was packed from `anchor`."""
+
+    anchor: Unread
+    packs: int = 0
+
+
+class SourceStanding(NamedTuple):
+    passes: int = 0  # that have ended
+    leg: Leg | None = None  # None until the pass begins
+    lanes: tuple[LaneStanding, ...] = ()
+    tokens: int = 0  # given in the whole run
+    pass_tokens: int = 0  # given in the open pass
+    weight: int = 0  # 0 once it has given what it may
+    deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
+    epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
+
+    def packed_anew(self, unread: Sequence[Unread]) -> "SourceStanding":
+        """With segments that begin at what is unread."""
+        return self._replace(lanes=tuple(map(LaneStanding, unread)))
+
+    def resized(self, old_size: int, new_size: int) -> "SourceStanding":
+        """As far through a pass that has a new number of tokens."""
+        return self._replace(pass_tokens=self.pass_tokens * new_size // old_size) if old_size else self
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    sources: tuple[SourceStanding, ...]
+    cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
+    tokens: int = 0  # given by all sources in the whole run, as the next ones are in the epoch and the phase
+    epoch_tokens: int = 0
+    weighted_tokens: int = 0  # of the epoch's, those from sources that go by weight
+    phase: int = 0
+    phase_tokens: int = 0
