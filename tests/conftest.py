@@ -16,7 +16,7 @@ multiprocessing.set_start_method("fork", force=True)
 # A shell's background job ignores Ctrl-C, and would pass that on to the processes that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.service.fixtures", "tests.tokenizers"]
+pytest_plugins = ["tests.records.fixtures", "tests.service.fixtures", "tests.tokenizers"]
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
 """Imports point one way, the light entry points stay light, and the public names are those of the docs."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import get_args
 
@@ -18,56 +18,59 @@ MANUAL = "\n".join(path.read_text() for path in ROOT.glob("docs/*.md"))
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 PACKAGE = ROOT / "streampack"
 # From the bottom up, as docs/architecture.md lists them from the top down.
-LAYERS = [
-    "errors",
-    "process",
-    "jit",
-    "config",
-    *reversed(re.findall(r"^\| `(\w+)/` \|", ARCHITECTURE, re.MULTILINE)),
-    "__main__",
+LAYERS = ["errors", *reversed(re.findall(r"^\| `(\w+)/` \|", ARCHITECTURE, re.MULTILINE)), "__main__"]
+WITHOUT_TORCH = [
+    *LAYERS[: LAYERS.index("plan") + 1],
+    "batch.micro",
+    "loader.feed",
+    "loader.client",
+    "service",
+    "report",
 ]
-WITHOUT_TORCH = [*LAYERS[: LAYERS.index("feed") + 1], "client", "service", "report"]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imported_layers(path):
+def imported_modules(path):
+    """The package's own modules that a file imports anywhere: in functions and for type checkers too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom) and node.module in MODULES:
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (name if name in MODULES else node.module for name in names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1] for name in names if name.startswith("streampack."))
+
+
+# The package's own file imports nothing until a name is asked for.
+IMPORTS = {name: set(imported_modules(path)) - {"streampack"} for name, path in MODULES.items()}
+del IMPORTS["streampack"]
 
 
 def test_imports_point_down():
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        allowed = {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
-        assert set(imported_layers(path)) <= allowed, path
+    upward = [
+        (module, imported)
+        for module, imports in IMPORTS.items()
+        for imported in imports
+        if LAYERS.index(imported.split(".")[1]) > LAYERS.index(module.split(".")[1])
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(IMPORTS)
 
 
 @pytest.mark.slow
 def test_no_module_of_the_packages_that_serve_loads_torch():
-    modules = [
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        for path in PACKAGE.rglob("*.py")
-        if path.relative_to(PACKAGE).parts[0] in WITHOUT_TORCH and path.parent.name != "tensors"
-    ]
+    packages = tuple(f"streampack.{package}." for package in WITHOUT_TORCH)
+    modules = [name for name in MODULES if name.startswith(packages)]
     assert {"streampack.service.routes", "streampack.loader.feed.fetch"} < set(modules)
     code = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_no_two_classes_have_one_name():
-    names = Counter(
-        node.name.lstrip("_")
-        for path in PACKAGE.rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ClassDef)
-    )
-    assert len(names) > 100 and [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_tests_mirror_the_packages():

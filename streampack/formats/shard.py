@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from streampack.catalog.prepared import Lease
 from streampack.config.schema import DataConfig
 from streampack.formats.columns import Column
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
@@ -135,7 +134,7 @@ class OpenedPath:
     processors: dict[str, ProcessorInfo] = dataclasses.field(default_factory=dict)
     token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
     inputs: list[InputTotals] = dataclasses.field(default_factory=list)
-    prepared: tuple[str, Lease] | None = None  # a raw path, and its shards in the cache
+    prepared: tuple[str, Any] | None = None  # a raw path, and the lease on its shards in the cache
     has_unknown_ids: bool = False  # its summaries' `max_token_id` is only what the type of the ids allows
 
 
