@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.base.jit import in_python, lean_kernel
+from streampack.base.jit import lean_kernel
 
 
 def offsets_of(counts: np.ndarray) -> np.ndarray:
@@ -55,11 +55,6 @@ def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
 def convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(out)):
         out[index] = values[index]
-
-
-@in_python(convert)
-def _convert(values: np.ndarray, out: np.ndarray) -> None:
-    out[:] = values[: len(out)]
 
 
 @lean_kernel

@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from streampack.base.jit import in_python, kernel, python, wrapping_kernel
+from streampack.base.jit import kernel, lean_kernel
 
 
 def derive_key(seed: int, purpose: str, *numbers: int) -> int:
@@ -16,7 +16,7 @@ def derive_key(seed: int, purpose: str, *numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 
-@wrapping_kernel
+@lean_kernel
 def draw(key: int, index: int) -> int:
     """The 63-bit value at `index` of the SplitMix64 stream that starts at `key`."""
     value = np.uint64(key) + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15)
@@ -34,12 +34,3 @@ def permutation(count: int, key: int) -> np.ndarray:
         order[index] = order[other]
         order[other] = index
     return order
-
-
-@in_python(permutation)
-def _permutation(count: int, key: int) -> np.ndarray:
-    indices, order = np.arange(count), [0] * count
-    for index, other in enumerate((python.version_of(draw)(key, indices) % (indices + 1)).tolist()):
-        order[index] = order[other]
-        order[other] = index
-    return np.array(order, np.int64)

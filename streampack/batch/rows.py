@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.base.jit import in_python, lean_kernel
+from streampack.base.jit import lean_kernel
 from streampack.batch.sequences import FILLER, SKIPPED
 from streampack.formats.samples.tokens import IGNORE
 
@@ -17,13 +17,6 @@ def _widen(source: np.ndarray, trains: np.ndarray, ids: np.ndarray, labels: np.n
         labels[index] = np.int64(source[index]) if trains[index] else IGNORE
         losses += trains[index] != 0
     return losses
-
-
-@in_python(_widen)
-def _widen_at_once(source: np.ndarray, trains: np.ndarray, ids: np.ndarray, labels: np.ndarray) -> int:
-    ids[: len(source)] = source
-    labels[: len(source)] = np.where(trains, ids[: len(source)], IGNORE)
-    return int(np.count_nonzero(trains))
 
 
 @lean_kernel

@@ -10,7 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from streampack.base.jit import in_python, lean_kernel
+from streampack.base.jit import lean_kernel
 
 _ONE: Any = np.int64(1)  # so that shifts have 64 bits in Python too
 
@@ -28,8 +28,6 @@ def _bit_count(instruction: str) -> Callable[[int], int]:
 
 
 _lowest_bit, _zeros_above = _bit_count("cttz"), _bit_count("ctlz")
-in_python(_lowest_bit)(lambda word: (int(word) & -int(word)).bit_length() - 1)
-in_python(_zeros_above)(lambda word: 64 - (int(word) % (1 << 64)).bit_length())
 
 
 def empty_set(largest: int) -> tuple[np.ndarray, np.ndarray]:

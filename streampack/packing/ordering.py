@@ -5,8 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
-from streampack.base.jit import in_python, kernel, lean_kernel
+from streampack.base.jit import kernel, lean_kernel
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -51,11 +50,6 @@ def longest_first(values: np.ndarray) -> np.ndarray:
     return order
 
 
-@in_python(longest_first)
-def _longest_first(values: np.ndarray) -> np.ndarray:
-    return np.argsort(~values, kind="stable")
-
-
 @kernel
 def group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
     """Indices and offsets of `count` bins, where `samples[i]` goes to bin `owners[i]`, in order."""
@@ -71,12 +65,6 @@ def group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
         offsets[owners[index]] -= 1
         indices[offsets[owners[index]]] = samples[index]
     return indices, offsets
-
-
-@in_python(group)
-def _group(samples: np.ndarray, owners: np.ndarray, count: int) -> Arrays:
-    indices = samples[np.argsort(owners, kind="stable")].astype(np.int64)
-    return indices, offsets_of(np.bincount(owners, minlength=count))
 
 
 @lean_kernel

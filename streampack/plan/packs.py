@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, run_sums, span_indices
-from streampack.base.jit import in_python, kernel
+from streampack.base.arrays import offsets_of, run_sums
+from streampack.base.jit import kernel
 from streampack.base.tables import join_tables, row_type
 
 # A piece's address, the first of its tokens within the sample, their number, how many of them have a
@@ -36,14 +36,6 @@ def _take(offsets: np.ndarray, pieces: np.ndarray, packs: np.ndarray) -> tuple[n
         for piece in range(ends[at + 1] - ends[at]):
             taken[ends[at] + piece] = pieces[offsets[pack] + piece]
     return ends, taken
-
-
-@in_python(_take)
-def _take_at_once(
-    offsets: np.ndarray, pieces: np.ndarray, packs: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    counts = np.where(packs >= 0, offsets[packs + 1] - offsets[packs], 0)
-    return offsets_of(counts), pieces.take(span_indices(offsets[packs], counts))
 
 
 @dataclass(frozen=True, slots=True)

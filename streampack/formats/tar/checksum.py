@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from xxhash import xxh64_intdigest
 
-from streampack.base.jit import in_python, kernel, lean_kernel
+from streampack.base.jit import kernel, lean_kernel
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -45,11 +44,6 @@ def checksum(data: np.ndarray) -> Any:
     state = (state ^ (state >> np.uint64(33))) * _P2
     state = (state ^ (state >> np.uint64(29))) * _P3
     return state ^ (state >> np.uint64(32))
-
-
-@in_python(checksum)
-def _checksum(data: np.ndarray) -> Any:
-    return np.uint64(xxh64_intdigest(data.data))
 
 
 @kernel

@@ -1,7 +1,5 @@
 """Compiled loops that read samples' bytes and copy their fields. `ShardIndex` has checked the bounds."""
 
-import ctypes
-import os
 from typing import Any
 
 import numba
@@ -9,7 +7,7 @@ import numpy as np
 from numba import types
 
 from streampack.base.arrays import convert
-from streampack.base.jit import in_python, kernel, lean_kernel
+from streampack.base.jit import kernel, lean_kernel
 from streampack.base.tables import row_type
 from streampack.formats.samples.tokens import IGNORE
 
@@ -18,14 +16,6 @@ FOUND = row_type(np.int64, "start", "size", "skip", "type")
 
 # The C library's own, called without Python: a sample costs one system call and nothing more.
 _pread: Any = types.ExternalFunction("pread", numba.intp(numba.intc, numba.uintp, numba.uintp, numba.int64))
-
-
-@in_python(_pread)
-def _read_to_address(descriptor: int, address: int, size: int, offset: int) -> int:
-    try:
-        return os.preadv(descriptor, [(ctypes.c_char * size).from_address(int(address))], offset)
-    except OSError:
-        return -1
 
 
 @lean_kernel

@@ -3,7 +3,6 @@
 A kernel takes no list of arrays, so indexes and frames reach it as addresses. The caller keeps them alive.
 """
 
-import ctypes
 from typing import Any
 
 import numba
@@ -12,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from streampack.base.arrays import convert
-from streampack.base.jit import in_python, kernel, lean_kernel, repeatable
+from streampack.base.jit import kernel, lean_kernel
 from streampack.base.tables import row_type
 from streampack.formats.tar.checksum import checksum
 from streampack.formats.tar.extract import copy_cut, read_bytes
@@ -40,13 +39,6 @@ def _pointer(_typing: Any, address: Any) -> Any:
 
 _carray: Any = numba.carray
 _at: Any = _pointer
-in_python(_at)(int)
-
-
-@in_python(_carray)
-def _array_at(address: int, count: int, dtype: Any) -> np.ndarray:
-    size = int(count) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
 
 
 @kernel
@@ -139,7 +131,6 @@ def _gather_visit(
             copy_cut(raw, start - held, sample, cut, visit["is_labels"] != 0, tokens, mask)
 
 
-@repeatable
 @kernel
 def gather_tokens(
     visits: np.ndarray,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.base.jit import kernel, wrapping_kernel
+from streampack.base.jit import kernel, lean_kernel
 from streampack.base.tables import row_type
 
 BLOCK = 512
@@ -115,7 +115,7 @@ def _split_name(names: np.ndarray, start: int, end: int) -> tuple[int, int]:
     return start, -1 if is_meta or dot == base else dot
 
 
-@wrapping_kernel
+@lean_kernel
 def _hash(names: np.ndarray, start: int, end: int) -> int:
     value = 0x4BF29CE484222325
     for position in range(start, end):

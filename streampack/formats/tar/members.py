@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampack.base.checks import check
-from streampack.base.jit import in_python, kernel
+from streampack.base.jit import kernel
 from streampack.base.npy import make_header
 from streampack.formats.samples.tokens import MAX_TOKEN_ID, TokenRows
 from streampack.formats.tar.headers import BLOCK, MAX_NAME_BYTES, MAX_SAMPLE_BYTES
@@ -106,12 +106,6 @@ def _put_values(values: np.ndarray, out: np.ndarray, limit: int) -> bool:
         out[index] = values[index]
         low, high = min(low, values[index]), max(high, values[index])
     return bool(low >= 0 and np.uint64(high) < np.uint64(limit))
-
-
-@in_python(_put_values)
-def _put_values_at_once(values: np.ndarray, out: np.ndarray, limit: int) -> bool:
-    out[: len(values)] = values
-    return int(values.min()) >= 0 and int(values.max()) < limit
 
 
 @kernel

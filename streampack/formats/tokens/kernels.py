@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.jit import in_python, lean_kernel, repeatable
+from streampack.base.jit import lean_kernel
 from streampack.base.tables import row_type
 from streampack.formats.tar.extract import read_bytes
 
@@ -24,13 +24,6 @@ def _copy_ids(source: np.ndarray, target: np.ndarray) -> Any:
     return top
 
 
-@in_python(_copy_ids)
-def _copy_ids_at_once(source: np.ndarray, target: np.ndarray) -> Any:
-    target[:] = source
-    return source.max(initial=0)
-
-
-@repeatable
 @lean_kernel
 def read_ids(
     reads: np.ndarray,
@@ -88,10 +81,3 @@ def append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> 
         for digit in range(digits):
             text[at, sizes[at] - 1 - digit] = np.uint64(48) + number % ten
             number //= ten
-
-
-@in_python(append_numbers)
-def _append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> None:
-    digits = numbers.astype("S19").view(np.uint8).reshape(-1, 19)  # with zeros after their ends
-    np.put_along_axis(text, sizes[:, None] + np.arange(19), digits, 1)
-    sizes += np.count_nonzero(digits, 1)
