@@ -14,7 +14,7 @@ from benchmarks.scale import SHARD_SAMPLES, link_dataset
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.plan.cursor import Cursor
-from streampack.plan.steps import Deal, plan_steps
+from streampack.plan.steps import RankLayout, plan_steps
 from streampack.plan.versions import open_stream
 
 ROUNDS = 9
@@ -79,7 +79,7 @@ def speed(root):
 
 def steps_of(config, size, count):
     stream = open_stream(load_config(config))
-    packs = plan_steps(stream, Deal(0, 1, size, endless=True), Cursor(0, 0), count).packs
+    packs = plan_steps(stream, RankLayout(0, 1, size, endless=True), Cursor(0, 0), count).packs
     return stream.plan.catalog, [packs.cut(at, at + size).pieces for at in range(0, len(packs), size)]
 
 

@@ -20,7 +20,7 @@ from streampack import PackedLoader, ShardWriter, load_config
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
 from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Deal, attention_costs, plan_steps
+from streampack.plan.steps import RankLayout, attention_costs, plan_steps
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100
 DOCUMENTS, LATER_STEPS = 100_000_000, 2000
@@ -142,7 +142,7 @@ def balance(root):
     stream, rows = PackStream(Plan(load_config(workload.standard_config(root / "bimodal")))), []
     for ranks in (8, 64):
         count = stream.plan.count_packs(0) // (ranks * workload.BATCH)
-        steps = plan_steps(stream, Deal(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
+        steps = plan_steps(stream, RankLayout(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
         costs = attention_costs(steps.packs)
         loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.dealt].sum(2)
         rows.append([ranks, *(f"{(load.max(1) / load.mean(1)).mean():.3f}" for load in loads)])

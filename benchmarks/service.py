@@ -24,7 +24,7 @@ from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule
 from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 
 RANKS, LANES, PASSES_PER_EPOCH, EPOCHS = 64, 8, 5, 10
 START_SECONDS = 300
@@ -106,7 +106,7 @@ def one_trainer(folder, shards, tokens):
         table("One trainer", ["Loader", "M tokens/s", "Ratio to webdataset"], rows)
 
         latencies, alone = [], load_config(served, ["service.prefetch=1"])
-        feed, before = TimedFeed(alone, Deal.of(alone, 0, 1), latencies), sum(process.cpu_times()[:2])
+        feed, before = TimedFeed(alone, RankLayout.of(alone, 0, 1), latencies), sum(process.cpu_times()[:2])
         total = sum(consume(feed.batches(Cursor(epoch, 0)))[0] for epoch in range(EPOCHS))
         rate = total / (sum(process.cpu_times()[:2]) - before)
         header = ["Requests", "Median ms", "p99 ms", "M tokens per CPU second of the worker", "Its MiB"]
@@ -118,7 +118,7 @@ def many_ranks(folder, shards, tokens):
     config = standard_config(shards, data={"lanes": LANES, "epoch_tokens": PASSES_PER_EPOCH * tokens})
     with worker(folder, config) as (victim, first), worker(folder, config) as (survivor, second):
         served, latencies, rows = load_config(config | {"service": {"urls": [first, second]}}), [], []
-        deals = [Deal.of(served, rank, RANKS) for rank in range(RANKS)]
+        deals = [RankLayout.of(served, rank, RANKS) for rank in range(RANKS)]
         feeds = [TimedFeed(served, deal, latencies) for deal in deals]
         once = threading.Lock()
 

@@ -12,17 +12,17 @@ from streampack.cli.options import Processes, process_count
 
 if TYPE_CHECKING:
     from streampack.plan.plan import Plan
-    from streampack.plan.steps import Deal
+    from streampack.plan.steps import RankLayout
     from streampack.plan.stream import MixedStream
 
 
-def _say_epoch(epoch: int, packs: int, deal: "Deal", table: str) -> None:
+def _say_epoch(epoch: int, packs: int, deal: "RankLayout", table: str) -> None:
     from streampack.storage.urls import redact
 
     say(f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. Table: {redact(table)}")
 
 
-def _count_segments(planned: "Plan", deal: "Deal", epochs: range, processes: int) -> None:
+def _count_segments(planned: "Plan", deal: "RankLayout", epochs: range, processes: int) -> None:
     from streampack.plan.build_table import build_table
 
     for epoch in epochs:
@@ -42,7 +42,7 @@ def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
     stream.pause = None
 
 
-def _walk_epochs(stream: "MixedStream", deal: "Deal", epochs: range) -> None:
+def _walk_epochs(stream: "MixedStream", deal: "RankLayout", epochs: range) -> None:
     """Each epoch begins where the last one ended, so one process walks them all."""
     from streampack.plan.cursor import Cursor
     from streampack.report.run import count_run_steps
@@ -77,11 +77,11 @@ def plan(
     """Count the epochs' packs now, so that `len`, lanes and resuming start at once."""
     from streampack.config.load import load_config
     from streampack.plan.cursor import PackStream
-    from streampack.plan.steps import Deal
+    from streampack.plan.steps import RankLayout
     from streampack.plan.versions import open_stream
 
     settings = load_config(config, overrides or ())
-    deal, stream = Deal.of(settings, 0, world_size), open_stream(settings)
+    deal, stream = RankLayout.of(settings, 0, world_size), open_stream(settings)
     wanted = range(first_epoch, first_epoch + epochs)
     if isinstance(stream, PackStream):
         _count_segments(stream.plan, deal, wanted, process_count(processes))

@@ -26,7 +26,7 @@ from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.worker_process import spare_inherited_objects
 from streampack.plan.cursor import Cursor
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 
 _RECORD_BYTES = 8192
 
@@ -89,7 +89,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
         config = load_config(config, ["loader.num_workers=0"])
         if config.service.urls:
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
-        self._deal = Deal.of(config, *find_rank(rank, world_size, process_group))
+        self._deal = RankLayout.of(config, *find_rank(rank, world_size, process_group))
         self._config, self._spec = config, micro_batch_spec(config)
         self._feed = LocalFeed(config, self._deal, Decoder.of(config, transform))
         view = shared_view(config, self._feed, self._deal)

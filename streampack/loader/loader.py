@@ -45,7 +45,7 @@ from streampack.loader.remote import PooledRemoteFeed
 from streampack.loader.skipping import SkipLimit
 from streampack.loader.stats import LoaderStats, consumed_in
 from streampack.plan.cursor import Cursor
-from streampack.plan.steps import Deal, count_steps_between, skip_steps
+from streampack.plan.steps import RankLayout, count_steps_between, skip_steps
 from streampack.storage.urls import redact
 
 logger = logging.getLogger("streampack")
@@ -67,7 +67,7 @@ class _Progress(NamedTuple):
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
 
 
-def describe(config: Config, feed: Feed, deal: Deal, form: InputForm) -> str:
+def describe(config: Config, feed: Feed, deal: RankLayout, form: InputForm) -> str:
     """For a `repr`. It plans nothing, and shows no credential."""
     paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
     names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
@@ -149,7 +149,7 @@ class PackedLoader:
         self.config, self._allows_changes = load_config(config), allow_changes
         self.device = resolve_device(device)
         self.rank, self.world_size = find_rank(rank, world_size, process_group)
-        self._deal = Deal.of(self.config, self.rank, self.world_size)
+        self._deal = RankLayout.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
         decoder = self._decoder = Decoder.of(self.config, transform)
         self._feed: Feed

@@ -16,15 +16,17 @@ from streampack.loader.workers import WorkerPool
 from streampack.plan.cursor import Cursor
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.planner import Mixer
+from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.plan.versions import open_stream
 
 
 class LocalFeed:
-    def __init__(self, config: Config, deal: Deal, decoder: Decoder, catalog: Catalog | None = None) -> None:
+    def __init__(
+        self, config: Config, deal: RankLayout, decoder: Decoder, catalog: Catalog | None = None
+    ) -> None:
         self._stream = open_stream(config, catalog)
         self._plan = self._stream.plan
         self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
@@ -48,13 +50,13 @@ class LocalFeed:
         return functools.partial(self._stream.saved_at, cursor)
 
     def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        assert isinstance(self._plan, Mixer)
+        assert isinstance(self._plan, Planner)
         stream = MixedStream(self._plan, run)
         self._carried = stream.saved_at(stream.origin.cursor), stream
         return self._carried[0], stream.changes
 
     def follow(self, run: SavedRun | None) -> None:
-        assert isinstance(self._plan, Mixer)
+        assert isinstance(self._plan, Planner)
         carried, self._carried = self._carried, None
         stream = carried[1] if carried and carried[0] is run else MixedStream(self._plan, run)
         self._schedule.stream = self._stream = stream

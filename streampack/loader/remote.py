@@ -10,7 +10,7 @@ from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.workers import WorkerPool
 from streampack.plan.cursor import Cursor
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 
 
 class _Fetched(NamedTuple):
@@ -25,7 +25,7 @@ class _Unwrapper:
 
 
 class PooledRemoteFeed(RemoteFeed):
-    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
+    def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
         self._pool: WorkerPool | None = None
         super().__init__(config, deal, decoder)
         if self.shape.processor and config.loader.num_workers:

@@ -11,7 +11,7 @@ from streampack.catalog.catalog import Catalog
 from streampack.config.schema import DataConfig
 from streampack.errors import ConfigError
 from streampack.plan.opened import SourceShare
-from streampack.plan.order import ReadOrder, Seating
+from streampack.plan.order import Interleaving, ReadOrder
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 
@@ -30,7 +30,7 @@ class _SourceOrder:
     def _order(self, pass_number: int) -> ReadOrder:
         if (order := self._orders.get(pass_number)) is None:
             data = self._data
-            seating = Seating(int(data.open_shards), data.max_samples_per_sequence or 1, data.shuffle)
+            seating = Interleaving(int(data.open_shards), data.max_samples_per_sequence or 1, data.shuffle)
             keys = (derive_key(data.seed, use, self._number, pass_number) for use in ("shards", "samples"))
             order = self._orders.put(pass_number, ReadOrder(self._shards.start, self._counts, seating, *keys))
         return order

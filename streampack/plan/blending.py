@@ -12,7 +12,7 @@ from streampack.base.tables import make_table, row_type
 from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.phases import Phase, normalised
-from streampack.plan.progress import LaneStanding, Leg, SourceStanding, Standing, Unread
+from streampack.plan.progress import LaneProgress, PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 
 # `room` is what it may still give, and `lanes` is 0 until its pass begins.
@@ -21,7 +21,7 @@ _SOURCE = row_type(np.int64, "weight", "deficit", "room", "given", "is_weighted"
 _LANE = row_type(np.int64, "next", "stop")
 _DONE, _HAS_GIVEN_ALL, _LEG_ENDED = -1, -2, -3
 # The segment of a source's leg and lane that is packed from an anchor. It may be None if it is not at hand.
-FindSegment = Callable[[int, Leg, int, Unread, bool], Segment | None]
+FindSegment = Callable[[int, PassOrder, int, Unread, bool], Segment | None]
 
 
 @lean_kernel
@@ -94,8 +94,8 @@ def _blend(
 class Blended:
     """Consecutive packs of one epoch and one phase."""
 
-    before: Standing
-    after: Standing
+    before: Progress
+    after: Progress
     width: int
     _places: np.ndarray  # of each pack in the queue
     _queued: list[tuple[int, Segment, int]]  # a place in the queue, and the segment and pack that are there
@@ -128,7 +128,7 @@ class Blended:
 class Blender:
     """For one call of `take`. It changes a standing only as far as the packs that it takes demand."""
 
-    def __init__(self, at: Standing, phase: Phase, lanes: int, find: FindSegment, count: int) -> None:
+    def __init__(self, at: Progress, phase: Phase, lanes: int, find: FindSegment, count: int) -> None:
         self._at, self._phase, self._lane_count, self._find, self._count = at, phase, lanes, find, count
         self._sources = list(at.sources)
         self._standings = [list(source.lanes) for source in at.sources]  # as they were when last queued
@@ -149,11 +149,11 @@ class Blender:
             for lane in range(len(source.lanes)) if source.weight else ():
                 self._ready(number, lane, is_needed=False)
 
-    def _standing(self, number: int, lane: int) -> LaneStanding:
+    def _standing(self, number: int, lane: int) -> LaneProgress:
         anchor, packs = standing = self._standings[number][lane]
         if (first := self._firsts.get((number, lane))) is None:
             return standing
-        return LaneStanding(anchor, packs + int(self._lanes[number, lane]["next"]) - first)
+        return LaneProgress(anchor, packs + int(self._lanes[number, lane]["next"]) - first)
 
     def _ready(self, number: int, lane: int, *, is_needed: bool) -> None:
         """Queue a lane's next packs. Only where they are needed does it pack, or leave a finished segment."""
@@ -164,7 +164,7 @@ class Blender:
             if packs < len(segment.tokens) or not is_needed:
                 break
             anchor, packs, segment = segment.next_anchor(), 0, None
-        self._standings[number][lane] = LaneStanding(anchor, packs)
+        self._standings[number][lane] = LaneProgress(anchor, packs)
         self._firsts.pop((number, lane), None)
         if segment is None:
             self._lanes[number, lane] = (-1, -1) if anchor == (end, b"") else (0, 0)
@@ -178,13 +178,13 @@ class Blender:
         self._lanes[number, lane], self._firsts[number, lane] = (first, self._queue_end), first
         self._queued.append((first, segment, packs))
 
-    def _settle(self, number: int) -> SourceStanding:
+    def _settle(self, number: int) -> SourceProgress:
         """Bring a source's standing up to date."""
         (weight, deficit, _, given, *_), source = self._table[number].item(), self._sources[number]
         self._table["given"][number] = 0
         lanes = tuple(self._standing(number, lane) for lane in range(len(self._standings[number])))
         tokens = source.tokens + given, source.pass_tokens + given
-        return SourceStanding(source.passes, source.leg, lanes, *tokens, weight, deficit, source.epoch_began)
+        return SourceProgress(source.passes, source.leg, lanes, *tokens, weight, deficit, source.epoch_began)
 
     def _next_leg(self, number: int) -> None:
         """A pass ends once no shard is left. The next one begins only when a pack is wanted of it."""
@@ -194,7 +194,7 @@ class Blender:
         if source.leg is not None and source.leg.end == packer.shards:
             source = source._replace(passes=source.passes + 1, pass_tokens=0, leg=None, lanes=())
         else:
-            leg, lanes = packer.begin_leg(source.passes, source.leg.end if source.leg else 0)
+            leg, lanes = packer.begin_order(source.passes, source.leg.end if source.leg else 0)
             source = source._replace(leg=leg, lanes=lanes)
         self._sources[number], self._standings[number] = source, list(source.lanes)
         self._lanes[number] = 0
@@ -220,7 +220,7 @@ class Blender:
             else:
                 self._ready(number, event, is_needed=True)
         tokens, weighted = (np.array(before) - budgets).tolist()
-        after = Standing(
+        after = Progress(
             tuple(map(self._settle, range(len(table)))),
             Cursor(at.cursor.epoch, at.cursor.position + filled),
             at.tokens + tokens,

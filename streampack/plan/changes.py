@@ -10,14 +10,14 @@ from streampack.errors import StateError
 from streampack.plan.cursor import Cursor
 from streampack.plan.cursor_text import as_text, from_text
 from streampack.plan.identity import SELECTING
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import PASS, SourceStanding, Standing, Unread
+from streampack.plan.planner import Planner
+from streampack.plan.progress import PASS, Progress, SourceProgress, Unread
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.plan.settings import changed_since, digest
 
 
 class Resumed(NamedTuple):
-    standing: Standing
+    standing: Progress
     lineage: str
     retired: dict[str, SavedSource]
     changes: list[str]  # in the sources and phases; the width and other settings are compared with the state
@@ -27,7 +27,7 @@ def _selecting(settings: Mapping[str, float | str]) -> dict[str, float | str]:
     return {key: value for key, value in settings.items() if key in SELECTING}
 
 
-def _phase_now(plan: Mixer, saved: SavedRun, changes: list[str]) -> tuple[int, int]:
+def _phase_now(plan: Planner, saved: SavedRun, changes: list[str]) -> tuple[int, int]:
     """The phase and its tokens so far. If the past was edited, the run's tokens decide."""
     phases, tokens, used = plan.config.phases, saved.tokens[0], saved.tokens[3]
     if saved.phase < len(phases) and plan.identity.past(saved.phase) == saved.past:
@@ -43,14 +43,14 @@ def _phase_now(plan: Mixer, saved: SavedRun, changes: list[str]) -> tuple[int, i
     return len(phases) - 1, tokens
 
 
-def _has_shards_of(plan: Mixer, number: int, saved: SavedSource) -> bool:
+def _has_shards_of(plan: Planner, number: int, saved: SavedSource) -> bool:
     count, ours = saved.shards[0], plan.identity.shards[number]
     return saved.shards == ours or (
         count < ours[0] and plan.identity.first_shards(number, count) == saved.shards[1]
     )
 
 
-def _matches(plan: Mixer, saved: SavedRun, changes: list[str]) -> list[str | None]:
+def _matches(plan: Planner, saved: SavedRun, changes: list[str]) -> list[str | None]:
     """Each source's name in the saved run. One that has only been renamed is known by its samples."""
     gone, found = [name for name in saved.sources if name not in plan.names], list[str | None]()
     for number, name in enumerate(plan.names):
@@ -79,8 +79,8 @@ def _matches(plan: Mixer, saved: SavedRun, changes: list[str]) -> list[str | Non
 
 
 def _decoded(
-    name: str, saved: SavedSource, plan: Mixer | None = None, number: int = 0
-) -> tuple[SourceStanding, list[Unread]]:
+    name: str, saved: SavedSource, plan: Planner | None = None, number: int = 0
+) -> tuple[SourceProgress, list[Unread]]:
     """With a plan, every position is checked against its shards."""
     try:
         source, unread = from_text(saved.cursor, saved.tokens)
@@ -108,8 +108,8 @@ def _retired(name: str, saved: SavedSource) -> SavedSource:
 
 
 def _carried(
-    plan: Mixer, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
-) -> tuple[SourceStanding, list[Unread]]:
+    plan: Planner, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
+) -> tuple[SourceProgress, list[Unread]]:
     """A source's standing, and what it says is unread."""
     identity, name = plan.identity, plan.names[number]
     before = saved.sources.get(old) or saved.retired[old]
@@ -132,27 +132,29 @@ def _carried(
         return source, unread
     own, known = plan.phases[phase], before.shards[0]
     old_shards = plan.catalog.sources[number].shards[:known]
-    size = (plan.pieces.at(own.width).yield_of(old_shards) if added else own.packers[number].gives).tokens
+    size = (
+        plan.pieces.at(own.width).totals_of(old_shards) if added else own.packers[number].totals_per_pass
+    ).tokens
     source = source.packed_anew(unread).resized(before.size, size)
     if added and not source.leg and source.passes * PASS >= own.demands[number].most:
         # No further pass may begin, so the last one goes on.
-        leg, lanes = own.packers[number].begin_leg(source.passes - 1, known)
-        source = SourceStanding(source.passes - 1, leg, lanes, source.tokens, size, deficit=source.deficit)
+        leg, lanes = own.packers[number].begin_order(source.passes - 1, known)
+        source = SourceProgress(source.passes - 1, leg, lanes, source.tokens, size, deficit=source.deficit)
     return source, [lane.anchor for lane in source.lanes]
 
 
-def resume(plan: Mixer, saved: SavedRun) -> Resumed:
+def resume(plan: Planner, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
     identity, changes = plan.identity, list[str]()
     phase, phase_tokens = _phase_now(plan, saved, changes)
     known, old_names = saved.retired | saved.sources, _matches(plan, saved, changes)
     carried = [
-        (SourceStanding(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
+        (SourceProgress(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
         for number, old in enumerate(old_names)
     ]
     sources = [source for source, _ in carried]
     retired = {name: _retired(name, each) for name, each in known.items() if name not in old_names}
-    standing = Standing(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
+    standing = Progress(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
     # Older states list overlapping rows differently, and no user can have edited `wrapped`.
     is_checked = not (plan.config.packing.algorithm == WRAPPED and plan.config.packing.overlap)
     for number, (_, unread) in enumerate(carried):
@@ -174,7 +176,7 @@ def resume(plan: Mixer, saved: SavedRun) -> Resumed:
     return Resumed(standing, digest([saved.model_dump(), identity.settings], 24), retired, changes)
 
 
-def carried_over(plan: Mixer, saved: SavedRun) -> tuple[SavedRun, list[str]]:
+def carried_over(plan: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:
     """The run as it would be saved now, and what has changed."""
     found = resume(plan, saved)
     return save(plan, found.standing, found.lineage, found.retired), found.changes

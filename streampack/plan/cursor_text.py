@@ -14,8 +14,8 @@ import numpy as np
 
 from streampack.base.checks import FormatError, check
 from streampack.base.tables import join_tables, make_table
-from streampack.plan.order import Seating
-from streampack.plan.progress import SPAN, LaneStanding, Leg, SourceStanding, Unread
+from streampack.plan.order import Interleaving
+from streampack.plan.progress import SPAN, LaneProgress, PassOrder, SourceProgress, Unread
 
 _MAX_BYTES, _MAX_POSITION = 1 << 20, 1 << 42
 _MAX_LANES = _MAX_SEATS = 4096
@@ -105,7 +105,7 @@ def _numbers_in(data: bytes) -> Iterator[int]:
             number = shift = 0
 
 
-def as_text(source: SourceStanding, unread: Sequence[Unread]) -> str:
+def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
     numbers = [
         source.passes,
         source.pass_tokens,
@@ -124,7 +124,7 @@ def as_text(source: SourceStanding, unread: Sequence[Unread]) -> str:
     return base64.b64encode(zlib.compress(_bytes_of(numbers), 9, -15)).decode()
 
 
-def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
+def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
     try:
         numbers = _numbers_in(
             zlib.decompressobj(-15).decompress(base64.b64decode(text, validate=True), _MAX_BYTES)
@@ -134,14 +134,16 @@ def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
     passes, pass_tokens = _take(numbers, 2)
     (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
     (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
-    leg, lanes, unread = None, tuple[LaneStanding, ...](), list[Unread]()
+    leg, lanes, unread = None, tuple[LaneProgress, ...](), list[Unread]()
     if lane_count:
         first, end, seats, run, shuffle = _take(numbers, 5, 1 << 31)
         check(first < end and 0 < seats <= _MAX_SEATS and run > 0, "its order is malformed")
-        leg = Leg(first, end, _take(numbers, 1, 1 << 63)[0], Seating(seats, run, bool(shuffle)), lane_count)
+        leg = PassOrder(
+            first, end, _take(numbers, 1, 1 << 63)[0], Interleaving(seats, run, bool(shuffle)), lane_count
+        )
         packs = _take(numbers, lane_count, _MAX_POSITION)
         unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
-        lanes = tuple(map(LaneStanding, unread, packs))
+        lanes = tuple(map(LaneProgress, unread, packs))
         begun = [lane for lane, count in enumerate(packs) if count]
         marks = [
             unread[lane].mark + step for lane, step in zip(begun, _steps(numbers, len(begun)), strict=True)
@@ -149,5 +151,5 @@ def from_text(text: str, tokens: int) -> tuple[SourceStanding, list[Unread]]:
         for lane, now in zip(begun, _unread_from(numbers, marks), strict=True):
             unread[lane] = now
     check(next(numbers, None) is None, "it is too long")
-    source = SourceStanding(passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1)
+    source = SourceProgress(passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1)
     return source, unread

@@ -131,7 +131,7 @@ class ShardSamples(NamedTuple):
     samples: np.ndarray  # those of shards[i] are offsets[i]..offsets[i + 1]
 
 
-class Seating(NamedTuple):
+class Interleaving(NamedTuple):
     seats: int  # shards that are open
     run: int  # samples in a row from one
     shuffle: bool
@@ -144,7 +144,7 @@ class ReadOrder:
         self,
         first_shard: int,
         counts: np.ndarray,
-        seating: Seating,
+        seating: Interleaving,
         shards_key: int,
         samples_key: int,
         unit: int = 1,

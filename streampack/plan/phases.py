@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, did_you_mean
-from streampack.plan.progress import PASS, SourceStanding, Standing
+from streampack.plan.progress import PASS, Progress, SourceProgress
 from streampack.plan.source import SourcePacker
 
 WHOLE = 1 << 30  # the sum of the weights, about
@@ -46,12 +46,12 @@ class Demand:
     passes: int = 0  # in millionths, as `most` is
     most: int = UNLIMITED
 
-    def limit(self, source: SourceStanding) -> int:
+    def limit(self, source: SourceProgress) -> int:
         """The passes at which it stops for this epoch."""
         return min(source.epoch_began + self.passes, self.most) if self.passes else self.most
 
 
-def tokens_until(limit: int, source: SourceStanding, tokens: int) -> int:
+def tokens_until(limit: int, source: SourceProgress, tokens: int) -> int:
     """What a source of so many tokens has left to give before a count of passes."""
     if limit == UNLIMITED:
         return UNLIMITED
@@ -67,10 +67,12 @@ class Phase:
         self._run_tokens = None if None in lengths else sum(filter(None, lengths))
         self.demands = self._demands(config, number)
         pairs = list(zip(self.demands, packers, strict=True))
-        self._shared = sum(packer.gives.tokens for demand, packer in pairs if demand.weight)
+        self._shared = sum(packer.totals_per_pass.tokens for demand, packer in pairs if demand.weight)
         if self._shared and (length := self._epoch_tokens or self._run_tokens):
             taken = sum(
-                demand.passes * packer.gives.tokens // PASS for demand, packer in pairs if demand.passes
+                demand.passes * packer.totals_per_pass.tokens // PASS
+                for demand, packer in pairs
+                if demand.passes
             )
             if taken >= length:
                 raise ConfigError(
@@ -82,7 +84,7 @@ class Phase:
     def _demands(self, config: Config, number: int) -> list[Demand]:
         asked, demands = asked_of(config, [packer.name for packer in self.packers], number), []
         for (weight, passes), packer, source in zip(asked, self.packers, config.data.sources, strict=True):
-            if weight and not packer.gives.tokens:
+            if weight and not packer.totals_per_pass.tokens:
                 raise ConfigError(
                     f"Source {packer.name} has a weight, but no samples to train on. Check its data and its "
                     "where, data.exclude and packing.overlong; or give it a weight of 0."
@@ -90,7 +92,7 @@ class Phase:
             most = (
                 UNLIMITED if config.is_validation or not source.max_passes else _millionths(source.max_passes)
             )
-            own = _millionths(passes) if passes and packer.gives.tokens else 0
+            own = _millionths(passes) if passes and packer.totals_per_pass.tokens else 0
             demands.append(Demand(Fraction(str(weight or 0)), own, most))
         used = [demand for demand in demands if demand.weight or demand.passes]
         if not used:
@@ -100,7 +102,7 @@ class Phase:
         if has_length and not any(demand.weight for demand in used):  # passes then only give the shares
             pairs = zip(demands, self.packers, strict=True)
             return [
-                Demand(Fraction(own.passes and own.passes * each.gives.tokens), 0, own.most)
+                Demand(Fraction(own.passes and own.passes * each.totals_per_pass.tokens), 0, own.most)
                 for own, each in pairs
             ]
         if not has_length and len(used) == 1 and used[0].weight:  # an epoch is then exactly a pass
@@ -111,13 +113,13 @@ class Phase:
         """The tokens that a whole epoch in this phase would take from each source."""
         total = sum(demand.weight for demand in self.demands) or 1
         return [
-            Fraction(demand.passes * packer.gives.tokens, PASS)
+            Fraction(demand.passes * packer.totals_per_pass.tokens, PASS)
             if demand.passes
             else self._shared * demand.weight / total
             for demand, packer in zip(self.demands, self.packers, strict=True)
         ]
 
-    def weigh(self, sources: Sequence[SourceStanding], weighted_tokens: int) -> list[SourceStanding]:
+    def weigh(self, sources: Sequence[SourceProgress], weighted_tokens: int) -> list[SourceProgress]:
         """With weights under which all sources end the epoch together."""
         total, wanted, begun = sum(demand.weight for demand in self.demands), list[int | Fraction](), []
         for source, demand, packer in zip(sources, self.demands, self.packers, strict=True):
@@ -125,7 +127,7 @@ class Phase:
             begun.append(source := source._replace(epoch_began=began if demand.passes else -1))
             if demand.passes:  # only its pass's end says that nothing is left
                 wanted.append(
-                    max(tokens_until(demand.limit(source), source, packer.gives.tokens), self.width)
+                    max(tokens_until(demand.limit(source), source, packer.totals_per_pass.tokens), self.width)
                 )
             else:
                 wanted.append(
@@ -135,18 +137,18 @@ class Phase:
             source._replace(weight=weight) for source, weight in zip(begun, normalised(wanted), strict=True)
         ]
 
-    def room(self, number: int, source: SourceStanding) -> int:
+    def room(self, number: int, source: SourceProgress) -> int:
         """The tokens that a source may give before its limit is looked at again."""
         limit = self.demands[number].limit(source)
         if source.passes < limit // PASS:
             return UNLIMITED
-        return tokens_until(limit, source, self.packers[number].gives.tokens)
+        return tokens_until(limit, source, self.packers[number].totals_per_pass.tokens)
 
-    def is_spent(self, sources: Sequence[SourceStanding]) -> bool:
+    def is_spent(self, sources: Sequence[SourceProgress]) -> bool:
         """Whether every source that it uses has had its `max_passes`."""
         return all(
             source.passes >= demand.most // PASS
-            and tokens_until(demand.most, source, packer.gives.tokens) <= 0
+            and tokens_until(demand.most, source, packer.totals_per_pass.tokens) <= 0
             for source, demand, packer in zip(sources, self.demands, self.packers, strict=True)
             if demand.weight or demand.passes
         )
@@ -154,11 +156,11 @@ class Phase:
     def can_be_spent(self) -> bool:
         return all(demand.most < UNLIMITED for demand in self.demands if demand.weight or demand.passes)
 
-    def tokens_left(self, at: Standing) -> int:
+    def tokens_left(self, at: Progress) -> int:
         """The tokens until this phase ends. The last one never does."""
         return UNLIMITED if self.tokens is None or self.is_last else self.tokens - at.phase_tokens
 
-    def epoch_tokens_left(self, at: Standing) -> int:
+    def epoch_tokens_left(self, at: Progress) -> int:
         if self._epoch_tokens:
             return self._epoch_tokens - at.epoch_tokens
         if not (self._run_tokens and self.is_last and self.tokens):
@@ -168,11 +170,11 @@ class Phase:
         end = self.tokens + max(past_the_end // self._run_tokens + 1, 0) * self._run_tokens
         return end - at.phase_tokens
 
-    def weighted_tokens_left(self, at: Standing) -> int:
+    def weighted_tokens_left(self, at: Progress) -> int:
         """What the sources with weights may still give, where that decides the epoch's end."""
         return UNLIMITED if self._epoch_tokens or self._run_tokens else self._shared - at.weighted_tokens
 
-    def next_epoch(self, source: SourceStanding, number: int) -> SourceStanding:
+    def next_epoch(self, source: SourceProgress, number: int) -> SourceProgress:
         demand = self.demands[number]
         if not demand.passes:
             return source

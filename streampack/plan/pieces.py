@@ -54,7 +54,7 @@ class Largest(NamedTuple):
     padded: int
 
 
-class Yield(NamedTuple):
+class PassTotals(NamedTuple):
     """What one pass over some shards delivers."""
 
     samples: int
@@ -109,20 +109,20 @@ class PieceTable:
         )
         return self.selection.is_narrowed(shard) or (self.is_cut(shard) and not keeps_all)
 
-    def yield_of(self, shards: Sequence[int]) -> Yield:
+    def totals_of(self, shards: Sequence[int]) -> PassTotals:
         """What one pass over these shards delivers. It reads the index of each that loses tokens."""
         shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
         self._warm([shard for shard in shards if self.loses_tokens(shard)])
         found = [self._yield(shard) for shard in shards]
-        return Yield(sum(each.samples for each in found), sum(each.tokens for each in found))
+        return PassTotals(sum(each.samples for each in found), sum(each.tokens for each in found))
 
-    def _yield(self, number: int) -> Yield:
+    def _yield(self, number: int) -> PassTotals:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
-            return Yield(shard.summary.samples, shard.summary.tokens)
+            return PassTotals(shard.summary.samples, shard.summary.tokens)
         if shard.summary.sequences or shard.summary.pictures:
             found = self._load(number)
-            return Yield(found.samples, found.tokens)
+            return PassTotals(found.samples, found.tokens)
         lengths, losses = shard.lengths()
         if self.selection.is_narrowed(number):
             samples = np.flatnonzero(self.selection.mask(number, lengths, losses))
@@ -132,7 +132,7 @@ class PieceTable:
         if policy != "split" and len(long := np.flatnonzero(lengths > self._limit)):
             whole = make_table(PIECE, len(long), sample=samples[long], length=lengths[long])
             lost = cut_overlong(whole, shard.loss_edges(), self.width, policy)[1]
-        return Yield(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
+        return PassTotals(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
     def _of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
         found = {shard: self._cache.get((self.width, shard)) for shard in shards}

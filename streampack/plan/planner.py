@@ -13,7 +13,7 @@ from streampack.plan.identity import Identity
 from streampack.plan.opened import OpenPlan, SourceShare
 from streampack.plan.phases import Phase, asked_of
 from streampack.plan.policy import check_policy
-from streampack.plan.progress import Leg, SourceStanding, Standing, Unread
+from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 from streampack.plan.source import SourcePacker
 from streampack.storage.urls import join
@@ -22,7 +22,7 @@ from streampack.storage.urls import join
 _SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
 
 
-class Mixer(OpenPlan):
+class Planner(OpenPlan):
     def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
         super().__init__(config, catalog)
         sources = self.catalog.sources
@@ -39,7 +39,7 @@ class Mixer(OpenPlan):
         is_small = self.catalog.totals.samples <= _FEW_SAMPLES
         self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if is_small else _SEGMENT_BYTES, grace=2)
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
-        self.start = Standing((SourceStanding(),) * len(sources))
+        self.start = Progress((SourceProgress(),) * len(sources))
 
     def _packer(self, number: int, width: int) -> SourcePacker:
         url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
@@ -64,13 +64,15 @@ class Mixer(OpenPlan):
             SourceShare(
                 packer.name,
                 int(quota),
-                float(quota / packer.gives.tokens if quota and packer.gives.tokens else 0),
+                float(
+                    quota / packer.totals_per_pass.tokens if quota and packer.totals_per_pass.tokens else 0
+                ),
             )
             for packer, quota in zip(self.phases[0].packers, quotas, strict=True)
         )
 
     def _segment(
-        self, phase: Phase, number: int, leg: Leg, lane: int, anchor: Unread, is_needed: bool
+        self, phase: Phase, number: int, leg: PassOrder, lane: int, anchor: Unread, is_needed: bool
     ) -> Segment | None:
         key = phase.width, number, leg, lane, anchor
         if (segment := self._segments.get(key)) is None and is_needed:
@@ -78,7 +80,7 @@ class Mixer(OpenPlan):
             self._segments.put(key, segment, segment.nbytes)
         return segment
 
-    def unread(self, at: Standing, number: int) -> list[Unread]:
+    def unread(self, at: Progress, number: int) -> list[Unread]:
         """What each lane of a source has not yet given."""
         source, phase, found = at.sources[number], self.phases[at.phase], []
         for lane, (anchor, packs) in enumerate(source.lanes):
@@ -91,18 +93,18 @@ class Mixer(OpenPlan):
             found.append(known if packs and known else anchor)
         return found
 
-    def weighed(self, at: Standing) -> Standing:
+    def weighed(self, at: Progress) -> Progress:
         return dataclasses.replace(
             at, sources=tuple(self.phases[at.phase].weigh(at.sources, at.weighted_tokens))
         )
 
-    def _next_phase(self, at: Standing) -> Standing:
+    def _next_phase(self, at: Progress) -> Progress:
         """What is unread is packed anew if the width changes."""
         old, new, sources = self.phases[at.phase], self.phases[at.phase + 1], at.sources
         if old.width != new.width:
             sources = tuple(
                 source.packed_anew(self.unread(at, number)).resized(
-                    old.packers[number].gives.tokens, new.packers[number].gives.tokens
+                    old.packers[number].totals_per_pass.tokens, new.packers[number].totals_per_pass.tokens
                 )
                 for number, source in enumerate(sources)
             )
@@ -110,22 +112,22 @@ class Mixer(OpenPlan):
         over = over if 0 < over < old.width else 0
         return self.weighed(dataclasses.replace(at, sources=sources, phase=at.phase + 1, phase_tokens=over))
 
-    def _next_epoch(self, at: Standing) -> Standing:
+    def _next_epoch(self, at: Progress) -> Progress:
         sources = tuple(map(self.phases[at.phase].next_epoch, at.sources, range(len(at.sources))))
         cursor = Cursor(at.cursor.epoch + 1, 0)
         return dataclasses.replace(at, sources=sources, cursor=cursor, epoch_tokens=0, weighted_tokens=0)
 
-    def turn(self, at: Standing) -> Standing:
+    def turn(self, at: Progress) -> Progress:
         """From a standing that gives no further pack, to the next phase or else to the next epoch."""
         phase = self.phases[at.phase]
         has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
         return self._next_phase(at) if has_ended and phase.epoch_tokens_left(at) > 0 else self._next_epoch(at)
 
-    def is_over(self, at: Standing) -> bool:
+    def is_over(self, at: Progress) -> bool:
         """Whether no source will ever give again."""
         return all(phase.is_spent(at.sources) for phase in self.phases[at.phase :])
 
-    def advance(self, at: Standing, count: int) -> Blended:
+    def advance(self, at: Progress, count: int) -> Blended:
         """Up to `count` packs. If there is none, the epoch has ended, and the next one follows."""
         self._segments.next_round()
         if not at.cursor.position:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.base.tables import make_table, row_type
 from streampack.plan.cursor import Cursor
-from streampack.plan.order import Seating
+from streampack.plan.order import Interleaving
 
 PASS = 1_000_000  # passes are counted in millionths
 # A sample's position in its leg's order, and a span of its tokens. A `stop` of 0 is the sample's end.
@@ -30,45 +30,45 @@ class Unread(NamedTuple):
         return np.frombuffer(self.spans, SPAN) if self.spans else make_table(SPAN, 0)
 
 
-class Leg(NamedTuple):
+class PassOrder(NamedTuple):
     """A pass's way through shards first..end of a source. Shards that are appended make a further leg."""
 
     first: int
     end: int
     key: int
-    seating: Seating
+    seating: Interleaving
     lanes: int
 
 
-class LaneStanding(NamedTuple):
+class LaneProgress(NamedTuple):
     """So many packs have left the segment that was packed from `anchor`."""
 
     anchor: Unread
     packs: int = 0
 
 
-class SourceStanding(NamedTuple):
+class SourceProgress(NamedTuple):
     passes: int = 0  # that have ended
-    leg: Leg | None = None  # None until the pass begins
-    lanes: tuple[LaneStanding, ...] = ()
+    leg: PassOrder | None = None  # None until the pass begins
+    lanes: tuple[LaneProgress, ...] = ()
     tokens: int = 0  # given in the whole run
     pass_tokens: int = 0  # given in the open pass
     weight: int = 0  # 0 once it has given what it may
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
 
-    def packed_anew(self, unread: Sequence[Unread]) -> "SourceStanding":
+    def packed_anew(self, unread: Sequence[Unread]) -> "SourceProgress":
         """With segments that begin at what is unread."""
-        return self._replace(lanes=tuple(map(LaneStanding, unread)))
+        return self._replace(lanes=tuple(map(LaneProgress, unread)))
 
-    def resized(self, old_size: int, new_size: int) -> "SourceStanding":
+    def resized(self, old_size: int, new_size: int) -> "SourceProgress":
         """As far through a pass that has a new number of tokens."""
         return self._replace(pass_tokens=self.pass_tokens * new_size // old_size) if old_size else self
 
 
 @dataclasses.dataclass(frozen=True)
-class Standing:
-    sources: tuple[SourceStanding, ...]
+class Progress:
+    sources: tuple[SourceProgress, ...]
     cursor: Cursor = Cursor(0, 0)  # noqa: RUF009
     tokens: int = 0  # given by all sources in the whole run, as the next ones are in the epoch and the phase
     epoch_tokens: int = 0

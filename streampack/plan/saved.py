@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from streampack.plan.cursor_text import as_text
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import Standing
+from streampack.plan.planner import Planner
+from streampack.plan.progress import Progress
 
 _Count = Annotated[int, Field(ge=0, lt=2**60)]
 
@@ -39,19 +39,19 @@ class SavedRun(_Saved):
     retired: dict[str, SavedSource] = {}  # those that have left the config, and may come back
 
 
-def passes_of(plan: Mixer, at: Standing, number: int) -> float:
+def passes_of(plan: Planner, at: Progress, number: int) -> float:
     source = at.sources[number]
-    tokens = source.pass_tokens and plan.phases[at.phase].packers[number].gives.tokens
+    tokens = source.pass_tokens and plan.phases[at.phase].packers[number].totals_per_pass.tokens
     return round(source.passes + min(source.pass_tokens / max(tokens, 1), 1.0), 4)
 
 
-def save(plan: Mixer, at: Standing, lineage: str, retired: Mapping[str, SavedSource]) -> SavedRun:
+def save(plan: Planner, at: Progress, lineage: str, retired: Mapping[str, SavedSource]) -> SavedRun:
     identity, phase = plan.identity, plan.phases[at.phase]
     sources = {
         name: SavedSource.model_construct(
             tokens=source.tokens,
             passes=passes_of(plan, at, number),
-            size=phase.packers[number].gives.tokens,
+            size=phase.packers[number].totals_per_pass.tokens,
             shards=identity.shards[number],
             settings=settings,
             cursor=as_text(source, plan.unread(at, number)),

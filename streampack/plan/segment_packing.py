@@ -12,7 +12,7 @@ from streampack.packing.bins import Bins
 from streampack.packing.built_in import BUILT_IN
 from streampack.packing.picture_cap import PictureCap
 from streampack.plan.opened import keep_picture_cap, pack_slots, sized_for
-from streampack.plan.progress import Leg
+from streampack.plan.progress import PassOrder
 
 # The bundle that each unit belongs to, for half a pack. Packers need several sizes to fill one well.
 _UNITS = np.repeat(np.arange(16), np.arange(1, 17))
@@ -50,7 +50,7 @@ def _replaced(bins: Bins, starts: np.ndarray, counts: np.ndarray) -> Bins:
 def pack_segment(
     slots: np.ndarray,
     packer: dict[str, Any],
-    leg: Leg,
+    leg: PassOrder,
     key: int,
     owner: str,
     pictures: PictureCap | None = None,

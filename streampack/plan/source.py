@@ -10,10 +10,10 @@ from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, draw
 from streampack.config.schema import AUTO, WRAPPED
 from streampack.plan.opened import packer_arguments
-from streampack.plan.order import ReadOrder, Seating, ShardSamples
+from streampack.plan.order import Interleaving, ReadOrder, ShardSamples
 from streampack.plan.packs import Packs
-from streampack.plan.pieces import PieceTable, Yield
-from streampack.plan.progress import LaneStanding, Leg, Unread
+from streampack.plan.pieces import PassTotals, PieceTable
+from streampack.plan.progress import LaneProgress, PassOrder, Unread
 from streampack.plan.segment import Segment, owners_of, spread_long_samples
 from streampack.plan.segment_packing import pack_segment, shuffled_nearby
 from streampack.plan.totals import source_totals
@@ -40,11 +40,11 @@ class SourcePacker:
         counts = [table.catalog.shards[shard].summary.samples for shard in self._source.shards]
         self._counts = np.array(counts, np.int64)
         self._before = offsets_of(self._counts).tolist()
-        self._orders: Lru[Leg, ReadOrder] = Lru(2)
+        self._orders: Lru[PassOrder, ReadOrder] = Lru(2)
         self.name, self.shards = self._source.name, len(counts)
 
     @functools.cached_property
-    def gives(self) -> Yield:
+    def totals_per_pass(self) -> PassTotals:
         """In one pass."""
         return source_totals(self._table, self._source.shards, self._totals_url)
 
@@ -52,32 +52,32 @@ class SourcePacker:
     def _packer(self) -> dict[str, Any]:
         return packer_arguments(self._config)
 
-    def begin_leg(self, passes: int, first: int) -> tuple[Leg, tuple[LaneStanding, ...]]:
+    def begin_order(self, passes: int, first: int) -> tuple[PassOrder, tuple[LaneProgress, ...]]:
         """From shard `first` to the last that there is now."""
         data, shards = self._config.data, self.shards - first
         samples = self._before[-1] - self._before[first]
-        packs = self.gives.tokens * samples // max(self._before[-1], 1) // self._table.width
+        packs = self.totals_per_pass.tokens * samples // max(self._before[-1], 1) // self._table.width
         lanes = max(1, min(data.lanes, samples, packs // _LANE_PACKS))
         seats = data.open_shards
         if seats == AUTO:
             affordable = _SEATED_SAMPLES // max(self._source_count, 4) * shards // max(samples, 1)
             seats = max(_FEWEST_SEATS, -(-min(_MOST_SEATS, affordable) // lanes))
-        seating = Seating(min(seats, shards), data.max_samples_per_sequence or 1, data.shuffle)
+        seating = Interleaving(min(seats, shards), data.max_samples_per_sequence or 1, data.shuffle)
         key = derive_key(data.seed, f"source {self.name}", passes if data.shuffle else 0, first)
-        leg = Leg(first, self.shards, key, seating, lanes)
-        return leg, tuple(LaneStanding(Unread(self.lane(leg, lane).start)) for lane in range(lanes))
+        leg = PassOrder(first, self.shards, key, seating, lanes)
+        return leg, tuple(LaneProgress(Unread(self.lane(leg, lane).start)) for lane in range(lanes))
 
-    def lane(self, leg: Leg, lane: int) -> range:
+    def lane(self, leg: PassOrder, lane: int) -> range:
         """Its positions."""
         samples = self._before[leg.end] - self._before[leg.first]
         return range(samples * lane // leg.lanes, samples * (lane + 1) // leg.lanes)
 
-    def _segment_end(self, leg: Leg, lane: range, last: int) -> int:
+    def _segment_end(self, leg: PassOrder, lane: range, last: int) -> int:
         """A lane is cut into equal segments. This is the end of the one that holds position `last`.
 
         A segment has enough pieces for many packs, and for many from each open shard.
         """
-        gives, width = self.gives, self._table.width
+        gives, width = self.totals_per_pass, self._table.width
         pieces = max(gives.samples, gives.tokens // width, 1)
         for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
         wanted = max(_SEGMENT_PIECES, _PIECES_A_SEAT * leg.seating.seats, for_packs)
@@ -85,7 +85,9 @@ class SourcePacker:
         size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
         return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
 
-    def _addresses(self, leg: Leg, lane: range, first: int, end: int) -> tuple[ShardSamples, np.ndarray]:
+    def _addresses(
+        self, leg: PassOrder, lane: range, first: int, end: int
+    ) -> tuple[ShardSamples, np.ndarray]:
         """Samples by shard, and for each of the positions its place among them all."""
         unit = _unit_for(leg.seating.seats)
         if (order := self._orders.get(leg)) is None:
@@ -102,12 +104,14 @@ class SourcePacker:
             places = places[shuffled_nearby(start, stop, window, run, draw(leg.key, 2)) - start]
         return runs, places[first - start : end - start]
 
-    def read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
+    def read(self, leg: PassOrder, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
         """The next segment's positions, the unread pieces of each, and each one's uncut length."""
         positions, _, samples, lengths = self._read(leg, lane, anchor)
         return positions, samples, lengths
 
-    def _read(self, leg: Leg, lane: int, anchor: Unread) -> tuple[range, ShardSamples, Packs, np.ndarray]:
+    def _read(
+        self, leg: PassOrder, lane: int, anchor: Unread
+    ) -> tuple[range, ShardSamples, Packs, np.ndarray]:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
         first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
@@ -138,7 +142,7 @@ class SourcePacker:
         return Packs.join(parts).take(np.argsort(np.concatenate([places[:0], *rows.values()])))
 
     @staticmethod
-    def pieces_in_order(leg: Leg, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
+    def pieces_in_order(leg: PassOrder, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
         """As they enter the packing buffer, and the number of each one's sample."""
         counts = np.diff(samples.offsets)
         owners = owners_of(counts)
@@ -146,7 +150,7 @@ class SourcePacker:
             return samples.pieces.take(order), owners[order]
         return samples.pieces, owners
 
-    def pack(self, leg: Leg, lane: int, anchor: Unread) -> Segment:
+    def pack(self, leg: PassOrder, lane: int, anchor: Unread) -> Segment:
         positions, runs, samples, lengths = self._read(leg, lane, anchor)
         if self._config.packing.algorithm == WRAPPED:
             is_last = positions.stop == self.lane(leg, lane).stop

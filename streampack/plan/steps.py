@@ -21,7 +21,7 @@ PLACE = row_type(np.int64, "epoch", "position")
 
 
 @dataclass(frozen=True)
-class Deal:
+class RankLayout:
     """How steps are dealt to ranks, and which rank this is.
 
     It does not change the stream, so it may change on resume.
@@ -35,7 +35,7 @@ class Deal:
     balance: str = "none"
 
     @classmethod
-    def of(cls, config: Config, rank: int, world_size: int) -> "Deal":
+    def of(cls, config: Config, rank: int, world_size: int) -> "RankLayout":
         loader = config.loader
         if not 0 <= rank < world_size:
             raise ConfigError(
@@ -89,7 +89,7 @@ def _places(epoch: int, start: int, stop: int) -> np.ndarray:
     return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
 
 
-def _within_epoch(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
+def _within_epoch(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), size = cursor, deal.global_batch_size
     one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
     left = stream.count_packs(epoch, start + count * size + one_more_step) - start
@@ -102,7 +102,7 @@ def _within_epoch(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> _Ta
     return _Taken(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> _Taken:
+def _across_epochs(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
@@ -135,7 +135,7 @@ def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
     return costs
 
 
-def plan_steps(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> Steps:
+def plan_steps(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
     lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
     if cursor.position:
@@ -164,7 +164,9 @@ def plan_steps(stream: Stream, deal: Deal, cursor: Cursor, count: int) -> Steps:
     return Steps(packs, by_rank, epochs, places[size::size], end, dropped, widths)
 
 
-def skip_steps(count_packs: Callable[[int, int], int], deal: Deal, cursor: Cursor, steps: int) -> Cursor:
+def skip_steps(
+    count_packs: Callable[[int, int], int], deal: RankLayout, cursor: Cursor, steps: int
+) -> Cursor:
     """Where the stream stands after so many more steps. `count_packs` takes an epoch and a limit."""
     (epoch, position), size, empty = cursor, deal.global_batch_size, 0
     wanted = steps * size  # positions, a tail's filler included
@@ -179,7 +181,7 @@ def skip_steps(count_packs: Callable[[int, int], int], deal: Deal, cursor: Curso
 
 
 def count_steps_between(
-    count_packs: Callable[[int, int | None], int], deal: Deal, start: Cursor, end: Cursor
+    count_packs: Callable[[int, int | None], int], deal: RankLayout, start: Cursor, end: Cursor
 ) -> int:
     """Those that take the packs from one cursor up to another. `count_packs` takes an epoch and a limit."""
     if end <= start:

@@ -16,8 +16,8 @@ from streampack.plan.changes import resume
 from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.phases import UNLIMITED
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import Standing
+from streampack.plan.planner import Planner
+from streampack.plan.progress import Progress
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.storage.urls import join
 
@@ -34,7 +34,7 @@ class MixedStream:
     During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
     """
 
-    def __init__(self, plan: Mixer, origin: SavedRun | None = None) -> None:
+    def __init__(self, plan: Planner, origin: SavedRun | None = None) -> None:
         self.plan = plan
         self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
         self.changes = list[str]()  # since the origin was saved
@@ -42,20 +42,20 @@ class MixedStream:
             self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
-        self._standings: OrderedDict[Cursor, Standing] = OrderedDict()
+        self._standings: OrderedDict[Cursor, Progress] = OrderedDict()
         self._passed: Cursor | None = None  # a standing that was only walked through
         self._strides: deque[Blended] = deque(maxlen=_STRIDES)
         self._counts: Lru[int, int] = Lru(1 << 16)
         self._end: Cursor | None = None
         self._toward_end = self.origin
 
-    def _remember(self, at: Standing) -> None:
+    def _remember(self, at: Progress) -> None:
         self._standings[at.cursor] = at
         self._standings.move_to_end(at.cursor)
         if len(self._standings) > _STANDINGS:
             self._standings.popitem(last=False)
 
-    def _nearest(self, cursor: Cursor) -> Standing:
+    def _nearest(self, cursor: Cursor) -> Progress:
         if cursor < self.origin.cursor:
             raise StateError(
                 f"Epoch {cursor.epoch}, position {cursor.position}, lies before the state's own."
@@ -66,7 +66,7 @@ class MixedStream:
     def table_url(self, epoch: int) -> str:
         return join(self.plan.table_folder(), f"{self.lineage}-{epoch}.epoch")
 
-    def _stored_end(self, epoch: int) -> Standing | None:
+    def _stored_end(self, epoch: int) -> Progress | None:
         """Where the next epoch begins, if some process has walked through all of this one."""
         with contextlib.suppress(StorageError, ValueError):  # a damaged table is made again
             data = self.plan.catalog.storage.read(self.table_url(epoch))
@@ -85,15 +85,15 @@ class MixedStream:
         }
         self.plan.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
 
-    def _stride(self, at: Standing) -> int:
+    def _stride(self, at: Progress) -> int:
         return min(max(_STRIDE_SLOTS // self.plan.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1])
 
-    def _is_long(self, at: Standing) -> bool:
+    def _is_long(self, at: Progress) -> bool:
         """Whether walking through an epoch takes longer than asking for its table."""
         phase = self.plan.phases[at.phase]
         return sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
 
-    def _walk(self, at: Standing) -> Blended:
+    def _walk(self, at: Progress) -> Blended:
         """One stride."""
         stride = self.plan.advance(at, self._stride(at))
         if self._passed == at.cursor:
@@ -111,7 +111,7 @@ class MixedStream:
         if self.pause:
             self.pause()
 
-    def _walk_to(self, cursor: Cursor) -> Standing:
+    def _walk_to(self, cursor: Cursor) -> Progress:
         """A standing at or before the cursor, in its epoch."""
         at, asked = self._nearest(cursor), None
         while at.cursor.epoch < cursor.epoch:
@@ -186,9 +186,9 @@ class MixedStream:
 
     def is_over(self, epoch: int) -> bool:
         """Whether this epoch and all later ones are empty."""
-        return self.plan.is_over(self.standing_at(max(Cursor(epoch, 0), self.origin.cursor)))
+        return self.plan.is_over(self.progress_at(max(Cursor(epoch, 0), self.origin.cursor)))
 
-    def standing_at(self, cursor: Cursor) -> Standing:
+    def progress_at(self, cursor: Cursor) -> Progress:
         """Nothing is begun for the pack at the cursor, so the standing does not depend on earlier walks."""
         if cursor == self.origin.cursor or not cursor.position:
             return self._walk_to(cursor)
@@ -200,7 +200,7 @@ class MixedStream:
         return self.plan.advance(stride.before, cursor.position - stride.start.position).after
 
     def saved_at(self, cursor: Cursor) -> SavedRun:
-        return save(self.plan, self.standing_at(cursor), self.lineage, self.retired)
+        return save(self.plan, self.progress_at(cursor), self.lineage, self.retired)
 
     def end(self) -> Cursor | None:
         """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
@@ -222,6 +222,6 @@ class MixedStream:
             self._pause()
         return self._end
 
-    def _tokens_to_end(self, at: Standing) -> int:
+    def _tokens_to_end(self, at: Progress) -> int:
         phase = self.plan.phases[at.phase]
         return phase.tokens - at.phase_tokens if phase.is_last and phase.tokens else UNLIMITED

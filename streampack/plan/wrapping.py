@@ -9,7 +9,7 @@ from streampack.base.jit import kernel
 from streampack.config.schema import PackingConfig
 from streampack.plan.overlong import Edges, count_losses
 from streampack.plan.packs import Packs
-from streampack.plan.progress import Leg
+from streampack.plan.progress import PassOrder
 from streampack.plan.segment import owners_of, spread_long_samples
 
 
@@ -65,7 +65,7 @@ def _apply_masks(cuts: np.ndarray, uncut: np.ndarray, masked: Mapping[int, Edges
 
 
 def wrap(
-    samples: Packs, packing: PackingConfig, masked: Mapping[int, Edges], leg: Leg, *, is_last: bool
+    samples: Packs, packing: PackingConfig, masked: Mapping[int, Edges], leg: PassOrder, *, is_last: bool
 ) -> tuple[Packs, np.ndarray]:
     """The rows, and the number of each cut's sample. `masked` are the shards where not every token trains.
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from streampack.plan.cursor import Cursor
 from streampack.plan.phases import UNLIMITED, Phase, tokens_until
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import SourceStanding, Standing
+from streampack.plan.planner import Planner
+from streampack.plan.progress import Progress, SourceProgress
 from streampack.plan.stream import MixedStream
 
 _SINGLE_EPOCHS = 16  # after so many, a forecast takes alike epochs together
@@ -21,8 +21,8 @@ _WORTH_WALKING, _OVERHEAD = 2_000_000, 500
 class Stint(NamedTuple):
     """Part of one epoch in one phase, or several whole epochs that are alike."""
 
-    before: Standing
-    after: Standing
+    before: Progress
+    after: Progress
     epochs: int = 1
     packs: float = 0  # a forecast has none
 
@@ -41,12 +41,16 @@ class Stint(NamedTuple):
         return np.array([after.tokens - before.tokens for before, after in pairs], np.float64)
 
 
-def _tokens_to_cap(phase: Phase, number: int, source: SourceStanding) -> int:
+def _tokens_to_cap(phase: Phase, number: int, source: SourceProgress) -> int:
     most = phase.demands[number].most
-    return UNLIMITED if most == UNLIMITED else tokens_until(most, source, phase.packers[number].gives.tokens)
+    return (
+        UNLIMITED
+        if most == UNLIMITED
+        else tokens_until(most, source, phase.packers[number].totals_per_pass.tokens)
+    )
 
 
-def capped_sources(plan: Mixer, at: Standing) -> set[int]:
+def capped_sources(plan: Planner, at: Progress) -> set[int]:
     """Those that have had their `max_passes`."""
     phase = plan.phases[at.phase]
     return {
@@ -54,31 +58,31 @@ def capped_sources(plan: Mixer, at: Standing) -> set[int]:
     }
 
 
-def _tokens_to_phase_end(phase: Phase, at: Standing) -> int:
+def _tokens_to_phase_end(phase: Phase, at: Progress) -> int:
     """The last phase goes on after its end."""
     is_past = phase.tokens is None or (phase.is_last and at.phase_tokens >= phase.tokens)
     return UNLIMITED if is_past else (phase.tokens or 0) - at.phase_tokens
 
 
-def _after_giving(phase: Phase, at: Standing, given: list[int]) -> Standing:
+def _after_giving(phase: Phase, at: Progress, given: list[int]) -> Progress:
     sources = list(at.sources)
     for number, (source, tokens) in enumerate(zip(at.sources, given, strict=True)):
         if tokens:
-            passes, rest = divmod(source.pass_tokens + tokens, phase.packers[number].gives.tokens)
+            passes, rest = divmod(source.pass_tokens + tokens, phase.packers[number].totals_per_pass.tokens)
             sources[number] = source._replace(
                 passes=source.passes + passes, pass_tokens=rest, tokens=source.tokens + tokens
             )
     total = sum(given)
     weighted = sum(tokens for tokens, demand in zip(given, phase.demands, strict=True) if not demand.passes)
     counts = at.tokens + total, at.epoch_tokens + total, at.weighted_tokens + weighted
-    return Standing(tuple(sources), at.cursor, *counts, at.phase, at.phase_tokens + total)
+    return Progress(tuple(sources), at.cursor, *counts, at.phase, at.phase_tokens + total)
 
 
-def _flow(phase: Phase, at: Standing) -> list[int]:
+def _flow(phase: Phase, at: Progress) -> list[int]:
     """What each source gives, if tokens need no packs, until a source, the phase or the epoch ends."""
     rooms, weights, weighted_room = [], [], phase.weighted_tokens_left(at)
     for source, demand, packer in zip(at.sources, phase.demands, phase.packers, strict=True):
-        room = source.weight and tokens_until(demand.limit(source), source, packer.gives.tokens)
+        room = source.weight and tokens_until(demand.limit(source), source, packer.totals_per_pass.tokens)
         rooms.append(room := max(room, 0) if demand.passes or weighted_room > 0 else 0)
         weights.append(source.weight if room else 0)
     weighted = sum(weight for weight, demand in zip(weights, phase.demands, strict=True) if not demand.passes)
@@ -96,7 +100,7 @@ def _flow(phase: Phase, at: Standing) -> list[int]:
     return given
 
 
-def _repeated(plan: Mixer, began: Standing, at: Standing, most: int) -> Stint | None:
+def _repeated(plan: Planner, began: Progress, at: Progress, most: int) -> Stint | None:
     """Up to `most` further epochs like the one between two standings, and none in which anything ends."""
     phase, given = plan.phases[at.phase], [int(tokens) for tokens in Stint(began, at).tokens]
     if began.phase != at.phase or not any(given) or capped_sources(plan, began) != capped_sources(plan, at):
@@ -112,22 +116,22 @@ def _repeated(plan: Mixer, began: Standing, at: Standing, most: int) -> Stint | 
         for source, demand in zip(after.sources, phase.demands, strict=True)
     )
     cursor = Cursor(at.cursor.epoch + epochs, 0)
-    return Stint(at, Standing(sources, cursor, after.tokens, 0, 0, at.phase, after.phase_tokens), epochs)
+    return Stint(at, Progress(sources, cursor, after.tokens, 0, 0, at.phase, after.phase_tokens), epochs)
 
 
-def _with_passes_ended(phase: Phase, at: Standing) -> Standing:
+def _with_passes_ended(phase: Phase, at: Progress) -> Progress:
     """A real pass ends only when a further pack is wanted of it."""
     sources = tuple(
         source._replace(passes=source.passes + 1, pass_tokens=0)
-        if source.pass_tokens and source.pass_tokens >= packer.gives.tokens
+        if source.pass_tokens and source.pass_tokens >= packer.totals_per_pass.tokens
         else source
         for source, packer in zip(at.sources, phase.packers, strict=True)
     )
     return dataclasses.replace(at, sources=sources)
 
 
-def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
-    """As `Mixer.advance` goes from a standing, but for the sizes of packs. It may have no end."""
+def forecast(plan: Planner, at: Progress) -> Iterator[Stint]:
+    """As `Planner.advance` goes from a standing, but for the sizes of packs. It may have no end."""
     first, began = at.cursor.epoch, None
     # Without lanes, a change of width has nothing to pack again.
     at = dataclasses.replace(at, sources=tuple(own._replace(leg=None, lanes=()) for own in at.sources))
@@ -149,7 +153,7 @@ def forecast(plan: Mixer, at: Standing) -> Iterator[Stint]:
         began = at = plan.weighed(at)
 
 
-def walk(stream: MixedStream, at: Standing, stride: int) -> Iterator[Stint]:
+def walk(stream: MixedStream, at: Progress, stride: int) -> Iterator[Stint]:
     """Up to `stride` packs at a time. A stint ends where the run does, and where a source has given all."""
     plan, end = stream.plan, stream.end()
     while end is None or at.cursor < end:
@@ -167,18 +171,18 @@ def walk(stream: MixedStream, at: Standing, stride: int) -> Iterator[Stint]:
         at = blended.after
 
 
-def has_an_end(plan: Mixer) -> bool:
+def has_an_end(plan: Planner) -> bool:
     return bool(plan.phases[-1].tokens) or plan.phases[-1].can_be_spent()
 
 
-def _is_settled(plan: Mixer, at: Standing) -> bool:
+def _is_settled(plan: Planner, at: Progress) -> bool:
     """Whether the last phase has had half an epoch, and none of its sources has `max_passes` to come."""
     phase = plan.phases[at.phase]
     caps = {n for n, own in enumerate(phase.demands) if own.most < UNLIMITED and (own.weight or own.passes)}
     return phase.is_last and 2 * at.phase_tokens >= sum(phase.quotas()) and caps <= capped_sources(plan, at)
 
 
-def within_run(plan: Mixer, stints: Iterable[Stint]) -> list[Stint]:
+def within_run(plan: Planner, stints: Iterable[Stint]) -> list[Stint]:
     """To the run's end. Where it has none, to the end of an epoch after which nothing changes."""
     found, length = list[Stint](), plan.phases[-1].tokens
     for stint in stints:
@@ -202,15 +206,15 @@ def through_epoch(stints: Iterable[Stint], epoch: int) -> list[Stint]:
 
 def count_pieces(phase: Phase, number: int) -> int:
     """In one pass of a source, about."""
-    gives = phase.packers[number].gives
+    gives = phase.packers[number].totals_per_pass
     return max(gives.samples, gives.tokens // phase.width)
 
 
-def is_worth_walking(plan: Mixer, stints: list[Stint]) -> bool:
+def is_worth_walking(plan: Planner, stints: list[Stint]) -> bool:
     cost = 0.0
     for stint in stints:
         phase, tokens = plan.phases[stint.phase], stint.tokens
         for number in np.flatnonzero(tokens).tolist():
-            passes = tokens[number] / phase.packers[number].gives.tokens
+            passes = tokens[number] / phase.packers[number].totals_per_pass.tokens
             cost += passes * (count_pieces(phase, number) + _OVERHEAD) + stint.epochs * _OVERHEAD
     return cost <= _WORTH_WALKING

@@ -9,7 +9,7 @@ from streampack.config.schema import AUTO, WRAPPED, Config
 from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
 from streampack.plan.opened import SourceShare
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from streampack.report.surveys import Survey
 from streampack.report.trial import Outcome, Trial
 
@@ -124,7 +124,7 @@ def _verdict(limits: list[Limit], own: Outcome, together: Together | None) -> st
     return "width" if gains or (fill < _FULL_ENOUGH and empty_packs > 1) else None
 
 
-def _alternatives(trial: Trial, deal: Deal, steps: int) -> list[Alternative]:
+def _alternatives(trial: Trial, deal: RankLayout, steps: int) -> list[Alternative]:
     config = trial.config
     own = config.packing.algorithm, config.packing.packing_buffer_size
     buffers = sorted({own[1], *_BUFFERS, *[AUTO] * (config.plan_version > 1)}, key=buffer_order)
@@ -146,7 +146,7 @@ def _together(trial: Trial | None, apart: Outcome) -> Together | None:
     return Together(packs, fill) if fill >= apart.fill + _WORTH_A_CHANGE and packs < apart.packs - 1 else None
 
 
-def describe_epoch(survey: Survey, deal: Deal, *, thorough: bool = True) -> Epoch:
+def describe_epoch(survey: Survey, deal: RankLayout, *, thorough: bool = True) -> Epoch:
     """Unless `thorough`, other packers are tried only where they could gain what is worth a change."""
 
     def total(column: str) -> float:

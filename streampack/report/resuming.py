@@ -12,7 +12,7 @@ from streampack.loader.feed.state import STATE_FILE, read_state
 from streampack.plan.changes import carried_over
 from streampack.plan.cursor import PackStream
 from streampack.plan.opened import OpenPlan
-from streampack.plan.planner import Mixer
+from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 from streampack.plan.stream import MixedStream
 
@@ -44,7 +44,7 @@ class _PlannedFeed:
     shape: BatchShape
 
     def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        assert isinstance(self.plan, Mixer)
+        assert isinstance(self.plan, Planner)
         return carried_over(self.plan, run)
 
 
@@ -69,7 +69,7 @@ def go_on_from(
     plan, sources = stream.plan, list[SourceProgress]()
     cursor, run, changes = read_state(state, plan.config, _PlannedFeed(plan, DataFacts.of(plan), shape), True)
     if run:
-        assert isinstance(plan, Mixer)
+        assert isinstance(plan, Planner)
         stream = MixedStream(plan, run)
         now = stream.saved_at(cursor)
         sources = [

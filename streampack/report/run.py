@@ -7,10 +7,10 @@ import numpy as np
 
 from streampack.plan.cursor import Cursor
 from streampack.plan.phases import asked_of
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import Standing
+from streampack.plan.planner import Planner
+from streampack.plan.progress import Progress
 from streampack.plan.saved import passes_of
-from streampack.plan.steps import Deal, count_steps_between
+from streampack.plan.steps import RankLayout, count_steps_between
 from streampack.plan.stream import MixedStream
 from streampack.report.course import Stint, capped_sources, has_an_end
 
@@ -58,13 +58,13 @@ class Run:
     stretches: list[RunStretch]
 
 
-def count_run_steps(stream: MixedStream, deal: Deal, start: Cursor) -> int | None:
+def count_run_steps(stream: MixedStream, deal: RankLayout, start: Cursor) -> int | None:
     """From a cursor to the run's end, if it has one. It walks all of the way."""
     end = stream.end()
     return None if end is None else count_steps_between(stream.count_packs, deal, start, end)
 
 
-def _steps_of(stints: list[Stint], deal: Deal) -> Iterator[tuple[int, int]]:
+def _steps_of(stints: list[Stint], deal: RankLayout) -> Iterator[tuple[int, int]]:
     """For each stint, the steps with its first and its last pack."""
     before, packs, size = 0, 0.0, deal.global_batch_size  # whole epochs' steps, and the packs since
     for at, stint in enumerate(stints):
@@ -79,7 +79,7 @@ def _steps_of(stints: list[Stint], deal: Deal) -> Iterator[tuple[int, int]]:
         yield first, before + max(round(packs) - 1, 0) // size
 
 
-def _phases(plan: Mixer, firsts: dict[int, int], steps: int) -> Iterator[RunPhase]:
+def _phases(plan: Planner, firsts: dict[int, int], steps: int) -> Iterator[RunPhase]:
     for number, phase in enumerate(plan.phases):
         asked = dict(zip(plan.names, asked_of(plan.config, plan.names, number), strict=True))
         total = sum(weight or 0 for weight, _ in asked.values())
@@ -93,7 +93,7 @@ def _phases(plan: Mixer, firsts: dict[int, int], steps: int) -> Iterator[RunPhas
 
 
 def describe_run(
-    plan: Mixer, deal: Deal, start: Standing, stints: list[Stint], steps: int | None, estimated: bool
+    plan: Planner, deal: RankLayout, start: Progress, stints: list[Stint], steps: int | None, estimated: bool
 ) -> Run:
     """`steps` are the run's, if they have been counted."""
     spans, end = list(_steps_of(stints, deal)), stints[-1].after if stints else start

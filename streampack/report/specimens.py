@@ -10,8 +10,8 @@ import numpy as np
 from streampack.base.randomness import derive_key
 from streampack.base.tables import join_tables
 from streampack.plan.packs import PIECE
-from streampack.plan.planner import Mixer
-from streampack.plan.progress import Leg, Unread
+from streampack.plan.planner import Planner
+from streampack.plan.progress import PassOrder, Unread
 from streampack.plan.source import SourcePacker
 from streampack.report.course import count_pieces
 from streampack.report.dataset import spread
@@ -36,14 +36,14 @@ class _Sampled(NamedTuple):
     packs: int
 
 
-def _read(packer: SourcePacker, leg: Leg, lane: int, mark: int, width: int) -> tuple[Specimen, int]:
+def _read(packer: SourcePacker, leg: PassOrder, lane: int, mark: int, width: int) -> tuple[Specimen, int]:
     """The segment that begins at a position, and its end."""
     positions, samples, _ = packer.read(leg, lane, Unread(mark))
     pieces = packer.pieces_in_order(leg, samples)[0]
     return Specimen(pieces, derive_key(leg.key, "packer", mark), width, leg), positions.stop
 
 
-def _whole_pass(packer: SourcePacker, leg: Leg, width: int) -> Iterator[Specimen]:
+def _whole_pass(packer: SourcePacker, leg: PassOrder, width: int) -> Iterator[Specimen]:
     for lane in range(leg.lanes):
         mark = packer.lane(leg, lane).start
         while mark < packer.lane(leg, lane).stop:
@@ -51,7 +51,9 @@ def _whole_pass(packer: SourcePacker, leg: Leg, width: int) -> Iterator[Specimen
             yield specimen
 
 
-def _some_segments(packer: SourcePacker, leg: Leg, width: int, share: float) -> tuple[list[Specimen], int]:
+def _some_segments(
+    packer: SourcePacker, leg: PassOrder, width: int, share: float
+) -> tuple[list[Specimen], int]:
     """About this share of a pass's segments, from all over it, and how many it has."""
     firsts = {0: _read(packer, leg, 0, 0, width)}
     in_a_lane = -(-len(packer.lane(leg, 0)) // firsts[0][1])
@@ -80,12 +82,12 @@ def _thinned(specimens: list[Specimen], count: int) -> list[Specimen]:
 class SourceSpecimens:
     """Each source is read once for each width, when it is first asked for."""
 
-    def __init__(self, plan: Mixer) -> None:
+    def __init__(self, plan: Planner) -> None:
         self._plan, self._phases = plan, {phase.width: phase for phase in plan.phases}
         self._sampled: dict[Supply, _Sampled] = {}
 
     def pass_tokens(self, supply: Supply) -> int:
-        return self._phases[supply.width].packers[supply.source].gives.tokens
+        return self._phases[supply.width].packers[supply.source].totals_per_pass.tokens
 
     def read(self, tokens: Mapping[Supply, float], passes: Sequence[int]) -> None:
         """Sources that give more tokens have more segments read, each from the pass with that number."""
@@ -94,14 +96,14 @@ class SourceSpecimens:
         are_few = sum(pieces.values()) <= _PIECES
         for supply in (own for own in tokens if own not in self._sampled):
             packer = self._phases[supply.width].packers[supply.source]
-            leg = packer.begin_leg(passes[supply.source], 0)[0]
+            leg = packer.begin_order(passes[supply.source], 0)[0]
             if are_few or (share := _PIECES * tokens[supply] / total / pieces[supply]) >= 1:
                 segments = len(found := list(_whole_pass(packer, leg, supply.width)))
                 # A tiny source's few packs differ much from pass to pass.
                 wanted = min(tokens[supply], _ENOUGH_PACKS * supply.width) / self.pass_tokens(supply)
                 for later in range(1, min(math.ceil(wanted), _PASSES // len(tokens))):
                     found += _whole_pass(
-                        packer, packer.begin_leg(passes[supply.source] + later, 0)[0], supply.width
+                        packer, packer.begin_order(passes[supply.source] + later, 0)[0], supply.width
                     )
             else:
                 found, segments = _some_segments(packer, leg, supply.width, share)

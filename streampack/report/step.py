@@ -10,7 +10,7 @@ from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
 from streampack.plan.cursor import Cursor, Stream
 from streampack.plan.packs import WHOLE_GROUP, Packs
-from streampack.plan.steps import Deal, plan_steps
+from streampack.plan.steps import RankLayout, plan_steps
 from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
 from streampack.report.surveys import surveyor_of
@@ -77,7 +77,7 @@ def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     return [records[row] for row in range(len(pieces))]
 
 
-def _seek(stream: Stream, deal: Deal, start: Cursor, number: int, is_in_epoch: bool) -> Cursor:
+def _seek(stream: Stream, deal: RankLayout, start: Cursor, number: int, is_in_epoch: bool) -> Cursor:
     size, first = deal.global_batch_size, start.position
     wanted = number * size  # positions, a tail's filler included
     for epoch in range(start.epoch, start.epoch + _MAX_EPOCHS):

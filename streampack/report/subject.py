@@ -24,7 +24,7 @@ from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
 from streampack.plan.phases import asked_of
 from streampack.plan.pieces import PieceTable
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
@@ -40,7 +40,7 @@ class Subject:
     name: str
     config: Config  # with a policy in place of an `overlong: error` that would refuse the data
     table: PieceTable  # at the narrowest width
-    deal: Deal
+    deal: RankLayout
     width: int | None  # the narrowest
     policy: str  # the user's own `packing.overlong`
     stream: PackStream | MixedStream | None  # None without a width, and for data that cannot be packed
@@ -133,7 +133,7 @@ def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
     return None
 
 
-def _open(name: str, config: Config, catalog: Catalog, deal: Deal, has_width: bool) -> Subject:
+def _open(name: str, config: Config, catalog: Catalog, deal: RankLayout, has_width: bool) -> Subject:
     policy, stream, problems, warnings = config.packing.overlong, None, list[str](), list[str]()
     with noting(warnings):
         if refusal := _overlong_refusal(config, catalog) if has_width else None:
@@ -177,7 +177,7 @@ def open_subject(
         raise ConfigError("Name a config file or a folder of shards.")
     config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
     check_packer(config)
-    deal, saved = Deal.of(config, 0, world_size), state and load_state(state)
+    deal, saved = RankLayout.of(config, 0, world_size), state and load_state(state)
     name = redact(target) if isinstance(target, str) else "config"
     subject = _open(name, config, open_sources(config), deal, has_width)
     if not saved:

@@ -10,8 +10,8 @@ import numpy as np
 from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.opened import SourceShare
 from streampack.plan.packs import Packs
-from streampack.plan.progress import Standing
-from streampack.plan.steps import Deal
+from streampack.plan.progress import Progress
+from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.report import course
 from streampack.report.dataset import Dataset, spread
@@ -93,7 +93,7 @@ class BlendSurveyor:
         """In what ratio the sources should give so many tokens from the cursor on."""
         return np.array([float(source.weight or 1) for source in self._plan.catalog.sources])
 
-    def run(self, deal: Deal) -> None:
+    def run(self, deal: RankLayout) -> None:
         """Its epochs are all alike, and have no end."""
 
 
@@ -105,8 +105,8 @@ class MixerSurveyor:
         self._specimens = SourceSpecimens(stream.plan)
 
     @functools.cached_property
-    def _origin(self) -> Standing:
-        return self._stream.standing_at(self._start)
+    def _origin(self) -> Progress:
+        return self._stream.progress_at(self._start)
 
     def _supplies(self, stints: Iterable[course.Stint], per_epoch: bool = False) -> dict[Supply, float]:
         tokens = defaultdict[Supply, float](float)
@@ -169,14 +169,14 @@ class MixerSurveyor:
     def due(self, cursor: Cursor, tokens: int) -> np.ndarray:
         """In what ratio the sources should give so many tokens from the cursor on."""
         due, left = np.zeros(len(self._plan.names)), float(tokens)
-        for stint in course.forecast(self._plan, self._stream.standing_at(cursor)):
+        for stint in course.forecast(self._plan, self._stream.progress_at(cursor)):
             given = stint.tokens
             due += given * min(left / given.sum(), 1)
             if (left := left - given.sum()) <= 0:
                 break
         return due
 
-    def run(self, deal: Deal) -> Run:
+    def run(self, deal: RankLayout) -> Run:
         plan, origin = self._plan, self._origin
         stints = course.within_run(plan, course.forecast(plan, origin))
         if course.is_worth_walking(plan, stints):

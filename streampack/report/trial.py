@@ -11,7 +11,7 @@ from streampack.config.schema import WRAPPED, Config
 from streampack.packing.picture_cap import PictureCap
 from streampack.plan.opened import pack_slots, packer_arguments, sized_for
 from streampack.plan.packs import slots_of
-from streampack.plan.progress import Leg
+from streampack.plan.progress import PassOrder
 from streampack.plan.segment_packing import pack_segment
 
 
@@ -21,7 +21,7 @@ class Specimen(NamedTuple):
     pieces: np.ndarray
     seed: int
     width: int
-    leg: Leg | None = None  # under plan 2
+    leg: PassOrder | None = None  # under plan 2
     scale: float = 1.0  # how many such it stands for
     pictures: PictureCap | None = None
 

@@ -22,8 +22,8 @@ from streampack.loader.feed.schedule import Schedule, Task
 from streampack.plan.changes import carried_over
 from streampack.plan.cursor import Cursor
 from streampack.plan.plan import Plan
-from streampack.plan.planner import Mixer
-from streampack.plan.steps import MAX_BATCH_SLOTS, Deal
+from streampack.plan.planner import Planner
+from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,
@@ -56,13 +56,13 @@ class Engine:
         self._streams, self._lock, self._local = Streams(config), threading.Lock(), threading.local()
         self._plan = plan = self._streams.plan
         run_bytes = RUN_BYTES * (len(plan.catalog.sources) + SPARE_SOURCES) * config.data.lanes
-        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes * isinstance(plan, Mixer)
-        self._schedules: Lru[tuple[Deal, MicroBatchSpec], Schedule] = Lru(64)
+        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes * isinstance(plan, Planner)
+        self._schedules: Lru[tuple[RankLayout, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
-        deal, spec = Deal(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
+        deal, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(time.monotonic()):
                 schedule = Schedule(self._streams.of(None), deal, spec)
@@ -132,7 +132,9 @@ class Engine:
             )
 
     def _schedule(self, request: protocol.DealRequest) -> Schedule:
-        deal = Deal(0, request.world_size, request.batch_size, request.tail, request.endless, request.balance)
+        deal = RankLayout(
+            0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
+        )
         spec = MicroBatchSpec(**dict(request.mb_spec))
         # Making one may read indexes, so all ranks copy the same.
         if (known := self._schedules.get((deal, spec))) is None:
@@ -151,7 +153,7 @@ class Engine:
         found = protocol.Description(
             facts=self.facts, sources=sources, shape=schedule.shape, steps=schedule.steps_per_task
         )
-        if isinstance(self._plan, Mixer):
+        if isinstance(self._plan, Planner):
             found = protocol.MixedDescription(**dict(found), mixing=self._optional_settings())
         return Reply.of(found)
 

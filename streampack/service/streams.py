@@ -7,7 +7,7 @@ from streampack.config.schema import Config
 from streampack.plan.cursor import PackStream
 from streampack.plan.packs import Packs
 from streampack.plan.plan import Plan
-from streampack.plan.planner import Mixer
+from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 from streampack.plan.stream import MixedStream
 from streampack.service.limits import PLANNING_SECONDS, Refusal
@@ -70,12 +70,12 @@ class Streams:
 
     def __init__(self, config: Config) -> None:
         self.ration = _Ration()
-        self.plan = _RationedPlan(config, self.ration) if config.plan_version == 1 else Mixer(config)
+        self.plan = _RationedPlan(config, self.ration) if config.plan_version == 1 else Planner(config)
         self._first = _SharedStream(self.plan) if isinstance(self.plan, Plan) else self._mixed(None)
         self._restored: Lru[str, MixedStream] = Lru(_RESTORED_RUNS)
 
-    def mixer(self) -> Mixer:
-        if not isinstance(self.plan, Mixer):
+    def mixer(self) -> Planner:
+        if not isinstance(self.plan, Planner):
             raise Refusal("malformed", "Only plan 2 has saved runs.")
         return self.plan
 

@@ -4,7 +4,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.plan import stream
-from streampack.plan.planner import Mixer
+from streampack.plan.planner import Planner
 from tests.plan.support import config_of, write_source
 from tests.report.support import run_on
 from tests.support import random_lengths
@@ -35,7 +35,7 @@ def test_it_stores_tables_that_a_loader_uses(sources, tmp_path, capsys, monkeypa
         )
     assert "has no end" in lines[2]
     monkeypatch.setattr(stream, "_WORTH_A_TABLE", 0)
-    monkeypatch.setattr(Mixer, "advance", None)
+    monkeypatch.setattr(Planner, "advance", None)
     assert PackedLoader(config, rank=0, world_size=3).count_steps(2) == steps[1]
 
 

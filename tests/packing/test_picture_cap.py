@@ -4,8 +4,8 @@ import pytest
 from streampack.packing.built_in import BUILT_IN
 from streampack.packing.picture_cap import PictureCap
 from streampack.plan.opened import pack_slots
-from streampack.plan.order import Seating
-from streampack.plan.progress import Leg
+from streampack.plan.order import Interleaving
+from streampack.plan.progress import PassOrder
 from streampack.plan.segment_packing import pack_segment
 
 WIDTH = 1024
@@ -76,7 +76,12 @@ def test_the_other_limits_still_hold():
 
 def test_bundles_of_short_samples_keep_the_cap_too():
     lengths, pictures = np.full(3000, 2), np.arange(3000) % 2
-    arguments = packer("greedy_knapsack", buffer_size="auto"), Leg(0, 1, 0, Seating(1, 1, True), 1), 0, ""
+    arguments = (
+        packer("greedy_knapsack", buffer_size="auto"),
+        PassOrder(0, 1, 0, Interleaving(1, 1, True), 1),
+        0,
+        "",
+    )
     bins = pack_segment(lengths, *arguments, PictureCap(pictures, 100))
     assert_keeps_the_limits(bins, lengths, pictures, 100)
     assert len(bins) <= 16

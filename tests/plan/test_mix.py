@@ -13,7 +13,7 @@ import torch
 from streampack import PackedLoader, load_config, pack_stream
 from streampack.errors import ConfigError
 from streampack.plan.cursor import Cursor
-from streampack.plan.steps import Deal, plan_steps
+from streampack.plan.steps import RankLayout, plan_steps
 from streampack.plan.versions import open_stream
 from tests.plan.support import SPAN, config_of
 from tests.support import keys_of, make_config, random_lengths, write_dataset
@@ -25,7 +25,7 @@ def write_zeros(folder, lengths, per_shard):
 
 
 def steps_of(stream, size, count):
-    packs = plan_steps(stream, Deal(0, 1, size, endless=True), Cursor(0, 0), count).packs
+    packs = plan_steps(stream, RankLayout(0, 1, size, endless=True), Cursor(0, 0), count).packs
     return [packs.cut(at, at + size).pieces for at in range(0, len(packs), size)]
 
 
@@ -81,7 +81,7 @@ def test_the_default_buffer_fills_wide_packs_of_short_samples_and_plan_1_names_t
 def test_with_lanes_each_rank_keeps_to_its_own_shards_of_every_source(tmp_path):
     sources = {name: (write_zeros(tmp_path / name, [16] * 6400, 100), {"weight": 1}) for name in "ab"}
     stream = open_stream(load_config(config_of(sources, lanes=4, open_shards=2)))
-    steps = plan_steps(stream, Deal(0, 4, 2), Cursor(0, 0), 400)
+    steps = plan_steps(stream, RankLayout(0, 4, 2), Cursor(0, 0), 400)
     used = [set(steps.packs.take(steps.dealt[:, rank].ravel()).pieces["shard"].tolist()) for rank in range(4)]
     assert len(set.union(*used)) == 128 and all(len(own) < 44 for own in used)
 

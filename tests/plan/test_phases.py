@@ -175,8 +175,8 @@ def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypa
     steps = len(run_epoch(first))
     assert len(PackedLoader(config_of(weighted(web=1, code=1), holdout=0.6))) < 0.6 * steps
     with monkeypatch.context() as patch:
-        patch.setattr(stream.Mixer, "advance", None)
-        patch.setattr(totals.PieceTable, "yield_of", None)
+        patch.setattr(stream.Planner, "advance", None)
+        patch.setattr(totals.PieceTable, "totals_of", None)
         second = PackedLoader(config)
         assert len(second) == steps
     second.set_epoch(1)

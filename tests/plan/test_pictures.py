@@ -11,7 +11,7 @@ from streampack import PackedLoader, ShardWriter, load_config
 from streampack.errors import ConfigError, StateError
 from streampack.plan.cursor import Cursor
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.steps import Deal, plan_steps
+from streampack.plan.steps import RankLayout, plan_steps
 from streampack.plan.versions import open_stream
 from tests.plan.support import restored, saved
 from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record
@@ -147,7 +147,7 @@ def test_kk_evens_out_the_ranks_pictures(tmp_path):
     stream = stream_of(tmp_path, 16)
 
     def widest_gap(balance):
-        steps = plan_steps(stream, Deal(0, 2, 8, balance=balance), Cursor(0, 0), 4)
+        steps = plan_steps(stream, RankLayout(0, 2, 8, balance=balance), Cursor(0, 0), 4)
         counts = steps.packs.sums(steps.packs.pieces["sample"] % 2)[steps.dealt].sum(2)
         return np.ptp(counts, axis=1).max()
 

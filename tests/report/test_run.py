@@ -109,7 +109,7 @@ def test_a_forecast_is_near_the_run_that_is_walked(corpus, monkeypatch, name):
 
 def test_a_forecast_from_the_very_end_of_a_last_pass_ends(corpus):
     stream = open_subject(config_of({"math": (corpus[0]["math"], {"weight": 1, "max_passes": 1})})).stream
-    assert list(course.forecast(stream.plan, stream.standing_at(stream.end()))) == []
+    assert list(course.forecast(stream.plan, stream.progress_at(stream.end()))) == []
 
 
 def test_a_run_of_a_billion_epochs_is_forecast_and_says_so(weighted, tmp_path, capsys):

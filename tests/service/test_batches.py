@@ -14,7 +14,7 @@ import pytest
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, ShardError, StateError
 from streampack.loader.client.remote import preference
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from tests.service.workers import eventually, proxy, remote
 from tests.support import (
     assert_resumes,
@@ -173,11 +173,11 @@ def test_ranks_go_to_the_replica_of_their_lanes(blend_config, blend_workers):
 
 def test_without_lanes_all_ranks_take_the_same_turns_among_replicas():
     for rank in range(4):
-        assert [preference(Deal(rank, 4, 1), 1, 3, turn)[0] for turn in range(4)] == [0, 1, 2, 0]
+        assert [preference(RankLayout(rank, 4, 1), 1, 3, turn)[0] for turn in range(4)] == [0, 1, 2, 0]
 
 
 def test_the_ranks_of_a_lost_replica_spread_over_the_others():
-    orders = [preference(Deal(rank, 12, 1), 12, 4, 0) for rank in range(3)]
+    orders = [preference(RankLayout(rank, 12, 1), 12, 4, 0) for rank in range(3)]
     assert orders == [[0, 1, 2, 3], [0, 2, 3, 1], [0, 3, 1, 2]]
 
 

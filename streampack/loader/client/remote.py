@@ -33,7 +33,7 @@ from streampack.plan.identity import Identity
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.saved import SavedRun
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
@@ -42,7 +42,7 @@ _Fetched = tuple[CompactBatches, int | None]  # and the epoch's packs, if the wo
 _STRAGGLER_SECONDS = 2.0  # how long start-up waits for the other workers once one has answered
 
 
-def preference(deal: Deal, lanes: int, replicas: int, turn: int) -> list[int]:
+def preference(deal: RankLayout, lanes: int, replicas: int, turn: int) -> list[int]:
     """The replicas, best first, for a rank's request number `turn` of an epoch.
 
     Ranks that read the same lanes choose the same replica. Where there are more replicas than such
@@ -98,7 +98,7 @@ class RemoteFeed:
     `self.config` is the trainer's. Under plan 1, if that names no sources, it gains the workers' blend.
     """
 
-    def __init__(self, config: Config, deal: Deal, decoder: Decoder) -> None:
+    def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
         self._service, self._deal, self._decoder = config.service, deal, decoder
         self._replicas = _open_replicas(config.service)
         self._own_part = dataclasses.asdict(deal) | {

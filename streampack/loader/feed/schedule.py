@@ -20,7 +20,7 @@ from streampack.plan.cursor import WINDOW_SLOTS, Cursor, Stream
 from streampack.plan.groups import Sequences
 from streampack.plan.opened import OpenPlan
 from streampack.plan.packs import PIECE, Packs, slots_of
-from streampack.plan.steps import Deal, Steps, plan_steps
+from streampack.plan.steps import RankLayout, Steps, plan_steps
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
@@ -61,7 +61,7 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 class Schedule:
     """One rank's tasks. It is cheap to make: all that is cached lies in the stream, which may be shared."""
 
-    def __init__(self, stream: Stream, deal: Deal, spec: MicroBatchSpec) -> None:
+    def __init__(self, stream: Stream, deal: RankLayout, spec: MicroBatchSpec) -> None:
         self.stream, self.deal, self.spec = stream, deal, spec
         self._layout: Layout = "packed"
         config, catalog = stream.plan.config, stream.plan.catalog

@@ -32,7 +32,7 @@ from streampack.plan.settings import (
     mixing_settings,
     plan_settings,
 )
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 
 Prepared = Sequence[tuple[str, Lease]]
 STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint
@@ -96,7 +96,7 @@ def make_state(
     }
 
 
-def shared_view(config: Config, feed: Feed, deal: Deal) -> dict[str, Any]:
+def shared_view(config: Config, feed: Feed, deal: RankLayout) -> dict[str, Any]:
     """All that the ranks of a job must agree on, but for their position."""
     view = {f"the data's {key}": value for key, value in dataclasses.asdict(feed.facts).items()}
     view |= {"plan_version": config.plan_version, "data.fields": token_fields(feed.shape) or "unset"}

@@ -34,7 +34,7 @@ from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.models.forms import TreeForm
 from streampack.plan.cursor import Cursor, PackStream
 from streampack.plan.plan import Plan
-from streampack.plan.steps import Deal
+from streampack.plan.steps import RankLayout
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import npy_members
 from tests.formats.tar.tars import npy, write_tar
@@ -97,7 +97,7 @@ def example_tar(folder, tar_format=tarfile.PAX_FORMAT):
 def fetch_all(folder, width=16):
     config = load_config(make_config(folder, width, packing={"overlong": "split"}))
     plan = Plan(config)
-    task = Schedule(PackStream(plan), Deal(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
+    task = Schedule(PackStream(plan), RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
     return ShardFetcher(plan.catalog).fetch(task)
 
 
@@ -194,7 +194,7 @@ def fuzz_groups(folder, rng):
             make_config(folder / "a.tar", 24, packing={"overlong": "truncate", "share_prefix": True})
         )
         plan = Plan(config)
-        task = Schedule(PackStream(plan), Deal(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 1)
+        task = Schedule(PackStream(plan), RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 1)
         return b"".join(ShardFetcher(plan.catalog).fetch(task).encode())
 
     def lay_out(wire):
