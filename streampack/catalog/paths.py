@@ -23,7 +23,7 @@ FORMATS: list[type[SourceFormat]] = [WebDatasetFormat]
 def open_paths(
     config: Config, storage: Storage, workforce: Workforce | None, kept: Sequence[Lease]
 ) -> list[OpenedPath]:
-    """Raw files are prepared first. `kept` holds other shards to read in their place, one for each raw path."""
+    """Raw files are prepared first. `kept` holds other shards to read instead, one for each raw path."""
     entries = config.data.sources
     data = config.data.model_copy(update={"split": config.data.stored_split})
     formats = [kind(data, storage) for kind in FORMATS]

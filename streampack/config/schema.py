@@ -129,8 +129,6 @@ class PhaseConfig(Section):
 
 
 class DataConfig(Section):
-    plan_version: Literal[1, 2] | None = None
-    """Plan 2 mixes better, and follows changes. Unset, it is 1 unless a key needs 2."""
     sources: Annotated[
         tuple[SourceConfig, ...],
         BeforeValidator(_as_list, json_schema_input_type=_ONE_SOURCE | list[_ONE_SOURCE]),
@@ -142,8 +140,8 @@ class DataConfig(Section):
     """Give each epoch an order of its own."""
     seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)] = 0
     """Fixes every random choice."""
-    open_shards: Annotated[int | Literal["auto"], _count_or_auto(4096)] = 16
-    """How many shards of a source are read in turn. Plan 2's default is `auto`: from 16 to 256."""
+    open_shards: Annotated[int | Literal["auto"], _count_or_auto(4096)] = AUTO
+    """How many shards of a source are read in turn. `auto` takes from 16 to 256."""
     lanes: Annotated[Count, Field(le=4096)] = 1
     """Cuts an epoch into this many runs, so that each node reads only its own part of the data."""
     epoch_tokens: Tokens | None = None
@@ -160,6 +158,19 @@ class DataConfig(Section):
     """The files or JSON keys that hold tokens, in shards that name them differently."""
     split: str | None = None
     """The split to read: of `holdout`, of Energon's folder, or of raw data with splits. Unset, `train`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_plan_version(cls, value: Any) -> Any:
+        """Many configs hold `plan_version: 2`, which chooses nothing: there is one planner."""
+        if not isinstance(value, dict) or "plan_version" not in value:
+            return value
+        if value["plan_version"] not in (2, None):
+            raise ValueError(
+                f"data.plan_version is {value['plan_version']!r}, but there is only one planner. Remove the "
+                "key. A state that was saved with it still resumes with its unread samples"
+            )
+        return {key: each for key, each in value.items() if key != "plan_version"}
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -196,8 +207,8 @@ class DataConfig(Section):
 class PackingConfig(Section):
     max_input_seq_length: Width
     """The pack width, in tokens."""
-    packing_buffer_size: Annotated[int | Literal["auto"], _count_or_auto(2**31 - 1)] | None = DEFAULT_BUFFER
-    """The most samples that wait to be packed. Null puts one in each row. Plan 2's default is `auto`."""
+    packing_buffer_size: Annotated[int | Literal["auto"], _count_or_auto(2**31 - 1)] | None = AUTO
+    """The most samples that wait to be packed. `auto` grows with the width; null puts one in each row."""
     algorithm: str = "tight"
     """A packer's name, or `module:function`; or `wrapped`, which joins samples and cuts every row full."""
     max_sequences_per_bin: Count | None = None
@@ -353,34 +364,14 @@ class Config(Section):
     _origins: dict[str, str] = PrivateAttr(default={})
 
     @model_validator(mode="after")
-    def _settle_plan(self) -> Self:
-        if self.data.plan_version == 1 and (key := self._key_of_plan_2()):
-            raise ValueError(f"{key} needs plan 2, but data.plan_version is 1. Remove one of them")
+    def _check_overlap(self) -> Self:
         if self.packing.overlap and min(self.widths) < 3:
             raise ValueError("packing.overlap is 1, which needs a width of 3 or more")
-        if self.plan_version == 2:
-            for name, key in (("data", "open_shards"), ("packing", "packing_buffer_size")):
-                if key not in (section := getattr(self, name)).model_fields_set:
-                    vars(self)[name] = section.model_copy(update={key: AUTO})  # the model is frozen
         return self
-
-    def _key_of_plan_2(self) -> str | None:
-        """A setting that plan 1 cannot follow."""
-        data = self.data
-        keys = [f"data.{key}" for key in ("phases", "holdout", "exclude") if getattr(data, key)]
-        keys += ["data.open_shards: auto"] * (data.open_shards == AUTO)
-        keys += ["packing.packing_buffer_size: auto"] * (self.packing.packing_buffer_size == AUTO)
-        keys += ["packing.algorithm: wrapped"] * (self.packing.algorithm == WRAPPED)
-        keys += ["packing.overlap"] * self.packing.overlap
-        for at, source in enumerate(data.sources):
-            own = [key for key in ("name", "passes", "max_passes", "where") if getattr(source, key)]
-            keys += [f"data.sources.{at}.{key}" for key in own + ["weight: 0"] * (source.weight == 0)]
-        return keys[0] if keys else None
 
     @property
     def plan_version(self) -> int:
-        """The oldest plan that can follow this config, unless it names one."""
-        return self.data.plan_version or (2 if self._key_of_plan_2() else 1)
+        return 2
 
     @property
     def phases(self) -> tuple[PhaseConfig, ...]:
@@ -394,7 +385,7 @@ class Config(Section):
 
     @property
     def is_validation(self) -> bool:
-        return self.plan_version > 1 and self.data.split == VALIDATION
+        return self.data.split == VALIDATION
 
     def with_packing(self, **changes: Any) -> "Config":
         return self.model_copy(update={"packing": self.packing.model_copy(update=changes)})
