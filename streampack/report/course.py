@@ -1,4 +1,4 @@
-"""The course of a plan-2 run as stints: forecast from its weights and limits, or walked pack by pack."""
+"""The course of a run as stints: forecast from its weights and limits, or walked pack by pack."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator

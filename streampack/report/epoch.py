@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from streampack.config.schema import AUTO, WRAPPED, Config
-from streampack.packing.buffer import pack_buffered
 from streampack.packing.built_in import BUILT_IN
 from streampack.plan.opened import SourceShare
 from streampack.plan.steps import RankLayout
@@ -38,7 +37,7 @@ class Alternative:
 
 @dataclasses.dataclass(frozen=True)
 class Together:
-    """The sources' samples packed together, as plan 2 does not."""
+    """The sources' samples packed together, which the planner does not do."""
 
     packs: int
     fill: float
@@ -127,10 +126,8 @@ def _verdict(limits: list[Limit], own: Outcome, together: Together | None) -> st
 def _alternatives(trial: Trial, deal: RankLayout, steps: int) -> list[Alternative]:
     config = trial.config
     own = config.packing.algorithm, config.packing.packing_buffer_size
-    buffers = sorted({own[1], *_BUFFERS, *[AUTO] * (config.plan_version > 1)}, key=buffer_order)
+    buffers = sorted({own[1], *_BUFFERS, AUTO}, key=buffer_order)
     pairs = [(algorithm, size) for algorithm in BUILT_IN for size in buffers]
-    for algorithm in reversed(BUILT_IN):  # at first use, the background compiler starts from the other end
-        pack_buffered(np.ones(1, np.int64), 1, algorithm, buffer_size=1)
     alternatives = []
     for algorithm, size in pairs if own in pairs else [own, *pairs]:  # a plug-in may be slow: it runs once
         packs, _, fill = trial.pack(algorithm=algorithm, packing_buffer_size=size)

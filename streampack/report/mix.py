@@ -7,8 +7,9 @@ import numpy as np
 
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id
-from streampack.plan.cursor import Cursor, Stream
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
+from streampack.plan.stream import MixedStream
 from streampack.report.dataset import spread
 from streampack.report.epoch import Epoch
 from streampack.report.surveys import Surveyor
@@ -76,7 +77,7 @@ def describe_mix(catalog: Catalog, surveyor: Surveyor, cursor: Cursor, pieces: n
 
 
 def summarise_mix(
-    stream: Stream, surveyor: Surveyor, deal: RankLayout, start: Cursor, epoch: Epoch
+    stream: MixedStream, surveyor: Surveyor, deal: RankLayout, start: Cursor, epoch: Epoch
 ) -> MixSummary | None:
     """Of steps from `start` on. An epoch's last step, which is short, counts only if there is no other."""
     size = deal.global_batch_size

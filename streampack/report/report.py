@@ -21,7 +21,7 @@ from streampack.report.run import Run
 from streampack.report.samples import ShownSample, find_tokenizer, read_samples
 from streampack.report.step import Step, describe_step
 from streampack.report.subject import Subject, open_subject
-from streampack.report.surveys import Survey, surveyor_of
+from streampack.report.surveys import Survey, Surveyor
 
 
 @dataclasses.dataclass
@@ -39,7 +39,6 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         subject, packing = self.subject, self.subject.config.packing
         settings = {
-            "plan_version": subject.config.plan_version,
             "width": subject.width,
             "algorithm": packing.algorithm,
             "buffer_size": packing.packing_buffer_size,
@@ -79,14 +78,10 @@ def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
         if not subject.width:
             report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
         return
-    surveyor = surveyor_of(stream, subject.start)
-    report.survey = survey = surveyor.survey(epoch, report.dataset)
+    surveyor = Surveyor(stream, subject.start)
+    report.survey = survey = surveyor.survey(epoch)
     report.epoch = describe_epoch(survey, subject.deal, thorough=thorough)
-    if survey.at_hand is None:
-        report.notes.append(
-            "With data.lanes, the mix of a step needs the epoch's table: run `streampack plan`."
-        )
-    elif report.epoch.packs:
+    if report.epoch.packs:
         report.mix = summarise_mix(stream, surveyor, subject.deal, survey.at_hand, report.epoch)
     report.run = surveyor.run(subject.deal)
 

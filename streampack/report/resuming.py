@@ -10,8 +10,6 @@ from streampack.errors import StateError
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.state import STATE_FILE, read_state
 from streampack.plan.changes import carried_over
-from streampack.plan.cursor import PackStream
-from streampack.plan.opened import OpenPlan
 from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 from streampack.plan.stream import MixedStream
@@ -34,17 +32,16 @@ class Checkpoint:
     epoch: int
     position: int  # the packs of that epoch that have been consumed
     changes: list[str]
-    sources: list[SourceProgress]  # plan 1 does not count them
+    sources: list[SourceProgress]
 
 
 @dataclasses.dataclass
 class _PlannedFeed:
-    plan: OpenPlan
+    plan: Planner
     facts: DataFacts
     shape: BatchShape
 
     def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        assert isinstance(self.plan, Planner)
         return carried_over(self.plan, run)
 
 
@@ -63,13 +60,12 @@ def load_state(path: Path) -> tuple[str, Any]:
 
 
 def go_on_from(
-    stream: PackStream | MixedStream, shape: BatchShape, file: str, state: Any
-) -> tuple[PackStream | MixedStream, Checkpoint]:
+    stream: MixedStream, shape: BatchShape, file: str, state: Any
+) -> tuple[MixedStream, Checkpoint]:
     """The stream that a loader follows after `load_state_dict(state, allow_changes=True)`."""
     plan, sources = stream.plan, list[SourceProgress]()
     cursor, run, changes = read_state(state, plan.config, _PlannedFeed(plan, DataFacts.of(plan), shape), True)
     if run:
-        assert isinstance(plan, Planner)
         stream = MixedStream(plan, run)
         now = stream.saved_at(cursor)
         sources = [

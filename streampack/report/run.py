@@ -1,4 +1,4 @@
-"""A whole run under plan 2: its steps, its phases, and what it takes from each source."""
+"""A whole run: its steps, its phases, and what it takes from each source."""
 
 import dataclasses
 from collections.abc import Iterator

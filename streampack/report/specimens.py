@@ -1,4 +1,4 @@
-"""Segments of plan 2's sources, which tell how each source packs without walking the run."""
+"""Segments of the sources, which tell how each source packs without walking the run."""
 
 import math
 from collections import Counter

@@ -8,12 +8,13 @@ from streampack.catalog.naming import sample_id
 from streampack.errors import ConfigError
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
-from streampack.plan.cursor import Cursor, Stream
+from streampack.plan.cursor import Cursor
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.steps import RankLayout, plan_steps
+from streampack.plan.stream import MixedStream
 from streampack.report.mix import StepMix, describe_mix
 from streampack.report.subject import Subject
-from streampack.report.surveys import surveyor_of
+from streampack.report.surveys import Surveyor
 from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000
@@ -77,7 +78,7 @@ def trace(subject: Subject, pieces: np.ndarray) -> list[TracedSample]:
     return [records[row] for row in range(len(pieces))]
 
 
-def _seek(stream: Stream, deal: RankLayout, start: Cursor, number: int, is_in_epoch: bool) -> Cursor:
+def _seek(stream: MixedStream, deal: RankLayout, start: Cursor, number: int, is_in_epoch: bool) -> Cursor:
     size, first = deal.global_batch_size, start.position
     wanted = number * size  # positions, a tail's filler included
     for epoch in range(start.epoch, start.epoch + _MAX_EPOCHS):
@@ -116,5 +117,5 @@ def describe_step(subject: Subject, number: int, epoch: int | None) -> tuple[Ste
         PlacedSample(**vars(record), rank=owner // deal.batch_size, pack=owner % deal.batch_size)
         for record, owner in zip(trace(subject, packs.pieces), owners, strict=True)
     ]
-    mix = describe_mix(subject.catalog, surveyor_of(stream, subject.start), cursor, packs.pieces)
+    mix = describe_mix(subject.catalog, Surveyor(stream, subject.start), cursor, packs.pieces)
     return Step(number, cursor.epoch, cursor.position, records, mix), packs

@@ -19,14 +19,14 @@ from streampack.formats.tokens.names import data_behind
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.loader.feed.state import shards_named_by
-from streampack.plan.cursor import Cursor, PackStream
+from streampack.plan.cursor import Cursor
 from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
 from streampack.plan.phases import asked_of
 from streampack.plan.pieces import PieceTable
+from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
-from streampack.plan.versions import open_stream
 from streampack.report.notes import noting
 from streampack.report.resuming import Checkpoint, go_on_from, load_state
 from streampack.storage.urls import absolute, is_local, redact, split
@@ -43,7 +43,7 @@ class Subject:
     deal: RankLayout
     width: int | None  # the narrowest
     policy: str  # the user's own `packing.overlong`
-    stream: PackStream | MixedStream | None  # None without a width, and for data that cannot be packed
+    stream: MixedStream | None  # None without a width, and for data that cannot be packed
     refusal: str | None  # of over-long samples
     problems: list[str]  # why else a loader would not start
     warnings: list[str]  # that a loader would give
@@ -63,7 +63,7 @@ class Subject:
         """Where steps count from."""
         return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)
 
-    def require_stream(self, option: str) -> PackStream | MixedStream:
+    def require_stream(self, option: str) -> MixedStream:
         if self.stream is None:
             reason = " ".join(self.problems) or "Name the training run's config, or give --width."
             raise ConfigError(f"{option} needs the settings and the data that training used. {reason}")
@@ -140,7 +140,7 @@ def _open(name: str, config: Config, catalog: Catalog, deal: RankLayout, has_wid
             config = config.with_packing(overlong="truncate" if catalog.has_groups else "split")
         try:
             if has_width:
-                stream = open_stream(config, catalog)
+                stream = MixedStream(Planner(config, catalog))
                 Schedule(stream, deal, micro_batch_spec(config))
         except (ConfigError, ShardError) as error:
             problems.append(str(error))

@@ -1,4 +1,4 @@
-"""What a report must ask each plan in its own way. All else goes through `Stream`."""
+"""The packs of an epoch and of a run: counted where they are few, and estimated where they are many."""
 
 import dataclasses
 import functools
@@ -7,19 +7,17 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from streampack.plan.cursor import Cursor, PackStream
+from streampack.plan.cursor import Cursor
 from streampack.plan.opened import SourceShare
 from streampack.plan.packs import Packs
 from streampack.plan.progress import Progress
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.report import course
-from streampack.report.dataset import Dataset, spread
 from streampack.report.run import Run, count_run_steps, describe_run
 from streampack.report.specimens import SourceSpecimens, Supply
 from streampack.report.trial import Specimen, Trial
 
-_SEGMENTS = 12
 _DRAWN_PACKS = 1024
 _STINTS, _STINT_PACKS = 100, 64  # of a walk: about so many, each with at least so many packs
 
@@ -36,69 +34,13 @@ class Survey:
     contents: list[Specimen]  # they stand for all of its pieces
     trial: Trial
     together: Trial | None  # where sources are packed apart
-    at_hand: Cursor | None  # from where steps can be planned quickly
+    at_hand: Cursor  # from where steps can be planned quickly
     drawn_packs: Packs
     read_order: np.ndarray  # the pieces of one segment
 
 
-class BlendSurveyor:
-    """For plan 1."""
-
-    def __init__(self, stream: PackStream) -> None:
-        self._stream, self._plan = stream, stream.plan
-
-    def _shares(self, dataset: Dataset) -> list[SourceShare]:
-        if len(dataset.sources) > 1 or self._plan.config.data.epoch_tokens or dataset.groups:
-            return list(self._plan.shares())
-        # The blend would read every index that has an over-long sample.
-        return [
-            SourceShare(dataset.sources[0].name, max(dataset.tokens - dataset.overlong.lost_tokens, 0), 1.0)
-        ]
-
-    def survey(self, epoch: int, dataset: Dataset) -> Survey:
-        plan, shares = self._plan, self._shares(dataset)
-        segments = plan.segment_count(epoch)
-        found = {
-            number: Specimen(
-                pieces := plan.read_order(epoch, number),
-                plan.packer_seed(epoch, number),
-                plan.pieces.width,
-                pictures=plan.pieces.picture_cap(pieces),
-            )
-            for number in spread(segments, _SEGMENTS)
-        }
-        estimated, tokens = len(found) < segments, sum(each.tokens for each in found.values())
-        # Fill varies far less between segments than their tokens do, and the epoch's tokens are known.
-        scale = (
-            sum(share.tokens for share in shares) / tokens if estimated and tokens else segments / len(found)
-        )
-        specimens = [each._replace(scale=scale) for each in found.values()]
-        drawn = next((number for number, each in found.items() if len(each.pieces)), 0)
-        needs_a_table = estimated and plan.config.data.lanes > 1 and self._stream.known_packs(epoch) is None
-        return Survey(
-            start=Cursor(epoch, 0),
-            estimated=estimated,
-            segments=segments,
-            segments_packed=len(found),
-            shares=shares,
-            contents=specimens,
-            trial=Trial(plan.config, specimens, round(tokens * scale)),
-            together=None,
-            at_hand=None if needs_a_table else Cursor(epoch, 0),
-            drawn_packs=plan.segment(epoch, drawn),
-            read_order=specimens[list(found).index(drawn) if drawn in found else 0].pieces,
-        )
-
-    def due(self, cursor: Cursor, tokens: int) -> np.ndarray:
-        """In what ratio the sources should give so many tokens from the cursor on."""
-        return np.array([float(source.weight or 1) for source in self._plan.catalog.sources])
-
-    def run(self, deal: RankLayout) -> None:
-        """Its epochs are all alike, and have no end."""
-
-
-class MixerSurveyor:
-    """For plan 2. It walks what is short, and forecasts what is long."""
+class Surveyor:
+    """It walks what is short, and forecasts what is long."""
 
     def __init__(self, stream: MixedStream, start: Cursor) -> None:
         self._stream, self._plan, self._start = stream, stream.plan, start
@@ -134,7 +76,7 @@ class MixerSurveyor:
             passes[supply.source] += amount / self._specimens.pass_tokens(supply)
         return list(map(SourceShare, self._plan.names, map(round, given.tolist()), passes.tolist()))
 
-    def survey(self, epoch: int, dataset: Dataset) -> Survey:
+    def survey(self, epoch: int) -> Survey:
         plan, specimens, start = self._plan, self._specimens, max(Cursor(epoch, 0), self._start)
         way = course.through_epoch(course.forecast(plan, self._origin), epoch)
         own = [stint for stint in way if stint.epoch + stint.epochs > epoch]
@@ -191,10 +133,3 @@ class MixerSurveyor:
             for stint in stints
         ]
         return describe_run(plan, deal, origin, stints, None, estimated=True)
-
-
-Surveyor = BlendSurveyor | MixerSurveyor
-
-
-def surveyor_of(stream: PackStream | MixedStream, start: Cursor) -> Surveyor:
-    return BlendSurveyor(stream) if isinstance(stream, PackStream) else MixerSurveyor(stream, start)

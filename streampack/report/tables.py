@@ -207,7 +207,7 @@ def _consumed(checkpoint: Checkpoint) -> Table:
     return Table("Consumed before the state", "", ["source", "tokens", "passes", ""], rows, "<>><")
 
 
-def _step(step: Step, has_sources: bool) -> Table:
+def _step(step: Step) -> Table:
     records = step.records
     caption = (
         f"In epoch {step.epoch:,}, from its pack {step.first_pack:,}: {count(len(records), 'sample')}, "
@@ -217,14 +217,14 @@ def _step(step: Step, has_sources: bool) -> Table:
     rows = [
         [
             *(f"{n:,}" for n in (item.rank, item.pack, item.tokens, item.loss_tokens)),
-            *[item.source_name] * has_sources,
+            item.source_name,
             item.key,
             item.id,
             origin(item),
         ]
         for item in records
     ]
-    header = ["rank", "pack", "tokens", "loss tokens", *["source"] * has_sources, "key", "id", "record"]
+    header = ["rank", "pack", "tokens", "loss tokens", "source", "key", "id", "record"]
     return Table(f"Step {step.number:,}", caption, header, rows, ">>>>".ljust(len(header), "<"))
 
 
@@ -259,5 +259,4 @@ def other_tables(report: Report) -> Iterator[Table]:
             yield _alternatives(subject, epoch)
     if step := report.step:
         yield _step_mix(step.number, step.mix)
-        # Under plan 1, paths without weights make one source, whose name lists them all.
-        yield _step(step, len(subject.catalog.sources) > 1 or subject.config.plan_version > 1)
+        yield _step(step)

@@ -9,7 +9,7 @@ import numpy as np
 
 from streampack.config.schema import WRAPPED, Config
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.opened import pack_slots, packer_arguments, sized_for
+from streampack.plan.opened import packer_arguments, sized_for
 from streampack.plan.packs import slots_of
 from streampack.plan.progress import PassOrder
 from streampack.plan.segment_packing import pack_segment
@@ -21,7 +21,7 @@ class Specimen(NamedTuple):
     pieces: np.ndarray
     seed: int
     width: int
-    leg: PassOrder | None = None  # under plan 2
+    leg: PassOrder | None = None
     scale: float = 1.0  # how many such it stands for
     pictures: PictureCap | None = None
 
@@ -41,9 +41,8 @@ class Specimen(NamedTuple):
         packer = packer_arguments(config) | {"capacity": widen * self.width}
         pictures = self.pictures if config.packing.max_images_per_bin else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
-            if self.leg:
-                return len(pack_segment(slots, packer, self.leg, self.seed, "a trial", pictures))
-            return len(pack_slots(slots, packer, self.seed, "a trial", pictures))
+            assert self.leg
+            return len(pack_segment(slots, packer, self.leg, self.seed, "a trial", pictures))
 
     def fewest_packs(self, config: Config) -> int:
         """No packer needs fewer."""

@@ -105,8 +105,7 @@ def epoch_facts(subject: Subject, epoch: Epoch) -> Iterator[tuple[str, str]]:
     yield (
         "settings",
         f"width {widths}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "
-        f"cap {packing.max_sequences_per_bin or 'none'}, {pictures}multiple {multiple}, "
-        f"plan {subject.config.plan_version}",
+        f"cap {packing.max_sequences_per_bin or 'none'}, {pictures}multiple {multiple}",
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""
     yield "packs", f"{roughly}{epoch.packs:,}{each}"

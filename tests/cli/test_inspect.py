@@ -68,8 +68,7 @@ def test_a_config_takes_overrides_and_a_width(inspect, tmp_path):
             ["2 samples (66.7%) over 32, which a loader refuses", "assumes 'split'", "Epoch 0"],
         ),
         (["--width", 32, "packing.overlong=drop"], ["2 dropped; 90 tokens (90.0%) lost"]),
-        (["--width", 8, "packing.overlong=drop"], ["3 dropped", "packs        0"]),
-        (["--width", 8, "packing.overlong=drop", "data.epoch_tokens=50"], ["3 dropped", "has no samples"]),
+        (["--width", 8, "packing.overlong=drop"], ["3 dropped", "would not start", "no samples to read"]),
         (["--width", 64, "mb_spec.max_tokens_per_mb=20"], ["would not start", "Raise it to 50", "Epoch 0"]),
     ],
 )

@@ -1,9 +1,8 @@
-import numpy as np
 import pytest
 import yaml
 
 from streampack import PackedLoader, load_config, register_packer
-from streampack.plan import plan as plan_module
+from streampack.plan import source as source_module
 from streampack.report.report import make_report
 from streampack.report.subject import open_subject
 from tests.support import make_config, pack_keys, random_lengths, write_lengths
@@ -31,7 +30,7 @@ def deliver(path, overrides=(), epoch=0, world_size=1):
 
 @pytest.mark.parametrize(("epoch", "world_size"), [(0, 1), (3, 3)])
 def test_the_figures_of_a_blend_are_what_all_ranks_receive(tmp_path, monkeypatch, epoch, world_size):
-    monkeypatch.setattr(plan_module, "SEGMENT_SAMPLES", 64)
+    monkeypatch.setattr(source_module, "_SEGMENT_POSITIONS", (64, 64))
     write_lengths(tmp_path / "a", random_lengths(200, 90))
     write_lengths(tmp_path / "b", [20] * 30)
     sources = [{"path": str(tmp_path / "a"), "weight": 3}, {"path": str(tmp_path / "b"), "weight": 1}]
@@ -68,7 +67,7 @@ def test_every_alternative_and_lifted_limit_is_what_a_loader_with_those_settings
     }
     path = save(tmp_path, make_config(tmp_path / "a", packing=packing))
     found, plain = describe(path, epoch=1), "packing.balanced_knapsack_delta=null"
-    assert len(found.alternatives) == 8 * 5 and len({other.steps for other in found.alternatives}) > 5
+    assert len(found.alternatives) == 8 * 6 and len({other.steps for other in found.alternatives}) > 5
     for other in found.alternatives:
         changes = [f"packing.algorithm={other.algorithm}", f"packing.packing_buffer_size={other.buffer_size}"]
         (stats,) = deliver(path, [plain, *changes], epoch=1)
@@ -99,17 +98,6 @@ def test_every_alternative_and_lifted_limit_is_what_a_loader_with_those_settings
 def test_the_limit_that_binds_is_named(tmp_path, lengths, packing, verdict):
     write_lengths(tmp_path / "a", lengths, per_shard=300)
     assert describe(save(tmp_path, make_config(tmp_path / "a", packing=packing))).limited_by == verdict
-
-
-def test_an_estimate_from_some_segments_is_near_the_real_epoch(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan_module, "SEGMENT_SAMPLES", 128)
-    lengths = np.concatenate([random_lengths(1000, longest, seed=longest) for longest in (8, 20, 50, 70)])
-    write_lengths(tmp_path / "a", lengths, per_shard=500)
-    sections = {"data": {"open_shards": 1}, "packing": {"overlong": "drop"}}
-    path = save(tmp_path, make_config(tmp_path / "a", **sections))
-    found, (stats,) = describe(path), deliver(path)
-    assert found.estimated and (found.segments_packed, found.segments) == (12, 31)
-    assert found.tokens == stats.tokens and found.steps == pytest.approx(stats.batches, rel=0.03)
 
 
 def test_a_plug_in_with_options_is_compared_with_the_built_in_packers(tmp_path):

@@ -1,6 +1,5 @@
-"""The mix of a step, under both plans."""
+"""The mix of a step."""
 
-import warnings
 from collections import Counter
 
 import pytest
@@ -8,16 +7,15 @@ import pytest
 from streampack import PackedLoader
 from streampack.report.step import describe_step
 from streampack.report.subject import open_subject
-from tests.plan.support import config_of, pieces_of, write_source
-from tests.report.support import PHASES, report_of, run_on
+from tests.plan.support import config_of, pieces_of
+from tests.report.support import PHASES, report_of
 from tests.support import make_config
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus, version):
+def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
     sources = [{"path": str(corpus[0][name]), "weight": own} for name, own in {"web": 3, "math": 1}.items()]
     sections = {"packing": {"overlong": "split"}, "loader": {"batch_size": 30, "tail": "drop"}}
-    config = make_config(sources, 32, data={"plan_version": version}, **sections)
+    config = make_config(sources, 32, **sections)
     loader, subject, shares, largest = PackedLoader(config), open_subject(config), [], []
     for number, batch in enumerate(loader):
         step, by_source, by_sample = describe_step(subject, number, None)[0], Counter(), Counter()
@@ -46,16 +44,3 @@ def test_a_steps_weights_follow_the_phases(weighted):
     first, across = (describe_step(subject, number, None)[0].mix.sources for number in (0, 1))
     assert [own.weight for own in first] == [1, 0, 0] and all(own.weight > 0.1 for own in across)
     assert [own.share for own in across] == pytest.approx([own.weight for own in across], abs=0.04)
-
-
-def test_plan_1s_advice_is_a_note_and_comes_once(tmp_path, capsys):
-    write_source(tmp_path / "data", [1] * 100 + [64 * 32], per_shard=101)
-    config = make_config(str(tmp_path / "data"), packing={"overlong": "split"})
-    write_source(tmp_path / "short", [2] * 100, per_shard=100)
-    narrow = make_config(str(tmp_path / "short"), packing={"packing_buffer_size": 8})
-    with warnings.catch_warnings(action="error"):
-        for own, advice in ((config, "pieces of one sample"), (narrow, "Packs are 24% full")):
-            output = run_on(own, tmp_path, capsys, "--html", tmp_path / "a.html")
-            assert output.count(advice) == output.count("data.plan_version: 2") == 1
-            assert advice in (tmp_path / "a.html").read_text()
-        assert "data.plan_version" not in run_on(config, tmp_path, capsys, "data.plan_version=2")

@@ -68,11 +68,10 @@ def test_a_piece_shows_only_its_own_pictures(folder):
     ]
 
 
-@pytest.mark.parametrize("plan", [1, 2])
-def test_the_cap_on_pictures_is_kept_and_named_as_the_limit(tmp_path, plan):
+def test_the_cap_on_pictures_is_kept_and_named_as_the_limit(tmp_path):
     with ShardWriter(tmp_path, processor=INFO) as writer:
         writer.write_all(picture_record(8, [(0, 4)]) for _ in range(24))
-    config = make_config(tmp_path, data={"plan_version": plan}, packing={"max_images_per_bin": 2})
+    config = make_config(tmp_path, packing={"max_images_per_bin": 2})
     report = make_report(open_subject(config))
     assert report.epoch.steps == len(PackedLoader(config)) == 12
     assert report.epoch.limited_by == "picture cap" and "max_images_per_bin" in str(render_text(report))

@@ -44,9 +44,8 @@ def test_a_changed_run_is_traced_from_its_state(weighted, tmp_path, capsys):
     assert "after 120 packs" in output and "from its pack 120" in output
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path, version):
-    config = make_config(str(corpus[0]["math"]), data={"plan_version": version}, loader={"batch_size": 4})
+def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path):
+    config = make_config(str(corpus[0]["math"]), loader={"batch_size": 4})
     loader = PackedLoader(config)
     loader.load_state_dict(checkpoint(config, 7, tmp_path))
     subject = open_subject(config, state=tmp_path / "streampack_state.json")
@@ -57,7 +56,6 @@ def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path, v
 @pytest.mark.parametrize(
     ("text", "arguments", "message"),
     [
-        (None, ["data.seed=1"], "streampack_state.json: The state belongs to another stream: data.seed is 0"),
         (None, ["--epoch", 0], "the state stands in epoch 1"),
         (None, ["--epoch", 1, "--step", 9], "steps left"),
         (None, ["--state", "absent"], "Cannot read the state absent"),

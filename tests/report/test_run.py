@@ -1,4 +1,4 @@
-"""A plan-2 run's epochs, phases and sources, as walked and as forecast."""
+"""A run's epochs, phases and sources, as walked and as forecast."""
 
 import itertools
 from collections import Counter
@@ -9,7 +9,7 @@ from streampack import PackedLoader, load_config
 from streampack.plan import source as source_module
 from streampack.report import course, specimens
 from streampack.report.subject import open_subject
-from streampack.report.surveys import surveyor_of
+from streampack.report.surveys import Surveyor
 from tests.plan.support import config_of, pieces_of, write_source
 from tests.report.support import PHASES, report_of, run_on
 from tests.support import endlessly, random_lengths
@@ -39,7 +39,7 @@ def config_for(corpus, name, **loader):
 
 def run_of(config):
     subject = open_subject(config)
-    return surveyor_of(subject.stream, subject.start).run(subject.deal)
+    return Surveyor(subject.stream, subject.start).run(subject.deal)
 
 
 @pytest.mark.parametrize("epoch", [0, 2])

@@ -1,4 +1,4 @@
-"""What a report says of plan 2's selections."""
+"""What a report says of selections."""
 
 import shutil
 
