@@ -1,13 +1,155 @@
-"""Every error that Streampack raises on purpose, and help for wording them."""
+"""Every error that Streampack raises on purpose, and messages that carry the options they name as data."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
+from typing import Any, Literal
+
+Interface = Literal["config", "command", "python"]
+"""How the user gave the options: as keys of a config, as flags, or as keyword arguments."""
+
+# Any other option's flag is its name with hyphens.
+_FLAGS = {
+    "columns": "--map",
+    "fields": "--field",
+    "template_variables": "--template-var",
+    "picture_settings": "--picture-setting",
+    "pad_values": "--pad-value",
+    "max_shard_bytes": "--max-shard-mb",
+}
+_PLAIN_YAML = re.compile(r"(?!(true|false|null|yes|no|on|off|y|n)\Z)[a-z_][\w./-]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option that a message names. Add it to text: `"Pass " + Option("prepare.side", "both") + "."`."""
+
+    key: str
+    """Its path in a config, such as `prepare.encoding`. A source's key, such as `dtype`, has no section."""
+    value: Any = None
+    """The suggested value, as a config would hold it. None only names the option."""
+    is_example: bool = False
+    """The value only shows the form, as `FILE` does, so a program cannot use it as it is."""
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition(".")[2]
+
+    @property
+    def flag(self) -> str:
+        return _FLAGS.get(self.name, "--" + self.name.replace("_", "-"))
+
+    def spell(self, interface: Interface) -> str:
+        """Return what the user would type, with the value quoted as the shell, YAML or Python needs it."""
+        if interface == "command":
+            if self.value is None or self.value is True:
+                return self.flag
+            return " ".join(f"{self.flag} {shlex.quote(word)}" for word in _as_words(self.value))
+        if interface == "python":
+            return self.name if self.value is None else f"{self.name}={_as_python(self.value)}"
+        return self.key if self.value is None else f"{self.key}: {_as_yaml(self.value)}"
+
+    def __add__(self, other: "str | Option") -> "Message":
+        return Message(self, other)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message(other, self)
+
+
+def _as_words(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{name}={_as_words(item)[0]}" for name, item in value.items()]
+    if isinstance(value, list):
+        return [",".join(value)]
+    return [value if isinstance(value, str) else json.dumps(value)]
+
+
+def _as_python(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_as_python(key)}: {_as_python(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | list) else repr(value)
+
+
+def _as_yaml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_as_yaml(key)}: {_as_yaml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_yaml, value)) + "]"
+    is_plain = isinstance(value, str) and _PLAIN_YAML.fullmatch(value)
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+class Message(str):
+    """Text that keeps its options apart from its words, so that each interface can spell them its own way.
+
+    The words are never parsed, so users' text is not rewritten and cannot pose as an option. The options
+    survive `+`, `str()`, pickling and being an exception's argument. An f-string keeps only the text.
+    """
+
+    parts: tuple[str | Option, ...]
+    interface: Interface
+
+    def __new__(cls, *parts: str | Option, interface: Interface = "config") -> "Message":
+        flat = tuple(each for part in parts for each in (part.parts if isinstance(part, Message) else [part]))
+        text = "".join(part.spell(interface) if isinstance(part, Option) else part for part in flat)
+        message = super().__new__(cls, text)
+        message.parts, message.interface = flat, interface
+        return message
+
+    def __add__(self, other: str | Option) -> "Message":
+        return Message(self, other, interface=self.interface)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message(other, self, interface=self.interface)
+
+    def __str__(self) -> str:
+        return self  # so that `str(error)` keeps the options too
+
+    def __getnewargs_ex__(self) -> tuple[tuple[str | Option, ...], dict[str, Interface]]:
+        return self.parts, {"interface": self.interface}
+
+    def to_json(self) -> list[Any]:
+        return [vars(part) if isinstance(part, Option) else part for part in self.parts]
+
+    @classmethod
+    def from_json(cls, parts: Iterable[Any]) -> "Message":
+        return cls(*(part if isinstance(part, str) else Option(**part) for part in parts))
+
+
+def spell(text: str, interface: Interface) -> Message:
+    """Return the text with its options written as that interface takes them."""
+    return Message(text, interface=interface)
+
+
+def options_in(subject: object) -> tuple[Option, ...]:
+    """Return the options that an error, a warning or a note names, in the order of its text."""
+    return tuple(part for part in Message(str(subject)).parts if isinstance(part, Option))
+
+
+@contextlib.contextmanager
+def spelling(interface: Interface) -> Iterator[None]:
+    """Spell the options of an error that leaves this block, or the decorated function, for an interface."""
+    try:
+        yield
+    except StreampackError as error:
+        if error.options:
+            error.args = (spell(str(error), interface),)
+        raise
 
 
 class StreampackError(Exception):
     """The root of all Streampack errors. Each takes one message, so it crosses processes whole."""
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        """The options that the message names, with the values that it suggests."""
+        return options_in(self)
 
 
 class ConfigError(StreampackError, ValueError):

@@ -17,14 +17,15 @@ from streampack.cli.schema import schema
 from streampack.cli.serve import serve
 from streampack.cli.verify import verify
 from streampack.cli.write import write
-from streampack.errors import StreampackError
+from streampack.errors import StreampackError, spelling
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, serve, schema):
-    app.command()(command)
+    takes_config = command in (prepare, plan, inspect, serve)  # their errors name its keys, and no flags
+    app.command()(command if takes_config else spelling("command")(command))
 
 
 @app.callback(invoke_without_command=True)

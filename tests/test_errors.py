@@ -1,0 +1,90 @@
+"""A message carries its options as data, and each interface spells them."""
+
+import ast
+import json
+import pickle
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import streampack
+from streampack.errors import InputError, Message, Option, options_in, spell, spelling
+
+LATIN = Option("prepare.encoding", "latin-1")
+
+
+@pytest.mark.parametrize(
+    ("option", "command", "config", "python"),
+    [
+        (LATIN, "--encoding latin-1", "prepare.encoding: latin-1", 'encoding="latin-1"'),
+        (Option("prepare.train_on"), "--train-on", "prepare.train_on", "train_on"),
+        (Option("prepare.shuffle", True), "--shuffle", "prepare.shuffle: true", "shuffle=True"),
+        (Option("prepare.keep", ["a", "b"]), "--keep a,b", "prepare.keep: [a, b]", 'keep=["a", "b"]'),
+        (
+            Option("prepare.columns", {"prompt": "q", "answer": "a"}),
+            "--map prompt=q --map answer=a",
+            "prepare.columns: {prompt: q, answer: a}",
+            'columns={"prompt": "q", "answer": "a"}',
+        ),
+        (
+            Option("prepare.picture_settings", {"crop": False}),
+            "--picture-setting crop=false",
+            "prepare.picture_settings: {crop: false}",
+            'picture_settings={"crop": False}',
+        ),
+        (Option("eos_token_id", 0), "--eos-token-id 0", "eos_token_id: 0", "eos_token_id=0"),
+        (Option("data.split", "all"), "--split all", "data.split: all", 'split="all"'),
+        (
+            Option("data.fields", {"input_ids": "ids"}),
+            "--field input_ids=ids",
+            "data.fields: {input_ids: ids}",
+            'fields={"input_ids": "ids"}',
+        ),
+    ],
+)
+def test_each_interface_spells_an_option_its_own_way(option, command, config, python):
+    message = "Pass " + option + "."
+    assert message == spell(message, "config") == f"Pass {config}."
+    assert spell(message, "command") == f"Pass {command}."
+    assert spell(message, "python") == f"Pass {python}."
+
+
+@pytest.mark.parametrize("column", ["my text", "it's", 'a"b', "a: b}", "no", "12", "$(ls)", "été", "a\nb"])
+def test_a_suggested_value_can_be_pasted_whatever_it_holds(column):
+    option = Option("prepare.columns", {"text": column})
+    assert shlex.split(option.spell("command")) == ["--map", f"text={column}"]
+    assert yaml.safe_load(option.spell("config")) == {"prepare.columns": {"text": column}}
+    assert ast.literal_eval(option.spell("python").removeprefix("columns=")) == {"text": column}
+
+
+@pytest.mark.parametrize(
+    "text", ["git commit --shuffle now", "prepare.seed: 1", "{} {0}", json.dumps(Message(LATIN).to_json())]
+)
+def test_users_text_is_not_rewritten_and_names_no_option(text):
+    message = f"It holds {text}. Pass " + LATIN
+    for copy in (message, Message.from_json(json.loads(json.dumps(message.to_json())))):
+        assert spell(copy, "python") == f'It holds {text}. Pass encoding="latin-1"'
+        assert options_in(copy) == (LATIN,)
+
+
+def test_options_survive_wrapping_and_pickling():
+    wrapped = InputError("a.csv, line 2: " + str(ValueError("Pass " + LATIN)) + ".")
+    with pytest.raises(InputError) as raised, spelling("command"):
+        raise pickle.loads(pickle.dumps(wrapped))
+    for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
+        assert str(error) == "a.csv, line 2: Pass --encoding latin-1."
+        assert error.options == (LATIN,)
+
+
+def test_no_option_is_put_into_an_f_string():
+    flattened = [
+        f"{path.name}:{node.lineno}"
+        for path in Path(streampack.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FormattedValue)
+        and isinstance(node.value, ast.Call)
+        and ast.unparse(node.value.func) == "Option"
+    ]
+    assert flattened == []
