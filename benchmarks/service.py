@@ -22,9 +22,10 @@ from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule
-from streampack.plan.cursor import Cursor, PackStream
-from streampack.plan.plan import Plan
+from streampack.plan.cursor import Cursor
+from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout
+from streampack.plan.stream import MixedStream
 
 RANKS, LANES, PASSES_PER_EPOCH, EPOCHS = 64, 8, 5, 10
 START_SECONDS = 300
@@ -150,7 +151,7 @@ def many_ranks(folder, shards, tokens):
         found = run("one epoch, in which one of two is killed", [0])
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
-    stream = PackStream(Plan(served))
+    stream = MixedStream(Planner(served))
     tasks = (Schedule(stream, deal, MicroBatchSpec()).tasks(Cursor(0, 0)) for deal in deals)
     fetcher = ShardFetcher(stream.plan.catalog)
     if not moved or found != [consume(map(fetcher.fetch, own)) for own in tasks]:

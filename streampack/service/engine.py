@@ -13,16 +13,13 @@ from pydantic import BaseModel
 from streampack.base.lru import Lru
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.config.schema import Config
-from streampack.errors import ConfigError, StateError, StreampackError
-from streampack.formats.samples.group import MAX_SEQUENCES
+from streampack.errors import StateError, StreampackError
 from streampack.loader.feed import protocol
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule, Task
 from streampack.plan.changes import carried_over
 from streampack.plan.cursor import Cursor
-from streampack.plan.plan import Plan
-from streampack.plan.planner import Planner
 from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
@@ -55,8 +52,8 @@ class Engine:
         self._limits = limits
         self._streams, self._lock, self._local = Streams(config), threading.Lock(), threading.local()
         self._plan = plan = self._streams.plan
-        run_bytes = RUN_BYTES * (len(plan.catalog.sources) + SPARE_SOURCES) * config.data.lanes
-        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes * isinstance(plan, Planner)
+        run_bytes = RUN_BYTES * (len(config.data.sources) + SPARE_SOURCES) * config.data.lanes
+        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes
         self._schedules: Lru[tuple[RankLayout, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
 
@@ -106,7 +103,7 @@ class Engine:
                 f"It serves another stream: {'; '.join(changes[:16])}. Give both the same data and settings.",
             )
 
-    def check_size(self, request: protocol.DealRequest) -> None:
+    def check_size(self, request: protocol.RankRequest) -> None:
         catalog, limits = self._plan.catalog, self._limits
         if request.rank >= request.world_size:
             raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
@@ -131,7 +128,7 @@ class Engine:
                 f"{limits.max_buffer_mb}. Lower loader.batch_size, or raise the worker's --max-buffer-mb.",
             )
 
-    def _schedule(self, request: protocol.DealRequest) -> Schedule:
+    def _schedule(self, request: protocol.RankRequest) -> Schedule:
         deal = RankLayout(
             0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
         )
@@ -146,33 +143,34 @@ class Engine:
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
 
-    def describe(self, request: protocol.DealRequest, arrived: float) -> Reply:
+    def describe(self, request: protocol.RankRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             schedule = self._schedule(request)
-        sources = [(s.name, float(s.weight) if s.weight else None) for s in self._plan.catalog.sources]
-        found = protocol.Description(
-            facts=self.facts, sources=sources, shape=schedule.shape, steps=schedule.steps_per_task
+            demands = Demands.of(self._plan, exact=False)
+        description = protocol.Description(
+            facts=self.facts,
+            source_names=self._plan.names,
+            shape=schedule.shape,
+            steps=schedule.steps_per_task,
+            demands=demands,
+            optional_settings=self._optional_settings(),
         )
-        if isinstance(self._plan, Planner):
-            found = protocol.MixedDescription(**dict(found), mixing=self._optional_settings())
-        return Reply.of(found)
+        return Reply.of(description)
 
     def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             packs = self._streams.of(request.origin).count_packs(request.epoch, request.limit)
         return Reply.of(protocol.PackCount(packs=packs))
 
-    def standing(self, request: protocol.StandingRequest, arrived: float) -> Reply:
-        self._streams.mixer()  # which refuses plan 1
+    def progress(self, request: protocol.ProgressRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             run = self._streams.of(request.origin).saved_at(Cursor(request.epoch, request.position))
-        assert run
         return Reply.of(protocol.RunAnswer(run=run))
 
     def carry(self, request: protocol.CarryRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             try:
-                run, changes = carried_over(self._streams.mixer(), request.run)
+                run, changes = carried_over(self._plan, request.run)
             except StateError as error:
                 return Reply.of(protocol.RunAnswer(run=request.run, problem=str(error)))
         return Reply.of(protocol.RunAnswer(run=run, changes=changes))
@@ -181,45 +179,18 @@ class Engine:
         with self._planning(arrived):
             return Reply.of(protocol.RunEnd(end=self._streams.of(request.origin).end()))
 
-    def summary(self, request: protocol.SummaryRequest, arrived: float) -> Reply:
+    def summary(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            found = protocol.Summary(overlong=self._plan.overlong(), sources=self._plan.shares())
-        unknown_to_it = None if request.traced else {"overlong": {"lost_targets"}}
-        return Reply([found.model_dump_json(exclude=unknown_to_it).encode()])
+            plan = self._streams.of(request.origin).plan
+            return Reply.of(protocol.Summary(overlong=plan.overlong(), sources=plan.shares()))
 
-    def demands(self, request: protocol.DemandsRequest, arrived: float) -> Reply:
+    def demands(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            demands = Demands.of(self._plan, request.exact)
-        return Reply.of(protocol.DemandsAnswer(demands=demands, traces=True))
-
-    @staticmethod
-    def _check_position(plan: Plan, cursor: Cursor) -> None:
-        """Refuse, without planning, a position that no packing of the epoch could reach.
-
-        The bound holds because no pack is empty, and no sample is cut into more pieces than the longest.
-        """
-        packing = plan.config.packing
-        pieces = -(-plan.catalog.totals.max_length // packing.max_input_seq_length)
-        most = plan.blend.samples(cursor.epoch) * (max(pieces, 1) if packing.overlong == "split" else 1)
-        most *= MAX_SEQUENCES if plan.catalog.has_groups else 1  # a chat's turns may be packed apart
-        if cursor.position > most:
-            raise Refusal(
-                "past_end",
-                f"Position {cursor.position} lies past the end of epoch {cursor.epoch}, which has at most "
-                f"{most} packs.",
-            )
+            return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._plan, exact=True)))
 
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
-        if isinstance(self._plan, Plan):
-            self._check_position(self._plan, cursor)
-        if schedule.shape.has_groups and not request.extras:
-            raise ConfigError("The data holds groups, which this trainer's release cannot take. Upgrade it.")
-        if schedule.shape.processor and not request.pictures:
-            raise ConfigError(
-                "The data holds pictures, which this trainer's release cannot take. Upgrade it."
-            )
-        schedule.count_as("padded" if request.padded else "unshared" if request.unshared else "packed")
+        schedule.count_as(request.layout)
         steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
@@ -241,7 +212,7 @@ class Engine:
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())
         return Reply(
-            batches.encode(extras=request.extras, traced=request.traced),
+            batches.encode(),
             "application/octet-stream",
             tokens,
             int(batches.skipped.sum()),

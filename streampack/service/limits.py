@@ -6,7 +6,7 @@ from streampack.errors import StreampackError
 from streampack.loader.feed.protocol import Problem
 
 MAX_REQUEST_BYTES = 16 << 10
-# Under plan 2 a request also has room for a saved run: so much for each lane of each source, and of so many
+# A request also has room for a saved run: so much for each lane of each source, and of so many
 # more that the run may once have had.
 RUN_BYTES, SPARE_SOURCES = 2 << 10, 256
 MAX_GLOBAL_BATCH_SIZE = 1 << 16

@@ -19,13 +19,13 @@ from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal
 from streampack.service.telemetry import Metrics, log_sparingly
 
 _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], Reply]]] = {
-    "describe": (protocol.DealRequest, Engine.describe),
+    "describe": (protocol.RankRequest, Engine.describe),
     "count": (protocol.CountRequest, Engine.count),
-    "standing": (protocol.StandingRequest, Engine.standing),
+    "progress": (protocol.ProgressRequest, Engine.progress),
     "carry": (protocol.CarryRequest, Engine.carry),
     "end": (protocol.Request, Engine.end),
-    "summary": (protocol.SummaryRequest, Engine.summary),
-    "demands": (protocol.DemandsRequest, Engine.demands),
+    "summary": (protocol.Request, Engine.summary),
+    "demands": (protocol.Request, Engine.demands),
     "batches": (protocol.BatchRequest, Engine.batches),
 }
 _REASONS = {
@@ -133,8 +133,7 @@ class Routes:
                 f"${protocol.TOKEN_VARIABLE} or service.token_file.",
             )
         if route == "other" or request.method != "POST":
-            known = ", ".join(protocol.PREFIX + name for name in _ROUTES)
-            raise Refusal("no_route", f"It takes POST at {known}. Check the URL, and that releases match.")
+            raise Refusal("no_route", protocol.version_problem("worker"))
         if "Content-Encoding" in request.headers:
             raise Refusal("malformed", "A request must not be compressed.")
 
@@ -163,7 +162,7 @@ class Routes:
         if (engine := self.engine) is None or self.is_draining:
             raise Refusal("not_ready", f"It is {self._status()}.")
         engine.check_stream(asked)
-        if isinstance(asked, protocol.DealRequest):
+        if isinstance(asked, protocol.RankRequest):
             engine.check_size(asked)
         if self.in_progress >= self._limits.max_requests:
             raise Refusal("busy", f"It has {self.in_progress} requests in progress (--max-requests).")

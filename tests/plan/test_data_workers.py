@@ -1,4 +1,4 @@
-"""Plan 2 through data workers: they follow a changed run, and hold nothing of it."""
+"""Data workers follow a changed run, and hold nothing of it."""
 
 import itertools
 

@@ -10,7 +10,7 @@ from streampack import PackedLoader
 from streampack.cli.main import main
 from streampack.errors import ConfigError, WorkerError
 from streampack.service.server import listen
-from tests.service.workers import proxy, remote
+from tests.service.workers import BATCHES, proxy, remote
 from tests.support import run_epoch
 
 TOKEN = "s3cret-0123456789"
@@ -84,9 +84,9 @@ def test_a_token_on_ipv6_past_the_proxy_variables(plain_config, worker, start, m
         assert run_epoch(loader) == expected
     assert mock.seen == []
     assert [guarded.ask(path)[0] for path in ("/healthz", "/readyz", "/metrics")] == [200] * 3
-    assert guarded.ask("/v1/batches", guarded.batch_request(), {"Authorization": "Bearer \xff"})[0] == 401
+    assert guarded.ask(BATCHES, guarded.batch_request(), {"Authorization": "Bearer \xff"})[0] == 401
     with socket.create_connection(guarded.address) as raw:
-        raw.sendall(f"POST /v1/batches HTTP/1.1\r\nAuthorization : Bearer {TOKEN}\r\n\r\n".encode())
+        raw.sendall(f"POST {BATCHES} HTTP/1.1\r\nAuthorization : Bearer {TOKEN}\r\n\r\n".encode())
         assert b" 400 " in raw.recv(100)
     guarded.wait_for("connection_error")
     assert TOKEN[:-1] not in f"{guarded.log}{caught.value}{loader.state_dict()}{loader.config}"

@@ -15,7 +15,7 @@ from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, ShardError, StateError
 from streampack.loader.client.remote import preference
 from streampack.plan.steps import RankLayout
-from tests.service.workers import eventually, proxy, remote
+from tests.service.workers import BATCHES, eventually, proxy, remote
 from tests.support import (
     assert_resumes,
     endlessly,
@@ -146,7 +146,7 @@ def test_other_weights_are_refused_where_the_trainer_names_sources(blend_config,
     config = remote(blend_config, *blend_workers)
     config["data"]["sources"] = [{"path": "/absent/a", "weight": 3}, {"path": "/absent/b", "weight": 0.5}]
     assert PackedLoader(config).state_dict() == PackedLoader(blend_config).state_dict()
-    with pytest.raises(ConfigError, match=r"\[3.0, 1.0\]' in the trainer and '\[3.0, 0.5\]' in the worker"):
+    with pytest.raises(ConfigError, match=r"1\.0}\]' in the trainer and .*0\.5}\]' in the worker"):
         PackedLoader(load_config(config, ["data.sources.1.weight=1"]))
 
 
@@ -168,7 +168,7 @@ def test_ranks_go_to_the_replica_of_their_lanes(blend_config, blend_workers):
         for rank in range(8):
             run_epoch(PackedLoader(remote(blend_config, left, right), rank=rank, world_size=8))
     for server, ranks in ((left, {0, 1, 2, 3}), (right, {4, 5, 6, 7})):
-        assert {json.loads(body)["rank"] for path, body in server.seen if path == "/v1/batches"} == ranks
+        assert {json.loads(body)["rank"] for path, body in server.seen if path == BATCHES} == ranks
 
 
 def test_without_lanes_all_ranks_take_the_same_turns_among_replicas():
@@ -185,7 +185,7 @@ def test_requests_are_kept_in_flight_and_name_no_place(plain_config, worker):
     with proxy(worker) as server, PackedLoader(plain_config | {"service": {"urls": server.url}}) as loader:
         batches = iter(loader)
         next(batches)
-        eventually(lambda: sum(path == "/v1/batches" for path, _ in server.seen) == 1 + 4)
+        eventually(lambda: sum(path == BATCHES for path, _ in server.seen) == 1 + 4)
     assert not any(b"/" in body for _, body in server.seen)
 
 

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from streampack import PackedLoader, load_config
+from streampack import PackedLoader, __version__, load_config
 from streampack.batch.compact import decode_batches
-from streampack.loader.feed.protocol import BatchRequest
+from streampack.errors import ConfigError
+from streampack.loader.feed.protocol import PREFIX, BatchRequest
 from streampack.service import engine
 from streampack.service.limits import Limits, Refusal
-from tests.service.workers import PATIENCE, eventually, remote
+from tests.service.workers import BATCHES, PATIENCE, eventually, proxy, remote
 from tests.support import make_config, run_epoch, snapshot, write_lengths
 
 
@@ -28,7 +29,7 @@ from tests.support import make_config, run_epoch, snapshot, write_lengths
         ({"world_size": 2**30}, 413, "the limit is 65536"),
         ({"batch_size": 2049}, 413, "--max-batch-tokens"),
         ({"world_size": 30_000, "endless": True}, 413, "spans over 256 epochs"),
-        ({"position": 2**47}, 416, "at most 301 packs"),
+        ({"position": 2**47}, 416, "past the 151 packs"),
         ({"position": 2**48}, 400, "position"),
         ({"epoch": 2**31}, 400, "epoch"),
         ({"epoch": -1}, 400, "epoch"),
@@ -41,38 +42,50 @@ from tests.support import make_config, run_epoch, snapshot, write_lengths
         ({"path": "/etc/passwd"}, 400, "path: Extra inputs"),
         ({"mb_spec": {"n_mbs": 2**40}}, 400, "mb_spec.n_mbs"),
         ({"mb_spec": {"granularity": 2}}, 422, "granularity"),
-        ({"settings": {"x": "y" * 20_000}}, 413, "at most 16384 bytes"),
+        ({"settings": {"x": "y" * 600_000}}, 413, "at most 542720 bytes"),
     ],
 )
 def test_a_request_past_a_limit_is_refused_with_the_reason(worker, changes, status, message):
-    found, body = worker.ask("/v1/batches", worker.batch_request(**changes))
+    found, body = worker.ask(BATCHES, worker.batch_request(**changes))
     assert found == status
     assert message in json.loads(body)["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"[" * 5000, b"\x80\x04K\x01.", b"null", iter([b" " * 9000] * 2)])
+@pytest.mark.parametrize("body", [b"", b"[" * 5000, b"\x80\x04K\x01.", b"null", iter([b" " * 300_000] * 2)])
 def test_a_body_that_is_no_request_gets_4xx(worker, body):
-    assert worker.ask("/v1/batches", body)[0] == (400 if isinstance(body, bytes) else 413)
+    assert worker.ask(BATCHES, body)[0] == (400 if isinstance(body, bytes) else 413)
 
 
 def test_unknown_routes_get_404(worker):
-    assert [worker.ask(path)[0] for path in ("/", "/v1/batches", "/v1/../config.json")] == [404] * 3
-    assert worker.ask("/v2/batches", worker.batch_request())[0] == 404
+    assert [worker.ask(path)[0] for path in ("/", BATCHES, f"{PREFIX}../config.json")] == [404] * 3
+
+
+def test_a_trainer_of_another_release_is_told_to_run_the_same(worker):
+    status, body = worker.ask("/v1/describe", worker.batch_request())
+    assert (status, json.loads(body)["reason"]) == (404, "no_route")
+    assert f"The worker runs Streampack {__version__}" in body.decode() and b"same release on both" in body
+
+
+def test_a_worker_of_another_release_is_refused_at_once(plain_config, worker):
+    with proxy(worker) as server:
+        server.prefix = "/v0.0.1/"
+        with pytest.raises(ConfigError, match=r"tried 1 time\): The trainer runs .* same release on both"):
+            PackedLoader(remote(plain_config, server))
 
 
 def test_the_largest_allowed_numbers_get_a_small_answer(worker):
     top = 2**31 - 1
     spec = {"n_mbs": top, "n_mbs_divisor": top, "max_tokens_per_mb": 2**59}
-    request = worker.batch_request(epoch=top, steps=top, world_size=2**15, balance="kk", mb_spec=spec)
-    status, body = worker.ask("/v1/batches", request)
+    request = worker.batch_request(steps=top, world_size=2**15, balance="kk", mb_spec=spec)
+    status, body = worker.ask(BATCHES, request)
     assert status == 200
     assert decode_batches(body).steps["micro_batches"].tolist() == [top]
-    assert len(decode_batches(worker.ask("/v1/batches", worker.batch_request(steps=top))[1])) < 20
+    assert len(decode_batches(worker.ask(BATCHES, worker.batch_request(steps=top))[1])) < 20
 
 
 def test_a_clients_text_stays_text_in_the_log(worker):
     request = worker.batch_request(settings={"\x1b[2J\nkey": 1} | worker.batch_request()["settings"])
-    eventually(lambda: worker.ask("/v1/batches", request)[0] == 409 and "[2J" in worker.log)
+    eventually(lambda: worker.ask(BATCHES, request)[0] == 409 and "[2J" in worker.log)
     assert "\x1b" not in worker.log
     assert any("\x1b[2J\nkey is 1" in line["message"] for line in worker.events("refused"))
 
@@ -103,10 +116,10 @@ def test_a_far_position_is_planned_in_slices(plain_config, worker):
     config = load_config(plain_config, ["data.epoch_tokens=1e15"])
     planner = engine.Engine(config, Limits(1, 1, 1 << 22, 1, 1, 1))
     request = BatchRequest.model_validate_json(json.dumps(worker.batch_request(position=10**12)))
-    for planned in (2, 3):
-        with pytest.raises(Refusal, match=f"planned {planned} of ") as caught:
+    for planned in (1, 2):
+        with pytest.raises(Refusal, match="Ask again") as caught:
             planner.batches(request, arrived=0)
-        assert caught.value.status == 503
+        assert (caught.value.status, caught.value.problem.planned) == (503, planned)
 
 
 @pytest.mark.slow
@@ -135,7 +148,7 @@ def _ask_and_stall(worker):
     connection = http.client.HTTPConnection(*worker.address, timeout=PATIENCE)
     connection.connect()
     connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-    connection.request("POST", "/v1/batches", json.dumps(worker.batch_request(batch_size=4)))
+    connection.request("POST", BATCHES, json.dumps(worker.batch_request(batch_size=4)))
     return contextlib.closing(connection)
 
 
@@ -151,17 +164,17 @@ def test_slow_clients_fill_the_buffer_and_are_cut(large_config, start):
     worker = start(large_config, "--max-buffer-mb", 1, "--client-timeout", 3).ready()
     with contextlib.ExitStack() as stack:
         slow = [stack.enter_context(socket.create_connection(worker.address, PATIENCE)) for _ in range(3)]
-        slow[1].sendall(b"POST /v1/batches HTTP/1.1\r\nHost: a")
-        slow[2].sendall(b"POST /v1/batches HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        slow[1].sendall(f"POST {BATCHES} HTTP/1.1\r\nHost: a".encode())
+        slow[2].sendall(f"POST {BATCHES} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{".encode())
         response = stack.enter_context(_ask_and_stall(worker)).getresponse()
-        status, body = worker.ask("/v1/batches", worker.batch_request())
+        status, body = worker.ask(BATCHES, worker.batch_request())
         assert (status, b"--max-buffer-mb" in body) == (503, True)
         assert all(map(_is_cut, slow))
         eventually(lambda: worker.metric("buffered_bytes") == 0)
         assert worker.metric("dropped_connections_total") == 4
         with pytest.raises((http.client.IncompleteRead, ConnectionError)):
             response.read()
-    assert worker.ask("/v1/batches", worker.batch_request())[0] == 200
+    assert worker.ask(BATCHES, worker.batch_request())[0] == 200
 
 
 @pytest.mark.slow
@@ -172,13 +185,13 @@ def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config
         assert _is_cut(idle[0])
         assert worker.metric("connections") == 64
         response = stack.enter_context(_ask_and_stall(worker)).getresponse()
-        status, body = worker.ask("/v1/batches", worker.batch_request())
+        status, body = worker.ask(BATCHES, worker.batch_request())
         assert (status, b"--max-requests" in body) == (503, True)
 
         worker.process.send_signal(signal.SIGTERM)
         assert worker.wait_for("draining")["requests"] == 1
         assert (worker.ask("/healthz")[0], worker.ask("/readyz")) == (200, (503, b"draining\n"))
-        assert b"It is draining" in worker.ask("/v1/batches", worker.batch_request())[1]
+        assert b"It is draining" in worker.ask(BATCHES, worker.batch_request())[1]
         assert decode_batches(response.read()).lengths.sum() == 4 << 20
         assert worker.process.wait(PATIENCE) == 0
     assert worker.events("stopped")[0]["abandoned"] == 0
@@ -211,7 +224,7 @@ def test_it_reads_remote_storage_and_a_stall_there_cannot_hold_up_its_exit(plain
         shutil.rmtree(cache_dir / "blocks")
         body = json.dumps(worker.batch_request(on_error="skip"))  # by a reader that has no file open yet
         with contextlib.closing(http.client.HTTPConnection(*worker.address)) as connection:
-            connection.request("POST", "/v1/batches", body)
+            connection.request("POST", BATCHES, body)
             assert arrived.wait(PATIENCE)
             worker.process.terminate()
             assert worker.process.wait(PATIENCE / 2) == 0

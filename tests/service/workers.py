@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from streampack import load_config
-from streampack.loader.feed.protocol import stream_settings
+from streampack.loader.feed.protocol import PREFIX, stream_settings
 
+BATCHES = PREFIX + "batches"
 PATIENCE = 120  # seconds; only a failing test waits that long
 
 
@@ -123,18 +124,19 @@ def proxy(worker, spoil=lambda answer: answer):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             server.seen.append((self.path, body))
             with contextlib.closing(http.client.HTTPConnection(*server.worker.address)) as connection:
-                connection.request(self.command, self.path, body)
+                connection.request(self.command, self.path.replace(PREFIX, server.prefix), body)
                 response = connection.getresponse()
                 head = "".join(f"{name}: {value}\r\n" for name, value in response.getheaders())
                 answer = f"HTTP/1.1 {response.status} -\r\nConnection: close\r\n{head}\r\n".encode()
                 answer += response.read()
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(spoil(answer) if self.path == "/v1/batches" else answer)
+                self.wfile.write(spoil(answer) if self.path == BATCHES else answer)
 
         do_GET = do_POST = forward
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.seen, server.worker = f"http://127.0.0.1:{server.server_port}", [], worker
+        server.prefix = PREFIX  # under which requests reach the worker
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from streampack.base.checks import FormatError
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StreampackError, WorkerError
 from streampack.loader.client.replica import Answer, Interrupt, Replica
-from streampack.loader.feed.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum
+from streampack.loader.feed.protocol import CHECKSUM_HEADER, PREFIX, Problem, checksum, version_problem
 
 T = TypeVar("T")
 
@@ -42,6 +42,8 @@ def _problem_in(answer: Answer, is_sound: bool) -> Problem:
     """Only a checksum shows that an answer is a worker's. A refused request is not read, and has none."""
     try:
         problem = Problem.model_validate_json(answer.body[: 1 << 16].tobytes())
+        if problem.reason == "no_route":
+            return Problem(reason=problem.reason, message=version_problem("trainer"))
         if answer.status != 200 and (is_sound or problem.reason not in _FINAL):
             return problem
     except ValidationError:
@@ -55,16 +57,8 @@ class Call(Generic[T]):
     """Starts at once. It tries the replicas in their order, and those that are down only if none is up."""
 
     def __init__(
-        self,
-        replicas: Sequence[Replica],
-        route: str,
-        body: bytes,
-        parse: Callable[[Answer], T],
-        *,
-        if_absent: Callable[[], T] | None = None,
+        self, replicas: Sequence[Replica], route: str, body: bytes, parse: Callable[[Answer], T]
     ) -> None:
-        """`if_absent` gives the result where a worker is too old to have the route."""
-        self._if_absent = if_absent
         self._replicas, self._path, self._body, self._parse = replicas, PREFIX + route, body, parse
         self._interrupt = Interrupt()
         self._tries = dict.fromkeys(replicas, 0)
@@ -138,12 +132,9 @@ class Call(Generic[T]):
         try:
             answer = replica.ask(self._path, self._body, self._interrupt)
             is_sound = answer.headers.get(CHECKSUM_HEADER) == checksum(self._body, [answer.body.data])
-            if answer.status == 200 and is_sound:
-                value = self._parse(answer)
-            elif (problem := _problem_in(answer, is_sound)).reason == "no_route" and self._if_absent:
-                value = self._if_absent()
-            else:
-                return problem
+            if answer.status != 200 or not is_sound:
+                return _problem_in(answer, is_sound)
+            value = self._parse(answer)
         except (FormatError, ValidationError, MemoryError) as error:
             return Problem(reason="damaged", message=f"its answer is damaged: {error}")
         except http.client.HTTPException as error:  # its text may be anything that the other side sent

@@ -19,7 +19,7 @@ from streampack.batch.compact import CompactBatches, decode_batches
 from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.catalog.selection import Selection
-from streampack.config.schema import Config, ServiceConfig, SourceConfig
+from streampack.config.schema import Config, ServiceConfig
 from streampack.errors import ConfigError, StateError, StreampackError
 from streampack.formats.manifest import MANIFEST_NAME
 from streampack.loader.client.failover import Call, gave_up, wait_for_one
@@ -77,8 +77,6 @@ def _own_fingerprint(config: Config) -> str | None:
     ):
         with contextlib.suppress(StreampackError):
             catalog = open_sources(config)
-            if config.plan_version == 1:
-                return catalog.fingerprint()
             return Identity(config, catalog, Selection(config, catalog)).data
     return None
 
@@ -93,10 +91,7 @@ def _parser(model: type[M]) -> Callable[[Answer], M]:
 
 
 class RemoteFeed:
-    """The `Feed` of a loader that has `service.urls`.
-
-    `self.config` is the trainer's. Under plan 1, if that names no sources, it gains the workers' blend.
-    """
+    """The `Feed` of a loader that has `service.urls`."""
 
     def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
         self._service, self._deal, self._decoder = config.service, deal, decoder
@@ -108,30 +103,18 @@ class RemoteFeed:
         }
         fingerprint = config.service.fingerprint or _own_fingerprint(config)
         self._stream: dict[str, Any] = {"fingerprint": fingerprint, "settings": _known_settings(config)}
-        found = self._describe()
-        if (
-            config.plan_version == 1
-            and not config.data.sources
-            and any(weight for _, weight in found.sources)
-        ):
-            sources = tuple(SourceConfig(path=name, weight=weight) for name, weight in found.sources)
-            config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
-        self.config, self.facts, self.shape, self._steps = config, found.facts, found.shape, found.steps
+        described = self._describe()
+        self.config, self.facts, self.shape = config, described.facts, described.shape
+        self._steps, self._demands = described.steps, described.demands
         self.prepared: list[tuple[str, Lease]] = []
-        self.source_names = [name for name, _ in found.sources]
-        self._counting: dict[str, bool] = {}
-        self._shape = found.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
+        self.source_names = described.source_names
+        self._layout: Layout = "packed"
+        self._shape = self.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
-        weights = protocol.stream_settings(config)["data.sources.weight"]
-        settings = _known_settings(config) | {"data.sources.weight": weights} | found.mixing
-        self._stream = {"fingerprint": found.facts.fingerprint, "settings": settings}
+        settings = _known_settings(config) | described.optional_settings
+        self._stream = {"fingerprint": self.facts.fingerprint, "settings": settings}
         self._counts: Lru[int, int] = Lru(64)
         self._summary: protocol.Summary | None = None
-        answer = self._ask_demands(exact=False)
-        self._demands = answer.demands
-        self._extras = {"extras": True} if self._demands else {}  # an older worker refuses keys that it lacks
-        self._extras |= {"traced": True} if answer.traces else {}
-        self._extras |= {"pictures": True} if self.shape.processor else {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
@@ -139,15 +122,15 @@ class RemoteFeed:
         return (
             type(self),
             (config, self._deal, self._decoder),
-            {"_counting": self._counting, "_stream": self._stream},
+            {"_layout": self._layout, "_stream": self._stream},
         )
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
 
-    def _describe(self) -> protocol.MixedDescription:
+    def _describe(self) -> protocol.Description:
         """Asks every worker, since ranks that believed different ones would train on different data."""
-        body, parse = self._body(**self._own_part), _parser(protocol.MixedDescription)
+        body, parse = self._body(**self._own_part), _parser(protocol.Description)
         calls = [Call([replica], "describe", body, parse) for replica in self._replicas]
         try:
             patience, waiting = self._service.give_up_after, calls
@@ -191,18 +174,19 @@ class RemoteFeed:
 
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         if (packs := self._counts.get(epoch)) is None:
-            if limit is not None and "traced" in self._extras:  # older workers count only whole epochs
+            if limit is not None:
                 return self._ask("count", protocol.PackCount, epoch=int(epoch), limit=limit).packs
             packs = self._counts.put(epoch, self._ask("count", protocol.PackCount, epoch=int(epoch)).packs)
         return packs if limit is None else min(packs, limit)
 
-    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+    def seek(self, cursor: Cursor) -> None:
+        self.count_packs(cursor.epoch, cursor.position)
+
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun]:
         return functools.partial(self._run_at, cursor, self._stream.get("origin"))
 
-    def _run_at(self, cursor: Cursor, origin: Any) -> SavedRun | None:
-        if self.config.plan_version == 1:
-            return None
-        return self._ask("standing", protocol.RunAnswer, origin=origin, **cursor._asdict()).run
+    def _run_at(self, cursor: Cursor, origin: Any) -> SavedRun:
+        return self._ask("progress", protocol.RunAnswer, origin=origin, **cursor._asdict()).run
 
     def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
         answer = self._ask("carry", protocol.RunAnswer, origin=None, run=run.model_dump())
@@ -215,12 +199,11 @@ class RemoteFeed:
         self._counts.clear()
 
     def run_end(self) -> Cursor | None:
-        end = self._ask("end", protocol.RunEnd).end if self.config.plan_version > 1 else None
+        end = self._ask("end", protocol.RunEnd).end
         return end and Cursor(*end)
 
     def _summarise(self) -> protocol.Summary:
-        traced = {"traced": True} if "traced" in self._extras else {}
-        self._summary = self._summary or self._ask("summary", protocol.Summary, **traced)
+        self._summary = self._summary or self._ask("summary", protocol.Summary)
         return self._summary
 
     def overlong(self) -> OverlongCounts:
@@ -229,20 +212,11 @@ class RemoteFeed:
     def sources(self) -> tuple[SourceShare, ...]:
         return self._summarise().sources
 
-    def demands(self, exact: bool = False) -> Demands | None:
-        return self._ask_demands(exact).demands if exact else self._demands
-
-    def _ask_demands(self, exact: bool) -> protocol.DemandsAnswer:
-        body, parse = self._body(exact=exact), _parser(protocol.DemandsAnswer)
-        call = Call(self._order(0), "demands", body, parse, if_absent=protocol.DemandsAnswer)
-        return call.result(self._service.give_up_after)
+    def demands(self, exact: bool = False) -> Demands:
+        return self._ask("demands", protocol.DemandsAnswer).demands if exact else self._demands
 
     def count_as(self, layout: Layout) -> None:
-        if layout == "padded" and self.demands() is None:
-            raise ConfigError(
-                "This model needs padded rows, which the data workers cannot count. Upgrade them."
-            )
-        self._counting = {} if layout == "packed" else {layout: True}
+        self._layout = layout
 
     def _request(self, cursor: Cursor, steps: int | None = None) -> Call[_Fetched]:
         def parse(answer: Answer) -> _Fetched:
@@ -252,11 +226,11 @@ class RemoteFeed:
             check(batches.shape.width in self.config.widths, "it has another width")
             check(batches.end > cursor and len(batches) <= self._steps, "it holds other steps")
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
-            return batches.with_epochs(cursor), int(hint) if hint.isdecimal() and len(hint) < 20 else None
+            return batches, int(hint) if hint.isdecimal() and len(hint) < 20 else None
 
         turn = cursor.position // (self._steps * self._deal.global_batch_size)
         body = self._body(
-            **self._own_part, **cursor._asdict(), steps=steps or self._steps, **self._counting, **self._extras
+            **self._own_part, **cursor._asdict(), steps=steps or self._steps, layout=self._layout
         )
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
@@ -302,12 +276,10 @@ def _cancel(flight: deque[tuple[Cursor, Call[_Fetched]]]) -> None:
         flight.pop()[1].cancel()
 
 
-def _agreed(found: dict[str, protocol.MixedDescription]) -> protocol.MixedDescription:
-    def identity(description: protocol.MixedDescription) -> str:
-        weights = [weight for _, weight in description.sources if weight]
-        text = f"fingerprint {description.facts.fingerprint}"
-        text = f"{text} and weights {weights}" if weights else text
-        return f"{text} and {description.mixing['data.sources']}" if description.mixing else text
+def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
+    def identity(description: protocol.Description) -> str:
+        sources = description.optional_settings["data.sources"]
+        return f"fingerprint {description.facts.fingerprint} and sources {sources}"
 
     (first_url, first), *others = found.items()
     for url, other in others:

@@ -1,7 +1,4 @@
-"""What trainers and data workers say to each other. No request names a path, and none is ever unpickled.
-
-A new key in a request needs a default, so that older trainers are still served.
-"""
+"""What trainers and data workers say to each other. No request names a path, and none is ever unpickled."""
 
 import os
 import re
@@ -12,29 +9,26 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from xxhash import xxh3_64
 
+from streampack import __version__
 from streampack.batch.compact import BatchShape
 from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import DataFacts, Demands
+from streampack.loader.feed.schedule import Layout
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.saved import SavedRun
 from streampack.plan.settings import digest, mixing_settings, plan_settings
 from streampack.storage.urls import redact
 
-PREFIX = "/v1/"
+# The protocol's version is the release. Two releases may pack the same data differently, so ranks that were
+# served by both would repeat some samples and lose others.
+PREFIX = f"/v{__version__}/"
 TOKEN_VARIABLE = "STREAMPACK_TOKEN"
 CHECKSUM_HEADER = "Streampack-Checksum"
 EPOCH_PACKS_HEADER = "Streampack-Epoch-Packs"
 # A trainer may leave these to the workers, which have the sources.
-OPTIONAL_SETTINGS = (
-    "data.sources.weight",
-    "data.fields",
-    "data.split",
-    "data.sources",
-    "data.holdout",
-    "data.exclude",
-)
+OPTIONAL_SETTINGS = ("data.fields", "data.split", "data.sources", "data.holdout", "data.exclude")
 _MAX_TOKEN_BYTES = 1024
 
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -49,7 +43,7 @@ class Request(BaseModel):
 
     fingerprint: str | None
     settings: dict[str, Any]
-    origin: SavedRun | None = None  # under plan 2, the restored run that the stream goes on from
+    origin: SavedRun | None = None  # the restored run that the stream goes on from
 
 
 class CountRequest(Request):
@@ -58,7 +52,7 @@ class CountRequest(Request):
     limit: _Position | None = None
 
 
-class StandingRequest(Request):
+class ProgressRequest(Request):
     fingerprint: str
     epoch: _Whole
     position: _Position
@@ -69,16 +63,7 @@ class CarryRequest(Request):
     run: SavedRun
 
 
-class DemandsRequest(Request):
-    fingerprint: str
-    exact: bool
-
-
-class SummaryRequest(Request):
-    traced: bool = False  # whether the trainer takes the count of lost targets
-
-
-class DealRequest(Request):
+class RankRequest(Request):
     """One rank's part of the stream. Nothing in it is taken from the worker's own config."""
 
     rank: _Whole
@@ -92,32 +77,25 @@ class DealRequest(Request):
     on_error: Literal["error", "skip"]
 
 
-class BatchRequest(DealRequest):
+class BatchRequest(RankRequest):
     fingerprint: str
     epoch: _Whole
     position: _Position
     steps: _Count
-    padded: bool = False  # whether micro-batches are counted as padded rows
-    unshared: bool = False  # or as rows without trees
-    extras: bool = False  # whether the trainer takes groups, each pack's epoch and each step's totals
-    traced: bool = False  # whether it takes each sample's origin
-    pictures: bool = False  # whether it processes pictures
+    layout: Layout = "packed"  # in which micro-batches are counted
 
 
 class Description(BaseModel):
     facts: DataFacts
-    sources: list[tuple[str, float | None]]  # name and weight
+    source_names: list[str]
     shape: BatchShape
     steps: _Count  # the most in one answer
-
-
-class MixedDescription(Description):
-    mixing: dict[str, Any] = {}  # under plan 2, the settings that a trainer may leave out
+    demands: Demands  # as far as they are known without reading indexes
+    optional_settings: dict[str, Any]  # the worker's values of those that a trainer may leave out
 
 
 class DemandsAnswer(BaseModel):
-    demands: Demands | None = None
-    traces: bool = False  # whether the worker can tell each sample's origin
+    demands: Demands
 
 
 class PackCount(BaseModel):
@@ -148,18 +126,24 @@ class Problem(BaseModel):
 
 
 def stream_settings(config: Config) -> dict[str, Any]:
-    reading: dict[str, Any] = {
-        "data.fields": dict(config.data.fields),
-        "data.split": config.data.split or "train",
-    }
-    if config.plan_version > 1:
-        data = config.data
+    """The settings that a trainer and its workers must agree on, by dotted key."""
+    data = config.data
+    reading = {
+        "data.fields": dict(data.fields),
+        "data.split": data.split or "train",
+        "data.holdout": data.holdout,
         # Exclusions are known by their last parts here, and by what they leave out in the fingerprint.
-        reading |= {
-            "data.holdout": data.holdout,
-            "data.exclude": digest([redact(each).rpartition("/")[2] for each in data.exclude]),
-        }
-    return {"plan_version": config.plan_version} | plan_settings(config) | mixing_settings(config) | reading
+        "data.exclude": digest([redact(each).rpartition("/")[2] for each in data.exclude]),
+    }
+    return plan_settings(config) | mixing_settings(config) | reading
+
+
+def version_problem(side: str) -> str:
+    """The message for a route that a worker lacks. `side` is who says it: "trainer" or "worker"."""
+    return (
+        f"The {side} runs Streampack {__version__}, whose requests go by POST to {PREFIX}. Run the same "
+        "release on both the trainer and the worker. If you do, check service.urls."
+    )
 
 
 def checksum(request: bytes, answer: Iterable[Any]) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, WorkerError
-from tests.service.workers import eventually, proxy, remote
+from tests.service.workers import BATCHES, eventually, proxy, remote
 from tests.support import endlessly, random_lengths, run_epoch, snapshot, write_lengths
 
 pytestmark = pytest.mark.slow
@@ -96,7 +96,7 @@ def test_a_damaged_answer_goes_to_another_worker(plain_config, worker, name):
 def test_a_wrong_hint_at_the_epochs_length_changes_no_batch(plain_config, worker, packs):
     with proxy(worker, lambda answer: answer.replace(b"Packs: 151", b"Packs: " + packs)) as server:
         Comparison(plain_config, server).advance(76)
-    assert sum(path == "/v1/batches" for path, _ in server.seen) >= 12
+    assert sum(path == BATCHES for path, _ in server.seen) >= 12
 
 
 def test_giving_up_lists_what_was_tried_and_the_loop_can_go_on(plain_config, worker):
