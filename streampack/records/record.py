@@ -1,7 +1,7 @@
 """What every format's reader yields, and the lines that the text formats share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TextIO
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -54,23 +54,19 @@ class FileFaultError(InputError):
     """A fault after which the rest of the file cannot be trusted. Its message starts with the place."""
 
 
-def numbered_lines(stream: TextIO) -> Iterator[tuple[int, str]]:
-    number = 0
-    while line := stream.readline(MAX_RECORD_CHARACTERS + 2):
-        number += 1
-        if len(line) > MAX_RECORD_CHARACTERS + 1:
-            raise FileFaultError(f"line {number}: {TOO_LARGE}")
-        yield number, line.removeprefix("\ufeff")  # joined files have byte-order marks further down
-
-
-def encoding_fault(text: str) -> str | None:
-    """Bytes that could not be decoded arrive as lone surrogates."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            return (
-                f"the byte {ord(text[error.start]) & 0xFF:#04x} does not fit the encoding. Save the file as "
-                "UTF-8, or name its encoding, as in --encoding cp1252."
-            )
-    return None
+def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Yield each line of a text that comes in blocks, with its ending and its number from 1."""
+    number, unfinished, size = 0, list[str](), 0
+    for block in blocks:
+        *lines, rest = block.split("\n")
+        if size + len(lines[0] if lines else rest) > MAX_RECORD_CHARACTERS:
+            raise FileFaultError(f"line {number + 1}: {TOO_LARGE}")
+        if lines:
+            lines[0], unfinished, size = "".join([*unfinished, lines[0]]), [], 0
+        for line in lines:
+            number += 1
+            yield number, line.removeprefix("\ufeff") + "\n"  # joined files have a byte-order mark each
+        unfinished.append(rest)
+        size += len(rest)
+    if size:
+        yield number + 1, "".join(unfinished).removeprefix("\ufeff")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 import numpy as np
 
 from streampack.base.parallel import run_parts
+from streampack.base.text import EncodingError, decode_text
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.column_builder import Scalar, make_column, scalar_kind, scalars_of
 from streampack.formats.columns import Column, encode_sidecar
@@ -109,22 +110,34 @@ def _pick_all(
 ) -> list[list[Scalar]]:
     """A field is a key of the sample's JSON, or a file such as `score.npy`, `lang.txt` or `cls`."""
     pickers = [ColumnPicker([name]) for name in names]
-    stems, rows = {"json", *(snake_name(name).partition(".")[0] for name in names)}, []
+    wanted = set(map(snake_name, names))
+    stems, rows = {"json", *(name.partition(".")[0] for name in wanted)}, []
     for key, files in samples:
         try:
             record = tar_columns(
                 {file: files[file] for file in files if snake_name(file).partition(".")[0] in stems}
             )
-            cells = {name for name, value in record.items() if isinstance(value, bytes)}
-            record |= {name: record[name].decode(errors="surrogateescape").strip() for name in cells}
+            cells = {
+                name
+                for name, value in record.items()
+                if isinstance(value, bytes) and snake_name(name) in wanted
+            }
+            record |= {name: _cell_text(name, record[name]) for name in cells}
             row: list[Scalar] = []
             for picker in pickers:
                 picker.accept(picked := picker.pick(record, CELLS if picker.names[0] in cells else PLAIN))
                 row += picked
         except (InputError, ConfigError) as error:
-            raise InputError(f"Shard {shard}, sample {key!r}: {error}") from None
+            raise InputError(f"Shard {shard}, sample {key!r}: " + str(error)) from None
         rows.append(row)
     return rows
+
+
+def _cell_text(field: str, data: bytes) -> str:
+    try:
+        return decode_text(data, keep_newlines=True).strip()
+    except EncodingError as error:
+        raise InputError(f"its {field} cannot be read ({error}). Save text as UTF-8.") from None
 
 
 class _Drafts:

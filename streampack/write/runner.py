@@ -113,6 +113,4 @@ def _reject_line(entry: Entry, fault: str) -> str:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from streampack.base.arrays import span_indices
+from streampack.base.text import decode_text
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, require
 from streampack.formats.manifest import TokenizerInfo
@@ -291,7 +292,7 @@ def _template_sources(
         return {}
     if path is not None:
         try:
-            own = Path(path).read_text("utf-8-sig")
+            own = decode_text(Path(path).read_bytes())
             if Path(path).suffix.lower() == ".json":
                 own = json.loads(own)["chat_template"]
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -1,15 +1,16 @@
-"""Open an input, undo its compression, work out its format and encoding, and stream its records."""
+"""Open an input, undo its compression, work out its format, and stream its records."""
 
-import codecs
 import contextlib
 import io
 import re
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, get_args
 
+from streampack.base.text import EncodingError, text_blocks
 from streampack.config.prepare import FileFormat, PrepareConfig
-from streampack.errors import InputError, ShardError
+from streampack.errors import InputError, Option, ShardError
 from streampack.formats.tokens.documents import FileDescription, UndescribedFileError
 from streampack.formats.tokens.token_file import TokenFile
 from streampack.records.record import Expectation, FileFaultError, Record
@@ -30,13 +31,6 @@ _REFUSED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
     b"version https://git-lfs": "a Git LFS pointer and not the data. Fetch the data with `git lfs pull`",
-}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
 }
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
@@ -102,15 +96,18 @@ class InputReader:
                 self._stream = UnpackedStream(stored, f"The input {source.name}")
                 yield from self._records(source, self._stream, remarks)
             except FileFaultError as error:
-                raise InputError(f"{source.name}, {error}") from None
+                raise InputError(f"{source.name}, " + str(error)) from None
             except ShardError as error:
                 raise InputError(str(error)) from None
-            except UnicodeError as error:
+            except EncodingError as error:
+                example = Option("prepare.encoding", "cp1252", is_example=True)
                 raise InputError(
-                    f"{source.name} does not fit its encoding ({error}). Save it as UTF-8."
+                    f"{source.name}, {error}. Save the file as UTF-8, or name its encoding, as in "
+                    + example
+                    + "."
                 ) from None
         self._finished_bytes, self._stream = self._finished_bytes + (source.size or 0), None
-        self._remarks += [f"{source.name}: {remark}" for remark in remarks[:3]]
+        self._remarks += [f"{source.name}: " + remark for remark in remarks[:3]]
 
     def _records(self, source: Input, unpacked: UnpackedStream, remarks: list[str]) -> Iterator[Record]:
         stream = io.BufferedReader(_WholeReads(unpacked), _HEAD_BYTES)
@@ -125,14 +122,15 @@ class InputReader:
             path = absolute(source.url) if source.size and unpacked.compression == "none" else None
             return read_arrow(stream, head, path, parquet=kind == "parquet")
 
-        encoding = _match(_BYTE_ORDER_MARKS, head) or self._config.encoding
-        start = head.decode(encoding, "replace")
+        blocks = text_blocks(stream, self._config.encoding)
+        start = next(blocks, "")
         if start.count("\0") > len(start) // 8:
+            example = Option("prepare.encoding", "utf-16-le", is_example=True)
             raise InputError(
-                f"{source.name} is full of zero bytes, so it is not {encoding} text. If it is text, name its "
-                "encoding, as in --encoding utf-16-le."
+                f"{source.name} is full of zero bytes, so it is not {self._config.encoding} text. If it is "
+                "text, name its encoding, as in " + example + "."
             )
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        text = chain([start] if start else [], blocks)
         if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
             kind = "json"
         if kind in ("json", "jsonl"):
@@ -142,12 +140,16 @@ class InputReader:
         if kind == "text":
             return read_text(text, self._config.text_unit)
         formats = ", ".join(get_args(FileFormat))
-        raise InputError(f"The format of {source.name} is not clear. Name it with --format: {formats}.")
+        raise InputError(
+            f"The format of {source.name} is not clear. Name it with "
+            + Option("prepare.format")
+            + f": one of {formats}."
+        )
 
 
 def _by_content(head: bytes) -> str | None:
     is_tar = head[257:263] in (b"ustar\0", b"ustar ") and b"\0" in head[:257]
-    return "tar" if is_tar else _match(_MAGIC, head)
+    return "tar" if is_tar else next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
 
 
 def holds_other_records(source: Input, storage: Storage) -> bool:
@@ -157,9 +159,9 @@ def holds_other_records(source: Input, storage: Storage) -> bool:
             head = io.BufferedReader(_WholeReads(UnpackedStream(stored, source.name))).read(1024)
     except (ShardError, MissingFileError):
         return False
-    start = head.decode(_match(_BYTE_ORDER_MARKS, head) or "utf-8", "replace")
-    return bool(_by_content(head) or _LOOKS_LIKE_JSON.match(start))
-
-
-def _match(starts: dict[bytes, str], head: bytes) -> str | None:
-    return next((value for start, value in starts.items() if head.startswith(start)), None)
+    if _by_content(head):
+        return True
+    try:
+        return bool(_LOOKS_LIKE_JSON.match(next(text_blocks(io.BytesIO(head)), "")))
+    except EncodingError:
+        return False

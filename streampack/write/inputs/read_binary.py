@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
 from streampack.base.npy import read_array
+from streampack.base.text import decode_text
 from streampack.errors import InputError, require
 from streampack.formats.tar.scan import iter_samples
 from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, parse_json, quote
@@ -77,9 +78,9 @@ def tar_columns(files: dict[str, bytes]) -> dict[str, Any]:
             elif len(data) > MAX_RECORD_CHARACTERS:
                 raise InputError(TOO_LARGE)
             elif extension in _TEXT_FILES:
-                columns[stem or "text"] = data.decode("utf-8-sig").replace("\r\n", "\n")
+                columns[stem or "text"] = decode_text(data, keep_newlines=True).replace("\r\n", "\n")
             else:
-                value = parse_json(data.decode("utf-8-sig"), f"its {field}")
+                value = parse_json(decode_text(data, keep_newlines=True), f"its {field}")
                 columns |= value if not stem and isinstance(value, dict) else {stem or "messages": value}
         except InputError:
             raise

@@ -3,36 +3,35 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from streampack.errors import InputError
 from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, decode_json, json_fault, parse_json
-from streampack.records.record import FileFaultError, Record, encoding_fault, numbered_lines
+from streampack.records.record import FileFaultError, Record, numbered_lines
 
-_CHUNK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 # An array, or an object that goes on past its first line.
 _SPREAD_OVER_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t\r]*\n|\{[^\n]*[\[{,][ \t\r]*\n[ \t]+\S)")
 
 
-def read_json(stream: TextIO, head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
+def read_json(blocks: Iterator[str], head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
     """An array is a list of records, unless its first item is a message: then it is one conversation."""
-    return _read_values(stream, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(stream)
+    return _read_values(blocks, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(blocks)
 
 
-def _read_lines(stream: TextIO) -> Iterator[Record]:
-    for number, line in numbered_lines(stream):
+def _read_lines(blocks: Iterator[str]) -> Iterator[Record]:
+    for number, line in numbered_lines(blocks):
         if line := line.strip().strip("\x1a"):
-            value, fault = line, encoding_fault(line)
+            value, fault = line, None
             try:
-                value = line if fault else parse_json(line.removesuffix(","), "it")
+                value = parse_json(line.removesuffix(","), "it")
             except InputError as error:
                 fault = str(error)
             yield Record(f"line {number}", value, fault)
 
 
-def _read_values(stream: TextIO, is_message: Callable[[Any], bool]) -> Iterator[Record]:
-    window = _Window(stream)
+def _read_values(blocks: Iterator[str], is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    window = _Window(blocks)
     in_array, count = False, 0
     while character := window.peek():
         is_record = character == "[" and not in_array and is_message(window.first_item())
@@ -43,13 +42,13 @@ def _read_values(stream: TextIO, is_message: Callable[[Any], bool]) -> Iterator[
         count += 1
         place = f"line {window.line} (record {count})"
         try:
-            value, fault = window.take_value()
+            value = window.take_value()
         except json.JSONDecodeError as error:
             window.advance(error.pos)
             raise FileFaultError(f"line {window.line}: it is not valid JSON: {json_fault(error)}") from None
         except InputError as error:
             raise FileFaultError(f"{place}: {error}") from None
-        yield Record(place, value, fault)
+        yield Record(place, value)
     if in_array:
         raise FileFaultError(
             f"line {window.line}: the file ends before its array does. Copy or save it again."
@@ -59,8 +58,8 @@ def _read_values(stream: TextIO, is_message: Callable[[Any], bool]) -> Iterator[
 class _Window:
     """The part of a text stream that is being parsed."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
         self._text = ""
         self.position = 0
         self.line = 1
@@ -73,9 +72,13 @@ class _Window:
         held = len(self._text) - self.position
         if held > MAX_RECORD_CHARACTERS:
             raise InputError(TOO_LARGE)
-        more = self._stream.read(min(max(_CHUNK, held), MAX_RECORD_CHARACTERS + 1 - held))
+        # Doubling what is held keeps the time to parse a large record linear in its size.
+        more, wanted = [], min(held, MAX_RECORD_CHARACTERS - held)
+        while wanted >= 0 and (block := next(self._blocks, "")):
+            more.append(block)
+            wanted -= len(block)
         if more:
-            self._text, self.position = self._text[self.position :] + more, 0
+            self._text, self.position = "".join([self._text[self.position :], *more]), 0
         return bool(more)
 
     def peek(self) -> str:
@@ -95,11 +98,12 @@ class _Window:
         except (json.JSONDecodeError, InputError):
             return None  # it is met again, and reported with its place
 
-    def take_value(self) -> tuple[Any, str | None]:
+    def take_value(self) -> Any:
         value, end = self._decode(0)
-        fault = encoding_fault(self._text[self.position : end])
+        if end - self.position > MAX_RECORD_CHARACTERS:
+            raise InputError(TOO_LARGE)
         self.advance(end)
-        return value, fault
+        return value
 
     def _decode(self, offset: int) -> tuple[Any, int]:
         while True:

@@ -4,16 +4,15 @@ import csv
 import io
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, check_distinct, listed
 from streampack.records.record import (
     CELLS,
     Expectation,
     FileFaultError,
     Record,
-    encoding_fault,
     numbered_lines,
 )
 
@@ -22,13 +21,13 @@ _MAX_TITLE_LINES = 20
 
 
 def read_table(
-    stream: TextIO, head: str, separator: str, wanted: Expectation, remarks: list[str]
+    blocks: Iterator[str], head: str, separator: str, wanted: Expectation, remarks: list[str]
 ) -> Iterator[Record]:
     """The header is the first line whose cells are what is wanted. `separator` is tried first."""
     if not head.strip():
         return
     header_line, dialect, header = _find_header(head, separator, wanted)
-    lines = numbered_lines(stream)
+    lines = numbered_lines(blocks)
     titles = [line for _, line in islice(lines, header_line)][:-1]
     if count := sum(bool(line.strip(f"{_SEPARATORS} \n")) for line in titles):
         remarks.append(f"lines above the header were taken for a title ({count})")
@@ -38,7 +37,7 @@ def read_table(
         if cells == header:
             remarks.append(f"line {number} repeats the header, and is no record")
             continue
-        fault = encoding_fault("".join(cells))
+        fault = None
         if len(cells) < _named_width(header) or any(cells[_named_width(header) :]):
             fault = (
                 f"the row has {len(cells)} cells, but the header has {_named_width(header)}. "
@@ -91,7 +90,7 @@ def _find_header(head: str, separator: str, wanted: Expectation) -> tuple[int, d
                 _check_header(number, cells, above)
                 return number, dialect, cells
             widest = cells if len(widest) < 2 and len(cells) > len(widest) else widest
-    raise FileFaultError(f"line 1: {wanted.no_header(listed(widest))}")
+    raise FileFaultError("line 1: " + wanted.no_header(listed(widest)))
 
 
 def _check_header(number: int, cells: list[str], above: list[str]) -> None:
@@ -103,5 +102,7 @@ def _check_header(number: int, cells: list[str], above: list[str]) -> None:
     if sum(bool(cell.strip()) for cell in above) >= max(len(names), 2):
         raise FileFaultError(
             f"line {number}: this could be the header, but the line above fills its columns too. "
-            "If that is a title, remove it; if the header is higher up, name its columns with --map."
+            "If that is a title, remove it; if the header is higher up, name its columns with "
+            + Option("prepare.columns")
+            + "."
         )

@@ -17,7 +17,7 @@ import zstandard
 from streampack.errors import InputError
 from streampack.records.checks import MAX_DEPTH, MAX_RECORD_CHARACTERS
 from streampack.storage.files import Storage
-from streampack.write.inputs import read_json
+from streampack.write.inputs.read_json import read_json
 from tests.write.support import convert, files_of, jsonl, samples_in, save, shown
 
 RECORDS = [
@@ -72,6 +72,7 @@ SAME = {
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(jsonl([record]).encode()) for record in RECORDS),
     "a.csv": table(),
+    "unicode-text.tsv": table("\t").replace("\n", "\r\n").encode("utf-16"),
     "a.tsv": table("\t"),
     "semicolons.csv": table(";"),
     "tabs.csv": table("\t"),
@@ -109,12 +110,31 @@ def test_a_named_encoding_is_used(tmp_path):
     assert list(map(shown, samples_in(tmp_path / "out").values())) == ["«café<|end|>»"]
 
 
+@pytest.mark.parametrize(
+    ("name", "start", "row"),
+    [
+        ("a.jsonl", "\n", '{"text": "%s"}\n'),
+        ("a.json", "[\n", '{"text": "%s"},\n'),
+        ("a.csv", "text\n", "%s\n"),
+        ("a.txt", "\n", "%s\n"),
+    ],
+)
+def test_a_file_in_another_encoding_stops_the_job_at_its_line_even_when_skipping(tmp_path, name, start, row):
+    path = save(tmp_path / name, (start + row % ("tea " * 100) * 200 + row % "café").encode("cp1252"))
+    with pytest.raises(InputError, match=f"{name}, line 202: the byte 0xe9") as error:
+        convert(path, tmp_path / "out", on_error="skip")
+    assert [option.key for option in error.value.options] == ["prepare.encoding"]
+
+
 BAD = {
     "syntax.jsonl": ('{"text": "a"}\n\n{"text": "b}\n', "line 3: it is not valid JSON.*cut short"),
     "python.jsonl": ("{'text': 'a'}\n", "line 1.*json.dumps"),
     "twice.jsonl": ('{"text": "a", "text": "b"}\n', "line 1: the key 'text' appears twice"),
-    "latin.jsonl": ('{"text": "a"}\n{"text": "é"}\n'.encode("cp1252"), "line 2: the byte 0xe9.*--encoding"),
-    "wide.jsonl": (LINES.encode("utf-16-le"), "--encoding utf-16-le"),
+    "latin.jsonl": (
+        '{"text": "a"}\n{"text": "é"}\n'.encode("cp1252"),
+        "line 2: the byte 0xe9.*prepare.encoding",
+    ),
+    "wide.jsonl": (json.dumps(RECORDS).encode("utf-16-le"), "prepare.encoding: utf-16-le"),
     "digits.jsonl": ('{"text": ' + "1" * 5000 + "}", "line 1: a number has thousands of digits"),
     "deep.jsonl": (
         '{"text": "a", "b": ' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}",
@@ -135,7 +155,7 @@ BAD = {
     "double.csv": ("text,text\na,b\n", "mean the same"),
     "a.xlsx": (b"PK\x03\x04", "Excel"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "unclear": ("Some words\n", "--format"),
+    "unclear": ("Some words\n", "prepare.format"),
     "empty.jsonl": ("", "no record"),
 }
 
@@ -161,16 +181,14 @@ def test_a_record_past_the_size_limit_is_refused_before_its_end(tmp_path, name, 
         convert(path, tmp_path / "out", on_error="skip")
 
 
-def test_an_array_is_parsed_alike_wherever_its_chunks_end(monkeypatch):
+def test_an_array_is_parsed_alike_wherever_its_chunks_end():
     rng = random.Random(0)
     values = [True, None, -1.5e-7, 'é😀"\\', [[], {}], "]", 10**20]
     records = [{"text": rng.choices(values, k=rng.randrange(4))} for _ in range(40)]
     for chunk in range(1, 30):
-        monkeypatch.setattr(read_json, "_CHUNK", chunk)
         text = json.dumps(records, indent=chunk % 2 or None)
-        assert [
-            record.value for record in read_json.read_json(io.StringIO(text), "[", lambda _: False)
-        ] == records
+        blocks = (text[start : start + chunk] for start in range(0, len(text), chunk))
+        assert [record.value for record in read_json(blocks, "[", lambda _: False)] == records
 
 
 @pytest.mark.parametrize(
