@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from streampack.base.checks import FormatError, check
-from streampack.base.versions import check_requirements, check_version, lowest_version
+from streampack.base.versions import VERSION, check_requirements, check_version
 
 MAX_HEADER_BYTES = 4 << 20
 _PREFIX = struct.Struct("<8sIIQ")
@@ -27,8 +27,7 @@ class Format:
     features: tuple[str, ...] = ()  # what `meta["requires"]` may name
 
     def encode(self, meta: Mapping[str, Any], columns: Mapping[str, np.ndarray]) -> list[Any]:
-        """Buffers that make the file when joined. Each column is padded to 8 bytes."""
-        version = lowest_version(meta.get("requires", ()))
+        """Return buffers that make the file when joined. Each column is padded to 8 bytes."""
         entries, buffers = [], []
         for name, column in columns.items():
             data = np.ascontiguousarray(column).reshape(-1).view(np.uint8).data
@@ -39,7 +38,7 @@ class Format:
             buffers += [data, padding]
         header = json.dumps({"meta": meta, "columns": entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
-        prefix = _PREFIX.pack(self.magic, version, len(header), xxh3_64_intdigest(header))
+        prefix = _PREFIX.pack(self.magic, VERSION, len(header), xxh3_64_intdigest(header))
         return [prefix + header, *buffers]
 
 
@@ -74,7 +73,7 @@ class Container:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise FormatError(f"its header is malformed ({error})") from None
         check(offset == size, f"it has {size} bytes where its header describes {offset}")
-        check_requirements(version, self.meta.get("requires", ()), kind.features)
+        check_requirements(self.meta.get("requires", ()), kind.features)
 
     @property
     def names(self) -> list[str]:
@@ -89,11 +88,11 @@ class Container:
     def get(self, name: str, dtype: Any = None, ndim: int | None = 1) -> np.ndarray:
         """A read-only column that has the given type and number of dimensions; None allows any."""
         check(name in self._places, f"it has no column {name!r}")
-        found, shape, offset, length, digest = self._places[name]
-        fits = (dtype is None or found == dtype) and ndim in (None, len(shape))
+        stored_dtype, shape, offset, length, digest = self._places[name]
+        fits = (dtype is None or stored_dtype == dtype) and ndim in (None, len(shape))
         check(fits, f"column {name!r} has the wrong type")
         data = self._read(offset, length)
         check(
             len(data) == length and xxh3_64(data).hexdigest() == digest, f"column {name!r} fails its checksum"
         )
-        return np.frombuffer(data, found, math.prod(shape)).reshape(shape)
+        return np.frombuffer(data, stored_dtype, math.prod(shape)).reshape(shape)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
-from streampack.base.versions import NewerFormatError, check_requirements, check_version, lowest_version
+from streampack.base.versions import VERSION, NewerFormatError, check_requirements, check_version
 from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
 from streampack.formats.processor_info import ProcessorInfo
@@ -28,8 +28,6 @@ _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _Digest = Annotated[str, Bounded(pattern=r"^[0-9a-f]{1,64}$")]  # files in the cache are named by these
 _FORMAT = "streampack-manifest"
-_LATER_KEYS = ("per_token", "requires", "columns", "processor")  # written only where they are set
-_LATER_TOKENIZER_KEYS = ("vocabulary", "chat_templates")
 ColumnKind = Literal["number", "bool", "text"]
 KIND_WORDS = {"number": "numbers", "bool": "true or false", "text": "text"}
 
@@ -127,30 +125,9 @@ class Manifest(_Frozen):
         return sum(shard.pictures or 0 for shard in self.shards)
 
     def encode(self, previous: bytes | None = None) -> bytes:
-        """What the `previous` manifest holds and this release does not know is kept."""
-        content = json.loads(self.model_dump_json())
-        content = {key: value for key, value in content.items() if value or key not in _LATER_KEYS}
-        for key in _LATER_TOKENIZER_KEYS:
-            if self.tokenizer and getattr(self.tokenizer, key) is None:
-                del content["tokenizer"][key]
-        body = {"format": _FORMAT, "version": lowest_version(self.requires), **content}
-        if previous is not None:
-            _keep_unknown(json.loads(previous), body)
+        """Return the content of the manifest's file."""
+        body = {"format": _FORMAT, "version": VERSION, **json.loads(self.model_dump_json())}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
-
-
-def _keep_unknown(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Unknown keys of the whole, the tokenizer, the processor, each field, and each unchanged shard."""
-    old_shards = {(shard["name"], shard["digest"]): shard for shard in old["shards"]}
-    for shard in old_shards.values():
-        shard.pop("sidecar", None)
-    pairs = [({key: old[key] for key in old if key not in (*_LATER_KEYS, "checksum")}, new)]
-    pairs += [(old.get(key) or {}, new.get(key) or {}) for key in ("tokenizer", "processor")]
-    pairs += [(old.get("fields", {}).get(name, {}), field) for name, field in new["fields"].items()]
-    pairs += [(old_shards.get((shard["name"], shard["digest"]), {}), shard) for shard in new["shards"]]
-    for before, after in pairs:
-        for key, value in before.items():
-            after.setdefault(key, value)
 
 
 def _checksum(body: Mapping[str, Any]) -> str:
@@ -171,7 +148,7 @@ def decode_manifest(data: bytes, name: str) -> Manifest | None:
         if not isinstance(body, dict) or not (body.get("format") == _FORMAT or b'"index_digest"' in data):
             return None
         check_version(body.get("version"))
-        check_requirements(body["version"], body.get("requires", ()), FEATURES)
+        check_requirements(body.get("requires", ()), FEATURES)
         if body.pop("checksum", None) == _checksum(body):
             return Manifest.model_validate(body)
         problem = "it fails its checksum"

@@ -46,7 +46,8 @@ def test_stored_sidecars_give_the_stored_values_and_digests():
 
 def test_the_same_records_still_give_the_same_sidecars():
     convert("records.jsonl", "new", **OPTIONS)
-    assert files_of("new", "*.columns").items() < files_of("shards", "*.columns").items()
+    names = files_of("new", "*.columns").keys()  # a sidecar is named by a digest of its content
+    assert len(names) == 2 and names < files_of("shards", "*.columns").keys()
 
 
 def test_an_append_knows_the_stored_input():

@@ -185,10 +185,6 @@ class Folder:
         return self.own_manifest, self.url
 
     @property
-    def manifest_bytes(self) -> bytes | None:
-        return self._manifest_file[0]
-
-    @property
     def home(self) -> str:
         """The folder with the manifest that counts, and with the indexes and sidecars that it names."""
         return self._manifest_file[1]

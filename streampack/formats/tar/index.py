@@ -47,7 +47,6 @@ SAMPLE = np.dtype(
         *((name, np.int8) for name in ("ids_width", "mask_width")),
     ]
 )
-_OPTIONAL = ("places", "sequences", "sequence_offsets", "chunk_checksums", "pictures", "picture_offsets")
 
 
 class IndexHeader(BaseModel):
@@ -77,36 +76,17 @@ def count_chunks(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> bytes:
     """Each column is stored as narrow as its values allow, since every node fetches every index."""
-    meta = header.model_dump(exclude={key for key in ("requires", "notes") if not getattr(header, key)})
     narrow = {}
     for name, column in columns.items():
         numbers = as_matrix(column) if column.dtype.names else column
         narrow[name] = numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))))
-    return b"".join(INDEX_FORMAT.encode(meta, narrow))
+    return b"".join(INDEX_FORMAT.encode(header.model_dump(), narrow))
 
 
 def read_header(index: bytes) -> tuple[IndexHeader, str]:
     """The header and the digest of an index that was just made."""
     container = Container.from_buffer(INDEX_FORMAT, index)
     return IndexHeader.model_validate(container.meta), container.digest
-
-
-def keep_unknown(old_index: bytes, new_index: bytes) -> tuple[bytes, list[str]]:
-    """The new index with the keys and columns of the old that this release does not know.
-
-    They describe the old samples, so they are kept only if those are unchanged. Also returns the names
-    of those that are lost.
-    """
-    old, new = (Container.from_buffer(INDEX_FORMAT, data) for data in (old_index, new_index))
-    meta = {key: value for key, value in old.meta.items() if key not in IndexHeader.model_fields}
-    columns = {name: old.get(name, ndim=None) for name in old.names if name not in (*new.names, *_OPTIONAL)}
-    before, after = old.meta.get("summary"), new.meta["summary"]
-    if not isinstance(before, dict) or any(before.get(key) != after[key] for key in ("digest", "samples")):
-        return new_index, [*meta, *columns]
-    if not meta and not columns:
-        return new_index, []
-    own = {name: new.get(name, ndim=None) for name in new.names}
-    return b"".join(INDEX_FORMAT.encode(new.meta | meta, own | columns)), []
 
 
 class IndexFile:

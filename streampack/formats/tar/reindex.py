@@ -25,7 +25,7 @@ from streampack.formats.manifest import (
     merge_descriptions,
 )
 from streampack.formats.tar.folder import Folder
-from streampack.formats.tar.index import INDEX_FORMAT, keep_unknown, read_header
+from streampack.formats.tar.index import INDEX_FORMAT, read_header
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD
 from streampack.formats.tar.sidecars import (
@@ -99,26 +99,23 @@ def _counts(index: bytes) -> list[Any]:
     ]
 
 
-def _carry_over(folder: Folder, name: str, index: bytes, notes: list[str]) -> bytes:
-    """A shard's new index, with what a later release added to its old one."""
+def _compare_with_old_index(folder: Folder, name: str, index: bytes, notes: list[str]) -> None:
+    """Refuse to replace a later release's index, and note if the same bytes now give other samples."""
     if (old := folder.read_index(name)) is None:
-        return index
+        return
     try:
-        index, lost = keep_unknown(old, index)
+        before, after = _counts(old), _counts(index)
     except NewerFormatError as error:
         shard = redact(join(folder.url, name))
         raise NewerDataError(
             f"The index of shard {shard} cannot be read: {error}. Upgrade Streampack."
         ) from None
     except FormatError:  # damage is what indexing mends
-        return index
-    if (before := _counts(old)) != (after := _counts(index)) and before[0] == after[0]:
+        return
+    if before != after and before[0] == after[0]:
         notes.append(
             f"{name} now gives other samples or labels, so states that were saved before do not fit it."
         )
-    if lost:
-        notes.append(f"{name} has changed, so {', '.join(map(repr, lost))} of its old index no longer apply.")
-    return index
 
 
 def _compare(old: Manifest, new: Manifest) -> list[str]:
@@ -199,7 +196,8 @@ def _reindex_folder(
         for done, (name, index) in enumerate(
             zip(missing, indexes, strict=True), len(names) - len(missing) + 1
         ):
-            storage.write(saved[name], _carry_over(folder, name, index, notes))
+            _compare_with_old_index(folder, name, index, notes)
+            storage.write(saved[name], index)
             advance(done, len(names))
     entries, headers = [], {}
     for name in names:
@@ -233,7 +231,7 @@ def _reindex_folder(
             if source != join(place, name):
                 storage.write(join(place, name), storage.read(source))
         if chosen is None:
-            store_manifest(folder, place, manifest, had_one=old is not None)
+            store_manifest(folder, place, manifest)
 
     place = beside_or_in_cache(folder, store, notes, to_cache=to_cache)
     for url in carried.superseded if place == folder.url else ():

@@ -114,9 +114,9 @@ def _turn(folder: Folder) -> Iterator[None]:
             lock.remove()
 
 
-def store_manifest(folder: Folder, place: str, manifest: Manifest, *, had_one: bool = True) -> None:
+def store_manifest(folder: Folder, place: str, manifest: Manifest) -> None:
     """Replace the manifest that the folder was opened with, and no later one."""
-    data = manifest.encode(folder.manifest_bytes if had_one else None)
+    data = manifest.encode()
     with _turn(folder) if place == folder.url else contextlib.nullcontext():
         if Folder(folder.url, folder.storage, {}).own_manifest not in (folder.own_manifest, data):
             raise ShardError(
