@@ -1,6 +1,5 @@
 """A request that goes from worker to worker, in the background, until one of them gives a sound answer."""
 
-import http.client
 import random
 import threading
 import time
@@ -41,7 +40,7 @@ def _as_text(text: str) -> str:
 def _problem_in(answer: Answer, is_sound: bool) -> Problem:
     """Only a checksum shows that an answer is a worker's. A refused request is not read, and has none."""
     try:
-        problem = Problem.model_validate_json(answer.body[: 1 << 16].tobytes())
+        problem = Problem.model_validate_json(answer.body[: 1 << 16])
         if problem.reason == "no_route":
             return Problem(reason=problem.reason, message=version_problem("trainer"))
         if answer.status != 200 and (is_sound or problem.reason not in _FINAL):
@@ -131,16 +130,14 @@ class Call(Generic[T]):
     def _ask(self, replica: Replica) -> Problem | None:
         try:
             answer = replica.ask(self._path, self._body, self._interrupt)
-            is_sound = answer.headers.get(CHECKSUM_HEADER) == checksum(self._body, [answer.body.data])
+            is_sound = answer.headers.get(CHECKSUM_HEADER) == checksum(self._body, [answer.body])
             if answer.status != 200 or not is_sound:
                 return _problem_in(answer, is_sound)
             value = self._parse(answer)
         except (FormatError, ValidationError, MemoryError) as error:
             return Problem(reason="damaged", message=f"its answer is damaged: {error}")
-        except http.client.HTTPException as error:  # its text may be anything that the other side sent
-            return Problem(reason="unreachable", message=f"no HTTP answer ({type(error).__name__})")
-        except OSError as error:
-            return Problem(reason="unreachable", message=error.strerror or str(error))
+        except ConnectionError as error:
+            return Problem(reason="unreachable", message=str(error))
         replica.succeeded()
         self.future.set_result(value)
         return None

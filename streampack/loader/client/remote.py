@@ -87,7 +87,7 @@ def _known_settings(config: Config) -> dict[str, Any]:
 
 
 def _parser(model: type[M]) -> Callable[[Answer], M]:
-    return lambda answer: model.model_validate_json(answer.body.tobytes())
+    return lambda answer: model.model_validate_json(answer.body)
 
 
 class RemoteFeed:
@@ -220,7 +220,7 @@ class RemoteFeed:
 
     def _request(self, cursor: Cursor, steps: int | None = None) -> Call[_Fetched]:
         def parse(answer: Answer) -> _Fetched:
-            batches = decode_batches(answer.body.data)
+            batches = decode_batches(answer.body)
             shape = batches.shape.model_copy(update={"width": self.shape.width})
             check(shape.model_dump_json() == self._shape, "it has other fields or another padding")
             check(batches.shape.width in self.config.widths, "it has another width")

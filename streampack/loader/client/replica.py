@@ -1,20 +1,23 @@
 """One data worker as a trainer sees it: its open connections, and whether it is thought to be up."""
 
 import contextlib
-import http.client
+import contextvars
 import logging
 import os
+import queue
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import numpy as np
+from urllib3 import HTTPConnectionPool, HTTPResponse, HTTPSConnectionPool
+from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.exceptions import HTTPError, ProtocolError, SSLError
 
-from streampack.base.checks import check
+from streampack.base.checks import FormatError, check
 from streampack.errors import ConfigError
 
 _MAX_ANSWER_BYTES = 4 << 30
@@ -25,8 +28,8 @@ _log = logging.getLogger("streampack")
 
 class Answer(NamedTuple):
     status: int
-    headers: http.client.HTTPMessage
-    body: np.ndarray
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class Interrupt(threading.Event):
@@ -58,8 +61,33 @@ class Interrupt(threading.Event):
                     socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # below TLS, which is in use
 
 
+_interrupt = contextvars.ContextVar[Interrupt]("interrupt")  # that of the request which this thread makes
+
+
+class _Connection(HTTPConnection):
+    def getresponse(self) -> HTTPResponse:  # type: ignore[override]
+        """The whole answer. All waiting is done here, before the pool can lend the socket to another."""
+        with _interrupt.get().watching(self.sock), super().getresponse() as response:  # type: ignore[arg-type]
+            return HTTPResponse(_read_body(response), response.headers, response.status)
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(HTTPConnectionPool):
+    ConnectionCls: Any = _Connection
+    # Unlike the default, this queue takes no lock that a fork could inherit, or that the thread in which the
+    # collector closes a loader could be holding. It keeps as many connections as were ever in use at once.
+    QueueCls: Any = staticmethod(lambda _size: queue.SimpleQueue())
+
+
+class _SecurePool(_Pool, HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
+
+
 class Replica:
-    """For any number of threads. It connects directly, whatever the proxy variables say."""
+    """A data worker, for any number of threads. It connects directly, whatever the proxy variables say."""
 
     def __init__(
         self, url: str, place: str, token: str | None, timeout: float, tls: ssl.SSLContext | None
@@ -81,45 +109,43 @@ class Replica:
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
         self._guard = threading.Lock()
-        self._idle: list[http.client.HTTPConnection] = []
-        self._process, self._closings = os.getpid(), 0
+        self._process, self._pool = os.getpid(), self._new_pool()
         self.is_up, self.failures = True, 0
         self._pause, self._next_probe = _FIRST_PAUSE, 0.0
 
-    def _connect(self) -> http.client.HTTPConnection:
+    def _new_pool(self) -> _Pool:
         if self._tls:
-            return http.client.HTTPSConnection(
-                self._host, self._port or 443, timeout=self._timeout, context=self._tls
-            )
-        return http.client.HTTPConnection(self._host, self._port or 80, timeout=self._timeout)
+            return _SecurePool(self._host, self._port, timeout=self._timeout, ssl_context=self._tls)
+        return _Pool(self._host, self._port, timeout=self._timeout)
 
     def ask(self, path: str, body: bytes | None, interrupt: Interrupt) -> Answer:
-        """POST the body, or GET without one."""
-        if self._process != os.getpid():
-            self._process, self._idle, self._guard = os.getpid(), [], threading.Lock()
-        # There may be no idle one, or the worker may have closed it, which says nothing about its health.
-        with contextlib.suppress(IndexError, ConnectionError, ssl.SSLError):
-            return self._exchange(self._idle.pop(), path, body, interrupt)
+        """POST the body, or GET without one. If no whole answer comes, a ConnectionError says why."""
+        if self._process != os.getpid():  # the inherited connections are the parent's
+            self._process, self._pool, self._guard = os.getpid(), self._new_pool(), threading.Lock()
+        _interrupt.set(interrupt)
+        try:
+            # The worker may just have closed an idle connection, which says nothing about its health.
+            with contextlib.suppress(ProtocolError, SSLError):
+                return self._exchange(path, body, interrupt)
+            return self._exchange(path, body, interrupt)
+        except HTTPError as error:
+            raise ConnectionError(_reason_of(error)) from None
+
+    def _exchange(self, path: str, body: bytes | None, interrupt: Interrupt) -> Answer:
         if interrupt.is_set():
             raise ConnectionAbortedError
-        return self._exchange(self._connect(), path, body, interrupt)
-
-    def _exchange(
-        self, connection: http.client.HTTPConnection, path: str, body: bytes | None, interrupt: Interrupt
-    ) -> Answer:
-        closings = self._closings
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(connection.close)
-            if connection.sock is None:
-                connection.connect()
-            with interrupt.watching(connection.sock):
-                connection.request("GET" if body is None else "POST", self._path + path, body, self._headers)
-                with connection.getresponse() as response:
-                    answer = Answer(response.status, response.headers, _read_body(response))
-            if connection.sock and closings == self._closings and not interrupt.is_set():
-                cleanup.pop_all()
-                self._idle.append(connection)
-            return answer
+        response = self._pool.urlopen(
+            "GET" if body is None else "POST",
+            self._path + path,
+            body,
+            self._headers,
+            retries=False,
+            redirect=False,
+            release_conn=True,
+            preload_content=False,
+            decode_content=False,
+        )
+        return Answer(response.status, response.headers, response.data or b"")
 
     def succeeded(self) -> None:
         self.is_up, self._pause = True, _FIRST_PAUSE
@@ -142,27 +168,33 @@ class Replica:
         threading.Thread(target=self._probe, name="streampack-probe", daemon=True).start()
 
     def _probe(self) -> None:
-        with contextlib.suppress(OSError, http.client.HTTPException, ValueError, MemoryError):
+        with contextlib.suppress(ConnectionError, FormatError, MemoryError):
             if self.ask("/readyz", None, Interrupt()).status == 200:
                 self.is_up = True
         self._next_probe = time.monotonic() + self._pause
 
     def close(self) -> None:
+        """Close the idle connections now, and the others once they are done. The replica stays usable."""
         if self._process == os.getpid():
-            self._closings += 1
-            with contextlib.suppress(IndexError):  # no lock, since the collector calls this from any thread
-                while True:
-                    self._idle.pop().close()
+            used, self._pool = self._pool, self._new_pool()
+            used.close()
 
 
-def _read_body(response: http.client.HTTPResponse) -> np.ndarray:
-    if response.length is None:  # a proxy has cut it into chunks
-        data = bytearray()
-        while len(data) <= _MAX_ANSWER_BYTES and (chunk := response.read(1 << 20)):
-            data += chunk
-        check(len(data) <= _MAX_ANSWER_BYTES, "it is over 4 GiB")
-        return np.frombuffer(data, np.uint8)
-    check(response.length <= _MAX_ANSWER_BYTES, "it is over 4 GiB")
-    body = np.empty(response.length, np.uint8)
-    check(response.readinto(body.data) == len(body), "it is cut short")
-    return body
+def _read_body(response: HTTPResponse) -> bytes:
+    if response.length_remaining is not None:
+        check(response.length_remaining <= _MAX_ANSWER_BYTES, "it is over 4 GiB")
+        return response.read()
+    body = bytearray()  # a proxy has cut it into chunks
+    for chunk in response.stream(1 << 20):
+        body += chunk
+        check(len(body) <= _MAX_ANSWER_BYTES, "it is over 4 GiB")
+    return bytes(body)
+
+
+def _reason_of(error: BaseException) -> str:
+    """The system's words for a failure. Those of any other error may be whatever the other side sent."""
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return f"no HTTP answer ({type(error).__name__})"

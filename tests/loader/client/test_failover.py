@@ -1,14 +1,19 @@
 """Workers that die, freeze, come back or send rubbish cost a trainer no batch."""
 
+import contextlib
 import itertools
+import multiprocessing
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError, WorkerError
-from tests.service.workers import BATCHES, eventually, proxy, remote
+from streampack.loader.client.replica import Interrupt, Replica
+from tests.service.workers import BATCHES, PATIENCE, eventually, proxy, remote
 from tests.support import endlessly, random_lengths, run_epoch, snapshot, write_lengths
 
 pytestmark = pytest.mark.slow
@@ -119,3 +124,50 @@ def test_start_up_gives_up_on_a_worker_that_never_answers(plain_config):
         url = f"http://127.0.0.1:{mute.getsockname()[1]}"
         with pytest.raises(WorkerError, match=rf"(?s)within 0.3 seconds.*{url} \(tried"):
             PackedLoader(remote(plain_config, url, give_up_after=0.3))
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"HTTP/1.1 200 -\r\nContent-Length: 9\r\n\r\nhalf"], ids=["head", "body"]
+)
+def test_an_interrupt_ends_the_wait_for_an_answer_and_hangs_up(sent):
+    interrupt = Interrupt()
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as thread:
+        replica = Replica(f"http://127.0.0.1:{server.getsockname()[1]}", "url", None, 10 * PATIENCE, None)
+        asking = thread.submit(replica.ask, "/readyz", None, interrupt)
+        with server.accept()[0] as connection:
+            assert connection.recv(4096).startswith(b"GET /readyz")
+            connection.sendall(sent)
+            interrupt.set()
+            assert isinstance(asking.exception(PATIENCE), ConnectionError)
+            with contextlib.suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+
+
+def test_a_connection_is_used_again_but_not_by_a_forked_child(worker):
+    def local_ports():
+        assert replica.ask("/readyz", None, Interrupt()).body == b"ready\n"
+        connections = psutil.Process().net_connections()
+        return {each.laddr.port for each in connections if each.raddr == worker.address}
+
+    def in_the_child():
+        assert local_ports() - ports
+
+    replica = Replica(worker.url, "url", None, PATIENCE, None)
+    ports = local_ports()
+    (child := multiprocessing.get_context("fork").Process(target=in_the_child)).start()
+    child.join()
+    assert child.exitcode == 0 and local_ports() <= ports
+    replica.close()
+
+
+def test_an_answer_that_a_proxy_cuts_into_chunks_is_whole(plain_config, worker):
+    def in_chunks(answer):
+        head, _, body = answer.partition(b"\r\n\r\n")
+        head = head.replace(b"Content-Length: %d" % len(body), b"Transfer-Encoding: chunked")
+        chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (body[:99], body[99:], b""))
+        return head + b"\r\n\r\n" + chunks
+
+    with proxy(worker, in_chunks) as server:
+        stream = Comparison(plain_config, server)
+        stream.advance(20)
+    assert stream.loader.stats.worker_restarts == 0
