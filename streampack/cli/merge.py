@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from streampack.base.console import say
+from streampack.errors import spell
 
 
 def merge(
@@ -17,4 +18,4 @@ def merge(
     from streampack.write.summary import summary_lines
 
     for line in summary_lines(merge_portions(folder, expect, Storage()), folder):
-        say(line)
+        say(spell(line, "command"))

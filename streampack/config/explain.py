@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any, get_args
 
-from streampack.config.prepare import PrepareConfig, as_settings
+from streampack.config.prepare import PrepareConfig
+from streampack.config.refusals import show, why_refused
 from streampack.config.schema import Config, PhaseConfig, SourceConfig
 from streampack.config.section import Section
-from streampack.errors import did_you_mean
+from streampack.errors import Option, did_you_mean
 
 LOOK_ALIKES = (
     " Two keys look alike. data.max_samples_per_sequence sets only the read order: how many samples in a "
     "row come from one shard. packing.max_sequences_per_bin caps how many samples go into one pack."
 )
-_SECRET = re.compile("secret|token$|password|key$|options|auth|credential")
 
 
 def _paths(model: type[Section], prefix: str = "") -> Iterator[str]:
@@ -32,22 +32,6 @@ KEYS = tuple(_paths(Config))
 _SOURCE_KEYS = [key for key in SourceConfig.model_fields if key != "dataset"]
 
 
-def show(path: str, value: Any) -> str:
-    """A value for a message: short, and without what may be a credential."""
-    if _SECRET.search(path.lower()):
-        return "set"
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: ..." for key in list(value)[:6]) + "}"
-    if isinstance(value, list | tuple):
-        return (
-            "[" + ", ".join(show(path, item) if isinstance(item, str) else "..." for item in value[:4]) + "]"
-        )
-    text = repr(
-        re.sub(r"(?<=://)[^/\s]*@|\?.*", "", value) if isinstance(value, str) and "://" in value else value
-    )
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
 def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     section, name = ".".join(map(str, location[:-1])), str(location[-1])
     path = ".".join(map(str, location))
@@ -62,8 +46,9 @@ def _unknown_key(location: tuple[Any, ...], value: Any) -> str:
     if section.startswith("data.phases."):
         keys = PhaseConfig.model_fields
         return problem + (did_you_mean(name, keys) or f" The keys of a phase are {', '.join(keys)}.")
-    if section == "prepare" and (meant := as_settings(f"--{name.replace('_', '-')}")).startswith("prepare."):
-        return f"{problem} Did you mean {meant}?"
+    options = {option.flag: option for option in map(Option, KEYS) if option.key.startswith("prepare.")}
+    if section == "prepare" and (meant := options.get("--" + name.replace("_", "-"))):
+        return f"{problem} Did you mean " + meant + "?"
     wanted = name.lower().replace("-", "_").rpartition(".")[2]
 
     def likeness(key: str) -> float:
@@ -95,11 +80,6 @@ def explain(error: Mapping[str, Any], origins: Mapping[str, str]) -> str:
     if kind == "missing":
         path = "packing.max_input_seq_length" if path == "packing" else path
         return f"{origins.get(path, path)} is required."
-    message = error["msg"].removeprefix("Value error, ")
     if kind == "value_error" and len(location) < 2:
-        return message + "."
-    if kind == "model_type":
-        message = "it must hold keys and their values"
-    message = re.sub("^(Input|String) should", "it must", message)
-    choices = re.findall(r"'(\w+)'", message) if kind == "literal_error" else []
-    return f"{origins.get(path, path)} is {show(path, value)}: {message}.{did_you_mean(str(value), choices)}"
+        return str(error["msg"]).removeprefix("Value error, ") + "."
+    return origins.get(path, path) + why_refused(path, error)

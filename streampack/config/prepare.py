@@ -1,30 +1,35 @@
-"""How records become shards: the options of `streampack write` and of `ShardWriter`."""
+"""The writer's options. A `prepare` section, `streampack write` and `ShardWriter` take them from here."""
 
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
+from streampack.config.refusals import why_refused
 from streampack.config.section import Section
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Message, Option
 
 MAX_SHARD_SAMPLES = 10_000_000
 PICTURE_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar"]
-# Any other option's flag is its name with hyphens.
-_FLAGS = {
-    "columns": "--map",
-    "template_variables": "--template-var",
-    "picture_settings": "--picture-setting",
-    "pad_values": "--pad-value",
-    "max_shard_bytes": "--max-shard-mb",
-}
+# These say how input files are read, so `ShardWriter`, which is given records, does not take them.
+FILE_OPTIONS = ("split", "format", "encoding", "text_unit", "on_error", "shuffle", "seed")
+
+
+@dataclass(frozen=True)
+class Metavar:
+    """What the command's help shows in the place of an option's value."""
+
+    text: str
 
 
 def as_settings(message: str) -> str:
     """A message about flags of `streampack write`, for someone who has written a `prepare` section."""
+    if isinstance(message, Message):
+        return message
 
     def setting(match: re.Match[str]) -> str:
         name, value = names[match[1]], match[2] or ""
@@ -42,7 +47,7 @@ def as_settings(message: str) -> str:
 
 
 def _flag(name: str) -> str:
-    return _FLAGS.get(name, "--" + name.replace("_", "-"))
+    return Option(name).flag
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -64,9 +69,7 @@ def _known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except LookupError:
-        raise ValueError(
-            f"encoding (--encoding) {name!r} is unknown. Use one such as utf-8 or cp1252"
-        ) from None
+        raise ValueError("no text encoding has this name. Use one such as utf-8 or cp1252") from None
     return name
 
 
@@ -79,93 +82,110 @@ def _plain_numbers(values: Any) -> Any:
 
 def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     if not all(name.strip() for name in names):
-        raise ValueError("index_columns (--index-columns) has an empty name. Remove it")
+        raise ValueError("one of its names is empty. Remove it")
     return tuple(dict.fromkeys(names))
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(as_names)]
+ColumnNames = Annotated[Names, Metavar("COLUMN")]
 
 
 class PrepareConfig(Section):
     """All that decides the bytes of the shards, besides the records themselves."""
 
+    # Each docstring is also the help of the option's flag.
     tokenizer: Any = None
-    """A Hugging Face name, folder or object, or `bytes`. Token ids need none."""
+    """A Hugging Face name or folder, or bytes; from Python, also an object. Token ids need none."""
     processor: Any = None
-    """For pictures, in place of the tokenizer: a vision-language model, by its name, folder or processor."""
-    picture_settings: dict[str, Any] = Field(default={})
-    """Changes to the settings of its image processor, such as `size` or `max_pixels`."""
-    picture_root: Annotated[tuple[str, ...], BeforeValidator(_as_paths)] = ()
-    """Folders or URLs in which pictures may lie, besides the folder of the file that names them."""
+    """For pictures, in place of the tokenizer: a vision-language model's name or folder."""
+    picture_settings: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
+    """Change a setting of its image processor, such as max_pixels."""
+    picture_root: Annotated[tuple[str, ...], BeforeValidator(_as_paths), Metavar("DIR")] = ()
+    """Pictures may lie here, besides in their input's folder."""
     fetch_pictures: bool = False
     """Download the pictures that records give by a web address."""
     pictures_first: bool = False
-    """Put the pictures of a chat that marks none before its first question."""
-    chat_template: str | os.PathLike[str] | None = None
-    """A Jinja file, or `none` to join prompts and completions as they are."""
-    template_variables: dict[str, Any] = Field(default={})
+    """Put a chat's unmarked pictures before its first question."""
+    chat_template: Annotated[str | os.PathLike[str] | None, Metavar("FILE")] = None
+    """A Jinja file to use; none joins prompts and completions as they are."""
+    template_variables: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
+    """A variable for the template, such as enable_thinking=false."""
     special_text: Literal["keep", "strip", "reject"] = "keep"
-    """What happens to text that spells out a special token."""
+    """What to do when text spells out a special token."""
     train_on: Literal["assistant", "last", "all", "each"] = "assistant"
-    """Which turns get loss. `each` writes one sequence for each assistant turn."""
+    """Which tokens get loss; each writes a sequence for each answer."""
     side: Literal["chosen", "rejected", "both"] | None = None
-    """Which side of preference records is written. `both` keeps each pair as one group."""
-    columns: dict[str, str] = Field(default={})
-    """For a field's usual name, the column that holds it."""
-    keep: Names = ()
-    """Further columns to store with each sample."""
-    index_columns: Annotated[Names, AfterValidator(_distinct)] = ()
-    """Columns of numbers, text or true and false, to store beside the index for `where` to select by."""
-    ignore: Names = ()
-    """Columns, and keys of messages, that the samples are right without."""
-    shapes: Names = ()
-    """Modules to import, which call `register_shape`."""
-    per_token: Names = ()
-    """Fields of token records that are per-token, even where they are missing or cover only the response."""
-    per_sample: Names = ()
-    """Fields of token records that are never per-token."""
-    pad_values: Annotated[dict[str, int | float], BeforeValidator(_plain_numbers)] = Field(default={})
-    vocab_size: Annotated[int, Field(ge=1)] | None = None
-    """Checks the ids, and picks the narrowest type for them. Unset, the tokenizer's."""
+    """Which side of preference records to write, or the whole pair."""
+    columns: Annotated[dict[str, str], Metavar("FIELD=COLUMN")] = Field(default={})
+    """Read a field from another column: text=body."""
+    keep: ColumnNames = ()
+    """Store this column with each sample too."""
+    index_columns: Annotated[ColumnNames, AfterValidator(_distinct)] = ()
+    """Store this column beside the index, to select by."""
+    ignore: Annotated[Names, Metavar("KEY")] = ()
+    """A column or a key of messages that the samples are right without."""
+    shapes: Annotated[Names, Metavar("MODULE")] = ()
+    """Import this module, so that it can register shapes."""
+    per_token: ColumnNames = ()
+    """This column is per-token, even where it is missing or covers only the response."""
+    per_sample: ColumnNames = ()
+    """Store this column, and never take it for per-token."""
+    pad_values: Annotated[
+        dict[str, int | float], BeforeValidator(_plain_numbers), Metavar("COLUMN=VALUE")
+    ] = Field(default={})
+    """The padding of a per-token column; 0 by default."""
+    vocab_size: Annotated[int | None, Field(ge=1)] = None
+    """Check token ids against this, and store them narrowly. By default it is the tokenizer's."""
 
     split: str | None = None
-    """The split to read from a folder that holds several, or `all`."""
+    """The split to read from a folder with several, or all."""
     format: FileFormat | None = None
-    """Unset, it comes from each file's content or name."""
+    """By default it comes from each file's content or name."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
-    """A byte-order mark overrules it."""
+    """For text files without a byte-order mark."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
+    """What one sample of a text file is."""
     on_error: Literal["stop", "skip"] = "stop"
+    """Stop at a bad record, or put it in rejects.jsonl beside the shards."""
     shuffle: bool = False
+    """Shuffle the records of all inputs together."""
     seed: int = 0
+    """The seed of that shuffle."""
 
     compress: Literal["zstd"] | None = None
+    """Write seekable .tar.zst shards."""
     max_shard_bytes: Annotated[int | float, Field(ge=1)] = 64 << 20
-    """Of the tar, headers included. One larger sample gets a shard of its own."""
+    """The size of the largest shard, before compression. One larger sample gets a shard of its own."""
     max_shard_samples: Annotated[int, Field(ge=1, le=MAX_SHARD_SAMPLES)] = 100_000
+    """The most samples in a shard."""
 
 
 def check_picture_options(config: PrepareConfig) -> None:
     """Not a validator, since a source's section and the config's are only whole together."""
+    processor = Option("prepare.processor")
     if config.processor is not None and config.tokenizer is not None:
         raise ConfigError(
-            "A processor brings its own tokenizer. Pass only one of --processor and --tokenizer."
+            "A processor brings its own tokenizer. Pass only one of "
+            + processor
+            + " and "
+            + Option("prepare.tokenizer")
+            + "."
         )
     for name in PICTURE_OPTIONS[1:]:
         if getattr(config, name) and config.processor is None:
             raise ConfigError(
-                f"{_flag(name)} is for pictures, which need --processor. Add that, or remove it."
+                Option(f"prepare.{name}")
+                + " is for pictures, which need "
+                + processor
+                + ". Add that, or remove it."
             )
 
 
 def prepare_config(**options: Any) -> PrepareConfig:
-    """A checked config. An error names the option both as an argument and as a flag."""
-    from streampack.config.explain import explain  # it imports the whole schema, and so this module
-
+    """Return the checked options, or raise a ConfigError that names the first wrong one."""
     try:
         return PrepareConfig(**options)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        shown = f"{name} ({_flag(name)})"
-        raise ConfigError(explain({**problem, "loc": (name,)}, {name: shown})) from None
+        raise ConfigError(Option(f"prepare.{name}") + why_refused(name, problem)) from None

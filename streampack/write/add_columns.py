@@ -43,6 +43,7 @@ def add_columns(
     names: Sequence[str],
     table: str | None = None,
     *,
+    encoding: str = "utf-8",
     to_cache: bool = False,
     processes: int = 1,
     ray_address: str | None = None,
@@ -64,7 +65,9 @@ def add_columns(
                 describe=lambda shard: shard.name,
             )
         else:
-            keyed = KeyedValues(table, names, [shard.entry.name for shard in shards], storage, notes)
+            keyed = KeyedValues(
+                table, names, [shard.entry.name for shard in shards], storage, notes, encoding
+            )
             names, changes = (
                 list(keyed.values),
                 (_keyed_values(keyed, rows) for rows in keyed.rows_of(shards)),

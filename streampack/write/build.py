@@ -11,7 +11,7 @@ import numpy as np
 
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.column_builder import Scalar
 from streampack.formats.keys import input_of
 from streampack.formats.manifest import TokenizerInfo
@@ -99,8 +99,9 @@ class Preparation:
         texts = [each for own in sequences for each in own]
         if texts and self.tokenizer is None:
             raise ConfigError(
-                f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass --tokenizer (tokenizer=) "
-                "with a model's name or folder, or 'bytes' for the built-in one."
+                f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass "
+                + Option("prepare.tokenizer")
+                + " with a model's name or folder, or 'bytes' for the built-in one."
             )
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else ())
         outcomes: list[Outcome] = []

@@ -7,7 +7,7 @@ from typing import Literal
 
 from xxhash import xxh3_64_hexdigest
 
-from streampack.errors import ConfigError, InputError, ShardError
+from streampack.errors import ConfigError, InputError, Option, ShardError
 from streampack.formats.manifest import MANIFEST_NAME, Manifest, decode_manifest
 from streampack.formats.tar.energon import META_FOLDER
 from streampack.formats.tar.names import JOB_FILE, OUR_SHARD, is_shard_name, shard_of
@@ -19,7 +19,12 @@ Mode = Literal["new", "overwrite", "append"]
 
 def mode_of(*, overwrite: bool, append: bool) -> Mode:
     if overwrite and append:
-        raise ConfigError("--append (append=True) keeps a dataset and --overwrite replaces it. Choose one.")
+        raise ConfigError(
+            Option("append", True)
+            + " keeps a dataset and "
+            + Option("overwrite", True)
+            + " replaces it. Choose one."
+        )
     return "overwrite" if overwrite else "append" if append else "new"
 
 
@@ -49,8 +54,11 @@ class Destination:
     def _read_old(self, names: list[str], mode: Mode) -> None:
         if mode == "new":
             raise InputError(
-                f"{self._shown} already holds a dataset. Choose another folder, add to it with --append "
-                "(append=True), or replace it with --overwrite (overwrite=True)."
+                f"{self._shown} already holds a dataset. Choose another folder, add to it with "
+                + Option("append", True)
+                + ", or replace it with "
+                + Option("overwrite", True)
+                + "."
             )
         url = join(self._folder, MANIFEST_NAME)
         self.old_bytes = self._storage.read(url)

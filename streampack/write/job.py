@@ -15,7 +15,7 @@ from streampack import __version__
 from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key
 from streampack.base.waiting import ThreadPool
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.keys import make_key
 from streampack.formats.manifest import Manifest, merge_kinds
 from streampack.formats.tokens.documents import FileDescription
@@ -96,7 +96,12 @@ class _Job:
         self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks, preparation.said)
         has_token_files = self._config.format is None and any(each.may_be_token_file for each in self._inputs)
         if preparation.said != FileDescription() and not has_token_files:
-            raise ConfigError("--dtype and --eos-token-id describe token files, and no input is one.")
+            raise ConfigError(
+                Option("dtype")
+                + " and "
+                + Option("eos_token_id")
+                + " describe token files, and no input is one."
+            )
         self._portion = portion
         files = (portion or WHOLE).files(len(self._inputs))
         self._files, self._turns = (files, WHOLE) if files else (range(len(self._inputs)), portion or WHOLE)
@@ -167,8 +172,11 @@ class _Job:
             result = publish(written, staging, self._storage)
         else:
             staging.abandon()
-            cause = f"All {tally.rejected:,} records were rejected; the first at {first_reject}"
-            raise InputError(cause if first_reject else f"There is no record in {self._inputs[0].name}.")
+            if first_reject:
+                raise InputError(
+                    f"All {tally.rejected:,} records were rejected; the first at " + first_reject
+                )
+            raise InputError(f"There is no record in {self._inputs[0].name}.")
         remarks = result.remarks + self._remarks + self._shapes.tokens.remarks()
         return dataclasses.replace(
             result, remarks=remarks, reused_parts=self._reused, first_reject=first_reject
@@ -306,7 +314,7 @@ class _Job:
                     record.value, from_arrow=record.from_arrow, spelling=record.spelling
                 )
         except ConfigError as error:
-            raise ConfigError(f"{where}: {error}") from None
+            raise ConfigError(f"{where}: " + str(error)) from None
         except InputError as error:
             fault = str(error)
         if fault is not None and not skip:

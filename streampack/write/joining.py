@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import Manifest, TokenizerInfo
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import Field
@@ -63,14 +63,16 @@ def _check_tokenizer(base: Manifest, tokenizer: TokenizerInfo | None, shown: str
         )
         raise ConfigError(
             f"{shown} was written with {theirs}, and these records would be with {ours}. Pass the same "
-            f"--tokenizer (tokenizer=), {_APART}."
+            + Option("prepare.tokenizer")
+            + f", {_APART}."
         )
     # A release that noted the vocabulary also noted the templates, so there None means that it used none.
     is_known = old and (old.chat_templates or (old.vocabulary and has_conversations(base.info)))
     if old and tokenizer and is_known and old.chat_templates != tokenizer.chat_templates:
         raise ConfigError(
             f"The conversations in {shown} were written with another chat template. Pass the same "
-            f"--chat-template (chat_template=), {_APART}."
+            + Option("prepare.chat_template")
+            + f", {_APART}."
         )
 
 
@@ -78,13 +80,15 @@ def _check_columns(base: Manifest, columns: Collection[str], shown: str) -> None
     if unknown := [name for name in columns if name not in base.columns]:
         raise ConfigError(
             f"{shown} has no column {unknown[0]!r}, so its samples would lack it. Add it to them first, with "
-            "`streampack index --column` or `--columns-from`, or leave it out of --index-columns."
+            "`streampack index --column` or `--columns-from`, or leave it out of "
+            + Option("prepare.index_columns")
+            + "."
         )
     written = [name for name in base.info.get("index_columns", ()) if name in base.columns]
     if not set(written) <= set(columns):
         raise ConfigError(
             f"{shown} was written with the columns {listed(written)}, and the new samples would lack some. "
-            f"Pass --index-columns {','.join(written)} (index_columns=)."
+            f"Pass " + Option("prepare.index_columns", written) + "."
         )
 
 
@@ -92,7 +96,8 @@ def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str
     if base.processor and processor and (difference := base.processor.difference(processor)):
         raise ConfigError(
             f"The pictures in {shown} were written with another processor: {difference}. Pass the same "
-            f"--processor (processor=), {_APART}."
+            + Option("prepare.processor")
+            + f", {_APART}."
         )
     if base.pictures and not base.processor:
         raise ConfigError(f"{shown} has lost the record of its pictures' processor. Write it again.")
@@ -111,7 +116,7 @@ def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collect
             name = file.removesuffix(".npy")
             raise InputError(
                 f"The per-token field {name!r} is in {having} but not in {lacking[0]}. To pad it where it is "
-                f"missing, pass --per-token {name} (per_token=)."
+                f"missing, pass " + Option("prepare.per_token", [name]) + "."
             )
 
 

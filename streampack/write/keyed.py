@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.config.prepare import PrepareConfig
+from streampack.config.prepare import prepare_config
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.formats.column_builder import Scalar
 from streampack.formats.samples.record import KEY, record_key
@@ -45,7 +45,13 @@ class KeyedValues:
     """The whole file, in memory. Without `names`, every column but the key and the shard is taken."""
 
     def __init__(
-        self, path: str, names: Sequence[str], shards: Sequence[str], storage: Storage, remarks: list[str]
+        self,
+        path: str,
+        names: Sequence[str],
+        shards: Sequence[str],
+        storage: Storage,
+        remarks: list[str],
+        encoding: str,
     ) -> None:
         self._storage, self._shards, self._names = storage, set(shards), names
         self._rows: dict[Address, int] = {}
@@ -54,7 +60,7 @@ class KeyedValues:
         self._prefix: str | None = None  # what the rows put before the names of shards
         self._seen: set[str] = set()
         self.values: dict[str, list[Scalar]] = {name: [] for name in names}
-        reader = InputReader(storage, PrepareConfig(), _KeyedTable(), remarks)
+        reader = InputReader(storage, prepare_config(encoding=encoding), _KeyedTable(), remarks)
         for source in find_inputs([path], storage, storage.cache_dir, remarks):
             name = source.name
             for record in _singly(reader.read(source)):
@@ -62,7 +68,7 @@ class KeyedValues:
                 try:
                     self._add(record)
                 except (InputError, ConfigError) as error:
-                    raise InputError(f"{self._where(-1)}: {error}") from None
+                    raise InputError(f"{self._where(-1)}: " + str(error)) from None
         if not self._rows or not self.values:
             raise InputError(f"{path} holds no row with a key and a value.")
         for name, values in self.values.items():

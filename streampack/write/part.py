@@ -48,7 +48,7 @@ class Part(BaseModel):
 
 
 def unwritable(key: str, fault: object) -> InputError:
-    return InputError(f"Sample {key[:200]!r} cannot be written: {fault}.")
+    return InputError(f"Sample {key[:200]!r} cannot be written: " + str(fault) + ".")
 
 
 def receipt_name(number: int) -> str:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError, StorageError
+from streampack.errors import ConfigError, InputError, Option, StorageError
 from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
 from streampack.records.pictures.values import check_size
 from streampack.records.record import TokenColumns
@@ -40,7 +40,9 @@ class PictureFiles:
         self._roots = [_resolved(root) for root in (*config.picture_root, own)]
         for given, root in zip(config.picture_root, self._roots, strict=False):
             if is_local(root) and not os.path.isdir(root):
-                raise ConfigError(f"--picture-root names {given!r}, which is no folder. Check the path.")
+                raise ConfigError(
+                    Option("prepare.picture_root") + f" names {given!r}, which is no folder. Check the path."
+                )
         self._storage = storage
         # It has none of the user's options, since those may hold credentials for other hosts.
         self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetch_pictures else None
@@ -101,7 +103,11 @@ class PictureFiles:
             except MissingFileError:
                 raise self._missing(name) from None
         if self._web is None:
-            raise InputError(f"{name} is on the web. To download such pictures, pass --fetch-pictures.")
+            raise InputError(
+                f"{name} is on the web. To download such pictures, pass "
+                + Option("prepare.fetch_pictures", True)
+                + "."
+            )
         try:
             return _read_limited(self._web, address, name)
         except StorageError as error:
@@ -112,13 +118,15 @@ class PictureFiles:
 
     def _missing(self, name: str) -> InputError:
         return InputError(
-            f"{name} is no file in {self._shown()}. Restore it, or name its folder with --picture-root."
+            f"{name} is no file in {self._shown()}. Restore it, or name its folder with "
+            + Option("prepare.picture_root")
+            + "."
         )
 
     def _outside(self, name: str) -> InputError:
         return InputError(
             f"{name} lies outside {self._shown()}, by its path or through a link. If you trust the records, "
-            "allow the place that it leads to with --picture-root."
+            "allow the place that it leads to with " + Option("prepare.picture_root") + "."
         )
 
 

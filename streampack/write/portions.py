@@ -127,7 +127,7 @@ def merge(out: str, expected: int, storage: Storage) -> JobResult:
         )
     if not tally.written:
         raise InputError(
-            f"No part in {shown} wrote a sample." + (f" The first reject is at {reject}" if reject else "")
+            f"No part in {shown} wrote a sample." + (" The first reject is at " + reject if reject else "")
         )
     staging = _staging(folder, first.mode, storage)
     try:
@@ -148,7 +148,9 @@ def merge(out: str, expected: int, storage: Storage) -> JobResult:
         )
         return dataclasses.replace(publish(written, staging, storage), first_reject=reject)
     except InputError as error:
-        raise InputError(f"{error} To give the parts up, delete {redact(join(folder, PORTIONS))}.") from None
+        raise InputError(
+            str(error) + f" To give the parts up, delete {redact(join(folder, PORTIONS))}."
+        ) from None
     finally:
         staging.release()
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
+from streampack.errors import ConfigError, InputError, Option, ShardError, did_you_mean
 from streampack.formats.manifest import Manifest, TokenizerInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
@@ -99,6 +99,6 @@ def _check_columns(written: Written, manifest: Manifest, added: Mapping[str, Any
     for name in written.index_columns:
         if name not in manifest.columns:
             raise ConfigError(
-                f"--index-columns names {name!r}, but no record has a value there."
+                Option("prepare.index_columns") + f" names {name!r}, but no record has a value there."
                 f"{did_you_mean(name, added['unused_columns']) or ' Check the name, or leave it out.'}"
             )

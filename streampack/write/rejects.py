@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Message
 from streampack.formats.keys import input_of
 from streampack.storage.files import Storage
 from streampack.storage.urls import join, redact
@@ -25,7 +25,8 @@ def first_reject(files: Sequence[str], storage: Storage) -> str | None:
     if not files:
         return None
     with storage.open(files[0]) as file:
-        return "{where}: {error}".format(**json.loads(file.readline()))
+        reject = json.loads(file.readline())
+    return f"{reject['where']}: " + Message.from_json(reject.get("error_parts", [reject["error"]]))
 
 
 def _holds_rejects(url: str, storage: Storage) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option, options_in, spell
 from streampack.write.build import Outcome, PartBuilder, Preparation
 from streampack.write.part import Part
 from streampack.write.pending import Batch, Entry, PendingPart, TokenRun, entries_of
@@ -35,7 +35,13 @@ def _fewer_collections() -> Iterator[None]:
 
 
 def bad_record(where: str, fault: object) -> InputError:
-    return InputError(f"{where}: {fault} To set bad records aside and go on, use --on-error skip.")
+    return InputError(
+        f"{where}: "
+        + str(fault)
+        + " To set bad records aside and go on, use "
+        + Option("prepare.on_error", "skip")
+        + "."
+    )
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,10 @@ def _write(builder: PartBuilder, entry: Entry, outcome: Outcome) -> str | None:
 
 
 def _reject_line(entry: Entry, fault: str) -> str:
-    line = {"where": entry.where, "key": entry.key, "error": fault, "record": entry.record}
+    error = spell(fault, "command")
+    line = {"where": entry.where, "key": entry.key, "error": error, "record": entry.record}
+    if options_in(error):
+        line["error_parts"] = error.to_json()
     return json.dumps(line, default=_as_json, skipkeys=True) + "\n"
 
 

@@ -174,7 +174,7 @@ class Staging(Scratch):
             self.abandon()
             raise InputError(f"No sample was written, so the dataset in {redact(self.folder)} was kept.")
         manifest = self.describe(named, tokenizer, info)
-        data = manifest.encode(found.old_bytes if found.base else None)
+        data = manifest.encode()
         if is_local(self.folder):  # a full disk is then met before any shard has its name
             self._storage.write(join(self.url, MANIFEST_NAME), data)
         self._remove(found.leftovers([name for shard in manifest.shards for name in shard.files]))

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from streampack.errors import Option
 from streampack.formats.manifest import KIND_WORDS, Manifest
 from streampack.storage.urls import join, redact
 from streampack.write.rejects import REJECTS_NAME
+from streampack.write.tally import notes_in
 
 _MOST_REMARKS = 10
 _WORTH_COMPRESSING = 500  # samples
@@ -38,10 +40,14 @@ def _size_lines(manifest: Manifest, content: int | None) -> Iterator[str]:
     if content and is_plain and size > 2 * content and manifest.samples >= _WORTH_COMPRESSING:
         yield (
             f"size     {size / max(manifest.tokens, 1):,.1f} bytes a token, {1 - content / size:.0%} of them "
-            "headers and padding, which --compress zstd removes"
+            "headers and padding, which " + Option("prepare.compress", "zstd") + " removes"
         )
         if "json" in manifest.fields:
-            yield "         an id or a kept column takes 1 KiB a sample; --ignore id leaves ids out"
+            yield (
+                "         an id or a kept column takes 1 KiB a sample; "
+                + Option("prepare.ignore", ["id"])
+                + " leaves ids out"
+            )
 
 
 def summary_lines(result: JobResult, out: str) -> Iterator[str]:
@@ -77,12 +83,19 @@ def summary_lines(result: JobResult, out: str) -> Iterator[str]:
         yield f"resumed  {result.reused_parts:,} parts of an earlier run were kept"
     yield from (f"unused   {line}" for line in unused_lines(info))
     if info["unused_columns"]:
-        yield "         see --map, --keep and --ignore"
+        yield (
+            "         see "
+            + Option("prepare.columns")
+            + ", "
+            + Option("prepare.keep")
+            + " and "
+            + Option("prepare.ignore")
+        )
     if result.first_reject:
         when = " after the merge" if result.portion else ""
-        yield f"rejects  in {redact(join(out, REJECTS_NAME))}{when}; the first is at {result.first_reject}"
-    for note, count in info["notes"].items():
-        yield f"note     in {count:,} of {info['written']:,} samples, {note}"
-    yield from (f"note     {remark}" for remark in result.remarks[:_MOST_REMARKS])
+        yield f"rejects  in {redact(join(out, REJECTS_NAME))}{when}; the first is at " + result.first_reject
+    for note, count in notes_in(info).items():
+        yield f"note     in {count:,} of {info['written']:,} samples, " + note
+    yield from ("note     " + remark for remark in result.remarks[:_MOST_REMARKS])
     if len(result.remarks) > _MOST_REMARKS:
         yield f"note     and {len(result.remarks) - _MOST_REMARKS:,} more notes about files"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streampack.errors import Message, options_in, spell
 from streampack.formats.keys import input_of
 from streampack.records.shapes.content import Example
 
@@ -63,7 +64,7 @@ class Tally:
         self.written += info["written"]
         self.rejected += info["rejected"]
         self.shapes.update(info["shapes"])
-        self.notes.update(info["notes"])
+        self.notes.update(notes_in(info))
         self.unused_columns.update(info["unused_columns"])
         self.examples = info.get("examples", {}) | self.examples
         self.contents.update({number: int(total, 16) for number, total in info.get("contents", {}).items()})
@@ -73,18 +74,32 @@ class Tally:
             ]
 
     def as_info(self) -> dict[str, Any]:
+        notes = {spell(note, "command"): count for note, count in self.notes.items()}
+        optional = {
+            "examples": self.examples,
+            "note_parts": {note: note.to_json() for note in notes if options_in(note)},
+        }
         return {
             "records": self.written + self.rejected,
             "written": self.written,
             "rejected": self.rejected,
             "shapes": _in_order(self.shapes),
-            "notes": _in_order(self.notes),
+            "notes": _in_order(notes),
             "unused_columns": _in_order(self.unused_columns),
             "by_input": _in_order(self.by_input),
             "contents": {
                 number: f"{total % (1 << 64):016x}" for number, total in sorted(self.contents.items())
             },
-        } | ({"examples": _in_order(self.examples)} if self.examples else {})
+        } | {name: _in_order(values) for name, values in optional.items() if values}
+
+
+def notes_in(info: Mapping[str, Any]) -> dict[str, int]:
+    """Return the counts of a stored tally's notes. These are stored as text, with their options beside it."""
+    parts = info.get("note_parts", {})
+    return {
+        spell(Message.from_json(parts.get(text, [text])), "command"): count
+        for text, count in info["notes"].items()
+    }
 
 
 def _in_order(counts: Mapping[str, Any]) -> dict[str, Any]:

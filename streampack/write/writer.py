@@ -2,14 +2,15 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter, signature
+from typing import Any, Self, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
 from streampack.base.checks import FormatError
-from streampack.config.prepare import prepare_config
-from streampack.errors import ConfigError, InputError
+from streampack.config.prepare import FILE_OPTIONS, PrepareConfig, prepare_config
+from streampack.errors import ConfigError, InputError, Option, StreampackError, did_you_mean, spell, spelling
 from streampack.formats.keys import make_key
 from streampack.formats.manifest import Manifest
 from streampack.formats.samples.group import SEQUENCES, is_group
@@ -26,7 +27,11 @@ from streampack.write.picture_files import PictureFiles
 from streampack.write.publish import Written, publish
 from streampack.write.staging import Staging
 from streampack.write.summary import unused_lines
+from streampack.write.tally import notes_in
 
+F = TypeVar("F", bound=Callable[..., None])
+
+_OPTIONS = {name: field for name, field in PrepareConfig.model_fields.items() if name not in FILE_OPTIONS}
 _PLAIN_KEYS = {KEY, "input_ids", "loss_mask"}
 
 
@@ -36,69 +41,55 @@ def _holds_ids(sequences: Any) -> bool:
     )
 
 
+def _config_of(options: Mapping[str, Any]) -> PrepareConfig:
+    """Return the checked options. One that is None takes its default."""
+    for name in options:
+        if name in FILE_OPTIONS:
+            raise ConfigError(
+                Option(f"prepare.{name}")
+                + " is about reading files, and ShardWriter is given records. Leave it "
+                "out, or write the files with `streampack write`."
+            )
+        if name not in _OPTIONS:
+            raise ConfigError(f"ShardWriter has no argument {name!r}.{did_you_mean(name, _OPTIONS)}")
+    return prepare_config(**{name: value for name, value in options.items() if value is not None})
+
+
+def _with_options_in_signature(function: F) -> F:
+    """Make `help` and `inspect.signature` list each option in the place of `**options`."""
+    declared = signature(function)
+    *named, _ = declared.parameters.values()
+    options = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation)
+        for name, field in _OPTIONS.items()
+        if name not in declared.parameters
+    ]
+    vars(function)["__signature__"] = declared.replace(parameters=[*named, *options])
+    return function
+
+
 class ShardWriter:
     """A context manager that writes indexed shards. The dataset appears when the block ends without an error.
 
     A record with `input_ids`, or with `sequences` that have them, keeps all its fields but those in
-    `ignore`. Any other is tokenised as `streampack write` would, with that command's options.
-    `manifest` then holds the counts.
+    `ignore`. Any other is tokenised as `streampack write` would. The options, and their defaults, are those
+    of a config's `prepare` section, less those about reading files. `manifest` then holds the counts.
     With `append`, the shards join the dataset that is in the folder, and the counts are those of the whole.
     """
 
+    @_with_options_in_signature
+    @spelling("python")
     def __init__(
         self,
         folder: str | os.PathLike[str],
         tokenizer: Any = None,
         *,
-        processor: Any = None,
-        picture_settings: Mapping[str, Any] | None = None,
-        picture_root: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
-        fetch_pictures: bool = False,
-        pictures_first: bool = False,
-        chat_template: str | os.PathLike[str] | None = None,
-        template_variables: Mapping[str, Any] | None = None,
-        special_text: str = "keep",
-        train_on: str = "assistant",
-        side: str | None = None,
-        columns: Mapping[str, str] | None = None,
-        keep: Sequence[str] = (),
-        index_columns: Sequence[str] = (),
-        ignore: Sequence[str] = (),
-        per_sample: Sequence[str] = (),
-        per_token: Sequence[str] = (),
-        pad_values: Mapping[str, float] | None = None,
-        vocab_size: int | None = None,
-        max_shard_bytes: int = 256 << 20,
-        max_shard_samples: int = 100_000,
-        compress: str | None = None,
         overwrite: bool = False,
         append: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        config = prepare_config(
-            tokenizer=tokenizer,
-            processor=processor,
-            picture_settings=picture_settings or {},
-            picture_root=picture_root,
-            fetch_pictures=fetch_pictures,
-            pictures_first=pictures_first,
-            chat_template=chat_template,
-            template_variables=template_variables or {},
-            special_text=special_text,
-            train_on=train_on,
-            side=side,
-            columns=columns or {},
-            keep=keep,
-            index_columns=index_columns,
-            ignore=ignore,
-            per_sample=per_sample,
-            per_token=per_token,
-            pad_values=pad_values or {},
-            vocab_size=vocab_size,
-            max_shard_bytes=max_shard_bytes,
-            max_shard_samples=max_shard_samples,
-            compress=compress,
-        )
+        config = _config_of({"tokenizer": tokenizer, **options})
         self._shapes = ShapeReader(config)
         self._preparation = Preparation(config, Storage(storage_options))
         self._pictures = self._preparation.processor and PictureFiles(config, self._preparation.storage)
@@ -125,6 +116,13 @@ class ShardWriter:
         if not self._is_sample(record):
             self.write_all([record])
             return
+        try:
+            self._write_sample(record)
+        except StreampackError:
+            with spelling("python"):  # entered only now, since it would slow the writing of short samples
+                raise
+
+    def _write_sample(self, record: Mapping[str, Any]) -> None:
         given, record = record, self._shapes.without_ignored(record)
         key, reader, picker = self._next_key(record.get(KEY)), self._shapes.tokens, self._shapes.picker
         is_plain = record.keys() <= _PLAIN_KEYS and not reader.needs_fields and not picker.names
@@ -139,7 +137,7 @@ class ShardWriter:
         try:
             scalars = picker.pick(given)
         except InputError as error:
-            raise InputError(f"Record {self._records}: {error}") from None
+            raise InputError(f"Record {self._records}: " + str(error)) from None
         tokens = Tokens(samples)
         example = Example(TOKEN_SHAPE, tokens, notes=notes, digest=content_digest(tokens), scalars=scalars)
         self._part.write(key, example, samples)
@@ -154,6 +152,7 @@ class ShardWriter:
         self._key_digest += xxh3_64_intdigest(key.encode(errors="surrogatepass"))
         return key
 
+    @spelling("python")
     def write_all(self, records: Iterable[Mapping[str, Any]]) -> None:
         """Write many records, such as a Hugging Face dataset's rows, tokenising them on all cores.
 
@@ -164,7 +163,7 @@ class ShardWriter:
         for record in records:
             if self._is_sample(record):
                 self._write_batch(batch)
-                self.write(record)
+                self._write_sample(record)
                 continue
             try:
                 # These rows may have been through Arrow, which adds null keys.
@@ -174,7 +173,7 @@ class ShardWriter:
             except (InputError, ConfigError) as error:
                 self._write_batch(batch)
                 self._records += 1
-                raise type(error)(f"Record {self._records}: {error}") from None
+                raise type(error)(f"Record {self._records}: " + str(error)) from None
             size = example.size() + (size if batch else 0)
             batch.append((record.get(KEY) if isinstance(record, Mapping) else None, example))
             if len(batch) >= BATCH_EXAMPLES or size >= BATCH_SIZE:
@@ -191,7 +190,7 @@ class ShardWriter:
         for (given, example), samples in zip(batch, outcomes, strict=True):
             key = self._next_key(given)
             if isinstance(samples, InputError):
-                raise InputError(f"Record {self._records}: {samples}")
+                raise InputError(f"Record {self._records}: " + str(samples))
             self._part.write(key, example, samples)
         batch.clear()
 
@@ -208,17 +207,21 @@ class ShardWriter:
                     self._earlier,
                     key_digest=self._key_digest,
                 )
-                result = publish(written, self._staging, preparation.storage)
+                with spelling("python"):
+                    result = publish(written, self._staging, preparation.storage)
             except BaseException:
                 self._staging.abandon()
                 raise
             self.manifest, info = result.manifest, (result.added or result.manifest).info
-            for note, count in info["notes"].items():
-                warnings.warn(f"In {count:,} of {info['written']:,} samples, {note}.", stacklevel=2)
+            for note, count in notes_in(info).items():
+                warnings.warn(
+                    spell(f"In {count:,} of {info['written']:,} samples, " + note + ".", "python"),
+                    stacklevel=2,
+                )
             for line in unused_lines(info):
                 warnings.warn(f"Unused: {line}.", stacklevel=2)
             for remark in result.remarks + self._shapes.tokens.remarks():
-                warnings.warn(f"{remark}.", stacklevel=2)
+                warnings.warn(spell(remark + ".", "python"), stacklevel=2)
         return self.manifest
 
     def __repr__(self) -> str:

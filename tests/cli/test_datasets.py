@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from streampack import PackedLoader
+from streampack.base.versions import VERSION
 from streampack.cli.main import main
 from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import plan
@@ -76,7 +77,7 @@ def test_index_says_what_it_accepts_and_mends_a_manifest(tmp_path, run):
 def test_index_leaves_a_newer_manifest_alone(tmp_path, run):
     write_lengths(tmp_path, [5])
     path = tmp_path / "manifest.json"
-    path.write_text(newer := path.read_text().replace('"version": 1', '"version": 2'))
+    path.write_text(newer := path.read_text().replace(f'"version": {VERSION}', f'"version": {VERSION + 1}'))
     code, output = run("index", tmp_path)
     assert (code, path.read_text()) == (1, newer) and "Upgrade" in output
 

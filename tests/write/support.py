@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from streampack.catalog.paths import open_paths
+from streampack.config.load import load_config
 from streampack.config.prepare import prepare_config
-from streampack.config.schema import DataConfig
+from streampack.errors import spelling
 from streampack.formats.column_builder import scalars_of
-from streampack.formats.tar.source import WebDatasetFormat
 from streampack.formats.verify import verify
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import load_tokenizer
@@ -66,7 +67,9 @@ def save(path, data):
     return path
 
 
+@spelling("command")
 def convert(inputs, out, tokenizer=BYTES, **options):
+    """Does what `streampack write` does, so its errors name flags."""
     of_the_job = ("overwrite", "append", "portion", "processes", "ray_address")
     running = {name: options.pop(name) for name in of_the_job if name in options}
     preparation = Preparation(prepare_config(**options), Storage(), tokenizer)
@@ -96,7 +99,8 @@ def samples_in(folder):
 
 def shards_in(folder, **data):
     """The shards as a loader opens them."""
-    return WebDatasetFormat(DataConfig(sources=str(folder), **data), Storage()).open(str(folder)).shards
+    config = load_config({"data": {"sources": str(folder), **data}, "packing": {"max_input_seq_length": 64}})
+    return open_paths(config, Storage(), None, ())[0].shards
 
 
 def column_in(folder, name):
@@ -128,10 +132,12 @@ def shown(sample, tokenizer=BYTES):
     )
 
 
+@spelling("command")
 def example_of(record, **options):
     return ShapeReader(prepare_config(**options)).read(record)
 
 
+@spelling("command")
 def encode(record, tokenizer=BYTES, **options):
     """One record's sample and notes, or its error raised."""
     example = example_of(record, **options)

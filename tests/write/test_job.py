@@ -18,7 +18,7 @@ import pytest
 import zstandard
 
 from streampack.cli.main import main
-from streampack.errors import ConfigError, InputError, WorkerError
+from streampack.errors import ConfigError, InputError, Option, WorkerError
 from streampack.formats.keys import describe_source
 from streampack.formats.tar.reindex import reindex
 from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
@@ -153,8 +153,9 @@ def write_on_ray(address, source, out, fuse):
         main(["prepare", str(path), "--ray", address])
     convert(source, f"{out}-plain", **SMALL)
     assert files_of(next(Path(f"{out}-cache/prepared").glob("*/"))) == files_of(f"{out}-plain")
-    with pytest.raises(ConfigError, match=r"^Records of the shape 'messages' need a tokenizer"):
+    with pytest.raises(ConfigError, match=r"^Records of the shape 'messages' need a tokenizer") as error:
         convert(source, f"{out}-failed", None, ray_address=address)
+    assert error.value.options == (Option("prepare.tokenizer"),) and "Pass --tokenizer" in str(error.value)
     write_pictures_on_ray(address, Path(out).parent)
 
 

@@ -78,7 +78,8 @@ def test_the_zstd_program_unpacks_our_shards(tmp_path):
         ["zstd", "-dc", packed / "shard-000000.tar.zst"], check=True, capture_output=True
     )
     assert unpacked.stdout == (plain / "shard-000000.tar").read_bytes()
-    assert PackedLoader(make_config(plain)).state_dict() == PackedLoader(make_config(packed)).state_dict()
+    loaders = [PackedLoader(make_config([{"name": "web", "path": str(each)}])) for each in (plain, packed)]
+    assert loaders[0].state_dict() == loaders[1].state_dict()
 
 
 def test_the_size_limit_counts_headers_and_no_shard_is_empty(tmp_path):
@@ -105,7 +106,7 @@ def test_the_size_limit_counts_headers_and_no_shard_is_empty(tmp_path):
         ({"loss_mask": np.array([0, 2])}, "other than 0 and 1"),
         ({"labels": [2, -100]}, "unshifted"),
         ({"position_ids": [0, 0]}, "another name"),
-        ({"value": [1.0]}, r"per_sample=\['value'\]"),
+        ({"value": [1.0]}, r'per_sample=\["value"\]'),
         ({"value": [[1.0], [2.0]]}, "one type throughout"),
         ({"a/b": b"x"}, "becomes a file name"),
         ({"when": object()}, "cannot be stored"),

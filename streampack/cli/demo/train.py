@@ -21,7 +21,7 @@ class TrainingStep(NamedTuple):
 
 def open_loader(url: str) -> PackedLoader:
     config = {
-        "data": {"plan_version": 2, "sources": url, "max_samples_per_sequence": 16},
+        "data": {"sources": url, "max_samples_per_sequence": 16},
         "packing": {"max_input_seq_length": WIDTH},
         "loader": {"batch_size": 4, "endless": True},
         "mb_spec": {"max_tokens_per_mb": 2 * WIDTH},

@@ -9,6 +9,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
+from streampack.errors import Option
 from streampack.formats.samples.fields import pad_array, widened
 from streampack.formats.samples.record import (
     NOT_FIELDS,
@@ -90,11 +91,13 @@ def read_group(record: Mapping[str, Any], rules: FieldRules, notes: set[str]) ->
         check(record.get(name) is None, f"its {name!r} stands beside {SEQUENCES}; give each sequence its own")
     sequences = [_read_sequence(each, number, rules, notes) for number, each in enumerate(given, 1)]
     for name in {name for each in sequences for name in each.per_token} - {*rules.per_token, RESPONSE_MASK}:
-        check(
-            all(name in each.per_token for each in sequences),
-            f"only some of its sequences have a value of {name!r} for each token; to pad it, pass "
-            f"per_token=[{name!r}] (--per-token), and if it is no per-token field, per_sample (--per-sample)",
-        )
+        if not all(name in each.per_token for each in sequences):
+            raise FormatError(
+                f"only some of its sequences have a value of {name!r} for each token; to pad it, pass "
+                + Option("prepare.per_token", [name])
+                + ", and if it is no per-token field, "
+                + Option("prepare.per_sample", [name])
+            )
     group = join_sequences(sequences, rules.pads)
     assert group.members
     shared = {name: to_numpy(value) for name, value in record.items() if name not in {*NOT_FIELDS, SEQUENCES}}
@@ -114,7 +117,7 @@ def _read_sequence(record: Any, number: int, rules: FieldRules, notes: set[str])
             "it has no token with a loss",
         )
     except FormatError as error:
-        raise FormatError(f"in sequence {number}, {error}") from None
+        raise FormatError(f"in sequence {number}, " + str(error)) from None
     if np.array_equal(sample.fields.get("position_ids", ()), np.arange(len(sample.ids))):
         del sample.fields["position_ids"]
         sample.per_token = tuple(name for name in sample.per_token if name != "position_ids")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.checks import check
-from streampack.errors import ConfigError
+from streampack.base.checks import FormatError, check
+from streampack.errors import ConfigError, Option
 from streampack.formats.samples.fields import Field, pad_array, widened
 from streampack.formats.samples.group import is_group, read_group
 from streampack.formats.samples.record import RESPONSE_MASK, FieldRules, Sample, read_record
@@ -62,16 +62,16 @@ class RecordReader:
         if self._required is None:
             return
         for name in self._required:
-            check(
-                name in per_token,
-                f"earlier samples have the per-token field {name!r}, and this one has no value for each of "
-                f"its tokens; {_advice(name)}",
-            )
+            if name not in per_token:
+                raise FormatError(
+                    f"earlier samples have the per-token field {name!r}, and this one has no value for each "
+                    "of its tokens; " + _advice(name)
+                )
         for name in per_token:
-            check(
-                name in self.fields or name in self._optional,
-                f"its {name!r} has a value for each token, but earlier samples lack it; {_advice(name)}",
-            )
+            if name not in self.fields and name not in self._optional:
+                raise FormatError(
+                    f"its {name!r} has a value for each token, but earlier samples lack it; " + _advice(name)
+                )
 
     def _type_for(self, name: str, arrays: list[np.ndarray]) -> np.dtype:
         first, known = arrays[0], self.fields.get(name)
@@ -108,11 +108,13 @@ class RecordReader:
     def remarks(self) -> list[str]:
         """What to tell the user once all records are read."""
         unseen = sorted(set(self._rules.per_token) - self.fields.keys())
-        return [f"per_token names {name!r}, which no record has" for name in unseen]
+        return [Option("prepare.per_token") + f" names {name!r}, which no record has" for name in unseen]
 
 
 def _advice(name: str) -> str:
     return (
-        f"to pad it where it is missing or covers only the response, pass per_token=[{name!r}] "
-        f"(--per-token), and if it is no per-token field, per_sample=[{name!r}] (--per-sample)"
+        "to pad it where it is missing or covers only the response, pass "
+        + Option("prepare.per_token", [name])
+        + ", and if it is no per-token field, "
+        + Option("prepare.per_sample", [name])
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
+from streampack.errors import Option
 from streampack.formats.samples.fields import pad_array, widened
 from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.tokens import (
@@ -180,7 +181,7 @@ def _per_token_fields(
             if size and size in _response_sizes(row) and number_rows(value) is not None:
                 notes.add(
                     f"{name!r} is as long as the response and is not taken as per-token; if it is, name it "
-                    "in per_token (--per-token), and if not, in per_sample (--per-sample)"
+                    "in " + Option("prepare.per_token") + ", and if not, in " + Option("prepare.per_sample")
                 )
             continue
         if rows is not None:
@@ -220,11 +221,11 @@ def _aligned(name: str, rows: np.ndarray, row: TokenRow, pad: float) -> np.ndarr
 def _split(whole: Sample, sizes: np.ndarray, row: TokenRow) -> list[Sample]:
     """`whole` has lost its padding, which the sizes may or may not count."""
     total = sum(sizes.tolist())
-    check(
-        (sizes >= 0).all() and total in (len(row.ids), len(whole.ids)),
-        f"its {SEQ_LENGTHS} add up to {total}, but it has {len(whole.ids)} tokens; if they are not the "
-        f"lengths of the samples in a packed row, name them in per_sample (--per-sample {SEQ_LENGTHS})",
-    )
+    if (sizes < 0).any() or total not in (len(row.ids), len(whole.ids)):
+        raise FormatError(
+            f"its {SEQ_LENGTHS} add up to {total}, but it has {len(whole.ids)} tokens; if they are not the "
+            "lengths of the samples in a packed row, pass " + Option("prepare.per_sample", [SEQ_LENGTHS])
+        )
     borders = offsets_of(sizes.astype(np.int64))
     if row.real is not None and total != len(whole.ids):
         borders = offsets_of(row.real)[borders]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.families.registry import family_of
 from streampack.media.pictures.opening import PictureError, decode_picture, read_header
@@ -70,7 +70,9 @@ class PictureExpander:
         except Exception as error:  # transformers checks few of its settings
             raise ConfigError(
                 f"{self.info.image_processor} cannot process a picture with these settings "
-                f"({type(error).__name__}: {error}). Check the processor, and any --picture-setting."
+                f"({type(error).__name__}: {error}). Check the processor, and any "
+                + Option("prepare.picture_settings")
+                + "."
             ) from error
 
     def _expansion(self, picture: GivenPicture) -> tuple[str, int]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from streampack.errors import ConfigError, StreampackError, did_you_mean
+from streampack.errors import ConfigError, Option, StreampackError, did_you_mean
 from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
 from streampack.records.checks import load_fault
 
@@ -39,13 +39,15 @@ def _adjusted(parts: ProcessorParts, changes: Mapping[str, Any]) -> ProcessorPar
     known = parts.image_processor.valid_kwargs.__annotations__
     if unknown := [key for key in changes if key not in known]:
         raise ConfigError(
-            f"--picture-setting names {unknown[0]!r}, which {kind} does not have."
+            Option("prepare.picture_settings") + f" names {unknown[0]!r}, which {kind} does not have."
             f"{did_you_mean(unknown[0], known)} Its settings are {', '.join(settings)}."
         )
     try:
         image_processor = build_image_processor(kind, settings | dict(changes))
     except (ValueError, TypeError, KeyError) as error:
-        raise ConfigError(f"{kind} refuses --picture-setting {dict(changes)}: {error}") from None
+        raise ConfigError(
+            f"{kind} refuses " + Option("prepare.picture_settings") + f" {dict(changes)}: {error}"
+        ) from None
     if whole := copy.copy(parts.whole):
         whole.image_processor = image_processor
     return dataclasses.replace(parts, image_processor=image_processor, whole=whole)

@@ -7,6 +7,7 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
+from streampack.errors import Option
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
 from streampack.formats.samples.record import Sample
@@ -18,9 +19,8 @@ def checked_sample(sample: Sample, processor: ProcessorInfo | None) -> Sample:
     fields = dict(sample.fields)
     files, value = picture_files(fields), fields.pop(PICTURES, fields.pop(PICTURES_FILE, None))
     if processor is None:
-        check(
-            not files or value is None, "it has pictures; name their processor with --processor (processor=)"
-        )
+        if files and value is not None:
+            raise FormatError("it has pictures; name their processor with " + Option("prepare.processor"))
         return sample
     is_placeholder = sample.ids == processor.placeholder_id
     if not files and (value is None or (isinstance(value, list | tuple | np.ndarray) and not len(value))):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from streampack.config.prepare import PrepareConfig, as_names
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.samples.group import SEQUENCES
 from streampack.records.checks import as_text, quote
 from streampack.records.shapes.answers import COMPLETIONS, choose_side, read_completions
@@ -36,8 +36,8 @@ def _text(record: Reading, name: str) -> Document:
         raise InputError(f"{quote(name)} is empty. Fill it, or remove the record.")
     if is_transcript(text):
         record.notes.add(
-            "a Human:/Assistant: transcript is trained whole; to train its answers, pass --map "
-            f"messages={name}"
+            "a Human:/Assistant: transcript is trained whole; to train its answers, pass "
+            + Option("prepare.columns", {"messages": name})
         )
     return Document(text)
 
@@ -127,20 +127,26 @@ def _completions(record: Reading, prompt: str, _: str) -> Content | Answers:
         try:
             return _answered(record, prompt, "completion", can_join=prompt == "prompt")
         except InputError as error:
-            raise InputError(f"in completion {number + 1}, {error}") from None
+            raise InputError(f"in completion {number + 1}, " + str(error)) from None
 
     if side in ("chosen", "rejected"):
         return read(choose_side(values, side))
     check_train_on(record.config)
     if "completion" in given:
-        raise ConfigError("it has both 'completion' and 'completions'. Pass --ignore for one of them.")
+        raise ConfigError(
+            "it has both 'completion' and 'completions'. Pass "
+            + Option("prepare.ignore")
+            + " for one of them."
+        )
     return Answers(list(map(read, range(len(answers)))), values, len(values) == 2 and "rank" in values[0])
 
 
 def check_train_on(config: PrepareConfig) -> None:
     if config.train_on in ("all", "each"):
         raise ConfigError(
-            f"in a group only the answers get loss, but --train-on is {config.train_on}. Leave it out."
+            "in a group only the answers get loss, but "
+            + Option("prepare.train_on")
+            + f" is {config.train_on}. Leave it out."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streampack.base.checks import FormatError
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.formats.samples.group import SCORES, add_scores
 from streampack.records.checks import quote
 from streampack.records.shapes.content import Answers, Conversation, Document, Pieces
@@ -72,7 +72,7 @@ def read_completions(columns: dict[str, Any]) -> tuple[list[Any], list[dict[str,
     if isinstance(labels, list | np.ndarray) and all(as_flag(label) is not None for label in labels):
         raise InputError(
             "its completions have labels, as the steps of one solution do, and would be taken for answers to "
-            "choose among. If they are that, pass --ignore labels."
+            "choose among. If they are that, pass " + Option("prepare.ignore", ["labels"]) + "."
         )
     if not len(items):
         raise InputError(f"{quote(COMPLETIONS)} is empty. Fill it, or remove the record.")
@@ -100,6 +100,9 @@ def choose_side(values: list[dict[str, Any]], side: str) -> int:
     """The place of the best or the worst completion."""
     name = next((name for name in ("rank", "reward", "score") if name in values[0]), None)
     if name is None:
-        raise InputError(f"--side is {side}, but its completions have no rewards or ranks. Leave --side out.")
+        raise InputError(
+            Option("prepare.side")
+            + f" is {side}, but its completions have no rewards or ranks. Leave it out."
+        )
     is_lowest = (side == "chosen") == (name == "rank")
     return (min if is_lowest else max)(range(len(values)), key=lambda at: values[at][name])

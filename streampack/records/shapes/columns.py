@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.errors import ConfigError, InputError, Option, did_you_mean
 from streampack.formats.samples.group import SCORES, SEQUENCES
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.records.checks import check_distinct, is_missing, kind_of, listed, quote
@@ -38,10 +38,13 @@ class ColumnReader:
         self.own_shapes = load_own_shapes(config)
         for name, column in self._mapping.items():
             if name not in _FIELDS:
-                hint = f" Did you mean {column}={name}?" if column in _FIELDS else did_you_mean(name, _FIELDS)
+                swapped = " Did you mean " + Option("prepare.columns", {column: name}) + "?"
+                hint = swapped if column in _FIELDS else did_you_mean(name, _FIELDS)
                 raise ConfigError(
-                    f"--map takes FIELD=COLUMN, and {name!r} is not a field.{hint} "
-                    f"Fields: {', '.join(_FIELDS)}."
+                    Option("prepare.columns")
+                    + f" gives each field its column, and {name!r} is not a field."
+                    + hint
+                    + f" Fields: {', '.join(_FIELDS)}."
                 )
 
     def has_mapped(self, names: set[str]) -> bool:
@@ -72,7 +75,7 @@ class ColumnReader:
                 inner, path = keys_of(value), ".".join(steps[:depth])
                 if step not in inner:
                     raise InputError(
-                        f"--map names the column {quote(column)}, but "
+                        Option("prepare.columns") + f" names the column {quote(column)}, but "
                         f"{quote(path) if depth else 'this record'} has "
                         f"{listed(inner)}.{did_you_mean(step, inner)}"
                     )
@@ -93,7 +96,8 @@ def load_own_shapes(config: PrepareConfig) -> list[OwnShape]:
             importlib.import_module(module)
         except ImportError as error:
             raise ConfigError(
-                f"--shapes names {module!r}, which cannot be imported ({error}). Put its folder on "
+                Option("prepare.shapes")
+                + f" names {module!r}, which cannot be imported ({error}). Put its folder on "
                 "PYTHONPATH."
             ) from None
     return list(OWN_SHAPES.values())

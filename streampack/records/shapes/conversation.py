@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.shapes.content import Conversation, Message, Pieces
 from streampack.records.shapes.messages import Turn
 
@@ -24,7 +24,8 @@ def make_conversation(turns: list[Turn], tools: list[Any], train_on: str, notes:
         if not answers:
             raise InputError(
                 "it has no assistant turn, so nothing would be trained. Remove the record, or use "
-                "--train-on all."
+                + Option("prepare.train_on", "all")
+                + "."
             )
         raise InputError(
             "the assistant turns to train on have weight 0, so nothing would be trained. Remove the record."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.checks import is_missing, listed, quote
 from streampack.records.shapes.adapters import SHAPES, Shape
 from streampack.records.shapes.answers import COMPLETIONS
@@ -15,8 +15,11 @@ from streampack.records.shapes.values import JsonValues, filled, snake_name
 
 SHAPES_HELP = (
     "A record needs 'messages', 'conversations', 'instruction' and 'output', 'prompt' and 'completion', "
-    "'question' and 'answer', 'text' or 'input_ids'. To train on answers, name your columns with --map "
-    "prompt=COLUMN --map completion=COLUMN; for a whole text, with --map text=COLUMN."
+    "'question' and 'answer', 'text' or 'input_ids'. To train on answers, name your columns with "
+    + Option("prepare.columns", {"prompt": "COLUMN", "completion": "COLUMN"}, is_example=True)
+    + "; for a whole text, with "
+    + Option("prepare.columns", {"text": "COLUMN"}, is_example=True)
+    + "."
 )
 ANSWER_COLUMNS = ("output", "completion", "answer", "response")
 LEADING_COLUMNS = (
@@ -78,8 +81,12 @@ def unknown_shape(given: dict[str, Any]) -> str:
         if isinstance(first := value[0], Mapping) and not is_message(first) and detect(tuple(filled(first))):
             return f"{problem} {quote(name)} seems to hold the records: save that list as the whole file."
         if _holds_turns(value):
-            return f"{problem} If {quote(name)} holds a conversation, pass --map messages={name}."
-    return f"{problem} {SHAPES_HELP}"
+            return (
+                f"{problem} If {quote(name)} holds a conversation, pass "
+                + Option("prepare.columns", {"messages": name})
+                + "."
+            )
+    return f"{problem} " + SHAPES_HELP
 
 
 def _holds_turns(value: list[Any]) -> bool:

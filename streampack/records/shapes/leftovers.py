@@ -1,13 +1,13 @@
 """Keys that no shape has used. Each is harmless, or is reported, or stops the job until the user decides."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Option
 from streampack.records.checks import quote
 from streampack.records.shapes.values import as_flag
 
@@ -16,48 +16,69 @@ _WORD = re.compile(r"[\w.:/@-]+", re.ASCII)
 _ALSO_METADATA = re.compile(r"(\w+_)?(result|target|generation)s?|assistant")
 _NUMBERED = r"s?(_text|_?\d+|_[abjk])?"
 
+Fix = Callable[[str], str]  # what to do about the key that has this name
+
 
 class Suspect(NamedTuple):
     """What a key may hold, going by its name, if it would change the sample."""
 
     what: str
     names: str  # a regular expression
-    fix: str
+    fix: Fix
 
 
 FLAG = Suspect(
     "a loss flag",
     r"(\w+_)?(loss_(mask|weight|scale|flag)|train(able)?_(mask|flag|on\w*)|(should|do|is|to|for)_train(ed|able)?)"
     r"|train(ing|able)?|(sample_)?weight|learn|mask(ed)?|(has|use|no|with|compute|calculate|skip)_loss|loss|train_?details?|untrain\w*",
-    "Give each assistant message 'weight': 0 or 1 instead",
+    lambda _: "Give each assistant message 'weight': 0 or 1 instead",
 )
 LABEL = Suspect(
     "a label",
     r"labels?|kto_(tag|label)|(is_)?(desirable|undesirable|correct|good|bad|chosen|rejected|preferred)|thumbs_\w+",
-    "If true marks the answers to learn, pass --map label={name}; to store it, pass --keep {name}",
+    lambda name: (
+        "If true marks the answers to learn, pass "
+        + Option("prepare.columns", {"label": name})
+        + "; to store it, pass "
+        + Option("prepare.keep", [name])
+    ),
 )
 PROMPT = Suspect(
     "a prompt",
     rf"(\w+_)?(prompt|question|quer(y|ie)|instruction|problem|input|context){_NUMBERED}|(\w+_)?history"
     r"|system(_message)?|(\w+_)?(message|conversation|dialog(ue)?)s?|contents|user|human",
-    "To add it to the prompt, pass --map context={name}; for a system prompt, --map system={name}",
+    lambda name: (
+        "To add it to the prompt, pass "
+        + Option("prepare.columns", {"context": name})
+        + "; for a system prompt, "
+        + Option("prepare.columns", {"system": name})
+    ),
 )
 ANSWER = Suspect(
     "an answer",
     rf"(\w+_)?(answer|response|repl(y|ie)|completion|output|solution|generation|target|result){_NUMBERED}"
     r"|(chosen|rejected)(_messages)?|assistant|refusal|choices|candidates",
-    "To train on it, pass --map answer={name}",
+    lambda name: "To train on it, pass " + Option("prepare.columns", {"answer": name}),
 )
 CALL = Suspect(
     "tools or a call",
     r"(\w+_)?(tool|function)_?(call|use|result|response|def(inition)?|spec)s?|(\w+_)?(tools|functions)|calls?|apis",
-    "Tools are read with --map tools={name}, and calls from a message's 'tool_calls'",
+    lambda name: (
+        "Tools are read with "
+        + Option("prepare.columns", {"tools": name})
+        + ", and calls from a message's 'tool_calls'"
+    ),
 )
 PICTURE = Suspect(
     "a picture or other media",
     r"(\w+_)?(image|img|picture|photo|video|audio|attachment)s?(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
     r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
-    "Only pictures can be read: with --processor NAME, from 'images' or with --map images={name}",
+    lambda name: (
+        "Only pictures can be read: with "
+        + Option("prepare.processor", "NAME", is_example=True)
+        + ", from 'images' or with "
+        + Option("prepare.columns", {"images": name})
+    ),
 )
 SUSPECTS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
 
@@ -101,7 +122,7 @@ class Leftovers:
         keys: Mapping[str, Any],
         used: Any,
         excused: tuple[Suspect, ...],
-        fixes: Mapping[Suspect, str] | None = None,
+        fixes: Mapping[Suspect, Fix] | None = None,
     ) -> dict[str, str]:
         """The keys to report. `used` holds the record's texts: a key that only repeats them loses nothing."""
         unused = {}
@@ -111,12 +132,15 @@ class Leftovers:
                 continue
             suspect = None if key in self._indexed else suspect_of(name)
             if suspect and suspect not in excused and _would_change(suspect, name, value, used):
-                fix = (fixes or {}).get(suspect, suspect.fix)
-                if key.startswith("messages.") and suspect is not PICTURE:  # --map cannot reach into them
+                fix = (fixes or {}).get(suspect, suspect.fix)(key)
+                if key.startswith("messages.") and suspect is not PICTURE:  # no mapping reaches into them
                     fix = "Rename it in the file to a key that is read"
                 raise ConfigError(
                     f"{quote(key)} looks like {suspect.what} ({quote(value)}), but nothing reads it. "
-                    f"{fix.format(name=key)}. If the samples are right without it, pass --ignore {key}."
+                    + fix
+                    + ". If the samples are right without it, pass "
+                    + Option("prepare.ignore", [key])
+                    + "."
                 )
             unused[key] = "" if key in self._shown else quote(value)
         if len(self._shown) < 4096:

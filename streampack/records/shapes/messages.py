@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.errors import InputError, did_you_mean
+from streampack.errors import InputError, Option, did_you_mean
 from streampack.records.checks import as_text, quote
 from streampack.records.shapes.calls import read_call
 from streampack.records.shapes.content import Message, Pieces
@@ -59,7 +59,7 @@ class MessageReader:
                 for keys in messages_in(item):
                     turns += self._turns(keys, item)
             except InputError as error:
-                raise InputError(f"message {number} of {quote(column)}: {error}") from None
+                raise InputError(f"message {number} of {quote(column)}: " + str(error)) from None
         self.has_read |= bool(turns)
         return turns
 
@@ -90,7 +90,8 @@ class MessageReader:
         flag, ranges = take_flag(keys), take(keys, ("train_detail", "training_detail"))
         if role != "assistant" and flag:
             self.values.notes.add(
-                "a weight of 1 outside the assistant's turns has no effect; see --train-on all"
+                "a weight of 1 outside the assistant's turns has no effect; see "
+                + Option("prepare.train_on", "all")
             )
         message: Message = {"role": role, "content": parts.text}
         if reasoning := as_text(take(keys, _REASONING_KEYS) or "", "its reasoning") + parts.reasoning:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.checks import as_text, listed, quote
 from streampack.records.pictures.values import SOURCE_KEYS
 from streampack.records.shapes.content import MARK, Message, Pieces
@@ -130,7 +130,8 @@ class Parts:
             if not self.values.takes_pictures:
                 raise InputError(
                     f"it has a content part of type {quote(kind)}. To write pictures, name the model with "
-                    "--processor, in place of a tokenizer."
+                    + Option("prepare.processor")
+                    + ", in place of a tokenizer."
                 )
             self._read_picture(part)
         elif kind == "json":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.samples.pictures import MAX_PICTURES
 from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_header
 from streampack.records.checks import is_missing, quote
@@ -41,7 +41,9 @@ def take_pictures(content: Document | Conversation | Answers, reading: Reading) 
     if isinstance(content, Answers):
         if given or files or any(_marks_in(each) for each in content.contents):
             raise InputError(
-                "it has pictures, which a pair or group cannot hold. Write one answer, with --side chosen."
+                "it has pictures, which a pair or group cannot hold. Write one answer, with "
+                + Option("prepare.side", "chosen")
+                + "."
             )
         return ()
     marks = _marks_in(content)
@@ -59,7 +61,8 @@ def take_pictures(content: Document | Conversation | Answers, reading: Reading) 
         if reading.reader.has_read and not reading.config.pictures_first:
             raise InputError(
                 f"{_counts(len(values), 0)} To put unmarked ones before the first question, pass "
-                "--pictures-first."
+                + Option("prepare.pictures_first", True)
+                + "."
             )
         _put_first(content, len(values))
     values = _from_files(values, files, columns)
@@ -82,7 +85,11 @@ def _refuse_unread(reading: Reading) -> None:
         if not is_used and _looks_like_picture(value):
             raise ConfigError(
                 f"{quote(name)} looks like a picture ({quote(value)}), but nothing reads it. To read it, "
-                f"pass --map images={name}. If the samples are right without it, pass --ignore {name}."
+                "pass "
+                + Option("prepare.columns", {"images": name})
+                + ". If the samples are right without it, pass "
+                + Option("prepare.ignore", [name])
+                + "."
             )
 
 
@@ -115,7 +122,9 @@ def _column_values(columns: dict[str, Any]) -> list[Any]:
         if value is not None and not is_empty(value):
             found[name] = value if isinstance(value, list) else [value]
     if len(found) > 1:
-        raise InputError("it has both 'image' and 'images'. Pass --ignore for one of them.")
+        raise InputError(
+            "it has both 'image' and 'images'. Pass " + Option("prepare.ignore") + " for one of them."
+        )
     return next(iter(found.values()), [])
 
 

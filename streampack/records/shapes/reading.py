@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.records.checks import as_text, quote
 from streampack.records.shapes.calls import read_tools
 from streampack.records.shapes.content import Conversation, Pieces
@@ -63,10 +63,12 @@ class Reading:
             field = "answer" if name in ("replies", "responses", "answers") else name
             raise InputError(
                 f"{quote(column)} holds {len(value)} texts, and it is not clear which is meant. To take the "
-                f"first, pass --map {field}={column}.0."
+                "first, pass " + Option("prepare.columns", {field: f"{column}.0"}) + "."
             )
         self.notes.add(
-            f"{quote(name)} is a list or an object, and was written as JSON; --map can pick a part of it"
+            f"{quote(name)} is a list or an object, and was written as JSON; "
+            + Option("prepare.columns")
+            + " can pick a part of it"
         )
         return self.reader.values.text(value)
 
@@ -113,7 +115,13 @@ class Reading:
         if self.config.side is None:
             raise ConfigError(
                 f"this is a preference record, with {chosen!r} and {rejected!r}. "
-                "Say which to write: --side chosen or --side rejected, or --side both for the pair."
+                "Say which to write: "
+                + Option("prepare.side", "chosen")
+                + " or "
+                + Option("prepare.side", "rejected")
+                + ", or "
+                + Option("prepare.side", "both")
+                + " for the pair."
             )
         return chosen if self.wanted == "chosen" else rejected
 
@@ -137,7 +145,9 @@ class Reading:
                 if not is_good:
                     raise InputError(
                         f"its {name!r} is false, which marks an answer not to learn. Filter these out "
-                        f"first; or, if it means something else, pass --ignore {name}."
+                        f"first; or, if it means something else, pass "
+                        + Option("prepare.ignore", [name])
+                        + "."
                     )
 
     def _with_side(self, turns: list[Turn], answer: str) -> list[Turn]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.column_builder import Scalar
 from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.reader import RecordReader
@@ -26,7 +26,16 @@ from streampack.records.shapes.detect import (
     unknown_shape,
 )
 from streampack.records.shapes.digest import content_digest, sides_digest
-from streampack.records.shapes.leftovers import ANSWER, CALL, LABEL, PROMPT, Leftovers, Suspect, suspect_of
+from streampack.records.shapes.leftovers import (
+    ANSWER,
+    CALL,
+    LABEL,
+    PROMPT,
+    Fix,
+    Leftovers,
+    Suspect,
+    suspect_of,
+)
 from streampack.records.shapes.messages import MessageReader
 from streampack.records.shapes.pictures import take_pictures
 from streampack.records.shapes.reading import Reading, is_messages
@@ -38,12 +47,19 @@ from streampack.records.shapes.values import JsonValues, snake_name
 _BESIDE_TOKENS = (PROMPT, ANSWER, CALL)
 _WHOLE_SAMPLES = ("text", "input_ids", "messages", "conversations", "conversation", "chosen")
 # How a further prompt or answer gets into the sample, where the usual way would not do.
-_TEXT_FIXES = {
-    PROMPT: "If the text answers it, pass --map prompt={name} --map answer=text",
-    ANSWER: "If it answers the text, pass --map prompt=text --map answer={name}",
+_TEXT_FIXES: dict[Suspect, Fix] = {
+    PROMPT: lambda name: (
+        "If the text answers it, pass " + Option("prepare.columns", {"prompt": name, "answer": "text"})
+    ),
+    ANSWER: lambda name: (
+        "If it answers the text, pass " + Option("prepare.columns", {"prompt": "text", "answer": name})
+    ),
 }
-_CHAT_FIXES = {
-    PROMPT: "Put it into the messages; or, if they have no system message, pass --map system={name}"
+_CHAT_FIXES: dict[Suspect, Fix] = {
+    PROMPT: lambda name: (
+        "Put it into the messages; or, if they have no system message, pass "
+        + Option("prepare.columns", {"system": name})
+    )
 }
 
 
@@ -78,7 +94,7 @@ class ShapeReader:
         return is_own or detect((*names, *self.columns), (), tuple(self.columns)) is not None
 
     def no_header(self, columns: str) -> str:
-        return f"no header names a known shape; the columns seem to be {columns}. {SHAPES_HELP}"
+        return f"no header names a known shape; the columns seem to be {columns}. " + SHAPES_HELP
 
     def is_message(self, value: Any) -> bool:
         """Whether a value is one message of a conversation, rather than a record."""
@@ -123,7 +139,8 @@ class ShapeReader:
         content = shape.read(reading := start(), *shape.columns)
         if self._config.side in ("rejected", "both") and not reading.has_sides:
             raise InputError(
-                f"--side is {self._config.side}, but it has no rejected answer. Write such records on their "
+                Option("prepare.side")
+                + f" is {self._config.side}, but it has no rejected answer. Write such records on their "
                 "own."
             )
         if is_both and not isinstance(content, Answers):
@@ -180,7 +197,6 @@ class ShapeReader:
             return {}
         rest = {name: value for name, value in reading.columns.items() if name not in reading.kept} | around
         excused = self._excused + reading.excused
-        fixes: dict[Suspect, str]
         content, *others = content.contents if isinstance(content, Answers) else [content]
         if isinstance(content, Document):
             used: list[Any] = [content.text]
@@ -234,7 +250,7 @@ class ShapeReader:
         try:
             self.tokens.check_fields(())
         except ValueError as error:
-            raise InputError(f"{error}.") from None
+            raise InputError(str(error) + ".") from None
         self.tokens.accept([])
 
 

@@ -74,7 +74,7 @@ class ColumnPicker:
 
 
 def _look_up(record: Mapping[str, Any], name: str) -> Any:
-    """As with --map, a dot reaches into an object or a list."""
+    """As in the option `columns`, a dot reaches into an object or a list."""
     if name in record:
         return record[name]
     value: Any = keys_of(record)

@@ -25,7 +25,7 @@ def read_token_columns(columns: dict[str, Any], reader: RecordReader, notes: set
     try:
         samples = reader.read(record, notes)
     except ValueError as error:
-        raise InputError(f"{error}. Mend the record, or remove it.") from None
+        raise InputError(str(error) + ". Mend the record, or remove it.") from None
     if 4 * sum(len(sample.ids) for sample in samples) > MAX_RECORD_CHARACTERS:
         raise InputError(TOO_LARGE)
     if not any(sample.mask is None or sample.mask.any() for sample in samples):

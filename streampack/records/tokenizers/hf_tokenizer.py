@@ -13,7 +13,7 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.base.text import decode_text
 from streampack.config.prepare import PrepareConfig
-from streampack.errors import ConfigError, InputError, require
+from streampack.errors import ConfigError, InputError, Option, require
 from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.samples.pictures import PICTURES
 from streampack.media.pictures.parts import ProcessorParts
@@ -126,7 +126,8 @@ class HuggingFaceTokenizer:
             if content.plain is None:
                 raise ConfigError(
                     f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
-                    "--chat-template FILE. Only a 'prompt' and its answer, or a transcript, can do without."
+                    + Option("prepare.chat_template", "FILE", is_example=True)
+                    + ". Only a 'prompt' and its answer, or a transcript, can do without."
                 )
             notes.add("prompt and completion were joined as they are, with no chat template")
             return self._render_pieces(content.plain, content.train_prompts, notes)
@@ -183,10 +184,15 @@ class HuggingFaceTokenizer:
             return text
         if self._special_text == "reject":
             raise InputError(
-                f"its text holds the special token {match.group()!r}. Remove it, or use --special-text strip."
+                f"its text holds the special token {match.group()!r}. Remove it, or use "
+                + Option("prepare.special_text", "strip")
+                + "."
             )
         if self._special_text == "keep":
-            notes.add(f"the text holds {match.group()}, which became a special token; see --special-text")
+            notes.add(
+                f"the text holds {match.group()}, which became a special token; see "
+                + Option("prepare.special_text")
+            )
             return text
         notes.add(f"{match.group()} was removed from the text")
         while self._specials.search(text):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.records.shapes.content import Message
 from streampack.records.tokenizers.template import (
     ANSWER,
@@ -69,7 +69,9 @@ class TurnMarks:
         last = self._tail([QUESTION, ANSWER], ASKED)
         if prompt is None or last is None:
             raise ConfigError(
-                "The chat template cannot open an assistant turn. Pass another --chat-template."
+                "The chat template cannot open an assistant turn. Pass another "
+                + Option("prepare.chat_template")
+                + "."
             )
         earlier = self._tail([QUESTION, ANSWER, QUESTION, ANSWER], ASKED) or last
         calling = self._tail([QUESTION, CALL], ASKED, tools=True) or ""

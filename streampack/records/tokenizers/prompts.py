@@ -2,11 +2,11 @@
 
 import re
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.shapes.content import MARK, Conversation, Message, count_marks
 from streampack.records.tokenizers.template import ChatTemplate, Span
 
-OTHER_TEMPLATE = "Pass a --chat-template that renders it, or change the record."
+OTHER_TEMPLATE = "Pass a " + Option("prepare.chat_template") + " that renders it, or change the record."
 
 # Unicode reserves these for a program's own use. A mark is: edge, message index, edge.
 _EDGES = [chr(code) for code in range(0xFDD0, 0xFDF0)]
@@ -100,7 +100,9 @@ class PromptLocator:
         if "".join(pieces[::2]) != text or not set(pieces[1::2]) <= set(map(str, margins)):
             raise InputError(
                 "the chat template's layout depends on what a message says, or on its being empty, so the "
-                "assistant's turns cannot be found. Fill empty messages, or pass another --chat-template."
+                "assistant's turns cannot be found. Fill empty messages, or pass another "
+                + Option("prepare.chat_template")
+                + "."
             )
         positions: dict[int, list[int]] = {index: [] for index in margins}
         position = 0
@@ -113,7 +115,7 @@ class PromptLocator:
             if len(found) >= 2:
                 places[index] = (found[-2] - margins[index][0], found[-1] + margins[index][1])
             elif role != "tool":  # the caller first looks for a dropped call, the likelier cause
-                raise InputError(f"the chat template drops message {index + 1} ({role}). {OTHER_TEMPLATE}")
+                raise InputError(f"the chat template drops message {index + 1} ({role}). " + OTHER_TEMPLATE)
         return places
 
 

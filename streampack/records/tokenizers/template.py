@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from streampack.errors import ConfigError, InputError, require
+from streampack.errors import ConfigError, InputError, Option, require
 from streampack.records.shapes.content import MARK, Message
 
 Span = tuple[int, int]
@@ -55,7 +55,7 @@ TOOLS = [
 def spelt_out(token: str) -> InputError:
     return InputError(
         f"its text holds {token}, which the model would take for a picture. Mark pictures with <image>, or "
-        "remove such tokens with --special-text strip."
+        "remove such tokens with " + Option("prepare.special_text", "strip") + "."
     )
 
 
@@ -76,7 +76,7 @@ class PictureMarker(NamedTuple):
         if found < pictures:
             raise InputError(
                 f"the chat template shows {found} of its {pictures} pictures. Move them to the user's "
-                "messages, or pass another --chat-template."
+                "messages, or pass another " + Option("prepare.chat_template") + "."
             )
 
     def find(self, text: str) -> list[Span]:
@@ -164,7 +164,9 @@ class ChatTemplate:
         if re.search(r"strftime_now\s*\(", self.source):
             raise ConfigError(
                 "The chat template computes today's date in a way that cannot be pinned. "
-                "Put a fixed date in a copy of it, and pass that with --chat-template."
+                "Put a fixed date in a copy of it, and pass that with "
+                + Option("prepare.chat_template")
+                + "."
             )
         faults = []
         for typed_parts in (False, True):
@@ -177,7 +179,7 @@ class ChatTemplate:
                 return typed_parts
         raise ConfigError(
             f"The chat template does not render a question and its answer.{''.join(faults[:1])} "
-            "Pass a working one with --chat-template."
+            "Pass a working one with " + Option("prepare.chat_template") + "."
         )
 
     @cached_property
@@ -215,7 +217,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(
                 f"the chat template refuses it: {str(error)[:300]!r}. "
-                "Mend the record, or pass another --chat-template."
+                "Mend the record, or pass another " + Option("prepare.chat_template") + "."
             ) from error
         return texts[0], spans[0] if markers else []
 

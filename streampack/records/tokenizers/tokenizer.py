@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from streampack.config.prepare import PrepareConfig, check_picture_options
-from streampack.errors import ConfigError, InputError
+from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.records.shapes.content import Example
@@ -52,6 +52,6 @@ def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
     if config.chat_template is not None:
         raise ConfigError(
             "The 'bytes' tokenizer has its own chat layout. "
-            "Leave --chat-template out, or name another tokenizer."
+            "Leave " + Option("prepare.chat_template") + " out, or name another tokenizer."
         )
     return ByteTokenizer()

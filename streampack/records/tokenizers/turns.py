@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.records.checks import quote
 from streampack.records.shapes.content import Conversation, Message, Pieces
 from streampack.records.tokenizers.doubles import without_doubled_marks
@@ -14,7 +14,9 @@ from streampack.records.tokenizers.marks import TurnMarks
 from streampack.records.tokenizers.prompts import OTHER_TEMPLATE, PromptLocator
 from streampack.records.tokenizers.template import ChatTemplate, Span
 
-_LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns; see --train-on each"
+_LOST_REASONING = "the chat template left out reasoning, as many do for earlier turns; see " + Option(
+    "prepare.train_on", "each"
+)
 
 
 class TurnFinder:
@@ -60,7 +62,7 @@ class TurnFinder:
         if not is_all_found and any(
             at not in places and each["role"] == "tool" for at, each in enumerate(messages)
         ):
-            raise InputError(f"the chat template drops a tool's reply. {OTHER_TEMPLATE}")
+            raise InputError("the chat template drops a tool's reply. " + OTHER_TEMPLATE)
         if chat.tools:
             prompt_text = "".join(_outside(text, list(turns.values())))
             if any(tool["function"]["name"] not in prompt_text for tool in chat.tools):
@@ -109,7 +111,9 @@ class TurnFinder:
             raise turn.lost()
         raise InputError(
             f"the chat template does not show where message {turn.index + 1} (assistant) starts. "
-            "Put a user message before it if it has none, or pass another --chat-template."
+            "Put a user message before it if it has none, or pass another "
+            + Option("prepare.chat_template")
+            + "."
         )
 
 
@@ -174,7 +178,7 @@ def _untrained(text: str, span: Span | None, pieces: Pieces, index: int) -> Iter
         if (found := text.find(core := piece.strip(), start, limit)) < 0:
             raise InputError(
                 f"the chat template alters message {index + 1}, so its untrained parts cannot be found. "
-                f"{OTHER_TEMPLATE}"
+                + OTHER_TEMPLATE
             )
         start = found + len(core)
         if core and not trained:

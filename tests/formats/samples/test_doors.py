@@ -157,7 +157,7 @@ def test_every_door_refuses_the_same_records(tmp_path, door, record, message):
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_field_that_only_some_records_have_is_refused_with_both_choices(tmp_path, door, order):
     records = [{"input_ids": [1, 2]}, {"input_ids": [3, 4], "gain": [0.5, 1.5]}][::order]
-    with pytest.raises(StreampackError, match=r"per_token=\['gain'\].*per_sample=\['gain'\]"):
+    with pytest.raises(StreampackError, match=r"per.token.*gain.*per.sample.*gain"):
         door(tmp_path, records)
 
 

@@ -147,7 +147,7 @@ def test_settings_change_the_count_or_are_refused(tmp_path):
     assert np.diff(sample["pictures"][0, :2]) == 4 + 2
     for settings, message in [
         ({"max_pixel": 1}, "Did you mean 'max_pixels'"),
-        ({"patch_size": "x"}, "--picture-s"),
+        ({"patch_size": "x"}, "picture_settings"),
     ]:
         with pytest.raises(ConfigError, match=message):
             ShardWriter(tmp_path / "b", processor=processor, picture_settings=settings)

@@ -161,7 +161,7 @@ def test_pictures_in_a_column_of_any_name_are_not_passed_over(write):
         {"bytes": ONE},
         noise(2, 2),
     ):
-        with pytest.raises(ConfigError, match=r"--map images=file_name.*--ignore file_name"):
+        with pytest.raises(ConfigError, match=r"columns: \{images: file_name\}.*ignore: \[file_name\]"):
             shapes.read({"text": "A cat", "file_name": value})
     record = {"text": "A cat", "file_name": NAMES[ONE]}
     assert "pictures" in write([record], columns={"images": "file_name"})[0]

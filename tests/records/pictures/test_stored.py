@@ -42,7 +42,7 @@ def blocks_of(catalog):
 @pytest.mark.parametrize("compress", [None, "zstd"])
 def test_places_and_processor_outlast_appending_and_indexing(tmp_path, compress):
     write(tmp_path, [[]], compress=compress)
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1
+    assert json.loads((tmp_path / "manifest.json").read_text()).get("processor") is None
     write(tmp_path, compress=compress, append=True, length=14)
     write(tmp_path, [[]], processor=None, append=True, length=15)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}

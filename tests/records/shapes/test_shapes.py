@@ -154,7 +154,7 @@ def test_mapped_columns_choose_the_shape():
     assert labelled(record, columns={"text": "ask"}) == "«Q<|end|>»"
     with pytest.raises(InputError, match=r"names the column 'aks'.*Did you mean 'ask'"):
         labelled(record, columns={"text": "aks"})
-    with pytest.raises(ConfigError, match=r"Did you mean text=body\?"):
+    with pytest.raises(ConfigError, match=r"Did you mean --map text=body\?"):
         example_of({}, columns={"body": "text"})
 
 

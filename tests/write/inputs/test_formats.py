@@ -132,9 +132,9 @@ BAD = {
     "twice.jsonl": ('{"text": "a", "text": "b"}\n', "line 1: the key 'text' appears twice"),
     "latin.jsonl": (
         '{"text": "a"}\n{"text": "é"}\n'.encode("cp1252"),
-        "line 2: the byte 0xe9.*prepare.encoding",
+        "line 2: the byte 0xe9.*--encoding",
     ),
-    "wide.jsonl": (json.dumps(RECORDS).encode("utf-16-le"), "prepare.encoding: utf-16-le"),
+    "wide.jsonl": (json.dumps(RECORDS).encode("utf-16-le"), "--encoding utf-16-le"),
     "digits.jsonl": ('{"text": ' + "1" * 5000 + "}", "line 1: a number has thousands of digits"),
     "deep.jsonl": (
         '{"text": "a", "b": ' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}",
@@ -155,7 +155,7 @@ BAD = {
     "double.csv": ("text,text\na,b\n", "mean the same"),
     "a.xlsx": (b"PK\x03\x04", "Excel"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "unclear": ("Some words\n", "prepare.format"),
+    "unclear": ("Some words\n", "--format"),
     "empty.jsonl": ("", "no record"),
 }
 
