@@ -1,22 +1,16 @@
-"""The text of a `where`, parsed into a condition. Nothing in it is ever run.
+"""The text of a `where`, parsed into a condition. Nothing in it is ever run."""
 
-any      = all {"or" all}
-all      = factor {"and" factor}
-factor   = {"not"} ("(" any ")" | test)
-test     = column ["is" ["not"] "null" | ["not"] "in" list] | operand sign operand {sign operand}
-"""
-
+import functools
+import itertools
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from decimal import Decimal
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from streampack.catalog.conditions import (
     ESCAPES,
-    KEYWORDS,
     MIRRORED,
-    OPERATORS,
     Among,
     Between,
     Bound,
@@ -28,21 +22,55 @@ from streampack.catalog.conditions import (
 )
 from streampack.errors import ConfigError, did_you_mean
 
+if TYPE_CHECKING:
+    from lark import Lark, Token, Tree
+
 LENGTH, TOKENS, LOSS_TOKENS = BUILT_IN = "length", "tokens", "loss_tokens"
 MAX_DEPTH = 32
+_GRAMMAR = r"""
+    ?or: and ("or"i and)*
+    ?and: factor ("and"i factor)*
+    ?factor: NOT factor -> not
+           | OPEN or ")" -> group
+           | _operand (SIGN _operand)+ -> comparisons
+           | _column "is"i [NOT] ("null"i | "none"i) -> is_null
+           | _column [NOT] "in"i (OPEN list ")" | "[" list "]") -> in
+           | _column -> flag
+    list: (_value ("," _value)* ","?)?
+    _operand: _column | _value
+    _column: NAME | QUOTED_NAME
+    _value: NUMBER | TEXT | TRUE | FALSE
+
+    NOT: "not"i
+    TRUE: "true"i
+    FALSE: "false"i
+    OPEN: "("
+    SIGN: /([=!]=|[<>]=?)(?![=!<>])/
+    NAME: /[^\W\d]\w*(\.\w+)*/
+    QUOTED_NAME: /`([^`]|``)+`/
+    NUMBER: /[-+]?\.?[0-9]([eE][-+]|[\w.])*/
+    TEXT: /'([^'\\]|\\.)*'|"([^"\\]|\\.)*"/s
+    %ignore /\s+/
+"""
+_COLUMN_TOKENS = ("NAME", "QUOTED_NAME")
+# What a message asks for, by the first of these tokens that could have come next.
+_EXPECTED = {
+    "NAME": "a column or a value",
+    "NULL": "`null`",
+    "LSQB": "a list such as ['en', 'de']",
+    "NUMBER": "a number, or text in quotes,",
+    "$END": "`and`, `or` or the end",
+    "AND": "`and`, `or` or `)`",
+    "RSQB": "`,` or `]`",
+    "RPAR": "`,` or `)`",
+    "SIGN": "one of ==, !=, <, <=, > and >=",
+    "IN": "`in`",
+}
 _EXAMPLE = "score >= 0.7 and lang in ['en', 'de']"
-_TOKEN = re.compile(
-    r"""(?P<number>[-+]?\.?[0-9](?:[eE][-+]|[\w.])*)
-      | (?P<word>[^\W\d]\w*(?:\.\w+)*)
-      | (?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")
-      | (?P<quoted>`(?:[^`]|``)+`)
-      | (?P<mark>[=!<>]+|&&|\|\||\S)""",
-    re.VERBOSE | re.DOTALL,
-)
+_STRAY_MARK = re.compile(r"[=!<>]+|&&|\|\||\S")
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]{{1,3}})?")
 _MAX_NUMBER_CHARACTERS = 100
-_BRACKETS = {"[": "]", "(": ")"}
 _BACKTICKS = "If it is part of a column's name, put the name in backticks, as in `my-name`"
 _NO_ARITHMETIC = f"There is no arithmetic: store the result as a column. {_BACKTICKS}"
 _FIXES = {
@@ -55,7 +83,7 @@ _FIXES = {
         "&& &": "Write `and`",
         "|| |": "Write `or`",
         "! ~": "Write `not`",
-        "null": "Ask for a missing value with `is null` or `is not null`",
+        "null none": "Ask for a missing value with `is null` or `is not null`",
         "+ - * / % ^ @": _NO_ARITHMETIC,
         ".": "There are no attributes or methods: store the result as a column",
         "' \" `": "Close the quote",
@@ -69,29 +97,51 @@ _FIXES = {
 }
 
 
-class _Token(NamedTuple):
-    kind: str  # "name", "value", "null", "end", or else the keyword or the mark itself
+class _Operand(NamedTuple):
+    is_column: bool
     start: int
-    text: str
-    value: Value = ""  # a literal, or a column's name
+    value: Value  # a literal, or the column's name
 
 
 def parse_where(text: str, owner: str, stored: Collection[str] = ()) -> Condition:
-    """`owner` begins the message of a ConfigError, and `stored` are the names of the index columns."""
-    return _Parser(text, owner, stored).parse()
+    """Returns the condition. `owner` begins an error's message, and `stored` names the index columns."""
+    return _Reader(text, owner, stored).read()
 
 
-class _Parser:
+@functools.cache
+def _parser() -> "Lark":
+    from lark import Lark
+
+    return Lark(_GRAMMAR, start="or", parser="lalr", lexer="basic")
+
+
+class _Reader:
+    """Turns the syntax tree of one text into a condition, or says what is wrong with the text and where."""
+
     def __init__(self, text: str, owner: str, stored: Collection[str]) -> None:
         self._text, self._owner, self._stored = text, owner, stored
-        self._tokens = self._scan()
-        self._next = next(self._tokens)
 
-    def parse(self) -> Condition:
-        condition = self._any(0)
-        if self._next.kind != "end":
-            self._unexpected("`and`, `or` or the end")
-        return condition
+    def read(self) -> Condition:
+        from lark import UnexpectedCharacters, UnexpectedToken
+
+        parser = _parser().parse_interactive(self._text)
+        tokens: list[Any] = []
+        try:
+            for token in parser.iter_parse():
+                tokens.append(token)
+            tree = parser.feed_eof()
+        except UnexpectedCharacters as error:
+            start = error.pos_in_stream or 0
+            self._refuse_syntax(start, _STRAY_MARK.findall(self._text, start)[0], parser.accepts())
+        except UnexpectedToken as error:
+            if error.token.type == "$END":
+                self._refuse_syntax(len(self._text), "", parser.accepts())
+            if error.token in ("(", "[") and tokens[1:] and tokens[-2].type in _COLUMN_TOKENS:
+                self._fail(
+                    tokens[-2].start_pos, "there are no calls or subscripts. Store the result as a column"
+                )
+            self._refuse_syntax(tokens[-1].start_pos, str(error.token), parser.accepts())
+        return self._condition(tree, 0)
 
     def _fail(self, start: int, problem: str) -> NoReturn:
         before, after = self._text[max(start - 30, 0) : start], self._text[start : start + 30]
@@ -99,42 +149,73 @@ class _Parser:
         raise ConfigError(
             f"{self._owner} cannot be read at character {start + 1}: {problem}.\n"
             f"    {shown}\n    {' ' * len(before)}^"
-        )
+        ) from None
 
-    def _unexpected(self, expected: str) -> NoReturn:
-        token = self._next
-        is_signed = token.kind == "value" and token.text[0] in "+-"
-        if fix := _NO_ARITHMETIC if is_signed else _FIXES.get(token.kind):
-            self._fail(token.start, f"{token.text[:30]!r} has no meaning here. {fix}")
-        found = "it ends" if token.kind == "end" else f"it has {token.text[:30]!r}"
-        self._fail(
-            token.start, f"{found} where {expected} should be. A condition looks like this: {_EXAMPLE}"
-        )
+    def _refuse_syntax(self, start: int, text: str, accepted: set[str]) -> NoReturn:
+        if fix := _NO_ARITHMETIC if text.startswith(("+", "-")) else _FIXES.get(text.lower()):
+            self._fail(start, f"{text[:30]!r} has no meaning here. {fix}")
+        actual = f"it has {text[:30]!r}" if text else "it ends"
+        expected = next((words for token, words in _EXPECTED.items() if token in accepted), _EXPECTED["$END"])
+        self._fail(start, f"{actual} where {expected} should be. A condition looks like this: {_EXAMPLE}")
 
-    def _scan(self) -> Iterator[_Token]:
-        for match in _TOKEN.finditer(self._text):
-            kind, start, text = match.lastgroup, match.start(), match[0]
-            word = text.lower()
-            if kind == "number":
-                yield _Token("value", start, text, self._number(start, text))
-            elif kind == "text":
-                yield _Token("value", start, text, self._unescape(start + 1, text[1:-1]))
-            elif kind == "quoted":
-                yield _Token("name", start, text, self._column(text[1:-1].replace("``", "`")))
-            elif word in ("true", "false"):
-                yield _Token("value", start, text, word == "true")
-            elif kind == "word" and word not in KEYWORDS:
-                self._check_bare(start, text)
-                yield _Token("name", start, text, self._column(text))
-            else:
-                yield _Token("null" if word == "none" else word, start, text)
-        yield _Token("end", len(self._text), "")
+    def _condition(self, tree: "Tree[Any]", depth: int) -> Condition:
+        children: list[Any] = tree.children
+        if tree.data in ("and", "or"):
+            return join(str(tree.data), [self._condition(child, depth) for child in children])
+        if tree.data in ("not", "group"):
+            if depth == MAX_DEPTH:
+                self._fail(children[0].start_pos, f"it is nested over {MAX_DEPTH} deep. Write it more flatly")
+            inner = self._condition(children[1], depth + 1)
+            return inner.opposite() if tree.data == "not" else inner
+        if tree.data == "comparisons":
+            links = zip(children[1::2], itertools.pairwise(map(self._operand, children[::2])), strict=True)
+            return join("and", [self._comparison(left, str(sign), right) for sign, (left, right) in links])
+        name = str(self._operand(children[0]).value)
+        if tree.data == "flag":
+            return Among(name, frozenset([True]), True)
+        is_wanted = children[1] is None  # or else it is `not`
+        if tree.data == "is_null":
+            return IsNull(name, is_wanted)
+        return Among(name, self._values(children[-1].children), is_wanted)
+
+    def _comparison(self, left: _Operand, sign: str, right: _Operand) -> Condition:
+        if not left.is_column and not right.is_column:
+            self._fail(
+                left.start, "it compares two values. A column's name takes no quotes, or else backticks"
+            )
+        if not left.is_column or (right.is_column and str(right.value) < str(left.value)):
+            left, sign, right = right, MIRRORED[sign], left
+        if right.is_column:
+            return Between(str(left.value), sign, str(right.value))
+        if sign in ("==", "!="):
+            return Among(str(left.value), frozenset([right.value]), sign == "==")
+        return Bound(str(left.value), sign, right.value)
+
+    def _values(self, tokens: "list[Token]") -> frozenset[Value]:
+        items = [self._operand(token) for token in tokens]
+        for item in items:
+            if (first := kind_of_value(items[0].value)) != (kind := kind_of_value(item.value)):
+                self._fail(item.start, f"the list holds both {first} and {kind}. Keep to one kind")
+        return frozenset(item.value for item in items)
+
+    def _operand(self, token: "Token") -> _Operand:
+        start, text = token.start_pos or 0, str(token)
+        if token.type == "NAME":
+            self._check_bare(start, text)
+            return _Operand(True, start, self._column(text))
+        if token.type == "QUOTED_NAME":
+            return _Operand(True, start, self._column(text[1:-1].replace("``", "`")))
+        if token.type == "NUMBER":
+            return _Operand(False, start, self._number(start, text))
+        if token.type == "TEXT":
+            return _Operand(False, start, self._unescape(start + 1, text[1:-1]))
+        return _Operand(False, start, token.type == "TRUE")
 
     def _column(self, name: str) -> str:
         return LENGTH if name == TOKENS and not {LENGTH, TOKENS}.intersection(self._stored) else name
 
     def _check_bare(self, start: int, name: str) -> None:
-        """A name without backticks."""
+        """Refuses a name that needs backticks and has none."""
         if "." in name and name not in self._stored:
             self._fail(
                 start,
@@ -164,86 +245,3 @@ class _Parser:
             return ESCAPES.get(match[1], match[1])
 
         return re.sub(r"(?s)\\(.)", letter, text)
-
-    def _take(self, *kinds: str) -> _Token | None:
-        if (token := self._next).kind not in kinds:
-            return None
-        self._next = next(self._tokens)
-        return token
-
-    def _expect(self, expected: str, *kinds: str) -> _Token:
-        return self._take(*kinds) or self._unexpected(expected)
-
-    def _any(self, depth: int) -> Condition:
-        parts = [self._all(depth)]
-        while self._take("or"):
-            parts.append(self._all(depth))
-        return join("or", parts)
-
-    def _all(self, depth: int) -> Condition:
-        parts = [self._factor(depth)]
-        while self._take("and"):
-            parts.append(self._factor(depth))
-        return join("and", parts)
-
-    def _factor(self, depth: int) -> Condition:
-        if depth > MAX_DEPTH:
-            self._fail(self._next.start, f"it is nested over {MAX_DEPTH} deep. Write it more flatly")
-        if self._take("not"):
-            return self._factor(depth + 1).opposite()
-        if self._take("("):
-            condition = self._any(depth + 1)
-            self._expect("`and`, `or` or `)`", ")")
-            return condition
-        return self._test()
-
-    def _test(self) -> Condition:
-        left = self._operand()
-        if self._next.kind in OPERATORS:
-            parts = []
-            while sign := self._take(*OPERATORS):
-                parts.append(self._comparison(left, sign.kind, right := self._operand()))
-                left = right
-            return join("and", parts)
-        if left.kind != "name":
-            self._unexpected("one of ==, !=, <, <=, > and >=")
-        name = str(left.value)
-        if self._take("is"):
-            is_wanted = not self._take("not")
-            self._expect("`null`", "null")
-            return IsNull(name, is_wanted)
-        if self._take("not"):
-            self._expect("`in`", "in")
-            return Among(name, self._list(), False)
-        return Among(name, self._list() if self._take("in") else frozenset([True]), True)
-
-    def _operand(self) -> _Token:
-        token = self._expect("a column or a value", "name", "value")
-        if token.kind == "name" and self._next.kind in _BRACKETS:
-            self._fail(token.start, "there are no calls or subscripts. Store the result as a column")
-        return token
-
-    def _comparison(self, left: _Token, sign: str, right: _Token) -> Condition:
-        if left.kind == right.kind == "value":
-            self._fail(
-                left.start, "it compares two values. A column's name takes no quotes, or else backticks"
-            )
-        if left.kind == "value" or (right.kind == "name" and str(right.value) < str(left.value)):
-            left, sign, right = right, MIRRORED[sign], left
-        if right.kind == "name":
-            return Between(str(left.value), sign, str(right.value))
-        if sign in ("==", "!="):
-            return Among(str(left.value), frozenset([right.value]), sign == "==")
-        return Bound(str(left.value), sign, right.value)
-
-    def _list(self) -> frozenset[Value]:
-        end = _BRACKETS[self._expect("a list such as ['en', 'de']", *_BRACKETS).kind]
-        values: list[Value] = []
-        while not self._take(end):
-            token = self._expect("a number, or text in quotes,", "value")
-            if values and (kinds := (kind_of_value(values[0]), kind_of_value(token.value)))[0] != kinds[1]:
-                self._fail(token.start, f"the list holds both {kinds[0]} and {kinds[1]}. Keep to one kind")
-            values.append(token.value)
-            if self._next.kind != end:
-                self._expect(f"`,` or `{end}`", ",")
-        return frozenset(values)

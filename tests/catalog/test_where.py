@@ -215,9 +215,10 @@ def test_an_empty_list_holds_nothing():
         ("a > 1 and", 10, "it ends where"),
         (" ", 2, "it ends where"),
         ("toxic is true", 10, "`null` should be"),
+        pytest.param("(" * 9000, 9001, "it ends where", id="open"),
         pytest.param("length < " + "9" * 90_000, 10, "not a number", id="long"),
-        pytest.param("(" * 90_000, 34, "nested over 32 deep", id="parentheses"),
-        pytest.param("not " * 20_000 + "a", 133, "nested over 32 deep", id="nots"),
+        pytest.param("(" * 9000 + "a" + ")" * 9000, 33, "nested over 32 deep", id="parentheses"),
+        pytest.param("not " * 20_000 + "a", 129, "nested over 32 deep", id="nots"),
     ],
 )
 def test_anything_else_is_refused_with_its_place_and_a_fix(text, place, fix):
