@@ -1,10 +1,10 @@
 """A file that lists entries of `data.exclude`: one a line, or as a JSON list."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
 
+from streampack.base.text import EncodingError, decode_text
 from streampack.errors import ConfigError, ShardError
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
@@ -15,13 +15,13 @@ _JSON_LIST = re.compile(r'\s*(\[\s*(["\]\[{]|[0-9]+\s*[,\]])|\{\s*")')
 
 
 def read_entry_list(url: str, storage: Storage) -> Iterator[tuple[str, str, int]]:
-    """Each entry, with "line" or "item" and its number. Blank lines and `# comments` are no entries."""
+    """Yields each entry, with "line" or "item" and its number. Blank lines and `# comments` are no entries."""
     name = f"{redact(url)}, which data.exclude names,"
     text = _read_text(url, storage, name)
     if _JSON_LIST.match(text):
         yield from _json_entries(text, name)
         return
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         entry = line.strip().lstrip("\ufeff")  # files that were joined have a mark each
         if entry[:1] in "\"'" and len(entry) > 2 and entry[0] == entry[-1]:
             entry = entry[1:-1]
@@ -32,11 +32,10 @@ def read_entry_list(url: str, storage: Storage) -> Iterator[tuple[str, str, int]
 def _read_text(url: str, storage: Storage, name: str) -> str:
     with storage.open(url) as stored:
         try:
-            data = UnpackedStream(stored, name).readall()
-            text = data.decode(json.detect_encoding(data))
+            text = decode_text(UnpackedStream(stored, name).readall())
         except ShardError as error:
             raise ConfigError(str(error)) from None
-        except UnicodeError as error:
+        except EncodingError as error:
             raise ConfigError(f"{name} is not text ({error}). {_FIX}.") from None
     if "\0" in text:
         raise ConfigError(f"{name} is not text: it holds zero bytes. {_FIX}.")

@@ -1,5 +1,9 @@
-"""Other trainers' config files, read as they are: NeMo-RL's and AReaL's."""
+"""Other trainers' config files, read as they are: NeMo-RL's and AReaL's.
 
+OmegaConf works out their references, such as ${mul:${a.b}, 2}.
+"""
+
+import contextlib
 import math
 import re
 import warnings
@@ -10,6 +14,69 @@ from typing import Any
 from streampack.config.explain import LOOK_ALIKES, show
 from streampack.config.schema import Config, DataConfig, MicroBatchConfig
 from streampack.errors import ConfigError
+
+# OmegaConf has one table of resolvers for the whole process. Under this prefix ours change none of a host
+# program's, and a config reaches none but ours.
+_PREFIX = "streampack."
+_CALL = re.compile(r"(?<!\\)\$\{\s*(?=[^${}:]*:)")
+_FUNCTIONS: dict[str, Callable[[Any], int]] = {"mul": math.prod, "max": max, "min": min, "add": sum}
+
+
+def _look_up(tree: dict[str, Any], path: str) -> Any:
+    """Returns the value at a dotted path, with its references worked out, or None if there is no value."""
+    value: Any = tree
+    for part in path.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    if not isinstance(value, str) or "${" not in value:
+        return value
+
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    _register_resolvers()
+    resolved = None
+    with contextlib.suppress(OmegaConfBaseException, RecursionError):  # its message may quote a secret
+        config = OmegaConf.create(_for_omegaconf(tree), flags={"allow_objects": True})
+        node = OmegaConf.select(config, path, throw_on_missing=True)
+        is_section = OmegaConf.is_config(node)
+        resolved = OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if is_section else node
+    if resolved is None:
+        raise ConfigError(
+            f"{path} is {show(path, value)}, which cannot be worked out. A reference may name a key that has "
+            f"a value, or use {', '.join(_FUNCTIONS)} on whole numbers. Override it with a value."
+        )
+    return resolved
+
+
+def _register_resolvers() -> None:
+    from omegaconf import OmegaConf
+
+    def on_integers(function: Callable[[Any], int]) -> Callable[..., int]:
+        return lambda *numbers: function([int(str(number)) for number in numbers])
+
+    with warnings.catch_warnings():  # OmegaConf 2.4 renames the method, but Hydra needs an earlier one
+        warnings.filterwarnings("ignore", "register_new_resolver")
+        for name, function in _FUNCTIONS.items():
+            OmegaConf.register_new_resolver(_PREFIX + name, on_integers(function), replace=True)
+
+
+def _for_omegaconf(value: Any) -> Any:
+    """Returns a copy that calls our resolvers. Text that is no reference, as in ${{ price }}, is escaped."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import GrammarParseError
+
+    if isinstance(value, dict):
+        return {key: _for_omegaconf(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_for_omegaconf(inner) for inner in value]
+    if not isinstance(value, str) or "${" not in value:
+        return value
+    try:
+        OmegaConf.create([value])
+    except GrammarParseError:
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return _CALL.sub("${" + _PREFIX, value)
+
 
 _BUFFER = "data.energon.packing_buffer_size"
 _MULTIPLE = "policy.make_sequence_length_divisible_by"
@@ -26,7 +93,6 @@ _NEMO_PACKED = {
 }
 _AREAL = {f"mb_spec.{name}": f"actor.mb_spec.{name}" for name in MicroBatchConfig.model_fields}
 _TENSOR_PARALLEL = {"megatron_cfg": "tensor_model_parallel_size", "dtensor_cfg": "tensor_parallel_size"}
-_FUNCTIONS: dict[str, Callable[[list[int]], int]] = {"mul": math.prod, "max": max, "min": min, "add": sum}
 
 
 def is_foreign(tree: dict[str, Any]) -> bool:
@@ -38,35 +104,14 @@ def _is_nemo(tree: dict[str, Any]) -> bool:
     return isinstance(tree.get("policy"), dict) or (isinstance(data, dict) and "energon" in data)
 
 
-def _lookup(tree: dict[str, Any], path: str, depth: int = 0) -> Any:
-    """The value at a dotted path, with references such as ${mul:${a.b}, 2} worked out."""
-    value: Any = tree
-    for part in path.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    written = value
-    while isinstance(value, str) and (match := re.search(r"\$\{([^${}]*)\}", value)):
-        function, is_call, arguments = match[1].partition(":")
-        found = None
-        if not is_call and depth < 16:
-            found = _lookup(tree, function.strip(), depth + 1)
-        elif function in _FUNCTIONS and re.fullmatch(r"\s*\d{1,18}(\s*,\s*\d{1,18})*\s*", arguments):
-            found = _FUNCTIONS[function]([int(argument) for argument in arguments.split(",")])
-        if found is None:
-            raise ConfigError(
-                f"{path} is {written!r}, and {match[0]} cannot be worked out. Override it with a value."
-            )
-        value = found if match[0] == value else value.replace(match[0], str(found))
-    return value
-
-
 def translate(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Our layout, and the user's name for each key that moved. Our own keys, where present, win."""
+    """Returns our layout, and the user's name for each key that moved. Our keys, where present, win."""
     ours = {name: tree[name] for name in Config.model_fields if name in tree and name != "data"}
     data = tree["data"] if isinstance(tree.get("data"), dict) else {}
-    ours["data"] = {name: _lookup(tree, f"data.{name}") for name in data if name in DataConfig.model_fields}
+    ours["data"] = {name: _look_up(tree, f"data.{name}") for name in data if name in DataConfig.model_fields}
     if _is_nemo(tree):
         ours["data"].pop("split", None)  # NeMo-RL has its own meaning for it
-        moves = _NEMO_ALWAYS | (_NEMO_PACKED if _lookup(tree, _BUFFER) is not None else {})
+        moves = _NEMO_ALWAYS | (_NEMO_PACKED if _look_up(tree, _BUFFER) is not None else {})
     else:
         moves = _AREAL | {"packing.max_input_seq_length": "actor.mb_spec.max_tokens_per_mb"}
     _refuse_near_misses(tree)
@@ -76,7 +121,7 @@ def translate(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         values = ours[section] = ours.get(section) or {}
         if isinstance(values, dict) and name not in values:
             origins[target] = source
-            if (value := _lookup(tree, source)) is not None or source == _BUFFER:
+            if (value := _look_up(tree, source)) is not None or source == _BUFFER:
                 values[name] = value
     return ours, origins
 
@@ -86,7 +131,7 @@ def _refuse_near_misses(tree: dict[str, Any]) -> None:
     read = [*_NEMO_ALWAYS.values(), *_NEMO_PACKED.values(), *_AREAL.values()]
     read += [f"data.{name}" for name in DataConfig.model_fields]
     for section in dict.fromkeys(path.rpartition(".")[0] for path in read):
-        values = _lookup(tree, section)
+        values = _look_up(tree, section)
         for name in values if isinstance(values, dict) else ():
             if (path := f"{section}.{name}") in read:
                 continue
@@ -99,11 +144,11 @@ def _refuse_near_misses(tree: dict[str, Any]) -> None:
 
 
 def check_trainer(tree: dict[str, Any], config: Config) -> None:
-    """NeMo-RL's own start-up checks."""
+    """Makes the checks that NeMo-RL makes at start-up."""
     if not _is_nemo(tree):
         return
     if config.packing.packing_buffer_size is None:
-        if _lookup(tree, "policy.sequence_packing.enabled") is True:
+        if _look_up(tree, "policy.sequence_packing.enabled") is True:
             buffer = config.key("packing.packing_buffer_size")
             warnings.warn(
                 f"policy.sequence_packing.enabled is true, but {buffer} is not set, so batches are unpacked: "
@@ -117,7 +162,7 @@ def check_trainer(tree: dict[str, Any], config: Config) -> None:
         "dynamic_batching.enabled": False,
     }
     for name, wanted in switches.items():
-        value = _lookup(tree, path := f"policy.{name}")
+        value = _look_up(tree, path := f"policy.{name}")
         if (value or False) is not wanted:
             buffer = config.key("packing.packing_buffer_size")
             raise ConfigError(
@@ -125,13 +170,13 @@ def check_trainer(tree: dict[str, Any], config: Config) -> None:
                 f"packing on. Set it to {str(wanted).lower()}, or set {buffer} to null for one sample a row."
             )
     for backend, tensor_key in _TENSOR_PARALLEL.items():
-        if _lookup(tree, f"policy.{backend}.enabled") is not False:
+        if _look_up(tree, f"policy.{backend}.enabled") is not False:
             _check_parallelism(tree, config, f"policy.{backend}", tensor_key)
 
 
 def _check_parallelism(tree: dict[str, Any], config: Config, prefix: str, tensor_key: str) -> None:
     def size(name: str) -> int:
-        value = _lookup(tree, f"{prefix}.{name}")
+        value = _look_up(tree, f"{prefix}.{name}")
         if value is not None and (type(value) is not int or value < 1):
             raise ConfigError(
                 f"{prefix}.{name} is {show(name, value)}: it must be a whole number, 1 or more."
@@ -141,7 +186,7 @@ def _check_parallelism(tree: dict[str, Any], config: Config, prefix: str, tensor
     factors = {}
     if (context := size("context_parallel_size")) > 1:
         factors[f"2 x {prefix}.context_parallel_size ({context})"] = 2 * context
-    if (tensor := size(tensor_key)) > 1 and _lookup(tree, f"{prefix}.sequence_parallel"):
+    if (tensor := size(tensor_key)) > 1 and _look_up(tree, f"{prefix}.sequence_parallel"):
         factors[f"{prefix}.{tensor_key} ({tensor}, with sequence_parallel)"] = tensor
     multiple, needed = config.packing.make_sequence_length_divisible_by, math.prod(factors.values())
     if multiple % needed:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from streampack.base.text import EncodingError, decode_text
 from streampack.config import foreign
 from streampack.config.explain import explain, show
 from streampack.config.schema import Config
@@ -22,7 +23,10 @@ _MAX_VALUES = 300_000  # aliases can make a small file stand for far more
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that stands twice, where YAML would keep the last without a word."""
+    """Refuses a key that stands twice, where YAML would keep the last without a word.
+
+    `OmegaConf.load` will not do: it refuses users' text that holds `${`, and makes a number of the name 1e3.
+    """
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
@@ -41,7 +45,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _plain(tree: Any) -> Any:
-    """A copy made of dicts and lists, so that overrides change neither the user's object nor an alias."""
+    """Returns a copy made of dicts and lists, so that overrides change no alias and no user's object."""
     budget = iter(range(_MAX_VALUES))
 
     def copy(value: Any, depth: int) -> Any:
@@ -80,10 +84,12 @@ def _read(path: Path, depth: int = 0) -> dict[str, Any]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config file.")
-        try:
-            tree = json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
-        except json.JSONDecodeError as error:
-            raise ConfigError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON there.") from None
+        text = decode_text(data)
+        tree = json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, _Loader)
+    except EncodingError as error:
+        raise ConfigError(f"{path}, {error}. Save it as UTF-8 text.") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON there.") from None
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:

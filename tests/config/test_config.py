@@ -1,11 +1,13 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from streampack import Config, MicroBatchSpec, PackedLoader, load_config
-from streampack.config.prepare import as_settings
 from streampack.errors import ConfigError
 from tests.support import assert_delivers, make_config, pack_keys, random_lengths, write_lengths
 
@@ -82,12 +84,6 @@ def test_a_mistake_names_its_path_value_and_fix(override, message):
         load_config(make_config("a"), [override])
 
 
-def test_advice_on_flags_becomes_settings_that_can_be_pasted():
-    assert as_settings("Pass --map prompt=q --map answer=a, or --fetch-pictures too.") == (
-        "Pass prepare.columns: {prompt: q, answer: a}, or prepare.fetch_pictures: true too."
-    )
-
-
 def test_mistakes_show_no_credentials():
     for override in (
         "storage.secret=hunter2",
@@ -132,6 +128,12 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     assert "a.yaml" in str(caught.value)
 
 
+def test_a_file_in_another_encoding_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(SMALLEST.encode("latin-1"))
+    with pytest.raises(ConfigError, match=r"a\.yaml, line 2: .*Save it as UTF-8"):
+        load_config(tmp_path / "a.yaml")
+
+
 def nemo(*overrides):
     return load_config(CONFIGS / "nemo-rl.yaml", ["data.sources=a", *overrides])
 
@@ -146,7 +148,7 @@ def test_the_nemo_rl_layout(tmp_path):
     ours = make_config(
         "a",
         4096,
-        data={"plan_version": 2, "max_samples_per_sequence": 16},
+        data={"max_samples_per_sequence": 16},
         packing=packing,
         mb_spec={"max_tokens_per_mb": 8192},
     )
@@ -249,3 +251,62 @@ def test_a_nemo_rl_section_may_replace_the_one_that_it_inherits(tmp_path):
     (tmp_path / "own.yaml").write_text("defaults: base.yaml\nloader: {_override_: true, num_workers: 1}")
     loader = load_config(tmp_path / "own.yaml").loader
     assert (loader.batch_size, loader.num_workers) == (None, 1)
+
+
+def test_users_text_and_numbers_keep_their_meaning(tmp_path):
+    template = "costs ${{ price }} ${x} \\???"
+    text = f"""
+        data:
+          sources: ${{blend}}
+          epoch_tokens: 1e9
+          max_input_seq_length: ${{policy.widths.1}}
+        blend: [{{path: a, name: 1e3, where: "s == '${{'", weight: 1e-3, passes: null}}]
+        prepare: {{chat_template: '{template}'}}
+        policy: {{widths: [8, '${{add:${{.0}}, 56}}'], unused: '${{other:1}}', day: 2024-01-01}}
+    """
+    (tmp_path / "a.yaml").write_text(text)
+    config = load_config(tmp_path / "a.yaml", ["blend.0.path=2024"])
+    source = config.data.sources[0]
+    assert (source.path, source.name, source.where, source.weight) == ("2024", "1e3", "s == '${'", 0.001)
+    assert (config.data.epoch_tokens, config.prepare.chat_template) == (10**9, template)
+    assert config.packing.max_input_seq_length == 64
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "${policy.absent}",
+        "${policy.nothing}",
+        "${data.max_input_seq_length}",
+        "${mul:${storage.options.secret}, 2}",
+        "${oc.env:SECRET}",
+        "s3://me:hunter2@bucket/${absent}",
+    ],
+)
+def test_a_reference_that_fails_names_its_key_and_no_secret(reference, monkeypatch):
+    monkeypatch.setenv("SECRET", "hunter2")
+    with pytest.raises(ConfigError, match=r"data\.max_input_seq_length is .*cannot be worked out") as caught:
+        nemo("storage.options.secret=hunter2", "policy.nothing=", f"data.max_input_seq_length={reference}")
+    assert "hunter2" not in str(caught.value) and caught.value.__context__.__context__ is None
+
+
+@pytest.mark.filterwarnings("ignore:register_new_resolver")
+def test_a_host_programs_resolvers_are_neither_used_nor_changed():
+    assert nemo().mb_spec.max_tokens_per_mb == 8192 and not OmegaConf.has_resolver("mul")
+    OmegaConf.clear_resolvers()
+    OmegaConf.register_new_resolver("mul", lambda *_: 7)
+    try:
+        assert nemo().mb_spec.max_tokens_per_mb == 8192
+        assert OmegaConf.create({"a": "${mul:2, 3}"}).a == 7
+    finally:
+        OmegaConf.clear_resolver("mul")
+
+
+@pytest.mark.slow
+def test_a_config_without_references_or_where_loads_neither_omegaconf_nor_lark():
+    code = f"""
+import sys, streampack, streampack.catalog.filtering
+streampack.load_config({str(CONFIGS / "sft.yaml")!r}, ["data.seed=1"])
+assert not {{"omegaconf", "lark"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
