@@ -30,13 +30,18 @@ def give_up_when(is_abandoned: Callable[[], bool]) -> None:
     _thread.abandoned = lambda: is_abandoned() or _is_exiting()
 
 
+def check_in() -> None:
+    """Shows a sign of life during a wait. In a thread of an abandoned pool, it raises instead."""
+    if (is_abandoned := getattr(_thread, "abandoned", None)) and is_abandoned():
+        raise CancelledError
+    beat()
+
+
 def pause(seconds: float) -> None:
-    """Sleep. In a thread of a pool that has been abandoned, raise instead."""
-    abandoned, end = getattr(_thread, "abandoned", None), time.monotonic() + seconds
+    """Sleeps, and checks in meanwhile."""
+    end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        if abandoned and abandoned():
-            raise CancelledError
-        beat()
+        check_in()
         time.sleep(min(left, _BEAT_SECONDS))
 
 

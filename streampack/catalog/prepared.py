@@ -3,28 +3,32 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import re
 import shutil
-import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streampack.base.locks import acquire_lock
 from streampack.errors import ShardError, StorageError
 from streampack.formats.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
 
 _KEY = re.compile(r"[0-9a-f]{24}")
-# Record locks do not keep out their own process.
-_THREAD_LOCKS: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 def prepared_folder(cache_dir: str, key: str) -> str:
     if not _KEY.fullmatch(key):
         raise ShardError(f"{key[:40]!r} is no key of prepared shards. `streampack cache` lists the keys.")
     return os.path.join(cache_dir, "prepared", key)
+
+
+def _unwritable(path: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"Cannot write {path}: {error.strerror}. Set storage.cache_dir to a folder that can be written."
+    )
 
 
 def _open_lock(path: str) -> int:
@@ -35,13 +39,14 @@ def _open_lock(path: str) -> int:
     except OSError as error:
         with contextlib.suppress(OSError):  # a cache that was filled ahead may be read-only
             return os.open(path, os.O_RDONLY)
-        raise StorageError(
-            f"Cannot write {path}: {error.strerror}. Set storage.cache_dir to a folder that can be written."
-        ) from None
+        raise _unwritable(path, error) from None
 
 
 class Lease:
-    """While it lives, in any process, its folder is not removed. The folder need not exist yet."""
+    """While it lives, in any process, its folder is not removed. The folder need not exist yet.
+
+    Its lock is a shared one that forked workers keep, and filelock has no such kind.
+    """
 
     def __init__(self, folder: str, recipe: str) -> None:
         self.folder, self.recipe = folder, recipe  # as `Recipe.short` gives it
@@ -73,12 +78,15 @@ def is_whole(folder: str) -> bool:
 @contextlib.contextmanager
 def writing_turn(folder: str, on_wait: Callable[[], None]) -> Iterator[None]:
     """One writer at a time. The lock goes with its process, so a killed writer keeps nobody waiting."""
-    with _THREAD_LOCKS[folder], open(_open_lock(folder + ".write"), "rb") as file:
+    path = folder + ".write"
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+            stack.callback(acquire_lock(path, 0).release)
+        except TimeoutError:
             on_wait()
-            fcntl.lockf(file, fcntl.LOCK_EX)
+            stack.callback(acquire_lock(path, math.inf).release)
+        except PermissionError as error:
+            raise _unwritable(path, error) from None
         except OSError:
             pass  # a file system without locks
         yield
@@ -96,7 +104,7 @@ def _unused(folder: str) -> Iterator[bool]:
         yield is_unused
 
 
-class Kept(NamedTuple):
+class PreparedDataset(NamedTuple):
     key: str
     size: int
     last_used: float
@@ -113,15 +121,17 @@ def folder_size(folder: str | Path) -> int:
     return size
 
 
-def list_prepared(cache_dir: str) -> list[Kept]:
-    """The most recently used first."""
-    found = []
+def list_prepared(cache_dir: str) -> list[PreparedDataset]:
+    """Returns the cache's prepared datasets, the most recently used first."""
+    datasets = []
     for folder in Path(cache_dir, "prepared").glob("*"):
         if _KEY.fullmatch(folder.name):
             with _unused(str(folder)) as is_unused:
                 used = os.path.getmtime(f"{folder}.use")
-            found.append(Kept(folder.name, folder_size(folder), used, not is_unused, _describe(folder)))
-    return sorted(found, key=lambda kept: -kept.last_used)
+            datasets.append(
+                PreparedDataset(folder.name, folder_size(folder), used, not is_unused, _describe(folder))
+            )
+    return sorted(datasets, key=lambda dataset: -dataset.last_used)
 
 
 def _describe(folder: Path) -> str:
@@ -135,7 +145,7 @@ def _describe(folder: Path) -> str:
 
 
 def remove_prepared(cache_dir: str, key: str) -> bool:
-    """False if a job uses it."""
+    """Removes a prepared dataset and returns True, or returns False if a job uses it."""
     folder = prepared_folder(cache_dir, key)
     with _unused(folder) as is_unused:
         if is_unused:

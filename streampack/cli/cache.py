@@ -29,24 +29,26 @@ def cache(
     from streampack.storage.files import Storage
 
     root = Storage(cache_dir=folder).cache_dir
-    kept, chosen = list_prepared(root), set()
+    datasets, chosen = list_prepared(root), set()
     for start in remove or ():
-        matches = [each.key for each in kept if start and each.key.startswith(start)]
+        matches = [dataset.key for dataset in datasets if start and dataset.key.startswith(start)]
         if len(matches) != 1:
             raise ConfigError(
                 f"{len(matches)} keys in {root} start with {start!r}. `streampack cache` lists them."
             )
         chosen.update(matches)
-    for each in kept:
-        is_old = older_than is not None and time.time() - each.last_used > older_than * 86_400
-        if clear or is_old or each.key in chosen:
-            state = "removed" if remove_prepared(root, each.key) else "kept, as a job uses it"
+    for dataset in datasets:
+        is_old = older_than is not None and time.time() - dataset.last_used > older_than * 86_400
+        if clear or is_old or dataset.key in chosen:
+            state = "removed" if remove_prepared(root, dataset.key) else "kept, as a job uses it"
         else:
             state = (
-                "in use" if each.is_in_use else time.strftime("used %Y-%m-%d", time.localtime(each.last_used))
+                "in use"
+                if dataset.is_in_use
+                else time.strftime("used %Y-%m-%d", time.localtime(dataset.last_used))
             )
-        say(f"{each.key}  {_size(each.size)}  {each.description}: {state}")
-    if not kept:
+        say(f"{dataset.key}  {_size(dataset.size)}  {dataset.description}: {state}")
+    if not datasets:
         say(f"{root} holds no prepared shards.")
     for other in sorted(Path(root).glob("*")):
         if other.is_dir() and other.name != "prepared":

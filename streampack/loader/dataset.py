@@ -1,13 +1,16 @@
 """The same batches under a DataLoader that the user owns."""
 
-import fcntl
 import json
+import math
 import os
+import tempfile
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streampack.base.locks import acquire_lock
 from streampack.batch.collate import DeferredBatch
 from streampack.batch.packed import PackedBatch
 from streampack.batch.pictures import in_tensors
@@ -36,6 +39,7 @@ class _EpochCounter:
 
     def __init__(self) -> None:
         self._memory, self._progress = SharedBuffer(), SharedBuffer()
+        self._lock_path = os.path.join(tempfile.gettempdir(), f"streampack-{uuid.uuid4().hex}.lock")
         self.set_next(0)
 
     def _read(self) -> Any:
@@ -56,17 +60,18 @@ class _EpochCounter:
     def next(self) -> int:
         return int(self._read()[0])
 
-    def join(self, crew: Any, worker: int) -> int:
+    def join(self, pool: Any, worker: int) -> int:
         """The epoch of the loop that this worker has just entered. The first to enter it starts one."""
-        fcntl.lockf(self._memory.descriptor, fcntl.LOCK_EX)
+        lock = acquire_lock(self._lock_path, math.inf)
         try:
-            upcoming, current_crew, arrived = self._read()
-            if crew != current_crew or worker in arrived:
+            upcoming, current_pool, arrived = self._read()
+            if pool != current_pool or worker in arrived:
                 upcoming, arrived = upcoming + 1, []
-            self._write(upcoming, crew, [*arrived, worker])
+            self._write(upcoming, pool, [*arrived, worker])
             return int(upcoming - 1)
         finally:
-            fcntl.lockf(self._memory.descriptor, fcntl.LOCK_UN)
+            os.unlink(self._lock_path)  # whoever waits for it makes it anew
+            lock.release()
 
 
 class PackedDataset(IterableDataset[PackedBatch]):
@@ -89,20 +94,20 @@ class PackedDataset(IterableDataset[PackedBatch]):
         config = load_config(config, ["loader.num_workers=0"])
         if config.service.urls:
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
-        self._deal = RankLayout.of(config, *find_rank(rank, world_size, process_group))
+        self._layout = RankLayout.of(config, *find_rank(rank, world_size, process_group))
         self._config, self._spec = config, micro_batch_spec(config)
-        self._feed = LocalFeed(config, self._deal, Decoder.of(config, transform))
-        view = shared_view(config, self._feed, self._deal)
-        self._agreement = Agreement(self._deal.rank, self._deal.world_size, process_group, view)
+        self._feed = LocalFeed(config, self._layout, Decoder.of(config, transform))
+        view = shared_view(config, self._feed, self._layout)
+        self._agreement = Agreement(self._layout.rank, self._layout.world_size, process_group, view)
         self._epochs = _EpochCounter()
-        self.input_form = first_form(self._feed, config, self._deal.world_size)
+        self.input_form = first_form(self._feed, config, self._layout.world_size)
         if model is not None:
-            self.input_form = fit_to_model(self._feed, config, model, self._deal.world_size, process_group)
+            self.input_form = fit_to_model(self._feed, config, model, self._layout.world_size, process_group)
             warn_of_another_tokenizer(self._feed, model)
         refuse_unprobed_trees(config, self.input_form)
 
     def __repr__(self) -> str:
-        return f"PackedDataset({describe(self._config, self._feed, self._deal, self.input_form)})"
+        return f"PackedDataset({describe(self._config, self._feed, self._layout, self.input_form)})"
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. Workers see it, persistent ones too."""
@@ -110,20 +115,20 @@ class PackedDataset(IterableDataset[PackedBatch]):
 
     def __len__(self) -> int:
         """The batches that the next loop will yield."""
-        if self._deal.endless:
+        if self._layout.endless:
             raise TypeError("An endless dataset has no length. Train for a number of steps instead.")
-        return self._deal.count_steps(self._feed.count_packs(self._epochs.next()))
+        return self._layout.count_steps(self._feed.count_packs(self._epochs.next()))
 
     def __iter__(self) -> Iterator[PackedBatch]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        crew = [info.seed - info.id, workers] if info else [os.getpid()]
+        pool = [info.seed - info.id, workers] if info else [os.getpid()]
         if info:
             spare_inherited_objects()
-        return self._batches(self._epochs.join(crew, worker), worker, workers)
+        return self._batches(self._epochs.join(pool, worker), worker, workers)
 
     def _batches(self, epoch: int, worker: int, workers: int) -> Iterator[PackedBatch]:
-        batches = self._own_batches(epoch, worker, workers)
+        batches = self._worker_batches(epoch, worker, workers)
         return self._compared(batches, epoch) if worker == 0 else batches
 
     def _compared(self, batches: Iterator[PackedBatch], epoch: int) -> Iterator[PackedBatch]:
@@ -138,7 +143,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
                 self._agreement.passed(Cursor(epoch, 0), steps // 2 if get_worker_info() else steps)
         progress[0] = 0
 
-    def _own_batches(self, epoch: int, worker: int, workers: int) -> Iterator[PackedBatch]:
+    def _worker_batches(self, epoch: int, worker: int, workers: int) -> Iterator[PackedBatch]:
         skips, before = SkipLimit(self._config.loader.max_skipped_steps), Cursor(epoch, 0)
         for batches in self._feed.fetch_here(before, worker, workers):
             pass_on_warnings(batches)

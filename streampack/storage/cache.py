@@ -1,57 +1,22 @@
 """A node's disk cache: size-limited, and shared safely by any number of processes and threads."""
 
 import contextlib
-import fcntl
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import BinaryIO
 
-from streampack.base.waiting import pause
+from streampack.base.locks import locked
 from streampack.errors import StorageError
+
+_LEDGER = ".size"  # the file that holds the total size of the entries
 
 
 def default_cache_dir() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.environ.get("STREAMPACK_CACHE") or os.path.join(home, "streampack")
-
-
-def _try_lock(descriptor: int, patience: float) -> bool:
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            pause(0.001)
-        except OSError:  # a file system without locks
-            return False
-
-
-@contextlib.contextmanager
-def locked(path: str, patience: float) -> Iterator[int | None]:
-    """Hold a lock file and yield its descriptor, or None if it cannot be had within `patience` seconds.
-
-    Locks only save doubled work, since results appear by atomic renames. So a frozen holder or a
-    read-only folder stops nobody.
-    """
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError:
-        yield None
-        return
-    held = False
-    try:
-        held = _try_lock(descriptor, patience)
-        yield descriptor if held else None
-    finally:
-        if held:  # closing is not enough where a forked child shares the descriptor
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
 
 
 class DiskCache:
@@ -89,8 +54,8 @@ class DiskCache:
         path = os.path.join(self.folder, name)
         if (descriptor := self._existing(path)) is not None:
             return descriptor
-        with locked(path + ".lock", patience) as lock:
-            if lock is None and not patience:
+        with locked(path + ".lock", patience) as is_held:
+            if not is_held and not patience:
                 return None
             try:
                 descriptor = self._existing(path)
@@ -116,13 +81,14 @@ class DiskCache:
             self.discard(os.path.basename(draft))
 
     def _account(self, added: int) -> None:
-        with locked(os.path.join(self.folder, ".size"), 1.0) as ledger:
-            known = os.pread(ledger, 8, 0) if ledger is not None else b""
-            total = int.from_bytes(known, "little") + added
-            if len(known) < 8 or total > self.size:
+        ledger = Path(self.folder, _LEDGER)
+        with locked(f"{ledger}.lock", 1.0) as is_held:
+            recorded = ledger.read_bytes() if is_held and ledger.exists() else b""
+            total = int.from_bytes(recorded, "little") + added
+            if len(recorded) != 8 or total > self.size:
                 total = self._evict()
-            if ledger is not None:
-                os.pwrite(ledger, total.to_bytes(8, "little"), 0)
+            if is_held:
+                ledger.write_bytes(total.to_bytes(8, "little"))
 
     def _evict(self) -> int:
         """Count the entries; if they are too many, make a fifth of the cache free."""
@@ -131,10 +97,12 @@ class DiskCache:
         for entry in os.scandir(self.folder):
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat()
+                if entry.name.startswith(_LEDGER):
+                    continue
                 if entry.name.endswith((".draft", ".lock")):
                     if status.st_mtime < abandoned:
                         self.discard(entry.name)
-                elif entry.name != ".size":
+                else:
                     entries.append((status.st_mtime_ns, status.st_size, entry.name))
         total = sum(size for _, size, _ in entries)
         if total > self.size:

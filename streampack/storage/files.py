@@ -20,12 +20,12 @@ from streampack.storage import filesystems, retry
 from streampack.storage.cache import DiskCache, default_cache_dir
 from streampack.storage.http import HttpFile
 from streampack.storage.retry import FEW_RETRIES, RetryPolicy, ShortAnswerError, is_full, pause_after
-from streampack.storage.stream import RemoteStream
 from streampack.storage.urls import absolute, host_of, is_http, is_local, join, redact, split
 
 T = TypeVar("T")
 
 DEFAULT_CACHE_SIZE = 20 << 30
+_STREAM_BLOCK = 8 << 20
 _VERSIONS = ("ETag", "etag", "generation", "sha256", "blob_id", "CRC")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modify", "created")
 
@@ -192,7 +192,7 @@ class Storage:
         """A stream of the file's bytes. A remote one goes on where it was after a failure."""
         if is_local(url):
             return self.attempt("read", url, lambda: open(absolute(url), "rb"))
-        return cast(BinaryIO, io.BufferedReader(RemoteStream(self, url, confirm_end=confirm_end), 1 << 16))
+        return cast(BinaryIO, io.BufferedReader(_RemoteStream(self, url, confirm_end=confirm_end), 1 << 16))
 
     def size(self, url: str) -> int:
         if is_local(url):
@@ -314,6 +314,61 @@ class Storage:
         else:
             for name in self.list(folder, recursive=True):
                 self.remove(join(folder, name))
+
+
+class _RemoteStream(io.RawIOBase):
+    """A remote file as a stream, which goes on where it was after a failure and never ends early.
+
+    With `confirm_end`, the size is asked for where an HTTP answer neither tells it nor marks its end.
+    """
+
+    def __init__(self, storage: Storage, url: str, *, confirm_end: bool) -> None:
+        self._storage, self._url, self._confirm_end = storage, url, confirm_end
+        self._position = 0
+        self._pending = memoryview(b"")
+        self._download = storage.http_file(url) if is_http(url) else None
+        self._size = None if self._download else storage.size(url)
+
+    def readable(self) -> bool:
+        return True
+
+    def _next_of_download(self) -> bytes:
+        download = self._download
+        assert download
+        if block := download.read_on(self._position):
+            return block
+        size = download.told_size
+        if self._confirm_end and not download.end_is_marked:
+            size = self._size = max(download.size(), self._size or 0)
+            self._confirm_end = self._position < size
+        if self._position < (size or 0):
+            download.close()
+            raise ShortAnswerError(f"the answer ended after {self._position:,} of {size:,} bytes")
+        return b""
+
+    def _next_block(self) -> bytes:
+        if self._download:
+            return self._storage.attempt("read", self._url, self._next_of_download)
+        assert self._size is not None
+        end = min(self._position + _STREAM_BLOCK, self._size)
+        return self._storage.read_range(self._url, self._position, end)[0] if end > self._position else b""
+
+    def readinto(self, target: Any) -> int:
+        if not self._pending:
+            self._pending = memoryview(self._next_block())
+            self._position += len(self._pending)
+        count = min(len(target), len(self._pending))
+        memoryview(target).cast("B")[:count] = self._pending[:count]
+        self._pending = self._pending[count:]
+        return count
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(1 << 20), b""))
+
+    def close(self) -> None:
+        if download := getattr(self, "_download", None):
+            download.close()
+        super().close()
 
 
 def _local_entries(folder: str) -> Entries:

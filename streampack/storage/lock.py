@@ -1,18 +1,19 @@
 """Keeping a second writer out of a folder. Object storage has no locks: see `Staging` for what it gets."""
 
 import contextlib
-import fcntl
 import os
-import time
 
+from filelock import FileLock
+
+from streampack.base.locks import acquire_lock
 from streampack.errors import StorageError
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
 
 LOCK_NAME = "lock"
-# Record locks do not keep out their own process, so it remembers them here.
-_HELD: set[tuple[int, int] | str] = set()
-_TRIES = 60
+# A dying writer's locks go one by one, so whoever waited for another of them may come a moment early.
+_PATIENCE_SECONDS = 3.0
+_HELD: set[tuple[int, str]] = set()  # the process and the path of each lock
 
 
 class BusyFolderError(StorageError):
@@ -26,76 +27,47 @@ def _busy(folder: str) -> BusyFolderError:
 
 
 class WriterLock:
-    """A file in the scratch folder, which goes with that. A remote one keeps out only this process."""
+    """A file in the scratch folder, which is deleted with it. A remote one keeps out only this process."""
 
     def __init__(self, scratch: str, folder: str, storage: Storage) -> None:
-        self._held: tuple[int, int] | str | None = None
-        self._descriptor: int | None = None
+        self._key: tuple[int, str] | None = None
+        self._lock: FileLock | None = None
         self._scratch, self._path = scratch, join(scratch, LOCK_NAME)
-        while not self._take(folder, storage):
-            self.release()
+        if (key := (os.getpid(), self._path)) in _HELD:
+            raise _busy(folder)
+        if is_local(self._path):
+            self._lock = storage.attempt("write", folder, lambda: self._acquire(folder))
+        self._key = key
+        _HELD.add(key)
 
-    def _take(self, folder: str, storage: Storage) -> bool:
-        """False if the writer that was waited for has deleted the file."""
-        if not is_local(self._path):
-            if self._path in _HELD:
-                raise _busy(folder)
-            self._held = self._path
-            _HELD.add(self._held)
-            return True
-        storage.attempt("write", folder, lambda: os.makedirs(self._scratch, exist_ok=True))
-        if _identity(self._path) in _HELD:
-            raise _busy(folder)
-        try:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            return False
-        self._held = _identity(self._descriptor)
-        assert self._held is not None
-        _HELD.add(self._held)
-        if not _lock_soon(self._descriptor):
-            self.release()
-            raise _busy(folder)
-        return _identity(self._path) == self._held
+    def _acquire(self, folder: str) -> FileLock | None:
+        """Returns None on a file system without locks."""
+        while True:
+            os.makedirs(self._scratch, exist_ok=True)
+            try:
+                return acquire_lock(self._path, _PATIENCE_SECONDS)
+            except TimeoutError:
+                raise _busy(folder) from None
+            except FileNotFoundError:
+                continue  # the writer that was waited for has deleted the scratch folder
+            except PermissionError:
+                raise
+            except OSError:
+                return None
 
     def release(self) -> None:
-        if self._held is not None:
-            _HELD.discard(self._held)
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._held = self._descriptor = None
+        if self._key:
+            _HELD.discard(self._key)
+        if self._lock:
+            self._lock.release()
+        self._key = self._lock = None
 
     __del__ = release
 
     def remove(self) -> None:
-        """Release it, and leave no trace in a folder where nothing else is being written."""
-        if self._descriptor is not None:
+        """Releases the lock, and leaves no trace in a folder where nothing else is being written."""
+        if self._key and is_local(self._path):
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
                 os.rmdir(self._scratch)
         self.release()
-
-
-def _lock_soon(descriptor: int) -> bool:
-    """Take a record lock, which forked helpers that outlive a killed writer do not hold.
-
-    A dying writer's locks go one by one, so whoever waited for another of them may come a moment early.
-    """
-    for _ in range(_TRIES):
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.05)
-            continue
-        except OSError:
-            pass  # a file system without locks
-        return True
-    return False
-
-
-def _identity(file: int | str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(file)
-    except FileNotFoundError:
-        return None
-    return status.st_dev, status.st_ino
