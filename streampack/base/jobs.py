@@ -35,11 +35,11 @@ def is_in_job() -> bool:
     return hasattr(_thread, "messages")
 
 
-def share(own: Callable[[], None], offered: Callable[[], None]) -> None:
+def share(kept: Callable[[], None], offered: Callable[[], None]) -> None:
     """In a job: do both. A caller that waits for the job takes the second, which must be safe to do twice."""
     _thread.messages.put(offer := _Offer(offered))
     try:
-        own()
+        kept()
     finally:
         offer.take()
 

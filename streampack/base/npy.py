@@ -18,7 +18,7 @@ class NpyHeader(NamedTuple):
 
 
 def read_npy_header(data: bytes) -> NpyHeader:
-    """From the start of a file."""
+    """Returns the header that these first bytes of a file hold."""
     stream, formats = io.BytesIO(data), np.lib.format
     try:
         with warnings.catch_warnings():
@@ -32,7 +32,7 @@ def read_npy_header(data: bytes) -> NpyHeader:
 
 
 def read_array(data: bytes) -> np.ndarray:
-    """Any array without pickles in it, as a read-only view. Its size is checked before use."""
+    """Returns any array without pickles in it, as a read-only view. Its size is checked before use."""
     try:
         dtype, shape, is_fortran, skip = read_npy_header(data)
         check(not dtype.hasobject, "it holds pickled objects")

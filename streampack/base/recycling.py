@@ -10,7 +10,7 @@ _SPARE = 4  # that are kept although none of them fits
 
 
 class Recycler:
-    """It keeps about as much as was ever in use at once."""
+    """A pool of buffers, which keeps about as much memory as was ever in use at once."""
 
     def __init__(self) -> None:
         self._memory: dict[int, tuple[weakref.ref[np.ndarray], np.ndarray]] = {}  # by the reference's id

@@ -16,14 +16,14 @@ def borrowed_generators() -> Iterator[None]:
     """The global generators of Python, numpy and torch on the CPU are put back as they were."""
     torch = sys.modules.get("torch")
     python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    own = torch and torch.default_generator.get_state()
+    torch_state = torch and torch.default_generator.get_state()
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         if torch:
-            torch.default_generator.set_state(own)
+            torch.default_generator.set_state(torch_state)
 
 
 def seed_generators(seed: int, epoch: int, key: str, ids: np.ndarray) -> None:

@@ -26,7 +26,7 @@ def beat() -> None:
 
 
 def give_up_when(is_abandoned: Callable[[], bool]) -> None:
-    """For the calling thread's pauses. They also end when Python exits."""
+    """Makes the calling thread's waits raise once `is_abandoned` says so, or Python exits."""
     _thread.abandoned = lambda: is_abandoned() or _is_exiting()
 
 
@@ -64,7 +64,7 @@ def _is_exiting() -> bool:
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
-    """The results in order. An error or an interrupt comes out at once."""
+    """Returns the results in order. An error or an interrupt comes out at once."""
     pool = ThreadPool(threads)
     try:
         return list(pool.map(function, items))

@@ -38,7 +38,7 @@ _EXACT = decimal.Context(prec=decimal.MAX_PREC)
 
 
 class Truth(NamedTuple):
-    """For each sample. Where they differ, a missing value leaves the result open."""
+    """Two flags for each sample. Where they differ, a missing value leaves the result open."""
 
     surely: np.ndarray
     possibly: np.ndarray
@@ -53,7 +53,7 @@ def kind_of(column: Column) -> str:
 
 
 def missing_in(column: Column) -> np.ndarray:
-    """NaN counts as missing."""
+    """Returns whether each value is missing. NaN counts as missing."""
     values = column.values
     missing = np.isnan(values) if values.dtype.kind == "f" else np.zeros(len(values), bool)
     return missing if column.missing is None else missing | column.missing
@@ -137,7 +137,7 @@ class IsNull(Test):
 
 @dataclasses.dataclass(frozen=True)
 class Bound(Test):
-    """One of <, <=, > and >=, with a literal."""
+    """A comparison with a literal by <, <=, > or >=."""
 
     sign: str
     value: Value
@@ -166,7 +166,7 @@ class Bound(Test):
 
 @dataclasses.dataclass(frozen=True)
 class Among(Test):
-    """Also == and != with a literal, and a column of true and false by itself."""
+    """A test for `in`. It also stands for == and != with a literal, and for a column of flags alone."""
 
     values: frozenset[Value]
     is_wanted: bool
@@ -234,7 +234,7 @@ class Between(Test):
 
 @dataclasses.dataclass(frozen=True)
 class Joined(Condition):
-    """`join` makes one."""
+    """Several conditions under `and` or `or`. Make one with `join`, which orders them."""
 
     word: str  # "and" or "or"
     parts: tuple[Condition, ...]

@@ -1,23 +1,160 @@
 """The shards and samples that the entries of `data.exclude` name."""
 
 import dataclasses
+import json
 import os
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
+from streampack.base.text import EncodingError, decode_text
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.entry_list import read_entry_list
-from streampack.catalog.key_search import AmbiguousKeyError, KeySearch, Scope, search_keys
 from streampack.catalog.naming import sample_id, split_sample_id
-from streampack.errors import ConfigError, did_you_mean
+from streampack.errors import ConfigError, ShardError, did_you_mean
+from streampack.formats.samples.record import record_key, sample_keys
+from streampack.formats.shard import Shard
 from streampack.formats.tar.names import is_shard_name
 from streampack.formats.tokens.names import data_behind
 from streampack.formats.tokens.source import VirtualShard
+from streampack.storage.compression import UnpackedStream
+from streampack.storage.files import Storage
 from streampack.storage.listing import real_url
 from streampack.storage.urls import absolute, is_local, redact
+
+_FIX = "Save it as UTF-8 text with one entry a line"
+_JSON_LIST = re.compile(r'\s*(\[\s*(["\]\[{]|[0-9]+\s*[,\]])|\{\s*")')
+
+
+def read_entry_list(url: str, storage: Storage) -> Iterator[tuple[str, str, int]]:
+    """Yields each entry, with "line" or "item" and its number. Blank lines and `# comments` are none."""
+    name = f"{redact(url)}, which data.exclude names,"
+    text = _read_text(url, storage, name)
+    if _JSON_LIST.match(text):
+        yield from _json_entries(text, name)
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        entry = line.strip().lstrip("\ufeff")  # files that were joined have a mark each
+        if entry[:1] in "\"'" and len(entry) > 2 and entry[0] == entry[-1]:
+            entry = entry[1:-1]
+        if entry[:2].rstrip() not in ("", "#"):
+            yield entry, "line", number
+
+
+def _read_text(url: str, storage: Storage, name: str) -> str:
+    with storage.open(url) as stored:
+        try:
+            text = decode_text(UnpackedStream(stored, name).readall())
+        except ShardError as error:
+            raise ConfigError(str(error)) from None
+        except EncodingError as error:
+            raise ConfigError(f"{name} is not text ({error}). {_FIX}.") from None
+    if "\0" in text:
+        raise ConfigError(f"{name} is not text: it holds zero bytes. {_FIX}.")
+    return text
+
+
+def _json_entries(text: str, name: str) -> Iterator[tuple[str, str, int]]:
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{name} is not a JSON list ({error}). Mend it, or give one entry a line."
+        ) from None
+    if not isinstance(items, list):
+        raise ConfigError(f"{name} holds a JSON object. Give a list, or one entry a line.")
+    for number, item in enumerate(items, 1):
+        if type(item) not in (str, int):
+            shown = redact(json.dumps(item))[:60]
+            raise ConfigError(f"{name} has {shown} as item {number}. Each must be a shard, a key or an id.")
+        yield str(item), "item", number
+
+
+Scope = range | tuple[int, ...]  # numbers of shards
+_WARMED_TOGETHER = 64
+_SLOTS_PER_KEY = 16
+
+
+class AmbiguousKeyError(Exception):
+    """Two shards have a wanted key, for different records."""
+
+    def __init__(self, search: "KeySearch", key: str, shards: tuple[int, int]) -> None:
+        self.search, self.key, self.shards = search, key, shards
+
+
+class KeySearch:
+    """Keys that are wanted in some shards. `search_keys` fills in `matches`."""
+
+    def __init__(self, scope: Scope, wanted: Collection[str]) -> None:
+        self.scope, self._wanted = scope, wanted
+        self.matches: dict[str, tuple[int, str]] = {}  # for each key, its first sample's shard and own key
+        # Looking into a large set costs several times as much as this filter, which few other keys pass.
+        self._prefilter = np.zeros(1 << (_SLOTS_PER_KEY * len(wanted)).bit_length(), bool)
+        self._prefilter[_hashes(wanted) & (len(self._prefilter) - 1)] = True
+
+    def places_in(self, names: list[str], hashes: np.ndarray) -> list[int]:
+        places = np.flatnonzero(self._prefilter[hashes & (len(self._prefilter) - 1)]).tolist()
+        return list(compress(places, map(self._wanted.__contains__, map(names.__getitem__, places))))
+
+
+def search_keys(
+    searches: Sequence[KeySearch], catalog: Catalog, left_out: Container[int]
+) -> Iterator[tuple[int, list[int]]]:
+    """Each shard that is searched, with its samples that have a wanted key."""
+    by_shard = defaultdict(list)
+    for search in searches:
+        for number in search.scope:
+            if number not in left_out:
+                by_shard[number].append(search)
+    numbers = sorted(by_shard)
+    for at, number in enumerate(numbers):
+        if at % _WARMED_TOGETHER == 0:
+            catalog.warm(numbers[at : at + _WARMED_TOGETHER])
+        yield number, list(_search_shard(by_shard[number], catalog, number))
+
+
+def _search_shard(searches: list[KeySearch], catalog: Catalog, number: int) -> Iterator[int]:
+    shard = catalog.shards[number]
+    keys = shard.keys(np.arange(shard.summary.samples))
+    for names, owners in _names(shard, keys):
+        hashes = _hashes(names)
+        for search in searches:
+            for place in search.places_in(names, hashes):
+                name, sample = names[place], owners[place]
+                other, first = search.matches.setdefault(name, (number, keys[sample]))
+                is_elsewhere = other != number and catalog.shards[other].url != shard.url
+                if is_elsewhere and not _continues(name, first, keys[sample]):
+                    raise AmbiguousKeyError(search, name, (other, number))
+                yield sample
+
+
+def _hashes(names: Collection[str]) -> np.ndarray:
+    """They differ from one process to the next, so they only ever rule keys out."""
+    return np.fromiter(map(hash, names), np.int64, len(names))
+
+
+def _names(shard: Shard, keys: list[str]) -> Iterator[tuple[list[str], Sequence[int]]]:
+    """All that samples answer to, and the sample of each: own keys, records' keys, and turns' keys."""
+    yield keys, range(len(keys))
+    if "#" in "".join(keys):
+        owners = [at for at, key in enumerate(keys) if "#" in key]
+        yield [record_key(keys[at]) for at in owners], owners
+    if shard.summary.sequences:
+        offsets, members = shard.sequences()
+        counts = np.diff(offsets)
+        chats = np.flatnonzero(members["is_turn"][offsets[:-1]])
+        turns = zip(chats.tolist(), counts[chats].tolist(), strict=True)
+        names = [name for at, count in turns for name in sample_keys(keys[at], count)]
+        yield names, np.repeat(chats, counts[chats]).tolist()
+
+
+def _continues(record: str, first: str, later: str) -> bool:
+    """A record's samples may run on into the next shard, but their numbers do not begin again there."""
+    return first != record and later not in (record, first, sample_keys(record, 2)[0])
+
 
 # Where an entry stands: a file, "line" or "item", and its number. The config itself has no file.
 Place = tuple[str, str, int]
@@ -27,7 +164,7 @@ _MOST_COMPARED = 2000
 
 @dataclasses.dataclass(frozen=True)
 class Exclusions:
-    """By the shards' numbers in the catalog."""
+    """The shards and the samples that are left out, by the shards' numbers in the catalog."""
 
     shards: frozenset[int]
     samples: dict[int, np.ndarray]  # rising; of other shards, and without their own `excluded`
@@ -36,7 +173,7 @@ class Exclusions:
 def find_exclusions(entries: Sequence[str], catalog: Catalog) -> Exclusions:
     if not entries:
         return Exclusions(frozenset(), {})
-    finder = _Finder(catalog)
+    finder = _ExclusionFinder(catalog)
     for entry in entries:
         if finder.is_list(entry):
             name, number = redact(entry), 0
@@ -54,7 +191,7 @@ def _last_part(name: str) -> str:
 
 
 def _without_run(name: str) -> str:
-    """A virtual shard's file."""
+    """Returns the name of a virtual shard's file."""
     return name.rpartition("@")[0]
 
 
@@ -68,7 +205,7 @@ def _refuse_several(labels: dict[str, str], entry: str, place: Place) -> None:
 
 
 def _looks_like_shard(entry: str) -> bool:
-    """Or like a sample id, or a token file."""
+    """Whether the entry has the form of a shard's name, a sample id or a token file's name."""
     name = _last_part(redact((split_sample_id(entry) or (entry,))[0]))
     return is_shard_name(name) or bool(data_behind(name))
 
@@ -91,16 +228,16 @@ class _EntryGroup:
     def scope(self) -> Scope:
         return self.readings[self.turn][0]
 
-    def own_keys(self) -> list[str]:
+    def wanted_keys(self) -> list[str]:
         cut = self.readings[self.turn][1]
         return [entry[cut:] for entry in self.entries]
 
-    def without(self, found: Container[str]) -> "_EntryGroup":
-        pairs = zip(self.own_keys(), self.entries.items(), strict=True)
-        return dataclasses.replace(self, entries=dict(pair for key, pair in pairs if key not in found))
+    def without(self, matched: Container[str]) -> "_EntryGroup":
+        pairs = zip(self.wanted_keys(), self.entries.items(), strict=True)
+        return dataclasses.replace(self, entries=dict(pair for key, pair in pairs if key not in matched))
 
 
-class _Finder:
+class _ExclusionFinder:
     """Shards and sample ids are settled as they come. Keys wait, since no left-out shard may be searched."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -131,8 +268,8 @@ class _Finder:
         if _last_part(name) not in self._by_file_name:
             return ()
         if name not in self._named:
-            found = self._by_label.get(name) or self._by_file_name.get(name)
-            self._named[name] = tuple(found or self._by_url.get(real_url(absolute(name)), ()))
+            numbers = self._by_label.get(name) or self._by_file_name.get(name)
+            self._named[name] = tuple(numbers or self._by_url.get(real_url(absolute(name)), ()))
         return self._named[name]
 
     def _token_file(self, entry: str, place: Place) -> list[int]:
@@ -209,22 +346,22 @@ class _Finder:
             if not (isinstance(group.scope, tuple) and self._whole.issuperset(group.scope)):
                 by_scope[group.scope].append(group)
         searches = [
-            KeySearch(scope, {key for group in own for key in group.own_keys()})
-            for scope, own in by_scope.items()
+            KeySearch(scope, {key for group in members for key in group.wanted_keys()})
+            for scope, members in by_scope.items()
         ]
         try:
             for number, samples in search_keys(searches, self._catalog, self._whole):
                 self._samples[number] += samples
         except AmbiguousKeyError as error:
             raise self._ambiguous(error, by_scope[error.search.scope]) from None
-        rest = (group.without(search.found) for search in searches for group in by_scope[search.scope])
+        rest = (group.without(search.matches) for search in searches for group in by_scope[search.scope])
         return [group for group in rest if group.entries]
 
     def _ambiguous(self, error: AmbiguousKeyError, groups: list[_EntryGroup]) -> ConfigError:
         named = (
-            pair for group in groups for pair in zip(group.own_keys(), group.entries.items(), strict=True)
+            pair for group in groups for pair in zip(group.wanted_keys(), group.entries.items(), strict=True)
         )
-        entry, place = next(found for key, found in named if key == error.key)
+        entry, place = next(item for key, item in named if key == error.key)
         forms = " or ".join(f"{self._catalog.labels[number]}/{error.key}" for number in error.shards)
         return ConfigError(
             f"{_shown(entry, place)}, which is ambiguous: several shards have that key. Write those that you "
@@ -278,4 +415,4 @@ class _Finder:
             for number, named in self._samples.items()
             if number not in self._whole
         }
-        return Exclusions(frozenset(self._whole), {at: own for at, own in samples.items() if len(own)})
+        return Exclusions(frozenset(self._whole), {at: rows for at, rows in samples.items() if len(rows)})

@@ -30,7 +30,7 @@ _MOST_SHOWN = 20
 
 
 class Filter:
-    """`shards` are those of the source that are read."""
+    """The condition of one source. `shards` are those of the source that are read."""
 
     def __init__(self, text: str, source: str, shards: Sequence[Shard]) -> None:
         self._owner = f"The where of source {source!r}"
@@ -63,24 +63,25 @@ class Filter:
         columns = {name: Column(values.astype(np.int64)) for name, values in counts.items()}
         columns |= shard.columns(self.stored_names)
         for test in self._tests:
-            own = kind_of(columns[test.name])
+            kind = kind_of(columns[test.name])
             if isinstance(test, Between):
                 other = kind_of(columns[test.other])
             else:
-                other = kind_of_value(test.literals[0]) if test.literals else own
-            if own != other:
+                other = kind_of_value(test.literals[0]) if test.literals else kind
+            if kind != other:
                 raise ConfigError(
-                    f"{self._owner} compares {own} with {other} in `{test.text[:100]}`: {test.name} is {own} "
-                    f"in shard {shard.name}. Write a test such as `{show_name(test.name)}{_EXAMPLES[own]}`."
+                    f"{self._owner} compares {kind} with {other} in `{test.text[:100]}`: {test.name} is "
+                    f"{kind} in shard {shard.name}. Write a test such as "
+                    f"`{show_name(test.name)}{_EXAMPLES[kind]}`."
                 )
         return columns
 
     def check_kinds(self, shard: Shard) -> None:
-        """Ahead of `narrow`, which checks every shard."""
+        """Refuses a test that does not fit its column's kind, ahead of `narrow`, which checks each shard."""
         self._columns(shard, np.empty(0), np.empty(0))
 
     def texts(self) -> set[tuple[str, str]]:
-        """Each text that a column is asked to equal, with the column's name."""
+        """Returns each text that a column is asked to equal, with the column's name."""
         listed = (test for test in self._tests if isinstance(test, Among))
         return {(test.name, value) for test in listed for value in test.values if isinstance(value, str)}
 
@@ -93,7 +94,7 @@ class Filter:
         )
 
     def narrow(self, mask: np.ndarray, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        """Missing values do not matter in samples that the mask has left out already."""
+        """Returns the mask without the samples that fail. Values may be missing in those it left out."""
         columns = self._columns(shard, lengths, losses)
         surely, possibly = self.condition.truth(columns)
         if (is_open := mask & (surely != possibly)).any():

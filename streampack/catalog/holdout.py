@@ -7,12 +7,12 @@ import numpy as np
 
 
 def holdout_bound(share: float) -> int:
-    """The share of 2**64, by the decimal digits that the user wrote."""
+    """Returns the share of 2**64, by the decimal digits that the user wrote."""
     return math.ceil(Fraction(str(share)) * 2**64)
 
 
 def is_held_out(digests: np.ndarray, bound: int) -> np.ndarray:
-    """A step of SplitMix64 comes first, so that even digests which count upwards are divided fairly."""
+    """Returns a flag for each digest. SplitMix64 mixes them, so that even rising ones are divided fairly."""
     mixed = digests + np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(30)
     mixed *= np.uint64(0xBF58476D1CE4E5B9)

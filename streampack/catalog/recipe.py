@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
         return _digest(list(self))[:24]
 
     def short(self) -> str:
-        """For a saved state: enough to find the shards, and to tell which part has changed."""
+        """Returns what a saved state keeps: enough to find the shards, and to tell which part has changed."""
         return "-".join([self.key, *(part[:4] for part in self)])
 
 
@@ -72,7 +72,8 @@ class RecipeFinder:
             exclude_defaults=True,
         )
         shapes = [
-            (own.name, own.columns, own.optional, _source_of(own.adapt)) for own in load_own_shapes(config)
+            (shape.name, shape.columns, shape.optional, _source_of(shape.adapt))
+            for shape in load_own_shapes(config)
         ]
         tokenizer, template = self._tokenizer(config, load).split()
         contents, settings = self._inputs(inputs), _digest([options, shapes])
@@ -81,7 +82,7 @@ class RecipeFinder:
         return Recipe(contents, tokenizer, template, settings, _digest(RULES))
 
     def _pictures(self, source: Input, config: PrepareConfig, settings: str) -> str:
-        """Of the files that an input's records name. Those on the web go by their address alone."""
+        """Returns a digest of the files that an input's records name. Those on the web go by address."""
         stamp = ["pictures", self._content(source), sorted(source.excluded_keys), settings, RULES]
         named = self._remembered(stamp, lambda: json.dumps(addresses_in(source, config, self._storage)))
         files, places = PictureFiles(config, self._storage, source), list[str | None]()
@@ -95,7 +96,7 @@ class RecipeFinder:
         return _digest(
             [
                 self._remembered(
-                    [place and _stamp(place) for place in local],
+                    [place and _local_stamp(place) for place in local],
                     lambda: _digest(in_threads(lambda place: place and self._read(place), local, _THREADS)),
                 ),
                 in_threads(self._remote_picture, remote, _THREADS),
@@ -128,12 +129,12 @@ class RecipeFinder:
 
     def _content(self, source: Input) -> str:
         if (dataset := source.dataset) is not None:
-            files = [_stamp(each["filename"]) for each in dataset.cache_files]
+            files = [_local_stamp(each["filename"]) for each in dataset.cache_files]
             return self._remembered([dataset._fingerprint, files], lambda: _dataset_digest(dataset))
         if is_local(source.url):
             path = absolute(source.url)
             return self._remembered(
-                self._storage.attempt("read", path, lambda: _stamp(path)), lambda: self._read(path)
+                self._storage.attempt("read", path, lambda: _local_stamp(path)), lambda: self._read(path)
             )
         filesystem, path = self._storage.filesystem(source.url)
         info = self._storage.attempt("read", source.url, lambda: filesystem.info(path))
@@ -153,7 +154,7 @@ class RecipeFinder:
         return digest.hexdigest()
 
     def _tokenizer(self, config: PrepareConfig, load: Callable[[], Tokenizer | None]) -> str:
-        """Two digests. Loading transformers takes seconds, so it is avoided while the files are unchanged."""
+        """Returns the digests of the tokenizer and the template. It loads neither while no file changes."""
 
         def compute() -> str:
             if (tokenizer := load()) is None:
@@ -179,10 +180,10 @@ class RecipeFinder:
         versions = [
             metadata.version(library) for library in ("transformers", "tokenizers") if _is_installed(library)
         ]
-        return self._remembered([name, list(map(_stamp, files)), options, versions, RULES], compute)
+        return self._remembered([name, list(map(_local_stamp, files)), options, versions, RULES], compute)
 
 
-def _stamp(path: str | Path) -> list[Any]:
+def _local_stamp(path: str | Path) -> list[Any]:
     """It waits until the file's clock has moved on, since a write in the same tick would not show."""
     status = os.stat(path)
     tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02

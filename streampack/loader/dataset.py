@@ -27,7 +27,7 @@ from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_tr
 from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.skipping import SkipLimit
-from streampack.loader.worker_process import spare_inherited_objects
+from streampack.loader.torch_workers import spare_inherited_objects
 from streampack.plan.cursor import Cursor
 from streampack.plan.steps import RankLayout
 

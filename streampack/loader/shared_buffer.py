@@ -2,11 +2,14 @@
 
 import mmap
 import os
+import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any
+
+from streampack.errors import ConfigError
 
 
 def _anonymous_file() -> int:
@@ -32,7 +35,7 @@ class SharedBuffer:
         return _inherit, (reduction.DupFd(self.descriptor),)
 
     def view(self, size: int) -> memoryview:
-        """The first `size` bytes."""
+        """Returns the first `size` bytes. The buffer grows if it has fewer."""
         if len(self._view) < size:
             capacity = os.fstat(self.descriptor).st_size
             if capacity < size:
@@ -48,3 +51,31 @@ class SharedBuffer:
             view[at : at + len(buffer)] = buffer
             at += len(buffer)
         return at
+
+
+class SharedPickle:
+    """A value that reaches a spawned process through shared memory.
+
+    Sent through the start-up pipe, a large one would block the trainer for ever if the process died first.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._sent: list[SharedBuffer] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._sent.append(buffer := SharedBuffer())
+        try:
+            data = reduction.ForkingPickler.dumps(self.value)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                f"Workers are not forked here, so the transform must be picklable ({error}). Define it at "
+                "the top of a module, or set loader.multiprocessing_context to fork."
+            ) from error
+        return _unpickle, (buffer, buffer.write([data]))
+
+
+def _unpickle(buffer: SharedBuffer, size: int) -> SharedPickle:
+    shared = SharedPickle(reduction.ForkingPickler.loads(buffer.view(size)))  # from our own parent
+    os.ftruncate(buffer.descriptor, 0)
+    return shared

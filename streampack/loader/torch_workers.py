@@ -10,6 +10,8 @@ import functools
 import gc
 import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -19,7 +21,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from streampack.base import signals
 from streampack.loader.shared_buffer import SharedBuffer
-from streampack.loader.worker_process import become_worker
 
 PREFETCH = 2  # messages in flight for each worker
 POLL_SECONDS = 0.1
@@ -179,3 +180,38 @@ class TorchWorkers:
                     process.close()
             self._context.processes, self._iterator, self._loader._iterator = [], None, None
             del self._on_silence  # a cycle would keep the buffers until the next collection
+
+
+_WATCH_SECONDS = 0.5
+
+
+def spare_inherited_objects() -> None:
+    """A fork must not collect its parent's garbage: freeing a pinned tensor would call CUDA, and abort."""
+    gc.freeze()
+
+
+def become_worker(trainer: int, collects: bool, _number: int) -> None:
+    spare_inherited_objects()
+    if collects:
+        gc.enable()
+    signals.forget()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the trainer answers it
+    threading.Thread(target=_end_with, args=(trainer,), name="streampack-watch", daemon=True).start()
+
+
+def _end_with(trainer: int) -> None:
+    """Torch watches only the parent, which may be a fork server, and only between tasks."""
+    starter, parent = multiprocessing.parent_process(), os.getppid()
+    assert starter
+    # Other forks of the trainer keep open the pipe that `is_alive` goes by, so there are two more signs.
+    while starter.is_alive() and os.getppid() == parent and _exists(trainer):
+        starter.join(_WATCH_SECONDS)
+    os._exit(1)
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

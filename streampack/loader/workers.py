@@ -22,24 +22,23 @@ from streampack.errors import StreampackError, WorkerError
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import Fetcher
 from streampack.loader.feed.schedule import Task
-from streampack.loader.shared_buffer import SharedBuffer
+from streampack.loader.shared_buffer import SharedBuffer, SharedPickle
 from streampack.loader.torch_workers import POLL_SECONDS, PREFETCH, DeadWorkerError, TorchWorkers
-from streampack.loader.worker_process import Luggage
 from streampack.media.pictures.processed import ProcessedPictures
 
 _WARN_SECONDS = 30.0
 _IMPORT_SECONDS = 120.0  # the least that a spawned worker gets to import the user's script
-_DEAD_CURE = (
+_DEAD_FIX = (
     "Look for a lack of memory; with spawn, keep the script's work under `if __name__ == '__main__':`."
 )
-_FROZEN_CURE = "Look for a stuck transform or mount, or raise loader.worker_timeout."
+_FROZEN_FIX = "Look for a stuck transform or mount, or raise loader.worker_timeout."
 
 
 class _FrozenError(Exception):
     pass
 
 
-class _Work(Dataset[tuple[int, int, int]]):
+class _FetchDataset(Dataset[tuple[int, int, int]]):
     """Replaces the task in a buffer with its batches, their pictures and their values, or with an error.
 
     Meanwhile it counts its signs of life in `beats`, which has an integer for each buffer.
@@ -48,11 +47,15 @@ class _Work(Dataset[tuple[int, int, int]]):
     def __init__(
         self, fetcher: Fetcher, decoder: Decoder, buffers: list[SharedBuffer], beats: SharedBuffer
     ) -> None:
-        self._tools, self._slots, self._beats = Luggage((fetcher, decoder)), buffers, beats
+        self._fetcher_and_decoder, self._buffers, self._beats = (
+            SharedPickle((fetcher, decoder)),
+            buffers,
+            beats,
+        )
 
     def __getitem__(self, message: Any) -> tuple[int, int, int]:
-        (number, size), (fetcher, decoder) = message, self._tools.value
-        buffer, counts = self._slots[number], self._beats.view(8 * len(self._slots)).cast("q")
+        (number, size), (fetcher, decoder) = message, self._fetcher_and_decoder.value
+        buffer, counts = self._buffers[number], self._beats.view(8 * len(self._buffers)).cast("q")
 
         def count_beat() -> None:
             counts[number] += 1
@@ -75,7 +78,7 @@ class _Work(Dataset[tuple[int, int, int]]):
         return sum(map(len, wire)), size - len(rest), size
 
 
-class _Messages:
+class _TaskSampler:
     """It puts each task into the next buffer, for the DataLoader to draw. Unanswered tasks are kept."""
 
     def __init__(self, buffers: list[SharedBuffer], tasks: Iterator[Task]) -> None:
@@ -96,7 +99,7 @@ class _Messages:
             self.error = error
 
 
-class _Crew:
+class _Generation:
     """One set of workers, with the buffers that they share with this process."""
 
     def __init__(self, fetcher: Fetcher, decoder: Decoder, config: LoaderConfig) -> None:
@@ -105,8 +108,8 @@ class _Crew:
         beats = SharedBuffer()
         self._beats = beats.view(8 * len(self._buffers)).cast("q")
         self._timeout, self._polls, self._seen = config.worker_timeout or math.inf, 0, b""
-        self.messages = _Messages(self._buffers, iter(()))
-        work = _Work(fetcher, decoder, self._buffers, beats)
+        self.messages = _TaskSampler(self._buffers, iter(()))
+        work = _FetchDataset(fetcher, decoder, self._buffers, beats)
         self.workers = TorchWorkers(work, config.num_workers, config.multiprocessing_context, self._watch)
 
     def _watch(self) -> None:
@@ -126,7 +129,7 @@ class _Crew:
             )
 
     def run(self, tasks: Iterator[Task]) -> Iterator[CompactBatches]:
-        self.messages, self._polls = _Messages(self._buffers, tasks), 0
+        self.messages, self._polls = _TaskSampler(self._buffers, tasks), 0
         for wire_end, pictures_end, size in self.workers.answers(self.messages):
             buffer, self._polls = self._buffers[self.messages.sent.popleft()[0]], 0
             view = buffer.view(size)
@@ -143,17 +146,17 @@ class _Crew:
 
 
 class WorkerPool:
-    """When a worker dies or freezes, a new crew of them gets the tasks that were not answered."""
+    """When a worker dies or freezes, a new generation of them gets the tasks that were not answered."""
 
     def __init__(self, fetcher: Fetcher, decoder: Decoder, config: LoaderConfig) -> None:
         self._arguments, self._config = (fetcher, decoder, config), config
-        self._crew: _Crew | None = None
+        self._generation: _Generation | None = None
         self.restarts = 0
 
     def stop(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew:
-            crew.workers.stop()
+        generation, self._generation = self._generation, None
+        if generation:
+            generation.workers.stop()
 
     def run(self, tasks: Iterator[Task]) -> Generator[CompactBatches, None, None]:
         """Each task's batches, in order. They are valid until the next ones are asked for."""
@@ -169,22 +172,22 @@ class WorkerPool:
 
         try:
             while True:
-                crew = self._crew = self._crew or _Crew(*self._arguments)
+                generation = self._generation = self._generation or _Generation(*self._arguments)
                 try:
-                    yield from crew.run(remaining())
+                    yield from generation.run(remaining())
                     keep = self._config.persistent_workers
                     return
                 except _FrozenError as error:
-                    failure, cure = str(error), _FROZEN_CURE
+                    failure, fix = str(error), _FROZEN_FIX
                 except DeadWorkerError as error:
-                    failure, cure = f"died ({error})", _DEAD_CURE
-                again.extendleft(task for _, task in reversed(crew.messages.sent))
-                planning_error = planning_error or crew.messages.error
+                    failure, fix = f"died ({error})", _DEAD_FIX
+                again.extendleft(task for _, task in reversed(generation.messages.sent))
+                planning_error = planning_error or generation.messages.error
                 self.stop()
                 if self.restarts == allowed:
                     raise WorkerError(
                         f"A DataLoader worker {failure} after {self._config.max_worker_restarts} "
-                        f"restarts (loader.max_worker_restarts). {cure}"
+                        f"restarts (loader.max_worker_restarts). {fix}"
                     )
                 self.restarts += 1
                 warnings.warn(f"A DataLoader worker {failure} and is replaced.", stacklevel=2)

@@ -42,7 +42,7 @@ class _Names(NamedTuple):
 
 
 BUILT_IN = {
-    "tight": _Names("tight:pack_all", "streaming:tight_lengths", "streaming:tight_items"),
+    "tight": _Names("tight:pack_all", "tight:pack_buffered", "tight:pack_items"),
     "best_fit_decreasing": _Names("by_load:best_fit_decreasing", "rounds:best_fit"),
     "first_fit_decreasing": _Names("first_fit:first_fit_decreasing", "rounds:decreasing"),
     "first_fit_shuffle": _Names("first_fit:first_fit_shuffle", "rounds:shuffled", option="seed"),
@@ -52,7 +52,7 @@ BUILT_IN = {
         "by_load:balanced_greedy_knapsack", "rounds:balanced", option="balanced_knapsack_delta"
     ),
     "concatenative": _Names(
-        "first_fit:concatenative", "streaming:lengths_in_order", "streaming:items_in_order"
+        "first_fit:concatenative", "first_fit:concatenative_buffered", "first_fit:concatenative_items"
     ),
 }
 

@@ -4,12 +4,17 @@ Every packing kernel takes (lengths, capacity, cap, option) and returns (indices
 the samples in a bin; `option` is the one integer that some packers need, such as a seed.
 """
 
+from collections.abc import Iterator
+from typing import TypeVar
+
 import numpy as np
 
 from streampack.base.jit import kernel
 from streampack.base.randomness import permutation
 from streampack.packing.checks import UNLIMITED
 from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up, variable
+
+T = TypeVar("T")
 
 
 @kernel
@@ -56,7 +61,7 @@ def first_fit_shuffle(lengths: np.ndarray, capacity: int, cap: int, seed: int) -
 
 
 @kernel
-def _line_up(lengths: np.ndarray, order: np.ndarray) -> Arrays:
+def _rank(lengths: np.ndarray, order: np.ndarray) -> Arrays:
     """The lengths in `order`, and links that skip placed samples: an unplaced one links to itself."""
     ranked = np.empty(len(order), np.int64)
     skips = np.empty(len(order) + 1, np.int64)
@@ -91,7 +96,7 @@ def _unplaced(skips: np.ndarray, rank: int) -> int:
 def _fill_in_turn(lengths: np.ndarray, order: np.ndarray, capacity: int, cap: int) -> Arrays:
     """First fit over a falling order. Filling one bin at a time gives the same bins, without a tree."""
     count = len(order)
-    ranked, skips = _line_up(lengths, order)
+    ranked, skips = _rank(lengths, order)
     indices = np.empty(count, np.int64)
     offsets = np.empty(count + 1, np.int64)
     offsets[0] = placed = bins = 0
@@ -130,8 +135,8 @@ def first_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, option: i
 
 
 @kernel
-def _place(books: tuple[np.ndarray, ...], rank: int, owner: int, placed: int) -> int:
-    order, ranked, skips, samples, owners, room = books
+def _place(placement: tuple[np.ndarray, ...], rank: int, owner: int, placed: int) -> int:
+    order, ranked, skips, samples, owners, room = placement
     samples[placed], owners[placed] = order[rank], owner
     skips[rank] = rank + 1
     room[owner] -= ranked[rank]
@@ -145,22 +150,22 @@ def modified_first_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, 
         return first_fit_decreasing(lengths, capacity, cap, option)
     count = len(lengths)
     order = longest_first(lengths)
-    ranked, skips = _line_up(lengths, order)
+    ranked, skips = _rank(lengths, order)
     medium = _first_within(ranked, capacity // 2)
     small = _first_within(ranked, capacity // 3)
     tiny = _first_within(ranked, capacity // 6)
     samples, owners = np.empty(count, np.int64), np.empty(count, np.int64)
     room = np.empty(medium, np.int64)
-    books = order, ranked, skips, samples, owners, room
+    placement = order, ranked, skips, samples, owners, room
 
     placed = variable(0)
     for owner in range(medium):
         room[owner] = capacity
-        placed = _place(books, owner, owner, placed)
+        placed = _place(placement, owner, owner, placed)
     for owner in range(medium):
         rank = _unplaced(skips, _first_within(ranked, room[owner]))
         if rank < small:
-            placed = _place(books, rank, owner, placed)
+            placed = _place(placement, rank, owner, placed)
 
     # Small samples of one length leave from both ends of their run, so each run's end is tracked.
     ends = np.zeros(count, np.int64)
@@ -179,15 +184,15 @@ def modified_first_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, 
         if other < tiny:
             run = _first_within(ranked, ranked[other])
             ends[run] = (ends[run] or _first_within(ranked, ranked[other] - 1)) - 1
-            placed = _place(books, rank, owner, placed)
-            placed = _place(books, ends[run], owner, placed)
+            placed = _place(placement, rank, owner, placed)
+            placed = _place(placement, ends[run], owner, placed)
 
     for owner in range(medium):
         while True:
             rank = _unplaced(skips, _first_within(ranked, room[owner]))
             if rank == count:
                 break
-            placed = _place(books, rank, owner, placed)
+            placed = _place(placement, rank, owner, placed)
 
     # The heap holds (load, when the bin last changed); that moment's entry in `owners` names the bin.
     loads, moments = np.empty(count, np.int64), np.empty(count, np.int64)
@@ -210,3 +215,27 @@ def modified_first_fit_decreasing(lengths: np.ndarray, capacity: int, cap: int, 
     for moment in range(first_leftover, count):
         owners[moment] = numbers[owners[moment]]
     return group(samples, owners, medium + extra)
+
+
+def concatenative_buffered(lengths: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+    """Returns the bins of `concatenative` behind a buffer of `size` samples."""
+    return concatenative(lengths, capacity, min(cap, size), 0)
+
+
+def concatenative_items(
+    stream: Iterator[tuple[T, int]], capacity: int, cap: int, size: int
+) -> Iterator[list[T]]:
+    """Yields the bins of `concatenative_buffered`, from pairs of an item and its length."""
+    pack: list[T] = []
+    load = 0
+    for item, length in stream:
+        if load + length > capacity:
+            yield pack
+            pack, load = [], 0
+        pack.append(item)
+        load += length
+        if len(pack) == min(cap, size):
+            yield pack
+            pack, load = [], 0
+    if pack:
+        yield pack

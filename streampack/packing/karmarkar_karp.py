@@ -121,10 +121,10 @@ def _difference(
             sets[filled] = member
             filled += 1
             member = next_set[member]
-        member, place, own = tree[1], count - 1, filled
+        member, place, sets_held = tree[1], count - 1, filled
         _enter(tree, spreads, sums, sizes, member, nobody)
         while member >= 0:
-            if place < own:
+            if place < sets_held:
                 sums[sets[place]] += sums[member]
                 sizes[sets[place]] += sizes[member]
                 joined[joins], hosts[joins] = member, sets[place]

@@ -10,8 +10,7 @@ from streampack.errors import ConfigError, PackingError, did_you_mean
 from streampack.packing.bins import Bins
 from streampack.packing.built_in import BuiltIn
 from streampack.packing.checks import as_lengths, optional_limit, whole_number
-from streampack.packing.plug_ins import bind_plug_in
-from streampack.packing.registry import get_packer
+from streampack.packing.registry import bind_plug_in, get_packer
 
 
 def pack_lengths(

@@ -107,14 +107,14 @@ def _choose(
                 best, least = place, off
     # One exchange, not of the oldest, fills what room it can.
     most_gain, leaving = 0, -1
-    for own in range(1, taken):
+    for member in range(1, taken):
         for place in range(taken, len(waiting)):
             gain, more = (
-                lengths[waiting[place]] - lengths[waiting[own]],
-                pictures[waiting[place]] - pictures[waiting[own]],
+                lengths[waiting[place]] - lengths[waiting[member]],
+                pictures[waiting[place]] - pictures[waiting[member]],
             )
             if most_gain < gain <= capacity - tokens and 0 <= more <= most - count:
-                most_gain, leaving, best = gain, own, place
+                most_gain, leaving, best = gain, member, place
     if leaving >= 0:
         waiting[leaving], waiting[best] = waiting[best], waiting[leaving]
     return taken

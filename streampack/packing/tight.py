@@ -3,11 +3,16 @@
 Saved states depend on every choice made here.
 """
 
+from collections.abc import Iterator
+from itertools import islice
+from typing import TypeVar
+
 import numpy as np
 
 from streampack.base.jit import lean_kernel
 from streampack.base.randomness import permutation
 from streampack.errors import PackingError
+from streampack.packing.bins import Bins
 from streampack.packing.bitset import add, at_least, at_most, discard, empty_set
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.ordering import Arrays, longest_first, variable
@@ -15,6 +20,7 @@ from streampack.packing.ordering import Arrays, longest_first, variable
 # The buffer has a table entry for each length.
 LONGEST_SAMPLE = 1 << 24
 _PAIRS_TRIED = 32
+T = TypeVar("T")
 
 # A held sample is a row of `rows`. Rows form a ring by age through row 0, and a ring for each length.
 _LENGTH, _POSITION, _NEXT_ALIKE, _OLDER, _NEWER = range(5)
@@ -199,3 +205,28 @@ def _choose(
             best, partner, waste = length, other, room - length - other
         length = at_least(words, summary, length + 1)
     return best, partner
+
+
+def pack_buffered(lengths: np.ndarray, capacity: int, cap: int, option: int, size: int) -> Arrays:
+    """Returns the bins that a buffer of `size` samples emits."""
+    return TightBuffer(capacity, cap, size, int(lengths.max(initial=0))).feed(lengths, last=True)
+
+
+def pack_items(stream: Iterator[tuple[T, int]], capacity: int, cap: int, size: int) -> Iterator[list[T]]:
+    """Yields the bins of `pack_buffered`, from pairs of an item and its length."""
+    held: dict[int, T] = {}
+    read = 0
+    buffer = None
+    while True:
+        lengths = []
+        for item, length in islice(stream, size - len(held)):
+            held[read] = item
+            lengths.append(length)
+            read += 1
+        last = len(held) < size
+        # Made after the first read, so that a vast buffer over a short stream takes no vast table.
+        buffer = buffer or TightBuffer(capacity, cap, len(held) + 1 if last else len(held), capacity)
+        for positions in Bins(*buffer.feed(np.array(lengths, np.int64), last)):
+            yield [held.pop(position) for position in positions]
+        if last:
+            return

@@ -219,27 +219,27 @@ class Storage:
         return True
 
     def entries(self, folder: str) -> Entries:
-        """Empty if there is no such folder."""
+        """Returns the names in a folder, or no names if there is no such folder."""
 
         def remote(filesystem: Any, path: str) -> Entries:
-            root, found = f"{path.rstrip('/')}/".lstrip("/"), Entries([], [], [])
+            root, entries = f"{path.rstrip('/')}/".lstrip("/"), Entries([], [], [])
             for entry in filesystem.ls(path, detail=True):
                 whole = entry["name"].lstrip("/")
                 if whole.startswith(root) and (name := whole[len(root) :].strip("/")) not in ("", ".", ".."):
-                    (found.folders if entry["type"] == "directory" else found.files).append(name)
-            return found
+                    (entries.folders if entry["type"] == "directory" else entries.files).append(name)
+            return entries
 
         try:
             if is_local(folder):
-                found = self.attempt("list", folder, lambda: _local_entries(absolute(folder)))
+                entries = self.attempt("list", folder, lambda: _local_entries(absolute(folder)))
             else:
-                found = self._call("list", folder, remote)
+                entries = self._call("list", folder, remote)
         except MissingFileError:
             return Entries([], [], [])
-        return Entries(*map(sorted, found))
+        return Entries(*map(sorted, entries))
 
     def entries_if_allowed(self, folder: str) -> Entries | None:
-        """None for remote storage that cannot be listed."""
+        """Returns the names in a folder, or None for remote storage that cannot be listed."""
         try:
             return None if is_http(folder) else self.entries(folder)
         except DeniedError:
@@ -248,10 +248,10 @@ class Storage:
             return None
 
     def list(self, folder: str, *, recursive: bool = False) -> list[str]:
-        """The files in a folder of our own, sorted and relative to it. For a user's, see `listing`."""
-        found = self.entries(folder)
-        names = found.files + found.dangling
-        for inner in found.folders if recursive else ():
+        """Returns the files in a folder of ours, sorted and relative to it. For a user's, see `listing`."""
+        entries = self.entries(folder)
+        names = entries.files + entries.dangling
+        for inner in entries.folders if recursive else ():
             names += [f"{inner}/{name}" for name in self.list(join(folder, inner), recursive=True)]
         return sorted(names)
 
@@ -298,8 +298,8 @@ class Storage:
         """Azure only starts a copy. Until it has ended, the new file is empty and needs the old one."""
 
         def check(filesystem: Any, path: str) -> None:
-            if (found := self._info(filesystem, path)["size"]) != size:
-                raise ShortAnswerError(f"its copy is pending, with {found:,} of {size:,} bytes")
+            if (copied := self._info(filesystem, path)["size"]) != size:
+                raise ShortAnswerError(f"its copy is pending, with {copied:,} of {size:,} bytes")
 
         self._call("write", url, check)
 
@@ -372,14 +372,14 @@ class _RemoteStream(io.RawIOBase):
 
 
 def _local_entries(folder: str) -> Entries:
-    found = Entries([], [], [])
-    with os.scandir(folder) as entries:
-        for entry in entries:
+    entries = Entries([], [], [])
+    with os.scandir(folder) as scan:
+        for entry in scan:
             if entry.is_symlink() and not os.path.exists(entry.path):
-                found.dangling.append(entry.name)
+                entries.dangling.append(entry.name)
             else:
-                (found.folders if entry.is_dir() else found.files).append(entry.name)
-    return found
+                (entries.folders if entry.is_dir() else entries.files).append(entry.name)
+    return entries
 
 
 def _fix(error: Exception) -> str:
@@ -398,7 +398,7 @@ def _seconds(moment: Any) -> float | None:
 
 
 def open_storage(config: StorageConfig, urls: Iterable[str] = ()) -> Storage:
-    """`urls` are the places that it is for."""
+    """Returns the storage that the config describes, with its options sorted for these URLs."""
     options = filesystems.sort_options(config.options, [*urls, config.plan_dir or ""])
     return Storage(
         options, config.timeout, config.retries, config.cache_dir, config.cache_size, config.give_up_after

@@ -34,22 +34,22 @@ def _by_protocol(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     """The options for all protocols, and those that stand under the name of one."""
     from fsspec import available_protocols
 
-    known, general, own = available_protocols(), {}, dict[str, dict[str, Any]]()
+    known, general, specific = available_protocols(), {}, dict[str, dict[str, Any]]()
     for name, value in options.items():
         if name in known and isinstance(value, Mapping):
             protocol = _ALIASES.get(name, name)
-            own[protocol] = _merged(own.get(protocol, {}), value)
+            specific[protocol] = _merged(specific.get(protocol, {}), value)
         else:
             general[name] = value
-    return general, own
+    return general, specific
 
 
 def sort_options(options: Mapping[str, Any], urls: Iterable[str]) -> dict[str, Any]:
     """Where HTTP is used beside other storage, each general option goes to the protocols that take it."""
     if not options:
         return {}
-    general, own = _by_protocol(options)
-    for name in sorted(own.keys() & set(CACHE_PROTOCOLS)):
+    general, specific = _by_protocol(options)
+    for name in sorted(specific.keys() & set(CACHE_PROTOCOLS)):
         warnings.warn(f"storage.options.{name} is not used: storage.cache_dir is the cache.", stacklevel=2)
     protocols = {_protocol(url) for url in map(without_caches, urls) if not is_local(url)}
     if "http" not in protocols or len(protocols) == 1:
@@ -58,8 +58,8 @@ def sort_options(options: Mapping[str, Any], urls: Iterable[str]) -> dict[str, A
         fitting = {
             name: value for name, value in general.items() if (name in http.OPTIONS) == (protocol == "http")
         }
-        own[protocol] = _merged(fitting, own.get(protocol, {}))
-    return own
+        specific[protocol] = _merged(fitting, specific.get(protocol, {}))
+    return specific
 
 
 class FileSystems:
@@ -70,7 +70,7 @@ class FileSystems:
         """Ours give way to fsspec's own settings, those to the general options, and those to a protocol's."""
         from fsspec.config import conf
 
-        general, own = _by_protocol(self._options)
+        general, specific = _by_protocol(self._options)
         ours: dict[str, Any] = {"use_listings_cache": False}
         if protocol == "http":
             ours = http.filesystem_options(self._timeout)
@@ -84,7 +84,7 @@ class FileSystems:
         elif protocol == "ftp":
             ours["timeout"] = self._timeout
         settings = [values for name, values in conf.items() if _ALIASES.get(name, name) == protocol]
-        layers = [ours, *settings, general if is_outermost else {}, own.get(protocol, {})]
+        layers = [ours, *settings, general if is_outermost else {}, specific.get(protocol, {})]
         return _merged(*layers) | {"skip_instance_cache": True}
 
     def _make(self, url: str) -> Any:
@@ -114,11 +114,11 @@ class FileSystems:
 
     def get(self, url: str) -> tuple[Any, str]:
         """The file system for a remote URL, and the path within it."""
-        key, own = self._key(url), vars(_thread)
-        if (filesystem := _SHARED.get(key) or own.get(key)) is None:  # type: ignore[call-overload]
+        key, of_thread = self._key(url), vars(_thread)
+        if (filesystem := _SHARED.get(key) or of_thread.get(key)) is None:  # type: ignore[call-overload]
             filesystem = self._make(url)
             is_thread_safe = filesystem.async_impl or _protocol(url) == "hf"
-            (_SHARED if is_thread_safe else own)[key] = filesystem  # type: ignore[index]
+            (_SHARED if is_thread_safe else of_thread)[key] = filesystem  # type: ignore[index]
         return filesystem, url if is_http(url) else filesystem._strip_protocol(without_query(url)[0])
 
     def disconnect(self) -> None:

@@ -53,8 +53,8 @@ def _exact(fs: Any, url: str) -> Any:
 
 
 def _span(response: Any) -> tuple[int, int] | None:
-    found = re.match(r"bytes (\d+)-(\d+)/", response.headers.get("Content-Range", ""))
-    return (int(found[1]), int(found[2]) + 1) if found else None
+    match = re.match(r"bytes (\d+)-(\d+)/", response.headers.get("Content-Range", ""))
+    return (int(match[1]), int(match[2]) + 1) if match else None
 
 
 def _file_size(response: Any) -> int | None:
@@ -65,7 +65,7 @@ def _file_size(response: Any) -> int | None:
 
 
 class HttpFile:
-    """Each method is one try."""
+    """One file on a web server. Each method makes one try, and leaves retrying to its caller."""
 
     def __init__(self, fs: Any, url: str, timeout: float) -> None:
         self._fs, self._url, self._timeout = fs, url, timeout

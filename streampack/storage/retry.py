@@ -32,10 +32,10 @@ class ShortAnswerError(ConnectionError):
     """The right server has sent less than it should."""
 
 
-class _Outlook(enum.Enum):
+class _FailureKind(enum.Enum):
     BUSY = enum.auto()  # the address is right, and the fault will pass
-    UNREACHED = enum.auto()  # an outage or a mistyped address
-    POOR = enum.auto()
+    UNREACHABLE = enum.auto()  # an outage or a mistyped address
+    LASTING = enum.auto()
 
 
 def pause_after(failures: int, longest: float = _LONGEST_PAUSE) -> float:
@@ -70,13 +70,13 @@ def _retry_after(headers: Mapping[str, str]) -> float:
         return 0.0
 
 
-def _outlook(error: Exception, status: int | None) -> _Outlook:
+def _kind_of_failure(error: Exception, status: int | None) -> _FailureKind:
     if isinstance(error, ShortAnswerError) or status in (429, 500, 503):
-        return _Outlook.BUSY
+        return _FailureKind.BUSY
     if status and status >= 400:  # a gateway says 502 or 504 of a wrong address too
         may_pass = status in (408, 425) or (status > 501 and status != 505)
-        return _Outlook.UNREACHED if may_pass else _Outlook.POOR
-    return _Outlook.POOR if isinstance(error, _MISUSE) else _Outlook.UNREACHED
+        return _FailureKind.UNREACHABLE if may_pass else _FailureKind.LASTING
+    return _FailureKind.LASTING if isinstance(error, _MISUSE) else _FailureKind.UNREACHABLE
 
 
 class RetryPolicy:
@@ -93,13 +93,13 @@ class RetryPolicy:
     def wait(self, host: str, error: Exception, failures: int, elapsed: float, problem: str) -> bool:
         """Pause before the next try, or return False if there is to be none."""
         status, headers = _answer_in(error)
-        outlook = _outlook(error, status)
-        if outlook is _Outlook.BUSY:
+        kind = _kind_of_failure(error, status)
+        if kind is _FailureKind.BUSY:
             self.answered(host)
         if self._retries is not None:
             goes_on, seconds = failures <= self._retries, pause_after(failures, 5.0)
             limit = f"{self._retries:,} times (storage.retries)"
-        elif host in self._answered and outlook is not _Outlook.POOR:
+        elif host in self._answered and kind is not _FailureKind.LASTING:
             left = self._give_up_after - elapsed
             goes_on, seconds = left > 0, min(pause_after(failures), left)
             limit = f"{self._give_up_after:g} seconds (storage.give_up_after)"

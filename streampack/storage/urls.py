@@ -78,4 +78,4 @@ def host_of(url: str) -> str:
 
 def redact(text: str) -> str:
     """The text with user names, passwords and queries taken out of every URL in it."""
-    return _QUERY.sub(r"\1", _USER.sub(lambda found: found[1] or found[2], text))
+    return _QUERY.sub(r"\1", _USER.sub(lambda match: match[1] or match[2], text))
