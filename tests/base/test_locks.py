@@ -15,8 +15,9 @@ def test_a_lock_keeps_out_its_own_process_until_any_thread_releases_it(tmp_path)
     lock = acquire_lock(path := str(tmp_path / "new" / "a.lock"), 0)
     with locked(path, 0.01) as is_held:
         assert not is_held
-    threading.Thread(target=lock.release).start()
-    acquire_lock(path, math.inf).release()
+    (other := threading.Thread(target=lock.release)).start()
+    other.join()
+    acquire_lock(path, 0).release()
 
 
 def test_a_folder_that_cannot_be_written_stops_nobody(tmp_path):
