@@ -1,15 +1,18 @@
-"""The shards of all sources, opened: their counts, their fields, and a fingerprint of their contents."""
+"""The shards of all sources, opened: their counts, their fields, and digests of their contents."""
 
+import copy
 import dataclasses
+import functools
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.waiting import in_threads
+from streampack.config.schema import SourceConfig
 from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.processor_info import ProcessorInfo
@@ -19,14 +22,36 @@ from streampack.formats.shard import OpenedPath, Shard
 from streampack.storage.files import Storage
 
 _THREADS = 16
+_MOST_NAMES = 3  # of its paths, in the name of a pool
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """An entry of `data.sources`, or a pool of neighbouring bare paths, whose samples are packed together."""
+
     name: str
     shards: range  # their numbers in the catalog
-    weight: Fraction | None
+    config: SourceConfig  # of a pool, its first path's
     labels: tuple[str, ...]  # of its shards, such as `web/shard-000017.tar`
+    may_pool: bool
+
+    @property
+    def weight(self) -> float | None:
+        return self.config.weight
+
+
+def _pool_of(entries: Sequence[Source]) -> Source:
+    names = [entry.name for entry in entries]
+    return dataclasses.replace(
+        entries[0],
+        name="+".join(names) if len(names) <= _MOST_NAMES else f"{names[0]}+{len(names) - 1} more",
+        shards=range(entries[0].shards.start, entries[-1].shards.stop),
+        labels=tuple(label for entry in entries for label in entry.labels),
+    )
+
+
+def _owners(sources: Sequence[Source]) -> np.ndarray:
+    return np.repeat(np.arange(len(sources)), [len(source.shards) for source in sources])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +66,17 @@ class Totals:
 
 
 class Catalog:
-    """`open_sources` makes one from a config. Its shards are those of the paths, in their order."""
+    """`open_sources` makes one from a config. Its shards are those of the paths, in their order.
 
-    def __init__(self, sources: list[Source], paths: list[OpenedPath], storage: Storage) -> None:
-        self.sources, self.storage = sources, storage
+    `entries` has one for each path, and `sources` are what the planner blends: entries, or pools of them.
+    """
+
+    def __init__(self, entries: list[Source], paths: list[OpenedPath], storage: Storage) -> None:
+        self.entries = self.sources = entries
+        self.storage = storage
         self.shards: list[Shard] = [shard for path in paths for shard in path.shards]
-        self.labels = [label for source in sources for label in source.labels]
-        self.source_of = np.repeat(np.arange(len(sources)), [len(source.shards) for source in sources])
+        self.labels = [label for source in entries for label in source.labels]
+        self.entry_of = self.source_of = _owners(entries)  # for each shard
         self.fields = merge_fields(pair for path in paths for pair in path.fields.items())
         self.token_names = sorted({name for path in paths for name in path.token_names})
         known = [pair for path in paths for pair in path.tokenizers.items()]
@@ -65,9 +94,8 @@ class Catalog:
         summaries = [shard.summary for shard in self.shards]
         self.has_groups = any(summary.sequences for summary in summaries)
         # Shards whose largest id nobody has seen or declared say nothing about the vocabulary.
-        firsts = np.cumsum([0, *(len(path.shards) for path in paths)])
-        unknown = [self.source_of[firsts[at]] for at, path in enumerate(paths) if path.has_unknown_ids]
-        self.with_unknown_ids = tuple(dict.fromkeys(sources[at].name for at in unknown))
+        pairs = zip(entries, paths, strict=True)
+        self.with_unknown_ids = tuple(entry.name for entry, path in pairs if path.has_unknown_ids)
         self.known_max_token_id = max(
             (
                 shard.summary.max_token_id
@@ -117,16 +145,38 @@ class Catalog:
                 stacklevel=2,
             )
 
-    def fingerprint(self) -> str:
-        """Of contents and their order, never of places: data may move or be compressed."""
-        sources = [
-            [
-                [shard.summary.digest, shard.summary.tokens, shard.summary.loss_tokens, shard.excluded]
-                for shard in self.shards[source.shards.start : source.shards.stop]
-            ]
-            for source in self.sources
-        ]
-        return xxh3_128_hexdigest(json.dumps(sources, separators=(",", ":")).encode())
+    def pooled(self, fixed: Sequence[range] = ()) -> "Catalog":
+        """With one source for each of the `fixed` runs of entries, and for each other run of bare paths."""
+        run_of = {entry: run for run in fixed for entry in run}
+
+        def pool_key(pair: tuple[int, Source]) -> object:
+            number, entry = pair
+            return run_of.get(number) or ("bare" if entry.may_pool else number)
+
+        runs = itertools.groupby(enumerate(self.entries), pool_key)
+        pooled = copy.copy(self)
+        pooled.sources = [_pool_of([entry for _, entry in run]) for _, run in runs]
+        pooled.source_of = _owners(pooled.sources)
+        return pooled
+
+    def entries_of(self, source: Source) -> range:
+        """The numbers of the entries that a source is made of."""
+        return range(self.entry_of[source.shards[0]], self.entry_of[source.shards[-1]] + 1)
+
+    @functools.cached_property
+    def _contents(self) -> tuple[bytes, list[int]]:
+        """A JSON text for each shard, each followed by a comma and a space, and where each begins."""
+        summaries = (shard.summary for shard in self.shards)
+        texts = [json.dumps([each.digest, each.tokens, each.loss_tokens]) + ", " for each in summaries]
+        return "".join(texts).encode(), [0, *itertools.accumulate(map(len, texts))]
+
+    def digest_of(self, shards: range) -> str:
+        """A digest of the contents of some shards, wherever they lie and however they are compressed.
+
+        Saved states hold these: never change them.
+        """
+        text, starts = self._contents
+        return xxh3_128_hexdigest(b"[" + text[starts[shards.start] : starts[shards.stop] - 2] + b"]")[:12]
 
     def warm(self, numbers: Sequence[int]) -> None:
         """Fetch the lengths of remote shards together, instead of one by one when they are needed."""

@@ -1,7 +1,7 @@
 """What sources, shards and samples are called in states and in `data.exclude`. No name holds a place."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from streampack.config.schema import SourceConfig
@@ -25,18 +25,28 @@ def _last_parts(root: str, count: int) -> str:
 
 def source_names(entries: Sequence[SourceConfig]) -> list[str]:
     """A source without a name takes as few of its path's last parts as set it apart."""
-    names = [entry.name or _MEGATRON_ENDING.sub("", _last_parts(_root(entry.path), 1)) for entry in entries]
+    shortest = [_MEGATRON_ENDING.sub("", _last_parts(_root(entry.path), 1)) for entry in entries]
+    names = [entry.name or name for entry, name in zip(entries, shortest, strict=True)]
     paths = [redact(absolute(entry.path)).rstrip("/") for entry in entries]
     for count in range(1, max((path.count("/") for path in paths), default=0) + 2):
-        uses = Counter(names)
+        # What each name stands for. No part of a path sets apart the entries that all have that path.
+        meanings = defaultdict[str, set[str | None]](set)
+        for name, entry, path in zip(names, entries, paths, strict=True):
+            meanings[name].add(None if entry.name else path)
         for at, entry in enumerate(entries):
-            if uses[names[at]] > 1 and not entry.name:
+            if len(meanings[names[at]]) > 1 and not entry.name:
                 names[at] = _last_parts(paths[at], count)
-    uses = Counter(names)  # what is still alike has one path
+    uses = Counter(names)
     return [
         name if uses[name] == 1 or entry.name else f"{name} ({at + 1})"
         for at, (name, entry) in enumerate(zip(names, entries, strict=True))
     ]
+
+
+def may_be_one_path(name: str, other: str) -> bool:
+    """Whether one path could have had both automatic names, as web/train has `train` and `web/train`."""
+    shorter, longer = sorted((name, other), key=len)
+    return f"/{longer}".endswith(f"/{shorter}")
 
 
 def shard_labels(source: str, path: str, shards: Sequence[str]) -> list[str]:

@@ -1,14 +1,13 @@
 """From a config to its catalog. Loaders, data workers and commands all open their sources here."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 
 from streampack.catalog.catalog import Catalog, Source
 from streampack.catalog.naming import shard_labels, source_names
 from streampack.catalog.paths import open_paths
 from streampack.catalog.prepared import Lease
 from streampack.catalog.raw import Workforce
-from streampack.config.schema import Config, SourceConfig
+from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
 from streampack.storage.files import open_storage
@@ -16,43 +15,29 @@ from streampack.storage.urls import redact
 
 
 def open_sources(config: Config, workforce: Workforce | None = None, kept: Sequence[Lease] = ()) -> Catalog:
-    """Under plan 1, paths without weights make one source together, whose shards interleave.
+    """Open every entry of `data.sources`, and pool neighbouring bare paths into one source.
 
     Raw files are prepared first. `kept` holds other shards to read in their place, one for each raw path.
     """
-    entries = config.data.sources
-    storage = open_storage(config.storage, [entry.path for entry in entries])
+    configs = config.data.sources
+    storage = open_storage(config.storage, [entry.path for entry in configs])
     paths = open_paths(config, storage, workforce, kept)
-    leases = [path.prepared and path.prepared[1] for path in paths]
-    names = source_names(entries)
-    labels = [
-        shard_labels(name, lease.folder if lease else entry.path, [shard.name for shard in path.shards])
-        for name, entry, lease, path in zip(names, entries, leases, paths, strict=True)
-    ]
-    is_pooled = config.plan_version == 1 and all(entry.weight is None for entry in entries)
-    sources: list[Source] = []
-    for group in [list(range(len(entries)))] if is_pooled else [[at] for at in range(len(entries))]:
-        shards = [shard for at in group for shard in paths[at].shards]
-        shown = ", ".join(redact(entries[at].path) for at in group)
-        _refuse_repeats(shards, shown)
-        first, weight = sources[-1].shards.stop if sources else 0, entries[group[0]].weight
-        sources.append(
-            Source(
-                shown if config.plan_version == 1 else names[group[0]],
-                range(first, first + len(shards)),
-                None if weight is None else Fraction(str(weight)),
-                tuple(label for at in group for label in labels[at]),
-            )
+    phases_name_sources = any(phase.weights is not None for phase in config.data.phases)
+    entries: list[Source] = []
+    for name, entry, path in zip(source_names(configs), configs, paths, strict=True):
+        _refuse_repeats(path.shards, redact(entry.path))
+        lease = path.prepared and path.prepared[1]
+        path.prepared = lease and (name, lease)
+        labels = shard_labels(
+            name, lease.folder if lease else entry.path, [each.name for each in path.shards]
         )
-    if config.plan_version > 1:
-        for name, path in zip(names, paths, strict=True):
-            path.prepared = path.prepared and (name, path.prepared[1])
-        # Paths alone ask for each sample once an epoch.
-        plain = [
-            path for path, entry in zip(paths, entries, strict=True) if entry == SourceConfig(path=entry.path)
-        ]
-        _refuse_repeats([shard for path in plain for shard in path.shards], "data.sources")
-    return Catalog(sources, paths, storage)
+        first = entries[-1].shards.stop if entries else 0
+        may_pool = entry.is_bare and not phases_name_sources
+        entries.append(Source(name, range(first, first + len(path.shards)), entry, tuple(labels), may_pool))
+    # Bare paths ask for each sample once an epoch.
+    bare = [path for path, entry in zip(paths, configs, strict=True) if entry.is_bare]
+    _refuse_repeats([shard for path in bare for shard in path.shards], "data.sources")
+    return Catalog(entries, paths, storage).pooled()
 
 
 def _refuse_repeats(shards: list[Shard], name: str) -> None:

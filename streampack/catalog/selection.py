@@ -31,9 +31,9 @@ class Selection:
         self._bound = holdout_bound(data.holdout or 0)
         self._exclusions = find_exclusions(data.exclude, catalog)
         self._filters: dict[int, Filter] = {}
-        for source, entry in enumerate(data.sources):
-            if entry.where:
-                self._add_filter(source, entry.where)
+        for number, source in enumerate(catalog.sources):
+            if source.config.where:
+                self._add_filter(number, source.config.where)
 
     def _add_filter(self, source: int, where: str) -> None:
         own = self._catalog.sources[source]

@@ -11,7 +11,6 @@ from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, process_count
 
 if TYPE_CHECKING:
-    from streampack.plan.plan import Plan
     from streampack.plan.steps import RankLayout
     from streampack.plan.stream import MixedStream
 
@@ -20,17 +19,6 @@ def _say_epoch(epoch: int, packs: int, deal: "RankLayout", table: str) -> None:
     from streampack.storage.urls import redact
 
     say(f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. Table: {redact(table)}")
-
-
-def _count_segments(planned: "Plan", deal: "RankLayout", epochs: range, processes: int) -> None:
-    from streampack.plan.build_table import build_table
-
-    for epoch in epochs:
-        with progress_bar(f"segments of epoch {epoch}") as advance:
-            build_table(planned, epoch, processes, advance)
-        _say_epoch(epoch, planned.count_packs(epoch), deal, planned.table_url(epoch))
-    for source in planned.shares():
-        say(f"{source.name}: {source.tokens:,} tokens an epoch, {source.passes:.3g} passes.")
 
 
 @contextlib.contextmanager
@@ -74,16 +62,14 @@ def plan(
     world_size: Annotated[int, Option(metavar="N", min=1, help="Ranks, for the count of steps.")] = 1,
     processes: Processes = None,
 ) -> None:
-    """Count the epochs' packs now, so that `len`, lanes and resuming start at once."""
+    """Count the sources' tokens and the epochs' packs now, so that a loader and its `len` start at once."""
+    from streampack.catalog.opening import open_sources
     from streampack.config.load import load_config
-    from streampack.plan.cursor import PackStream
+    from streampack.plan.planner import Planner
     from streampack.plan.steps import RankLayout
-    from streampack.plan.versions import open_stream
+    from streampack.plan.stream import MixedStream
 
     settings = load_config(config, overrides or ())
-    deal, stream = RankLayout.of(settings, 0, world_size), open_stream(settings)
-    wanted = range(first_epoch, first_epoch + epochs)
-    if isinstance(stream, PackStream):
-        _count_segments(stream.plan, deal, wanted, process_count(processes))
-    else:
-        _walk_epochs(stream, deal, wanted)
+    deal = RankLayout.of(settings, 0, world_size)
+    planner = Planner(settings, open_sources(settings), process_count(processes))
+    _walk_epochs(MixedStream(planner), deal, range(first_epoch, first_epoch + epochs))

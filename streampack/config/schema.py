@@ -115,6 +115,11 @@ class SourceConfig(Section):
             )
         return value
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it only says where data is and how to read it, and nothing of its place in the mix."""
+        return all(getattr(self, key) is None for key in ("name", "weight", "passes", "max_passes", "where"))
+
 
 _ONE_SOURCE = Location | SourceConfig
 

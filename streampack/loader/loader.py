@@ -21,6 +21,7 @@ from streampack.batch.form import InputForm
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.catalog.opening import open_sources
+from streampack.catalog.prepared import Lease
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
@@ -29,7 +30,7 @@ from streampack.loader.device import on_device, resolve_device
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import Feed
 from streampack.loader.feed.schedule import micro_batch_spec
-from streampack.loader.feed.state import make_state, read_state, shards_named_by, shared_view
+from streampack.loader.feed.state import make_state, restore, shared_view
 from streampack.loader.feed.transform import Transform
 from streampack.loader.local import LocalFeed
 from streampack.loader.model import (
@@ -154,8 +155,7 @@ class PackedLoader:
         decoder = self._decoder = Decoder.of(self.config, transform)
         self._feed: Feed
         if self.config.service.urls:
-            self._feed = remote = PooledRemoteFeed(self.config, self._deal, decoder)
-            self.config = remote.config
+            self._feed = PooledRemoteFeed(self.config, self._deal, decoder)
         else:
             self._feed = LocalFeed(self.config, self._deal, decoder)
         weakref.finalize(self, self._feed.close)
@@ -218,7 +218,7 @@ class PackedLoader:
 
     @property
     def source_names(self) -> list[str]:
-        """In the order of `data.sources`. A batch's `source_ids` are places in this list."""
+        """The sources, in the order of `data.sources`. A batch's `source_ids` are places in this list."""
         return list(self._feed.source_names)
 
     def count_steps(self, epoch: int) -> int:
@@ -265,6 +265,7 @@ class PackedLoader:
             self._origin = Cursor(0, 0)
         self._cursor, self._left = cursor, None
         self._skips.reset()
+        self._feed.seek(cursor)
 
     def __len__(self) -> int:
         """The batches that the current epoch has from its start, on every rank."""
@@ -371,17 +372,20 @@ class PackedLoader:
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool | None = None) -> None:
         """Continue a saved stream, under any number of workers or ranks and any batch size.
 
-        With `allow_changes`, under plan 2, the data and settings may differ from the saved ones. Each source
+        With `allow_changes`, the data and settings may differ from the saved ones. Each source
         then goes on with its unread samples, and the changes are logged.
         """
-        feed, is_allowed = self._feed, self._allows_changes if allow_changes is None else allow_changes
-        if kept := shards_named_by(state, feed.facts, feed.prepared):
-            feed = LocalFeed(self.config, self._deal, self._decoder, open_sources(self.config, kept=kept))
-        cursor, run, changes = read_state(state, self.config, feed, is_allowed)
+        is_allowed = self._allows_changes if allow_changes is None else allow_changes
+
+        def reopen(kept: list[Lease]) -> Feed:
+            return LocalFeed(self.config, self._deal, self._decoder, open_sources(self.config, kept=kept))
+
+        feed, (cursor, run, changes) = restore(
+            state, self.config, self._feed, self._feed.prepared, reopen, allow_changes=is_allowed
+        )
         self._stop()
-        if run:
-            feed.follow(run)
-            self._origin = Cursor(*run.cursor)
+        feed.follow(run)
+        self._origin = Cursor(*run.cursor)
         if changes and self.rank == 0:
             logger.warning(
                 "The run goes on from epoch %d, pack %d, with changes: %s.",

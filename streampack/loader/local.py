@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 
 from streampack.batch.compact import CompactBatches
 from streampack.catalog.catalog import Catalog
+from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.loader.feed.ahead import fetch_ahead
 from streampack.loader.feed.decode import Decoder
@@ -14,21 +15,21 @@ from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.cursor import Cursor
+from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
-from streampack.plan.versions import open_stream
 
 
 class LocalFeed:
     def __init__(
         self, config: Config, deal: RankLayout, decoder: Decoder, catalog: Catalog | None = None
     ) -> None:
-        self._stream = open_stream(config, catalog)
-        self._plan = self._stream.plan
+        self._plan = Planner(config, catalog or open_sources(config))
+        self._stream = MixedStream(self._plan)
         self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
         self._carried: tuple[SavedRun, MixedStream] | None = None  # so that `follow` need not resume again
         self._idle: list[ShardFetcher] = []
@@ -37,7 +38,10 @@ class LocalFeed:
         self._pool = WorkerPool(self._take_fetcher(), decoder, config.loader) if has_workers else None
         self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
         self.prepared = self._plan.catalog.prepared
-        self.source_names = [source.name for source in self._plan.catalog.sources]
+
+    @property
+    def source_names(self) -> list[str]:
+        return self._stream.plan.names
 
     @property
     def restarts(self) -> int:
@@ -46,17 +50,18 @@ class LocalFeed:
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         return self._stream.count_packs(epoch, limit)
 
-    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun]:
         return functools.partial(self._stream.saved_at, cursor)
 
-    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        assert isinstance(self._plan, Planner)
-        stream = MixedStream(self._plan, run)
+    def seek(self, cursor: Cursor) -> None:
+        """The planner is at hand, so nothing has to be learnt ahead."""
+
+    def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
+        stream = MixedStream(self._plan, convert(self._plan, run) if isinstance(run, PlanOneRun) else run)
         self._carried = stream.saved_at(stream.origin.cursor), stream
         return self._carried[0], stream.changes
 
     def follow(self, run: SavedRun | None) -> None:
-        assert isinstance(self._plan, Planner)
         carried, self._carried = self._carried, None
         stream = carried[1] if carried and carried[0] is run else MixedStream(self._plan, run)
         self._schedule.stream = self._stream = stream
@@ -68,9 +73,9 @@ class LocalFeed:
         return self._plan.overlong()
 
     def sources(self) -> tuple[SourceShare, ...]:
-        return self._plan.shares()
+        return self._stream.plan.shares()
 
-    def demands(self, exact: bool = False) -> Demands | None:
+    def demands(self, exact: bool = False) -> Demands:
         return Demands.of(self._plan, exact)
 
     def count_as(self, layout: Layout) -> None:

@@ -18,9 +18,8 @@ class Consumed:
     passes: float
 
 
-def consumed_in(bookmark: Callable[[], SavedRun | None]) -> dict[str, Consumed]:
-    run = bookmark()
-    return {name: Consumed(own.tokens, own.passes) for name, own in run.sources.items()} if run else {}
+def consumed_in(bookmark: Callable[[], SavedRun]) -> dict[str, Consumed]:
+    return {name: Consumed(source.tokens, source.passes) for name, source in bookmark().sources.items()}
 
 
 class _OfTheData:
@@ -80,7 +79,7 @@ class LoaderStats(_OfTheData):
 
     @property
     def consumed(self) -> dict[str, Consumed]:
-        """By source, under plan 2. These counts are the whole run's, and are part of the state."""
+        """By source. These counts are the whole run's, and are part of the state."""
         return self._consumed()
 
     def as_dict(self) -> dict[str, float]:

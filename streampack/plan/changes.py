@@ -1,30 +1,26 @@
 """Going on from a saved run under today's data and settings."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from streampack.base.checks import FormatError, check
 from streampack.config.schema import WRAPPED
-from streampack.errors import StateError
 from streampack.plan.cursor import Cursor
-from streampack.plan.cursor_text import as_text, from_text
+from streampack.plan.cursor_text import as_text
 from streampack.plan.identity import SELECTING
+from streampack.plan.matching import begins_with, describe_matches, match_sources, selecting
 from streampack.plan.planner import Planner
+from streampack.plan.pools import regroup
 from streampack.plan.progress import PASS, Progress, SourceProgress, Unread
-from streampack.plan.saved import SavedRun, SavedSource, save
+from streampack.plan.saved import DataChangedError, SavedRun, SavedSource, damaged_cursor, save, unique_name
 from streampack.plan.settings import changed_since, digest
 
 
 class Resumed(NamedTuple):
+    plan: Planner  # with the sources that the run has, which may pool paths otherwise than a new run
     standing: Progress
     lineage: str
     retired: dict[str, SavedSource]
     changes: list[str]  # in the sources and phases; the width and other settings are compared with the state
-
-
-def _selecting(settings: Mapping[str, float | str]) -> dict[str, float | str]:
-    return {key: value for key, value in settings.items() if key in SELECTING}
 
 
 def _phase_now(plan: Planner, saved: SavedRun, changes: list[str]) -> tuple[int, int]:
@@ -43,68 +39,27 @@ def _phase_now(plan: Planner, saved: SavedRun, changes: list[str]) -> tuple[int,
     return len(phases) - 1, tokens
 
 
-def _has_shards_of(plan: Planner, number: int, saved: SavedSource) -> bool:
-    count, ours = saved.shards[0], plan.identity.shards[number]
-    return saved.shards == ours or (
-        count < ours[0] and plan.identity.first_shards(number, count) == saved.shards[1]
-    )
-
-
-def _matches(plan: Planner, saved: SavedRun, changes: list[str]) -> list[str | None]:
-    """Each source's name in the saved run. One that has only been renamed is known by its samples."""
-    gone, found = [name for name in saved.sources if name not in plan.names], list[str | None]()
-    for number, name in enumerate(plan.names):
-        alike = (
-            old
-            for old in gone
-            if _has_shards_of(plan, number, saved.sources[old])
-            and _selecting(saved.sources[old].settings)
-            == plan.identity.selected(number, saved.sources[old].shards[0])
-        )
-        if name in saved.sources or name in saved.retired:
-            found.append(name)
-            changes += [f"source {name} is back"] * (name not in saved.sources)
-        elif old := next(alike, None):
-            gone.remove(old)
-            found.append(old)
-            changes.append(f"source {old} is now called {name}")
-        else:
-            found.append(None)
-            changes.append(f"source {name} is new")
-    changes += [f"source {name} is gone" for name in gone]
-    kept = [name for name in found if name in saved.sources]
-    if kept != [name for name in saved.sources if name in kept]:
-        changes.append("the sources are listed in another order")
-    return found
-
-
-def _decoded(
-    name: str, saved: SavedSource, plan: Planner | None = None, number: int = 0
-) -> tuple[SourceProgress, list[Unread]]:
-    """With a plan, every position is checked against its shards."""
-    try:
-        source, unread = from_text(saved.cursor, saved.tokens)
-        if plan and (leg := source.leg):
-            check(leg.end <= saved.shards[0], "it names shards that there were not")
-            for lane, (standing, now) in enumerate(zip(source.lanes, unread, strict=True)):
-                own = plan.phases[0].packers[number].lane(leg, lane)
-                for each in (standing.anchor, now):
-                    edges = each.table["position"][[0, -1]].tolist() if each.spans else []
-                    check(
-                        own.start <= each.mark <= own.stop and all(at in own for at in edges),
-                        "it lies outside its shards",
-                    )
-    except FormatError as error:
-        raise StateError(
-            f"The state's cursor of source {name} is damaged: {error}. Use another checkpoint."
-        ) from None
+def _checked(plan: Planner, number: int, saved: SavedSource) -> tuple[SourceProgress, list[Unread]]:
+    """A saved source's progress, with every position checked against its shards."""
+    name, packer = plan.names[number], plan.phases[0].packers[number]
+    source, unread = saved.decoded(name)
+    if leg := source.leg:
+        if leg.end > saved.shards[0]:
+            raise damaged_cursor(name, "it names shards that there were not")
+        for lane, (progress, now) in enumerate(zip(source.lanes, unread, strict=True)):
+            positions = packer.lane(leg, lane)
+            for each in (progress.anchor, now):
+                edges = each.table["position"][[0, -1]].tolist() if each.spans else []
+                is_inside = positions.start <= each.mark <= positions.stop <= packer.positions(leg)
+                if not (is_inside and all(at in positions for at in edges)):
+                    raise damaged_cursor(name, "it lies outside its shards")
     return source, unread
 
 
 def _retired(name: str, saved: SavedSource) -> SavedSource:
-    source, unread = _decoded(name, saved)
+    source, unread = saved.decoded(name)
     source = source.packed_anew(unread)._replace(weight=0, deficit=0, epoch_began=-1)
-    return saved.model_copy(update={"settings": {}, "cursor": as_text(source, unread)})
+    return saved.model_copy(update={"settings": selecting(saved.settings), "cursor": as_text(source, unread)})
 
 
 def _carried(
@@ -113,8 +68,8 @@ def _carried(
     """A source's standing, and what it says is unread."""
     identity, name = plan.identity, plan.names[number]
     before = saved.sources.get(old) or saved.retired[old]
-    if not _has_shards_of(plan, number, before):
-        raise StateError(
+    if not begins_with(plan, number, before):
+        raise DataChangedError(
             f"Source {name} no longer begins with the {before.shards[0]:,} shards that it had when the "
             "state was saved, so its unread samples are unknown. New shards must come after the old, and "
             "data.exclude leaves one out. To read other data from its start, give it another name."
@@ -126,9 +81,14 @@ def _carried(
         settings = amounts | identity.selected(number, before.shards[0])
     if old in saved.sources:
         changes += changed_since(before.settings, settings, f"source {name}'s ")
-    source, unread = _decoded(name, before, plan, number)
+    source, unread = _checked(plan, number, before)
     packs_alike = (plan.phases[phase].width, identity.packing) == (saved.width, saved.packing)
-    if packs_alike and not added and _selecting(before.settings) == _selecting(settings):
+    if (
+        packs_alike
+        and not added
+        and old in saved.sources
+        and selecting(before.settings) == selecting(settings)
+    ):
         return source, unread
     own, known = plan.phases[phase], before.shards[0]
     old_shards = plan.catalog.sources[number].shards[:known]
@@ -145,17 +105,21 @@ def _carried(
 
 def resume(plan: Planner, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
-    identity, changes = plan.identity, list[str]()
+    catalog, saved, changes = regroup(plan.catalog, saved)
+    plan = plan.with_sources_of(catalog)
+    identity, old_names = plan.identity, match_sources(plan, saved)
     phase, phase_tokens = _phase_now(plan, saved, changes)
-    known, old_names = saved.retired | saved.sources, _matches(plan, saved, changes)
+    changes += describe_matches(plan, saved, old_names)
     carried = [
         (SourceProgress(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
         for number, old in enumerate(old_names)
     ]
     sources = [source for source, _ in carried]
-    retired = {name: _retired(name, each) for name, each in known.items() if name not in old_names}
+    retired: dict[str, SavedSource] = {}
+    for name in [name for name in saved.known if name not in old_names]:
+        retired[unique_name(name, {*plan.names, *retired})] = _retired(name, saved.known[name])
     standing = Progress(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
-    # Older states list overlapping rows differently, and no user can have edited `wrapped`.
+    # Skip the check where `wrapped` overlaps: it is built in, and old states encode its overlaps differently.
     is_checked = not (plan.config.packing.algorithm == WRAPPED and plan.config.packing.overlap)
     for number, (_, unread) in enumerate(carried):
         if is_checked and plan.unread(standing, number) != unread:
@@ -164,19 +128,18 @@ def resume(plan: Planner, saved: SavedRun) -> Resumed:
     standing = dataclasses.replace(standing, sources=tuple(sources))
     is_changed = bool(changes) or saved.width != plan.phases[phase].width
     if saved.settings == identity.settings and not is_changed:
-        return Resumed(standing, saved.lineage, retired, changes)
+        return Resumed(plan, standing, saved.lineage, retired, changes)
     goes_by_passes = [
         own.epoch_began >= 0 or demand.passes
         for own, demand in zip(sources, plan.phases[phase].demands, strict=True)
     ]
     if is_changed or any(goes_by_passes):  # otherwise only the future differs
         standing = plan.weighed(standing)
-    if standing.cursor.position and not len(ahead := plan.advance(standing, 1)):
-        standing = ahead.after  # the changes have left nothing of this epoch
-    return Resumed(standing, digest([saved.model_dump(), identity.settings], 24), retired, changes)
+    lineage = digest([saved.model_dump(), identity.settings], 24)
+    return Resumed(plan, plan.past_an_empty_rest(standing), lineage, retired, changes)
 
 
 def carried_over(plan: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:
     """The run as it would be saved now, and what has changed."""
     found = resume(plan, saved)
-    return save(plan, found.standing, found.lineage, found.retired), found.changes
+    return save(found.plan, found.standing, found.lineage, found.retired), found.changes

@@ -15,10 +15,19 @@ import numpy as np
 from streampack.base.checks import FormatError, check
 from streampack.base.tables import join_tables, make_table
 from streampack.plan.order import Interleaving
-from streampack.plan.progress import SPAN, LaneProgress, PassOrder, SourceProgress, Unread
+from streampack.plan.progress import (
+    LARGEST_WINDOW,
+    SPAN,
+    LaneProgress,
+    PassOrder,
+    SourceProgress,
+    Stretch,
+    Unread,
+)
 
-_MAX_BYTES, _MAX_POSITION = 1 << 20, 1 << 42
-_MAX_LANES = _MAX_SEATS = 4096
+_MAX_BYTES, _MAX_POSITION = 16 << 20, 1 << 42
+_MAX_LANES, _MAX_SEATS = 1 << 16, 4096
+_SHUFFLES, _IS_EXTENDED = 1, 2  # flags of an order
 
 
 def _folded(number: int) -> int:
@@ -105,6 +114,56 @@ def _numbers_in(data: bytes) -> Iterator[int]:
             number = shift = 0
 
 
+def _text_of(numbers: Sequence[int]) -> str:
+    return base64.b64encode(zlib.compress(_bytes_of(numbers), 9, -15)).decode()
+
+
+def _numbers_in_text(text: str) -> Iterator[int]:
+    try:
+        data = zlib.decompressobj(-15).decompress(base64.b64decode(text, validate=True), _MAX_BYTES)
+    except (ValueError, zlib.error):
+        raise FormatError("it cannot be unpacked") from None
+    return _numbers_in(data)
+
+
+def counts_as_text(counts: Sequence[int]) -> str:
+    """Counts that are nearly alike, such as those of a dataset's shards, take about a byte each."""
+    return _text_of([_folded(after - before) for before, after in itertools.pairwise([0, *counts])])
+
+
+def counts_from_text(text: str, size: int) -> list[int]:
+    counts = list(itertools.accumulate(_steps(_numbers_in_text(text), size)))
+    check(all(0 <= count < 1 << 31 for count in counts), "its counts do not fit")
+    return counts
+
+
+def _numbers_of_order(leg: PassOrder) -> list[int]:
+    open_shards, run, shuffles = leg.seating
+    numbers = [leg.first, leg.end, open_shards, run, _SHUFFLES * shuffles | _IS_EXTENDED, leg.key]
+    numbers += [leg.lanes, leg.window, len(leg.before), len(leg.after), len(leg.stretches)]
+    return [*numbers, *leg.before, *leg.after, *itertools.chain(*leg.stretches)]
+
+
+def _order_from(numbers: Iterator[int], lane_count: int) -> PassOrder:
+    """States of version 2 end an order after its key."""
+    first, end, open_shards, run, flags = _take(numbers, 5, 1 << 31)
+    check(first < end and 0 < open_shards <= _MAX_SEATS and run > 0 and flags < 4, "its order is malformed")
+    interleaving = Interleaving(open_shards, run, bool(flags & _SHUFFLES))
+    leg = PassOrder(first, end, _take(numbers, 1, 1 << 63)[0], interleaving, lane_count)
+    if not flags & _IS_EXTENDED:
+        return leg
+    lanes, window, before, after, stretches = _take(numbers, 5, 1 << 31)
+    is_sound = lanes > 0 and window <= LARGEST_WINDOW and (stretches or lanes) == lane_count
+    check(is_sound, "its order is malformed")
+    return leg._replace(
+        lanes=lanes,
+        window=window,
+        before=tuple(_take(numbers, before, 1 << 31)),
+        after=tuple(_take(numbers, after, 1 << 31)),
+        stretches=tuple(Stretch(*_take(numbers, 4, 1 << 63)) for _ in range(stretches)),
+    )
+
+
 def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
     numbers = [
         source.passes,
@@ -118,29 +177,20 @@ def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
         anchors, packs = zip(*source.lanes, strict=True)
         marks = [anchor.mark for anchor in anchors]
         begun = [lane for lane, count in enumerate(packs) if count]
-        numbers += [leg.first, leg.end, *map(int, leg.seating), leg.key, *packs]
+        numbers += [*_numbers_of_order(leg), *packs]
         numbers += _numbers_of(anchors, [0, *marks[:-1]])
         numbers += _numbers_of([unread[lane] for lane in begun], [marks[lane] for lane in begun])
-    return base64.b64encode(zlib.compress(_bytes_of(numbers), 9, -15)).decode()
+    return _text_of(numbers)
 
 
 def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
-    try:
-        numbers = _numbers_in(
-            zlib.decompressobj(-15).decompress(base64.b64decode(text, validate=True), _MAX_BYTES)
-        )
-    except (ValueError, zlib.error):
-        raise FormatError("it cannot be unpacked") from None
+    numbers = _numbers_in_text(text)
     passes, pass_tokens = _take(numbers, 2)
     (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
     (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
     leg, lanes, unread = None, tuple[LaneProgress, ...](), list[Unread]()
     if lane_count:
-        first, end, seats, run, shuffle = _take(numbers, 5, 1 << 31)
-        check(first < end and 0 < seats <= _MAX_SEATS and run > 0, "its order is malformed")
-        leg = PassOrder(
-            first, end, _take(numbers, 1, 1 << 63)[0], Interleaving(seats, run, bool(shuffle)), lane_count
-        )
+        leg = _order_from(numbers, lane_count)
         packs = _take(numbers, lane_count, _MAX_POSITION)
         unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
         lanes = tuple(map(LaneProgress, unread, packs))

@@ -1,22 +1,25 @@
-"""What a saved run is compared by."""
+"""The digests by which a saved run is compared with today's data and settings."""
+
+from collections import Counter
 
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.selection import Selection
 from streampack.config.schema import Config
-from streampack.plan.phases import asked_of
+from streampack.plan.phases import amounts_of
 from streampack.plan.settings import digest, plan_settings
 
 SELECTING = ("where", "holdout", "exclude", "split")
 
 
 class Identity:
+    """No digest depends on where the data lies, and so none depends on a name that was taken from a path."""
+
     def __init__(self, config: Config, catalog: Catalog, selection: Selection) -> None:
-        self._config, self._catalog = config, catalog
-        self._names = [source.name for source in catalog.sources]
-        counts = [len(source.shards) for source in catalog.sources]
-        self.shards = [(count, self.first_shards(number, count)) for number, count in enumerate(counts)]
-        self._selection, self._by_phase = selection, dict[int, list[dict[str, float | str]]]()
-        self._selections = [self.selected(number, count) for number, count in enumerate(counts)]
+        self._config, self._catalog, self._selection = config, catalog, selection
+        self._by_phase: dict[int, list[dict[str, float | str]]] = {}
+        sources = catalog.sources
+        self.shards = [(len(source.shards), catalog.digest_of(source.shards)) for source in sources]
+        self._selections = [self.selected(number, len(each.shards)) for number, each in enumerate(sources)]
         settings = plan_settings(config)
         self.packing = digest(
             {
@@ -29,36 +32,39 @@ class Identity:
         by_phase = [
             (config.phases[phase].tokens, config.widths[phase], self.of_sources(phase)) for phase in phases
         ]
-        self.data = digest([self._names, self.shards, self._selections], 32)
+        names = [source.config.name for source in sources]
+        self.data = digest([names, self.shards, self._selections], 32)
         self.settings = digest([self.data, settings, by_phase], 24)
 
-    def first_shards(self, number: int, count: int) -> str:
-        """A digest of the contents of a source's first shards."""
-        summaries = (
-            self._catalog.shards[shard].summary for shard in self._catalog.sources[number].shards[:count]
-        )
-        return digest([(each.digest, each.tokens, each.loss_tokens) for each in summaries])
+    def shuffle_names(self) -> list[str]:
+        """What seeds each source's shuffle: the name that the user gave it, or else its first shard."""
+        names, uses = [], Counter[str]()
+        for source in self._catalog.sources:
+            name = source.config.name or f"shard {self._catalog.digest_of(source.shards[:1])}"
+            names.append(f"{name} {uses[name]}" if uses[name] else name)
+            uses[name] += 1
+        return names
 
     def selected(self, number: int, count: int) -> dict[str, str]:
-        """What is selected from a source's first shards."""
-        own, shards = self._selection.describe(number, count), self._catalog.sources[number].shards[:count]
+        """Short texts that say what is selected from the first `count` shards of a source."""
+        texts, shards = self._selection.describe(number, count), self._catalog.sources[number].shards[:count]
         left_out = [
             (at, each) for at, shard in enumerate(shards) if (each := self._catalog.shards[shard].excluded)
         ]
-        return own | ({"split": digest(left_out)} if left_out else {})  # by the folder's own split
+        return texts | ({"split": digest(left_out)} if left_out else {})  # by the folder's own split
 
     def of_sources(self, phase: int) -> list[dict[str, float | str]]:
-        """Each one's settings in a phase, without those that are unset."""
-        if phase in self._by_phase:
-            return self._by_phase[phase]
-        found = self._by_phase[phase] = []
-        asked = asked_of(self._config, self._names, phase)
-        for (weight, passes), source, own in zip(
-            asked, self._config.data.sources, self._selections, strict=True
-        ):
-            amounts = {"weight": weight, "passes": passes, "max_passes": source.max_passes}
-            found.append({key: value for key, value in amounts.items() if value is not None} | own)
-        return found
+        """Each source's settings in a phase, without those that are unset."""
+        if phase not in self._by_phase:
+            sources, settings = self._catalog.sources, []
+            asked = amounts_of(self._config, sources, phase)
+            for (weight, passes), source, selected in zip(asked, sources, self._selections, strict=True):
+                amounts = {"weight": weight, "passes": passes, "max_passes": source.config.max_passes}
+                settings.append(
+                    {key: value for key, value in amounts.items() if value is not None} | selected
+                )
+            self._by_phase[phase] = settings
+        return self._by_phase[phase]
 
     def of_pieces(self, number: int) -> str:
         """A digest of all but the width that decides a source's pieces."""

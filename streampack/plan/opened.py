@@ -1,14 +1,11 @@
 """What every plan begins with: the data, opened and checked, and the packer."""
 
-import abc
 import dataclasses
 import warnings
 from typing import Any
 
 import numpy as np
 
-from streampack.catalog.catalog import Catalog
-from streampack.catalog.opening import open_sources
 from streampack.config.schema import AUTO, DEFAULT_BUFFER, WRAPPED, Config
 from streampack.errors import ConfigError
 from streampack.packing.bins import Bins
@@ -16,9 +13,6 @@ from streampack.packing.buffer import pack_buffered
 from streampack.packing.pack import BinCountError, reach_bin_count
 from streampack.packing.picture_cap import PictureCap
 from streampack.packing.registry import get_packer
-from streampack.plan.overlong import OverlongCounts
-from streampack.plan.pieces import PieceTable
-from streampack.storage.urls import join
 
 _MIN_AUTO_BUFFER, _MAX_AUTO_BUFFER = 32, 1 << 17
 
@@ -104,28 +98,3 @@ def keep_picture_cap(
 
 def _warn_of_the_count(owner: str, error: BinCountError) -> None:
     warnings.warn(f"A segment of {owner} keeps its own number of packs: {error}", stacklevel=3)
-
-
-class OpenPlan(abc.ABC):
-    """What both plans have. `pieces` is the table for the run's widest packs."""
-
-    fingerprint: str
-
-    def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
-        self.config = config
-        check_packer(config)
-        self.catalog = catalog or open_sources(config)
-        self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
-        self.catalog.require_tokens(self.pieces.selection.is_left_out)
-        self.catalog.warn_of_unused_masks()
-        self.catalog.warn_of_mixed_templates()
-
-    @abc.abstractmethod
-    def shares(self) -> tuple[SourceShare, ...]: ...
-
-    def overlong(self) -> OverlongCounts:
-        """At the run's narrowest width."""
-        return self.pieces.at(min(self.config.widths)).overlong
-
-    def table_folder(self) -> str:
-        return self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")

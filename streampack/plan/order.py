@@ -130,6 +130,13 @@ class ShardSamples(NamedTuple):
     offsets: np.ndarray
     samples: np.ndarray  # those of shards[i] are offsets[i]..offsets[i + 1]
 
+    def within(self, shards: range, places: np.ndarray) -> tuple["ShardSamples", np.ndarray]:
+        """Only the samples of these shards, and the new numbers of some places: -1 for any other sample."""
+        is_kept, counts = (shards.start <= self.shards) & (self.shards < shards.stop), np.diff(self.offsets)
+        has_place = np.repeat(is_kept, counts)
+        kept = ShardSamples(self.shards[is_kept], offsets_of(counts[is_kept]), self.samples[has_place])
+        return kept, np.where(has_place, np.cumsum(has_place) - 1, -1)[places]
+
 
 class Interleaving(NamedTuple):
     seats: int  # shards that are open

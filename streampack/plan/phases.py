@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from fractions import Fraction
 
+from streampack.catalog.catalog import Source
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, did_you_mean
 from streampack.plan.progress import PASS, Progress, SourceProgress
@@ -24,12 +25,20 @@ def _millionths(passes: float) -> int:
 
 
 def asked_of(config: Config, names: Sequence[str], phase: int) -> list[tuple[float | None, float | None]]:
+    pairs = zip(names, config.data.sources, strict=False)
+    return amounts_of(config, [Source(name, range(0), each, (), False) for name, each in pairs], phase)
+
+
+def amounts_of(
+    config: Config, sources: Sequence[Source], phase: int
+) -> list[tuple[float | None, float | None]]:
     """Each source's weight or passes, as the config gives them for a phase."""
     if config.is_validation:
-        return [(None, 1.0)] * len(names)
+        return [(None, 1.0)] * len(sources)
     if (weights := config.phases[phase].weights) is None:
-        own = [(source.weight, source.passes) for source in config.data.sources]
-        return [(weight, (passes or 1.0) if weight is None else None) for weight, passes in own]
+        amounts = [(source.config.weight, source.config.passes) for source in sources]
+        return [(weight, (passes or 1.0) if weight is None else None) for weight, passes in amounts]
+    names = [source.name for source in sources]
     for name in weights.keys() - set(names):
         raise ConfigError(
             f"data.phases.{phase}.weights names {name!r}, which is no source.{did_you_mean(name, names)} "
@@ -82,8 +91,9 @@ class Phase:
             self._shared = length - taken
 
     def _demands(self, config: Config, number: int) -> list[Demand]:
-        asked, demands = asked_of(config, [packer.name for packer in self.packers], number), []
-        for (weight, passes), packer, source in zip(asked, self.packers, config.data.sources, strict=True):
+        asked, demands = amounts_of(config, [packer.source for packer in self.packers], number), []
+        for (weight, passes), packer in zip(asked, self.packers, strict=True):
+            source = packer.source.config
             if weight and not packer.totals_per_pass.tokens:
                 raise ConfigError(
                     f"Source {packer.name} has a weight, but no samples to train on. Check its data and its "

@@ -1,4 +1,4 @@
-"""Plan 2 as a function: from where a run stands to its next packs, and to where it stands then."""
+"""The planner as a function: from where a run stands to its next packs, and to where it stands then."""
 
 import dataclasses
 import functools
@@ -6,31 +6,45 @@ from fractions import Fraction
 
 from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
+from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.plan.blending import Blended, Blender
 from streampack.plan.cursor import Cursor
 from streampack.plan.identity import Identity
-from streampack.plan.opened import OpenPlan, SourceShare
-from streampack.plan.phases import Phase, asked_of
+from streampack.plan.opened import SourceShare, check_packer
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import Phase, amounts_of
+from streampack.plan.pieces import PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 from streampack.plan.source import SourcePacker
+from streampack.plan.totals import source_totals
 from streampack.storage.urls import join
 
 # Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.
 _SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
 
 
-class Planner(OpenPlan):
-    def __init__(self, config: Config, catalog: Catalog | None = None) -> None:
-        super().__init__(config, catalog)
+class Planner:
+    """The packs of a catalog under a config. `pieces` is the table for the run's widest packs."""
+
+    def __init__(self, config: Config, catalog: Catalog | None = None, processes: int = 1) -> None:
+        """`processes` share the reading of indexes, where a source's tokens must be counted."""
+        check_packer(config)
+        self.config, self.catalog = config, catalog or open_sources(config)
+        self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
+        self.catalog.require_tokens(self.pieces.selection.is_left_out)
+        self.catalog.warn_of_unused_masks()
+        self.catalog.warn_of_mixed_templates()
         sources = self.catalog.sources
         self.names = [source.name for source in sources]
         self.identity = Identity(config, self.catalog, self.pieces.selection)
         self.fingerprint = self.identity.data
+        self._regrouped: Lru[tuple[range, ...], Planner] = Lru(4)
+        names = self.identity.shuffle_names()
         packers = {
-            width: [self._packer(number, width) for number in range(len(sources))]
+            width: [self._packer(number, name, width, processes) for number, name in enumerate(names)]
             for width in set(config.widths)
         }
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
@@ -41,15 +55,32 @@ class Planner(OpenPlan):
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
         self.start = Progress((SourceProgress(),) * len(sources))
 
-    def _packer(self, number: int, width: int) -> SourcePacker:
+    def _packer(self, number: int, shuffle_name: str, width: int, processes: int) -> SourcePacker:
         url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
-        return SourcePacker(self.pieces.at(width), number, url)
+        table, shards = self.pieces.at(width), self.catalog.sources[number].shards
+        count_totals = functools.partial(source_totals, table, shards, url, processes)
+        return SourcePacker(table, number, shuffle_name, count_totals)
+
+    def with_sources_of(self, catalog: Catalog) -> "Planner":
+        """The planner for the same paths, pooled as this catalog pools them."""
+        key = tuple(source.shards for source in catalog.sources)
+        if key == tuple(source.shards for source in self.catalog.sources):
+            return self
+        return self._regrouped.get(key) or self._regrouped.put(key, Planner(self.config, catalog))
 
     def _shards_read_at(self, width: int) -> list[int]:
         phases = [number for number, own in enumerate(self.config.widths) if own == width]
-        asked = zip(*(asked_of(self.config, self.names, phase) for phase in phases), strict=True)
+        asked = zip(*(amounts_of(self.config, self.catalog.sources, phase) for phase in phases), strict=True)
         used = [source for source, own in zip(self.catalog.sources, asked, strict=True) if any(map(any, own))]
         return [shard for source in used for shard in source.shards]
+
+    def table_folder(self) -> str:
+        """Where counts are kept for other processes."""
+        return self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")
+
+    def overlong(self) -> OverlongCounts:
+        """What `packing.overlong` does in one pass, at the run's narrowest width."""
+        return self.pieces.at(min(self.config.widths)).overlong
 
     def shares(self) -> tuple[SourceShare, ...]:
         """Before any `max_passes`. They are of all phases if those are one epoch, and else of the first."""
@@ -141,3 +172,9 @@ class Planner(OpenPlan):
             at = self.turn(blended.after)
             if at.cursor.epoch > blended.start.epoch:
                 return dataclasses.replace(blended, after=at)
+
+    def past_an_empty_rest(self, at: Progress) -> Progress:
+        """The start of the next epoch if a change has left no pack in this one, and else `at` itself."""
+        if at.cursor.position and not len(ahead := self.advance(at, 1)):
+            return ahead.after
+        return at

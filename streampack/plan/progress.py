@@ -11,6 +11,7 @@ from streampack.plan.cursor import Cursor
 from streampack.plan.order import Interleaving
 
 PASS = 1_000_000  # passes are counted in millionths
+SMALLEST_WINDOW, LARGEST_WINDOW = 1024, 8192
 # A sample's position in its leg's order, and a span of its tokens. A `stop` of 0 is the sample's end.
 SPAN = row_type(np.int64, "position", "start", "stop")
 
@@ -30,14 +31,29 @@ class Unread(NamedTuple):
         return np.frombuffer(self.spans, SPAN) if self.spans else make_table(SPAN, 0)
 
 
+class Stretch(NamedTuple):
+    """Positions start..stop of an order that has keys of its own. Only converted states have these."""
+
+    shards_key: int
+    samples_key: int
+    start: int
+    stop: int
+
+
 class PassOrder(NamedTuple):
-    """A pass's way through shards first..end of a source. Shards that are appended make a further leg."""
+    """The order in which a pass reads shards first..end of a source. Appended shards get a further one."""
 
     first: int
     end: int
     key: int
     seating: Interleaving
     lanes: int
+    window: int = SMALLEST_WINDOW  # samples that are shuffled among themselves, after the shards' turns
+    # Where the source began the pass in a pool, the samples in each shard of the paths around it. Those
+    # shards keep their places in the order, and are passed over.
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    stretches: tuple[Stretch, ...] = ()  # if there are any, they are the lanes
 
 
 class LaneProgress(NamedTuple):

@@ -1,42 +1,108 @@
 """A standing as it is saved and sent, with enough of the settings to say later what has changed."""
 
-from collections.abc import Mapping
-from typing import Annotated
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from streampack.plan.cursor_text import as_text
+from streampack.base.checks import FormatError
+from streampack.catalog.catalog import Catalog
+from streampack.errors import StateError
+from streampack.plan.cursor_text import as_text, counts_as_text, counts_from_text, from_text
 from streampack.plan.planner import Planner
-from streampack.plan.progress import Progress
+from streampack.plan.progress import Progress, SourceProgress, Unread
 
-_Count = Annotated[int, Field(ge=0, lt=2**60)]
+Count = Annotated[int, Field(ge=0, lt=2**60)]
+_Shards = tuple[Annotated[int, Field(ge=1, lt=2**31)], str]  # their number and digest
+# A longer list of paths is saved as one, so that it does not swell the state. It can then only grow.
+MOST_SAVED_PATHS = 64
 
 
-class _Saved(BaseModel):
+class DataChangedError(StateError):
+    """A source does not have the shards that a state has read from."""
+
+
+class SavedModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
 
-class SavedSource(_Saved):
-    tokens: _Count  # consumed, in the whole run
+class SavedPath(SavedModel):
+    """A path of a pool, with what the others need to go on without it."""
+
+    name: str
+    shards: _Shards
+    tokens: Count  # that it holds
+    samples: str  # of each shard, as `counts_as_text` gives them
+
+    @model_validator(mode="after")
+    def _check_samples(self) -> Self:
+        counts_from_text(self.samples, self.shards[0])
+        return self
+
+
+class SavedSource(SavedModel):
+    tokens: Count  # consumed, in the whole run
     passes: float  # likewise. It is for people: the cursor decides.
-    size: _Count  # the tokens of a pass
-    shards: tuple[_Count, str]  # their number and digest
+    size: Count  # the tokens of a pass
+    shards: _Shards
     settings: dict[str, float | str]
     cursor: str
+    is_named: bool | None = None  # by the user, and not by its path. States of version 2 do not say.
+    paths: tuple[SavedPath, ...] = ()  # of a pool
+    is_long_list: bool = False  # a pool whose paths are not saved
+
+    def decoded(self, name: str) -> tuple[SourceProgress, list[Unread]]:
+        """Its progress, and what each of its lanes has not yet given."""
+        try:
+            return from_text(self.cursor, self.tokens)
+        except FormatError as error:
+            raise damaged_cursor(name, str(error)) from None
 
 
-class SavedRun(_Saved):
-    cursor: tuple[_Count, _Count]
-    tokens: tuple[_Count, _Count, _Count, _Count]  # of the run, the epoch, its weighted sources, the phase
-    phase: _Count
-    width: _Count
+def damaged_cursor(name: str, problem: str) -> StateError:
+    return StateError(f"The state's cursor of source {name} is damaged: {problem}. Use another checkpoint.")
+
+
+class SavedRun(SavedModel):
+    cursor: tuple[Count, Count]
+    tokens: tuple[Count, Count, Count, Count]  # of the run, the epoch, its weighted sources, the phase
+    phase: Count
+    width: Count
     past: str  # a digest of the phases that have ended
-    phase_length: _Count | None
+    phase_length: Count | None
     packing: str  # a digest of all else that decides how samples are packed
     settings: str  # a digest of all data and settings
     lineage: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
     sources: dict[str, SavedSource]  # in the config's order
     retired: dict[str, SavedSource] = {}  # those that have left the config, and may come back
+
+    @property
+    def known(self) -> dict[str, SavedSource]:
+        """A new dict of all the sources that the run has ever had."""
+        return self.sources | self.retired
+
+
+def unique_name(name: str, taken: Collection[str]) -> str:
+    numbered = (f"{name} ({number})" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+
+
+def paths_of(catalog: Catalog, entries: range, shard_count: int) -> tuple[SavedPath, ...]:
+    """Some entries as the paths of a pool that ends after so many shards."""
+    paths, end = [], catalog.entries[entries.start].shards.start + shard_count
+    for entry in catalog.entries[entries.start : entries.stop]:
+        shards = range(entry.shards.start, min(entry.shards.stop, end))
+        summaries = [catalog.shards[shard].summary for shard in shards]
+        paths.append(
+            SavedPath.model_construct(
+                name=entry.name,
+                shards=(len(shards), catalog.digest_of(shards)),
+                tokens=sum(summary.tokens for summary in summaries),
+                samples=counts_as_text([summary.samples for summary in summaries]),
+            )
+        )
+    return tuple(paths)
 
 
 def passes_of(plan: Planner, at: Progress, number: int) -> float:
@@ -45,21 +111,35 @@ def passes_of(plan: Planner, at: Progress, number: int) -> float:
     return round(source.passes + min(source.pass_tokens / max(tokens, 1), 1.0), 4)
 
 
-def save(plan: Planner, at: Progress, lineage: str, retired: Mapping[str, SavedSource]) -> SavedRun:
+def _saved_source(plan: Planner, at: Progress, number: int) -> SavedSource:
+    source, progress = plan.catalog.sources[number], at.sources[number]
+    entries = plan.catalog.entries_of(source)
+    is_long_list = len(entries) > MOST_SAVED_PATHS
+    has_paths = len(entries) > 1 and not is_long_list
+    return SavedSource.model_construct(
+        tokens=progress.tokens,
+        passes=passes_of(plan, at, number),
+        size=plan.phases[at.phase].packers[number].totals_per_pass.tokens,
+        shards=plan.identity.shards[number],
+        settings=plan.identity.of_sources(at.phase)[number],
+        cursor=as_text(progress, plan.unread(at, number)),
+        is_named=bool(source.config.name),
+        paths=paths_of(plan.catalog, entries, len(source.shards)) if has_paths else (),
+        is_long_list=is_long_list,
+    )
+
+
+def save(
+    plan: Planner,
+    at: Progress,
+    lineage: str,
+    retired: Mapping[str, SavedSource],
+    only: Iterable[int] | None = None,
+) -> SavedRun:
+    """With `only`, the result holds just the sources with those numbers."""
     identity, phase = plan.identity, plan.phases[at.phase]
-    sources = {
-        name: SavedSource.model_construct(
-            tokens=source.tokens,
-            passes=passes_of(plan, at, number),
-            size=phase.packers[number].totals_per_pass.tokens,
-            shards=identity.shards[number],
-            settings=settings,
-            cursor=as_text(source, plan.unread(at, number)),
-        )
-        for number, (name, source, settings) in enumerate(
-            zip(plan.names, at.sources, identity.of_sources(at.phase), strict=True)
-        )
-    }
+    numbers = range(len(plan.names)) if only is None else only
+    sources = {plan.names[number]: _saved_source(plan, at, number) for number in numbers}
     return SavedRun(
         cursor=at.cursor,
         tokens=(at.tokens, at.epoch_tokens, at.weighted_tokens, at.phase_tokens),

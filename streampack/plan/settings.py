@@ -8,9 +8,6 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from streampack.config.schema import Config
 
-# A change to the order of samples or to packs needs a new plan, and must keep the older ones.
-NEWEST_PLAN = 2
-
 # The settings that every state lists. Never change these: see `later_settings`.
 _FIRST_KEYS = {
     "data": ("max_samples_per_sequence", "shuffle", "seed", "open_shards", "lanes", "epoch_tokens"),
@@ -24,7 +21,7 @@ _FIRST_KEYS = {
     ),
 }
 # Keys that do not decide the plan, or that do so through the fingerprint, the weights, the options or
-# plan 2's `Identity`.
+# `Identity`.
 _OTHER_KEYS = {
     "data": ("sources", "fields", "split", "phases", "holdout", "exclude"),
     "packing": ("pad_token_id", "balanced_knapsack_delta", "min_bin_count", "bin_count_multiple", "options"),
@@ -35,7 +32,7 @@ def digest(value: Any, length: int = 12) -> str:
     return xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())[:length]
 
 
-def _short(value: Any) -> str:
+def shortened(value: Any) -> str:
     text = json.dumps(value, sort_keys=True)
     return text if len(text) <= 200 else f"{text[:160]}... ({xxh3_64_hexdigest(text.encode())})"
 
@@ -47,9 +44,8 @@ def first_settings(config: Config) -> dict[str, Any]:
         for section, keys in _FIRST_KEYS.items()
         for key in keys
     }
-    weights = [source.weight for source in config.data.sources if source.weight]
-    settings["data.sources.weight"] = _short(weights if config.plan_version == 1 else [])
-    settings["packing.options"] = _short(config.packing.packer_options())
+    settings["data.sources.weight"] = "[]"  # a state keeps its keys; the weights are with its sources
+    settings["packing.options"] = shortened(config.packing.packer_options())
     return settings
 
 
@@ -64,7 +60,7 @@ def later_settings(config: Config) -> dict[str, Any]:
         listed = {*keys, *_OTHER_KEYS[section]}
         changed = getattr(config, section).model_dump(mode="json", exclude_defaults=True, exclude=listed)
         for key, value in changed.items():
-            settings[f"{section}.{key}"] = _short(value) if isinstance(value, list | dict) else value
+            settings[f"{section}.{key}"] = shortened(value) if isinstance(value, list | dict) else value
     return settings
 
 
@@ -93,10 +89,8 @@ def changed_since(saved: Mapping[str, Any], ours: Mapping[str, Any], owner: str 
 
 
 def mixing_settings(config: Config) -> dict[str, Any]:
-    """What else two processes compare under plan 2. The fingerprint covers what the sources select."""
-    if config.plan_version == 1:
-        return {}
+    """What else two processes compare. The fingerprint covers what the sources select."""
     own = {"name", "weight", "passes", "max_passes", "where"}
     amounts = [source.model_dump(include=own, exclude_none=True) for source in config.data.sources]
     phases = [phase.model_dump(exclude_none=True) for phase in config.data.phases]
-    return {"data.sources": _short(amounts), "data.phases": _short(phases)}
+    return {"data.sources": shortened(amounts), "data.phases": shortened(phases)}

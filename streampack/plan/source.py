@@ -1,6 +1,7 @@
 """One source's legs and segments, at one width."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,17 @@ from streampack.plan.opened import packer_arguments
 from streampack.plan.order import Interleaving, ReadOrder, ShardSamples
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PassTotals, PieceTable
-from streampack.plan.progress import LaneProgress, PassOrder, Unread
+from streampack.plan.progress import LARGEST_WINDOW, SMALLEST_WINDOW, LaneProgress, PassOrder, Unread
 from streampack.plan.segment import Segment, owners_of, spread_long_samples
 from streampack.plan.segment_packing import pack_segment, shuffled_nearby
-from streampack.plan.totals import source_totals
+from streampack.plan.shard_pieces import Gathered
 from streampack.plan.wrapping import wrap
 
 # Saved states depend on all of these.
 _FEWEST_SEATS, _MOST_SEATS = 16, 256
 _SEATED_SAMPLES = 16 << 20  # in the open shards of all sources, whose indexes readers hold
-_WINDOW = 1024  # samples that are shuffled among themselves, after the shards' turns
+_WINDOW_TOKENS = 1 << 21  # that are shuffled among themselves, where few shards are open
+_MANY_OPEN_SHARDS = 32
 _LANE_PACKS = 32  # a lane has at least so many, since its last one is seldom full
 _SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_A_SEAT = 256, 8192, 256
 _SEGMENT_POSITIONS = 384, 1 << 22
@@ -30,23 +32,25 @@ _SEGMENT_POSITIONS = 384, 1 << 22
 
 def _unit_for(seats: int) -> int:
     """Adjacent samples that a shard gives in turn, so that one read takes them. Other shards' lie between."""
-    return 1 if seats < 32 else min(1 << (seats // 8).bit_length() - 1, 16)
+    return 1 if seats < _MANY_OPEN_SHARDS else min(1 << (seats // 8).bit_length() - 1, 16)
 
 
 class SourcePacker:
-    def __init__(self, table: PieceTable, number: int, totals_url: str) -> None:
-        self._table, self._config, self._totals_url = table, table.config, totals_url
-        self._source, self._source_count = table.catalog.sources[number], len(table.catalog.sources)
-        counts = [table.catalog.shards[shard].summary.samples for shard in self._source.shards]
+    def __init__(
+        self, table: PieceTable, number: int, shuffle_name: str, count_totals: Callable[[], PassTotals]
+    ) -> None:
+        self._table, self._config, self._count_totals = table, table.config, count_totals
+        self.source, self._source_count = table.catalog.sources[number], len(table.catalog.sources)
+        counts = [table.catalog.shards[shard].summary.samples for shard in self.source.shards]
         self._counts = np.array(counts, np.int64)
         self._before = offsets_of(self._counts).tolist()
         self._orders: Lru[PassOrder, ReadOrder] = Lru(2)
-        self.name, self.shards = self._source.name, len(counts)
+        self.name, self.shards, self._shuffle_name = self.source.name, len(counts), shuffle_name
 
     @functools.cached_property
     def totals_per_pass(self) -> PassTotals:
-        """In one pass."""
-        return source_totals(self._table, self._source.shards, self._totals_url)
+        """The samples and tokens that one pass delivers."""
+        return self._count_totals()
 
     @functools.cached_property
     def _packer(self) -> dict[str, Any]:
@@ -63,14 +67,27 @@ class SourcePacker:
             affordable = _SEATED_SAMPLES // max(self._source_count, 4) * shards // max(samples, 1)
             seats = max(_FEWEST_SEATS, -(-min(_MOST_SEATS, affordable) // lanes))
         seating = Interleaving(min(seats, shards), data.max_samples_per_sequence or 1, data.shuffle)
-        key = derive_key(data.seed, f"source {self.name}", passes if data.shuffle else 0, first)
-        leg = PassOrder(first, self.shards, key, seating, lanes)
+        key = derive_key(data.seed, f"source {self._shuffle_name}", passes if data.shuffle else 0, first)
+        leg = PassOrder(first, self.shards, key, seating, lanes, self._window(seating.seats * lanes))
         return leg, tuple(LaneProgress(Unread(self.lane(leg, lane).start)) for lane in range(lanes))
 
+    def _window(self, open_shards: int) -> int:
+        """How many samples are shuffled among themselves. Many open shards mix them well without that."""
+        if open_shards >= _MANY_OPEN_SHARDS:
+            return SMALLEST_WINDOW
+        samples, tokens = self.totals_per_pass
+        return min(max(_WINDOW_TOKENS * samples // max(tokens, 1), SMALLEST_WINDOW), LARGEST_WINDOW)
+
+    def positions(self, leg: PassOrder) -> int:
+        """The number of positions in an order."""
+        return self._before[leg.end] - self._before[leg.first] + sum(leg.before) + sum(leg.after)
+
     def lane(self, leg: PassOrder, lane: int) -> range:
-        """Its positions."""
-        samples = self._before[leg.end] - self._before[leg.first]
-        return range(samples * lane // leg.lanes, samples * (lane + 1) // leg.lanes)
+        """The positions that a lane reads."""
+        if leg.stretches:
+            return range(leg.stretches[lane].start, leg.stretches[lane].stop)
+        positions = self.positions(leg)
+        return range(positions * lane // leg.lanes, positions * (lane + 1) // leg.lanes)
 
     def _segment_end(self, leg: PassOrder, lane: range, last: int) -> int:
         """A lane is cut into equal segments. This is the end of the one that holds position `last`.
@@ -81,21 +98,27 @@ class SourcePacker:
         pieces = max(gives.samples, gives.tokens // width, 1)
         for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
         wanted = max(_SEGMENT_PIECES, _PIECES_A_SEAT * leg.seating.seats, for_packs)
-        size = min(max(wanted * self._before[-1] // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
+        positions = self._before[-1] + sum(leg.before) + sum(leg.after)
+        size = min(max(wanted * positions // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
         size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
         return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
 
+    def _read_order(self, leg: PassOrder, shards_key: int, samples_key: int, unit: int = 1) -> ReadOrder:
+        counts = np.concatenate([leg.before, self._counts[leg.first : leg.end], leg.after]).astype(np.int64)
+        first_shard = self.source.shards.start + leg.first - len(leg.before)
+        return ReadOrder(first_shard, counts, leg.seating, shards_key, samples_key, unit)
+
     def _addresses(
-        self, leg: PassOrder, lane: range, first: int, end: int
+        self, leg: PassOrder, number: int, first: int, end: int
     ) -> tuple[ShardSamples, np.ndarray]:
-        """Samples by shard, and for each of the positions its place among them all."""
-        unit = _unit_for(leg.seating.seats)
+        """The samples at positions first..end of a lane, by shard, and each position's place among them."""
+        if leg.stretches:
+            stretch = leg.stretches[number]
+            return self._read_order(leg, stretch.shards_key, stretch.samples_key).between(first, end)
+        unit, lane = _unit_for(leg.seating.seats), self.lane(leg, number)
         if (order := self._orders.get(leg)) is None:
-            shards = self._source.shards.start + leg.first, self._counts[leg.first : leg.end]
-            order = self._orders.put(
-                leg, ReadOrder(*shards, leg.seating, draw(leg.key, 0), draw(leg.key, 1), unit)
-            )
-        run, most = leg.seating.run, _WINDOW // unit
+            order = self._orders.put(leg, self._read_order(leg, draw(leg.key, 0), draw(leg.key, 1), unit))
+        run, most = leg.seating.run, leg.window // unit
         window = most // run * run if leg.seating.shuffle and 2 * run <= most else 1
         start = first - (first - lane.start) % window
         stop = min(end + (lane.start - end) % window, lane.stop)
@@ -115,13 +138,15 @@ class SourcePacker:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
         first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
-        runs, places = self._addresses(leg, self.lane(leg, lane), first, end)
-        samples, lengths = self._table.gather(runs, places)
+        runs, places = self._addresses(leg, lane, first, end)
+        if leg.before or leg.after:
+            runs, places = runs.within(self.source.shards[leg.first : leg.end], places)
+        samples, lengths = self._gather(runs, places)
         if len(listed):
             is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
             is_read = np.arange(first, max(positions) + 1) < anchor.mark
             is_read[listed["position"][~is_partial] - first] ^= True
-            spans = listed[is_partial]
+            spans = listed[is_partial & (places[listed["position"] - first] >= 0)]
             begun, firsts = np.unique(spans["position"] - first, return_index=True)
             is_read[begun] = False
             read, rests = np.flatnonzero(is_read), self._rests(runs, places[spans["position"] - first], spans)
@@ -129,6 +154,16 @@ class SourcePacker:
             offsets = rests.offsets[np.concatenate([0 * read, firsts, [len(spans)]])]
             samples = samples.replaced(np.append(read, begun), Packs(offsets, rests.pieces))
         return range(first, end), runs, samples, lengths
+
+    def _gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
+        """The pieces of the sample at each place. A place of -1 is another source's, and has none."""
+        if (is_ours := places >= 0).all():
+            return self._table.gather(runs, places)
+        numbers, lengths = np.where(is_ours, np.cumsum(is_ours) - 1, -1), np.zeros(len(places), np.int32)
+        if not is_ours.any():
+            return Gathered(Packs.join([]).take(numbers), lengths)
+        samples, lengths[is_ours] = self._table.gather(runs, places[is_ours])
+        return Gathered(samples.take(numbers), lengths)
 
     def _rests(self, runs: ShardSamples, places: np.ndarray, spans: np.ndarray) -> Packs:
         """The pieces of each span, whose samples lie at these places among the runs."""

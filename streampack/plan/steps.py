@@ -10,9 +10,10 @@ from streampack.base.tables import join_tables, make_table, row_type
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
-from streampack.plan.cursor import Cursor, Stream
+from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
+from streampack.plan.stream import MixedStream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000
@@ -89,7 +90,7 @@ def _places(epoch: int, start: int, stop: int) -> np.ndarray:
     return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
 
 
-def _within_epoch(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
+def _within_epoch(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), size = cursor, deal.global_batch_size
     one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
     left = stream.count_packs(epoch, start + count * size + one_more_step) - start
@@ -102,7 +103,7 @@ def _within_epoch(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) 
     return _Taken(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
+def _across_epochs(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
     (epoch, start), wanted = cursor, count * deal.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
@@ -135,7 +136,7 @@ def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
     return costs
 
 
-def plan_steps(stream: Stream, deal: RankLayout, cursor: Cursor, count: int) -> Steps:
+def plan_steps(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
     lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
     if cursor.position:

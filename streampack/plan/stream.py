@@ -39,7 +39,7 @@ class MixedStream:
         self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
         self.changes = list[str]()  # since the origin was saved
         if origin is not None:
-            self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
+            self.plan, self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
         self._standings: OrderedDict[Cursor, Progress] = OrderedDict()

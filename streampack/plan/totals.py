@@ -6,6 +6,7 @@ import numpy as np
 
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
+from streampack.base.parallel import run_parts
 from streampack.errors import StorageError
 from streampack.plan.pieces import PassTotals, PieceTable
 
@@ -13,7 +14,7 @@ TOTALS_FORMAT = Format(b"SPTOTAL\0")
 _WORTH_STORING = 64  # indexes
 
 
-def source_totals(table: PieceTable, shards: range, url: str) -> PassTotals:
+def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1) -> PassTotals:
     """The URL must name all that decides them."""
     if sum(map(table.loses_tokens, shards)) < _WORTH_STORING:
         return table.totals_of(shards)
@@ -21,7 +22,9 @@ def source_totals(table: PieceTable, shards: range, url: str) -> PassTotals:
         stored = Container.from_buffer(TOTALS_FORMAT, table.catalog.storage.read(url)).get("totals", np.int64)
         check(len(stored) == len(PassTotals._fields), "it holds other totals")
         return PassTotals(*stored.tolist())
-    found = table.totals_of(shards)
+    size = -(-len(shards) // (1 if processes == 1 else 4 * processes))
+    parts = [shards[at : at + size] for at in range(0, len(shards), size)]
+    found = PassTotals(*map(sum, zip(*run_parts(table.totals_of, parts, processes=processes), strict=True)))
     with contextlib.suppress(StorageError):  # it only saves time
         buffers = TOTALS_FORMAT.encode({}, {"totals": np.array(found, np.int64)})
         table.catalog.storage.write(url, b"".join(buffers))

@@ -5,6 +5,9 @@ import json
 import numpy as np
 
 from streampack import PackedLoader, ShardWriter
+from streampack.catalog.opening import open_sources
+from streampack.plan.planner import Planner
+from streampack.plan.stream import MixedStream
 
 SPAN = 1000  # token t of sample n is n * SPAN + t
 
@@ -31,6 +34,10 @@ def config_of(sources, width=64, loader=(), packing=(), **data):
         "packing": {"max_input_seq_length": width, "overlong": "split", **dict(packing)},
         "loader": {"batch_size": 4, **dict(loader)},
     }
+
+
+def open_stream(config):
+    return MixedStream(Planner(config, open_sources(config)))
 
 
 def pieces_of(batch):

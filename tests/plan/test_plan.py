@@ -5,13 +5,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from streampack.plan.plan import Plan
 
 from streampack import PackedLoader, load_config, register_packer
 from streampack.errors import ConfigError, PackingError
 from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import plan
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.plan import Plan
 from tests.support import (
     keys_of,
     make_config,

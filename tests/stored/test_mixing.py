@@ -15,8 +15,7 @@ from streampack import PackedLoader, ShardWriter, load_config
 from streampack.batch.compact import decode_batches
 from streampack.plan.cursor import Cursor
 from streampack.plan.settings import digest
-from streampack.plan.versions import open_stream
-from tests.plan.support import config_of, pieces_of, restored, saved, write_source
+from tests.plan.support import config_of, open_stream, pieces_of, restored, saved, write_source
 from tests.support import endlessly, random_lengths
 
 HERE = Path(__file__).parent / "mixing"

@@ -25,6 +25,7 @@ from tests.stored.record_resume import (
 FOLDER = Path(__file__).parent / "resume"
 CASES = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("cases/*.json"))}
 MOST_EPOCHS = 60
+del CASES["folder.plan1"]["config"]["data"]["plan_version"]  # as the error for a value of 1 says
 
 pytestmark = pytest.mark.filterwarnings("ignore:Shards in .* earlier release")
 

@@ -9,8 +9,10 @@ from streampack.catalog.prepared import Lease
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
 from streampack.plan.cursor import Cursor
-from streampack.plan.opened import OpenPlan, SourceShare
+from streampack.plan.old_states import PlanOneRun
+from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 
 
@@ -24,7 +26,7 @@ class DataFacts:
     tokens: int
 
     @classmethod
-    def of(cls, plan: OpenPlan) -> "DataFacts":
+    def of(cls, plan: Planner) -> "DataFacts":
         totals = plan.catalog.totals
         return cls(plan.fingerprint, len(plan.catalog.shards), totals.samples, totals.tokens)
 
@@ -39,7 +41,7 @@ class Demands:
     with_unknown_ids: tuple[str, ...] = ()  # the sources that `max_token_id` does not cover
 
     @classmethod
-    def of(cls, plan: OpenPlan, exact: bool) -> "Demands":
+    def of(cls, plan: Planner, exact: bool) -> "Demands":
         longest = plan.pieces.largest.sequence if exact else plan.pieces.longest_bound
         catalog = plan.catalog
         return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids)
@@ -49,7 +51,10 @@ class Feed(Protocol):
     facts: DataFacts
     shape: BatchShape
     prepared: list[tuple[str, Lease]]  # each raw source that is read here, with its shards
-    source_names: list[str]
+
+    @property
+    def source_names(self) -> list[str]:
+        """Those of the run that is followed."""
 
     @property
     def restarts(self) -> int:
@@ -58,10 +63,13 @@ class Feed(Protocol):
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         """The epoch's packs, or `limit` if there are more."""
 
-    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun | None]:
-        """What gives plan 2's run at the cursor, at any later time. Making it costs nothing."""
+    def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun]:
+        """What gives the saved run at the cursor, at any later time. Making it costs nothing."""
 
-    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+    def seek(self, cursor: Cursor) -> None:
+        """Learn now what `bookmark` needs at a cursor that no batch has led to."""
+
+    def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
         """A saved run under today's data and settings, and what has changed."""
 
     def follow(self, run: SavedRun | None) -> None:
@@ -74,8 +82,8 @@ class Feed(Protocol):
 
     def sources(self) -> tuple[SourceShare, ...]: ...
 
-    def demands(self, exact: bool = False) -> Demands | None:
-        """None from a data worker that is too old to say. With `exact`, many indexes may be read."""
+    def demands(self, exact: bool = False) -> Demands:
+        """What the data asks of a model. With `exact`, many indexes may be read."""
 
     def count_as(self, layout: Layout) -> None:
         """Choose the layout in which later batches' micro-batches are counted."""

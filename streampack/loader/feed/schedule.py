@@ -16,15 +16,16 @@ from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.provenance import Provenance
 from streampack.config.schema import AUTO, Config
 from streampack.errors import ConfigError
-from streampack.plan.cursor import WINDOW_SLOTS, Cursor, Stream
+from streampack.plan.cursor import Cursor
 from streampack.plan.groups import Sequences
-from streampack.plan.opened import OpenPlan
 from streampack.plan.packs import PIECE, Packs, slots_of
+from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout, Steps, plan_steps
+from streampack.plan.stream import MixedStream
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
-_TASK_SLOTS = WINDOW_SLOTS
+_TASK_SLOTS = 1 << 21
 _TASK_GLOBAL_PACKS = 1 << 14
 _SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
 _REMOTE_TASKS_AHEAD = 4
@@ -61,7 +62,7 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 class Schedule:
     """One rank's tasks. It is cheap to make: all that is cached lies in the stream, which may be shared."""
 
-    def __init__(self, stream: Stream, deal: RankLayout, spec: MicroBatchSpec) -> None:
+    def __init__(self, stream: MixedStream, deal: RankLayout, spec: MicroBatchSpec) -> None:
         self.stream, self.deal, self.spec = stream, deal, spec
         self._layout: Layout = "packed"
         config, catalog = stream.plan.config, stream.plan.catalog
@@ -198,7 +199,7 @@ class Schedule:
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 
-def _task_scale(plan: OpenPlan) -> int:
+def _task_scale(plan: Planner) -> int:
     """Each shard of a task has a cost of its own, so tasks over many are larger, where none is read ahead."""
     catalog, seats = plan.catalog, plan.config.data.open_shards
     if catalog.is_remote or catalog.is_compressed:

@@ -2,7 +2,7 @@
 
 Its keys never change. torch.distributed.checkpoint asks a fresh loader for its keys, and fails before any
 code of ours runs if a checkpoint lacks one. So further content goes inside a value: it is JSON after the
-fingerprint and a space. A state with such additions has version 2, and any other has version 1.
+fingerprint and a space.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pydantic import ValidationError
@@ -23,9 +23,9 @@ from streampack.errors import StateError
 from streampack.formats.samples.tokens import token_names
 from streampack.loader.feed.feed import DataFacts, Feed
 from streampack.plan.cursor import Cursor
-from streampack.plan.saved import SavedRun
+from streampack.plan.old_states import PlanOneRun, check_settings
+from streampack.plan.saved import DataChangedError, SavedRun
 from streampack.plan.settings import (
-    NEWEST_PLAN,
     changed_since,
     first_settings,
     later_settings,
@@ -37,7 +37,8 @@ from streampack.plan.steps import RankLayout
 Prepared = Sequence[tuple[str, Lease]]
 STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint
 
-_NEWEST = {"version": 2, "plan_version": NEWEST_PLAN}
+# What is written. A `plan_version` of 1 marks a state that `old_states` converts.
+_VERSIONS = {"version": 3, "plan_version": 2}
 _ADDITIONS = {"settings", "prepared", "fields", "run", "raw"}
 _PARTS = {
     "inputs": "its files",
@@ -69,37 +70,25 @@ def token_fields(shape: BatchShape) -> str | None:
 
 
 def make_state(
-    config: Config, feed: Feed, cursor: Cursor, bookmark: Callable[[], SavedRun | None]
+    config: Config, feed: Feed, cursor: Cursor, bookmark: Callable[[], SavedRun]
 ) -> dict[str, Any]:
-    data, version, run = dataclasses.asdict(feed.facts), 1, bookmark()
-    additions: dict[str, Any] = {
+    additions = {
         "settings": later_settings(config),
         "prepared": [lease.recipe for _, lease in feed.prepared],
         "fields": token_fields(feed.shape),
+        "raw": [name for name, _ in feed.prepared],
+        "run": bookmark().model_dump(exclude_defaults=True),  # the order of its sources counts
     }
-    if run:  # the order of its sources counts, so its keys are not sorted
-        additions |= {
-            "raw": [name for name, _ in feed.prepared],
-            "run": run.model_dump(exclude_defaults=True),
-        }
-    if used := {key: value for key, value in additions.items() if value}:
-        layout: dict[str, Any] = {"separators": (",", ":")} if run else {"sort_keys": True}
-        data["fingerprint"] += " " + json.dumps(used, **layout)
-        version = 2
-    return {
-        "version": version,
-        "plan_version": config.plan_version,
-        "epoch": cursor.epoch,
-        "position": cursor.position,
-        "data": data,
-        "settings": first_settings(config),
-    }
+    data = dataclasses.asdict(feed.facts)
+    used = {key: value for key, value in additions.items() if value}
+    data["fingerprint"] += " " + json.dumps(used, separators=(",", ":"))
+    return _VERSIONS | cursor._asdict() | {"data": data, "settings": first_settings(config)}
 
 
 def shared_view(config: Config, feed: Feed, deal: RankLayout) -> dict[str, Any]:
     """All that the ranks of a job must agree on, but for their position."""
     view = {f"the data's {key}": value for key, value in dataclasses.asdict(feed.facts).items()}
-    view |= {"plan_version": config.plan_version, "data.fields": token_fields(feed.shape) or "unset"}
+    view |= {"data.fields": token_fields(feed.shape) or "unset"}
     view |= {f"loader.{key}": getattr(deal, key) for key in ("batch_size", "tail", "endless", "balance")}
     view |= mixing_settings(config)
     return view | plan_settings(config) | {f"mb_spec.{key}": value for key, value in config.mb_spec}
@@ -140,41 +129,62 @@ class Resumable(Protocol):
     facts: DataFacts
     shape: BatchShape
 
-    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]: ...
+    def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]: ...
 
 
 class Restored(NamedTuple):
     cursor: Cursor
-    run: SavedRun | None  # under plan 2, carried over to today's data and settings
+    run: SavedRun  # carried over to today's data and settings
     changes: list[str]
+
+
+AnyFeed = TypeVar("AnyFeed", bound=Resumable)
+
+
+def restore(
+    state: Any,
+    config: Config,
+    feed: AnyFeed,
+    prepared: Prepared,
+    reopen: Callable[[list[Lease]], AnyFeed],
+    *,
+    allow_changes: bool,
+) -> tuple[AnyFeed, Restored]:
+    """Read a state, and return the feed that goes on from it.
+
+    A raw source resumes wherever it still gives the same shards. If an upgrade has made it give others,
+    `reopen` is asked for a feed that reads the old ones from the cache.
+    """
+    try:
+        return feed, read_state(state, config, feed, allow_changes)
+    except DataChangedError:
+        if not (kept := shards_named_by(state, feed.facts, prepared)):
+            raise
+    feed = reopen(kept)
+    return feed, read_state(state, config, feed, allow_changes)
 
 
 def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool) -> Restored:
     """Unless changes are allowed, the state must belong to this data and these settings."""
     _check_form(state)
     data, additions = _take_additions(state["data"])
-    saved = {"plan_version": state["plan_version"], **state["settings"], **additions.get("settings", {})}
-    ours = {"plan_version": config.plan_version, **plan_settings(config)}
-    if "fields" in additions:  # earlier releases did not note them
+    saved, ours = {**state["settings"], **additions.get("settings", {})}, plan_settings(config)
+    if "fields" in additions:  # states of version 1 do not note them
         saved["data.fields"], ours["data.fields"] = additions["fields"], token_fields(feed.shape) or "unset"
-    cursor, changes = Cursor(state["epoch"], state["position"]), changed_since(saved, ours)
-    if 1 in (state["plan_version"], config.plan_version):
-        if changes := changes + changed_since(data, dataclasses.asdict(feed.facts), "the data's "):
-            raise StateError(
-                f"The state belongs to another stream: {'; '.join(changes)}. Go back to the data and "
-                "settings that it was saved with, or start without it. Only a run that began with "
-                "data.plan_version: 2 can follow changes, with allow_changes=True."
-            )
-        return Restored(cursor, None, [])
+    cursor = Cursor(state["epoch"], state["position"])
     try:
+        if state["plan_version"] == 1:
+            check_settings(saved, ours, config)
+            run, _ = feed.carry_over(PlanOneRun.of(cursor, data.get("fingerprint"), saved))
+            return Restored(Cursor(*run.cursor), run, [])
         old = SavedRun.model_validate(additions.get("run"))
     except ValidationError:
         raise _malformed(state["data"], "fingerprint") from None
-    run, found = feed.carry_over(old)
-    cursor = Cursor(*run.cursor) if cursor == old.cursor else cursor
+    run, in_sources = feed.carry_over(old)
+    cursor, changes = Cursor(*run.cursor) if cursor == old.cursor else cursor, changed_since(saved, ours)
     if saved.get(_WIDTH) == ours[_WIDTH] and old.phase < len(config.widths):  # a phase may have its own
         changes += changed_since({"the width": old.width}, {"the width": config.widths[old.phase]})
-    if (changes := changes + found) and not allow_changes:
+    if (changes := changes + in_sources) and not allow_changes:
         raise StateError(
             f"The run has changed since the state was saved: {listed(changes)}. To go on with each source's "
             "unread samples under the new settings, pass allow_changes=True. Otherwise undo the changes."
@@ -194,9 +204,9 @@ def _check_form(state: Any) -> None:
         number = state.get(key)
         if type(number) is not int or not 0 <= number < 1 << 48:
             raise _malformed(state, key)
-        if key in _NEWEST and not 1 <= number <= _NEWEST[key]:
+        if key in _VERSIONS and not 1 <= number <= _VERSIONS[key]:
             raise StateError(
-                f"The state has {key} {number}, and this release reads up to {_NEWEST[key]}. "
+                f"The state has {key} {number}, and this release reads up to {_VERSIONS[key]}. "
                 "Upgrade Streampack."
             )
     for key in ("data", "settings"):

@@ -1,0 +1,122 @@
+"""Which paths are pooled when a run resumes.
+
+A run keeps the sources that it has, whatever a new run of today's config would pool. Where the paths of a
+pool no longer form one source, the pool's progress is divided among them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from streampack.catalog.catalog import Catalog
+from streampack.catalog.naming import may_be_one_path
+from streampack.plan.cursor_text import as_text, counts_from_text
+from streampack.plan.progress import SourceProgress
+from streampack.plan.saved import SavedPath, SavedRun, SavedSource, paths_of, unique_name
+
+
+def _places(catalog: Catalog, saved: Iterable[SavedSource]) -> Iterator[tuple[tuple[int, str], range]]:
+    """From left to right, the count and digest of each saved source, and the entries that it covers now.
+
+    Where several begin with one entry, the longest is taken.
+    """
+    digests = defaultdict[int, set[str]](set)
+    for source in saved:
+        digests[source.shards[0]].add(source.shards[1])
+    counts, entry = sorted(digests, reverse=True), 0
+    while entry < len(catalog.entries):
+        shards, covered = catalog.entries[entry].shards, range(entry, entry + 1)
+        likeliest = [len(shards)] if len(shards) in digests else []
+        for count in likeliest + counts:
+            stop = shards.start + count
+            if stop > len(catalog.shards):
+                continue
+            if (digest := catalog.digest_of(range(shards.start, stop))) in digests[count]:
+                covered = range(entry, int(catalog.entry_of[stop - 1]) + 1)
+                yield (count, digest), covered
+                break
+        entry = covered.stop
+
+
+def _is_one_source(catalog: Catalog, entries: range) -> bool:
+    return len(entries) == 1 or all(catalog.entries[entry].may_pool for entry in entries)
+
+
+def _divided(name: str, pool: SavedSource, paths: Sequence[SavedPath]) -> Iterator[tuple[str, SavedSource]]:
+    """A source for each path. It goes on through the pool's order, and passes over the others' samples."""
+    progress, unread = pool.decoded(name)
+    progress = progress.packed_anew(unread)
+    counts = [count for path in paths for count in counts_from_text(path.samples, path.shards[0])]
+    total, first = max(sum(path.tokens for path in paths), 1), 0
+    for path in paths:
+        end, leg = first + path.shards[0], progress.leg
+        if leg is None or leg.end <= first:  # the pass has not reached these shards
+            own = SourceProgress(progress.passes, epoch_began=progress.epoch_began)
+        elif end <= leg.first:  # it has gone on to shards that were appended
+            own = SourceProgress(progress.passes + 1, epoch_began=progress.epoch_began)
+        else:
+            start, stop = max(first, leg.first), min(end, leg.end)
+            before, after = (*leg.before, *counts[leg.first : start]), (*counts[stop : leg.end], *leg.after)
+            own = progress._replace(
+                leg=leg._replace(first=start - first, end=stop - first, before=before, after=after),
+                pass_tokens=progress.pass_tokens * path.tokens // total,
+                deficit=0,
+            )
+        part = SavedSource(
+            tokens=pool.tokens * path.tokens // total,
+            passes=pool.passes,
+            size=pool.size * path.tokens // total,
+            shards=path.shards,
+            settings=pool.settings,
+            cursor=as_text(own, unread if own.leg else []),
+            is_named=False,
+        )
+        yield path.name, part
+        first = end
+
+
+def _with_broken_pools_divided(
+    catalog: Catalog, run: SavedRun, places: Mapping[tuple[int, str], range]
+) -> tuple[SavedRun, list[str]]:
+    changes, taken = [], {*run.sources, *run.retired}
+
+    def divide(sources: Mapping[str, SavedSource]) -> dict[str, SavedSource]:
+        divided = {}
+        for name, source in sources.items():
+            entries = places.get(source.shards)
+            paths = source.paths
+            if entries is not None:
+                is_whole = _is_one_source(catalog, entries)
+                paths = () if is_whole else paths_of(catalog, entries, source.shards[0])
+            if not paths:
+                divided[name] = source
+                continue
+            changes.append(f"the paths of source {name} are no longer read together")
+            taken.discard(name)
+            for path_name, part in _divided(name, source, paths):
+                taken.add(path_name := unique_name(path_name, taken))
+                divided[path_name] = part
+        return divided
+
+    return run.model_copy(update={"sources": divide(run.sources), "retired": divide(run.retired)}), changes
+
+
+def regroup(catalog: Catalog, run: SavedRun) -> tuple[Catalog, SavedRun, list[str]]:
+    """The catalog with the run's own sources, the run with broken pools divided, and what has changed."""
+    if [(len(each.shards), catalog.digest_of(each.shards)) for each in catalog.sources] == [
+        source.shards for source in run.sources.values()
+    ] and not run.retired:
+        return catalog, run, []
+    run, changes = _with_broken_pools_divided(catalog, run, dict(_places(catalog, run.known.values())))
+    fixed = [
+        entries for _, entries in _places(catalog, run.known.values()) if _is_one_source(catalog, entries)
+    ]
+    taken = {entry for entries in fixed for entry in entries}
+    # A path whose shards have changed stays apart too, so that it is refused and not taken for new data.
+    present = {shards for shards, _ in _places(catalog, run.known.values())}
+    absent = [name for name, source in run.known.items() if source.shards not in present]
+    fixed += [
+        range(number, number + 1)
+        for number, entry in enumerate(catalog.entries)
+        if number not in taken and any(may_be_one_path(entry.name, name) for name in absent)
+    ]
+    return catalog.pooled(fixed), run, changes
