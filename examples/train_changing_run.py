@@ -39,7 +39,9 @@ def write_sources(out):
 def make_config(out, weights, exclude=(), width=64):
     return {
         "data": {
-            "sources": [{"name": name, "path": out / name, "weight": own} for name, own in weights.items()],
+            "sources": [
+                {"name": name, "path": out / name, "weight": weight} for name, weight in weights.items()
+            ],
             "phases": [{"tokens": 3000, "weights": {"web": 1}}, {}],  # a warm-up, then the sources' weights
             "exclude": list(exclude),
         },
@@ -85,7 +87,7 @@ def train(rank, world_size, out, config, steps, skip):
                 file.writelines(
                     json.dumps([*itertools.chain(*step)]) + "\n" for step in zip(*logs, strict=True)
                 )
-            passes = {name: own.passes for name, own in loader.stats.consumed.items()}
+            passes = {name: source.passes for name, source in loader.stats.consumed.items()}
             print(f"{world_size} ranks, width {batch.input_ids.shape[1]}: loss {total:.3f}, passes {passes}")
 
 
@@ -94,12 +96,17 @@ def audit(steps, ids, excluded_from):
     counts, repeats, gaps = Counter(), 0, 0
     for number, step in enumerate(steps):
         counts.update(step)
-        for own in ids.values():
-            wanted = [counts[each] for each in own if not each.startswith(BAD_SHARD)]
+        for source_ids in ids.values():
+            wanted = [counts[each] for each in source_ids if not each.startswith(BAD_SHARD)]
             gaps += max(wanted) > min(wanted) + 1
-            repeats += any(counts[each] > min(wanted) + 1 for each in own)
+            repeats += any(counts[each] > min(wanted) + 1 for each in source_ids)
         repeats += number >= excluded_from and any(each.startswith(BAD_SHARD) for each in step)
-    unread = sum(not counts[each] for own in ids.values() for each in own if not each.startswith(BAD_SHARD))
+    unread = sum(
+        not counts[each]
+        for source_ids in ids.values()
+        for each in source_ids
+        if not each.startswith(BAD_SHARD)
+    )
     return repeats, gaps + unread
 
 

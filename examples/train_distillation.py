@@ -30,13 +30,13 @@ def main(argv=None):
         write_logits(folder)
         student = make_model(VOCABULARY)
         optimizer = torch.optim.Adam(student.parameters(), lr=1e-2)
-        config = {"data": {"plan_version": 2, "sources": folder}, "packing": {"max_input_seq_length": 256}}
+        config = {"data": {"sources": folder}, "packing": {"max_input_seq_length": 256}}
         for batch in streampack.PackedLoader(config, model=student):
             batch = batch.for_model()
             logits = student(**batch.model_inputs(labels=False)).logits
-            own = logits.log_softmax(2).gather(2, batch.fields["top_tokens"].long())
+            student = logits.log_softmax(2).gather(2, batch.fields["top_tokens"].long())
             wanted = batch.fields["top_logits"].float().log_softmax(2)
-            by_slot = F.kl_div(own, wanted, log_target=True, reduction="none").sum(2)
+            by_slot = F.kl_div(student, wanted, log_target=True, reduction="none").sum(2)
             loss = by_slot[batch.labels.roll(-1, 1) != -100].sum() / batch.global_loss_tokens
             loss.backward()
             optimizer.step()

@@ -41,7 +41,7 @@ def write_shapes(folder, processor, count, shuffle_pictures):
             question = [{"type": "image"}, {"type": "text", "text": rng.choice(QUESTIONS)}]
             messages = [{"role": "user", "content": question}, {"role": "assistant", "content": colour}]
             writer.write({"messages": messages, "images": [image]})
-    return {"data": {"sources": folder, "plan_version": 2}, "packing": {"max_input_seq_length": 256}}
+    return {"data": {"sources": folder}, "packing": {"max_input_seq_length": 256}}
 
 
 def make_model(processor):

@@ -26,7 +26,7 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as folder:
         write_pairs(folder)
         config = {
-            "data": {"plan_version": 2, "sources": folder},
+            "data": {"sources": folder},
             "packing": {"max_input_seq_length": 256, "share_prefix": True},
             "loader": {"batch_size": 2},
             "mb_spec": {"max_tokens_per_mb": 256},

@@ -1,23 +1,30 @@
-"""Widening compact batches into tensors, once, in the process that consumes them."""
+"""Widening compact batches, or samples in memory, into tensors: once, in the process that consumes them."""
 
-from collections.abc import Iterable
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from streampack.base.arrays import span_indices
+from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.tables import make_table
-from streampack.batch.compact import CompactBatches, field_name
-from streampack.batch.context import BatchContext
+from streampack.batch.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
+from streampack.batch.context import BatchContext, TreeValues
 from streampack.batch.form import InputForm
-from streampack.batch.groups import boundaries, fill_runs, place_sequences
+from streampack.batch.media import BatchMedia
+from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
-from streampack.batch.rows import fill_rows
-from streampack.batch.sequences import SEQUENCE, SKIPPED, SequenceTable
-from streampack.batch.unshared import Unshared
+from streampack.batch.rows import fill_rows, fill_runs, place_sequences
+from streampack.batch.sequences import SEQUENCE, SKIPPED, SequenceTable, boundaries
 from streampack.errors import InputError
+from streampack.formats.samples.fields import Field
+from streampack.formats.samples.record import KEY, Sample
+from streampack.formats.target import join_files
+from streampack.media.kinds import processors_for
+from streampack.plan.cursor import Cursor
+from streampack.plan.packs import slots_of
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -44,6 +51,13 @@ def _check_ids(batches: CompactBatches, limit: int) -> None:
     )
 
 
+def _media_of(batches: CompactBatches, pin_memory: bool) -> tuple[BatchMedia, ...]:
+    if batches.media is None:
+        return ()
+    by_kind = zip(processors_for(batches.shape.processor), batches.media.by_kind, strict=True)
+    return tuple(BatchMedia.of(*pair, batches.token_offsets, pin_memory) for pair in by_kind)
+
+
 class Collator:
     """Widens a task's batches one by one. They share no memory with the task, which may be used again."""
 
@@ -56,8 +70,9 @@ class Collator:
         if shape.is_joined:
             parts, batches = np.unique(batches.pack_offsets), batches.joined()
         self._batches, self._pin_memory = batches, pin_memory
-        self._context = BatchContext.of(batches, spec, form, pin_memory)
+        self._context = BatchContext.of(batches, spec, form)
         self._context.parts = parts
+        self._media = _media_of(batches, pin_memory)
         self._pack_offsets = _read_only(batches.pack_offsets)
         samples = map(_read_only, (batches.skipped, batches.tokens, batches.mask))
         self._arguments: tuple[Any, ...] = (
@@ -70,7 +85,8 @@ class Collator:
         self._sequence_counts = by_pack.reshape(-1, shape.batch_size).sum(1).tolist()
         self._global_loss_tokens = batches.steps["global_loss_tokens"].tolist()
         self._micro_batch_counts = batches.steps["micro_batches"].tolist()
-        self._totals = [None] * len(batches) if batches.totals is None else batches.totals.tolist()
+        assert batches.totals is not None
+        self._totals = batches.totals.tolist()
 
     def _allocate(self, width: int) -> tuple[np.ndarray, Iterable[torch.Tensor]]:
         size = 3, self._batches.shape.batch_size, width
@@ -83,7 +99,7 @@ class Collator:
 
     def collate(self, step: int) -> tuple[PackedBatch, int]:
         """One batch, and its own number of loss tokens."""
-        packs, unshared = self._batches.shape.batch_size, None
+        packs, tree = self._batches.shape.batch_size, None
         offsets = self._pack_offsets[step * packs : (step + 1) * packs + 1]
         if self._batches.branches is None:
             out, (ids, labels, positions) = self._allocate(self._batches.shape.width)
@@ -97,8 +113,8 @@ class Collator:
             out, (ids, labels, positions) = self._allocate(width)
             real_ends, padded_ends = boundaries(sequences.in_slot_order(), packs * width)
             total, longest = int(real_ends[-1]), int(np.diff(padded_ends).max())
-            losses, unshared = self._fill_groups(out, sequences, offsets)
-        has_fields = self._batches.per_token and unshared is None
+            losses, tree = self._fill_groups(out, sequences, offsets)
+        has_fields = self._batches.per_token and tree is None
         batch = PackedBatch(
             input_ids=ids,
             labels=labels,
@@ -111,24 +127,29 @@ class Collator:
             fields=self._further_fields(sequences.real(), ids.shape) if has_fields else {},
             sequences=sequences,
             micro_batch_count=self._micro_batch_counts[step],
-            _context=self._context,
-            _totals=self._totals[step],
-            _step=step,
-            _unshared=unshared,
+            context=self._context,
+            step_in_task=step,
+            step_totals=self._totals[step],
+            tree=tree,
+            media=self._media,
         )
         return batch, losses
 
     def _place_groups(self, offsets: np.ndarray) -> tuple[SequenceTable, int]:
         """Trees that the model cannot take are unfolded, so their rows may be wider than the plan's."""
-        batches, own, as_trees = self._batches, slice(offsets[0], offsets[-1]), self._context.form.takes_trees
+        batches, samples, as_trees = (
+            self._batches,
+            slice(offsets[0], offsets[-1]),
+            self._context.form.takes_trees,
+        )
         assert batches.branches is not None
-        branches, skipped = batches.branches[own], batches.skipped[own]
+        branches, skipped = batches.branches[samples], batches.skipped[samples]
         groups = np.cumsum(np.diff(branches["group"], prepend=branches["group"][:1]) != 0)
         rows = make_table(
             SEQUENCE,
             len(branches),
-            length=batches.lengths[own],
-            sample=np.where(skipped, SKIPPED, np.arange(own.start, own.stop)),
+            length=batches.lengths[samples],
+            sample=np.where(skipped, SKIPPED, np.arange(samples.start, samples.stop)),
             group=groups,
             unit=groups,
             shared=branches["shared"] if as_trees else 0,
@@ -143,7 +164,7 @@ class Collator:
 
     def _fill_groups(
         self, out: np.ndarray, sequences: SequenceTable, offsets: np.ndarray
-    ) -> tuple[int, Unshared | None]:
+    ) -> tuple[int, TreeValues | None]:
         batches, (token_offsets, _, tokens, mask, _, pad) = self._batches, self._arguments
         filled = fill_runs(out.reshape(3, -1), sequences.in_slot_order(), token_offsets, tokens, mask, pad)
         if filled.misfit >= 0:
@@ -159,7 +180,7 @@ class Collator:
             for file, values in batches.per_token.items()
         }
         trains = self._tensor(mask[first:end] != 0)
-        return filled.losses, Unshared(token_offsets - first, trains, fields, filled.repeats)
+        return filled.losses, TreeValues(token_offsets - first, trains, fields, filled.repeats)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).pin_memory() if self._pin_memory else torch.from_numpy(array)
@@ -187,19 +208,71 @@ class DeferredBatch(PackedBatch):
         self._deferred = batches, spec, form
 
     def __getattr__(self, name: str) -> Any:
-        if name not in PackedBatch.__dataclass_fields__ or "_deferred" not in vars(self):
+        if name not in PackedBatch.__dataclass_fields__:
             raise AttributeError(f"'PackedBatch' object has no attribute {name!r}")
         self._widen_now()
         return getattr(self, name)
 
     def _widen_now(self) -> None:
-        own = vars(self)
-        if "_deferred" in own:
-            for name, value in vars(_widen(*own.pop("_deferred"))).items():
-                own.setdefault(name, value)  # an attribute that the user has set already stays
+        """From here on it is a plain `PackedBatch`."""
+        attributes = vars(self)
+        for name, value in vars(_widen(*self._deferred)).items():
+            attributes.setdefault(name, value)  # an attribute that the user has set already stays
+        del self._deferred
+        self.__class__ = PackedBatch  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if vars(self).keys() == {"_deferred"}:
             return _widen, self._deferred
         self._widen_now()
-        return object.__new__, (PackedBatch,), vars(self)
+        return self.__reduce_ex__(protocol)
+
+
+class KeyedSample(NamedTuple):
+    key: str
+    sample: Sample  # with int32 ids and a uint8 mask
+
+
+def assemble(
+    packs: Sequence[Sequence[KeyedSample]],
+    shape: BatchShape,
+    spec: MicroBatchSpec,
+    form: InputForm,
+    branches: np.ndarray | None = None,
+) -> PackedBatch:
+    """A batch with a row for each pack, made without a plan. Every pack must fit the shape's width."""
+    keys, samples = zip(*itertools.chain(*packs), strict=True)
+    lengths = np.array([len(sample.ids) for sample in samples], np.int32)
+    losses = sum(int(np.count_nonzero(sample.mask[1:])) for sample in samples)
+    cutter = cutter_for(spec, form.is_padded, shape.batch_size * shape.width)
+    count = cutter.count(Units.single(slots_of(lengths, shape.multiple)), np.array([0, len(samples)]))[0]
+    batches = CompactBatches(
+        shape=shape,
+        steps=make_table(STEP, 1, global_loss_tokens=losses, micro_batches=count),
+        pack_offsets=offsets_of(np.array([len(pack) for pack in packs])),
+        lengths=lengths,
+        skipped=np.zeros(len(samples), np.bool_),
+        tokens=np.concatenate([sample.ids for sample in samples]),
+        mask=np.concatenate([sample.mask for sample in samples]),
+        per_token={name: _joined(samples, name, field) for name, field in shape.fields.items()},
+        files={KEY: join_files([key.encode(errors="surrogateescape") for key in keys])},
+        totals=make_table(TOTALS, 1, groups=len(samples), sequences=len(samples)),
+        branches=branches,
+        end=Cursor(0, 0),
+        values=[
+            {field_name(name): value for name, value in sample.fields.items() if name not in shape.fields}
+            for sample in samples
+        ],
+    )
+    return DeferredBatch(batches, spec, form)
+
+
+def _joined(samples: Iterable[Sample], name: str, field: Field) -> np.ndarray:
+    """A per-token field of all the samples. The reader has seen that its type holds every value."""
+    arrays = [
+        sample.fields[name]
+        if name in sample.per_token
+        else np.full((len(sample.ids), *field.shape), field.pad)
+        for sample in samples
+    ]
+    return np.concatenate(arrays, dtype=field.dtype, casting="unsafe")

@@ -6,7 +6,7 @@ import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError, model_serializer
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from pydantic import Field as Bounded
 
 from streampack.base.arrays import is_offsets, offsets_of, run_sums
@@ -15,18 +15,17 @@ from streampack.base.container import Container, Format
 from streampack.base.tables import as_matrix, as_table, row_type
 from streampack.batch.provenance import Provenance
 from streampack.config.schema import MAX_WIDTH
-from streampack.formats.manifest import GROUPS, WITH_PICTURES
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.folded import GROUP_FILE
 from streampack.formats.samples.record import KEY, RESERVED
 from streampack.formats.target import FILE_SPAN, join_files
-from streampack.media.pictures.processed import ProcessedPictures
+from streampack.media.processed import ProcessedMedia
 from streampack.plan.cursor import Cursor
 from streampack.plan.packs import BRANCH, slots_of
 from streampack.plan.steps import MAX_BATCH_SLOTS
 
-WIRE_FORMAT = Format(b"SPBATCH\0", (GROUPS, WITH_PICTURES))
+WIRE_FORMAT = Format(b"SPBATCH\0")
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
 TOTALS = row_type(np.int64, "groups", "sequences")  # of a step, on all ranks
@@ -52,17 +51,11 @@ class BatchShape(BaseModel):
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
     is_joined: bool = False  # whether a pack's samples are one sequence
-    processor: ProcessorInfo | None = None  # in data with pictures
+    processor: ProcessorInfo | None = None  # in data with media
 
     @property
     def has_groups(self) -> bool:
         return GROUP_FILE in self.fields
-
-    @model_serializer(mode="wrap")
-    def _without_unset(self, serialize: Any) -> dict[str, Any]:
-        """Data that needs neither key has the header that the first release wrote."""
-        later = ("is_joined", "processor")
-        return {key: value for key, value in serialize(self).items() if value or key not in later}
 
 
 class Dropped(NamedTuple):
@@ -78,8 +71,8 @@ class _Meta(BaseModel):
     end: tuple[NonNegativeInt, NonNegativeInt]
     dropped: Dropped
     damage: list[str]
-    notes: list[str] = []
-    shards: list[str] | None = None
+    notes: list[str]
+    shards: list[str]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -97,16 +90,24 @@ class CompactBatches:
     # Keys and per-sample files: a row of FILE_SPAN for each sample, and the bytes.
     files: dict[str, tuple[np.ndarray, np.ndarray]]
     end: Cursor  # where the stream stands after these batches and `dropped`
-    # These two are on the wire only if they are asked for.
+    branches: np.ndarray | None = None  # in data with groups, where each sample is a sequence: rows of BRANCH
+    # Batches of planned steps have these three, and only such batches can be encoded.
     epochs: np.ndarray | None = None  # of each pack
     totals: np.ndarray | None = None  # one row of TOTALS for each batch
-    branches: np.ndarray | None = None  # in data with groups, where each sample is a sequence: rows of BRANCH
-    provenance: Provenance | None = None  # on the wire only if it is asked for
+    provenance: Provenance | None = None
     dropped: Dropped = dataclasses.field(default_factory=Dropped)
     damage: list[str] = dataclasses.field(default_factory=list)  # what was wrong with skipped samples
     notes: list[str] = dataclasses.field(default_factory=list)  # what else the readers warn of
     values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
-    pictures: ProcessedPictures | None = None  # what has become of their files; never on the wire
+    media: ProcessedMedia | None = None  # what has become of the payloads; never on the wire
+
+    @property
+    def pictures(self) -> ProcessedMedia | None:
+        return self.media
+
+    @pictures.setter
+    def pictures(self, media: ProcessedMedia | None) -> None:
+        self.media = media
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -145,7 +146,7 @@ class CompactBatches:
             provenance=self.provenance and self.provenance.part(samples, slice(step, step + 1)),
             end=Cursor(int(self.steps["epoch"][step]), int(self.steps["position"][step])),
             values=None if self.values is None else self.values[samples],
-            pictures=self.pictures and self.pictures.within(tokens),
+            media=self.media and self.media.within(tokens),
         )
 
     def joined(self) -> "CompactBatches":
@@ -157,8 +158,8 @@ class CompactBatches:
             rows = [self.values[first:end] for first, end in itertools.pairwise(edges.tolist())]
             names = [dict.fromkeys(itertools.chain(*row)) for row in rows]
             values = [
-                {name: [each.get(name) for each in row] for name in own}
-                for row, own in zip(rows, names, strict=True)
+                {name: [each.get(name) for each in row] for name in row_names}
+                for row, row_names in zip(rows, names, strict=True)
             ]
         return dataclasses.replace(
             self,
@@ -181,35 +182,23 @@ class CompactBatches:
         lost[firsts] = self.mask[self.token_offsets[firsts]]
         return lost
 
-    def with_epochs(self, start: Cursor) -> "CompactBatches":
-        """With the packs' epochs, where the wire left them out. The first batch follows `start`."""
-        if self.epochs is None:
-            before = np.append(start.epoch, self.steps["epoch"])[:-1]
-            self.epochs = np.repeat(before, self.shape.batch_size)
-        return self
-
-    def encode(self, *, extras: bool = True, traced: bool = True) -> list[Any]:
+    def encode(self) -> list[Any]:
         """The wire form, as buffers to be joined."""
-        meta: dict[str, Any] = {
+        assert self.totals is not None and self.provenance is not None
+        meta = {
             "shape": self.shape.model_dump(),
             "end": self.end,
             "dropped": self.dropped,
             "damage": self.damage,
+            "notes": self.notes,
+            "shards": self.provenance.shards,
         }
-        if self.notes:
-            meta["notes"] = self.notes
-        columns = {"steps": as_matrix(self.steps)}
-        columns |= {
-            name: getattr(self, name) for name in ("pack_offsets", "lengths", "skipped", "tokens", "mask")
-        }
-        if extras and self.epochs is not None and self.totals is not None:
-            columns |= {"epochs": self.epochs, "totals": as_matrix(self.totals)}
-        if traced and self.provenance:
-            columns, meta["shards"] = columns | self.provenance.columns(), self.provenance.shards
+        columns = {"steps": as_matrix(self.steps), "totals": as_matrix(self.totals)}
+        for name in ("pack_offsets", "epochs", "lengths", "skipped", "tokens", "mask"):
+            columns[name] = getattr(self, name)
+        columns |= self.provenance.columns()
         if self.branches is not None:
-            columns["branches"], meta["requires"] = as_matrix(self.branches), [GROUPS]
-        if self.shape.processor:
-            meta["requires"] = [*meta.get("requires", ()), WITH_PICTURES]
+            columns["branches"] = as_matrix(self.branches)
         columns |= {f"token:{name}": values for name, values in self.per_token.items()}
         for name, (spans, data) in self.files.items():
             columns |= {f"spans:{name}": as_matrix(spans), f"bytes:{name}": data}
@@ -254,14 +243,11 @@ def decode_batches(data: Any) -> CompactBatches:
     check(
         tokens.dtype in (np.uint16, np.int32) and len(tokens) == len(mask) == total, "its tokens do not fit"
     )
-    epochs = columns.get("epochs", np.int64) if "epochs" in columns.names else None
-    check(epochs is None or len(epochs) == len(pack_offsets) - 1, "its epochs do not fit")
-    totals = None if epochs is None else as_table(columns.get("totals", np.int64, 2), TOTALS, "totals")
-    check(totals is None or len(totals) == len(steps), "its totals do not fit")
-    provenance = (
-        None if meta.shards is None else Provenance.decode(columns, meta.shards, len(lengths), len(steps))
-    )
-    check(shape.processor is None or provenance is not None, "its pictures lack their origins")
+    epochs = columns.get("epochs", np.int64)
+    check(len(epochs) == len(pack_offsets) - 1, "its epochs do not fit")
+    totals = as_table(columns.get("totals", np.int64, 2), TOTALS, "totals")
+    check(len(totals) == len(steps), "its totals do not fit")
+    provenance = Provenance.decode(columns, meta.shards, len(lengths), len(steps))
     per_token, files = {}, {}
     for name, field in {KEY: Field(kind="bytes"), **shape.fields}.items():
         if field.kind == "token":

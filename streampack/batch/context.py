@@ -1,25 +1,26 @@
-"""What a batch knows on the host besides its sequence table. Its micro-batches share it."""
+"""What a batch shares with its micro-batches: all that is known by a sequence's number, not by its slots."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from streampack.base.arrays import span_indices
 from streampack.base.tables import copy_table
 from streampack.batch.compact import CompactBatches, field_name
 from streampack.batch.form import InputForm
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.batch.pictures import BatchPictures
 from streampack.batch.provenance import Provenance
-from streampack.errors import ConfigError
+from streampack.batch.sequences import SequenceTable
+from streampack.batch.tensors.spans import upload
+from streampack.errors import ConfigError, InputError
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tokens import IGNORE
-from streampack.media.pictures.processing import processor_for
 
 
 class _StoredKeys:
-    """Each is decoded only if it is asked for."""
+    """The keys of a task. Each is decoded only if it is asked for."""
 
     def __init__(self, spans: np.ndarray, data: np.ndarray) -> None:
         self._spans, self._data = copy_table(spans), data.copy()
@@ -52,7 +53,6 @@ class BatchContext:
         self.parts: np.ndarray | None = None
         self.stored_names: set[str] = set()
         self.columns: dict[str, torch.Tensor] = {}
-        self.pictures: BatchPictures | None = None
 
     def names(self, sequences: np.ndarray, name: Callable[[np.ndarray], list[str]]) -> list[str]:
         """For each sequence, its sample's name; or those of all its samples, with spaces between."""
@@ -61,21 +61,16 @@ class BatchContext:
         return [" ".join(name(np.arange(*self.parts[at : at + 2]))) for at in sequences.tolist()]
 
     def origins(self, sequences: np.ndarray) -> np.ndarray:
-        """Of each sequence's first sample."""
+        """The row of ORIGIN of each sequence's first sample."""
         return self.known_provenance().origins[sequences if self.parts is None else self.parts[sequences]]
 
     def known_provenance(self) -> Provenance:
         if self.provenance is None:
-            raise ConfigError(
-                "This batch does not know its sources: pack_stream or pack_batch made it, or data workers "
-                "that need an upgrade."
-            )
+            raise ConfigError("This batch does not know its sources: pack_stream or pack_batch made it.")
         return self.provenance
 
     @classmethod
-    def of(
-        cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm, pin_memory: bool = False
-    ) -> "BatchContext":
+    def of(cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> "BatchContext":
         """It holds nothing of the compact batches' memory."""
         shape = batches.shape
         context = cls(_StoredKeys(*batches.files[KEY]), batches.values, spec, form, shape.pad_token_id)
@@ -83,9 +78,62 @@ class BatchContext:
         context.provenance = batches.provenance and batches.provenance.part(slice(None), slice(None))
         context.stored_names = {field_name(file) for file in shape.fields}
         context.pads |= {field_name(file): shape.fields[file].pad for file in batches.per_token}
-        if shape.processor and batches.pictures:
-            processor = processor_for(shape.processor)
-            context.pictures = BatchPictures.of(
-                processor, batches.pictures, batches.token_offsets, pin_memory
-            )
         return context
+
+
+class TreeValues:
+    """The loss mask and the per-token fields of a tree's sequences, which may differ on a common token.
+
+    Sequence i has offsets[i]..offsets[i + 1]. `repeats` says whether it has a loss on a token on which an
+    earlier one has too.
+    """
+
+    def __init__(
+        self, offsets: np.ndarray, mask: torch.Tensor, fields: dict[str, torch.Tensor], repeats: np.ndarray
+    ) -> None:
+        self.offsets, self.mask, self.fields, self.repeats = offsets, mask, fields, repeats
+
+    def map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "TreeValues":
+        fields = {name: move(values) for name, values in self.fields.items()}
+        return TreeValues(self.offsets, move(self.mask), fields, self.repeats)
+
+    def index(self, real: SequenceTable) -> torch.Tensor:
+        """Where the tokens of these sequences lie in the mask and the fields."""
+        return upload(span_indices(self.offsets[real.rows["sample"]], real.length), self.mask.device)
+
+
+class SlotFields:
+    """A tree's `fields`. One exists by slot only if all sequences through each slot agree on its value.
+
+    It is no Mapping, so that libraries which walk a batch do not ask for every field.
+    """
+
+    def __init__(self, tree: TreeValues, sequences: SequenceTable, shape: torch.Size, pads: Any) -> None:
+        self._tree, self._sequences, self._shape, self._pads = tree, sequences, shape, pads
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tree.fields)
+
+    def __len__(self) -> int:
+        return len(self._tree.fields)
+
+    def keys(self) -> list[str]:
+        return list(self)
+
+    def values(self) -> list[torch.Tensor]:
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[str, torch.Tensor]]:
+        return [(name, self[name]) for name in self]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        values = self._tree.fields[name][self._tree.index(self._sequences.real())]
+        slots = upload(self._sequences.token_slots(), values.device)
+        by_slot = values.new_full((self._shape.numel(), *values.shape[1:]), self._pads.get(name, 0))
+        by_slot[slots] = values
+        if not ((by_slot[slots] == values) | (values != values)).all():
+            raise InputError(
+                f"Sequences that share a slot have different values of {name!r} there, so it has no value "
+                f"for each slot. Use batch.samples()[{name!r}], which lines up with token_logprobs."
+            )
+        return by_slot.unflatten(0, self._shape)

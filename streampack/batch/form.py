@@ -1,14 +1,7 @@
 """The input form: how a batch is given to a model. `models/` finds out which form a model needs."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
-
-import torch
-
-from streampack.errors import ConfigError
-
-if TYPE_CHECKING:
-    from streampack.batch.packed import PackedBatch
+from typing import ClassVar, Literal, Self
 
 # What a model's own loss is: the sum over next tokens divided by `num_items_in_batch`; their mean, whatever
 # it is told; or neither, because it has none or does not shift its labels.
@@ -27,7 +20,7 @@ class InputForm:
         max_positions: How many positions the model has learned, if it has a table of them.
         extra_logits: Logits that come before those of the first token, as under prompt tuning.
         has_added_loss: The model adds a term to its loss on each pass, such as a router's.
-        needs_a_picture: A pass without one gets a blank picture, so that all ranks run the vision tower.
+        needs_blank_media: A pass without media gets a blank span, so that all ranks run the encoder.
         id_limit: The model's embeddings, where the data does not say that its ids fit them.
         refusal: Why no model may be fed until one has been probed.
     """
@@ -43,44 +36,12 @@ class InputForm:
     extra_logits: int = 0
     loss: LossKind = "divided"
     has_added_loss: bool = False
-    needs_a_picture: bool = False
+    needs_blank_media: bool = False
     id_limit: int | None = None
     refusal: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name}, because {self.reason}"
-
-    def arguments(self, batch: "PackedBatch") -> dict[str, Any]:
-        """The model's keyword arguments, without labels, for a batch that `for_model` has arranged."""
-        if self.refusal:
-            raise ConfigError(self.refusal)
-        if not self.takes_trees:
-            batch.refuse_trees(f"The input form {self.name!r}")
-        given = {"input_ids": batch.input_ids, "use_cache": False} | self._separators(batch)
-        if batch._pictures:
-            given |= batch._pictures.inputs(batch, self._positions(batch, batch.max_seqlen))
-        return {name: value for name, value in given.items() if name not in self.left_out}
-
-    def _separators(self, batch: "PackedBatch") -> dict[str, Any]:
-        """No 2-D `attention_mask` is among them: with one, transformers lets attention cross samples."""
-        rows, width = batch.input_ids.shape
-        arguments = {
-            "position_ids": self._positions(batch, batch.max_seqlen),
-            "cu_seq_lens_q": batch.cu_seqlens_padded,
-            "cu_seq_lens_k": batch.cu_seqlens_padded,
-            "max_length_q": batch.max_seqlen,
-            "max_length_k": batch.max_seqlen,
-        }
-        if len(batch.sequences) > rows:  # where convolutions and state-space scans start anew
-            owners = torch.repeat_interleave(batch.cu_seqlens_padded.diff(), output_size=rows * width)
-            arguments["seq_idx"] = owners.view(rows, width)
-        return arguments
-
-    def _positions(self, batch: "PackedBatch", most: int) -> torch.Tensor:
-        """They run on through a row's empty end, and so may pass the model's table."""
-        if self.max_positions is not None and most > self.max_positions:
-            return batch.position_ids.clamp(max=self.max_positions - 1)
-        return batch.position_ids
 
     def without_boundaries(self) -> Self:
         """Flash attention then goes by the positions, which it does only in a single row."""

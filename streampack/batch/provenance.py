@@ -33,17 +33,17 @@ class Provenance:
     source_loss_tokens: np.ndarray  # int64 [steps, sources], on all ranks
 
     @classmethod
-    def of(cls, catalog: Catalog, own: np.ndarray, packs: Packs, step_size: int) -> "Provenance":
-        """`own` are one rank's pieces, and `packs` those of all ranks, step after step."""
-        shards, sources = own["shard"].astype(np.intp), len(catalog.sources)
+    def of(cls, catalog: Catalog, pieces: np.ndarray, packs: Packs, step_size: int) -> "Provenance":
+        """`pieces` are those of one rank, and `packs` those of all ranks, step after step."""
+        shards, sources = pieces["shard"].astype(np.intp), len(catalog.sources)
         used, places = _distinct(shards, len(catalog.shards))
         origins = make_table(
             ORIGIN,
-            len(own),
+            len(pieces),
             source=catalog.source_of[shards],
             shard=places,
-            sample=own["sample"],
-            start=own["start"],
+            sample=pieces["sample"],
+            start=pieces["start"],
         )
         counts = np.diff(packs.offsets[:-1:step_size], append=len(packs.pieces))
         if sources == 1:
@@ -62,8 +62,8 @@ class Provenance:
         )
 
     def sample_ids(self, samples: np.ndarray) -> list[str]:
-        found = self.origins[samples][["shard", "sample"]].tolist()
-        return [sample_id(self.shards[shard], sample) for shard, sample in found]
+        places = self.origins[samples][["shard", "sample"]].tolist()
+        return [sample_id(self.shards[shard], sample) for shard, sample in places]
 
     def columns(self) -> dict[str, np.ndarray]:
         return {"origins": as_matrix(self.origins), "source_loss_tokens": self.source_loss_tokens}

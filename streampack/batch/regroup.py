@@ -1,18 +1,54 @@
-"""A batch's sequences in other rows: micro-batches, packed or padded. They are gathered on their device."""
+"""A batch's sequences in other rows: those that a model needs, or micro-batches.
 
+All are gathered on the batch's device, and nothing here waits for that.
+"""
+
+import dataclasses
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.batch.groups import filler
-from streampack.batch.sequences import SequenceTable
+from streampack.base.arrays import offsets_of, run_sums, span_indices
+from streampack.batch.data import Batch, BatchData, gather_slots, slot_tensors, with_slot_tensors
+from streampack.batch.micro.cutters import Units, cutter_for
+from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.sequences import BLANK, FILLER, SequenceTable, filler, unit_offsets
+from streampack.batch.tensors.spans import upload
 from streampack.packing.bins import Bins
+from streampack.packing.pack import round_up
 
-if TYPE_CHECKING:
-    from streampack.batch.packed import PackedBatch
+
+def arrange_for_model(batch: Batch) -> Batch:
+    """The batch in the rows that its input form asks for. That is often the batch itself."""
+    form, (rows, width) = batch.input_form, batch.input_ids.shape
+    is_too_wide = width > (form.max_positions or width)  # the model would number a row's empty end too
+    if form.is_padded and (len(batch.sequences) > rows or is_too_wide):
+        return _with_blank_media(padded_rows(batch, _occupied(batch)))
+    return _with_blank_media(_joined_rows(batch) if form.one_row and rows > 1 else batch)
+
+
+def cut_into_micro_batches(batch: Batch, spec: MicroBatchSpec | None) -> list[Batch]:
+    """The planned number of micro-batches; or with a `spec`, as many as this batch alone needs under it."""
+    rows, count = _occupied(batch), batch.micro_batch_count
+    offsets = unit_offsets(rows["unit"]) if batch.context.has_groups else None
+    slots = rows["slots"].copy()
+    units = Units.single(slots) if offsets is None else Units.of_runs(slots, offsets)
+    if batch.media:
+        costs = np.sum([media.costs_of(rows) for media in batch.media], 0)
+        units = units._replace(media_cost=costs if offsets is None else run_sums(costs, offsets))
+    cutter = cutter_for(spec or batch.mb_spec, batch.input_form.is_padded, batch.input_ids.numel())
+    if spec is not None:
+        count = int(cutter.count(units, np.array([0, len(units.slots)]))[0])
+    regroup = _padded_bins if batch.input_form.is_padded else _packed_bins
+    return list(map(_with_blank_media, regroup(batch, rows, offsets, cutter.allocate(units, count))))
+
+
+def _occupied(batch: BatchData) -> np.ndarray:
+    """The rows of the sequence table that are regrouped: all but dummy sequences."""
+    samples = batch.sequences.rows["sample"]
+    return batch.sequences.rows.compress((samples != FILLER) & (samples != BLANK))
 
 
 def _in_bins(rows: np.ndarray, units: np.ndarray | None, bins: Bins) -> tuple[np.ndarray, np.ndarray]:
@@ -23,29 +59,25 @@ def _in_bins(rows: np.ndarray, units: np.ndarray | None, bins: Bins) -> tuple[np
     return rows.take(span_indices(units[bins.indices], counts)), offsets_of(counts)[bins.offsets]
 
 
-def padded_groups(
-    batch: "PackedBatch", rows: np.ndarray, units: np.ndarray | None, bins: Bins
-) -> list["PackedBatch"]:
+def _padded_bins(batch: Batch, rows: np.ndarray, units: np.ndarray | None, bins: Bins) -> list[Batch]:
     rows, offsets = _in_bins(rows, units, bins)
     return [padded_rows(batch, rows[first:end]) for first, end in itertools.pairwise(offsets.tolist())]
 
 
-def packed_groups(
-    batch: "PackedBatch", rows: np.ndarray, units: np.ndarray | None, bins: Bins
-) -> list["PackedBatch"]:
+def _packed_bins(batch: Batch, rows: np.ndarray, units: np.ndarray | None, bins: Bins) -> list[Batch]:
     """For each bin, one row that holds its units end to end. Without `units`, each of the rows is one."""
     rows, offsets = _in_bins(rows, units, bins)
     order: Any = slice(None)
     if batch.is_tree:
         order = np.lexsort((rows["start"], np.cumsum(np.diff(rows["unit"], prepend=0) != 0)))
-    gathered = batch._gather(span_indices(rows["start"][order], rows["slots"][order]))
+    gathered = gather_slots(batch, span_indices(rows["start"][order], rows["slots"][order]))
     rows["start"][order] = offsets_of(rows["slots"][order])[:-1]
     return cut_row(batch, gathered, rows, offsets)
 
 
 def cut_row(
-    batch: "PackedBatch", tensors: dict[str, torch.Tensor], rows: np.ndarray, offsets: np.ndarray
-) -> list["PackedBatch"]:
+    batch: Batch, tensors: dict[str, torch.Tensor], rows: np.ndarray, offsets: np.ndarray
+) -> list[Batch]:
     """Views of flat tensors in which the `rows` lie without gaps: one batch for each run of the `offsets`."""
     runs = SequenceTable(rows).in_slot_order() if batch.is_tree else rows
     real, padded = offsets_of(runs["length"] - runs["shared"]), offsets_of(runs["slots"])
@@ -54,70 +86,117 @@ def cut_row(
     if cuts:
         # One upload holds the boundaries of all micro-batches.
         bounds = [sums[first : end + 1] - sums[first] for first, end in cuts for sums in (real, padded)]
-        uploaded = batch._upload(np.concatenate(bounds).astype(np.int32)).split(
-            [len(part) for part in bounds]
-        )
+        joined = upload(np.concatenate(bounds).astype(np.int32), batch.device)
+        uploaded = joined.split([len(part) for part in bounds])
         sizes = [int(padded[end] - padded[first]) for first, end in cuts]
         parts = {name: values.unsqueeze(0).split(sizes, 1) for name, values in tensors.items()}
     for number, (first, end) in enumerate(cuts):
-        own = rows[first:end]
-        own["start"] -= padded[first]
+        micro_rows = rows[first:end]
+        micro_rows["start"] -= padded[first]
         views = {name: part[number] for name, part in parts.items()}
-        micros.append(_part(batch, views, uploaded[2 * number : 2 * number + 2], own))
-    return micros + [dummy(batch) for _ in range(len(offsets) - 1 - len(cuts))]
+        micros.append(_part(batch, views, uploaded[2 * number : 2 * number + 2], micro_rows))
+    return micros + [_dummy(batch) for _ in range(len(offsets) - 1 - len(cuts))]
 
 
-def padded_rows(batch: "PackedBatch", rows: np.ndarray) -> "PackedBatch":
+def padded_rows(batch: Batch, rows: np.ndarray) -> Batch:
     """Each of the sequences in a row of its own, padded on the right to the longest."""
     if not len(rows):
-        return dummy(batch)
+        return _dummy(batch)
     count, width = len(rows), int(rows["slots"].max())
     columns = np.arange(width)
     is_padding = columns >= rows["slots"][:, None]
-    index = batch._upload(np.where(is_padding, 0, rows["start"][:, None] + columns).ravel())
-    padding, tensors = batch._upload(is_padding), {}
-    for name, tensor in batch._per_token().items():
+    index = upload(np.where(is_padding, 0, rows["start"][:, None] + columns).ravel(), batch.device)
+    padding, tensors = upload(is_padding, batch.device), {}
+    for name, tensor in slot_tensors(batch).items():
         gathered = tensor.flatten(0, 1).index_select(0, index).unflatten(0, (count, width))
         where = padding.view(count, width, *[1] * (tensor.ndim - 2))
-        tensors[name] = gathered.masked_fill_(where, batch._context.pads.get(name, 0))
+        tensors[name] = gathered.masked_fill_(where, batch.context.pads.get(name, 0))
     tensors["position_ids"] = torch.arange(width, device=batch.device).repeat(count, 1)
     bounds = np.stack([offsets_of(rows["length"]), np.arange(count + 1) * width])
     rows = rows.copy()
     rows["start"] = bounds[1, :-1]
-    return _part(batch, tensors, batch._upload(bounds.astype(np.int32)).unbind(), rows)
+    return _part(batch, tensors, upload(bounds.astype(np.int32), batch.device).unbind(), rows)
 
 
-def joined_rows(batch: "PackedBatch") -> "PackedBatch":
+def _joined_rows(batch: Batch) -> Batch:
     """All rows as one, with their empty ends. Starts and boundaries count in the flattened batch already."""
-    tensors = {name: tensor.flatten(0, 1).unsqueeze(0) for name, tensor in batch._per_token().items()}
-    own = {name: tensors.pop(name) for name in ("input_ids", "labels", "position_ids")}
-    return batch._changed(**own, fields=tensors)
+    tensors = {name: tensor.flatten(0, 1).unsqueeze(0) for name, tensor in slot_tensors(batch).items()}
+    return with_slot_tensors(batch, tensors)
 
 
-def dummy(batch: "PackedBatch") -> "PackedBatch":
+def _dummy(batch: Batch) -> Batch:
     """One masked sequence, for a rank that has run out of samples."""
-    size, pads = batch.multiple, batch._context.pads
+    size, pads = batch.multiple, batch.context.pads
     tensors = {
         name: tensor.new_full((1, size, *tensor.shape[2:]), pads.get(name, 0))
-        for name, tensor in batch._per_token().items()
+        for name, tensor in slot_tensors(batch).items()
     }
     tensors["position_ids"] = torch.arange(size, device=batch.device).unsqueeze(0)
-    bounds = batch._upload(np.array([[0, 0], [0, size]], np.int32)).unbind()
+    bounds = upload(np.array([[0, 0], [0, size]], np.int32), batch.device).unbind()
     return _part(batch, tensors, bounds, filler(np.zeros(1), size))
 
 
 def _part(
-    batch: "PackedBatch", tensors: dict[str, torch.Tensor], bounds: tuple[torch.Tensor, ...], rows: np.ndarray
-) -> "PackedBatch":
-    return batch._changed(
-        input_ids=tensors.pop("input_ids"),
-        labels=tensors.pop("labels"),
-        position_ids=tensors.pop("position_ids"),
+    batch: Batch, tensors: dict[str, torch.Tensor], bounds: tuple[torch.Tensor, ...], rows: np.ndarray
+) -> Batch:
+    return with_slot_tensors(
+        batch,
+        tensors,
         cu_seqlens=bounds[0],
         cu_seqlens_padded=bounds[1],
         max_seqlen=int(rows["slots"].max()),
         num_tokens=int(rows["length"].sum() - rows["shared"].sum()),
-        fields=tensors,
         sequences=SequenceTable(rows),
         micro_batch_count=1,
+    )
+
+
+def _with_blank_media(batch: Batch) -> Batch:
+    """If the form asks for it, with a blank span of each kind of media that the batch lacks.
+
+    A rank that skips an encoder hangs DDP and FSDP. The spans lie in one more masked sequence: a padded row,
+    or after the first row's end. No real token sees it, so the loss stays and the encoder's gradients are 0.
+    """
+    if not batch.input_form.needs_blank_media:
+        return batch
+    media, blank_ids = list(batch.media), list[torch.Tensor]()
+    for number, spans in enumerate(batch.media):
+        if not spans.count_in(batch.sequences):
+            media[number], processor = spans.blank(sum(map(len, blank_ids)), batch.device), spans.processor
+            count = processor.examples[0].placeholders
+            blank_ids.append(batch.input_ids.new_full((count,), processor.placeholder_id))
+    if not blank_ids:
+        return batch
+    return dataclasses.replace(_with_blank_sequence(batch, torch.cat(blank_ids)), media=tuple(media))
+
+
+def _with_blank_sequence(batch: Batch, ids: torch.Tensor) -> Batch:
+    """The batch with a masked sequence of these ids, whose number is BLANK."""
+    rows, width = batch.input_ids.shape
+    size, is_padded = round_up(len(ids), batch.multiple), batch.input_form.is_padded
+    new_rows, new_width = (rows + 1, max(width, size)) if is_padded else (rows, width + size)
+    starts = np.array([rows * new_width]) if is_padded else np.arange(rows) * new_width + width
+    tensors = {}
+    for name, tensor in slot_tensors(batch).items():
+        shape = new_rows, new_width, *tensor.shape[2:]
+        tensors[name] = tensor.new_full(shape, batch.context.pads.get(name, 0))
+        tensors[name][:rows, :width] = tensor
+    tensors["input_ids"].view(-1)[starts[0] : starts[0] + len(ids)] = ids
+    tensors["position_ids"][:, 0 if is_padded else width :] = torch.arange(
+        new_width if is_padded else size, device=batch.device
+    )
+    old, added = batch.sequences.rows.copy(), filler(starts, size)
+    old["start"] += old["start"] // width * (new_width - width)
+    added["sample"][0] = BLANK
+    table = np.concatenate([old, added])
+    table = table[np.argsort(table["start"])]
+    bounds = np.stack([offsets_of(table["length"]), np.append(table["start"], new_rows * new_width)])
+    real, padded = upload(bounds.astype(np.int32), batch.device).unbind()
+    return with_slot_tensors(
+        batch,
+        tensors,
+        cu_seqlens=real,
+        cu_seqlens_padded=padded,
+        max_seqlen=int(np.diff(bounds[1]).max()),
+        sequences=SequenceTable(table),
     )

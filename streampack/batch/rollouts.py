@@ -17,10 +17,10 @@ from torch import Tensor
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.jit import kernel
-from streampack.batch.pictures import refuse_pictures
 from streampack.batch.tensors.spans import OLD_LOG_PROBS, RowSpans, move_spans
 from streampack.formats.samples.record import RESPONSE_MASK, misaligned, number_rows
 from streampack.formats.samples.tokens import ROLES, check_ids, read_token_row
+from streampack.media.kinds import refuse_payloads
 
 _MASKS = (*ROLES["loss_mask"], "labels")
 _RESPONSES = "responses"
@@ -135,19 +135,19 @@ def _tensor_or_list(column: Any) -> Any:
 @kernel
 def _nonzero_spans(values: np.ndarray, starts: np.ndarray, sizes: np.ndarray, count: bool) -> np.ndarray:
     """For each row, its first value that is not 0, the end of the last, and with `count` their number."""
-    found = np.zeros((3, len(starts)), np.int64)
+    spans = np.zeros((3, len(starts)), np.int64)
     for row in range(len(starts)):
-        own = values[starts[row] : starts[row] + sizes[row]]
-        first, end, total = 0, len(own), 0
-        while first < end and not own[first]:
+        row_values = values[starts[row] : starts[row] + sizes[row]]
+        first, end, total = 0, len(row_values), 0
+        while first < end and not row_values[first]:
             first += 1
-        while first < end and not own[end - 1]:
+        while first < end and not row_values[end - 1]:
             end -= 1
-        inner = own[first : end if count else first]
+        inner = row_values[first : end if count else first]
         for index in range(len(inner)):
             total += inner[index] != 0
-        found[0, row], found[1, row], found[2, row] = first, end, total
-    return found
+        spans[0, row], spans[1, row], spans[2, row] = first, end, total
+    return spans
 
 
 def _host(values: Tensor) -> np.ndarray:
@@ -168,7 +168,7 @@ class _Reader:
         self.given, self.count = given, len(given["input_ids"])
         for name, value in given.items():
             check(len(value) == self.count, f"{name!r} has {len(value)} rows, and input_ids has {self.count}")
-        self.found = {
+        self.ragged = {
             name: (_from_tensor if isinstance(value, Tensor) else _from_rows)(value)
             for name, value in given.items()
         }
@@ -183,7 +183,7 @@ class _Reader:
         self.offsets = offsets_of(self.ends - self.firsts)
 
     def flat(self, name: str) -> _Ragged:
-        column = self.found[name]
+        column = self.ragged[name]
         if column is None or column.values.ndim != 1:
             raise FormatError(f"{name} must be one row of numbers in every rollout")
         return column
@@ -229,7 +229,7 @@ class _Reader:
 
     def check_positions(self) -> None:
         column, problem = (
-            self.found["position_ids"],
+            self.ragged["position_ids"],
             "position_ids do not count the tokens from 0, as batches do",
         )
         if column is None or column.values.ndim != 1 or (column.sizes != self.ids.sizes).any():
@@ -258,7 +258,7 @@ def _fits(name: str, column: _Ragged, fitting: list[np.ndarray]) -> bool:
 def read_rollouts(rollouts: Any, per_token: Collection[str], per_sample: Collection[str]) -> Rollouts:
     """A field is per-token if, in every rollout, it is as long as the row or as the response."""
     reader = _Reader(_by_name(rollouts))
-    refuse_pictures(reader.given)
+    refuse_payloads(reader.given)
     ids, mask = reader.tokens()
     if "position_ids" in reader.given:
         reader.check_positions()
@@ -267,10 +267,10 @@ def read_rollouts(rollouts: Any, per_token: Collection[str], per_sample: Collect
     lengths = np.diff(reader.offsets)
     first_losses = reader.firsts + _nonzero_spans(mask, reader.offsets[:-1], lengths, False)[0]
     fitting = [reader.ids.sizes, reader.ids.sizes - first_losses]
-    fitting += [column.sizes for name in (RESPONSE_MASK, _RESPONSES) if (column := reader.found.get(name))]
+    fitting += [column.sizes for name in (RESPONSE_MASK, _RESPONSES) if (column := reader.ragged.get(name))]
     result = Rollouts(reader.ids.values.device, reader.offsets, ids, mask, {}, {}, {}, {})
     for name, given in reader.given.items():
-        column = reader.found[name]
+        column = reader.ragged[name]
         is_named = name in per_token or name in (OLD_LOG_PROBS, RESPONSE_MASK)
         if name in per_sample or not (is_named or (column and _fits(name, column, fitting))):
             if name in _USED_UP:

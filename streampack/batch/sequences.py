@@ -3,14 +3,15 @@
 import numpy as np
 
 from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import row_type
+from streampack.base.tables import make_table, row_type
 from streampack.formats.samples.tree import list_paths
 
-# `sample` numbers the sequences that were fetched together, or is one of the two values below. Those of one
+# `sample` numbers the sequences that were fetched together, or is one of the three values below. Those of one
 # `unit` lie together and stay together: a group, a tree, or a sample of one sequence.
 SEQUENCE = row_type(np.int64, "start", "length", "slots", "sample", "group", "unit", "shared")
 FILLER = -1  # a masked dummy sequence
 SKIPPED = -2  # a damaged sample, which keeps its room
+BLANK = -3  # a masked dummy sequence that holds blank media
 
 
 class SequenceTable:
@@ -77,3 +78,21 @@ class SequenceTable:
     def real(self) -> "SequenceTable":
         """The sequences that `batch.keys` and `batch.samples()` list, in that order."""
         return SequenceTable(self.rows.compress(self.is_real))
+
+
+def unit_offsets(units: np.ndarray) -> np.ndarray:
+    """Where the runs of equal numbers start, and the last one's end."""
+    return np.append(np.flatnonzero(np.diff(units, prepend=units[:1] - 1)), len(units))
+
+
+def filler(starts: np.ndarray, multiple: int) -> np.ndarray:
+    """Rows of the sequence table for masked dummy sequences that start at these slots."""
+    return make_table(
+        SEQUENCE, len(starts), start=starts, slots=multiple, sample=FILLER, group=FILLER, unit=FILLER
+    )
+
+
+def boundaries(runs: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """`cu_seqlens` and `cu_seqlens_padded`, for rows of the sequence table in slot order."""
+    real, padded = offsets_of(runs["length"] - runs["shared"]), np.append(runs["start"], slots)
+    return real.astype(np.int32), padded.astype(np.int32)

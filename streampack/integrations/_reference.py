@@ -14,7 +14,9 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
+from streampack.batch.data import by_token, trained_tokens
 from streampack.batch.packed import PackedBatch
+from streampack.batch.tensors.spans import upload
 from streampack.config.schema import Config
 from streampack.errors import InputError, StorageError
 from streampack.loader.loader import PackedLoader
@@ -48,7 +50,7 @@ def model_digest(model: torch.nn.Module, precision: Any, fields: Sequence[str], 
 
 def _identities(batch: PackedBatch) -> np.ndarray:
     """A sequence is known by its tokens and its loss mask, whatever its key, order or batch."""
-    ids, trains = batch._by_token(batch.input_ids), batch._trains()
+    ids, trains = by_token(batch, batch.input_ids), trained_tokens(batch)
     marked = (2 * ids + trains).cpu().numpy()
     parts = np.split(marked, np.cumsum(batch.sequences.real().length))[:-1]
     return np.array([xxh3_64_intdigest(part.data) for part in parts], np.uint64)
@@ -60,19 +62,13 @@ def _each_source_once(config: Config) -> Iterator[Config]:
     if config.service.urls:  # the workers decide the stream
         yield config.model_copy(update={"loader": loader})
         return
-    if config.plan_version > 1:  # exclusions name sources, so those stay together
-        once = {"weight": None, "passes": None, "max_passes": None}
-        sources = tuple(source.model_copy(update=once) for source in config.data.sources)
-        plain = {"sources": sources, "epoch_tokens": None, "lanes": 1, "phases": (), "plan_version": 2}
-        whole = config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=plain)})
-        for width in sorted(
-            set(config.widths if config.packing.overlong != "error" else [max(config.widths)])
-        ):
-            yield whole.with_packing(max_input_seq_length=width)
-        return
-    for source in config.data.sources:
-        data = {"sources": (source.model_copy(update={"weight": None}),), "epoch_tokens": None, "lanes": 1}
-        yield config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=data)})
+    once = {"weight": None, "passes": None, "max_passes": None}
+    sources = tuple(source.model_copy(update=once) for source in config.data.sources)
+    plain = {"sources": sources, "epoch_tokens": None, "lanes": 1, "phases": ()}
+    whole = config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=plain)})
+    widths = [max(config.widths)] if config.packing.overlong == "error" else config.widths
+    for width in sorted(set(widths)):
+        yield whole.with_packing(max_input_seq_length=width)
 
 
 def _from_all_ranks(value: Any) -> list[Any]:
@@ -98,30 +94,29 @@ class StoredReference:
         """Read the log-probs of a loader's sources, or compute with `score` those that are not stored."""
         for config in _each_source_once(loader.config):
             place: dict[str, Any] = {"rank": loader.rank, "world_size": loader.world_size}
-            with PackedLoader(config, **place, transform=loader._decoder.transform) as own:
-                own._use_form(loader.input_form)  # all that is known of the model, unless `score` probes it
-                found = self._read(own)
-                if any(_from_all_ranks(found is None)):
-                    parts = [(_identities(micro), sums.float().cpu().numpy()) for micro, sums in score(own)]
+            with PackedLoader(config, **place, transform=loader._decoder.transform) as once_over:
+                once_over._use_form(
+                    loader.input_form
+                )  # all that is known of the model, unless `score` probes it
+                scored = self._read(once_over)
+                if any(_from_all_ranks(scored is None)):
+                    parts = [
+                        (_identities(micro), sums.float().cpu().numpy()) for micro, sums in score(once_over)
+                    ]
                     identities, logprobs = zip(
                         *(part for each in _from_all_ranks(parts) for part in each), strict=True
                     )
-                    found = np.concatenate(identities), np.concatenate(logprobs)
-                    self._write(own, *found)
-            assert found
-            self._identities, firsts = np.unique(np.append(self._identities, found[0]), return_index=True)
-            self._logprobs = np.append(self._logprobs, found[1])[firsts]
+                    scored = np.concatenate(identities), np.concatenate(logprobs)
+                    self._write(once_over, *scored)
+            assert scored
+            self._identities, firsts = np.unique(np.append(self._identities, scored[0]), return_index=True)
+            self._logprobs = np.append(self._logprobs, scored[1])[firsts]
 
     def _places(self, loader: PackedLoader) -> list[str]:
         """Beside the shards if the source is a local folder, and else in the cache."""
         config, transform = loader.config, loader._decoder.transform
         cutting = [getattr(config.packing, key) for key in _CUTTING]
-        data = (
-            loader._feed.facts.fingerprint
-            if config.plan_version > 1
-            else loader.state_dict()["data"]["fingerprint"]
-        )
-        identity = [self._digest, data, cutting]
+        identity = [self._digest, loader._feed.facts.fingerprint, cutting]
         name = f"reference-{xxh3_128(json.dumps(identity).encode()).hexdigest()[:24]}.logprobs"
         folders = [absolute(source.path) for source in config.data.sources if not config.service.urls]
         folders = [
@@ -163,4 +158,4 @@ class StoredReference:
                 "loader to the trainer's constructor, without a random transform, or turn "
                 "precompute_ref_log_probs off."
             )
-        return batch._upload(self._logprobs[places])
+        return upload(self._logprobs[places], batch.device)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
 from streampack.errors import StreampackError
-from streampack.models.bench import logits_of
 from streampack.models.by_source import losses_and_tokens, slot_logprobs
+from streampack.models.runner import logits_of
 
 
 def _logprobs_in(output: Any, micro: PackedBatch) -> torch.Tensor:
@@ -57,7 +57,9 @@ class SourceLosses:
         """Means over all ranks since they were last taken, of the sources that came. All ranks call it."""
         if not self:
             return {}
-        own, self._sums = self._sums, None
-        sums = add_ranks(torch.zeros(len(self._names), 2, device=device) if own is None else own.to(device))
+        local, self._sums = self._sums, None
+        sums = add_ranks(
+            torch.zeros(len(self._names), 2, device=device) if local is None else local.to(device)
+        )
         pairs = zip(self._names, sums.tolist(), strict=True)
         return {f"{key}/{name}": loss / count for name, (loss, count) in pairs if count}

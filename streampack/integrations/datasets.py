@@ -47,8 +47,8 @@ def _pack(dataset: Any, seq_length: int, strategy: str, arguments: dict[str, Any
         files = arguments.pop("cache_file_names", None) or {}
         splits = {}
         for name, split in dataset.items():
-            own = {"cache_file_name": files[name]} if name in files else {}
-            splits[name] = _pack(split, seq_length, strategy, arguments | own)
+            cache_file = {"cache_file_name": files[name]} if name in files else {}
+            splits[name] = _pack(split, seq_length, strategy, arguments | cache_file)
         return type(dataset)(splits)
 
     if isinstance(dataset, datasets.IterableDataset):

@@ -15,7 +15,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError, require
-from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
+from streampack.integrations._model_checks import check_trainer_tokenizer, probe_for_trainer
 from streampack.loader.feed.transform import Transform
 from streampack.loader.loader import PackedLoader
 
@@ -34,7 +34,7 @@ class _Batches:
         return self._start()
 
 
-class _Follower(Callback):
+class _TrainedStateCallback(Callback):
     """Tells the data module what has been trained on."""
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -71,13 +71,13 @@ def _finish_epoch(loop: dict[str, Any]) -> None:
 
 def _language_model(module: torch.nn.Module) -> torch.nn.Module | None:
     """The outermost transformers model with an output layer. One that trains goes before a frozen one."""
-    found = [
+    models = [
         part
         for part in module.modules()
         if hasattr(part, "get_output_embeddings") and part.get_output_embeddings() is not None  # type: ignore[operator]
     ]
-    training = (part for part in found if any(weight.requires_grad for weight in part.parameters()))
-    return next(training, found[0] if found else None)
+    training = (part for part in models if any(weight.requires_grad for weight in part.parameters()))
+    return next(training, models[0] if models else None)
 
 
 class _ThroughWrapper(torch.nn.Module):
@@ -88,13 +88,13 @@ class _ThroughWrapper(torch.nn.Module):
         self.model, self.wrapper, self._parts = model, wrapper, (module,)
 
     def forward(self, **inputs: Any) -> Any:
-        own = vars(self._parts[0])
-        before, own["forward"] = own.get("forward"), self.model
+        attributes = vars(self._parts[0])
+        before, attributes["forward"] = attributes.get("forward"), self.model
         try:
             return self.wrapper(**inputs)
         finally:
-            del own["forward"]
-            own.update({"forward": before} if before else {})
+            del attributes["forward"]
+            attributes.update({"forward": before} if before else {})
 
 
 class PackedDataModule(LightningDataModule):
@@ -151,8 +151,8 @@ class PackedDataModule(LightningDataModule):
                 "whatever their loss tokens. Leave it at 1, raise loader.batch_size, and loop over "
                 "batch.micro_batches() in training_step."
             )
-        if not any(isinstance(callback, _Follower) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _Follower())
+        if not any(isinstance(callback, _TrainedStateCallback) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _TrainedStateCallback())
         self.loader = self._open(self._config)
         self._val_loader = self._open(self._val_config) if self._val_config else None
         self._unfitted = list(filter(None, (self.loader, self._val_loader)))

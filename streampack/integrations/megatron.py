@@ -7,7 +7,7 @@ import torch
 
 from streampack.base.arrays import span_indices
 from streampack.batch.packed import PackedBatch
-from streampack.batch.tensors.selection import upload
+from streampack.batch.tensors.spans import upload
 from streampack.errors import ConfigError
 from streampack.formats.samples.tokens import IGNORE
 from streampack.models.loss import next_token_labels
@@ -66,10 +66,9 @@ def megatron_inputs(batch: PackedBatch, cp_rank: int = 0, cp_size: int = 1) -> d
 
 def _check_split(batch: PackedBatch, cp_rank: int, cp_size: int) -> None:
     batch.refuse_trees("Megatron's row")
-    if batch._pictures:
-        raise ConfigError(
-            "The data holds pictures, which Megatron's row would leave out. Use model_inputs()."
-        )
+    if batch.media:
+        held = " and ".join(media.processor.kind.plural for media in batch.media)
+        raise ConfigError(f"The data holds {held}, which Megatron's row would leave out. Use model_inputs().")
     if not 0 <= cp_rank < cp_size:
         raise ConfigError(f"cp_rank is {cp_rank} and cp_size is {cp_size}: a rank lies in 0..cp_size-1.")
     # Judged by the setting, not by this batch's lengths, so that all ranks fail, and at the first step.

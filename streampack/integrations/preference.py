@@ -10,17 +10,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from streampack.batch.field_inputs import field_inputs
+from streampack.batch.data import sample_values
 from streampack.batch.form import InputForm
-from streampack.batch.groups import unit_offsets
+from streampack.batch.inputs import field_inputs
 from streampack.batch.packed import PackedBatch
+from streampack.batch.sequences import unit_offsets
+from streampack.batch.tensors.spans import upload
 from streampack.errors import ConfigError, InputError, did_you_mean
 from streampack.integrations._reference import StoredReference, model_digest
 from streampack.integrations._source_losses import SourceLosses
 from streampack.integrations.trainer import PackedTrainer, forward_passes
 from streampack.loader.loader import PackedLoader
-from streampack.models.bench import find_config
 from streampack.models.by_source import sums_by_source
+from streampack.models.runner import find_config
 from streampack.models.scores import Scores, score_sequences
 
 __all__ = ["PackedDPOTrainer"]
@@ -184,16 +186,16 @@ class PackedDPOTrainer(PackedTrainer):
         return contextlib.nullcontext()  # `compute_loss` adds the pairs' own losses
 
     def _run_reference(self, model: Any, micro: PackedBatch, form: InputForm) -> torch.Tensor:
-        own = self.accelerator.unwrap_model(model)
-        has_adapter = self.ref_model is None and hasattr(own, "disable_adapter")
-        was_training = own.training
-        with torch.no_grad(), own.disable_adapter() if has_adapter else contextlib.nullcontext():
+        unwrapped = self.accelerator.unwrap_model(model)
+        has_adapter = self.ref_model is None and hasattr(unwrapped, "disable_adapter")
+        was_training = unwrapped.training
+        with torch.no_grad(), unwrapped.disable_adapter() if has_adapter else contextlib.nullcontext():
             try:
-                own.eval()
+                unwrapped.eval()
                 with self.accelerator.autocast():
                     return score_sequences(model, micro, form, field_inputs(micro, self._fields))[0].logprobs
             finally:
-                own.train(was_training)
+                unwrapped.train(was_training)
 
     def _reference_logprobs(self, micro: PackedBatch) -> torch.Tensor:
         if self._stored:
@@ -236,7 +238,7 @@ class PackedDPOTrainer(PackedTrainer):
 
     def _add_sums(self, scores: Scores, rewards: torch.Tensor, micro: PackedBatch) -> None:
         logprobs, tokens = scores.logprobs.detach(), scores.tokens
-        found = {
+        terms = {
             "rewards/chosen": rewards[0],
             "rewards/rejected": rewards[1],
             "rewards/accuracies": rewards[0] > rewards[1],
@@ -253,7 +255,7 @@ class PackedDPOTrainer(PackedTrainer):
             "rejected": tokens[1],
             "num_tokens": micro.cu_seqlens.new_full((1,), int(micro.sequences.length.sum())),
         }
-        for name, values in found.items():
+        for name, values in terms.items():
             self._sums[self._mode][name] += values.sum().float()
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -273,11 +275,11 @@ class PackedDPOTrainer(PackedTrainer):
 
     def _take_metrics(self, mode: str) -> dict[str, float]:
         """Means over all ranks since they were last taken."""
-        own, self._sums[mode] = self._sums[mode], defaultdict(float)
-        if not own:
+        on_this_rank, self._sums[mode] = self._sums[mode], defaultdict(float)
+        if not on_this_rank:
             return {}
-        totals = self.accelerator.reduce(torch.stack(list(own.values())), "sum") / self.get_tp_size()
-        sums = dict(zip(own, totals.tolist(), strict=True))
+        totals = self.accelerator.reduce(torch.stack(list(on_this_rank.values())), "sum") / self.get_tp_size()
+        sums = dict(zip(on_this_rank, totals.tolist(), strict=True))
         if mode == "train":
             earlier = (
                 entry["num_tokens"] for entry in reversed(self.state.log_history) if "num_tokens" in entry
@@ -309,9 +311,9 @@ def _chosen_and_rejected(micro: PackedBatch) -> torch.Tensor:
             f"Sample {micro.keys[offsets[at]]!r} has {offsets[at + 1] - offsets[at]} sequences, and "
             "preference training takes pairs. Write only pairs, with --side both."
         )
-    records = micro._records()
+    records = sample_values(micro)
     scores = np.array(
         [-each["rank"] if "rank" in each else each.get("reward", each.get("score", 0)) for each in records]
     )
     is_second = (scores[1::2] > scores[::2]).astype(np.int64)
-    return micro._upload(np.stack([offsets[:-1] + is_second, offsets[:-1] + 1 - is_second]))
+    return upload(np.stack([offsets[:-1] + is_second, offsets[:-1] + 1 - is_second]), micro.device)

@@ -13,7 +13,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, require
 from streampack.formats.samples.record import RESPONSE_MASK
-from streampack.integrations._models import check_trainer_tokenizer, probe_for_trainer
+from streampack.integrations._model_checks import check_trainer_tokenizer, probe_for_trainer
 from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
 from streampack.models.loss import count_loss_tokens, model_loss, share_of_step, warn_of_rejected_answers
@@ -23,8 +23,7 @@ require("transformers", "trainer")
 
 from transformers import Trainer  # noqa: E402
 
-from streampack.integrations._checkpoints import WholeCheckpoints  # noqa: E402
-from streampack.integrations._epochs import LoaderEpochs  # noqa: E402
+from streampack.integrations._resuming import LoaderEpochs, WholeCheckpoints  # noqa: E402
 
 __all__ = ["PackedTrainer"]
 
@@ -53,8 +52,8 @@ class _Inputs:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._before(self.loader)  # only now is the model wrapped and on its device
         for batch in self.loader:
-            # `Trainer` counts the tokens of these. A whole batch's mask or pixels would be made for nothing.
-            is_costly = batch.is_tree or batch._pictures
+            # `Trainer` counts the tokens of these. A whole batch's mask or media would be made for nothing.
+            is_costly = batch.is_tree or batch.media
             inputs = {"input_ids": batch.input_ids} if is_costly else _model_inputs(batch)
             yield inputs | {_BATCH: batch}
 
@@ -83,7 +82,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints):
         probe: Whether to probe the model. Without that, each loader keeps the form that it has.
         check_tokenizer: Whether to compare `processing_class`, or the model's own, with that of the shards.
         allow_changes: Whether a checkpoint may be resumed under other data or settings, as in the loader.
-        source_losses: Whether to log each source's loss, as `loss/NAME`. Unset, only under plan 2.
+        source_losses: Whether to log each source's loss, as `loss/NAME`. Unset, true.
     """
 
     _needs_own_loss = True  # of the model, unless a loss function or a subclass takes its place
@@ -105,7 +104,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints):
                 "'trainer' extra allows: pip install '.[trainer]' in its checkout."
             )
         super().__init__(*args, allow_changes=allow_changes, **kwargs)
-        self._logs_sources = source_losses
+        self._logs_sources = source_losses is None or source_losses
         self._train_losses = self._eval_losses = SourceLosses([])
         self._fields, self._labels = as_names(fields or ()), labels
         self._probes, self._checks_tokenizer = probe, check_tokenizer
@@ -122,8 +121,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints):
         return self._micro
 
     def _new_losses(self, loader: PackedLoader) -> SourceLosses:
-        is_wanted = loader.config.plan_version > 1 if self._logs_sources is None else self._logs_sources
-        return SourceLosses(loader.source_names if is_wanted else [])
+        return SourceLosses(loader.source_names if self._logs_sources else [])
 
     def _watching(
         self, model: Any, micro: PackedBatch, losses: SourceLosses

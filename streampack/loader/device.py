@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from streampack.batch.data import all_tensors
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
 
@@ -44,6 +45,6 @@ def on_device(
         (batch, rest, copied), ahead = ahead, start(next(items, None))
         current = torch.cuda.current_stream(device)
         current.wait_event(copied)
-        for tensor in batch._tensors() if batch else ():
+        for tensor in all_tensors(batch) if batch else ():
             tensor.record_stream(current)  # or its memory could be reused while the step still reads it
         yield batch, rest

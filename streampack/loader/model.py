@@ -11,43 +11,55 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import Feed
 from streampack.loader.ranks import group_of_all
-from streampack.media.pictures.families.unknown import UnknownFamily
-from streampack.media.pictures.processing import processor_for
+from streampack.media.kind import MediaProcessor
+from streampack.media.kinds import processors_for
 from streampack.models.forms import PaddedForm
 from streampack.models.probe import RowSizes, probe
 from streampack.models.tokenizer import WrongTokenizerError, check_tokenizer, own_tokenizer
 
 
 def first_form(feed: Feed, config: Config, world_size: int) -> InputForm:
-    """The form while no model has been probed. It refuses settings under which pictures cannot work."""
-    info, form = feed.shape.processor, InputForm()
-    if info is None:
-        return form
-    if config.packing.share_prefix:
-        raise ConfigError("packing.share_prefix is set, but trees cannot hold pictures. Turn it off.")
-    if feed.shape.pad_token_id == info.placeholder_id:
-        raise ConfigError(
-            f"Rows are padded with the token id {info.placeholder_id}, which stands for pictures. Set "
-            "packing.pad_token_id to another."
-        )
-    family = processor_for(info).family  # here, so that forked workers need not import transformers
-    if isinstance(family, UnknownFamily):
-        form = InputForm(
-            refusal="The data's pictures are for a family of models that Streampack does not know, so packed "
-            "rows may be silently wrong. Pass model= to the loader, so that the model is probed."
-        )
-    elif family.attends_both_ways:
-        form = PaddedForm(reason="packed rows need masks that depend on the model, and no model was probed")
-    elif not family.shields_tower:
-        form = form.without_boundaries()
+    """The form while no model has been probed. It refuses settings under which media cannot work."""
+    # They are opened here, so that forked workers need not import transformers.
+    processors = processors_for(feed.shape.processor)
+    if not processors:
+        return InputForm()
+    for processor in processors:
+        _check_settings(processor, feed, config)
+    form = _unprobed_form(processors)
     count_for(feed, config, form)
     return _for_ranks(form, feed, world_size)
+
+
+def _check_settings(processor: MediaProcessor, feed: Feed, config: Config) -> None:
+    plural = processor.kind.plural
+    if config.packing.share_prefix:
+        raise ConfigError(f"packing.share_prefix is set, but trees cannot hold {plural}. Turn it off.")
+    if feed.shape.pad_token_id == processor.placeholder_id:
+        raise ConfigError(
+            f"Rows are padded with the token id {processor.placeholder_id}, which stands for {plural}. Set "
+            "packing.pad_token_id to another."
+        )
+
+
+def _unprobed_form(processors: tuple[MediaProcessor, ...]) -> InputForm:
+    for processor in processors:
+        if not processor.is_known:
+            return InputForm(
+                refusal=f"The data's {processor.kind.plural} are for a family of models that Streampack does "
+                "not know, so packed rows may be silently wrong. Pass model= to the loader, so that the "
+                "model is probed."
+            )
+    if any(processor.attends_both_ways for processor in processors):
+        return PaddedForm(reason="packed rows need masks that depend on the model, and no model was probed")
+    is_shielded = all(processor.shields_encoder for processor in processors)
+    return InputForm() if is_shielded else InputForm().without_boundaries()
 
 
 def _for_ranks(form: InputForm, feed: Feed, world_size: int) -> InputForm:
     """Even in a group of one, DDP refuses weights that a pass has not used."""
     is_wrapped = world_size > 1 or (dist.is_available() and dist.is_initialized())
-    return dataclasses.replace(form, needs_a_picture=is_wrapped and feed.shape.processor is not None)
+    return dataclasses.replace(form, needs_blank_media=is_wrapped and feed.shape.processor is not None)
 
 
 def fit_to_model(
@@ -55,24 +67,16 @@ def fit_to_model(
 ) -> InputForm:
     """The form that the probe finds. It refuses data whose ids or lengths the model cannot take."""
     demands, shape, group = feed.demands(), feed.shape, group_of_all(world_size, process_group)
-    sizes = RowSizes.of(config, shape.batch_size, demands.longest if demands else None)
+    sizes = RowSizes.of(config, shape.batch_size, demands.longest)
     trees = config.packing.share_prefix and shape.has_groups
-    pictures = processor_for(shape.processor) if shape.processor else None
-    probed = probe(model, sizes, group, padded=padded, trees=trees, pictures=pictures)
+    probed = probe(model, sizes, group, padded=padded, trees=trees, media=processors_for(shape.processor))
     form = probed.form
-    if demands is None:
-        warnings.warn(
-            "The data workers do not say how large the token ids and samples are, or which tokenizer wrote "
-            "them, so that is not compared with the model. Upgrade them.",
-            stacklevel=3,
-        )
-    else:
-        hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
-        probed.check_token_id(demands.max_token_id, "The data", hint)
-        if demands.with_unknown_ids:
-            form = dataclasses.replace(form, id_limit=probed.token_ids)
-        if not probed.holds(demands.longest) and (exact := feed.demands(exact=True)):
-            probed.check_length(exact.longest, "The longest sample")
+    hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
+    probed.check_token_id(demands.max_token_id, "The data", hint)
+    if demands.with_unknown_ids:
+        form = dataclasses.replace(form, id_limit=probed.token_ids)
+    if not probed.holds(demands.longest):
+        probed.check_length(feed.demands(exact=True).longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)
     count_for(feed, config, form)
     return _for_ranks(form, feed, world_size)
@@ -95,7 +99,7 @@ def refuse_unprobed_trees(config: Config, form: InputForm) -> None:
 
 def compare_tokenizers(feed: Feed, model: Any, tokenizer: Any = None) -> None:
     """Without a `tokenizer`, it is the one beside the model's weights, if there is one."""
-    written = demands.tokenizers if (demands := feed.demands()) else {}
+    written = feed.demands().tokenizers
     check_tokenizer(written, own_tokenizer(model, written) if tokenizer is None else tokenizer)
 
 

@@ -13,33 +13,32 @@ import torch.distributed as dist
 from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.checks import FormatError
 from streampack.base.tables import make_table
-from streampack.batch.context import BatchContext
+from streampack.batch.context import BatchContext, TreeValues
+from streampack.batch.data import slot_tensors
 from streampack.batch.form import InputForm
-from streampack.batch.groups import boundaries, fill_runs, place_sequences, unit_offsets
 from streampack.batch.micro.allocate import allowed_counts, checked_cap
+from streampack.batch.micro.balance import split_group
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.batch.micro.spreading import spread
 from streampack.batch.packed import PackedBatch
 from streampack.batch.regroup import cut_row, padded_rows
 from streampack.batch.rollouts import Rollouts, read_rollouts
-from streampack.batch.sequences import SEQUENCE, SequenceTable
-from streampack.batch.tensors.selection import upload
-from streampack.batch.tensors.spans import RolloutIndices, move_spans
-from streampack.batch.unshared import Unshared
+from streampack.batch.rows import fill_runs, place_sequences
+from streampack.batch.sequences import SEQUENCE, SequenceTable, boundaries, unit_offsets
+from streampack.batch.tensors.spans import RolloutIndices, move_spans, upload
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, InputError, PackingError
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tree import shared_slots, sort_sequences
-from streampack.models.bench import find_config, unwrap
-from streampack.models.probe import Probed, RowSizes, probe
+from streampack.models.probe import ProbeResult, RowSizes, probe
+from streampack.models.runner import find_config, unwrap
 from streampack.packing.checks import as_lengths, whole_number
 
 T = TypeVar("T")
-_PROBED: weakref.WeakKeyDictionary[Any, dict[Any, Probed]] = weakref.WeakKeyDictionary()
+_PROBED: weakref.WeakKeyDictionary[Any, dict[Any, ProbeResult]] = weakref.WeakKeyDictionary()
 
 
-class _Sorted(NamedTuple):
+class _UnitOrder(NamedTuple):
     """The rollouts, with each unit's together and in the order of its runs."""
 
     order: np.ndarray
@@ -78,47 +77,47 @@ def pack_batch(
                 "model=, so that yours is checked first."
             )
         try:
-            found = read_rollouts(rollouts, as_names(per_token), as_names(per_sample))
+            given = read_rollouts(rollouts, as_names(per_token), as_names(per_sample))
         except FormatError as error:
             raise InputError(f"The rollouts cannot be packed: {error}.") from None
-        lengths = as_lengths(np.diff(found.offsets), checked_cap(spec), "max_tokens_per_mb")
+        lengths = as_lengths(np.diff(given.offsets), checked_cap(spec), "max_tokens_per_mb")
         size = spec.granularity if group_size is None and spec.granularity > 1 else group_size
-        groups = _groups(found, size)
-        losses = np.count_nonzero(found.mask) - np.count_nonzero(found.mask[found.offsets[:-1]])
+        groups = _groups(given, size)
+        losses = np.count_nonzero(given.mask) - np.count_nonzero(given.mask[given.offsets[:-1]])
         count = len(lengths) if groups is None else int(groups.max()) + 1
-        return (found, groups), [int(losses), count, len(lengths), int(lengths.max()), len(found.ids)]
+        return (given, groups), [int(losses), count, len(lengths), int(lengths.max()), len(given.ids)]
 
-    (found, groups), facts = _on_all_ranks(read, 5, process_group)
-    losses, group_count, sequence_count = facts[:, :3].sum(0).tolist()
-    longest, tokens = facts[:, 3:].max(0).tolist()
+    (given, groups), sizes_by_rank = _on_all_ranks(read, 5, process_group)
+    losses, group_count, sequence_count = sizes_by_rank[:, :3].sum(0).tolist()
+    longest, tokens = sizes_by_rank[:, 3:].max(0).tolist()
     probed = None if model is None else _probe_once(model, spec, longest, tokens, share_prefix, process_group)
     form = probed.form if probed else InputForm()
     spec = dataclasses.replace(spec, granularity=1, packing_algorithm="kk")
-    cutter = cutter_for(spec, form.is_padded, len(found.ids))
+    cutter = cutter_for(spec, form.is_padded, len(given.ids))
 
-    def plan() -> tuple[tuple[_Sorted, Units], list[int]]:
+    def plan() -> tuple[tuple[_UnitOrder, Units], list[int]]:
         if probed:
-            probed.check_token_id(int(found.ids.max()), "A rollout")
+            probed.check_token_id(int(given.ids.max()), "A rollout")
             probed.check_length(longest, "The longest rollout")
-        laid = _sort_into_units(found, groups, cutter.spec, form)
-        units = Units.of_runs(np.diff(found.offsets)[laid.order] - laid.shared, laid.offsets)
-        return (laid, units), [int(cutter.count(units, np.array([0, len(units.slots)]))[0])]
+        by_unit = _sort_into_units(given, groups, cutter.spec, form)
+        units = Units.of_runs(np.diff(given.offsets)[by_unit.order] - by_unit.shared, by_unit.offsets)
+        return (by_unit, units), [int(cutter.count(units, np.array([0, len(units.slots)]))[0])]
 
-    (laid, units), counts = _on_all_ranks(plan, 1, process_group)
+    (by_unit, units), counts = _on_all_ranks(plan, 1, process_group)
     bins = cutter.allocate(units, int(counts.max()))
-    rows, places = _table(found, groups, laid, bins.indices)
+    rows, places = _table(given, groups, by_unit, bins.indices)
     offsets = offsets_of(units.rows[bins.indices])[bins.offsets]
-    whole = _one_row(found, rows, places, spec, form, losses, (group_count, sequence_count))
+    whole = _one_row(given, rows, places, spec, form, losses, (group_count, sequence_count))
     cuts = list(itertools.pairwise(offsets.tolist()))
     if form.is_padded:
         micros = [padded_rows(whole, rows[first:end]) for first, end in cuts]
     else:
         micros = cut_row(
-            whole, {name: values[0] for name, values in whole._per_token().items()}, rows, offsets
+            whole, {name: values[0] for name, values in slot_tensors(whole).items()}, rows, offsets
         )
     numbers = rows["sample"].tolist()
     return micros, RolloutIndices(
-        [numbers[first:end] for first, end in cuts], np.diff(found.offsets), found.layouts
+        [numbers[first:end] for first, end in cuts], np.diff(given.offsets), given.layouts
     )
 
 
@@ -135,15 +134,17 @@ def _on_all_ranks(action: Callable[[], tuple[T, list[int]]], size: int, group: A
         table[dist.get_rank(group)] = torch.tensor([*numbers, 1], device=device)
     finally:
         dist.all_reduce(table, group=group)
-    found = table.cpu().numpy()
-    if not found[:, -1].all():
-        raise PackingError(f"Rank {found[:, -1].argmin()} cannot pack its rollouts. Its own error says why.")
-    return result, found[:, :-1]
+    gathered = table.cpu().numpy()
+    if not gathered[:, -1].all():
+        raise PackingError(
+            f"Rank {gathered[:, -1].argmin()} cannot pack its rollouts. Its own error says why."
+        )
+    return result, gathered[:, :-1]
 
 
 def _probe_once(
     model: Any, spec: MicroBatchSpec, longest: int, tokens: int, trees: bool, group: Any
-) -> Probed:
+) -> ProbeResult:
     """Sizes are rounded up to powers of two, so that the model is probed again only when those grow."""
     longest, tokens = (1 << (size - 1).bit_length() for size in (longest, tokens))
     cap = spec.max_tokens_per_mb
@@ -158,14 +159,14 @@ def _probe_once(
     return known[key]
 
 
-def _groups(found: Rollouts, size: int | None) -> np.ndarray | None:
+def _groups(rollouts: Rollouts, size: int | None) -> np.ndarray | None:
     """Each rollout's group, numbered as they first come."""
-    count = len(found.offsets) - 1
+    count = len(rollouts.offsets) - 1
     if size is not None:
         if count % whole_number("group_size", size):
             raise InputError(f"group_size is {size}, so it must divide the number of rollouts, {count}.")
         return np.arange(count) // size
-    names = found.columns["uid"].tolist() if "uid" in found.columns else found.others.get("uid")
+    names = rollouts.columns["uid"].tolist() if "uid" in rollouts.columns else rollouts.others.get("uid")
     numbers: dict[str, int] = {}
     return (
         None if names is None else np.array([numbers.setdefault(repr(name), len(numbers)) for name in names])
@@ -173,16 +174,16 @@ def _groups(found: Rollouts, size: int | None) -> np.ndarray | None:
 
 
 def _sort_into_units(
-    found: Rollouts, groups: np.ndarray | None, spec: MicroBatchSpec, form: InputForm
-) -> _Sorted:
-    lengths, limit = np.diff(found.offsets), checked_cap(spec)
+    rollouts: Rollouts, groups: np.ndarray | None, spec: MicroBatchSpec, form: InputForm
+) -> _UnitOrder:
+    lengths, limit = np.diff(rollouts.offsets), checked_cap(spec)
     order, shared = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
     offsets = np.array([0, len(order)])
     if groups is not None:
         order = np.argsort(groups, kind="stable")
         offsets = unit_offsets(groups[order])
     if form.takes_trees:
-        within, common = sort_sequences(found.ids, found.offsets[order], lengths[order], offsets)
+        within, common = sort_sequences(rollouts.ids, rollouts.offsets[order], lengths[order], offsets)
         order, shared = order[within], shared_slots(common)
     sizes = lengths[order]
     sums, listed = offsets_of(sizes - shared).tolist(), shared.tolist()
@@ -198,33 +199,33 @@ def _sort_into_units(
 
     ends = [0]
     for first, end in itertools.pairwise(offsets.tolist()):
-        ends += [end] if cost(first, end) <= limit else spread(first, end, shared, cost, limit)
+        ends += [end] if cost(first, end) <= limit else split_group(first, end, shared, cost, limit)
     shared[ends[:-1]] = 0
-    return _Sorted(order, shared, np.array(ends))
+    return _UnitOrder(order, shared, np.array(ends))
 
 
 def _table(
-    found: Rollouts, groups: np.ndarray | None, laid: _Sorted, units: np.ndarray
+    rollouts: Rollouts, groups: np.ndarray | None, by_unit: _UnitOrder, units: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sequences of these units, each unit's in the input's order, and their places as runs."""
-    counts = np.diff(laid.offsets)[units]
-    places, owners = span_indices(laid.offsets[units], counts), np.repeat(np.arange(len(units)), counts)
-    places = places[np.lexsort((laid.order[places], owners))]
-    numbers = laid.order[places]
+    counts = np.diff(by_unit.offsets)[units]
+    places, owners = span_indices(by_unit.offsets[units], counts), np.repeat(np.arange(len(units)), counts)
+    places = places[np.lexsort((by_unit.order[places], owners))]
+    numbers = by_unit.order[places]
     rows = make_table(
         SEQUENCE,
         len(numbers),
-        length=np.diff(found.offsets)[numbers],
+        length=np.diff(rollouts.offsets)[numbers],
         sample=numbers,
         group=numbers if groups is None else groups[numbers],
         unit=owners,
-        shared=laid.shared[places],
+        shared=by_unit.shared[places],
     )
     return rows, places
 
 
 def _one_row(
-    found: Rollouts,
+    rollouts: Rollouts,
     rows: np.ndarray,
     places: np.ndarray,
     spec: MicroBatchSpec,
@@ -235,26 +236,26 @@ def _one_row(
     """All micro-batches end to end. It fills in where the `rows` lie."""
     _, width = place_sequences(rows, places if form.takes_trees else None, np.array([0, len(rows)]), 1, 0)
     runs, out = SequenceTable(rows).in_slot_order(), np.empty((3, width), np.int64)
-    filled = fill_runs(out, runs, found.offsets, found.ids, found.mask, 0)
-    starts, total = found.offsets[:-1], len(found.ids)
+    filled = fill_runs(out, runs, rollouts.offsets, rollouts.ids, rollouts.mask, 0)
+    starts, total = rollouts.offsets[:-1], len(rollouts.ids)
     if not form.takes_trees:
         starts = rows["start"][np.argsort(rows["sample"])]
     fields = {
         name: move_spans(values, spans.starts, spans.counts, starts + spans.firsts, total)
-        for name, (values, spans) in found.per_token.items()
+        for name, (values, spans) in rollouts.per_token.items()
     }
-    unshared = None
+    tree = None
     if form.takes_trees:
-        unshared = Unshared(
-            found.offsets, upload(found.mask.view(np.bool_), found.device), fields, filled.repeats
+        tree = TreeValues(
+            rollouts.offsets, upload(rollouts.mask.view(np.bool_), rollouts.device), fields, filled.repeats
         )
-    others = dict(found.others)
+    others = dict(rollouts.others)
     keys = others.pop(KEY, range(len(rows)))
     values = [dict(zip(others, each, strict=True)) for each in zip(*others.values(), strict=True)]
     context = BatchContext(keys, values or None, spec, form, 0)
-    context.columns = found.columns
-    ids, labels, positions = upload(out, found.device)[:, None]
-    real_ends, padded_ends = (upload(ends, found.device) for ends in boundaries(runs, width))
+    context.columns = rollouts.columns
+    ids, labels, positions = upload(out, rollouts.device)[:, None]
+    real_ends, padded_ends = (upload(ends, rollouts.device) for ends in boundaries(runs, width))
     return PackedBatch(
         input_ids=ids,
         labels=labels,
@@ -267,7 +268,9 @@ def _one_row(
         fields={name: values[None] for name, values in fields.items()},
         sequences=SequenceTable(rows),
         micro_batch_count=1,
-        _context=context,
-        _totals=totals,
-        _unshared=unshared,
+        context=context,
+        step_in_task=0,
+        step_totals=totals,
+        tree=tree,
+        media=(),
     )

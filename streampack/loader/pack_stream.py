@@ -11,11 +11,10 @@ from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.base.randomness import derive_key
 from streampack.base.tables import make_table
-from streampack.batch.assemble import Keyed, assemble
+from streampack.batch.collate import KeyedSample, assemble
 from streampack.batch.compact import BatchShape
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
-from streampack.batch.pictures import refuse_pictures
 from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
@@ -26,7 +25,8 @@ from streampack.formats.samples.reader import RecordReader
 from streampack.formats.samples.record import KEY, ROUTINE_NOTES, Sample, sample_keys
 from streampack.formats.samples.tokens import loss_edges, token_names
 from streampack.loader.feed.schedule import micro_batch_spec
-from streampack.models.probe import Probed, RowSizes, probe
+from streampack.media.kinds import refuse_payloads
+from streampack.models.probe import ProbeResult, RowSizes, probe
 from streampack.packing.buffer import pack_incrementally
 from streampack.packing.pack import round_up
 from streampack.plan.opened import packer_arguments, sized_for
@@ -51,7 +51,7 @@ def _decoded(record: Any) -> Any:
     return named
 
 
-def _own_copy(sample: Sample) -> Sample:
+def _copied(sample: Sample) -> Sample:
     """The source may fill the same arrays again while the sample waits in the buffer."""
     mask = np.ones(len(sample.ids), np.uint8) if sample.mask is None else sample.mask.astype(np.uint8)
     fields = {name: value for name, value in sample.fields.items() if name not in _TOKEN_FILES}
@@ -67,7 +67,7 @@ class StreamBatches(Iterator[PackedBatch]):
         records: Iterable[Mapping[str, Any]],
         config: Config,
         reader: RecordReader,
-        probed: Probed | None,
+        probed: ProbeResult | None,
     ) -> None:
         self.overlong = OverlongCounts()
         self.input_form = probed.form if probed else InputForm()
@@ -81,13 +81,13 @@ class StreamBatches(Iterator[PackedBatch]):
             **sized_for(packer_arguments(config), np.array([_SHORT_SAMPLE])),
         )
 
-    def _samples(self, records: Iterable[Mapping[str, Any]]) -> Iterator[Keyed]:
+    def _samples(self, records: Iterable[Mapping[str, Any]]) -> Iterator[KeyedSample]:
         told = set(ROUTINE_NOTES)
         for number, record in enumerate(records):
             key, notes = str(record.get(KEY, number) if isinstance(record, Mapping) else number), set[str]()
             try:
                 check(not is_group(record), "it is a group; write it to shards, or use pack_batch")
-                refuse_pictures(record if isinstance(record, Mapping) else ())
+                refuse_payloads(record if isinstance(record, Mapping) else ())
                 samples = self._reader.read(_decoded(record), notes)
             except FormatError as error:
                 raise InputError(f"Sample {key!r} cannot be packed: {error}.") from None
@@ -95,15 +95,17 @@ class StreamBatches(Iterator[PackedBatch]):
             for note in sorted(notes - told):
                 warnings.warn(f"In sample {key!r}, {note}.", stacklevel=2)
             told |= notes
-            yield from map(Keyed, sample_keys(key, len(samples)), [_own_copy(sample) for sample in samples])
+            yield from map(
+                KeyedSample, sample_keys(key, len(samples)), [_copied(sample) for sample in samples]
+            )
         for remark in self._reader.remarks():
             warnings.warn(f"In pack_stream, {remark}.", stacklevel=2)
 
-    def _pieces(self, samples: Iterator[Keyed]) -> Iterator[Keyed]:
+    def _pieces(self, samples: Iterator[KeyedSample]) -> Iterator[KeyedSample]:
         width, policy = self._config.packing.max_input_seq_length, self._config.packing.overlong
         for key, sample in samples:
             if len(sample.ids) <= width:
-                yield Keyed(key, sample)
+                yield KeyedSample(key, sample)
                 continue
             if policy == "error":
                 raise refuse_overlong(self._config, f"Sample {key!r}, of {len(sample.ids)} tokens, is")
@@ -113,11 +115,11 @@ class StreamBatches(Iterator[PackedBatch]):
             )
             self.overlong += counts
             for start, length in pieces[["start", "length"]].tolist():
-                yield Keyed(key, sample.cut(slice(start, start + length)))
+                yield KeyedSample(key, sample.cut(slice(start, start + length)))
         if self.overlong.lost_tokens:
             warnings.warn(f"pack_stream met over-long samples: {self.overlong}", stacklevel=2)
 
-    def _fitting_the_model(self, piece: Keyed) -> Keyed:
+    def _fitting_the_model(self, piece: KeyedSample) -> KeyedSample:
         if self._probed:
             owner, ids = f"Sample {piece.key!r}", piece.sample.ids
             self._probed.check_token_id(int(ids.max(initial=0)), owner)

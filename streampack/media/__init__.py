@@ -1,1 +1,1 @@
-"""Pictures, each kind of media with its families of models."""
+"""The kinds of media. To all other packages, each is a span of tokens that cannot be cut, with a payload."""

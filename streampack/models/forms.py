@@ -1,12 +1,13 @@
-"""The input forms for models that plain packed rows do not serve."""
+"""The input forms for models that plain packed rows do not serve, and the arguments of each."""
 
 import dataclasses
 from typing import Any, ClassVar
 
 import torch
 
+from streampack.batch.data import BatchData
 from streampack.batch.form import InputForm
-from streampack.batch.packed import PackedBatch
+from streampack.batch.inputs import model_positions, packed_separators, separators
 from streampack.models.masks import additive_mask, block_mask
 
 
@@ -16,9 +17,11 @@ class PlanesForm(InputForm):
 
     name: ClassVar[str] = "packed rows with four planes of positions"
 
-    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
-        arguments = super()._separators(batch)
-        return arguments | {"position_ids": arguments["position_ids"].expand(4, -1, -1)}
+
+@separators.register
+def _with_planes(form: PlanesForm, batch: BatchData) -> dict[str, Any]:
+    arguments = packed_separators(form, batch)
+    return arguments | {"position_ids": arguments["position_ids"].expand(4, -1, -1)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +32,10 @@ class MaskForm(InputForm):
 
     dtype: torch.dtype = torch.float32
 
-    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
-        return super()._separators(batch) | {"attention_mask": additive_mask(batch, self.dtype)}
+
+@separators.register
+def _with_mask(form: MaskForm, batch: BatchData) -> dict[str, Any]:
+    return packed_separators(form, batch) | {"attention_mask": additive_mask(batch, form.dtype)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,34 +54,44 @@ class TreeForm(InputForm):
     attention: str | None = None
     windows: tuple[tuple[str, int | None], ...] = (("", None),)
 
-    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
-        masks = {kind: self._mask(batch, window) for kind, window in self.windows}
-        return {
-            "position_ids": self._positions(batch, batch.input_ids.shape[1]),
-            "attention_mask": masks if len(masks) > 1 else masks.popitem()[1],
-        }
-
-    def _mask(self, batch: PackedBatch, window: int | None) -> Any:
-        # These load torch's compiler, which takes a second.
-        from streampack.models.attention import NAME as VARLEN
-        from streampack.models.tree_attention import tree_mask
-
-        if self.attention == VARLEN:
-            return tree_mask(batch, window)
-        if self.attention == "flex_attention":
-            return block_mask(batch, window=window)
-        return additive_mask(batch, self.dtype, window)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TwoWayForm(TreeForm):
-    """For models in which a picture's tokens all see each other. Their own masks are wrong in packs."""
+    """For models in which a span's placeholders all see each other. Their own masks are wrong in packs.
 
-    name: ClassVar[str] = "packed rows with masks for pictures"
+    Its `attention` stays unset, since only the additive mask can express that.
+    """
+
     takes_trees: ClassVar[bool] = False
 
-    def _mask(self, batch: PackedBatch, window: int | None) -> Any:
-        return additive_mask(batch, self.dtype, window)
+    media: str  # the plural of their kind
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"packed rows with masks for {self.media}"
+
+
+@separators.register
+def _with_layer_masks(form: TreeForm, batch: BatchData) -> dict[str, Any]:
+    masks = {kind: _layer_mask(form, batch, window) for kind, window in form.windows}
+    return {
+        "position_ids": model_positions(form, batch, batch.input_ids.shape[1]),
+        "attention_mask": masks if len(masks) > 1 else masks.popitem()[1],
+    }
+
+
+def _layer_mask(form: TreeForm, batch: BatchData, window: int | None) -> Any:
+    """The mask in the form that the model's attention takes."""
+    if form.attention is not None:
+        # This loads torch's compiler, which takes a second.
+        from streampack.models.attention import NAME as VARLEN
+        from streampack.models.attention import tree_mask
+
+        if form.attention == VARLEN:
+            return tree_mask(batch, window)
+        if form.attention == "flex_attention":
+            return block_mask(batch, window=window)
+    return additive_mask(batch, form.dtype, window)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,8 +101,10 @@ class PaddedForm(InputForm):
     name: ClassVar[str] = "padded rows"
     is_padded: ClassVar[bool] = True
 
-    def _separators(self, batch: PackedBatch) -> dict[str, Any]:
-        # A dummy sequence shows its first slot: attention over nothing gives NaN.
-        lengths = batch.cu_seqlens.diff().clamp(min=1)
-        columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
-        return {"attention_mask": (columns < lengths[:, None]).long()}
+
+@separators.register
+def _with_padding_mask(form: PaddedForm, batch: BatchData) -> dict[str, Any]:
+    # A dummy sequence shows its first slot: attention over nothing gives NaN.
+    lengths = batch.cu_seqlens.diff().clamp(min=1)
+    columns = torch.arange(batch.input_ids.shape[1], device=batch.device)
+    return {"attention_mask": (columns < lengths[:, None]).long()}

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from streampack.batch.data import by_token, trained_tokens
 from streampack.batch.packed import PackedBatch
+from streampack.batch.tensors.spans import upload
 from streampack.errors import InputError
 
 _CHUNK = 1 << 22  # this many logits are widened to float32 at a time
@@ -37,7 +39,7 @@ def token_logprobs(logits: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
     # Slicing a tuned prompt's logits off would copy the rest, so they get targets too.
     targets = F.pad(targets, (logits.shape[1] - width, 0))
     following = target_logprobs(logits, targets)[:, -width:]
-    return batch._jagged(arranged._by_token(following.where(has_next, 0)).roll(1))
+    return batch.as_jagged(by_token(arranged, following.where(has_next, 0)).roll(1))
 
 
 def _has_next(batch: PackedBatch) -> torch.Tensor:
@@ -49,8 +51,8 @@ def _has_next(batch: PackedBatch) -> torch.Tensor:
 
 def sum_by_sequence(values: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
     """For each real sequence, the sum of the `values` of the slots that predict its loss tokens."""
-    lengths, trains = batch._upload(batch.sequences.real().length.copy()), batch._trains()
-    chosen = batch._by_token(values).roll(1, 0).where(trains.view(-1, *[1] * (values.ndim - 2)), 0)
+    lengths, trains = upload(batch.sequences.real().length.copy(), batch.device), trained_tokens(batch)
+    chosen = by_token(batch, values).roll(1, 0).where(trains.view(-1, *[1] * (values.ndim - 2)), 0)
     owners = torch.repeat_interleave(lengths, output_size=len(chosen))
     return chosen.new_zeros(len(lengths), *chosen.shape[1:]).index_add(0, owners, chosen)
 

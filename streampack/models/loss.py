@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from streampack.batch.groups import unit_offsets
 from streampack.batch.packed import PackedBatch
+from streampack.batch.sequences import unit_offsets
 from streampack.errors import InputError
 from streampack.formats.samples.tokens import IGNORE
-from streampack.models.bench import logits_of, loss_of
 from streampack.models.logprobs import own_logits, sum_by_sequence
+from streampack.models.runner import logits_of, loss_of
 
 
 class PackedLoss(NamedTuple):
@@ -71,14 +71,14 @@ def model_loss(model: Any, batch: PackedBatch, fields: Iterable[str] = ()) -> to
     if batch.labels_suffice:
         return share_of_step(loss, tokens, max(batch.global_loss_tokens, 1))
     logits = logits_of(output)
-    own = packed_loss(logits, batch)
+    exact = packed_loss(logits, batch)
     added = loss - F.cross_entropy(logits.flatten(0, 1).float(), next_token_labels(batch).flatten())
-    return own.loss + share_of_step(added, own.sample_tokens.sum(), max(batch.global_loss_tokens, 1))
+    return exact.loss + share_of_step(added, exact.sample_tokens.sum(), max(batch.global_loss_tokens, 1))
 
 
 def warn_of_rejected_answers(batch: PackedBatch) -> None:
     """For a loss that trains on every sequence. A chat's turns are a group too, but each has its own key."""
-    if not batch._context.has_groups:
+    if not batch.context.has_groups:
         return
     offsets = unit_offsets(batch.sequences.real().group)
     firsts = offsets[:-1][np.diff(offsets) == 2].tolist()

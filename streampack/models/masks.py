@@ -1,65 +1,35 @@
-"""A batch's sequences and trees, in the form that each attention back end takes.
+"""A batch's sequences and trees, as masks for sdpa, eager attention and FlexAttention.
 
 Padding counts as the end of the sequence before it. Attention is causal, so no real token sees it, and
 no query is left without a key. A `window` lets a query see only so many positions, its own included.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from streampack.base.arrays import offsets_of
-from streampack.batch.packed import PackedBatch
-from streampack.batch.tensors.selection import upload
+from streampack.batch.data import BatchData
+from streampack.batch.tensors.spans import upload
 from streampack.errors import ConfigError
-from streampack.formats.samples.tree import list_paths, subtree_ends
+from streampack.formats.samples.tree import subtree_ends
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
-def varlen_arguments(batch: PackedBatch) -> dict[str, Any]:
-    """Keyword arguments for `flash_attn_varlen_func`, whose q, k and v hold all rows end to end."""
-    batch.refuse_trees("Without the keys that gathered_key_arguments gives, flash attention")
-    return _flash_arguments(batch, batch.cu_seqlens_padded, batch.max_seqlen)
+def refuse_two_way_media(batch: BatchData, taker: str) -> None:
+    """Raise an error if the batch's media need more than causal attention, which is all that `taker` has."""
+    for media in batch.media:
+        if media.processor.attends_both_ways:
+            raise ConfigError(
+                f"{taker} is causal, but in this family a {media.processor.kind.noun}'s tokens all see each "
+                "other. Use model_inputs() or additive_mask."
+            )
 
 
-def gathered_key_arguments(batch: PackedBatch) -> tuple[torch.Tensor, dict[str, Any]]:
-    """An index for the keys and values, and the other arguments of `flash_attn_varlen_func(q, k[i], v[i])`.
-
-    Each run of a tree is one sequence of queries, whose keys are its whole path. Flash attention aligns the
-    causal mask and any window to the last key, which is right for those.
-    """
-    runs = batch.sequences.in_slot_order()
-    lengths = runs["shared"] + np.diff(runs["start"], append=batch.input_ids.numel())
-    bounds = offsets_of(lengths)
-    index = list_paths(runs["start"].copy(), runs["shared"].copy(), lengths, bounds)
-    key_bounds = upload(bounds.astype(np.int32), batch.device)
-    return upload(index, batch.device), _flash_arguments(batch, key_bounds, int(lengths.max()))
-
-
-def _refuse_two_ways(batch: PackedBatch, taker: str) -> None:
-    if batch._pictures and batch._pictures.family.attends_both_ways:
-        raise ConfigError(
-            f"{taker} is causal, but in this family a picture's tokens all see each other. Use "
-            "model_inputs() or additive_mask."
-        )
-
-
-def _flash_arguments(batch: PackedBatch, key_bounds: torch.Tensor, most_keys: int) -> dict[str, Any]:
-    _refuse_two_ways(batch, "Flash attention")
-    return {
-        "cu_seqlens_q": batch.cu_seqlens_padded,
-        "cu_seqlens_k": key_bounds,
-        "max_seqlen_q": batch.max_seqlen,
-        "max_seqlen_k": most_keys,
-        "causal": True,
-    }
-
-
-def _ends(batch: PackedBatch) -> torch.Tensor:
+def _ends(batch: BatchData) -> torch.Tensor:
     """For each slot, the first column after it that does not see it."""
     (rows, width), runs = batch.input_ids.shape, batch.sequences.in_slot_order()
     ends = subtree_ends(runs["start"].copy(), runs["shared"].copy(), rows * width).reshape(rows, width)
@@ -67,7 +37,7 @@ def _ends(batch: PackedBatch) -> torch.Tensor:
 
 
 def additive_mask(
-    batch: PackedBatch, dtype: torch.dtype = torch.float32, window: int | None = None
+    batch: BatchData, dtype: torch.dtype = torch.float32, window: int | None = None
 ) -> torch.Tensor:
     """[packs, 1, width, width]: 0 where a query may see a key, and the dtype's minimum elsewhere."""
     if not dtype.is_floating_point:
@@ -77,20 +47,21 @@ def additive_mask(
     positions = batch.position_ids
     columns = torch.arange(positions.shape[1], device=batch.device)
     hidden = (columns > columns[:, None]) | (columns[:, None] >= _ends(batch)[:, None, None])
-    if batch._pictures and batch._pictures.family.attends_both_ways:
-        is_picture = batch._pictures.placeholders(batch)
-        runs = (~is_picture | (positions == 0)).cumsum(1)
-        hidden &= runs.where(is_picture, -1)[:, None, :, None] != runs.where(is_picture, -2)[:, None, None]
+    for media in batch.media:
+        if media.processor.attends_both_ways:
+            in_span = batch.input_ids == media.processor.placeholder_id
+            runs = (~in_span | (positions == 0)).cumsum(1)
+            hidden &= runs.where(in_span, -1)[:, None, :, None] != runs.where(in_span, -2)[:, None, None]
     if window is not None:
         hidden |= positions[:, None, :, None] >= (positions + window)[:, None, None]
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
-def block_mask(batch: PackedBatch, block_size: int = 128, window: int | None = None) -> "BlockMask":
+def block_mask(batch: BatchData, block_size: int = 128, window: int | None = None) -> "BlockMask":
     """A FlexAttention mask for all heads, built from blocks alone: nothing is width x width."""
     from torch.nn.attention.flex_attention import BlockMask  # which loads the compiler
 
-    _refuse_two_ways(batch, "The block mask")
+    refuse_two_way_media(batch, "The block mask")
     if block_size < 1:
         raise ConfigError(f"block_size is {block_size}; it must be 1 or more.")
     (rows, width), device = batch.position_ids.shape, batch.device

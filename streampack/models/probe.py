@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from streampack.batch.form import InputForm
+from streampack.batch.inputs import form_inputs
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
-from streampack.media.pictures.processing import PictureProcessor
-from streampack.models.bench import Bench, ModelFailure
+from streampack.media.kind import MediaProcessor
 from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm, TwoWayForm
-from streampack.models.picture_trials import PictureTrials
-from streampack.models.tables import ordinary_ids, table_sizes
-from streampack.models.trials import Trials, batch_of
+from streampack.models.runner import ModelFailure, ModelRunner
+from streampack.models.traces import ordinary_ids, table_sizes
+from streampack.models.trials import MediaTrials, Trials, batch_of
 
 _log = logging.getLogger("streampack")
 _COMMON_IDS = 20_000  # the last ids of a vocabulary are often untrained
@@ -47,7 +47,7 @@ class RowSizes(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Probed:
+class ProbeResult:
     """What the probe has found."""
 
     name: str
@@ -88,23 +88,23 @@ def probe(
     *,
     padded: bool = False,
     trees: bool = False,
-    pictures: PictureProcessor | None = None,
-) -> Probed:
+    media: Sequence[MediaProcessor] = (),
+) -> ProbeResult:
     """The cheapest form in which the model gives each sample what it gives that sample alone.
 
     All ranks of `group` must call it, and they get one answer. With `padded`, no packed form is tried.
     With `trees`, the form takes those if the model is right on them.
-    With `pictures`, it must be right on those.
+    With `media`, it must be right on the spans of each of those processors.
     """
-    bench = Bench(model)
-    low_ids = ordinary_ids(bench, 32).numpy()[[1, 0, 2, 0, 1]]
-    plain = {"input_ids": torch.from_numpy(low_ids)[None].to(bench.device), "use_cache": False}
-    with bench.untouched(plain):
-        probed = _Search(bench, sizes, group).run(low_ids, padded, trees, pictures)
+    runner = ModelRunner(model)
+    low_ids = ordinary_ids(runner, 32).numpy()[[1, 0, 2, 0, 1]]
+    plain = {"input_ids": torch.from_numpy(low_ids)[None].to(runner.device), "use_cache": False}
+    with runner.untouched(plain):
+        probed = _Search(runner, sizes, group).run(low_ids, padded, trees, media)
     _log.log(
         logging.WARNING if probed.form.is_padded or trees != probed.form.takes_trees else logging.INFO,
         "%s gets %s.",
-        bench.name,
+        runner.name,
         probed.form,
     )
     return probed
@@ -113,8 +113,8 @@ def probe(
 class _Search:
     """Every verdict is shared among the ranks, so that under FSDP they all run the same passes."""
 
-    def __init__(self, bench: Bench, sizes: RowSizes, group: Any) -> None:
-        self._bench, self._sizes, self._group = bench, sizes, group
+    def __init__(self, runner: ModelRunner, sizes: RowSizes, group: Any) -> None:
+        self._runner, self._sizes, self._group = runner, sizes, group
         self._cause: BaseException | None = None
 
     def _problem(self, check: Callable[..., str | None], *arguments: Any) -> str | None:
@@ -127,7 +127,7 @@ class _Search:
         return problem
 
     def _on_any_rank(self, flag: bool) -> bool:
-        device = torch.device("cpu") if "gloo" in dist.get_backend(self._group) else self._bench.device
+        device = torch.device("cpu") if "gloo" in dist.get_backend(self._group) else self._runner.device
         if device.type == "cpu" and dist.get_backend(self._group) == "nccl":
             device = torch.device("cuda")
         count = torch.tensor([int(flag)], device=device)
@@ -135,9 +135,9 @@ class _Search:
         return bool(count.item())
 
     def run(
-        self, low_ids: np.ndarray, padded: bool, trees: bool, pictures: PictureProcessor | None
-    ) -> Probed:
-        name = self._bench.name
+        self, low_ids: np.ndarray, padded: bool, trees: bool, media: Sequence[MediaProcessor]
+    ) -> ProbeResult:
+        name = self._runner.name
         # A model of one's own may insist on the packed arguments, even for a single sample.
         problem = self._problem(self._start, PaddedForm(left_out=_NO_MASK), low_ids)
         cause = self._cause
@@ -155,27 +155,27 @@ class _Search:
         form = self._padded_form(reason) if reason else self._cheapest_form()
         if trees and not form.is_padded:
             form = self._tree_form(form)
-        if pictures:
-            form = self._picture_form(form, pictures)
+        if media:
+            form = self._media_form(form, media)
         loss, has_added_loss = self._trials.loss_kind()
         form = dataclasses.replace(self._trials.sized(form), loss=loss, has_added_loss=has_added_loss)
-        return Probed(name, dataclasses.replace(form, max_positions=self._positions), self._token_ids)
+        return ProbeResult(name, dataclasses.replace(form, max_positions=self._positions), self._token_ids)
 
     def _start(self, bare: InputForm, low_ids: np.ndarray) -> None:
-        bench = self._bench
-        inputs = bare.arguments(batch_of([[low_ids]], bare, bench.device))
-        self._token_ids, self._positions = table_sizes(bench, inputs)
-        ids = ordinary_ids(bench, min(self._token_ids or 32, _COMMON_IDS))
-        self._trials = Trials(bench, bare, ids.numpy())
+        runner = self._runner
+        inputs = form_inputs(bare, batch_of([[low_ids]], bare, runner.device))
+        self._token_ids, self._positions = table_sizes(runner, inputs)
+        ids = ordinary_ids(runner, min(self._token_ids or 32, _COMMON_IDS))
+        self._trials = Trials(runner, bare, ids.numpy())
 
     def _cheapest_form(self) -> InputForm:
         forms = [InputForm(), PlanesForm()]
         windows = [
-            size for name in _WINDOWS if isinstance(size := self._bench.setting(name), int) and size > 0
+            size for name in _WINDOWS if isinstance(size := self._runner.setting(name), int) and size > 0
         ]
-        is_flash = "flash" in str(self._bench.setting("_attn_implementation"))
+        is_flash = "flash" in str(self._runner.setting("_attn_implementation"))
         if not is_flash and all(size >= self._sizes.longest for size in windows):
-            forms.append(MaskForm(dtype=self._bench.dtype))
+            forms.append(MaskForm(dtype=self._runner.dtype))
         reason = "its samples stay apart in them"
         for form in forms:
             form = dataclasses.replace(form, max_positions=self._positions)
@@ -189,50 +189,58 @@ class _Search:
                 reason = f"in plain packed rows {problem}"
         return self._padded_form(reason)
 
-    def _picture_form(self, text_form: InputForm, processor: PictureProcessor) -> InputForm:
-        name, family = self._bench.name, processor.family
-        trials = PictureTrials(self._bench, self._trials, processor)
+    def _media_form(self, form: InputForm, media: Sequence[MediaProcessor]) -> InputForm:
+        """From the form for text, one that is right for every kind of media too."""
+        trials = [self._start_media(processor) for processor in media]
+        two_way = [processor.kind for processor in media if processor.attends_both_ways]
+        is_shielded = all(processor.shields_encoder for processor in media)
+        if two_way and not form.is_padded:
+            form = TwoWayForm(
+                reason=f"a {two_way[0].noun}'s tokens see each other",
+                media=two_way[0].plural,
+                dtype=self._runner.dtype,
+                windows=self._windows()[1],
+            )
+        elif not (is_shielded or form.is_padded) and self._runner.has_flash_attention:
+            form = form.without_boundaries()
+        for trial in trials:
+            if not form.is_padded and (problem := self._problem(trial.check, form)):
+                form = self._padded_form(f"in {form.name} {problem}")
+        for processor, trial in zip(media, trials, strict=True):
+            if form.is_padded and (problem := self._problem(trial.check, form)):
+                raise ConfigError(
+                    f"No input form is right for {self._runner.name} with {processor.kind.plural} of the "
+                    f"family {processor.family_name!r}: even in padded rows {problem}. It needs an adapter "
+                    "of its own: see streampack.register_family."
+                ) from self._cause
+        return form
+
+    def _start_media(self, processor: MediaProcessor) -> MediaTrials:
+        """The trials for one kind. It is an error if the model cannot take even one sample of it."""
+        kind, trials = processor.kind, MediaTrials(self._runner, self._trials, processor)
         trials.check_placeholder()
         if problem := self._problem(trials.check_alone):
             raise ConfigError(
-                f"{name} cannot take the data's pictures, which are for the family {family.name!r}: "
-                f"{problem}. Load the whole model, as AutoModelForImageTextToText does, and write the data "
-                "with its own processor."
+                f"{self._runner.name} cannot take the data's {kind.plural}, which are for the family "
+                f"{processor.family_name!r}: {problem}. Load the whole model, as {kind.model_class} does, "
+                "and write the data with its own processor."
             ) from self._cause
-        form = text_form
-        if family.attends_both_ways and not form.is_padded:
-            form = TwoWayForm(
-                reason="a picture's tokens see each other",
-                dtype=self._bench.dtype,
-                windows=self._windows()[1],
-            )
-        elif not (family.shields_tower or form.is_padded) and self._bench.has_flash_attention:
-            form = form.without_boundaries()
-        problem = self._problem(trials.check, form)
-        if problem and not form.is_padded:
-            form = self._padded_form(f"in {form.name} {problem}")
-            problem = self._problem(trials.check, form)
-        if problem:
-            raise ConfigError(
-                f"No input form is right for {name} with pictures of the family {family.name!r}: even in "
-                f"padded rows {problem}. It needs an adapter of its own: see streampack.register_family."
-            ) from self._cause
-        return form
+        return trials
 
     def _windows(self) -> tuple[int | None, tuple[tuple[str, int | None], ...]]:
         """The sliding window if samples can pass it; and each kind of layer with its own."""
-        bench, window = self._bench, self._bench.setting("sliding_window")
+        runner, window = self._runner, self._runner.setting("sliding_window")
         window = window if isinstance(window, int) and 0 < window < self._sizes.longest else None
-        kinds = sorted(set(bench.setting("layer_types") or ["sliding_attention"])) if window else [""]
+        kinds = sorted(set(runner.setting("layer_types") or ["sliding_attention"])) if window else [""]
         return window, tuple((kind, window if kind == "sliding_attention" else None) for kind in kinds)
 
     def _tree_form(self, unshared: InputForm) -> InputForm:
-        bench, trials = self._bench, self._trials
-        attention, (window, windows) = bench.setting("_attn_implementation"), self._windows()
+        runner, trials = self._runner, self._trials
+        attention, (window, windows) = runner.setting("_attn_implementation"), self._windows()
         form = TreeForm(
-            dtype=bench.dtype, attention=attention, windows=windows, max_positions=self._positions
+            dtype=runner.dtype, attention=attention, windows=windows, max_positions=self._positions
         )
-        by_slot = [name for name in _WINDOWS[1:] if 0 < (bench.setting(name) or 0) < self._sizes.widest_row]
+        by_slot = [name for name in _WINDOWS[1:] if 0 < (runner.setting(name) or 0) < self._sizes.widest_row]
         problem = f"its {by_slot[0]} goes by slots" if by_slot else None
         if "flash" in str(attention):
             problem = f"{attention} takes no mask"
@@ -251,7 +259,7 @@ class _Search:
         widths = dict.fromkeys(_ROW_LIMITS, self._sizes.usual_row) | {
             "attention_chunk_size": self._sizes.widest_row
         }
-        limits = [(self._bench.setting(name), width) for name, width in widths.items()]
+        limits = [(self._runner.setting(name), width) for name, width in widths.items()]
         return max((size for size, width in limits if isinstance(size, int) and 2 < size < width), default=0)
 
     def _padded_form(self, reason: str) -> InputForm:
@@ -259,6 +267,6 @@ class _Search:
             if not (problem := self._problem(self._trials.check_padded, form)):
                 return form
         raise ConfigError(
-            f"No input form is right for {self._bench.name}. It needs padded rows, because {reason}, and in "
+            f"No input form is right for {self._runner.name}. It needs padded rows, because {reason}, and in "
             f"those {problem}. Feed it one sample at a time, from batch.samples()."
         ) from self._cause

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from streampack.batch.form import InputForm
+from streampack.batch.inputs import form_inputs
 from streampack.batch.packed import PackedBatch
 from streampack.formats.samples.tokens import IGNORE
-from streampack.models.bench import find_config, logits_of
 from streampack.models.logprobs import own_logits, rows_at_once, sum_by_sequence, target_logprobs
 from streampack.models.loss import next_token_labels
+from streampack.models.runner import find_config, logits_of
 
 
 class Scores(NamedTuple):
@@ -40,7 +41,7 @@ def score_sequences(
     targets = next_token_labels(batch)
     needed = (targets != IGNORE).any(0)
     needed[0] = True  # so that a dummy batch has a gradient too
-    columns, inputs = needed.nonzero()[:, 0], form.arguments(batch) | fields
+    columns, inputs = needed.nonzero()[:, 0], form_inputs(form, batch) | fields
     if not form.extra_logits and _keeps_chosen_logits(model):
         logits = logits_of(output := model(**inputs, logits_to_keep=columns))
     else:
@@ -58,11 +59,11 @@ def score_sequences(
 def _token_metrics(
     logits: torch.Tensor, targets: torch.Tensor, logprobs: torch.Tensor
 ) -> Iterable[torch.Tensor]:
-    flat, own = logits.flatten(0, 1), logits.gather(2, targets[..., None])[..., 0].to(logprobs.dtype)
-    totals, size, found = (own - logprobs).flatten(), rows_at_once(flat), []
+    flat, chosen = logits.flatten(0, 1), logits.gather(2, targets[..., None])[..., 0].to(logprobs.dtype)
+    totals, size, parts = (chosen - logprobs).flatten(), rows_at_once(flat), []
     for chunk, total in zip(flat.split(size), totals.split(size), strict=True):
         wide = chunk.to(total.dtype)
         expected = (wide - total[:, None]).exp_().mul_(wide).nansum(1)  # a ruled-out token gives 0 x -inf
-        found.append(torch.stack([total - expected, wide.mean(1), wide.amax(1)]))
-    entropy, mean, highest = torch.cat(found, 1).unflatten(1, targets.shape)
-    return entropy, mean, (own >= highest).to(own.dtype)
+        parts.append(torch.stack([total - expected, wide.mean(1), wide.amax(1)]))
+    entropy, mean, highest = torch.cat(parts, 1).unflatten(1, targets.shape)
+    return entropy, mean, (chosen >= highest).to(chosen.dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
-from streampack.models.bench import find_config
+from streampack.models.runner import find_config
 from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
 
 

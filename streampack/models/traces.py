@@ -1,21 +1,23 @@
-"""What a model computes for chosen tokens, layer by layer, and whether two such traces differ.
+"""Watching a forward pass: what it looks up in its tables, and what it computes for chosen tokens.
 
-Logits alone would not do. In a new model, a leak through a convolution moves them by less than bf16 rounds,
-while the layer after the convolution sees a wholly different input.
+A trace holds every layer, since logits alone would not do. In a new model, a leak through a convolution
+moves them by less than bf16 rounds, while the layer after the convolution sees a wholly different input.
 """
 
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from streampack.errors import ConfigError
-from streampack.models.bench import Bench, ModelFailure, logits_of
+from streampack.models.runner import ModelFailure, ModelRunner, logits_of
 
 Layer = tuple[str, int]  # a module's name, and which of its calls
 
@@ -39,7 +41,7 @@ class Trace:
         return max(steps * self.step, _LEAST_TOLERANCE)
 
 
-def trace(bench: Bench, inputs: Mapping[str, Any], slots: np.ndarray, extra_logits: int = 0) -> Trace:
+def trace(runner: ModelRunner, inputs: Mapping[str, Any], slots: np.ndarray, extra_logits: int = 0) -> Trace:
     """The logits, and the input of each module that has weights, at these slots of the flattened batch."""
     rows, width = inputs["input_ids"].shape
     row, column = torch.from_numpy(slots // width), torch.from_numpy(slots % width - width)
@@ -59,12 +61,12 @@ def trace(bench: Bench, inputs: Mapping[str, Any], slots: np.ndarray, extra_logi
 
     hooks = [
         module.register_forward_pre_hook(functools.partial(record, name))
-        for name, module in _watched(bench.model)
+        for name, module in _watched(runner.model)
     ]
     # A pass starts again if the model lacks one of the arguments.
-    hooks.append(bench.model.register_forward_pre_hook(lambda *_: calls.clear()))
+    hooks.append(runner.model.register_forward_pre_hook(lambda *_: calls.clear()))
     try:
-        logits = logits_of(bench.run(inputs))
+        logits = logits_of(runner.run(inputs))
     except ConfigError:
         raise ModelFailure("it returns no logits of the shape [rows, width, vocabulary]") from None
     finally:
@@ -76,7 +78,7 @@ def trace(bench: Bench, inputs: Mapping[str, Any], slots: np.ndarray, extra_logi
     if chosen.isnan().any():
         raise ModelFailure("its logits are NaN")
     steps = [torch.finfo(values.dtype).eps for values in (chosen, *seen.values())]
-    if bench.device.type != "cpu":  # kernels there may round float32 as they please
+    if runner.device.type != "cpu":  # kernels there may round float32 as they please
         steps.append(_TF32_STEP)
     layers = {key: values.double().cpu().numpy() for key, values in seen.items()}
     scores = chosen.double().cpu().numpy()
@@ -96,13 +98,13 @@ def _watched(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def changes(one: Trace, other: Trace) -> dict[Layer, np.ndarray]:
     """For each layer that both hold, each token's relative change: 0 for none, and up to 2."""
-    found = {}
+    by_layer = {}
     for key, first in one.layers.items():
         second = other.layers.get(key)
         if second is not None and second.shape == first.shape:
             size = np.maximum(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
-            found[key] = np.nan_to_num(np.linalg.norm(first - second, axis=1) / (size + 1e-30))
-    return found
+            by_layer[key] = np.nan_to_num(np.linalg.norm(first - second, axis=1) / (size + 1e-30))
+    return by_layer
 
 
 def stands_out(
@@ -119,3 +121,51 @@ def stands_out(
         if change > 0:
             tolerance = seen.tolerance(steps)
     return False
+
+
+class _Lookup(NamedTuple):
+    rows: int
+    indices: list[int]
+
+
+class _Lookups(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[_Lookup] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.embedding and len(args) > 1:
+            self.seen.append(_Lookup(len(args[1]), args[0].flatten().tolist()))
+        return func(*args, **(kwargs or {}))
+
+
+def table_sizes(runner: ModelRunner, one_sample: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """The number of token ids and of learned positions; None where the model has no such table.
+
+    The sample's ids must not rise by one, since that is how a lookup of positions is told.
+    """
+    ids = one_sample["input_ids"].flatten().tolist()
+    with _Lookups() as lookups:
+        runner.run(one_sample)
+    tokens = next((seen.rows for seen in lookups.seen if seen.indices == ids), runner.setting("vocab_size"))
+    # A table may start at an offset, and prompt tuning takes its first positions.
+    positions = [
+        rows - indices[-len(ids)]
+        for rows, indices in lookups.seen
+        if len(indices) >= len(ids)
+        and indices == list(range(indices[0], indices[0] + len(indices)))
+        and indices[-1] < rows - 1  # a table that is read to its end holds a prompt, not positions
+    ]
+    return tokens, min(positions, default=None)
+
+
+def ordinary_ids(runner: ModelRunner, limit: int) -> torch.Tensor:
+    """The ids below `limit` to which the config gives no special meaning, such as a placeholder's."""
+    special = {0, 1, 2}
+    for config in (runner.config, runner.config.get_text_config()) if runner.config is not None else ():
+        for name, value in vars(config).items():
+            if name.endswith(("_token_id", "_token_index")) and isinstance(value, int | list | tuple):
+                special.update([value] if isinstance(value, int) else value)
+    return torch.tensor([token for token in range(limit) if token not in special], device="cpu")

@@ -1,4 +1,4 @@
-"""The trainers under plan 2: phases, changes on resume, and the loss of each source."""
+"""The trainers with phases, changes on resume, and the loss of each source."""
 
 import itertools
 

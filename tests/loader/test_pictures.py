@@ -1,6 +1,5 @@
 """Pictures reach their samples through every kind of loader, and bad ones are refused or counted."""
 
-import json
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -27,6 +26,7 @@ from streampack.media.pictures.families.registry import family_of
 from streampack.plan.cursor import Cursor
 from tests.media.pictures.models import sample, write_samples
 from tests.media.pictures.processors import encoded, noise, tiny_processor
+from tests.service.workers import BATCHES
 from tests.support import make_config, make_samples, snapshot, write_dataset
 
 FAMILY = "qwen2_vl"
@@ -76,10 +76,7 @@ def test_workers_datasets_and_data_workers_give_the_same_batches(config, start):
         with PackedLoader(load_config(remote, [f"loader.num_workers={workers}"])) as loader:
             assert delivered([loader.peek()]) == expected[:1] and delivered(loader) == expected
 
-    request = worker.batch_request(extras=True, traced=True, batch_size=3)
-    status, body = worker.ask("/v1/batches", request)
-    assert status != 200 and "holds pictures" in json.loads(body)["message"]
-    sent = decode_batches(worker.ask("/v1/batches", request | {"pictures": True})[1])
+    sent = decode_batches(worker.ask(BATCHES, worker.batch_request(batch_size=3))[1])
     files = [sent.file("picture.0.jpg", at) for at in range(len(sent.lengths))]
     keys = [sent.key(at) for at, file in enumerate(files) if file]
     assert keys and list(filter(None, files)) == [
@@ -89,7 +86,7 @@ def test_workers_datasets_and_data_workers_give_the_same_batches(config, start):
 
 def test_a_datasets_pixels_are_not_pickled(config):
     batch = next(iter(PackedDataset(config)))
-    pixels = batch._deferred[0].pictures.arrays["pixel_values"].numpy().tobytes()
+    pixels = batch._deferred[0].media.by_kind[0].arrays["pixel_values"].numpy().tobytes()
     message = bytes(ForkingPickler.dumps(batch))
     assert pixels[:64] not in message
     assert delivered([pickle.loads(message)]) == delivered([batch])

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from benchmarks import models as sweep
 from streampack import PackedLoader, model_loss
-from streampack.models.bench import logits_of
+from streampack.models.runner import logits_of
 from tests.models import toys
 from tests.support import make_config, make_samples, write_dataset
 

@@ -10,11 +10,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from streampack import PackedLoader, model_loss, token_logprobs
 from streampack.errors import ConfigError
+from streampack.integrations.attention import additive_mask, block_mask, varlen_arguments
 from streampack.integrations.megatron import megatron_inputs
 from streampack.media.pictures.families.registry import family_of
 from streampack.models.attention import varlen_attention
 from streampack.models.loss import packed_loss
-from streampack.models.masks import additive_mask, block_mask, varlen_arguments
 from tests.examples.launch import free_port, run_python
 from tests.media.pictures.models import assert_as_alone, one_by_one, sample, tiny_vlm, write_samples
 from tests.media.pictures.processors import FAMILIES, tiny_processor
@@ -52,7 +52,7 @@ def test_every_family_gives_what_its_samples_give_alone(family, config_of):
         assert_as_alone(model, [batch], expected)
         assert_as_alone(model, batch.micro_batches(), expected)
         # More passes than samples, so that some have text alone and one has nothing.
-        batch._context.form = dataclasses.replace(batch.input_form, needs_a_picture=True)
+        batch.context.form = dataclasses.replace(batch.input_form, needs_blank_media=True)
         passes = batch.micro_batches(dataclasses.replace(batch.mb_spec, n_mbs=9))
         assert all("pixel_values" in micro.model_inputs(labels=False) for micro in passes)
         assert sorted(micro.num_pictures for micro in passes) == [0, 0, 0, 0, 1, 1, 1, 1, 2]
@@ -64,7 +64,7 @@ def test_every_family_gives_what_its_samples_give_alone(family, config_of):
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava", "gemma3"])
 def test_pixels_equal_the_processors_to_the_last_bit(family, config_of):
     batch = PackedLoader(config_of(family)).peek()
-    assert batch._pictures.tensors["pixel_values"].dtype == torch.uint8
+    assert batch.media[0].tensors["pixel_values"].dtype == torch.uint8
     own = [sample(family, int(key))[1] for key in batch.keys]
     expected = torch.cat(
         [each["pixel_values"] for each in own if "pixel_values" in each], int(family == "idefics3")

@@ -1,5 +1,6 @@
 """In a tree, every sequence gets what it gets alone."""
 
+import functools
 import itertools
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from streampack import MicroBatchSpec, PackedLoader, model_loss, pack_batch, token_logprobs
 from streampack.batch.form import InputForm
+from streampack.batch.inputs import form_inputs
 from streampack.errors import ConfigError, InputError
 from streampack.integrations.attention import (
     additive_mask,
@@ -131,7 +133,12 @@ def test_a_routers_term_keeps_its_weight(tmp_path):
 
 def test_what_cannot_express_a_tree_refuses(tmp_path):
     batch, _ = one_batch(tmp_path, model := tiny_model(attention="varlen"))
-    for take in (varlen_arguments, megatron_inputs, packed_seq_params, InputForm().arguments):
+    for take in (
+        varlen_arguments,
+        megatron_inputs,
+        packed_seq_params,
+        functools.partial(form_inputs, InputForm()),
+    ):
         with pytest.raises(ConfigError, match="cannot express a tree"):
             take(batch)
     with pytest.raises(InputError, match="model_loss"):

@@ -20,7 +20,7 @@ class Units(NamedTuple):
     slots: np.ndarray  # in a packed row
     rows: np.ndarray  # its sequences, each of which takes a padded row
     longest: np.ndarray
-    picture_slots: np.ndarray | None = None  # those of its slots that pictures take
+    media_cost: np.ndarray | None = None  # the work of encoding its media, in tokens
 
     @classmethod
     def single(cls, slots: np.ndarray) -> "Units":
@@ -46,9 +46,9 @@ class PackedCutter:
     def allocate(self, units: Units, count: int) -> Bins:
         """Exactly `count` bins. They are empty, and last, only when there are fewer units than bins.
 
-        Where bins are evened out, a picture's slots count twice: the vision tower works on them too.
+        Where bins are evened out, the cost of their media counts beside their slots.
         """
-        costs = None if units.picture_slots is None else units.slots + units.picture_slots
+        costs = None if units.media_cost is None else units.slots + units.media_cost
         return allocate_exactly(units.slots, self.spec, count, costs)
 
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
+from streampack.config.schema import MicroBatchConfig
 from streampack.errors import ConfigError, did_you_mean
 
-_ALGORITHMS = ("ffd", "kk")
+# The config's `mb_spec` has the same fields, and is where their defaults and choices are defined.
+_DEFAULTS = MicroBatchConfig()
+_ALGORITHMS = get_args(MicroBatchConfig.model_fields["packing_algorithm"].annotation)
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,11 @@ class MicroBatchSpec:
         packing_algorithm: "ffd" fills micro-batches one by one; "kk" balances their tokens.
     """
 
-    max_tokens_per_mb: int | None = None
-    n_mbs: int | None = 1
-    n_mbs_divisor: int = 1
-    granularity: int = 1
-    packing_algorithm: str = "ffd"
+    max_tokens_per_mb: int | None = _DEFAULTS.max_tokens_per_mb
+    n_mbs: int | None = _DEFAULTS.n_mbs
+    n_mbs_divisor: int = _DEFAULTS.n_mbs_divisor
+    granularity: int = _DEFAULTS.granularity
+    packing_algorithm: str = _DEFAULTS.packing_algorithm
 
     def __post_init__(self) -> None:
         for name in ("max_tokens_per_mb", "n_mbs", "n_mbs_divisor", "granularity"):
@@ -38,8 +41,8 @@ class MicroBatchSpec:
             object.__setattr__(self, name, int(value))
         if self.packing_algorithm not in _ALGORITHMS:
             raise ConfigError(
-                f"packing_algorithm must be 'ffd' or 'kk', but is {self.packing_algorithm!r}."
-                + did_you_mean(str(self.packing_algorithm), _ALGORITHMS)
+                f"packing_algorithm must be {' or '.join(map(repr, _ALGORITHMS))}, but is "
+                f"{self.packing_algorithm!r}." + did_you_mean(str(self.packing_algorithm), _ALGORITHMS)
             )
 
     @classmethod

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from streampack.base.arrays import offsets_of
 from streampack.batch.micro.allocate import first_fit, join_adjacent, split_adjacent
 from streampack.batch.micro.balance import repair, widen
-from streampack.batch.tensors.concatenate import concatenate
 from streampack.batch.tensors.constructors import Rows, jagged, ragged_dim_of
 from streampack.batch.tensors.partition import partition_tensor_dict, row_count
 from streampack.batch.tensors.spans import OLD_LOG_PROBS, RolloutIndices, move_spans
@@ -110,13 +110,16 @@ def restore_order(outputs: Any, indices: Sequence[Sequence[int]], like: str | No
     if all(isinstance(part, list | tuple) for part in parts):
         rows = list(chain.from_iterable(parts))
         return [rows[place] for place in inverse]
-    if isinstance(indices, RolloutIndices) and (laid := _as_given(parts, order, indices, like)) is not None:
-        return laid
+    if (
+        isinstance(indices, RolloutIndices)
+        and (as_given := _as_given(parts, order, indices, like)) is not None
+    ):
+        return as_given
     if like is not None:
         raise InputError(
             "like= needs the indices of pack_batch, and jagged outputs with a value for each token."
         )
-    joined = TensorDict({"outputs": concatenate(parts)}, batch_size=[len(order)])
+    joined = TensorDict({"outputs": _concatenate(parts)}, batch_size=[len(order)])
     return partition_tensor_dict(joined, [inverse])[0].get("outputs")
 
 
@@ -126,7 +129,7 @@ def _as_given(
     """None if the outputs do not have a value for each token."""
     if not all(getattr(part, "layout", None) == torch.jagged and ragged_dim_of(part) == 1 for part in parts):
         return None
-    joined, lengths = concatenate(parts), indices.lengths
+    joined, lengths = _concatenate(parts), indices.lengths
     if not np.array_equal(_jagged_lengths(joined).cpu().numpy(), lengths[order]):
         return None
     values, starts = joined.values(), joined.offsets().cpu().numpy().astype(np.int64)[np.argsort(order)]
@@ -189,3 +192,65 @@ def _agree(count: int, items: int, divisor: int, group: Any, failed: bool = Fals
             "Pass more samples, raise max_token_len, or lower min_num_micro_batch or num_batches_divided_by."
         )
     return count
+
+
+def _concatenate(parts: Sequence[Any], name: str = "outputs") -> Any:
+    """Join along the first dimension. Unlike `torch.cat`, it takes jagged fields of any layout."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if all(is_non_tensor(part) for part in parts):
+        return _join_non_tensors(parts)
+    if all(isinstance(part, TensorDict) for part in parts):
+        keys = list(first.keys())
+        for number, part in enumerate(parts):
+            if odd := set(keys).symmetric_difference(part.keys()):
+                raise InputError(f"Micro-batches 0 and {number} of {name} differ in the keys {sorted(odd)}.")
+        fields = {key: _concatenate([part.get(key) for part in parts], f"{name}.{key}") for key in keys}
+        names = first.names if any(first.names) else None
+        return TensorDict(fields, batch_size=_joined_size(parts), device=first.device, names=names)
+    try:
+        if all(isinstance(part, Tensor) and part.layout == torch.jagged for part in parts):
+            return _join_jagged(parts)
+        return torch.cat(list(parts))
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The micro-batches of {name} cannot be joined ({error}). They must be of one kind and differ "
+            "only in their number of rows: pad them to one width, or make them jagged."
+        ) from error
+
+
+def _joined_size(parts: Sequence[Any]) -> list[int]:
+    return [sum(part.batch_size[0] for part in parts), *parts[0].batch_size[1:]]
+
+
+def _join_non_tensors(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if not any(isinstance(part, NonTensorStack) for part in parts) and all(
+        _same(part.data, first.data) for part in parts
+    ):
+        return type(first)(first.data, batch_size=_joined_size(parts), device=first.device)
+    return NonTensorStack(*[entry for part in parts if len(part) for entry in part.unbind(0)])
+
+
+def _same(one: Any, other: Any) -> bool:
+    try:
+        return one is other or (one == other) is True
+    except (ValueError, RuntimeError):  # containers of arrays have no single truth value
+        return False
+
+
+def _join_jagged(parts: Sequence[Any]) -> Tensor:
+    """The result keeps whatever holes the parts have."""
+    ragged_dim = ragged_dim_of(parts[0])
+    values, starts, lengths, end = [], [], [], 0
+    for part in parts:
+        offsets = part.offsets()
+        values.append(part.values())
+        starts.append(offsets[:-1] + end)
+        lengths.append(offsets.diff() if part.lengths() is None else part.lengths())
+        end += values[-1].shape[ragged_dim - 1]
+    offsets = torch.cat([*starts, starts[0].new_full([1], end)])
+    return torch.nested.nested_tensor_from_jagged(
+        torch.cat(values, ragged_dim - 1), offsets, torch.cat(lengths), jagged_dim=ragged_dim
+    )

@@ -1,4 +1,4 @@
-"""Rows as spans of flat values, however they are held: jagged, padded, or one array each."""
+"""Moving values: to a device, and span by span between jagged, padded and flat rows."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from streampack.base.arrays import copy_bytes, span_indices
-from streampack.batch.tensors.selection import upload
 
 OLD_LOG_PROBS = "old_log_probs"
 
@@ -20,6 +19,18 @@ class RowSpans(NamedTuple):
     starts: np.ndarray  # in the field's flat values
     counts: np.ndarray
     firsts: np.ndarray  # in the sequence
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Send an array to a device without waiting for it."""
+    return send(torch.from_numpy(array), device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a tensor to a device, through pinned memory if that saves the wait."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def move_spans(

@@ -1,4 +1,4 @@
-"""What is done to fetched samples: their files are decoded, then come the transform and the pictures."""
+"""What is done to fetched samples: their files are decoded, then come the transform and the media."""
 
 import dataclasses
 import gzip
@@ -12,11 +12,10 @@ from streampack.batch.compact import OWN_NAMES, CompactBatches, field_name
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, require
 from streampack.formats.samples.folded import GROUP_FILE
-from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.stored import parse_json
 from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
-from streampack.loader.feed.pictures import TaskPictures
+from streampack.loader.feed.media import TaskMedia
 from streampack.loader.feed.transform import Transform, transformed
 
 # Never pyd, pkl, pickle or pth: those run code, and so stay bytes.
@@ -45,7 +44,7 @@ class Decoder:
     images: str | None = None  # `loader.decode_images`
     transform: Transform | None = None
     seed: int = 0  # of the transform's random numbers
-    skip: bool = False  # a sample whose pictures cannot be used
+    skip: bool = False  # a sample whose media cannot be used
 
     @classmethod
     def of(cls, config: Config, transform: Transform | None) -> "Decoder":
@@ -105,22 +104,24 @@ class Decoder:
                         values[f"stored_{name}" if name in taken else name] = inner
             elif file == GROUP_FILE:
                 taken = OWN_NAMES | set(map(field_name, batches.per_token))
-                values |= {f"stored_{name}" if name in taken else name: own for name, own in value.items()}
+                values |= {
+                    f"stored_{name}" if name in taken else name: inner for name, inner in value.items()
+                }
             else:
                 values[field_name(file)] = value
         return values
 
     def __call__(self, batches: CompactBatches) -> CompactBatches:
-        """The batches with their values decoded, their samples transformed and their pictures processed."""
+        """The batches with their values decoded, their samples transformed and their media processed."""
         if batches.shape.processor is None:
             batches = self._with_values(batches, {KEY})
             return batches if self.transform is None else transformed(batches, self.transform, self.seed)
-        pictures = TaskPictures(batches, self.skip)
-        batches = self._with_values(batches, {KEY, PICTURES_FILE, *picture_files(batches.files)})
+        media = TaskMedia(batches, self.skip)
+        batches = self._with_values(batches, {KEY, *media.files})
         if self.transform is not None:
-            batches = transformed(pictures.shown(batches), self.transform, self.seed)
-            pictures.take_back(batches)
-        return pictures.processed(batches)
+            batches = transformed(media.for_transform(batches), self.transform, self.seed)
+            media.take_back(batches)
+        return media.processed(batches)
 
     def _with_values(self, batches: CompactBatches, left_out: set[str]) -> CompactBatches:
         files = [file for file in batches.files if file not in left_out]

@@ -80,8 +80,8 @@ def _checked_tokens(
     try:
         check(isinstance(after, Mapping), f"it returned {type(after).__name__}, not the sample's dict")
         for name, values in before.items():
-            found = np.shape(to_numpy(after[name])) if name in after else "nothing"
-            check(found == values.shape, f"it made {name} {found} from {values.shape}")
+            shape = np.shape(to_numpy(after[name])) if name in after else "nothing"
+            check(shape == values.shape, f"it made {name} {shape} from {values.shape}")
         row = read_token_row(after)
         check_ids(row.ids)
         mask = row.trained()

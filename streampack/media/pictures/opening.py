@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from streampack.errors import InputError, require
+from streampack.errors import require
+from streampack.media.kind import MediaError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,7 +29,7 @@ _TURNS = {
 }
 
 
-class PictureError(InputError):
+class PictureError(MediaError):
     """A picture cannot be used. The message continues a sentence that names the picture."""
 
 

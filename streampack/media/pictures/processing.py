@@ -1,19 +1,20 @@
-"""Running a family's image processor, with the last steps left to the device."""
+"""From decoded pictures to a family's model inputs, with the last steps left to the device."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from streampack.errors import require
-from streampack.formats.processor_info import ProcessorInfo
+from streampack.media.kind import Arrays, MediaKind, MediaProcessor, PlacedSpans, Processed, Size
 from streampack.media.pictures.families.family import PictureFamily
-from streampack.media.pictures.families.registry import open_family
+from streampack.media.pictures.families.unknown import UnknownFamily
 from streampack.media.pictures.opening import PictureError
-from streampack.media.pictures.processed import PIXELS, Processed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+PIXELS = "pixel_values"
 
 
 class Scaling(NamedTuple):
@@ -24,62 +25,110 @@ class Scaling(NamedTuple):
     deviation: np.ndarray
 
 
-class PictureProcessor:
-    """With a `scaling`, pixels stay bytes: a quarter as much to hand over, and less work for a worker."""
+class PictureProcessor(MediaProcessor):
+    """With a `scaling`, pixels stay bytes: a quarter as much to hand over, and less work for a worker.
 
-    def __init__(self, family: PictureFamily) -> None:
-        self.family, self.scaling = family, _scaling(family)
+    A picture costs as many tokens as it has placeholders, and its grid is their rows and columns.
+    """
+
+    def __init__(self, kind: MediaKind, family: PictureFamily) -> None:
+        self.kind, self.family, self.scaling = kind, family, _scaling(family)
+        self.family_name, self.placeholder_id = family.name, family.info.placeholder_id
+        self.is_known = not isinstance(family, UnknownFamily)
+        self.attends_both_ways, self.shields_encoder = family.attends_both_ways, family.shields_tower
 
     def __reduce__(self) -> tuple[object, ...]:
-        return processor_for, (self.family.info,)
+        return self.kind.processor, (self.family.info,)
 
-    def __call__(self, image: "Image", **settings: object) -> Processed:
-        """Its placeholders are -1 if only the model can count them."""
-        family = self.family
-        if self.scaling:
-            settings |= {"do_rescale": False, "do_normalize": False}
-        try:
-            arrays = family.process(image, **settings)
-        except ValueError as error:
-            raise PictureError(f"is refused by the image processor ({error})") from None
-        if self.scaling:
-            arrays[PIXELS] = arrays[PIXELS].astype(np.uint8, copy=False)
-        count = family.count_processed(arrays, image.height, image.width)
-        grid = family.grid(arrays) if family.has_grid_positions else (0, 0)
-        return Processed(arrays, -1 if count is None else count, grid)
+    def process(self, decoded: "Image", stored_size: Size, places: np.ndarray) -> Processed:
+        arrays, size, expand = self._arrays(decoded), (decoded.height, decoded.width), self.family.expand
+        count = self.family.count_processed(arrays, *size)
+        if count is None:
+            if size != stored_size or not len(places):
+                raise PictureError("has not the size that its placeholders were counted for")
+        elif count != len(places):
+            raise PictureError(f"fills {count} placeholders, but has {len(places)}")
+        elif size != stored_size and expand(*size) != expand(*stored_size):  # they may name a tile's row
+            raise PictureError(
+                f"is {decoded.width} by {decoded.height} now, and so needs other tokens between its "
+                "placeholders"
+            )
+        processed = self._processed(arrays, len(places))
+        if any(processed.grid) and places[-1] - places[0] >= len(places):
+            raise PictureError("has other tokens among its placeholders")
+        return processed
 
     @functools.cached_property
     def examples(self) -> list[Processed]:
         """Two small pictures of noise, the one with fewer placeholders first."""
-        pil, found = require("PIL.Image", "images"), []
+        pil, examples = require("PIL.Image", "images"), []
         for seed, (height, width) in enumerate(self.family.small_sizes()):
             image = pil.fromarray(np.random.RandomState(seed).randint(0, 256, (height, width, 3), np.uint8))
-            found.append(self(image, **self.family.small_settings))
-            if found[-1].placeholders < 0:
-                found[-1] = found[-1]._replace(placeholders=self.family.count(height, width))
-        return sorted(found, key=lambda picture: picture.placeholders)
+            arrays = self._arrays(image, **self.family.small_settings)
+            if (count := self.family.count_processed(arrays, height, width)) is None:
+                count = self.family.count(height, width)
+            examples.append(self._processed(arrays, count))
+        return sorted(examples, key=lambda picture: picture.placeholders)
+
+    def _arrays(self, image: "Image", **settings: object) -> Arrays:
+        if self.scaling:
+            settings |= {"do_rescale": False, "do_normalize": False}
+        try:
+            arrays = self.family.process(image, **settings)
+        except ValueError as error:
+            raise PictureError(f"is refused by the image processor ({error})") from None
+        if self.scaling:
+            arrays[PIXELS] = arrays[PIXELS].astype(np.uint8, copy=False)
+        return arrays
+
+    def _processed(self, arrays: Arrays, placeholders: int) -> Processed:
+        grid = self.family.grid(arrays) if self.family.has_grid_positions else (0, 0)
+        return Processed(arrays, placeholders, cost=placeholders, grid=grid)
+
+    def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
+        family, tensors = self.family, dict(spans.tensors)
+        if tensors and self.scaling:
+            divisor, mean, deviation = map(spans.upload, self.scaling)
+            tensors[PIXELS] = tensors[PIXELS].float().div_(divisor).sub_(mean).div_(deviation)
+        inputs |= {
+            name: tensor[None] if family.has_batch_axis else tensor for name, tensor in tensors.items()
+        }
+        if family.token_types:
+            is_placeholder = spans.input_ids == self.placeholder_id
+            inputs[family.token_types] = inputs.get(family.token_types, 0) + is_placeholder.long()
+        if family.has_grid_positions:
+            shifts = spans.upload(_position_shifts(spans))
+            inputs["position_ids"] = inputs.get("position_ids", spans.positions) + shifts
 
 
-def processor_for(info: ProcessorInfo) -> PictureProcessor:
-    return _processor_for(info.model_dump_json())
+def _position_shifts(spans: PlacedSpans) -> np.ndarray:
+    """What makes plain positions four planes: those themselves, then time, height and width.
 
-
-@functools.lru_cache(16)
-def _processor_for(info: str) -> PictureProcessor:
-    return PictureProcessor(open_family(ProcessorInfo.model_validate_json(info)))
+    A grid of 2 x 2 at position 1 takes as many positions as its longer side, so that [0, 1, 2, 3, 4, 5]
+    becomes [0, 1, 1, 1, 1, 3] in time, [0, 1, 1, 2, 2, 3] in height and [0, 1, 2, 1, 2, 3] in width.
+    """
+    shifts = np.zeros((4, spans.input_ids.numel()), np.int64)
+    columns_of_spans = spans.firsts, spans.placeholders, spans.grids, spans.sequence_ends
+    for first, count, (rows, columns), end in zip(*(each.tolist() for each in columns_of_spans), strict=True):
+        cells = np.arange(count)
+        shifts[1:, first : first + count] += np.stack([0 * cells, *divmod(cells, columns)]) - cells
+        shifts[1:, first + count : end] += max(rows, columns) - count
+    return shifts.reshape(4, *spans.input_ids.shape)
 
 
 def _scaling(family: PictureFamily) -> Scaling | None:
     """None unless it equals the image processor to the last bit, on every value of a byte."""
-    own = family.image_processor
-    if family.by_channel(np.zeros(3)) is None or own.backend != "pil":
+    processor = family.image_processor
+    if family.by_channel(np.zeros(3)) is None or processor.backend != "pil":
         return None
-    if not (own.do_rescale and own.do_normalize):
+    if not (processor.do_rescale and processor.do_normalize):
         return None
-    steps = (1 / own.rescale_factor, own.image_mean, own.image_std)
+    steps = (1 / processor.rescale_factor, processor.image_mean, processor.image_std)
     divisor, mean, deviation = (np.full(3, step, np.float32)[:, None, None] for step in steps)
     levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
-    theirs = own.normalize(own.rescale(levels, own.rescale_factor), own.image_mean, own.image_std)
+    theirs = processor.normalize(
+        processor.rescale(levels, processor.rescale_factor), processor.image_mean, processor.image_std
+    )
     if not np.array_equal((levels / divisor - mean) / deviation, theirs):
         return None
     return Scaling(*(np.array(family.by_channel(step.ravel())) for step in (divisor, mean, deviation)))

@@ -51,14 +51,14 @@ def test_counts_keep_the_spec_and_without_a_cap_the_batchs_size():
     assert cutter_for(spec, True, 64).count(Units.single(lengths), offsets).tolist() == [4, 4, 4]
 
 
-def test_even_micro_batches_count_the_slots_of_pictures_twice():
-    units = Units.single(np.full(6, 10))._replace(picture_slots=np.array([10, 0, 10, 0, 0, 0]))
+def test_even_micro_batches_count_the_cost_of_media():
+    units = Units.single(np.full(6, 10))._replace(media_cost=np.array([10, 0, 10, 0, 0, 0]))
     for algorithm in ("kk", "ffd"):
         bins = cutter_for(MicroBatchSpec(30, packing_algorithm=algorithm), False, 60).allocate(units, 4)
         assert [0] in bins.tolist() and [2] in bins.tolist()
-    lopsided = units._replace(picture_slots=np.array([10, 10, 10, 0, 0, 0]))
+    lopsided = units._replace(media_cost=np.array([10, 10, 10, 0, 0, 0]))
     bins = cutter_for(MicroBatchSpec(30, packing_algorithm="kk"), False, 60).allocate(lopsided, 2)
-    assert bins.loads(units.slots).tolist() == [30, 30] and sorted(bins.loads(lopsided.picture_slots)) == [
+    assert bins.loads(units.slots).tolist() == [30, 30] and sorted(bins.loads(lopsided.media_cost)) == [
         10,
         20,
     ]

@@ -8,8 +8,7 @@ from tensordict import MetaData, NonTensorData, TensorDict, lazy_stack, tensorcl
 from torch.overrides import TorchFunctionMode
 
 from streampack import partition_tensor_dict
-from streampack.batch.tensors import constructors
-from streampack.batch.tensors import jagged as jagged_module
+from streampack.batch.tensors import constructors, partition
 from streampack.errors import InputError, PackingError
 from streampack.packing.bins import Bins
 from tests.batch.micro.support import as_rows, every_kind, jagged
@@ -108,8 +107,8 @@ def test_gradients_reach_the_source(partitions, ragged_dim):
 
 
 def test_spans_are_computed_once_for_all_fields_that_lie_alike(monkeypatch):
-    calls, original = [], jagged_module._list_positions
-    monkeypatch.setattr(jagged_module, "_list_positions", lambda *arrays: calls.append(original(*arrays)))
+    calls, original = [], partition._list_positions
+    monkeypatch.setattr(partition, "_list_positions", lambda *arrays: calls.append(original(*arrays)))
     first, _, _ = partition_tensor_dict(every_kind(LENGTHS), [[0, 2], [1], [3, 4]])
     assert len(calls) == 3  # the sample's tokens, the responses, and the rows with holes
     assert first["input_ids"].offsets() is first["position_ids"].offsets()

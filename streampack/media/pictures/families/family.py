@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from streampack.formats.processor_info import ProcessorInfo
+from streampack.media.kind import Arrays
 from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
-from streampack.media.pictures.processed import Arrays
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError
+from streampack.media.kind import Arrays
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.parts import ProcessorParts
-from streampack.media.pictures.processed import Arrays
 
 
 class LlavaFamily(PictureFamily):

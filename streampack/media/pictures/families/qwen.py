@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from streampack.media.kind import Arrays
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.opening import PictureError
-from streampack.media.pictures.processed import Arrays
 
 MAX_RATIO = 200
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from streampack.errors import ConfigError, require
+from streampack.media.kind import Arrays
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.opening import PictureError
 from streampack.media.pictures.parts import ProcessorParts
-from streampack.media.pictures.processed import Arrays
 
 TRIAL_SIZES = ((64, 64), (90, 700), (900, 400))
 

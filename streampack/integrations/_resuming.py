@@ -1,10 +1,11 @@
-"""A `Trainer`'s epochs, step counts and place after a resume, all taken from its loader.
+"""A `Trainer`'s epochs and step counts, taken from its loader, and its resuming from a checkpoint.
 
 `Trainer` takes all epochs to be equally long, and finds its place after a resume by dividing the step
 number and skipping batches. Here the loader's saved state says where training stands, and its plan
 says how many steps are left. As in `Trainer`, an update is one step of the optimizer.
 """
 
+import copy
 import itertools
 import json
 import math
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerState
+from transformers import PreTrainedModel, Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -24,6 +25,8 @@ from streampack.loader.feed.state import STATE_FILE
 
 
 class LoaderEpochs(Trainer):
+    """Takes its epochs, its step counts and its place after a resume from the loader."""
+
     train_dataset: Any  # a PackedLoader
 
     def __init__(self, *args: Any, allow_changes: bool | None, **kwargs: Any) -> None:
@@ -72,11 +75,11 @@ class LoaderEpochs(Trainer):
             batches = loader.count_steps_left() if epoch == loader.epoch else loader.count_steps(epoch)
             whole = self._count_updates(loader.count_steps(epoch))
             done = whole - self._count_updates(batches)
-            own = math.ceil(whole * min(wanted - epoch, 1)) - done
+            in_epoch = math.ceil(whole * min(wanted - epoch, 1)) - done
             if ahead is not None:
-                own = min(own, self._count_updates(ahead))
-                ahead -= min(batches, own * self.args.gradient_accumulation_steps)
-            updates += own
+                in_epoch = min(in_epoch, self._count_updates(ahead))
+                ahead -= min(batches, in_epoch * self.args.gradient_accumulation_steps)
+            updates += in_epoch
         if ahead is not None and ahead > 0 and loader.config.phases[-1].tokens:
             warnings.warn(
                 f"num_train_epochs is {wanted:g}, so training stops {ahead:,} batches before the last phase "
@@ -154,3 +157,36 @@ class LoaderEpochs(Trainer):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
+
+
+class WholeCheckpoints(Trainer):
+    """Restores the weights that transformers saves under older names, which `Trainer` passes over."""
+
+    _checkpoint: Any = None  # the folder that is being loaded
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> None:
+        self._checkpoint = resume_from_checkpoint
+        super()._load_from_checkpoint(resume_from_checkpoint, *arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        self._checkpoint = self.state.best_model_checkpoint
+        super()._load_best_model()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        model = self.model
+        if not (
+            load_result.missing_keys and load_result.unexpected_keys and isinstance(model, PreTrainedModel)
+        ):
+            return super()._issue_warnings_after_load(load_result)
+        # Only `from_pretrained` knows the older names. Its model stays on the CPU.
+        kind: Any = type(model)
+        stored, report = kind.from_pretrained(
+            self._checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise StateError(
+                f"{self._checkpoint} has no weight {min(report['missing_keys'])}, but has others such as "
+                f"{load_result.unexpected_keys[0]}. Resume with the model that it was saved from."
+            )
+        model.load_state_dict(stored.state_dict())
+        return None

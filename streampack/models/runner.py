@@ -42,10 +42,10 @@ def find_config(model: nn.Module) -> Any:
 def logits_of(output: Any) -> torch.Tensor:
     """From a transformers output, a dict, a tuple or a bare tensor."""
     if isinstance(output, Mapping):
-        found = [output.get("logits")]
+        candidates = [output.get("logits")]
     else:
-        found = list(output) if isinstance(output, tuple | list) else [getattr(output, "logits", output)]
-    for value in found:
+        candidates = list(output) if isinstance(output, tuple | list) else [getattr(output, "logits", output)]
+    for value in candidates:
         if isinstance(value, torch.Tensor) and value.ndim == 3:
             return value
     raise ConfigError("The model returned no logits of the shape [rows, width, vocabulary].")
@@ -59,7 +59,7 @@ def loss_of(output: Any) -> torch.Tensor | None:
     return loss if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
 
 
-class Bench:
+class ModelRunner:
     """A model under test. `left_out` gathers the arguments that it has turned out not to take."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -1,0 +1,134 @@
+"""A model's keyword arguments for a batch that is arranged for it: tokens, boundaries, media and fields."""
+
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from streampack.batch.data import BatchData, sample_column, sample_values
+from streampack.batch.form import InputForm
+from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.formats.samples.folded import GROUP_FILE
+from streampack.media.kinds import KINDS
+
+_NUMBERS = (bool, int, float, np.bool_, np.number)
+
+
+def model_inputs(batch: BatchData, fields: Iterable[str], labels: bool) -> dict[str, Any]:
+    """The arguments in the batch's input form, with these further fields, and with labels if wanted."""
+    form = batch.input_form
+    inputs = form_inputs(form, batch)
+    if labels and (problem := form.loss_warning()):
+        warnings.warn(
+            f"This model {problem}, so the losses of micro-batches do not add up to the step's. "
+            "Call streampack.model_loss(model, micro) instead, or pass labels=False.",
+            stacklevel=3,
+        )
+    if labels and "labels" not in form.left_out:
+        batch.check_labels()
+        inputs["labels"] = batch.labels
+    return inputs | field_inputs(batch, fields)
+
+
+def form_inputs(form: InputForm, batch: BatchData) -> dict[str, Any]:
+    """The arguments without labels and further fields, in any form that takes the batch's rows."""
+    if form.refusal:
+        raise ConfigError(form.refusal)
+    if not form.takes_trees:
+        batch.refuse_trees(f"The input form {form.name!r}")
+    of_media: dict[str, Any] = {}
+    for media in batch.media:
+        positions = model_positions(form, batch, batch.max_seqlen)
+        media.add_inputs(of_media, batch.sequences, batch.input_ids, positions)
+    inputs = {"input_ids": batch.input_ids, "use_cache": False} | separators(form, batch) | of_media
+    return {name: value for name, value in inputs.items() if name not in form.left_out}
+
+
+@functools.singledispatch
+def separators(form: InputForm, batch: BatchData) -> dict[str, Any]:
+    """The arguments that keep samples apart. Each subclass of `InputForm` registers its own."""
+    return packed_separators(form, batch)
+
+
+def packed_separators(form: InputForm, batch: BatchData) -> dict[str, Any]:
+    """Positions and boundaries. With a 2-D `attention_mask`, transformers lets attention cross samples."""
+    rows, width = batch.input_ids.shape
+    arguments = {
+        "position_ids": model_positions(form, batch, batch.max_seqlen),
+        "cu_seq_lens_q": batch.cu_seqlens_padded,
+        "cu_seq_lens_k": batch.cu_seqlens_padded,
+        "max_length_q": batch.max_seqlen,
+        "max_length_k": batch.max_seqlen,
+    }
+    if len(batch.sequences) > rows:  # where convolutions and state-space scans start anew
+        owners = torch.repeat_interleave(batch.cu_seqlens_padded.diff(), output_size=rows * width)
+        arguments["seq_idx"] = owners.view(rows, width)
+    return arguments
+
+
+def model_positions(form: InputForm, batch: BatchData, bound: int) -> torch.Tensor:
+    """The positions, which lie below `bound`, kept within the model's table.
+
+    They run on through a row's empty end, and so may pass it.
+    """
+    if form.max_positions is not None and bound > form.max_positions:
+        return batch.position_ids.clamp(max=form.max_positions - 1)
+    return batch.position_ids
+
+
+def field_inputs(batch: BatchData, names: Iterable[str]) -> dict[str, Any]:
+    """These further fields as arguments. A per-sample one that no sample here has is left out."""
+    inputs: dict[str, Any] = {}
+    for name in names:
+        for kind in KINDS:
+            if kind.sets_positions(name) and not batch.input_form.is_padded:
+                raise ConfigError(
+                    f"A model that takes {name!r} gives {kind.plural} positions of their own, which packed "
+                    "rows would overrule. Feed it padded rows: loader.set_model(model, padded=True)."
+                )
+        if name in batch.fields:
+            inputs[name] = batch.fields[name]
+        elif name in batch.context.columns:
+            inputs[name] = sample_column(batch, name)
+        elif (value := _per_sample(batch, name)) is not None:
+            inputs[name] = value
+    return inputs
+
+
+def _per_sample(batch: BatchData, name: str) -> Any:
+    """Arrays end to end, from the samples that have one; or a number or another value for each sample."""
+    fetched = batch.context.values or ()
+    example = next((record[name] for record in fetched if record.get(name) is not None), None)
+    if example is None:
+        stored = batch.context.stored_names
+        # Without a sample that has some, nothing shows which keys a transform adds or the JSON files hold.
+        is_empty, has_json = not batch.sequences.is_real.any(), stored & {"json", GROUP_FILE}
+        if name in stored or is_empty or (has_json and not any(fetched)):
+            return None
+        known = batch.field_names
+        raise ConfigError(
+            f"There is no field {name!r}.{did_you_mean(name, known)} The samples have "
+            f"{', '.join(map(repr, known)) or 'no further fields'}."
+        )
+    column: list[Any] = [record.get(name) for record in sample_values(batch)]
+    if isinstance(example, np.ndarray | torch.Tensor) and example.ndim:
+        arrays = [torch.as_tensor(value, device="cpu") for value in column if value is not None]
+        if len({array.shape[1:] for array in arrays}) > 1:
+            raise InputError(
+                f"Field {name!r} has the shapes {sorted({tuple(array.shape) for array in arrays})} in the "
+                f"samples {batch.keys}. They are joined along the first dimension, so the others must agree."
+            )
+        return torch.cat(arrays).to(batch.device) if arrays else None
+    if not isinstance(example, (*_NUMBERS, np.ndarray, torch.Tensor)):
+        return column
+    for key, value in zip(batch.keys, column, strict=True):
+        if not isinstance(value, (*_NUMBERS, np.ndarray, torch.Tensor)) or np.ndim(value):
+            raise InputError(
+                f"Field {name!r} is a number in other samples, but {'absent' if value is None else 'none'} "
+                f"in sample {key!r}. Give every sample one, for example in a transform."
+            )
+    numbers = [value.item() if hasattr(value, "item") else value for value in column]
+    return torch.tensor(numbers, device=batch.device)

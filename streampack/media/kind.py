@@ -1,0 +1,112 @@
+"""What a kind of media owes to the rest of Streampack, which does not know one kind from another.
+
+A *span* is the tokens that stand for one picture, or one item of another kind. Nothing cuts through it.
+Among them are its *placeholders*, in whose slots the model puts what its encoder makes of the span's
+*payload*, a stored file. Its *cost* is the encoder's work, counted in tokens of text.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from streampack.errors import InputError
+from streampack.formats.processor_info import ProcessorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Arrays = dict[str, np.ndarray]
+Size = tuple[int, ...]  # what a span's placeholders were counted from, such as a height and a width
+
+
+class MediaError(InputError):
+    """A payload cannot be used. The message continues a sentence that names it."""
+
+
+class Processed(NamedTuple):
+    """What a model takes for one span."""
+
+    arrays: Arrays  # those of several spans are joined on their first axis
+    placeholders: int
+    cost: int
+    grid: tuple[int, ...]  # how its placeholders are laid out; only its processor reads this
+
+
+class PlacedSpans(NamedTuple):
+    """The spans of one kind in the rows that a model gets, in the order of their slots."""
+
+    tensors: dict[str, "Tensor"]  # their joined arrays, on the device; none if there is no span
+    firsts: np.ndarray  # the slot of each one's first placeholder, in the flattened rows
+    placeholders: np.ndarray
+    grids: np.ndarray  # a row for each
+    sequence_ends: np.ndarray  # the slot after the sequence that holds it
+    input_ids: "Tensor"
+    positions: "Tensor"  # those that the rows have as plain text
+    upload: Callable[[np.ndarray], "Tensor"]  # sends an array to the device without waiting
+
+
+class MediaKind(ABC):
+    """How one kind is named, stored and decoded, whatever the model. It has no state."""
+
+    noun: ClassVar[str]  # for messages
+    plural: ClassVar[str]  # for messages, and the key under which a transform gets the decoded payloads
+    decoded_form: ClassVar[str]  # what those are, in the plural
+    table_file: ClassVar[str]  # the ending of the file that has a row for each span of a sample
+    model_class: ClassVar[str]  # the class of transformers that loads a model with its encoder
+    placeholder_setting: ClassVar[str]  # the key of the placeholder's id in such a model's config
+
+    @abstractmethod
+    def payload_files(self, names: Iterable[Any]) -> list[str]:
+        """Those of a sample's files or fields that are payloads of this kind, in the order of the tokens."""
+
+    @abstractmethod
+    def checked_table(self, value: Any, files: list[str], length: int) -> np.ndarray:
+        """An int32 row of start, end and `Size` for each span, or a FormatError.
+
+        The table must fit a sample of `length` tokens that has these payload files.
+        """
+
+    @abstractmethod
+    def decode(self, payload: bytes, size: Size) -> Any:
+        """What a transform and the processor take. It is a MediaError if that has not the stored size."""
+
+    @abstractmethod
+    def is_decoded(self, value: Any) -> bool:
+        """Whether a transform's result is of the form that `decode` gives."""
+
+    @abstractmethod
+    def sets_positions(self, argument: str) -> bool:
+        """Whether a model that takes an argument of this name gives spans positions of their own."""
+
+    @abstractmethod
+    def processor(self, info: ProcessorInfo) -> "MediaProcessor | None":
+        """The processor that shards were written with, or None if it does not take this kind."""
+
+
+class MediaProcessor(ABC):
+    """One kind, as one family of models takes it. It can be pickled."""
+
+    kind: MediaKind
+    family_name: str
+    placeholder_id: int
+    is_known: bool  # or else only the probe can show that packed rows are right
+    attends_both_ways: bool  # whether a span's placeholders all see each other
+    shields_encoder: bool  # whether the model keeps the text's boundaries from its encoder's flash attention
+
+    @abstractmethod
+    def process(self, decoded: Any, stored_size: Size, places: np.ndarray) -> Processed:
+        """The model's inputs for a span that has placeholders at these places among its tokens.
+
+        It is a MediaError unless they fill exactly those. A transform may have changed `decoded`.
+        """
+
+    @property
+    @abstractmethod
+    def examples(self) -> list[Processed]:
+        """Two small, different spans, the shorter first: for the probe, and for a pass that has none."""
+
+    @abstractmethod
+    def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
+        """Add the model's arguments for these spans to those that other kinds have put in `inputs`."""

@@ -1,0 +1,24 @@
+"""The table of the kinds of media. A new kind is a package beside this file, and an entry here."""
+
+from collections.abc import Collection
+from typing import Any
+
+from streampack.base.checks import check
+from streampack.formats.processor_info import ProcessorInfo
+from streampack.media.kind import MediaKind, MediaProcessor
+from streampack.media.pictures.kind import PICTURE_KIND
+
+KINDS: tuple[MediaKind, ...] = (PICTURE_KIND,)
+
+
+def processors_for(info: ProcessorInfo | None) -> tuple[MediaProcessor, ...]:
+    """A processor for each kind that the data may hold. Data of text alone has none."""
+    if info is None:
+        return ()
+    return tuple(processor for kind in KINDS if (processor := kind.processor(info)))
+
+
+def refuse_payloads(names: Collection[Any]) -> None:
+    """Raise a FormatError if a sample in memory has a payload, since no processor is known for it."""
+    for kind in KINDS:
+        check(not kind.payload_files(names), f"only PackedLoader and PackedDataset deliver {kind.plural}")
