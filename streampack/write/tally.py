@@ -74,7 +74,9 @@ class Tally:
             ]
 
     def as_info(self) -> dict[str, Any]:
-        notes = {spell(note, "command"): count for note, count in self.notes.items()}
+        notes: Counter[Message] = Counter()
+        for note, count in self.notes.items():
+            notes[spell(note, "command")] += count
         optional = {
             "examples": self.examples,
             "note_parts": {note: note.to_json() for note in notes if options_in(note)},
@@ -96,11 +98,8 @@ class Tally:
 def notes_in(info: Mapping[str, Any]) -> dict[str, int]:
     """Return the counts of a stored tally's notes. These are stored as text, with their options beside it."""
     parts = info.get("note_parts", {})
-    return {
-        spell(Message.from_json(parts.get(text, [text])), "command"): count
-        for text, count in info["notes"].items()
-    }
+    return {Message.from_json(parts.get(text, [text])): count for text, count in info["notes"].items()}
 
 
-def _in_order(counts: Mapping[str, Any]) -> dict[str, Any]:
+def _in_order(counts: Mapping[Any, Any]) -> dict[str, Any]:
     return {name.encode(errors="replace").decode(): count for name, count in sorted(counts.items())}
