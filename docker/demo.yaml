@@ -1,6 +1,5 @@
 # One file for the compose file's workers and its trainer, which has no /data to read.
 data:
-  plan_version: 2
   sources: /data/demo
 packing:
   max_input_seq_length: 1024

@@ -14,7 +14,6 @@ metadata:
 data:
   config.yaml: |
     data:
-      plan_version: 2
       sources: s3://my-bucket/shards
       lanes: 8
     packing:

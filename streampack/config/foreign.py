@@ -11,7 +11,8 @@ from collections.abc import Callable
 from difflib import SequenceMatcher
 from typing import Any
 
-from streampack.config.explain import LOOK_ALIKES, show
+from streampack.config.explain import LOOK_ALIKES
+from streampack.config.refusals import show
 from streampack.config.schema import Config, DataConfig, MicroBatchConfig
 from streampack.errors import ConfigError
 

@@ -12,9 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from streampack.base.text import EncodingError, decode_text
 from streampack.config import foreign
-from streampack.config.explain import explain, show
+from streampack.config.explain import explain
+from streampack.config.refusals import show
 from streampack.config.schema import Config
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Message
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -180,13 +181,14 @@ def build_config(
             config = Config.model_validate(ours)
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-            raise ConfigError("\n".join(explain(problem, origins) for problem in problems[:10])) from None
+            lines = [part for problem in problems[:10] for part in ("\n", explain(problem, origins))]
+            raise ConfigError(Message(*lines[1:])) from None
         config._origins = source._origins if isinstance(source, Config) else origins
         if is_foreign:
             foreign.check_trainer(tree, config)
         _check_multiple(config)
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}" if is_file else str(error)) from None
+        raise ConfigError(f"{source}: " + str(error) if is_file else str(error)) from None
     return config
 
 
