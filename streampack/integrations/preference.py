@@ -16,7 +16,7 @@ from streampack.batch.inputs import field_inputs
 from streampack.batch.packed import PackedBatch
 from streampack.batch.sequences import unit_offsets
 from streampack.batch.tensors.spans import upload
-from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.errors import ConfigError, InputError, Option, did_you_mean
 from streampack.integrations._reference import StoredReference, model_digest
 from streampack.integrations._source_losses import SourceLosses
 from streampack.integrations.trainer import PackedTrainer, forward_passes
@@ -154,8 +154,8 @@ class PackedDPOTrainer(PackedTrainer):
             return
         if not loader._feed.shape.has_groups:
             raise ConfigError(
-                "The loader's shards hold no pairs. Give it records with 'chosen' and 'rejected', and set "
-                "prepare.side: both, or write them with --side both (side='both')."
+                "The loader's shards hold no pairs. Give it records with 'chosen' and 'rejected', and "
+                "write them with " + Option("prepare.side", "both") + "."
             )
         if self.ref_model is None or not self._probes:
             super()._fit(loader)
@@ -309,7 +309,7 @@ def _chosen_and_rejected(micro: PackedBatch) -> torch.Tensor:
         at = int(odd.argmax())
         raise InputError(
             f"Sample {micro.keys[offsets[at]]!r} has {offsets[at + 1] - offsets[at]} sequences, and "
-            "preference training takes pairs. Write only pairs, with --side both."
+            "preference training takes pairs. Write only pairs, with " + Option("prepare.side", "both") + "."
         )
     records = sample_values(micro)
     scores = np.array(

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from streampack.errors import ConfigError, require
+from streampack.errors import ConfigError, Option, require
 from streampack.integrations.trainer import PackedTrainer
 from streampack.loader.loader import PackedLoader
 
@@ -26,7 +26,7 @@ class PackedSFTTrainer(PackedTrainer, SFTTrainer):
             if value:
                 raise ConfigError(
                     f"{name} is set, but the text and its loss mask were fixed when the shards were written. "
-                    "Leave it out; `streampack write --train-on` chooses the trained tokens."
+                    "Leave it out; " + Option("prepare.train_on") + " chooses the trained tokens."
                 )
         # TRL insists on a Dataset, and reads a row to learn its kind.
         self._stand_in = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})

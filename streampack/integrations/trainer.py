@@ -193,8 +193,12 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._fitted.clear()  # `model_init` may have made another model
         self._check(self.train_dataset, "train_dataset")
-        self._train_losses = self._new_losses(self.train_dataset)
         return super()._inner_training_loop(*args, **kwargs)
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        # Only now is the loader restored, and a resumed run keeps the sources that it had.
+        self._train_losses = self._new_losses(self.train_dataset)
+        return super()._init_training_state(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         return _Inputs(self.train_dataset, self._fit)

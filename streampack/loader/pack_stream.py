@@ -19,7 +19,7 @@ from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
 from streampack.config.schema import WRAPPED, Config
-from streampack.errors import ConfigError, InputError, did_you_mean
+from streampack.errors import ConfigError, InputError, did_you_mean, spell
 from streampack.formats.samples.group import is_group
 from streampack.formats.samples.reader import RecordReader
 from streampack.formats.samples.record import KEY, ROUTINE_NOTES, Sample, sample_keys
@@ -90,16 +90,18 @@ class StreamBatches(Iterator[PackedBatch]):
                 refuse_payloads(record if isinstance(record, Mapping) else ())
                 samples = self._reader.read(_decoded(record), notes)
             except FormatError as error:
-                raise InputError(f"Sample {key!r} cannot be packed: {error}.") from None
+                raise InputError(
+                    spell(f"Sample {key!r} cannot be packed: " + str(error) + ".", "python")
+                ) from None
             self._reader.accept(samples)
             for note in sorted(notes - told):
-                warnings.warn(f"In sample {key!r}, {note}.", stacklevel=2)
+                warnings.warn(spell(f"In sample {key!r}, " + note + ".", "python"), stacklevel=2)
             told |= notes
             yield from map(
                 KeyedSample, sample_keys(key, len(samples)), [_copied(sample) for sample in samples]
             )
         for remark in self._reader.remarks():
-            warnings.warn(f"In pack_stream, {remark}.", stacklevel=2)
+            warnings.warn(spell("In pack_stream, " + remark + ".", "python"), stacklevel=2)
 
     def _pieces(self, samples: Iterator[KeyedSample]) -> Iterator[KeyedSample]:
         width, policy = self._config.packing.max_input_seq_length, self._config.packing.overlong

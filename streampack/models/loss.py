@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
 from streampack.batch.sequences import unit_offsets
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.formats.samples.tokens import IGNORE
 from streampack.models.logprobs import own_logits, sum_by_sequence
 from streampack.models.runner import logits_of, loss_of
@@ -91,9 +91,9 @@ def warn_of_rejected_answers(batch: PackedBatch) -> None:
 def _warn_of_pairs_once() -> None:
     """Python forgets a warning that it has shown whenever any code changes the filters."""
     warnings.warn(
-        "The data holds pairs of answers, and this loss trains on both, the rejected one too. To "
-        "fine-tune, write it with prepare.side: chosen (--side chosen). To learn from the preference, "
-        "use PackedDPOTrainer.",
+        "The data holds pairs of answers, and this loss trains on both, the rejected one too. To fine-tune, "
+        "write it with " + Option("prepare.side", "chosen") + ". To learn from the preference, use "
+        "PackedDPOTrainer.",
         stacklevel=1,
     )
 

@@ -18,7 +18,7 @@ from tests.groups import logprobs_alone
 from tests.integrations.test_lightning import Recorder
 from tests.integrations.training import VOCAB_SIZE
 from tests.plan.support import config_of
-from tests.support import keys_of, make_samples, random_lengths, write_dataset
+from tests.support import keys_of, make_config, make_samples, random_lengths, write_dataset
 
 PHASES = [{"tokens": 300, "weights": {"a": 1}}, {"tokens": 500, "max_input_seq_length": 64}]
 
@@ -64,6 +64,20 @@ def test_the_logs_have_each_sources_loss(make_trainer, sources, kind):
     assert {name: evaluated[f"eval_loss/{name}"] for name in "ab"} == by_hand(
         trainer.model, PackedLoader(held)
     )
+
+
+def test_a_resumed_run_logs_the_sources_that_it_kept_apart(make_trainer, sources, tmp_path):
+    def make(paths, steps):
+        loader = PackedLoader(make_config(paths, 32, loader={"batch_size": 2}))
+        options = {"train_dataset": loader, "allow_changes": True}
+        return make_trainer(options=options, max_steps=steps, save_strategy="steps", save_steps=1)
+
+    (first := make([{"path": sources[name], "weight": 1} for name in "ab"], 1)).train()
+    second = make([sources[name] for name in "ab"], 2)
+    assert len(second.train_dataset.source_names) == 1
+    second.train(str(tmp_path / "checkpoint-1"))
+    logged = {key for key in second.state.log_history[1] if key.startswith("loss/")}
+    assert logged == {f"loss/{name}" for name in first.train_dataset.source_names}
 
 
 def test_shares_of_each_sources_loss_add_up_over_micro_batches(sources):

@@ -250,7 +250,7 @@ def test_trls_config_is_followed_or_refused(shards, tmp_path):
 def test_data_that_is_not_pairs_is_refused(make, tmp_path):
     write_lengths(tmp_path / "plain", [5] * 4)
     write_groups(tmp_path / "groups", 6)
-    with pytest.raises(ConfigError, match="--side both"):
+    with pytest.raises(ConfigError, match=r"prepare\.side: both"):
         make(train_dataset=pair_loader(tmp_path / "plain", False)).train()
     with pytest.raises(InputError, match=r"Sample 'g\d' has \d sequences"):
         make(train_dataset=pair_loader(tmp_path / "groups")).train()

@@ -7,6 +7,7 @@ import pytest
 
 from streampack import MicroBatchSpec, allocate_micro_batches
 from streampack.batch.micro.allocate import allocate_exactly, count_micro_batches
+from streampack.config.schema import MicroBatchConfig
 from streampack.errors import ConfigError, PackingError
 from tests.packing import models
 from tests.packing.support import assert_packs, random_cases, vectors
@@ -156,3 +157,7 @@ def test_the_spec_loads_no_numba_and_allocation_no_torch():
         "import streampack.batch.micro.allocate; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_spec_has_the_fields_of_the_configs_section():
+    assert dataclasses.asdict(MicroBatchSpec()) == dict(MicroBatchConfig())

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Option
 from streampack.media.kind import Arrays
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.parts import ProcessorParts
@@ -23,8 +23,9 @@ class Gemma3Family(PictureFamily):
     def read_options(cls, parts: ProcessorParts) -> dict[str, Any]:
         if parts.image_processor.do_pan_and_scan:
             raise ConfigError(
-                "Gemma 3's pan-and-scan is not supported, so pictures would get no crops. Pass "
-                "--picture-setting do_pan_and_scan=false."
+                "Gemma 3's pan-and-scan is not supported, so pictures would get no crops. Set "
+                + Option("prepare.picture_settings", {"do_pan_and_scan": False})
+                + "."
             )
         return {
             "marker": parts.tokenizer.boi_token,
