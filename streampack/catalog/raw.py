@@ -4,25 +4,24 @@ import dataclasses
 import functools
 import os
 import shutil
+from collections.abc import Mapping, Sequence
 
 from streampack.base.console import progress_bar, say
 from streampack.catalog.prepared import Lease, is_whole, prepared_folder, writing_turn
 from streampack.catalog.recipe import RecipeFinder
-from streampack.config.prepare import PICTURE_OPTIONS, PrepareConfig, as_settings, check_picture_options
+from streampack.config.prepare import PICTURE_OPTIONS, PrepareConfig, check_picture_options
 from streampack.config.schema import Config, SourceConfig
-from streampack.errors import ConfigError, InputError, StreampackError
+from streampack.errors import ConfigError, InputError
+from streampack.formats.listing import Kind, Listing, ShardLocation
 from streampack.formats.manifest import MANIFEST_NAME
 from streampack.formats.samples.tokens import files_for
-from streampack.formats.splits import ALL
-from streampack.formats.tar.folder import Folder
-from streampack.formats.tar.names import is_shard_name
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
-from streampack.storage.files import DeniedError, Storage
-from streampack.storage.urls import absolute, join, redact, split
+from streampack.storage.files import Storage
+from streampack.storage.urls import is_local, join, redact
 from streampack.write.build import Preparation
 from streampack.write.inputs.formats import InputReader, holds_other_records
-from streampack.write.inputs.listing import FORMAT_OF_EXTENSION, Input, find_inputs
+from streampack.write.inputs.listing import Input
 from streampack.write.job import write_dataset
 from streampack.write.summary import summary_lines
 
@@ -35,60 +34,70 @@ class Workforce:
     ray_address: str | None = None
 
 
-def prepare_source(
-    source: SourceConfig, config: Config, storage: Storage, workforce: Workforce
-) -> Lease | None:
-    """The source's shards in the cache, written now if they are not there. None if it is shards already."""
-    if config.prepare is None and source.prepare is None:
-        if source.dataset is not None:
-            raise needs_section(source.path)
-        return None
-    own = (
-        {name: getattr(source.prepare, name) for name in source.prepare.model_fields_set}
-        if source.prepare
-        else {}
-    )
-    if own.get("processor") is not None:  # each takes the place of the other
-        own.setdefault("tokenizer", None)
-    elif own.get("tokenizer") is not None:
-        own = {name: PrepareConfig.model_fields[name].default for name in PICTURE_OPTIONS} | own
-    options = (config.prepare or PrepareConfig()).model_copy(update=own)
-    if source.prepare is None and source.dataset is None and _is_shards(source.path, config, storage):
-        return None
-    if source.dataset is None and options.format is None and _is_token_files(source.path, storage):
-        if source.prepare is None:
-            return None
+def prepare_options(source: SourceConfig, config: Config) -> PrepareConfig | None:
+    """Return the config's `prepare` section with the source's keys over it, or None if neither has one."""
+    if source.prepare is None:
+        return config.prepare
+    overrides = {name: getattr(source.prepare, name) for name in source.prepare.model_fields_set}
+    if overrides.get("processor") is not None:  # each takes the place of the other
+        overrides.setdefault("tokenizer", None)
+    elif overrides.get("tokenizer") is not None:
+        overrides = {name: PrepareConfig.model_fields[name].default for name in PICTURE_OPTIONS} | overrides
+    return (config.prepare or PrepareConfig()).model_copy(update=overrides)
+
+
+def needs_preparing(
+    source: SourceConfig,
+    listings: Sequence[Listing],
+    options: PrepareConfig,
+    field_map: Mapping[str, str],
+    storage: Storage,
+) -> bool:
+    """Whether files that are named like shards or token files are raw data all the same."""
+    first = listings[0]
+    if first.kind is Kind.SHARDS:
+        return source.prepare is not None or not _has_token_ids(first.shards[0], field_map, storage)
+    if first.kind is Kind.TOKENS:
+        url = next(iter(first.token_files.values()))
+        is_pipe = is_local(url) and os.path.exists(url) and not os.path.isfile(url)
+        if options.format is not None or is_pipe or holds_other_records(Input(url), storage):
+            return True
+    if source.prepare is not None:
         raise ConfigError(
             f"{redact(source.path)} is read in place, so the source's own prepare section has no effect. "
             "Remove it, or convert the files with `streampack write`."
         )
-    try:
-        return _prepared(source, options, options.split or config.data.stored_split, storage, workforce)
-    except (ConfigError, InputError) as error:
-        raise type(error)(as_settings(str(error))) from None
+    return False
 
 
-def _prepared(
-    source: SourceConfig,
+def _has_token_ids(shard: ShardLocation, field_map: Mapping[str, str], storage: Storage) -> bool:
+    """Go by the shard's manifest, or else by its first sample."""
+    if (manifest := shard.folder.manifest) is not None and manifest.tokens > 0:
+        return True
+    wanted = {file.removesuffix(".npy") for file in files_for("input_ids", field_map)}
+    reader = InputReader(storage, PrepareConfig(), ShapeReader(PrepareConfig()), [])
+    record = next(reader.read(Input(shard.url)), None)
+    return record is None or not wanted.isdisjoint(name.lower().removesuffix(".npy") for name in record.value)
+
+
+def prepare_source(
+    path: str,
+    inputs: list[Input],
     options: PrepareConfig,
-    wanted_split: str | None,
+    remarks: list[str],
     storage: Storage,
     workforce: Workforce,
 ) -> Lease:
+    """Return a lease on the path's shards in the cache, which are written now if they are not there."""
     check_picture_options(options)
-    remarks: list[str] = []
-    if source.dataset is not None:
-        inputs = [Input(source.path, dataset=source.dataset)]
-    else:
-        inputs = find_inputs([source.path], storage, storage.cache_dir, remarks, wanted_split)
     if any(each.is_pipe for each in inputs):
-        raise ConfigError(f"{redact(source.path)} can be read only once. Run `streampack write` on it first.")
+        raise ConfigError(f"{redact(path)} can be read only once. Run `streampack write` on it first.")
 
     @functools.cache
     def tokenizer() -> Tokenizer | None:
         return tokenizer_of(options)
 
-    finder, name = RecipeFinder(storage), redact(source.path)
+    finder, name = RecipeFinder(storage), redact(path)
     recipe = finder.recipe(inputs, options, tokenizer)
     lease = Lease(folder := prepared_folder(storage.cache_dir, recipe.key), recipe.short())
     if is_whole(folder):
@@ -111,7 +120,7 @@ def _prepared(
                 ),
             )
         for line in summary_lines(dataclasses.replace(result, remarks=remarks + result.remarks), folder):
-            say(as_settings(line), stderr=True)
+            say(line, stderr=True)
     return lease
 
 
@@ -120,60 +129,6 @@ def _check_unchanged(is_unchanged: bool, name: str) -> None:
         raise InputError(
             f"{name}, or a picture or the tokenizer, changed while it was being prepared. Start again."
         )
-
-
-def _data_files(path: str, storage: Storage) -> list[Input]:
-    return find_inputs([path], storage, storage.cache_dir, [], ALL)
-
-
-def _is_tar(source: Input) -> bool:
-    return FORMAT_OF_EXTENSION.get(source.extension) == "tar" or is_shard_name(
-        source.short_name.rpartition("/")[2]
-    )
-
-
-def _is_shards(path: str, config: Config, storage: Storage) -> bool:
-    """Whether the path has tars with token ids, going by a manifest or by the first sample."""
-    if Input(path).extension not in FORMAT_OF_EXTENSION and _lists_tokens(path, storage):
-        return True
-    try:
-        first = next(filter(_is_tar, _data_files(path, storage)), None)
-    except InputError:
-        return False  # it is met again, and reported
-    if first is None or _lists_tokens(split(absolute(first.url))[0], storage):
-        return first is not None
-    fields = {str(role): name for role, name in config.data.fields.items()}
-    wanted = {file.removesuffix(".npy") for file in files_for("input_ids", fields)}
-    record = next(InputReader(storage, PrepareConfig(), ShapeReader(PrepareConfig()), []).read(first), None)
-    return record is None or not wanted.isdisjoint(name.lower().removesuffix(".npy") for name in record.value)
-
-
-def _is_token_files(path: str, storage: Storage) -> bool:
-    """Arrow files do not count: with a `prepare` section, they are prepared."""
-    if Input(path).extension in FORMAT_OF_EXTENSION:
-        return False
-    try:
-        files = _data_files(path, storage)
-    except InputError:
-        return False
-    return all(each.may_be_token_file for each in files) and not holds_other_records(files[0], storage)
-
-
-def _lists_tokens(folder: str, storage: Storage) -> bool:
-    try:
-        manifest = Folder(absolute(folder), storage, {}).manifest
-    except DeniedError:
-        return False
-    return manifest is not None and manifest.tokens > 0
-
-
-def is_raw(path: str, storage: Storage) -> bool:
-    """For a path that could not be opened as shards: whether it has data files, and no tar among them."""
-    try:
-        files = _data_files(path, storage)
-    except StreampackError:
-        return False
-    return not any(map(_is_tar, files)) and any(each.extension in FORMAT_OF_EXTENSION for each in files)
 
 
 def needs_section(path: str) -> ConfigError:

@@ -8,9 +8,10 @@ from typer import Argument, Option
 from streampack.base.console import progress_bar, say
 from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
 from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, spell
 
 if TYPE_CHECKING:
+    from streampack.formats.listing import Listing
     from streampack.formats.tokens.documents import FileDescription
 
 
@@ -47,74 +48,72 @@ def index(
     vocab_size: VocabSize = None,
 ) -> None:
     """Index shards as they are now, or checksum token files. Read-only data is indexed into the cache."""
-    from streampack.formats.tokens.finding import all_token_files, tokens_or_shards
+    from streampack.formats.listing import all_token_files
+    from streampack.formats.tar.reindex import resolve_for_indexing
     from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES
     from streampack.storage.files import Storage
 
     field_map = pairs("--field", field)
     if unknown := field_map.keys() - {"input_ids", "loss_mask", "labels"}:
         raise ConfigError(f"--field names {min(unknown)!r}. The roles are input_ids, loss_mask and labels.")
-    said = description(dtype, eos_token_id, vocab_size, field_map)
-    adds_columns = column or columns_from is not None
-    is_described = (dtype, eos_token_id, vocab_size) != (None, None, None)
-
-    def as_tokens() -> bool:
-        if urls := all_token_files(source, Storage()):
-            if adds_columns or per_token:
-                raise ConfigError(
-                    "Token files have no further fields or columns. Convert them with `streampack write`."
-                )
-            _checksum(urls, said, cache, process_count(processes), ray)
-        return bool(urls)
-
-    def as_shards() -> bool:
-        if not adds_columns:
-            _index(source, field_map, names(per_token), cache, process_count(processes), ray)
-        elif field or per_token:
+    file_description = description(dtype, eos_token_id, vocab_size, field_map)
+    adds_columns, count = column or columns_from is not None, process_count(processes)
+    listings = resolve_for_indexing(source, Storage())
+    if token_files := all_token_files(listings):
+        if adds_columns or per_token:
             raise ConfigError(
-                "Columns are added to shards as they are indexed. Run --field or --per-token first, on its "
-                "own."
+                "Token files have no further fields or columns. Convert them with `streampack write`."
             )
-        else:
-            _add_columns(source, names(column), columns_from, cache, process_count(processes), ray)
-        return True
-
-    if not is_described:
-        tokens_or_shards(source, as_tokens, as_shards)
-    elif not as_tokens():
+        _checksum(token_files, file_description, cache, count, ray)
+    elif (dtype, eos_token_id, vocab_size) != (None, None, None):
         raise ConfigError(ONLY_FOR_TOKEN_FILES)
+    elif not adds_columns:
+        _index(listings, field_map, names(per_token), cache, count, ray)
+    elif field or per_token:
+        raise ConfigError(
+            "Columns are added to shards as they are indexed. Run --field or --per-token first, on its own."
+        )
+    else:
+        _add_columns(listings, names(column), columns_from, cache, count, ray)
 
 
-def _checksum(urls: list[str], said: "FileDescription", cache: bool, processes: int, ray: str | None) -> None:
+def _checksum(
+    urls: list[str], file_description: "FileDescription", cache: bool, processes: int, ray: str | None
+) -> None:
     from streampack.base.parallel import run_parts
     from streampack.formats.tokens.upkeep import index_file
     from streampack.storage.files import Storage
     from streampack.storage.urls import redact
 
-    work, results = functools.partial(index_file, Storage(), said, cache), []
+    work, results = functools.partial(index_file, Storage(), file_description, cache), []
     with progress_bar("files") as advance:
         for result in run_parts(
             work, urls, processes=min(processes, len(urls)), ray_address=ray, describe=redact
         ):
             results.append(result)
             advance(len(results), len(urls))
-    for found, place in results:
-        say(f"Checksummed {found.samples:,} samples and {found.tokens:,} tokens into {redact(place)}.")
+    for report, place in results:
+        say(f"Checksummed {report.samples:,} samples and {report.tokens:,} tokens into {redact(place)}.")
 
 
 def _add_columns(
-    source: str, columns: list[str], table: str | None, cache: bool, processes: int, ray: str | None
+    listings: "list[Listing]",
+    columns: list[str],
+    table: str | None,
+    cache: bool,
+    processes: int,
+    ray: str | None,
 ) -> None:
     from streampack.config.prepare import prepare_config
-    from streampack.formats.locate import folders_and_shards, is_shard
     from streampack.formats.manifest import KIND_WORDS
     from streampack.formats.tar.folder import Folder
+    from streampack.formats.tar.reindex import folders_and_shards
     from streampack.storage.files import Storage
     from streampack.write.add_columns import add_columns
 
     storage, wanted = Storage(), prepare_config(index_columns=columns).index_columns
-    urls = folders_and_shards(source, storage)
-    if any(map(is_shard, urls)):
+    urls = folders_and_shards(listings, storage)
+    if any(urls.values()):
         raise ConfigError(
             "A manifest lists the columns, so they are added to a whole dataset. Name its folder."
         )
@@ -144,11 +143,16 @@ def _add_columns(
                     "value that they had, if any."
                 )
         for note in result.notes:
-            say(f"warning: {note}", stderr=True)
+            say("warning: " + spell(note, "command"), stderr=True)
 
 
 def _index(
-    source: str, field_map: dict[str, str], per_token: list[str], cache: bool, processes: int, ray: str | None
+    source: "str | list[Listing]",
+    field_map: dict[str, str],
+    per_token: list[str],
+    cache: bool,
+    processes: int,
+    ray: str | None,
 ) -> None:
     from streampack.formats.tar.reindex import reindex
     from streampack.storage.files import Storage
@@ -178,4 +182,4 @@ def _index(
                 "or use `streampack write`."
             )
         for note in result.notes:
-            say(f"warning: {note}", stderr=True)
+            say("warning: " + spell(note, "command"), stderr=True)

@@ -7,7 +7,7 @@ from typer import Argument
 from streampack.base.console import say
 from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
 from streampack.cli.options import Processes, process_count
-from streampack.errors import ShardError
+from streampack.errors import ShardError, spell
 
 
 def verify(
@@ -22,13 +22,15 @@ def verify(
     from streampack.storage.files import Storage
 
     shards = samples = unindexed = problems = files = unchecked = 0
-    said = description(dtype, eos_token_id, vocab_size, {})
-    for found in check(source, Storage(), processes=process_count(processes), said=said):
-        files, unchecked = files + found.token_files, unchecked + found.unchecked
-        shards, samples = shards + found.shards, samples + found.samples
-        unindexed, problems = unindexed + found.unindexed, problems + len(found.problems)
-        for problem in found.problems:
-            say(problem)
+    file_description = description(dtype, eos_token_id, vocab_size, {})
+    for findings in check(
+        source, Storage(), processes=process_count(processes), description=file_description
+    ):
+        files, unchecked = files + findings.token_files, unchecked + findings.unchecked
+        shards, samples = shards + findings.shards, samples + findings.samples
+        unindexed, problems = unindexed + findings.unindexed, problems + len(findings.problems)
+        for problem in findings.problems:
+            say(spell(problem, "command"))
     if unindexed:
         say(f"{unindexed:,} shards have no index, so only their structure was checked.")
     if unchecked:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from streampack.config.schema import DataConfig
+from streampack.config.schema import DataConfig, SourceConfig
 from streampack.formats.columns import Column
+from streampack.formats.listing import Listing
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
 from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import Field
@@ -139,9 +140,14 @@ class OpenedPath:
 
 
 class SourceFormat(Protocol):
-    """One is made for each config, so it may keep what several paths share."""
+    """A way of storing samples that is read in place. One object is made for each config."""
+
+    source_keys: tuple[str, ...]  # the keys of a source that only this format takes
 
     def __init__(self, data: DataConfig, storage: Storage) -> None: ...
 
-    def open(self, path: str) -> OpenedPath | None:
-        """None if the path is not in this format."""
+    def accepts(self, listing: Listing) -> bool:
+        """Whether a path is in this format, going by what the resolver has listed. It reads nothing."""
+
+    def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
+        """Return the shards of a source, all of whose listings it has accepted."""

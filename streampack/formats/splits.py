@@ -3,11 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from streampack.formats.tar.energon import ALL
-from streampack.formats.tokens.finding import find_token_files
-from streampack.storage.files import Storage
-from streampack.storage.urls import redact
 
 _SYNONYMS = {
     "val": "validation",
@@ -24,7 +21,7 @@ _IN_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file's path inside its dataset speaks of."""
+    """Return the split that a file's path inside its dataset speaks of."""
     *folders, file = name.lower().split("/")
     for folder in folders:
         if _FOLDER.fullmatch(folder):
@@ -32,20 +29,21 @@ def split_of(name: str) -> str | None:
     numbered = _NUMBERED.match(file)
     if numbered and _FOLDER.fullmatch(numbered[1]):
         return numbered[1]
-    found = _IN_NAME.search(file.partition(".")[0])
-    return found[1] if found else None
+    word = _IN_NAME.search(file.partition(".")[0])
+    return word[1] if word else None
 
 
 def choose_split(
     names: Sequence[str],
     wanted: str | None,
+    key: str,
     owner: str,
     remarks: list[str],
     *,
     by_folder: bool = False,
     is_declared: bool = False,
 ) -> list[str]:
-    """The files of one split, by their paths inside the dataset.
+    """Return the files of one split, by their paths inside the dataset. The option `key` chooses it.
 
     Where the dataset itself declares its splits, the default is `train`. Where only names suggest them, the
     user must choose. With `by_folder`, each folder is a split, as `save_to_disk` makes them.
@@ -53,47 +51,43 @@ def choose_split(
     if wanted == ALL:
         return list(names)
     splits = {name: name.partition("/")[0] if by_folder else split_of(name) for name in names}
-    found = sorted(set(filter(None, splits.values())))
-    if wanted is None and len(found) < 2:
-        if found and None in splits.values() and _plain(found[0]) != "train":
+    present = sorted(set(filter(None, splits.values())))
+    if wanted is None and len(present) < 2:
+        if present and None in splits.values() and _canonical(present[0]) != "train":
             remarks.append(
-                f"{owner}: some files are named as {found[0]} data, and are written with the others"
+                f"{owner}: some files are named as {present[0]} data, and are written with the others"
             )
         return list(names)
     is_declared |= by_folder or all(_NUMBERED.match(name.rpartition("/")[2]) for name in names)
-    if wanted is None and not (is_declared and "train" in found):
-        first = next((split for split in found if split.startswith("train")), found[0])
+    if wanted is None and not (is_declared and "train" in present):
+        first = next((split for split in present if split.startswith("train")), present[0])
         raise InputError(
-            f"{owner} holds the splits {', '.join(found)}. Choose one, as in --split {first}; or pass "
-            "--split all."
+            f"{owner} holds the splits {', '.join(present)}. Choose one, as in "
+            + Option(key, first)
+            + "; or read them all, with "
+            + Option(key, ALL)
+            + "."
         )
     wanted = wanted or "train"
-    chosen = [name for name, split in splits.items() if split and _plain(split) == _plain(wanted)]
-    if not chosen and (found or wanted != "train"):
+    chosen = [name for name, split in splits.items() if split and _canonical(split) == _canonical(wanted)]
+    if not chosen and (present or wanted != "train"):
         raise InputError(
-            f"{owner} has no split {wanted!r}; it has {', '.join(found) or 'none'}. Name another."
+            f"{owner} has no split {wanted!r}; it has {', '.join(present) or 'none'}. Name another."
         )
     if chosen and len(chosen) < len(names):
         others = sorted(
-            {split or "none" for split in splits.values() if not split or _plain(split) != _plain(wanted)}
+            {
+                split or "none"
+                for split in splits.values()
+                if not split or _canonical(split) != _canonical(wanted)
+            }
         )
         remarks.append(
             f"{owner}: only the split {wanted} is read, and {len(names) - len(chosen):,} files of others "
-            f"({', '.join(others)}) are not; see --split"
+            f"({', '.join(others)}) are not; see " + Option(key)
         )
     return chosen or list(names)
 
 
-def token_files_of_split(pattern: str, storage: Storage, wanted: str | None, remarks: list[str]) -> list[str]:
-    """Files that are named or matched are all read, unless a split is asked for. Empty if there are none."""
-    urls = []
-    for found in find_token_files(pattern, storage):
-        names = list(found.urls)
-        if found.is_folder or wanted is not None:
-            names = choose_split(names, wanted, redact(pattern), remarks, by_folder=found.has_split_folders)
-        urls += [found.urls[name] for name in names]
-    return urls
-
-
-def _plain(split: str) -> str:
+def _canonical(split: str) -> str:
     return _SYNONYMS.get(split.lower(), split.lower())

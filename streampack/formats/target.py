@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack.base.arrays import copy_bytes, offsets_of
 from streampack.base.tables import make_table, row_type
-from streampack.errors import ShardError
+from streampack.errors import Option, ShardError
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import KEY
 
@@ -14,6 +14,7 @@ from streampack.formats.samples.record import KEY
 CUT = row_type(np.int64, "first", "count", "place")
 # A sample's file within the bytes of all. Its size is -1 if the sample has none.
 FILE_SPAN = row_type(np.int64, "start", "size")
+DAMAGE_ADVICE = "`streampack verify` lists all damage; " + Option("loader.on_error", "skip") + " masks it."
 _MAX_MESSAGES = 8
 
 
@@ -87,7 +88,7 @@ class Target:
     def damaged(self, rows: np.ndarray, problem: str, advice: str = "") -> None:
         """Mask these rows in place if the user chose that, and raise otherwise."""
         if not self._skip:
-            raise ShardError(f"{problem} {advice}".strip())
+            raise ShardError(problem + " " + advice if advice else problem)
         self.skipped[rows] = True
         for _, count, place in self.cuts[rows].tolist():  # so that no stray memory goes over the wire
             self.tokens[place : place + count] = self.mask[place : place + count] = 0

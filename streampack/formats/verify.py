@@ -12,17 +12,18 @@ from xxhash import xxh3_128
 
 from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
-from streampack.formats.locate import Locator
+from streampack.formats.listing import Kind, ShardLocation, all_token_files
+from streampack.formats.resolve import Resolver
 from streampack.formats.tar.checksum import checksum_spans
 from streampack.formats.tar.energon import ALL
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tokens.documents import FileDescription
-from streampack.formats.tokens.finding import all_token_files, tokens_or_shards
 from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES, verify_file
 from streampack.storage.compression import UnpackedStream, decompress_into
 from streampack.storage.files import MissingFileError, Storage
+from streampack.storage.listing import DamageHandler
 from streampack.storage.urls import redact
 
 _BLOCK = 1 << 22
@@ -38,11 +39,8 @@ class Findings:
     problems: list[str] = dataclasses.field(default_factory=list)
 
 
-_Work = tuple[Callable[[Any], Findings], list[Any]]  # a check, and what it is run on
-
-
 def _read(stream: Any, size: int) -> bytes:
-    """Exactly `size` bytes, with zeros for those that the stream lacks."""
+    """Return exactly `size` bytes, with zeros for those that the stream lacks."""
     parts = []
     while size and (part := stream.read(min(size, _BLOCK))):
         parts.append(part)
@@ -51,7 +49,7 @@ def _read(stream: Any, size: int) -> bytes:
 
 
 def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
+    """Yield each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
     framed = index.header.compression == "zstd-frames"
     stream = (
         stored if framed or index.header.compression == "none" else UnpackedStream(stored, f"Shard {name}")
@@ -70,16 +68,16 @@ def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator
 
 
 def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
-    found = Findings(shards=1)
+    findings = Findings(shards=1)
     url = shard if isinstance(shard, str) else shard.url
     try:
         size = storage.size(url)
         if isinstance(shard, str):
-            found.unindexed = 1
+            findings.unindexed = 1
             index_shard(url, storage, {})
-            return found
+            return findings
         if size != shard.entry.size:
-            found.problems.append(
+            findings.problems.append(
                 f"Shard {shard.name} has {size} bytes, but had {shard.entry.size} when it was indexed."
             )
         with open_index(shard, storage, cached=False) as file:
@@ -89,16 +87,20 @@ def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
             for first, end, offset, data in _extents(stored, index, shard.name, digest):
                 spans = index.starts[first:end] - offset, index.sizes[first:end].astype(np.int64)
                 damaged = checksum_spans(np.frombuffer(data, np.uint8), *spans) != index.checksums[first:end]
-                found.samples += int((~damaged).sum())
+                findings.samples += int((~damaged).sum())
                 keys = [index.key(sample) for sample in (first + np.flatnonzero(damaged)).tolist()]
-                found.problems += [f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys]
-        if not found.problems and digest.hexdigest() != shard.entry.digest:
-            found.problems.append(f"Shard {shard.name} has changed outside its samples since it was indexed.")
+                findings.problems += [
+                    f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys
+                ]
+        if not findings.problems and digest.hexdigest() != shard.entry.digest:
+            findings.problems.append(
+                f"Shard {shard.name} has changed outside its samples since it was indexed."
+            )
     except MissingFileError:
-        found.problems.append(f"Shard {redact(url)} is missing.")
+        findings.problems.append(f"Shard {redact(url)} is missing.")
     except (ShardError, StorageError) as error:
-        found.problems.append(str(error))
-    return found
+        findings.problems.append(str(error))
+    return findings
 
 
 def _check_sidecar(storage: Storage, shard: IndexedShard) -> list[str]:
@@ -126,58 +128,60 @@ def _check_patiently(storage: Storage, shard: IndexedShard | str) -> Findings:
     return rounds[-1]
 
 
-def _shards_of(source: str, storage: Storage, problems: list[str]) -> Iterator[IndexedShard | str]:
-    """Shards with their entries, or the URLs of those that have no index. All of Energon's splits count."""
-
-    def note(error: StreampackError) -> None:
-        if str(error) not in problems:
-            problems.append(str(error))
-
-    for found in Locator(storage, split=ALL, complain=note, is_thorough=True).shards(source):
-        for url in found.unlisted:
-            problems.append(f"Shard {redact(url)} is not in the manifest, so it is never read.")
-        for place in found.places:
-            listed = None
-            try:
-                listed = place.folder.listed(place.name)
-            except ShardError as error:
-                note(error)
-            try:
-                yield listed or (place.folder.indexed(place.name) or [place.url])[0]
-            except ShardError as error:
-                note(error)
+def _indexed(location: ShardLocation, note: DamageHandler) -> Iterator[IndexedShard | str]:
+    """Yield a shard with its entry, its URL if it has no index, or nothing if its index is damaged."""
+    listed = None
+    try:
+        listed = location.folder.listed(location.name)
+    except ShardError as error:
+        note(error)
+    try:
+        yield listed or (location.folder.indexed(location.name) or [location.url])[0]
+    except ShardError as error:
+        note(error)
 
 
-def _check_token_file(storage: Storage, said: FileDescription, url: str) -> Findings:
-    found = verify_file(storage, said, url)
+def _check_token_file(storage: Storage, description: FileDescription, url: str) -> Findings:
+    report = verify_file(storage, description, url)
     return Findings(
-        samples=found.samples, token_files=1, unchecked=int(not found.has_checksums), problems=found.problems
+        samples=report.samples,
+        token_files=1,
+        unchecked=int(not report.has_checksums),
+        problems=report.problems,
     )
 
 
 def verify(
-    source: str, storage: Storage, *, processes: int = 1, said: FileDescription | None = None
+    source: str, storage: Storage, *, processes: int = 1, description: FileDescription | None = None
 ) -> Iterator[Findings]:
-    """What is wrong with the dataset as a whole, and then with each shard. `said` is for token files."""
-    whole = Findings()
+    """Yield what is wrong with the dataset as a whole, and then with each file of any split."""
+    whole, description = Findings(), description or FileDescription()
 
-    def as_tokens() -> _Work | None:
-        urls = all_token_files(source, storage)
-        return (
-            (functools.partial(_check_token_file, storage, said or FileDescription()), urls) if urls else None
-        )
+    def note(error: StreampackError) -> None:
+        if str(error) not in whole.problems:
+            whole.problems.append(str(error))
 
-    def as_shards() -> _Work:
-        shards = list(_shards_of(source, storage, whole.problems))
-        if said and said != FileDescription():
+    resolver = Resolver(storage, split=ALL, on_damage=note)
+    listings = resolver.resolve(source)
+    check: Callable[[Any], Findings]
+    parts: list[Any] = all_token_files(listings)
+    if parts:
+        check = functools.partial(_check_token_file, storage, description)
+    else:
+        check = functools.partial(_check_patiently, storage)
+        for listing in listings:
+            if listing.kind is not Kind.SHARDS:
+                raise listing.no_shards_error(storage)
+            resolver.look_inside_datasets(listing)
+            for url in listing.unlisted:
+                whole.problems.append(f"Shard {redact(url)} is not in the manifest, so it is never read.")
+            parts += [shard for location in listing.shards for shard in _indexed(location, note)]
+        if description != FileDescription():
             raise ConfigError(ONLY_FOR_TOKEN_FILES)
-        return functools.partial(_check_patiently, storage), shards
-
-    check, shards = tokens_or_shards(source, as_tokens, as_shards)
     yield whole
     yield from run_parts(
         check,
-        shards,
-        processes=min(processes, len(shards)),
-        describe=lambda shard: redact(shard if isinstance(shard, str) else shard.url),
+        parts,
+        processes=min(processes, len(parts)),
+        describe=lambda part: redact(part if isinstance(part, str) else part.url),
     )

@@ -1,16 +1,28 @@
-"""Walking a user's folders and matching globs. Nothing that may hold data is passed over in silence."""
+"""Walking folders, and globs and brace patterns. Nothing that may hold data is skipped in silence."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from streampack.errors import StorageError, StreampackError
-from streampack.storage.files import Entries, Storage
-from streampack.storage.urls import inner_name, is_http, is_local, join, split, without_query
+from braceexpand import braceexpand
 
-Complain = Callable[[StreampackError], None]
+from streampack.errors import ConfigError, StorageError, StreampackError
+from streampack.storage.files import Entries, Storage
+from streampack.storage.urls import (
+    absolute,
+    inner_name,
+    is_http,
+    is_local,
+    join,
+    redact,
+    split,
+    without_query,
+)
+
+DamageHandler = Callable[[StreampackError], None]
 _IPV6 = re.compile(r"://([^/]*@)?\[[0-9a-fA-F:.]+\]")
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -24,7 +36,7 @@ def is_visible(url: str) -> bool:
 
 
 def refuse(error: StreampackError) -> None:
-    """The `Complain` that stops at the first damage."""
+    """The `DamageHandler` that stops at the first damage."""
     raise error
 
 
@@ -49,7 +61,7 @@ class Glob:
         self.is_recursive = "**" in self._parts
 
     def _reached(self, url: str) -> set[int]:
-        """How many parts of the pattern the URL can have used up."""
+        """Return how many parts of the pattern the URL can have used up."""
         parts = self._parts
 
         def with_skips(counts: set[int]) -> set[int]:
@@ -80,24 +92,28 @@ def _fits(name: str, part: str) -> bool:
 
 
 def walk(
-    root: str, storage: Storage, wanted: Callable[[str], bool], complain: Complain = refuse
+    root: str,
+    storage: Storage,
+    wanted: Callable[[str], bool],
+    on_damage: DamageHandler = refuse,
+    root_entries: Entries | None = None,
 ) -> Iterator[tuple[str, Entries]]:
-    """The root and the `wanted` folders below it, each after its parent.
+    """Yield the root and the `wanted` folders below it, each after its parent.
 
-    A link that leads back up is not followed. One that leads nowhere is complained of if it is wanted, as
-    is a folder that cannot be listed.
+    A link that leads back up is not followed. One that leads nowhere is damage if it is wanted, and so
+    is a folder that cannot be listed. With `root_entries`, the root is not listed again.
     """
     queue: deque[tuple[str, tuple[str, ...]]] = deque([(root, (real_url(root),))])
     while queue:
         folder, above = queue.popleft()
         try:
-            entries = storage.entries(folder)
+            entries = root_entries if root_entries and folder == root else storage.entries(folder)
         except StorageError as error:
-            complain(error)
+            on_damage(error)
             continue
         yield folder, entries
         for url in filter(wanted, (join(folder, name) for name in entries.dangling)):
-            complain(dangling_link(url))
+            on_damage(dangling_link(url))
         for url in filter(wanted, (join(folder, name) for name in entries.folders)):
             if (real := real_url(url)) not in above:
                 queue.append((url, (*above, real)))
@@ -110,20 +126,45 @@ def dangling_link(path: str) -> StorageError:
     )
 
 
-def without_doubles(urls: Sequence[str]) -> list[str]:
-    """One URL for each file that they lead to."""
+def without_duplicates(urls: Sequence[str]) -> list[str]:
+    """Return one URL for each file that they lead to."""
     return [urls[at] for at in first_of_each(urls, list(map(real_url, urls)))]
 
 
 def first_of_each(urls: Sequence[str], identities: Sequence[str]) -> list[int]:
-    """Of URLs that lead to the same file, the place of one: the first with the fewest links."""
+    """Return the position of one URL for each identity: the first of those with the fewest links."""
     if len(set(identities)) == len(urls):
         return list(range(len(urls)))
 
     def links(url: str) -> int:
-        return sum(os.path.islink(url[: found.start()]) for found in re.finditer("/|$", url))
+        return sum(os.path.islink(url[: slash.start()]) for slash in re.finditer("/|$", url))
 
     places: dict[str, list[int]] = {}
     for at, identity in enumerate(identities):
         places.setdefault(identity, []).append(at)
     return sorted(min(same, key=lambda at: links(urls[at])) for same in places.values())
+
+
+_MAX_BRACE_NAMES = 2_000_000
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """Return the names that a pattern such as shard-{000..123}.tar stands for."""
+    if "{" not in pattern or (is_local(pattern) and os.path.exists(absolute(pattern))):
+        return [pattern]
+    spans = [
+        abs(int(last) - int(first)) for first, last in re.findall(r"\{(\d{1,99})\.\.(\d{1,99})", pattern)
+    ]
+    try:
+        names = (
+            []
+            if max(spans, default=0) > _MAX_BRACE_NAMES
+            else list(itertools.islice(braceexpand(pattern), _MAX_BRACE_NAMES + 1))
+        )
+    except ValueError:
+        raise ConfigError(
+            f"The braces in {redact(pattern)} do not match. Write it like {{000..123}}."
+        ) from None
+    if not 0 < len(names) <= _MAX_BRACE_NAMES:
+        raise ConfigError(f"{redact(pattern)} names over {_MAX_BRACE_NAMES:,} files, which is the limit.")
+    return names

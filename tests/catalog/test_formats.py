@@ -87,12 +87,17 @@ class LineReader:
 
 
 class LineFormat:
+    source_keys = ()
+
     def __init__(self, data, storage):
         pass
 
-    def open(self, path):
-        files = sorted(Path(path).glob("*.lines"))
-        return OpenedPath([LineShard(str(file)) for file in files]) if files else None
+    def accepts(self, listing):
+        return any(url.endswith(".lines") for url in listing.files)
+
+    def open(self, source, listings):
+        urls = [url for listing in listings for url in listing.files]
+        return OpenedPath([LineShard(url) for url in urls if url.endswith(".lines")])
 
 
 @pytest.fixture
@@ -121,6 +126,12 @@ def test_it_is_blended_split_and_resumed(tmp_path, lines):
     config = make_config(sources, 16, packing={"overlong": "split"}, loader={"batch_size": 4})
     assert_resumes(lambda: PackedLoader(config))
     assert all(batch.global_loss_tokens == (batch.labels != -100).sum() for batch in PackedLoader(config))
+
+
+@pytest.mark.parametrize("path", ["lines", "lines/*.lines", "lines/{one,two}.lines"])
+@pytest.mark.parametrize("sections", [{}, {"prepare": {"tokenizer": "bytes"}}])
+def test_it_is_found_by_any_kind_of_path_and_is_not_prepared(tmp_path, lines, path, sections):
+    assert_delivers(PackedLoader(make_config(tmp_path / path, 32) | sections), lines)
 
 
 def test_it_is_inspected(tmp_path, lines):

@@ -3,7 +3,7 @@
 import pytest
 from datasets import Dataset, DatasetDict
 
-from streampack.errors import InputError
+from streampack.errors import InputError, Option
 from tests.write.support import convert, energon_folder, samples_in, save, shown
 
 
@@ -38,8 +38,9 @@ def test_declared_splits_give_train_unless_another_is_named(tmp_path):
 )
 def test_where_only_names_suggest_splits_the_user_chooses(tmp_path, names):
     folder = folder_of(tmp_path / "in", *names)
-    with pytest.raises(InputError, match=r"holds the splits.*--split train; or pass --split all"):
+    with pytest.raises(InputError, match="holds the splits") as error:
         texts(folder, tmp_path / "out")
+    assert error.value.options == (Option("prepare.split", "train"), Option("prepare.split", "all"))
     assert texts(folder, tmp_path / "out", split="train")[0] == [names[0]]
     assert texts(folder, tmp_path / "out", split="validation")[0] == [names[1]]
     with pytest.raises(InputError, match="has no split 'test'"):

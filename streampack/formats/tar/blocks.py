@@ -5,7 +5,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.errors import ShardError
+from streampack.errors import Option, ShardError
 from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
 from streampack.formats.tar.scan import Chunk
 
@@ -51,7 +51,11 @@ class PictureBlocks:
                 raise self._fault(chunk.key(record), error) from None
 
     def _fault(self, key: str, problem: object) -> ShardError:
-        return ShardError(f"Shard {self._shard}, sample {key!r}: {problem}. Write it again with --processor.")
+        return ShardError(
+            f"Shard {self._shard}, sample {key!r}: {problem}. Write it again with "
+            + Option("prepare.processor")
+            + "."
+        )
 
     def columns(self, samples: int) -> dict[str, np.ndarray]:
         if not self._blocks:

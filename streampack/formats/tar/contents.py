@@ -11,7 +11,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.base.tables import join_tables, make_table
-from streampack.errors import ShardError
+from streampack.errors import Option, ShardError
 from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
 from streampack.formats.samples import tokens
 from streampack.formats.samples.fields import Field
@@ -152,8 +152,10 @@ class Contents:
             return record and (record, make_samples(record.columns, record.fields, self._rules, self._notes))
         except FormatError as error:
             raise ShardError(
-                f"Shard {self._shard}, sample {chunk.key(number)!r}: {error}. Mend the sample, or name the "
-                "right files in data.fields."
+                f"Shard {self._shard}, sample {chunk.key(number)!r}: "
+                + str(error)
+                + ". Mend the sample, or name the "
+                "right files in " + Option("data.fields") + "."
             ) from None
 
     def _measure_in_python(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from streampack.errors import ConfigError, ShardError
+from streampack.errors import ConfigError, Option, ShardError
 from streampack.storage.compression import without_transport_gzip
 from streampack.storage.files import Storage
-from streampack.storage.patterns import expand_braces
+from streampack.storage.listing import expand_braces
 from streampack.storage.urls import join, redact, stays_inside
 
 META_FOLDER = ".nv-meta"
@@ -25,11 +25,13 @@ class EnergonSplit:
 
 def no_splits(folder: str, split: str | None) -> ConfigError:
     url = join(folder, next(iter(_PARSERS)))
-    return ConfigError(f"data.split is {split!r}, but there is no {redact(url)}. Leave the key out.")
+    return ConfigError(
+        Option("data.split") + f" is {split!r}, but there is no {redact(url)}. Leave the key out."
+    )
 
 
 def read_energon_split(folder: str, split: str | None, storage: Storage) -> EnergonSplit | None:
-    """None if Energon did not prepare the folder. Its dataset.yaml names code, and is not read."""
+    """Return None if Energon did not prepare the folder. Its dataset.yaml names code, and is not read."""
     for name in _PARSERS:
         url = join(folder, name)
         if (data := storage.read_if_present(url, confirm_end=True)) is not None:
@@ -50,7 +52,7 @@ def read_energon_split(folder: str, split: str | None, storage: Storage) -> Ener
         parts[ALL], excluded = sorted({pattern for patterns in parts.values() for pattern in patterns}), set()
     if split not in parts:
         raise ConfigError(
-            f"data.split is {split!r}, but {redact(url)} has only {', '.join(map(str, parts))}."
+            Option("data.split") + f" is {split!r}, but {redact(url)} has only {', '.join(map(str, parts))}."
         )
     names = [each for pattern in parts[split] for each in expand_braces(pattern) if each not in excluded]
     if (outside := next((each for each in names if not stays_inside(each)), None)) is not None:

@@ -147,19 +147,21 @@ class Folder:
         self.name = redact(url)
         self._decoded: dict[bytes, Manifest | None] = {}
         self.real_url = real_url(url)
-        self.own_manifest = self._fetch_manifest()
-        # A new manifest beside the shards makes all that was cached for the old one void.
-        identity = json.dumps([self.name, sorted(self.field_map.items())]).encode() + (
-            self.own_manifest or b""
-        )
-        self.cache_url = os.path.join(storage.cache_dir, "indexes", xxh3_128_hexdigest(identity))
+
+    @functools.cached_property
+    def cache_url(self) -> str:
+        """Its folder in the cache. A new manifest beside the shards voids all that was cached for the old."""
+        identity = json.dumps([self.name, sorted(self.field_map.items())]).encode()
+        digest = xxh3_128_hexdigest(identity + (self.own_manifest or b""))
+        return os.path.join(self.storage.cache_dir, "indexes", digest)
 
     def _read(self, url: str) -> bytes | None:
         data = self.storage.read_if_present(url)
         return data and without_transport_gzip(data)
 
-    def _fetch_manifest(self) -> bytes | None:
-        """One that is still damaged after several answers is returned, and refused where it is used."""
+    @functools.cached_property
+    def own_manifest(self) -> bytes | None:
+        """The manifest beside the shards, as it was at first use. Decoding it finds any damage."""
         url, answers = join(self.url, MANIFEST_NAME), []
 
         def fetch() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ from streampack.base.checks import FormatError
 from streampack.base.container import Container
 from streampack.base.parallel import run_parts
 from streampack.base.versions import NewerFormatError
-from streampack.errors import ConfigError, ShardError
-from streampack.formats import locate
+from streampack.errors import ConfigError, Option, ShardError
+from streampack.formats.listing import Listing, cannot_list
 from streampack.formats.manifest import (
     FEATURES,
     MANIFEST_NAME,
@@ -24,10 +25,12 @@ from streampack.formats.manifest import (
     ShardEntry,
     merge_descriptions,
 )
+from streampack.formats.resolve import Resolver
+from streampack.formats.tar.energon import ALL
 from streampack.formats.tar.folder import Folder
 from streampack.formats.tar.index import INDEX_FORMAT, read_header
 from streampack.formats.tar.indexer import index_shard
-from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD
+from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD, is_shard_name
 from streampack.formats.tar.sidecars import (
     Carried,
     beside_or_in_cache,
@@ -37,7 +40,8 @@ from streampack.formats.tar.sidecars import (
     store_manifest,
 )
 from streampack.storage.files import Storage
-from streampack.storage.urls import is_http, join, redact, split
+from streampack.storage.listing import is_visible, walk, without_duplicates
+from streampack.storage.urls import inner_name, is_http, is_local, join, redact, split
 
 
 @dataclasses.dataclass
@@ -66,14 +70,41 @@ def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
         return None
 
 
+def resolve_for_indexing(source: str, storage: Storage) -> list[Listing]:
+    """Return the source's listings despite any damage, since that is what indexing mends."""
+    return Resolver(storage, split=ALL, on_damage=lambda error: None).resolve(source)
+
+
+def folders_and_shards(listings: Sequence[Listing], storage: Storage) -> dict[str, list[str] | None]:
+    """Return each folder to index, with the names of its shards that are chosen, or None for all of it."""
+    groups: dict[str, list[str] | None] = {}
+    for listing in listings:
+        if not listing.targets:
+            raise listing.no_shards_error(storage)
+        for url in listing.targets:
+            folder, name = split(url)
+            if not (os.path.isfile(url) if is_local(url) and os.path.exists(url) else is_shard_name(name)):
+                groups[url] = None
+            elif (names := groups.setdefault(folder, [])) is not None:
+                names.append(name)
+    return groups
+
+
+def _present_shards(folder: str, storage: Storage) -> list[str]:
+    """Return the names of the shards at any depth as they are now, whatever a manifest says."""
+    if is_http(folder):
+        raise cannot_list(folder, storage)
+    levels = walk(folder, storage, is_visible)
+    urls = sorted(join(url, name) for url, entries in levels for name in filter(is_shard_name, entries.files))
+    return [inner_name(url, folder) for url in without_duplicates(urls)]
+
+
 def _shard_names(folder: Folder, old: Manifest | None, notes: list[str]) -> list[str]:
     if is_http(folder.url) and old:
         return [entry.name for entry in old.shards]
-    names = locate.present_shards(folder.url, folder.storage)
+    names = _present_shards(folder.url, folder.storage)
     if not names:
-        raise locate.NoShardsError(
-            f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it."
-        )
+        raise ShardError(f"{redact(folder.url)} holds no shards. Name a folder with .tar files in it.")
     for inner in sorted({name.rpartition("/")[0] for name in names} - {""}):
         if folder.storage.exists(join(folder.url, f"{inner}/{MANIFEST_NAME}")):
             raise ConfigError(
@@ -128,7 +159,7 @@ def _compare(old: Manifest, new: Manifest) -> list[str]:
 
 
 def reindex(
-    source: str,
+    source: str | Sequence[Listing],
     storage: Storage,
     *,
     field_map: Mapping[str, str],
@@ -139,12 +170,8 @@ def reindex(
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Reindexed]:
     """Index each folder that the source names. Shards named one by one get indexes and no manifest."""
-    groups: dict[str, list[str] | None] = {}
-    for url in locate.folders_and_shards(source, storage):
-        if not locate.is_shard(url):
-            groups[url] = None
-        elif (names := groups.setdefault(split(url)[0], [])) is not None:
-            names.append(split(url)[1])
+    listings = resolve_for_indexing(source, storage) if isinstance(source, str) else source
+    groups = folders_and_shards(listings, storage)
 
     def run(job: Callable[[str], bytes], urls: list[str]) -> Generator[bytes, None, None]:
         return run_parts(
@@ -207,7 +234,7 @@ def _reindex_folder(
     fields, requires = merge_descriptions(headers)
     notes += sorted({f"In {folder.name}, {note}." for header in headers.values() for note in header.notes})
     notes += [
-        f"--per-token names {name!r}, which no sample has."
+        Option("prepare.per_token") + f" names {name!r}, which no sample has."
         for name in per_token
         if f"{name}.npy" not in fields
     ]

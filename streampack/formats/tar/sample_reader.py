@@ -32,11 +32,9 @@ from streampack.formats.tar.extract import copy_cuts, find_members
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.reader import STALE, ShardReader
 from streampack.formats.tar.visits import Visits
-from streampack.formats.target import Target
+from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.storage.files import Storage
 from streampack.storage.urls import split
-
-_DAMAGE_ADVICE = "`streampack verify` lists all damage; loader.on_error: skip masks it."
 
 
 @dataclasses.dataclass(slots=True)
@@ -133,7 +131,7 @@ class TarReader:
                 continue
             if damaged.any():
                 problem = f"Shard {shard.name}: sample {index.key(samples[damaged][0])!r} fails its checksum."
-                target.damaged(rows[damaged], f"{problem} {STALE}", _DAMAGE_ADVICE)
+                target.damaged(rows[damaged], f"{problem} {STALE}", DAMAGE_ADVICE)
                 samples, rows, starts = samples[~damaged], rows[~damaged], starts[~damaged]
             try:
                 _extract(_SoundRun(shard.name, index, samples, rows, raw, starts), target)

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from streampack.base.waiting import in_threads
-from streampack.config.schema import DataConfig
-from streampack.errors import ShardError
+from streampack.config.schema import DataConfig, SourceConfig
+from streampack.errors import Option, ShardError
 from streampack.formats.columns import Column, absent_column
 from streampack.formats.keys import describe_source
-from streampack.formats.locate import Locator, Place
+from streampack.formats.listing import Kind, Listing, ShardLocation
 from streampack.formats.manifest import MANIFEST_NAME, ColumnKind, Manifest, ShardSummary
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import record_key
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import InputTotals, OpenedPath
+from streampack.formats.tar.energon import ALL, no_splits
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import IndexHeader
 from streampack.formats.tar.sample_reader import TarReader
@@ -63,8 +64,10 @@ class TarShard:
                 names = ", ".join(index.header.names[:8])
             raise ShardError(
                 f"Shard {self.name} has {self.summary.untokenized} samples without token ids; its files "
-                f"end in {names}. Name the one with ids in data.fields, as in {{input_ids: tokens.npy}}, "
-                "or tokenise the shards: with a prepare section in the config, or with `streampack write`."
+                f"end in {names}. Name the one with ids, as in "
+                + Option("data.fields", {"input_ids": "tokens.npy"}, is_example=True)
+                + ", or tokenise the shards: with a prepare section in the config, or with "
+                "`streampack write`."
             )
 
     def warm(self, *, columns: bool = False) -> None:
@@ -107,12 +110,12 @@ class TarShard:
                 f"Shard {self.name} has no column {unknown[0]!r}; it has {', '.join(self.kinds) or 'none'}. "
                 "Add it with `streampack index --column`."
             )
-        found = {}
+        read = {}
         if stored := [name for name in names if name in self._stored_columns]:
             with open_sidecar(self.file, self.storage) as sidecar:
-                found = {name: sidecar.column(name) for name in stored}
+                read = {name: sidecar.column(name) for name in stored}
         samples = self.summary.samples
-        return {name: found.get(name) or absent_column(self.kinds[name], samples) for name in names}
+        return {name: read.get(name) or absent_column(self.kinds[name], samples) for name in names}
 
     def content_digests(self) -> np.ndarray:
         """Shards that came without digests have the checksums of their samples' bytes in their place."""
@@ -137,55 +140,60 @@ class TarShard:
         return TarReader(self.storage, salvage=salvage)
 
     def without(self, keys: frozenset[str]) -> "TarShard":
-        """The shard with the samples of these keys left out."""
+        """Return the shard with the samples of these keys left out."""
         if not keys:
             return self
         unwanted = {key.removeprefix("./") for key in keys}
-        own = self.keys(np.arange(self.summary.samples))
-        excluded = [at for at, key in enumerate(own) if key in unwanted or record_key(key) in unwanted]
+        shard_keys = self.keys(np.arange(self.summary.samples))
+        excluded = [at for at, key in enumerate(shard_keys) if key in unwanted or record_key(key) in unwanted]
         return dataclasses.replace(self, excluded=tuple(excluded))
 
 
 class WebDatasetFormat:
     """A shard that no manifest lists is indexed as it is opened, unless it has an index."""
 
-    def __init__(self, data: DataConfig, storage: Storage) -> None:
-        self._storage = storage
-        self._field_map = {str(role): name for role, name in data.fields.items()}
-        self._locator = Locator(storage, self._field_map, data.split)
+    source_keys: tuple[str, ...] = ()
 
-    def open(self, path: str) -> OpenedPath:
-        places = []
-        for found in self._locator.shards(path):
-            places += found.places
-            for note in found.notes():
+    def __init__(self, data: DataConfig, storage: Storage) -> None:
+        self._storage, self._split = storage, data.split
+        self._field_map = {str(role): name for role, name in data.fields.items()}
+
+    def accepts(self, listing: Listing) -> bool:
+        return listing.kind is Kind.SHARDS
+
+    def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
+        locations = [shard for listing in listings for shard in listing.shards]
+        for listing in listings:
+            if self._split not in (None, ALL) and listing.is_folder and not listing.energon_splits:
+                raise no_splits(listing.url, self._split)
+            for note in listing.notes():
                 warnings.warn(f"{note}.", stacklevel=2)
         opened = OpenedPath([], token_names=token_names(self._field_map))
-        for folder, count in Counter(place.folder for place in places).items():
+        for folder, count in Counter(location.folder for location in locations).items():
             if folder.manifest:
                 if count == len(folder.manifest.shards):
                     opened.inputs += _input_totals(folder.manifest)
                 opened.token_names |= token_names(folder.manifest.field_map)
                 if folder.manifest.tokenizer:
                     opened.tokenizers[folder.name] = folder.manifest.tokenizer
-        for place, (file, header) in zip(places, _open_places(places), strict=True):
-            manifest = place.folder.manifest
+        for location, (file, header) in zip(locations, _open_shards(locations), strict=True):
+            manifest = location.folder.manifest
             if file.entry.pictures:
                 if not (manifest and manifest.processor):
                     raise ShardError(
                         f"Shard {file.name} holds pictures, but no {MANIFEST_NAME} beside it names their "
                         "processor. Restore the one that was written with it, or write the data again."
                     )
-                opened.processors[place.folder.name] = manifest.processor
+                opened.processors[location.folder.name] = manifest.processor
             if header:
                 opened.fields[file.name] = _with_pads(header.fields, manifest.fields if manifest else {})
                 for note in header.notes:
-                    warnings.warn(f"In {place.folder.name}, {note}.", stacklevel=2)
+                    warnings.warn(f"In {location.folder.name}, {note}.", stacklevel=2)
             elif manifest:
-                opened.fields[place.folder.name] = manifest.fields
+                opened.fields[location.folder.name] = manifest.fields
             info, kinds = (manifest.info, manifest.columns) if manifest else ({}, {})
-            shard = TarShard(file, place.identity, self._storage, info, kinds=kinds)
-            opened.shards.append(shard.without(place.excluded_keys))
+            shard = TarShard(file, location.identity, self._storage, info, kinds=kinds)
+            opened.shards.append(shard.without(location.excluded_keys))
         return opened
 
 
@@ -201,7 +209,7 @@ def _with_pads(fields: dict[str, Field], declared: Mapping[str, Field]) -> dict[
 
 
 def _input_totals(manifest: Manifest) -> list[InputTotals]:
-    """None where the writer did not count them, or shards have been added or removed since."""
+    """Return each input's counts; none if the writer kept none, or shards have come or gone since."""
     try:
         counted, names = manifest.info["by_input"], manifest.info["inputs"]
         totals = [
@@ -213,16 +221,18 @@ def _input_totals(manifest: Manifest) -> list[InputTotals]:
     return totals if sum(each.tokens for each in totals) == manifest.tokens else []
 
 
-def _open_places(places: list[Place]) -> list[tuple[IndexedShard, IndexHeader | None]]:
+def _open_shards(locations: list[ShardLocation]) -> list[tuple[IndexedShard, IndexHeader | None]]:
     opened: dict[int, Any] = {
-        at: (place.folder.listed(place.name), None)
-        for at, place in enumerate(places)
-        if place.folder.is_settled(place.name)
+        at: (location.folder.listed(location.name), None)
+        for at, location in enumerate(locations)
+        if location.folder.is_settled(location.name)
     }
-    if rest := [at for at in range(len(places)) if at not in opened]:
+    if rest := [at for at in range(len(locations)) if at not in opened]:
         # Ranks that start together begin at different shards, and so share the indexing.
         first = os.getpid() % len(rest)
         rest = rest[first:] + rest[:first]
-        found = in_threads(lambda at: places[at].folder.open(places[at].name), rest, _INDEXING_THREADS)
-        opened.update(zip(rest, found, strict=True))
-    return [opened[at] for at in range(len(places))]
+        indexed = in_threads(
+            lambda at: locations[at].folder.open(locations[at].name), rest, _INDEXING_THREADS
+        )
+        opened.update(zip(rest, indexed, strict=True))
+    return [opened[at] for at in range(len(locations))]

@@ -11,7 +11,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.waiting import beat
-from streampack.errors import ShardError, require
+from streampack.errors import Option, ShardError, require
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.formats.samples.tokens import ROLES, read_token_row
 from streampack.formats.tokens.byte_file import ByteFile
@@ -87,10 +87,10 @@ def _columns(
     if wanted["input_ids"] not in schema.names:
         raise NoTokenColumnError(
             f"{data.name} has no column {wanted['input_ids']!r}; it has {', '.join(schema.names[:8])}. Name "
-            "the one with ids in data.fields, as in {input_ids: tokens}."
+            "the one with ids, as in " + Option("data.fields", {"input_ids": "tokens"}, is_example=True) + "."
         )
     if absent := [name for name in fields.values() if name not in schema.names]:
-        raise data.fault(f"has no column {absent[0]!r}", "Correct data.fields.")
+        raise data.fault(f"has no column {absent[0]!r}", "Correct " + Option("data.fields") + ".")
     columns = {role: name for role, name in wanted.items() if name in schema.names}
     for role, name in columns.items():
         kind = schema.field(name).type.value_type if is_list(name) else None

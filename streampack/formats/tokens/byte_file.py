@@ -58,7 +58,7 @@ class ByteFile:
         return xxh3_128_hexdigest(f"{self.name} {self.stamp}".encode(errors="surrogateescape"))
 
     def fault(self, problem: str, fix: str = "Copy or write it again.") -> ShardError:
-        return ShardError(f"{self.name} {problem}. {fix}")
+        return ShardError(f"{self.name} " + problem + ". " + fix)
 
     def changed(self) -> ShardError:
         return self.fault("has changed since it was opened", "Restore it, or start again.")

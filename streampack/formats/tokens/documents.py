@@ -9,7 +9,7 @@ from xxhash import xxh3_64
 
 from streampack.base.arrays import offsets_of, run_sums
 from streampack.config.schema import SourceConfig
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Option
 from streampack.formats.samples.tokens import MAX_TOKEN_ID
 from streampack.formats.tokens.byte_file import ByteFile
 
@@ -34,7 +34,9 @@ class FileDescription:
         """The type that a file gives."""
         if self.dtype not in (None, dtype.name):
             raise ConfigError(
-                f"The source has dtype: {self.dtype}, but {file.name} gives {dtype.name}. Remove the key."
+                "The source has "
+                + Option("dtype", self.dtype)
+                + f", but {file.name} gives {dtype.name}. Leave it out."
             )
         return dtype
 

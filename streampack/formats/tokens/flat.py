@@ -16,7 +16,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.base.npy import read_npy_header
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Option
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.documents import (
     DocumentIndex,
@@ -97,7 +97,9 @@ def open_flat(
     if listing and data.size != header + tokens * dtype.itemsize:
         raise data.fault(
             f"has {data.size:,} bytes, but its index describes {tokens:,} tokens",
-            f"It is cut short, {listing.name} belongs to another file, or the source needs another dtype.",
+            f"It is cut short, {listing.name} belongs to another file, or the source needs another "
+            + Option("dtype")
+            + ".",
         )
     if mask := companions.get("mask"):
         if mask.size != tokens:
@@ -112,20 +114,18 @@ def open_flat(
 
 
 def _undescribed(data: ByteFile, dtype: np.dtype | None, said: FileDescription) -> UndescribedFileError:
-    keys = {"dtype": "uint16"} if dtype is None else {}
-    keys |= {"eos_token_id": "50256"} if said.eos_token_id is None else {}
-    unknown = {"dtype": "what type its ids have", "eos_token_id": "where its documents end"}
+    missing = {}
+    if dtype is None:
+        missing["what type its ids have"] = Option("dtype", "uint16", is_example=True)
+    if said.eos_token_id is None:
+        missing["where its documents end"] = Option("eos_token_id", 50256, is_example=True)
+    first, *others = missing.values()
     return UndescribedFileError(
         f"{data.name} has no {split(companion_urls(data.url)['index'])[1]} beside it, and does not say "
-        f"{' or '.join(unknown[key] for key in keys)}. Restore that index, or give the source its own "
-        f"{' and '.join(keys)}, as in {{{', '.join(f'{key}: {value}' for key, value in keys.items())}}}. "
-        f"A command takes {' '.join(_flag(*pair) for pair in keys.items())}, which `streampack index` "
-        "records for all later uses."
+        f"{' or '.join(missing)}. Restore that index, or describe the source, as in "
+        + (first + " and " + others[0] if others else first)
+        + ". `streampack index` can record that for all later uses."
     )
-
-
-def _flag(key: str, value: str) -> str:
-    return f"--{key.replace('_', '-')} {value}"
 
 
 def _stated_type(
@@ -197,7 +197,11 @@ def _find_ends(
     if place > start:
         if not is_found:
             raise ConfigError(
-                f"{data.name}, read as {dtype.name}, never has the id {eos}. Check dtype and eos_token_id."
+                f"{data.name}, read as {dtype.name}, never has the id {eos}. Check "
+                + Option("dtype")
+                + " and "
+                + Option("eos_token_id")
+                + "."
             )
         yield Documents(start, np.array([place - start]))
 

@@ -17,7 +17,7 @@ from streampack.base.waiting import ThreadPool, beat
 from streampack.errors import ShardError
 from streampack.formats.samples.record import KEY
 from streampack.formats.shard import Wanted
-from streampack.formats.target import Target
+from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.formats.tokens.byte_file import EXTENT_BYTES, local_stamp
 from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, STALE_CHECKSUMS
 from streampack.formats.tokens.kernels import READ, TOGETHER, append_numbers, apply_edges, read_ids
@@ -29,7 +29,6 @@ _OPEN_FILES = 64
 _TABLE_BYTES = 16 << 20  # beyond those that the last few tasks used
 _REQUESTS = 16
 _MOST_DIGITS = 19
-_ADVICE = "`streampack verify` lists all damage; loader.on_error: skip masks it."
 
 
 class _Placed(NamedTuple):
@@ -166,7 +165,7 @@ class TokenFileReader:
             if found.edges is not None:
                 apply_edges(target.cuts.take(wanted.rows), wanted.samples, *found.edges, target.mask)
         for damaged, problem in faults:
-            target.damaged(damaged, problem, _ADVICE)
+            target.damaged(damaged, problem, DAMAGE_ADVICE)
 
     def _descriptor(self, file: TokenFile) -> int:
         if (descriptor := self._descriptors.get(file)) is None:

@@ -9,13 +9,14 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.base.waiting import in_threads
 from streampack.config.schema import DataConfig, SourceConfig
-from streampack.errors import ConfigError, InputError, ShardError
+from streampack.errors import ConfigError, InputError, Option, ShardError
 from streampack.formats.columns import Column
+from streampack.formats.listing import Kind, Listing
 from streampack.formats.manifest import ShardSummary
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath
-from streampack.formats.splits import token_files_of_split
-from streampack.formats.tokens.documents import Documents, FileDescription
+from streampack.formats.tokens.arrow import NoTokenColumnError
+from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError
 from streampack.formats.tokens.names import key_prefix
 from streampack.formats.tokens.sample_reader import TokenFileReader
 from streampack.formats.tokens.token_file import DocumentRun, TokenFile
@@ -60,14 +61,14 @@ class VirtualShard:
         self._documents()
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        found = self._documents()
-        return found.lengths.astype(np.int32), found.losses().astype(np.int32, copy=False)
+        documents = self._documents()
+        return documents.lengths.astype(np.int32), documents.losses().astype(np.int32, copy=False)
 
     def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
-        if (found := self._documents()).edges is not None:
-            return found.edges
-        edges = np.zeros(2 * len(found.lengths), np.int32)
-        edges[1::2] = found.lengths
+        if (documents := self._documents()).edges is not None:
+            return documents.edges
+        edges = np.zeros(2 * len(documents.lengths), np.int32)
+        edges[1::2] = documents.lengths
         return np.arange(0, len(edges) + 1, 2), edges
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
@@ -121,45 +122,53 @@ def _shards_of(file: TokenFile) -> list[VirtualShard]:
     return shards
 
 
-def description_of(source: SourceConfig, data: DataConfig) -> FileDescription:
-    fields = {str(role): name for role, name in data.fields.items()}
-    return FileDescription(source.dtype, source.eos_token_id, source.vocab_size, fields)
+class NotTokensError(ShardError):
+    """A path has files that are named like token files, but what it holds is raw data."""
 
 
-def open_token_files(source: SourceConfig, data: DataConfig, storage: Storage) -> OpenedPath | None:
-    """None if the path names no token files."""
-    remarks, said = list[str](), description_of(source, data)
-    try:
-        urls = token_files_of_split(source.path, storage, data.split, remarks)
-    except InputError as error:
-        raise ConfigError(_as_setting(str(error))) from None
-    if not urls:
-        return None
+class TokenFileFormat:
+    source_keys: tuple[str, ...] = ("dtype", "eos_token_id", "vocab_size")
 
-    def open_one(url: str) -> tuple[TokenFile, list[VirtualShard]]:
-        file = TokenFile.open(url, storage, said)
-        return file, _shards_of(file)
+    def __init__(self, data: DataConfig, storage: Storage) -> None:
+        self._storage, self._split = storage, data.split
+        self._fields = {str(role): name for role, name in data.fields.items()}
 
-    opened = in_threads(open_one, urls, _OPENING_THREADS) if len(urls) > 1 else [open_one(urls[0])]
-    if not any(shards for _, shards in opened):
-        raise ShardError(f"{redact(source.path)} holds no tokens. Check data.sources.")
-    if unread := sorted({name for file, _ in opened for name in file.unread_columns}):
-        remarks.append(
-            f"{redact(source.path)} is read in place, without its lists {', '.join(unread)}. If one is a "
-            "loss mask, name it in data.fields; to get them in batches, use `streampack write --keep`"
+    def accepts(self, listing: Listing) -> bool:
+        return listing.kind is Kind.TOKENS
+
+    def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
+        remarks, name = list[str](), redact(source.path)
+        description = FileDescription(source.dtype, source.eos_token_id, source.vocab_size, self._fields)
+        try:
+            urls = [
+                url for each in listings for url in each.token_files_of(self._split, "data.split", remarks)
+            ]
+        except InputError as error:
+            raise ConfigError(str(error)) from None
+
+        def open_file(url: str) -> tuple[TokenFile, list[VirtualShard]]:
+            file = TokenFile.open(url, self._storage, description)
+            return file, _shards_of(file)
+
+        try:
+            opened = in_threads(open_file, urls, _OPENING_THREADS) if len(urls) > 1 else [open_file(urls[0])]
+        except UndescribedFileError as error:  # such as an array of scores beside the records
+            raise NotTokensError(str(error)) if any(map(Listing.has_records, listings)) else error from None
+        except NoTokenColumnError as error:
+            raise error if self._fields else NotTokensError(str(error)) from None
+        if not any(shards for _, shards in opened):
+            raise ShardError(f"{name} holds no tokens. Check the path.")
+        if unread := sorted({column for file, _ in opened for column in file.unread_columns}):
+            remarks.append(
+                f"{name} is read in place, without its lists {', '.join(unread)}. If one is a loss mask, "
+                "name it in "
+                + Option("data.fields")
+                + "; to get them in batches, use `streampack write --keep`"
+            )
+        for remark in remarks:
+            warnings.warn(remark + ".", stacklevel=2)
+        return OpenedPath(
+            [shard for _, shards in opened for shard in shards],
+            token_names=token_names(self._fields),
+            has_unknown_ids=any(file.said.vocab_size is None for file, _ in opened),
         )
-    for remark in remarks:
-        warnings.warn(f"{_as_setting(remark)}.", stacklevel=2)
-    return OpenedPath(
-        [shard for _, shards in opened for shard in shards],
-        token_names=token_names(said.fields),
-        has_unknown_ids=any(file.said.vocab_size is None for file, _ in opened),
-    )
-
-
-def _as_setting(message: str) -> str:
-    return (
-        message.replace("pass --split", "set --split")
-        .replace("--split ", "data.split: ")
-        .replace("--split", "data.split")
-    )

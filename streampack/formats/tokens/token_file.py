@@ -14,7 +14,7 @@ from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.checks import FormatError
 from streampack.base.container import Container, Format
 from streampack.base.waiting import beat, in_threads
-from streampack.errors import ShardError, StorageError
+from streampack.errors import Option, ShardError, StorageError
 from streampack.formats.tokens.arrow import open_arrow
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.checksums import DATA, Checksums
@@ -166,11 +166,13 @@ class TokenFile:
 
     def wrong_id(self, document: int, token_id: int) -> str:
         fix = (
-            "Check vocab_size, dtype and the tokenizer" if token_id >= 0 else "Check dtype, or mend the file"
+            Option("vocab_size") + ", " + Option("dtype") + " and the tokenizer"
+            if token_id >= 0
+            else Option("dtype") + ", or mend the file"
         )
         return (
             f"{self.data.name}: document {document:,} has the token id {token_id:,}, outside "
-            f"0..{self.top_id:,}. {fix}."
+            f"0..{self.top_id:,}. Check " + fix + "."
         )
 
     def read_all(self) -> Iterator[ReadDocuments]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.errors import ConfigError, ShardError, StorageError
+from streampack.errors import ConfigError, Option, ShardError, StorageError
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, Checksums, chunk_checksums, write_checksums
 from streampack.formats.tokens.documents import FileDescription
@@ -13,7 +13,12 @@ from streampack.formats.tokens.token_file import TokenFile, files_of
 from streampack.storage.files import Storage
 
 ONLY_FOR_TOKEN_FILES = (
-    "--dtype, --eos-token-id and --vocab-size describe token files, and the path names none."
+    Option("dtype")
+    + ", "
+    + Option("eos_token_id")
+    + " and "
+    + Option("vocab_size")
+    + " describe token files, and the path names none."
 )
 _MOST_PROBLEMS = 100  # of one kind, in one file
 

@@ -12,11 +12,12 @@ import pytest
 from streampack.catalog.opening import open_sources
 from streampack.config.load import load_config
 from streampack.errors import StreampackError
+from streampack.formats.listing import all_token_files
+from streampack.formats.resolve import Resolver
 from streampack.formats.shard import Wanted
 from streampack.formats.target import Target
 from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens.documents import FileDescription
-from streampack.formats.tokens.finding import all_token_files
 from streampack.formats.tokens.upkeep import index_file, verify_file
 from streampack.storage.files import Storage
 from tests.formats.tokens.writers import FORMATS, write_format
@@ -60,7 +61,7 @@ def test_a_mutated_file_is_refused_or_read_within_bounds(tmp_path, name, monkeyp
         monkeypatch.setattr(token_reader, kernel, getattr(token_reader, kernel).py_func)
     source, _ = write_format(name, tmp_path, 9, longest=8)
     config, rng, refused = load_config(make_config([source])), random.Random(name), 0
-    (url,) = all_token_files(source["path"], storage := Storage())
+    (url,) = all_token_files(Resolver(storage := Storage()).resolve(source["path"]))
     said = FileDescription(source.get("dtype"), source.get("eos_token_id"))
     if name == "datatrove":
         index_file(storage, said, False, url)

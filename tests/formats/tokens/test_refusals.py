@@ -57,7 +57,11 @@ def test_a_megatron_index_must_fit(tmp_path, at, data, message):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("nanogpt", {"dtype": None, "eos_token_id": None}, "no a.idx beside it.*dtype and eos_token_id"),
+        (
+            "nanogpt",
+            {"dtype": None, "eos_token_id": None},
+            "no a.idx beside it.*dtype: uint16 and eos_token_id",
+        ),
         ("llm.c", {"eos_token_id": None}, "does not say where its documents end"),
         ("olmo", {"dtype": None}, "does not say what type its ids have. "),
         ("nanogpt", {"eos_token_id": 70_000}, "never has the id 70000"),

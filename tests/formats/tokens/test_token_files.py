@@ -15,8 +15,6 @@ from streampack.errors import ConfigError, ShardError, StateError
 from streampack.formats.tokens import byte_file as bytefile
 from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens import token_file
-from streampack.formats.tokens.finding import find_token_files
-from streampack.storage.files import Storage
 from tests.formats.tokens import writers
 from tests.formats.tokens.writers import (
     FORMATS,
@@ -121,9 +119,9 @@ def test_a_real_megatron_pair_is_read(shared):
 
 def test_every_spelling_gives_the_same_batches(tmp_path):
     write_megatron(folder := tmp_path / "a", make_documents(20))
-    expected = run_epoch(loader_of(folder, data={"plan_version": 2}))
+    expected = run_epoch(loader_of(folder))
     for path in ("a", "a.bin", "a.idx", "*", "*.idx", "[a]", "{a..a}.bin", "**/*.bin"):
-        loader = loader_of(folder / path, data={"plan_version": 2})
+        loader = loader_of(folder / path)
         assert run_epoch(loader) == expected
         assert loader.peek().sample_ids[0].startswith("a/a.bin@0#")
     assert run_epoch(loader_of({"path": tmp_path / "*", "name": "a"})) == expected
@@ -193,16 +191,14 @@ def blend(tmp_path, monkeypatch):
     return [tmp_path / name for name in ("web", "chat", "tars")], samples
 
 
-@pytest.mark.parametrize("plan", [1, 2])
-def test_they_blend_with_tar_shards_across_ranks_and_lanes_and_resume(blend, plan):
+def test_they_blend_with_tar_shards_across_ranks_and_lanes_and_resume(blend):
     paths, samples = blend
-    config = make_config(paths, 32, data={"plan_version": plan, "lanes": 2}, loader={"batch_size": 4})
+    config = make_config(paths, 32, data={"lanes": 2}, loader={"batch_size": 4})
     assert_delivers(
         [each for rank in range(3) for each in PackedLoader(config, rank=rank, world_size=3)], samples
     )
     weighted = [{"path": path, "weight": weight} for path, weight in zip(paths, (3, 2, 1), strict=True)]
     sections = {
-        "data": {"plan_version": plan},
         "packing": {"overlong": "split"},
         "loader": {"batch_size": 32},
     }
@@ -221,7 +217,7 @@ def test_samples_are_selected_and_a_run_is_changed(blend):
     with pytest.raises(ConfigError, match="score"):
         loader_of({"path": web, "where": "score > 1"})
 
-    first = loader_of(web, data={"plan_version": 2}, loader={"batch_size": 2})
+    first = loader_of(web, loader={"batch_size": 2})
     seen = set(next(iter(first)).keys)
     second = loader_of(web, data={"exclude": ["web/web.bin@8", "web.bin@16#1", "web:39"]})
     second.load_state_dict(first.state_dict(), allow_changes=True)
@@ -298,9 +294,9 @@ def test_remote_files_are_fetched_once(tmp_path, name, path, monkeypatch):
 
 
 def test_the_name_of_a_host_or_bucket_is_no_prefix(tmp_path):
-    with FileServer(tmp_path) as server:
-        assert find_token_files(server.url, Storage()) == []
-    assert len(server.asked) == 1  # for state.json
+    with FileServer(tmp_path) as server, pytest.raises(ShardError, match="HTTP cannot list a folder"):
+        loader_of(server.url)
+    assert not any(".idx" in str(request) or ".bin" in str(request) for request in server.asked)
 
 
 def test_a_folder_in_a_bucket_is_read(tmp_path):
@@ -329,7 +325,7 @@ def test_they_are_inspected_verified_and_converted(tmp_path, capsys, name, path)
 def test_write_takes_a_description(tmp_path, capsys):
     source, _ = write_format("nanogpt", tmp_path)
     flags = ["--out", tmp_path / "shards", "--dtype", "uint16", "--eos-token-id", 1]
-    assert "--dtype uint16 --eos-token-id" in run(capsys, "write", source["path"], *flags[:2], status=1)
+    assert "--dtype uint16 and --eos-token-id" in run(capsys, "write", source["path"], *flags[:2], status=1)
     run(capsys, "write", source["path"], *flags, "--part", "0/2")
     run(capsys, "write", source["path"], *flags[:-1], 2, "--part", "1/2")
     assert "eos_token_id: 1 against 2" in run(capsys, "merge", flags[1], "--expect", 2, status=1)

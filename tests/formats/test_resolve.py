@@ -1,21 +1,29 @@
 """A source means the same shards however it is spelt, to the loader, to `verify` and to `write`."""
 
+import gzip
 import json
 import os
+import re
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 
-from streampack import PackedLoader, ShardWriter
+from streampack import PackedLoader, ShardWriter, load_config
+from streampack.catalog.paths import open_paths
 from streampack.errors import ConfigError, InputError, ShardError, StorageError, StreampackError
+from streampack.formats.listing import Kind
+from streampack.formats.resolve import Resolver
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob
 from streampack.write.inputs.listing import find_inputs
 from tests.formats.tar.tars import token_members, write_tar
-from tests.servers import s3_bucket
+from tests.formats.tokens.writers import write_megatron
+from tests.servers import FileServer, s3_bucket
 from tests.support import keys_of, make_config, make_samples, write_dataset
+from tests.write.support import save
 
 SPELLINGS = ["all", "all/*", "all/*/shard-*.tar", "all/**/*.tar", "al?", "all/**"]
 each_spelling = pytest.mark.parametrize("source", SPELLINGS)
@@ -166,6 +174,107 @@ def test_a_glob_of_raw_files_reports_the_folders_that_it_leaves_out(tmp_path):
     assert [each.url for each in to_write("raw/o*")] == ["raw/old/b.jsonl"]
     with pytest.raises(InputError, match="No file matches"):
         to_write("raw/*.csv")
+
+
+def files_in(folder, *names):
+    for name in names:
+        save(Path(folder, name), [{"text": name}])
+
+
+def names_to_write(source, remarks=None):
+    return [each.short_name for each in to_write(source, remarks)]
+
+
+@pytest.mark.parametrize("source", ["raw", "raw/*", "raw/**"])
+def test_a_datasets_documentation_is_no_data(source):
+    notes = ["CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "LICENSE-MIT.txt", "README.md", "README_zh.md"]
+    files_in("raw", "chats.jsonl", "changelog.jsonl", *notes)
+    assert names_to_write(source, remarks := []) == ["changelog.jsonl", "chats.jsonl"]
+    assert "passed over (6): CHANGELOG.md" in remarks[0]
+    assert names_to_write("raw/CHANGELOG.md") == ["CHANGELOG.md"] and len(to_write("raw/*.md")) == 4
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["chats.jsonl", "notes.md"],
+        ["a.txt", "b.parquet"],
+        ["0.parquet", "0.tar"],
+        ["0.tar", "stats.json"],
+        ["chats.csv", "chats.jsonl.gz"],
+    ],
+)
+def test_a_folder_that_mixes_formats_ambiguously_is_refused_and_each_choice_works(names):
+    files_in("raw", *names)
+    with pytest.raises(InputError, match=f"holds both {names[0]} and {names[1]}") as error:
+        to_write("raw")
+    choices = re.findall(r"'(raw/.*?)'", str(error.value))
+    assert [names_to_write(choice) for choice in choices] == [names[:1], names[1:], names]
+
+
+def test_other_mixtures_are_read_in_name_order():
+    files_in("tables", "b.csv", "a.jsonl", "c/a.parquet")
+    files_in("prose", "b.md", "a.txt")
+    assert names_to_write("tables") == ["a.jsonl", "b.csv", "c/a.parquet"]
+    assert names_to_write("prose") == ["a.txt", "b.md"]
+
+
+@pytest.mark.parametrize(
+    ("names", "path", "kind", "kind_with_a_tokenizer"),
+    [
+        ("a.tar a.jsonl a.bin", "d", Kind.SHARDS, Kind.SHARDS),
+        ("a.bin a.idx README.md", "d", Kind.TOKENS, Kind.TOKENS),
+        ("a.bin a.idx README.md", "d/*", Kind.TOKENS, Kind.TOKENS),
+        ("a.npy a.csv.gz", "d", Kind.TOKENS, Kind.TOKENS),
+        ("a.bin a.idx b.jsonl", "d", Kind.TOKENS, Kind.RECORDS),
+        ("a.bin a.idx a/b.jsonl", "d/a", Kind.TOKENS, Kind.RECORDS),
+        ("a.arrow", "d", Kind.TOKENS, Kind.RECORDS),
+        ("a.arrow", "d/a.arrow", Kind.TOKENS, Kind.RECORDS),
+        ("a.jsonl", "d", Kind.RECORDS, Kind.RECORDS),
+        ("part-0", "d/part-0", Kind.RECORDS, Kind.RECORDS),
+        ("README.md a.png", "d", Kind.UNKNOWN, Kind.UNKNOWN),
+    ],
+)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_what_a_path_is_taken_for(tmp_path, names, path, kind, kind_with_a_tokenizer, is_remote):
+    storage, root = Storage(), f"memory://{tmp_path.name}" if is_remote else str(tmp_path)
+    for name in names.split():
+        storage.write(f"{root}/d/{name}", b"{}")
+    if is_remote and path == "d/part-0":  # nothing shows that it exists, so only a reader of records tries it
+        kind = Kind.UNKNOWN
+    for prefers_records, expected in ((False, kind), (True, kind_with_a_tokenizer)):
+        (listing,) = Resolver(storage, prefers_records=prefers_records).resolve(f"{root}/{path}")
+        assert listing.kind is expected
+
+
+def test_a_tar_is_known_by_its_content_under_any_name():
+    Path("data.gz").write_bytes(gzip.compress(Path("all/web/shard-000000.tar").read_bytes()))
+    assert loaded("data.gz") == ["web0-0", "web0-1"]
+
+
+def test_a_pattern_whose_names_hold_different_kinds_is_refused():
+    write_megatron(Path("all/tokens"), [[1, 2]])
+    for read in (loaded, problems):
+        with pytest.raises(ShardError, match=r"tokens holds token files, but .*web holds tar shards"):
+            read("all/{tokens,web}")
+
+
+@pytest.mark.parametrize("sections", [{}, {"prepare": {"tokenizer": "bytes"}}])
+def test_opening_a_remote_dataset_takes_one_request(sections):
+    with FileServer("all") as server:
+        open_paths(load_config(make_config(f"{server.url}/web") | sections), Storage(), None, ())
+    assert [path for path, _ in server.asked] == ["/web/manifest.json"]
+
+
+@pytest.mark.parametrize("sections", [{}, {"prepare": {"tokenizer": "bytes"}}])
+@pytest.mark.parametrize("kind", ["shards", "tokens"])
+def test_each_folder_is_listed_once(monkeypatch, sections, kind):
+    write_megatron(Path("tokens/inner"), [[1, 2]])
+    root, listed, scandir = os.path.abspath("all" if kind == "shards" else kind), [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    open_paths(load_config(make_config(root) | sections), Storage(), None, ())
+    inside = [path for path in listed if path.startswith(root)]
+    assert len(inside) == len(set(inside)) == (3 if kind == "shards" else 2)
 
 
 def test_a_bucket_is_resolved_like_a_disk(tmp_path):

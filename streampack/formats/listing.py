@@ -1,0 +1,173 @@
+"""What a path holds, as the resolver lists it: tar shards, token files or files of records."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Sequence
+from glob import escape, iglob
+from typing import NamedTuple
+
+from streampack.errors import ShardError, StorageError, StreampackError
+from streampack.formats.manifest import MANIFEST_NAME
+from streampack.formats.names import is_documentation, is_record_file, record_format
+from streampack.formats.splits import choose_split
+from streampack.formats.tar.energon import EnergonSplit
+from streampack.formats.tar.folder import Folder
+from streampack.formats.tar.names import INDEX_SUFFIX
+from streampack.formats.tokens.names import MEGATRON_INDEX, companion_urls, is_of_a_set
+from streampack.storage.files import Storage
+from streampack.storage.listing import Glob, real_url
+from streampack.storage.urls import is_http, is_local, join, redact, split
+
+
+class Kind(enum.Enum):
+    """What a path is taken for. The values are words for messages."""
+
+    SHARDS = "tar shards"
+    TOKENS = "token files"
+    RECORDS = "raw data"
+    UNKNOWN = "no known data"
+
+
+class ShardLocation(NamedTuple):
+    """A tar shard, which need not exist, and the folder whose manifest or indexes describe it."""
+
+    folder: Folder
+    name: str
+    excluded_keys: frozenset[str] = frozenset()
+
+    @property
+    def url(self) -> str:
+        return join(self.folder.url, self.name)
+
+    @property
+    def identity(self) -> str:
+        """The same for all ways to one shard. A manifest may list two links to one blob, and means both."""
+        if self.folder.own_manifest is not None:
+            return join(self.folder.real_url, self.name)
+        return real_url(self.url) if os.path.islink(self.url) else join(self.folder.real_url, self.name)
+
+
+@dataclasses.dataclass
+class Listing:
+    """What one file, prefix, folder or glob holds. A brace pattern gives one listing for each name."""
+
+    name: str  # as the user spelt it
+    url: str
+    glob: Glob | None = None
+    is_file: bool = False  # it is one file, or one set of token files
+    kind: Kind = Kind.UNKNOWN
+    shards: list[ShardLocation] = dataclasses.field(default_factory=list)
+    files: list[str] = dataclasses.field(default_factory=list)  # all that are no shards or sidecars
+    token_files: dict[str, str] = dataclasses.field(default_factory=dict)  # by their paths in the folder
+    # The tar files and folders that the path itself names or matches, whatever manifests say.
+    targets: list[str] = dataclasses.field(default_factory=list)
+    # The URLs of the shards that each manifest lists, by the folder among the targets that has it.
+    datasets: dict[str, set[str]] = dataclasses.field(default_factory=dict)
+    energon_splits: dict[str, EnergonSplit] = dataclasses.field(default_factory=dict)  # by their folder
+    unlisted: list[str] = dataclasses.field(default_factory=list)  # shards that their manifest leaves out
+    duplicates: list[str] = dataclasses.field(default_factory=list)  # links to shards that are listed too
+    is_damaged: bool = False
+    denial: StorageError | None = None  # why a remote folder could not be listed
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.is_file and self.glob is None
+
+    @property
+    def has_split_folders(self) -> bool:
+        """Whether `save_to_disk` made the folder, with a folder in it for each split."""
+        return self.is_folder and join(self.url, "dataset_dict.json") in self.files
+
+    def record_files(self) -> list[str]:
+        """Return the files, other than tar shards, that are read if the path is taken for raw data.
+
+        A file that is named or matched counts whatever its ending. Of a folder, only data files count.
+        """
+        if self.is_file:
+            return self.files
+        if self.glob:
+            ours = (MANIFEST_NAME, INDEX_SUFFIX) if self.shards else ()
+            matched = [url for url in self.files if self.glob.matches(url) and not url.endswith(ours)]
+            if split(self.url)[1] in ("*", "**", "*.*"):
+                matched = [url for url in matched if not is_documentation(url)]
+            if matched or any(self.glob.matches(shard.url) for shard in self.shards):
+                return matched
+        return list(filter(is_record_file, self.files))
+
+    def has_records(self) -> bool:
+        """Whether some of its record files are no part of a set of token files, as dolma's `.csv.gz` are."""
+        indexes = {companion_urls(url).get("index") for url in self.files}
+        return any(
+            url not in indexes if record_format(url) else not is_of_a_set(split(url)[1])
+            for url in self.record_files()
+        )
+
+    def token_files_of(self, wanted: str | None, split_key: str, remarks: list[str]) -> list[str]:
+        """Return the token files of a split. Unless one is wanted, all named or matched files count."""
+        names = list(self.token_files)
+        if self.is_folder or wanted is not None:
+            names = choose_split(
+                names, wanted, split_key, redact(self.name), remarks, by_folder=self.has_split_folders
+            )
+        return [self.token_files[name] for name in names]
+
+    def notes(self) -> list[str]:
+        """Return what the user should know of the shards that are not read."""
+        notes = []
+        if self.unlisted:
+            folder, name = split(self.unlisted[0])
+            notes.append(
+                f"{redact(self.url)} holds {len(self.unlisted)} shards that its manifest does not list, such "
+                f"as {name!r} in {redact(folder)}. They are not read; `streampack index` adds them"
+            )
+        return notes + ([duplicates_note(self.duplicates)] if self.duplicates else [])
+
+    def no_shards_error(self, storage: Storage) -> StreampackError:
+        """Return the error for a path that was meant to give shards or token files, and gives neither."""
+        url = self.url
+        if self.denial:
+            return self.denial
+        if is_http(url):
+            return cannot_list(url, storage)
+        if self.glob:
+            return ShardError(f"No shard matches {redact(url)}. Check the pattern and the working directory.")
+        problem = "does not exist" if is_local(url) and not os.path.exists(url) else "holds no shards to read"
+        if is_local(url) and (indexes := sorted(iglob(f"{escape(url)}*{MEGATRON_INDEX}"))):
+            prefix = os.path.basename(indexes[0]).removesuffix(MEGATRON_INDEX)
+            return ShardError(f"{url} {problem}. Did you mean the token files {prefix!r} beside it?")
+        return ShardError(f"{redact(url)} {problem}. Check the path, or run `streampack write` first.")
+
+
+def all_token_files(listings: Sequence[Listing]) -> list[str]:
+    """Return the token files of every split, or none if the pattern is not one of token files."""
+    with_tokens = [listing for listing in listings if listing.kind is Kind.TOKENS]
+    for listing in listings if with_tokens else ():
+        if listing.kind is not Kind.TOKENS:
+            raise mixed_kinds(with_tokens[0], listing)
+    return [url for listing in with_tokens for url in listing.token_files.values()]
+
+
+def duplicates_note(duplicates: list[str]) -> str:
+    return f"Links lead to {len(duplicates)} files a second time, as {duplicates[0]} does. Each is read once"
+
+
+def cannot_list(url: str, storage: Storage) -> ShardError:
+    """Return the error for an HTTP folder that has no manifest of ours."""
+    cause = ""
+    try:
+        problem = "is another program's" if storage.exists(join(url, MANIFEST_NAME)) else "is absent"
+    except StreampackError as error:
+        problem, cause = "is absent or denied", f" {error}"
+    return ShardError(
+        f"The {MANIFEST_NAME} of {redact(url)} {problem}, and HTTP cannot list a folder. Check the URL, or "
+        "name the shards with a brace pattern, such as shard-{000000..000099}.tar." + cause
+    )
+
+
+def mixed_kinds(first: Listing, other: Listing) -> ShardError:
+    """Return the error for a brace pattern whose names hold different kinds of data."""
+    return ShardError(
+        f"{redact(first.url)} holds {first.kind.value}, but {redact(other.url)} holds {other.kind.value}. "
+        "Name each of them as a path of its own."
+    )
