@@ -50,7 +50,7 @@ def index(
     """Index shards as they are now, or checksum token files. Read-only data is indexed into the cache."""
     from streampack.formats.listing import all_token_files
     from streampack.formats.tar.reindex import resolve_for_indexing
-    from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES
+    from streampack.formats.verify import ONLY_FOR_TOKEN_FILES
     from streampack.storage.files import Storage
 
     field_map = pairs("--field", field)
@@ -81,7 +81,7 @@ def _checksum(
     urls: list[str], file_description: "FileDescription", cache: bool, processes: int, ray: str | None
 ) -> None:
     from streampack.base.parallel import run_parts
-    from streampack.formats.tokens.upkeep import index_file
+    from streampack.formats.verify import index_file
     from streampack.storage.files import Storage
     from streampack.storage.urls import redact
 

@@ -16,7 +16,7 @@ def scalar_kind(value: Scalar) -> ColumnKind:
 
 
 def make_column(name: str, values: Sequence[Scalar]) -> Column | None:
-    """From values of one kind. None if all are missing."""
+    """Return the column of these values, which are of one kind, or None if all are missing."""
     present = [value for value in values if value is not None]
     if not present:
         return None
@@ -36,7 +36,7 @@ def make_column(name: str, values: Sequence[Scalar]) -> Column | None:
 
 
 def scalars_of(column: Column) -> list[Scalar]:
-    """What `make_column` makes it from."""
+    """Return what `make_column` makes it from."""
     values: list[Scalar]
     if column.labels is not None:
         values = [column.labels[code] for code in column.values.tolist()]
@@ -79,7 +79,7 @@ class SidecarDraft:
         self.rows: list[tuple[Scalar, ...]] = []  # empty where there are no names
 
     def take(self, samples: int) -> tuple[np.ndarray, dict[str, Column]]:
-        """The digests and the columns of the first samples, which it then forgets."""
+        """Return the digests and the columns of the first samples, which it then forgets."""
         digests, rows = np.array(self.digests[:samples], np.uint64), self.rows[:samples]
         del self.digests[:samples], self.rows[:samples]
         columns = {name: make_column(name, [row[at] for row in rows]) for at, name in enumerate(self._names)}

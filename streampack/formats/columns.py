@@ -27,7 +27,7 @@ class Column(NamedTuple):
 
 
 def absent_column(kind: ColumnKind, samples: int) -> Column:
-    """For a shard in which no sample has a value."""
+    """Return the column of a shard in which no sample has a value."""
     values = np.zeros(samples, bool if kind == "bool" else np.int64)
     return Column(values, ("",) if kind == "text" else None, np.ones(samples, bool))
 
@@ -54,13 +54,16 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 def encode_sidecar(
     shard: ShardSummary, content: np.ndarray | None, columns: Mapping[str, Column], revision: int = 0
 ) -> tuple[bytes, Sidecar]:
-    """The file, and what the manifest says of it. Of a shard's sidecars, the highest revision is newest."""
+    """Return the file, and what the manifest says of it.
+
+    Of a shard's sidecars, the highest revision is newest.
+    """
     arrays = {} if content is None else {_CONTENT: content}
     digests = {}
     for name in sorted(columns):
-        own = _arrays(name, columns[name])
-        arrays |= own
-        digests[name] = _digest(own)
+        column_arrays = _arrays(name, columns[name])
+        arrays |= column_arrays
+        digests[name] = _digest(column_arrays)
     meta = {"shard": shard.digest, "samples": shard.samples, "revision": revision, "columns": digests}
     data = b"".join(SIDECAR_FORMAT.encode(meta, arrays))
     return data, Sidecar(digest=Container.from_buffer(SIDECAR_FORMAT, data).digest, columns=digests)
@@ -84,7 +87,7 @@ class SidecarFile:
         return values
 
     def content(self) -> np.ndarray | None:
-        """None for a shard that came without digests."""
+        """Return None for a shard that came without digests."""
         return self._per_sample(_CONTENT, np.uint64) if _CONTENT in self._container.names else None
 
     def column(self, name: str) -> Column:

@@ -124,14 +124,14 @@ class Manifest(_Frozen):
     def pictures(self) -> int:
         return sum(shard.pictures or 0 for shard in self.shards)
 
-    def encode(self, previous: bytes | None = None) -> bytes:
+    def encode(self) -> bytes:
         """Return the content of the manifest's file."""
         body = {"format": _FORMAT, "version": VERSION, **json.loads(self.model_dump_json())}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
 
 def _checksum(body: Mapping[str, Any]) -> str:
-    """Of the content and not the bytes, so that other line ends or indentation change nothing."""
+    """Return a checksum of the content and not the bytes, so that line ends and indentation do not count."""
     return xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -141,7 +141,7 @@ def is_ours(data: bytes | None) -> bool:
 
 
 def decode_manifest(data: bytes, name: str) -> Manifest | None:
-    """None for sound JSON that is some other program's manifest."""
+    """Return None for sound JSON that is some other program's manifest."""
     try:
         if not (body := json.loads(data)):
             raise ValueError("it is empty")
@@ -171,7 +171,7 @@ class Described(Protocol):
 
 
 def merge_descriptions(described: Mapping[str, Described]) -> tuple[dict[str, Field], tuple[str, ...]]:
-    """The fields of the named shards or parts together, and what a reader of all of them requires."""
+    """Return the fields of the named shards or parts together, and what a reader of all of them requires."""
     fields = merge_fields((owner, each.fields) for owner, each in described.items())
     requires = {name for each in described.values() for name in each.requires}
     if any(
@@ -184,7 +184,7 @@ def merge_descriptions(described: Mapping[str, Described]) -> tuple[dict[str, Fi
 
 
 def merge_kinds(columns: Mapping[str, Mapping[str, ColumnKind]]) -> dict[str, ColumnKind]:
-    """The columns of the named shards, parts or datasets together."""
+    """Return the columns of the named shards, parts or datasets together."""
     merged: dict[str, tuple[str, ColumnKind]] = {}
     for owner, kinds in columns.items():
         for name, kind in kinds.items():

@@ -51,23 +51,23 @@ class Shard(Protocol):
         """
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's tokens and loss tokens, as int32. A sample's first token never has a loss."""
+        """Return each sample's tokens and loss tokens, as int32. A sample's first token never has a loss."""
 
     def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """int64 offsets, which cut int32 edges into one run for each sample.
+        """Return int64 offsets, which cut int32 edges into one run for each sample.
 
         The edges are the tokens where loss turns on, off, on, and so on: the mask [0, 1, 1] has [1, 3].
         """
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
-        """int64 offsets, which cut rows of MEMBER into one run for each sample.
+        """Return int64 offsets, which cut rows of MEMBER into one run for each sample.
 
         It is called only if the summary counts `sequences`. The methods above, and readers, take a group as
         its sequences end to end.
         """
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """int64 offsets, which cut rows of PICTURE_BLOCK into one run for each sample.
+        """Return int64 offsets, which cut rows of PICTURE_BLOCK into one run for each sample.
 
         It is called only if the summary counts `pictures`. A sample's blocks rise and do not overlap.
         """
@@ -77,21 +77,24 @@ class Shard(Protocol):
         """The columns that samples can be selected by, known without reading anything."""
 
     def column_digest(self, name: str) -> str:
-        """Changes when this column's values do, and with no other column. It reads nothing."""
+        """Return a digest that changes with this column's values, and with no others. It reads nothing."""
 
     def columns(self, names: Sequence[str]) -> dict[str, Column]:
-        """Some of `column_names`. A column of numbers may have another type in the next shard."""
+        """Return some of `column_names`. A column of numbers may have another type in the next shard."""
 
     def content_digests(self) -> np.ndarray:
-        """A uint64 for each sample, which the samples of one record share, and equal records if possible."""
+        """Return a uint64 for each sample, equal within a record and, if possible, for equal records."""
 
     def keys(self, samples: np.ndarray) -> list[str]: ...
 
     def origin(self, key: str) -> str | None:
-        """The record that a sample was made from, such as "train.jsonl, record 17", if that is known."""
+        """Return the record that a sample was made from, such as "train.jsonl, record 17", if known."""
 
     def new_reader(self, *, salvage: bool) -> "SampleReader":
-        """A reader for all shards of this class. With `salvage`, it reads what it can of damaged ones."""
+        """Return a reader for all shards of this class.
+
+        With `salvage`, it reads what it can of damaged ones.
+        """
 
 
 class Wanted(NamedTuple):
@@ -106,7 +109,7 @@ class SampleReader(Protocol):
     """The open files and caches of one format. It is picklable, and for one thread at a time."""
 
     def start_task(self, coming: Sequence[Wanted]) -> None:
-        """Called before each task. `coming` are samples of slow storage that are needed soon."""
+        """Begin a task. `coming` are samples on slow storage that will be needed soon."""
 
     def read_into(self, wanted: Wanted, target: Target) -> None:
         """Give the target each sample's key, and its tokens and fields or else its damage."""

@@ -19,7 +19,7 @@ _MAX_MESSAGES = 8
 
 
 def join_files(files: list[bytes | None]) -> tuple[np.ndarray, np.ndarray]:
-    """Rows of FILE_SPAN, and the bytes that they point into."""
+    """Return rows of FILE_SPAN, and the bytes that they point into."""
     sizes = np.array([-1 if data is None else len(data) for data in files], np.int64)
     spans = make_table(FILE_SPAN, len(files), start=offsets_of(np.maximum(sizes, 0))[:-1], size=sizes)
     return spans, np.frombuffer(b"".join(data or b"" for data in files), np.uint8)

@@ -1,30 +1,112 @@
-"""Reading every byte of a dataset from its storage, past any cache, to list all that is damaged."""
+"""Reading every byte of a dataset from its storage, past any cache, to list all that is damaged.
+
+Token files have no checksums of their own, so one that passes can be given some.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128
 
 from streampack.base.parallel import run_parts
-from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
+from streampack.errors import ConfigError, Option, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind, ShardLocation, all_token_files
 from streampack.formats.resolve import Resolver
-from streampack.formats.tar.checksum import checksum_spans
 from streampack.formats.tar.energon import ALL
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.indexer import index_shard
+from streampack.formats.tar.kernels import checksum_spans
+from streampack.formats.tokens.byte_file import ByteFile
+from streampack.formats.tokens.checksums import (
+    DATA,
+    Checksums,
+    chunk_checksums,
+    chunk_problem,
+    write_checksums,
+)
 from streampack.formats.tokens.documents import FileDescription
-from streampack.formats.tokens.upkeep import ONLY_FOR_TOKEN_FILES, verify_file
+from streampack.formats.tokens.token_file import TokenFile, files_of
 from streampack.storage.compression import UnpackedStream, decompress_into
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.listing import DamageHandler
 from streampack.storage.urls import redact
+
+ONLY_FOR_TOKEN_FILES = (
+    Option("dtype")
+    + ", "
+    + Option("eos_token_id")
+    + " and "
+    + Option("vocab_size")
+    + " describe token files, and the path names none."
+)
+_MAX_PROBLEMS = 100  # of one kind, in one file
+
+
+class FileReport(NamedTuple):
+    samples: int
+    tokens: int
+    has_checksums: bool
+    problems: list[str]
+
+
+def _damaged_chunks(files: Mapping[str, ByteFile], checksums: Checksums) -> Iterator[str]:
+    for role, file in files.items():
+        wrong = np.flatnonzero(np.fromiter(chunk_checksums(file), np.uint64) != checksums.of(role))
+        for chunk in wrong[:_MAX_PROBLEMS].tolist():
+            yield chunk_problem(file, chunk)
+        if len(wrong) > _MAX_PROBLEMS:
+            yield f"{file.name}: {len(wrong) - _MAX_PROBLEMS:,} further chunks fail their checksums."
+
+
+def _check_ids(file: TokenFile) -> FileReport:
+    samples = tokens = wrong = 0
+    problems: list[str] = []
+    for first, lengths, ids, _ in file.read_all():
+        samples, tokens = samples + int(np.count_nonzero(lengths)), tokens + len(ids)
+        if len(ids) and (ids.min() < 0 or ids.max() > file.top_id):
+            places = np.flatnonzero((ids < 0) | (ids > file.top_id))
+            documents, firsts = np.unique(
+                np.searchsorted(lengths.cumsum(), places, "right"), return_index=True
+            )
+            for at in range(min(len(documents), _MAX_PROBLEMS - len(problems))):
+                problems.append(file.wrong_id(first + int(documents[at]), int(ids[places[firsts[at]]])))
+            wrong += len(documents)
+    if wrong > len(problems):
+        problems.append(f"{file.data.name}: {wrong - len(problems):,} further documents have such ids.")
+    return FileReport(samples - wrong, tokens, file.checksums is not None, problems)
+
+
+def verify_file(storage: Storage, description: FileDescription, url: str) -> FileReport:
+    problems: list[str] = []
+    checksums = None
+    try:
+        files = files_of(url, storage)
+        if checksums := Checksums.find(files[DATA]):
+            checksums.check_sizes(files)
+            problems += _damaged_chunks(files, checksums)
+        report = _check_ids(TokenFile.open(url, storage, description))
+    except (ShardError, StorageError, ConfigError) as error:
+        return FileReport(0, 0, checksums is not None, [*problems, str(error)])
+    return report._replace(samples=0 if problems else report.samples, problems=problems + report.problems)
+
+
+def index_file(
+    storage: Storage, description: FileDescription, to_cache: bool, url: str
+) -> tuple[FileReport, str]:
+    """Store the checksums of a sound file as it is now, and return its counts, and where they are."""
+    files = files_of(url, storage)
+    if earlier := Checksums.find(files[DATA]):
+        description = earlier.complete(description)
+    if (report := _check_ids(TokenFile(files, description))).problems:
+        raise ShardError(report.problems[0])
+    return report, write_checksums(files, description, to_cache)
+
 
 _BLOCK = 1 << 22
 

@@ -38,11 +38,11 @@ class PictureBlocks:
         related = {PICTURES_FILE, *picture_files(self._names)}
         members = np.flatnonzero(np.array([name in related for name in self._names], bool)[numbers])
         for record in np.unique(np.searchsorted(chunk.bounds, members, "right") - 1).tolist():
-            own = {self._names[numbers[at]]: at for at in range(*chunk.bounds[record : record + 2])}
-            if not (files := picture_files(own)) or PICTURES_FILE not in own:
+            member_of = {self._names[numbers[at]]: at for at in range(*chunk.bounds[record : record + 2])}
+            if not (files := picture_files(member_of)) or PICTURES_FILE not in member_of:
                 self._stray = self._stray or chunk.key(record)
                 continue
-            start, size = (chunk.members[name][own[PICTURES_FILE]] for name in ("data", "size"))
+            start, size = (chunk.members[name][member_of[PICTURES_FILE]] for name in ("data", "size"))
             try:
                 check(not is_reshaped[record], "a group, or a padded or packed row, cannot hold pictures")
                 stored = read_array(chunk.raw[start : start + size].tobytes())

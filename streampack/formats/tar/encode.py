@@ -36,7 +36,7 @@ def _json_bytes(value: Any, owner: str) -> bytes:
 
 
 def _folded(stem: bytes, group: Sample, fields: dict[str, Field]) -> tuple[Sample, list[bytes]]:
-    """What is stored as any sample's files are, and the members that only a group has."""
+    """Return what is stored as any sample's files are, and the members that only a group has."""
     described, arrays = fold(group)
     data, fields[GROUP_FILE] = _json_bytes(described, "its sequences' fields"), Field(kind="sample")
     ids, mask = arrays.pop("input_ids"), arrays.pop("loss_mask")
@@ -64,22 +64,22 @@ class SampleEncoder:
         self.encode_rows = self._members.encode_rows
 
     def encode_plain(self, key: str, ids: Any, mask: Any) -> memoryview | None:
-        """A sample without further fields, valid until the next call; None unless all is plainly right."""
+        """Return a sample without further fields, valid until the next call; None if anything is unusual."""
         data = self._members.encode(key.encode(), ids, mask) if _is_safe(key) else None
         return data if data is not None and len(data) <= MAX_SAMPLE_BYTES else None
 
     def encode(self, key: str, sample: Sample, fields: dict[str, Field]) -> bytes:
-        """The sample's members. `fields` gains the description of each further file."""
+        """Return the sample's members. `fields` gains the description of each further file."""
         check(_is_safe(key), "readers would cut its key: use no dot in its last part, and no empty part")
-        stem, own = key.encode(), list[bytes]()
+        stem, group_members = key.encode(), list[bytes]()
         if sample.members:
-            sample, own = _folded(stem, sample, fields)
+            sample, group_members = _folded(stem, sample, fields)
         tokens: bytes | memoryview | None = self._members.encode(stem, sample.ids, sample.mask)
         if tokens is None:
             check(len(sample.ids), "input_ids is empty")
             check_ids(sample.ids, self._vocab_size)
             tokens = self._members.encode_checked(stem, sample.ids, sample.mask)
-        data = b"".join([tokens, *own, *self._further_members(stem, sample, fields)])
+        data = b"".join([tokens, *group_members, *self._further_members(stem, sample, fields)])
         check(len(data) <= MAX_SAMPLE_BYTES, "it is over the limit of 1 GiB a sample; split it")
         return data
 
@@ -91,10 +91,10 @@ class SampleEncoder:
             if name == "position_ids" and has_usual_positions(sample):
                 continue
             check(name not in RESERVED, f"batches make their own {name!r}; give this field another name")
-            if (found := self._describe(name, value, name in sample.per_token)) is None:
+            if (described := self._describe(name, value, name in sample.per_token)) is None:
                 record |= value if name == "json" and isinstance(value, dict) else {name: value}
                 continue
-            file, field = found
+            file, field = described
             problem = f"field {name!r} becomes a file name: use lower-case letters, digits, '_', '-' and '.'"
             check(_SAFE_FIELD.fullmatch(file), problem)
             check(file not in members, "two of its fields would be stored under one name")
@@ -106,7 +106,7 @@ class SampleEncoder:
         return list(members.values())
 
     def _describe(self, name: str, value: Any, is_per_token: bool) -> tuple[str, Field] | None:
-        """The file that a field becomes; None if it goes into the sample's JSON."""
+        """Return the file that a field becomes; None if it goes into the sample's JSON."""
         if isinstance(value, bytes | bytearray):
             file = name.lower()
             check(

@@ -56,7 +56,7 @@ class IndexedShard:
 
 @contextlib.contextmanager
 def sidecar_errors(url: str) -> Iterator[None]:
-    """Turns what is wrong with a sidecar into an error that names it."""
+    """Turn what is wrong with a sidecar into an error that names it."""
     try:
         yield
     except NewerFormatError as error:
@@ -70,7 +70,7 @@ def sidecar_errors(url: str) -> Iterator[None]:
 
 
 def whole_file(url: str, storage: Storage) -> bytes:
-    """Checked before it enters the cache, so that one spoilt answer does not end a job."""
+    """Return an index or a sidecar, checked so that one spoilt answer does not enter the cache."""
     data = without_transport_gzip(storage.read(url))
     is_sidecar = without_query(url)[0].endswith(SIDECAR_SUFFIX)
     with sidecar_errors(url) if is_sidecar else index_errors(redact(url)):
@@ -83,7 +83,7 @@ def whole_file(url: str, storage: Storage) -> bytes:
 def _descriptor(
     url: str, digest: str | None, storage: Storage, suffix: str = INDEX_SUFFIX
 ) -> tuple[int, str]:
-    """An open index or sidecar, and the name of its copy in the cache if it is remote."""
+    """Return an open index or sidecar, and the name of its copy in the cache if it is remote."""
 
     def download(file: BinaryIO) -> None:
         file.write(storage.before_blaming(url, lambda: whole_file(url, storage)))
@@ -99,7 +99,7 @@ def _descriptor(
 
 @contextlib.contextmanager
 def open_sidecar(shard: IndexedShard, storage: Storage, *, cached: bool = True) -> Iterator[SidecarFile]:
-    """The sidecar that the shard's entry names, and no other."""
+    """Yield the sidecar that the shard's entry names, and no other."""
     url, listed = shard.sidecar_url, shard.entry.sidecar
     assert url and listed
     with sidecar_errors(url):
@@ -121,7 +121,7 @@ def open_sidecar(shard: IndexedShard, storage: Storage, *, cached: bool = True) 
 
 @contextlib.contextmanager
 def open_index(shard: IndexedShard, storage: Storage, *, cached: bool = True) -> Iterator[IndexFile]:
-    """The index that the shard's entry names, and no other."""
+    """Yield the index that the shard's entry names, and no other."""
     try:
         descriptor, copy = _descriptor(shard.index_url, shard.entry.index_digest if cached else None, storage)
     except MissingFileError:
@@ -197,9 +197,9 @@ class Folder:
         return None if data is None else self._decode(data, place)
 
     def read_index(self, name: str) -> bytes | None:
-        """The bytes of the index that a shard has now, unchecked."""
-        found = (self._read(join(place, name + INDEX_SUFFIX)) for place in (self.cache_url, self.url))
-        return next(filter(None, found), None)
+        """Return the bytes of the index that a shard has now, unchecked."""
+        copies = (self._read(join(place, name + INDEX_SUFFIX)) for place in (self.cache_url, self.url))
+        return next(filter(None, copies), None)
 
     @functools.cached_property
     def _all_entries(self) -> dict[str, ShardEntry]:
@@ -234,11 +234,11 @@ class Folder:
 
     def _with_sidecar(self, name: str, shard: IndexedShard) -> IndexedShard:
         """A shard that is indexed for another field map keeps its sidecar, if it has the same samples."""
-        own = self._all_entries.get(name)
-        if own is None or (own.digest, own.samples) != (shard.entry.digest, shard.entry.samples):
+        listed = self._all_entries.get(name)
+        if listed is None or (listed.digest, listed.samples) != (shard.entry.digest, shard.entry.samples):
             return shard
-        entry = shard.entry.model_copy(update={"sidecar": own.sidecar})
-        return dataclasses.replace(shard, entry=entry, sidecar_url=self._sidecar_url(own))
+        entry = shard.entry.model_copy(update={"sidecar": listed.sidecar})
+        return dataclasses.replace(shard, entry=entry, sidecar_url=self._sidecar_url(listed))
 
     def is_settled(self, name: str) -> bool:
         """Whether `listed` says all that there is to know of a shard, so that no request is needed."""
@@ -253,11 +253,11 @@ class Folder:
         return None
 
     def indexed(self, name: str) -> tuple[IndexedShard, IndexHeader] | None:
-        """A shard with its index's header, as that index alone describes it; None if it has no index."""
+        """Return a shard with its index's header, as that index alone describes it, if it has one."""
         return self._indexed(name, self.cache_url) or self._indexed(name, self.url)
 
     def open(self, name: str) -> tuple[IndexedShard, IndexHeader | None]:
-        """A shard, and its index's header if no manifest lists it. The first to need it indexes it."""
+        """Return a shard, and its index's header if no manifest lists it. The first to need it indexes it."""
         url = join(self.url, name)
         try:
             stamp = None if is_local(url) else self.storage.stamp(url)
@@ -283,20 +283,20 @@ class Folder:
         return cached or self._indexed(name, self.url)
 
     def _unlisted(self, name: str, stamp: Stamp | None) -> tuple[IndexedShard, IndexHeader]:
-        if found := self._current(name, stamp):
-            return found
+        if indexed := self._current(name, stamp):
+            return indexed
         with locked(join(self.cache_url, name + ".lock"), _INDEXING_PATIENCE):
-            if found := self._current(name, stamp):
-                return found
+            if indexed := self._current(name, stamp):
+                return indexed
             folder = self._make_index(name)
             if stamp:
                 self.storage.write(join(self.cache_url, name + _STAMP_SUFFIX), stamp.text.encode())
-        found = self._indexed(name, folder)
-        assert found is not None
-        return found
+        indexed = self._indexed(name, folder)
+        assert indexed is not None
+        return indexed
 
     def _make_index(self, name: str) -> str:
-        """Returns the folder that it is in."""
+        """Index a shard, and return the folder in which the index was stored."""
         url, manifest = join(self.url, name), self.manifest
         logger.info("Indexing %s", redact(url))
         known = (manifest.fields, manifest.per_token) if manifest else ({}, ())

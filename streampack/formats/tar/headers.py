@@ -46,7 +46,7 @@ def matches(raw: np.ndarray, at: int, end: int, text: np.ndarray) -> bool:
 
 @kernel
 def read_digits(raw: np.ndarray, at: int, end: int, base: int) -> tuple[int, int]:
-    """The number that starts at `at`, capped at 2**50, and the position after it."""
+    """Return the number that starts at `at`, capped at 2**50, and the position after it."""
     value = 0
     while at < end and 48 <= raw[at] < 48 + base:
         value = min(value * base + np.int64(raw[at]) - 48, 1 << 50)  # type: ignore[assignment]
@@ -56,7 +56,7 @@ def read_digits(raw: np.ndarray, at: int, end: int, base: int) -> tuple[int, int
 
 @kernel
 def _read_number(raw: np.ndarray, at: int, end: int) -> int:
-    """An octal or base-256 header field; -1 if it is neither."""
+    """Return an octal or base-256 header field; -1 if it is neither."""
     if raw[at] == 0x80:
         value = 0
         for position in range(at + 1, end):
@@ -79,7 +79,7 @@ def _append_text(raw: np.ndarray, at: int, end: int, names: np.ndarray, filled: 
 
 @kernel
 def _read_pax(raw: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
-    """From records like "13 path=a.txt\\n": the path's span, the size, and a problem (-1 for none)."""
+    """Return the path's span, the size, and a problem (-1 for none), from records like "13 path=a.txt"."""
     path, path_end, size = -1, -1, -1
     while at < end and raw[at] != 0:
         length, key = read_digits(raw, at, end, np.int64(10))  # type: ignore[arg-type]
@@ -98,7 +98,7 @@ def _read_pax(raw: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
 
 @kernel
 def _split_name(names: np.ndarray, start: int, end: int) -> tuple[int, int]:
-    """Where the key starts, past any "./", and the dot that ends it: -1 if this is no sample's file."""
+    """Return where the key starts, past any "./", and the dot that ends it: -1 for no sample's file."""
     while end - start > 2 and names[start] == _DOT and names[start + 1] == _SLASH:
         start += 2
     first_slash, base, dot = -1, start, -1

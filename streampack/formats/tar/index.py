@@ -70,12 +70,12 @@ class IndexHeader(BaseModel):
 
 
 def count_chunks(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """How many chunks with checksums each sample has. Its last one may be short."""
+    """Return how many chunks with checksums each sample has. Its last one may be short."""
     return np.where(lengths > LONG_TOKENS, -(-sizes // CHUNK_BYTES), 0)
 
 
 def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> bytes:
-    """Each column is stored as narrow as its values allow, since every node fetches every index."""
+    """Return the index file. Columns are as narrow as their values allow, since every node fetches them."""
     narrow = {}
     for name, column in columns.items():
         numbers = as_matrix(column) if column.dtype.names else column
@@ -84,7 +84,7 @@ def encode_index(header: IndexHeader, columns: Mapping[str, np.ndarray]) -> byte
 
 
 def read_header(index: bytes) -> tuple[IndexHeader, str]:
-    """The header and the digest of an index that was just made."""
+    """Return the header and the digest of an index that was just made."""
     container = Container.from_buffer(INDEX_FORMAT, index)
     return IndexHeader.model_validate(container.meta), container.digest
 
@@ -127,7 +127,7 @@ class IndexFile:
         return offsets
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and loss tokens of each sample. A sample's first token never has a loss."""
+        """Return tokens and loss tokens of each sample. A sample's first token never has a loss."""
         lengths, losses = self.per_sample("lengths", np.int32), self.per_sample("loss_tokens", np.int32)
         summary = self.header.summary
         check(((losses >= 0) & (losses <= lengths)).all(), "its lengths are out of range")
@@ -136,11 +136,14 @@ class IndexFile:
         return lengths, losses
 
     def places(self) -> np.ndarray | None:
-        """Each sample's place among those of its record; None where every record is one sample."""
+        """Return each sample's place among those of its record; None where every record is one sample."""
         return self.per_sample("places", np.int32) if "places" in self._columns.names else None
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets that cut rows of MEMBER into one run for each sample. Only a shard with groups has them."""
+        """Return offsets that cut rows of MEMBER into one run for each sample.
+
+        Only a shard with groups has them.
+        """
         table = self.table("sequences", MEMBER)
         offsets = self.runs("sequence_offsets", len(table))
         counts, lengths = np.diff(offsets), table["length"]
@@ -152,7 +155,10 @@ class IndexFile:
         return offsets, table
 
     def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets that cut rows of PICTURE_BLOCK into one run for each sample. Only if it has pictures."""
+        """Return offsets that cut rows of PICTURE_BLOCK into one run for each sample.
+
+        Only if it has pictures.
+        """
         table = self.table("pictures", PICTURE_BLOCK)
         offsets = self.runs("picture_offsets", len(table))
         lengths, counts, summary = self.lengths()[0], np.diff(offsets), self.header.summary
@@ -165,7 +171,7 @@ class IndexFile:
         return offsets, table
 
     def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
+        """Return offsets and values: for each sample, the tokens where loss turns on, off, on, and so on."""
         edges = self.column("edges", np.int32)
         offsets = self.runs("edge_offsets", len(edges))
         check(not (offsets & 1).any(), "its loss spans are not in pairs")
@@ -176,7 +182,7 @@ class IndexFile:
         return self.runs("key_offsets", len(keys)), keys
 
     def chunk_checksums(self, count: int) -> np.ndarray:
-        """Writable. An index from an earlier release gives zeros, which a reader fills in as it goes."""
+        """Return a writable copy. An index that has none gives zeros, which a reader fills in as it goes."""
         if "chunk_checksums" not in self._columns.names:
             return np.zeros(count, np.uint64)
         checksums = self.column("chunk_checksums", np.uint64)
@@ -186,7 +192,7 @@ class IndexFile:
 
 @contextlib.contextmanager
 def index_errors(name: str) -> Iterator[None]:
-    """Turns what is wrong with an index into an error that names it."""
+    """Turn what is wrong with an index into an error that names it."""
     try:
         yield
     except NewerFormatError as error:
@@ -199,7 +205,7 @@ def index_errors(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iterator[IndexFile]:
-    """Takes over the descriptor."""
+    """Yield the index behind a descriptor, and close the descriptor afterwards."""
     try:
         with index_errors(name):
             file = IndexFile(descriptor)
@@ -259,8 +265,8 @@ class ShardIndex:
         if self.header.has_token_arrays:
             owners = np.repeat(np.arange(len(rows)), np.diff(self.member_offsets))
             for name, number in (("ids", self.header.ids_field), ("mask", self.header.mask_field)):
-                found = np.flatnonzero(self.members["field"] == (-1 if number is None else number))
-                files, samples = self.members.take(found), owners[found]
+                chosen = np.flatnonzero(self.members["field"] == (-1 if number is None else number))
+                files, samples = self.members.take(chosen), owners[chosen]
                 rows[name][samples] = files["offset"] + files["skip"]
                 rows[f"{name}_width"][samples] = files["type"] & 15
 

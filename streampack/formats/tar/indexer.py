@@ -13,8 +13,7 @@ from streampack.formats.manifest import ShardSummary
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.tar import headers, measure
-from streampack.formats.tar.checksum import checksum_spans
-from streampack.formats.tar.contents import Contents
+from streampack.formats.tar.analysis import SampleAnalyzer
 from streampack.formats.tar.index import (
     BLOCK_SAMPLES,
     CHUNK_BYTES,
@@ -26,6 +25,7 @@ from streampack.formats.tar.index import (
     count_chunks,
     encode_index,
 )
+from streampack.formats.tar.kernels import checksum_spans
 from streampack.formats.tar.scan import Chunk, scan_chunks
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
@@ -41,7 +41,7 @@ class Indexer:
         self._name, self._field_map = name, dict(field_map)
         self._numbers: dict[int, int] = {}
         self._names: list[str] = []
-        self._contents = Contents(name, self._names, self._field_map, per_token)
+        self._analyzer = SampleAnalyzer(name, self._names, self._field_map, per_token)
         self._runs: dict[str, list[np.ndarray]] = defaultdict(list)  # of each column, one for each chunk
         self._samples = 0
         self.content_bytes = 0  # without the headers of tar and numpy, and without padding
@@ -62,7 +62,7 @@ class Indexer:
     def add(self, chunk: Chunk) -> None:
         members, bounds = chunk.members, chunk.bounds
         fields, arrays = self._number_fields(chunk), measure.describe_arrays(chunk.raw, members)
-        measured = self._contents.add(chunk, fields, arrays)
+        measured = self._analyzer.add(chunk, fields, arrays)
         self._samples += len(measured.measures)
         if self._samples > MAX_SHARD_SAMPLES:
             raise ShardError(
@@ -125,7 +125,7 @@ class Indexer:
         frames: Sequence[tuple[int, int]] = (),
         declared: Mapping[str, Field] | None = None,
     ) -> bytes:
-        """The index file.
+        """Return the index file.
 
         `frames` are the raw and stored offsets at which each zstd frame ends. `declared` fields override
         what their arrays suggest.
@@ -146,7 +146,7 @@ class Indexer:
             compression, columns["extents"] = "zstd-frames", extents
         if len(lengths) > len(starts):
             columns |= _repeat_for_samples(columns, joined["sample_counts"])
-        columns |= self._contents.sequence_columns(lengths) | self._contents.pictures.columns(len(lengths))
+        columns |= self._analyzer.sequence_columns(lengths) | self._analyzer.pictures.columns(len(lengths))
         summary = ShardSummary(
             size=size,
             digest=digest,
@@ -155,9 +155,9 @@ class Indexer:
             loss_tokens=int(losses.sum(dtype=np.int64)),
             max_length=int(lengths.max(initial=0)),
             max_token_id=int(joined["measures"]["top_id"].max(initial=0)),
-            untokenized=self._contents.untokenized,
+            untokenized=self._analyzer.untokenized,
             sequences=len(columns["sequences"]) if "sequences" in columns else None,
-            pictures=len(self._contents.pictures) or None,
+            pictures=len(self._analyzer.pictures) or None,
             max_pictures=int(np.diff(columns["picture_offsets"]).max()) if "pictures" in columns else None,
         )
         header = IndexHeader.model_construct(
@@ -166,7 +166,7 @@ class Indexer:
             end=end,
             names=self._names,
             field_map=self._field_map,
-            **self._contents.meaning(declared or {})._asdict(),
+            **self._analyzer.layout(declared or {})._asdict(),
         )
         if header.has_token_arrays and len(joined["chunk_checksums"]):
             columns["chunk_checksums"] = joined["chunk_checksums"]
@@ -214,7 +214,7 @@ def _plain_extents(starts: np.ndarray, end: int) -> np.ndarray:
 def _frame_extents(
     starts: np.ndarray, ends: np.ndarray, frames: Sequence[tuple[int, int]]
 ) -> np.ndarray | None:
-    """The frames as extents, if they hold whole samples and few enough to decompress in memory."""
+    """Return the frames as extents, if they hold whole samples and few enough to decompress in memory."""
     raw, stored = np.array([(0, 0), *frames], np.int64).T
     firsts = np.searchsorted(starts, raw)
     if (np.searchsorted(ends, raw, "right") != firsts).any():

@@ -21,8 +21,8 @@ def describe_arrays(raw: np.ndarray, members: np.ndarray) -> np.ndarray:
     arrays = np.empty(len(members), ARRAY)
     for at in range(len(members)):
         row = arrays[at]
-        found = npy.parse_header(raw, members[at]["data"], members[at]["size"])
-        row["code"], row["skip"], row["rows"], row["trailing"] = found
+        header = npy.parse_header(raw, members[at]["data"], members[at]["size"])
+        row["code"], row["skip"], row["rows"], row["trailing"] = header
     return arrays
 
 
@@ -137,7 +137,7 @@ def _measure_tokens(
 def measure_samples(
     raw: np.ndarray, members: np.ndarray, arrays: np.ndarray, roles: np.ndarray, bounds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The facts and edges of `_measure_tokens`, and which samples it left to Python."""
+    """Return the facts and edges of `_measure_tokens`, and which samples it left to Python."""
     rows = arrays["rows"][roles != OTHER]
     facts = np.zeros(len(bounds) - 1, MEASURES)
     scratch = np.empty((2, rows.max(initial=0)), np.int64)

@@ -27,7 +27,7 @@ _NO_MASK = np.empty(0, np.uint8)
 
 
 def member(name: bytes, data: bytes | bytearray) -> bytes:
-    """A longer name than USTAR holds gets a PAX header."""
+    """Return a file's header and padded data. A name that is too long for USTAR gets a PAX header."""
     if len(name) <= _NAME_BYTES:
         size = b"%011o\0" % len(data)
         checksum = b"%06o\0 " % (_BLANK_SUM + sum(name) + sum(size))
@@ -52,7 +52,7 @@ def array_member(name: bytes, array: np.ndarray) -> bytes:
 
 
 def _template(file: bytes, dtype: np.dtype) -> np.ndarray:
-    """Both headers of an array's member, with only the end of its name, and no size, length or checksum."""
+    """Return both headers of an array's member, without its key, size, length and checksum."""
     header = bytearray(file.ljust(_NAME_BYTES, b"\0") + _AFTER_NAME + make_header(dtype, (0,)))
     header[_LENGTH_AT:-1] = b" " * (len(header) - 1 - _LENGTH_AT)
     return np.frombuffer(header, np.uint8)
@@ -75,7 +75,7 @@ def _put_octal(out: np.ndarray, value: int) -> int:
 
 @kernel
 def _put_headers(out: np.ndarray, template: np.ndarray, key: Any, length: int, width: int) -> int:
-    """Write a member's headers and zero its padding. Returns the member's size."""
+    """Write a member's headers and zero its padding, and return the member's size."""
     for at in range(BLOCK + _NPY_BYTES):
         out[at] = template[at]
     checksum = _BLANK_SUM
@@ -148,13 +148,13 @@ def _put_rows(
     """
     ends, at = np.empty(len(keys), np.int64), 0
     for row in range(len(keys)):
-        own, flags = ids[bounds[row] : bounds[row + 1]], mask[bounds[row] : bounds[row + 1]]
+        row_ids, row_mask = ids[bounds[row] : bounds[row + 1]], mask[bounds[row] : bounds[row + 1]]
         size = _put_sample(
-            out[at:], narrow[at // narrow.itemsize :], templates[0], keys[row], own, flags, limits[0]
+            out[at:], narrow[at // narrow.itemsize :], templates[0], keys[row], row_ids, row_mask, limits[0]
         )
         if size < 0:
             size = _put_sample(
-                out[at:], wide[at // wide.itemsize :], templates[1], keys[row], own, flags, limits[1]
+                out[at:], wide[at // wide.itemsize :], templates[1], keys[row], row_ids, row_mask, limits[1]
             )
         if size < 0:
             return ends[:0]
@@ -181,7 +181,7 @@ class TokenMembers:
         return self._dtype or (dtype if dtype.itemsize <= 4 else np.dtype(np.int32))
 
     def encode(self, key: bytes, ids: Any, mask: Any) -> memoryview | None:
-        """Bytes that last until the next call.
+        """Return bytes that last until the next call.
 
         None unless all is plainly right: a short key, and integer arrays of one length and in range.
         """
@@ -207,7 +207,10 @@ class TokenMembers:
         return None if size < 0 else self._view[:size]
 
     def encode_rows(self, keys: list[str], rows: TokenRows) -> list[memoryview] | None:
-        """For short keys of one length. Without a vocabulary, a row's ids take two bytes if they fit."""
+        """Return each row's members, or None unless the keys are short and of one length.
+
+        Without a vocabulary, a row's ids take two bytes if they fit.
+        """
         names = np.frombuffer("".join(keys).encode(), np.uint8)
         if len(keys[0]) != len(keys[-1]) or len(names) != len(keys) * len(keys[0]) or len(keys[0]) > 40:
             return None
@@ -225,7 +228,7 @@ class TokenMembers:
         return [view[start:end] for start, end in itertools.pairwise([0, *ends.tolist()])] or None
 
     def encode_checked(self, key: bytes, ids: np.ndarray, mask: np.ndarray | None) -> bytes:
-        """The same bytes, for any key, from ids and a mask that are known to be right."""
+        """Return the same bytes, for any key, from ids and a mask that are known to be right."""
         data = array_member(key + _IDS_FILE, ids.astype(self._stored_type(ids.dtype), copy=False))
         return (
             data if mask is None else data + array_member(key + _MASK_FILE, mask.astype(np.uint8, copy=False))

@@ -24,7 +24,7 @@ def shard_of_sidecar(name: str) -> str | None:
 
 
 def shard_of(name: str) -> str:
-    """The shard whose index or sidecar a file is; for any other file, its own name."""
+    """Return the shard whose index or sidecar a file is; for any other file, its own name."""
     return shard_of_sidecar(name) or name.removesuffix(INDEX_SUFFIX)
 
 

@@ -32,7 +32,7 @@ def trailing_shape(packed: int) -> tuple[int, ...]:
 
 @kernel
 def parse_header(raw: np.ndarray, start: int, size: int) -> tuple[int, int, int, int]:
-    """Type code, header size, first dimension and up to three more, packed, of a whole C-order array."""
+    """Return a C-order array's type code, header size, first dimension and up to three more, packed."""
     end = start + size
     if size < 12 or not matches(raw, start, end, _MAGIC) or raw[start + 6] != 1:
         return 0, 0, 0, 0

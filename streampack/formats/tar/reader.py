@@ -16,11 +16,10 @@ from streampack.base.lru import Lru
 from streampack.base.recycling import Recycler
 from streampack.base.waiting import ThreadPool, beat, pause
 from streampack.errors import ShardError, StorageError, StreampackError
-from streampack.formats.tar.checksum import checksum_spans
-from streampack.formats.tar.extract import read_spans
 from streampack.formats.tar.folder import IndexedShard, open_index
 from streampack.formats.tar.headers import BLOCK
 from streampack.formats.tar.index import ShardIndex
+from streampack.formats.tar.kernels import checksum_spans, read_spans
 from streampack.storage.compression import GZIP, UnpackedStream, decompress_into, without_checksum
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
@@ -28,7 +27,7 @@ from streampack.storage.retry import FEW_RETRIES, pause_after
 from streampack.storage.urls import is_local
 
 MAX_OPEN_FILES = 96
-# Where a process may open this many files, a reader keeps more of them open while it visits them in turn.
+# Where a process may open this many files, a reader keeps more of them open while it reads them in turn.
 _ROOMY_FILE_LIMIT, _MAX_OPEN_FILES_WITH_ROOM = 1 << 14, 256
 _INDEX_BYTES, _INDEX_GROWTH = 16 << 20, 256 << 20  # beyond those that the last few tasks used
 _FRAME_BYTES, _FRAME_CEILING = 128 << 20, 384 << 20  # the ceiling includes those
@@ -37,13 +36,13 @@ _FRAMED_FILES = 16
 _REQUESTS, _DECOMPRESSORS = 16, 2  # threads
 _WHOLE = -1  # in place of an extent's number
 _ZEROS = bytes(BLOCK)
-_SPILT = "-frame"  # ends the name of a decompressed frame in the disk cache
+_FRAME_SUFFIX = "-frame"  # ends the name of a decompressed frame in the disk cache
 STALE = (
     "It is damaged, or its index is stale: restore the shard, or accept it as it is with `streampack index`."
 )
 
 
-class Stored(NamedTuple):
+class ExtentBytes(NamedTuple):
     """A run of a tar's bytes, from `base` on: in an open file, or else in a frame in memory."""
 
     descriptor: int
@@ -71,8 +70,8 @@ class ShardReader:
     def __init__(self, storage: Storage, *, salvage: bool = False) -> None:
         self._storage, self._salvage = storage, salvage
         self._indexes: Lru[str, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
-        self.retired: list[Stored] = []  # files that `release` will close
-        self._files: Lru[tuple[str, int], Stored] = Lru(
+        self.retired: list[ExtentBytes] = []  # files that `release` will close
+        self._files: Lru[tuple[str, int], ExtentBytes] = Lru(
             MAX_OPEN_FILES, self.retired.append, grace=3, ceiling=_most_open_files()
         )
         self._frames: Lru[tuple[str, int], Future[np.ndarray]] = Lru(
@@ -108,7 +107,7 @@ class ShardReader:
             os.close(self.retired.pop().descriptor)
 
     def start_task(self) -> None:
-        """Lets what recent tasks have not used leave memory."""
+        """Let what recent tasks have not used leave memory."""
         self._task += 1
         self._framed_files.clear()
         for cache in (self._indexes, self._files, self._frames, self._requested):
@@ -143,34 +142,37 @@ class ShardReader:
     def group(
         self, shard: IndexedShard, index: ShardIndex, samples: np.ndarray
     ) -> list[tuple[int, int, int]]:
-        """Rising samples cut into runs that one `read` takes: the extent, the first and the end."""
+        """Return rising samples cut into runs that one `read` takes: the extent, the first and the end."""
         if not self._by_extent(shard, index):
             return [(_WHOLE, 0, len(samples))]
         cuts = np.searchsorted(samples, index.extents["first_sample"])
         extents = np.flatnonzero(cuts[1:] > cuts[:-1])
         return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
 
-    def locate(self, shard: IndexedShard, index: ShardIndex, extent: int) -> Stored:
-        """Where an extent's bytes are until the next `release` or `read`. They have not been checked."""
+    def locate(self, shard: IndexedShard, index: ShardIndex, extent: int) -> ExtentBytes:
+        """Return where an extent's bytes are until the next `release` or `read`.
+
+        They have not been checked.
+        """
         key = shard.url, extent
         if known := self._files.get(key):
             return known
         if index.header.compression != "zstd-frames":
-            return self._files.put(key, Stored(*self._open(shard, index, extent)))
+            return self._files.put(key, ExtentBytes(*self._open(shard, index, extent)))
         base = int(index.extents["raw"][extent])
         if self._goes_to_disk(shard, extent):
             try:
-                descriptor = self._spilt(shard, index, extent, self._storage.cache.open)
-                return self._files.put(key, Stored(descriptor, base))
+                descriptor = self._frame_on_disk(shard, index, extent, self._storage.cache.open)
+                return self._files.put(key, ExtentBytes(descriptor, base))
             except StorageError:
                 if not is_local(shard.url):
                     raise
                 self._may_spill = False  # local shards need no cache that works
                 self._spilling.clear()
-        return Stored(-1, base, self._frame(shard, index, extent))
+        return ExtentBytes(-1, base, self._frame(shard, index, extent))
 
     def scratch(self, size: int) -> np.ndarray:
-        """At least `size` bytes to read into, which last until the next read."""
+        """Return at least `size` bytes to read into, which last until the next read."""
         if len(self._scratch) < size:
             self._scratch = np.empty(size + size // 4, np.uint8)
         return self._scratch
@@ -178,13 +180,13 @@ class ShardReader:
     def read(
         self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Bytes that last until the next read, where each sample starts in them, and which are damaged."""
+        """Return bytes that last until the next read, each sample's start in them, and which are damaged."""
         key, failures = (shard.url, extent), 0
         while True:
             try:
-                found = self._read_once(shard, index, extent, samples)
-                if not found[2].any() or not self._may_be_spoilt(shard, key, failures):
-                    return found
+                result = self._read_once(shard, index, extent, samples)
+                if not result[2].any() or not self._may_be_spoilt(shard, key, failures):
+                    return result
             except ShardError:
                 if not self._may_be_spoilt(shard, key, failures):
                     raise
@@ -245,7 +247,7 @@ class ShardReader:
                 if shard.url not in self._spilling and not self._frames.make_room(size):
                     continue
                 if self._goes_to_disk(shard, extent):
-                    self._request(_DECOMPRESSORS, self._spilt, shard, index, extent)
+                    self._request(_DECOMPRESSORS, self._frame_on_disk, shard, index, extent)
                 else:
                     future = self._pool(_DECOMPRESSORS).submit(self._decompress, shard, index, extent)
                     self._frames.put(key, future, size)
@@ -267,7 +269,7 @@ class ShardReader:
         for cache in (self._frames, self._files, self._loads):
             cache.discard((shard.url, extent))
         self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
-        self._storage.cache.discard(self._cache_name(shard, extent) + _SPILT)
+        self._storage.cache.discard(self._cache_name(shard, extent) + _FRAME_SUFFIX)
 
     def _cache_name(self, shard: IndexedShard, extent: int) -> str:
         entry = shard.entry
@@ -289,7 +291,7 @@ class ShardReader:
     def _cached(
         self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]
     ) -> tuple[Any, int]:
-        """What `get` makes of the cache's entry for an extent, and the stored offset at which that begins."""
+        """Return what `get` makes of the cache's entry for an extent, and the offset of its start."""
         url = shard.url
 
         def fill_extent(file: BinaryIO) -> None:
@@ -327,7 +329,7 @@ class ShardReader:
             raise self._missing(shard) from None
 
     def _open(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
-        """A new descriptor that holds the extent, and the offset in the shard of its first byte."""
+        """Return a new descriptor that holds the extent, and the offset in the shard of its first byte."""
         url, compression = shard.url, index.header.compression
         beat()
         if not is_local(url):
@@ -355,16 +357,18 @@ class ShardReader:
         return descriptor
 
     def _goes_to_disk(self, shard: IndexedShard, extent: int) -> bool:
-        """For a frame that is wanted. Once one keeps returning, its shard's go to the disk cache."""
+        """Whether a wanted frame goes to the disk cache, as all of a shard's do once one keeps returning."""
         if not self._may_spill or (shard.url, extent) in self._frames:
             return False
         if not self._spilling.get(shard.url) and self._keeps_returning(shard, extent):
             self._spilling.put(shard.url, True)
         return shard.url in self._spilling
 
-    def _spilt(self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]) -> Any:
-        """What `get` makes of the cache's entry for a decompressed frame."""
-        name = self._cache_name(shard, extent) + _SPILT
+    def _frame_on_disk(
+        self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]
+    ) -> Any:
+        """Return what `get` makes of the cache's entry for a decompressed frame."""
+        name = self._cache_name(shard, extent) + _FRAME_SUFFIX
         return get(name, lambda file: file.write(self._decompress(shard, index, extent)))
 
     def _frame(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
@@ -377,7 +381,7 @@ class ShardReader:
         return future.result()
 
     def _decompress(self, shard: IndexedShard, index: ShardIndex, extent: int) -> np.ndarray:
-        """Threads call it. Each system call is a wait for the GIL, so a task's frames share their file."""
+        """Return a frame, in any thread. A system call waits for the GIL, so a task's frames share a file."""
         start, end = index.extents["stored"][extent : extent + 2].tolist()
         if (file := self._framed_files.get(shard.url)) is None:
             file = _OpenFile(*self._open(shard, index, extent))

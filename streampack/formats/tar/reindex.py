@@ -32,10 +32,10 @@ from streampack.formats.tar.index import INDEX_FORMAT, read_header
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD, is_shard_name
 from streampack.formats.tar.sidecars import (
-    Carried,
+    KeptSidecars,
     beside_or_in_cache,
-    carry_sidecars,
     has_unfinished_job,
+    keep_sidecars,
     opened_in_turn,
     store_manifest,
 )
@@ -123,7 +123,7 @@ def _shard_names(folder: Folder, old: Manifest | None, notes: list[str]) -> list
 
 
 def _counts(index: bytes) -> list[Any]:
-    """The shard's digest, and then what the fingerprint takes from the reading of it."""
+    """Return the shard's digest, and then what the fingerprint takes from the reading of it."""
     summary = Container.from_buffer(INDEX_FORMAT, index).meta.get("summary")
     return [
         summary.get(key) if isinstance(summary, dict) else None for key in ("digest", "tokens", "loss_tokens")
@@ -238,7 +238,7 @@ def _reindex_folder(
         for name in per_token
         if f"{name}.npy" not in fields
     ]
-    carried = Carried(entries, {}, {}, []) if chosen else carry_sidecars(folder, old, entries, notes)
+    sidecars = KeptSidecars(entries, {}, {}, []) if chosen else keep_sidecars(folder, old, entries, notes)
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
         processor=old.processor if old and WITH_PICTURES in requires else None,
@@ -246,22 +246,22 @@ def _reindex_folder(
         per_token=per_token,
         requires=requires,
         field_map=field_map,
-        columns=carried.kinds,
-        shards=tuple(carried.entries),
+        columns=sidecars.kinds,
+        shards=tuple(sidecars.entries),
         info=old.info if old else {},
     )
 
     def store(place: str) -> None:
         for name in names:
             storage.write(join(place, name + INDEX_SUFFIX), storage.read(saved[name]))
-        for name, source in carried.sources.items():
+        for name, source in sidecars.sources.items():
             if source != join(place, name):
                 storage.write(join(place, name), storage.read(source))
         if chosen is None:
             store_manifest(folder, place, manifest)
 
     place = beside_or_in_cache(folder, store, notes, to_cache=to_cache)
-    for url in carried.superseded if place == folder.url else ():
+    for url in sidecars.superseded if place == folder.url else ():
         storage.remove(url)
     storage.remove_folder(progress)
     return Reindexed(

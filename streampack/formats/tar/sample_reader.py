@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from streampack.base import jobs
 from streampack.base.arrays import copy_bytes, offsets_of, span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.waiting import beat
@@ -28,17 +29,94 @@ from streampack.formats.samples.stored import StoredRecord, find_record
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import Wanted
 from streampack.formats.tar import npy
-from streampack.formats.tar.extract import copy_cuts, find_members
 from streampack.formats.tar.index import ShardIndex
-from streampack.formats.tar.reader import STALE, ShardReader
-from streampack.formats.tar.visits import Visits
+from streampack.formats.tar.kernels import (
+    READ_BYTES,
+    SHARD_READ,
+    copy_cuts,
+    find_members,
+    read_keys,
+    read_tokens,
+)
+from streampack.formats.tar.reader import STALE, ExtentBytes, ShardReader
 from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.storage.files import Storage
 from streampack.storage.urls import split
 
+# Files and frames are held until the call, even if the reader's caches have let go of them.
+_MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 32 << 20
+_MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
+_MIN_PIECES_TO_SHARE = 64  # pieces
+
+
+class BulkReader:
+    """The fast way to read plain shards: it collects pieces of many, and reads them in one call."""
+
+    def __init__(self, reader: ShardReader, target: Target) -> None:
+        self._reader, self._target = reader, target
+        self._held: list[tuple[Wanted, ShardIndex, ExtentBytes]] = []
+        self._numbers: list[int] = []  # rows of SHARD_READ, end to end
+        self._pieces = self._frame_bytes = 0
+
+    def add(self, wanted: Wanted, index: ShardIndex, stored: ExtentBytes) -> bool:
+        """Add located pieces, and return whether it is time to `read`."""
+        descriptor, base, frame = stored
+        address, size = (0, 0) if frame is None else (frame.ctypes.data, len(frame))
+        first, end = self._pieces, self._pieces + len(wanted.samples)
+        self._numbers += index.addresses
+        self._numbers += descriptor, base, address, size, index.header.mask_is_labels, first, end
+        self._held.append((wanted, index, stored))
+        self._pieces = end
+        self._frame_bytes += size
+        return (
+            end >= _MAX_PIECES
+            or self._frame_bytes >= _MAX_FRAME_BYTES
+            or len(self._reader.retired) >= _MAX_RETIRED_FILES
+        )
+
+    def read(self) -> list[Wanted]:
+        """Give the target the pieces that are sound, and return the others."""
+        held, target, reads = self._held, self._target, np.array(self._numbers, np.int64).view(SHARD_READ)
+        if not held:
+            return []
+        self._held, self._numbers, self._pieces, self._frame_bytes = [], [], 0, 0
+        wanted, indexes, _ = zip(*held, strict=True)
+        _, samples, rows = zip(*wanted, strict=True)
+        all_samples, all_rows = np.concatenate(samples), np.concatenate(rows)
+        offsets, keys = read_keys(reads, all_samples)
+        target.put_files(KEY, all_rows, keys, offsets[:-1], offsets[1:] - offsets[:-1])
+        failed = self._gather(reads, all_samples, all_rows, max(index.largest for index in indexes))
+        self._reader.release()
+        if not failed.any():
+            return []
+        return [
+            Wanted(part.shard, part.samples[has_failed], part.rows[has_failed])
+            for part, has_failed in zip(wanted, np.split(failed, reads["first"][1:]), strict=True)
+            if has_failed.any()
+        ]
+
+    def _gather(self, reads: np.ndarray, samples: np.ndarray, rows: np.ndarray, largest: int) -> np.ndarray:
+        """Copy the pieces to the target, and return which of them failed."""
+        target, size = self._target, max(READ_BYTES, largest)
+        cuts, failed = target.cuts.take(rows), np.empty(len(rows), np.bool_)
+        # Beside frames, the decompressors have use for any core that is free.
+        is_shared = jobs.is_in_job() and len(rows) >= _MIN_PIECES_TO_SHARE and not reads["frame"].any()
+        room = self._reader.scratch(size * (1 + is_shared)).view()
+        room.flags.writeable = False
+
+        def gather(first: int, end: int, scratch: np.ndarray) -> None:
+            read_tokens(reads, first, end, samples, cuts, scratch, target.tokens, target.mask, failed)
+
+        if is_shared:
+            half = len(rows) // 2
+            jobs.share(lambda: gather(0, half, room[:size]), lambda: gather(half, len(rows), room[size:]))
+        else:
+            gather(0, len(rows), room)
+        return failed
+
 
 @dataclasses.dataclass(slots=True)
-class _SoundRun:
+class _CheckedSamples:
     """Sound samples of one shard, with their bytes."""
 
     name: str
@@ -55,7 +133,7 @@ class _SoundRun:
         )
 
     def records(self, wanted: Sequence[str]) -> Iterator[tuple[StoredRecord, list[tuple[int, int]]]]:
-        """Each record, with the samples that are taken from it and their rows."""
+        """Yield each record, with the samples that are taken from it and their rows."""
         index, header = self.index, self.index.header
         firsts = np.flatnonzero(np.diff(self.starts, prepend=-1)).tolist()
         for first, end in zip(firsts, [*firsts[1:], len(self.starts)], strict=False):
@@ -91,10 +169,10 @@ class TarReader:
 
     def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
         """Plain shards are read together. `read_into` takes all others, and judges whatever fails."""
-        reader, visits = self._bytes, Visits(self._bytes, target)
+        reader, bulk = self._bytes, BulkReader(self._bytes, target)
 
         def finish(*others: Wanted) -> None:
-            for wanted in (*visits.read(), *others):
+            for wanted in (*bulk.read(), *others):
                 self.read_into(wanted, target)
             beat()
 
@@ -113,7 +191,7 @@ class TarReader:
                     stored = None
                 if stored is None:
                     finish(part)
-                elif visits.add(part, index, stored):
+                elif bulk.add(part, index, stored):
                     finish()
         finish()
 
@@ -134,17 +212,17 @@ class TarReader:
                 target.damaged(rows[damaged], f"{problem} {STALE}", DAMAGE_ADVICE)
                 samples, rows, starts = samples[~damaged], rows[~damaged], starts[~damaged]
             try:
-                _extract(_SoundRun(shard.name, index, samples, rows, raw, starts), target)
+                _extract(_CheckedSamples(shard.name, index, samples, rows, raw, starts), target)
             except FormatError as error:
                 raise ShardError(f"Shard {shard.name}: {error}. Run `streampack index`.") from None
 
 
-def _extract(run: _SoundRun, target: Target) -> None:
+def _extract(run: _CheckedSamples, target: Target) -> None:
     header = run.index.header
     files = [file for file in header.fields if file in target.fields]
     for file in files:
-        own, common = header.fields[file], target.fields[file]
-        agree = (own.kind == "token") == (common.kind == "token") and own.shape == common.shape
+        in_shard, common = header.fields[file], target.fields[file]
+        agree = (in_shard.kind == "token") == (common.kind == "token") and in_shard.shape == common.shape
         check(agree, f"field {file!r} differs between its index and the manifest")
     per_token = [file for file in files if file in target.per_token]
     per_sample = [file for file in files if file not in per_token]
@@ -156,17 +234,17 @@ def _extract(run: _SoundRun, target: Target) -> None:
         for file in per_token:
             _copy_per_token(run, target, file)
     for file in per_sample:
-        found = run.find(_number_of(file, run))
-        target.put_files(file, run.rows, run.raw, found["start"].copy(), found["size"].copy())
+        spans = run.find(_number_of(file, run))
+        target.put_files(file, run.rows, run.raw, spans["start"].copy(), spans["size"].copy())
 
 
-def _number_of(file: str, run: _SoundRun) -> int | None:
+def _number_of(file: str, run: _CheckedSamples) -> int | None:
     names = run.index.header.names
     return names.index(file) if file in names else None
 
 
-def _read_tokens(run: _SoundRun, target: Target) -> None:
-    """Of a shard whose index has the first meaning of a record."""
+def _read_tokens(run: _CheckedSamples, target: Target) -> None:
+    """Fill in the ids and masks of a shard whose index does not require token records."""
     header, is_outdated = run.index.header, False
     if header.ids_field is None:
         for record, taken in run.records(()):
@@ -190,12 +268,12 @@ def _read_tokens(run: _SoundRun, target: Target) -> None:
         )
 
 
-def _copy_per_token(run: _SoundRun, target: Target, file: str) -> None:
+def _copy_per_token(run: _CheckedSamples, target: Target, file: str) -> None:
     """Arrays of the field's own type are copied as bytes, and those of a narrower one are converted."""
-    values, found = target.per_token[file], run.find(_number_of(file, run))
-    for code in np.unique(found["type"][found["size"] >= 0]).tolist():
-        chosen = np.flatnonzero(found["type"] == code)
-        files, cuts, dtype = found.take(chosen), target.cuts.take(run.rows[chosen]), npy.dtype_of(code)
+    values, spans = target.per_token[file], run.find(_number_of(file, run))
+    for code in np.unique(spans["type"][spans["size"] >= 0]).tolist():
+        chosen = np.flatnonzero(spans["type"] == code)
+        files, cuts, dtype = spans.take(chosen), target.cuts.take(run.rows[chosen]), npy.dtype_of(code)
         row_bytes = dtype.itemsize * math.prod(values.shape[1:])
         starts, sizes = files["start"] + files["skip"] + cuts["first"] * row_bytes, cuts["count"] * row_bytes
         if dtype == values.dtype:
@@ -207,7 +285,7 @@ def _copy_per_token(run: _SoundRun, target: Target, file: str) -> None:
         values[span_indices(cuts["place"], cuts["count"])] = stored
 
 
-def _check_cast(run: _SoundRun, file: str, stored: np.ndarray, dtype: np.dtype) -> None:
+def _check_cast(run: _CheckedSamples, file: str, stored: np.ndarray, dtype: np.dtype) -> None:
     if not holds(dtype, stored):
         raise ShardError(
             f"Shard {run.name}: field {file!r} has {stored.dtype} values that {dtype}, its type elsewhere, "
@@ -215,15 +293,17 @@ def _check_cast(run: _SoundRun, file: str, stored: np.ndarray, dtype: np.dtype) 
         )
 
 
-def _read_records(run: _SoundRun, target: Target, per_token: list[str]) -> list[str]:
-    """Fill in tokens and per-token fields. Returns the per-sample files that it has given the target too."""
+def _read_records(run: _CheckedSamples, target: Target, per_token: list[str]) -> list[str]:
+    """Fill in tokens and per-token fields, and return the per-sample files that it has filled in too."""
     header = run.index.header
     names = {file.removesuffix(".npy"): file for file in per_token}
     rules = FieldRules(per_token=names, pads={name: target.fields[file].pad for name, file in names.items()})
     used, remainders = token_names(header.field_map) | names.keys(), []
-    own_fields: list[bytes | None] = []
+    sequence_fields: list[bytes | None] = []
     for record, taken in run.records(list(names)):
-        own_fields += _of_members(run, record, taken, target) if record.folding else [None] * len(taken)
+        sequence_fields += (
+            _sequence_fields(run, record, taken, target) if record.folding else [None] * len(taken)
+        )
         samples = make_samples(record.columns, record.fields, rules, set())
         for number, row in taken:
             place = 0 if run.index.places is None else run.index.places[number]
@@ -236,13 +316,13 @@ def _read_records(run: _SoundRun, target: Target, per_token: list[str]) -> list[
             target.put_tokens(row, sample.ids, sample.mask, arrays)
         remainders += [_remainder(record, used)] * len(taken)
     if GROUP_FILE in target.fields:
-        target.put_bytes(GROUP_FILE, run.rows, own_fields)
+        target.put_bytes(GROUP_FILE, run.rows, sequence_fields)
     if "json" not in target.fields or not any(remainders):
         return [GROUP_FILE]
-    found = run.find(_number_of("json", run))
+    spans = run.find(_number_of("json", run))
     stored = [
         None if size < 0 else run.raw[start : start + size].tobytes()
-        for start, size in found[["start", "size"]].tolist()
+        for start, size in spans[["start", "size"]].tolist()
     ]
     target.put_bytes(
         "json", run.rows, [rest or whole for rest, whole in zip(remainders, stored, strict=True)]
@@ -250,21 +330,24 @@ def _read_records(run: _SoundRun, target: Target, per_token: list[str]) -> list[
     return ["json", GROUP_FILE]
 
 
-def _of_members(
-    run: _SoundRun, record: StoredRecord, taken: list[tuple[int, int]], target: Target
+def _sequence_fields(
+    run: _CheckedSamples, record: StoredRecord, taken: list[tuple[int, int]], target: Target
 ) -> list[bytes | None]:
-    """The fields of the sequence that each row takes from a group. Turns also get keys of their own."""
+    """Return the fields of the sequence that each row takes from a group.
+
+    Turns also get keys of their own.
+    """
     assert record.folding
     members, rows = record.folding.members, np.array([row for _, row in taken])
     numbers = np.searchsorted(np.cumsum(members.lengths)[:-1], target.cuts["first"][rows], "right").tolist()
     if members.are_turns:
         keys = sample_keys(run.index.key(taken[0][0]), len(members.lengths))
         target.put_bytes(KEY, rows, [keys[number].encode(errors="surrogateescape") for number in numbers])
-    return [json.dumps(own).encode() if (own := members.values[number]) else None for number in numbers]
+    return [json.dumps(values).encode() if (values := members.values[number]) else None for number in numbers]
 
 
 def _remainder(record: StoredRecord, used: set[str]) -> bytes | None:
-    """The `json` file without the keys that became tokens and per-token fields; None if it was not read."""
+    """Return the `json` file, if it was read, without the keys that became tokens and per-token fields."""
     if not record.json_keys:
         return None
     used = used | {SEQ_LENGTHS} if is_packed(record.fields) else used

@@ -53,7 +53,7 @@ class Chunk:
 
 
 def parse_chunk(data: Any, offset: int, label: str) -> tuple[Chunk, int, int]:
-    """The samples in `data`, of which the last may lack members; where parsing stopped, and why."""
+    """Return the samples in `data`, of which the last may lack members; where parsing stopped, and why."""
     raw = np.frombuffer(memoryview(data).toreadonly(), np.uint8)
     members = np.empty(len(raw) // headers.BLOCK, headers.MEMBER)
     names = np.empty(len(raw), np.uint8)
@@ -80,7 +80,7 @@ def _fill(stream: Any, buffer: memoryview, filled: int) -> int:
 
 
 def scan_chunks(stream: Any, label: str) -> Iterator[Chunk]:
-    """Reads the stream to its end. The last chunk is empty, and its offset is the end marker's."""
+    """Yield chunks until the stream ends. The last one is empty, and its offset is the end marker's."""
     buffer = memoryview(bytearray(_CHUNK_BYTES))
     offset = filled = 0
     while True:
@@ -120,7 +120,7 @@ def scan_chunks(stream: Any, label: str) -> Iterator[Chunk]:
 
 
 def iter_samples(stream: Any, label: str) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """Each sample of an uncompressed tar stream: its key, and its files by field."""
+    """Yield each sample of an uncompressed tar stream: its key, and its files by field."""
     for chunk in scan_chunks(stream, label):
         for sample in range(len(chunk)):
             yield chunk.key(sample), chunk.files(sample)

@@ -29,7 +29,7 @@ from streampack.storage.urls import is_local, join, redact
 _PATIENCE = 3600.0
 
 
-class Carried(NamedTuple):
+class KeptSidecars(NamedTuple):
     entries: list[ShardEntry]  # with their sidecars
     kinds: dict[str, ColumnKind]
     sources: dict[str, str]  # where each of those sidecars is, by its name
@@ -37,14 +37,14 @@ class Carried(NamedTuple):
 
 
 def _present(folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
-    """The URLs of the sidecars that lie beside these shards or in their place, by their shard's name."""
-    found = defaultdict(list)
+    """Return the URLs of the sidecars beside these shards or in their place, by their shard's name."""
+    urls = defaultdict(list)
     for inner in {"", *(name.rpartition("/")[0] for name in names)}:
         entries = folder.storage.entries_if_allowed(join(folder.url, inner) if inner else folder.url)
         for file in entries.files if entries else ():
             if shard := shard_of_sidecar(name := f"{inner}/{file}".lstrip("/")):
-                found[shard].append(join(folder.url, name))
-    return found
+                urls[shard].append(join(folder.url, name))
+    return urls
 
 
 def _read(url: str, entry: ShardEntry, folder: Folder) -> tuple[SidecarFile, dict[str, ColumnKind]]:
@@ -54,9 +54,9 @@ def _read(url: str, entry: ShardEntry, folder: Folder) -> tuple[SidecarFile, dic
         return file, {name: column.kind for name, column in file.columns().items()}
 
 
-def carry_sidecars(
+def keep_sidecars(
     folder: Folder, old: Manifest | None, entries: Sequence[ShardEntry], notes: list[str]
-) -> Carried:
+) -> KeptSidecars:
     """A shard keeps the sidecar that the old manifest names, or else takes the newest that lies beside it."""
     listed = {entry.name: entry.sidecar for entry in old.shards} if old else {}
     present = _present(folder, [entry.name for entry in entries])
@@ -88,7 +88,7 @@ def carry_sidecars(
         sources[name := sidecar_name(entry.name, sidecar.digest)] = url
         superseded += [each for each in beside if each != join(folder.url, name)]
     superseded += [url for name, urls in present.items() if name in listed for url in urls]
-    return Carried(kept, merge_kinds(kinds), sources, superseded)
+    return KeptSidecars(kept, merge_kinds(kinds), sources, superseded)
 
 
 def has_unfinished_job(folder: Folder) -> bool:
@@ -97,7 +97,7 @@ def has_unfinished_job(folder: Folder) -> bool:
 
 @contextlib.contextmanager
 def opened_in_turn(url: str, storage: Storage, field_map: Mapping[str, str]) -> Iterator[Folder]:
-    """The folder as it is once this machine's other processes have done with it."""
+    """Yield the folder as it is once this machine's other processes have done with it."""
     name = xxh3_128_hexdigest(redact(url).encode(errors="surrogatepass"))
     with locked(join(storage.cache_dir, f"indexes/{name}.lock"), _PATIENCE):
         yield Folder(url, storage, field_map)
@@ -105,7 +105,7 @@ def opened_in_turn(url: str, storage: Storage, field_map: Mapping[str, str]) -> 
 
 @contextlib.contextmanager
 def _turn(folder: Folder) -> Iterator[None]:
-    """Keeps writers out, where there are locks."""
+    """Keep writers out, where there are locks."""
     lock = WriterLock(join(folder.url, SCRATCH), folder.url, folder.storage) if is_local(folder.url) else None
     try:
         yield
@@ -128,7 +128,7 @@ def store_manifest(folder: Folder, place: str, manifest: Manifest) -> None:
 def beside_or_in_cache(
     folder: Folder, store: Callable[[str], None], notes: list[str], *, to_cache: bool
 ) -> str:
-    """Store a manifest and its files beside the shards if that is possible. Returns where they are."""
+    """Store a manifest and its files beside the shards if that is possible, and return where they are."""
     if not to_cache and (folder.writable or not is_local(folder.url)):
         try:
             store(folder.url)

@@ -15,8 +15,14 @@ from streampack.errors import Option, ShardError, require
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.formats.samples.tokens import ROLES, read_token_row
 from streampack.formats.tokens.byte_file import ByteFile
-from streampack.formats.tokens.documents import Documents, FileDescription, edges_of
-from streampack.formats.tokens.scanned import ScannedIndex, entry_name, index_cache
+from streampack.formats.tokens.documents import (
+    Documents,
+    FileDescription,
+    ScannedIndex,
+    edges_of,
+    entry_name,
+    index_cache,
+)
 
 _FILE_MAGIC, _STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
 _ROWS_AT_ONCE = 4096
@@ -27,10 +33,10 @@ class NoTokenColumnError(ShardError):
     """An Arrow file holds something else than token ids, such as text."""
 
 
-def open_arrow(data: ByteFile, said: FileDescription) -> tuple[np.dtype, ScannedIndex]:
-    fields = dict(sorted(said.fields.items()))
+def open_arrow(data: ByteFile, description: FileDescription) -> tuple[np.dtype, ScannedIndex]:
+    fields = dict(sorted(description.fields.items()))
     index = ScannedIndex(data, entry_name([data], fields), functools.partial(_scan, data, fields))
-    return said.agreeing(np.dtype(index.findings["dtype"]), data), index
+    return description.check_dtype(np.dtype(index.metadata["dtype"]), data), index
 
 
 @contextlib.contextmanager
@@ -44,7 +50,7 @@ def _local_copy(data: ByteFile) -> Iterator[str]:
         yield file.name
 
 
-def _scan(data: ByteFile, fields: Mapping[str, str], findings: dict[str, Any]) -> Iterator[Documents]:
+def _scan(data: ByteFile, fields: Mapping[str, str], metadata: dict[str, Any]) -> Iterator[Documents]:
     """The file is mapped, so ids are not read unless there are labels to compare with them."""
     pyarrow, done = require("pyarrow", "parquet"), 0
     with _local_copy(data) as path:
@@ -58,7 +64,7 @@ def _scan(data: ByteFile, fields: Mapping[str, str], findings: dict[str, Any]) -
                     batches = reader = pyarrow.ipc.open_stream(whole)
                     if whole[-len(_STREAM_END) :].to_pybytes() != _STREAM_END:
                         raise data.fault("is cut short: it lacks the end of an Arrow stream")
-                columns = _columns(data, reader.schema, fields, findings)
+                columns = _columns(data, reader.schema, fields, metadata)
                 for batch in batches:
                     for name in columns.values():
                         batch.column(name).validate(full=True)
@@ -72,9 +78,9 @@ def _scan(data: ByteFile, fields: Mapping[str, str], findings: dict[str, Any]) -
 
 
 def _columns(
-    data: ByteFile, schema: Any, fields: Mapping[str, str], findings: dict[str, Any]
+    data: ByteFile, schema: Any, fields: Mapping[str, str], metadata: dict[str, Any]
 ) -> dict[str, str]:
-    """The file's names of the columns that have a role, by their usual names."""
+    """Return the file's names of the columns that have a role, by their usual names."""
     types = require("pyarrow", "parquet").types
 
     def is_list(name: str) -> bool:
@@ -100,7 +106,7 @@ def _columns(
     unread = [name for name in schema.names if name not in columns.values() and is_list(name)]
     if special := sorted({RESPONSE_MASK, SEQ_LENGTHS} & {*unread}):
         raise data.fault(f"has {special[0]}, which is not read in place", _CONVERT)
-    findings["dtype"], findings["unread"] = str(schema.field(columns["input_ids"]).type.value_type), unread
+    metadata["dtype"], metadata["unread"] = str(schema.field(columns["input_ids"]).type.value_type), unread
     return columns
 
 
@@ -115,17 +121,17 @@ def _documents(data: ByteFile, rows: Any, columns: Mapping[str, str], whole: Any
             row = next(at for at, each in enumerate(column.to_pylist()) if each is None or None in each)
             raise fault(row, f"{name} has a null")
         flat[role] = column.flatten().to_numpy(zero_copy_only=False)
-        own = column.value_lengths().to_numpy().astype(np.int64)
-        if len(lengths) and (own != lengths).any():
-            raise fault((own != lengths).argmax(), f"{name} and {columns['input_ids']} differ in length")
-        lengths = own
+        sizes = column.value_lengths().to_numpy().astype(np.int64)
+        if len(lengths) and (sizes != lengths).any():
+            raise fault((sizes != lengths).argmax(), f"{name} and {columns['input_ids']} differ in length")
+        lengths = sizes
     ids, bounds = flat["input_ids"], offsets_of(lengths)
     start = ids.ctypes.data - whole.address if len(ids) else 0
     if not 0 <= start <= whole.size - ids.nbytes or start % ids.itemsize:
         raise data.fault("is compressed, so its ids cannot be read in place", _CONVERT)
     starts = start // ids.itemsize + bounds[:-1]
     try:
-        found = _read_rows(flat, lengths)
+        masks = _read_rows(flat, lengths)
     except FormatError:
         for at in range(len(lengths)):
             try:
@@ -135,7 +141,7 @@ def _documents(data: ByteFile, rows: Any, columns: Mapping[str, str], whole: Any
             except FormatError as error:
                 raise fault(at, str(error)) from None
         raise
-    mask, real = found
+    mask, real = masks
     if real is not None and not real.all():
         offsets, edges = edges_of(real, lengths)
         if (counts := np.diff(offsets)).max() > 2:
@@ -150,7 +156,7 @@ def _documents(data: ByteFile, rows: Any, columns: Mapping[str, str], whole: Any
 def _read_rows(
     flat: Mapping[str, np.ndarray], lengths: np.ndarray
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Which tokens train, and which are no padding."""
+    """Return which tokens train, and which are no padding."""
     row = read_token_row(flat)
     if (turns := flat.get("assistant_masks")) is not None:
         has_turn = run_sums(turns != 0, offsets_of(lengths)) > 0

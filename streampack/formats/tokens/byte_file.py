@@ -64,7 +64,7 @@ class ByteFile:
         return self.fault("has changed since it was opened", "Restore it, or start again.")
 
     def read(self, start: int, size: int) -> bytes:
-        """From the storage itself."""
+        """Return a range of bytes from the storage itself, past any cache."""
         if start < 0 or start + size > self.size:
             raise self.fault(f"is cut short: it has {self.size:,} bytes, and needs {start + size:,}")
         if self.is_remote:
@@ -98,11 +98,11 @@ class ByteFile:
         return b"".join(parts)
 
     def array(self, dtype: str, start: int, count: int) -> np.ndarray:
-        """`start` is in bytes."""
+        """Return `count` values from the byte `start` on."""
         return np.frombuffer(self.read_cached(start, count * np.dtype(dtype).itemsize), dtype)
 
     def blocks(self, start: int = 0) -> Iterator[bytes]:
-        """One pass over the storage itself."""
+        """Yield the file's bytes, in one pass over the storage itself."""
         for at in range(start, self.size, _PASS_BYTES):
             yield self.read(at, min(_PASS_BYTES, self.size - at))
             beat()
@@ -114,7 +114,7 @@ class ByteFile:
         out.write(self.read(extent * EXTENT_BYTES, self._extent_size(extent)))
 
     def open_extent(self, extent: int) -> int:
-        """A descriptor of the cache's copy, which the caller closes."""
+        """Return a descriptor of the cache's copy, which the caller closes."""
         name, fill = f"{self.key}-{extent}", functools.partial(self._download, extent)
         descriptor = self.storage.cache.open(name, fill)
         if os.fstat(descriptor).st_size == self._extent_size(extent):
@@ -130,7 +130,7 @@ class ByteFile:
         self.storage.cache.discard(f"{self.key}-{extent}")
 
     def fingerprint(self) -> bytes:
-        """Of the size, and of evenly spaced windows from the first byte to the last."""
+        """Return a digest of the size, and of evenly spaced windows from the first byte to the last."""
         digest, size = xxh3_128(self.size.to_bytes(8, "little")), min(_WINDOW_BYTES, self.size)
         if self.size <= _WINDOWS * _WINDOW_BYTES:
             digest.update(self.read(0, self.size))

@@ -32,8 +32,8 @@ class _Recorded(BaseModel):
     fields: dict[str, str] = {}
 
 
-def _places(data: ByteFile) -> tuple[str, str]:
-    """Beside the data, and in the cache."""
+def _checksum_urls(data: ByteFile) -> tuple[str, str]:
+    """Return where a file's checksums may be: beside the data, and in the cache."""
     folder, name = split(data.url)
     key = xxh3_128_hexdigest(redact(real_url(data.url)).encode(errors="surrogateescape"))
     return join(folder, name + CHECKSUMS), os.path.join(data.storage.cache_dir, "token-checksums", key)
@@ -46,6 +46,11 @@ def chunk_checksums(file: ByteFile) -> Iterator[int]:
         )
 
 
+def chunk_problem(file: ByteFile, chunk: int) -> str:
+    last = min((chunk + 1) * CHUNK_BYTES, file.size) - 1
+    return f"{file.name}: bytes {chunk * CHUNK_BYTES:,} to {last:,} fail their checksum."
+
+
 @dataclasses.dataclass(frozen=True)
 class Checksums:
     file: ByteFile
@@ -53,8 +58,11 @@ class Checksums:
 
     @classmethod
     def find(cls, data: ByteFile) -> "Checksums | None":
-        """The cache's come first: they are only there if the others could not be replaced."""
-        for url in reversed(_places(data)):
+        """Return a file's checksums, if any.
+
+        The cache's go first: they replace those beside read-only data.
+        """
+        for url in reversed(_checksum_urls(data)):
             if file := ByteFile.if_present(url, data.storage):
                 try:
                     return cls(file, _Recorded.model_validate(Container(_FORMAT, file.read, file.size).meta))
@@ -64,11 +72,11 @@ class Checksums:
                     raise file.fault("is damaged", "Delete it, and run `streampack index`.") from None
         return None
 
-    def complete(self, said: FileDescription) -> FileDescription:
-        """What was recorded, where nothing else is said now."""
+    def complete(self, description: FileDescription) -> FileDescription:
+        """Return the description with what was recorded, where nothing else is given now."""
         known = self.recorded.model_dump(exclude={"sizes"})
         return dataclasses.replace(
-            said, **{key: known[key] for key in known if getattr(said, key) in (None, {})}
+            description, **{key: known[key] for key in known if getattr(description, key) in (None, {})}
         )
 
     def check_sizes(self, files: Mapping[str, ByteFile]) -> None:
@@ -83,20 +91,22 @@ class Checksums:
 
     def of(self, role: str) -> np.ndarray:
         try:
-            found = Container(_FORMAT, self.file.read, self.file.size).get(role, np.uint64)
-            check(len(found) == -(-self.recorded.sizes[role] // CHUNK_BYTES), "it has too few or too many")
+            checksums = Container(_FORMAT, self.file.read, self.file.size).get(role, np.uint64)
+            check(
+                len(checksums) == -(-self.recorded.sizes[role] // CHUNK_BYTES), "it has too few or too many"
+            )
         except FormatError as error:
             raise self.file.fault(f"is damaged ({error})", "Run `streampack index` again.") from None
-        return found
+        return checksums
 
 
-def write_checksums(files: Mapping[str, ByteFile], said: FileDescription, to_cache: bool) -> str:
-    """Returns where they are. They go to the cache if they cannot lie beside the data."""
+def write_checksums(files: Mapping[str, ByteFile], description: FileDescription, to_cache: bool) -> str:
+    """Store the checksums, and return where. They go to the cache if they cannot lie beside the data."""
     sizes = {role: file.size for role, file in files.items()}
-    meta = {"sizes": sizes, **dataclasses.asdict(said)}
+    meta = {"sizes": sizes, **dataclasses.asdict(description)}
     columns = {role: np.fromiter(chunk_checksums(file), np.uint64) for role, file in files.items()}
     content, storage = b"".join(_FORMAT.encode(meta, columns)), files[DATA].storage
-    beside, cached = _places(files[DATA])
+    beside, cached = _checksum_urls(files[DATA])
     if not to_cache:
         try:
             storage.write(beside, content)

@@ -22,13 +22,14 @@ from streampack.formats.tokens.documents import (
     DocumentIndex,
     Documents,
     FileDescription,
+    ScannedIndex,
     UndescribedFileError,
     check_lengths,
     edges_of,
+    entry_name,
 )
 from streampack.formats.tokens.megatron import MAGIC
 from streampack.formats.tokens.names import companion_urls
-from streampack.formats.tokens.scanned import ScannedIndex, entry_name
 from streampack.storage.urls import split
 
 _LLMC_HEADER, _LLMC_TYPES = 1024, {20240520: (1, "<u2"), 20240801: (7, "<u4")}
@@ -69,28 +70,32 @@ class EndsIndex:
 
 
 def open_flat(
-    data: ByteFile, companions: Mapping[str, ByteFile], said: FileDescription
+    data: ByteFile, companions: Mapping[str, ByteFile], description: FileDescription
 ) -> tuple[np.dtype, DocumentIndex]:
     index: DocumentIndex
     name, listing = split(data.url)[1], companions.get("index")
     if listing and name.endswith(".ds"):
         index = EndsIndex.open(listing)
-        dtype, header, tokens = _stated_type(data, companions, said), 0, index.tokens
+        dtype, header, tokens = _declared_dtype(data, companions, description), 0, index.tokens
     else:
         dtype, header, ends_lead = _read_header(data, has_index=bool(listing))
-        dtype = _stated_type(data, companions, said) if dtype is None else said.agreeing(dtype, data)
+        dtype = (
+            _declared_dtype(data, companions, description)
+            if dtype is None
+            else description.check_dtype(dtype, data)
+        )
         if listing:
             skip = 0 if dtype is None else header // dtype.itemsize
             scan = functools.partial(_read_csv, listing, skip)
             index = ScannedIndex(data, entry_name([listing], skip), scan)
-            tokens = index.findings["tokens"]
+            tokens = index.metadata["tokens"]
         else:
-            if dtype is None or said.eos_token_id is None:
-                raise _undescribed(data, dtype, said)
+            if dtype is None or description.eos_token_id is None:
+                raise _undescribed(data, dtype, description)
             if data.size % dtype.itemsize:
                 raise data.fault(f"is cut short, or not {dtype.name}: it has {data.size:,} bytes")
-            scan = functools.partial(_find_ends, data, dtype, header, said.eos_token_id, ends_lead)
-            index = ScannedIndex(data, entry_name([data], dtype.name, said.eos_token_id), scan)
+            scan = functools.partial(_find_ends, data, dtype, header, description.eos_token_id, ends_lead)
+            index = ScannedIndex(data, entry_name([data], dtype.name, description.eos_token_id), scan)
             tokens = (data.size - header) // dtype.itemsize
     if dtype is None:
         dtype = np.dtype("<u4" if data.size > 2 * tokens else "<u2")  # both writers have only these
@@ -106,18 +111,20 @@ def open_flat(
             raise mask.fault(
                 f"has {mask.size:,} bytes for the {tokens:,} tokens of {name}", "Copy both again."
             )
-        entry = entry_name([data, *companions.values()], dtype.name, said.eos_token_id)
+        entry = entry_name([data, *companions.values()], dtype.name, description.eos_token_id)
         index = ScannedIndex(
             data, entry, functools.partial(_add_masks, index, mask, header // dtype.itemsize)
         )
     return dtype, index
 
 
-def _undescribed(data: ByteFile, dtype: np.dtype | None, said: FileDescription) -> UndescribedFileError:
+def _undescribed(
+    data: ByteFile, dtype: np.dtype | None, description: FileDescription
+) -> UndescribedFileError:
     missing = {}
     if dtype is None:
         missing["what type its ids have"] = Option("dtype", "uint16", is_example=True)
-    if said.eos_token_id is None:
+    if description.eos_token_id is None:
         missing["where its documents end"] = Option("eos_token_id", 50256, is_example=True)
     first, *others = missing.values()
     return UndescribedFileError(
@@ -128,27 +135,27 @@ def _undescribed(data: ByteFile, dtype: np.dtype | None, said: FileDescription) 
     )
 
 
-def _stated_type(
-    data: ByteFile, companions: Mapping[str, ByteFile], said: FileDescription
+def _declared_dtype(
+    data: ByteFile, companions: Mapping[str, ByteFile], description: FileDescription
 ) -> np.dtype | None:
-    """By datatrove's metadata, or else by the user."""
+    """Return the type that datatrove's metadata gives, or else the one that the user has named."""
     if (metadata := companions.get("metadata")) is None:
-        return np.dtype(said.dtype) if said.dtype else None
+        return np.dtype(description.dtype) if description.dtype else None
     first, count, *_ = [*metadata.head(1 << 16).splitlines(), b"", b""]
     _, mark, width = first.rpartition(b"|")
     if not mark:  # from before datatrove had wider ids
-        return np.dtype(said.dtype) if said.dtype else None
+        return np.dtype(description.dtype) if description.dtype else None
     if width not in (b"2", b"4") or not count.isdigit() or len(count) > 18:
         raise metadata.fault("does not give 2 or 4 bytes a token, and then their count")
     if data.size != int(count) * int(width):
         raise data.fault(
             f"has {data.size:,} bytes, but {metadata.name} describes {int(count) * int(width):,}"
         )
-    return said.agreeing(np.dtype(f"<u{int(width)}"), metadata)
+    return description.check_dtype(np.dtype(f"<u{int(width)}"), metadata)
 
 
 def _read_header(data: ByteFile, has_index: bool) -> tuple[np.dtype | None, int, bool]:
-    """The type if there is a header, its size, and whether the end-of-text id comes before each document."""
+    """Return a header's type or None, its size, and whether the end-of-text id begins each document."""
     head = data.head(_MAX_NPY_HEADER)
     magic, version, tokens = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
     if is_llmc := magic in _LLMC_TYPES:
@@ -183,7 +190,7 @@ def _npy_tokens(data: ByteFile, head: bytes) -> tuple[np.dtype, int, int]:
 def _find_ends(
     data: ByteFile, dtype: np.dtype, header: int, eos: int, ends_lead: bool, _: dict[str, Any]
 ) -> Iterator[Documents]:
-    """What follows the last end is a document too."""
+    """Yield the documents between end-of-text ids. What follows the last one is a document too."""
     start = place = header // dtype.itemsize
     is_found = False
     for block in data.blocks(header):
@@ -206,8 +213,8 @@ def _find_ends(
         yield Documents(start, np.array([place - start]))
 
 
-def _read_csv(listing: ByteFile, skip: int, findings: dict[str, Any]) -> Iterator[Documents]:
-    """Dolma's: each row begins with a document's start and end."""
+def _read_csv(listing: ByteFile, skip: int, metadata: dict[str, Any]) -> Iterator[Documents]:
+    """Yield the documents of dolma's index, in which each row begins with a start and an end."""
     done = place = 0
     with listing.storage.open(listing.url) as stored:
         rows = csv.reader(io.TextIOWrapper(gzip.GzipFile(fileobj=stored), errors="replace", newline=""))
@@ -226,16 +233,16 @@ def _read_csv(listing: ByteFile, skip: int, findings: dict[str, Any]) -> Iterato
             check_lengths(lengths := spans[:, 1] - spans[:, 0], done, listing)
             yield Documents(skip + place, lengths)
             done, place = done + len(spans), int(spans[-1, 1])
-    findings["tokens"] = place
+    metadata["tokens"] = place
 
 
 def _add_masks(index: DocumentIndex, file: ByteFile, skip: int, _: dict[str, Any]) -> Iterator[Documents]:
     for first in range(0, index.count, _DOCUMENTS_AT_ONCE):
-        found = index.read(first, min(first + _DOCUMENTS_AT_ONCE, index.count))
-        bounds = offsets_of(found.lengths)
+        documents = index.read(first, min(first + _DOCUMENTS_AT_ONCE, index.count))
+        bounds = offsets_of(documents.lengths)
         cuts = np.flatnonzero(np.diff(bounds[:-1] // _MASK_BYTES_AT_ONCE, prepend=-1)).tolist()
-        for low, high in itertools.pairwise([*cuts, len(found.lengths)]):
-            start, lengths = found.start + int(bounds[low]), found.lengths[low:high]
+        for low, high in itertools.pairwise([*cuts, len(documents.lengths)]):
+            start, lengths = documents.start + int(bounds[low]), documents.lengths[low:high]
             mask = np.frombuffer(file.read(start - skip, int(lengths.sum())), np.uint8)
             if mask.max(initial=0) > 1:
                 raise file.fault(f"has a value other than 0 and 1, at byte {start - skip + mask.argmax():,}")

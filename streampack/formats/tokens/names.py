@@ -23,7 +23,10 @@ def is_megatron_cache(name: str) -> bool:
 
 
 def data_behind(name: str) -> str | None:
-    """The file of tokens that a name stands for. An index stands for its data, even if that is gone."""
+    """Return the file of tokens that a name stands for.
+
+    An index stands for its data, even if that is gone.
+    """
     if is_data_name(name):
         return name
     if name.endswith(MEGATRON_INDEX):
@@ -48,7 +51,7 @@ def key_prefix(url: str) -> str:
 
 
 def companion_urls(url: str) -> dict[str, str]:
-    """The files that may describe a file of tokens, by their role."""
+    """Return the files that may describe a file of tokens, by their role."""
     folder, name = split(url)
     names = {}
     if name.endswith(".bin"):

@@ -11,27 +11,102 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from streampack.base.arrays import span_indices
+from streampack.base.jit import lean_kernel
 from streampack.base.lru import Lru
-from streampack.base.tables import make_table
+from streampack.base.tables import make_table, row_type
 from streampack.base.waiting import ThreadPool, beat
 from streampack.errors import ShardError
 from streampack.formats.samples.record import KEY
 from streampack.formats.shard import Wanted
+from streampack.formats.tar.kernels import read_bytes
 from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.formats.tokens.byte_file import EXTENT_BYTES, local_stamp
-from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, STALE_CHECKSUMS
-from streampack.formats.tokens.kernels import READ, TOGETHER, append_numbers, apply_edges, read_ids
+from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, STALE_CHECKSUMS, chunk_problem
 from streampack.formats.tokens.names import key_prefix
 from streampack.formats.tokens.token_file import TokenFile
-from streampack.formats.tokens.upkeep import chunk_problem
+
+# `count` ids from `start` on in a file, and their `place` among the tokens of the task.
+READ = row_type(np.int64, "descriptor", "start", "count", "place", "top_id")
+# Neighbours are read together up to this many ids, across gaps that cost less than a system call.
+TOGETHER, _GAP = 1 << 15, 1 << 11
+
+
+@lean_kernel
+def _copy_ids(source: np.ndarray, target: np.ndarray) -> Any:
+    """Copy ids, and return the largest."""
+    top = source.dtype.type(0)
+    for step in range(len(source)):
+        top = max(top, source[step])
+        target[step] = target.dtype.type(source[step])
+    return top
+
+
+@lean_kernel
+def read_ids(
+    reads: np.ndarray,
+    scratch: np.ndarray,
+    raw: np.ndarray,
+    tokens: np.ndarray,
+    mask: np.ndarray,
+    failed: np.ndarray,
+) -> None:
+    """Copy ids from files to `tokens`. A read has `failed` if it is short, or has an id above `top_id`.
+
+    `scratch` is unsigned, so that negative ids are large, and has room for TOGETHER and for any read. `raw`
+    is its bytes.
+    """
+    width, first = scratch.itemsize, 0
+    while first < len(reads):
+        descriptor, start = reads[first]["descriptor"], reads[first]["start"]
+        stop, end = start + reads[first]["count"], first + 1
+        while end < len(reads) and reads[end]["descriptor"] == descriptor:
+            next_start, next_stop = reads[end]["start"], reads[end]["start"] + reads[end]["count"]
+            if next_start < start or next_start > stop + _GAP or next_stop > start + TOGETHER:
+                break
+            stop, end = max(stop, next_stop), end + 1
+        filled = read_bytes(descriptor, start * width, raw[: (stop - start) * width]) // width
+        for at in range(first, end):
+            skip, count, place = reads[at]["start"] - start, reads[at]["count"], reads[at]["place"]
+            top = _copy_ids(scratch[skip : skip + count], tokens[place : place + count])
+            mask[place : place + count] = 1
+            failed[at] = skip + count > filled or np.uint64(top) > np.uint64(reads[at]["top_id"])
+        first = end
+
+
+@lean_kernel
+def apply_edges(
+    cuts: np.ndarray, samples: np.ndarray, offsets: np.ndarray, edges: np.ndarray, mask: np.ndarray
+) -> None:
+    for at in range(len(cuts)):
+        first, count, place = cuts[at]["first"], cuts[at]["count"], cuts[at]["place"]
+        mask[place : place + count] = 0
+        for edge in range(offsets[samples[at]], offsets[samples[at] + 1], 2):
+            low, high = max(edges[edge] - first, 0), min(edges[edge + 1] - first, count)
+            if low < high:
+                mask[place + low : place + high] = 1
+
+
+@lean_kernel
+def append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> None:
+    """Write each number's digits after the `sizes` bytes that its row of `text` holds."""
+    ten = np.uint64(10)
+    for at in range(len(numbers)):
+        number, digits, power = np.uint64(numbers[at]), 1, ten
+        while number >= power:
+            digits, power = digits + 1, power * ten
+        sizes[at] += digits
+        for digit in range(digits):
+            text[at, sizes[at] - 1 - digit] = np.uint64(48) + number % ten
+            number //= ten
+
 
 _OPEN_FILES = 64
 _TABLE_BYTES = 16 << 20  # beyond those that the last few tasks used
 _REQUESTS = 16
-_MOST_DIGITS = 19
+_MAX_DIGITS = 19
 
 
-class _Placed(NamedTuple):
+class _SampleTable(NamedTuple):
     """A shard's samples."""
 
     base: int
@@ -61,7 +136,7 @@ class _Pieces(NamedTuple):
 
 
 def _spanned(starts: np.ndarray, counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks of `size` that each span touches, end to end, and the span that each is for."""
+    """Return the blocks of `size` that each span touches, end to end, and the span that each is for."""
     firsts = starts // size
     touched = (starts + np.maximum(counts, 1) - 1) // size - firsts + 1
     return span_indices(firsts, touched), np.repeat(np.arange(len(starts)), touched)
@@ -71,7 +146,7 @@ class TokenFileReader:
     """Local files are read in place, and remote ones through the node's cache."""
 
     def __init__(self) -> None:
-        self._shards: Lru[Any, _Placed] = Lru(_TABLE_BYTES, grace=3)
+        self._shards: Lru[Any, _SampleTable] = Lru(_TABLE_BYTES, grace=3)
         self._descriptors: Lru[TokenFile, int] = Lru(_OPEN_FILES, os.close)
         # A file's checksums, and which of its chunks have passed.
         self._checked: Lru[TokenFile, tuple[np.ndarray, np.ndarray]] = Lru(_TABLE_BYTES, grace=3)
@@ -100,29 +175,29 @@ class TokenFileReader:
             if shard.is_remote:
                 self._fetch_ahead(shard.file, self._locate(shard), samples)
 
-    def _fetch_ahead(self, file: TokenFile, found: _Placed, samples: np.ndarray) -> None:
-        """Of a long document only the start: which of its pieces are coming is not known here."""
-        assert found.lengths is not None
+    def _fetch_ahead(self, file: TokenFile, table: _SampleTable, samples: np.ndarray) -> None:
+        """Request the samples' extents. Of a long one only the start, since its pieces are not known here."""
+        assert table.lengths is not None
         size = EXTENT_BYTES // file.dtype.itemsize
-        extents, _ = _spanned(found.starts(samples), np.minimum(found.lengths[samples], size), size)
+        extents, _ = _spanned(table.starts(samples), np.minimum(table.lengths[samples], size), size)
         for extent in np.unique(extents).tolist():
             if not self._requested.get((file, extent)):
                 self._requested.put((file, extent), True)
                 self._pool = self._pool or ThreadPool(_REQUESTS)
                 self._pool.submit(file.data.warm_extent, extent)  # a failure is met again when it is read
 
-    def _locate(self, shard: Any) -> _Placed:
-        if (found := self._shards.get(shard)) is None:
+    def _locate(self, shard: Any) -> _SampleTable:
+        if (table := self._shards.get(shard)) is None:
             documents, numbers = shard.file.documents(shard.run, thorough=True)
             prefix = key_prefix(shard.file.data.url).encode(errors="surrogateescape")
             lengths = documents.lengths if shard.is_remote else None
             base = int((starts := documents.starts()).min())
             offsets = (starts - base).astype(np.uint32 if starts.max() - base < 1 << 32 else np.int64)
-            found = _Placed(base, offsets, lengths, numbers, documents.edges, prefix)
-            arrays = [offsets, lengths, numbers, *(found.edges or ())]
-            self._shards.put(shard, found, 1024 + sum(each.nbytes for each in arrays if each is not None))
+            table = _SampleTable(base, offsets, lengths, numbers, documents.edges, prefix)
+            arrays = [offsets, lengths, numbers, *(table.edges or ())]
+            self._shards.put(shard, table, 1024 + sum(each.nbytes for each in arrays if each is not None))
             beat()
-        return found
+        return table
 
     def read_into(self, wanted: Wanted, target: Target) -> None:
         self.read_all([wanted], target)
@@ -141,15 +216,17 @@ class TokenFileReader:
                 beat()
 
     def _read_files(self, files: list[TokenFile], by_file: list[list[Wanted]], target: Target) -> None:
-        shards = [(wanted, self._locate(wanted.shard)) for own in by_file for wanted in own]
+        shards = [(wanted, self._locate(wanted.shard)) for of_file in by_file for wanted in of_file]
         counts = [len(wanted.rows) for wanted, _ in shards]
         rows = np.concatenate([wanted.rows for wanted, _ in shards])
-        starts = np.concatenate([found.starts(wanted.samples) for wanted, found in shards])
+        starts = np.concatenate([table.starts(wanted.samples) for wanted, table in shards])
         numbers = np.repeat([wanted.shard.run.first for wanted, _ in shards], counts) + np.concatenate(
-            [own.samples if found.numbers is None else found.numbers[own.samples] for own, found in shards]
+            [part.samples if table.numbers is None else table.numbers[part.samples] for part, table in shards]
         )
-        owners = np.repeat([at for at, own in enumerate(by_file) for _ in own], counts)
-        _put_keys([self._locate(own[0].shard).prefix for own in by_file], owners, numbers, rows, target)
+        owners = np.repeat([at for at, of_file in enumerate(by_file) for _ in of_file], counts)
+        _put_keys(
+            [self._locate(of_file[0].shard).prefix for of_file in by_file], owners, numbers, rows, target
+        )
 
         cuts, tops = target.cuts.take(rows), np.array([file.top_id for file in files])
         starts += cuts["first"]
@@ -161,9 +238,9 @@ class TokenFileReader:
         faults += (
             self._read_remote(pieces, target) if files[0].data.is_remote else self._read_local(pieces, target)
         )
-        for wanted, found in shards:
-            if found.edges is not None:
-                apply_edges(target.cuts.take(wanted.rows), wanted.samples, *found.edges, target.mask)
+        for wanted, table in shards:
+            if table.edges is not None:
+                apply_edges(target.cuts.take(wanted.rows), wanted.samples, *table.edges, target.mask)
         for damaged, problem in faults:
             target.damaged(damaged, problem, DAMAGE_ADVICE)
 
@@ -192,15 +269,15 @@ class TokenFileReader:
         size = EXTENT_BYTES // file.dtype.itemsize
         extents, owners = _spanned(pieces.reads["start"], pieces.reads["count"], size)
         for extent in np.unique(extents).tolist():
-            own, base = pieces.take(owners[extents == extent]), extent * size
-            reads = own.reads
+            in_extent, base = pieces.take(owners[extents == extent]), extent * size
+            reads = in_extent.reads
             starts = np.maximum(reads["start"], base)
             reads["count"] = np.minimum(reads["start"] + reads["count"], base + size) - starts
             reads["place"] += starts - reads["start"]
             reads["start"] = starts - base
             reads["descriptor"] = descriptor = file.data.open_extent(extent)
             try:
-                faults += self._read(own, base, target)
+                faults += self._read(in_extent, base, target)
             finally:
                 os.close(descriptor)
         return faults
@@ -235,9 +312,9 @@ class TokenFileReader:
             checksums = file.checksums.of(DATA)
             known = self._checked.put(file, (checksums, np.zeros(len(checksums), bool)), 9 * len(checksums))
         (checksums, has_passed), faults = known, []
-        own = np.arange(*np.searchsorted(pieces.owners, [owner, owner + 1]))
+        of_file = np.arange(*np.searchsorted(pieces.owners, [owner, owner + 1]))
         size = CHUNK_BYTES // file.dtype.itemsize
-        chunks, spans = _spanned(pieces.reads["start"][own], pieces.reads["count"][own], size)
+        chunks, spans = _spanned(pieces.reads["start"][of_file], pieces.reads["count"][of_file], size)
         for chunk in np.unique(chunks[~has_passed[chunks]]).tolist():
             with contextlib.suppress(ShardError):
                 file.data.storage.before_blaming(
@@ -246,7 +323,7 @@ class TokenFileReader:
                 has_passed[chunk] = True
                 continue
             problem = f"{chunk_problem(file.data, chunk)} {STALE_CHECKSUMS}"
-            faults.append((pieces.rows[own[spans[chunks == chunk]]], problem))
+            faults.append((pieces.rows[of_file[spans[chunks == chunk]]], problem))
         return faults
 
 
@@ -262,7 +339,7 @@ def _check_chunk(file: TokenFile, chunk: int, checksums: np.ndarray) -> None:
 def _put_keys(
     prefixes: list[bytes], owners: np.ndarray, numbers: np.ndarray, rows: np.ndarray, target: Target
 ) -> None:
-    room = max(map(len, prefixes)) + _MOST_DIGITS
+    room = max(map(len, prefixes)) + _MAX_DIGITS
     padded = np.frombuffer(b"".join(prefix.ljust(room) for prefix in prefixes), np.uint8).reshape(-1, room)
     text, sizes = padded.take(owners, 0), np.array([len(prefix) for prefix in prefixes])[owners]
     append_numbers(numbers, text, sizes)

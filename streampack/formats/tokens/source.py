@@ -49,13 +49,13 @@ class VirtualShard:
         return self.file.documents(self.run)[0]
 
     def _numbers(self) -> np.ndarray:
-        """Of its samples among the file's documents."""
+        """Return the numbers of its samples among the file's documents."""
         first, end, samples, *_ = self.run
         kept = None if samples == end - first else self.file.documents(self.run)[1]
         return np.arange(first, end) if kept is None else first + kept
 
     def check_tokens(self) -> None:
-        """Every sample has some."""
+        """Do nothing, since every sample of a token file has tokens."""
 
     def warm(self, *, columns: bool = False) -> None:
         self._documents()
@@ -89,7 +89,7 @@ class VirtualShard:
         return {}
 
     def content_digests(self) -> np.ndarray:
-        """They stand for a document's file and number, since its tokens would have to be read."""
+        """Return values that stand for each document's file and number, so that no token is read."""
         return self._numbers().astype(np.uint64) + np.frombuffer(self.file.fingerprint, ">u8")[0]
 
     def keys(self, samples: np.ndarray) -> list[str]:
@@ -105,7 +105,7 @@ class VirtualShard:
 
 def _shards_of(file: TokenFile) -> list[VirtualShard]:
     url, name, shards = real_url(file.data.url), file.data.name, []
-    for run in file.survey():
+    for run in file.document_runs():
         marks = run.first.to_bytes(8, "little") + run.digest.to_bytes(8, "little")
         summary = ShardSummary(
             size=run.tokens * file.dtype.itemsize,
@@ -170,5 +170,5 @@ class TokenFileFormat:
         return OpenedPath(
             [shard for _, shards in opened for shard in shards],
             token_names=token_names(self._fields),
-            has_unknown_ids=any(file.said.vocab_size is None for file, _ in opened),
+            has_unknown_ids=any(file.description.vocab_size is None for file, _ in opened),
         )

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zstandard
+from streampack.plan.plan import Plan
 
 from streampack.base.checks import FormatError
 from streampack.base.container import Container
@@ -33,7 +34,6 @@ from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.models.forms import TreeForm
 from streampack.plan.cursor import Cursor, PackStream
-from streampack.plan.plan import Plan
 from streampack.plan.steps import RankLayout
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import npy_members

@@ -7,9 +7,9 @@ import xxhash
 
 from streampack.base.container import Container
 from streampack.errors import ShardError
-from streampack.formats.tar.checksum import checksum_spans
 from streampack.formats.tar.index import INDEX_FORMAT
 from streampack.formats.tar.indexer import index_shard
+from streampack.formats.tar.kernels import checksum_spans
 from streampack.formats.tar.scan import iter_samples
 from streampack.storage.files import Storage
 from tests.formats.tar.tars import flip, write_tar

@@ -18,7 +18,7 @@ from streampack.formats.shard import Wanted
 from streampack.formats.target import Target
 from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens.documents import FileDescription
-from streampack.formats.tokens.upkeep import index_file, verify_file
+from streampack.formats.verify import index_file, verify_file
 from streampack.storage.files import Storage
 from tests.formats.tokens.writers import FORMATS, write_format
 from tests.support import make_config

@@ -63,7 +63,7 @@ def test_each_format_is_read_with_nothing_written_beside_it(tmp_path, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_is_read_across_shards_and_blocks_of_a_scan(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(token_file, "_FEWEST_DOCUMENTS", 4)
+    monkeypatch.setattr(token_file, "_MIN_DOCUMENTS", 4)
     monkeypatch.setattr(bytefile, "_PASS_BYTES", 64)
     source, samples = write_format(name, tmp_path, 30)
     assert len(open_sources(load_config(make_config([source]))).shards) == 8
@@ -184,7 +184,7 @@ def test_arrow_columns_may_have_other_names_and_unread_lists_are_named(tmp_path)
 @pytest.fixture
 def blend(tmp_path, monkeypatch):
     """Megatron's files, masked ones and tar shards; and their samples."""
-    monkeypatch.setattr(token_file, "_FEWEST_DOCUMENTS", 8)
+    monkeypatch.setattr(token_file, "_MIN_DOCUMENTS", 8)
     write_megatron(tmp_path / "web", documents := make_documents(40), "int32", "web")
     _, masked = write_format("datatrove with losses", tmp_path / "chat", 12)
     samples = by_key("web", documents) | masked | write_lengths(tmp_path / "tars", [5, 9, 3, 12])
@@ -249,7 +249,7 @@ def test_a_state_follows_moved_data_and_notices_other_ids(tmp_path):
 
 
 def test_the_survey_of_a_large_file_is_kept_until_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_file, "_WORTH_STORING", 1)
+    monkeypatch.setattr(token_file, "_MIN_DOCUMENTS_TO_CACHE", 1)
     expected = run_epoch(loader_of(source := write_megatron(tmp_path, make_documents(9))))
     with monkeypatch.context() as patch:
         patch.delattr(token_file.TokenFile, "_count")

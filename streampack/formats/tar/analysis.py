@@ -3,7 +3,9 @@
 A kernel measures the usual ones. Any other goes to the reader of token records, which reads or refuses it.
 """
 
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from streampack.base.tables import join_tables, make_table
 from streampack.errors import Option, ShardError
 from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
 from streampack.formats.samples import tokens
-from streampack.formats.samples.fields import Field
+from streampack.formats.samples.fields import Field, common_type
 from streampack.formats.samples.folded import GROUP_FILE, MEMBER
 from streampack.formats.samples.pictures import PICTURES_FILE
 from streampack.formats.samples.record import (
@@ -27,10 +29,70 @@ from streampack.formats.samples.record import (
     make_samples,
 )
 from streampack.formats.samples.stored import StoredRecord, find_record
-from streampack.formats.tar import measure
+from streampack.formats.tar import measure, npy
 from streampack.formats.tar.blocks import PictureBlocks
-from streampack.formats.tar.evidence import FieldEvidence
 from streampack.formats.tar.scan import Chunk
+
+
+@dataclasses.dataclass
+class _ArrayStats:
+    types: set[np.dtype] = dataclasses.field(default_factory=set)
+    shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    always_fits: bool = True
+
+    def as_field(self) -> Field | None:
+        if not self.always_fits or len(self.shapes) != 1:
+            return None
+        dtype, *others = sorted(self.types, key=lambda each: each.str)
+        for other in others:
+            if (common := common_type(dtype, other)) is None:
+                return None
+            dtype = common
+        return Field(kind="token", dtype=dtype.name, shape=min(self.shapes))
+
+
+class FieldInference:
+    """An array is per-token if every sample that has it has one row for each token, all of one shape."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, _ArrayStats] = defaultdict(_ArrayStats)  # by file name
+
+    def add_files(self, file: str, arrays: np.ndarray, lengths: np.ndarray) -> None:
+        """Count in some samples' files, given as rows of `measure.ARRAY`, with those samples' lengths."""
+        seen = self._seen[file]
+        seen.always_fits &= bool(((arrays["code"] > 0) & (arrays["rows"] == lengths)).all())
+        if seen.always_fits:
+            seen.types.update(map(npy.dtype_of, np.unique(arrays["code"]).tolist()))
+            seen.shapes.update(map(npy.trailing_shape, np.unique(arrays["trailing"]).tolist()))
+
+    def add_sample(self, sample: Sample, names: Iterable[str]) -> None:
+        """Count in these fields of a sample that was read in Python."""
+        for name in names:
+            seen = self._seen[f"{name}.npy"]
+            seen.always_fits &= name in sample.per_token
+            if seen.always_fits:
+                seen.types.add(sample.fields[name].dtype)
+                seen.shapes.add(sample.fields[name].shape[1:])
+
+    def describe(self, files: Iterable[str], declared: Mapping[str, Field]) -> dict[str, Field]:
+        """Return the fields of these files, and of per-token JSON keys.
+
+        A writer's `declared` word counts first.
+        """
+        fields = {file: Field(kind="sample" if file.endswith(("npy", "json")) else "bytes") for file in files}
+        fields |= {file: field for file, seen in self._seen.items() if (field := seen.as_field())}
+        for file, field in declared.items():
+            if (inferred := fields.get(file)) and field.kind != "token":
+                fields[file] = field
+            elif inferred and inferred.kind == "token" and inferred.shape == field.shape:
+                fields[file] = inferred.model_copy(update={"pad": field.pad})
+        return fields
+
+    def has_mixed_types(self, fields: Mapping[str, Field]) -> bool:
+        return any(
+            field.kind == "token" and len(self._seen[file].types) > 1 for file, field in fields.items()
+        )
+
 
 _ROLES = {
     "input_ids": measure.IDS,
@@ -48,7 +110,7 @@ class Measured(NamedTuple):
     edges: np.ndarray
 
 
-class Meaning(NamedTuple):
+class SampleLayout(NamedTuple):
     """The part of an index's header that says how to read the samples."""
 
     fields: dict[str, Field]
@@ -59,7 +121,7 @@ class Meaning(NamedTuple):
     notes: tuple[str, ...]
 
 
-class Contents:
+class SampleAnalyzer:
     """Takes a shard's chunks in order. `names` are the shard's file endings so far, by their numbers."""
 
     def __init__(
@@ -72,7 +134,7 @@ class Contents:
             for role, code in _ROLES.items()
             for file in tokens.files_for(role, field_map)
         }
-        self._evidence = FieldEvidence()
+        self._inference = FieldInference()
         self._notes: set[str] = set()
         self._all_compiled, self._has_newer_meaning, self._has_packed_rows = True, False, False
         self.untokenized = 0
@@ -84,7 +146,7 @@ class Contents:
         return np.array([self._role_of.get(name, measure.OTHER) for name in self._names], np.int64)
 
     def add(self, chunk: Chunk, numbers: np.ndarray, arrays: np.ndarray) -> Measured:
-        """`numbers` has the number of each member's ending, and `arrays` its .npy header."""
+        """Measure a chunk. `numbers` has the number of each member's ending, and `arrays` its .npy header."""
         roles, owners = self._roles()[numbers], np.repeat(np.arange(len(chunk)), np.diff(chunk.bounds))
         measures, edges, unusual = measure.measure_samples(
             chunk.raw, chunk.members, arrays, roles, chunk.bounds
@@ -104,7 +166,7 @@ class Contents:
         lengths = measured.measures["length"][offsets_of(measured.counts)[:-1]]
         for number in further:
             members = np.flatnonzero((numbers == number) & ~is_newer[owners])
-            self._evidence.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
+            self._inference.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
         self.pictures.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
         self._samples += len(measured.measures)
         return measured
@@ -117,7 +179,7 @@ class Contents:
         owners: np.ndarray,
         measures: np.ndarray,
     ) -> np.ndarray:
-        """The records that the kernel has measured, but about which it does not know enough."""
+        """Return the records that the kernel has measured, but about which it does not know enough."""
 
         def having(members: np.ndarray) -> np.ndarray:
             return np.bincount(owners[members], minlength=len(measures)) > 0
@@ -161,15 +223,15 @@ class Contents:
     def _measure_in_python(
         self, chunk: Chunk, known: Measured, records: list[int], is_newer: np.ndarray
     ) -> Measured:
-        """Also marks in `is_newer` the records whose arrays cannot be copied as they are stored."""
+        """Measure these records, and mark in `is_newer` those whose arrays cannot be copied as stored."""
         measures = [[row] for row in known.measures.tolist()]
         edges = [[run] for run in np.split(known.edges, np.cumsum(known.measures["edges"])[:-1])]
         groups = {}
         for number in records:
-            if (found := self._read(chunk, number)) is None:
+            if (decoded := self._read(chunk, number)) is None:
                 self.untokenized += 1
                 continue
-            record, samples = found
+            record, samples = decoded
             if record.folding:
                 groups[number] = record.folding.table(record.columns["loss_mask"])
             is_newer[number] = record.has_newer_meaning() or any(
@@ -179,7 +241,7 @@ class Contents:
             self._has_newer_meaning |= bool(is_newer[number])
             self._has_packed_rows |= is_packed(record.fields)
             names = [name for name in samples[0].fields if is_newer[number] or name in record.json_keys]
-            self._evidence.add_sample(samples[0], names)
+            self._inference.add_sample(samples[0], names)
             masks = [
                 np.ones(len(sample.ids), bool) if sample.mask is None else sample.mask for sample in samples
             ]
@@ -198,7 +260,7 @@ class Contents:
         )
 
     def sequence_columns(self, lengths: np.ndarray) -> dict[str, np.ndarray]:
-        """The index's columns of sequences, if any sample is a group. Any other has one sequence."""
+        """Return the index's columns of sequences, if any sample is a group. Any other has one sequence."""
         if not self._groups:
             return {}
         single = make_table(MEMBER, len(lengths), length=lengths)
@@ -206,17 +268,17 @@ class Contents:
         offsets = offsets_of(np.array([len(table) for table in tables]))
         return {"sequences": join_tables(MEMBER, tables), "sequence_offsets": offsets}
 
-    def meaning(self, declared: Mapping[str, Field]) -> Meaning:
+    def layout(self, declared: Mapping[str, Field]) -> SampleLayout:
         used_up = tokens.files_named(SEQ_LENGTHS) if self._has_packed_rows else []
         files = [name for name in self._names if name not in self._role_of and name not in used_up]
         requires = []
         if self.pictures:
             declared = {**declared, PICTURES_FILE: Field(kind="sample")}
             requires.append(WITH_PICTURES)
-        fields = self._evidence.describe(files, declared)
+        fields = self._inference.describe(files, declared)
         if self._has_newer_meaning or fields.keys() - set(files):
             requires.append(TOKEN_RECORDS)
-        if self._evidence.has_mixed_types(fields):
+        if self._inference.has_mixed_types(fields):
             requires.append(MIXED_TYPES)
         if self._groups:
             requires.append(GROUPS)
@@ -226,6 +288,8 @@ class Contents:
         ids = np.flatnonzero(roles == measure.IDS).tolist()
         masks = np.flatnonzero(np.isin(roles, [measure.MASK, measure.LABELS])).tolist()
         if not self._all_compiled or len(ids) != 1 or len(masks) > 1:
-            return Meaning(fields, None, None, False, tuple(requires), notes)
+            return SampleLayout(fields, None, None, False, tuple(requires), notes)
         mask_is_labels = bool(masks) and bool(roles[masks[0]] == measure.LABELS)
-        return Meaning(fields, ids[0], masks[0] if masks else None, mask_is_labels, tuple(requires), notes)
+        return SampleLayout(
+            fields, ids[0], masks[0] if masks else None, mask_is_labels, tuple(requires), notes
+        )
