@@ -38,6 +38,7 @@ def index(
     columns_from: Annotated[
         str | None, Option(metavar="FILE", help="Add columns from a file with a row for each sample's key.")
     ] = None,
+    encoding: Annotated[str, Option(metavar="NAME", help="The text encoding of that file.")] = "utf-8",
     cache: Annotated[
         bool, Option("--cache", help="Write to this machine's cache, not beside the shards.")
     ] = False,
@@ -74,7 +75,7 @@ def index(
             "Columns are added to shards as they are indexed. Run --field or --per-token first, on its own."
         )
     else:
-        _add_columns(listings, names(column), columns_from, cache, count, ray)
+        _add_columns(listings, names(column), columns_from, encoding, cache, count, ray)
 
 
 def _checksum(
@@ -100,6 +101,7 @@ def _add_columns(
     listings: "list[Listing]",
     columns: list[str],
     table: str | None,
+    encoding: str,
     cache: bool,
     processes: int,
     ray: str | None,
@@ -128,6 +130,7 @@ def _add_columns(
                 storage,
                 wanted,
                 table,
+                encoding=encoding,
                 to_cache=cache,
                 processes=processes,
                 ray_address=ray,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.container import Container
+from streampack.base.locks import locked
 from streampack.errors import ShardError, StorageError
 from streampack.formats.columns import SIDECAR_FORMAT, SidecarFile
 from streampack.formats.manifest import (
@@ -21,7 +22,6 @@ from streampack.formats.manifest import (
 )
 from streampack.formats.tar.folder import Folder, sidecar_errors, whole_file
 from streampack.formats.tar.names import JOB_FILE, SCRATCH, shard_of_sidecar, sidecar_name
-from streampack.storage.cache import locked
 from streampack.storage.files import Storage
 from streampack.storage.lock import BusyFolderError, WriterLock
 from streampack.storage.urls import is_local, join, redact

@@ -39,8 +39,8 @@ class ByteFile:
             if is_local(url):
                 status = storage.attempt("read", url, lambda: os.stat(url))
                 return cls(url, status.st_size, local_stamp(status), storage)
-            text, size, _ = storage.stamp(url)
-            return cls(url, storage.size(url) if size is None else size, text, storage)
+            stamp = storage.stamp(url)
+            return cls(url, storage.size(url) if stamp.size is None else stamp.size, stamp.text, storage)
 
         return storage.if_present(url, look)
 

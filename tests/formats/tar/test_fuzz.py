@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zstandard
-from streampack.plan.plan import Plan
 
 from streampack.base.checks import FormatError
 from streampack.base.container import Container
@@ -33,12 +32,13 @@ from streampack.formats.tar.scan import iter_samples
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.models.forms import TreeForm
-from streampack.plan.cursor import Cursor, PackStream
+from streampack.plan.cursor import Cursor
 from streampack.plan.steps import RankLayout
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import npy_members
 from tests.formats.tar.tars import npy, write_tar
 from tests.groups import write_groups
+from tests.plan.support import open_stream
 from tests.support import make_config
 
 ROUNDS = int(os.environ.get("STREAMPACK_FUZZ", 600))
@@ -96,9 +96,9 @@ def example_tar(folder, tar_format=tarfile.PAX_FORMAT):
 
 def fetch_all(folder, width=16):
     config = load_config(make_config(folder, width, packing={"overlong": "split"}))
-    plan = Plan(config)
-    task = Schedule(PackStream(plan), RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
-    return ShardFetcher(plan.catalog).fetch(task)
+    stream = open_stream(config)
+    task = Schedule(stream, RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
+    return ShardFetcher(stream.plan.catalog).fetch(task)
 
 
 def fuzz_tar(folder, rng):
@@ -193,9 +193,9 @@ def fuzz_groups(folder, rng):
         config = load_config(
             make_config(folder / "a.tar", 24, packing={"overlong": "truncate", "share_prefix": True})
         )
-        plan = Plan(config)
-        task = Schedule(PackStream(plan), RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 1)
-        return b"".join(ShardFetcher(plan.catalog).fetch(task).encode())
+        stream = open_stream(config)
+        task = Schedule(stream, RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 1)
+        return b"".join(ShardFetcher(stream.plan.catalog).fetch(task).encode())
 
     def lay_out(wire):
         batches = decode_batches(wire)

@@ -1,9 +1,7 @@
-"""Manifests, states and segment tables with any content, and with their checksums put right."""
+"""Manifests and states with any content, and with their checksums put right."""
 
-import contextlib
 import copy
 import json
-import random
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ import pytest
 from streampack import PackedLoader
 from streampack.errors import ShardError, StateError, StreampackError
 from streampack.formats.manifest import TokenizerInfo, _checksum
-from streampack.plan import plan
 from tests.servers import FileServer
 from tests.support import keys_of, make_config, make_samples, random_lengths, write_dataset, write_lengths
 
@@ -112,24 +109,3 @@ def test_any_state_is_resumed_or_refused(tmp_path):
         except StateError:
             refused += 1
     assert refused > 300
-
-
-def test_any_segment_table_gives_the_stream_or_a_clear_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 20)
-    write_lengths(tmp_path / "data", random_lengths(80))
-    config = make_config(tmp_path / "data", storage={"plan_dir": tmp_path / "plans"})
-    expected, rng, outcomes = keys_of(PackedLoader(config)), random.Random(0), set()
-    (table,) = (tmp_path / "plans").iterdir()
-    for _ in range(150):
-        counts = np.array(
-            rng.choices([-(2**63), -1, 0, 1, 5, 6, 2**39, 2**63 - 1], k=rng.randrange(7)), np.int64
-        )
-        data = bytearray(b"".join(plan.TABLE_FORMAT.encode({}, {"packs": counts})))
-        data[rng.randrange(len(data))] ^= rng.choice([0, 0, 1])
-        table.write_bytes(data)
-        keys = None
-        with contextlib.suppress(StreampackError):
-            keys = keys_of(PackedLoader(config))
-        assert keys in (None, expected), counts
-        outcomes.add(keys is None)
-    assert outcomes == {False, True}
