@@ -51,10 +51,10 @@ def groups_in(batch):
     return [(key, [row for _, _, row in run]) for (_, key), run in runs]
 
 
-def assert_whole(found, groups):
+def assert_whole(delivered_rows, groups):
     """Each of the groups arrives once, with all its sequences in their order."""
-    assert sorted(key for key, _ in found) == sorted(groups)
-    for key, rows in found:
+    assert sorted(key for key, _ in delivered_rows) == sorted(groups)
+    for key, rows in delivered_rows:
         for row, sequence in zip(rows, groups[key], strict=True):
             length = len(sequence["input_ids"])
             assert (row["input_ids"], row["labels"]) == (list(sequence["input_ids"]), labels_of(sequence))

@@ -28,14 +28,14 @@ from streampack.plan.packs import slots_of
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """Arrays from the wire are read-only; making all so means that one compiled kernel serves."""
+    """A read-only view, as arrays from the wire are, so that one compiled kernel serves all."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def _torch_type(values: np.ndarray) -> Any:
-    """Torch has few operations on wide unsigned integers."""
+    """The dtype in which a field is delivered. Torch has few operations on wide unsigned integers."""
     return np.int64 if values.dtype.kind == "u" and values.itemsize > 1 else values.dtype
 
 
@@ -98,7 +98,7 @@ class Collator:
         return out, (torch.from_numpy(out[0]), torch.from_numpy(out[1]), torch.from_numpy(out[2]))
 
     def collate(self, step: int) -> tuple[PackedBatch, int]:
-        """One batch, and its own number of loss tokens."""
+        """The batch at this place in the task, and its number of loss tokens on this rank."""
         packs, tree = self._batches.shape.batch_size, None
         offsets = self._pack_offsets[step * packs : (step + 1) * packs + 1]
         if self._batches.branches is None:

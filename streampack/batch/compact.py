@@ -29,13 +29,13 @@ WIRE_FORMAT = Format(b"SPBATCH\0")
 # `epoch` and `position` say where the stream stands after the step.
 STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "position")
 TOTALS = row_type(np.int64, "groups", "sequences")  # of a step, on all ranks
-OWN_NAMES = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}  # a batch's own, which no field may have
+BATCH_NAMES = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}  # a batch's own, which no field may have
 
 
 def field_name(file: str) -> str:
     """What batches call the field that is stored in files with this ending."""
     name = file.removesuffix(".npy")
-    return f"stored_{name}" if name in OWN_NAMES else name
+    return f"stored_{name}" if name in BATCH_NAMES else name
 
 
 class BatchShape(BaseModel):

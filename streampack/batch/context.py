@@ -71,7 +71,7 @@ class BatchContext:
 
     @classmethod
     def of(cls, batches: CompactBatches, spec: MicroBatchSpec, form: InputForm) -> "BatchContext":
-        """It holds nothing of the compact batches' memory."""
+        """The context of a task's batches. It holds nothing of their memory."""
         shape = batches.shape
         context = cls(_StoredKeys(*batches.files[KEY]), batches.values, spec, form, shape.pad_token_id)
         context.multiple, context.has_groups = shape.multiple, batches.branches is not None

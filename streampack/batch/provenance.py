@@ -34,7 +34,7 @@ class Provenance:
 
     @classmethod
     def of(cls, catalog: Catalog, pieces: np.ndarray, packs: Packs, step_size: int) -> "Provenance":
-        """`pieces` are those of one rank, and `packs` those of all ranks, step after step."""
+        """The provenance of one rank's `pieces`. `packs` are those of all ranks, step after step."""
         shards, sources = pieces["shard"].astype(np.intp), len(catalog.sources)
         used, places = _distinct(shards, len(catalog.shards))
         origins = make_table(
@@ -56,7 +56,7 @@ class Provenance:
         return cls(origins, labels, losses.reshape(-1, sources))
 
     def part(self, samples: slice | np.ndarray, steps: slice) -> "Provenance":
-        """It holds nothing of this one's memory."""
+        """The provenance of some samples and steps. It holds nothing of this one's memory."""
         return Provenance(
             copy_table(self.origins[samples]), self.shards, self.source_loss_tokens[steps].copy()
         )

@@ -76,7 +76,7 @@ def _as_tensor(array: Any) -> Any:
 
 
 def _from_rows(rows: list[Any]) -> _Ragged | None:
-    """None unless every row is an array or a list of numbers."""
+    """The rows end to end, or None unless every one is an array or a list of numbers."""
     kinds = set(map(type, rows))
     if kinds == {list} and (column := _from_lists(rows)):
         return column

@@ -38,7 +38,7 @@ class SequenceTable:
 
     @property
     def length(self) -> np.ndarray:
-        """Its real tokens."""
+        """Each sequence's number of real tokens."""
         return self.rows["length"]
 
     @property

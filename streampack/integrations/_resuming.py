@@ -61,7 +61,7 @@ class LoaderEpochs(Trainer):
         return -(-batches // self.args.gradient_accumulation_steps)
 
     def _batches_to_the_end(self) -> int | None:
-        """None if neither phases nor `max_passes` end the run."""
+        """The batches from here to the end of the run, or None if neither phases nor `max_passes` end it."""
         loader = self.train_dataset
         return None if loader._feed.run_end() is None else loader.count_run_steps(left=True)
 

@@ -23,7 +23,7 @@ def _logprobs_in(output: Any, micro: PackedBatch) -> torch.Tensor:
 
 
 class SourceLosses:
-    """It does nothing for fewer than two sources."""
+    """Running sums of each source's loss. It does nothing for fewer than two sources."""
 
     def __init__(self, names: list[str]) -> None:
         self._names = names if len(names) > 1 else []

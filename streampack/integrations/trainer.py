@@ -59,7 +59,7 @@ class _Inputs:
 
 
 def _model_inputs(batch: PackedBatch, fields: Iterable[str] = (), labels: bool = True) -> dict[str, Any]:
-    """Without the warning about the model's own loss, which `compute_loss` weighs rightly."""
+    """The inputs, without the warning about the model's own loss: `compute_loss` weighs that rightly."""
     batch = batch.for_model()
     return batch.model_inputs(fields, labels=False) | ({"labels": batch.labels} if labels else {})
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def resolve_device(device: Any) -> torch.device | None:
-    """None where batches stay on the host."""
+    """The device that the user named, or None if batches stay on the host."""
     try:
         device = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:

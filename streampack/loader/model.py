@@ -57,7 +57,7 @@ def _unprobed_form(processors: tuple[MediaProcessor, ...]) -> InputForm:
 
 
 def _for_ranks(form: InputForm, feed: Feed, world_size: int) -> InputForm:
-    """Even in a group of one, DDP refuses weights that a pass has not used."""
+    """The form, with blank media if DDP may wrap the model. Even on one rank, it refuses unused weights."""
     is_wrapped = world_size > 1 or (dist.is_available() and dist.is_initialized())
     return dataclasses.replace(form, needs_blank_media=is_wrapped and feed.shape.processor is not None)
 

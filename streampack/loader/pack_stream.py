@@ -52,7 +52,7 @@ def _decoded(record: Any) -> Any:
 
 
 def _copied(sample: Sample) -> Sample:
-    """The source may fill the same arrays again while the sample waits in the buffer."""
+    """A copy, since the source may fill the same arrays again while the sample waits in the buffer."""
     mask = np.ones(len(sample.ids), np.uint8) if sample.mask is None else sample.mask.astype(np.uint8)
     fields = {name: value for name, value in sample.fields.items() if name not in _TOKEN_FILES}
     fields |= {name: sample.fields[name].copy() for name in sample.per_token}

@@ -72,7 +72,7 @@ class ProcessedMedia:
 
     def encode(self) -> list[Any]:
         """Buffers that `decode` takes when they are joined."""
-        columns = {}
+        columns: Arrays = {}
         for kind, spans in enumerate(self.by_kind):
             columns |= {f"{kind}:places": as_matrix(spans.places), f"{kind}:grids": spans.grids}
             for name, array in spans.arrays.items():
@@ -81,7 +81,7 @@ class ProcessedMedia:
 
     @classmethod
     def decode(cls, data: Any) -> "ProcessedMedia":
-        """Its arrays are read-only views of the data."""
+        """The media, with arrays that are read-only views of the data."""
         columns = Container.from_buffer(_FORMAT, data)
         return cls(
             [

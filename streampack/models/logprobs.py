@@ -58,7 +58,7 @@ def sum_by_sequence(values: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
 
 
 def target_logprobs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Of [..., vocabulary] logits at [...] targets."""
+    """The log-probabilities that [..., vocabulary] logits give to [...] targets."""
     return _TargetLogprobs.apply(logits.flatten(0, -2), targets.flatten()).view(targets.shape)
 
 

@@ -33,7 +33,7 @@ class UnrunnableModelError(ConfigError):
 
 
 class RowSizes(NamedTuple):
-    """In slots, what the model will meet."""
+    """The sizes, in slots, that the model will meet."""
 
     longest: int  # sample
     usual_row: int

@@ -23,7 +23,7 @@ class ModelFailure(Exception):
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Without DDP, which would wait for a backward pass, and without compilation. FSDP must stay."""
+    """The model without compilation, and without DDP, which would wait for a backward pass. FSDP stays."""
     while True:
         if isinstance(model, DistributedDataParallel | nn.DataParallel):
             model = model.module
@@ -40,7 +40,7 @@ def find_config(model: nn.Module) -> Any:
 
 
 def logits_of(output: Any) -> torch.Tensor:
-    """From a transformers output, a dict, a tuple or a bare tensor."""
+    """The logits in a transformers output, a dict, a tuple or a bare tensor."""
     if isinstance(output, Mapping):
         candidates = [output.get("logits")]
     else:
@@ -82,7 +82,7 @@ class ModelRunner:
 
     @property
     def has_flash_attention(self) -> bool:
-        """In any of its parts."""
+        """Whether any part of the model uses flash attention."""
         configs = (vars(module).get("config") for module in self.model.modules())
         return any("flash" in str(getattr(config, "_attn_implementation", "")) for config in configs)
 

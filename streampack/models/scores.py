@@ -26,7 +26,7 @@ class Scores(NamedTuple):
 
 
 def _keeps_chosen_logits(model: Any) -> bool:
-    """Wrappers, such as PEFT's and DDP, pass the argument on."""
+    """Whether the model takes `logits_to_keep`. Wrappers, such as PEFT's and DDP, pass it on."""
     config = find_config(model)
     owners = (module for module in model.modules() if vars(module).get("config") is config)
     return config is not None and any(

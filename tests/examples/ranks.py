@@ -33,11 +33,11 @@ def run(folder, name, after):
     flags += ["--resume", out / checkpoint.format(after)] if after else ["--save-every", 1]
     result, printed = call_example(*command, *flags)
     if accumulate == 1:
-        found, model = {"losses": printed_losses(printed)}, result
+        outcome, model = {"losses": printed_losses(printed)}, result
     else:
-        found, model = {"losses": logged_losses(result, after)}, result.model
-        found["eval_loss"] = result.evaluate(PackedLoader(config))["eval_loss"]
-    return found | {"weights": get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))}
+        outcome, model = {"losses": logged_losses(result, after)}, result.model
+        outcome["eval_loss"] = result.evaluate(PackedLoader(config))["eval_loss"]
+    return outcome | {"weights": get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))}
 
 
 if __name__ == "__main__":

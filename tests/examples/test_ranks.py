@@ -43,11 +43,11 @@ def test_every_trainer_on_two_ranks_equals_one_rank_and_the_plain_loop(config, t
         model.load_state_dict(expected.weights)
         for after in STARTS[accumulate]:
             print(f"{name} after step {after}")  # shown on a failure
-            found = first[name, after]
-            expected.assert_matches(found["losses"], found["weights"], after)
-            torch.testing.assert_close(second[name, after]["weights"], found["weights"], atol=0, rtol=0)
+            outcome = first[name, after]
+            expected.assert_matches(outcome["losses"], outcome["weights"], after)
+            torch.testing.assert_close(second[name, after]["weights"], outcome["weights"], atol=0, rtol=0)
             if accumulate > 1:
-                assert found["eval_loss"] == pytest.approx(mean_loss(model, SAMPLES).item(), abs=2e-5)
+                assert outcome["eval_loss"] == pytest.approx(mean_loss(model, SAMPLES).item(), abs=2e-5)
 
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:

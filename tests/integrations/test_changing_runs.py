@@ -27,12 +27,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    found = {}
+    folders = {}
     for name in "abc":
         samples = make_samples(random_lengths(60, seed=ord(name)), name)
         samples = [sample | {"input_ids": sample["input_ids"] % VOCAB_SIZE} for sample in samples]
-        found[name] = write_dataset(tmp_path_factory.mktemp(name), [samples])
-    return found
+        folders[name] = write_dataset(tmp_path_factory.mktemp(name), [samples])
+    return folders
 
 
 def blend(sources, names="ab", loader=(), **data):

@@ -78,8 +78,8 @@ def test_the_trainer_learns_the_same_on_two_ranks_of_which_one_has_no_picture(tm
     run_python(*torchrun, "--master-port", free_port(), *script, GLOO_SOCKET_IFNAME="lo")
     expected = weights_after_an_epoch(picture_ranks.FAMILY, config)
     for rank in range(2):
-        found = torch.load(tmp_path / f"rank-{rank}.pt")
-        torch.testing.assert_close(found, [expected, expected], atol=1e-4, rtol=0)
+        saved = torch.load(tmp_path / f"rank-{rank}.pt")
+        torch.testing.assert_close(saved, [expected, expected], atol=1e-4, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

@@ -55,11 +55,11 @@ def truth(tmp_path_factory):
     }
 
 
-def assert_same(found, expected):
-    assert {name: found[0][name] for name in expected[0] if name != "epoch"} == pytest.approx(
+def assert_same(saved, expected):
+    assert {name: saved[0][name] for name in expected[0] if name != "epoch"} == pytest.approx(
         {name: value for name, value in expected[0].items() if name != "epoch"}, rel=1e-5, abs=1e-4
     )
-    torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=0)
+    torch.testing.assert_close(saved[1], expected[1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_two_ranks_equal_trl(tmp_path, shards, truth):
         tmp_path,
         GLOO_SOCKET_IFNAME="lo",
     )
-    for found in torch.load(tmp_path / "results.pt"):
-        assert_same(found, truth["sigmoid"])
+    for saved in torch.load(tmp_path / "results.pt"):
+        assert_same(saved, truth["sigmoid"])
 
 
 def sums(model):

@@ -75,9 +75,11 @@ def test_data_workers_count_padding_and_say_what_the_data_demands(blend_config, 
     config = blend_config | {"mb_spec": {"max_tokens_per_mb": 100}}
     place = {"rank": 1, "world_size": 2}
     with PackedLoader(remote(config, *blend_workers), model=toys.Convolution(), **place) as loader:
-        found = [snapshot(batch) for batch in pickle.loads(pickle.dumps(loader))]
-        assert found == [snapshot(batch) for batch in PackedLoader(config, model=toys.Convolution(), **place)]
-        assert found != [snapshot(batch) for batch in PackedLoader(config, **place)]
+        actual = [snapshot(batch) for batch in pickle.loads(pickle.dumps(loader))]
+        assert actual == [
+            snapshot(batch) for batch in PackedLoader(config, model=toys.Convolution(), **place)
+        ]
+        assert actual != [snapshot(batch) for batch in PackedLoader(config, **place)]
         small = toys.Convolution()
         small.embed = torch.nn.Embedding(100, 16)
         with pytest.raises(ConfigError, match="The data has the token id 249"):

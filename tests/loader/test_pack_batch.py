@@ -162,13 +162,13 @@ def test_common_prefixes_are_found_and_groups_that_fit_stay_whole(models, groupi
     assert sum(micro.num_tokens for micro in micros) == sum(
         tree_slots(rows[at : at + 4]) for at in range(0, 32, 4)
     )
-    assert sum(len({order[row] // 4 for row in own}) for own in indices) == 8
+    assert sum(len({order[row] // 4 for row in members}) for members in indices) == 8
     assert micros[0].global_groups == (32 if grouping == "none" else 8)
     assert max(micro.num_tokens for micro in micros) - min(micro.num_tokens for micro in micros) < 20
     for micro in micros:  # cutting again keeps trees whole
         again = micro.micro_batches(MicroBatchSpec(n_mbs=3))
-        found = [row.tolist() for part in again if part.keys for row in part.samples()["input_ids"].unbind()]
-        assert sorted(found) == sorted(rows[order[int(key)]] for key in micro.keys)
+        actual = [row.tolist() for part in again if part.keys for row in part.samples()["input_ids"].unbind()]
+        assert sorted(actual) == sorted(rows[order[int(key)]] for key in micro.keys)
 
 
 def test_a_group_that_is_too_large_is_spread_evenly(models):

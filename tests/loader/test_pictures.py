@@ -48,20 +48,20 @@ def config(tmp_path_factory):
 
 
 def pixels_of(keys):
-    own = [sample(FAMILY, int(key))[1].get("pixel_values") for key in keys if key.isdigit()]
-    return [pixels for pixels in own if pixels is not None]
+    by_sample = [sample(FAMILY, int(key))[1].get("pixel_values") for key in keys if key.isdigit()]
+    return [pixels for pixels in by_sample if pixels is not None]
 
 
 def delivered(batches):
     """All are kept before any is looked at, so that a shared buffer which is used again would show."""
-    found = []
+    snapshots = []
     for batch in list(batches):
         for part in (batch, *batch.micro_batches(MicroBatchSpec(n_mbs=2))):
             pixels, expected = part.model_inputs().get("pixel_values"), pixels_of(part.keys)
             assert torch.equal(pixels, torch.cat(expected)) if expected else pixels is None
         assert batch.field_names == []
-        found.append((snapshot(batch), batch.model_inputs()["position_ids"].tolist()))
-    return found
+        snapshots.append((snapshot(batch), batch.model_inputs()["position_ids"].tolist()))
+    return snapshots
 
 
 @pytest.mark.slow

@@ -25,8 +25,10 @@ def gradients(model, config, **place):
     (batch,) = loader
     for micro in batch.micro_batches():
         (model_loss(model, micro) * loader.world_size).backward()
-    found = [weight.grad for weight in model.parameters()]
-    return loader.input_form, [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
+    actual = [weight.grad for weight in model.parameters()]
+    return loader.input_form, [
+        each.full_tensor() if hasattr(each, "full_tensor") else each for each in actual
+    ]
 
 
 def main(folder):
@@ -41,9 +43,9 @@ def main(folder):
             kinds = [type(weight) for weight in wrapped.parameters()]
             PackedLoader(config, model=wrapped)
             assert [type(weight) for weight in wrapped.parameters()] == kinds
-            form, found = gradients(wrapped, config)
+            form, actual = gradients(wrapped, config)
             assert form == expected[0]
-            torch.testing.assert_close(found, expected[1], atol=1e-5, rtol=1e-4)
+            torch.testing.assert_close(actual, expected[1], atol=1e-5, rtol=1e-4)
 
     leaks_on_one = toys.Convolution() if dist.get_rank() else toys.WithSeqIdx()
     assert PackedLoader(config, model=leaks_on_one).input_form.is_padded

@@ -34,10 +34,10 @@ def test_it_equals_sdpa_and_attends_inside_samples_only(data, monkeypatch, archi
         return attend(query, *arguments, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    found = model(**micro.model_inputs(labels=False)).logits
+    actual = model(**micro.model_inputs(labels=False)).logits
     assert max(widths) == micro.max_seqlen < micro.input_ids.shape[1]
     model.set_attn_implementation("sdpa")
-    torch.testing.assert_close(model(**micro.model_inputs(labels=False)).logits, found, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(**micro.model_inputs(labels=False)).logits, actual, atol=1e-4, rtol=0)
     assert max(widths) == micro.input_ids.shape[1]
 
 

@@ -28,18 +28,18 @@ def test_values_and_gradients_line_up_with_the_samples(data, model, monkeypatch)
     (batch,) = PackedLoader(load_config(data[0], ["loader.batch_size=5"]), model=model)
     for part in [batch, *batch.micro_batches()]:
         logits = torch.randn(*part.for_model().input_ids.shape, 256, requires_grad=True)
-        found, expected, samples = token_logprobs(logits, part), plainly(logits, part), part.samples()
-        assert [len(row) for row in found.unbind()] == [len(data[1][key]) for key in part.keys]
-        torch.testing.assert_close(found.values(), torch.cat(expected).float())
-        weighted = (found * samples["input_ids"]).values().sum()  # which needs one ragged size
+        actual, expected, samples = token_logprobs(logits, part), plainly(logits, part), part.samples()
+        assert [len(row) for row in actual.unbind()] == [len(data[1][key]) for key in part.keys]
+        torch.testing.assert_close(actual.values(), torch.cat(expected).float())
+        weighted = (actual * samples["input_ids"]).values().sum()  # which needs one ragged size
         plain = (torch.cat(expected) * samples["input_ids"].values()).sum()
         torch.testing.assert_close(*(torch.autograd.grad(total / 100, logits) for total in (weighted, plain)))
 
 
 def test_masked_tokens_count_and_a_dummy_still_reaches_the_logits(tmp_path):
     batch, _ = awkward_batch(tmp_path)
-    found = token_logprobs(torch.zeros(*batch.input_ids.shape, 256), batch)
-    assert all(row[0] == 0 and (row[1:] == -torch.tensor(256.0).log()).all() for row in found.unbind())
+    actual = token_logprobs(torch.zeros(*batch.input_ids.shape, 256), batch)
+    assert all(row[0] == 0 and (row[1:] == -torch.tensor(256.0).log()).all() for row in actual.unbind())
     dummy = batch.micro_batches()[-1]
     logits = torch.zeros(*dummy.input_ids.shape, 256, requires_grad=True)
     token_logprobs(logits, dummy).values().sum().backward()
@@ -62,8 +62,8 @@ def test_no_float32_copy_of_the_logits_is_made(data, monkeypatch):
     (batch,) = PackedLoader(data[0])
     logits = torch.randn(*batch.input_ids.shape, 256).bfloat16().requires_grad_()
     with Largest() as largest:
-        found = token_logprobs(logits, batch).values()
-        found.sum().backward()
+        actual = token_logprobs(logits, batch).values()
+        actual.sum().backward()
     assert largest.size == 4096 < logits.numel() / 8
-    assert (found.dtype, logits.grad.dtype) == (torch.float32, torch.bfloat16)
-    torch.testing.assert_close(found, torch.cat(plainly(logits, batch)).float())
+    assert (actual.dtype, logits.grad.dtype) == (torch.float32, torch.bfloat16)
+    torch.testing.assert_close(actual, torch.cat(plainly(logits, batch)).float())

@@ -30,9 +30,9 @@ def test_losses_and_gradients_equal_a_loop_over_samples(tmp_path, dtype):
             counts.append(int((targets != -100).sum()))
         means = torch.stack([total / max(count, 1) for total, count in zip(sums, counts, strict=True)])
 
-        found = packed_loss(logits, batch)
-        assert found.sample_tokens.tolist() == counts
-        for ours, theirs in ((found.loss, sum(sums) / all_tokens), (found.sample_losses, means)):
+        actual = packed_loss(logits, batch)
+        assert actual.sample_tokens.tolist() == counts
+        for ours, theirs in ((actual.loss, sum(sums) / all_tokens), (actual.sample_losses, means)):
             torch.testing.assert_close(ours, theirs)
             gradients = (torch.autograd.grad(x.sum(), logits, retain_graph=True) for x in (ours, theirs))
             torch.testing.assert_close(*gradients)
@@ -45,10 +45,10 @@ def test_nothing_to_learn_gives_zero_and_no_nan(tmp_path):
     assert masked.global_loss_tokens == 0
     for batch, zeros in ((dummy, []), (masked, [0])):
         logits = random_logits(batch)
-        found = packed_loss(logits, batch)
-        found.loss.backward()
-        assert found.loss == 0 and not logits.grad.any()
-        assert found.sample_losses.tolist() == found.sample_tokens.tolist() == zeros
+        actual = packed_loss(logits, batch)
+        actual.loss.backward()
+        assert actual.loss == 0 and not logits.grad.any()
+        assert actual.sample_losses.tolist() == actual.sample_tokens.tolist() == zeros
 
 
 def test_shifted_logits_are_refused(tmp_path):

@@ -101,8 +101,8 @@ def test_block_mask_lists_the_blocks_that_torch_finds_in_the_dense_mask(batches,
         assert ours.shape == theirs.shape
         for kind in ("kv", "full_kv", "q", "full_q"):
             names = f"{kind}_num_blocks", f"{kind}_indices"
-            found, expected = (listed(*(getattr(mask, name) for name in names)) for mask in (ours, theirs))
-            assert found == expected
+            actual, expected = (listed(*(getattr(mask, name) for name in names)) for mask in (ours, theirs))
+            assert actual == expected
 
 
 def test_block_size_must_be_positive(batches):

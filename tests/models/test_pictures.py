@@ -65,9 +65,9 @@ def test_every_family_gives_what_its_samples_give_alone(family, config_of):
 def test_pixels_equal_the_processors_to_the_last_bit(family, config_of):
     batch = PackedLoader(config_of(family)).peek()
     assert batch.media[0].tensors["pixel_values"].dtype == torch.uint8
-    own = [sample(family, int(key))[1] for key in batch.keys]
+    by_sample = [sample(family, int(key))[1] for key in batch.keys]
     expected = torch.cat(
-        [each["pixel_values"] for each in own if "pixel_values" in each], int(family == "idefics3")
+        [each["pixel_values"] for each in by_sample if "pixel_values" in each], int(family == "idefics3")
     )
     assert torch.equal(batch.model_inputs(labels=False)["pixel_values"], expected)
     moved = batch.micro_batches()[0].to("meta").model_inputs(labels=False)

@@ -209,7 +209,10 @@ def test_samples_beyond_the_learned_positions_are_refused_and_wider_rows_are_not
 
 
 def test_padded_rows_fit_the_learned_positions_where_each_pack_has_one_sample(tmp_path):
-    samples = {key: own["input_ids"].tolist() for key, own in write_lengths(tmp_path, [2]).items()}
+    samples = {
+        key: written_sample["input_ids"].tolist()
+        for key, written_sample in write_lengths(tmp_path, [2]).items()
+    }
     model = tiny_model("gpt2", n_positions=40)
     loader = PackedLoader(make_config(tmp_path, 64, loader={"batch_size": 2}))
     loader.set_model(model, padded=True)

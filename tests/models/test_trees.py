@@ -44,7 +44,9 @@ def one_batch(folder, model, multiple=1):
 
 
 def assert_as_alone(model, batch, groups):
-    alone = {key: [logprobs_alone(model, each["input_ids"]) for each in own] for key, own in groups.items()}
+    alone = {
+        key: [logprobs_alone(model, each["input_ids"]) for each in members] for key, members in groups.items()
+    }
     masked = [
         row[each["loss_mask"] != 0]
         for key in groups
@@ -58,14 +60,14 @@ def assert_as_alone(model, batch, groups):
         for part in parts:
             output = model(**part.model_inputs(labels=False))
             logits = getattr(output, "logits", output)
-            found = token_logprobs(logits, part)
+            actual = token_logprobs(logits, part)
             rows = [row for key in dict.fromkeys(part.keys) for row in alone[key]]
-            torch.testing.assert_close(found.values(), torch.cat([torch.empty(0), *rows]), atol=1e-4, rtol=0)
+            torch.testing.assert_close(actual.values(), torch.cat([torch.empty(0), *rows]), atol=1e-4, rtol=0)
             trains = part.samples()["labels"] != -100
-            by_rows -= (found * trains).values().sum() / part.global_loss_tokens
+            by_rows -= (actual * trains).values().sum() / part.global_loss_tokens
             sums = -(packed := packed_loss(logits, part)).sample_losses * packed.sample_tokens
             assert sums.tolist() == pytest.approx(
-                [row.sum().item() for row in (found * trains).detach().unbind()] if rows else [], abs=1e-4
+                [row.sum().item() for row in (actual * trains).detach().unbind()] if rows else [], abs=1e-4
             )
         for loss in (by_rows, sum(model_loss(model, part) for part in parts)):
             loss.backward()
@@ -175,18 +177,18 @@ def test_every_back_ends_arguments_give_each_sequence_its_own_attention(tmp_path
     torch.manual_seed(0)
     tensors = torch.randn(3, *batch.input_ids.shape, 2, 8)
     expected = []
-    for own in zip(*(batch.by_sample(each).unbind() for each in tensors), strict=True):
-        back = torch.arange(len(own[0]))[:, None] - torch.arange(len(own[0]))
-        expected.append(attend(*own, (back >= 0) & (back < (window or 99))))
+    for members in zip(*(batch.by_sample(each).unbind() for each in tensors), strict=True):
+        back = torch.arange(len(members[0]))[:, None] - torch.arange(len(members[0]))
+        expected.append(attend(*members, (back >= 0) & (back < (window or 99))))
     by_head, (query, key, value) = tensors.transpose(2, 3), tensors.flatten(1, 2)
     index, arguments = gathered_key_arguments(batch)
     dense, blocks = additive_mask(batch, window=window), block_mask(batch, 4, window)
-    for found in (
+    for actual in (
         F.scaled_dot_product_attention(*by_head, dense).transpose(1, 2),
         flex_attention(*by_head, block_mask=blocks).transpose(1, 2),
         flash(query, key[index], value[index], window or 99, **arguments).view_as(tensors[0]),
     ):
-        torch.testing.assert_close(batch.by_sample(found).values(), torch.cat(expected))
+        torch.testing.assert_close(batch.by_sample(actual).values(), torch.cat(expected))
     # A compiled kernel goes by the lists of blocks, which the uncompiled one above ignores.
     seen = (dense == 0).unflatten(3, (-1, 4)).unflatten(2, (-1, 4))
     assert (blocks.to_dense().bool() | ~seen.any(5).any(3)).all()

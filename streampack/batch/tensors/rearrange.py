@@ -126,7 +126,7 @@ def restore_order(outputs: Any, indices: Sequence[Sequence[int]], like: str | No
 def _as_given(
     parts: list[Any], order: np.ndarray, indices: RolloutIndices, like: str | None
 ) -> Tensor | None:
-    """None if the outputs do not have a value for each token."""
+    """The outputs in the rollouts' layout, or None if they do not have a value for each token."""
     if not all(getattr(part, "layout", None) == torch.jagged and ragged_dim_of(part) == 1 for part in parts):
         return None
     joined, lengths = _concatenate(parts), indices.lengths

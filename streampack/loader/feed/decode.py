@@ -8,7 +8,7 @@ from typing import Any
 from streampack.base.checks import check
 from streampack.base.npy import read_array
 from streampack.base.waiting import beat
-from streampack.batch.compact import OWN_NAMES, CompactBatches, field_name
+from streampack.batch.compact import BATCH_NAMES, CompactBatches, field_name
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, InputError, require
 from streampack.formats.samples.folded import GROUP_FILE
@@ -98,12 +98,12 @@ class Decoder:
                 holds_ids = "input_ids" in value or not set(hidden).isdisjoint(
                     value.keys() - {"labels", "loss_mask"}
                 )
-                taken = OWN_NAMES | set(map(field_name, batches.shape.fields))
+                taken = BATCH_NAMES | set(map(field_name, batches.shape.fields))
                 for name, inner in value.items():
                     if not (holds_ids and name in hidden):
                         values[f"stored_{name}" if name in taken else name] = inner
             elif file == GROUP_FILE:
-                taken = OWN_NAMES | set(map(field_name, batches.per_token))
+                taken = BATCH_NAMES | set(map(field_name, batches.per_token))
                 values |= {
                     f"stored_{name}" if name in taken else name: inner for name, inner in value.items()
                 }

@@ -9,7 +9,7 @@ import numpy as np
 from streampack.base.checks import FormatError, check
 from streampack.base.seeding import borrowed_generators, seed_generators
 from streampack.base.waiting import beat
-from streampack.batch.compact import OWN_NAMES, CompactBatches, field_name
+from streampack.batch.compact import BATCH_NAMES, CompactBatches, field_name
 from streampack.errors import InputError, StreampackError
 from streampack.formats.samples.fields import holds, widened
 from streampack.formats.samples.record import KEY, number_rows
@@ -45,7 +45,7 @@ def transformed(batches: CompactBatches, transform: Transform, seed: int) -> Com
         for name in files:
             arrays[name] = _with_rows(arrays[name], span, after[name], name, key)
         batches.values[sample] = {
-            name: value for name, value in after.items() if name not in OWN_NAMES and name not in arrays
+            name: value for name, value in after.items() if name not in BATCH_NAMES and name not in arrays
         }
     per_token = {file: arrays[name] for name, file in files.items()}
     fields = batches.shape.fields | {

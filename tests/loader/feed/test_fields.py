@@ -53,20 +53,22 @@ def test_every_field_stays_with_its_sample(tmp_path, kind):
             batch.fields["advantage"], torch.where(batch.input_ids > 0, batch.input_ids / 8, -1)
         )
         for part in (batch, *batch.micro_batches()):
-            found = part.samples()
+            actual = part.samples()
             for at, key in enumerate(part.keys):
-                number, ids = int(key[1:]), found["input_ids"][at]
-                assert torch.equal(found["advantage"][at], ids / 8)
-                assert found["grid"][at].tolist() == [[token, token + 1, token + 2] for token in ids.tolist()]
-                assert (found["reward"][at].item(), found["tags"][at]) == (
+                number, ids = int(key[1:]), actual["input_ids"][at]
+                assert torch.equal(actual["advantage"][at], ids / 8)
+                assert actual["grid"][at].tolist() == [
+                    [token, token + 1, token + 2] for token in ids.tolist()
+                ]
+                assert (actual["reward"][at].item(), actual["tags"][at]) == (
                     number / 10,
                     samples[number]["tags"],
                 )
-                assert (found["embedding"][at].tolist(), found["wav"][at]) == (
+                assert (actual["embedding"][at].tolist(), actual["wav"][at]) == (
                     [number] * 2,
                     samples[number]["wav"],
                 )
-                assert not number % 2 or found["txt"][at] == f"é{number}"
+                assert not number % 2 or actual["txt"][at] == f"é{number}"
                 tokens += len(ids)
     assert tokens == 2 * sum(len(sample["input_ids"]) for sample in samples)
 
@@ -107,15 +109,15 @@ def test_safe_decoders_run_and_pickles_stay_bytes(tmp_path, monkeypatch):
     write_dataset(tmp_path, [[{"input_ids": [1], **files}]])
     for images in (None, "torchrgb8"):
         (batch,) = PackedLoader(make_config(tmp_path, loader={"decode_images": images, "num_workers": 1}))
-        found = batch.samples()
-        assert [found[name][0] for name in ("cls", "txt.gz", "pkl", "pth", "pyd.gz")] == [
+        actual = batch.samples()
+        assert [actual[name][0] for name in ("cls", "txt.gz", "pkl", "pth", "pyd.gz")] == [
             7,
             "hi",
             trap,
             trap,
             trap,
         ]
-        assert found["png"][0].shape == (3, 2, 3) if images else found["png"][0] == files["png"]
+        assert actual["png"][0].shape == (3, 2, 3) if images else actual["png"][0] == files["png"]
     assert not (tmp_path / "unpickled").exists()
 
 
@@ -167,7 +169,9 @@ def test_in_a_joined_row_a_transform_must_keep_the_loss_on_a_samples_first_token
     config = make_config(tmp_path, 4, data={"shuffle": False}, packing=packing)
 
     def without_loss_on(token):
-        loader = PackedLoader(config, transform=lambda own: own | {"loss_mask": own["input_ids"] != token})
+        loader = PackedLoader(
+            config, transform=lambda given: given | {"loss_mask": given["input_ids"] != token}
+        )
         return loader.peek()
 
     assert without_loss_on(1).labels.tolist() == [[-100, 2, 3, 4]]

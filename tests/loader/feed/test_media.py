@@ -27,7 +27,7 @@ def test_a_transform_may_not_move_tiles_to_other_rows_and_columns(tmp_path):
 
     def load(change):
         return PackedLoader(
-            config, transform=lambda own: own | {"pictures": [change(*own["pictures"])]}
+            config, transform=lambda given: given | {"pictures": [change(*given["pictures"])]}
         ).peek()
 
     assert load(lambda image: image.reduce(2)).num_pictures == 1
@@ -38,7 +38,7 @@ def test_a_transform_may_not_move_tiles_to_other_rows_and_columns(tmp_path):
 def test_a_rank_with_only_filler_does_not_miss_a_field_that_a_transform_adds(tmp_path):
     config = make_config(write_samples(tmp_path, "llava", [0]))
     (real,), (filler,) = (
-        PackedLoader(config, rank=rank, world_size=2, transform=lambda own: own | {"weight": 2.0})
+        PackedLoader(config, rank=rank, world_size=2, transform=lambda given: given | {"weight": 2.0})
         for rank in range(2)
     )
     assert real.model_inputs(["weight"])["weight"].tolist() == [2]

@@ -90,12 +90,12 @@ def write_samples(folder, family, numbers=None, info=None):
 
 
 def take_gradients(model):
-    found = {
+    gradients = {
         name: torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in model.named_parameters()
     }
     model.zero_grad()
-    return found
+    return gradients
 
 
 def one_by_one(model, family, keys):

@@ -38,11 +38,11 @@ def main(folder):
                 both = [None, None]
                 dist.all_gather_object(both, (batch.keys, batch.num_pictures))
                 pictures.append(sorted(count for _, count in both))
-                found = take_gradients(model)
+                actual = take_gradients(model)
                 if wrap is shard:
-                    found = {name: gradient.full_tensor() for name, gradient in found.items()}
+                    actual = {name: gradient.full_tensor() for name, gradient in actual.items()}
                 expected = one_by_one(plain, family, both[0][0] + both[1][0])[1]
-                torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-4)
+                torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-4)
             assert sorted(pictures) == [[0, 0], [0, 1]]
     print("all held", flush=True)
 
