@@ -34,8 +34,8 @@ START_SECONDS = 300
 @contextlib.contextmanager
 def worker(folder, config):
     """Yields the process and its URL."""
-    with tempfile.TemporaryDirectory(dir=folder) as own:
-        path, log = Path(own, "config.json"), Path(own, "log")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        path, log = Path(scratch, "config.json"), Path(scratch, "log")
         path.write_text(json.dumps(config))
         command = [sys.executable, "-m", "streampack", "serve", path, "--port", "0"]
         with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
@@ -57,8 +57,8 @@ class TimedFeed(RemoteFeed):
         super().__init__(config, deal, Decoder())
         self._latencies = latencies
 
-    def _request(self, cursor):
-        began, call = time.perf_counter(), super()._request(cursor)
+    def _request(self, cursor, steps):
+        began, call = time.perf_counter(), super()._request(cursor, steps)
         call.future.add_done_callback(lambda _: self._latencies.append(time.perf_counter() - began))
         return call
 
@@ -91,8 +91,8 @@ def one_trainer(folder, shards, tokens):
         )
 
         def epoch(counts):
-            if (found := sum(counts)) != tokens:
-                sys.exit(f"An epoch had {found} tokens, not {tokens}.")
+            if (delivered := sum(counts)) != tokens:
+                sys.exit(f"An epoch had {delivered} tokens, not {tokens}.")
 
         seconds = race(
             {
@@ -148,13 +148,13 @@ def many_ranks(folder, shards, tokens):
             )
             return results
 
-        found = run("one epoch, in which one of two is killed", [0])
+        digests = run("one epoch, in which one of two is killed", [0])
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
     stream = MixedStream(Planner(served))
     tasks = (Schedule(stream, deal, MicroBatchSpec()).tasks(Cursor(0, 0)) for deal in deals)
     fetcher = ShardFetcher(stream.plan.catalog)
-    if not moved or found != [consume(map(fetcher.fetch, own)) for own in tasks]:
+    if not moved or digests != [consume(map(fetcher.fetch, of_rank)) for of_rank in tasks]:
         sys.exit("No rank met the killed worker, or a rank's tokens differ from local ones.")
     header = ["Run", "Requests", "Median ms", "p99 ms", "M tokens/s", "MiB after each epoch"]
     table(f"{RANKS} ranks that ask as fast as they can", header, rows)

@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import math
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,25 +12,28 @@ from pydantic import BaseModel
 
 from streampack.base.lru import Lru
 from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.errors import StateError, StreampackError
 from streampack.loader.feed import protocol
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.run_updates import max_steps
 from streampack.loader.feed.schedule import Schedule, Task
-from streampack.plan.changes import carried_over
 from streampack.plan.cursor import Cursor
+from streampack.plan.overlong import OverlongCounts
+from streampack.plan.planner import Planner
 from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,
-    MAX_REQUEST_BYTES,
-    RUN_BYTES,
-    SPARE_SOURCES,
     Limits,
     Refusal,
+    max_request_bytes,
 )
 from streampack.service.streams import Streams
+
+_MAX_INDEXES_UNASKED = 256  # that are read at the start, to count what `packing.overlong` does
 
 
 class Reply(NamedTuple):
@@ -46,14 +49,15 @@ class Reply(NamedTuple):
 
 
 class Engine:
-    """For several threads: they plan one at a time, and fetch side by side with a reader each."""
+    """Answers the requests of several threads, which plan one at a time and fetch side by side."""
 
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
-        self._streams, self._lock, self._local = Streams(config), threading.Lock(), threading.local()
-        self._plan = plan = self._streams.plan
-        run_bytes = RUN_BYTES * (len(config.data.sources) + SPARE_SOURCES) * config.data.lanes
-        self.max_request_bytes = MAX_REQUEST_BYTES + run_bytes
+        self._plan = plan = Planner(config, open_sources(config))
+        self._streams, self._lock, self._local = Streams(plan), threading.Lock(), threading.local()
+        data = config.data
+        self.max_request_bytes = max_request_bytes(len(data.sources), data.lanes, len(plan.catalog.shards))
+        self._overlong: OverlongCounts | None = None
         self._schedules: Lru[tuple[RankLayout, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
 
@@ -61,7 +65,9 @@ class Engine:
         """Load or compile the kernels, so that no trainer waits for that."""
         deal, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
-            with self._planning(time.monotonic()):
+            with self._planning(math.inf):
+                self._streams.of(None).start()
+                self._overlong_if_cheap()
                 schedule = Schedule(self._streams.of(None), deal, spec)
                 for layout in ("padded", "packed"):
                     schedule.count_as(layout)
@@ -71,7 +77,7 @@ class Engine:
     @contextlib.contextmanager
     def _planning(self, arrived: float) -> Iterator[None]:
         with self._lock:
-            self._streams.ration.begin(arrived)
+            self._streams.deadline.start(arrived)
             yield
 
     def _fetcher(self, *, skip: bool) -> ShardFetcher:
@@ -79,6 +85,14 @@ class Engine:
         if not hasattr(self._local, name):
             setattr(self._local, name, ShardFetcher(self._plan.catalog, skip=skip))
         return getattr(self._local, name)
+
+    def _overlong_if_cheap(self) -> OverlongCounts | None:
+        """The counts, if they are known or take few indexes. A trainer then never has to ask for them."""
+        if self._overlong is None:
+            table = self._plan.pieces.at(min(self._plan.config.widths))
+            if sum(map(table.is_cut, range(len(self._plan.catalog.shards)))) <= _MAX_INDEXES_UNASKED:
+                self._overlong = self._plan.overlong()
+        return self._overlong
 
     def _optional_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self._settings.items() if key in protocol.OPTIONAL_SETTINGS}
@@ -146,15 +160,15 @@ class Engine:
     def describe(self, request: protocol.RankRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             schedule = self._schedule(request)
-            demands = Demands.of(self._plan, exact=False)
-        description = protocol.Description(
-            facts=self.facts,
-            source_names=self._plan.names,
-            shape=schedule.shape,
-            steps=schedule.steps_per_task,
-            demands=demands,
-            optional_settings=self._optional_settings(),
-        )
+            description = protocol.Description(
+                facts=self.facts,
+                start=self._streams.of(None).start(),
+                shape=schedule.shape,
+                steps=schedule.steps_per_task,
+                demands=Demands.of(self._plan, exact=False),
+                overlong=self._overlong_if_cheap(),
+                optional_settings=self._optional_settings(),
+            )
         return Reply.of(description)
 
     def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
@@ -165,24 +179,24 @@ class Engine:
     def progress(self, request: protocol.ProgressRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             run = self._streams.of(request.origin).saved_at(Cursor(request.epoch, request.position))
-        return Reply.of(protocol.RunAnswer(run=run))
+        return Reply.of(run)
 
     def carry(self, request: protocol.CarryRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             try:
-                run, changes = carried_over(self._plan, request.run)
+                stream = self._streams.of(request.run)
+                return Reply.of(protocol.CarryAnswer(start=stream.start(), changes=stream.changes))
             except StateError as error:
-                return Reply.of(protocol.RunAnswer(run=request.run, problem=str(error)))
-        return Reply.of(protocol.RunAnswer(run=run, changes=changes))
+                return Reply.of(protocol.CarryAnswer(problem=str(error)))
 
     def end(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
             return Reply.of(protocol.RunEnd(end=self._streams.of(request.origin).end()))
 
-    def summary(self, request: protocol.Request, arrived: float) -> Reply:
+    def overlong(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            plan = self._streams.of(request.origin).plan
-            return Reply.of(protocol.Summary(overlong=plan.overlong(), sources=plan.shares()))
+            self._overlong = self._plan.overlong()
+        return Reply.of(protocol.OverlongAnswer(overlong=self._overlong))
 
     def demands(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
@@ -191,7 +205,8 @@ class Engine:
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         schedule.count_as(request.layout)
-        steps, size = min(request.steps, schedule.steps_from(cursor)), schedule.deal.global_batch_size
+        steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream.plan))
+        size = schedule.deal.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
             if size > MAX_EPOCHS_PER_ANSWER * packs and not schedule.stream.is_over(cursor.epoch + 1):
@@ -204,15 +219,17 @@ class Engine:
 
     def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            task, plan = self._task(request), self._plan
-            epoch_packs = self._streams.of(request.origin).known_packs(request.epoch)
-        if plan.catalog.is_remote or plan.catalog.is_compressed:
+            task, stream = self._task(request), self._streams.of(request.origin)
+            cursors = protocol.cursors_after(task.steps, task.end)
+            updates = stream.updates(Cursor(request.epoch, request.position), cursors)
+            epoch_packs = stream.known_packs(request.epoch)
+        if self._plan.catalog.is_remote or self._plan.catalog.is_compressed:
             # All of the task's extents at once; the trainer's prefetch does the rest.
             task = dataclasses.replace(task, ahead=task.packs.pieces)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())
         return Reply(
-            batches.encode(),
+            protocol.join_answer(batches.encode(), updates),
             "application/octet-stream",
             tokens,
             int(batches.skipped.sum()),

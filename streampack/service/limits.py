@@ -6,12 +6,12 @@ from streampack.errors import StreampackError
 from streampack.loader.feed.protocol import Problem
 
 MAX_REQUEST_BYTES = 16 << 10
-# A request also has room for a saved run: so much for each lane of each source, and of so many
-# more that the run may once have had.
-RUN_BYTES, SPARE_SOURCES = 2 << 10, 256
+# A request also has room for a saved run: so much for each lane of each path, and of so many more that the
+# run may once have had; for each shard; and for what a converted state lists as half read.
+_LANE_BYTES, _SPARE_PATHS, _SHARD_BYTES, _CONVERTED_BYTES = 2 << 10, 256, 8, 4 << 20
 MAX_GLOBAL_BATCH_SIZE = 1 << 16
 MAX_EPOCHS_PER_ANSWER = 256
-PLANNING_SECONDS = 0.25  # this long after it arrived, a request starts no further segment
+PLANNING_SECONDS = 0.25  # this long after it arrived, a request plans no further
 
 _STATUSES = {
     "malformed": 400,
@@ -29,6 +29,12 @@ _STATUSES = {
     "planning": 503,
     "not_ready": 503,
 }
+
+
+def max_request_bytes(paths: int, lanes: int, shards: int) -> int:
+    """The largest request that a worker reads, once it has opened its data."""
+    run_bytes = _LANE_BYTES * (paths + _SPARE_PATHS) * lanes + _SHARD_BYTES * shards + _CONVERTED_BYTES
+    return MAX_REQUEST_BYTES + run_bytes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ _ROUTES: dict[str, tuple[type[protocol.Request], Callable[[Engine, Any, float], 
     "progress": (protocol.ProgressRequest, Engine.progress),
     "carry": (protocol.CarryRequest, Engine.carry),
     "end": (protocol.Request, Engine.end),
-    "summary": (protocol.Request, Engine.summary),
+    "overlong": (protocol.Request, Engine.overlong),
     "demands": (protocol.Request, Engine.demands),
     "batches": (protocol.BatchRequest, Engine.batches),
 }
@@ -138,14 +138,14 @@ class Routes:
             raise Refusal("malformed", "A request must not be compressed.")
 
     async def _read(self, request: web.BaseRequest) -> bytes:
-        body, limit = b"", self.engine.max_request_bytes if self.engine else MAX_REQUEST_BYTES
+        body, limit = bytearray(), self.engine.max_request_bytes if self.engine else MAX_REQUEST_BYTES
         while max(len(body), request.content_length or 0) <= limit:
             try:
                 chunk = await request.content.read(limit + 1)
             except web.RequestPayloadError:
                 raise Refusal("malformed", "The request's body is not valid HTTP.") from None
             if not chunk:
-                return body
+                return bytes(body)
             body += chunk
         if self.engine is None:  # its limit is not known yet
             raise Refusal("not_ready", "It is starting.")

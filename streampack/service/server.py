@@ -34,8 +34,8 @@ _TRIM_SECONDS = 1.0
 def listen(host: str, port: int, *, is_guarded: bool) -> socket.socket:
     """A bound socket. Beyond loopback, only if there is a token or the operator has opted out."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4, where a name has both
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda entry: entry[0])  # IPv4, where a name has both
         if not is_guarded and not ipaddress.ip_address(address[0]).is_loopback:
             raise ConfigError(
                 f"--host {host} lets other machines read the data, and there is no token. Set "

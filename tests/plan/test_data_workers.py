@@ -9,6 +9,8 @@ from streampack.errors import ConfigError, StateError
 from tests.groups import write_groups
 from tests.plan.support import config_of, restored, saved
 from tests.service.workers import remote
+from tests.stored.record_resume import lay_out, open_ranks, steps_of
+from tests.stored.test_resume import CASES, FOLDER, check
 from tests.support import endlessly, snapshot
 
 
@@ -55,3 +57,18 @@ def test_a_changed_run_with_phases_and_groups_is_the_same_from_data_workers(
             )
     with pytest.raises(ConfigError, match=r"data\.phases is .* in the trainer"):
         PackedLoader(remote(config_of(sources, lanes=2), workers[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["folders.default", "large.default", "folders.plan2"])
+def test_a_stored_state_resumes_through_a_data_worker_with_its_unread_samples(
+    name, start, tmp_path, monkeypatch
+):
+    """A default case is of the earlier planner. The other lists apart the paths that a worker pools."""
+    case = CASES[name]
+    monkeypatch.chdir(lay_out(FOLDER / "data", tmp_path / "moved"))
+    config = remote(case["config"], start(case["config"]).ready())
+    with open_ranks(config, 2, case["state"]) as loaders, restored(case["config"], case["state"]) as local:
+        assert (saved(loaders[0]), loaders[0].source_names) == (saved(local), local.source_names)
+        assert loaders[0].stats.sources == local.stats.sources
+        check(case, steps_of(loaders, case))

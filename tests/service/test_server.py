@@ -16,7 +16,7 @@ import pytest
 from streampack import PackedLoader, __version__, load_config
 from streampack.batch.compact import decode_batches
 from streampack.errors import ConfigError
-from streampack.loader.feed.protocol import PREFIX, BatchRequest
+from streampack.loader.feed.protocol import PREFIX, BatchRequest, split_answer
 from streampack.service import engine
 from streampack.service.limits import Limits, Refusal
 from tests.service.workers import BATCHES, PATIENCE, eventually, proxy, remote
@@ -42,16 +42,16 @@ from tests.support import make_config, run_epoch, snapshot, write_lengths
         ({"path": "/etc/passwd"}, 400, "path: Extra inputs"),
         ({"mb_spec": {"n_mbs": 2**40}}, 400, "mb_spec.n_mbs"),
         ({"mb_spec": {"granularity": 2}}, 422, "granularity"),
-        ({"settings": {"x": "y" * 600_000}}, 413, "at most 542720 bytes"),
+        ({"settings": {"x": "y" * 5_000_000}}, 413, "A request may have at most"),
     ],
 )
 def test_a_request_past_a_limit_is_refused_with_the_reason(worker, changes, status, message):
-    found, body = worker.ask(BATCHES, worker.batch_request(**changes))
-    assert found == status
+    answered, body = worker.ask(BATCHES, worker.batch_request(**changes))
+    assert answered == status
     assert message in json.loads(body)["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"[" * 5000, b"\x80\x04K\x01.", b"null", iter([b" " * 300_000] * 2)])
+@pytest.mark.parametrize("body", [b"", b"[" * 5000, b"\x80\x04K\x01.", b"null", iter([b" " * 2_500_000] * 2)])
 def test_a_body_that_is_no_request_gets_4xx(worker, body):
     assert worker.ask(BATCHES, body)[0] == (400 if isinstance(body, bytes) else 413)
 
@@ -76,11 +76,9 @@ def test_a_worker_of_another_release_is_refused_at_once(plain_config, worker):
 def test_the_largest_allowed_numbers_get_a_small_answer(worker):
     top = 2**31 - 1
     spec = {"n_mbs": top, "n_mbs_divisor": top, "max_tokens_per_mb": 2**59}
-    request = worker.batch_request(steps=top, world_size=2**15, balance="kk", mb_spec=spec)
-    status, body = worker.ask(BATCHES, request)
-    assert status == 200
-    assert decode_batches(body).steps["micro_batches"].tolist() == [top]
-    assert len(decode_batches(worker.ask(BATCHES, worker.batch_request(steps=top))[1])) < 20
+    batches = worker.batches(steps=top, world_size=2**15, balance="kk", mb_spec=spec)
+    assert batches.steps["micro_batches"].tolist() == [top]
+    assert len(worker.batches(steps=top)) < 20
 
 
 def test_a_clients_text_stays_text_in_the_log(worker):
@@ -192,7 +190,7 @@ def test_a_full_worker_says_503_and_sigterm_lets_its_request_finish(large_config
         assert worker.wait_for("draining")["requests"] == 1
         assert (worker.ask("/healthz")[0], worker.ask("/readyz")) == (200, (503, b"draining\n"))
         assert b"It is draining" in worker.ask(BATCHES, worker.batch_request())[1]
-        assert decode_batches(response.read()).lengths.sum() == 4 << 20
+        assert decode_batches(split_answer(response.read())[0]).lengths.sum() == 4 << 20
         assert worker.process.wait(PATIENCE) == 0
     assert worker.events("stopped")[0]["abandoned"] == 0
 

@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from streampack import load_config
-from streampack.loader.feed.protocol import PREFIX, stream_settings
+from streampack.batch.compact import decode_batches
+from streampack.loader.feed.protocol import PREFIX, split_answer, stream_settings
 
 BATCHES = PREFIX + "batches"
 PATIENCE = 120  # seconds; only a failing test waits that long
@@ -91,6 +92,12 @@ class Worker:
             "pad_token_id": None,
         } | changes
 
+    def batches(self, **changes):
+        """The answer to `batch_request`, decoded."""
+        status, body = self.ask(BATCHES, self.batch_request(**changes))
+        assert status == 200, body
+        return decode_batches(split_answer(body)[0])
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.ask("/metrics")[1].decode())
         return sum(
@@ -116,8 +123,8 @@ def remote(config, *workers, **service):
 
 
 @contextlib.contextmanager
-def proxy(worker, spoil=lambda answer: answer):
-    """Forwards to the worker. `spoil` changes each whole HTTP answer that holds batches."""
+def proxy(worker, spoil=lambda answer: answer, route="batches"):
+    """Forwards to the worker. `spoil` changes each whole HTTP answer on the route."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def forward(self):
@@ -130,7 +137,7 @@ def proxy(worker, spoil=lambda answer: answer):
                 answer = f"HTTP/1.1 {response.status} -\r\nConnection: close\r\n{head}\r\n".encode()
                 answer += response.read()
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(spoil(answer) if self.path == BATCHES else answer)
+                self.wfile.write(spoil(answer) if self.path == PREFIX + route else answer)
 
         do_GET = do_POST = forward
 

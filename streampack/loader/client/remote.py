@@ -9,7 +9,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -27,9 +27,11 @@ from streampack.loader.client.replica import Answer, Replica
 from streampack.loader.feed import protocol
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import Demands
+from streampack.loader.feed.run_updates import Bookmark, Update, decode_updates
 from streampack.loader.feed.schedule import Layout
 from streampack.plan.cursor import Cursor
 from streampack.plan.identity import Identity
+from streampack.plan.old_states import PlanOneRun
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.saved import SavedRun
@@ -37,9 +39,17 @@ from streampack.plan.steps import RankLayout
 from streampack.storage.urls import absolute, is_local, join
 
 M = TypeVar("M", bound=BaseModel)
-_Fetched = tuple[CompactBatches, int | None]  # and the epoch's packs, if the worker knows them yet
 
 _STRAGGLER_SECONDS = 2.0  # how long start-up waits for the other workers once one has answered
+# How many answers may be fetched ahead of the one that the training loop is at: in all, and for each process
+# that works on their pictures. The bookmarks of so many are kept.
+_ANSWERS_AHEAD, _ANSWERS_AHEAD_PER_PROCESS = 8, 4
+
+
+class _Fetched(NamedTuple):
+    batches: CompactBatches
+    updates: list[Update]
+    epoch_packs: int | None  # if the worker has counted them yet
 
 
 def preference(deal: RankLayout, lanes: int, replicas: int, turn: int) -> list[int]:
@@ -69,8 +79,8 @@ def _open_replicas(service: ServiceConfig) -> list[Replica]:
     return [Replica(url, f"service.urls.{at}", token, timeout, tls) for at, url in enumerate(service.urls)]
 
 
-def _own_fingerprint(config: Config) -> str | None:
-    """That of the trainer's sources, if they are indexed folders on this machine."""
+def _local_fingerprint(config: Config) -> str | None:
+    """The fingerprint of the trainer's sources, if they are indexed folders on this machine."""
     paths = [source.path for source in config.data.sources]
     if paths and all(
         is_local(path) and os.path.exists(join(absolute(path), MANIFEST_NAME)) for path in paths
@@ -96,41 +106,40 @@ class RemoteFeed:
     def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
         self._service, self._deal, self._decoder = config.service, deal, decoder
         self._replicas = _open_replicas(config.service)
-        self._own_part = dataclasses.asdict(deal) | {
+        self._rank_request = dataclasses.asdict(deal) | {
             "mb_spec": config.mb_spec.model_dump(),
             "pad_token_id": config.packing.pad_token_id,
             "on_error": config.loader.on_error,
         }
-        fingerprint = config.service.fingerprint or _own_fingerprint(config)
+        fingerprint = config.service.fingerprint or _local_fingerprint(config)
         self._stream: dict[str, Any] = {"fingerprint": fingerprint, "settings": _known_settings(config)}
         described = self._describe()
-        self.config, self.facts, self.shape = config, described.facts, described.shape
-        self._steps, self._demands = described.steps, described.demands
+        self._config, self.facts, self.shape = config, described.facts, described.shape
+        self._task_steps, self._demands = described.steps, described.demands
         self.prepared: list[tuple[str, Lease]] = []
-        self.source_names = described.source_names
         self._layout: Layout = "packed"
         self._shape = self.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         settings = _known_settings(config) | described.optional_settings
         self._stream = {"fingerprint": self.facts.fingerprint, "settings": settings}
         self._counts: Lru[int, int] = Lru(64)
-        self._summary: protocol.Summary | None = None
+        self._overlong = described.overlong
+        self._new_start = self._start = self._carried_start = described.start
+        ahead = _ANSWERS_AHEAD + _ANSWERS_AHEAD_PER_PROCESS * config.loader.num_workers
+        self._bookmarks: deque[dict[Cursor, Bookmark]] = deque(maxlen=ahead)  # of each recent answer
 
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
-        config = self.config.model_copy(update={"service": service})
-        return (
-            type(self),
-            (config, self._deal, self._decoder),
-            {"_layout": self._layout, "_stream": self._stream},
-        )
+        config = self._config.model_copy(update={"service": service})
+        kept = {name: getattr(self, name) for name in ("_layout", "_stream", "_start", "_bookmarks")}
+        return type(self), (config, self._deal, self._decoder), kept
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
 
     def _describe(self) -> protocol.Description:
         """Asks every worker, since ranks that believed different ones would train on different data."""
-        body, parse = self._body(**self._own_part), _parser(protocol.Description)
+        body, parse = self._body(**self._rank_request), _parser(protocol.Description)
         calls = [Call([replica], "describe", body, parse) for replica in self._replicas]
         try:
             patience, waiting = self._service.give_up_after, calls
@@ -142,17 +151,17 @@ class RemoteFeed:
                 waiting = still_waiting
             pairs = list(zip(self._replicas, calls, strict=True))
             wait([call.future for replica, call in pairs if replica.is_up], _STRAGGLER_SECONDS)
-            found = {}
+            descriptions = {}
             for replica, call in pairs:
                 if not call.future.done():
                     replica.failed("it has not answered yet")
                 elif not call.future.exception():
-                    found[replica.url] = call.future.result()
-            if not found:
+                    descriptions[replica.url] = call.future.result()
+            if not descriptions:
                 kind = type(calls[0].future.exception() or ConfigError())
                 lines = [line for call in calls for line in call.report()]
                 raise kind("\n".join(["No data worker can serve this loader:", *lines]))
-            return _agreed(found)
+            return _agreed(descriptions)
         except BaseException:
             self.close()
             raise
@@ -161,12 +170,16 @@ class RemoteFeed:
                 call.cancel()
 
     def _order(self, turn: int) -> list[Replica]:
-        numbers = preference(self._deal, self.config.data.lanes, len(self._replicas), turn)
+        numbers = preference(self._deal, self._config.data.lanes, len(self._replicas), turn)
         return [self._replicas[number] for number in numbers]
 
     def _ask(self, route: str, model: type[M], **fields: Any) -> M:
         call = Call(self._order(0), route, self._body(**fields), _parser(model))
         return call.result(self._service.give_up_after)
+
+    @property
+    def source_names(self) -> list[str]:
+        return list(self._start.run.sources)
 
     @property
     def restarts(self) -> int:
@@ -179,38 +192,61 @@ class RemoteFeed:
             packs = self._counts.put(epoch, self._ask("count", protocol.PackCount, epoch=int(epoch)).packs)
         return packs if limit is None else min(packs, limit)
 
+    def _known_bookmark(self, cursor: Cursor) -> Bookmark | None:
+        if cursor == self._start.run.cursor:
+            return Bookmark(self._start.run, {})
+        return next((each[cursor] for each in reversed(self._bookmarks) if cursor in each), None)
+
+    def _ask_bookmark(self, cursor: Cursor, origin: Any, base: SavedRun) -> Bookmark:
+        run = self._ask("progress", SavedRun, origin=origin, **cursor._asdict())
+        return Bookmark(base, {}, [Update.whole(run)])  # so that the sources keep the base's names
+
+    def _ask_run(self, cursor: Cursor, origin: Any, base: SavedRun) -> SavedRun:
+        return self._ask_bookmark(cursor, origin, base)()
+
+    def _learn(self, cursor: Cursor) -> Bookmark:
+        """The bookmark at the cursor, which is asked for if need be, and is then the most recent one."""
+        origin, base = self._stream.get("origin"), self._start.run
+        bookmark = self._known_bookmark(cursor) or self._ask_bookmark(cursor, origin, base)
+        self._bookmarks.append({cursor: bookmark})
+        return bookmark
+
     def seek(self, cursor: Cursor) -> None:
-        self.count_packs(cursor.epoch, cursor.position)
+        # A position past its epoch's end is refused once it is used, as a local loader refuses it.
+        with contextlib.suppress(StateError):
+            self._learn(cursor)
 
     def bookmark(self, cursor: Cursor) -> Callable[[], SavedRun]:
-        return functools.partial(self._run_at, cursor, self._stream.get("origin"))
+        """It makes no request, unless the `seek` to this cursor has failed."""
+        origin, base = self._stream.get("origin"), self._start.run
+        return self._known_bookmark(cursor) or functools.partial(self._ask_run, cursor, origin, base)
 
-    def _run_at(self, cursor: Cursor, origin: Any) -> SavedRun:
-        return self._ask("progress", protocol.RunAnswer, origin=origin, **cursor._asdict()).run
-
-    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        answer = self._ask("carry", protocol.RunAnswer, origin=None, run=run.model_dump())
-        if answer.problem:
+    def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
+        answer = self._ask("carry", protocol.CarryAnswer, origin=None, run=run.model_dump())
+        if answer.start is None:
             raise StateError(answer.problem)
-        return answer.run, answer.changes
+        self._carried_start = answer.start
+        return answer.start.run, answer.changes
 
     def follow(self, run: SavedRun | None) -> None:
-        self._stream = self._stream | {"origin": run and run.model_dump()}
+        if run is not None and run is not self._carried_start.run:
+            self.carry_over(run)
+        self._start = self._new_start if run is None else self._carried_start
+        self._stream = self._stream | {"origin": run and run.model_dump(exclude_defaults=True)}
         self._counts.clear()
+        self._bookmarks.clear()
 
     def run_end(self) -> Cursor | None:
         end = self._ask("end", protocol.RunEnd).end
         return end and Cursor(*end)
 
-    def _summarise(self) -> protocol.Summary:
-        self._summary = self._summary or self._ask("summary", protocol.Summary)
-        return self._summary
-
     def overlong(self) -> OverlongCounts:
-        return self._summarise().overlong
+        if self._overlong is None:
+            self._overlong = self._ask("overlong", protocol.OverlongAnswer).overlong
+        return self._overlong
 
     def sources(self) -> tuple[SourceShare, ...]:
-        return self._summarise().sources
+        return self._start.shares
 
     def demands(self, exact: bool = False) -> Demands:
         return self._ask("demands", protocol.DemandsAnswer).demands if exact else self._demands
@@ -218,20 +254,23 @@ class RemoteFeed:
     def count_as(self, layout: Layout) -> None:
         self._layout = layout
 
-    def _request(self, cursor: Cursor, steps: int | None = None) -> Call[_Fetched]:
+    def _request(self, cursor: Cursor, steps: int) -> Call[_Fetched]:
+        source_count = len(self._start.run.sources)
+
         def parse(answer: Answer) -> _Fetched:
-            batches = decode_batches(answer.body)
+            wire_batches, wire_updates = protocol.split_answer(answer.body)
+            batches = decode_batches(wire_batches)
             shape = batches.shape.model_copy(update={"width": self.shape.width})
             check(shape.model_dump_json() == self._shape, "it has other fields or another padding")
-            check(batches.shape.width in self.config.widths, "it has another width")
-            check(batches.end > cursor and len(batches) <= self._steps, "it holds other steps")
+            check(batches.shape.width in self._config.widths, "it has another width")
+            check(batches.end > cursor and len(batches) <= steps, "it holds other steps")
+            cursors = protocol.cursors_after(batches.steps, batches.end)
+            updates = decode_updates(wire_updates, cursors, source_count)
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
-            return batches, int(hint) if hint.isdecimal() and len(hint) < 20 else None
+            return _Fetched(batches, updates, int(hint) if hint.isdecimal() and len(hint) < 20 else None)
 
-        turn = cursor.position // (self._steps * self._deal.global_batch_size)
-        body = self._body(
-            **self._own_part, **cursor._asdict(), steps=steps or self._steps, layout=self._layout
-        )
+        turn = cursor.position // (steps * self._deal.global_batch_size)
+        body = self._body(**self._rank_request, **cursor._asdict(), steps=steps, layout=self._layout)
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
@@ -239,12 +278,16 @@ class RemoteFeed:
             yield from map(self._decoder, fetched)
 
     def undecoded(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
-        """Requests after the first guess where their batches start. A wrong guess is thrown away."""
-        epoch, stride = cursor.epoch, self._steps * self._deal.global_batch_size
-        flight = deque([(cursor, self._request(cursor))])
+        """The batches as they arrive. Requests ahead guess where they start, and a wrong guess is dropped."""
+        steps = min(self._task_steps, self._start.max_steps)
+        epoch, stride = cursor.epoch, steps * self._deal.global_batch_size
+        bookmark = self._learn(cursor)
+        flight = deque([(cursor, self._request(cursor, steps))])
         try:
             while flight:
-                batches, packs = flight.popleft()[1].result(self._service.give_up_after)
+                batches, updates, packs = flight.popleft()[1].result(self._service.give_up_after)
+                self._bookmarks.append(bookmark.followed_by(updates))
+                bookmark = self._bookmarks[-1][batches.end]
                 # Of a new epoch nothing is known yet, not even that it has a second request.
                 limit = 1 if batches.end.epoch != cursor.epoch else self._service.prefetch
                 cursor = batches.end
@@ -253,18 +296,18 @@ class RemoteFeed:
                 if self._deal.endless and not len(batches):  # every source has had its max_passes
                     _cancel(flight)
                 elif not flight and (self._deal.endless or cursor.epoch == epoch):
-                    flight.append((cursor, self._request(cursor)))
+                    flight.append((cursor, self._request(cursor, steps)))
                 while 0 < len(flight) < limit:
                     guess = Cursor(cursor.epoch, flight[-1][0].position + stride)
                     if packs is not None and guess.position >= packs:
                         break
-                    flight.append((guess, self._request(guess)))
+                    flight.append((guess, self._request(guess, steps)))
                 yield batches
         finally:
             _cancel(flight)
 
     def peek(self, cursor: Cursor) -> CompactBatches:
-        return self._decoder(self._request(cursor, 1).result(self._service.give_up_after)[0])
+        return self._decoder(self._request(cursor, 1).result(self._service.give_up_after).batches)
 
     def close(self) -> None:
         for replica in self._replicas:
@@ -276,12 +319,14 @@ def _cancel(flight: deque[tuple[Cursor, Call[_Fetched]]]) -> None:
         flight.pop()[1].cancel()
 
 
-def _agreed(found: dict[str, protocol.Description]) -> protocol.Description:
+def _agreed(descriptions: dict[str, protocol.Description]) -> protocol.Description:
+    """The first of the descriptions by URL, if all are of the same data."""
+
     def identity(description: protocol.Description) -> str:
         sources = description.optional_settings["data.sources"]
         return f"fingerprint {description.facts.fingerprint} and sources {sources}"
 
-    (first_url, first), *others = found.items()
+    (first_url, first), *others = descriptions.items()
     for url, other in others:
         if identity(other) != identity(first):
             raise ConfigError(

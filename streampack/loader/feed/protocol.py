@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from xxhash import xxh3_64
 
 from streampack import __version__
+from streampack.base.checks import check
 from streampack.batch.compact import BatchShape
 from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.schedule import Layout
+from streampack.plan.cursor import Cursor
+from streampack.plan.old_states import PlanOneRun
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.saved import SavedRun
@@ -30,6 +34,7 @@ EPOCH_PACKS_HEADER = "Streampack-Epoch-Packs"
 # A trainer may leave these to the workers, which have the sources.
 OPTIONAL_SETTINGS = ("data.fields", "data.split", "data.sources", "data.holdout", "data.exclude")
 _MAX_TOKEN_BYTES = 1024
+_SIZE_BYTES = 8
 
 _Count = Annotated[int, Field(ge=1, lt=2**31)]
 _Whole = Annotated[int, Field(ge=0, lt=2**31)]
@@ -60,7 +65,7 @@ class ProgressRequest(Request):
 
 class CarryRequest(Request):
     fingerprint: str
-    run: SavedRun
+    run: SavedRun | PlanOneRun
 
 
 class RankRequest(Request):
@@ -85,12 +90,21 @@ class BatchRequest(RankRequest):
     layout: Layout = "packed"  # in which micro-batches are counted
 
 
+class StreamStart(BaseModel):
+    """What depends on the run that a stream goes on from, since that decides which paths are one source."""
+
+    run: SavedRun  # where the stream begins
+    shares: tuple[SourceShare, ...]
+    max_steps: _Count  # in one answer, for any rank
+
+
 class Description(BaseModel):
     facts: DataFacts
-    source_names: list[str]
+    start: StreamStart  # of a new run
     shape: BatchShape
-    steps: _Count  # the most in one answer
+    steps: _Count  # the most that make one task for this rank
     demands: Demands  # as far as they are known without reading indexes
+    overlong: OverlongCounts | None  # None if many indexes would have to be read for it
     optional_settings: dict[str, Any]  # the worker's values of those that a trainer may leave out
 
 
@@ -98,23 +112,22 @@ class DemandsAnswer(BaseModel):
     demands: Demands
 
 
+class OverlongAnswer(BaseModel):
+    overlong: OverlongCounts
+
+
 class PackCount(BaseModel):
     packs: Annotated[int, Field(ge=0)]
 
 
-class RunAnswer(BaseModel):
-    run: SavedRun
+class CarryAnswer(BaseModel):
+    start: StreamStart | None = None
     changes: list[str] = []
-    problem: str | None = None  # why the run cannot go on
+    problem: str = ""  # without a start, why the run cannot go on
 
 
 class RunEnd(BaseModel):
     end: tuple[_Whole, _Position] | None
-
-
-class Summary(BaseModel):
-    overlong: OverlongCounts
-    sources: tuple[SourceShare, ...]
 
 
 class Problem(BaseModel):
@@ -122,7 +135,7 @@ class Problem(BaseModel):
 
     reason: str
     message: str
-    planned: int = 0  # with the reason `planning`: the segments that are done
+    planned: int = 0  # with the reason `planning`: a number that grows with the work that is done
 
 
 def stream_settings(config: Config) -> dict[str, Any]:
@@ -146,12 +159,29 @@ def version_problem(side: str) -> str:
     )
 
 
+def join_answer(batches: list[Any], updates: bytes) -> list[Any]:
+    """The buffers of an answer with batches: their wire form, their updates, and the updates' size."""
+    return [*batches, updates, len(updates).to_bytes(_SIZE_BYTES, "little")]
+
+
+def split_answer(body: bytes) -> tuple[memoryview, bytes]:
+    """The batches' wire form, which is not copied, and the updates."""
+    start = len(body) - _SIZE_BYTES - int.from_bytes(body[-_SIZE_BYTES:], "little")
+    check(start >= 0, "it is cut short")
+    return memoryview(body)[:start], body[start:-_SIZE_BYTES]
+
+
+def cursors_after(steps: np.ndarray, end: Cursor) -> list[Cursor]:
+    """Every place where a loader may stand after one of some steps. They have an update each."""
+    return list(dict.fromkeys([*map(Cursor, steps["epoch"].tolist(), steps["position"].tolist()), end]))
+
+
 def checksum(request: bytes, answer: Iterable[Any]) -> str:
-    """Covers the request too, so that a sound answer to another question is not taken."""
-    digest = xxh3_64(request)
+    """The digest of an answer. It covers the request too, so that one to another request is not taken."""
+    hasher = xxh3_64(request)
     for buffer in answer:
-        digest.update(buffer)
-    return digest.hexdigest()
+        hasher.update(buffer)
+    return hasher.hexdigest()
 
 
 def read_token(file: str | None) -> str | None:
