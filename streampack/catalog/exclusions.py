@@ -242,7 +242,7 @@ class _ExclusionFinder:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._sources = {source.name: source.shards for source in catalog.sources}
+        self._sources = {entry.name: entry.shards for entry in catalog.entries}
         self._by_label: dict[str, list[int]] = defaultdict(list)
         self._by_url: dict[str, list[int]] = defaultdict(list)
         self._by_file_name: dict[str, list[int]] = defaultdict(list)

@@ -8,12 +8,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streampack.base.locks import acquire_lock
 from streampack.batch.collate import DeferredBatch
 from streampack.batch.packed import PackedBatch
-from streampack.batch.pictures import in_tensors
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError
 from streampack.loader.agreement import Agreement
@@ -151,5 +151,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
                 one = batches.only(step)
                 skipped = int(one.skipped.sum())
                 skips.count(before, one.end, len(one.skipped) - skipped, skipped, "".join(batches.damage[:1]))
-                before, one.pictures = one.end, one.pictures and in_tensors(one.pictures)
+                before = one.end
+                # A DataLoader hands tensors over in shared memory.
+                one.media = one.media and one.media.map_arrays(torch.from_numpy)
                 yield DeferredBatch(one, self._spec, self.input_form)

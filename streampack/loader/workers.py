@@ -24,7 +24,7 @@ from streampack.loader.feed.fetch import Fetcher
 from streampack.loader.feed.schedule import Task
 from streampack.loader.shared_buffer import SharedBuffer, SharedPickle
 from streampack.loader.torch_workers import POLL_SECONDS, PREFETCH, DeadWorkerError, TorchWorkers
-from streampack.media.pictures.processed import ProcessedPictures
+from streampack.media.processed import ProcessedMedia
 
 _WARN_SECONDS = 30.0
 _IMPORT_SECONDS = 120.0  # the least that a spawned worker gets to import the user's script
@@ -39,7 +39,7 @@ class _FrozenError(Exception):
 
 
 class _FetchDataset(Dataset[tuple[int, int, int]]):
-    """Replaces the task in a buffer with its batches, their pictures and their values, or with an error.
+    """Replaces the task in a buffer with its batches, their media and their values, or with an error.
 
     Meanwhile it counts its signs of life in `beats`, which has an integer for each buffer.
     """
@@ -62,11 +62,11 @@ class _FetchDataset(Dataset[tuple[int, int, int]]):
 
         waiting.listen_for_beats(count_beat)
         count_beat()
-        pictures: list[Any] = []
+        media: list[Any] = []
         try:
             batches = decoder(fetcher.fetch(pickle.loads(buffer.view(size))))
             wire, rest = batches.encode(), pickle.dumps(batches.values)
-            pictures = batches.pictures.encode() if batches.pictures else []
+            media = batches.media.encode() if batches.media else []
         except StreampackError as error:
             if error.__cause__:
                 error.add_note("".join(traceback.format_exception(error.__cause__)))
@@ -74,7 +74,7 @@ class _FetchDataset(Dataset[tuple[int, int, int]]):
         except Exception:
             failure = WorkerError(f"A DataLoader worker failed:\n{traceback.format_exc()}")
             wire, rest = [], pickle.dumps(failure)
-        size = buffer.write([*wire, *pictures, rest])
+        size = buffer.write([*wire, *media, rest])
         return sum(map(len, wire)), size - len(rest), size
 
 
@@ -130,16 +130,16 @@ class _Generation:
 
     def run(self, tasks: Iterator[Task]) -> Iterator[CompactBatches]:
         self.messages, self._polls = _TaskSampler(self._buffers, tasks), 0
-        for wire_end, pictures_end, size in self.workers.answers(self.messages):
+        for wire_end, media_end, size in self.workers.answers(self.messages):
             buffer, self._polls = self._buffers[self.messages.sent.popleft()[0]], 0
             view = buffer.view(size)
-            rest = pickle.loads(view[pictures_end:])  # from our own child process
+            rest = pickle.loads(view[media_end:])  # from our own child process
             if isinstance(rest, Exception):
                 raise rest
             batches = decode_batches(view[:wire_end])
             batches.values = rest
-            if pictures_end > wire_end:
-                batches.pictures = ProcessedPictures.decode(view[wire_end:pictures_end])
+            if media_end > wire_end:
+                batches.media = ProcessedMedia.decode(view[wire_end:media_end])
             yield batches
         if self.messages.error:
             raise self.messages.error

@@ -29,6 +29,12 @@ def test_only_sources_and_width_are_required():
         load_config({"packing": {"max_input_seq_length": 8}})
 
 
+def test_the_plan_version_that_the_manual_prescribed_is_accepted():
+    assert load_config(make_config("a"), ["data.plan_version=2"]) == load_config(make_config("a"))
+    with pytest.raises(ConfigError, match=r"data\.plan_version is 1.*Remove the key"):
+        load_config(make_config("a"), ["data.plan_version=1"])
+
+
 def test_overrides_are_typed_and_leave_the_original_alone():
     original = make_config([{"path": "a", "weight": 1}], mb_spec={"n_mbs": 2})
     overrides = [
