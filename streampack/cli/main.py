@@ -10,13 +10,11 @@ from streampack.cli.cache import cache
 from streampack.cli.demo.command import demo
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
-from streampack.cli.merge import merge
 from streampack.cli.plan import plan
-from streampack.cli.prepare import prepare
 from streampack.cli.schema import schema
 from streampack.cli.serve import serve
 from streampack.cli.verify import verify
-from streampack.cli.write import write
+from streampack.cli.write import merge, prepare, write
 from streampack.errors import StreampackError, spelling
 
 app = typer.Typer(

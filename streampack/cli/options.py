@@ -24,13 +24,13 @@ def process_count(chosen: int | None) -> int:
 
 
 def pairs(option: str, items: list[str] | None) -> dict[str, str]:
-    found: dict[str, str] = {}
+    values: dict[str, str] = {}
     for item in items or ():
         name, equals, value = item.partition("=")
-        if not equals or name in found:
+        if not equals or name in values:
             raise ConfigError(f"{option} takes NAME=VALUE, with each name once, but was given {item!r}.")
-        found[name] = value
-    return found
+        values[name] = value
+    return values
 
 
 def names(values: list[str] | None) -> list[str]:

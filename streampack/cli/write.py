@@ -1,4 +1,4 @@
-"""`streampack write`: users' files in, indexed shards out. Its flags are derived from `PrepareConfig`."""
+"""The commands that write shards: `write`, `merge` and `prepare`."""
 
 import json
 from collections.abc import Callable
@@ -95,14 +95,16 @@ def write(
     from streampack.storage.files import Storage
     from streampack.write.build import Preparation
     from streampack.write.job import write_dataset
-    from streampack.write.portions import Portion
+    from streampack.write.job_array import ArrayTask
     from streampack.write.summary import summary_lines
 
     config = prepare_config(
         **{name: _value_of(name, given) for name, given in options.items() if given is not None}
     )
-    portion = None if part is None else Portion.parse(part)
-    preparation = Preparation(config, Storage(), said=description(dtype, eos_token_id, None, {}))
+    task = None if part is None else ArrayTask.parse(part)
+    preparation = Preparation(
+        config, Storage(), token_file_options=description(dtype, eos_token_id, None, {})
+    )
     with progress_bar("records") as progress:
         report = write_dataset(
             inputs,
@@ -110,10 +112,50 @@ def write(
             preparation,
             overwrite=overwrite,
             append=append,
-            portion=portion,
+            task=task,
             processes=process_count(processes),
             ray_address=ray,
             progress=progress,
         )
     for line in summary_lines(report, out):
         say(spell(line, "command"))
+
+
+def merge(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder or URL that the parts wrote to.")],
+    expect: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1_000_000, help="The N of their --part I/N.")
+    ],
+) -> None:
+    """Make a dataset of what `write --part I/N` wrote, once all parts are finished. No shard is copied."""
+    from streampack.storage.files import Storage
+    from streampack.write.job_array import merge as merge_tasks
+    from streampack.write.summary import summary_lines
+
+    for line in summary_lines(merge_tasks(folder, expect, Storage()), folder):
+        say(spell(line, "command"))
+
+
+def prepare(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file with a prepare section.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as prepare.train_on=last.")
+    ] = None,
+    processes: Processes = None,
+    ray: RayAddress = None,
+) -> None:
+    """Tokenise the raw files that a config names now, so that its first run starts at once."""
+    from streampack.catalog.opening import open_sources
+    from streampack.catalog.raw import Workforce
+    from streampack.config.load import load_config
+
+    settings = load_config(config, overrides or ())
+    prepared = (
+        open_sources(settings, Workforce(process_count(processes), ray)).prepared
+        if settings.data.sources
+        else []
+    )
+    for name, lease in prepared:
+        say(f"{name} is ready in {lease.folder}")
+    if not prepared:
+        say("No source is raw data, so there is nothing to prepare.")

@@ -1,4 +1,4 @@
-"""What every format's reader yields, and the lines that the text formats share."""
+"""What every format's reader yields."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -6,17 +6,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE
 
 
-class Spelling(NamedTuple):
+class ValueTypes(NamedTuple):
     """What a file knows of its values' types, and Python's do not tell."""
 
     is_text: bool = False  # numbers come as text, as in the cells of a table
     floats: Mapping[str, type] = {}  # the columns that are narrower than a Python float, by their paths
 
 
-PLAIN, CELLS = Spelling(), Spelling(is_text=True)
+PLAIN, CELLS = ValueTypes(), ValueTypes(is_text=True)
 
 
 class Record(NamedTuple):
@@ -25,7 +24,7 @@ class Record(NamedTuple):
     fault: str | None = None
     from_arrow: bool = False
     rows: int = 1  # more where the value is `TokenColumns`
-    spelling: Spelling = PLAIN
+    value_types: ValueTypes = PLAIN
 
 
 class TokenColumns(NamedTuple):
@@ -36,10 +35,10 @@ class TokenColumns(NamedTuple):
     others: dict[str, Any]  # Arrow's arrays
     before: int  # the rows before these in their file
     records: Callable[[], Iterator[Record]]  # the same rows one by one
-    spelling: Spelling
+    value_types: ValueTypes
 
 
-class Expectation(Protocol):
+class ExpectedRecords(Protocol):
     """What a file is read for. It settles what the file alone leaves open."""
 
     def is_header(self, cells: Iterable[str]) -> bool: ...
@@ -52,21 +51,3 @@ class Expectation(Protocol):
 
 class FileFaultError(InputError):
     """A fault after which the rest of the file cannot be trusted. Its message starts with the place."""
-
-
-def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Yield each line of a text that comes in blocks, with its ending and its number from 1."""
-    number, unfinished, size = 0, list[str](), 0
-    for block in blocks:
-        *lines, rest = block.split("\n")
-        if size + len(lines[0] if lines else rest) > MAX_RECORD_CHARACTERS:
-            raise FileFaultError(f"line {number + 1}: {TOO_LARGE}")
-        if lines:
-            lines[0], unfinished, size = "".join([*unfinished, lines[0]]), [], 0
-        for line in lines:
-            number += 1
-            yield number, line.removeprefix("\ufeff") + "\n"  # joined files have a byte-order mark each
-        unfinished.append(rest)
-        size += len(rest)
-    if size:
-        yield number + 1, "".join(unfinished).removeprefix("\ufeff")

@@ -32,13 +32,15 @@ from streampack.records.shapes.content import (
     GivenPicture,
     Tokens,
     count_marks,
+    ids_digest,
+    row_digests,
+    with_pictures,
 )
-from streampack.records.shapes.digest import ids_digest, row_digests, with_pictures
 from streampack.records.shapes.values import snake_name
 from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from streampack.storage.files import Storage
 from streampack.write.part import Part, PartWriter, unwritable
-from streampack.write.tally import Tally
+from streampack.write.summary import Tally
 
 # Enough work to keep the tokenizer's threads busy, and little enough to keep its memory small.
 BATCH_EXAMPLES = 256
@@ -56,10 +58,10 @@ class Preparation:
         config: PrepareConfig,
         storage: Storage,
         tokenizer: Tokenizer | None = None,
-        said: FileDescription | None = None,
+        token_file_options: FileDescription | None = None,
     ) -> None:
-        """`said` describes the inputs that are token files."""
-        self.said = said or FileDescription()
+        """`token_file_options` describes the inputs that are token files."""
+        self.token_file_options = token_file_options or FileDescription()
         tokenizer = tokenizer or tokenizer_of(config)
         self.processor: ProcessorInfo | None = tokenizer.processor if tokenizer else config.processor
         vocab_size = config.vocab_size or (tokenizer.info.vocab_size if tokenizer else None)
@@ -96,7 +98,7 @@ class Preparation:
 
     def _convert(self, examples: Sequence[Example]) -> list[Outcome]:
         sequences = [self._sequences(example) for example in examples]
-        texts = [each for own in sequences for each in own]
+        texts = [each for of_example in sequences for each in of_example]
         if texts and self.tokenizer is None:
             raise ConfigError(
                 f"Records of the shape {texts[0].shape!r} need a tokenizer. Pass "
@@ -105,8 +107,8 @@ class Preparation:
             )
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else ())
         outcomes: list[Outcome] = []
-        for example, own in zip(examples, sequences, strict=True):
-            results = [next(encoded) for _ in own]
+        for example, of_example in zip(examples, sequences, strict=True):
+            results = [next(encoded) for _ in of_example]
             samples = [_as_sample(each, example.pictures) for each in results if isinstance(each, dict)]
             if len(samples) < len(results):
                 outcomes.append(next(each for each in results if isinstance(each, InputError)))

@@ -22,19 +22,17 @@ from streampack.formats.tokens.documents import FileDescription
 from streampack.records.record import Record, TokenColumns
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.storage.urls import absolute, is_local, join, redact
-from streampack.write import joining, rejects
+from streampack.write import appending, rejects
 from streampack.write.build import Preparation
-from streampack.write.destination import Destination, Mode, mode_of
 from streampack.write.inputs.formats import InputReader
 from streampack.write.inputs.listing import Input, find_inputs
+from streampack.write.job_array import DONE_NAME, WHOLE, ArrayTask, Receipt, merge_mark, settings_of
 from streampack.write.part import Part, receipt_name
-from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts
+from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts, sort_on_disk
 from streampack.write.picture_files import PictureFiles
-from streampack.write.portions import DONE_NAME, WHOLE, Portion, Receipt, merge_mark, settings_of
-from streampack.write.publish import Written, publish, tally_of
+from streampack.write.publish import JobOutput, publish, tally_of
 from streampack.write.runner import PartRunner, bad_record
-from streampack.write.shuffle import sort_on_disk
-from streampack.write.staging import PortionStaging, Staging
+from streampack.write.staging import ArrayTaskStaging, Destination, Mode, Staging, mode_of
 from streampack.write.summary import JobResult
 
 T = TypeVar("T")
@@ -52,7 +50,7 @@ def write_dataset(
     *,
     overwrite: bool = False,
     append: bool = False,
-    portion: Portion | None = None,
+    task: ArrayTask | None = None,
     processes: int = 1,
     ray_address: str | None = None,
     progress: Progress | None = None,
@@ -63,7 +61,7 @@ def write_dataset(
     The bytes that are written do not depend on `processes` or `ray_address`. Inputs that have been found
     already are listed in the manifest by their short names, so that it does not depend on their place either.
     """
-    job = _Job(inputs, out, preparation, mode_of(overwrite=overwrite, append=append), portion, progress)
+    job = _Job(inputs, out, preparation, mode_of(overwrite=overwrite, append=append), task, progress)
     try:
         return job.run(processes, ray_address, before_publishing)
     except BaseException:
@@ -81,30 +79,32 @@ class _Job:
         out: str,
         preparation: Preparation,
         mode: Mode,
-        portion: Portion | None,
+        task: ArrayTask | None,
         progress: Progress | None,
     ) -> None:
         self._preparation, self._progress = preparation, progress
         self._config, self._storage = preparation.config, preparation.storage
         self._shapes = ShapeReader(self._config)
         self._remarks: list[str] = []
-        found = [each for each in inputs if isinstance(each, Input)]
-        self._inputs = found or find_inputs(
+        listed = [each for each in inputs if isinstance(each, Input)]
+        self._inputs = listed or find_inputs(
             map(str, inputs), self._storage, out, self._remarks, self._config.split
         )
-        self._names = [source.short_name if found else source.name for source in self._inputs]
-        self._reader = InputReader(self._storage, self._config, self._shapes, self._remarks, preparation.said)
+        self._names = [source.short_name if listed else source.name for source in self._inputs]
+        self._reader = InputReader(
+            self._storage, self._config, self._shapes, self._remarks, preparation.token_file_options
+        )
         has_token_files = self._config.format is None and any(each.may_be_token_file for each in self._inputs)
-        if preparation.said != FileDescription() and not has_token_files:
+        if preparation.token_file_options != FileDescription() and not has_token_files:
             raise ConfigError(
                 Option("dtype")
                 + " and "
                 + Option("eos_token_id")
                 + " describe token files, and no input is one."
             )
-        self._portion = portion
-        files = (portion or WHOLE).files(len(self._inputs))
-        self._files, self._turns = (files, WHOLE) if files else (range(len(self._inputs)), portion or WHOLE)
+        self._task = task
+        files = (task or WHOLE).files(len(self._inputs))
+        self._files, self._turns = (files, WHOLE) if files else (range(len(self._inputs)), task or WHOLE)
         sizes = [self._inputs[at].size for at in self._files]
         self._input_bytes = None if None in sizes else sum(filter(None, sizes))
         self.staging = self._stage(absolute(out), mode)
@@ -112,7 +112,7 @@ class _Job:
         self._parts: dict[int, Part] = {}
         self._seen = self._read = self._done = self._reused = 0
 
-    def _stage(self, folder: str, mode: Mode) -> Staging | PortionStaging:
+    def _stage(self, folder: str, mode: Mode) -> Staging | ArrayTaskStaging:
         # A part's records are checked by their digest, so this covers only what is done to them afterwards.
         job = f"{__version__} {self._preparation.rules()}"
         pipe = next((each for each in self._inputs if each.is_pipe), None)
@@ -120,7 +120,7 @@ class _Job:
             job += uuid.uuid4().hex if pipe else repr(self._names)
             self._check_base(Destination(folder, self._storage, mode).base, folder)
         job = hashlib.sha256(job.encode()).hexdigest()
-        if self._portion is None:
+        if self._task is None:
             return Staging(
                 folder, self._storage, overwrite=mode == "overwrite", append=mode == "append", job=job
             )
@@ -128,17 +128,17 @@ class _Job:
             raise ConfigError(
                 f"--part needs inputs that all jobs can read, and {pipe.name} is none. Save it as a file."
             )
-        staging = PortionStaging(folder, self._storage, mode, job, self._portion.number)
+        staging = ArrayTaskStaging(folder, self._storage, mode, job, self._task.number)
         self._storage.remove(join(staging.url, DONE_NAME))
         return staging
 
     def _check_base(self, base: Manifest | None, folder: str) -> None:
         if base is None:
             return
-        joining.check_options(base, self._preparation, redact(folder))
+        appending.check_options(base, self._preparation, redact(folder))
         self._shapes.picker.expect(base.columns)
-        if self._portion:
-            mark = merge_mark(settings_of(self._inputs, self._preparation), self._portion.total)
+        if self._task:
+            mark = merge_mark(settings_of(self._inputs, self._preparation), self._task.total)
             if base.info.get("merged") == mark:
                 raise InputError(
                     f"These inputs were merged into {redact(folder)} already, so nothing was written. If the "
@@ -153,7 +153,7 @@ class _Job:
     ) -> JobResult:
         staging, config = self.staging, self._config
         self._check_base(staging.destination.base, staging.folder)  # it may have waited for another writer
-        self._earlier = joining.earlier_inputs(staging.destination.base, staging.folder, self._storage)
+        self._earlier = appending.earlier_inputs(staging.destination.base, staging.folder, self._storage)
         if config.on_error == "skip":
             rejects.check_room(staging.folder, self._storage)
         self._write_parts(processes, ray_address)
@@ -163,12 +163,14 @@ class _Job:
             raise AssertionError(f"{self._read} records were read, but {tally.as_info()} came back")
         files = rejects.rejects_of(staging.url, parts)
         first_reject = rejects.first_reject(files, self._storage)
-        if isinstance(staging, PortionStaging):
-            result = self._hand_in(staging, parts)
+        if isinstance(staging, ArrayTaskStaging):
+            result = self._finish_task(staging, parts)
         elif tally.written:
             before_publishing()
             tokenizer, columns = self._preparation.tokenizer_info, config.index_columns
-            written = Written(parts, tokenizer, columns, config.per_token, self._earlier, self._names, files)
+            written = JobOutput(
+                parts, tokenizer, columns, config.per_token, self._earlier, self._names, files
+            )
             result = publish(written, staging, self._storage)
         else:
             staging.abandon()
@@ -182,28 +184,28 @@ class _Job:
             result, remarks=remarks, reused_parts=self._reused, first_reject=first_reject
         )
 
-    def _hand_in(self, staging: PortionStaging, parts: list[Part]) -> JobResult:
+    def _finish_task(self, staging: ArrayTaskStaging, parts: list[Part]) -> JobResult:
         """The end of one job of an array. It may have written nothing."""
-        assert self._portion is not None
+        assert self._task is not None
         receipt = Receipt(
-            total=self._portion.total,
+            total=self._task.total,
             mode=staging.mode,
             state=staging.destination.state,
             settings=settings_of(self._inputs, self._preparation),
             tokenizer=self._preparation.tokenizer_info,
             index_columns=self._config.index_columns,
             per_token=self._config.per_token,
-            inputs=() if self._portion.number else tuple(self._names),
+            inputs=() if self._task.number else tuple(self._names),
             seen=None if self._turns == WHOLE else self._seen,
             parts=tuple(staging.place(parts)),
         )
         self._storage.write(join(staging.url, DONE_NAME), receipt.model_dump_json().encode())
-        own = Manifest(
+        manifest = Manifest(
             shards=tuple(shard for part in receipt.parts for shard in part.shards),
             columns=merge_kinds({f"part {part.number}": part.columns for part in parts}),
             info=tally_of(parts).as_info(),
         )
-        return JobResult(own, [], portion=self._portion)
+        return JobResult(manifest, [], task=self._task)
 
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
         waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
@@ -287,14 +289,14 @@ class _Job:
     def _entries_of(self, at: int, turns: Iterator[int]) -> Iterator[Entry | TokenRun]:
         source, number, seen = self._inputs[at], len(self._earlier) + at + 1, 0
         name = source.name
-        for found in self._reader.read(source):
-            before, seen = seen, seen + found.rows
+        for item in self._reader.read(source):
+            before, seen = seen, seen + item.rows
             if next(turns) % self._turns.total != self._turns.number:
                 continue
-            records: Iterable[Record] = (found,)
-            if isinstance(columns := found.value, TokenColumns):
+            records: Iterable[Record] = (item,)
+            if isinstance(columns := item.value, TokenColumns):
                 if plain := self._shapes.read_columns(columns):
-                    self._read += found.rows
+                    self._read += item.rows
                     yield TokenRun(number, name, columns.before, *plain)
                     continue
                 records = columns.records()
@@ -311,7 +313,7 @@ class _Job:
         try:
             if fault is None:
                 example = self._shapes.read(
-                    record.value, from_arrow=record.from_arrow, spelling=record.spelling
+                    record.value, from_arrow=record.from_arrow, value_types=record.value_types
                 )
         except ConfigError as error:
             raise ConfigError(f"{where}: " + str(error)) from None

@@ -163,17 +163,17 @@ class PartWriter:
         self._refuse_if_stopped()
         encoded, fields = {}, dict[str, Field]()
         try:
-            for own_key, sample in zip(sample_keys(key, len(samples)), samples, strict=True):
-                check(not self._has_key(own_key), "an earlier sample has this key; give each its own")
-                encoded[own_key] = self._encoder.encode(own_key, sample, fields)
+            for sample_key, sample in zip(sample_keys(key, len(samples)), samples, strict=True):
+                check(not self._has_key(sample_key), "an earlier sample has this key; give each its own")
+                encoded[sample_key] = self._encoder.encode(sample_key, sample, fields)
             for file, field in fields.items():
                 same_kind = self._declared.get(file, field).kind == field.kind
                 check(same_kind, f"its {file!r} is {field.describe()}, but not in earlier samples")
         except ValueError as error:
             raise unwritable(key, error) from None
         self._declared |= fields
-        for own_key, data in encoded.items():
-            self._add(own_key, data)
+        for sample_key, data in encoded.items():
+            self._add(sample_key, data)
 
     def annotate(self, digests: Iterable[int], scalars: Iterable[tuple[Scalar, ...]] = ()) -> None:
         """What the sidecars hold of the samples that were just written. Call it for all, or for none."""

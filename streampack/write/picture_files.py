@@ -36,8 +36,8 @@ class PictureFiles:
 
     def __init__(self, config: PrepareConfig, storage: Storage, source: Input | None = None) -> None:
         has_folder = source and source.dataset is None and not source.is_pipe
-        own = split(absolute(source.url))[0] if source and has_folder else "."
-        self._roots = [_resolved(root) for root in (*config.picture_root, own)]
+        input_folder = split(absolute(source.url))[0] if source and has_folder else "."
+        self._roots = [_resolved(root) for root in (*config.picture_root, input_folder)]
         for given, root in zip(config.picture_root, self._roots, strict=False):
             if is_local(root) and not os.path.isdir(root):
                 raise ConfigError(
@@ -49,14 +49,14 @@ class PictureFiles:
 
     def read(self, pictures: Sequence[GivenPicture]) -> tuple[GivenPicture, ...]:
         """With their bytes. An InputError is the record's fault; a StorageError is not."""
-        found, total = [], 0
+        loaded, total = [], 0
         for picture in pictures:
             if picture.address is not None:
                 picture = GivenPicture(picture.name, self._read(picture.address, picture.name))
-            found.append(picture)
+            loaded.append(picture)
             if (total := total + len(picture.data)) > MAX_SAMPLE_BYTES:
                 raise InputError("its pictures are over the limit of 1 GiB a sample. Split the record.")
-        return tuple(found)
+        return tuple(loaded)
 
     def locate(self, address: str, name: str = "a picture") -> str | None:
         """The file that an address means, with links followed. None for a web address outside the roots."""
@@ -87,10 +87,10 @@ class PictureFiles:
 
     def _is_inside(self, place: str) -> bool:
         for root in self._roots:
-            (start, end), (path, own_end) = without_query(root), without_query(place)
+            (start, end), (path, place_end) = without_query(root), without_query(place)
             start = start if start.endswith("/") else f"{start}/"
             if path.startswith(start) and (
-                is_local(root) or (end == own_end and stays_inside(path[len(start) :]))
+                is_local(root) or (end == place_end and stays_inside(path[len(start) :]))
             ):
                 return True
         return False
@@ -132,13 +132,13 @@ class PictureFiles:
 
 def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list[str]:
     """The paths and URLs of the pictures that an input names. The writer reports bad records."""
-    shapes, found = ShapeReader(config), dict[str, None]()
+    shapes, addresses = ShapeReader(config), dict[str, None]()
     for record in InputReader(storage, config, shapes, []).read(source):
         if record.fault is None and not isinstance(record.value, TokenColumns):
             with contextlib.suppress(InputError, ConfigError):
                 example = shapes.read(record.value, from_arrow=record.from_arrow, spelling=record.spelling)
-                found |= dict.fromkeys(each.address for each in example.pictures if each.address)
-    return list(found)
+                addresses |= dict.fromkeys(each.address for each in example.pictures if each.address)
+    return list(addresses)
 
 
 def _resolved(root: str) -> str:

@@ -8,16 +8,15 @@ from streampack.errors import ConfigError, InputError, Option, ShardError, did_y
 from streampack.formats.manifest import Manifest, TokenizerInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
-from streampack.write import joining
+from streampack.write import appending
 from streampack.write.part import Part
 from streampack.write.rejects import gather_rejects
 from streampack.write.staging import Staging
-from streampack.write.summary import JobResult
-from streampack.write.tally import Tally
+from streampack.write.summary import JobResult, Tally
 
 
 @dataclasses.dataclass(frozen=True)
-class Written:
+class JobOutput:
     """What one job has made, or all jobs of an array."""
 
     parts: Sequence[Part]
@@ -38,11 +37,11 @@ def tally_of(parts: Sequence[Part]) -> Tally:
     return tally
 
 
-def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
+def publish(written: JobOutput, staging: Staging, storage: Storage) -> JobResult:
     """Parts that are refused are deleted, since a rerun could not use them."""
-    base, added = staging.destination.base, _own_info(written)
+    base, added = staging.destination.base, _added_info(written)
     tokenizer, info, remarks = written.tokenizer, added, list[str]()
-    if tokenizer and not joining.has_conversations(added):
+    if tokenizer and not appending.has_conversations(added):
         tokenizer = dataclasses.replace(tokenizer, chat_templates=None)
     if base and not added["written"]:
         staging.abandon()
@@ -50,8 +49,8 @@ def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
     try:
         if base:
             remarks = _check_joining(base, written, added, redact(staging.folder))
-            tokenizer = joining.joined_tokenizer(base, tokenizer)
-            info = joining.joined_info(base, written.earlier, added)
+            tokenizer = appending.joined_tokenizer(base, tokenizer)
+            info = appending.joined_info(base, written.earlier, added)
         _check_columns(written, staging.describe(written.parts, tokenizer, info), added)
     except (ConfigError, InputError, ShardError):
         staging.abandon()
@@ -63,11 +62,11 @@ def publish(written: Written, staging: Staging, storage: Storage) -> JobResult:
     content = sum(part.content_bytes for part in written.parts)
     if base is None:
         return JobResult(manifest, remarks, content_bytes=content)
-    own = manifest.model_copy(update={"shards": manifest.shards[len(base.shards) :], "info": added})
-    return JobResult(manifest, remarks, added=own, content_bytes=content)
+    new_part = manifest.model_copy(update={"shards": manifest.shards[len(base.shards) :], "info": added})
+    return JobResult(manifest, remarks, added=new_part, content_bytes=content)
 
 
-def _own_info(written: Written) -> dict[str, Any]:
+def _added_info(written: JobOutput) -> dict[str, Any]:
     tally, info = tally_of(written.parts), dict(written.info)
     if written.index_columns:
         info["index_columns"] = list(written.index_columns)
@@ -78,24 +77,24 @@ def _own_info(written: Written) -> dict[str, Any]:
     tally.contents.clear()
     tally.contents[number] = total
     counts = [sum(getattr(shard, name) for shard in shards) for name in ("samples", "tokens", "loss_tokens")]
-    own = tally.as_info() | info
-    del own["by_input"]
-    return own | {"inputs": [None], "by_input": {number: counts}} if written.earlier else own
+    added = tally.as_info() | info
+    del added["by_input"]
+    return added | {"inputs": [None], "by_input": {number: counts}} if written.earlier else added
 
 
-def _check_joining(base: Manifest, written: Written, added: Mapping[str, Any], shown: str) -> list[str]:
+def _check_joining(base: Manifest, written: JobOutput, added: Mapping[str, Any], shown: str) -> list[str]:
     fields = {file: field for part in written.parts for file, field in part.fields.items()}
     optional = (*written.per_token, *base.per_token)
-    joining.check_per_token({shown: base.fields, "the new records": fields}, optional)
+    appending.check_per_token({shown: base.fields, "the new records": fields}, optional)
     filled = {name for part in written.parts for name in part.columns}
-    return joining.check_repeats(base, written.earlier, added, shown) + [
+    return appending.check_repeats(base, written.earlier, added, shown) + [
         f"the new samples have no value in the column {name!r}; `streampack index` can add them"
         for name in base.columns
         if name not in filled
     ]
 
 
-def _check_columns(written: Written, manifest: Manifest, added: Mapping[str, Any]) -> None:
+def _check_columns(written: JobOutput, manifest: Manifest, added: Mapping[str, Any]) -> None:
     for name in written.index_columns:
         if name not in manifest.columns:
             raise ConfigError(

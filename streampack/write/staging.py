@@ -2,30 +2,138 @@
 
 import contextlib
 import os
+import re
 import uuid
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal
 
-from streampack.errors import InputError, StorageError
+from xxhash import xxh3_64_hexdigest
+
+from streampack.errors import ConfigError, InputError, Option, ShardError, StorageError
 from streampack.formats.manifest import (
     MANIFEST_NAME,
     Manifest,
     TokenizerInfo,
+    decode_manifest,
     merge_descriptions,
     merge_kinds,
 )
-from streampack.formats.tar.names import JOB_FILE, PORTIONS, SCRATCH, shard_of
+from streampack.formats.tar.energon import META_FOLDER
+from streampack.formats.tar.names import JOB_FILE, OUR_SHARD, PORTIONS, SCRATCH, is_shard_name, shard_of
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.lock import LOCK_NAME, WriterLock
 from streampack.storage.urls import absolute, is_local, join, redact
-from streampack.write.destination import Destination, Mode, mode_of
 from streampack.write.part import Part, receipt_name
 
-ARRAY = "array"  # the job that all portions and their merge are
+Mode = Literal["new", "overwrite", "append"]
 
 
-def portion_url(folder: str, portion: int) -> str:
-    return join(folder, f"{PORTIONS}/{portion:06d}")
+def mode_of(*, overwrite: bool, append: bool) -> Mode:
+    if overwrite and append:
+        raise ConfigError(
+            Option("append", True)
+            + " keeps a dataset and "
+            + Option("overwrite", True)
+            + " replaces it. Choose one."
+        )
+    return "overwrite" if overwrite else "append" if append else "new"
+
+
+class Destination:
+    """The folder as it is now. It is refused if a writer in this mode would harm what it holds."""
+
+    def __init__(self, folder: str, storage: Storage, mode: Mode) -> None:
+        self._folder, self._storage, self._shown = folder, storage, redact(folder)
+        if is_local(folder) and os.path.isfile(folder):
+            raise InputError(f"{self._shown} is a file. Name a folder to write shards into.")
+        entries = storage.entries(folder)
+        names = entries.files + entries.dangling
+        self.old: Manifest | None = None
+        self.old_bytes: bytes | None = None
+        self.old_files: set[str] = set()  # shards with their indexes and sidecars
+        if MANIFEST_NAME in names:
+            self._read_old(names, mode)
+        self.base = self.old if mode == "append" else None  # what the new shards are added to
+        if self.base and (self.base.field_map or META_FOLDER in entries.folders):
+            raise InputError(
+                f"{self._shown} is read through {'a field map' if self.base.field_map else 'its splits'}, "
+                "which new shards would not fit. Write them to another folder, and name both in data.sources."
+            )
+        if self.base or self.old_bytes is None:
+            self._refuse_unlisted(names)
+
+    def _read_old(self, names: list[str], mode: Mode) -> None:
+        if mode == "new":
+            raise InputError(
+                f"{self._shown} already holds a dataset. Choose another folder, add to it with "
+                + Option("append", True)
+                + ", or replace it with "
+                + Option("overwrite", True)
+                + "."
+            )
+        url = join(self._folder, MANIFEST_NAME)
+        self.old_bytes = self._storage.read(url)
+        try:
+            self.old = decode_manifest(self.old_bytes, redact(url))
+        except ShardError:
+            if mode == "append":
+                raise
+            self.old_files = {name for name in names if OUR_SHARD.fullmatch(shard_of(name))}
+            return
+        if self.old is None:
+            raise InputError(f"{self._shown} holds another program's {MANIFEST_NAME}. Choose another folder.")
+        listed = {shard.name for shard in self.old.shards}
+        self.old_files = {name for name in names if shard_of(name) in listed}
+        self.old_files.update(name for shard in self.old.shards for name in shard.files)
+
+    def _refuse_unlisted(self, names: list[str]) -> None:
+        """Shards that no manifest lists, unless an unfinished job wrote them or their names do no harm."""
+        unlisted = [name for name in names if is_shard_name(name) and name not in self.old_files]
+        ours = [name for name in unlisted if OUR_SHARD.fullmatch(name)]
+        if ours and self._storage.exists(join(self._folder, JOB_FILE)):
+            unlisted, ours = sorted(set(unlisted) - set(ours)), []
+        if self.base and ours:
+            raise InputError(
+                f"{self._shown} holds {ours[0]!r}, which its manifest does not list. Add it with `streampack "
+                "index`, or move it away."
+            )
+        if unlisted and not self.base:
+            raise InputError(
+                f"{self._shown} already holds shards, such as {unlisted[0]!r}. Choose another folder; to "
+                "append to them, run `streampack index` on it first."
+            )
+
+    @property
+    def state(self) -> str:
+        """Changes when a dataset appears, grows or is replaced, and not when it gets columns."""
+        if self.old is None:
+            return xxh3_64_hexdigest(self.old_bytes or b"")
+        return xxh3_64_hexdigest(repr([(shard.name, shard.digest) for shard in self.old.shards]).encode())
+
+    def stems(self, count: int, task: int | None = None) -> list[str]:
+        """Names for new shards, without endings. They sort after those of the dataset that they join."""
+        prefix, first = "shard", 0
+        if self.base:
+            matches = [match for shard in self.base.shards if (match := OUR_SHARD.fullmatch(shard.name))]
+            prefix = matches[-1][1] if matches else prefix
+            first = max([len(self.base.shards), *(int(match[2]) + 1 for match in matches)])
+        elif any(re.match(r"shard-\d", name) for name in self.old_files):
+            prefix = "shard-new"
+        if task is None:
+            return [f"{prefix}-{first + number:06d}" for number in range(count)]
+        return [f"{prefix}-{first:06d}-p{task:06d}-{number:06d}" for number in range(count)]
+
+    def leftovers(self, wanted: Collection[str] = ()) -> list[str]:
+        """The files that unfinished jobs have named, other than those wanted."""
+        ours = {name for name in self._storage.list(self._folder) if OUR_SHARD.fullmatch(shard_of(name))}
+        return sorted(ours - self.old_files - set(wanted))
+
+
+ARRAY = "array"  # the job that all tasks of an array and their merge are
+
+
+def task_url(folder: str, task: int) -> str:
+    return join(folder, f"{PORTIONS}/{task:06d}")
 
 
 class Scratch:
@@ -62,8 +170,8 @@ class Scratch:
                 return part
         return None
 
-    def _named(self, parts: Sequence[Part], portion: int | None = None) -> list[Part]:
-        stems = iter(self.destination.stems(sum(len(part.shards) for part in parts), portion))
+    def _named(self, parts: Sequence[Part], task: int | None = None) -> list[Part]:
+        stems = iter(self.destination.stems(sum(len(part.shards) for part in parts), task))
         named = []
         for part in parts:
             shards = [shard.model_copy(update={"name": next(stems) + part.suffix}) for shard in part.shards]
@@ -107,10 +215,10 @@ class Staging(Scratch):
     ) -> None:
         super().__init__(folder, storage, mode_of(overwrite=overwrite, append=append))
         self._job, self._root = job or uuid.uuid4().hex, self.url
-        if job != ARRAY and storage.list(portions := join(self.folder, PORTIONS), recursive=True):
+        if job != ARRAY and storage.list(tasks := join(self.folder, PORTIONS), recursive=True):
             raise InputError(
                 f"{redact(self.folder)} holds the parts of a job array. Finish it with `streampack merge`, "
-                f"or give it up by deleting {redact(portions)}."
+                f"or give it up by deleting {redact(tasks)}."
             )
         if append or is_local(self.folder):
             self._lock = WriterLock(self._root, self.folder, storage)
@@ -168,16 +276,16 @@ class Staging(Scratch):
     ) -> Manifest:
         """The parts of an array have their final names already."""
         self.check_unchanged()
-        staged, found = list(parts), self.destination
+        staged, destination = list(parts), self.destination
         named = staged if self._job == ARRAY else self._named(staged)
-        if found.old_files and not found.base and not any(part.shards for part in named):
+        if destination.old_files and not destination.base and not any(part.shards for part in named):
             self.abandon()
             raise InputError(f"No sample was written, so the dataset in {redact(self.folder)} was kept.")
         manifest = self.describe(named, tokenizer, info)
         data = manifest.encode()
         if is_local(self.folder):  # a full disk is then met before any shard has its name
             self._storage.write(join(self.url, MANIFEST_NAME), data)
-        self._remove(found.leftovers([name for shard in manifest.shards for name in shard.files]))
+        self._remove(destination.leftovers([name for shard in manifest.shards for name in shard.files]))
         for source, target in zip(staged, named, strict=True) if named is not staged else ():
             self._check_owner()
             self._move_part(source, target)
@@ -186,12 +294,12 @@ class Staging(Scratch):
             self._move(MANIFEST_NAME, MANIFEST_NAME)
         else:
             self.check_unchanged()
-            if self.destination.old_bytes != found.old_bytes:
+            if self.destination.old_bytes != destination.old_bytes:
                 raise self._overtaken()
             self._storage.write(join(self.folder, MANIFEST_NAME), data)
-        if not found.base:
+        if not destination.base:
             listed = {shard.name for shard in manifest.shards}
-            self._remove(name for name in sorted(found.old_files) if shard_of(name) not in listed)
+            self._remove(name for name in sorted(destination.old_files) if shard_of(name) not in listed)
         self._end()
         return manifest
 
@@ -222,17 +330,17 @@ class Staging(Scratch):
         self.release()
 
 
-class PortionStaging(Scratch):
+class ArrayTaskStaging(Scratch):
     """For one job of an array. It shares no file with the others, except for the job file."""
 
-    def __init__(self, folder: Any, storage: Storage, mode: Mode, job: str, portion: int) -> None:
+    def __init__(self, folder: Any, storage: Storage, mode: Mode, job: str, task: int) -> None:
         super().__init__(folder, storage, mode)
         marker = join(self.folder, JOB_FILE)
-        if (found := storage.read_if_present(marker)) != ARRAY.encode():
-            if found is not None:  # of a single writer, which may be alive
+        if (owner := storage.read_if_present(marker)) != ARRAY.encode():
+            if owner is not None:  # of a single writer, which may be alive
                 WriterLock(self.url, self.folder, storage).release()
             storage.write(marker, ARRAY.encode())
-        self._portion, self.url = portion, portion_url(self.folder, portion)
+        self._task, self.url = task, task_url(self.folder, task)
         self._lock = WriterLock(self.url, self.url, storage)
         self._claim(join(self.url, "job"), job, self.url)
 
@@ -240,7 +348,7 @@ class PortionStaging(Scratch):
         """Give the shards their final names, so that a merge need not move them."""
         if Destination(self.folder, self._storage, self.mode).state != self.destination.state:
             raise StorageError(f"The dataset in {redact(self.folder)} has changed since this part began.")
-        named = self._named(parts, self._portion)
+        named = self._named(parts, self._task)
         for source, target in zip(parts, named, strict=True):
             self._move_part(source, target)
         return named

@@ -15,19 +15,17 @@ from streampack.formats.keys import make_key
 from streampack.formats.manifest import Manifest
 from streampack.formats.samples.group import SEQUENCES, is_group
 from streampack.formats.samples.record import KEY
-from streampack.records.shapes.content import TOKEN_SHAPE, Example, Tokens
-from streampack.records.shapes.digest import content_digest
+from streampack.records.shapes.content import TOKEN_SHAPE, Example, Tokens, content_digest
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
-from streampack.write import joining
+from streampack.write import appending
 from streampack.write.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
 from streampack.write.part import unwritable
 from streampack.write.picture_files import PictureFiles
-from streampack.write.publish import Written, publish
+from streampack.write.publish import JobOutput, publish
 from streampack.write.staging import Staging
-from streampack.write.summary import unused_lines
-from streampack.write.tally import notes_in
+from streampack.write.summary import notes_in, unused_lines
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -107,9 +105,9 @@ class ShardWriter:
         """The inputs of the dataset that this writer adds to."""
         preparation, folder = self._preparation, self._staging.folder
         if base:
-            joining.check_options(base, preparation, redact(folder))
+            appending.check_options(base, preparation, redact(folder))
             self._shapes.picker.expect(base.columns)
-        return joining.earlier_inputs(base, folder, preparation.storage)
+        return appending.earlier_inputs(base, folder, preparation.storage)
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Write one record. A bad one raises InputError, is counted as rejected, and harms nothing."""
@@ -199,7 +197,7 @@ class ShardWriter:
         if self.manifest is None:
             preparation, config = self._preparation, self._preparation.config
             try:
-                written = Written(
+                written = JobOutput(
                     [self._part.close(self._records)],
                     preparation.tokenizer_info,
                     config.index_columns,

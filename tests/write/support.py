@@ -70,7 +70,7 @@ def save(path, data):
 @spelling("command")
 def convert(inputs, out, tokenizer=BYTES, **options):
     """Does what `streampack write` does, so its errors name flags."""
-    of_the_job = ("overwrite", "append", "portion", "processes", "ray_address")
+    of_the_job = ("overwrite", "append", "task", "processes", "ray_address")
     running = {name: options.pop(name) for name in of_the_job if name in options}
     preparation = Preparation(prepare_config(**options), Storage(), tokenizer)
     inputs = inputs if isinstance(inputs, list) else [inputs]

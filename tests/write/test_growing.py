@@ -20,7 +20,7 @@ from streampack.errors import ConfigError, InputError, ShardError, StorageError
 from streampack.formats.tar.reindex import reindex
 from streampack.storage import lock
 from streampack.storage.files import Storage
-from streampack.write.portions import Portion, merge
+from streampack.write.job_array import ArrayTask, merge
 from tests.formats.tar.tars import token_members, write_tar
 from tests.support import keys_of, make_config, make_samples
 from tests.write.support import (
@@ -244,7 +244,7 @@ def test_without_locks_the_earlier_of_two_appenders_adds_nothing(tmp_path, later
 
 def write_parts(out, inputs, total, numbers=None, **options):
     for number in range(total) if numbers is None else numbers:
-        convert(inputs, out, portion=Portion(number, total), **options)
+        convert(inputs, out, task=ArrayTask(number, total), **options)
 
 
 @pytest.mark.slow

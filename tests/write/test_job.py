@@ -23,7 +23,7 @@ from streampack.formats.keys import describe_source
 from streampack.formats.tar.reindex import reindex
 from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
 from streampack.storage.files import Storage
-from streampack.write.shuffle import sort_on_disk
+from streampack.write.pending import sort_on_disk
 from tests.support import make_config
 from tests.write.support import (
     call,

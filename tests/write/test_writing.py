@@ -15,7 +15,6 @@ from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.members import TokenMembers
-from streampack.storage import lock
 from streampack.storage.files import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
 
@@ -210,7 +209,7 @@ def test_a_writer_that_is_still_dying_is_waited_for(tmp_path, monkeypatch):
     dying.start()
     try:
         assert started.wait(60)
-        monkeypatch.setattr(lock.time, "sleep", lambda _: (dying.kill(), dying.join()))
+        monkeypatch.setattr("streampack.base.waiting.beat", lambda: (dying.kill(), dying.join()))
         with ShardWriter(tmp_path) as writer:
             writer.write(SAMPLES[0])
         assert dying.exitcode == -signal.SIGKILL

@@ -1,4 +1,4 @@
-"""The demo's training loop."""
+"""The demo's tiny model and its training loop."""
 
 import itertools
 import time
@@ -6,11 +6,54 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import nn
+from torch.nn import functional
 
+from streampack.batch.packed import PackedBatch
 from streampack.cli.demo.dataset import WIDTH
-from streampack.cli.demo.model import TinyModel
 from streampack.loader.loader import PackedLoader
 from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
+
+_HIDDEN, _HEADS, _LAYERS = 64, 2, 2
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(_HIDDEN), nn.Linear(_HIDDEN, 3 * _HIDDEN))
+        self.mix = nn.Linear(_HIDDEN, _HIDDEN)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(_HIDDEN), nn.Linear(_HIDDEN, 2 * _HIDDEN), nn.GELU(), nn.Linear(2 * _HIDDEN, _HIDDEN)
+        )
+
+    def forward(self, hidden: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        # [3, 1, heads, tokens, head size]. Attending to each sample on its own keeps samples apart.
+        projected = self.project(hidden).view(1, len(hidden), 3, _HEADS, -1).permute(2, 0, 3, 1, 4)
+        attended = [
+            functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            for query, key, value in projected.split(sizes, 3)
+        ]
+        hidden = hidden + self.mix(torch.cat(attended, 2)[0].transpose(0, 1).flatten(1))
+        return hidden + self.feed_forward(hidden)
+
+
+class TinyModel(nn.Module):
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, _HIDDEN)
+        self.positions = nn.Embedding(width, _HIDDEN)
+        nn.init.normal_(self.positions.weight, std=0.1)
+        self.blocks = nn.ModuleList(_Block() for _ in range(_LAYERS))
+        self.head = nn.Sequential(nn.LayerNorm(_HIDDEN), nn.Linear(_HIDDEN, vocab_size))
+
+    def forward(self, batch: PackedBatch) -> torch.Tensor:
+        """The summed loss of a batch or micro-batch."""
+        sizes = batch.cu_seqlens_padded.diff().tolist()
+        hidden = self.tokens(batch.input_ids.flatten()) + self.positions(batch.position_ids.flatten())
+        for block in self.blocks:
+            hidden = block(hidden, sizes)
+        # A sample's first label is masked, so no token is asked to predict the next sample.
+        return functional.cross_entropy(self.head(hidden[:-1]), batch.labels.flatten()[1:], reduction="sum")
 
 
 class TrainingStep(NamedTuple):

@@ -42,7 +42,7 @@ class Folding(BaseModel):
             range(len(table)),
             self.left_out["input_ids"],
         )
-        table["first_loss"] = [own.argmax() for own in np.split(mask, np.cumsum(self.lengths)[:-1])]
+        table["first_loss"] = [sequence.argmax() for sequence in np.split(mask, np.cumsum(self.lengths)[:-1])]
         return table
 
 
@@ -89,9 +89,11 @@ def unfold(described: Any, files: Mapping[str, bytes]) -> tuple[Folding, dict[st
         whole = arrays[name] = np.empty((bounds[-1], *stored.shape[1:]), stored.dtype)
         before, at = whole[:0], 0
         for number, skip in zip(order, skips, strict=True):
-            own = whole[bounds[number] : bounds[number + 1]]
-            check(skip <= min(len(before), len(own)) and at + len(own) - skip <= len(stored), problem)
-            own[:skip], own[skip:] = before[:skip], stored[at : at + len(own) - skip]
-            before, at = own, at + len(own) - skip
+            sequence = whole[bounds[number] : bounds[number + 1]]
+            check(
+                skip <= min(len(before), len(sequence)) and at + len(sequence) - skip <= len(stored), problem
+            )
+            sequence[:skip], sequence[skip:] = before[:skip], stored[at : at + len(sequence) - skip]
+            before, at = sequence, at + len(sequence) - skip
     check(not arrays["loss_mask"][bounds[:-1]].any(), "the first token of one of its sequences has a loss")
     return folding, arrays

@@ -33,21 +33,21 @@ def is_group(record: Any) -> bool:
 
 def add_scores(values: list[dict[str, Any]], columns: dict[str, Any], noun: str) -> None:
     """Move the lists of SCORES from a group's columns to its sequences' values, and check all scores."""
-    for name, own in SCORES.items():
+    for name, singular in SCORES.items():
         if (scores := to_numpy(columns.pop(name, None))) is not None:
             scores = scores.tolist() if isinstance(scores, np.ndarray) else scores
             count = len(scores) if isinstance(scores, list | tuple) else "no list of"
             check(count == len(values), f"it has {count} {name} for {len(values)} {noun}s")
             for each, score in zip(values, scores, strict=True):
                 check(
-                    each.setdefault(own, score) is score or each[own] == score,
+                    each.setdefault(singular, score) is score or each[singular] == score,
                     f"it has two different {name} for one {noun}",
                 )
-        if any(own in each for each in values):
+        if any(singular in each for each in values):
             for number, each in enumerate(values, 1):
-                score = each.get(own)
+                score = each.get(singular)
                 is_number = isinstance(score, Real) and math.isfinite(score)
-                check(is_number, f"the {own} of {noun} {number} is {score!r:.40}, and not a number")
+                check(is_number, f"the {singular} of {noun} {number} is {score!r:.40}, and not a number")
 
 
 def join_sequences(

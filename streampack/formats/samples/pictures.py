@@ -29,8 +29,8 @@ def picture_number(name: Any) -> int | None:
 
 def picture_files(names: Iterable[Any]) -> list[str]:
     """Those of a sample's files or fields that are its pictures, in the order of the tokens."""
-    found = sorted((number, name) for name in names if (number := picture_number(name)) is not None)
-    return [name for _, name in found]
+    numbered = sorted((number, name) for name in names if (number := picture_number(name)) is not None)
+    return [name for _, name in numbered]
 
 
 def checked_table(value: Any, files: list[str], length: int) -> np.ndarray:

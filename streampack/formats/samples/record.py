@@ -165,7 +165,7 @@ def misaligned(name: str) -> str:
 def _per_token_fields(
     fields: Mapping[str, Any], row: TokenRow, rules: FieldRules, notes: set[str]
 ) -> dict[str, np.ndarray]:
-    found, length = {}, len(row.ids)
+    per_token, length = {}, len(row.ids)
     for name, value in fields.items():
         if value is None or name in rules.per_sample:
             continue
@@ -185,8 +185,8 @@ def _per_token_fields(
                 )
             continue
         if rows is not None:
-            found[name] = _aligned(name, rows, row, rules.pads.get(name, 0))
-    return found
+            per_token[name] = _aligned(name, rows, row, rules.pads.get(name, 0))
+    return per_token
 
 
 def _response_sizes(row: TokenRow) -> set[int]:

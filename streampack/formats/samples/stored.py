@@ -81,13 +81,13 @@ def find_record(
     columns: dict[str, Any] = {}
     for role in ROLES:
         names = names_for(role, field_map)
-        found = {name: sample.own_file(name) for name in names}
-        if all(value is None for value in found.values()):
+        values = {name: sample.separate_file(name) for name in names}
+        if all(value is None for value in values.values()):
             if role == "input_ids" or role in field_map:
                 sample.open_json(names[0])
-            found = {name: sample.keys.get(name) for name in names}
+            values = {name: sample.keys.get(name) for name in names}
         columns |= {
-            role if role in field_map else name: value for name, value in found.items() if value is not None
+            role if role in field_map else name: value for name, value in values.items() if value is not None
         }
         if "input_ids" not in columns:
             return None
@@ -98,7 +98,7 @@ def find_record(
     for name in (*_ALWAYS_READ, *wanted):
         if name in taken or f"{name}.npy" in taken:
             continue
-        if (value := sample.own_file(name)) is None and name in wanted:
+        if (value := sample.separate_file(name)) is None and name in wanted:
             sample.open_json(name)
         if (value := sample.keys.get(name) if value is None else value) is not None:
             fields[name] = value
@@ -116,7 +116,7 @@ class _Files:
         except FormatError as error:
             raise FormatError(f"its {file} cannot be used: {error}") from None
 
-    def own_file(self, name: str) -> Any:
+    def separate_file(self, name: str) -> Any:
         return next((self._decode(file) for file in files_named(name) if file in self._files), None)
 
     def open_json(self, key: str) -> None:
@@ -127,9 +127,9 @@ class _Files:
 
     def arrays(self, taken: Collection[str]) -> dict[str, Any]:
         """All that may be a per-token field. What numpy cannot read is none, and stays a file."""
-        found = {key: value for key, value in self.keys.items() if key not in taken and value is not None}
+        values = {key: value for key, value in self.keys.items() if key not in taken and value is not None}
         for file in self._files:
             if file.endswith(".npy") and file not in taken:
                 with contextlib.suppress(FormatError):
-                    found[file.removesuffix(".npy")] = self._decode(file)
-        return found
+                    values[file.removesuffix(".npy")] = self._decode(file)
+        return values

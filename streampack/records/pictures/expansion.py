@@ -1,21 +1,68 @@
-"""From the marker that a text has for a picture to the picture's block of tokens."""
+"""A vision-language model's processor: loading it, and expanding pictures into their tokens with it."""
 
+import copy
+import dataclasses
+import os
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.errors import ConfigError, InputError, Option
+from streampack.errors import ConfigError, InputError, Option, StreampackError, did_you_mean
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.families.registry import family_of
 from streampack.media.pictures.opening import PictureError, decode_picture, read_header
-from streampack.media.pictures.parts import ProcessorParts
+from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.records.checks import load_fault
 from streampack.records.shapes.content import GivenPicture
 from streampack.records.tokenizers.encoder import Encoded
 from streampack.records.tokenizers.template import PictureMarker, Span, spelt_out
+
+
+def load_processor(source: Any, settings: Mapping[str, Any]) -> tuple[str, ProcessorParts]:
+    """Its name and its parts, from a name, a folder or an object."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        parts = _by_name(name)
+    else:
+        parts = source if isinstance(source, ProcessorParts) else ProcessorParts.of(source)
+        name = getattr(parts.tokenizer, "name_or_path", "") or "unnamed"
+    return name, _adjusted(parts, settings) if settings else parts
+
+
+def _by_name(name: str) -> ProcessorParts:
+    try:
+        return ProcessorParts.load(name, trust_remote_code=False)
+    except StreampackError:
+        raise
+    except Exception as error:  # the hub, the files and the converters each raise kinds of their own
+        raise ConfigError(
+            f"The processor {name!r} cannot be loaded: {load_fault(name, error)} Give a vision-language "
+            "model's name on the Hugging Face Hub, or a folder that holds its processor."
+        ) from error
+
+
+def _adjusted(parts: ProcessorParts, changes: Mapping[str, Any]) -> ProcessorParts:
+    kind, settings = describe_image_processor(parts.image_processor)
+    known = parts.image_processor.valid_kwargs.__annotations__
+    if unknown := [key for key in changes if key not in known]:
+        raise ConfigError(
+            Option("prepare.picture_settings") + f" names {unknown[0]!r}, which {kind} does not have."
+            f"{did_you_mean(unknown[0], known)} Its settings are {', '.join(settings)}."
+        )
+    try:
+        image_processor = build_image_processor(kind, settings | dict(changes))
+    except (ValueError, TypeError, KeyError) as error:
+        raise ConfigError(
+            f"{kind} refuses " + Option("prepare.picture_settings") + f" {dict(changes)}: {error}"
+        ) from None
+    if whole := copy.copy(parts.whole):
+        whole.image_processor = image_processor
+    return dataclasses.replace(parts, image_processor=image_processor, whole=whole)
+
 
 _MOST_SIZES = 1 << 16
 _TRIAL_SIDE = 224
@@ -92,10 +139,10 @@ class PictureExpander:
         self, text: str, pictures: Sequence[GivenPicture]
     ) -> tuple[str, list[ExpandedBlock], Callable[[Span], Span]]:
         """The text as the processor tokenises it, its blocks, and where a span of the old text now lies."""
-        found = self.marker.find(text)
-        self.marker.check_count(len(found), len(pictures))
+        markers = self.marker.find(text)
+        self.marker.check_count(len(markers), len(pictures))
         pieces, blocks, done, growth = [], [], 0, [0]
-        for (start, end), picture in zip(found, pictures, strict=True):
+        for (start, end), picture in zip(markers, pictures, strict=True):
             assert picture.header is not None
             expansion, count = self._expansion(picture)
             block = text[start:end].replace(self.info.marker, expansion, 1)
@@ -105,7 +152,7 @@ class PictureExpander:
             blocks.append(ExpandedBlock((first, first + len(block.strip())), count, *picture.header[1:]))
             growth.append(growth[-1] + len(block) - (end - start))
             done = end
-        starts = [start for start, _ in found]
+        starts = [start for start, _ in markers]
 
         def moved(span: Span) -> Span:
             start, end = (place + growth[bisect_left(starts, place)] for place in span)

@@ -36,10 +36,10 @@ def as_picture(value: Any, number: int, notes: set[str]) -> GivenPicture:
             value = _from_base64(value, name)
     if isinstance(value, str | os.PathLike):
         text = as_text(os.fspath(value), name).strip()
-        if not (found := _DATA_URL.match(text)):
+        if not (match := _DATA_URL.match(text)):
             return _by_address(text, name)
-        payload = unquote_to_bytes(text[found.end() :])
-        value = _from_base64(payload, name) if found[1].lower().endswith("base64") else payload
+        payload = unquote_to_bytes(text[match.end() :])
+        value = _from_base64(payload, name) if match[1].lower().endswith("base64") else payload
     elif hasattr(value, "getexif"):
         value = _saved(value, name)
         notes.add("a Pillow image was stored as PNG; its file's bytes or path would take less room")

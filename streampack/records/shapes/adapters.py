@@ -1,19 +1,20 @@
-"""The shapes of a record: a table of the columns that each needs, and a small function that reads them."""
+"""The shapes of a record: the columns that each needs, how it reads them, and which one a record has."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from streampack.config.prepare import PrepareConfig, as_names
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.samples.group import SEQUENCES
-from streampack.records.checks import as_text, quote
+from streampack.records.checks import as_text, is_missing, listed, quote
 from streampack.records.shapes.answers import COMPLETIONS, choose_side, read_completions
 from streampack.records.shapes.content import TOKEN_SHAPE, Answers, Conversation, Document, Pieces
-from streampack.records.shapes.items import is_saved_messages, is_transcript, transcript_pieces
-from streampack.records.shapes.leftovers import PROMPT, is_empty
-from streampack.records.shapes.messages import MessageReader
-from streampack.records.shapes.reading import Reading, is_messages, up_to_last_question
-from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled
+from streampack.records.shapes.items import ROLE_KEYS, is_saved_messages, is_transcript, transcript_pieces
+from streampack.records.shapes.messages import CONTENT_KEYS, ROLES, MessageReader
+from streampack.records.shapes.open_record import OpenRecord, is_messages, up_to_last_question
+from streampack.records.shapes.unused_keys import PROMPT, UnusedKeys, is_empty
+from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, snake_name
 
 Content = Document | Conversation
 F = TypeVar("F", bound=Callable[[dict[str, Any]], Mapping[str, Any]])
@@ -30,7 +31,7 @@ class Shape(NamedTuple):
     read: Callable[..., Content | Answers] | None
 
 
-def _text(record: Reading, name: str) -> Document:
+def _text(record: OpenRecord, name: str) -> Document:
     text = as_text(record.columns.pop(name), quote(name))
     if not text or text.isspace():
         raise InputError(f"{quote(name)} is empty. Fill it, or remove the record.")
@@ -42,7 +43,7 @@ def _text(record: Reading, name: str) -> Document:
     return Document(text)
 
 
-def _segments(record: Reading, name: str) -> Document:
+def _segments(record: OpenRecord, name: str) -> Document:
     """Axolotl's template-free form."""
     pieces = []
     for item in as_list(record.columns.pop(name), quote(name)):
@@ -50,7 +51,7 @@ def _segments(record: Reading, name: str) -> Document:
         if (trained := as_flag(keys.pop("label", None))) is None:
             raise InputError(f"the segment {quote(item)} has no 'label' that is true or false. Add one.")
         pieces.append((as_text(keys.pop("text", None), "a segment's 'text'"), trained))
-        record.reader.leftovers.update({f"messages.{key}": value for key, value in keys.items()})
+        record.reader.unused.update({f"messages.{key}": value for key, value in keys.items()})
     if not any(trained and text.strip() for text, trained in pieces) and record.config.train_on != "all":
         raise InputError(
             "no segment with text has the label true, so nothing would be trained. Remove the record."
@@ -58,7 +59,7 @@ def _segments(record: Reading, name: str) -> Document:
     return Document("".join(text for text, _ in pieces), None if record.config.train_on == "all" else pieces)
 
 
-def _chat(record: Reading, name: str) -> Content:
+def _chat(record: OpenRecord, name: str) -> Content:
     value = record.columns.pop(name)
     turns = record.reader.messages(value, name)
     if name == "conversation" and len(turns) == 2 and _is_bare_output(value, turns[0].message["content"]):
@@ -82,25 +83,25 @@ def _is_bare_output(value: Any, question: str) -> bool:
     return not question and isinstance(value, list) and isinstance(value[0], Mapping) and "output" in value[0]
 
 
-def _pair(record: Reading, prompt: str, answer: str) -> Conversation:
+def _pair(record: OpenRecord, prompt: str, answer: str) -> Conversation:
     return _answered(record, prompt, answer, can_join=prompt == "prompt")
 
 
-def _answered(record: Reading, prompt: str, answer: str, *, can_join: bool) -> Conversation:
+def _answered(record: OpenRecord, prompt: str, answer: str, *, can_join: bool) -> Conversation:
     """`can_join` says that two plain texts also make sense end to end, with no template."""
-    asked, said = record.columns[prompt], record.columns[answer]
+    prompt_value, answer_value = record.columns[prompt], record.columns[answer]
     turns = record.prompt(prompt) + record.turns(answer, "assistant")
     plain: Pieces | None = None
-    if can_join and isinstance(asked, str) and isinstance(said, str):
-        if is_transcript(asked):
-            plain = [(asked, False), (said, True)]
+    if can_join and isinstance(prompt_value, str) and isinstance(answer_value, str):
+        if is_transcript(prompt_value):
+            plain = [(prompt_value, False), (answer_value, True)]
             turns[-1].message["content"] = turns[-1].message["content"].removeprefix(" ")
         elif len(turns) == 2:
             plain = [(turns[0].message["content"], False), (turns[1].message["content"], True)]
     return record.conversation(turns, answer, plain)
 
 
-def _preference(record: Reading, chosen: str, rejected: str) -> Content:
+def _preference(record: OpenRecord, chosen: str, rejected: str) -> Content:
     columns, name = record.columns, record.side(chosen, rejected)
     del columns[rejected if name == chosen else chosen]
     if isinstance(columns.get("input"), dict):  # OpenAI nests messages and tools under `input`
@@ -118,7 +119,7 @@ def _preference(record: Reading, chosen: str, rejected: str) -> Content:
     )
 
 
-def _completions(record: Reading, prompt: str, _: str) -> Content | Answers:
+def _completions(record: OpenRecord, prompt: str, _: str) -> Content | Answers:
     answers, values = read_completions(record.columns)
     record.has_sides, side, given = True, record.config.side, dict(record.columns)
 
@@ -150,8 +151,8 @@ def check_train_on(config: PrepareConfig) -> None:
         )
 
 
-def _opens_a_chat(record: Reading, side: Any) -> bool:
-    reader = MessageReader(JsonValues(set(), record.reader.values.from_arrow), record.reader.judge)
+def _opens_a_chat(record: OpenRecord, side: Any) -> bool:
+    reader = MessageReader(JsonValues(set(), record.reader.values.from_arrow), record.reader.unused_keys)
     turns = reader.messages(side, "the chosen or rejected side")
     return bool(turns) and turns[0].message["role"] != "assistant"
 
@@ -183,14 +184,14 @@ SHAPES = (
 RESPONSES = Shape("Responses", ("input",), _chat)
 
 
-class OwnShape(NamedTuple):
+class CustomShape(NamedTuple):
     name: str
     columns: tuple[str, ...]
     optional: tuple[str, ...]
     adapt: Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
-OWN_SHAPES: dict[str, OwnShape] = {}
+OWN_SHAPES: dict[str, CustomShape] = {}
 
 
 def register_shape(name: str, columns: Iterable[str], optional: Iterable[str] = ()) -> Callable[[F], F]:
@@ -206,7 +207,91 @@ def register_shape(name: str, columns: Iterable[str], optional: Iterable[str] = 
         )
 
     def register(function: F) -> F:
-        OWN_SHAPES[name] = OwnShape(name, tuple(columns), tuple(optional), function)
+        OWN_SHAPES[name] = CustomShape(name, tuple(columns), tuple(optional), function)
         return function
 
     return register
+
+
+SHAPES_HELP = (
+    "A record needs 'messages', 'conversations', 'instruction' and 'output', 'prompt' and 'completion', "
+    "'question' and 'answer', 'text' or 'input_ids'. To train on answers, name your columns with "
+    + Option("prepare.columns", {"prompt": "COLUMN", "completion": "COLUMN"}, is_example=True)
+    + "; for a whole text, with "
+    + Option("prepare.columns", {"text": "COLUMN"}, is_example=True)
+    + "."
+)
+ANSWER_COLUMNS = ("output", "completion", "answer", "response")
+LEADING_COLUMNS = (
+    *("input_ids", "chosen", "rejected", "messages", "conversations", "conversation"),
+    *("instruction", "prompt", "question", "text", "query", "contents", "segments"),
+)
+
+Names = tuple[str, ...]
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    keys = {snake_name(name): item for name, item in value.items()}
+    # A misspelt or null `role` still makes a message, so that the error speaks of the role.
+    has_role = "role" in keys or any(str(keys.get(name)).strip().lower() in ROLES for name in ROLE_KEYS)
+    return has_role and not keys.keys().isdisjoint(CONTENT_KEYS)
+
+
+@lru_cache(maxsize=256)
+def detect(full: Names, present: Names = (), mapped: Names = ()) -> Shape | None:
+    """With one of its two columns empty a shape still fits, so that `text` cannot quietly take its place."""
+    known = {*full, *present}
+    fitting = [each for each in SHAPES if known.issuperset(each.columns) and set(each.columns) & set(full)]
+    fitting = [each for each in fitting if each.name != COMPLETIONS or COMPLETIONS in full]
+    if chosen := set(mapped) & {*LEADING_COLUMNS, *ANSWER_COLUMNS}:
+        fitting = _chosen_by_mapping(fitting, chosen)
+    if chosen & set(ANSWER_COLUMNS):  # one mapped answer is meant, and not the list
+        fitting = [each for each in fitting if each.name != COMPLETIONS]
+    alike = [shape for shape in fitting if shape.columns[0] == fitting[0].columns[0]]
+    return min(
+        alike,
+        key=lambda shape: (shape.columns[-1] not in mapped, shape.columns[-1] not in full),
+        default=None,
+    )
+
+
+def _chosen_by_mapping(fitting: list[Shape], chosen: set[str]) -> list[Shape]:
+    """The shapes that read a mapped column. A preference takes a prompt too, and a chat an answer."""
+    takes_prompt = "preference" if "prompt" in chosen else None
+    direct = [shape for shape in fitting if chosen & set(shape.columns) or shape.name == takes_prompt]
+    if direct or not chosen <= set(ANSWER_COLUMNS):
+        return direct
+    return [shape for shape in fitting if shape.name in ("messages", "ShareGPT")]
+
+
+def unknown_shape(given: dict[str, Any]) -> str:
+    for name in LEADING_COLUMNS:
+        if name in given and is_missing(given[name]):
+            return f"{name!r} is empty. Fill it, or remove the record."
+    problem = f"no known shape has the fields {listed(given)}."
+    if is_message(given):
+        return f"{problem} It is one message. Save each conversation on one line, as a list of its messages."
+    objects = {name: value for name, value in given.items() if isinstance(value, Mapping)}
+    nested = {f"{name}.{key}": item for name, value in objects.items() for key, item in value.items()}
+    for name, value in (given | nested).items():
+        if not isinstance(value, list) or not value:
+            continue
+        if isinstance(first := value[0], Mapping) and not is_message(first) and detect(tuple(filled(first))):
+            return f"{problem} {quote(name)} seems to hold the records: save that list as the whole file."
+        if _holds_turns(value):
+            return (
+                f"{problem} If {quote(name)} holds a conversation, pass "
+                + Option("prepare.columns", {"messages": name})
+                + "."
+            )
+    return f"{problem} " + SHAPES_HELP
+
+
+def _holds_turns(value: list[Any]) -> bool:
+    try:
+        turns = MessageReader(JsonValues(set()), UnusedKeys(set())).messages(value, "")
+    except InputError:
+        return False
+    return any(turn.is_trainable for turn in turns)

@@ -12,7 +12,7 @@ from streampack.errors import InputError, Option
 from streampack.formats.samples.group import SCORES, add_scores
 from streampack.records.checks import quote
 from streampack.records.shapes.content import Answers, Conversation, Document, Pieces
-from streampack.records.shapes.reading import is_messages
+from streampack.records.shapes.open_record import is_messages
 from streampack.records.shapes.values import as_flag, as_list, filled
 
 COMPLETIONS = "completions"
@@ -61,7 +61,10 @@ def _after_common_start(chat: Conversation, other: Conversation) -> Conversation
         plain = [(text, trained and at >= same) for at, (text, trained) in enumerate(chat.plain)]
     trained = [flag and at >= count for at, flag in enumerate(chat.trained)]
     return replace(
-        chat, trained=trained, plain=plain, pieces={at: own for at, own in chat.pieces.items() if at >= count}
+        chat,
+        trained=trained,
+        plain=plain,
+        pieces={at: pieces for at, pieces in chat.pieces.items() if at >= count},
     )
 
 

@@ -1,17 +1,25 @@
-"""A record's columns as the user has asked for them: mapped, ignored, or through their own shape."""
+"""A record's columns as the user has asked for them: mapped, ignored, adapted, or picked for a sidecar."""
 
+import datetime
+import decimal
 import importlib
-from collections.abc import Mapping
+import re
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, did_you_mean
+from streampack.formats.column_builder import Scalar, scalar_kind
+from streampack.formats.manifest import KIND_WORDS, ColumnKind
 from streampack.formats.samples.group import SCORES, SEQUENCES
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
-from streampack.records.checks import check_distinct, is_missing, kind_of, listed, quote
-from streampack.records.shapes.adapters import OWN_SHAPES, OwnShape
+from streampack.records.checks import as_text, check_distinct, is_missing, kind_of, listed, quote
+from streampack.records.record import PLAIN, ValueTypes
+from streampack.records.shapes.adapters import ANSWER_COLUMNS, LEADING_COLUMNS, OWN_SHAPES, CustomShape
 from streampack.records.shapes.answers import COMPLETIONS
-from streampack.records.shapes.detect import ANSWER_COLUMNS, LEADING_COLUMNS
 from streampack.records.shapes.pictures import PICTURE_COLUMNS
 from streampack.records.shapes.values import filled, snake_name
 
@@ -28,14 +36,14 @@ _FIELDS = (
 class Columns(NamedTuple):
     given: dict[str, Any]  # null ones too
     around: dict[str, Any]  # what lay beside a mapped inner key, or was replaced by a mapped column
-    own_shape: str | None
+    custom_shape: str | None
 
 
 class ColumnReader:
     def __init__(self, config: PrepareConfig, kept: list[str]) -> None:
         self._mapping, self._kept = config.columns, kept
         self.ignored = set(map(snake_name, config.ignore))
-        self.own_shapes = load_own_shapes(config)
+        self.custom_shapes = load_own_shapes(config)
         for name, column in self._mapping.items():
             if name not in _FIELDS:
                 swapped = " Did you mean " + Option("prepare.columns", {column: name}) + "?"
@@ -61,9 +69,9 @@ class ColumnReader:
             given = self._renamed(given, around)
         if self.ignored:
             given = {name: given[name] for name in given if name not in self.ignored or name in self._mapping}
-        for own in self.own_shapes:
-            if all(not is_missing(given.get(snake_name(name))) for name in own.columns):
-                return Columns(_adapted(own, given), around, own.name)
+        for shape in self.custom_shapes:
+            if all(not is_missing(given.get(snake_name(name))) for name in shape.columns):
+                return Columns(_adapted(shape, given), around, shape.name)
         return Columns(given, around, None)
 
     def _renamed(self, given: dict[str, Any], around: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +98,7 @@ class ColumnReader:
         return {name: given[name] for name in given if name not in taken or name in self._kept} | renamed
 
 
-def load_own_shapes(config: PrepareConfig) -> list[OwnShape]:
+def load_own_shapes(config: PrepareConfig) -> list[CustomShape]:
     for module in config.shapes:
         try:
             importlib.import_module(module)
@@ -103,16 +111,16 @@ def load_own_shapes(config: PrepareConfig) -> list[OwnShape]:
     return list(OWN_SHAPES.values())
 
 
-def _adapted(own: OwnShape, given: dict[str, Any]) -> dict[str, Any]:
+def _adapted(shape: CustomShape, given: dict[str, Any]) -> dict[str, Any]:
     rest = dict(given)
-    values = {name: rest.pop(snake_name(name), None) for name in (*own.columns, *own.optional)}
+    values = {name: rest.pop(snake_name(name), None) for name in (*shape.columns, *shape.optional)}
     try:
-        adapted = own.adapt({name: value for name, value in values.items() if not is_missing(value)})
+        adapted = shape.adapt({name: value for name, value in values.items() if not is_missing(value)})
     except ValueError as error:
-        raise InputError(f"the shape {own.name!r} refuses it: {str(error).rstrip('.')}.") from None
+        raise InputError(f"the shape {shape.name!r} refuses it: {str(error).rstrip('.')}.") from None
     if not isinstance(adapted, Mapping):
         raise ConfigError(
-            f"the shape {own.name!r} returned {kind_of(adapted)}. Return a record, such as a dict with "
+            f"the shape {shape.name!r} returned {kind_of(adapted)}. Return a record, such as a dict with "
             "'messages'."
         )
     return rest | {snake_name(name): value for name, value in adapted.items()}
@@ -123,3 +131,117 @@ def keys_of(value: Any) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {str(at): value[at] for at in range(len(value))} | ({"last": value[-1]} if value else {})
     return {snake_name(name): item for name, item in value.items()} if isinstance(value, Mapping) else {}
+
+
+_WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")  # 007 is a code, and no number
+_DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+|[0-9](?=e))(e[-+]?[0-9]+)?|[-+]?inf(inity)?")
+_WITH_COMMA = re.compile(r"[-+]?[0-9][0-9.]*(,[0-9]+)+(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_NO_VALUE = ("na", "n/a", "#n/a", "null", "nan")
+_SPREADSHEET_ERROR = re.compile(r"#[a-z/0]+[!?]")
+
+
+class ColumnPicker:
+    """Takes some columns from the records of one dataset. A column's first value decides its kind."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        self._kinds: dict[str, ColumnKind] = {}
+        self._blanks: dict[str, str] = {}  # by column, a cell such as NA that was taken as missing
+
+    def expect(self, kinds: Mapping[str, ColumnKind]) -> None:
+        """Those of the dataset that the records join."""
+        self._kinds |= kinds
+
+    def pick(self, record: Mapping[str, Any], value_types: ValueTypes = PLAIN) -> tuple[Scalar, ...]:
+        """A value or None for each name, or an InputError. It learns nothing until they are accepted."""
+        return tuple([self._value(name, _look_up(record, name), value_types) for name in self.names])
+
+    def accept(self, values: Sequence[Scalar]) -> None:
+        for name, value in zip(self.names, values, strict=True):
+            if name not in self._kinds and value is not None:
+                self._kinds[name] = scalar_kind(value)
+
+    def _value(self, name: str, value: Any, value_types: ValueTypes) -> Scalar:
+        known = self._kinds.get(name)
+        if value_types.is_text and isinstance(value, str) and known != "text":
+            value = self._from_cell(name, value, known)
+        elif value_types.floats and isinstance(value, float):
+            value = value_types.floats.get(snake_name(name), float)(value)
+        scalar = _scalar(name, value)
+        if scalar is not None and known not in (None, scalar_kind(scalar)):
+            fix = (
+                " Cells cannot say which they are, but JSONL and Parquet can." if value_types.is_text else ""
+            )
+            raise InputError(
+                f"its {quote(name)} is {quote(value)}, but earlier records have {KIND_WORDS[known]} there. "
+                f"Give the column one type throughout.{fix}"
+            )
+        return scalar
+
+    def _from_cell(self, name: str, cell: str, known: ColumnKind | None) -> Any:
+        if cell.strip().lower() in _NO_VALUE:
+            self._blanks[name] = cell
+            return None
+        value = _parse_cell(name, cell)
+        if isinstance(value, str) and known is None and name in self._blanks:
+            raise ConfigError(
+                f"its {quote(name)} is text, so an earlier {quote(self._blanks[name])} there may be text "
+                "too. Leave the cells without a value empty, or save the file as JSONL or Parquet."
+            )
+        return value
+
+
+def _look_up(record: Mapping[str, Any], name: str) -> Any:
+    """As in the option `columns`, a dot reaches into an object or a list."""
+    if name in record:
+        return record[name]
+    value: Any = keys_of(record)
+    if snake_name(name) in value:
+        return value[snake_name(name)]
+    for step in name.split("."):
+        value = keys_of(value).get(snake_name(step))
+    return value
+
+
+def _parse_cell(name: str, cell: str) -> Any:
+    word = cell.strip().lower()
+    if not word:
+        return None
+    if _WHOLE.fullmatch(word):
+        return int(word)
+    if _DECIMAL.fullmatch(word):
+        return float(word)
+    if _WITH_COMMA.fullmatch(word):
+        raise InputError(
+            f"its {quote(name)} is {quote(cell)}, where the comma may mark decimals or thousands. Save "
+            "numbers with a point and without separators, as in 1234.5."
+        )
+    if _SPREADSHEET_ERROR.fullmatch(word):
+        raise InputError(
+            f"its {quote(name)} is {quote(cell)}, a spreadsheet's error. Mend the cell, or empty it."
+        )
+    return {"true": True, "false": False}.get(word, cell)
+
+
+def _scalar(name: str, value: Any) -> Scalar:
+    if hasattr(value, "detach") and value.ndim == 0:
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).detach().cpu().numpy()
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        # Half floats keep their digits: 0.7 would otherwise become 0.7002.
+        value = np.float32(str(value)) if value.dtype in (np.float16, np.float32) else value.item()
+    if isinstance(value, float | np.float32 | decimal.Decimal):
+        return None if value != value else value if isinstance(value, np.float32) else float(value)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        if not -(1 << 63) <= value < 1 << 63:
+            raise InputError(f"its {quote(name)} is {quote(value)}, which is over 64 bits. Save it as text.")
+        return int(value)
+    if isinstance(value, str | datetime.date | datetime.time | uuid.UUID):
+        return as_text(str(value), quote(name))
+    inner = next(iter(keys_of(value)), None)
+    fix = f"Name a value inside it, as in {name}.{inner}." if inner else "Name another column."
+    raise InputError(
+        f"its {quote(name)} is {kind_of(value)}, but a column to select by holds a number, a text, or true "
+        f"or false. {fix}"
+    )

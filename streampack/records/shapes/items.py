@@ -44,12 +44,12 @@ def transcript_pieces(text: str) -> Pieces:
 def items_of(value: Any, column: str) -> list[Any]:
     """The column's turns, in which a string or a pair of strings has been given its roles."""
     if isinstance(value, str) and is_transcript(value):
-        _, *said = _SPEAKER.split(value)
+        _, *pieces = _SPEAKER.split(value)
         turns = [
             {"role": who, "content": text.removeprefix(" ")}
-            for who, text in zip(said[::2], said[1::2], strict=True)
+            for who, text in zip(pieces[::2], pieces[1::2], strict=True)
         ]
-        return turns if said[-1].strip() else turns[:-1]  # a prompt ends in the opening of the answer
+        return turns if pieces[-1].strip() else turns[:-1]  # a prompt ends in the opening of the answer
     items = as_list(value, quote(column))
     if items and all(isinstance(item, str) and not item.lstrip().startswith('{"') for item in items):
         if len(items) % 2:
@@ -116,6 +116,6 @@ def calls_in_text(content: Any) -> tuple[str, list[Any]]:
     thought = _THOUGHT.match(content)
     content = content[thought.end() :] if thought else content
     tagged = _TAGGED_CALL.findall(content) if not _TAGGED_CALL.sub("", content).strip() else []
-    found = [parse_json(text, "the call") for text in tagged or [content]]
-    calls = [call for each in found for call in (each if isinstance(each, list) else [each])]
+    parsed = [parse_json(text, "the call") for text in tagged or [content]]
+    calls = [call for each in parsed for call in (each if isinstance(each, list) else [each])]
     return thought[1].strip() if thought else "", calls

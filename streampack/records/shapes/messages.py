@@ -1,18 +1,19 @@
-"""The many ways of saving messages, brought to one form."""
+"""The many ways of saving messages, tools and calls, brought to one form and made a conversation."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from streampack.errors import InputError, Option, did_you_mean
-from streampack.records.checks import as_text, quote
-from streampack.records.shapes.calls import read_call
-from streampack.records.shapes.content import Message, Pieces
+from streampack.records.checks import as_text, is_missing, parse_json, quote, with_plain_names
+from streampack.records.shapes.content import Conversation, Message, Pieces
 from streampack.records.shapes.items import calls_in_text, items_of, messages_in
-from streampack.records.shapes.leftovers import Leftovers
 from streampack.records.shapes.parts import Parts, is_parts, take_flag
-from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, take
+from streampack.records.shapes.unused_keys import UnusedKeys
+from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, snake_name, take
 
 _CALLERS = ("function_call", "tool_call")  # these keep their calls in the place of text
 ROLES = {
@@ -42,11 +43,11 @@ class Turn:
 
 @dataclass
 class MessageReader:
-    """Reads the messages of one record. Keys that mean nothing here go into `leftovers`."""
+    """Reads the messages of one record. Keys that mean nothing here go into `unused`."""
 
     values: JsonValues
-    judge: Leftovers
-    leftovers: dict[str, Any] = field(default_factory=dict)
+    unused_keys: UnusedKeys
+    unused: dict[str, Any] = field(default_factory=dict)
     has_read: bool = False  # any list of messages
     _open_calls: list[str] = field(default_factory=list)
     _call_count: int = 0
@@ -80,7 +81,7 @@ class MessageReader:
         keys = {
             name: value
             for name, value in keys.items()
-            if value is not None and not self.judge.is_ignored(f"messages.{name}")
+            if value is not None and not self.unused_keys.is_ignored(f"messages.{name}")
         }
         if content is None and role == "assistant":
             content = keys.pop("refusal", None)
@@ -98,7 +99,7 @@ class MessageReader:
             message["reasoning_content"] = reasoning
         self._add_calls(message, keys, parts)
         message.update(self.values.plain(keys))
-        self.leftovers.update({f"messages.{name}": keys[name] for name in keys if name not in _FOR_TEMPLATES})
+        self.unused.update({f"messages.{name}": keys[name] for name in keys if name not in _FOR_TEMPLATES})
         pieces = parts.pieces if ranges is None else _ranged(parts.text, ranges)
         turns = [Turn(reply) for reply in parts.replies]
         if not turns or parts.text.strip() or len(message) > 2:
@@ -112,7 +113,7 @@ class MessageReader:
         return turns
 
     def _parts(self, speaker: str, role: str, content: Any) -> Parts:
-        parts = Parts(self.values, self.leftovers)
+        parts = Parts(self.values, self.unused)
         if speaker in _CALLERS:
             parts.reasoning, parts.calls = calls_in_text(content)
         elif role == "tool" and isinstance(content, dict | list) and not _holds_parts(content):
@@ -183,3 +184,161 @@ def _ranged(text: str, ranges: Any) -> Pieces:
         pieces += [(text[start:first], False), (text[first : last + 1], trained)]
         start = last + 1
     return [piece for piece in [*pieces, (text[start:], False)] if piece[0]] if pieces else [(text, True)]
+
+
+_CALL_KEYS = ("name", "id", "type", "index", "call_id", "tool_use_id", "status")
+_SCHEMA_KEYS = ("input_schema", "parametersjsonschema", "parameters_json_schema")
+
+
+def read_tools(value: Any, values: JsonValues) -> list[dict[str, Any]]:
+    tools = []
+    for item in as_list(value, "'tools'"):
+        given = as_object(item, "a tool")
+        named = filled(given)
+        if "function_declarations" in named:  # Gemini
+            tools += read_tools(named["function_declarations"], values)
+        elif named.keys() != {"cachepoint"}:
+            tools.append(_tool(values.plain(named.get("tool_spec", given), schema=True), values))
+    return tools
+
+
+def _tool(tool: dict[str, Any], values: JsonValues) -> dict[str, Any]:
+    if "function" not in tool:  # only Chat Completions has the wrapper
+        bare = {"parameters" if snake_name(key) in _SCHEMA_KEYS else key: item for key, item in tool.items()}
+        if bare.get("type") in ("function", "custom"):
+            del bare["type"]
+        bare.pop("cache_control", None)
+        if isinstance(schema := bare.get("parameters"), dict) and schema.keys() == {"json"}:  # Bedrock
+            bare["parameters"] = schema["json"]
+        tool = {"type": "function", "function": bare}
+    function = tool["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InputError(f"a tool has no 'name': {quote(function)}. Add one.")
+    if isinstance(parameters := function.get("parameters"), str):
+        function["parameters"] = values.plain(parse_json(parameters, "'parameters'"))
+    return tool
+
+
+def read_call(value: Any, values: JsonValues) -> dict[str, Any]:
+    call = with_plain_names(as_object(value, "a tool call"))
+    function = filled(as_object(call.get("function") or call, "a tool call's 'function'"))
+    if not isinstance(name := function.get("name"), str) or not name:
+        raise InputError(f"a tool call has no 'name': {quote(value)}. Add one.")
+    arguments = take(function, ("arguments", "parameters", "args", "input"))
+    others = [key for key, item in function.items() if item and key not in _CALL_KEYS]
+    if arguments is None and others:
+        raise InputError(f"the call of {quote(name)} has {quote(others[0])} but no 'arguments'. Rename it.")
+    what = f"'arguments' in the call of {quote(name)}"
+    if isinstance(arguments, str):  # Arrow cannot have touched the nulls inside a string
+        arguments = as_object(arguments.strip() or "{}", what)
+        as_text(json.dumps(arguments, ensure_ascii=False), what)
+    else:
+        arguments = values.plain(as_object({} if arguments is None else arguments, what))
+    own_id = take(function, ("call_id", "tool_use_id")) or call.get("id")
+    head = {} if is_missing(own_id) else {"id": as_text(own_id, "a call's id")}
+    return {**head, "type": "function", "function": {"name": as_text(name, "a name"), "arguments": arguments}}
+
+
+_JOINABLE_KEYS = {"role", "content", "reasoning_content", "tool_calls", "id", "status"}
+
+
+def make_conversation(turns: list[Turn], tools: list[Any], train_on: str, notes: set[str]) -> Conversation:
+    if not turns:
+        raise InputError("it has no messages. Remove the record.")
+    turns = _joined(turns, notes)
+    messages = [turn.message for turn in turns]
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    trained = [_is_trained(turn) for turn in turns]
+    if train_on == "last":
+        trained = [flag and index == answers[-1] for index, flag in enumerate(trained)]
+    if not any(trained) and train_on != "all":
+        if not answers:
+            raise InputError(
+                "it has no assistant turn, so nothing would be trained. Remove the record, or use "
+                + Option("prepare.train_on", "all")
+                + "."
+            )
+        raise InputError(
+            "the assistant turns to train on have weight 0, so nothing would be trained. Remove the record."
+        )
+    pieces = {}
+    for index, turn in enumerate(turns):
+        message = turn.message
+        if trained[index] and not message["content"].strip() and "tool_calls" not in message:
+            raise InputError(
+                f"the answer in message {index + 1} is empty, which would teach silence. Fill it, or remove "
+                "it."
+            )
+        if turn.pieces and (trained[index] or train_on == "all"):
+            pieces[index] = turn.pieces
+        if turn.flag is False and train_on == "all" and message["role"] != "assistant":
+            pieces[index] = [(message["content"], False)]
+    if tools and _lists_all(messages[0], tools):
+        notes.add("the system message lists the tools already, so they are not listed a second time")
+        tools = []
+    parts = {index: turn.parts for index, turn in enumerate(turns) if turn.parts}
+    return Conversation(messages, trained, tools, train_on == "all", pieces=pieces, parts=parts)
+
+
+def _is_trained(turn: Turn) -> bool:
+    if turn.pieces is None or "tool_calls" in turn.message:
+        return turn.is_trainable
+    return turn.is_trainable and any(trained and text.strip() for text, trained in turn.pieces)
+
+
+def _lists_all(first: Message, tools: list[Any]) -> bool:
+    names = (re.escape(json.dumps(tool["function"]["name"], ensure_ascii=False)[1:-1]) for tool in tools)
+    return first["role"] == "system" and all(
+        re.search(rf"""["']name["']\s*:\s*["']{name}["']""", first["content"]) for name in names
+    )
+
+
+def _joined(turns: list[Turn], notes: set[str]) -> list[Turn]:
+    """Adjacent assistant messages are one turn. Apart, the first would teach the model to stop."""
+    result = turns[:1]
+    for turn in turns[1:]:
+        before = result[-1]
+        if before.message["role"] != "assistant" or turn.message["role"] != "assistant":
+            result.append(turn)
+        elif _others(before.message) != _others(turn.message):  # two speakers, or two channels
+            notes.add("adjacent assistant messages differ in a further key, so each ends a turn of its own")
+            result.append(turn)
+        else:
+            notes.add("adjacent assistant messages were joined into one turn")
+            result[-1] = _join(before, turn, notes)
+    return result
+
+
+def _others(message: Message) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name not in _JOINABLE_KEYS}
+
+
+def _join(first: Turn, second: Turn, notes: set[str]) -> Turn:
+    one, other = first.message, second.message
+    if first.is_trainable != second.is_trainable:
+        untrained = other if first.is_trainable else one
+        if untrained.keys() & {"tool_calls", "reasoning_content"}:
+            raise InputError(
+                "of two adjacent assistant messages only one is trained, and the other has calls or "
+                "reasoning, which cannot be masked inside a turn. Give both the same weight, or put a "
+                "reply between them."
+            )
+    if "tool_calls" in one and other["content"].strip():
+        notes.add("an assistant's text that followed its calls was put before them")
+    # A prompt's last message is a prefill, which the answer continues. Two finished messages are paragraphs.
+    is_new_paragraph = (
+        not first.is_context and re.search(r"[.!?:]\Z", one["content"]) and re.match(r"\S", other["content"])
+    )
+    pieces = [*_pieces(first), ("\n\n" if is_new_paragraph else "", second.is_trainable), *_pieces(second)]
+    message = one | other | {"content": "".join(text for text, _ in pieces)}
+    if reasoning := [each["reasoning_content"] for each in (one, other) if "reasoning_content" in each]:
+        message["reasoning_content"] = "\n\n".join(reasoning)
+    if calls := one.get("tool_calls", []) + other.get("tool_calls", []):
+        message["tool_calls"] = calls
+    pieces = [piece for piece in pieces if piece[0]]
+    is_trainable = first.is_trainable or second.is_trainable
+    return Turn(message, is_trainable, None if all(trained for _, trained in pieces) else pieces)
+
+
+def _pieces(turn: Turn) -> Pieces:
+    return (turn.is_trainable and turn.pieces) or [(turn.message["content"], turn.is_trainable)]

@@ -8,7 +8,7 @@ from streampack.errors import InputError, Option
 from streampack.records.checks import as_text, listed, quote
 from streampack.records.pictures.values import SOURCE_KEYS
 from streampack.records.shapes.content import MARK, Message, Pieces
-from streampack.records.shapes.leftovers import is_empty
+from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, take
 
 _TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -69,10 +69,10 @@ def _is_picture(value: Any) -> bool:
 
 @dataclass
 class Parts:
-    """What the parts of one message hold. Keys that mean nothing here go into `leftovers`."""
+    """What the parts of one message hold. Keys that mean nothing here go into `unused`."""
 
     values: JsonValues
-    leftovers: dict[str, Any]
+    unused: dict[str, Any]
     pieces: Pieces = field(default_factory=list)
     reasoning: str = ""
     calls: list[Any] = field(default_factory=list)
@@ -86,7 +86,7 @@ class Parts:
         for item in as_list(items, "its content"):
             part = {"text": item} if isinstance(item, str) else filled(as_object(item, "a content part"))
             self._read_part(part)
-            self.leftovers.update({f"messages.content.{name}": value for name, value in part.items()})
+            self.unused.update({f"messages.content.{name}": value for name, value in part.items()})
         return self
 
     def _read_part(self, part: dict[str, Any]) -> None:
@@ -154,7 +154,7 @@ class Parts:
     def _read_reply(self, reply: dict[str, Any]) -> None:
         content = take(reply, ("content", "response", "output"))
         if isinstance(content, list):
-            content = Parts(self.values, self.leftovers).read(content).text
+            content = Parts(self.values, self.unused).read(content).text
         elif isinstance(content, Mapping):
             content = self.values.text(content)
         message: Message = {
@@ -166,4 +166,4 @@ class Parts:
         if "name" in reply:
             message["name"] = as_text(reply.pop("name"), "a name")
         self.replies.append(message)
-        self.leftovers.update({f"messages.content.{name}": value for name, value in reply.items()})
+        self.unused.update({f"messages.content.{name}": value for name, value in reply.items()})

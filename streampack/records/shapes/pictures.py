@@ -12,8 +12,8 @@ from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_hea
 from streampack.records.checks import is_missing, quote
 from streampack.records.pictures.values import SOURCE_KEYS, as_picture
 from streampack.records.shapes.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
-from streampack.records.shapes.leftovers import is_empty
-from streampack.records.shapes.reading import Reading
+from streampack.records.shapes.open_record import OpenRecord
+from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import as_list, snake_name
 
 PICTURE_COLUMNS = ("images", "image")
@@ -28,7 +28,9 @@ _ANY_MARK = re.compile(rf"{_PART}|<image>|{MARK}")
 _SET_APART = re.compile(r"\A(?:<image>(?:\r?\n)?)+|(?:(?:\r?\n)?<image>)+(?:\r?\n)?\Z")
 
 
-def take_pictures(content: Document | Conversation | Answers, reading: Reading) -> tuple[GivenPicture, ...]:
+def take_pictures(
+    content: Document | Conversation | Answers, reading: OpenRecord
+) -> tuple[GivenPicture, ...]:
     """In the order of the text, which is left with a MARK for each. Their columns leave the reading.
 
     A record that lists messages must say which of them holds a picture. In any other, they may come first.
@@ -78,7 +80,7 @@ def _counts(pictures: int, marks: int) -> str:
     return f"it has {pictures} picture{'s' * (pictures != 1)}, but marks the place of {marks}. {fix}"
 
 
-def _refuse_unread(reading: Reading) -> None:
+def _refuse_unread(reading: OpenRecord) -> None:
     """A caption would be trained without its picture, if that lay in a column such as `file_name`."""
     for name, value in reading.columns.items():
         is_used = name in reading.kept or name in map(snake_name, reading.config.index_columns)
@@ -111,7 +113,7 @@ def _picture_files(columns: dict[str, Any]) -> list[str]:
 
 
 def _column_values(columns: dict[str, Any]) -> list[Any]:
-    found = {}
+    by_column = {}
     for name in PICTURE_COLUMNS:
         value = columns.pop(name, None)
         is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
@@ -120,12 +122,12 @@ def _column_values(columns: dict[str, Any]) -> list[Any]:
         elif isinstance(value, dict) and all(map(is_missing, value.values())):  # Arrow's struct of nulls
             value = None
         if value is not None and not is_empty(value):
-            found[name] = value if isinstance(value, list) else [value]
-    if len(found) > 1:
+            by_column[name] = value if isinstance(value, list) else [value]
+    if len(by_column) > 1:
         raise InputError(
             "it has both 'image' and 'images'. Pass " + Option("prepare.ignore") + " for one of them."
         )
-    return next(iter(found.values()), [])
+    return next(iter(by_column.values()), [])
 
 
 def _marks_in(content: Document | Conversation) -> list[int | None]:

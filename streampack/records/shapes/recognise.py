@@ -4,50 +4,63 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.column_builder import Scalar
+from streampack.formats.samples.group import SCORES, SEQUENCES, is_group
 from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.reader import RecordReader
-from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
-from streampack.formats.samples.tokens import TokenRows
-from streampack.records.checks import is_missing, kind_of, quote
-from streampack.records.record import PLAIN, Spelling, TokenColumns
-from streampack.records.shapes.adapters import RESPONSES, Shape, check_train_on
-from streampack.records.shapes.answers import COMPLETIONS, make_pair
-from streampack.records.shapes.columns import ColumnReader, Columns
-from streampack.records.shapes.content import Answers, Conversation, Document, Example, Tokens
-from streampack.records.shapes.detect import (
+from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
+from streampack.formats.samples.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
+from streampack.formats.tar.encode import has_usual_positions
+from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, is_missing, kind_of, parse_json, quote
+from streampack.records.record import PLAIN, TokenColumns, ValueTypes
+from streampack.records.shapes.adapters import (
     ANSWER_COLUMNS,
     LEADING_COLUMNS,
+    RESPONSES,
     SHAPES_HELP,
+    Shape,
+    check_train_on,
     detect,
     is_message,
     unknown_shape,
 )
-from streampack.records.shapes.digest import content_digest, sides_digest
-from streampack.records.shapes.leftovers import (
+from streampack.records.shapes.answers import COMPLETIONS, make_pair
+from streampack.records.shapes.columns import ColumnPicker, ColumnReader, Columns
+from streampack.records.shapes.content import (
+    Answers,
+    Conversation,
+    Document,
+    Example,
+    Tokens,
+    content_digest,
+    sides_digest,
+)
+from streampack.records.shapes.messages import MessageReader
+from streampack.records.shapes.open_record import OpenRecord, is_messages
+from streampack.records.shapes.pictures import take_pictures
+from streampack.records.shapes.unused_keys import (
     ANSWER,
     CALL,
     LABEL,
     PROMPT,
     Fix,
-    Leftovers,
-    Suspect,
-    suspect_of,
+    KeyKind,
+    UnusedKeys,
+    key_kind_of,
 )
-from streampack.records.shapes.messages import MessageReader
-from streampack.records.shapes.pictures import take_pictures
-from streampack.records.shapes.reading import Reading, is_messages
-from streampack.records.shapes.scalars import ColumnPicker
-from streampack.records.shapes.token_fields import read_plain_rows, read_token_columns
 from streampack.records.shapes.values import JsonValues, snake_name
 
 # Token ids usually lie beside the texts that they were made from.
 _BESIDE_TOKENS = (PROMPT, ANSWER, CALL)
 _WHOLE_SAMPLES = ("text", "input_ids", "messages", "conversations", "conversation", "chosen")
 # How a further prompt or answer gets into the sample, where the usual way would not do.
-_TEXT_FIXES: dict[Suspect, Fix] = {
+_TEXT_FIXES: dict[KeyKind, Fix] = {
     PROMPT: lambda name: (
         "If the text answers it, pass " + Option("prepare.columns", {"prompt": name, "answer": "text"})
     ),
@@ -55,7 +68,7 @@ _TEXT_FIXES: dict[Suspect, Fix] = {
         "If it answers the text, pass " + Option("prepare.columns", {"prompt": "text", "answer": name})
     ),
 }
-_CHAT_FIXES: dict[Suspect, Fix] = {
+_CHAT_FIXES: dict[KeyKind, Fix] = {
     PROMPT: lambda name: (
         "Put it into the messages; or, if they have no system message, pass "
         + Option("prepare.columns", {"system": name})
@@ -71,7 +84,7 @@ class ShapeReader:
         self._kept = [snake_name(name) for name in dict.fromkeys([*config.keep, *config.per_sample])]
         self._must_keep = set(map(snake_name, config.keep))
         self._reader = ColumnReader(config, self._kept)
-        self._leftovers = Leftovers(self._reader.ignored, set(map(snake_name, config.index_columns)))
+        self._unused_keys = UnusedKeys(self._reader.ignored, set(map(snake_name, config.index_columns)))
         self._all_sides = config.model_copy(update={"side": "both", "train_on": "assistant"})
         self.picker = ColumnPicker(config.index_columns)
         self.tokens = RecordReader(config.per_token, config.per_sample, config.pad_values)
@@ -90,8 +103,10 @@ class ShapeReader:
         names = set(map(snake_name, cells))
         if not self._reader.has_mapped(names):
             return False
-        is_own = any(names.issuperset(map(snake_name, own.columns)) for own in self._reader.own_shapes)
-        return is_own or detect((*names, *self.columns), (), tuple(self.columns)) is not None
+        is_custom = any(
+            names.issuperset(map(snake_name, shape.columns)) for shape in self._reader.custom_shapes
+        )
+        return is_custom or detect((*names, *self.columns), (), tuple(self.columns)) is not None
 
     def no_header(self, columns: str) -> str:
         return f"no header names a known shape; the columns seem to be {columns}. " + SHAPES_HELP
@@ -100,22 +115,22 @@ class ShapeReader:
         """Whether a value is one message of a conversation, rather than a record."""
         return is_message(value) and not self.is_header(value)
 
-    def read(self, record: Any, *, from_arrow: bool = False, spelling: Spelling = PLAIN) -> Example:
+    def read(self, record: Any, *, from_arrow: bool = False, value_types: ValueTypes = PLAIN) -> Example:
         if isinstance(record, list) and record and is_message(record[0]):
             record = {"messages": record}
         if not isinstance(record, dict | Mapping):
             raise InputError(f"a record must be an object with named fields, but this is {kind_of(record)}.")
-        found = self._reader.read(record)
+        mapped = self._reader.read(record)
         if not self.picker.names:
-            return self._example(found, from_arrow)
-        scalars = self.picker.pick({**found.given, **record}, spelling)
-        example = self._example(found, from_arrow)
+            return self._example(mapped, from_arrow)
+        scalars = self.picker.pick({**mapped.given, **record}, value_types)
+        example = self._example(mapped, from_arrow)
         example.scalars = scalars
         self.picker.accept(scalars)
         return example
 
-    def _example(self, found: Columns, from_arrow: bool) -> Example:
-        given, around, own_shape = found
+    def _example(self, mapped: Columns, from_arrow: bool) -> Example:
+        given, around, custom_shape = mapped
         columns = {name: value for name, value in given.items() if not is_missing(value)}
         shape = self._shape_of(columns, given)
         extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
@@ -128,12 +143,12 @@ class ShapeReader:
                 tokens.samples[0].fields |= {name: columns.pop(name) for name in stored}
             extras = {name: value for name, value in extras.items() if name in columns}
             rest = {name: value for name, value in columns.items() if name not in extras} | around
-            unused = self._leftovers.judge(rest, (), _BESIDE_TOKENS)
-            return Example(own_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
+            unused = self._unused_keys.check(rest, (), _BESIDE_TOKENS)
+            return Example(custom_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
 
-        def start() -> Reading:
-            reader = MessageReader(JsonValues(notes, from_arrow, takes_pictures), self._leftovers)
-            return Reading(dict(columns) if self._config.side else columns, self._config, reader, extras)
+        def start() -> OpenRecord:
+            reader = MessageReader(JsonValues(notes, from_arrow, takes_pictures), self._unused_keys)
+            return OpenRecord(dict(columns) if self._config.side else columns, self._config, reader, extras)
 
         is_both = self._config.side == "both"
         content = shape.read(reading := start(), *shape.columns)
@@ -148,18 +163,22 @@ class ShapeReader:
             other = start()
             other.wanted = "rejected"
             content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
-            reading.reader.leftovers.update(other.reader.leftovers)
+            reading.reader.unused.update(other.reader.unused)
             reading.reader.values.pictures += other.reader.values.pictures
         pictures = take_pictures(content, reading) if takes_pictures else ()
         self._accept_text()
-        unused, digest = self._judge(shape, reading, content, around), None
+        unused, digest = self._check_unused(shape, reading, content, around), None
         if reading.has_sides and not isinstance(content, Answers):
-            reader = MessageReader(JsonValues(set(), from_arrow), self._leftovers)
-            digest = self._digest_of_sides(shape, content, Reading(columns, self._all_sides, reader, extras))
+            reader = MessageReader(JsonValues(set(), from_arrow), self._unused_keys)
+            digest = self._digest_of_sides(
+                shape, content, OpenRecord(columns, self._all_sides, reader, extras)
+            )
         digest = digest or content_digest(content)
-        return Example(own_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
+        return Example(custom_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
 
-    def _digest_of_sides(self, shape: Shape, written: Document | Conversation, rest: Reading) -> int | None:
+    def _digest_of_sides(
+        self, shape: Shape, written: Document | Conversation, rest: OpenRecord
+    ) -> int | None:
         """The digest of the whole record, of which one side is written. None if the rest cannot be read."""
         assert shape.read is not None
         rest.wanted = "rejected" if self._config.side == "chosen" else "chosen"
@@ -186,14 +205,14 @@ class ShapeReader:
                 )
         return shape
 
-    def _judge(
+    def _check_unused(
         self,
         shape: Shape,
-        reading: Reading,
+        reading: OpenRecord,
         content: Document | Conversation | Answers,
         around: dict[str, Any],
     ) -> dict[str, str]:
-        if not (reading.columns or around or reading.reader.leftovers):
+        if not (reading.columns or around or reading.reader.unused):
             return {}
         rest = {name: value for name, value in reading.columns.items() if name not in reading.kept} | around
         excused = self._excused + reading.excused
@@ -207,14 +226,14 @@ class ShapeReader:
             used = sorted(content.messages, key=lambda message: message["role"] == "system")
             fixes = _CHAT_FIXES if len(shape.columns) == 1 else {}
         used += [each.text if isinstance(each, Document) else each.messages[-1] for each in others]
-        inner = self._leftovers.judge(reading.reader.leftovers, used, ())
-        return self._leftovers.judge(rest, used, excused, fixes) | inner
+        inner = self._unused_keys.check(reading.reader.unused, used, ())
+        return self._unused_keys.check(rest, used, excused, fixes) | inner
 
     def read_columns(
         self, rows: TokenColumns
     ) -> tuple[TokenRows, dict[str, str], list[tuple[Scalar, ...]]] | None:
         """The rows' ids and masks, unused keys and scalars. None if `read` must take them one by one."""
-        has_options = self.columns or self._kept or self._reader.own_shapes or self._config.per_token
+        has_options = self.columns or self._kept or self._reader.custom_shapes or self._config.per_token
         if has_options or self.tokens.needs_fields or self._reader.ignored & rows.flat.keys():
             return None
         others = {name: column for name, column in rows.others.items() if name not in self._reader.ignored}
@@ -228,18 +247,20 @@ class ShapeReader:
             return None
         self.tokens.accept([])
         first_row = {name: column[0].as_py() for name, column in others.items()}
-        return samples, self._leftovers.judge(first_row, (), _BESIDE_TOKENS), scalars
+        return samples, self._unused_keys.check(first_row, (), _BESIDE_TOKENS), scalars
 
     def _scalars_of(self, rows: TokenColumns) -> list[tuple[Scalar, ...]]:
         if not self.picker.names:
             return []
         columns = {}
         for name in self.picker.names:
-            if (own := snake_name(name)) in rows.flat:
+            if (column := snake_name(name)) in rows.flat:
                 raise InputError(f"{quote(name)} is a list.")
-            columns[name] = rows.others[own].to_pylist() if own in rows.others else [None] * len(rows.sizes)
+            columns[name] = (
+                rows.others[column].to_pylist() if column in rows.others else [None] * len(rows.sizes)
+            )
         scalars = [
-            self.picker.pick(dict(zip(columns, row, strict=True)), rows.spelling)
+            self.picker.pick(dict(zip(columns, row, strict=True)), rows.value_types)
             for row in zip(*columns.values(), strict=True)
         ]
         self.picker.accept(scalars[0])  # an Arrow column has one type, and these have no nulls
@@ -257,4 +278,61 @@ class ShapeReader:
 def _is_only_reported(name: str, column: Any) -> bool:
     """Whether an Arrow column beside token ids is, in every row, neither read nor a reason to stop."""
     is_read = name in ("id", RESPONSE_MASK, SEQ_LENGTHS) or column.type.num_fields  # a list may be per-token
-    return not is_read and not column.null_count and suspect_of(name) in (None, *_BESIDE_TOKENS)
+    return not is_read and not column.null_count and key_kind_of(name) in (None, *_BESIDE_TOKENS)
+
+
+def read_token_columns(columns: dict[str, Any], reader: RecordReader, notes: set[str]) -> list[Sample]:
+    """Samples that have per-token fields only. The columns that went into them are taken out of `columns`."""
+    record = {name: columns[name] for name in sorted(columns) if name != "id"}
+    of_group = (SEQUENCES, *SCORES) if is_group(record) else ()
+    for name in (*ROLE_NAMES, RESPONSE_MASK, SEQ_LENGTHS, *of_group, *reader.per_token):
+        if isinstance(record.get(name), str):  # as in a cell of a table
+            record[name] = parse_json(record[name], quote(name))
+    try:
+        samples = reader.read(record, notes)
+    except ValueError as error:
+        raise InputError(str(error) + ". Mend the record, or remove it.") from None
+    if 4 * sum(len(sample.ids) for sample in samples) > MAX_RECORD_CHARACTERS:
+        raise InputError(TOO_LARGE)
+    if not any(sample.mask is None or sample.mask.any() for sample in samples):
+        raise InputError("its mask or labels leave no token to train on. Mend them, or remove the record.")
+    reader.accept(samples)
+    first = samples[0]
+    used = [*ROLE_NAMES, *of_group, *first.per_token]
+    if is_packed(record) and SEQ_LENGTHS not in first.fields:
+        used.append(SEQ_LENGTHS)
+    for name in used:
+        columns.pop(name, None)
+    return list(map(_without_values, samples))
+
+
+def _without_values(sample: Sample) -> Sample:
+    names = tuple(
+        name for name in sample.per_token if name != "position_ids" or not has_usual_positions(sample)
+    )
+    mask = None if sample.mask is None else sample.mask.astype(np.uint8)
+    return Sample(
+        narrowest(sample.ids), mask, {name: sample.fields[name] for name in names}, names, sample.members
+    )
+
+
+def narrowest(ids: np.ndarray) -> np.ndarray:
+    """Checked ids in two bytes where they fit. A known vocabulary's size overrules this."""
+    return ids.astype(np.uint16 if ids.max() < 1 << 16 else np.int32)
+
+
+def read_plain_rows(flat: dict[str, np.ndarray], sizes: np.ndarray) -> TokenRows | None:
+    """Many rows, read as one long row. None unless all are right and need no note."""
+    if not sizes.all() or 4 * sizes.max() > MAX_RECORD_CHARACTERS:
+        return None
+    try:
+        row = read_token_row(flat)
+        check_ids(row.ids)
+    except FormatError:
+        return None
+    bounds, mask = offsets_of(sizes), row.trained()
+    if row.real is not None and not row.real.all():
+        return None
+    if mask is not None and not np.logical_or.reduceat(mask, bounds[:-1]).all():
+        return None
+    return TokenRows(narrowest(row.ids), None if mask is None else mask.view(np.uint8), bounds)

@@ -40,10 +40,10 @@ def snake_name(name: Any) -> str:
 
 def filled(given: Mapping[Any, Any]) -> dict[str, Any]:
     """The keys that have a value, under the names by which they are compared."""
-    found = {snake_name(name): value for name, value in given.items() if not is_missing(value)}
-    if len(found) < len(given):
+    with_value = {snake_name(name): value for name, value in given.items() if not is_missing(value)}
+    if len(with_value) < len(given):
         check_distinct([name for name, value in given.items() if not is_missing(value)], snake_name)
-    return found
+    return with_value
 
 
 def as_flag(value: Any) -> bool | None:

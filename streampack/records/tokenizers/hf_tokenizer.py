@@ -18,13 +18,11 @@ from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.samples.pictures import PICTURES
 from streampack.media.pictures.parts import ProcessorParts
 from streampack.records.checks import load_fault, quote
-from streampack.records.pictures.expansion import ExpandedBlock, PictureExpander
-from streampack.records.pictures.processor import load_processor
+from streampack.records.pictures.expansion import ExpandedBlock, PictureExpander, load_processor
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces
 from streampack.records.tokenizers.encoder import Encoded, TextEncoder
 from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
-from streampack.records.tokenizers.spacing import spaced_for
-from streampack.records.tokenizers.template import ChatTemplate, Span
+from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
 from streampack.records.tokenizers.turns import TurnFinder
 
 _NO_TEMPLATE = "none"
@@ -56,8 +54,8 @@ class HuggingFaceTokenizer:
                 "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
             )
         saved = json.loads(loaded.backend_tokenizer.to_str())
-        vocabulary, own = loaded.get_vocab(), (parts and parts.chat_template) or loaded.chat_template
-        sources = _template_sources(config.chat_template, own)
+        vocabulary, templates = loaded.get_vocab(), (parts and parts.chat_template) or loaded.chat_template
+        sources = _template_sources(config.chat_template, templates)
         self.info = TokenizerInfo(
             name=name,
             fingerprint=fingerprint(saved),
@@ -291,19 +289,19 @@ def _document_marks(loaded: Any) -> tuple[list[int], list[int], list[int]]:
 
 
 def _template_sources(
-    path: str | os.PathLike[str] | None, own: str | dict[str, str] | None
+    path: str | os.PathLike[str] | None, templates: str | dict[str, str] | None
 ) -> dict[str, str]:
     """The templates by their use: `default`, and `tool_use` where a model has a second one."""
     if path == _NO_TEMPLATE:
         return {}
     if path is not None:
         try:
-            own = decode_text(Path(path).read_bytes())
+            templates = decode_text(Path(path).read_bytes())
             if Path(path).suffix.lower() == ".json":
-                own = json.loads(own)["chat_template"]
+                templates = json.loads(templates)["chat_template"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(
                 f"The chat template {str(path)[:200]!r} cannot be read ({error}). Give a Jinja file, or a "
                 "JSON file with a 'chat_template'."
             ) from error
-    return named_templates(own)
+    return named_templates(templates)

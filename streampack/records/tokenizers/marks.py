@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from streampack.errors import ConfigError, InputError, Option
-from streampack.records.shapes.content import Message
+from streampack.records.shapes.content import Conversation, Message
 from streampack.records.tokenizers.template import (
     ANSWER,
     ARGUMENT,
@@ -89,9 +89,9 @@ class TurnMarks:
         eos = self._template.variables.get("eos_token")
         middle, ending = earlier.partition(SAID)[2].partition(ASKED)[0], last.partition(SAID)[2]
         # Tokens that follow every answer and never a question end the assistant's turn, as in Inkling.
-        own = [piece for piece in self._shared(ending, [middle]) if self._control.fullmatch(piece)]
+        end_tokens = [piece for piece in self._shared(ending, [middle]) if self._control.fullmatch(piece)]
         likely = [eos] if eos else []
-        likely += [token for token in own[-1:] if token not in prompt]
+        likely += [token for token in end_tokens[-1:] if token not in prompt]
         likely += self._control.findall(closing)[:1]
         between = self._stop(middle, likely)
         self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
@@ -114,8 +114,8 @@ class TurnMarks:
         rest = self._tail([QUESTION, CALL, REPLY, ANSWER], ARGUMENT, tools=True) or ""
         if not any(stop in ending for stop in self.answer_stops):
             following = self._control.findall(rest[len(ending) :])[:1] if self._header_stops else []
-            own = self._control.findall(ending)[-1:] or [ending.rstrip()]
-            self.call_stops = tuple(filter(None, (*following, *self.answer_stops, *own)))
+            end_tokens = self._control.findall(ending)[-1:] or [ending.rstrip()]
+            self.call_stops = tuple(filter(None, (*following, *self.answer_stops, *end_tokens)))
         prompt = self._tail([QUESTION, CALL, REPLY], RESULT, tools=True, prompt=True)
         if prompt is not None and RESULT in rest:
             sequels = [ANSWER], [REASONED], [CALL], [ANSWER, QUESTION, ANSWER]
@@ -131,12 +131,12 @@ class TurnMarks:
     ) -> str | None:
         """What the template prints after the word's first use; None if it fails or omits the word."""
         try:
-            _, found, tail = self._template.render(chat, TOOLS if tools else (), prompt=prompt).partition(
+            _, separator, tail = self._template.render(chat, TOOLS if tools else (), prompt=prompt).partition(
                 word
             )
         except InputError:
             return None
-        return tail if found else None
+        return tail if separator else None
 
     def _shared(self, text: str, others: Sequence[str]) -> list[str]:
         """The whole words and tokens with which the text and all the others begin."""
@@ -149,3 +149,26 @@ class TurnMarks:
 
     def _stop(self, text: str, likely: Sequence[str]) -> list[str]:
         return ([token for token in likely if token in text] or self._control.findall(text))[:1]
+
+
+def without_doubled_marks(chat: Conversation, marks: TurnMarks, notes: set[str]) -> Conversation:
+    """An answer loses its own end-of-turn token, and a tool's reply the tags that the template adds."""
+    messages = [_mended(message, marks, notes) for message in chat.messages]
+    return chat if messages == chat.messages else replace(chat, messages=messages)
+
+
+def _mended(message: Message, marks: TurnMarks, notes: set[str]) -> Message:
+    content = message["content"]
+    if message["role"] == "assistant" and marks.closers and content[-200:].rstrip().endswith(marks.closers):
+        notes.add(
+            "an answer ended in an end-of-turn token of its own, which the template adds, so it was removed"
+        )
+        while closer := next((each for each in marks.closers if content.rstrip().endswith(each)), None):
+            content = content.rstrip().removesuffix(closer)
+        return message | {"content": content}
+    tag = marks.reply_tag if message["role"] == "tool" else None
+    # Between several replies in one message the tags stay, so the text is that of separate messages.
+    if tag and (wrapped := re.fullmatch(rf"\s*<{tag}>\n?(.*?)\n?</{tag}>\s*", content, re.DOTALL)):
+        notes.add(f"a tool's reply was in <{tag}> tags, which the template adds, so they were removed")
+        return message | {"content": wrapped[1]}
+    return message

@@ -5,12 +5,13 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
 from streampack.errors import ConfigError, InputError, Option, require
-from streampack.records.shapes.content import MARK, Message
+from streampack.records.shapes.content import MARK, Conversation, Message
 
 Span = tuple[int, int]
 
@@ -70,12 +71,12 @@ class PictureMarker(NamedTuple):
         """For text that goes through no template, or through one that takes no parts."""
         return text.replace(MARK, self.before + self.token + self.after)
 
-    def check_count(self, found: int, pictures: int) -> None:
-        if found > pictures:
+    def check_count(self, markers: int, pictures: int) -> None:
+        if markers > pictures:
             raise spelt_out(self.token)
-        if found < pictures:
+        if markers < pictures:
             raise InputError(
-                f"the chat template shows {found} of its {pictures} pictures. Move them to the user's "
+                f"the chat template shows {markers} of its {pictures} pictures. Move them to the user's "
                 "messages, or pass another " + Option("prepare.chat_template") + "."
             )
 
@@ -84,7 +85,7 @@ class PictureMarker(NamedTuple):
         return [match.span() for match in re.finditer(f"(?:{before})?{token}(?:{after})?", text)]
 
 
-class Joint(NamedTuple):
+class PartJoiner(NamedTuple):
     """What a template does where two text parts of a message meet."""
 
     separator: str = ""
@@ -102,7 +103,7 @@ class ChatTemplate:
         self.variables = dict(variables)
         self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
         self.has_markers = _MARKER.search(source) is not None
-        self._joints: dict[str, Joint] = {}
+        self._joints: dict[str, PartJoiner] = {}
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
         """The text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
@@ -139,11 +140,11 @@ class ChatTemplate:
             return self.picture.token in text and ASKED in text
         return False
 
-    def joint(self, role: str) -> Joint:
+    def joint(self, role: str) -> PartJoiner:
         """The default, if the template does not show both of two parts in a message of this role."""
         if role not in self._joints:
             tight, spaced = (self._between_parts(role, space) for space in ("", " "))
-            self._joints[role] = Joint() if tight is None else Joint(tight, spaced == tight)
+            self._joints[role] = PartJoiner() if tight is None else PartJoiner(tight, spaced == tight)
         return self._joints[role]
 
     def _between_parts(self, role: str, space: str) -> str | None:
@@ -155,8 +156,8 @@ class ChatTemplate:
             text = self.render([each | {"content": parts} if each["role"] == role else each for each in chat])
         except InputError:
             return None
-        found = re.search(f"{_FIRST}(.*){_SECOND}", text, re.DOTALL)
-        return found[1] if found and "text" not in found[1] else None  # some print the list itself
+        match = re.search(f"{_FIRST}(.*){_SECOND}", text, re.DOTALL)
+        return match[1] if match and "text" not in match[1] else None  # some print the list itself
 
     @cached_property
     def _typed_parts(self) -> bool:
@@ -245,3 +246,31 @@ def _picture_parts(content: str) -> list[dict[str, str]]:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def spaced_for(template: ChatTemplate, chat: Conversation) -> Conversation:
+    """Each message stays one string, which the template renders as it would have rendered the parts."""
+
+    def content(index: int, message: Message) -> str:
+        text: str = message["content"]
+        if not template.takes_picture_parts:
+            return chat.with_breaks.get(index, text)
+        if parts := chat.parts.get(index):  # other columns of the record may have added text around them
+            return text.replace("".join(parts), _joined(parts, template.joint(message["role"])), 1)
+        return text
+
+    return replace(
+        chat, messages=[each | {"content": content(at, each)} for at, each in enumerate(chat.messages)]
+    )
+
+
+def _joined(parts: list[str], joint: PartJoiner) -> str:
+    text = parts[0]
+    for part in parts[1:]:
+        if text.endswith(MARK) or part.startswith(MARK):  # the template is given these as separate parts
+            text += part
+        elif joint.trims:
+            text = text.rstrip() + joint.separator + part.lstrip()
+        else:
+            text += joint.separator + part
+    return text

@@ -8,7 +8,7 @@ import numpy as np
 from streampack.errors import ConfigError
 from streampack.formats.samples.tokens import ROLE_NAMES
 from streampack.records.checks import plain_name
-from streampack.records.record import Record, Spelling, TokenColumns
+from streampack.records.record import Record, TokenColumns, ValueTypes
 
 BATCH_ROWS = 256
 _NARROW_FLOATS = {"halffloat": np.float16, "float": np.float32}
@@ -28,20 +28,20 @@ def arrow_records(batches: Iterable[Any]) -> Iterator[Record]:
 
 
 def _narrow_floats(fields: Iterable[Any], path: str = "") -> dict[str, type]:
-    found: dict[str, type] = {}
+    types: dict[str, type] = {}
     for field in fields:
         name = path + plain_name(field.name)
         if hasattr(field.type, "get_field_index"):  # a struct
-            found |= _narrow_floats(field.type, f"{name}.")
+            types |= _narrow_floats(field.type, f"{name}.")
         elif narrow := _NARROW_FLOATS.get(str(field.type)):
-            found[name] = narrow
-    return found
+            types[name] = narrow
+    return types
 
 
 def row_records(rows: Any, before: int) -> Iterator[Record]:
-    spelling = Spelling(floats=_narrow_floats(rows.schema))
+    value_types = ValueTypes(floats=_narrow_floats(rows.schema))
     for number, row in enumerate(rows.to_pylist(maps_as_pydicts="strict"), before + 1):
-        yield Record(f"row {number}", row, from_arrow=True, spelling=spelling)
+        yield Record(f"row {number}", row, from_arrow=True, value_types=value_types)
 
 
 def _token_columns(rows: Any, before: int) -> TokenColumns | None:
@@ -60,13 +60,15 @@ def _token_columns(rows: Any, before: int) -> TokenColumns | None:
             or (values := column.flatten()).null_count
         ):
             return None
-        own_sizes, flat[name] = column.value_lengths().to_numpy(), values.to_numpy(zero_copy_only=False)
-        if flat[name].dtype.kind not in "biu" or (sizes is not None and not np.array_equal(sizes, own_sizes)):
+        column_sizes, flat[name] = column.value_lengths().to_numpy(), values.to_numpy(zero_copy_only=False)
+        if flat[name].dtype.kind not in "biu" or (
+            sizes is not None and not np.array_equal(sizes, column_sizes)
+        ):
             return None
-        sizes = own_sizes
+        sizes = column_sizes
     assert sizes is not None
-    spelling = Spelling(floats=_narrow_floats(rows.schema))
-    return TokenColumns(flat, sizes, others, before, lambda: row_records(rows, before), spelling)
+    value_types = ValueTypes(floats=_narrow_floats(rows.schema))
+    return TokenColumns(flat, sizes, others, before, lambda: row_records(rows, before), value_types)
 
 
 def dataset_batches(dataset: Any) -> Iterator[Any]:

@@ -13,16 +13,14 @@ from streampack.config.prepare import FileFormat, PrepareConfig
 from streampack.errors import InputError, Option, ShardError
 from streampack.formats.tokens.documents import FileDescription, UndescribedFileError
 from streampack.formats.tokens.token_file import TokenFile
-from streampack.records.record import Expectation, FileFaultError, Record
+from streampack.records.record import ExpectedRecords, FileFaultError, Record
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute
 from streampack.write.inputs.arrow_rows import arrow_records, dataset_batches
 from streampack.write.inputs.listing import FORMAT_OF_EXTENSION, STDIN, Input
 from streampack.write.inputs.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
-from streampack.write.inputs.read_json import read_json
-from streampack.write.inputs.read_table import read_table
-from streampack.write.inputs.read_text import read_text
+from streampack.write.inputs.read_text import read_json, read_table, read_text
 from streampack.write.inputs.read_tokens import read_token_file
 
 _HEAD_BYTES = 1 << 16
@@ -58,11 +56,11 @@ class InputReader:
         self,
         storage: Storage,
         config: PrepareConfig,
-        wanted: Expectation,
+        wanted: ExpectedRecords,
         remarks: list[str],
-        said: FileDescription | None = None,
+        token_file_options: FileDescription | None = None,
     ) -> None:
-        self._said = said or FileDescription()
+        self._token_file_options = token_file_options or FileDescription()
         self._storage, self._config, self._wanted, self._remarks = storage, config, wanted, remarks
         self._finished_bytes = 0
         self._stream: UnpackedStream | None = None
@@ -77,7 +75,7 @@ class InputReader:
             return
         if source.may_be_token_file and self._config.format is None:
             try:
-                file = TokenFile.open(absolute(source.url), self._storage, self._said)
+                file = TokenFile.open(absolute(source.url), self._storage, self._token_file_options)
                 yield from read_token_file(file)
             except (ShardError, UndescribedFileError) as error:
                 if not holds_other_records(source, self._storage):

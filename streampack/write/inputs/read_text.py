@@ -1,10 +1,47 @@
-"""Plain text, with a sample for each line, each paragraph or the whole file."""
+"""The formats that are text: plain text, JSON lines, JSON arrays of any size, CSV and TSV."""
 
-from collections.abc import Iterator
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
 
-from streampack.errors import Option
-from streampack.records.checks import MAX_RECORD_CHARACTERS
-from streampack.records.record import FileFaultError, Record, numbered_lines
+from streampack.errors import InputError, Option
+from streampack.records.checks import (
+    MAX_RECORD_CHARACTERS,
+    TOO_LARGE,
+    check_distinct,
+    decode_json,
+    json_fault,
+    listed,
+    parse_json,
+)
+from streampack.records.record import (
+    CELLS,
+    ExpectedRecords,
+    FileFaultError,
+    Record,
+)
+
+
+def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Yield each line of a text that comes in blocks, with its ending and its number from 1."""
+    number, unfinished, size = 0, list[str](), 0
+    for block in blocks:
+        *lines, rest = block.split("\n")
+        if size + len(lines[0] if lines else rest) > MAX_RECORD_CHARACTERS:
+            raise FileFaultError(f"line {number + 1}: {TOO_LARGE}")
+        if lines:
+            lines[0], unfinished, size = "".join([*unfinished, lines[0]]), [], 0
+        for line in lines:
+            number += 1
+            yield number, line.removeprefix("\ufeff") + "\n"  # joined files have a byte-order mark each
+        unfinished.append(rest)
+        size += len(rest)
+    if size:
+        yield number + 1, "".join(unfinished).removeprefix("\ufeff")
 
 
 def read_text(blocks: Iterator[str], unit: str) -> Iterator[Record]:
@@ -32,3 +69,202 @@ def read_text(blocks: Iterator[str], unit: str) -> Iterator[Record]:
             yield record()
     if lines:
         yield record()
+
+
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+# An array, or an object that goes on past its first line.
+_SPREAD_OVER_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t\r]*\n|\{[^\n]*[\[{,][ \t\r]*\n[ \t]+\S)")
+
+
+def read_json(blocks: Iterator[str], head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    """An array is a list of records, unless its first item is a message: then it is one conversation."""
+    return _read_values(blocks, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(blocks)
+
+
+def _read_lines(blocks: Iterator[str]) -> Iterator[Record]:
+    for number, line in numbered_lines(blocks):
+        if line := line.strip().strip("\x1a"):
+            value, fault = line, None
+            try:
+                value = parse_json(line.removesuffix(","), "it")
+            except InputError as error:
+                fault = str(error)
+            yield Record(f"line {number}", value, fault)
+
+
+def _read_values(blocks: Iterator[str], is_message: Callable[[Any], bool]) -> Iterator[Record]:
+    window = _Window(blocks)
+    in_array, count = False, 0
+    while character := window.peek():
+        is_record = character == "[" and not in_array and is_message(window.first_item())
+        if not is_record and (character == "," or character == ("]" if in_array else "[")):
+            in_array = in_array if character == "," else not in_array
+            window.advance(window.position + 1)
+            continue
+        count += 1
+        place = f"line {window.line} (record {count})"
+        try:
+            value = window.take_value()
+        except json.JSONDecodeError as error:
+            window.advance(error.pos)
+            raise FileFaultError(f"line {window.line}: it is not valid JSON: {json_fault(error)}") from None
+        except InputError as error:
+            raise FileFaultError(f"{place}: {error}") from None
+        yield Record(place, value)
+    if in_array:
+        raise FileFaultError(
+            f"line {window.line}: the file ends before its array does. Copy or save it again."
+        )
+
+
+class _Window:
+    """The part of a text stream that is being parsed."""
+
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
+        self._text = ""
+        self.position = 0
+        self.line = 1
+
+    def advance(self, position: int) -> None:
+        self.line += self._text.count("\n", self.position, position)
+        self.position = position
+
+    def _grow(self) -> bool:
+        held = len(self._text) - self.position
+        if held > MAX_RECORD_CHARACTERS:
+            raise InputError(TOO_LARGE)
+        # Doubling what is held keeps the time to parse a large record linear in its size.
+        more, wanted = [], min(held, MAX_RECORD_CHARACTERS - held)
+        while wanted >= 0 and (block := next(self._blocks, "")):
+            more.append(block)
+            wanted -= len(block)
+        if more:
+            self._text, self.position = "".join([self._text[self.position :], *more]), 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is no space; empty at the end."""
+        while True:
+            self.advance(_SPACE.match(self._text, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self._text) or not self._grow():
+                return self._text[self.position : self.position + 1]
+
+    def first_item(self) -> Any:
+        """Of the array that starts here; None if it has none that can be read."""
+        while (start := _SPACE.match(self._text, self.position + 1).end()) == len(self._text):  # type: ignore[union-attr]
+            if not self._grow():
+                return None
+        try:
+            return self._decode(start - self.position)[0]
+        except (json.JSONDecodeError, InputError):
+            return None  # it is met again, and reported with its place
+
+    def take_value(self) -> Any:
+        value, end = self._decode(0)
+        if end - self.position > MAX_RECORD_CHARACTERS:
+            raise InputError(TOO_LARGE)
+        self.advance(end)
+        return value
+
+    def _decode(self, offset: int) -> tuple[Any, int]:
+        while True:
+            try:
+                return decode_json(self._text, self.position + offset)
+            except json.JSONDecodeError as error:
+                # A cut inside `false` or `\ud83d\ude00` is reported a few characters before the end.
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if not (may_go_on and self._grow()):
+                    raise
+
+
+_SEPARATORS = ",\t;|"
+_MAX_TITLE_LINES = 20
+
+
+def read_table(
+    blocks: Iterator[str], head: str, separator: str, wanted: ExpectedRecords, remarks: list[str]
+) -> Iterator[Record]:
+    """The header is the first line whose cells are what is wanted. `separator` is tried first."""
+    if not head.strip():
+        return
+    header_line, dialect, header = _find_header(head, separator, wanted)
+    lines = numbered_lines(blocks)
+    titles = [line for _, line in islice(lines, header_line)][:-1]
+    if count := sum(bool(line.strip(f"{_SEPARATORS} \n")) for line in titles):
+        remarks.append(f"lines above the header were taken for a title ({count})")
+    for number, cells in _rows(lines, dialect, header_line):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if cells == header:
+            remarks.append(f"line {number} repeats the header, and is no record")
+            continue
+        fault = None
+        if len(cells) < _named_width(header) or any(cells[_named_width(header) :]):
+            fault = (
+                f"the row has {len(cells)} cells, but the header has {_named_width(header)}. "
+                f"Put quotes around text that holds {dialect['delimiter']!r} or a line break."
+            )
+        row = {name: cell or None for name, cell in zip(header, cells, strict=False) if name.strip()}
+        yield Record(f"line {number}", cells if fault else row, fault, value_types=CELLS)
+
+
+def _named_width(header: list[str]) -> int:
+    return max(index for index, name in enumerate(header) if name.strip()) + 1
+
+
+def _rows(
+    lines: Iterator[tuple[int, str]], dialect: dict[str, Any], skipped: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
+    start, size = skipped + 1, 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for _, line in lines:
+            size += len(line)
+            if size > MAX_RECORD_CHARACTERS:
+                raise FileFaultError(f"line {start}: {TOO_LARGE} Or a quote on this line is never closed.")
+            yield line
+
+    reader = csv.reader(counted(), strict=True, **dialect)
+    try:
+        for cells in reader:
+            yield start, cells
+            start, size = skipped + reader.line_num + 1, 0
+    except csv.Error as error:
+        raise FileFaultError(
+            f"line {start}: its quotes do not pair up ({error}). A cell that holds a quote must be put in "
+            "quotes itself, with the inner ones doubled."
+        ) from None
+
+
+def _find_header(head: str, separator: str, wanted: ExpectedRecords) -> tuple[int, dict[str, Any], list[str]]:
+    lines = list(islice(io.StringIO(head.removeprefix("\ufeff"), newline=None), _MAX_TITLE_LINES + 1))
+    widest: list[str] = []
+    for number, line in enumerate(lines, 1):
+        for delimiter in sorted(_SEPARATORS, key=lambda other: (-line.count(other), other != separator)):
+            dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            cells = next(csv.reader([line], **dialect), [])  # type: ignore[arg-type]
+            if wanted.is_header(cells):
+                above = next(csv.reader(lines[max(number - 2, 0) : number - 1], **dialect), [])  # type: ignore[arg-type]
+                _check_header(number, cells, above)
+                return number, dialect, cells
+            widest = cells if len(widest) < 2 and len(cells) > len(widest) else widest
+    raise FileFaultError("line 1: " + wanted.no_header(listed(widest)))
+
+
+def _check_header(number: int, cells: list[str], above: list[str]) -> None:
+    names = [name for name in cells if name.strip()]
+    try:
+        check_distinct(names)
+    except InputError as error:
+        raise FileFaultError(f"line {number}: {error}") from None
+    if sum(bool(cell.strip()) for cell in above) >= max(len(names), 2):
+        raise FileFaultError(
+            f"line {number}: this could be the header, but the line above fills its columns too. "
+            "If that is a title, remove it; if the header is higher up, name its columns with "
+            + Option("prepare.columns")
+            + "."
+        )

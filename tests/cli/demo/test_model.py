@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from streampack import PackedLoader
-from streampack.cli.demo.model import TinyModel
+from streampack.cli.demo.train import TinyModel
 from tests.support import make_config, random_lengths, write_lengths
 
 

@@ -7,9 +7,8 @@ from collections import Counter
 import pytest
 
 from streampack.errors import InputError
-from streampack.records.tokenizers.prompts import PromptLocator
 from streampack.records.tokenizers.template import ChatTemplate
-from streampack.records.tokenizers.turns import TurnFinder
+from streampack.records.tokenizers.turns import PromptLocator, TurnFinder
 from tests.write.support import WEATHER, call, chat, example_of, reply, say, trl_templates
 
 # Each word tells who says it: A is in an answer, C in a call, and P in anyone else's message.

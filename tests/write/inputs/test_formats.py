@@ -17,7 +17,7 @@ import zstandard
 from streampack.errors import InputError
 from streampack.records.checks import MAX_DEPTH, MAX_RECORD_CHARACTERS
 from streampack.storage.files import Storage
-from streampack.write.inputs.read_json import read_json
+from streampack.write.inputs.read_text import read_json
 from tests.write.support import convert, files_of, jsonl, samples_in, save, shown
 
 RECORDS = [

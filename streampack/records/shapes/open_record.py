@@ -8,13 +8,18 @@ import numpy as np
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option
 from streampack.records.checks import as_text, quote
-from streampack.records.shapes.calls import read_tools
 from streampack.records.shapes.content import Conversation, Pieces
-from streampack.records.shapes.conversation import make_conversation
 from streampack.records.shapes.items import ROLE_KEYS, is_saved_messages, is_transcript
-from streampack.records.shapes.leftovers import Suspect, is_empty
-from streampack.records.shapes.messages import CONTENT_KEYS, ROLES, MessageReader, Turn
+from streampack.records.shapes.messages import (
+    CONTENT_KEYS,
+    ROLES,
+    MessageReader,
+    Turn,
+    make_conversation,
+    read_tools,
+)
 from streampack.records.shapes.parts import Parts, is_parts
+from streampack.records.shapes.unused_keys import KeyKind, is_empty
 from streampack.records.shapes.values import as_flag, as_object, filled, take
 
 # What joins a prompt after a blank line, in this order.
@@ -31,15 +36,15 @@ _NOT_VARIABLES = (
 )
 
 
-class Reading:
-    """A shape removes the columns that it uses. `excused` names the kinds of leftover that it expects."""
+class OpenRecord:
+    """A shape removes the columns that it uses. `excused` names the kinds of unused key that it expects."""
 
     def __init__(
         self, columns: dict[str, Any], config: PrepareConfig, reader: MessageReader, kept: Mapping[str, Any]
     ) -> None:
         self.columns, self.config, self.reader, self.kept = columns, config, reader, kept
         self.notes = reader.values.notes
-        self.excused: tuple[Suspect, ...] = ()
+        self.excused: tuple[KeyKind, ...] = ()
         self.has_sides, self.wanted = False, "chosen" if config.side == "both" else config.side
 
     def turns(self, name: str, role: str) -> list[Turn]:
@@ -53,7 +58,7 @@ class Reading:
         if not isinstance(value, list | tuple | Mapping):
             return as_text(value, quote(name))
         if is_parts(value):
-            return Parts(self.reader.values, self.reader.leftovers).read(value).text
+            return Parts(self.reader.values, self.reader.unused).read(value).text
         if not isinstance(value, Mapping) and all(isinstance(item, str) for item in value):
             if len(set(value)) <= 1 or name in ("input", "context"):
                 return as_text(
@@ -173,19 +178,17 @@ class Reading:
                 if isinstance(value, Mapping):  # Gemini's is a message
                     value = take(filled(value), ("parts", "content", "text")) or ""
                 is_list = isinstance(value, list | np.ndarray)
-                pieces = (
-                    Parts(self.reader.values, self.reader.leftovers).read(value).pieces if is_list else []
-                )
+                pieces = Parts(self.reader.values, self.reader.unused).read(value).pieces if is_list else []
                 text = "\n\n".join(text for text, _ in pieces) if is_list else as_text(value, quote(name))
                 if text:
                     return [Turn({"role": "system", "content": text})]
         return []
 
     def _tools(self) -> list[dict[str, Any]]:
-        found = [self.columns.pop(name) for name in ("tools", "functions") if name in self.columns]
+        lists = [self.columns.pop(name) for name in ("tools", "functions") if name in self.columns]
         if "tool_config" in self.columns:  # Bedrock's holds the tools; Gemini's says when to call them
-            found.append(filled(as_object(self.columns.pop("tool_config"), "'toolConfig'")).get("tools", []))
-        return [tool for value in found for tool in read_tools(value, self.reader.values)]
+            lists.append(filled(as_object(self.columns.pop("tool_config"), "'toolConfig'")).get("tools", []))
+        return [tool for value in lists for tool in read_tools(value, self.reader.values)]
 
     def _variables(self) -> dict[str, Any]:
         value = self.columns.pop("chat_template_kwargs", {})

@@ -1,4 +1,4 @@
-"""Job arrays: each job writes a portion of the inputs into one folder, and `merge` makes them a dataset."""
+"""Job arrays: each job writes a share of the inputs into one folder, and `merge` makes them a dataset."""
 
 import contextlib
 import dataclasses
@@ -17,29 +17,28 @@ from streampack.formats.tar.folder import Folder
 from streampack.formats.tar.names import PORTIONS
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, join, redact
-from streampack.write import joining
+from streampack.write import appending
 from streampack.write.build import Preparation
-from streampack.write.destination import Mode
 from streampack.write.inputs.listing import Input
 from streampack.write.part import Part
-from streampack.write.publish import Written, publish, tally_of
+from streampack.write.publish import JobOutput, publish, tally_of
 from streampack.write.rejects import first_reject, rejects_of
-from streampack.write.staging import ARRAY, Staging, portion_url
+from streampack.write.staging import ARRAY, Mode, Staging, task_url
 from streampack.write.summary import JobResult
 
 DONE_NAME = "done.json"
-_MAX_PORTIONS = 1_000_000
+_MAX_TASKS = 1_000_000
 _THREADS = 8
 
 
-class Portion(NamedTuple):
+class ArrayTask(NamedTuple):
     number: int  # from 0
     total: int
 
     @classmethod
-    def parse(cls, text: str) -> "Portion":
+    def parse(cls, text: str) -> "ArrayTask":
         match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
-        if not match or not 1 <= int(match[2]) <= _MAX_PORTIONS:
+        if not match or not 1 <= int(match[2]) <= _MAX_TASKS:
             raise ConfigError(
                 f"--part takes I/N, such as 0/8 for the first of 8 jobs, but was given {text!r}."
             )
@@ -57,7 +56,7 @@ class Portion(NamedTuple):
         return range(self.number * count // self.total, (self.number + 1) * count // self.total)
 
 
-WHOLE = Portion(0, 1)
+WHOLE = ArrayTask(0, 1)
 
 
 class Receipt(BaseModel):
@@ -93,7 +92,7 @@ def settings_of(inputs: Sequence[Input], preparation: Preparation) -> dict[str, 
     options |= {
         name: value
         for name in ("dtype", "eos_token_id")
-        if (value := getattr(preparation.said, name)) is not None
+        if (value := getattr(preparation.token_file_options, name)) is not None
     }
     return settings | {f"the option {name}": repr(value) for name, value in options.items()}
 
@@ -116,9 +115,7 @@ def merge(out: str, expected: int, storage: Storage) -> JobResult:
     ordered = _check_complete(receipts, expected, folder)
     first, parts = ordered[0], [part for receipt in ordered for part in receipt.parts]
     _check_agreement(ordered)
-    rejects = [
-        url for at, each in enumerate(ordered) for url in rejects_of(portion_url(folder, at), each.parts)
-    ]
+    rejects = [url for at, each in enumerate(ordered) for url in rejects_of(task_url(folder, at), each.parts)]
     reject, tally = first_reject(rejects, storage), tally_of(parts)
     if first.seen not in (None, tally.written + tally.rejected):
         raise InputError(
@@ -136,12 +133,12 @@ def merge(out: str, expected: int, storage: Storage) -> JobResult:
                 f"The dataset in {shown} has changed since {_parts(stale)} began. Run them again."
             )
         _check_files(ordered, folder, storage)
-        written = Written(
+        written = JobOutput(
             parts,
             first.tokenizer,
             first.index_columns,
             first.per_token,
-            joining.earlier_inputs(staging.destination.base, folder, storage),
+            appending.earlier_inputs(staging.destination.base, folder, storage),
             first.inputs,
             rejects,
             {"merged": merge_mark(first.settings, expected)},
@@ -164,22 +161,22 @@ def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
 
     def read(number: int) -> Receipt | None:
         with contextlib.suppress(MissingFileError, ValidationError):
-            return Receipt.model_validate_json(storage.read(join(portion_url(folder, number), DONE_NAME)))
+            return Receipt.model_validate_json(storage.read(join(task_url(folder, number), DONE_NAME)))
         return None
 
     numbers = [int(name) for name in storage.entries(join(folder, PORTIONS)).folders if name.isdecimal()]
-    found = zip(numbers, in_threads(read, numbers, _THREADS), strict=True)
+    receipts = zip(numbers, in_threads(read, numbers, _THREADS), strict=True)
     # Some object stores keep a folder whose files are gone.
-    return {number: each for number, each in found if each or storage.list(portion_url(folder, number))}
+    return {number: each for number, each in receipts if each or storage.list(task_url(folder, number))}
 
 
 def _merged_already(
     folder: str, receipts: dict[int, Receipt | None], expected: int, storage: Storage
 ) -> Manifest | None:
     """The dataset, if an earlier merge wrote its manifest. What that one left is cleared away."""
-    found = Folder(folder, storage, {})
+    dataset = Folder(folder, storage, {})
     try:
-        manifest = found.manifest if found.own_manifest else None
+        manifest = dataset.manifest if dataset.own_manifest else None
     except ShardError:  # the parts may be there to replace it
         return None
     mark = manifest.info.get("merged", {}) if manifest else {}
@@ -209,7 +206,7 @@ def _check_complete(receipts: dict[int, Receipt | None], expected: int, folder: 
         if (receipt and receipt.total != expected) or number >= expected:
             written = f"was written as {number}/{receipt.total}" if receipt else "has begun"
             fix = (
-                f"delete {redact(portion_url(folder, number))}"
+                f"delete {redact(task_url(folder, number))}"
                 if number >= expected
                 else f"run it again as {number}/{expected}"
             )
@@ -233,19 +230,19 @@ def _check_agreement(receipts: Sequence[Receipt]) -> None:
         return {"the mode": receipt.mode, **receipt.settings, "the count of records": str(receipt.seen)}
 
     first = facts(receipts[0])
-    for number, own in enumerate(map(facts, receipts)):
-        for name in first | own:
-            if first.get(name) != own.get(name):
+    for number, other in enumerate(map(facts, receipts)):
+        for name in first | other:
+            if first.get(name) != other.get(name):
                 raise InputError(
-                    f"Parts 0 and {number} differ in {name}: {first.get(name)} against {own.get(name)}. Run "
-                    "the wrong one again, with the same command as the others."
+                    f"Parts 0 and {number} differ in {name}: {first.get(name)} against {other.get(name)}. "
+                    "Run the wrong one again, with the same command as the others."
                 )
     fields = {
         f"part {number}": {file: field for part in receipt.parts for file, field in part.fields.items()}
         for number, receipt in enumerate(receipts)
         if any(part.shards for part in receipt.parts)
     }
-    joining.check_per_token(fields, receipts[0].per_token)
+    appending.check_per_token(fields, receipts[0].per_token)
 
 
 def _check_files(receipts: Sequence[Receipt], folder: str, storage: Storage) -> None:

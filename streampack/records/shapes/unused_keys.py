@@ -19,7 +19,7 @@ _NUMBERED = r"s?(_text|_?\d+|_[abjk])?"
 Fix = Callable[[str], str]  # what to do about the key that has this name
 
 
-class Suspect(NamedTuple):
+class KeyKind(NamedTuple):
     """What a key may hold, going by its name, if it would change the sample."""
 
     what: str
@@ -27,13 +27,13 @@ class Suspect(NamedTuple):
     fix: Fix
 
 
-FLAG = Suspect(
+FLAG = KeyKind(
     "a loss flag",
     r"(\w+_)?(loss_(mask|weight|scale|flag)|train(able)?_(mask|flag|on\w*)|(should|do|is|to|for)_train(ed|able)?)"
     r"|train(ing|able)?|(sample_)?weight|learn|mask(ed)?|(has|use|no|with|compute|calculate|skip)_loss|loss|train_?details?|untrain\w*",
     lambda _: "Give each assistant message 'weight': 0 or 1 instead",
 )
-LABEL = Suspect(
+LABEL = KeyKind(
     "a label",
     r"labels?|kto_(tag|label)|(is_)?(desirable|undesirable|correct|good|bad|chosen|rejected|preferred)|thumbs_\w+",
     lambda name: (
@@ -43,7 +43,7 @@ LABEL = Suspect(
         + Option("prepare.keep", [name])
     ),
 )
-PROMPT = Suspect(
+PROMPT = KeyKind(
     "a prompt",
     rf"(\w+_)?(prompt|question|quer(y|ie)|instruction|problem|input|context){_NUMBERED}|(\w+_)?history"
     r"|system(_message)?|(\w+_)?(message|conversation|dialog(ue)?)s?|contents|user|human",
@@ -54,13 +54,13 @@ PROMPT = Suspect(
         + Option("prepare.columns", {"system": name})
     ),
 )
-ANSWER = Suspect(
+ANSWER = KeyKind(
     "an answer",
     rf"(\w+_)?(answer|response|repl(y|ie)|completion|output|solution|generation|target|result){_NUMBERED}"
     r"|(chosen|rejected)(_messages)?|assistant|refusal|choices|candidates",
     lambda name: "To train on it, pass " + Option("prepare.columns", {"answer": name}),
 )
-CALL = Suspect(
+CALL = KeyKind(
     "tools or a call",
     r"(\w+_)?(tool|function)_?(call|use|result|response|def(inition)?|spec)s?|(\w+_)?(tools|functions)|calls?|apis",
     lambda name: (
@@ -69,7 +69,7 @@ CALL = Suspect(
         + ", and calls from a message's 'tool_calls'"
     ),
 )
-PICTURE = Suspect(
+PICTURE = KeyKind(
     "a picture or other media",
     r"(\w+_)?(image|img|picture|photo|video|audio|attachment)s?(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
     r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
@@ -80,12 +80,12 @@ PICTURE = Suspect(
         + Option("prepare.columns", {"images": name})
     ),
 )
-SUSPECTS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
+KEY_KINDS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
 
 
 @lru_cache(maxsize=4096)
-def suspect_of(name: str) -> Suspect | None:
-    return next((each for each in SUSPECTS if re.fullmatch(each.names, name)), None)
+def key_kind_of(name: str) -> KeyKind | None:
+    return next((each for each in KEY_KINDS if re.fullmatch(each.names, name)), None)
 
 
 def is_empty(value: Any) -> bool:
@@ -106,7 +106,7 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(item)
 
 
-class Leftovers:
+class UnusedKeys:
     """For the records of one dataset. A key is a column's name, or a path such as `messages.name`."""
 
     def __init__(self, ignored: set[str], indexed: Collection[str] = ()) -> None:
@@ -117,12 +117,12 @@ class Leftovers:
     def is_ignored(self, key: str) -> bool:
         return key in self._ignored or key.rpartition(".")[2] in self._ignored
 
-    def judge(
+    def check(
         self,
         keys: Mapping[str, Any],
         used: Any,
-        excused: tuple[Suspect, ...],
-        fixes: Mapping[Suspect, Fix] | None = None,
+        excused: tuple[KeyKind, ...],
+        fixes: Mapping[KeyKind, Fix] | None = None,
     ) -> dict[str, str]:
         """The keys to report. `used` holds the record's texts: a key that only repeats them loses nothing."""
         unused = {}
@@ -130,13 +130,13 @@ class Leftovers:
             name = key.rpartition(".")[2]
             if _HARMLESS.fullmatch(name) or self.is_ignored(key):
                 continue
-            suspect = None if key in self._indexed else suspect_of(name)
-            if suspect and suspect not in excused and _would_change(suspect, name, value, used):
-                fix = (fixes or {}).get(suspect, suspect.fix)(key)
-                if key.startswith("messages.") and suspect is not PICTURE:  # no mapping reaches into them
+            key_kind = None if key in self._indexed else key_kind_of(name)
+            if key_kind and key_kind not in excused and _would_change(key_kind, name, value, used):
+                fix = (fixes or {}).get(key_kind, key_kind.fix)(key)
+                if key.startswith("messages.") and key_kind is not PICTURE:  # no mapping reaches into them
                     fix = "Rename it in the file to a key that is read"
                 raise ConfigError(
-                    f"{quote(key)} looks like {suspect.what} ({quote(value)}), but nothing reads it. "
+                    f"{quote(key)} looks like {key_kind.what} ({quote(value)}), but nothing reads it. "
                     + fix
                     + ". If the samples are right without it, pass "
                     + Option("prepare.ignore", [key])
@@ -148,30 +148,34 @@ class Leftovers:
         return unused
 
 
-def _would_change(suspect: Suspect, name: str, value: Any, used: Any) -> bool:
+def _would_change(key_kind: KeyKind, name: str, value: Any, used: Any) -> bool:
     if is_empty(value):
         return False
-    if suspect is FLAG and name.endswith("weight"):
+    if key_kind is FLAG and name.endswith("weight"):
         return as_flag(value) is not True
-    if suspect is FLAG:
+    if key_kind is FLAG:
         return not isinstance(value, float) or as_flag(value) is not None  # a logged loss is no flag
-    if suspect is LABEL:
+    if key_kind is LABEL:
         return as_flag(value) is not None
     if isinstance(value, int | float | np.generic) or as_flag(value) is not None:
         return False  # a count, or a yes or no
     if (
         isinstance(value, str)
         and _WORD.fullmatch(value)
-        and (suspect is PROMPT or _ALSO_METADATA.fullmatch(name))
+        and (key_kind is PROMPT or _ALSO_METADATA.fullmatch(name))
     ):
         return False  # a name or a status
-    return suspect not in (PROMPT, ANSWER) or not _repeats(value, used, is_prompt=suspect is PROMPT)
+    return key_kind not in (PROMPT, ANSWER) or not _repeats(value, used, is_prompt=key_kind is PROMPT)
 
 
 def _repeats(value: Any, used: Any, *, is_prompt: bool) -> bool:
     """Whether it is a copy of what the sample says, or a rendering of its first prompt or of all of it."""
-    own, said = list(texts_in(value)), [text for text in texts_in(used) if text]
-    if len(own) == 1 and said and all(text in own[0] for text in (said[:1] if is_prompt else said)):
+    texts, used_texts = list(texts_in(value)), [text for text in texts_in(used) if text]
+    if (
+        len(texts) == 1
+        and used_texts
+        and all(text in texts[0] for text in (used_texts[:1] if is_prompt else used_texts))
+    ):
         return True
-    whole = "\n".join(said)
-    return bool(own) and all(text in whole for text in own)
+    whole = "\n".join(used_texts)
+    return bool(texts) and all(text in whole for text in texts)

@@ -20,7 +20,7 @@ from streampack.storage.files import Storage
 from streampack.storage.urls import join
 from streampack.write.build import Preparation
 from streampack.write.inputs.listing import STDIN_NAME
-from streampack.write.tally import Tally
+from streampack.write.summary import Tally
 
 _INPUT_NUMBER = re.compile(rb"\0(\d{1,5})-\d{9}")
 _APART = "or write to another folder"
@@ -106,13 +106,13 @@ def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str
 def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collection[str]) -> None:
     """As within one job, all must have the same per-token fields, unless `per_token` lets them lack some."""
     excused = {f"{name}.npy" for name in (*optional, RESPONSE_MASK)}
-    own = {
+    required = {
         owner: {file for file, field in each.items() if field.kind == "token"} - excused
         for owner, each in fields.items()
     }
-    for file in sorted(set().union(*own.values())):
-        if lacking := [owner for owner, files in own.items() if file not in files]:
-            having = next(owner for owner, files in own.items() if file in files)
+    for file in sorted(set().union(*required.values())):
+        if lacking := [owner for owner, files in required.items() if file not in files]:
+            having = next(owner for owner, files in required.items() if file in files)
             name = file.removesuffix(".npy")
             raise InputError(
                 f"The per-token field {name!r} is in {having} but not in {lacking[0]}. To pad it where it is "
