@@ -22,7 +22,7 @@ _KINDS = {dict: "an object", list: "a list", str: "text", bool: "true or false",
 
 
 def quote(value: Any) -> str:
-    """A value as an error shows it: escaped and short."""
+    """Return a value as an error shows it: escaped and short."""
     text = repr(value[:61] if isinstance(value, str | bytes) else value)
     return text if len(text) <= 60 else text[:57] + "..."
 
@@ -48,13 +48,13 @@ def load_fault(name: str, error: Exception) -> str:
 
 
 def is_missing(value: Any) -> bool:
-    """True for null, and for the NaN that pandas writes in its place."""
+    """Return True for null, and for the NaN that pandas writes in its place."""
     return value is None or (isinstance(value, float) and value != value)
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: Any) -> str:
-    """A column name as it is compared: `Input IDs` and `input_ids` are one name."""
+    """Return a column name as it is compared: `Input IDs` and `input_ids` are one name."""
     return "_".join(str(name).replace("\ufeff", "").replace("-", " ").lower().split())
 
 
@@ -73,7 +73,7 @@ def check_distinct(names: Collection[Any], plain: Callable[[Any], str] = plain_n
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text that a tokenizer can take. Whole numbers count, as they have only one spelling."""
+    """Return text that a tokenizer can take. Whole numbers count, as they have only one spelling."""
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -103,7 +103,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
 
 
 def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
-    """The JSON value at `start`, and where it ends. Bad syntax raises JSONDecodeError."""
+    """Return the JSON value at `start`, and where it ends. Bad syntax raises JSONDecodeError."""
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -118,7 +118,7 @@ def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
 
 
 def parse_json(text: str, what: str) -> Any:
-    """The one JSON value that the text holds."""
+    """Return the one JSON value that the text holds."""
     text = text.strip()
     try:
         value, end = decode_json(text)
@@ -130,7 +130,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """What is wrong, where, and the likely cure."""
+    """Return what is wrong, where, and the likely cure."""
     rest = error.doc[error.pos : error.pos + 30]
     fault = error.msg.removesuffix(" at").removesuffix(" starting")
     if rest.startswith(("'", "None", "True", "False")):

@@ -44,7 +44,7 @@ class ExpectedRecords(Protocol):
     def is_header(self, cells: Iterable[str]) -> bool: ...
 
     def no_header(self, columns: str) -> str:
-        """What to say of a table in which no line is a header."""
+        """Return what to say of a table in which no line is a header."""
 
     def is_message(self, value: Any) -> bool: ...
 

@@ -126,7 +126,7 @@ class KeyedValues:
         return shard, key
 
     def _shard_named(self, label: str) -> str:
-        """A name in the dataset, after any path or source's name."""
+        """Return a name in the dataset, after any path or source's name."""
         starts = [0, *(at + 1 for at, letter in enumerate(label) if letter == "/")]
         start = next((at for at in starts if label[at:] in self._shards), None)
         if start is None:
@@ -140,7 +140,7 @@ class KeyedValues:
         return label[start:]
 
     def rows_of(self, shards: Sequence[IndexedShard]) -> list[np.ndarray]:
-        """For each sample of each shard, its row or -1. A record's key names all its samples."""
+        """Return, for each sample of each shard, its row or -1. A record's key names all its samples."""
         taken: dict[int, str] = {}  # by row, the shard in which it was met
         rows_by_shard = [self._rows_in(shard, taken) for shard in shards]
         if unknown := [(address, row) for address, row in self._rows.items() if row not in taken]:
@@ -208,7 +208,10 @@ def add_columns(
     ray_address: str | None = None,
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> AddedColumns:
-    """From the file `table`, or else from the samples' stored fields. Other samples keep what they had."""
+    """Add columns from the file `table`, or else from the samples' stored fields.
+
+    Other samples keep what they had.
+    """
     notes: list[str] = []
     with opened_in_turn(url, storage, {}) as folder:
         assert folder.manifest is not None

@@ -27,7 +27,10 @@ _APART = "or write to another folder"
 
 
 def earlier_inputs(base: Manifest | None, folder: str, storage: Storage) -> list[str | None]:
-    """A name or None for each input number that keys may have. New inputs take the numbers after these."""
+    """Return a name or None for each input number that keys may have.
+
+    New inputs take the numbers after these.
+    """
     if base is None:
         return []
     if isinstance(inputs := base.info.get("inputs"), list):
@@ -48,7 +51,7 @@ def has_conversations(info: Mapping[str, Any]) -> bool:
 
 
 def check_options(base: Manifest, preparation: Preparation, shown: str) -> None:
-    """What can be told before any record is read."""
+    """Refuse options that do not fit the dataset, before any record is read."""
     _check_tokenizer(base, preparation.tokenizer_info, shown)
     _check_columns(base, preparation.config.index_columns, shown)
     _check_processor(base, preparation.processor, shown)

@@ -75,7 +75,7 @@ class Preparation:
         return self.tokenizer.info if self.tokenizer else None
 
     def rules(self) -> str:
-        """All that decides a part's bytes, besides its examples."""
+        """Return all that decides a part's bytes, besides its examples."""
         names = (
             "vocab_size",
             "max_shard_bytes",
@@ -91,7 +91,7 @@ class Preparation:
         return repr([*(getattr(self.config, name) for name in names), tokenizer, self.processor])
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
-        """For each example, its samples, or the reason why it has none."""
+        """Return, for each example, its samples, or the reason why it has none."""
         checked = list(map(_with_opened_pictures, examples))
         outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
         return [next(outcomes) if isinstance(each, Example) else each for each in checked]
@@ -128,7 +128,7 @@ class Preparation:
         return outcomes
 
     def _sequences(self, example: Example) -> list[Example]:
-        """What is tokenised for an example. All share its notes."""
+        """Return what is tokenised for an example. All share its notes."""
         if isinstance(example.content, Tokens):
             return []
         if isinstance(example.content, Answers):
@@ -163,7 +163,7 @@ def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[GivenPicture])
 
 
 def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
-    """The answers to one prompt, or else the turns of one chat."""
+    """Return the answers to one prompt, or else the turns of one chat."""
     answers = example.content if isinstance(example.content, Answers) else None
     if answers:
         if answers.is_pair and np.array_equal(sequences[0].ids, sequences[1].ids):
@@ -218,7 +218,7 @@ class PartBuilder:
             self._tally.count_samples(key, _ONE_START, len(sample.ids), sample.mask)
 
     def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
-        """As `PartWriter.write_plain`, where there are no `index_columns`."""
+        """Write as `PartWriter.write_plain` does, and count the record. It is not for `index_columns`."""
         if written := not self._processor and self._writer.write_plain(key, ids, mask):
             self._writer.annotate([digest := ids_digest(ids)])
             self._tally.contents[""] += digest
@@ -229,7 +229,7 @@ class PartBuilder:
     def write_rows(
         self, keys: list[str], rows: TokenRows, unused: Mapping[str, str], scalars: list[tuple[Scalar, ...]]
     ) -> bool:
-        """As `PartWriter.write_rows`."""
+        """Write as `PartWriter.write_rows` does, and count the records."""
         if written := not self._processor and self._writer.write_rows(keys, rows):
             self._writer.annotate(digests := row_digests(rows), scalars)
             self._tally.contents[input_of(keys[0])] += sum(digests)

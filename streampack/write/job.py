@@ -185,7 +185,7 @@ class _Job:
         )
 
     def _finish_task(self, staging: ArrayTaskStaging, parts: list[Part]) -> JobResult:
-        """The end of one job of an array. It may have written nothing."""
+        """End one job of an array. It may have written nothing."""
         assert self._task is not None
         receipt = Receipt(
             total=self._task.total,
@@ -325,7 +325,7 @@ class _Job:
 
 
 def _ahead(function: Callable[[T], T], items: Iterator[T]) -> Iterator[T]:
-    """As `map`, with several calls under way, since each may wait for storage."""
+    """Yield what `map` would, with several calls under way, since each may wait for storage."""
     threads, waiting = ThreadPool(_PICTURE_THREADS), deque[Future[T]]()
     try:
         for item in items:

@@ -50,7 +50,10 @@ class ArrayTask(NamedTuple):
         return cls(number % total, total)  # so that an array may count from 0 or from 1
 
     def files(self, count: int) -> range | None:
-        """Its run of the input files. None if they are too few, so that the jobs take records in turn."""
+        """Return its run of the input files.
+
+        None if they are too few, so that the jobs take records in turn.
+        """
         if count < self.total:
             return None
         return range(self.number * count // self.total, (self.number + 1) * count // self.total)
@@ -102,7 +105,7 @@ def _digest(text: str) -> str:
 
 
 def merge_mark(settings: dict[str, str], total: int) -> dict[str, int | str]:
-    """What a manifest notes of the last array that wrote to it."""
+    """Return what a manifest notes of the last array that wrote to it."""
     return {"parts": total, "job": _digest(repr(sorted(settings.items())))}
 
 
@@ -157,7 +160,7 @@ def _staging(folder: str, mode: Mode, storage: Storage) -> Staging:
 
 
 def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
-    """For each job that has begun; None if it has not finished."""
+    """Return the receipt of each job that has begun; None if it has not finished."""
 
     def read(number: int) -> Receipt | None:
         with contextlib.suppress(MissingFileError, ValidationError):
@@ -173,7 +176,7 @@ def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
 def _merged_already(
     folder: str, receipts: dict[int, Receipt | None], expected: int, storage: Storage
 ) -> Manifest | None:
-    """The dataset, if an earlier merge wrote its manifest. What that one left is cleared away."""
+    """Return the dataset, if an earlier merge wrote its manifest. What that one left is cleared away."""
     dataset = Folder(folder, storage, {})
     try:
         manifest = dataset.manifest if dataset.own_manifest else None

@@ -137,7 +137,7 @@ class PartWriter:
             raise StorageError("This writer is closed, or has failed to write. Start a new one.")
 
     def write_plain(self, key: str, ids: Any, mask: Any) -> bool:
-        """The quick way for ids and a mask alone. If anything is not plainly right, it writes nothing."""
+        """Write ids and a mask alone, the quick way. If anything is not plainly right, it writes nothing."""
         self._refuse_if_stopped()
         data = None if self._has_key(key) else self._encoder.encode_plain(key, ids, mask)
         if data is not None:
@@ -145,7 +145,7 @@ class PartWriter:
         return data is not None
 
     def write_rows(self, keys: list[str], rows: TokenRows) -> bool:
-        """As `write_plain`, for many samples whose keys are known to be safe and new."""
+        """Do as `write_plain` does, for many samples whose keys are known to be safe and new."""
         self._refuse_if_stopped()
         encoded = self._encoder.encode_rows(keys, rows)
         for key, data in zip(keys, encoded, strict=True) if encoded else ():
@@ -176,7 +176,7 @@ class PartWriter:
             self._add(sample_key, data)
 
     def annotate(self, digests: Iterable[int], scalars: Iterable[tuple[Scalar, ...]] = ()) -> None:
-        """What the sidecars hold of the samples that were just written. Call it for all, or for none."""
+        """Note what the sidecars hold of the samples that were just written. Call it for all, or for none."""
         self._draft.digests += digests
         if self._config.index_columns:
             self._draft.rows += scalars

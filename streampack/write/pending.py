@@ -44,7 +44,10 @@ class Entry(NamedTuple):
     record: Any
 
     def freeze(self) -> tuple[int, bytes]:
-        """Its size, and bytes that are the same in every run. Only this job's own processes read them."""
+        """Return its size, and bytes that are the same in every run.
+
+        Only this job's own processes read them.
+        """
         size, packed = 0, None
         if example := self.example:  # as plain tuples, which pickle several times faster than objects
             content = example.content
@@ -82,7 +85,7 @@ class TokenRun(NamedTuple):
     scalars: list[tuple[Scalar, ...]]  # for each row, if there are `index_columns`
 
     def sizes(self) -> np.ndarray:
-        """As `Entry.freeze` would give them."""
+        """Return the records' sizes, as `Entry.freeze` would give them."""
         return np.diff(self.rows.bounds) * (4 if self.rows.mask is None else 8)
 
     def cut(self, first: int, end: int) -> "TokenRun":
@@ -120,7 +123,7 @@ class PendingPart:
             yield batch
 
     def whole(self) -> "PendingPart":
-        """With all its batches read, as it must be before the next part is asked for or it is pickled."""
+        """Read all its batches, as is needed before the next part is asked for or this one is pickled."""
         self.batches += self.coming or ()
         self.coming = None
         return self
@@ -152,7 +155,7 @@ class PendingPart:
 def cut_parts(
     entries: Iterable[tuple[int, bytes] | TokenRun], config: PrepareConfig
 ) -> Iterator[PendingPart]:
-    """Parts of about one shard each."""
+    """Yield parts of about one shard each."""
     batches = _batches(entries, config)
     for number, first in enumerate(batches):
         assert first is not None
@@ -162,7 +165,10 @@ def cut_parts(
 def _batches(
     entries: Iterable[tuple[int, bytes] | TokenRun], config: PrepareConfig
 ) -> Iterator[Batch | None]:
-    """With None between parts. A part ends at the same record whether records come singly or in runs."""
+    """Yield batches, with None between parts.
+
+    A part ends at the same record whether records come singly or in runs.
+    """
     batch: list[bytes] = []
     records = part_size = batch_size = 0
     for entry in entries:
@@ -219,7 +225,7 @@ Item = tuple[int, int, bytes]  # a sort key, a size that travels with the item, 
 
 
 def sort_on_disk(items: Iterable[Item], folder: str | None, run_bytes: int = _RUN_BYTES) -> Iterator[Item]:
-    """The items in order. Sorted runs spill to one unnamed file in the folder, and are then merged."""
+    """Yield the items in order. Sorted runs spill to one unnamed file in the folder, and are then merged."""
     with tempfile.TemporaryFile(dir=folder) as file:
         spans: list[tuple[int, int]] = []
         run: list[Item] = []

@@ -48,7 +48,10 @@ class PictureFiles:
         self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetch_pictures else None
 
     def read(self, pictures: Sequence[GivenPicture]) -> tuple[GivenPicture, ...]:
-        """With their bytes. An InputError is the record's fault; a StorageError is not."""
+        """Return the pictures with their bytes.
+
+        An InputError is the record's fault; a StorageError is not.
+        """
         loaded, total = [], 0
         for picture in pictures:
             if picture.address is not None:
@@ -59,7 +62,10 @@ class PictureFiles:
         return tuple(loaded)
 
     def locate(self, address: str, name: str = "a picture") -> str | None:
-        """The file that an address means, with links followed. None for a web address outside the roots."""
+        """Return the file that an address means, with links followed.
+
+        None for a web address outside the roots.
+        """
         if not is_local(address):
             if self._is_inside(address):
                 return address
@@ -131,7 +137,7 @@ class PictureFiles:
 
 
 def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list[str]:
-    """The paths and URLs of the pictures that an input names. The writer reports bad records."""
+    """Return the paths and URLs of the pictures that an input names. The writer reports bad records."""
     shapes, addresses = ShapeReader(config), dict[str, None]()
     for record in InputReader(storage, config, shapes, []).read(source):
         if record.fault is None and not isinstance(record.value, TokenColumns):

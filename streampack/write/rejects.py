@@ -17,7 +17,7 @@ def rejects_url(staging_url: str, number: int) -> str:
 
 
 def rejects_of(staging_url: str, parts: Sequence[Part]) -> list[str]:
-    """The files in which these parts have theirs."""
+    """Return the files in which these parts have theirs."""
     return [rejects_url(staging_url, part.number) for part in parts if part.info["rejected"]]
 
 
@@ -44,7 +44,7 @@ def check_room(folder: str, storage: Storage) -> None:
 
 
 def _lines_up_to(url: str, inputs: int, storage: Storage) -> Iterator[bytes]:
-    """Those of later inputs are from an append that was stopped."""
+    """Yield the rejects of the first inputs. Those of later inputs are from an append that was stopped."""
     with storage.open(url) as file:
         for line in file:
             try:

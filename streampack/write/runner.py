@@ -74,7 +74,7 @@ class PartRunner:
     def _converted(
         self, pending: PendingPart, builder: PartBuilder
     ) -> Generator[tuple[int, list[tuple[Entry, Outcome]]], None, None]:
-        """Each batch's size, and what is left to write of it.
+        """Yield each batch's size, and what is left to write of it.
 
         The tokenizer frees the GIL, so later batches are worked on in the meantime.
         """

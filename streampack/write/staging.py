@@ -111,7 +111,10 @@ class Destination:
         return xxh3_64_hexdigest(repr([(shard.name, shard.digest) for shard in self.old.shards]).encode())
 
     def stems(self, count: int, task: int | None = None) -> list[str]:
-        """Names for new shards, without endings. They sort after those of the dataset that they join."""
+        """Return names for new shards, without endings.
+
+        They sort after those of the dataset that they join.
+        """
         prefix, first = "shard", 0
         if self.base:
             matches = [match for shard in self.base.shards if (match := OUR_SHARD.fullmatch(shard.name))]
@@ -124,7 +127,7 @@ class Destination:
         return [f"{prefix}-{first:06d}-p{task:06d}-{number:06d}" for number in range(count)]
 
     def leftovers(self, wanted: Collection[str] = ()) -> list[str]:
-        """The files that unfinished jobs have named, other than those wanted."""
+        """Return the files that unfinished jobs have named, other than those wanted."""
         ours = {name for name in self._storage.list(self._folder) if OUR_SHARD.fullmatch(shard_of(name))}
         return sorted(ours - self.old_files - set(wanted))
 
@@ -159,7 +162,7 @@ class Scratch:
             self._storage.write(marker, job.encode())
 
     def finished(self, number: int) -> Part | None:
-        """The part, if an earlier run of the same job wrote all of it."""
+        """Return the part, if an earlier run of the same job wrote all of it."""
         with contextlib.suppress(MissingFileError, ValueError):
             part = Part.model_validate_json(self._storage.read(join(self.url, receipt_name(number))))
             if all(
@@ -255,7 +258,7 @@ class Staging(Scratch):
     def describe(
         self, parts: Sequence[Part], tokenizer: TokenizerInfo | None, info: dict[str, Any]
     ) -> Manifest:
-        """The manifest that the dataset would have with these parts."""
+        """Return the manifest that the dataset would have with these parts."""
         base = self.destination.base or Manifest(shards=())
         owners: dict[str, Manifest | Part] = {redact(self.folder): base}
         owners |= {f"the new shard {part.shards[0].name}": part for part in parts if part.shards}

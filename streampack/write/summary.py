@@ -40,7 +40,7 @@ class Tally:
         self.count_unused(example.unused)
 
     def count_samples(self, key: str, starts: np.ndarray, tokens: int, mask: np.ndarray | None) -> None:
-        """Samples of one input that lie end to end. A first token never has a loss."""
+        """Count samples of one input that lie end to end. A first token never has a loss."""
         totals = self.by_input.setdefault(input_of(key), [0, 0, 0])
         totals[0] += len(starts)
         totals[1] += tokens
@@ -132,7 +132,7 @@ def unused_lines(info: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _size_lines(manifest: Manifest, content: int | None) -> Iterator[str]:
-    """Advice, where plain tars hold more headers than samples."""
+    """Yield advice, where plain tars hold more headers than samples."""
     size = sum(shard.size for shard in manifest.shards)
     is_plain = all(shard.name.endswith(".tar") for shard in manifest.shards)
     if content and is_plain and size > 2 * content and manifest.samples >= _WORTH_COMPRESSING:

@@ -102,7 +102,7 @@ class ShardWriter:
         self.manifest: Manifest | None = None
 
     def _join(self, base: Manifest | None) -> list[str | None]:
-        """The inputs of the dataset that this writer adds to."""
+        """Return the inputs of the dataset that this writer adds to."""
         preparation, folder = self._preparation, self._staging.folder
         if base:
             appending.check_options(base, preparation, redact(folder))

@@ -38,7 +38,7 @@ class Field(BaseModel):
 
 
 def common_type(one: np.dtype, other: np.dtype) -> np.dtype | None:
-    """The type that a field takes when it comes in both; None for uint64 and a signed integer.
+    """Return the type that a field takes when it comes in both; None for uint64 and a signed integer.
 
     Integers and floats give float32 where numpy would give float64: a list of whole numbers among lists of
     floats is how JSON spells them, and no reason to double the field.
@@ -80,7 +80,7 @@ def widened(name: str, dtype: np.dtype, *arrays: np.ndarray) -> np.dtype:
 
 
 def pad_array(pad: float) -> np.ndarray:
-    """A pad value in the form that `widened` takes."""
+    """Return a pad value in the form that `widened` takes."""
     return np.array([pad], np.float32 if isinstance(pad, float) else None)
 
 
@@ -94,7 +94,7 @@ def _merged(one: Field, other: Field) -> Field | None:
 
 
 def merge_fields(schemas: Iterable[tuple[str, Mapping[str, Field]]]) -> dict[str, Field]:
-    """The fields of all the named shards or datasets. Types are widened, and all else must agree."""
+    """Return the fields of all the named shards or datasets. Types are widened, and all else must agree."""
     merged: dict[str, tuple[str, Field]] = {}
     for owner, fields in schemas:
         for name, field in fields.items():

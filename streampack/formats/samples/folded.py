@@ -36,7 +36,7 @@ class Folding(BaseModel):
         return Members(self.lengths, self.fields, self.turns)
 
     def table(self, mask: np.ndarray) -> np.ndarray:
-        """Rows of MEMBER."""
+        """Return rows of MEMBER."""
         table = make_table(MEMBER, len(self.lengths), length=self.lengths, is_turn=self.turns)
         table["place"][self.order], table["common"][self.order] = (
             range(len(table)),
@@ -47,7 +47,7 @@ class Folding(BaseModel):
 
 
 def fold(group: Sample) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The content of GROUP_FILE, and the arrays to store by name."""
+    """Return the content of GROUP_FILE, and the arrays to store by name."""
     assert group.members and group.mask is not None
     lengths = np.array(group.members.lengths)
     bounds = offsets_of(lengths)
@@ -69,7 +69,7 @@ def _common_rows(one: np.ndarray, other: np.ndarray) -> int:
 
 
 def unfold(described: Any, files: Mapping[str, bytes]) -> tuple[Folding, dict[str, np.ndarray]]:
-    """Each array with all sequences whole and end to end, or a FormatError."""
+    """Return each array with all sequences whole and end to end, or a FormatError."""
     try:
         folding = Folding.model_validate(described, strict=True)
     except ValidationError as error:

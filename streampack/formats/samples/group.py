@@ -84,7 +84,10 @@ def _joined(name: str, sequences: Sequence[Sample], pad: float) -> np.ndarray:
 
 
 def read_group(record: Mapping[str, Any], rules: FieldRules, notes: set[str]) -> Sample:
-    """A record of `sequences`, each of which is a record of token ids. Its other fields belong to all."""
+    """Return a record of `sequences`, each of which is a record of token ids.
+
+    Its other fields belong to all.
+    """
     given = record[SEQUENCES]
     check(isinstance(given, list | tuple) and given, f"its {SEQUENCES} must be a list of token records")
     for name in (*ROLE_NAMES, RESPONSE_MASK, *rules.per_token):

@@ -22,19 +22,19 @@ def picture_file(number: int, extension: str) -> str:
 
 
 def picture_number(name: Any) -> int | None:
-    """The place of a picture among those of its sample; None if the name is no picture's file."""
+    """Return the place of a picture among those of its sample; None if the name is no picture's file."""
     match = _FILE.fullmatch(name) if isinstance(name, str) else None
     return int(match[1]) if match else None
 
 
 def picture_files(names: Iterable[Any]) -> list[str]:
-    """Those of a sample's files or fields that are its pictures, in the order of the tokens."""
+    """Return those of a sample's files or fields that are its pictures, in the order of the tokens."""
     numbered = sorted((number, name) for name in names if (number := picture_number(name)) is not None)
     return [name for _, name in numbered]
 
 
 def checked_table(value: Any, files: list[str], length: int) -> np.ndarray:
-    """The table as int32, if it fits a sample of `length` tokens that has these picture files."""
+    """Return the table as int32, if it fits a sample of `length` tokens that has these picture files."""
     check(len(files) <= MAX_PICTURES, f"it has {len(files):,} pictures, and the limit is {MAX_PICTURES}")
     numbers = list(map(picture_number, files))
     check(numbers == list(range(len(files))), "its picture files are not numbered 0, 1, 2 and so on")

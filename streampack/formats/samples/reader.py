@@ -44,7 +44,7 @@ class RecordReader:
         return bool(self._required)
 
     def read(self, record: Mapping[str, Any], notes: set[str]) -> list[Sample]:
-        """A record's samples, or a FormatError. The reader learns nothing until they are accepted."""
+        """Return a record's samples, or a FormatError. The reader learns nothing until they are accepted."""
         samples = (
             [read_group(record, self._rules, notes)]
             if is_group(record)
@@ -106,7 +106,7 @@ class RecordReader:
             self._extremes[name] = np.array([min(seen), max(seen)], rows.dtype)
 
     def remarks(self) -> list[str]:
-        """What to tell the user once all records are read."""
+        """Return what to tell the user once all records are read."""
         unseen = sorted(set(self._rules.per_token) - self.fields.keys())
         return [Option("prepare.per_token") + f" names {name!r}, which no record has" for name in unseen]
 

@@ -72,7 +72,7 @@ class FieldRules:
 
 
 def sample_keys(key: str, count: int) -> list[str]:
-    """The keys of a record's samples: its own for a single one, and otherwise KEY#1, KEY#2 and so on."""
+    """Return the keys of a record's samples: its own for a single one, or else KEY#1, KEY#2 and so on."""
     return [key] if count == 1 else [f"{key}#{number}" for number in range(1, count + 1)]
 
 
@@ -81,7 +81,7 @@ def record_key(sample_key: str) -> str:
 
 
 def read_record(record: Mapping[str, Any], rules: FieldRules, notes: set[str]) -> list[Sample]:
-    """A record's samples, or a FormatError. `notes` gains what the user should be told."""
+    """Return a record's samples, or a FormatError. `notes` gains what the user should be told."""
     check(hasattr(record, "items"), f"it is a {type(record).__name__}, not a dict with input_ids")
     fields = {name: value for name, value in record.items() if name not in NOT_FIELDS}
     samples = make_samples(record, fields, rules, notes)
@@ -92,7 +92,10 @@ def read_record(record: Mapping[str, Any], rules: FieldRules, notes: set[str]) -
 def make_samples(
     columns: Mapping[str, Any], fields: Mapping[str, Any], rules: FieldRules, notes: set[str]
 ) -> list[Sample]:
-    """As `read_record`, from the columns that have a role and the further fields. A sample may be empty."""
+    """Return what `read_record` would, from the columns that have a role and the further fields.
+
+    A sample may be empty.
+    """
     row = read_token_row(columns)
     if len(row.ids) and (turns := columns.get("assistant_masks")) is not None and not np.any(to_numpy(turns)):
         raise FormatError(
@@ -132,7 +135,10 @@ def is_packed(fields: Mapping[str, Any]) -> bool:
 
 
 def number_rows(value: Any) -> np.ndarray | None:
-    """The value as an array if it is a list of numbers, or of rows of them. Python floats become float32."""
+    """Return the value as an array if it is a list of numbers, or of rows of them.
+
+    Python floats become float32.
+    """
     if not isinstance(value, list | tuple | np.ndarray):
         return None
     try:
@@ -190,7 +196,7 @@ def _per_token_fields(
 
 
 def _response_sizes(row: TokenRow) -> set[int]:
-    """From the first trained token to the last real one, and to the end of the padding."""
+    """Return the lengths from the first trained token to the last real one, and to the end of the padding."""
     trained = None if row.mask is None else row.trained()
     if trained is None or not trained.any() or trained[0]:
         return set()
@@ -200,7 +206,7 @@ def _response_sizes(row: TokenRow) -> set[int]:
 
 
 def _aligned(name: str, rows: np.ndarray, row: TokenRow, pad: float) -> np.ndarray:
-    """The rows with pad values before them, so that the last belongs to the record's last slot."""
+    """Return the rows with pad values before them, so that the last belongs to the record's last slot."""
     length = len(row.ids)
     if len(rows) == length:
         return rows

@@ -52,7 +52,7 @@ class StoredRecord(NamedTuple):
         return is_the_mask or np.array(response, object).size < np.size(self.columns["input_ids"])
 
     def first_meaning(self) -> Sample:
-        """What it means under an index of version 1: one sample, in which padding stays without a loss."""
+        """Return what it means under an index of version 1: one sample, whose padding has no loss."""
         later_masks = [name for name in self.columns if name in ROLES["loss_mask"]][1:]
         row = read_token_row({name: value for name, value in self.columns.items() if name not in later_masks})
         check_ids(row.ids)
@@ -66,7 +66,7 @@ def find_record(
     *,
     all_fields: bool = False,
 ) -> StoredRecord | None:
-    """The record with the `wanted` further fields, or with all arrays; None if the sample has no token ids.
+    """Return the record with the `wanted` further fields, or with all arrays; None if it has no ids.
 
     A column is a .npy or .json file of its own, or a key of the `json` file. Unless it is asked for by name,
     a key counts only if the ids are one too.
@@ -126,7 +126,7 @@ class _Files:
             self.keys = parsed if isinstance(parsed, dict) else {}
 
     def arrays(self, taken: Collection[str]) -> dict[str, Any]:
-        """All that may be a per-token field. What numpy cannot read is none, and stays a file."""
+        """Return all that may be a per-token field. What numpy cannot read is none, and stays a file."""
         values = {key: value for key, value in self.keys.items() if key not in taken and value is not None}
         for file in self._files:
             if file.endswith(".npy") and file not in taken:

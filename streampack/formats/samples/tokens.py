@@ -27,7 +27,7 @@ class TokenRow(NamedTuple):
     real: np.ndarray | None  # false on padding; None if there is no attention mask
 
     def trained(self) -> np.ndarray | None:
-        """The mask, less the padding."""
+        """Return the mask, less the padding."""
         if self.mask is None or self.real is None:
             return self.real if self.mask is None else self.mask
         return self.mask & self.real
@@ -51,7 +51,7 @@ def names_for(role: str, field_map: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def files_named(name: str) -> list[str]:
-    """The endings of the tar members that may hold a column."""
+    """Return the endings of the tar members that may hold a column."""
     return [name.lower() + ending for ending in ("", ".npy", ".json")]
 
 
@@ -66,7 +66,7 @@ def token_names(field_map: Mapping[str, str]) -> set[str]:
 
 
 def to_numpy(value: Any) -> Any:
-    """Torch tensors and numpy scalars as numpy arrays and Python scalars; anything else as it is."""
+    """Return torch tensors and numpy scalars as numpy arrays and Python scalars; anything else as it is."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
@@ -108,7 +108,7 @@ def check_ids(ids: np.ndarray, vocab_size: int | None = None) -> None:
 
 
 def read_token_row(columns: Mapping[str, Any]) -> TokenRow:
-    """From those of the columns that have a role. Masks and labels must all allow a token's loss."""
+    """Return the tokens of the columns that have a role. Masks and labels must all allow a token's loss."""
     check(columns.get("input_ids") is not None, "it has no input_ids")
     ids = as_vector(columns["input_ids"], "input_ids", "iu")
     mask = real = None
@@ -129,5 +129,5 @@ def read_token_row(columns: Mapping[str, Any]) -> TokenRow:
 
 
 def loss_edges(mask: np.ndarray) -> np.ndarray:
-    """The tokens where loss turns on, off, on, and so on: [0, 1, 1] gives [1, 3]."""
+    """Return the tokens where loss turns on, off, on, and so on: [0, 1, 1] gives [1, 3]."""
     return np.flatnonzero(np.diff(mask.astype(bool), prepend=False, append=False)).astype(np.int32)

@@ -23,7 +23,7 @@ from streampack.records.tokenizers.template import PictureMarker, Span, spelt_ou
 
 
 def load_processor(source: Any, settings: Mapping[str, Any]) -> tuple[str, ProcessorParts]:
-    """Its name and its parts, from a name, a folder or an object."""
+    """Return a processor's name and parts, from a name, a folder or an object."""
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         parts = _by_name(name)
@@ -70,7 +70,10 @@ _ONE_AT_A_TIME = threading.Lock()  # neither a processor nor transformers' lazy 
 
 
 def opened(picture: GivenPicture) -> GivenPicture:
-    """With its header. It is decoded too, since nothing else shows that its end is missing."""
+    """Return the picture with its header.
+
+    It is decoded too, since nothing else shows that its end is missing.
+    """
     try:
         header = read_header(picture.data)
         decode_picture(picture.data)
@@ -138,7 +141,7 @@ class PictureExpander:
     def expand(
         self, text: str, pictures: Sequence[GivenPicture]
     ) -> tuple[str, list[ExpandedBlock], Callable[[Span], Span]]:
-        """The text as the processor tokenises it, its blocks, and where a span of the old text now lies."""
+        """Return the text as the processor tokenises it, its blocks, and where an old span now lies."""
         markers = self.marker.find(text)
         self.marker.check_count(len(markers), len(pictures))
         pieces, blocks, done, growth = [], [], 0, [0]
@@ -161,7 +164,7 @@ class PictureExpander:
         return "".join([*pieces, text[done:]]), blocks, moved
 
     def table(self, text: str, encoding: Encoded, blocks: Sequence[ExpandedBlock]) -> np.ndarray:
-        """A row of (start, end, height, width) for each block, in tokens."""
+        """Return a row of (start, end, height, width) for each block, in tokens."""
         is_placeholder = encoding.ids == self.info.placeholder_id
         rows = [(*encoding.overlapping(text, block.span), block.height, block.width) for block in blocks]
         counts = [int(is_placeholder[start:end].sum()) for start, end, _, _ in rows]

@@ -15,7 +15,7 @@ from streampack.media.pictures.opening import PictureError, decode_picture
 
 
 def checked_sample(sample: Sample, processor: ProcessorInfo | None) -> Sample:
-    """The sample with its table as it is stored, or a FormatError."""
+    """Return the sample with its table as it is stored, or a FormatError."""
     fields = dict(sample.fields)
     files, value = picture_files(fields), fields.pop(PICTURES, fields.pop(PICTURES_FILE, None))
     if processor is None:

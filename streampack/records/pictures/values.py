@@ -68,7 +68,7 @@ def _by_address(text: str, name: str) -> GivenPicture:
 
 
 def _from_base64(text: str | bytes, name: str) -> bytes:
-    """In either alphabet, with or without line breaks and padding."""
+    """Decode base64 in either alphabet, with or without line breaks and padding."""
     try:
         data = b"".join((text.encode("ascii") if isinstance(text, str) else text).split()).rstrip(b"=")
         return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
@@ -77,7 +77,7 @@ def _from_base64(text: str | bytes, name: str) -> bytes:
 
 
 def _saved(image: Any, name: str) -> bytes:
-    """Without loss, and with any EXIF turn still to be made."""
+    """Return the picture as a file, without loss, and with any EXIF turn still to be made."""
     if image.width * image.height > MAX_PIXELS:
         raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     file, options = io.BytesIO(), {}

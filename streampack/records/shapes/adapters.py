@@ -44,7 +44,7 @@ def _text(record: OpenRecord, name: str) -> Document:
 
 
 def _segments(record: OpenRecord, name: str) -> Document:
-    """Axolotl's template-free form."""
+    """Read Axolotl's template-free form."""
     pieces = []
     for item in as_list(record.columns.pop(name), quote(name)):
         keys = filled(as_object(item, "a segment"))
@@ -258,7 +258,7 @@ def detect(full: Names, present: Names = (), mapped: Names = ()) -> Shape | None
 
 
 def _chosen_by_mapping(fitting: list[Shape], chosen: set[str]) -> list[Shape]:
-    """The shapes that read a mapped column. A preference takes a prompt too, and a chat an answer."""
+    """Return the shapes that read a mapped column. A preference takes a prompt too, and a chat an answer."""
     takes_prompt = "preference" if "prompt" in chosen else None
     direct = [shape for shape in fitting if chosen & set(shape.columns) or shape.name == takes_prompt]
     if direct or not chosen <= set(ANSWER_COLUMNS):

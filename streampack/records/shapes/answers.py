@@ -69,7 +69,10 @@ def _after_common_start(chat: Conversation, other: Conversation) -> Conversation
 
 
 def read_completions(columns: dict[str, Any]) -> tuple[list[Any], list[dict[str, Any]]]:
-    """The answers and their own fields, the best rank first. Their columns are taken out of `columns`."""
+    """Return the answers and their own fields, the best rank first.
+
+    Their columns are taken out of `columns`.
+    """
     items = as_list(columns.pop(COMPLETIONS), quote(COMPLETIONS))
     labels = columns.get("labels")
     if isinstance(labels, list | np.ndarray) and all(as_flag(label) is not None for label in labels):
@@ -100,7 +103,7 @@ def _answer_and_fields(item: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def choose_side(values: list[dict[str, Any]], side: str) -> int:
-    """The place of the best or the worst completion."""
+    """Return the place of the best or the worst completion."""
     name = next((name for name in ("rank", "reward", "score") if name in values[0]), None)
     if name is None:
         raise InputError(

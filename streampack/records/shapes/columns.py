@@ -127,7 +127,7 @@ def _adapted(shape: CustomShape, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def keys_of(value: Any) -> dict[str, Any]:
-    """An object's values by name, or a list's by their numbers from 0, and its `last`."""
+    """Return an object's values by name, or a list's by their numbers from 0, and its `last`."""
     if isinstance(value, list | tuple):
         return {str(at): value[at] for at in range(len(value))} | ({"last": value[-1]} if value else {})
     return {snake_name(name): item for name, item in value.items()} if isinstance(value, Mapping) else {}
@@ -149,11 +149,14 @@ class ColumnPicker:
         self._blanks: dict[str, str] = {}  # by column, a cell such as NA that was taken as missing
 
     def expect(self, kinds: Mapping[str, ColumnKind]) -> None:
-        """Those of the dataset that the records join."""
+        """Adopt the column kinds of the dataset that the records join."""
         self._kinds |= kinds
 
     def pick(self, record: Mapping[str, Any], value_types: ValueTypes = PLAIN) -> tuple[Scalar, ...]:
-        """A value or None for each name, or an InputError. It learns nothing until they are accepted."""
+        """Return a value or None for each name, or an InputError.
+
+        It learns nothing until they are accepted.
+        """
         return tuple([self._value(name, _look_up(record, name), value_types) for name in self.names])
 
     def accept(self, values: Sequence[Scalar]) -> None:

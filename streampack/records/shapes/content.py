@@ -58,7 +58,7 @@ class Conversation:
     parts: dict[int, list[str]] = field(default_factory=dict)
 
     def each_turn(self) -> list["Conversation"]:
-        """For each trained turn, the conversation as it stood when that turn was given."""
+        """Return, for each trained turn, the conversation as it stood when that turn was given."""
         ends = [index + 1 for index, trained in enumerate(self.trained) if trained]
         return [
             replace(
@@ -102,7 +102,7 @@ class Example:
     pictures: tuple[GivenPicture, ...] = ()  # one for each MARK in the content
 
     def size(self) -> int:
-        """Roughly its characters. The same content has the same size, whichever file it came from."""
+        """Return roughly its characters. The same content has the same size, whichever file it came from."""
         size = _content_size(self.content)
         if self.pictures:
             size += sum(len(picture.data) for picture in self.pictures)
@@ -156,7 +156,7 @@ def content_digest(content: Document | Conversation | Answers | Tokens) -> int:
 
 
 def sides_digest(sides: Iterable[Document | Conversation]) -> int:
-    """Of a prompt with all its answers, in whichever order."""
+    """Return the digest of a prompt with all its answers, in whichever order."""
     return xxh3_64_intdigest(np.array(sorted(map(content_digest, sides)), "<u8").tobytes(), _SIDES)
 
 
@@ -171,7 +171,7 @@ def ids_digest(ids: np.ndarray) -> int:
 
 
 def row_digests(rows: TokenRows) -> list[int]:
-    """The `ids_digest` of each row."""
+    """Return the `ids_digest` of each row."""
     ids = np.ascontiguousarray(rows.ids, _ID_TYPE).data
     return [xxh3_64_intdigest(ids[start:end], _IDS) for start, end in pairwise(rows.bounds.tolist())]
 

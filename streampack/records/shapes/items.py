@@ -33,7 +33,7 @@ def is_transcript(text: str) -> bool:
 
 
 def transcript_pieces(text: str) -> Pieces:
-    """The transcript as it is, for a tokenizer without a template."""
+    """Return the transcript as it is, for a tokenizer without a template."""
     pieces, start, trained = [], 0, False
     for match in _SPEAKER.finditer(text):
         pieces += [(text[start : match.start()], trained), (match[0], False)]
@@ -42,7 +42,7 @@ def transcript_pieces(text: str) -> Pieces:
 
 
 def items_of(value: Any, column: str) -> list[Any]:
-    """The column's turns, in which a string or a pair of strings has been given its roles."""
+    """Return the column's turns, in which a string or a pair of strings has been given its roles."""
     if isinstance(value, str) and is_transcript(value):
         _, *pieces = _SPEAKER.split(value)
         turns = [
@@ -63,7 +63,7 @@ def items_of(value: Any, column: str) -> list[Any]:
 
 
 def messages_in(item: Any) -> list[dict[str, Any]]:
-    """One item of a list as messages with a role, each with the keys that have a value."""
+    """Return one item of a list as messages with a role, each with the keys that have a value."""
     if type(item) is not dict:
         if isinstance(item, list | tuple) and len(item) == 2:
             item = {"user": item[0], "assistant": item[1]}
@@ -90,7 +90,7 @@ def messages_in(item: Any) -> list[dict[str, Any]]:
 
 
 def _reasoning_item(keys: dict[str, Any]) -> dict[str, Any]:
-    """Its full text if the log has that, and otherwise its summary."""
+    """Return its full text if the log has that, and otherwise its summary."""
     parts = as_list(keys.get("content") or keys.get("summary") or [], "its reasoning")
     texts = [str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in parts]
     return {"role": "assistant", "content": "", "reasoning_content": "\n\n".join(texts)}
@@ -110,7 +110,7 @@ _RESPONSE_ITEMS: dict[Any, Any] = {
 
 
 def calls_in_text(content: Any) -> tuple[str, list[Any]]:
-    """The reasoning and the calls of a message that holds its calls in the place of text."""
+    """Return the reasoning and the calls of a message that holds its calls in the place of text."""
     if not isinstance(content, str):
         return "", content if isinstance(content, list) else [content]
     thought = _THOUGHT.match(content)

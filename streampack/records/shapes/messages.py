@@ -65,7 +65,7 @@ class MessageReader:
         return turns
 
     def _turns(self, keys: dict[str, Any], given: Any) -> list[Turn]:
-        """More than one where a user's message carries the replies of tools."""
+        """Return a message's turns. There are several where a user's message carries the replies of tools."""
         speaker = keys.pop("role")
         if type(speaker) is not str or speaker not in ROLES:
             speaker = as_text(speaker, "its role").strip().lower()
@@ -166,7 +166,10 @@ def _no_content(given: Any) -> str:
 
 
 def _ranged(text: str, ranges: Any) -> Pieces:
-    """Axolotl's `train_detail`: ranges of characters, both ends included. Only marked ones are trained."""
+    """Read Axolotl's `train_detail`: ranges of characters, both ends included.
+
+    Only marked ones are trained.
+    """
     pieces, start = [], 0
     for item in as_list(ranges, "'train_detail'"):
         item = as_object(item, "an entry of 'train_detail'")

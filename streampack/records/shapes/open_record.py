@@ -48,7 +48,7 @@ class OpenRecord:
         self.has_sides, self.wanted = False, "chosen" if config.side == "both" else config.side
 
     def turns(self, name: str, role: str) -> list[Turn]:
-        """A column that holds either one speaker's text or a list of messages."""
+        """Read a column that holds either one speaker's text or a list of messages."""
         value = self.columns.pop(name)
         if is_messages(value):
             return self.reader.messages(value, name)
@@ -78,7 +78,10 @@ class OpenRecord:
         return self.reader.values.text(value)
 
     def prompt(self, name: str) -> list[Turn]:
-        """The turns before the answer. A prompt given as messages is context, so none of it is trained."""
+        """Return the turns before the answer.
+
+        A prompt given as messages is context, so none of it is trained.
+        """
         is_chat = is_messages(self.columns[name])
         turns = self.turns(name, "user")
         for turn in turns:
@@ -95,7 +98,10 @@ class OpenRecord:
         return self.history() + turns
 
     def _adds_to(self, turns: list[Turn], name: str, is_chat: bool) -> bool:
-        """A second prompt does, unless it is a copy or a rendering of the first, or the user chose one."""
+        """Whether a column joins the prompt.
+
+        A second prompt does, unless it is a copy or a rendering of the first, or the user chose one.
+        """
         value = self.columns[name]
         if name in ("input", "context"):
             return not is_messages(value)
@@ -115,7 +121,7 @@ class OpenRecord:
         )
 
     def side(self, chosen: str, rejected: str) -> str:
-        """The column of the side that the user has asked for."""
+        """Return the column of the side that the user has asked for."""
         self.has_sides = True
         if self.config.side is None:
             raise ConfigError(
@@ -131,7 +137,10 @@ class OpenRecord:
         return chosen if self.wanted == "chosen" else rejected
 
     def conversation(self, turns: list[Turn], answer: str, plain: Pieces | None = None) -> Conversation:
-        """With the columns that any chat may have. `answer` is the column that holds the last turn."""
+        """Return the conversation, with the columns that any chat may have.
+
+        `answer` is the column that holds the last turn.
+        """
         tools, variables, count = [], {}, len(turns)
         if not _AROUND.isdisjoint(self.columns):
             self._check_label()

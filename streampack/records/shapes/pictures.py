@@ -31,7 +31,9 @@ _SET_APART = re.compile(r"\A(?:<image>(?:\r?\n)?)+|(?:(?:\r?\n)?<image>)+(?:\r?\
 def take_pictures(
     content: Document | Conversation | Answers, reading: OpenRecord
 ) -> tuple[GivenPicture, ...]:
-    """In the order of the text, which is left with a MARK for each. Their columns leave the reading.
+    """Return the pictures in the order of the text, which is left with a MARK for each.
+
+    Their columns leave the reading.
 
     A record that lists messages must say which of them holds a picture. In any other, they may come first.
     """
@@ -107,7 +109,7 @@ def _looks_like_picture(value: Any) -> bool:
 
 
 def _picture_files(columns: dict[str, Any]) -> list[str]:
-    """The picture files of a tar sample, with 2.jpg before 10.jpg."""
+    """Return the picture files of a tar sample, with 2.jpg before 10.jpg."""
     names = [name for name, value in columns.items() if isinstance(value, bytes) and _FILE.fullmatch(name)]
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
 
@@ -131,7 +133,7 @@ def _column_values(columns: dict[str, Any]) -> list[Any]:
 
 
 def _marks_in(content: Document | Conversation) -> list[int | None]:
-    """For each mark, the number of the part that made it; None for <image>."""
+    """Return, for each mark, the number of the part that made it; None for <image>."""
     texts = (
         [("user", content.text)]
         if isinstance(content, Document)

@@ -179,7 +179,10 @@ class ShapeReader:
     def _digest_of_sides(
         self, shape: Shape, written: Document | Conversation, rest: OpenRecord
     ) -> int | None:
-        """The digest of the whole record, of which one side is written. None if the rest cannot be read."""
+        """Return the digest of the whole record, of which one side is written.
+
+        None if the rest cannot be read.
+        """
         assert shape.read is not None
         rest.wanted = "rejected" if self._config.side == "chosen" else "chosen"
         with contextlib.suppress(InputError, ConfigError):
@@ -232,7 +235,10 @@ class ShapeReader:
     def read_columns(
         self, rows: TokenColumns
     ) -> tuple[TokenRows, dict[str, str], list[tuple[Scalar, ...]]] | None:
-        """The rows' ids and masks, unused keys and scalars. None if `read` must take them one by one."""
+        """Return the rows' ids and masks, unused keys and scalars.
+
+        None if `read` must take them one by one.
+        """
         has_options = self.columns or self._kept or self._reader.custom_shapes or self._config.per_token
         if has_options or self.tokens.needs_fields or self._reader.ignored & rows.flat.keys():
             return None
@@ -282,7 +288,10 @@ def _is_only_reported(name: str, column: Any) -> bool:
 
 
 def read_token_columns(columns: dict[str, Any], reader: RecordReader, notes: set[str]) -> list[Sample]:
-    """Samples that have per-token fields only. The columns that went into them are taken out of `columns`."""
+    """Return samples that have per-token fields only.
+
+    The columns that went into them are taken out of `columns`.
+    """
     record = {name: columns[name] for name in sorted(columns) if name != "id"}
     of_group = (SEQUENCES, *SCORES) if is_group(record) else ()
     for name in (*ROLE_NAMES, RESPONSE_MASK, SEQ_LENGTHS, *of_group, *reader.per_token):
@@ -317,7 +326,7 @@ def _without_values(sample: Sample) -> Sample:
 
 
 def narrowest(ids: np.ndarray) -> np.ndarray:
-    """Checked ids in two bytes where they fit. A known vocabulary's size overrules this."""
+    """Return checked ids in two bytes where they fit. A known vocabulary's size overrules this."""
     return ids.astype(np.uint16 if ids.max() < 1 << 16 else np.int32)
 
 

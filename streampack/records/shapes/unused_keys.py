@@ -95,7 +95,7 @@ def is_empty(value: Any) -> bool:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """What a value says, without the roles of any messages in it."""
+    """Yield what a value says, without the roles of any messages in it."""
     if isinstance(value, str):
         yield value.strip()
     elif isinstance(value, Mapping):
@@ -124,7 +124,10 @@ class UnusedKeys:
         excused: tuple[KeyKind, ...],
         fixes: Mapping[KeyKind, Fix] | None = None,
     ) -> dict[str, str]:
-        """The keys to report. `used` holds the record's texts: a key that only repeats them loses nothing."""
+        """Return the keys to report.
+
+        `used` holds the record's texts: a key that only repeats them loses nothing.
+        """
         unused = {}
         for key, value in keys.items():
             name = key.rpartition(".")[2]

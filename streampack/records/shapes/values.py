@@ -39,7 +39,7 @@ def snake_name(name: Any) -> str:
 
 
 def filled(given: Mapping[Any, Any]) -> dict[str, Any]:
-    """The keys that have a value, under the names by which they are compared."""
+    """Return the keys that have a value, under the names by which they are compared."""
     with_value = {snake_name(name): value for name, value in given.items() if not is_missing(value)}
     if len(with_value) < len(given):
         check_distinct([name for name, value in given.items() if not is_missing(value)], snake_name)
@@ -47,7 +47,7 @@ def filled(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def as_flag(value: Any) -> bool | None:
-    """True or false in any spelling that a table gives it; None for anything else."""
+    """Return True or false in any spelling that a table gives it; None for anything else."""
     if isinstance(value, str):
         return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
             value.strip().lower()
@@ -95,7 +95,10 @@ class JsonValues:
         return json.dumps(self.plain(value), ensure_ascii=False)
 
     def plain(self, value: Any, *, schema: bool = False, depth: int = 0) -> Any:
-        """A copy in JSON's types. In a schema, a null means something only as a `default` or a `const`."""
+        """Return a copy in JSON's types.
+
+        In a schema, a null means something only as a `default` or a `const`.
+        """
         if isinstance(value, str):
             return as_text(value, "a string")
         if depth > MAX_DEPTH:

@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
     ends: Sequence[int] = ()
 
     def overlapping(self, text: str, span: Span) -> tuple[int, int]:
-        """The range of the tokens that overlap the span."""
+        """Return the range of the tokens that overlap the span."""
         start, end = span
         first, last = bisect_right(self.ends, start), bisect_left(self.starts, end)
         if first < last:
@@ -99,7 +99,7 @@ class TextEncoder:
         return [each or next(others) for each in placed]
 
     def _placed(self, text: str, in_bytes: Encoded) -> Encoded | None:
-        """With its places in characters; None if its tokens do not spell the text."""
+        """Return the encoding with its places in characters; None if its tokens do not spell the text."""
         total = in_bytes.ends[-1] if len(in_bytes.ids) else 0
         if text.isascii():
             return in_bytes if total == len(text) else None
@@ -119,14 +119,17 @@ class TextEncoder:
 
 
 def _byte_places(ids: np.ndarray, sizes: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each token starts and ends in its own text. Text i has the tokens edges[i]..edges[i + 1]."""
+    """Return where each token starts and ends in its own text.
+
+    Text i has the tokens edges[i]..edges[i + 1].
+    """
     bounds = offsets_of(sizes[ids])
     origins = bounds[edges[:-1]].repeat(np.diff(edges))
     return bounds[:-1] - origins, bounds[1:] - origins
 
 
 def _token_sizes(saved: dict[str, Any]) -> np.ndarray | None:
-    """Each token's bytes. None unless the tokenizer is byte-level, and adds and swallows nothing."""
+    """Return each token's bytes. None unless the tokenizer is byte-level, and adds and swallows nothing."""
     model, added, splitter = saved["model"], saved["added_tokens"], saved["pre_tokenizer"] or {}
     steps = splitter.get("pretokenizers", [splitter])
     to_bytes = [step for step in steps if step.get("type") == "ByteLevel"]

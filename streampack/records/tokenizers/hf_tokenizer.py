@@ -170,7 +170,7 @@ class HuggingFaceTokenizer:
         return finder
 
     def _checked(self, value: Any, notes: set[str]) -> Any:
-        """The value after the policy for special tokens that are spelt out in its text."""
+        """Return the value after the policy for special tokens that are spelt out in its text."""
         if isinstance(value, str):
             return self._checked_text(value, notes)
         if isinstance(value, dict):
@@ -236,7 +236,7 @@ class HuggingFaceTokenizer:
         return fields
 
     def _added(self, rendering: _Rendering, ids: np.ndarray) -> tuple[list[int], list[int]]:
-        """The ids before and after those of the text."""
+        """Return the ids before and after those of the text."""
         if rendering.plain:
             start = self._start if ids[: len(self._start)].tolist() != self._start else []
             return start, [] if self._is_ended(rendering.text, ids) else self._end
@@ -279,7 +279,7 @@ def _load(name: str) -> Any:
 
 
 def _document_marks(loaded: Any) -> tuple[list[int], list[int], list[int]]:
-    """What the tokenizer itself adds before a text and after it, and the end of a plain document: its EOS."""
+    """Return what the tokenizer itself adds before and after a text, and the end of a plain document."""
     probe = loaded("x", return_special_tokens_mask=True)
     ids, added = list(probe["input_ids"]), list(probe["special_tokens_mask"])
     if 0 not in added:
@@ -291,7 +291,7 @@ def _document_marks(loaded: Any) -> tuple[list[int], list[int], list[int]]:
 def _template_sources(
     path: str | os.PathLike[str] | None, templates: str | dict[str, str] | None
 ) -> dict[str, str]:
-    """The templates by their use: `default`, and `tool_use` where a model has a second one."""
+    """Return the templates by their use: `default`, and `tool_use` where a model has a second one."""
     if path == _NO_TEMPLATE:
         return {}
     if path is not None:

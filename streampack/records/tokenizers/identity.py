@@ -9,17 +9,20 @@ _RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 
 def fingerprint(saved: Mapping[str, Any]) -> str:
-    """Of all that turns text into ids. `saved` is the content of a tokenizer.json."""
+    """Return a digest of all that turns text into ids. `saved` is the content of a tokenizer.json."""
     return _digest([saved[section] for section in _RULE_SECTIONS])
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
-    """Of what each id means. Unlike the fingerprint, it does not depend on how a library saves its rules."""
+    """Return a digest of what each id means.
+
+    Unlike the fingerprint, it does not depend on how a library saves its rules.
+    """
     return _digest(dict(vocabulary))
 
 
 def named_templates(templates: Any) -> dict[str, str]:
-    """A `chat_template` in any of its spellings, by use: `default`, and `tool_use` where there are two."""
+    """Return a `chat_template` of any form by its uses: `default`, and `tool_use` where there are two."""
     if isinstance(templates, list):
         return {entry["name"]: entry["template"] for entry in templates}
     return {"default": templates} if isinstance(templates, str) else dict(templates or {})

@@ -35,7 +35,7 @@ class Opening:
     optional: tuple[str, ...]
 
     def end(self, text: str, start: int) -> int:
-        """Where the turn begins, if the fixed text is at `start`."""
+        """Return where the turn begins, if the fixed text is at `start`."""
         position = start + len(self.fixed)
         for piece in self.optional:
             if not text.startswith(piece, position):
@@ -129,7 +129,7 @@ class TurnMarks:
     def _tail(
         self, chat: list[Message], word: str, *, tools: bool = False, prompt: bool = False
     ) -> str | None:
-        """What the template prints after the word's first use; None if it fails or omits the word."""
+        """Return what the template prints after the word's first use; None if it fails or omits the word."""
         try:
             _, separator, tail = self._template.render(chat, TOOLS if tools else (), prompt=prompt).partition(
                 word
@@ -139,7 +139,7 @@ class TurnMarks:
         return tail if separator else None
 
     def _shared(self, text: str, others: Sequence[str]) -> list[str]:
-        """The whole words and tokens with which the text and all the others begin."""
+        """Return the whole words and tokens with which the text and all the others begin."""
         columns = zip(*map(self._piece.findall, (text, *others)), strict=False)
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 

@@ -68,7 +68,7 @@ class PictureMarker(NamedTuple):
     after: str
 
     def spelt(self, text: str) -> str:
-        """For text that goes through no template, or through one that takes no parts."""
+        """Return the text with its pictures spelt out, for where no template takes parts."""
         return text.replace(MARK, self.before + self.token + self.after)
 
     def check_count(self, markers: int, pictures: int) -> None:
@@ -106,11 +106,11 @@ class ChatTemplate:
         self._joints: dict[str, PartJoiner] = {}
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, prompt: bool = False) -> str:
-        """The text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
+        """Return the text of the chat. With `prompt` it ends in the opening of a new assistant turn."""
         return self._run(self._adapted(messages), tools, prompt=prompt)[0]
 
     def render_marked(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[str, list[Span]]:
-        """The text, and the spans inside the template's generation markers, if it has any."""
+        """Return the text, and the spans inside the template's generation markers, if it has any."""
         return self._run(self._adapted(messages), tools, markers=self.has_markers)
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
@@ -141,7 +141,7 @@ class ChatTemplate:
         return False
 
     def joint(self, role: str) -> PartJoiner:
-        """The default, if the template does not show both of two parts in a message of this role."""
+        """Return how two parts of this role's message are joined; the default if the template drops one."""
         if role not in self._joints:
             tight, spaced = (self._between_parts(role, space) for space in ("", " "))
             self._joints[role] = PartJoiner() if tight is None else PartJoiner(tight, spaced == tight)

@@ -23,14 +23,17 @@ class Tokenizer(Protocol):
     rules: str  # all besides the vocabulary that decides the tokens, such as the chat template
 
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
-        """For each example, its `input_ids` and any `loss_mask` and `pictures`, or why it has none."""
+        """Return each example's `input_ids` and any `loss_mask` and `pictures`, or why it has none."""
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """The text of the tokens, special ones included."""
+        """Return the text of the tokens, special ones included."""
 
 
 def tokenizer_of(config: PrepareConfig) -> Tokenizer | None:
-    """That of the config's `processor` or `tokenizer`. Token ids need none, even with a `ProcessorInfo`."""
+    """Return the tokenizer of the config's `processor` or `tokenizer`.
+
+    Token ids need none, even with a `ProcessorInfo`.
+    """
     check_picture_options(config)
     if config.processor is not None:
         return (
@@ -40,7 +43,7 @@ def tokenizer_of(config: PrepareConfig) -> Tokenizer | None:
 
 
 def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
-    """The built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object.
+    """Return the built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object.
 
     Its template and the rules for special tokens come from the config.
     """

@@ -30,7 +30,7 @@ class PromptLocator:
         self._skeletons: dict[tuple[str, ...], list[str]] = {}
 
     def locate(self, chat: Conversation, text: str) -> dict[int, Span]:
-        """The span of each such message, less the spaces around it, by its index."""
+        """Return the span of each such message, less the spaces around it, by its index."""
         if self._template.picture and count_marks(chat):
             return self._with_pictures(chat, text)
         return self.by_skeleton(chat, text) or self.by_marks(chat, text)
@@ -48,7 +48,7 @@ class PromptLocator:
         return places
 
     def by_skeleton(self, chat: Conversation, text: str) -> dict[int, Span] | None:
-        """The quick way: most texts are one rendering of their roles with the contents filled in."""
+        """Locate messages quickly: most texts are one rendering of their roles, with contents filled in."""
         messages = chat.messages
         if chat.tools or not all(len(message) == 2 and message["content"].strip() for message in messages):
             return None
@@ -70,7 +70,7 @@ class PromptLocator:
         return places if pieces and text[position:] == pieces[-1] else None
 
     def _skeleton(self, roles: tuple[str, ...]) -> list[str]:
-        """Literal text and message indices in turn; empty if the template does not show each message once."""
+        """Return literal text and message indices in turn; empty unless each message is shown once."""
         pieces = self._skeletons.get(roles)
         if pieces is None:
             edge = _EDGES[0]
@@ -86,7 +86,7 @@ class PromptLocator:
         return pieces
 
     def by_marks(self, chat: Conversation, text: str) -> dict[int, Span]:
-        """The general way: render again, with a mark at each end of those messages."""
+        """Locate the messages the general way: render again, with a mark at each end of those messages."""
         edge = next((edge for edge in _EDGES if edge not in text), None)
         if edge is None:
             raise InputError("its text holds every Unicode noncharacter. Remove them.")
@@ -159,7 +159,7 @@ class TurnFinder:
         return TurnMarks(self.template, sorted(self._tokens))
 
     def find(self, chat: Conversation, notes: set[str]) -> tuple[str, dict[int, Span], list[Span]]:
-        """The chat's text, each assistant message's span by its index, and where untrained pieces lie."""
+        """Return the chat's text, each assistant message's span by its index, and the untrained spans."""
         chat = without_doubled_marks(chat, self._marks, notes)
         messages = chat.messages
         text, marked = self.template.render_marked(messages, chat.tools)
@@ -256,7 +256,7 @@ class _RenderedTurn:
         self._missing = ""
 
     def end_of_body(self, start: int, limit: int) -> int | None:
-        """Where the last thing that the message says ends; None if something is not in the range."""
+        """Return where the last thing that the message says ends; None if something is not in the range."""
         for thought in self._thoughts:
             after = self._find(thought, start, limit)
             if after is not None and self._find(self._answer, after, limit) is not None:
@@ -283,7 +283,7 @@ class _RenderedTurn:
         )
 
     def _find(self, word: str, start: int, limit: int) -> int | None:
-        """The end of the word's first use in the range, as it is or escaped once."""
+        """Return the end of the word's first use in the range, as it is or escaped once."""
         if (position := self.text.find(word, start, limit)) >= 0:
             return position + len(word)
         for form in (json.dumps(word, ensure_ascii=False), json.dumps(word), repr(word)):
@@ -293,7 +293,7 @@ class _RenderedTurn:
 
 
 def _untrained(text: str, span: Span | None, pieces: Pieces, index: int) -> Iterator[Span]:
-    """Where the untrained pieces of a message lie. Templates may trim the message's ends."""
+    """Yield where the untrained pieces of a message lie. Templates may trim the message's ends."""
     start, limit = span or (0, 0)
     whole = text.rfind("".join(piece for piece, _ in pieces).strip(), start, limit)
     start = max(start, whole)
@@ -309,7 +309,7 @@ def _untrained(text: str, span: Span | None, pieces: Pieces, index: int) -> Iter
 
 
 def _words(value: Any) -> Iterator[str]:
-    """The keys, strings and whole numbers in a call's arguments, all of which must reach the text."""
+    """Yield the keys, strings and whole numbers in a call's arguments, all of which must reach the text."""
     if isinstance(value, dict):
         yield from value
         value = list(value.values())

@@ -45,7 +45,7 @@ def row_records(rows: Any, before: int) -> Iterator[Record]:
 
 
 def _token_columns(rows: Any, before: int) -> TokenColumns | None:
-    """None unless every column with a role is lists of whole numbers, without nulls and equally long."""
+    """Return None unless every column with a role is equally long lists of integers, without nulls."""
     names = list(map(plain_name, rows.schema.names))
     if "input_ids" not in names or len(set(names)) < len(names):
         return None
@@ -72,7 +72,7 @@ def _token_columns(rows: Any, before: int) -> TokenColumns | None:
 
 
 def dataset_batches(dataset: Any) -> Iterator[Any]:
-    """A Hugging Face Dataset's rows in its own order, after any `select`, `shuffle` or `filter`."""
+    """Yield a Hugging Face Dataset's rows in its own order, after any `select`, `shuffle` or `filter`."""
     if dataset.format["type"] == "custom":
         raise ConfigError(
             "The Dataset has a transform that runs as it is read. Apply it with dataset.map instead."

@@ -144,14 +144,14 @@ class _Window:
         return bool(more)
 
     def peek(self) -> str:
-        """The next character that is no space; empty at the end."""
+        """Return the next character that is no space; empty at the end."""
         while True:
             self.advance(_SPACE.match(self._text, self.position).end())  # type: ignore[union-attr]
             if self.position < len(self._text) or not self._grow():
                 return self._text[self.position : self.position + 1]
 
     def first_item(self) -> Any:
-        """Of the array that starts here; None if it has none that can be read."""
+        """Return the first item of the array that starts here; None if it has none that can be read."""
         while (start := _SPACE.match(self._text, self.position + 1).end()) == len(self._text):  # type: ignore[union-attr]
             if not self._grow():
                 return None
@@ -216,7 +216,7 @@ def _named_width(header: list[str]) -> int:
 def _rows(
     lines: Iterator[tuple[int, str]], dialect: dict[str, Any], skipped: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line that it starts on."""
+    """Yield each row, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
     start, size = skipped + 1, 0
 
