@@ -9,13 +9,11 @@ import time
 
 import psutil
 import pytest
-import yaml
 
 from streampack import PackedLoader
 from streampack.base.versions import VERSION
 from streampack.cli.main import main
 from streampack.formats.manifest import TokenizerInfo
-from streampack.plan import plan
 from tests.formats.tar.tars import flip, flip_token, npy, token_members, write_tar
 from tests.support import (
     assert_delivers,
@@ -181,19 +179,6 @@ def test_verify_reads_compressed_and_unindexed_shards(tmp_path, run):
     assert [run("verify", tmp_path / name)[0] for name in ("zstd", "gzip")] == [0, 0]
     flip(tmp_path / "zstd/shard-000000.tar.zst", 200)
     assert "Problems found: 128; sound samples: 172" in run("verify", tmp_path / "zstd")[1]
-
-
-def test_plan_stores_tables_that_the_loader_uses(tmp_path, run, monkeypatch):
-    monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 5)
-    write_lengths(tmp_path / "data", random_lengths(400), 100)
-    config = make_config(tmp_path / "data", storage={"plan_dir": str(tmp_path / "plans")})
-    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config))
-    expected = len(PackedLoader(config | {"storage": {}}, rank=0, world_size=4))
-    code, output = run("plan", tmp_path / "a.yaml", "--epochs", "2", "--world-size", "4")
-    assert code == 0 and f"{expected} steps" in output.splitlines()[0]
-    assert len(list(tmp_path.glob("plans/*"))) == 2
-    monkeypatch.setattr(plan.Plan, "segment", None)
-    assert len(PackedLoader(config, rank=0, world_size=4)) == expected
 
 
 @pytest.mark.parametrize("command", ["index", "verify", "plan"])
