@@ -142,7 +142,9 @@ def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list
     for record in InputReader(storage, config, shapes, []).read(source):
         if record.fault is None and not isinstance(record.value, TokenColumns):
             with contextlib.suppress(InputError, ConfigError):
-                example = shapes.read(record.value, from_arrow=record.from_arrow, spelling=record.spelling)
+                example = shapes.read(
+                    record.value, from_arrow=record.from_arrow, value_types=record.value_types
+                )
                 addresses |= dict.fromkeys(each.address for each in example.pictures if each.address)
     return list(addresses)
 
