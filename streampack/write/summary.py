@@ -80,7 +80,7 @@ class Tally:
         notes: Counter[Message] = Counter()
         for note, count in self.notes.items():
             notes[spell(note, "command")] += count
-        optional = {
+        optional: dict[str, Mapping[Any, Any]] = {
             "examples": self.examples,
             "note_parts": {note: note.to_json() for note in notes if options_in(note)},
         }
