@@ -9,7 +9,7 @@ from typer import Argument, Option
 from streampack.base.console import console, printable, say
 from streampack.errors import ConfigError, StorageError
 
-_MOST = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
 def inspect(
@@ -21,7 +21,9 @@ def inspect(
     ] = None,
     width: Annotated[int | None, Option(metavar="N", min=1, help="The pack width, in tokens.")] = None,
     world_size: Annotated[int, Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks.")] = 1,
-    epoch: Annotated[int | None, Option(metavar="E", min=0, max=_MOST, help="The epoch, from 0.")] = None,
+    epoch: Annotated[
+        int | None, Option(metavar="E", min=0, max=_MAX_COUNT, help="The epoch, from 0.")
+    ] = None,
     step: Annotated[
         int | None,
         Option(metavar="K", min=0, help="Name the records in this step of the run or of --epoch, from 0."),
@@ -31,7 +33,8 @@ def inspect(
         Option(metavar="FILE", help="Count from a loader's state: JSON, or a Trainer's checkpoint folder."),
     ] = None,
     show: Annotated[
-        int, Option(metavar="N", min=0, max=_MOST, help="Print samples with their trained tokens marked.")
+        int,
+        Option(metavar="N", min=0, max=_MAX_COUNT, help="Print samples with their trained tokens marked."),
     ] = 0,
     pick: Annotated[
         str,
@@ -63,11 +66,11 @@ def inspect(
         from streampack.report.text import render_text
 
     # Raw sources have a bar of their own.
-    subject = open_subject(target, overrides or (), width, world_size, state)
+    opened = open_subject(target, overrides or (), width, world_size, state)
     with status:
         overview = as_json or html is not None or (step is None and not show and not key)
         report = make_report(
-            subject,
+            opened,
             overview=overview,
             epoch=epoch,
             step=step,

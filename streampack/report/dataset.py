@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,13 @@ from streampack.formats.samples.tree import shared_slots
 from streampack.formats.shard import InputTotals
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
-from streampack.report.subject import Subject
+from streampack.report.sampling import spread_evenly
+from streampack.report.subject import Target
 
-# A group of shards is read whole up to both of these limits; beyond them, _PICKS of its shards are.
-_EXACT_SAMPLES, _EXACT_SHARDS, _PICKS = 5_000_000, 512, 64
-_FEWEST_PICKS = 16  # of each source, where a selection is estimated
+# A stratum of shards is read whole up to both of these limits. Beyond them, some of its shards stand for it.
+MAX_EXACT_SAMPLES, MAX_EXACT_SHARDS = 5_000_000, 512
+SAMPLED_SHARDS = 64
+MIN_SAMPLED_SHARDS = 16  # of each source, where a selection is estimated
 _MAX_BARS = 16
 
 
@@ -49,7 +52,7 @@ class SourceTotals:
 
 @dataclasses.dataclass(frozen=True)
 class GroupTotals:
-    """Estimated if the lengths are."""
+    """These figures are estimated if the lengths are."""
 
     groups: int  # samples of several sequences
     sequences: int  # in those
@@ -58,7 +61,7 @@ class GroupTotals:
 
 @dataclasses.dataclass(frozen=True)
 class PictureTotals:
-    """Estimated if the lengths are."""
+    """These figures are estimated if the lengths are."""
 
     pictures: int
     samples: int  # that have any
@@ -87,80 +90,117 @@ class Dataset:
     pictures: PictureTotals | None
 
 
-def _is_large(counts: np.ndarray) -> bool:
-    return len(counts) > _PICKS and (counts.sum() > _EXACT_SAMPLES or len(counts) > _EXACT_SHARDS)
+class _Stratum(NamedTuple):
+    """Shards that are alike."""
+
+    shards: list[int]
+    sampled: dict[int, float]  # those that are read, and how many times each one counts
 
 
-def _pick(shards: list[int], counts: np.ndarray, picks: int) -> dict[int, float]:
-    """Shards to read, and how many times each one counts.
+class _ShardCounts(NamedTuple):
+    """What one index says of its selected samples."""
 
-    Picks lie at even steps through the samples, so a shard's chance is in proportion to its size.
-    """
+    totals: np.ndarray  # samples, tokens and loss tokens
+    lengths: np.ndarray  # each different one, sorted
+    samples_by_length: np.ndarray
+    without_loss: int
+    overlong: tuple[int, ...]  # as in `OverlongCounts`
+    groups: tuple[int, ...]  # as in `GroupTotals`
+    pictures: tuple[int, ...]  # pictures, samples with any, tokens in their blocks, and lost pictures
+    max_pictures: int
+
+
+def _is_large(sample_counts: np.ndarray) -> bool:
+    shards = len(sample_counts)
+    return shards > SAMPLED_SHARDS and (sample_counts.sum() > MAX_EXACT_SAMPLES or shards > MAX_EXACT_SHARDS)
+
+
+def _sample_shards(shards: list[int], sample_counts: np.ndarray, picks: int) -> _Stratum:
+    """Picks lie at even steps through the samples, so a shard's chance is in proportion to its size."""
     if len(shards) <= picks:
-        return dict.fromkeys(shards, 1.0)
-    total = int(counts.sum())
-    places = np.searchsorted(np.cumsum(counts), spread(total, picks), "right")
-    return {shards[at]: hits * total / picks / counts[at] for at, hits in Counter(places.tolist()).items()}
+        return _Stratum(shards, dict.fromkeys(shards, 1.0))
+    total = int(sample_counts.sum())
+    hits = Counter(np.searchsorted(np.cumsum(sample_counts), spread_evenly(total, picks), "right").tolist())
+    return _Stratum(shards, {shards[at]: n * total / picks / sample_counts[at] for at, n in hits.items()})
 
 
-def spread(total: int, count: int) -> list[int]:
-    """One number from each of `count` equal stretches of 0..total, or all numbers if they are fewer.
+def _stratify(table: PieceTable, sample_counts: np.ndarray) -> list[_Stratum]:
+    """Groups the shards that are not left out, and chooses those to read.
 
-    Their places within the stretches vary, so data with a period does not show the same side to all.
-    """
-    if total <= count:
-        return list(range(total))
-    cuts = [total * at // count for at in range(count + 1)]
-    return [cuts[at] + (cuts[at + 1] - cuts[at]) * ((at + 1) * 618 % 1000) // 1000 for at in range(count)]
-
-
-def _picks(table: PieceTable, counts: np.ndarray) -> list[tuple[list[int], dict[int, float]]]:
-    """Groups of shards, each with those that are read for it.
-
-    Shards with over-long samples are groups of their own, so that rare ones are still counted. So are each
+    Shards with over-long samples are strata of their own, so that rare ones are still counted. So are each
     source's narrowed shards, since its totals depend on them.
     """
-    groups, found = defaultdict[tuple[bool, int | None], list[int]](list), []
+    groups, strata = defaultdict[tuple[bool, int | None], list[int]](list), []
     for number, shard in enumerate(table.catalog.shards):
         if table.selection.is_left_out(number):
             continue
         if shard.excluded:  # few have these
-            found.append(([number], {number: 1.0}))
+            strata.append(_Stratum([number], {number: 1.0}))
         elif shard.summary.samples:
             source = int(table.catalog.source_of[number]) if table.selection.is_narrowed(number) else None
             groups[table.is_cut(number), source].append(number)
-    narrowed = counts[[at for (_, source), own in groups.items() if source is not None for at in own]]
+    narrowed = [at for (_, source), shards in groups.items() if source is not None for at in shards]
+    narrowed_counts = sample_counts[narrowed]
     for (_, source), shards in groups.items():
-        own = counts[shards]
-        if not _is_large(own if source is None else narrowed):
+        counts = sample_counts[shards]
+        if not _is_large(counts if source is None else narrowed_counts):
             picks = len(shards)
+        elif source is None:
+            picks = SAMPLED_SHARDS
         else:
-            picks = _PICKS if source is None else max(_FEWEST_PICKS, _PICKS * own.sum() // narrowed.sum())
-        found.append((shards, _pick(shards, own, int(picks))))
-    return found
+            picks = max(MIN_SAMPLED_SHARDS, int(SAMPLED_SHARDS * counts.sum() // narrowed_counts.sum()))
+        strata.append(_sample_shards(shards, counts, picks))
+    return strata
+
+
+def _count_shard(table: PieceTable, number: int) -> _ShardCounts:
+    shard = table.catalog.shards[number]
+    is_selected = table.selection.mask(number, *(columns := shard.lengths()))
+    lengths, losses = (column[is_selected] for column in columns)
+    groups, pictures, max_pictures = (0, 0, 0), (0, 0, 0, 0), 0
+    if shard.summary.sequences:
+        offsets, sequences = shard.sequences()
+        shared = shared_slots(sequences["common"])[np.repeat(is_selected, np.diff(offsets))]
+        sizes = np.diff(offsets)[is_selected]
+        groups = (sizes > 1).sum(), sizes[sizes > 1].sum(), shared.sum()
+    if shard.summary.pictures:
+        offsets, blocks = shard.pictures()
+        per_sample, blocks = np.diff(offsets)[is_selected], blocks[np.repeat(is_selected, np.diff(offsets))]
+        tokens = (blocks["end"] - blocks["start"]).sum()
+        pictures = len(blocks), (per_sample > 0).sum(), tokens, table.count_lost_pictures(number)
+        max_pictures = int(per_sample.max(initial=0))
+    distinct_lengths, samples_by_length = np.unique(lengths, return_counts=True)
+    return _ShardCounts(
+        totals=np.array([len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)]),
+        lengths=distinct_lengths,
+        samples_by_length=samples_by_length,
+        without_loss=int(np.count_nonzero(losses == 0)),
+        overlong=dataclasses.astuple(table.overlong_in([number] if table.is_cut(number) else [])),
+        groups=groups,
+        pictures=pictures,
+        max_pictures=max_pictures,
+    )
 
 
 def _selected_totals(
-    table: PieceTable,
-    stored: np.ndarray,
-    read: dict[int, np.ndarray],
-    groups: list[tuple[list[int], dict[int, float]]],
+    table: PieceTable, stored: np.ndarray, counted: dict[int, _ShardCounts], strata: list[_Stratum]
 ) -> tuple[np.ndarray, bool]:
-    """Each shard's samples, tokens and loss tokens, and whether any had to be judged by its group's."""
+    """Returns each shard's selected samples, tokens and loss tokens, and whether any are estimated."""
     totals, estimated = np.zeros(stored.shape), False
-    for shards, picks in groups:
+    for shards, sampled in strata:
         totals[shards] = stored[shards]
-        if len(picks) < len(shards) and table.selection.is_narrowed(shards[0]):
-            kept, whole = (sum(of[at] * weight for at, weight in picks.items()) for of in (read, stored))
-            totals[shards] *= kept / np.maximum(whole, 1)
+        if len(sampled) < len(shards) and table.selection.is_narrowed(shards[0]):
+            selected = sum(counted[shard].totals * weight for shard, weight in sampled.items())
+            whole = sum(stored[shard] * weight for shard, weight in sampled.items())
+            totals[shards] *= selected / np.maximum(whole, 1)
             estimated = True
         else:
-            totals[list(picks)] = [read[at] for at in picks]
+            totals[list(sampled)] = [counted[shard].totals for shard in sampled]
     return totals, estimated
 
 
 def _histogram(lengths: np.ndarray, counts: np.ndarray, width: int | None) -> list[Bar]:
-    """Bars of equal ratio that end on powers of two. None of them straddles the width."""
+    """Returns bars of equal ratio that end on powers of two. None of them straddles the width."""
     if not len(lengths):
         return []
     low, high = int(lengths[0]), int(lengths[-1])
@@ -175,57 +215,59 @@ def _histogram(lengths: np.ndarray, counts: np.ndarray, width: int | None) -> li
     return list(map(Bar, bottoms, tops, map(round, totals.tolist())))
 
 
-def describe_dataset(subject: Subject) -> Dataset:
-    catalog, table = subject.catalog, subject.table
+def _describe_lengths(
+    target: Target, counted: dict[int, _ShardCounts], weights: dict[int, float], strata: list[_Stratum]
+) -> Lengths:
+    all_lengths = [np.empty(0, np.int32), *(counts.lengths for counts in counted.values())]
+    all_samples = [np.empty(0), *(counts.samples_by_length * weights[at] for at, counts in counted.items())]
+    lengths, places = np.unique(np.concatenate(all_lengths), return_inverse=True)
+    samples = np.bincount(places, np.concatenate(all_samples))
+    running = np.cumsum(samples)
+    median, p90, p99 = (
+        int(lengths[np.searchsorted(100 * running, percent * running[-1])]) if len(running) else 0
+        for percent in (50, 90, 99)
+    )
+    unread = [shard for stratum in strata for shard in stratum.shards if shard not in counted]
+    longest_unread = max((target.catalog.shards[shard].summary.max_length for shard in unread), default=0)
+    return Lengths(
+        estimated=bool(unread),
+        indexes_read=len(counted),
+        median=median,
+        p90=p90,
+        p99=p99,
+        longest=int(lengths.max(initial=longest_unread)),
+        without_loss=round(sum(counts.without_loss * weights[at] for at, counts in counted.items())),
+        histogram=_histogram(lengths, samples, target.width),
+    )
+
+
+def describe_dataset(target: Target) -> Dataset:
+    catalog, table = target.catalog, target.table
     summaries = [shard.summary for shard in catalog.shards]
     stored = np.array(
         [(summary.samples, summary.tokens, summary.loss_tokens) for summary in summaries], np.int64
     )
-    peaks = [0 if table.selection.is_left_out(at) else own.max_length for at, own in enumerate(summaries)]
-    groups, read = _picks(table, stored[:, 0]), {}
-    picks = {number: weight for _, own in groups for number, weight in own.items()}
-    table.selection.warm(list(picks))
-    values = [np.empty(0, np.int32)]
-    weights: list[np.ndarray] = [np.empty(0)]
-    without_loss, overlong = 0.0, np.zeros(len(dataclasses.fields(OverlongCounts)))
-    grouped, pictured, most_pictures, lost_pictures = np.zeros(3), np.zeros(3), 0, 0.0
-    for number, weight in picks.items():
-        shard = catalog.shards[number]
-        is_read = table.selection.mask(number, *(columns := shard.lengths()))
-        lengths, losses = (column[is_read] for column in columns)
-        read[number] = np.array([len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)])
-        peaks[number] = int(lengths.max(initial=0))
-        distinct, counts = np.unique(lengths, return_counts=True)
-        values.append(distinct)
-        weights.append(counts * weight)
-        without_loss += np.count_nonzero(losses == 0) * weight
-        if shard.summary.sequences:
-            offsets, members = shard.sequences()
-            shared = shared_slots(members["common"])[np.repeat(is_read, np.diff(offsets))]
-            sizes = np.diff(offsets)[is_read]
-            grouped += np.array([(sizes > 1).sum(), sizes[sizes > 1].sum(), shared.sum()]) * weight
-        if shard.summary.pictures:
-            offsets, blocks = shard.pictures()
-            own, kept = np.diff(offsets)[is_read], blocks[np.repeat(is_read, np.diff(offsets))]
-            pictured += np.array([len(kept), (own > 0).sum(), (kept["end"] - kept["start"]).sum()]) * weight
-            most_pictures = max(most_pictures, int(own.max(initial=0)))
-            lost_pictures += table.count_lost_pictures(number) * weight
-        if table.is_cut(number):
-            overlong += np.array(dataclasses.astuple(table.overlong_in([number]))) * weight
-    distinct, places = np.unique(np.concatenate(values), return_inverse=True)
-    weighted = np.bincount(places, np.concatenate(weights))
-    running = np.cumsum(weighted)
-    median, p90, p99 = (
-        int(distinct[np.searchsorted(100 * running, percent * running[-1])]) if len(running) else 0
-        for percent in (50, 90, 99)
-    )
-    totals, estimated = _selected_totals(table, stored, read, groups)
+    strata = _stratify(table, stored[:, 0])
+    weights = {shard: weight for stratum in strata for shard, weight in stratum.sampled.items()}
+    table.selection.warm(list(weights))
+    counted = {shard: _count_shard(table, shard) for shard in weights}
+
+    overlong, groups, pictures = np.zeros(len(dataclasses.fields(OverlongCounts))), np.zeros(3), np.zeros(4)
+    for shard, counts in counted.items():
+        overlong += np.multiply(counts.overlong, weights[shard])
+        groups += np.multiply(counts.groups, weights[shard])
+        pictures += np.multiply(counts.pictures, weights[shard])
+    picture_totals = None
+    if catalog.processor:
+        count, samples, tokens, lost = map(round, pictures.tolist())
+        most = max((counts.max_pictures for counts in counted.values()), default=0)
+        picture_totals = PictureTotals(count, samples, tokens, most, lost, catalog.processor.family)
+
+    totals, estimated = _selected_totals(table, stored, counted, strata)
     selected = np.array([totals[source.shards].sum(0) for source in catalog.sources]).round().astype(np.int64)
     left_out = np.array([stored[source.shards].sum(0) for source in catalog.sources]) - selected
-    figures = np.hstack([selected, left_out[:, :2]])
-    samples, tokens, loss_tokens, left_out_samples, left_out_tokens = figures.sum(0).tolist()
-    pictures, with_pictures, in_blocks = map(round, pictured.tolist())
-    of_pictures = pictures, with_pictures, in_blocks, most_pictures, round(lost_pictures)
+    by_source = np.hstack([selected, left_out[:, :2]])
+    samples, tokens, loss_tokens, left_out_samples, left_out_tokens = by_source.sum(0).tolist()
     return Dataset(
         estimated=estimated,
         shards=len(summaries),
@@ -237,21 +279,12 @@ def describe_dataset(subject: Subject) -> Dataset:
         left_out_tokens=left_out_tokens,
         tokenizer=catalog.tokenizer.name if catalog.tokenizer else None,
         sources=[
-            SourceTotals(source.name, len(source.shards), *own)
-            for source, own in zip(catalog.sources, figures.tolist(), strict=True)
+            SourceTotals(source.name, len(source.shards), *figures)
+            for source, figures in zip(catalog.sources, by_source.tolist(), strict=True)
         ],
         inputs=catalog.inputs,
-        lengths=Lengths(
-            estimated=len(picks) < sum(len(shards) for shards, _ in groups),
-            indexes_read=len(picks),
-            median=median,
-            p90=p90,
-            p99=p99,
-            longest=max(peaks),
-            without_loss=round(without_loss),
-            histogram=_histogram(distinct, weighted, subject.width),
-        ),
+        lengths=_describe_lengths(target, counted, weights, strata),
         overlong=OverlongCounts(*map(round, overlong.tolist())),
-        groups=GroupTotals(*map(round, grouped.tolist())) if catalog.has_groups else None,
-        pictures=PictureTotals(*of_pictures, catalog.processor.family) if catalog.processor else None,
+        groups=GroupTotals(*map(round, groups.tolist())) if catalog.has_groups else None,
+        pictures=picture_totals,
     )

@@ -1,24 +1,29 @@
-"""How an epoch packs, and how it would under other settings. Of a large one, some segments are packed."""
+"""How an epoch packs, and how it would under other settings. A large one is estimated from some segments."""
 
 import dataclasses
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.config.schema import AUTO, WRAPPED, Config
 from streampack.packing.built_in import BUILT_IN
+from streampack.plan.cursor import Cursor
+from streampack.plan.forecast import forecast
 from streampack.plan.opened import SourceShare
+from streampack.plan.packs import Packs
 from streampack.plan.steps import RankLayout
-from streampack.report.surveys import Survey
-from streampack.report.trial import Outcome, Trial
+from streampack.plan.stream import MixedStream
+from streampack.report.sampling import PackingResult, Repacker, SegmentSampler, SourceAtWidth, SourceTokens
 
-_BUFFERS = (64, 256, 1024, 4096)
-_WORTH_A_CHANGE = 0.005  # of fill
+_BUFFER_SIZES = (64, 256, 1024, 4096)
+_MIN_GAIN = 0.005  # the fill that is worth a change of settings
 _FULL_ENOUGH = 0.98
+_EXCERPT_PACKS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class Limit:
+class LiftedLimit:
     """The fill with one limit lifted."""
 
     name: str
@@ -28,6 +33,8 @@ class Limit:
 
 @dataclasses.dataclass(frozen=True)
 class Alternative:
+    """The result of another algorithm or buffer size."""
+
     algorithm: str
     buffer_size: int | str | None
     fill: float
@@ -36,8 +43,8 @@ class Alternative:
 
 
 @dataclasses.dataclass(frozen=True)
-class Together:
-    """The sources' samples packed together, which the planner does not do."""
+class PackedTogether:
+    """The result of packing all sources' samples together, which the planner does not do."""
 
     packs: int
     fill: float
@@ -62,58 +69,69 @@ class Epoch:
     dropped_packs: int
     sources: list[SourceShare]
     limited_by: str | None
-    limits: list[Limit]
+    limits: list[LiftedLimit]
     alternatives: list[Alternative]
-    together: Together | None  # only where it would gain
+    together: PackedTogether | None  # only where it would gain
+
+
+class Excerpt(NamedTuple):
+    """Real packs that were quick to plan: the epoch's own, unless that is estimated."""
+
+    start: Cursor
+    packs: Packs
+    read_order: np.ndarray  # the pieces of one segment of the largest source
 
 
 def buffer_order(size: int | str | None) -> tuple[bool, int]:
-    """A sort key: no buffer, the sizes, and then `auto`."""
+    """Returns a key that sorts no buffer first, then the sizes, and then `auto`."""
     return size == AUTO, size if isinstance(size, int) else 0
 
 
-def _wider(config: Config, times: int) -> dict[str, int]:
-    own = {
-        f"data.phases.{number}.max_input_seq_length": phase.max_input_seq_length
-        for number, phase in enumerate(config.phases)
+def _wider(config: Config, factor: int) -> dict[str, int]:
+    """Returns the overrides that multiply every width of the config."""
+    widths: dict[str, int | None] = {
+        config.key("packing.max_input_seq_length"): config.packing.max_input_seq_length
     }
-    widths = {config.key("packing.max_input_seq_length"): config.packing.max_input_seq_length} | own
-    return {key: times * width for key, width in widths.items() if width}
+    for number, phase in enumerate(config.phases):
+        widths[f"data.phases.{number}.max_input_seq_length"] = phase.max_input_seq_length
+    return {key: factor * width for key, width in widths.items() if width}
 
 
-def _limits(trial: Trial, fill: float) -> list[Limit]:
-    """Best first."""
-    config, packing = trial.config, trial.config.packing
+def _lift_limits(repacker: Repacker, fill: float) -> list[LiftedLimit]:
+    """Returns the fill with each limit lifted in turn, the best first."""
+    config, packing = repacker.config, repacker.config.packing
 
-    def lift(name: str, **changes: Any) -> Limit:
+    def lift(name: str, **changes: Any) -> LiftedLimit:
         keys = {config.key(f"packing.{key}"): value for key, value in changes.items()}
-        return Limit(name, keys, trial.pack(**changes).fill)
+        return LiftedLimit(name, keys, repacker.pack(**changes).fill)
 
-    buffer = max(_BUFFERS[-1], 4 * trial.largest_buffer())
-    limits = [lift("buffer", packing_buffer_size=buffer)]
+    buffer_size = max(_BUFFER_SIZES[-1], 4 * repacker.max_buffer_size())
+    limits = [lift("buffer", packing_buffer_size=buffer_size)]
     if packing.max_sequences_per_bin:
         limits.append(lift("cap", max_sequences_per_bin=None))
-    if any(specimen.pictures for specimen in trial.specimens):
+    if any(segment.picture_cap for segment in repacker.segments):
         limits.append(lift("picture cap", max_images_per_bin=None))
     if packing.make_sequence_length_divisible_by > 1:
         limits.append(lift("multiple", make_sequence_length_divisible_by=1))
     if packing.algorithm != "tight":
         limits.append(lift("algorithm", algorithm="tight"))
-    twice, fourfold = (Limit("width", _wider(config, n), trial.pack(n).fill) for n in (2, 4))
-    only_fourfold_gains = twice.fill < fill + _WORTH_A_CHANGE <= fourfold.fill
+    twice, fourfold = (LiftedLimit("width", _wider(config, n), repacker.pack(n).fill) for n in (2, 4))
+    only_fourfold_gains = twice.fill < fill + _MIN_GAIN <= fourfold.fill
     limits.append(fourfold if only_fourfold_gains else twice)
     # A cap and a buffer of the same size hide each other.
-    if packing.max_sequences_per_bin and all(limit.fill < fill + _WORTH_A_CHANGE for limit in limits):
-        both = lift("cap and buffer", max_sequences_per_bin=None, packing_buffer_size=buffer)
-        if both.fill >= fill + _WORTH_A_CHANGE:
+    if packing.max_sequences_per_bin and all(limit.fill < fill + _MIN_GAIN for limit in limits):
+        both = lift("cap and buffer", max_sequences_per_bin=None, packing_buffer_size=buffer_size)
+        if both.fill >= fill + _MIN_GAIN:
             limits.append(both)
     return sorted(limits, key=lambda limit: -limit.fill)
 
 
-def _verdict(limits: list[Limit], own: Outcome, together: Together | None) -> str | None:
+def _binding_limit(
+    limits: list[LiftedLimit], current: PackingResult, together: PackedTogether | None
+) -> str | None:
     """A wider pack dilutes other limits too, so the width is named only where none gains half as much."""
-    packs, _, fill = own
-    gains = {limit.name: limit.fill - fill for limit in limits if limit.fill >= fill + _WORTH_A_CHANGE}
+    packs, _, fill = current
+    gains = {limit.name: limit.fill - fill for limit in limits if limit.fill >= fill + _MIN_GAIN}
     for name, gain in gains.items():
         if name != "width" and 2 * gain >= gains.get("width", 0):
             return name
@@ -123,58 +141,112 @@ def _verdict(limits: list[Limit], own: Outcome, together: Together | None) -> st
     return "width" if gains or (fill < _FULL_ENOUGH and empty_packs > 1) else None
 
 
-def _alternatives(trial: Trial, deal: RankLayout, steps: int) -> list[Alternative]:
-    config = trial.config
-    own = config.packing.algorithm, config.packing.packing_buffer_size
-    buffers = sorted({own[1], *_BUFFERS, AUTO}, key=buffer_order)
-    pairs = [(algorithm, size) for algorithm in BUILT_IN for size in buffers]
+def _alternatives(repacker: Repacker, layout: RankLayout, steps: int) -> list[Alternative]:
+    packing = repacker.config.packing
+    buffer_sizes = sorted({packing.packing_buffer_size, *_BUFFER_SIZES, AUTO}, key=buffer_order)
+    pairs = list(itertools.product(BUILT_IN, buffer_sizes))
+    if packing.algorithm not in BUILT_IN:  # a plug-in may be slow, so it runs with one size only
+        pairs.insert(0, (packing.algorithm, packing.packing_buffer_size))
     alternatives = []
-    for algorithm, size in pairs if own in pairs else [own, *pairs]:  # a plug-in may be slow: it runs once
-        packs, _, fill = trial.pack(algorithm=algorithm, packing_buffer_size=size)
-        needed = deal.count_steps(packs)
+    for algorithm, size in pairs:
+        packs, _, fill = repacker.pack(algorithm=algorithm, packing_buffer_size=size)
+        needed = layout.count_steps(packs)
         alternatives.append(Alternative(algorithm, size, fill, needed, steps - needed))
     return alternatives
 
 
-def _together(trial: Trial | None, apart: Outcome) -> Together | None:
-    if trial is None:
+def _packed_together(
+    sampler: SegmentSampler, tokens: SourceTokens, apart: PackingResult
+) -> PackedTogether | None:
+    if len({key.source for key in tokens}) < 2:
         return None
-    packs, _, fill = trial.pack()
-    return Together(packs, fill) if fill >= apart.fill + _WORTH_A_CHANGE and packs < apart.packs - 1 else None
+    packs, _, fill = sampler.pooled_repacker(tokens).pack()
+    return PackedTogether(packs, fill) if fill >= apart.fill + _MIN_GAIN and packs < apart.packs - 1 else None
 
 
-def describe_epoch(survey: Survey, deal: RankLayout, *, thorough: bool = True) -> Epoch:
-    """Unless `thorough`, other packers are tried only where they could gain what is worth a change."""
+def _count_by_width(packs: Packs, source_of_shard: np.ndarray) -> tuple[SourceTokens, dict[int, float]]:
+    """Returns the tokens of each source at each width, and the packs of each width."""
+    tokens, packs_by_width = dict[SourceAtWidth, float](), dict[int, float]()
+    for width in [] if packs.widths is None else np.unique(packs.widths).tolist():
+        of_width = packs.take(np.flatnonzero(packs.widths == width))
+        by_source = np.bincount(source_of_shard[of_width.pieces["shard"]], of_width.pieces["length"])
+        for source in np.flatnonzero(by_source).tolist():
+            tokens[SourceAtWidth(source, width)] = float(by_source[source])
+        packs_by_width[width] = len(of_width)
+    return tokens, packs_by_width
+
+
+def _source_shares(names: list[str], sampler: SegmentSampler, tokens: SourceTokens) -> list[SourceShare]:
+    totals, passes = np.zeros((2, len(names)))
+    for key, count in tokens.items():
+        totals[key.source] += count
+        passes[key.source] += count / sampler.pass_tokens(key)
+    return list(map(SourceShare, names, map(round, totals.tolist()), passes.tolist()))
+
+
+def describe_epoch(
+    stream: MixedStream,
+    layout: RankLayout,
+    sampler: SegmentSampler,
+    origin: Cursor,
+    number: int,
+    thorough: bool,
+) -> tuple[Epoch, Excerpt]:
+    """Returns the figures of an epoch, or of what is left of it at `origin`.
+
+    Unless `thorough`, other packers are tried only where they could gain enough to be worth a change.
+    """
+    planner, start, progress = stream.plan, max(Cursor(number, 0), origin), stream.progress_at(origin)
+    so_far = list(itertools.takewhile(lambda interval: interval.epoch <= number, forecast(planner, progress)))
+    intervals = [interval for interval in so_far if interval.epoch + interval.epochs > number]
+    progress = intervals[0].before if intervals else progress
+    if estimated := sampler.must_estimate(so_far):
+        planned = stream.take(*origin, origin.position + _EXCERPT_PACKS)
+        sampler.read(tokens := sampler.tokens_in(intervals, per_epoch=True), progress)
+        packs_by_width = sampler.estimate_packs(tokens)
+        scaled_pieces = [(segment.pieces, segment.scale) for segment in sampler.scaled_segments(tokens)]
+    else:
+        planned = stream.take(*start, stream.count_packs(number))
+        tokens, packs_by_width = _count_by_width(planned, planner.catalog.source_of)
+        sampler.read(tokens, progress)
+        scaled_pieces = [(planned.pieces, 1.0)]
 
     def total(column: str) -> float:
-        return sum(int(each.pieces[column].sum(dtype=np.int64)) * each.scale for each in survey.contents)
+        return sum(int(pieces[column].sum(dtype=np.int64)) * scale for pieces, scale in scaled_pieces)
 
-    trial = survey.trial
-    packs, slots, fill = own = trial.pack()
-    steps = deal.count_steps(packs)
-    spare = 0 if deal.endless else steps * deal.global_batch_size - packs
-    has_choices = packs and trial.config.packing.algorithm != WRAPPED  # no other packer takes its samples
-    limits, together = _limits(trial, fill) if has_choices else [], _together(survey.together, own)
-    could_gain = trial.fewest_packs() <= packs * (1 - _WORTH_A_CHANGE)
-    return Epoch(
-        number=survey.start.epoch,
-        first_pack=survey.start.position,
-        estimated=survey.estimated,
-        segments=survey.segments,
-        segments_packed=survey.segments_packed,
-        samples=round(sum(len(each.pieces) * each.scale for each in survey.contents)),
-        tokens=trial.tokens,
+    repacker = sampler.repacker(tokens, packs_by_width)
+    packs, slots, fill = current = repacker.pack()
+    steps = layout.count_steps(packs)
+    spare_packs = 0 if layout.endless else steps * layout.global_batch_size - packs
+    has_choices = packs and planner.config.packing.algorithm != WRAPPED  # no other packer takes its samples
+    limits = _lift_limits(repacker, fill) if has_choices else []
+    together = _packed_together(sampler, tokens, current)
+    could_gain = repacker.min_packs() <= packs * (1 - _MIN_GAIN)
+    segments, segments_read = sampler.count_segments(tokens)
+    epoch = Epoch(
+        number=number,
+        first_pack=start.position,
+        estimated=estimated,
+        segments=segments,
+        segments_packed=segments_read if estimated else segments,
+        samples=round(sum(len(pieces) * scale for pieces, scale in scaled_pieces)),
+        tokens=repacker.tokens,
         loss_tokens=round(total("loss")),
         alignment_slots=round(total("slots") - total("length")),
         packs=packs,
         slots=slots,
         fill=fill,
         steps=steps,
-        filler_packs=max(spare, 0),
-        dropped_packs=max(-spare, 0),
-        sources=survey.shares,
-        limited_by=_verdict(limits, own, together),
+        filler_packs=max(spare_packs, 0),
+        dropped_packs=max(-spare_packs, 0),
+        sources=_source_shares(planner.names, sampler, tokens),
+        limited_by=_binding_limit(limits, current, together),
         limits=limits,
-        alternatives=_alternatives(trial, deal, steps) if has_choices and (thorough or could_gain) else [],
+        alternatives=_alternatives(repacker, layout, steps)
+        if has_choices and (thorough or could_gain)
+        else [],
         together=together,
     )
+    largest = max(tokens, key=tokens.__getitem__, default=None)
+    read_order = sampler.scaled_segments({largest: 1})[0].pieces if largest else planned.pieces
+    return epoch, Excerpt(origin if estimated else start, planned, read_order)

@@ -6,18 +6,19 @@ from html import escape
 import numpy as np
 
 from streampack.plan.packs import Packs
-from streampack.report.dataset import Dataset, spread
+from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch
 from streampack.report.run import Run
-from streampack.report.subject import Subject
-from streampack.report.wording import about, count, percent
+from streampack.report.sampling import spread_evenly
+from streampack.report.sections import about, count, percent
+from streampack.report.subject import Target
 
 _WIDTH = 960
-_PACKS, _BLOCKS = 24, 5000
+_MAX_PACKS, _MAX_BLOCKS = 24, 5000
 _ORDER_COLUMNS, _ORDER_ROWS = 64, 8
-_LEGEND = 24
-_BANDS = 12  # sources that the plot of a run tells apart
-_LETTER = 6.5  # the width of one in a label, about
+_MAX_LEGEND_ENTRIES = 24
+_MAX_BANDS = 12  # sources that the plot of a run tells apart
+_LETTER_WIDTH = 6.5  # in a label, roughly
 
 
 def _svg(label: str, height: float, shapes: Iterable[str]) -> str:
@@ -57,7 +58,7 @@ def histogram(dataset: Dataset, width: int | None) -> str:
 
 
 def slots(epoch: Epoch) -> str:
-    """One bar for all slots of the epoch's packs."""
+    """Draws one bar for all slots of the epoch's packs."""
     total = epoch.slots
     parts = [
         ("var(--accent)", "tokens with loss", epoch.loss_tokens),
@@ -78,7 +79,7 @@ def _colour(number: int) -> str:
 
 
 def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
-    """The colour, name and tokens in each stretch of the largest sources, and of the rest together.
+    """Returns the colour, name and tokens in each stretch of the largest sources, and of the rest together.
 
     A source ranks by its largest share of a phase, so that one that fills a short phase is seen.
     """
@@ -87,7 +88,9 @@ def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
     by_phase = np.array([tokens[phases == phase].sum(0) for phase in np.unique(phases)])
     peaks = (by_phase / np.maximum(by_phase.sum(1, keepdims=True), 1)).max(0).round(6)
     ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks)].tolist()
-    named, rest = (ranked, []) if len(ranked) <= _BANDS + 1 else (ranked[:_BANDS], ranked[_BANDS:])
+    named, rest = (
+        (ranked, []) if len(ranked) <= _MAX_BANDS + 1 else (ranked[:_MAX_BANDS], ranked[_MAX_BANDS:])
+    )
     bands = [
         (_colour(at), run.sources[source].name, tokens[:, source]) for at, source in enumerate(sorted(named))
     ]
@@ -95,25 +98,27 @@ def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
 
 
 def _phase_marks(run: Run, edges: np.ndarray, top: int, floor: int) -> Iterable[str]:
-    """A line where each phase begins, and as much of a label as fits before the next."""
+    """Draws a line where each phase begins, and as much of a label as fits before the next."""
     firsts = [
-        at for at, own in enumerate(run.stretches) if not at or own.phase != run.stretches[at - 1].phase
+        at
+        for at, stretch in enumerate(run.stretches)
+        if not at or stretch.phase != run.stretches[at - 1].phase
     ]
     for at, stop in zip(firsts, [*firsts[1:], len(run.stretches)], strict=True):
-        x, own = edges[at], run.stretches[at]
+        x, stretch = edges[at], run.stretches[at]
         texts = (
-            f"phase {own.phase}, from {about(run.estimated and at > 0)}step {own.first_step:,}",
-            f"phase {own.phase}",
-            f"{own.phase}",
+            f"phase {stretch.phase}, from {about(run.estimated and at > 0)}step {stretch.first_step:,}",
+            f"phase {stretch.phase}",
+            f"{stretch.phase}",
         )
         line = f'x1="{x:.2f}" x2="{x:.2f}" y1="4" y2="{floor}"'
         yield f'<line class="phase" {line}><title>{texts[0]}</title></line>'
-        if fitting := [text for text in texts if _LETTER * len(text) + 4 < edges[stop] - x]:
+        if fitting := [text for text in texts if _LETTER_WIDTH * len(text) + 4 < edges[stop] - x]:
             yield _label(x + 4, top - 6, fitting[0], "start")
 
 
 def shares(run: Run) -> str:
-    """The sources' shares, stacked, along the run's tokens."""
+    """Draws the sources' shares, stacked, along the run's tokens."""
     bands, left, top, floor = _bands(run), 40, 22, 262
     sizes = np.sum([tokens for *_, tokens in bands], 0)
     edges = left + (_WIDTH - left) * np.append(0, np.cumsum(sizes)) / sizes.sum()
@@ -138,42 +143,44 @@ def shares(run: Run) -> str:
     return _svg("The sources' shares over the run", floor + 22, shapes) + _legend(entries)
 
 
-def _tip(subject: Subject, piece: np.void) -> str:
+def _tip(target: Target, piece: np.void) -> str:
     shard, sample, length = (int(piece[name]) for name in ("shard", "sample", "length"))
-    return f"{subject.shard_name(shard)}, sample {sample:,}: {count(length, 'token')}"
+    return f"{target.shard_name(shard)}, sample {sample:,}: {count(length, 'token')}"
 
 
-def _shard_legend(subject: Subject, pieces: np.ndarray) -> str:
+def _shard_legend(target: Target, pieces: np.ndarray) -> str:
     shards = np.unique(pieces["shard"]).tolist()
-    rest = f"and {len(shards) - _LEGEND:,} more" if len(shards) > _LEGEND else ""
-    return _legend(((_colour(shard), subject.shard_name(shard)) for shard in shards[:_LEGEND]), rest)
+    rest = f"and {len(shards) - _MAX_LEGEND_ENTRIES:,} more" if len(shards) > _MAX_LEGEND_ENTRIES else ""
+    return _legend(
+        ((_colour(shard), target.shard_name(shard)) for shard in shards[:_MAX_LEGEND_ENTRIES]), rest
+    )
 
 
-def pack_rows(subject: Subject, packs: Packs) -> str:
-    """Some of the packs, from all parts of the run."""
+def pack_rows(target: Target, packs: Packs) -> str:
+    """Draws some of the packs, from all over them, as rows of samples."""
     row, room = 16, _WIDTH - 56
-    rows = min(_PACKS, max(1, _BLOCKS * len(packs) // len(packs.pieces)))
-    packs = packs.take(np.array(spread(len(packs), rows)))
-    widths = [subject.table.width] * len(packs) if packs.widths is None else packs.widths.tolist()
+    rows = min(_MAX_PACKS, max(1, _MAX_BLOCKS * len(packs) // len(packs.pieces)))
+    packs = packs.take(np.array(spread_evenly(len(packs), rows)))
+    widths = [target.table.width] * len(packs) if packs.widths is None else packs.widths.tolist()
     shapes, scale = [], room / max(widths)
     for number, width in enumerate(widths):
         pieces, x, y = packs.cut(number, number + 1).pieces, 0.0, number * row
         shapes.append('<g class="pack">' + _rect(0, y, width * scale, row - 3, "var(--empty)", "padding"))
         for piece in pieces:
-            fill, tip = _colour(int(piece["shard"])), _tip(subject, piece)
+            fill, tip = _colour(int(piece["shard"])), _tip(target, piece)
             shapes.append(_rect(x, y, piece["length"] * scale, row - 3, fill, tip, "sample"))
             x += piece["slots"] * scale
         fill = percent(int(pieces["length"].sum()), width)
         shapes.append(_label(_WIDTH, y + row - 5, fill, "end") + "</g>")
-    return _svg("Packs as rows of samples", len(packs) * row, shapes) + _shard_legend(subject, packs.pieces)
+    return _svg("Packs as rows of samples", len(packs) * row, shapes) + _shard_legend(target, packs.pieces)
 
 
-def read_order(subject: Subject, pieces: np.ndarray) -> str:
+def read_order(target: Target, pieces: np.ndarray) -> str:
     pieces, side = pieces[: _ORDER_COLUMNS * _ORDER_ROWS], _WIDTH // _ORDER_COLUMNS
     shapes = []
     for place, piece in enumerate(pieces):
         y, x = divmod(place, _ORDER_COLUMNS)
-        fill, tip = _colour(int(piece["shard"])), _tip(subject, piece)
+        fill, tip = _colour(int(piece["shard"])), _tip(target, piece)
         shapes.append(_rect(x * side, y * side, side - 1, side - 1, fill, tip, "read"))
     height = -(-len(pieces) // _ORDER_COLUMNS) * side
-    return _svg("The read order", height, shapes) + _shard_legend(subject, pieces)
+    return _svg("The read order", height, shapes) + _shard_legend(target, pieces)

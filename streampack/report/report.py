@@ -1,4 +1,4 @@
-"""A whole report: its parts, gathered."""
+"""A whole report, gathered from its parts, and `show_samples`. The parts' fields are the keys of `--json`."""
 
 import dataclasses
 import os
@@ -13,45 +13,42 @@ from streampack.config.prepare import as_names
 from streampack.errors import ConfigError
 from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, describe_dataset
-from streampack.report.epoch import Epoch, describe_epoch
-from streampack.report.mix import MixSummary, summarise_mix
-from streampack.report.notes import noting
-from streampack.report.picking import pick_pieces, pieces_with_keys
-from streampack.report.run import Run
-from streampack.report.samples import ShownSample, find_tokenizer, read_samples
-from streampack.report.step import Step, describe_step
-from streampack.report.subject import Subject, open_subject
-from streampack.report.surveys import Survey, Surveyor
+from streampack.report.epoch import Epoch, Excerpt, describe_epoch
+from streampack.report.run import Run, describe_run
+from streampack.report.samples import ShownSample, find_tokenizer, pick_pieces, pieces_with_keys, read_samples
+from streampack.report.sampling import SegmentSampler
+from streampack.report.step import MixSummary, Step, describe_step, summarise_mix
+from streampack.report.subject import Target, open_subject, warnings_as_notes
 
 
 @dataclasses.dataclass
 class Report:
-    subject: Subject
+    target: Target
     notes: list[str]
     dataset: Dataset | None = None
     epoch: Epoch | None = None
-    survey: Survey | None = None  # what the epoch's figures come from
+    excerpt: Excerpt | None = None
     mix: MixSummary | None = None
     run: Run | None = None
     step: Step | None = None
     samples: list[ShownSample] = dataclasses.field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
-        subject, packing = self.subject, self.subject.config.packing
+        target, packing = self.target, self.target.config.packing
         settings = {
-            "width": subject.width,
+            "width": target.width,
             "algorithm": packing.algorithm,
             "buffer_size": packing.packing_buffer_size,
             "cap": packing.max_sequences_per_bin,
             "multiple": packing.make_sequence_length_divisible_by,
-            "overlong": subject.policy,
-            "batch_size": subject.deal.batch_size,
-            "world_size": subject.deal.world_size,
+            "overlong": target.overlong_policy,
+            "batch_size": target.layout.batch_size,
+            "world_size": target.layout.world_size,
         }
         if packing.max_images_per_bin:
             settings["picture_cap"] = packing.max_images_per_bin
         parts = {
-            "state": subject.checkpoint,
+            "state": target.checkpoint,
             "dataset": self.dataset,
             "epoch": self.epoch,
             "mix": self.mix,
@@ -59,8 +56,8 @@ class Report:
             "step": self.step,
         }
         return {
-            "name": subject.name,
-            "settings": settings if subject.width else None,
+            "name": target.name,
+            "settings": settings if target.width else None,
             **{name: part and dataclasses.asdict(part) for name, part in parts.items()},
             "samples": [dataclasses.asdict(sample, dict_factory=_without_bytes) for sample in self.samples],
             "notes": self.notes,
@@ -72,34 +69,35 @@ def _without_bytes(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
-    subject, stream = report.subject, report.subject.stream
-    report.dataset = describe_dataset(subject)
+    target, stream = report.target, report.target.stream
+    report.dataset = describe_dataset(target)
     if stream is None:
-        if not subject.width:
+        if not target.width:
             report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
         return
-    surveyor = Surveyor(stream, subject.start)
-    report.survey = survey = surveyor.survey(epoch)
-    report.epoch = describe_epoch(survey, subject.deal, thorough=thorough)
+    sampler = SegmentSampler(stream.plan)
+    report.epoch, report.excerpt = describe_epoch(
+        stream, target.layout, sampler, target.start, epoch, thorough
+    )
     if report.epoch.packs:
-        report.mix = summarise_mix(stream, surveyor, subject.deal, survey.at_hand, report.epoch)
-    report.run = surveyor.run(subject.deal)
+        report.mix = summarise_mix(stream, target.layout, report.excerpt.start, report.epoch)
+    report.run = describe_run(stream, target.layout, sampler, target.start)
 
 
-def _first_sequences(subject: Subject, packs: Packs, count: int) -> np.ndarray:
-    """Of a step's first pieces, each cut for the width of its own pack."""
+def _first_sequences(target: Target, packs: Packs, count: int) -> np.ndarray:
+    """Returns the sequences of a step's first pieces, each cut for the width of its own pack."""
     widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))[:count]
-    return subject.table.sequences_of(packs.pieces[:count], widths).pieces
+    return target.table.sequences_of(packs.pieces[:count], widths).pieces
 
 
 def _add_samples(report: Report, pieces: np.ndarray, tokenizer: str | None) -> None:
-    decoder, notes = find_tokenizer(report.subject.catalog, tokenizer)
-    report.samples = read_samples(report.subject, pieces, decoder)
+    decoder, notes = find_tokenizer(report.target.catalog, tokenizer)
+    report.samples = read_samples(report.target, pieces, decoder)
     report.notes += notes if report.samples else ["There is no sample with tokens to show."]
 
 
 def make_report(
-    subject: Subject,
+    target: Target,
     *,
     overview: bool = True,
     epoch: int | None = None,
@@ -118,28 +116,28 @@ def make_report(
         raise ConfigError("--key chooses the samples by itself. Leave out --step and --pick.")
     if step is not None and pick != "first":
         raise ConfigError("--step shows its own samples, in their order. Leave out --pick.")
-    if epoch is not None and epoch < subject.start.epoch:
+    if epoch is not None and epoch < target.start.epoch:
         raise ConfigError(
-            f"--epoch is {epoch}, but the state stands in epoch {subject.start.epoch}, and tells nothing of "
+            f"--epoch is {epoch}, but the state stands in epoch {target.start.epoch}, and tells nothing of "
             "the way there. Name an earlier state, or leave --state out."
         )
-    report = Report(subject, [f"A loader would not start. {problem}" for problem in subject.problems])
-    if (overview or step is not None) and subject.refusal and subject.stream:
-        assumed = subject.config.packing.overlong
-        report.notes.append(f"A loader would not start. {subject.refusal} This report assumes {assumed!r}.")
-    report.notes += subject.warnings
-    with noting(report.notes):
+    report = Report(target, [f"A loader would not start. {problem}" for problem in target.problems])
+    if (overview or step is not None) and target.overlong_refusal and target.stream:
+        assumption = f"This report assumes {target.config.packing.overlong!r}."
+        report.notes.append(f"A loader would not start. {target.overlong_refusal} {assumption}")
+    report.notes += target.warnings
+    with warnings_as_notes(report.notes):
         if step is not None:
-            report.step, packs = describe_step(subject, step, epoch)
+            report.step, packs = describe_step(target, step, epoch)
             epoch = report.step.epoch
             if show:
-                _add_samples(report, _first_sequences(subject, packs, show), tokenizer)
+                _add_samples(report, _first_sequences(target, packs, show), tokenizer)
         elif keys:
-            _add_samples(report, pieces_with_keys(subject.table, keys), tokenizer)
+            _add_samples(report, pieces_with_keys(target.table, keys), tokenizer)
         elif show:
-            _add_samples(report, pick_pieces(subject.table, pick, show, subject.config.data.seed), tokenizer)
+            _add_samples(report, pick_pieces(target.table, pick, show, target.config.data.seed), tokenizer)
         if overview:
-            _add_overview(report, subject.start.epoch if epoch is None else epoch, thorough)
+            _add_overview(report, target.start.epoch if epoch is None else epoch, thorough)
     return report
 
 
@@ -151,16 +149,16 @@ def show_samples(
     keys: Iterable[str] = (),
     tokenizer: str | None = None,
 ) -> list[ShownSample]:
-    """Samples as training gets them, decoded. Printing one shows its trained text in double brackets.
+    """Returns samples as training gets them, decoded. Printing one shows its trained text in double brackets.
 
     Args:
         source: A config, or a folder of shards.
         pick: `first`, `longest`, or `random`, which follows `data.seed`.
         keys: Keys or sample ids of the samples to show, instead of `count` picked ones.
     """
-    subject = open_subject(os.fspath(source) if isinstance(source, os.PathLike) else source)
+    target = open_subject(os.fspath(source) if isinstance(source, os.PathLike) else source)
     report = make_report(
-        subject, overview=False, show=max(count, 0), pick=pick, keys=as_names(keys), tokenizer=tokenizer
+        target, overview=False, show=max(count, 0), pick=pick, keys=as_names(keys), tokenizer=tokenizer
     )
     for note in report.notes:
         warnings.warn(note, stacklevel=2)

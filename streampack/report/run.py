@@ -1,4 +1,4 @@
-"""A whole run: its steps, its phases, and what it takes from each source."""
+"""A whole run: its steps, its phases, and what it takes from each source. A long one is estimated."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,13 +6,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from streampack.plan.cursor import Cursor
+from streampack.plan.forecast import (
+    RunInterval,
+    exhausted_sources,
+    forecast,
+    planned_intervals,
+    run_has_end,
+    until_run_end,
+)
 from streampack.plan.phases import asked_of
 from streampack.plan.planner import Planner
-from streampack.plan.progress import Progress
 from streampack.plan.saved import passes_of
 from streampack.plan.steps import RankLayout, count_steps_between
 from streampack.plan.stream import MixedStream
-from streampack.report.course import Stint, capped_sources, has_an_end
+from streampack.report.sampling import SegmentSampler
+
+# A run that is planned exactly is cut into about so many intervals, each of at least so many packs.
+_INTERVALS, _MIN_INTERVAL_PACKS = 100, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +38,7 @@ class RunPhase:
 
 @dataclasses.dataclass(frozen=True)
 class RunSource:
-    """With all that was consumed before a state."""
+    """What the run takes from a source, with all that was consumed before a state."""
 
     name: str
     tokens: int
@@ -46,7 +56,7 @@ class RunStretch:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """From its start or from a state. One without an end is taken as far as anything changes."""
+    """A run from its start or from a state. One without an end is followed as far as anything changes."""
 
     estimated: bool
     has_an_end: bool
@@ -57,66 +67,91 @@ class Run:
     sources: list[RunSource]
     stretches: list[RunStretch]
 
+    @property
+    def has_schedule(self) -> bool:
+        """Whether it has an end, phases or `max_passes`, so that there is more to tell than of an epoch."""
+        return self.has_an_end or len(self.phases) > 1 or any(source.max_passes for source in self.sources)
 
-def count_run_steps(stream: MixedStream, deal: RankLayout, start: Cursor) -> int | None:
-    """From a cursor to the run's end, if it has one. It walks all of the way."""
+
+def count_run_steps(stream: MixedStream, layout: RankLayout, start: Cursor) -> int | None:
+    """Returns the steps from a cursor to the run's end, if it has one. It plans all of the way."""
     end = stream.end()
-    return None if end is None else count_steps_between(stream.count_packs, deal, start, end)
+    return None if end is None else count_steps_between(stream.count_packs, layout, start, end)
 
 
-def _steps_of(stints: list[Stint], deal: RankLayout) -> Iterator[tuple[int, int]]:
-    """For each stint, the steps with its first and its last pack."""
-    before, packs, size = 0, 0.0, deal.global_batch_size  # whole epochs' steps, and the packs since
-    for at, stint in enumerate(stints):
-        if at and stint.epoch != stints[at - 1].epoch and not deal.endless:
-            before, packs = before + deal.count_steps(round(packs)), 0
-        first = before + round(packs) // size
-        if deal.endless:
-            packs += stint.packs
+def _step_ranges(intervals: list[RunInterval], layout: RankLayout) -> Iterator[tuple[int, int]]:
+    """Yields, for each interval, the steps that hold its first and its last pack."""
+    steps, packs = 0, 0.0  # the steps of whole epochs, and the packs since
+    for at, interval in enumerate(intervals):
+        if at and interval.epoch != intervals[at - 1].epoch and not layout.endless:
+            steps, packs = steps + layout.count_steps(round(packs)), 0
+        first = steps + round(packs) // layout.global_batch_size
+        if layout.endless:
+            packs += interval.packs
         else:
-            before += (stint.epochs - 1) * deal.count_steps(round(stint.packs / stint.epochs))
-            packs += stint.packs / stint.epochs
-        yield first, before + max(round(packs) - 1, 0) // size
+            steps += (interval.epochs - 1) * layout.count_steps(round(interval.packs / interval.epochs))
+            packs += interval.packs / interval.epochs
+        yield first, steps + max(round(packs) - 1, 0) // layout.global_batch_size
 
 
-def _phases(plan: Planner, firsts: dict[int, int], steps: int) -> Iterator[RunPhase]:
-    for number, phase in enumerate(plan.phases):
-        asked = dict(zip(plan.names, asked_of(plan.config, plan.names, number), strict=True))
-        total = sum(weight or 0 for weight, _ in asked.values())
-        weights = {name: weight / total for name, (weight, _) in asked.items() if weight}
-        passes = {name: own for name, (_, own) in asked.items() if own}
-        first = firsts.get(number)
-        stop = min((step for later, step in firsts.items() if later > number), default=steps)
+def _describe_phases(planner: Planner, first_steps: dict[int, int], run_steps: int) -> Iterator[RunPhase]:
+    for number, phase in enumerate(planner.phases):
+        demands = dict(zip(planner.names, asked_of(planner.config, planner.names, number), strict=True))
+        total_weight = sum(weight or 0 for weight, _ in demands.values())
+        first = first_steps.get(number)
+        stop = min((step for later, step in first_steps.items() if later > number), default=run_steps)
         yield RunPhase(
-            number, phase.tokens, phase.width, weights, passes, first, 0 if first is None else stop - first
+            number=number,
+            tokens=phase.tokens,
+            width=phase.width,
+            weights={name: weight / total_weight for name, (weight, _) in demands.items() if weight},
+            passes={name: passes for name, (_, passes) in demands.items() if passes},
+            first_step=first,
+            steps=0 if first is None else stop - first,
         )
 
 
-def describe_run(
-    plan: Planner, deal: RankLayout, start: Progress, stints: list[Stint], steps: int | None, estimated: bool
-) -> Run:
-    """`steps` are the run's, if they have been counted."""
-    spans, end = list(_steps_of(stints, deal)), stints[-1].after if stints else start
-    if steps is None:
-        steps = spans[-1][1] + 1 if spans else 0
-    firsts = {stint.phase: first for stint, (first, _) in reversed(list(zip(stints, spans, strict=True)))}
-    last_steps, capped = dict[int, int](), capped_sources(plan, end)
-    for stint, (_, last) in zip(stints, spans, strict=True):
-        last_steps |= dict.fromkeys(capped.intersection(np.flatnonzero(stint.tokens).tolist()), last)
+def describe_run(stream: MixedStream, layout: RankLayout, sampler: SegmentSampler, origin: Cursor) -> Run:
+    """Returns the figures of the run from `origin` on."""
+    planner, start = stream.plan, stream.progress_at(origin)
+    intervals, steps = until_run_end(planner, forecast(planner, start)), None
+    tokens = sampler.tokens_in(intervals)
+    if estimated := sampler.must_estimate(intervals):
+        sampler.read(tokens, start)
+        intervals = [
+            interval._replace(packs=sum(sampler.estimate_packs(sampler.tokens_in([interval])).values()))
+            for interval in intervals
+        ]
+    else:
+        packs = int(sum(count / key.width for key, count in tokens.items()))
+        steps = count_run_steps(stream, layout, origin)
+        interval_packs = max(packs // _INTERVALS, _MIN_INTERVAL_PACKS)
+        intervals = until_run_end(planner, planned_intervals(stream, start, interval_packs))
+
+    end, last_step = intervals[-1].after if intervals else start, -1
+    stretches, phase_first_steps, source_last_steps = [], dict[int, int](), dict[int, int]()
+    for interval, (first_step, last_step) in zip(intervals, _step_ranges(intervals, layout), strict=True):
+        stretches.append(RunStretch(interval.phase, first_step, list(map(int, interval.tokens))))
+        phase_first_steps.setdefault(interval.phase, first_step)
+        source_last_steps |= dict.fromkeys(np.flatnonzero(interval.tokens).tolist(), last_step)
+    steps, exhausted = last_step + 1 if steps is None else steps, exhausted_sources(planner, end)
     sources = [
-        RunSource(name, end.sources[at].tokens, passes_of(plan, end, at), own.max_passes, last_steps.get(at))
-        for at, (name, own) in enumerate(zip(plan.names, plan.config.data.sources, strict=True))
+        RunSource(
+            name=name,
+            tokens=end.sources[number].tokens,
+            passes=passes_of(planner, end, number),
+            max_passes=source.max_passes,
+            last_step=source_last_steps.get(number) if number in exhausted else None,
+        )
+        for number, (name, source) in enumerate(zip(planner.names, planner.config.data.sources, strict=True))
     ]
     return Run(
         estimated=estimated,
-        has_an_end=has_an_end(plan),
-        epochs=stints[-1].epoch + stints[-1].epochs - stints[0].epoch if stints else 0,
+        has_an_end=run_has_end(planner),
+        epochs=intervals[-1].epoch + intervals[-1].epochs - intervals[0].epoch if intervals else 0,
         steps=steps,
         tokens=end.tokens - start.tokens,
-        phases=list(_phases(plan, firsts, steps)),
+        phases=list(_describe_phases(planner, phase_first_steps, steps)),
         sources=sources,
-        stretches=[
-            RunStretch(stint.phase, first, list(map(int, stint.tokens)))
-            for stint, (first, _) in zip(stints, spans, strict=True)
-        ],
+        stretches=stretches,
     )

@@ -1,25 +1,34 @@
-"""Samples as text, cut into stretches with and without loss. Only this part of a report reads shards."""
+"""Choosing samples, and showing their text with and without loss. No other part of a report reads shards."""
 
 import dataclasses
 import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from streampack.base.arrays import offsets_of
 from streampack.base.console import printable
-from streampack.batch.compact import STEP, BatchShape, Dropped
+from streampack.base.npy import read_array
+from streampack.base.tables import join_tables
+from streampack.batch.compact import STEP, BatchShape, CompactBatches, Dropped
 from streampack.catalog.catalog import Catalog
-from streampack.errors import ConfigError, MissingExtraError
-from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
+from streampack.catalog.naming import sample_id, split_sample_id
+from streampack.errors import ConfigError, MissingExtraError, did_you_mean
+from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
+from streampack.formats.samples.record import record_key
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Task
 from streampack.plan.cursor import Cursor
-from streampack.plan.packs import Packs
+from streampack.plan.packs import PIECE, Packs
+from streampack.plan.pieces import PieceTable, stored_sequences
 from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
-from streampack.report.pictures import ShownPicture, pictures_of
-from streampack.report.step import TracedSample, trace
-from streampack.report.subject import Subject
+from streampack.report.step import TracedSample, piece_keys, trace_pieces
+from streampack.report.subject import Target
 
-_CHARACTER_TOKENS = 4  # the most that one character takes
+_MAX_CHARACTER_TOKENS = 4
+_UNSELECTED = "To see one that where, data.holdout or data.exclude leaves out, inspect without that setting."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +53,120 @@ class ShownSample(TracedSample):
     stretches: list[Stretch]
 
     def __str__(self) -> str:
-        """The text, with its trained stretches in double brackets."""
+        """Returns the text, with its trained stretches in double brackets."""
         return printable(
-            "".join(f"[[{each.text}]]" if each.trained else each.text for each in self.stretches)
+            "".join(f"[[{part.text}]]" if part.trained else part.text for part in self.stretches)
         )
 
 
-def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
+class _Picture(NamedTuple):
+    number: int  # in its sample, from 1
+    start: int  # in the piece
+    end: int
+    height: int
+    width: int
+    file: bytes
+
+    def __str__(self) -> str:
+        return f"<picture {self.number}: {self.width} x {self.height}, {self.end - self.start:,} tokens>"
+
+
+def _selected_pieces(table: PieceTable, number: int) -> np.ndarray:
+    """Returns one whole piece for each of a shard's selected sequences that has tokens."""
+    if table.selection.is_left_out(number):
+        return join_tables(PIECE, [])
+    shard = table.catalog.shards[number]
+    pieces, is_selected = stored_sequences(shard, number), table.selection.mask(number, *shard.lengths())
+    return pieces[(pieces["length"] > 0) & is_selected[pieces["sample"]]]
+
+
+def _pick_first(table: PieceTable, count: int, seed: int) -> np.ndarray:
+    """Returns the first samples as they are stored, from each source in turn."""
+
+    def one_by_one(shards: range) -> Iterator[np.ndarray]:
+        for pieces in (_selected_pieces(table, number) for number in shards):
+            yield from (pieces[at : at + 1] for at in range(len(pieces)))
+
+    rounds = itertools.zip_longest(*(one_by_one(source.shards) for source in table.catalog.sources))
+    pieces = (piece for each_round in rounds for piece in each_round if piece is not None)
+    return join_tables(PIECE, list(itertools.islice(pieces, count)))
+
+
+def _pick_random(table: PieceTable, count: int, seed: int) -> np.ndarray:
+    summaries = [shard.summary for shard in table.catalog.shards]
+    to_count = [
+        at for at, summary in enumerate(summaries) if summary.sequences or table.selection.is_narrowed(at)
+    ]
+    table.selection.warm(to_count)
+    sizes = [summary.samples - summary.untokenized for summary in summaries]
+    for number in to_count:
+        sizes[number] = len(_selected_pieces(table, number))
+    starts = offsets_of(np.array(sizes))
+    drawn = np.array(random.Random(seed).sample(range(starts[-1]), min(count, starts[-1])), np.int64)
+    shards = np.searchsorted(starts, drawn, "right") - 1
+    stored = {number: _selected_pieces(table, number) for number in set(shards.tolist())}
+    places = zip(shards.tolist(), (drawn - starts[shards]).tolist(), strict=True)
+    return join_tables(PIECE, [stored[number][at : at + 1] for number, at in places])
+
+
+def _pick_longest(table: PieceTable, count: int, seed: int) -> np.ndarray:
+    """Reads only the indexes of shards that could hold one of the longest samples."""
+    best = join_tables(PIECE, [])
+    for number, shard in sorted(
+        enumerate(table.catalog.shards), key=lambda pair: -pair[1].summary.max_length
+    ):
+        if len(best) == count and shard.summary.max_length <= best["length"][-1]:
+            break
+        both = join_tables(PIECE, [best, _selected_pieces(table, number)])
+        best = both[np.argsort(-both["length"], kind="stable")[:count]]
+    return best
+
+
+_PICKS = {"first": _pick_first, "random": _pick_random, "longest": _pick_longest}
+
+
+def pick_pieces(table: PieceTable, how: str, count: int, seed: int) -> np.ndarray:
+    if how not in _PICKS:
+        raise ConfigError(f"pick is {how!r}.{did_you_mean(how, _PICKS)} Choose from {', '.join(_PICKS)}.")
+    return _PICKS[how](table, count, seed)
+
+
+def _pieces_with_id(table: PieceTable, name: str) -> np.ndarray | None:
+    """Returns the pieces of the sample with this id, or None if the name is no sample id."""
+    label, sample = split_sample_id(name) or ("", 0)
+    if label not in table.catalog.labels:
+        return None
+    number = table.catalog.labels.index(label)
+    if sample >= (count := table.catalog.shards[number].summary.samples):
+        raise ConfigError(f"There is no sample {name!r}: that shard has {count:,}, numbered from 0.")
+    pieces = _selected_pieces(table, number)
+    if not len(pieces := pieces[pieces["sample"] == sample]):
+        raise ConfigError(
+            f"The sample {name!r} is not read: it has no tokens, or is not selected. {_UNSELECTED}"
+        )
+    return pieces
+
+
+def pieces_with_keys(table: PieceTable, keys: Sequence[str]) -> np.ndarray:
+    """A record's key finds all its samples, a key that several shards have finds them all, and an id one."""
+    catalog, by_id = table.catalog, {key: _pieces_with_id(table, key) for key in keys}
+    by_key: dict[str, list[np.ndarray]] = {key: [] for key, pieces in by_id.items() if pieces is None}
+    for number, shard in enumerate(catalog.shards if by_key else ()):
+        pieces = _selected_pieces(table, number)
+        for at, key in enumerate(piece_keys(shard, pieces) if len(pieces) else ()):
+            if (wanted := key if key in by_key or "#" not in key else record_key(key)) in by_key:
+                by_key[wanted].append(pieces[at : at + 1])
+    if missing := [key for key, pieces in by_key.items() if not pieces]:
+        is_narrowed = any(map(table.selection.is_narrowed, range(len(catalog.shards))))
+        raise ConfigError(
+            f"No {'selected ' * is_narrowed}sample has the key {missing[0]!r}. --step lists keys, and ids "
+            f"such as {sample_id(catalog.labels[0], 0)}.{f' {_UNSELECTED}' * is_narrowed}"
+        )
+    runs = (by_key[key] if pieces is None else [pieces] for key, pieces in by_id.items())
+    return join_tables(PIECE, [pieces for run in runs for pieces in run])
+
+
+def _checked_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
     tokenizer, written = load_tokenizer(name), catalog.tokenizer
     # A processor may change its tokenizer's rules as it loads it. Decoding needs only the same vocabulary.
     if (
@@ -71,12 +187,12 @@ def _fitting_tokenizer(catalog: Catalog, name: str) -> Tokenizer:
 
 
 def find_tokenizer(catalog: Catalog, name: str | None) -> tuple[Tokenizer | None, list[str]]:
-    """The named tokenizer, or else the manifest's if it can be had; and notes that say why there is none."""
+    """Returns the named tokenizer, or else the manifest's, or else None with a note that says why."""
     if name is not None:
-        return _fitting_tokenizer(catalog, name), []
+        return _checked_tokenizer(catalog, name), []
     try:
         if catalog.tokenizer:
-            return _fitting_tokenizer(catalog, catalog.tokenizer.name), []
+            return _checked_tokenizer(catalog, catalog.tokenizer.name), []
         reason = "The shards name no tokenizer."
     except (ConfigError, MissingExtraError) as error:
         reason = str(error)
@@ -84,7 +200,7 @@ def find_tokenizer(catalog: Catalog, name: str | None) -> tuple[Tokenizer | None
 
 
 def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | None) -> list[Stretch]:
-    """A character whose tokens lie on both sides of a cut goes with its last token."""
+    """Cuts where the loss begins or ends. A character that straddles a cut goes with its last token."""
     cuts = [0, *(np.flatnonzero(trained[1:] != trained[:-1]) + 1).tolist(), len(ids)]
     spans = [(start, end) for start, end in itertools.pairwise(cuts) if end > start]
     if tokenizer is None:
@@ -92,7 +208,7 @@ def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | N
     stretches, context, start = [], 0, 0
     for first, end in spans:
         if end < len(ids):
-            ends = range(end, max(end - _CHARACTER_TOKENS, start - 1), -1)
+            ends = range(end, max(end - _MAX_CHARACTER_TOKENS, start - 1), -1)
             end = next((at for at in ends if not tokenizer.decode(ids[start:at]).endswith("\ufffd")), end)
         if end > start:
             # Decoded after the stretch before it, because some tokenizers drop a leading space.
@@ -103,21 +219,38 @@ def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | N
     return stretches
 
 
-def _stretches(
-    ids: np.ndarray, trained: np.ndarray, pictures: list[ShownPicture], tokenizer: Tokenizer | None
+def _pictures_in(fetched: CompactBatches, piece: int, start: int) -> list[_Picture]:
+    """Returns the pictures that lie in a fetched piece, which begins at `start` in its sample."""
+    stored = fetched.file(PICTURES_FILE, piece) if PICTURES_FILE in fetched.files else None
+    if stored is None:
+        return []
+    files = {name: data for name in picture_files(fetched.files) if (data := fetched.file(name, piece))}
+    rows = checked_table(read_array(stored), list(files), 1 << 31).tolist()
+    return [
+        _Picture(number, first - start, end - start, height, width, data)
+        for number, ((first, end, height, width), data) in enumerate(
+            zip(rows, files.values(), strict=True), 1
+        )
+        if start <= first and end <= start + fetched.lengths[piece]
+    ]
+
+
+def _stretches_with_pictures(
+    ids: np.ndarray, trained: np.ndarray, pictures: list[_Picture], tokenizer: Tokenizer | None
 ) -> list[Stretch]:
     stretches, done = list[Stretch](), 0
-    for each in pictures:
-        stretches += cut_stretches(ids[done : each.start], trained[done : each.start], tokenizer)
-        has_loss, size = bool(trained[each.start : each.end].any()), each.end - each.start
-        stretches.append(PictureStretch(str(each), has_loss, each.height, each.width, size, each.file))
-        done = each.end
+    for picture in pictures:
+        stretches += cut_stretches(ids[done : picture.start], trained[done : picture.start], tokenizer)
+        has_loss, tokens = bool(trained[picture.start : picture.end].any()), picture.end - picture.start
+        size = picture.height, picture.width
+        stretches.append(PictureStretch(str(picture), has_loss, *size, tokens, picture.file))
+        done = picture.end
     return stretches + cut_stretches(ids[done:], trained[done:], tokenizer)
 
 
-def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[ShownSample]:
-    """Through the loader's own fetcher, so these are the tokens that training gets."""
-    catalog = subject.catalog
+def read_samples(target: Target, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[ShownSample]:
+    """Reads through the loader's own fetcher, so these are the tokens that training gets."""
+    catalog = target.catalog
     names = [PICTURES_FILE, *picture_files(catalog.fields)] if catalog.processor else []
     fields = {name: catalog.fields[name] for name in names}
     shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0, fields=fields)
@@ -130,12 +263,12 @@ def read_samples(subject: Subject, pieces: np.ndarray, tokenizer: Tokenizer | No
     finally:
         fetcher.close()
     samples = []
-    for at, record in enumerate(trace(subject, pieces)):
+    for at, record in enumerate(trace_pieces(target, pieces)):
         span = slice(*fetched.token_offsets[at : at + 2])
         trained = fetched.mask[span] != 0
         trained[:1] = False  # nothing predicts a sample's first token
-        stretches = _stretches(
-            fetched.tokens[span], trained, pictures_of(fetched, at, record.start), tokenizer
+        stretches = _stretches_with_pictures(
+            fetched.tokens[span], trained, _pictures_in(fetched, at, record.start), tokenizer
         )
         samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

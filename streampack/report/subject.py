@@ -1,12 +1,16 @@
-"""What is being inspected: a config or a bare dataset, opened even where a loader would refuse it."""
+"""What is inspected: a config or bare shards, and perhaps a state. It opens even what a loader refuses."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from streampack.batch.compact import BatchShape
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.opening import open_sources
@@ -18,33 +22,69 @@ from streampack.formats.tar.names import is_shard_name
 from streampack.formats.tokens.names import data_behind
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
-from streampack.loader.feed.state import shards_named_by
+from streampack.loader.feed.state import STATE_FILE, read_state, shards_named_by
+from streampack.plan.changes import carried_over
 from streampack.plan.cursor import Cursor
 from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
 from streampack.plan.phases import asked_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.planner import Planner
+from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
-from streampack.report.notes import noting
-from streampack.report.resuming import Checkpoint, go_on_from, load_state
 from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"
 _RAW_ENDINGS = (".jsonl", ".parquet", ".csv", ".tsv", ".txt")
+_MAX_STATE_BYTES = 64 << 20
+_STATE_FIX = (
+    f"Name a file with `json.dumps(loader.state_dict())`, or a checkpoint folder with a {STATE_FILE}."
+)
+
+
+@contextlib.contextmanager
+def warnings_as_notes(notes: list[str]) -> Iterator[None]:
+    """Adds each different `UserWarning` to the notes, instead of printing it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        if warning.category is not UserWarning:
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        elif str(warning.message) not in notes:
+            notes.append(str(warning.message))
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class ConsumedSource:
+    name: str
+    tokens: int
+    passes: float
+    retired: bool  # it has left the config
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A loader's saved state, from which a report counts."""
+
+    file: str
+    epoch: int
+    position: int  # the packs of that epoch that have been consumed
+    changes: list[str]
+    sources: list[ConsumedSource]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
     name: str
     config: Config  # with a policy in place of an `overlong: error` that would refuse the data
     table: PieceTable  # at the narrowest width
-    deal: RankLayout
+    layout: RankLayout
     width: int | None  # the narrowest
-    policy: str  # the user's own `packing.overlong`
+    overlong_policy: str  # the user's own `packing.overlong`
     stream: MixedStream | None  # None without a width, and for data that cannot be packed
-    refusal: str | None  # of over-long samples
+    overlong_refusal: str | None  # what a loader would say of over-long samples
     problems: list[str]  # why else a loader would not start
     warnings: list[str]  # that a loader would give
     checkpoint: Checkpoint | None = None
@@ -54,13 +94,13 @@ class Subject:
         return self.table.catalog
 
     @property
-    def longest_fitting(self) -> int | None:
-        """None if a sample's length does not tell whether it fits, as for a group that shares its prefix."""
+    def max_fitting_length(self) -> int | None:
+        """The longest sample that fits. None if its length does not tell, as where groups share a prefix."""
         return None if self.config.packing.share_prefix and self.catalog.has_groups else self.width
 
     @property
     def start(self) -> Cursor:
-        """Where steps count from."""
+        """The place that steps count from."""
         return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)
 
     def require_stream(self, option: str) -> MixedStream:
@@ -78,111 +118,152 @@ class Subject:
         return folder + "/" if folder and not folder.endswith(":/") else ""
 
     def shard_name(self, shard: int) -> str:
-        """Without the folder that all shards lie in."""
+        """Returns a shard's name without the folder that all shards lie in."""
         return self.catalog.shards[shard].name.removeprefix(self._common_folder)
 
 
-def _is_config(target: str) -> bool:
-    if is_local(target) and os.path.exists(path := absolute(target)):
-        name = os.path.basename(path)
-        return os.path.isfile(path) and not is_shard_name(name) and not data_behind(name)
-    return redact(target).lower().endswith((".yaml", ".yml", ".json"))
+def _is_config(path: str) -> bool:
+    if is_local(path) and os.path.exists(file := absolute(path)):
+        name = os.path.basename(file)
+        return os.path.isfile(file) and not is_shard_name(name) and not data_behind(name)
+    return redact(path).lower().endswith((".yaml", ".yml", ".json"))
 
 
-def _read_settings(target: ConfigLike, overrides: list[str]) -> tuple[Config, bool]:
-    """The config, and whether the user has given it a width."""
-    if not isinstance(target, str):
-        return load_config(target, overrides), True
-    if split(target)[1] == MANIFEST_NAME:
-        raise ConfigError(f"{redact(target)} is a dataset's manifest. Name the folder that holds it.")
-    is_raw = redact(target).lower().endswith(_RAW_ENDINGS) and not os.path.isdir(target)
+def _config_for_path(path: str, overrides: list[str]) -> tuple[Config, bool]:
+    """Returns the config, and whether the user has given it a width."""
+    if split(path)[1] == MANIFEST_NAME:
+        raise ConfigError(f"{redact(path)} is a dataset's manifest. Name the folder that holds it.")
+    is_raw = redact(path).lower().endswith(_RAW_ENDINGS) and not os.path.isdir(path)
     if is_raw and not any(override.lstrip("+ ").startswith("prepare") for override in overrides):
         raise ConfigError(
-            f"{redact(target)} is no config or shard. Run `streampack write` on it first, or add "
+            f"{redact(path)} is no config or shard. Run `streampack write` on it first, or add "
             "prepare.tokenizer=NAME."
         )
-    if is_raw or not _is_config(target):
+    if is_raw or not _is_config(path):
         keys = [override.partition("=")[0].strip().lstrip("+") for override in overrides]
         if _WIDTH_KEY not in keys and any(key.startswith("packing") for key in keys):
             raise ConfigError("Settings under packing need a pack width. Add one, as in --width 4096.")
-        base = {"data": {"sources": target}, "packing": {"max_input_seq_length": MAX_WIDTH}}
+        base = {"data": {"sources": path}, "packing": {"max_input_seq_length": MAX_WIDTH}}
         return load_config(base, overrides), _WIDTH_KEY in keys
-    if not is_local(target):
-        raise ConfigError(f"{redact(target)} is a URL, and a config is a local file. Download it first.")
-    config = load_config(target.removeprefix("file://"), overrides)
+    if not is_local(path):
+        raise ConfigError(f"{redact(path)} is a URL, and a config is a local file. Download it first.")
+    config = load_config(path.removeprefix("file://"), overrides)
     if not config.data.sources:
         raise ConfigError(
-            f"{target} names only data workers, and inspecting needs the indexes. Add data.sources=DIR."
+            f"{path} names only data workers, and inspecting needs the indexes. Add data.sources=DIR."
         )
     return config, True
 
 
 def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
-    """A loader counts all over-long samples before it refuses them. Here the first one is enough."""
+    """Returns a loader's refusal of over-long samples. A loader counts them all, but here one is enough."""
     may_have_one = catalog.has_groups or catalog.totals.max_length > min(config.widths)
     if config.packing.overlong != "error" or not may_have_one:
         return None
     widest, names = PieceTable(catalog, config), [source.name for source in catalog.sources]
     for phase, width in enumerate(config.widths):
-        table, asked = widest.at(width), asked_of(config, names, phase)
-        read = (
-            at for number, source in enumerate(catalog.sources) if any(asked[number]) for at in source.shards
-        )
-        if any(table.overlong_in([shard]).samples for shard in read):
+        table, demands = widest.at(width), asked_of(config, names, phase)
+        used = (source for source, demand in zip(catalog.sources, demands, strict=True) if any(demand))
+        if any(table.overlong_in([shard]).samples for source in used for shard in source.shards):
             return str(refuse_overlong(table.config, "Some samples are"))
     return None
 
 
-def _open(name: str, config: Config, catalog: Catalog, deal: RankLayout, has_width: bool) -> Subject:
-    policy, stream, problems, warnings = config.packing.overlong, None, list[str](), list[str]()
-    with noting(warnings):
+def _plan(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_width: bool) -> Target:
+    """Goes as far as a loader would at start-up, and keeps what would stop it or make it warn."""
+    policy, stream, problems, notes = config.packing.overlong, None, list[str](), list[str]()
+    with warnings_as_notes(notes):
         if refusal := _overlong_refusal(config, catalog) if has_width else None:
             config = config.with_packing(overlong="truncate" if catalog.has_groups else "split")
         try:
             if has_width:
                 stream = MixedStream(Planner(config, catalog))
-                Schedule(stream, deal, micro_batch_spec(config))
+                Schedule(stream, layout, micro_batch_spec(config))
         except (ConfigError, ShardError) as error:
             problems.append(str(error))
         table = (stream.plan.pieces if stream else PieceTable(catalog, config)).at(min(config.widths))
-    try:
-        if not has_width:
+    if not has_width:
+        try:
             catalog.require_tokens(table.selection.is_left_out)
-    except ShardError as error:
-        problems.append(str(error))
+        except ShardError as error:
+            problems.append(str(error))
     width = table.width if has_width else None
-    return Subject(name, config, table, deal, width, policy, stream, refusal, problems, warnings)
+    return Target(name, config, table, layout, width, policy, stream, refusal, problems, notes)
 
 
-def _resumed(subject: Subject, config: Config, file: str, state: Any) -> Subject:
-    stream = subject.require_stream("--state")
-    if kept := shards_named_by(state, DataFacts.of(stream.plan), subject.catalog.prepared):
-        subject = _open(subject.name, config, open_sources(config, kept=kept), subject.deal, True)
-        stream = subject.require_stream("--state")
-    shape = Schedule(stream, subject.deal, MicroBatchSpec()).shape
-    with noting(subject.warnings):
-        stream, checkpoint = go_on_from(stream, shape, file, state)
-    return dataclasses.replace(subject, stream=stream, checkpoint=checkpoint)
+def _load_state(path: Path) -> tuple[str, Any]:
+    """Returns the file that a path means, and its JSON."""
+    file = path / STATE_FILE if path.is_dir() else path
+    try:
+        with file.open("rb") as opened:
+            return str(file), json.loads(opened.read(_MAX_STATE_BYTES))
+    except OSError as error:
+        raise StateError(f"Cannot read the state {file}: {error.strerror}. {_STATE_FIX}") from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise StateError(f"{file} is not JSON: {place}. {_STATE_FIX}") from None
+    except (ValueError, RecursionError):
+        raise StateError(f"{file} is not JSON. {_STATE_FIX}") from None
+
+
+@dataclasses.dataclass
+class _PlannerAsFeed:
+    """As much of a loader's feed as `read_state` asks for."""
+
+    planner: Planner
+    facts: DataFacts
+    shape: BatchShape
+
+    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
+        return carried_over(self.planner, run)
+
+
+def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
+    """Returns the target as a loader has it after `load_state_dict(state, allow_changes=True)`."""
+    stream = target.require_stream("--state")
+    if kept := shards_named_by(state, DataFacts.of(stream.plan), target.catalog.prepared):
+        target = _plan(target.name, config, open_sources(config, kept=kept), target.layout, has_width=True)
+        stream = target.require_stream("--state")
+    shape = Schedule(stream, target.layout, MicroBatchSpec()).shape
+    with warnings_as_notes(target.warnings):
+        feed = _PlannerAsFeed(stream.plan, DataFacts.of(stream.plan), shape)
+        cursor, run, changes = read_state(state, target.config, feed, allow_changes=True)
+        stream = MixedStream(stream.plan, run)
+        consumed = stream.saved_at(cursor)
+    sources = [
+        ConsumedSource(name, source.tokens, source.passes, name in consumed.retired)
+        for name, source in (consumed.sources | consumed.retired).items()
+    ]
+    return dataclasses.replace(
+        target,
+        table=stream.plan.pieces.at(target.table.width),  # a state may group the paths into other sources
+        stream=stream,
+        checkpoint=Checkpoint(file, *cursor, changes, sources),
+    )
 
 
 def open_subject(
-    target: ConfigLike,
+    config_or_path: ConfigLike,
     overrides: Sequence[str] = (),
     width: int | None = None,
     world_size: int = 1,
     state: Path | None = None,
-) -> Subject:
+) -> Target:
     """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
-    if not target:
+    if not config_or_path:
         raise ConfigError("Name a config file or a folder of shards.")
-    config, has_width = _read_settings(target, [*overrides, *([f"{_WIDTH_KEY}={width}"] if width else [])])
+    width_override = [f"{_WIDTH_KEY}={width}"] if width else []
+    if isinstance(config_or_path, str):
+        name = redact(config_or_path)
+        config, has_width = _config_for_path(config_or_path, [*overrides, *width_override])
+    else:
+        name, config, has_width = "config", load_config(config_or_path, [*overrides, *width_override]), True
     check_packer(config)
-    deal, saved = RankLayout.of(config, 0, world_size), state and load_state(state)
-    name = redact(target) if isinstance(target, str) else "config"
-    subject = _open(name, config, open_sources(config), deal, has_width)
+    layout, saved = RankLayout.of(config, 0, world_size), state and _load_state(state)
+    target = _plan(name, config, open_sources(config), layout, has_width)
     if not saved:
-        return subject
+        return target
     try:
-        return _resumed(subject, config, *saved)
+        return _resume(target, config, *saved)
     except StateError as error:
         raise StateError(f"{saved[0]}: {error}") from None

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from streampack.report import tables, wording
+from streampack.report import sections
 from streampack.report.dataset import Dataset
 from streampack.report.report import Report
 from streampack.report.samples import ShownSample
 
-_BAR = 40
+_BAR_WIDTH = 40
 
 
 class Line(NamedTuple):
@@ -21,7 +21,7 @@ def _title(text: str) -> Iterator[Line]:
     yield from (Line(), Line(text, "bold"))
 
 
-def _facts(facts: Iterable[tuple[str, str]]) -> Iterator[Line]:
+def _facts(facts: Iterable[sections.Fact]) -> Iterator[Line]:
     return (Line(f"  {label:<13}{text}") for label, text in facts)
 
 
@@ -39,8 +39,8 @@ def _histogram(dataset: Dataset, width: int | None) -> Iterator[Line]:
         [
             f"{bar.shortest:,} to {bar.longest:,}",
             f"{bar.samples:,}",
-            wording.percent(bar.samples, dataset.samples),
-            "#" * -(-_BAR * bar.samples // tallest)
+            sections.percent(bar.samples, dataset.samples),
+            "#" * -(-_BAR_WIDTH * bar.samples // tallest)
             + (" over-long" if width and bar.shortest > width else ""),
         ]
         for bar in bars
@@ -50,7 +50,7 @@ def _histogram(dataset: Dataset, width: int | None) -> Iterator[Line]:
 
 def _sample(sample: ShownSample) -> Iterator[Line]:
     """Every line starts with a margin, so no text can pass for a mark."""
-    yield from _title(wording.sample_title(sample))
+    yield from _title(sections.sample_title(sample))
     for stretch in sample.stretches:
         margin, style = ("loss |", "green") if stretch.trained else ("     |", "")
         # A last newline stays on its line, where it is spelt out: it may or may not be trained.
@@ -58,37 +58,37 @@ def _sample(sample: ShownSample) -> Iterator[Line]:
             yield Line(f"  {margin} {line}", style)
 
 
-def _tables(found: Iterable[tables.Table]) -> Iterator[Line]:
-    for table in found:
+def _tables(tables: Iterable[sections.Table]) -> Iterator[Line]:
+    for table in tables:
         yield from _title(table.title)
         if table.caption:
             yield Line(f"  {table.caption}")
         yield from _columns([table.header, *table.rows], table.align)
 
 
-def _sections(report: Report) -> Iterator[Line]:
-    subject = report.subject
-    if subject.checkpoint:
+def _lines(report: Report) -> Iterator[Line]:
+    target = report.target
+    if target.checkpoint:
         yield from _title("State")
-        yield from _facts(wording.state_facts(subject.checkpoint))
-    yield from _tables(tables.state_tables(report))
+        yield from _facts(sections.state_facts(target.checkpoint))
+    yield from _tables(sections.state_tables(report))
     if report.dataset:
-        yield from _title(subject.name)
-        yield from _facts(wording.dataset_facts(subject, report.dataset))
+        yield from _title(target.name)
+        yield from _facts(sections.dataset_facts(target, report.dataset))
         if report.dataset.samples:
             yield from _title("Lengths")
-            yield from _histogram(report.dataset, subject.longest_fitting)
+            yield from _histogram(report.dataset, target.max_fitting_length)
     if report.epoch:
-        yield from _title(wording.epoch_title(report.epoch))
-        yield from _facts(wording.epoch_facts(subject, report.epoch))
-    if report.run and wording.is_eventful(report.run):
+        yield from _title(sections.epoch_title(report.epoch))
+        yield from _facts(sections.epoch_facts(target, report.epoch))
+    if report.run and report.run.has_schedule:
         yield from _title("Run")
-        yield from _facts(wording.run_facts(subject, report.run))
-    yield from _tables(tables.run_tables(report))
+        yield from _facts(sections.run_facts(target, report.run))
+    yield from _tables(sections.run_tables(report))
     if report.mix:
         yield from _title("The mix of a step")
-        yield from _facts(wording.mix_facts(report.mix, len(subject.catalog.shards)))
-    yield from _tables([*tables.mix_tables(report), *tables.other_tables(report)])
+        yield from _facts(sections.mix_facts(report.mix, len(target.catalog.shards)))
+    yield from _tables([*sections.mix_tables(report), *sections.other_tables(report)])
     for sample in report.samples:
         yield from _sample(sample)
     for note in report.notes:
@@ -96,5 +96,5 @@ def _sections(report: Report) -> Iterator[Line]:
 
 
 def render_text(report: Report) -> list[Line]:
-    """A newline in a name or a key is spelt out, so that it starts no line of its own."""
-    return [Line(text.replace("\n", "\\n"), style) for text, style in _sections(report)][1:]
+    """Returns the report's lines. A newline in a name or a key is spelt out, so that it starts none."""
+    return [Line(text.replace("\n", "\\n"), style) for text, style in _lines(report)][1:]

@@ -54,8 +54,8 @@ def test_samples_that_energon_excludes_are_not_counted(tmp_path):
 
 
 def test_an_estimate_weighs_shards_by_size_and_misses_no_rare_overlong_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset_module, "_EXACT_SHARDS", 16)
-    monkeypatch.setattr(dataset_module, "_PICKS", 16)
+    monkeypatch.setattr(dataset_module, "MAX_EXACT_SHARDS", 16)
+    monkeypatch.setattr(dataset_module, "SAMPLED_SHARDS", 16)
     shards = [[10] * 60] * 10 + [[50] * 4] * 50 + [[500]]
     write_dataset(tmp_path, [make_samples(lengths, f"{at}-") for at, lengths in enumerate(shards)])
     found = describe(tmp_path, 64)

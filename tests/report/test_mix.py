@@ -16,9 +16,9 @@ def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
     sources = [{"path": str(corpus[0][name]), "weight": own} for name, own in {"web": 3, "math": 1}.items()]
     sections = {"packing": {"overlong": "split"}, "loader": {"batch_size": 30, "tail": "drop"}}
     config = make_config(sources, 32, **sections)
-    loader, subject, shares, largest = PackedLoader(config), open_subject(config), [], []
+    loader, target, shares, largest = PackedLoader(config), open_subject(config), [], []
     for number, batch in enumerate(loader):
-        step, by_source, by_sample = describe_step(subject, number, None)[0], Counter(), Counter()
+        step, by_source, by_sample = describe_step(target, number, None)[0], Counter(), Counter()
         assert [record.id for record in step.records] == batch.sample_ids
         assert [own.source_name for own in step.records] == [
             loader.source_names[at] for at in batch.source_ids
@@ -38,9 +38,9 @@ def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
 
 
 def test_a_steps_weights_follow_the_phases(weighted):
-    subject = open_subject(
+    target = open_subject(
         config_of(weighted(web=1, code=1, math=0), loader={"batch_size": 40}, phases=PHASES)
     )
-    first, across = (describe_step(subject, number, None)[0].mix.sources for number in (0, 1))
+    first, across = (describe_step(target, number, None)[0].mix.sources for number in (0, 1))
     assert [own.weight for own in first] == [1, 0, 0] and all(own.weight > 0.1 for own in across)
     assert [own.share for own in across] == pytest.approx([own.weight for own in across], abs=0.04)

@@ -20,9 +20,9 @@ def checkpoint(config, steps, folder):
     return state
 
 
-def assert_traces(loader, subject, steps):
+def assert_traces(loader, target, steps):
     for number, batch in enumerate(itertools.islice(endlessly(loader), steps)):
-        assert [record.id for record in describe_step(subject, number, None)[0].records] == batch.sample_ids
+        assert [record.id for record in describe_step(target, number, None)[0].records] == batch.sample_ids
 
 
 def test_a_changed_run_is_traced_from_its_state(weighted, tmp_path, capsys):
@@ -34,10 +34,10 @@ def test_a_changed_run_is_traced_from_its_state(weighted, tmp_path, capsys):
     assert (report.epoch.first_pack, report.epoch.steps) == (120, loader.count_steps_left())
     assert report.run.steps == loader.count_run_steps(left=True)
     found = {
-        own.name: (own.tokens, own.passes) for own in report.subject.checkpoint.sources if not own.retired
+        own.name: (own.tokens, own.passes) for own in report.target.checkpoint.sources if not own.retired
     }
     assert found == {name: (own.tokens, own.passes) for name, own in loader.stats.consumed.items()}
-    assert_traces(loader, report.subject, report.epoch.steps + 3)
+    assert_traces(loader, report.target, report.epoch.steps + 3)
     output = run_on(config, tmp_path, capsys, "--state", tmp_path, "--step", 0)
     for text in ("source math is new", "web's weight is 1.0 in the state and 2.0 now", "not in the config"):
         assert text in output
@@ -48,9 +48,9 @@ def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path):
     config = make_config(str(corpus[0]["math"]), loader={"batch_size": 4})
     loader = PackedLoader(config)
     loader.load_state_dict(checkpoint(config, 7, tmp_path))
-    subject = open_subject(config, state=tmp_path / "streampack_state.json")
-    assert (subject.checkpoint.epoch, subject.checkpoint.changes) == (1, [])
-    assert_traces(loader, subject, 8)
+    target = open_subject(config, state=tmp_path / "streampack_state.json")
+    assert (target.checkpoint.epoch, target.checkpoint.changes) == (1, [])
+    assert_traces(loader, target, 8)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 
 from streampack import PackedLoader, load_config
 from streampack.plan import source as source_module
-from streampack.report import course, specimens
+from streampack.report import sampling
+from streampack.report.run import describe_run
 from streampack.report.subject import open_subject
-from streampack.report.surveys import Surveyor
 from tests.plan.support import config_of, pieces_of, write_source
 from tests.report.support import PHASES, report_of, run_on
 from tests.support import endlessly, random_lengths
@@ -38,8 +38,10 @@ def config_for(corpus, name, **loader):
 
 
 def run_of(config):
-    subject = open_subject(config)
-    return Surveyor(subject.stream, subject.start).run(subject.deal)
+    target = open_subject(config)
+    return describe_run(
+        target.stream, target.layout, sampling.SegmentSampler(target.stream.plan), target.start
+    )
 
 
 @pytest.mark.parametrize("epoch", [0, 2])
@@ -95,7 +97,7 @@ def test_a_short_runs_steps_and_sources_are_the_loaders(corpus, name, mode):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_forecast_is_near_the_run_that_is_walked(corpus, monkeypatch, name):
     walked = run_of(config := config_for(corpus, name))
-    monkeypatch.setattr(course, "_WORTH_WALKING", 0)
+    monkeypatch.setattr(sampling, "MAX_EXACT_PIECES", 0)
     told = run_of(config)
     assert told.estimated and not walked.estimated
     assert (told.has_an_end, told.epochs) == (walked.has_an_end, pytest.approx(walked.epochs, rel=0.03))
@@ -105,11 +107,6 @@ def test_a_forecast_is_near_the_run_that_is_walked(corpus, monkeypatch, name):
     for ours, real in zip(told.sources, walked.sources, strict=True):
         assert ours.tokens == pytest.approx(real.tokens, rel=0.03, abs=128)
         assert ours.last_step == (real.last_step and pytest.approx(real.last_step, rel=0.05, abs=1))
-
-
-def test_a_forecast_from_the_very_end_of_a_last_pass_ends(corpus):
-    stream = open_subject(config_of({"math": (corpus[0]["math"], {"weight": 1, "max_passes": 1})})).stream
-    assert list(course.forecast(stream.plan, stream.progress_at(stream.end()))) == []
 
 
 def test_a_run_of_a_billion_epochs_is_forecast_and_says_so(weighted, tmp_path, capsys):
@@ -127,8 +124,8 @@ def test_an_epoch_that_is_estimated_from_some_segments_is_near_the_real_one(corp
     monkeypatch.setattr(source_module, "_SEGMENT_POSITIONS", (20, 20))
     config = config_of({"web": (corpus[0]["web"], {"passes": 3}), "code": corpus[0]["code"]}, lanes=lanes)
     real = report_of(config).epoch
-    monkeypatch.setattr(course, "_WORTH_WALKING", 0)
-    monkeypatch.setattr(specimens, "_PIECES", 200)
+    monkeypatch.setattr(sampling, "MAX_EXACT_PIECES", 0)
+    monkeypatch.setattr(sampling, "MAX_SAMPLED_PIECES", 200)
     report = report_of(config)
     assert report.epoch.estimated and report.epoch.segments_packed < 16 < report.epoch.segments
     assert report.epoch.sources == real.sources and report.mix.are_first

@@ -100,7 +100,7 @@ def test_only_selected_groups_are_counted(tmp_path):
 
 
 def test_a_large_selection_is_judged_by_some_shards_of_each_source(tmp_path, monkeypatch):
-    for name, value in {"_EXACT_SHARDS": 8, "_PICKS": 8, "_FEWEST_PICKS": 4}.items():
+    for name, value in {"MAX_EXACT_SHARDS": 8, "SAMPLED_SHARDS": 8, "MIN_SAMPLED_SHARDS": 4}.items():
         monkeypatch.setattr(dataset_module, name, value)
     write_source(tmp_path, np.full(200, 5), per_shard=10)
     sources = {name: (tmp_path, {"where": f"score < {n}"}) for name, n in {"few": 2, "most": 9}.items()}
