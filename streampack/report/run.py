@@ -14,7 +14,7 @@ from streampack.plan.forecast import (
     run_has_end,
     until_run_end,
 )
-from streampack.plan.phases import asked_of
+from streampack.plan.phases import amounts_of
 from streampack.plan.planner import Planner
 from streampack.plan.saved import passes_of
 from streampack.plan.steps import RankLayout, count_steps_between
@@ -96,16 +96,18 @@ def _step_ranges(intervals: list[RunInterval], layout: RankLayout) -> Iterator[t
 
 def _describe_phases(planner: Planner, first_steps: dict[int, int], run_steps: int) -> Iterator[RunPhase]:
     for number, phase in enumerate(planner.phases):
-        demands = dict(zip(planner.names, asked_of(planner.config, planner.names, number), strict=True))
-        total_weight = sum(weight or 0 for weight, _ in demands.values())
+        amounts = dict(
+            zip(planner.names, amounts_of(planner.config, planner.catalog.sources, number), strict=True)
+        )
+        total_weight = sum(weight or 0 for weight, _ in amounts.values())
         first = first_steps.get(number)
         stop = min((step for later, step in first_steps.items() if later > number), default=run_steps)
         yield RunPhase(
             number=number,
             tokens=phase.tokens,
             width=phase.width,
-            weights={name: weight / total_weight for name, (weight, _) in demands.items() if weight},
-            passes={name: passes for name, (_, passes) in demands.items() if passes},
+            weights={name: weight / total_weight for name, (weight, _) in amounts.items() if weight},
+            passes={name: passes for name, (_, passes) in amounts.items() if passes},
             first_step=first,
             steps=0 if first is None else stop - first,
         )
@@ -137,13 +139,13 @@ def describe_run(stream: MixedStream, layout: RankLayout, sampler: SegmentSample
     steps, exhausted = last_step + 1 if steps is None else steps, exhausted_sources(planner, end)
     sources = [
         RunSource(
-            name=name,
+            name=source.name,
             tokens=end.sources[number].tokens,
             passes=passes_of(planner, end, number),
-            max_passes=source.max_passes,
+            max_passes=source.config.max_passes,
             last_step=source_last_steps.get(number) if number in exhausted else None,
         )
-        for number, (name, source) in enumerate(zip(planner.names, planner.config.data.sources, strict=True))
+        for number, source in enumerate(planner.catalog.sources)
     ]
     return Run(
         estimated=estimated,

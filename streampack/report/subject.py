@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from streampack.batch.compact import BatchShape
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.opening import open_sources
+from streampack.catalog.prepared import Lease
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError, StateError
@@ -22,12 +22,13 @@ from streampack.formats.tar.names import is_shard_name
 from streampack.formats.tokens.names import data_behind
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
-from streampack.loader.feed.state import STATE_FILE, read_state, shards_named_by
+from streampack.loader.feed.state import STATE_FILE, restore
 from streampack.plan.changes import carried_over
 from streampack.plan.cursor import Cursor
+from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
-from streampack.plan.phases import asked_of
+from streampack.plan.phases import amounts_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
@@ -160,10 +161,10 @@ def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
     may_have_one = catalog.has_groups or catalog.totals.max_length > min(config.widths)
     if config.packing.overlong != "error" or not may_have_one:
         return None
-    widest, names = PieceTable(catalog, config), [source.name for source in catalog.sources]
+    widest = PieceTable(catalog, config)
     for phase, width in enumerate(config.widths):
-        table, demands = widest.at(width), asked_of(config, names, phase)
-        used = (source for source, demand in zip(catalog.sources, demands, strict=True) if any(demand))
+        table, amounts = widest.at(width), amounts_of(config, catalog.sources, phase)
+        used = (source for source, amount in zip(catalog.sources, amounts, strict=True) if any(amount))
         if any(table.overlong_in([shard]).samples for source in used for shard in source.shards):
             return str(refuse_overlong(table.config, "Some samples are"))
     return None
@@ -206,38 +207,41 @@ def _load_state(path: Path) -> tuple[str, Any]:
         raise StateError(f"{file} is not JSON. {_STATE_FIX}") from None
 
 
-@dataclasses.dataclass
-class _PlannerAsFeed:
-    """As much of a loader's feed as `read_state` asks for."""
+class _TargetAsFeed:
+    """As much of a loader's feed as restoring a state takes."""
 
-    planner: Planner
-    facts: DataFacts
-    shape: BatchShape
+    def __init__(self, target: Target) -> None:
+        stream = target.require_stream("--state")
+        self.target, self.planner, self.facts = target, stream.plan, DataFacts.of(stream.plan)
+        self.shape = Schedule(stream, target.layout, MicroBatchSpec()).shape
 
-    def carry_over(self, run: SavedRun) -> tuple[SavedRun, list[str]]:
-        return carried_over(self.planner, run)
+    def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
+        return carried_over(self.planner, convert(self.planner, run) if isinstance(run, PlanOneRun) else run)
 
 
 def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
     """Returns the target as a loader has it after `load_state_dict(state, allow_changes=True)`."""
-    stream = target.require_stream("--state")
-    if kept := shards_named_by(state, DataFacts.of(stream.plan), target.catalog.prepared):
-        target = _plan(target.name, config, open_sources(config, kept=kept), target.layout, has_width=True)
-        stream = target.require_stream("--state")
-    shape = Schedule(stream, target.layout, MicroBatchSpec()).shape
-    with warnings_as_notes(target.warnings):
-        feed = _PlannerAsFeed(stream.plan, DataFacts.of(stream.plan), shape)
-        cursor, run, changes = read_state(state, target.config, feed, allow_changes=True)
-        stream = MixedStream(stream.plan, run)
+
+    def reopen(kept: list[Lease]) -> _TargetAsFeed:
+        catalog = open_sources(config, kept=kept)
+        return _TargetAsFeed(_plan(target.name, config, catalog, target.layout, has_width=True))
+
+    notes = list[str]()
+    with warnings_as_notes(notes):
+        feed, (cursor, run, changes) = restore(
+            state, target.config, _TargetAsFeed(target), target.catalog.prepared, reopen, allow_changes=True
+        )
+        stream = MixedStream(feed.planner, run)
         consumed = stream.saved_at(cursor)
     sources = [
         ConsumedSource(name, source.tokens, source.passes, name in consumed.retired)
         for name, source in (consumed.sources | consumed.retired).items()
     ]
     return dataclasses.replace(
-        target,
+        feed.target,
         table=stream.plan.pieces.at(target.table.width),  # a state may group the paths into other sources
         stream=stream,
+        warnings=list(dict.fromkeys(feed.target.warnings + notes)),
         checkpoint=Checkpoint(file, *cursor, changes, sources),
     )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,10 @@ from streampack.report.step import describe_step
 from streampack.report.subject import open_subject
 from tests.plan.support import config_of
 from tests.report.support import report_of, run_on
+from tests.stored.record_resume import lay_out
 from tests.support import endlessly, make_config
+
+STORED = Path(__file__).parents[1] / "stored/resume"
 
 
 def checkpoint(config, steps, folder):
@@ -51,6 +55,30 @@ def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path):
     target = open_subject(config, state=tmp_path / "streampack_state.json")
     assert (target.checkpoint.epoch, target.checkpoint.changes) == (1, [])
     assert_traces(loader, target, 8)
+
+
+@pytest.fixture(scope="module")
+def stored_data(tmp_path_factory):
+    return lay_out(STORED / "data", tmp_path_factory.mktemp("resume") / "data")
+
+
+@pytest.mark.parametrize("name", ["folder.default", "blend-lanes.default", "folders.plan2"])
+def test_a_state_of_an_earlier_release_is_followed_as_a_loader_follows_it(
+    stored_data, tmp_path, monkeypatch, capsys, name
+):
+    case = json.loads((STORED / f"cases/{name}.json").read_text())
+    monkeypatch.chdir(stored_data)
+    (file := tmp_path / "state.json").write_text(json.dumps(case["state"]))
+    loader = PackedLoader(case["config"])
+    loader.load_state_dict(case["state"])
+    report = report_of(case["config"], state=file)
+    assert [source.name for source in report.dataset.sources] == list(loader.source_names)
+    assert [source.name for source in report.run.sources] == list(loader.source_names)
+    assert report.epoch.steps == loader.count_steps_left()
+    assert_traces(loader, report.target, 3)
+    assert "step 0 is the next" in run_on(
+        case["config"], tmp_path, capsys, "--state", file, "--show", 1, "--html", tmp_path / "report.html"
+    )
 
 
 @pytest.mark.parametrize(
