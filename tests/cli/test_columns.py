@@ -214,3 +214,11 @@ def test_overwriting_removes_every_old_sidecar_and_none_is_taken_for_an_input(ru
     assert column_in("copy", "lang") == ["en", "de", None, "en"]
     code, output = run("write in.jsonl --out out --tokenizer bytes --overwrite --index-columns n,lang")
     assert code == 0 and "columns  lang (text), n (numbers)\n" in output and len(files_of("out", "*")) == 4
+
+
+def test_a_file_of_columns_may_have_another_encoding(run):
+    Path("scores.csv").write_bytes(f"key,name\n{KEYS[0]},café\n".encode("cp1252"))
+    code, output = run("index out --columns-from scores.csv")
+    assert code == 1 and "--encoding" in output
+    assert run("index out --columns-from scores.csv --encoding cp1252")[0] == 0
+    assert column_in("out", "name") == ["café", None, None, None]

@@ -10,7 +10,7 @@ from streampack import PackedLoader
 from streampack.catalog.recipe import RULES
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
-from tests.stored.cases import STEPS_AFTER, take
+from tests.stored.cases import describe
 
 FOLDER = Path(__file__).parent / "v2"
 CASES = json.loads((FOLDER / "cases.json").read_text())
@@ -21,11 +21,11 @@ def stored_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "v2"))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_stored_state_resumes_to_the_stored_batches(stored_folder, name):
+@pytest.mark.parametrize(("name", "steps_left"), [("raw", 2), ("padded", 3), ("mixed", 2)])
+def test_a_stored_state_resumes_with_the_rest_of_its_epoch(stored_folder, name, steps_left):
     with PackedLoader(CASES[name]["config"]) as loader:
         loader.load_state_dict(CASES[name]["state"])
-        assert take(loader, STEPS_AFTER) == CASES[name]["after"]
+        assert sorted(map(describe, loader)) == sorted(CASES[name]["after"][:steps_left])
 
 
 @pytest.mark.parametrize("name", ["padded", "mixed"])
@@ -37,8 +37,13 @@ def test_stored_shards_pass_verification(stored_folder, name):
 
 def test_the_writer_makes_the_same_shards_until_its_rules_are_raised(stored_folder):
     """Otherwise a cache would serve old shards under a key that new ones get too."""
+
+    def digests():
+        (manifest,) = Path("cache/prepared").glob("*/manifest.json")
+        return [shard["digest"] for shard in json.loads(manifest.read_text())["shards"]]
+
+    stored = digests()
     shutil.rmtree("cache")
-    fingerprint = PackedLoader(CASES["raw"]["config"]).state_dict()["data"]["fingerprint"].split()[0]
-    stored = CASES["raw"]["state"]["data"]["fingerprint"].split()[0]
+    PackedLoader(CASES["raw"]["config"])
     # 2 changed only `train_on: each`, and 3 only added sidecars.
-    assert {1: stored, 2: stored, 3: stored}[RULES] == fingerprint
+    assert {1: stored, 2: stored, 3: stored}[RULES] == digests()

@@ -124,7 +124,7 @@ def test_every_spelling_gives_the_same_batches(tmp_path):
         loader = loader_of(folder / path)
         assert run_epoch(loader) == expected
         assert loader.peek().sample_ids[0].startswith("a/a.bin@0#")
-    assert run_epoch(loader_of({"path": tmp_path / "*", "name": "a"})) == expected
+    assert run_epoch(loader_of(tmp_path / "*")) == expected
 
 
 @pytest.mark.parametrize("sections", [{}, {"prepare": {}}])
