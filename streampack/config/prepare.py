@@ -1,7 +1,6 @@
 """The writer's options. A `prepare` section, `streampack write` and `ShardWriter` take them from here."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -10,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from streampack.config.refusals import why_refused
 from streampack.config.section import Section
-from streampack.errors import ConfigError, Message, Option
+from streampack.errors import ConfigError, Option
 
 MAX_SHARD_SAMPLES = 10_000_000
 PICTURE_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
@@ -24,30 +23,6 @@ class Metavar:
     """What the command's help shows in the place of an option's value."""
 
     text: str
-
-
-def as_settings(message: str) -> str:
-    """A message about flags of `streampack write`, for someone who has written a `prepare` section."""
-    if isinstance(message, Message):
-        return message
-
-    def setting(match: re.Match[str]) -> str:
-        name, value = names[match[1]], match[2] or ""
-        if PrepareConfig.model_fields[name].annotation is bool:
-            return f"prepare.{name}: true {value}".rstrip()
-        if name in ("columns", "template_variables", "picture_settings", "pad_values") and "=" in value:
-            value = "{" + value.replace("=", ": ", 1) + "}"
-        is_value = value and value not in ("and", "or", "as", "is", "can", "names", "takes", "to", "out")
-        return f"prepare.{name}" + (f": {value}" if is_value else f" {value}" if value else "")
-
-    names = {_flag(name): name for name in PrepareConfig.model_fields}
-    flags = "|".join(sorted(names, key=len, reverse=True))
-    message = re.sub(rf"(?<![\w'\"-])({flags})(?![\w-])(?: (\w[\w=./-]*\w|\w))?", setting, message)
-    return message.replace("} prepare.columns: {", ", ")
-
-
-def _flag(name: str) -> str:
-    return Option(name).flag
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:

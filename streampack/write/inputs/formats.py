@@ -11,6 +11,7 @@ from typing import Any, get_args
 from streampack.base.text import EncodingError, text_blocks
 from streampack.config.prepare import FileFormat, PrepareConfig
 from streampack.errors import InputError, Option, ShardError
+from streampack.formats.names import FORMAT_OF_EXTENSION
 from streampack.formats.tokens.documents import FileDescription, UndescribedFileError
 from streampack.formats.tokens.token_file import TokenFile
 from streampack.records.record import ExpectedRecords, FileFaultError, Record
@@ -18,7 +19,7 @@ from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute
 from streampack.write.inputs.arrow_rows import arrow_records, dataset_batches
-from streampack.write.inputs.listing import FORMAT_OF_EXTENSION, STDIN, Input
+from streampack.write.inputs.listing import STDIN, Input
 from streampack.write.inputs.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
 from streampack.write.inputs.read_text import read_json, read_table, read_text
 from streampack.write.inputs.read_tokens import read_token_file
@@ -161,5 +162,5 @@ def holds_other_records(source: Input, storage: Storage) -> bool:
         return True
     try:
         return bool(_LOOKS_LIKE_JSON.match(next(text_blocks(io.BytesIO(head)), "")))
-    except EncodingError:
-        return False
+    except EncodingError:  # JSON in another encoding must be refused as that, and not be read as ids
+        return bool(re.match(_LOOKS_LIKE_JSON.pattern.encode(), head))

@@ -134,6 +134,7 @@ BAD = {
         '{"text": "a"}\n{"text": "é"}\n'.encode("cp1252"),
         "line 2: the byte 0xe9.*--encoding",
     ),
+    "latin.bin": ('{"text": "é"}\n'.encode("cp1252"), "line 1: the byte 0xe9.*--encoding"),
     "wide.jsonl": (json.dumps(RECORDS).encode("utf-16-le"), "--encoding utf-16-le"),
     "digits.jsonl": ('{"text": ' + "1" * 5000 + "}", "line 1: a number has thousands of digits"),
     "deep.jsonl": (
