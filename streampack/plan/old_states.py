@@ -26,6 +26,7 @@ from xxhash import xxh3_128_hexdigest
 from streampack.base.arrays import span_indices
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, permutation
+from streampack.catalog.catalog import Catalog
 from streampack.config.schema import AUTO, Config
 from streampack.errors import StateError
 from streampack.plan.cursor import Cursor
@@ -39,6 +40,7 @@ from streampack.plan.segment import Segment, owners_of
 from streampack.plan.settings import changed_since, digest, shortened
 
 _SEGMENT_SAMPLES, _WINDOW_SLOTS, _WINDOW_PACKS = 65_536, 1 << 21, (16, 16_384)
+_WEIGHTS = "data.sources.weight"
 _ADVICE = (
     "A state of the earlier planner resumes only with the data and settings that it was saved with. Resume "
     "it so, and save a new state: that one can follow changes, with allow_changes=True."
@@ -50,6 +52,7 @@ class PlanOneRun(SavedModel):
 
     cursor: tuple[Count, Count]
     fingerprint: str
+    weights: str
     open_shards: Annotated[int, Field(ge=1, le=4096)]
     buffer_size: Annotated[int, Field(ge=1, lt=2**31)]
 
@@ -60,32 +63,45 @@ class PlanOneRun(SavedModel):
             settings.get("packing.packing_buffer_size") or 1,
         )
         values = {"fingerprint": fingerprint, "open_shards": open_shards, "buffer_size": buffer}
-        return cls.model_validate(values | {"cursor": cursor})
+        return cls.model_validate(values | {"cursor": cursor, "weights": settings.get(_WEIGHTS)})
 
 
-def check_settings(saved: Mapping[str, Any], ours: Mapping[str, Any], config: Config) -> None:
-    """Refuse a config that plan 1 would not have read as it read the state's."""
-    sources = config.data.sources
-    ours = {key: saved.get(key) if value == AUTO else value for key, value in ours.items()}
-    ours["data.sources.weight"] = shortened(
-        [source.weight for source in sources if source.weight is not None]
-    )
-    changes = changed_since(saved, ours)
-    changes += [f"data.{key} is set" for key in ("phases", "holdout", "exclude") if getattr(config.data, key)]
-    for key in ("passes", "max_passes", "where"):
-        changes += [f"a source has {key}"] * any(getattr(source, key) for source in sources)
+def _refuse(changes: list[str]) -> None:
     if changes:
         raise StateError(f"The run has changed since the state was saved: {'; '.join(changes)}. {_ADVICE}")
 
 
-def _check_data(plan: Planner, run: PlanOneRun) -> None:
+def check_settings(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Refuse other settings than the state's. `auto` takes the saved value, and weights are checked later."""
+    _refuse(
+        changed_since(saved, {k: saved.get(k) if v == AUTO or k == _WEIGHTS else v for k, v in ours.items()})
+    )
+
+
+def _check_sources(config: Config, run: PlanOneRun) -> None:
+    """It runs beside the planner, since a trainer that has data workers need not know the sources."""
+    sources = config.data.sources
+    weights = shortened([source.weight for source in sources if source.weight is not None])
+    changes = changed_since({_WEIGHTS: run.weights}, {_WEIGHTS: weights})
+    changes += [f"data.{key} is set" for key in ("phases", "holdout", "exclude") if getattr(config.data, key)]
+    for key in ("passes", "max_passes", "where"):
+        changes += [f"a source has {key}"] * any(getattr(source, key) for source in sources)
+    _refuse(changes)
+
+
+def old_fingerprint(catalog: Catalog) -> str:
+    """The digest by which plan 1 knew its sources' shards."""
     shards = [
         [shard.summary.digest, shard.summary.tokens, shard.summary.loss_tokens, shard.excluded]
-        for shard in plan.catalog.shards
+        for shard in catalog.shards
     ]
-    sources = [shards[source.shards.start : source.shards.stop] for source in plan.catalog.sources]
-    if xxh3_128_hexdigest(json.dumps(sources, separators=(",", ":")).encode()) != run.fingerprint:
-        totals = plan.catalog.totals
+    sources = [shards[source.shards.start : source.shards.stop] for source in catalog.sources]
+    return xxh3_128_hexdigest(json.dumps(sources, separators=(",", ":")).encode())
+
+
+def _check_data(plan: Planner, run: PlanOneRun) -> None:
+    if old_fingerprint(plan.catalog) != run.fingerprint:
+        shards, totals = plan.catalog.shards, plan.catalog.totals
         raise DataChangedError(
             f"The state was saved with other data than these {len(shards):,} shards of {totals.samples:,} "
             f"samples, or with other sources made of them. {_ADVICE}"
@@ -334,6 +350,7 @@ def convert(plan: Planner, run: PlanOneRun, pause: Callable[[], None] = lambda: 
     It takes up to as long as counting the epoch's steps. `pause` is called after each segment; it may raise,
     and the work so far is kept for the next call.
     """
+    _check_sources(plan.config, run)
     _check_data(plan, run)
     replays = _REPLAYS.setdefault(plan, Lru(2))
     replay = replays.get(run) or replays.put(run, _Replay(plan, run))

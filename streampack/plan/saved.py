@@ -1,6 +1,7 @@
 """A standing as it is saved and sent, with enough of the settings to say later what has changed."""
 
 import itertools
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Self
 
@@ -111,11 +112,17 @@ def passes_of(plan: Planner, at: Progress, number: int) -> float:
     return round(source.passes + min(source.pass_tokens / max(tokens, 1), 1.0), 4)
 
 
+# A data worker saves the run after every step.
+_POOLS: weakref.WeakKeyDictionary[Planner, dict[int, tuple[SavedPath, ...]]] = weakref.WeakKeyDictionary()
+
+
 def _saved_source(plan: Planner, at: Progress, number: int) -> SavedSource:
     source, progress = plan.catalog.sources[number], at.sources[number]
     entries = plan.catalog.entries_of(source)
     is_long_list = len(entries) > MOST_SAVED_PATHS
-    has_paths = len(entries) > 1 and not is_long_list
+    pools = _POOLS.setdefault(plan, {})
+    if number not in pools and len(entries) > 1 and not is_long_list:
+        pools[number] = paths_of(plan.catalog, entries, len(source.shards))
     return SavedSource.model_construct(
         tokens=progress.tokens,
         passes=passes_of(plan, at, number),
@@ -124,7 +131,7 @@ def _saved_source(plan: Planner, at: Progress, number: int) -> SavedSource:
         settings=plan.identity.of_sources(at.phase)[number],
         cursor=as_text(progress, plan.unread(at, number)),
         is_named=bool(source.config.name),
-        paths=paths_of(plan.catalog, entries, len(source.shards)) if has_paths else (),
+        paths=pools.get(number, ()),
         is_long_list=is_long_list,
     )
 

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from streampack import PackedLoader, load_config
 from streampack.errors import StateError
 from streampack.loader.feed import schedule
-from streampack.plan import plan
+from streampack.plan import source
 from tests.support import assert_resumes, make_config, pack_keys, random_lengths, run_epoch, write_lengths
 
 VARIANTS = {
@@ -23,6 +23,8 @@ VARIANTS = {
     "sized epoch": ["data.epoch_tokens=500"],
     "blend": ["data.sources=[{path: a, weight: 1}, {path: b, weight: 3}]"],
     "compressed": ["data.sources=b"],
+    "pooled": ["data.sources=[a, b]"],
+    "wrapped": ["packing.algorithm=wrapped"],
     "endless": ["loader.endless=true"],
     "endless lanes": ["loader.endless=true", "data.lanes=2", "loader.num_workers=1"],
 }
@@ -31,7 +33,8 @@ VARIANTS = {
 @pytest.fixture(autouse=True)
 def datasets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 20)
+    monkeypatch.setattr(source, "_SEGMENT_POSITIONS", (20, 20))
+    monkeypatch.setattr(source, "_LANE_PACKS", 2)
     monkeypatch.setattr(schedule, "_TASK_SLOTS", 300)
     write_lengths(tmp_path / "a", random_lengths(50))
     write_lengths(tmp_path / "b", random_lengths(30, seed=1), compress="zstd")
@@ -87,7 +90,7 @@ def test_a_state_is_small_and_survives_torch_save_and_distributed_checkpoints(tm
     loader = loader_for(many)
     next(iter(loader))
     state = loader.state_dict()
-    assert len(json.dumps(state)) < 2048 and json.loads(json.dumps(state)) == state
+    assert len(json.dumps(state)) < 100 * 250 and json.loads(json.dumps(state)) == state
     torch.save(state, tmp_path / "state.pt")
     assert torch.load(tmp_path / "state.pt") == state
     dcp.save({"loader": loader}, checkpoint_id=tmp_path / "checkpoint")
@@ -107,11 +110,8 @@ def test_a_state_is_small_and_survives_torch_save_and_distributed_checkpoints(tm
             "packing.algorithm is 'tight' in the state and 'concatenative' now",
         ),
         ("data.max_samples_per_sequence=4", "is None in the state and 4 now"),
-        ("data.sources=b", "the data's fingerprint is .* samples is 50 in the state and 30 now"),
-        (
-            "data.sources=a/shard-00000{1,0,2,3,4}.tar",
-            "the data's fingerprint is '[0-9a-f]+' in the state and '",
-        ),
+        ("data.sources=b", "source b is new; source a is gone"),
+        ("data.sources=a/shard-00000{1,0,2,3,4}.tar", "Source a no longer begins with the 5 shards"),
     ],
 )
 def test_changed_settings_or_data_are_refused_with_both_values(change, message):
@@ -126,6 +126,10 @@ def test_what_is_no_state_of_ours_is_refused():
         "not list": [],
         "'version' is 'absent'": {},
         "plan_version 3.*Upgrade": state | {"plan_version": 3},
+        "holds 'later', which this release does not know": state
+        | {"data": {"fingerprint": 'abc {"later": 1}'}},
+        "'fingerprint' is 'abc \\[": state | {"data": {"fingerprint": "abc ["}},
+        "version 4.*Upgrade": state | {"version": 4},
         "'position' is -1": state | {"position": -1},
         "is unset in the state": state | {"settings": {}},
     }

@@ -1,9 +1,12 @@
-"""A slow, obvious model of the plan: Python lists, one sample at a time."""
+"""Slow, obvious models of the read order, of rows, and of plan 1: Python lists, one sample at a time."""
 
 import itertools
 
+from streampack import load_config
 from streampack.base.randomness import derive_key, draw, permutation
 from streampack.packing.buffer import pack_incrementally
+from streampack.packing.registry import packer_names
+from tests.support import make_config, make_samples, write_dataset
 
 BLOCK = 128
 
@@ -74,7 +77,8 @@ def epoch_samples(sources, config, epoch):
     return chosen
 
 
-def epoch_packs(sources, config, epoch, segment_samples, window):
+def old_epoch(sources, config, epoch, segment_samples, window):
+    """The packs of an epoch, as plan 1 delivered them."""
     data, packing = config.data, config.packing
     chosen, multiple = epoch_samples(sources, config, epoch), packing.make_sequence_length_divisible_by
     segments = max(1, (sum(map(len, chosen)) + segment_samples // 2) // segment_samples)
@@ -118,3 +122,39 @@ def rows_of(pack, packing):
         labels += [-100] * padding
     tail = packing.max_input_seq_length - len(ids)
     return ids + [0] * tail, labels + [-100] * tail
+
+
+def random_run(folder, rng):
+    """Write some sources. Returns the samples of each one's shards, and a config for them."""
+    overlong, sources = rng.choice(["error", "truncate", "split", "drop"]), []
+    for source in range(rng.choice([1, 1, 2, 3])):
+        longest = 32 if overlong == "error" else 110
+        sizes = [rng.choice([1, 2, 9, 30, 30, 140]) for _ in range(rng.randint(1, 5))]
+        lengths = [
+            [5] + [rng.randint(1, rng.choice([8, longest])) for _ in range(size - 1)] for size in sizes
+        ]
+        sources.append([make_samples(shard, f"{source}-{at}-") for at, shard in enumerate(lengths)])
+        write_dataset(folder / str(source), sources[-1], compress=rng.choice([None, "zstd"]))
+    config = load_config(
+        make_config(
+            [{"path": folder / str(at), "weight": rng.randint(1, 4)} for at in range(len(sources))],
+            32,
+            data={
+                "max_samples_per_sequence": rng.choice([None, 1, 4, 1000]),
+                "shuffle": rng.random() < 0.7,
+                "seed": rng.randrange(1000),
+                "open_shards": rng.choice([1, 2, 16]),
+                "lanes": rng.choice([1, 1, 3, 8]),
+                "epoch_tokens": rng.choice([None, None, 10, 3000]),
+            },
+            packing={
+                "algorithm": rng.choice(packer_names()[:8]),
+                "packing_buffer_size": rng.choice([None, 3, 20]),
+                "max_sequences_per_bin": rng.choice([None, 2, 5]),
+                "make_sequence_length_divisible_by": rng.choice([1, 4]),
+                "overlong": overlong,
+            },
+            loader={"batch_size": rng.randint(1, 4)},
+        )
+    )
+    return sources, config

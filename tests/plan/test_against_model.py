@@ -1,72 +1,67 @@
+"""Random runs against a slow model: the rows of every rank, each source's passes, and the read order."""
+
+import itertools
 import random
+from collections import Counter
 
 import pytest
 
 from streampack import PackedLoader, load_config
-from streampack.packing.registry import packer_names
-from streampack.plan import cursor as stream
-from streampack.plan import plan
 from tests.plan import model
-from tests.support import make_config, make_samples, write_dataset
+from tests.support import keys_of, pack_keys
+
+
+def packs_of(batch, pieces):
+    """The model's pieces in each row of a batch. `pieces` are keyed by key and ids."""
+    ids = (tuple(each.tolist()) for each in batch.samples()["input_ids"].unbind())
+    return [[pieces[key, next(ids)] for key in row] for row in pack_keys(batch)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(60))
-def test_batches_equal_those_of_the_model(tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_and_passes_are_those_of_the_model_on_any_world_size(tmp_path, seed):
     rng = random.Random(seed)
-    segment_samples = rng.choice([7, 50, 65_536])
-    monkeypatch.setattr(plan, "SEGMENT_SAMPLES", segment_samples)
-    monkeypatch.setattr(stream, "WINDOW_SLOTS", 1)
-    overlong, sources = rng.choice(["error", "truncate", "split", "drop"]), []
-    for source in range(rng.choice([1, 1, 2, 3])):
-        longest = 32 if overlong == "error" else 110
-        sizes = [rng.choice([1, 2, 9, 30, 270]) for _ in range(rng.randint(1, 5))]
-        lengths = [
-            [5] + [rng.randint(1, rng.choice([8, longest])) for _ in range(size - 1)] for size in sizes
-        ]
-        sources.append([make_samples(shard, f"{source}-{at}-") for at, shard in enumerate(lengths)])
-        write_dataset(tmp_path / str(source), sources[-1], compress=rng.choice([None, "zstd"]))
-    world_size, batch_size = rng.randint(1, 3), rng.randint(1, 4)
-    config = load_config(
-        make_config(
-            [{"path": tmp_path / str(at), "weight": rng.randint(1, 9)} for at in range(len(sources))],
-            32,
-            data={
-                "max_samples_per_sequence": rng.choice([None, 1, 4, 1000]),
-                "shuffle": rng.random() < 0.7,
-                "seed": seed,
-                "open_shards": rng.choice([1, 2, 16]),
-                "lanes": rng.choice([1, 1, 3, 8]),
-                "epoch_tokens": rng.choice([None, None, 10, 3000]),
-            },
-            packing={
-                "algorithm": rng.choice(packer_names()[:8]),
-                "packing_buffer_size": rng.choice([None, 3, 20]),
-                "max_sequences_per_bin": rng.choice([None, 2, 5]),
-                "make_sequence_length_divisible_by": rng.choice([1, 4]),
-                "overlong": overlong,
-            },
-            loader={"batch_size": batch_size},
-        )
-    )
+    sources, config = model.random_run(tmp_path, rng)
+    whole = [
+        [piece for shard in shards for each in shard for piece in model.pieces_of(each, config.packing)]
+        for shards in sources
+    ]
+    pieces = {(piece[0], tuple(piece[1])): piece for piece in itertools.chain(*whole)}
+    wanted = [Counter((key, tuple(ids)) for key, ids, _ in source) for source in whole]
+    world_size, seen = rng.randint(1, 3), Counter()
     loaders = [PackedLoader(config, rank=rank, world_size=world_size) for rank in range(world_size)]
-    size, window = world_size * batch_size, max(16, config.packing.packing_buffer_size or 1)
-    for epoch in range(3):
-        packs = model.epoch_packs(sources, config, epoch, segment_samples, window)
-        assert [len(loader) for loader in loaders] == [-(-len(packs) // size)] * world_size
+    alone = PackedLoader(load_config(config, [f"loader.batch_size={world_size * config.loader.batch_size}"]))
+    for _ in range(3):
+        lengths = [len(loader) for loader in loaders]
         steps = list(zip(*map(list, loaders), strict=True))
-        assert len(steps) == -(-len(packs) // size)
-        for step, batches in enumerate(steps):
-            positions = sorted(range(step * size, (step + 1) * size), key=lambda at: at % config.data.lanes)
-            wanted = [packs[at] if at < len(packs) else [] for at in positions]
-            rows = [model.rows_of(pack, config.packing) for pack in wanted]
-            assert [
-                row
-                for batch in batches
-                for row in zip(batch.input_ids.tolist(), batch.labels.tolist(), strict=True)
-            ] == rows
-            assert [key for batch in batches for key in batch.keys] == [
-                piece[0] for pack in wanted for piece in pack
-            ]
+        assert lengths == [len(steps)] * world_size
+        for batches, together in zip(steps, alone, strict=True):
+            packs = [pack for batch in batches for pack in packs_of(batch, pieces)]
+            assert sorted(packs) == sorted(packs_of(together, pieces))
+            assert max(map(len, packs)) <= (config.packing.max_sequences_per_bin or 32)
+            rows = [model.rows_of(pack, config.packing) for pack in packs]
+            tensors = [zip(batch.input_ids.tolist(), batch.labels.tolist(), strict=True) for batch in batches]
+            assert list(itertools.chain(*tensors)) == rows
             losses = sum(label != -100 for _, labels in rows for label in labels)
             assert {batch.global_loss_tokens for batch in batches} == {losses}
+            seen.update((key, tuple(ids)) for pack in packs for key, ids, _ in pack)
+        for source in wanted:  # no piece comes again before the others of its source have come
+            passes = [seen[key] // count for key, count in source.items()]
+            assert max(passes) - min(passes) <= 1
+    assert seen
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_read_order_without_a_shuffle_is_that_of_the_model(tmp_path, seed):
+    sources, config = model.random_run(tmp_path, random.Random(seed))
+    overrides = [
+        f"data.sources={tmp_path / '0'}",
+        "data.shuffle=false",
+        "data.lanes=1",
+        "data.epoch_tokens=null",
+    ]
+    config = load_config(config, [*overrides, "packing.algorithm=concatenative"])
+    samples = model.one_pass(sources[0], config.data, 0, 0)
+    assert keys_of(PackedLoader(config)) == [
+        key for each in samples for key, *_ in model.pieces_of(each, config.packing)
+    ]

@@ -3,7 +3,6 @@
 import itertools
 import json
 import pickle
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -50,30 +49,25 @@ def test_no_book_is_over_a_twentieth_of_a_step_even_among_books_alone(books):
         assert tokens.max() / tokens.sum() < 0.05
 
 
-def test_a_step_draws_on_all_of_200_shards_and_plan_1_names_the_cure(tmp_path):
+def test_a_step_draws_on_all_of_200_shards(tmp_path):
     write_zeros(tmp_path, [16] * 4000, 20)
     for pieces in steps_of(open_stream(load_config(config_of({"topics": tmp_path}))), 250, 8):
         assert len(np.unique(pieces["shard"])) >= 190
-    with pytest.warns(UserWarning, match=r"only 16 of its 200 shards.*data.plan_version: 2"):
-        PackedLoader(make_config(tmp_path))
-    with warnings.catch_warnings(action="error"):
-        PackedLoader(make_config(tmp_path, data={"open_shards": 16}))
 
 
-def test_plan_1_warns_of_books(books):
-    with pytest.warns(UserWarning, match=r"pieces of one sample.*data.plan_version: 2"):
-        PackedLoader(make_config(books, packing={"overlong": "split"}))
+def test_a_step_of_one_shard_draws_on_many_of_its_blocks(tmp_path):
+    write_zeros(tmp_path, [16] * 20_000, 20_000)
+    for pieces in steps_of(open_stream(load_config(make_config(tmp_path))), 32, 20):
+        assert len(np.unique(pieces["sample"] // 128)) >= 40
 
 
 @pytest.mark.parametrize("algorithm", ["tight", "first_fit_decreasing"])
-def test_the_default_buffer_fills_wide_packs_of_short_samples_and_plan_1_names_the_cure(tmp_path, algorithm):
+def test_the_default_buffer_fills_wide_packs_of_short_samples(tmp_path, algorithm):
     write_zeros(tmp_path, random_lengths(5000, 3), 5000)  # 2,048 samples in a pack
-    sources = [{"path": tmp_path, "name": "short"}]
+    sources = tmp_path
     loader = PackedLoader(make_config(sources, 4096, packing={"algorithm": algorithm}))
     assert all(batch.num_tokens > 0.99 * 4096 for batch in itertools.islice(loader, 1))
     assert len(json.dumps(loader.state_dict())) < 1500 and len(keys_of(PackedLoader(loader.config))) == 5000
-    with pytest.warns(UserWarning, match=r"Packs are 1\d% full.*packing_buffer_size.*plan_version: 2"):
-        list(PackedLoader(make_config(tmp_path, 4096, packing={"algorithm": algorithm})))
     assert sum(1 for _ in pack_stream([{"input_ids": [1]}] * 300, make_config(sources, 16_384))) == 1
 
 
@@ -85,14 +79,11 @@ def test_with_lanes_each_rank_keeps_to_its_own_shards_of_every_source(tmp_path):
     assert len(set.union(*used)) == 128 and all(len(own) < 44 for own in used)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_batch_names_its_sources_and_counts_their_loss_tokens_on_all_ranks(corpus, version):
+def test_a_batch_names_its_sources_and_counts_their_loss_tokens_on_all_ranks(corpus):
     sources = [{"path": str(corpus[0][name]), "weight": own} for name, own in {"code": 2, "math": 1}.items()]
-    config = make_config(
-        sources, data={"plan_version": version}, loader={"batch_size": 3}, mb_spec={"n_mbs": 2}
-    )
+    config = make_config(sources, loader={"batch_size": 3}, mb_spec={"n_mbs": 2})
     ranks = [PackedLoader(config, rank=rank, world_size=2) for rank in range(2)]
-    assert ranks[0].source_names == (["code", "math"] if version == 2 else [each["path"] for each in sources])
+    assert ranks[0].source_names == ["code", "math"]
     for step in zip(*ranks, strict=True):
         losses = torch.zeros(2, dtype=torch.int64)
         for micro in itertools.chain(*(batch.micro_batches() for batch in pickle.loads(pickle.dumps(step)))):
@@ -112,7 +103,7 @@ def test_samples_of_folders_with_equal_keys_have_ids_of_their_own_which_exclude_
             tmp_path / f"part{folder}/train", [[{"input_ids": [folder * SPAN + n, 1]} for n in range(5)]]
         )
     for sources in (str(tmp_path), [str(path) for path in sorted(tmp_path.glob("*/train"))]):
-        (batch,) = PackedLoader(make_config(sources, loader={"batch_size": 9}, data={"plan_version": 2}))
+        (batch,) = PackedLoader(make_config(sources, loader={"batch_size": 9}))
         assert (len(set(batch.keys)), len(set(batch.sample_ids))) == (5, 20)
         (rest,) = PackedLoader(
             make_config(sources, loader={"batch_size": 9}, data={"exclude": batch.sample_ids[:3]})

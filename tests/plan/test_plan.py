@@ -5,12 +5,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from streampack.plan.plan import Plan
 
 from streampack import PackedLoader, load_config, register_packer
 from streampack.errors import ConfigError, PackingError
 from streampack.formats.manifest import TokenizerInfo
-from streampack.plan import plan
+from streampack.plan import stream
+from streampack.plan.planner import Planner
+from tests.plan.support import open_stream
 from streampack.plan.overlong import OverlongCounts
 from tests.support import (
     keys_of,
@@ -48,8 +49,11 @@ def test_max_samples_per_sequence_sets_the_read_order(tmp_path):
 
 def test_shuffled_runs_keep_their_length(tmp_path):
     write_dataset(tmp_path, [make_samples([3] * 12, name) for name in "abc"])
-    pieces = Plan(load_config(make_config(tmp_path, data={"max_samples_per_sequence": 4}))).read_order(0, 0)
-    assert [len(list(run)) for _, run in itertools.groupby(pieces["shard"])] == [4] * 9
+    keys = keys_of(
+        PackedLoader(make_config(tmp_path, data={"max_samples_per_sequence": 4}, packing=IN_ORDER))
+    )
+    assert [len({key[0] for key in keys[at : at + 4]}) for at in range(0, 36, 4)] == [1] * 9
+    assert keys != sorted(keys, key=lambda key: (int(key[1:]) // 4, key[0]))
 
 
 @pytest.mark.parametrize(
@@ -141,19 +145,16 @@ def test_packers_are_checked_by_name_and_by_result(tmp_path):
 
 
 def test_a_stored_table_saves_planning_and_a_damaged_one_is_made_again(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr(plan, "SEGMENT_SAMPLES", 20)
+    monkeypatch.setattr(stream, "_WORTH_A_TABLE", 0)
     write_lengths(tmp_path, random_lengths(400), 100)
-    config, packed, pack = load_config(make_config(tmp_path)), [], plan.pack_slots
-    count = Plan(config).count_packs(0)
-    monkeypatch.setattr(
-        plan, "pack_slots", lambda pieces, *rest: packed.append(len(pieces)) or pack(pieces, *rest)
-    )
-    again = Plan(config)
-    last = again.packs(0, count - 1, count + 5)
-    assert (again.count_packs(0), len(last), sum(packed)) == (count, 1, 20)
+    config = load_config(make_config(tmp_path))
+    count = open_stream(config).count_packs(0)
+    with monkeypatch.context() as patched:
+        patched.setattr(Planner, "advance", None)
+        assert open_stream(config).count_packs(0) == count
     (table,) = cache_dir.glob("plans/*")
     table.write_bytes(table.read_bytes()[:-8] + bytes(8))
-    assert Plan(config).count_packs(0) == count
+    assert open_stream(config).count_packs(0) == count
 
 
 @pytest.fixture
@@ -173,13 +174,14 @@ def tokens_by_source(loader):
     return tokens
 
 
-def test_a_blend_keeps_its_token_shares_to_within_one_sample_and_never_drifts(sources):
+def test_a_blend_keeps_its_token_shares_to_within_one_pack_and_never_drifts(sources):
     loader = PackedLoader(make_config(sources(a=0.5, b=0.3, c=0.2), data={"epoch_tokens": "1e4"}))
     total = Counter()
     for epoch in range(1, 5):
         total += tokens_by_source(loader)
-        for name, share, longest in (("a", 5000, 60), ("b", 3000, 8), ("c", 2000, 20)):
-            assert 0 <= total[name] - epoch * share < longest
+        assert 0 <= total.total() - epoch * 10_000 < epoch * 64
+        for name, share in (("a", 0.5), ("b", 0.3), ("c", 0.2)):
+            assert abs(total[name] - share * total.total()) <= 64
     sizes = sum(random_lengths(600, 60)), sum(random_lengths(900, 8)), 30
     expected = [(share, share / size) for share, size in zip((5000, 3000, 2000), sizes, strict=True)]
     assert [(source.tokens, source.passes) for source in loader.stats.sources] == expected
@@ -212,7 +214,8 @@ def test_sources_with_different_tokenizers_are_refused(tmp_path):
         PackedLoader(make_config([tmp_path / "a", tmp_path / "b"]))
 
 
-# The digests of plan 1's packs, and of the state after them. Saved states depend on both: never change them.
+# The digests of the packs, and of the state after them. They must be the same on every machine. If a change
+# moves them, `tests/stored` shows whether saved states still resume.
 GOLDEN = {
     "tight": ("7f357d0d6c3a7af3", "ad1525ddcb36d592"),
     "best_fit_decreasing": ("03c68e2bd7994744", "c08995877495272a"),

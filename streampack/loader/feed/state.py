@@ -174,7 +174,7 @@ def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool)
     cursor = Cursor(state["epoch"], state["position"])
     try:
         if state["plan_version"] == 1:
-            check_settings(saved, ours, config)
+            check_settings(saved, ours)
             run, _ = feed.carry_over(PlanOneRun.of(cursor, data.get("fingerprint"), saved))
             return Restored(Cursor(*run.cursor), run, [])
         old = SavedRun.model_validate(additions.get("run"))
