@@ -28,8 +28,6 @@ from streampack.write.picture_files import PictureFiles, addresses_in
 RULES = 3
 _THREADS = 8
 _TEMPLATE_OPTIONS = {"chat_template", "template_variables"}
-_VALIDATORS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Digest", "VersionId")
-_TIMES = ("Last-Modified", "LastModified", "last_modified", "mtime")
 
 
 class Recipe(NamedTuple):
@@ -136,14 +134,12 @@ class RecipeFinder:
             return self._remembered(
                 self._storage.attempt("read", path, lambda: _local_stamp(path)), lambda: self._read(path)
             )
-        filesystem, path = self._storage.filesystem(source.url)
-        info = self._storage.attempt("read", source.url, lambda: filesystem.info(path))
-        if validators := [info[name] for name in _VALIDATORS if info.get(name)]:
-            return _digest([validators, info.get("size")])
-        if times := [info[name] for name in _TIMES if info.get(name)]:
-            return self._remembered(
-                [redact(source.url), times, info.get("size")], lambda: self._read(source.url)
-            )
+        stamp = self._storage.stamp(source.url)
+        version = [redact(source.url), stamp.text]  # without the query, since a signature changes
+        if stamp.has_version:
+            return _digest(version)
+        if stamp.modified is not None:
+            return self._remembered(version, lambda: self._read(source.url))
         return self._read(source.url)
 
     def _read(self, url: str) -> str:

@@ -39,9 +39,12 @@ class DeniedError(StorageError):
 
 
 class Stamp(NamedTuple):
+    """It tells the versions of one file apart. Two files may have the same stamp."""
+
     text: str  # changes when the file does
     size: int | None
     modified: float | None
+    has_version: bool  # whether the storage gives an ETag or a hash, which shows a change within a second too
 
 
 class Entries(NamedTuple):
@@ -204,11 +207,11 @@ class Storage:
     def stamp(self, url: str) -> Stamp:
         if is_http(url):
             marks = self.attempt("read", url, self.http_file(url).stamp)
-            return Stamp(json.dumps(marks), marks[0], _seconds(marks[2]))
+            return Stamp(json.dumps(marks), marks[0], _seconds(marks[2]), bool(marks[1]))
         info = self._call("read", url, self._info)
         modified = next((info[name] for name in _TIMES if info.get(name)), None)
         marks = [info["size"], modified, *(info.get(name) for name in _VERSIONS)]
-        return Stamp(json.dumps(marks, default=str), info["size"], _seconds(modified))
+        return Stamp(json.dumps(marks, default=str), info["size"], _seconds(modified), any(marks[2:]))
 
     def exists(self, url: str) -> bool:
         """Whether a file exists. Storage that does not answer is an error, never a no."""
