@@ -19,11 +19,11 @@ def test_totals_and_lengths_are_those_that_a_loader_delivers(tmp_path, width):
     batches = list(PackedLoader(make_config(tmp_path, 300, packing={"packing_buffer_size": None})))
     lengths = np.array([batch.num_tokens for batch in batches])
     losses = np.array([int((batch.labels != -100).sum()) for batch in batches])
-    found = describe(tmp_path, width)
-    assert (found.shards, found.samples) == (6, 203)
-    assert (found.tokens, found.loss_tokens) == (lengths.sum(), losses.sum())
-    assert found.bytes == sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
-    spread = found.lengths
+    dataset = describe(tmp_path, width)
+    assert (dataset.shards, dataset.samples) == (6, 203)
+    assert (dataset.tokens, dataset.loss_tokens) == (lengths.sum(), losses.sum())
+    assert dataset.bytes == sum(path.stat().st_size for path in tmp_path.glob("*.tar"))
+    spread = dataset.lengths
     expected = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").tolist()
     assert [spread.median, spread.p90, spread.p99, spread.longest] == expected
     assert spread.without_loss == (losses == 0).sum() > 0 and not spread.estimated
@@ -49,8 +49,13 @@ def test_samples_that_energon_excludes_are_not_counted(tmp_path):
     (tmp_path / ".nv-meta/split.yaml").write_text(
         "split_parts: {train: [shard-000000.tar]}\nexclude: [shard-000000.tar/s1]"
     )
-    found = describe(tmp_path, 64)
-    assert (found.samples, found.tokens, found.lengths.longest, found.overlong.samples) == (2, 12, 7, 0)
+    dataset = describe(tmp_path, 64)
+    assert (dataset.samples, dataset.tokens, dataset.lengths.longest, dataset.overlong.samples) == (
+        2,
+        12,
+        7,
+        0,
+    )
 
 
 def test_an_estimate_weighs_shards_by_size_and_misses_no_rare_overlong_sample(tmp_path, monkeypatch):
@@ -58,10 +63,10 @@ def test_an_estimate_weighs_shards_by_size_and_misses_no_rare_overlong_sample(tm
     monkeypatch.setattr(dataset_module, "SAMPLED_SHARDS", 16)
     shards = [[10] * 60] * 10 + [[50] * 4] * 50 + [[500]]
     write_dataset(tmp_path, [make_samples(lengths, f"{at}-") for at, lengths in enumerate(shards)])
-    found = describe(tmp_path, 64)
-    assert found.lengths.estimated and found.lengths.indexes_read <= 17
-    assert (found.samples, found.tokens, found.overlong.samples) == (801, 16_500, 1)
-    assert [bar.samples for bar in found.lengths.histogram if bar.samples] == [600, 200, 1]
+    dataset = describe(tmp_path, 64)
+    assert dataset.lengths.estimated and dataset.lengths.indexes_read <= 17
+    assert (dataset.samples, dataset.tokens, dataset.overlong.samples) == (801, 16_500, 1)
+    assert [bar.samples for bar in dataset.lengths.histogram if bar.samples] == [600, 200, 1]
 
 
 def test_a_group_that_fits_by_sharing_its_prefix_is_not_drawn_as_too_long(tmp_path, capsys):

@@ -61,7 +61,7 @@ def test_the_page_has_upright_copies_and_no_byte_of_the_files(folder):
 def test_a_piece_shows_only_its_own_pictures(folder):
     config = make_config(folder, 8, packing={"overlong": "split"}, loader={"batch_size": 8})
     report = make_report(open_subject(config), step=0, show=9)
-    pieces = {each.start > 0: str(each) for each in report.samples if each.key == "1-000000001"}
+    pieces = {sample.start > 0: str(sample) for sample in report.samples if sample.key == "1-000000001"}
     assert [re.findall(r"picture \d", pieces[is_later]) for is_later in (False, True)] == [
         ["picture 1"],
         ["picture 2"],

@@ -35,14 +35,14 @@ def test_totals_and_shown_samples_are_those_that_a_loader_delivers(corpus, narro
     numbers = {first // SPAN for batch in batches for _, first, _ in pieces_of(batch)}
     for source in report.dataset.sources:
         stored = corpus[1][source.name]
-        own = [length for number, length in stored.items() if number in numbers]
+        lengths = [length for number, length in stored.items() if number in numbers]
         assert (source.samples, source.tokens, source.loss_tokens) == (
-            len(own),
-            sum(own),
-            sum(own) - len(own),
+            len(lengths),
+            sum(lengths),
+            sum(lengths) - len(lengths),
         )
-        assert source.left_out_samples == len(stored) - len(own) > 0
-        assert source.left_out_tokens == sum(stored.values()) - sum(own)
+        assert source.left_out_samples == len(stored) - len(lengths) > 0
+        assert source.left_out_tokens == sum(stored.values()) - sum(lengths)
     assert sum(bar.samples for bar in report.dataset.lengths.histogram) == len(numbers)
     assert report.dataset.overlong == loader.stats.overlong and report.dataset.overlong.samples
     assert (report.epoch.steps, report.epoch.tokens) == (len(batches), report.dataset.tokens)
@@ -74,10 +74,10 @@ def test_a_sample_that_is_not_read_is_not_shown(narrowed, key, message):
 
 def test_a_key_finds_all_that_have_it_and_an_id_finds_one(corpus):
     config = config_of({"a": corpus[0]["math"], "b": corpus[0]["math"]})
-    found = [(each.source_name, each.id) for each in show_samples(config, keys="n2053")]
-    assert found == [("a", "a/shard-000001.tar#3"), ("b", "b/shard-000001.tar#3")]
-    shown = show_samples(config, keys=[found[1][1], "n2000"])
-    assert [(each.source_name, each.key) for each in shown] == [
+    matches = [(sample.source_name, sample.id) for sample in show_samples(config, keys="n2053")]
+    assert matches == [("a", "a/shard-000001.tar#3"), ("b", "b/shard-000001.tar#3")]
+    shown = show_samples(config, keys=[matches[1][1], "n2000"])
+    assert [(sample.source_name, sample.key) for sample in shown] == [
         ("b", "n2053"),
         ("a", "n2000"),
         ("b", "n2000"),
@@ -104,6 +104,10 @@ def test_a_large_selection_is_judged_by_some_shards_of_each_source(tmp_path, mon
         monkeypatch.setattr(dataset_module, name, value)
     write_source(tmp_path, np.full(200, 5), per_shard=10)
     sources = {name: (tmp_path, {"where": f"score < {n}"}) for name, n in {"few": 2, "most": 9}.items()}
-    found = describe_dataset(open_subject(config_of(sources | {"all": tmp_path})))
-    assert found.estimated and found.lengths.indexes_read == 16
-    assert [(own.samples, own.left_out_tokens) for own in found.sources] == [(40, 800), (180, 100), (200, 0)]
+    dataset = describe_dataset(open_subject(config_of(sources | {"all": tmp_path})))
+    assert dataset.estimated and dataset.lengths.indexes_read == 16
+    assert [(source.samples, source.left_out_tokens) for source in dataset.sources] == [
+        (40, 800),
+        (180, 100),
+        (200, 0),
+    ]

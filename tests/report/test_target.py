@@ -37,10 +37,14 @@ def test_a_changed_run_is_traced_from_its_state(weighted, tmp_path, capsys):
     report = report_of(config, state=tmp_path)
     assert (report.epoch.first_pack, report.epoch.steps) == (120, loader.count_steps_left())
     assert report.run.steps == loader.count_run_steps(left=True)
-    found = {
-        own.name: (own.tokens, own.passes) for own in report.target.checkpoint.sources if not own.retired
+    consumed = {
+        source.name: (source.tokens, source.passes)
+        for source in report.target.checkpoint.sources
+        if not source.retired
     }
-    assert found == {name: (own.tokens, own.passes) for name, own in loader.stats.consumed.items()}
+    assert consumed == {
+        name: (source.tokens, source.passes) for name, source in loader.stats.consumed.items()
+    }
     assert_traces(loader, report.target, report.epoch.steps + 3)
     output = run_on(config, tmp_path, capsys, "--state", tmp_path, "--step", 0)
     for text in ("source math is new", "web's weight is 1.0 in the state and 2.0 now", "not in the config"):
@@ -79,6 +83,9 @@ def test_a_state_of_an_earlier_release_is_followed_as_a_loader_follows_it(
     assert "step 0 is the next" in run_on(
         case["config"], tmp_path, capsys, "--state", file, "--show", 1, "--html", tmp_path / "report.html"
     )
+    if name.endswith(".default"):
+        output = run_on(case["config"], tmp_path, capsys, "--state", file, "data.seed=1", status=1)
+        assert "state.json: The run has changed since the state was saved: data.seed is 0" in output
 
 
 @pytest.mark.parametrize(
