@@ -53,8 +53,8 @@ def worker(folder, config):
 class TimedFeed(RemoteFeed):
     """A rank without collation. It notes how long each request took, with queueing and failover."""
 
-    def __init__(self, config, deal, latencies):
-        super().__init__(config, deal, Decoder())
+    def __init__(self, config, rank_layout, latencies):
+        super().__init__(config, rank_layout, Decoder())
         self._latencies = latencies
 
     def _request(self, cursor, steps):
@@ -119,8 +119,8 @@ def many_ranks(folder, shards, tokens):
     config = standard_config(shards, data={"lanes": LANES, "epoch_tokens": PASSES_PER_EPOCH * tokens})
     with worker(folder, config) as (victim, first), worker(folder, config) as (survivor, second):
         served, latencies, rows = load_config(config | {"service": {"urls": [first, second]}}), [], []
-        deals = [RankLayout.of(served, rank, RANKS) for rank in range(RANKS)]
-        feeds = [TimedFeed(served, deal, latencies) for deal in deals]
+        rank_layouts = [RankLayout.of(served, rank, RANKS) for rank in range(RANKS)]
+        feeds = [TimedFeed(served, rank_layout, latencies) for rank_layout in rank_layouts]
         once = threading.Lock()
 
         def kill_midway():
@@ -152,7 +152,9 @@ def many_ranks(folder, shards, tokens):
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
     stream = MixedStream(Planner(served))
-    tasks = (Schedule(stream, deal, MicroBatchSpec()).tasks(Cursor(0, 0)) for deal in deals)
+    tasks = (
+        Schedule(stream, rank_layout, MicroBatchSpec()).tasks(Cursor(0, 0)) for rank_layout in rank_layouts
+    )
     fetcher = ShardFetcher(stream.plan.catalog)
     if not moved or digests != [consume(map(fetcher.fetch, of_rank)) for of_rank in tasks]:
         sys.exit("No rank met the killed worker, or a rank's tokens differ from local ones.")

@@ -25,9 +25,11 @@ class _Unwrapper:
 
 
 class PooledRemoteFeed(RemoteFeed):
-    def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
+    """A `RemoteFeed` that hands its answers to worker processes if they hold pictures."""
+
+    def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
         self._pool: WorkerPool | None = None
-        super().__init__(config, deal, decoder)
+        super().__init__(config, rank_layout, decoder)
         if self.shape.processor and config.loader.num_workers:
             self._pool = WorkerPool(_Unwrapper(), decoder, config.loader)
 

@@ -5,7 +5,8 @@ import copy
 import dataclasses
 import math
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -18,22 +19,94 @@ from streampack.errors import StateError, StreampackError
 from streampack.loader.feed import protocol
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.fetch import ShardFetcher
-from streampack.loader.feed.run_updates import max_steps
+from streampack.loader.feed.run_updates import encode_updates, max_steps
 from streampack.loader.feed.schedule import Schedule, Task
 from streampack.plan.cursor import Cursor
+from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
+from streampack.plan.saved import SavedRun
 from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
+from streampack.plan.stream import MixedStream
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,
+    PLANNING_SECONDS,
     Limits,
     Refusal,
     max_request_bytes,
 )
-from streampack.service.streams import Streams
 
 _MAX_INDEXES_UNASKED = 256  # that are read at the start, to count what `packing.overlong` does
+_RESTORED_RUNS = 16
+_UPDATE_BYTES = 2 << 20  # that are kept for each stream
+
+
+class PlanningDeadline:
+    """When a request that still plans is told to ask again.
+
+    Its time in the queue counts, so when many ranks wait for one plan, each request plans a part of it.
+    """
+
+    def __init__(self) -> None:
+        self._deadline, self._checks = float("inf"), 0
+
+    def start(self, arrived: float) -> None:
+        self._deadline = arrived + PLANNING_SECONDS
+
+    def check(self) -> None:
+        """The planner calls it after each piece of work that it keeps."""
+        self._checks += 1
+        if time.monotonic() > self._deadline:
+            raise Refusal("planning", "It is planning its way to this step. Ask again.", self._checks)
+
+
+class ServedStream(MixedStream):
+    """A stream that keeps what it has told one rank of a job, since all the others ask for the same."""
+
+    def __init__(self, plan: Planner, origin: SavedRun | None, deadline: PlanningDeadline) -> None:
+        super().__init__(plan, origin)
+        self.pause = deadline.check
+        self.stores_tables = origin is None  # no request decides what other trainers are told
+        self._start: protocol.StreamStart | None = None
+        self._updates: Lru[tuple[Cursor, ...], bytes] = Lru(_UPDATE_BYTES)
+
+    def start(self) -> protocol.StreamStart:
+        if self._start is None:
+            run = self.saved_at(self.origin.cursor)
+            self._start = protocol.StreamStart(
+                run=run, shares=self.plan.shares(), max_steps=max_steps(self.plan)
+            )
+        return self._start
+
+    def updates(self, start: Cursor, cursors: Sequence[Cursor]) -> bytes:
+        """The encoded updates that lead from the run at `start` to that at each of the cursors."""
+        key = start, *cursors
+        if (updates := self._updates.get(key)) is None:
+            updates = encode_updates(self, self.progress_at(start), cursors)
+            self._updates.put(key, updates, len(updates))
+        return updates
+
+
+class Streams:
+    """Each restored run is a stream of its own. They share the segments that are packed."""
+
+    def __init__(self, plan: Planner) -> None:
+        self._plan, self.deadline = plan, PlanningDeadline()
+        self._new = ServedStream(plan, None, self.deadline)
+        self._restored: Lru[str, ServedStream] = Lru(_RESTORED_RUNS)
+
+    def of(self, origin: SavedRun | PlanOneRun | None) -> ServedStream:
+        """The stream that goes on from a run, or that of a new run."""
+        if origin is None:
+            return self._new
+        key = origin.model_dump_json()
+        if (stream := self._restored.get(key)) is None:
+            run = (
+                convert(self._plan, origin, self.deadline.check) if isinstance(origin, PlanOneRun) else origin
+            )
+            stream = self._restored.put(key, ServedStream(self._plan, run, self.deadline))
+        return stream
 
 
 class Reply(NamedTuple):
@@ -63,12 +136,12 @@ class Engine:
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
-        deal, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
+        rank_layout, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(math.inf):
                 self._streams.of(None).start()
                 self._overlong_if_cheap()
-                schedule = Schedule(self._streams.of(None), deal, spec)
+                schedule = Schedule(self._streams.of(None), rank_layout, spec)
                 for layout in ("padded", "packed"):
                     schedule.count_as(layout)
                     task = schedule.task(Cursor(0, 0), 1)
@@ -143,17 +216,19 @@ class Engine:
             )
 
     def _schedule(self, request: protocol.RankRequest) -> Schedule:
-        deal = RankLayout(
+        rank_layout = RankLayout(
             0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
         )
         spec = MicroBatchSpec(**dict(request.mb_spec))
         # Making one may read indexes, so all ranks copy the same.
-        if (known := self._schedules.get((deal, spec))) is None:
-            known = self._schedules.put((deal, spec), Schedule(self._streams.of(None), deal, spec))
+        if (known := self._schedules.get((rank_layout, spec))) is None:
+            known = self._schedules.put(
+                (rank_layout, spec), Schedule(self._streams.of(None), rank_layout, spec)
+            )
         schedule = copy.copy(known)
         schedule.stream = self._streams.of(request.origin)
         pad = self._plan.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
-        schedule.deal = dataclasses.replace(deal, rank=request.rank)
+        schedule.deal = dataclasses.replace(rank_layout, rank=request.rank)
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
 

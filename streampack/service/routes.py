@@ -1,6 +1,7 @@
 """HTTP requests: who may ask, how many at once, and how answers and refusals leave."""
 
 import asyncio
+import contextlib
 import hmac
 import time
 import traceback
@@ -13,7 +14,6 @@ from pydantic import ValidationError
 from streampack.base.waiting import ThreadPool
 from streampack.errors import ConfigError, PackingError, ShardError, StateError, StorageError
 from streampack.loader.feed import protocol
-from streampack.service.connections import Connections
 from streampack.service.engine import Engine, Reply
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits, Refusal
 from streampack.service.telemetry import Metrics, log_sparingly
@@ -52,7 +52,7 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 def _chunks(buffers: list[Any]) -> Iterator[Any]:
-    """Large buffers in slices, and small ones joined so that each is not a packet of its own."""
+    """Yields large buffers in slices, and small ones joined so that each is not a packet of its own."""
     small = b""
     for buffer in buffers:
         if len(small) + len(buffer) <= 1 << 16:
@@ -64,8 +64,79 @@ def _chunks(buffers: list[Any]) -> Iterator[Any]:
     yield small
 
 
+class Connections:
+    """A connection's clock runs whenever it is the client's turn: to send a request, or to take an answer."""
+
+    def __init__(self, limits: Limits, on_drop: Callable[[], object]) -> None:
+        self._limits, self._on_drop = limits, on_drop
+        self.open: set[asyncio.Transport] = set()
+        self._clocks: dict[asyncio.Transport, asyncio.TimerHandle] = {}  # the longest running first
+
+    def add(self, transport: asyncio.Transport) -> None:
+        # Dropping the idlest, not the newest, means that idle clients cannot lock others out.
+        if len(self.open) >= self._limits.max_connections and self._clocks:
+            self._drop(next(iter(self._clocks)))
+        self.open.add(transport)
+        self.restart_clock(transport)
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self.open.discard(transport)
+        self._stop_clock(transport)
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        self.remove(transport)
+        self._on_drop()
+        transport.abort()
+
+    def _stop_clock(self, transport: asyncio.Transport) -> None:
+        if clock := self._clocks.pop(transport, None):
+            clock.cancel()
+
+    def restart_clock(self, transport: Any) -> None:
+        self._stop_clock(transport)
+        if transport in self.open:
+            loop = asyncio.get_running_loop()
+            self._clocks[transport] = loop.call_later(self._limits.client_timeout, self._drop, transport)
+
+    @contextlib.contextmanager
+    def workers_turn(self, transport: Any) -> Iterator[None]:
+        self._stop_clock(transport)
+        try:
+            yield
+        finally:
+            self.restart_clock(transport)
+
+
+class WatchedProtocol(asyncio.Protocol):
+    """Passes everything on to the HTTP protocol, and tells `Connections` of the start and the end."""
+
+    def __init__(self, http: asyncio.Protocol, connections: Connections) -> None:
+        self._http, self._connections = http, connections
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._connections.add(transport)
+        self._http.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.remove(self._transport)
+        self._http.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+
 class Routes:
-    """All but `_work` runs in the event loop's thread."""
+    """Answers HTTP requests. All but `_work` runs in the event loop's thread."""
 
     def __init__(self, limits: Limits, token: str | None) -> None:
         self._limits = limits

@@ -21,10 +21,9 @@ from streampack import __version__
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.loader.feed.protocol import TOKEN_VARIABLE
-from streampack.service.connections import Watched
 from streampack.service.engine import Engine
 from streampack.service.limits import MAX_REQUEST_BYTES, Limits
-from streampack.service.routes import Routes
+from streampack.service.routes import Routes, WatchedProtocol
 from streampack.service.telemetry import capture_library_logs, log
 
 _LAST_SECONDS = 2.0
@@ -107,7 +106,7 @@ async def _serve(
         lingering_time=2,
     )
     server = await loop.create_server(
-        lambda: Watched(http(), routes.connections),
+        lambda: WatchedProtocol(http(), routes.connections),
         sock=bound,
         ssl=tls,
         ssl_handshake_timeout=limits.client_timeout if tls else None,

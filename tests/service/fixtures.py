@@ -35,9 +35,9 @@ def blend_config(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_workers(tmp_path_factory, plain_config, blend_config):
     # What a worker's own config says of batches must not reach any trainer.
-    own = {"loader": {"batch_size": 3, "tail": "drop", "on_error": "skip"}, "mb_spec": {"n_mbs": 7}}
-    own["packing"] = plain_config["packing"] | {"pad_token_id": 99}
-    configs = [plain_config | own, blend_config, blend_config]
+    ignored = {"loader": {"batch_size": 3, "tail": "drop", "on_error": "skip"}, "mb_spec": {"n_mbs": 7}}
+    ignored["packing"] = plain_config["packing"] | {"pad_token_id": 99}
+    configs = [plain_config | ignored, blend_config, blend_config]
     workers = [Worker(tmp_path_factory.mktemp("worker"), config) for config in configs]
     try:
         yield [worker.ready() for worker in workers]

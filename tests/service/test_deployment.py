@@ -47,7 +47,7 @@ def test_the_compose_file_is_valid_and_its_trainer_sees_only_the_workers():
 
 
 def test_the_manifest_fits_the_command():
-    objects = {found["kind"]: found for found in yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text())}
+    objects = {each["kind"]: each for each in yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text())}
     pod = objects["StatefulSet"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     flags = parse_serve(container["args"])
@@ -94,5 +94,5 @@ def test_the_extra_that_an_install_hint_names_brings_the_missing_module():
     for extra in {extra for _, extra in hints}:
         lines = run_script("requirements.py", extra, cwd=DOCKER.parent, check=True).stdout.split()
         names = {line.partition(">")[0].replace("-", "_").replace("pillow", "PIL") for line in lines}
-        assert {module for module, own in hints if own == extra} <= names
+        assert {module for module, named in hints if named == extra} <= names
         assert not any(name.startswith("streampack") for name in names)

@@ -53,7 +53,7 @@ def _problem_in(answer: Answer, is_sound: bool) -> Problem:
 
 
 class Call(Generic[T]):
-    """Starts at once. It tries the replicas in their order, and those that are down only if none is up."""
+    """A request, made at once. It tries the replicas in order, and those that are down only if none is up."""
 
     def __init__(
         self, replicas: Sequence[Replica], route: str, body: bytes, parse: Callable[[Answer], T]
@@ -113,7 +113,7 @@ class Call(Generic[T]):
         return any(map(self._try, up or [min(hopeful, key=self._tries.__getitem__)]))
 
     def _try(self, replica: Replica) -> bool:
-        """Whether the call is over."""
+        """Ask one replica for as long as it makes progress, and return whether the call is over."""
         self._tries[replica] += 1
         while (problem := self._ask(replica)) and not self._interrupt.is_set():
             self._problems[replica] = problem
@@ -144,7 +144,7 @@ class Call(Generic[T]):
 
 
 def wait_for_one(calls: Sequence[Call[T]], patience: float) -> None:
-    """Until a call is over, or none has made progress for `patience` seconds."""
+    """Wait until a call is over, or none has made progress for `patience` seconds."""
     began = time.monotonic()
     while (left := max(began, *(call.last_progress for call in calls)) + patience - time.monotonic()) > 0:
         if wait([call.future for call in calls], min(left, 3600), "FIRST_COMPLETED").done:

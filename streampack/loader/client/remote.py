@@ -52,14 +52,14 @@ class _Fetched(NamedTuple):
     epoch_packs: int | None  # if the worker has counted them yet
 
 
-def preference(deal: RankLayout, lanes: int, replicas: int, turn: int) -> list[int]:
+def preference(rank_layout: RankLayout, lanes: int, replicas: int, turn: int) -> list[int]:
     """The replicas, best first, for a rank's request number `turn` of an epoch.
 
     Ranks that read the same lanes choose the same replica. Where there are more replicas than such
     groups, a group's requests take turns among its replicas, all its ranks alike.
     """
-    groups = 1 if deal.balance == "kk" else min(lanes, deal.world_size)
-    group = deal.rank * groups // deal.world_size
+    groups = 1 if rank_layout.balance == "kk" else min(lanes, rank_layout.world_size)
+    group = rank_layout.rank * groups // rank_layout.world_size
     turn = turn if groups < replicas else 0
     first = (group * replicas + turn % replicas) // groups
     others = [(first + step) % replicas for step in range(1, replicas)]
@@ -103,10 +103,10 @@ def _parser(model: type[M]) -> Callable[[Answer], M]:
 class RemoteFeed:
     """The `Feed` of a loader that has `service.urls`."""
 
-    def __init__(self, config: Config, deal: RankLayout, decoder: Decoder) -> None:
-        self._service, self._deal, self._decoder = config.service, deal, decoder
+    def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
+        self._service, self._rank_layout, self._decoder = config.service, rank_layout, decoder
         self._replicas = _open_replicas(config.service)
-        self._rank_request = dataclasses.asdict(deal) | {
+        self._rank_request = dataclasses.asdict(rank_layout) | {
             "mb_spec": config.mb_spec.model_dump(),
             "pad_token_id": config.packing.pad_token_id,
             "on_error": config.loader.on_error,
@@ -117,7 +117,7 @@ class RemoteFeed:
         self._config, self.facts, self.shape = config, described.facts, described.shape
         self._task_steps, self._demands = described.steps, described.demands
         self.prepared: list[tuple[str, Lease]] = []
-        self._layout: Layout = "packed"
+        self._row_layout: Layout = "packed"
         self._shape = self.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         settings = _known_settings(config) | described.optional_settings
@@ -131,8 +131,8 @@ class RemoteFeed:
     def __reduce__(self) -> tuple[Any, ...]:
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
         config = self._config.model_copy(update={"service": service})
-        kept = {name: getattr(self, name) for name in ("_layout", "_stream", "_start", "_bookmarks")}
-        return type(self), (config, self._deal, self._decoder), kept
+        kept = {name: getattr(self, name) for name in ("_row_layout", "_stream", "_start", "_bookmarks")}
+        return type(self), (config, self._rank_layout, self._decoder), kept
 
     def _body(self, **fields: Any) -> bytes:
         return json.dumps(self._stream | fields, separators=(",", ":")).encode()
@@ -170,7 +170,7 @@ class RemoteFeed:
                 call.cancel()
 
     def _order(self, turn: int) -> list[Replica]:
-        numbers = preference(self._deal, self._config.data.lanes, len(self._replicas), turn)
+        numbers = preference(self._rank_layout, self._config.data.lanes, len(self._replicas), turn)
         return [self._replicas[number] for number in numbers]
 
     def _ask(self, route: str, model: type[M], **fields: Any) -> M:
@@ -252,7 +252,7 @@ class RemoteFeed:
         return self._ask("demands", protocol.DemandsAnswer).demands if exact else self._demands
 
     def count_as(self, layout: Layout) -> None:
-        self._layout = layout
+        self._row_layout = layout
 
     def _request(self, cursor: Cursor, steps: int) -> Call[_Fetched]:
         source_count = len(self._start.run.sources)
@@ -269,8 +269,8 @@ class RemoteFeed:
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
             return _Fetched(batches, updates, int(hint) if hint.isdecimal() and len(hint) < 20 else None)
 
-        turn = cursor.position // (steps * self._deal.global_batch_size)
-        body = self._body(**self._rank_request, **cursor._asdict(), steps=steps, layout=self._layout)
+        turn = cursor.position // (steps * self._rank_layout.global_batch_size)
+        body = self._body(**self._rank_request, **cursor._asdict(), steps=steps, layout=self._row_layout)
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
@@ -280,7 +280,7 @@ class RemoteFeed:
     def undecoded(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """The batches as they arrive. Requests ahead guess where they start, and a wrong guess is dropped."""
         steps = min(self._task_steps, self._start.max_steps)
-        epoch, stride = cursor.epoch, steps * self._deal.global_batch_size
+        epoch, stride = cursor.epoch, steps * self._rank_layout.global_batch_size
         bookmark = self._learn(cursor)
         flight = deque([(cursor, self._request(cursor, steps))])
         try:
@@ -293,9 +293,9 @@ class RemoteFeed:
                 cursor = batches.end
                 if flight and flight[0][0] != cursor:
                     _cancel(flight)
-                if self._deal.endless and not len(batches):  # every source has had its max_passes
+                if self._rank_layout.endless and not len(batches):  # every source has had its max_passes
                     _cancel(flight)
-                elif not flight and (self._deal.endless or cursor.epoch == epoch):
+                elif not flight and (self._rank_layout.endless or cursor.epoch == epoch):
                     flight.append((cursor, self._request(cursor, steps)))
                 while 0 < len(flight) < limit:
                     guess = Cursor(cursor.epoch, flight[-1][0].position + stride)

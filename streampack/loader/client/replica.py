@@ -67,7 +67,7 @@ _interrupt = contextvars.ContextVar[Interrupt]("interrupt")  # that of the reque
 class _Connection(HTTPConnection):
     def getresponse(self) -> HTTPResponse:  # type: ignore[override]
         """The whole answer. All waiting is done here, before the pool can lend the socket to another."""
-        with _interrupt.get().watching(self.sock), super().getresponse() as response:  # type: ignore[arg-type]
+        with _interrupt.get().watching(self.sock), super().getresponse() as response:
             return HTTPResponse(_read_body(response), response.headers, response.status)
 
 

@@ -4,8 +4,8 @@ An update holds only the sources that its step has touched. The step also puts e
 behind its share, but by its weight times the step's tokens. The trainer adds that when a state is wanted.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from pydantic import BaseModel, TypeAdapter
 
@@ -83,7 +83,8 @@ def decode_updates(data: bytes, cursors: Sequence[Cursor], source_count: int) ->
     return updates
 
 
-class Bookmark(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Bookmark:
     """Calling it returns the saved run that `updates` lead to."""
 
     base: SavedRun  # any earlier run of the same stream

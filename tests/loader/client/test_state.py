@@ -47,7 +47,7 @@ ACTIONS = {
 @pytest.mark.parametrize("action", ACTIONS)
 def test_the_state_and_the_stats_need_no_worker(blend_config, blend_workers, action):
     with proxy(blend_workers[0]) as server:
-        served, local = PackedLoader(remote(blend_config, server, timeout=1)), PackedLoader(blend_config)
+        served, local = PackedLoader(remote(blend_config, server)), PackedLoader(blend_config)
         for loader in (served, local):
             ACTIONS[action](loader, blend_config)
     with served:
@@ -115,3 +115,17 @@ def test_a_worker_with_a_copy_of_the_data_takes_over_and_no_name_changes(
             loader.skip(2)
         assert view(served) == view(local)
         assert take(served, 20) == take(local, 20) and view(served) == view(local)
+
+
+def test_overlong_counts_that_take_many_indexes_are_asked_for_once(tmp_path, start):
+    write_lengths(tmp_path / "data", [9] * 300, per_shard=1)
+    config = make_config(tmp_path / "data", 8, packing={"overlong": "split"})
+    worker, expected = start(config).ready(), PackedLoader(config).stats.overlong
+    first = PackedLoader(remote(config, worker))
+    with proxy(worker) as server:
+        asking = PackedLoader(remote(config, server))
+        assert asking.stats.overlong == asking.stats.overlong == expected
+    assert sum(path.endswith("/overlong") for path, _ in server.seen) == 1
+    later = PackedLoader(remote(config, worker))
+    worker.kill()
+    assert later.stats.overlong == expected and first.state_dict() == later.state_dict()
