@@ -60,7 +60,7 @@ def test_a_changed_run_with_phases_and_groups_is_the_same_from_data_workers(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["folders.default", "large.default", "folders.plan2"])
+@pytest.mark.parametrize("name", ["folders.default", "blend-lanes.default", "large.default", "folders.plan2"])
 def test_a_stored_state_resumes_through_a_data_worker_with_its_unread_samples(
     name, start, tmp_path, monkeypatch
 ):
