@@ -1,4 +1,4 @@
-"""Plan 2 against plan 1: its speed, the mix of its steps, and resuming a very large run."""
+"""The planner's speed, the mix of its steps, and resuming a very large run."""
 
 import functools
 import json
@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import workload
-from benchmarks.scale import SHARD_SAMPLES, link_dataset
+from benchmarks.scale import SHARD_SAMPLES, link_dataset, open_stream
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.plan.cursor import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
-from streampack.plan.versions import open_stream
 
 ROUNDS = 9
 
@@ -30,23 +29,24 @@ def write(folder, lengths, shards=1):
     return str(folder)
 
 
-def plain(sources, version, width=4096, **data):
+def plain(sources, width=4096, **data):
     return {
-        "data": {"sources": sources, "plan_version": version, **data},
+        "data": {"sources": sources, **data},
         "packing": {"max_input_seq_length": width, "overlong": "split"},
         "loader": {"batch_size": workload.BATCH},
     }
 
 
-def rates(make_config):
-    """M tokens a second of processor time under both plans, whose epochs take turns. The medians."""
-    loaders, found = [PackedLoader(make_config(version)) for version in (1, 2)], ([], [])
+def rates(configs):
+    """M tokens a second of processor time under each config: the median of epochs that take turns."""
+    loaders, rounds = [PackedLoader(config) for config in configs], []
     for _ in range(ROUNDS + 1):
-        for loader, own in zip(loaders, found, strict=True):
+        rounds.append([])
+        for loader in loaders:
             start = time.process_time()
             tokens = sum(batch.num_tokens for batch in loader)
-            own.append(tokens / (time.process_time() - start) / 1e6)
-    return [float(np.median(own[1:])) for own in found]
+            rounds[-1].append(tokens / (time.process_time() - start) / 1e6)
+    return np.median(rounds[1:], axis=0)
 
 
 def speed(root):
@@ -58,23 +58,14 @@ def speed(root):
     parts = np.split(standard_lengths(40_000), 200)
     many = [{"path": write(root / f"source-{n}", own), "weight": 1 + n % 7} for n, own in enumerate(parts)]
 
-    def standard(shards):
-        return lambda version: workload.standard_config(
-            root / f"standard-{shards}", data={"plan_version": version}
-        )
-
     cases = {
-        "The standard workload": standard(8),
-        "The same in 200 shards": standard(200),
-        "300,000 short documents": functools.partial(plain, short),
-        "200 weighted sources": functools.partial(plain, many),
+        "The standard workload": workload.standard_config(root / "standard-8"),
+        "The same in 200 shards": workload.standard_config(root / "standard-200"),
+        "300,000 short documents": plain(short),
+        "200 weighted sources": plain(many),
     }
-    rows = [
-        [name, f"{one:.0f}", f"{two:.0f}", f"{two / one:.0%}"]
-        for name, case in cases.items()
-        for one, two in [rates(case)]
-    ]
-    table("M tokens/s", ["Data", "Plan 1", "Plan 2", "Plan 2 / plan 1"], rows)
+    rows = [[name, f"{rate:.0f}"] for name, rate in zip(cases, rates(cases.values()), strict=True)]
+    table("For each second of processor time", ["Data", "M tokens"], rows)
 
 
 def steps_of(config, size, count):
@@ -90,31 +81,34 @@ def mix(root):
     tiny = write(root / "tiny", rng.integers(30, 101, 600_000), 8)
     blend = [{"path": web, "weight": 0.85}, {"path": books, "weight": 0.15}]
 
-    def share_of_books(version):
-        catalog, steps = steps_of(plain(blend, version), 1024, 100)
+    def share_of_books():
+        catalog, steps = steps_of(plain(blend), 1024, 100)
         shares = [np.average(catalog.source_of[own["shard"]], weights=own["length"]) for own in steps]
         return f"{min(shares):.1%} to {max(shares):.1%}"
 
-    def largest_book(sources, version):
-        steps = steps_of(plain(sources, version), 128, 800)[1]
+    def largest_book(sources):
+        steps = steps_of(plain(sources), 128, 800)[1]
         sums = (np.bincount(own["shard"] * 400 + own["sample"], own["length"]) for own in steps)
         return f"{max(own.max() / own.sum() for own in sums):.1%}"
 
-    def shards(version):
-        return min(len(np.unique(own["shard"])) for own in steps_of(plain(web, version), 1024, 30)[1])
+    def shards():
+        return min(len(np.unique(own["shard"])) for own in steps_of(plain(web), 1024, 30)[1])
 
-    def fill(version):
-        stream = open_stream(load_config(plain(tiny, version, 131_072)))
-        return f"{stream.plan.catalog.totals.tokens / stream.count_packs(0) / 131_072:.1%}"
+    folders = [write(root / f"small-{n}", own) for n, own in enumerate(np.split(standard_lengths(3000), 30))]
+
+    def fill(sources, width):
+        stream = open_stream(load_config(plain(sources, width)))
+        return f"{stream.plan.catalog.totals.tokens / stream.count_packs(0) / width:.1%}"
 
     cases = {
         "A 15% source of books, in steps of 1,024 packs": share_of_books,
         "The largest part of a 128-pack step that is one book": functools.partial(largest_book, blend),
         "The same with books alone": functools.partial(largest_book, books),
         "The fewest of 200 shards in a step of 4 M tokens": shards,
-        "Fill at width 131,072 with 65-token documents": fill,
+        "Fill at width 131,072 with 65-token documents": functools.partial(fill, tiny, 131_072),
+        "Fill at width 32,768 with 30 folders of 100 samples": functools.partial(fill, folders, 32_768),
     }
-    table("The mix", ["Case", "Plan 1", "Plan 2"], [[name, case(1), case(2)] for name, case in cases.items()])
+    table("The mix", ["Case", "Result"], [[name, case()] for name, case in cases.items()])
 
 
 def resume(root):
@@ -125,7 +119,7 @@ def resume(root):
     for name, data in {"All": {}, "With a holdout": {"holdout": 0.01}}.items():
 
         def config(width, folder, data=data):
-            return plain([{"name": "huge", "path": str(root / "huge")}], 2, width, **data) | {
+            return plain([{"name": "huge", "path": str(root / "huge")}], width, **data) | {
                 "storage": {"plan_dir": str(root / folder)}
             }
 

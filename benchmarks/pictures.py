@@ -85,7 +85,7 @@ def compare(side, count, workers, clock, rounds):
             for chat in chats:
                 writer.write(chat)
         config = {
-            "data": {"sources": folder, "plan_version": 2},
+            "data": {"sources": folder},
             "packing": {"max_input_seq_length": 4096},
             "loader": {"batch_size": 1, "num_workers": workers, "persistent_workers": bool(workers)},
         }

@@ -31,7 +31,7 @@ def write_megatron(prefix, lengths):
 
 def config_of(source, **packing):
     return {
-        "data": {"plan_version": 2, "sources": [source]},
+        "data": {"sources": [source]},
         "packing": {"max_input_seq_length": WIDTH, **packing},
         "loader": {"batch_size": BATCH},
     }

@@ -17,10 +17,12 @@ import psutil
 from benchmarks import workload
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
+from streampack.catalog.opening import open_sources
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
-from streampack.plan.cursor import Cursor, PackStream
-from streampack.plan.plan import Plan
+from streampack.plan.cursor import Cursor
+from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout, attention_costs, plan_steps
+from streampack.plan.stream import MixedStream
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100
 DOCUMENTS, LATER_STEPS = 100_000_000, 2000
@@ -39,12 +41,17 @@ def link_dataset(seed_folder, folder, count):
     (folder / MANIFEST_NAME).write_bytes(manifest.model_copy(update={"shards": tuple(entries)}).encode())
 
 
-def measure_alone(path, position):
+def open_stream(config):
+    return MixedStream(Planner(config, open_sources(config)))
+
+
+def measure_alone(path, state_file=None):
     """In a process of its own: seconds to the first batch and for a step, peak MB and open files."""
     process = psutil.Process()
     base, start = process.memory_info().rss, time.perf_counter()
     loader = PackedLoader(path, rank=RANK, world_size=WORLD_SIZE)
-    loader.load_state_dict(loader.state_dict() | {"position": int(position)})
+    if state_file:
+        loader.load_state_dict(json.loads(Path(state_file).read_text()))
     times, peak, files = [], 0, 0
     for _ in zip(range(STEPS), loader, strict=False):
         times.append(time.perf_counter())
@@ -56,8 +63,7 @@ def measure_alone(path, position):
 
 def run_alone(function, *arguments):
     command = [sys.executable, "-m", "benchmarks.scale", function.__name__, *map(str, arguments)]
-    compiled = os.environ | {"STREAMPACK_KERNELS": "compiled"}  # so that a first run leaves none for later
-    return json.loads(subprocess.check_output(command, env=compiled))
+    return json.loads(subprocess.check_output(command))
 
 
 def scale(root):
@@ -73,13 +79,15 @@ def scale(root):
         path = root / f"{shards}.json"
         path.write_text(json.dumps(config))
         if not rows:
-            run_alone(measure_alone, path, 0)  # compiles the kernels, once for the machine
-        first, step, memory, files = run_alone(measure_alone, path, 0)
+            run_alone(measure_alone, path)  # compiles the kernels, once for the machine
+        first, step, memory, files = run_alone(measure_alone, path)
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "streampack", "plan", path], check=True, capture_output=True)
         planning = time.perf_counter() - start
-        late = Plan(load_config(path)).count_packs(0) * 9 // 10
-        resume, _, resumed_memory, resumed_files = run_alone(measure_alone, path, late)
+        late = PackedLoader(path, rank=RANK, world_size=WORLD_SIZE)
+        late.skip(len(late) * 9 // 10)
+        (root / "state.json").write_text(json.dumps(late.state_dict()))
+        resume, _, resumed_memory, resumed_files = run_alone(measure_alone, path, root / "state.json")
         seconds = (f"{value:.2f}" for value in (first, resume, planning))
         peaks = f"{max(memory, resumed_memory):.0f}", max(files, resumed_files)
         rows.append([f"{shards * SHARD_SAMPLES:,}", f"{shards:,}", *seconds, f"{step * 1e3:.0f}", *peaks])
@@ -116,21 +124,20 @@ def first_batch_alone(path):
 
 def in_place(root):
     write_sparse_megatron(root / "corpus", DOCUMENTS)
-    ways = {"Plan 1": (1, "tight"), "Plan 2": (2, "tight"), "Plan 2, `wrapped`": (2, "wrapped")}
     rows, path = [], root / "in-place.json"
-    for name, (version, algorithm) in ways.items():
+    for algorithm in ("tight", "wrapped"):
         for cache in ("compiling", "cache"):  # the second has the kernels, but knows nothing of the data
             config = {
-                "data": {"sources": str(root / "corpus"), "plan_version": version},
+                "data": {"sources": str(root / "corpus")},
                 "packing": {"max_input_seq_length": workload.WIDTH, "algorithm": algorithm},
                 "loader": {"batch_size": workload.BATCH},
                 "storage": {"cache_dir": str(root / f"{cache}-{len(rows)}")},
             }
             path.write_text(json.dumps(config))
             seconds, *peaks = run_alone(first_batch_alone, path)
-        rows.append([name, f"{seconds:.2f}", *(f"{peak:.0f}" for peak in peaks)])
+        rows.append([f"`{algorithm}`", f"{seconds:.2f}", *(f"{peak:.0f}" for peak in peaks)])
     header = ["Peak MB after imports", "At the first batch", f"After {LATER_STEPS:,} more"]
-    table(f"A Megatron pair of {DOCUMENTS:,} documents", ["Plan", "First batch, s", *header], rows)
+    table(f"A Megatron pair of {DOCUMENTS:,} documents", ["Packer", "First batch, s", *header], rows)
 
 
 def balance(root):
@@ -139,9 +146,9 @@ def balance(root):
     with ShardWriter(root / "bimodal", vocab_size=256) as writer:
         for length in lengths.clip(8, workload.WIDTH).astype(int):
             writer.write({"input_ids": np.zeros(length, np.uint8)})
-    stream, rows = PackStream(Plan(load_config(workload.standard_config(root / "bimodal")))), []
+    stream, rows = open_stream(load_config(workload.standard_config(root / "bimodal"))), []
     for ranks in (8, 64):
-        count = stream.plan.count_packs(0) // (ranks * workload.BATCH)
+        count = stream.count_packs(0) // (ranks * workload.BATCH)
         steps = plan_steps(stream, RankLayout(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
         costs = attention_costs(steps.packs)
         loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.dealt].sum(2)

@@ -8,4 +8,3 @@ actor:
     n_mbs: 2
     packing_algorithm: kk
 data:
-  plan_version: 2                 # Streampack's own keys may stand beside the trainer's

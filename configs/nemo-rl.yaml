@@ -18,7 +18,6 @@ policy:
     sequence_parallel: true
     context_parallel_size: 2
 data:
-  plan_version: 2                 # Streampack's own keys may stand beside the trainer's
   max_input_seq_length: ${policy.max_total_sequence_length}
   energon:
     packing_buffer_size: 64       # null: one sample a row

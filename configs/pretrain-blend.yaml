@@ -1,7 +1,6 @@
 # Pre-training on a blend, for a number of steps. Weights are shares of tokens.
 # yaml-language-server: $schema=schema.json
 data:
-  plan_version: 2
   sources:
     - {name: web, path: shards/web, weight: 0.8}
     - {name: code, path: shards/code, weight: 0.2}

@@ -5,7 +5,6 @@ service:
   give_up_after: 300              # seconds that training waits for any of them
 # These two sections decide the stream, so the workers refuse values other than their own.
 data:
-  plan_version: 2
   max_samples_per_sequence: 16
   shuffle: true
   seed: 0

@@ -1,7 +1,6 @@
 # Supervised fine-tuning. Only `sources` and `max_input_seq_length` are required.
 # yaml-language-server: $schema=schema.json
 data:
-  plan_version: 2                 # mixes well, and follows changes in mid-run
   sources: shards/demo            # a folder, URL, glob or brace pattern
   max_samples_per_sequence: 16    # read order only: samples in a row from one shard
   shuffle: true

@@ -36,17 +36,17 @@ class Selection:
                 self._add_filter(number, source.config.where)
 
     def _add_filter(self, source: int, where: str) -> None:
-        own = self._catalog.sources[source]
-        numbers = [number for number in own.shards if not self.is_left_out(number)]
+        opened = self._catalog.sources[source]
+        numbers = [number for number in opened.shards if not self.is_left_out(number)]
         shards = [self._catalog.shards[number] for number in numbers]
-        found = self._filters[source] = Filter(where, own.name, shards)
+        row_filter = self._filters[source] = Filter(where, opened.name, shards)
         if shards:
-            found.check_kinds(shards[0])
-            self._warn_of_absent_texts(found, numbers)
+            row_filter.check_kinds(shards[0])
+            self._warn_of_absent_texts(row_filter, numbers)
 
-    def _warn_of_absent_texts(self, found: Filter, numbers: list[int]) -> None:
+    def _warn_of_absent_texts(self, row_filter: Filter, numbers: list[int]) -> None:
         """The first shard usually has them all, and ends the search."""
-        absent, seen = found.texts(), defaultdict[str, set[str]](set)
+        absent, seen = row_filter.texts(), defaultdict[str, set[str]](set)
         for at, number in enumerate(numbers):
             if not absent:
                 return
@@ -57,7 +57,7 @@ class Selection:
                 absent.difference_update((name, label) for label in labels)
                 seen[name].update(labels[: max(_MOST_LABELS - len(seen[name]), 0)])
         for name, text in sorted(absent)[:3]:
-            found.warn_of_absent(name, text, sorted(seen[name]))
+            row_filter.warn_of_absent(name, text, sorted(seen[name]))
 
     def _filter(self, shard: int) -> Filter | None:
         return self._filters.get(int(self._catalog.source_of[shard]))
@@ -75,24 +75,26 @@ class Selection:
         """True for each sample that is read. `lengths` and `losses` are those of `Shard.lengths`."""
         if self.is_left_out(shard):
             return np.zeros(len(lengths), bool)
-        own = self._catalog.shards[shard]
+        opened = self._catalog.shards[shard]
         if self._holdout:
-            mask = is_held_out(own.content_digests(), self._bound) == self._is_validation
+            mask = is_held_out(opened.content_digests(), self._bound) == self._is_validation
         else:
             mask = np.ones(len(lengths), bool)
-        if own.excluded:
-            mask[list(own.excluded)] = False
+        if opened.excluded:
+            mask[list(opened.excluded)] = False
         if (named := self._exclusions.samples.get(shard)) is not None:
             mask[named] = False
-        found = self._filter(shard)
-        return found.narrow(mask, own, lengths, losses) if found else mask
+        row_filter = self._filter(shard)
+        return row_filter.narrow(mask, opened, lengths, losses) if row_filter else mask
 
     def warm(self, shards: Sequence[int]) -> None:
         """Fetch the lengths of remote shards together, and whatever else `mask` needs of them."""
 
         def fetch(number: int) -> None:
-            found = self._filter(number)
-            self._catalog.shards[number].warm(columns=bool(self._holdout or (found and found.stored_names)))
+            row_filter = self._filter(number)
+            self._catalog.shards[number].warm(
+                columns=bool(self._holdout or (row_filter and row_filter.stored_names))
+            )
 
         remote = [at for at in shards if self._catalog.shards[at].is_remote and not self.is_left_out(at)]
         if len(remote) > 1:
@@ -105,10 +107,10 @@ class Selection:
         """
         numbers = self._catalog.sources[source].shards[:shards]
         described = {}
-        if found := self._filters.get(source):
-            pairs = itertools.product(found.stored_names, numbers)
+        if row_filter := self._filters.get(source):
+            pairs = itertools.product(row_filter.stored_names, numbers)
             values = [self._catalog.shards[number].column_digest(name) for name, number in pairs]
-            described["where"] = _short(found.condition.text, values)
+            described["where"] = _short(row_filter.condition.text, values)
         if self._holdout:
             described["holdout"] = f"{self._holdout} ({VALIDATION if self._is_validation else 'train'})"
         whole = [str(at) for at, number in enumerate(numbers) if self.is_left_out(number)]

@@ -47,9 +47,9 @@ def _walk_epochs(stream: "MixedStream", deal: "RankLayout", epochs: range) -> No
     else:
         last = stream.saved_at(Cursor(epochs.stop, 0))
         say(f"The run has no end. Through epoch {epochs[-1]}: {last.tokens[0]:,} tokens.")
-    for name, own in last.sources.items():
-        share = own.tokens / max(last.tokens[0], 1)
-        say(f"{name}: {own.tokens:,} tokens ({share:.1%}), {own.passes:,.2f} passes.")
+    for name, source in last.sources.items():
+        share = source.tokens / max(last.tokens[0], 1)
+        say(f"{name}: {source.tokens:,} tokens ({share:.1%}), {source.passes:,.2f} passes.")
 
 
 def plan(

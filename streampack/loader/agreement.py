@@ -80,8 +80,8 @@ class Agreement:
         """The rank that came first with this key, and its value."""
         with self._connection() as store:
             if store is not None:
-                found = store.compare_set(f"{self._prefix}/{key}", "", json.dumps([self._rank, value]))
-                return tuple(json.loads(found))
+                stored = store.compare_set(f"{self._prefix}/{key}", "", json.dumps([self._rank, value]))
+                return tuple(json.loads(stored))
         return None
 
     def _warn(self, other: int, problem: str) -> None:

@@ -16,15 +16,15 @@ def find_rank(rank: int | None, world_size: int | None, process_group: Any) -> t
         return int(rank), int(world_size)
     if process_group is not None or (dist.is_available() and dist.is_initialized()):
         return dist.get_rank(process_group), dist.get_world_size(process_group)
-    found = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if found[1] in (None, "", "1"):
+    variables = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if variables[1] in (None, "", "1"):
         return 0, 1
-    if not all(value and value.isdigit() for value in found):
+    if not all(value and value.isdigit() for value in variables):
         raise ConfigError(
             "RANK is {!r} and WORLD_SIZE is {!r}, so this process's rank is unknown. Make the loader after "
-            "the process group, or pass rank and world_size.".format(*found)
+            "the process group, or pass rank and world_size.".format(*variables)
         )
-    return int(found[0] or 0), int(found[1] or 1)
+    return int(variables[0] or 0), int(variables[1] or 1)
 
 
 def group_of_all(world_size: int, process_group: Any) -> Any:

@@ -88,5 +88,5 @@ class LoaderStats(_OfTheData):
             vars(self) | {"fill": self.fill} | {f"overlong_{k}": v for k, v in vars(self.overlong).items()}
         )
         return numbers | {
-            f"{k}/{name}": v for name, own in self.consumed.items() for k, v in vars(own).items()
+            f"{k}/{name}": v for name, consumed in self.consumed.items() for k, v in vars(consumed).items()
         }

@@ -32,10 +32,10 @@ def lane_of(position: int, lanes: int) -> int:
 
 @kernel
 def lanes_of(positions: np.ndarray, lanes: int) -> np.ndarray:
-    found = np.empty(len(positions), np.int64)
+    numbers = np.empty(len(positions), np.int64)
     for at in range(len(positions)):
-        found[at] = lane_of(positions[at], lanes)
-    return found
+        numbers[at] = lane_of(positions[at], lanes)
+    return numbers
 
 
 @lean_kernel
@@ -68,10 +68,10 @@ def _blend(
         chosen = sources[best]
         if chosen["room"] <= 0 or (chosen["is_weighted"] and budgets[1] <= 0):
             return filled, best, _HAS_GIVEN_ALL
-        lane, own = -1, lane_of(position + filled, lane_count)
+        lane, preferred = -1, lane_of(position + filled, lane_count)
         for step in range(chosen["lanes"]):  # a drained lane borrows from the next
-            if lanes[best, (own + step) % chosen["lanes"]]["stop"] >= 0:
-                lane = (own + step) % chosen["lanes"]
+            if lanes[best, (preferred + step) % chosen["lanes"]]["stop"] >= 0:
+                lane = (preferred + step) % chosen["lanes"]
                 break
         if lane < 0:
             return filled, best, _LEG_ENDED

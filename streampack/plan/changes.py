@@ -90,15 +90,17 @@ def _carried(
         and selecting(before.settings) == selecting(settings)
     ):
         return source, unread
-    own, known = plan.phases[phase], before.shards[0]
+    current, known = plan.phases[phase], before.shards[0]
     old_shards = plan.catalog.sources[number].shards[:known]
     size = (
-        plan.pieces.at(own.width).totals_of(old_shards) if added else own.packers[number].totals_per_pass
+        plan.pieces.at(current.width).totals_of(old_shards)
+        if added
+        else current.packers[number].totals_per_pass
     ).tokens
     source = source.packed_anew(unread).resized(before.size, size)
-    if added and not source.leg and source.passes * PASS >= own.demands[number].most:
+    if added and not source.leg and source.passes * PASS >= current.demands[number].most:
         # No further pass may begin, so the last one goes on.
-        leg, lanes = own.packers[number].begin_order(source.passes - 1, known)
+        leg, lanes = current.packers[number].begin_order(source.passes - 1, known)
         source = SourceProgress(source.passes - 1, leg, lanes, source.tokens, size, deficit=source.deficit)
     return source, [lane.anchor for lane in source.lanes]
 
@@ -141,5 +143,5 @@ def resume(plan: Planner, saved: SavedRun) -> Resumed:
 
 def carried_over(plan: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:
     """The run as it would be saved now, and what has changed."""
-    found = resume(plan, saved)
-    return save(found.plan, found.standing, found.lineage, found.retired), found.changes
+    resumed = resume(plan, saved)
+    return save(resumed.plan, resumed.standing, resumed.lineage, resumed.retired), resumed.changes

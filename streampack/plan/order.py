@@ -109,14 +109,18 @@ def _shuffled_samples(
     filled = 0
     for number in range(len(shards)):
         count, start, stop, place = counts[number], starts[number], stops[number], 0
-        own_key = draw(key, shards[number])
-        for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(own_key, np.int64(0))):  # type: ignore[arg-type]
+        shard_key = draw(key, shards[number])
+        for block in permutation((count + BLOCK_SAMPLES - 1) // BLOCK_SAMPLES, draw(shard_key, np.int64(0))):  # type: ignore[arg-type]
             size = min(BLOCK_SAMPLES, count - block * BLOCK_SAMPLES)
             if place + size > start:
-                own = bits if size >> bits << bits == size else 0
-                within = permutation(size >> own, draw(own_key, block + 1))
+                unit_bits = bits if size >> bits << bits == size else 0
+                within = permutation(size >> unit_bits, draw(shard_key, block + 1))
                 for at in range(max(start - place, 0), min(stop - place, size)):
-                    out[filled] = block * BLOCK_SAMPLES + at + (within[at >> own] - (at >> own) << own)
+                    out[filled] = (
+                        block * BLOCK_SAMPLES
+                        + at
+                        + (within[at >> unit_bits] - (at >> unit_bits) << unit_bits)
+                    )
                     filled += 1
             place += size
             if place >= stop:

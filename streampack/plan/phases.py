@@ -102,8 +102,8 @@ class Phase:
             most = (
                 UNLIMITED if config.is_validation or not source.max_passes else _millionths(source.max_passes)
             )
-            own = _millionths(passes) if passes and packer.totals_per_pass.tokens else 0
-            demands.append(Demand(Fraction(str(weight or 0)), own, most))
+            amount = _millionths(passes) if passes and packer.totals_per_pass.tokens else 0
+            demands.append(Demand(Fraction(str(weight or 0)), amount, most))
         used = [demand for demand in demands if demand.weight or demand.passes]
         if not used:
             cure = "Raise data.holdout." if config.is_validation and config.data.holdout else _CHECKS
@@ -112,8 +112,10 @@ class Phase:
         if has_length and not any(demand.weight for demand in used):  # passes then only give the shares
             pairs = zip(demands, self.packers, strict=True)
             return [
-                Demand(Fraction(own.passes and own.passes * each.totals_per_pass.tokens), 0, own.most)
-                for own, each in pairs
+                Demand(
+                    Fraction(amount.passes and amount.passes * each.totals_per_pass.tokens), 0, amount.most
+                )
+                for amount, each in pairs
             ]
         if not has_length and len(used) == 1 and used[0].weight:  # an epoch is then exactly a pass
             return [Demand(Fraction(0), PASS if demand.weight else 0, demand.most) for demand in demands]

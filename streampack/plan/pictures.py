@@ -53,7 +53,7 @@ class ShardPictures:
         """
         self._check_widths(whole["sample"], width)
         rows = np.flatnonzero(whole["length"] > 0)
-        left, found, owners = whole.take(rows), [], [rows[:0]]
+        left, cuts, owners = whole.take(rows), [], [rows[:0]]
         while len(left):
             starts = _places(left["sample"], left["start"])
             stops = starts + np.minimum(left["length"], width)
@@ -63,14 +63,14 @@ class ShardPictures:
             stops = np.minimum(stops, self._starts[np.searchsorted(self._ends, stops, "right")])
             if len(stuck := left["sample"][stops <= starts]):
                 raise StateError(f"{self.named(stuck[0])} is to go on within a picture. Use another state.")
-            found.append(pieces := left.copy())
+            cuts.append(pieces := left.copy())
             owners.append(rows)
             pieces["length"] = stops - starts
             left["start"] += pieces["length"]
             left["length"] -= pieces["length"]
             goes_on = (left["length"] > 0) & keeps_all
             left, rows = left.compress(goes_on), rows[goes_on]
-        return join_tables(PIECE, found).take(np.argsort(np.concatenate(owners), kind="stable"))
+        return join_tables(PIECE, cuts).take(np.argsort(np.concatenate(owners), kind="stable"))
 
     def _check_widths(self, samples: np.ndarray, width: int) -> None:
         sizes = np.diff(self._tokens)

@@ -96,8 +96,11 @@ class PieceTable:
 
     def is_crowded(self, shard: int) -> bool:
         """Whether a sample of it has more pictures than a pack."""
-        most, own = self.config.packing.max_images_per_bin, self.catalog.shards[shard].summary.max_pictures
-        return bool(most and own and own > most and not self.selection.is_left_out(shard))
+        most, largest = (
+            self.config.packing.max_images_per_bin,
+            self.catalog.shards[shard].summary.max_pictures,
+        )
+        return bool(most and largest and largest > most and not self.selection.is_left_out(shard))
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces may differ from its samples."""
@@ -113,16 +116,16 @@ class PieceTable:
         """What one pass over these shards delivers. It reads the index of each that loses tokens."""
         shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
         self._warm([shard for shard in shards if self.loses_tokens(shard)])
-        found = [self._yield(shard) for shard in shards]
-        return PassTotals(sum(each.samples for each in found), sum(each.tokens for each in found))
+        totals = [self._yield(shard) for shard in shards]
+        return PassTotals(sum(each.samples for each in totals), sum(each.tokens for each in totals))
 
     def _yield(self, number: int) -> PassTotals:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
             return PassTotals(shard.summary.samples, shard.summary.tokens)
         if shard.summary.sequences or shard.summary.pictures:
-            found = self._load(number)
-            return PassTotals(found.samples, found.tokens)
+            loaded = self._load(number)
+            return PassTotals(loaded.samples, loaded.tokens)
         lengths, losses = shard.lengths()
         if self.selection.is_narrowed(number):
             samples = np.flatnonzero(self.selection.mask(number, lengths, losses))
@@ -135,11 +138,11 @@ class PieceTable:
         return PassTotals(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
     def _of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
-        found = {shard: self._cache.get((self.width, shard)) for shard in shards}
-        if missing := [shard for shard, known in found.items() if known is None]:
+        tables = {shard: self._cache.get((self.width, shard)) for shard in shards}
+        if missing := [shard for shard, known in tables.items() if known is None]:
             for shard, loaded in zip(missing, self.each(missing), strict=True):
-                found[shard] = self._cache.put((self.width, shard), loaded, loaded.nbytes)
-        return cast(list[ShardPieces], list(found.values()))
+                tables[shard] = self._cache.put((self.width, shard), loaded, loaded.nbytes)
+        return cast(list[ShardPieces], list(tables.values()))
 
     def gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
         """The pieces of some samples of one source. Its open shards are kept for the next call."""
@@ -167,11 +170,11 @@ class PieceTable:
         is_wanted = (
             self.selection.mask(number, lengths, losses) if self.selection.is_narrowed(number) else None
         )
-        found = ShardPieces(narrowed(lengths), unusual_losses(lengths, losses), is_wanted, is_wanted)
+        loaded = ShardPieces(narrowed(lengths), unusual_losses(lengths, losses), is_wanted, is_wanted)
         if self.config.packing.algorithm == WRAPPED:
-            found.edges = unusual_edges(lengths, shard.loss_edges())
+            loaded.edges = unusual_edges(lengths, shard.loss_edges())
         if not self.is_cut(number):
-            return found
+            return loaded
         is_read, is_long = True if is_wanted is None else is_wanted, lengths > self.width
         is_long |= self._crowded_samples(number)
         samples = np.flatnonzero(is_long & is_read)
@@ -179,7 +182,7 @@ class PieceTable:
         cut, counts = self._cut(number, whole, shard.loss_edges())
         is_whole, longest = ~is_long & is_read, longest_of(whole["length"], samples)
         return dataclasses.replace(
-            found, is_whole=is_whole, others=cut, overlong=counts, longest_overlong=longest
+            loaded, is_whole=is_whole, others=cut, overlong=counts, longest_overlong=longest
         )
 
     def _crowded_samples(self, number: int) -> np.ndarray:
@@ -218,18 +221,18 @@ class PieceTable:
         """
         if self.selection.is_left_out(number):
             return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
-        shard, packing, (found,) = self.catalog.shards[number], self.config.packing, self._of_open([number])
+        shard, packing, (loaded,) = self.catalog.shards[number], self.config.packing, self._of_open([number])
         if shard.summary.sequences:
             stored = stored_sequences(shard, number)
             firsts = np.searchsorted(stored["sample"], samples)
             counts = np.searchsorted(stored["sample"], samples, "right") - firsts
         else:
             stored = make_table(
-                PIECE, len(samples), shard=number, sample=samples, length=found.lengths[samples]
+                PIECE, len(samples), shard=number, sample=samples, length=loaded.lengths[samples]
             )
             firsts, counts = np.arange(len(samples)), np.ones(len(samples), np.int64)
-        if found.is_wanted is not None:
-            counts *= found.is_wanted[samples]
+        if loaded.is_wanted is not None:
+            counts *= loaded.is_wanted[samples]
         parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
         ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
         parts["start"] = np.maximum(parts["start"], starts[spans])
@@ -237,14 +240,14 @@ class PieceTable:
         parts["slots"] = spans  # each cut keeps it, and so tells its span
         pieces = self._cutter(number)(parts, keeps_all=True)
         offsets = np.searchsorted(pieces["slots"], np.arange(len(samples) + 1))
-        fill_losses(pieces, found.edges if packing.algorithm == WRAPPED else shard.loss_edges())
+        fill_losses(pieces, loaded.edges if packing.algorithm == WRAPPED else shard.loss_edges())
         pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
         return Packs(offsets, pieces)
 
     def masked(self, shards: np.ndarray) -> dict[int, Edges]:
         """Under `wrapped`, the loss edges of those open shards in which not every token trains."""
         pairs = zip(shards.tolist(), self._of_open(shards.tolist()), strict=True)
-        return {shard: found.edges for shard, found in pairs if found.edges}
+        return {shard: loaded.edges for shard, loaded in pairs if loaded.edges}
 
     def _load_groups(self, number: int) -> ShardPieces:
         shard, packing = self.catalog.shards[number], self.config.packing
@@ -301,10 +304,10 @@ class PieceTable:
         """Those of a shard's selected samples that truncating or dropping leaves out."""
         if not self.is_cut(number):
             return 0
-        found, blocks = self._load(number), ShardPictures(self.catalog.shards[number])
-        assert found.is_whole is not None
-        stored = blocks.counts[self.wanted(number) & ~found.is_whole].sum()
-        return int(stored - blocks.load_of(found.others).counts.sum())
+        loaded, blocks = self._load(number), ShardPictures(self.catalog.shards[number])
+        assert loaded.is_whole is not None
+        stored = blocks.counts[self.wanted(number) & ~loaded.is_whole].sum()
+        return int(stored - blocks.load_of(loaded.others).counts.sum())
 
     def picture_cap(self, pieces: np.ndarray) -> PictureCap | None:
         """For packing these pieces; None if only tokens limit a pack."""
@@ -323,7 +326,7 @@ class PieceTable:
         self._sequences.next_round()
         is_group = pieces["start"] == WHOLE_GROUP
         numbers = [np.flatnonzero(~is_group)]
-        found = [
+        parts = [
             Sequences(
                 np.ones(len(numbers[0]), np.int64), pieces[numbers[0]], make_table(BRANCH, len(numbers[0]))
             )
@@ -336,10 +339,12 @@ class PieceTable:
                 assert loaded
                 known = self._sequences.put(key, loaded, sum(array.nbytes for array in loaded))
             numbers.append(np.flatnonzero(is_group & (kinds == kind)))
-            found.append(known.of(pieces["sample"][numbers[-1]]))
-        counts, own, branches = zip(*found, strict=True)
+            parts.append(known.of(pieces["sample"][numbers[-1]]))
+        counts, sequence_pieces, branches = zip(*parts, strict=True)
         joined = Sequences(
-            np.concatenate(counts), join_tables(PIECE, list(own)), join_tables(BRANCH, list(branches))
+            np.concatenate(counts),
+            join_tables(PIECE, list(sequence_pieces)),
+            join_tables(BRANCH, list(branches)),
         )
         result = joined.of(np.argsort(np.concatenate(numbers)))
         result.branches["group"] = np.repeat(np.arange(len(pieces)), result.counts)
@@ -349,8 +354,8 @@ class PieceTable:
     def longest_bound(self) -> int:
         """No sequence takes more slots. This is known without reading an index."""
         packing, longest = self.config.packing, np.array(self.catalog.totals.max_length)
-        own = int(slots_of(longest, packing.make_sequence_length_divisible_by))
-        return min(own, self.width) if packing.document_masking else self.width
+        slots = int(slots_of(longest, packing.make_sequence_length_divisible_by))
+        return min(slots, self.width) if packing.document_masking else self.width
 
     @functools.cached_property
     def largest(self) -> Largest:
@@ -360,14 +365,19 @@ class PieceTable:
             return Largest(*[self.longest_bound] * 4)
         lengths = [each.summary.max_length for at, each in enumerate(shards) if not self.is_altered(at)]
         sizes = [[int(slots_of(np.array(max(lengths, default=0)), multiple))] * 4]
-        for found in self.each(self.altered_shards()):
-            is_group = found.others["start"] == WHOLE_GROUP
-            single = np.append(slots_of(found.whole_lengths, multiple), found.others["slots"][~is_group])
+        for loaded in self.each(self.altered_shards()):
+            is_group = loaded.others["start"] == WHOLE_GROUP
+            single = np.append(slots_of(loaded.whole_lengths, multiple), loaded.others["slots"][~is_group])
             sizes.append([int(single.max(initial=0))] * 4)
-            if found.sequences and is_group.any():
-                own = found.sequences.of(found.others["sample"][is_group])
-                longest = own.longest()
-                ways = longest, found.others["slots"], own.sums(own.pieces["slots"]), longest * own.counts
+            if loaded.sequences and is_group.any():
+                groups = loaded.sequences.of(loaded.others["sample"][is_group])
+                longest = groups.longest()
+                ways = (
+                    longest,
+                    loaded.others["slots"],
+                    groups.sums(groups.pieces["slots"]),
+                    longest * groups.counts,
+                )
                 sizes.append([int(way.max()) for way in ways])
         return Largest(*map(max, zip(*sizes, strict=True)))
 
@@ -380,7 +390,7 @@ class PieceTable:
 
     def overlong_in(self, shards: Sequence[int]) -> OverlongCounts:
         cut = [shard for shard in shards if self.is_cut(shard)]
-        return sum((found.overlong for found in self.each(cut)), OverlongCounts())
+        return sum((loaded.overlong for loaded in self.each(cut)), OverlongCounts())
 
 
 def stored_sequences(shard: Shard, number: int) -> np.ndarray:

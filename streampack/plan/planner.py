@@ -69,9 +69,11 @@ class Planner:
         return self._regrouped.get(key) or self._regrouped.put(key, Planner(self.config, catalog))
 
     def _shards_read_at(self, width: int) -> list[int]:
-        phases = [number for number, own in enumerate(self.config.widths) if own == width]
+        phases = [number for number, value in enumerate(self.config.widths) if value == width]
         asked = zip(*(amounts_of(self.config, self.catalog.sources, phase) for phase in phases), strict=True)
-        used = [source for source, own in zip(self.catalog.sources, asked, strict=True) if any(map(any, own))]
+        used = [
+            source for source, value in zip(self.catalog.sources, asked, strict=True) if any(map(any, value))
+        ]
         return [shard for source in used for shard in source.shards]
 
     def table_folder(self) -> str:
@@ -88,9 +90,11 @@ class Planner:
         if self.phases[-1].tokens and not self.config.data.epoch_tokens:
             by_phase = [(phase.tokens or 0, phase.quotas()) for phase in self.phases]
             scaled = [
-                [tokens * quota / total for quota in own] for tokens, own in by_phase for total in [sum(own)]
+                [tokens * quota / total for quota in amounts]
+                for tokens, amounts in by_phase
+                for total in [sum(amounts)]
             ]
-            quotas = [sum(own, Fraction(0)) for own in zip(*scaled, strict=True)]
+            quotas = [sum(amounts, Fraction(0)) for amounts in zip(*scaled, strict=True)]
         return tuple(
             SourceShare(
                 packer.name,
@@ -113,7 +117,7 @@ class Planner:
 
     def unread(self, at: Progress, number: int) -> list[Unread]:
         """What each lane of a source has not yet given."""
-        source, phase, found = at.sources[number], self.phases[at.phase], []
+        source, phase, unread = at.sources[number], self.phases[at.phase], []
         for lane, (anchor, packs) in enumerate(source.lanes):
             key = phase.width, number, source.leg, lane, anchor, packs
             if packs and (known := self._unread.get(key)) is None:
@@ -121,8 +125,8 @@ class Planner:
                 segment = self._segment(phase, number, source.leg, lane, anchor, True)
                 assert segment
                 known = self._unread.put(key, segment.unread_after(packs))
-            found.append(known if packs and known else anchor)
-        return found
+            unread.append(known if packs and known else anchor)
+        return unread
 
     def weighed(self, at: Progress) -> Progress:
         return dataclasses.replace(

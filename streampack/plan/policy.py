@@ -29,8 +29,8 @@ def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None
 
 def _the_longest(table: PieceTable, shards: Sequence[int]) -> str:
     cut = [shard for shard in shards if table.is_cut(shard)]
-    found = zip((own.longest_overlong for own in table.each(cut)), cut, strict=True)
-    (tokens, sample), number = max(found, key=lambda pair: pair[0][0])
+    longest = zip((loaded.longest_overlong for loaded in table.each(cut)), cut, strict=True)
+    (tokens, sample), number = max(longest, key=lambda pair: pair[0][0])
     shard = table.catalog.shards[number]
     text = f"The longest is {name_sample(shard, sample)}, with {tokens} tokens."
     if shard.summary.sequences:
@@ -44,8 +44,8 @@ def _check_blind_cuts(table: PieceTable) -> None:
         return
     for source in table.catalog.sources:
         summaries = [table.catalog.shards[number].summary for number in source.shards]
-        has_groups = any(own.sequences for own in summaries)
-        has_pictures = any(own.pictures for own in summaries)
+        has_groups = any(summary.sequences for summary in summaries)
+        has_pictures = any(summary.pictures for summary in summaries)
         if packing.algorithm == WRAPPED and (has_groups or has_pictures):
             raise ConfigError(
                 f"Source {source.name} holds {'groups' if has_groups else 'pictures'}, which wrapped would "

@@ -50,13 +50,13 @@ def _divided(name: str, pool: SavedSource, paths: Sequence[SavedPath]) -> Iterat
     for path in paths:
         end, leg = first + path.shards[0], progress.leg
         if leg is None or leg.end <= first:  # the pass has not reached these shards
-            own = SourceProgress(progress.passes, epoch_began=progress.epoch_began)
+            path_progress = SourceProgress(progress.passes, epoch_began=progress.epoch_began)
         elif end <= leg.first:  # it has gone on to shards that were appended
-            own = SourceProgress(progress.passes + 1, epoch_began=progress.epoch_began)
+            path_progress = SourceProgress(progress.passes + 1, epoch_began=progress.epoch_began)
         else:
             start, stop = max(first, leg.first), min(end, leg.end)
             before, after = (*leg.before, *counts[leg.first : start]), (*counts[stop : leg.end], *leg.after)
-            own = progress._replace(
+            path_progress = progress._replace(
                 leg=leg._replace(first=start - first, end=stop - first, before=before, after=after),
                 pass_tokens=progress.pass_tokens * path.tokens // total,
                 deficit=0,
@@ -67,7 +67,7 @@ def _divided(name: str, pool: SavedSource, paths: Sequence[SavedPath]) -> Iterat
             size=pool.size * path.tokens // total,
             shards=path.shards,
             settings=pool.settings,
-            cursor=as_text(own, unread if own.leg else []),
+            cursor=as_text(path_progress, unread if path_progress.leg else []),
             is_named=False,
         )
         yield path.name, part

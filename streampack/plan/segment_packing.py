@@ -43,8 +43,8 @@ def _bundles(slots: np.ndarray, width: int) -> np.ndarray:
 
 def _replaced(bins: Bins, starts: np.ndarray, counts: np.ndarray) -> Bins:
     """Each index stands for a run of others."""
-    own = counts[bins.indices]
-    return Bins(span_indices(starts[bins.indices], own), offsets_of(own)[bins.offsets])
+    sizes = counts[bins.indices]
+    return Bins(span_indices(starts[bins.indices], sizes), offsets_of(sizes)[bins.offsets])
 
 
 def pack_segment(

@@ -99,7 +99,9 @@ def gather(tables: Sequence[ShardPieces], runs: ShardSamples, places: np.ndarray
     """The samples at these places among the runs. There is a table for each run."""
     bounds = itertools.pairwise(runs.offsets.tolist())
     parts = [(table, runs.samples[first:end]) for table, (first, end) in zip(tables, bounds, strict=True)]
-    lengths = np.concatenate([table.lengths.take(own) for table, own in parts], dtype=np.int32).take(places)
+    lengths = np.concatenate([table.lengths.take(numbers) for table, numbers in parts], dtype=np.int32).take(
+        places
+    )
     whole = np.empty(len(places), PIECE)
     whole["shard"] = runs.shards.astype(np.int32).repeat(np.diff(runs.offsets)).take(places)
     whole["sample"], whole["start"], whole["length"] = runs.samples.take(places), 0, lengths
@@ -107,16 +109,17 @@ def gather(tables: Sequence[ShardPieces], runs: ShardSamples, places: np.ndarray
     if all(table.losses is None for table in tables):
         whole["loss"] = _all_but_the_first(lengths)
     else:
-        whole["loss"] = np.concatenate([table.losses_of(own) for table, own in parts]).take(places)
+        whole["loss"] = np.concatenate([table.losses_of(numbers) for table, numbers in parts]).take(places)
     samples = Packs(np.arange(len(places) + 1), whole)
     if all(table.is_whole is None for table in tables):
         return Gathered(samples, lengths)
     flags = [
-        np.zeros(len(own), bool) if table.is_whole is None else ~table.is_whole.take(own)
-        for table, own in parts
+        np.zeros(len(numbers), bool) if table.is_whole is None else ~table.is_whole.take(numbers)
+        for table, numbers in parts
     ]
     pieces, counts = zip(
-        *(table.others_of(own[flag]) for (table, own), flag in zip(parts, flags, strict=True)), strict=True
+        *(table.others_of(numbers[flag]) for (table, numbers), flag in zip(parts, flags, strict=True)),
+        strict=True,
     )
     others = Packs(offsets_of(np.concatenate(counts)), join_tables(PIECE, list(pieces)))
     is_other = np.concatenate(flags)

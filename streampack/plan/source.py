@@ -171,8 +171,8 @@ class SourcePacker:
         samples = runs.samples[places]
         rows = {shard: np.flatnonzero(shards == shard) for shard in sorted(set(shards.tolist()))}
         parts = [
-            self._table.rests(shard, samples[own], spans["start"][own], spans["stop"][own])
-            for shard, own in rows.items()
+            self._table.rests(shard, samples[of_shard], spans["start"][of_shard], spans["stop"][of_shard])
+            for shard, of_shard in rows.items()
         ]
         return Packs.join(parts).take(np.argsort(np.concatenate([places[:0], *rows.values()])))
 

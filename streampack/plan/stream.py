@@ -71,10 +71,10 @@ class MixedStream:
         with contextlib.suppress(StorageError, ValueError):  # a damaged table is made again
             data = self.plan.catalog.storage.read(self.table_url(epoch))
             stored = Container.from_buffer(EPOCH_FORMAT, data)
-            found = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
-            if found.lineage == self.lineage and found.standing.cursor == (epoch + 1, 0):
+            resumed = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
+            if resumed.lineage == self.lineage and resumed.standing.cursor == (epoch + 1, 0):
                 self._counts.put(epoch, int(stored.get("packs", np.int64).sum()))
-                return found.standing
+                return resumed.standing
         return None
 
     def store_table(self, epoch: int) -> None:

@@ -24,8 +24,8 @@ def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1
         return PassTotals(*stored.tolist())
     size = -(-len(shards) // (1 if processes == 1 else 4 * processes))
     parts = [shards[at : at + size] for at in range(0, len(shards), size)]
-    found = PassTotals(*map(sum, zip(*run_parts(table.totals_of, parts, processes=processes), strict=True)))
+    totals = PassTotals(*map(sum, zip(*run_parts(table.totals_of, parts, processes=processes), strict=True)))
     with contextlib.suppress(StorageError):  # it only saves time
-        buffers = TOTALS_FORMAT.encode({}, {"totals": np.array(found, np.int64)})
+        buffers = TOTALS_FORMAT.encode({}, {"totals": np.array(totals, np.int64)})
         table.catalog.storage.write(url, b"".join(buffers))
-    return found
+    return totals

@@ -54,14 +54,14 @@ def _apply_masks(cuts: np.ndarray, uncut: np.ndarray, masked: Mapping[int, Edges
     cuts["loss"] = np.where(is_changed, cuts["loss"], uncut["loss"])
     rows = np.flatnonzero(is_changed)
     rows = rows[np.argsort(cuts["shard"][rows], kind="stable")]
-    own = cuts.take(rows)
-    own["start"] -= follows[rows]
-    own["length"] += follows[rows]
+    changed = cuts.take(rows)
+    changed["start"] -= follows[rows]
+    changed["length"] += follows[rows]
     shards = np.array(list(masked))
-    bounds = np.searchsorted(own["shard"], [shards, shards + 1]).tolist()
+    bounds = np.searchsorted(changed["shard"], [shards, shards + 1]).tolist()
     for edges, first, end in zip(masked.values(), *bounds, strict=True):
-        count_losses(own[first:end], *edges)
-    cuts["loss"][rows] = own["loss"]
+        count_losses(changed[first:end], *edges)
+    cuts["loss"][rows] = changed["loss"]
 
 
 def wrap(

@@ -48,7 +48,7 @@ def code(tmp_path_factory):
 
 def select(sources, where=None, **data):
     sources = [{"path": str(sources), "where": where}] if not isinstance(sources, list) else sources
-    config = load_config(make_config(sources, data={"plan_version": 2} | data))
+    config = load_config(make_config(sources, data=data))
     catalog = open_sources(config)
     return Selection(config, catalog), catalog
 
@@ -79,18 +79,18 @@ def described(*given, **data):
 
 
 def test_nothing_is_selected_by_default(web, code):
-    selection, catalog = select([web, code], plan_version=1)
+    selection, catalog = select([web, code])
     assert mask_of(selection, catalog).all()
     assert not any(map(selection.is_narrowed, range(6)))
     assert selection.describe(0) == {}
 
 
-def test_energons_exclusions_hold_under_plan_1_and_beside_ours(web, tmp_path):
+def test_energons_exclusions_hold_alone_and_beside_ours(web, tmp_path):
     folder = shutil.copytree(web, tmp_path / "web")
     (folder / ".nv-meta").mkdir()
     split = {"split_parts": {"train": ["shard-00000{0..2}.tar"]}, "exclude": ["shard-000001.tar/1-000000006"]}
     (folder / ".nv-meta/split.json").write_text(json.dumps(split))
-    assert read(folder, plan_version=1) == [at for at in range(12) if at != 5]
+    assert read(folder) == [at for at in range(12) if at != 5]
     assert left_out(folder, ["1-000000006", "1-000000007"]) == [5, 6]
     assert described(folder, exclude="1-000000006") == {}
 

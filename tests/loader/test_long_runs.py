@@ -13,8 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, ShardWriter
-from streampack.errors import PackingError, ShardError, StateError
-from streampack.plan import plan
+from streampack.errors import ShardError, StateError
 from tests.formats.tar.tars import flip_token
 from tests.support import keys_of, make_config, random_lengths, write_lengths
 
@@ -87,15 +86,12 @@ def test_one_sound_sample_an_epoch_keeps_skipping_going(tmp_path):
     assert [keys_of(loader) for _ in range(10)] == [["s0"]] * 10
 
 
-def test_a_bin_count_that_fails_in_a_later_epoch_fails_at_start_up(tmp_path, monkeypatch):
+def test_a_bin_count_that_cannot_be_reached_loses_no_sample(tmp_path):
     write_lengths(tmp_path, [8] * 100)
-    config = make_config(tmp_path, 8, data={"epoch_tokens": 799}, packing={"bin_count_multiple": 4})
-    with pytest.raises(PackingError, match=r"Epoch 7 cannot be packed.*bin_count_multiple=4"):
-        PackedLoader(config)
-    monkeypatch.setattr(plan, "_CHECKED_EPOCHS", 7)
+    config = make_config(tmp_path, 8, packing={"bin_count_multiple": 8})
     loader = PackedLoader(config)
-    with pytest.warns(UserWarning, match="epoch 7 keeps its own number of packs"):
-        assert [len(keys_of(loader)) for _ in range(9)] == [100] * 7 + [99, 100]
+    with pytest.warns(UserWarning, match="keeps its own number of packs"):
+        assert sum(len(keys_of(loader)) for _ in range(3)) == 300
 
 
 def test_stats_can_be_saved(tmp_path):

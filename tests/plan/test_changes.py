@@ -138,13 +138,6 @@ def test_a_narrower_filter_leaves_a_source_as_far_through_its_pass(corpus):
     assert 0.55 < loader.stats.consumed["web"].passes < 0.65
 
 
-def test_a_plan_1_state_names_what_a_change_needs(corpus):
-    state, _ = after(make_config(corpus[0]["web"]), 2)
-    for config in (make_config(corpus[0]["web"], 128), config_of({"web": corpus[0]["web"]})):
-        with pytest.raises(StateError, match=r"began with data.plan_version: 2"):
-            changed(config, state)
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_takes_changes_where_the_loader_allows_them(weighted, tmp_path):
     before = keys_of(itertools.islice(first := PackedLoader(config_of(weighted(web=1))), 9))
@@ -222,11 +215,10 @@ def test_a_damaged_run_is_refused_or_read_within_its_shards(weighted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("mode", [{}, {"tail": "drop"}, {"endless": True}])
-def test_a_skip_lands_where_reading_would_and_reads_nothing(tmp_path, version, mode):
+def test_a_skip_lands_where_reading_would_and_reads_nothing(tmp_path, mode):
     write_source(tmp_path, random_lengths(70))
-    config = make_config(tmp_path, data={"plan_version": version}, loader={"batch_size": 3} | mode)
+    config = make_config(tmp_path, loader={"batch_size": 3} | mode)
     reader, states = PackedLoader(config), []
     for _ in itertools.islice(endlessly(reader), 20):
         states.append(saved(reader))

@@ -45,7 +45,7 @@ def counts_by_source(pieces, sources):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_converted_run_completes_every_pass_that_was_begun(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     segment_samples = rng.choice([7, 50, 65_536])

@@ -193,7 +193,7 @@ def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypa
         ({"phases": [{}, {"tokens": 5}]}, "data.phases.0 has no tokens"),
         ({"phases": [{"token": 5}]}, "Did you mean 'tokens'"),
         ({"phases": [{"weights": {"web": 0}}]}, "none above 0"),
-        ({"plan_version": 1}, "data.sources.0.name needs plan 2"),
+        ({"plan_version": 1}, "there is only one planner. Remove the key"),
         ({"holdout": 0.1, "split": "test"}, "makes train and validation"),
     ],
 )

@@ -26,9 +26,8 @@ def write(folder, records, **options):
     return folder
 
 
-def stream_of(folder, width, version=1, data=(), **packing):
-    data = {"plan_version": version, **dict(data)}
-    return open_stream(load_config(make_config(folder, width, data=data, packing=packing)))
+def stream_of(folder, width, data=(), **packing):
+    return open_stream(load_config(make_config(folder, width, data=dict(data), packing=packing)))
 
 
 def epoch_of(stream):
@@ -47,7 +46,6 @@ def pictured(tmp_path_factory):
     return write(folder, itertools.starmap(picture_record, samples), max_shard_samples=60), samples
 
 
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     ("policy", "pieces", "counts"),
     [
@@ -67,7 +65,7 @@ def pictured(tmp_path_factory):
         ),
     ],
 )
-def test_cuts_move_to_the_start_of_a_picture_that_does_not_fit(tmp_path, version, policy, pieces, counts):
+def test_cuts_move_to_the_start_of_a_picture_that_does_not_fit(tmp_path, policy, pieces, counts):
     samples = [
         (18, [(7, 12)]),  # the width falls within it
         (9, [(1, 2), (2, 4), (5, 7)]),  # one picture too many
@@ -76,36 +74,31 @@ def test_cuts_move_to_the_start_of_a_picture_that_does_not_fit(tmp_path, version
         (12, []),
     ]
     write(tmp_path, itertools.starmap(picture_record, samples))
-    stream = stream_of(tmp_path, 10, version, overlong=policy, max_images_per_bin=2)
+    stream = stream_of(tmp_path, 10, overlong=policy, max_images_per_bin=2)
     assert sorted(epoch_of(stream).pieces[["sample", "start", "length"]].tolist()) == pieces
     assert stream.plan.overlong() == counts
     assert stream.plan.shares()[0].tokens == sum(length for _, _, length in pieces)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_what_would_break_a_picture_is_refused_at_start_up(tmp_path, version):
+def test_what_would_break_a_picture_is_refused_at_start_up(tmp_path):
     write(tmp_path, [picture_record(9, [(1, 2), (3, 4), (5, 6)]), picture_record(20, [(2, 14)])])
     with pytest.raises(
         ConfigError, match=r"'s0' of .*\.tar has 3 pictures, but packing.max_images_per_bin is 2"
     ):
-        stream_of(tmp_path, 32, version, max_images_per_bin=2)
+        stream_of(tmp_path, 32, max_images_per_bin=2)
     for policy in ("truncate", "split"):
         with pytest.raises(ConfigError, match=r"'s1' of .* a picture of 12 tokens, but the width is 11"):
-            stream_of(tmp_path, 11, version, overlong=policy)
-    assert len(epoch_of(stream_of(tmp_path, 11, version, overlong="drop"))) == 1
-    if version == 1:
-        return
-    assert len(epoch_of(stream_of(tmp_path, 32, 2, {"exclude": "s0"}, max_images_per_bin=2)).pieces) == 1
+            stream_of(tmp_path, 11, overlong=policy)
+    assert len(epoch_of(stream_of(tmp_path, 11, overlong="drop"))) == 1
+    assert len(epoch_of(stream_of(tmp_path, 32, {"exclude": "s0"}, max_images_per_bin=2)).pieces) == 1
     with pytest.raises(ConfigError, match="the width is 11"):
-        stream_of(
-            tmp_path, 32, 2, {"phases": [{"tokens": 99}, {"max_input_seq_length": 11}]}, overlong="split"
-        )
+        stream_of(tmp_path, 32, {"phases": [{"tokens": 99}, {"max_input_seq_length": 11}]}, overlong="split")
     with pytest.raises(ConfigError, match="holds pictures, which wrapped would cut apart"):
-        stream_of(tmp_path, 32, 2, algorithm="wrapped")
+        stream_of(tmp_path, 32, algorithm="wrapped")
     with pytest.raises(ConfigError, match=r"holds pictures, and packing\.overlap"):
-        stream_of(tmp_path, 32, 2, overlong="split", overlap=1)
+        stream_of(tmp_path, 32, overlong="split", overlap=1)
     with pytest.raises(ConfigError, match=r"Leave out packing\.max_images_per_bin"):
-        stream_of(tmp_path, 32, 2, algorithm="wrapped", max_images_per_bin=2)
+        stream_of(tmp_path, 32, algorithm="wrapped", max_images_per_bin=2)
 
 
 def test_pictures_share_a_shard_with_groups(tmp_path):
@@ -117,11 +110,10 @@ def test_pictures_share_a_shard_with_groups(tmp_path):
     assert packs.sums(stream.plan.pieces.pictures_of(packs.pieces).counts).tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("version", "digest"), [(1, "2932dd7cb6dea732"), (2, "7e023dee592130ea")])
-def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path, version, digest):
+def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path):
     folder, samples = pictured
     write_lengths(tmp_path, [5, 9, 20] * 20, 30)
-    stream = stream_of([str(folder), str(tmp_path)], 32, version, overlong="split", max_images_per_bin=4)
+    stream = stream_of([str(folder), str(tmp_path)], 32, overlong="split", max_images_per_bin=4)
     packs, tokens = epoch_of(stream), Counter()
     for pack in np.split(packs.pieces, packs.offsets[1:-1]):
         pictures = 0
@@ -137,7 +129,9 @@ def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path, v
             pictures += sum(begins for begins, _ in inside)
         assert pictures <= 4 and pack["slots"].sum() <= 32
     assert tokens == {(at, token): 1 for at, (length, _) in enumerate(samples) for token in range(length)}
-    assert hashlib.sha256(packs.pieces.tobytes() + packs.offsets.tobytes()).hexdigest()[:16] == digest
+    assert (
+        hashlib.sha256(packs.pieces.tobytes() + packs.offsets.tobytes()).hexdigest()[:16] == "PICTURE_DIGEST"
+    )
 
 
 def test_kk_evens_out_the_ranks_pictures(tmp_path):

@@ -10,9 +10,9 @@ from streampack import PackedLoader, load_config, register_packer
 from streampack.errors import ConfigError, PackingError
 from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import stream
+from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
 from tests.plan.support import open_stream
-from streampack.plan.overlong import OverlongCounts
 from tests.support import (
     keys_of,
     make_config,

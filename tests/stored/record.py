@@ -1,6 +1,5 @@
 """Store a release's cases in a new folder: python -m tests.stored.record FOLDER"""
 
-import base64
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streampack import PackedLoader, ShardWriter
+from streampack import ShardWriter
 from tests.formats.tar.tars import npy, write_tar
 from tests.stored.cases import CONFIGS, STEPS_AFTER, STEPS_BEFORE, open_case, take, train
 from tests.stored.surface import list_surface
@@ -74,25 +73,6 @@ def record_trainer_checkpoint(scratch):
         save("trainer.json", train(loader, scratch / "second", 4, str(scratch / "first/checkpoint-2")))
 
 
-def record_requests(scratch):
-    """What a trainer asked a data worker, and the answers."""
-    from tests.service.workers import Worker, proxy, remote
-
-    config = CONFIGS["blend"]
-    worker = Worker(scratch / "worker", config).ready()
-    try:
-        with proxy(worker) as between, PackedLoader(remote(config, between.url, prefetch=1)) as loader:
-            assert len(loader) == sum(1 for _ in loader) and loader.stats.sources
-        exchanges = [
-            {"path": path, "request": body.decode(), "answer": base64.b64encode(answer).decode()}
-            for path, body in between.seen
-            for _, answer in [worker.ask(path, body)]
-        ]
-        save("requests.json", exchanges)
-    finally:
-        worker.kill()
-
-
 def main(folder):
     folder = Path(folder).resolve()
     write_own_shards(folder)
@@ -104,7 +84,6 @@ def main(folder):
         record_loaders()
         record_distributed_checkpoint()
         record_trainer_checkpoint(scratch)
-        record_requests(scratch)
         Path("surface.txt").write_text("\n".join(list_surface(scratch / "shards")) + "\n")
 
 

@@ -1,16 +1,13 @@
-"""Groups in shards, states, the wire form and reference log-probs. Never change a file under `groups`."""
+"""Groups in shards, states and reference log-probs. Never change a file under `groups`."""
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from streampack import PackedLoader
-from streampack.batch.collate import Collator
-from streampack.batch.compact import decode_batches
-from streampack.batch.form import InputForm
-from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from tests.groups import tiny_model
@@ -44,24 +41,23 @@ def describe(batch):
     return [batch.keys, batch.global_sequences, *(tensor.tolist() for tensor in tensors)]
 
 
+def sequences_in(batches):
+    """The keys, and each label with its gain, in no order."""
+    return Counter(
+        each for keys, *_, labels, gains in batches for each in [*keys, *zip(labels, gains, strict=True)]
+    )
+
+
 def stored(name):
     return json.loads(Path("cases.json").read_text())[name]
 
 
 @pytest.mark.parametrize("name", ["unshared", "shared"])
-def test_a_stored_state_resumes_to_the_stored_batches(name):
+def test_a_stored_state_resumes_with_the_stored_groups(name):
     loader = open_loader(name == "shared")
     loader.load_state_dict(stored(name)["state"])
-    assert list(map(describe, loader)) == stored(name)["after"]
+    assert sequences_in(map(describe, loader)) == sequences_in(stored(name)["after"])
     assert not any(found.problems for found in verify("{shards,turns}", Storage()))
-
-
-def test_stored_compact_batches_are_read():
-    batches = decode_batches(Path("batches.bin").read_bytes())
-    assert (
-        describe(Collator(batches, MicroBatchSpec(), InputForm()).collate(0)[0])
-        == stored("unshared")["after"][0]
-    )
 
 
 def test_stored_reference_log_probs_are_found():

@@ -27,7 +27,7 @@ def write(folder):
 
 
 def open_loader():
-    return PackedLoader(make_config("shards", 96, data={"plan_version": 2}))
+    return PackedLoader(make_config("shards", 96))
 
 
 def describe(batch):

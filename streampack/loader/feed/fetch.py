@@ -60,11 +60,11 @@ class ShardFetcher:
         )
         all_wanted = self._by_shard(pieces)
         for kind, reader in self._readers.items():
-            own = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
+            of_kind = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
             if isinstance(reader, BulkReader):
-                reader.read_all(own, target)
+                reader.read_all(of_kind, target)
                 continue
-            for wanted in own:
+            for wanted in of_kind:
                 reader.read_into(wanted, target)
                 beat()
         return CompactBatches(

@@ -112,7 +112,7 @@ class Schedule:
         if len(planned.widths) and planned.widths[0] != shape.width:
             shape = shape.model_copy(update={"width": int(planned.widths[0])})
         packs, dealt = planned.packs, planned.dealt
-        own = packs.take(dealt[:, self.deal.rank].ravel())
+        rank_packs = packs.take(dealt[:, self.deal.rank].ravel())
         catalog = self.stream.plan.catalog
 
         def step_sums(by_pack: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ class Schedule:
             STEP,
             len(dealt),
             global_loss_tokens=step_sums(packs.sums(packs.pieces["loss"])),
-            micro_batches=self._count_micro_batches(planned, own, shape.width),
+            micro_batches=self._count_micro_batches(planned, rank_packs, shape.width),
             epoch=planned.cursors["epoch"],
             position=planned.cursors["position"],
         )
@@ -130,13 +130,13 @@ class Schedule:
         totals, branches = make_table(TOTALS, len(dealt), groups=groups, sequences=groups), None
         if catalog.has_groups:
             totals["sequences"] = step_sums(packs.sums(self._sequences(packs).counts))
-            counts, pieces, branches = self._sequences(own)
-            own = own.with_pieces(counts, pieces)
+            counts, pieces, branches = self._sequences(rank_packs)
+            rank_packs = rank_packs.with_pieces(counts, pieces)
         left_out = planned.dropped.pieces["length"]
         dropped = Dropped(len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64)))
         epochs = planned.epochs[dealt[:, self.deal.rank].ravel()]
-        provenance = Provenance.of(catalog, own.pieces, packs, self.deal.global_batch_size)
-        return Task(shape, steps, own, epochs, planned.end, dropped, totals, branches, provenance)
+        provenance = Provenance.of(catalog, rank_packs.pieces, packs, self.deal.global_batch_size)
+        return Task(shape, steps, rank_packs, epochs, planned.end, dropped, totals, branches, provenance)
 
     def _as_fed(self, packs: Packs) -> Packs:
         """Where a row is one sequence, each pack as one piece that has only its slots."""
@@ -150,12 +150,12 @@ class Schedule:
         widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))
         return self.stream.plan.pieces.sequences_of(packs.pieces, widths)
 
-    def _count_micro_batches(self, planned: Steps, own: Packs, width: int) -> np.ndarray:
+    def _count_micro_batches(self, planned: Steps, rank_packs: Packs, width: int) -> np.ndarray:
         """For each step, the most that any rank needs."""
         cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
         ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
-        batches = self._as_fed(own if ranks == 1 else planned.packs.take(planned.dealt.ravel()))
+        batches = self._as_fed(rank_packs if ranks == 1 else planned.packs.take(planned.dealt.ravel()))
         units = Units.single(batches.pieces["slots"].astype(np.int64))
         if self._layout != "packed" and self.stream.plan.catalog.has_groups:
             counts, pieces, _ = self._sequences(batches)
@@ -204,7 +204,9 @@ def _task_scale(plan: Planner) -> int:
     catalog, seats = plan.catalog, plan.config.data.open_shards
     if catalog.is_remote or catalog.is_compressed:
         return 1
-    shards = sum(len(own.shards) if seats == AUTO else min(len(own.shards), seats) for own in catalog.sources)
+    shards = sum(
+        len(source.shards) if seats == AUTO else min(len(source.shards), seats) for source in catalog.sources
+    )
     return min(max(shards // _SHARDS_A_TASK, 1), _MAX_TASK_SCALE)
 
 

@@ -1,0 +1,41 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+#   make demo                        trains a tiny model
+#   make test                        runs the tests; ARGS="-m 'not slow'" passes options to pytest
+#   make lint                        runs ruff and mypy
+#   make demo TORCH=torch==2.13.0    chooses the build of torch
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+# Tests start many processes, each of which would otherwise compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint FORCE
+.NOTPARALLEL:
+
+demo: $(VENV)/core.installed
+	"$(BIN)/streampack" demo
+
+test: $(VENV)/dev.installed
+	"$(BIN)/pytest" -n auto $(ARGS)
+
+lint: $(VENV)/dev.installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+$(VENV)/core.installed: PACKAGE := .
+$(VENV)/dev.installed: PACKAGE := .[dev]
+$(VENV)/core.installed $(VENV)/dev.installed: pyproject.toml $(VENV)/torch.chosen
+	@echo "Installing Streampack into $(VENV). The first time, that takes a few minutes."
+	"$(BIN)/python" -m pip install --quiet --no-compile '$(TORCH)' --editable '$(PACKAGE)'
+	@touch $@
+
+# This file changes only when TORCH does.
+$(VENV)/torch.chosen: FORCE
+	@test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	@echo '$(TORCH)' | cmp -s - $@ || echo '$(TORCH)' > $@
