@@ -34,9 +34,9 @@ def main(argv=None):
         for batch in streampack.PackedLoader(config, model=student):
             batch = batch.for_model()
             logits = student(**batch.model_inputs(labels=False)).logits
-            student = logits.log_softmax(2).gather(2, batch.fields["top_tokens"].long())
+            predicted = logits.log_softmax(2).gather(2, batch.fields["top_tokens"].long())
             wanted = batch.fields["top_logits"].float().log_softmax(2)
-            by_slot = F.kl_div(student, wanted, log_target=True, reduction="none").sum(2)
+            by_slot = F.kl_div(predicted, wanted, log_target=True, reduction="none").sum(2)
             loss = by_slot[batch.labels.roll(-1, 1) != -100].sum() / batch.global_loss_tokens
             loss.backward()
             optimizer.step()

@@ -101,14 +101,6 @@ class CompactBatches:
     values: list[dict[str, Any]] | None = None  # the decoded `files`; never on the wire
     media: ProcessedMedia | None = None  # what has become of the payloads; never on the wire
 
-    @property
-    def pictures(self) -> ProcessedMedia | None:
-        return self.media
-
-    @pictures.setter
-    def pictures(self, media: ProcessedMedia | None) -> None:
-        self.media = media
-
     def __len__(self) -> int:
         return len(self.steps)
 

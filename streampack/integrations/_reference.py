@@ -64,11 +64,17 @@ def _each_source_once(config: Config) -> Iterator[Config]:
         return
     once = {"weight": None, "passes": None, "max_passes": None}
     sources = tuple(source.model_copy(update=once) for source in config.data.sources)
-    plain = {"sources": sources, "epoch_tokens": None, "lanes": 1, "phases": ()}
-    whole = config.model_copy(update={"loader": loader, "data": config.data.model_copy(update=plain)})
+    # A source that is read alone gets a file of its own, which serves any blend. But what `exclude` and
+    # `holdout` select may depend on the sources' names, and so on the others.
+    stay_together = config.data.exclude or config.data.holdout
     widths = [max(config.widths)] if config.packing.overlong == "error" else config.widths
-    for width in sorted(set(widths)):
-        yield whole.with_packing(max_input_seq_length=width)
+    for chosen in [sources] if stay_together else [(source,) for source in sources]:
+        data = config.data.model_copy(
+            update={"sources": chosen, "epoch_tokens": None, "lanes": 1, "phases": ()}
+        )
+        one_pass = config.model_copy(update={"loader": loader, "data": data})
+        for width in sorted(set(widths)):
+            yield one_pass.with_packing(max_input_seq_length=width)
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

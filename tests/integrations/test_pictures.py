@@ -27,13 +27,14 @@ def course(family, folder):
     return config, weights_after_an_epoch(family, config)
 
 
-def weights_after_an_epoch(family, config):
+def weights_after_an_epoch(family, config, has_blanks=False):
+    """In a step of text alone, momentum moves the vision tower only if a blank picture has run it."""
     model = tiny_vlm(family)
     optimizer = make_optimizer(model)
     for batch in PackedLoader(config):
         gradients = one_by_one(model, family, batch.keys)[1]
         for name, weight in model.named_parameters():
-            weight.grad = gradients[name]
+            weight.grad = gradients[name] if has_blanks or gradients[name].any() else None
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()
@@ -76,7 +77,7 @@ def test_the_trainer_learns_the_same_on_two_ranks_of_which_one_has_no_picture(tm
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"
     script = "-m", picture_ranks.__name__, tmp_path
     run_python(*torchrun, "--master-port", free_port(), *script, GLOO_SOCKET_IFNAME="lo")
-    expected = weights_after_an_epoch(picture_ranks.FAMILY, config)
+    expected = weights_after_an_epoch(picture_ranks.FAMILY, config, has_blanks=True)
     for rank in range(2):
         saved = torch.load(tmp_path / f"rank-{rank}.pt")
         torch.testing.assert_close(saved, [expected, expected], atol=1e-4, rtol=0)

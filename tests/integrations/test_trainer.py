@@ -215,7 +215,7 @@ def test_what_would_train_wrongly_is_refused(make_trainer, config):
     averaging.loss_is_scaled_for_ga = False
     with pytest.raises(ConfigError, match="not divided by num_items_in_batch"):
         averaging.train()
-    with pytest.raises(ConfigError, match=r"assistant_only_loss.*--train-on"):
+    with pytest.raises(ConfigError, match=r"assistant_only_loss.*prepare\.train_on"):
         make_trainer(PackedSFTTrainer, assistant_only_loss=True)
 
 

@@ -18,7 +18,6 @@ from streampack import (
     pack_batch,
     pack_stream,
 )
-from streampack.batch.compact import decode_batches
 from streampack.errors import InputError
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import ShardFetcher
@@ -26,7 +25,6 @@ from streampack.media.pictures.families.registry import family_of
 from streampack.plan.cursor import Cursor
 from tests.media.pictures.models import sample, write_samples
 from tests.media.pictures.processors import encoded, noise, tiny_processor
-from tests.service.workers import BATCHES
 from tests.support import make_config, make_samples, snapshot, write_dataset
 
 FAMILY = "qwen2_vl"
@@ -76,7 +74,7 @@ def test_workers_datasets_and_data_workers_give_the_same_batches(config, start):
         with PackedLoader(load_config(remote, [f"loader.num_workers={workers}"])) as loader:
             assert delivered([loader.peek()]) == expected[:1] and delivered(loader) == expected
 
-    sent = decode_batches(worker.ask(BATCHES, worker.batch_request(batch_size=3))[1])
+    sent = worker.batches(batch_size=3)
     files = [sent.file("picture.0.jpg", at) for at in range(len(sent.lengths))]
     keys = [sent.key(at) for at, file in enumerate(files) if file]
     assert keys and list(filter(None, files)) == [
