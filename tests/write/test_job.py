@@ -294,7 +294,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
 def test_every_real_file_converts_whole(shared, tmp_path):
     rows = [line.split("|") for line in (shared / "data/sft/SOURCES.md").read_text().splitlines()]
     counts = {row[1].strip(): int(row[7]) for row in rows if len(row) > 8 and row[7].strip().isdigit()}
-    report = convert(shared / "data/sft", tmp_path / "out", side="chosen")
+    report = convert([shared / "data/sft" / name for name in counts], tmp_path / "out", side="chosen")
     info, keys = report.manifest.info, samples_in(tmp_path / "out")
     written = Counter(Path(describe_source(key, info).rpartition(",")[0]).name for key in keys)
     assert written == counts

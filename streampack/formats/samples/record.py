@@ -10,7 +10,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
-from streampack.errors import Option
+from streampack.errors import Option, spell
 from streampack.formats.samples.fields import pad_array, widened
 from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.tokens import (
@@ -185,10 +185,11 @@ def _per_token_fields(
             rows = number_rows(value)
         else:
             if size and size in _response_sizes(row) and number_rows(value) is not None:
-                notes.add(
+                note = (
                     f"{name!r} is as long as the response and is not taken as per-token; if it is, name it "
                     "in " + Option("prepare.per_token") + ", and if not, in " + Option("prepare.per_sample")
                 )
+                notes.add(spell(note, "command"))  # an index keeps only the text, for `streampack index`
             continue
         if rows is not None:
             per_token[name] = _aligned(name, rows, row, rules.pads.get(name, 0))

@@ -166,6 +166,7 @@ def test_a_field_that_covers_the_response_is_pointed_out(tmp_path, door, capsys,
     (batch,) = door(tmp_path, [{"input_ids": [1, 2, 3, 4], "loss_mask": [0, 0, 1, 1], "gain": [0.5, 1.5]}])
     told = " ".join([*capsys.readouterr().out.split(), *(str(each.message) for each in recwarn)])
     assert batch.fields == {} and "'gain' is as long as the response" in told
+    assert ("in per_token" if door in WRITERS[1:] else "in --per-token") in told
 
 
 @pytest.mark.slow
