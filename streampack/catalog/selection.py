@@ -119,7 +119,7 @@ class Selection:
         if whole or parts:
             counts = {"shard": len(whole), "sample": sum(map(len, parts.values()))}
             text = " and ".join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
-            marks = [f"{at}:{xxh3_64_hexdigest(own.astype('<i8').tobytes())}" for at, own in parts.items()]
+            marks = [f"{at}:{xxh3_64_hexdigest(each.astype('<i8').tobytes())}" for at, each in parts.items()]
             described["exclude"] = _short(text, whole + marks)
         return described
 

@@ -132,8 +132,8 @@ def resume(plan: Planner, saved: SavedRun) -> Resumed:
     if saved.settings == identity.settings and not is_changed:
         return Resumed(plan, standing, saved.lineage, retired, changes)
     goes_by_passes = [
-        own.epoch_began >= 0 or demand.passes
-        for own, demand in zip(sources, plan.phases[phase].demands, strict=True)
+        source.epoch_began >= 0 or demand.passes
+        for source, demand in zip(sources, plan.phases[phase].demands, strict=True)
     ]
     if is_changed or any(goes_by_passes):  # otherwise only the future differs
         standing = plan.weighed(standing)

@@ -24,11 +24,6 @@ def _millionths(passes: float) -> int:
     return round(Fraction(str(passes)) * PASS)
 
 
-def asked_of(config: Config, names: Sequence[str], phase: int) -> list[tuple[float | None, float | None]]:
-    pairs = zip(names, config.data.sources, strict=False)
-    return amounts_of(config, [Source(name, range(0), each, (), False) for name, each in pairs], phase)
-
-
 def amounts_of(
     config: Config, sources: Sequence[Source], phase: int
 ) -> list[tuple[float | None, float | None]]:
@@ -65,6 +60,18 @@ def tokens_until(limit: int, source: SourceProgress, tokens: int) -> int:
     if limit == UNLIMITED:
         return UNLIMITED
     return -(-(limit - source.passes * PASS) * tokens // PASS) - source.pass_tokens
+
+
+def _start_of_epoch(source: SourceProgress, demand: Demand, packer: SourcePacker) -> int:
+    """Where a source's passes in this epoch count from, if it has gone by weight until now.
+
+    Whole passes count the one that is open as their first. A fraction counts from where the source is, since
+    it would give nothing for many epochs if that lay further into the pass than the fraction.
+    """
+    into_pass = (
+        source.pass_tokens * PASS // max(packer.totals_per_pass.tokens, 1) if demand.passes % PASS else 0
+    )
+    return source.passes * PASS + min(into_pass, PASS - 1)
 
 
 class Phase:
@@ -135,7 +142,7 @@ class Phase:
         """With weights under which all sources end the epoch together."""
         total, wanted, begun = sum(demand.weight for demand in self.demands), list[int | Fraction](), []
         for source, demand, packer in zip(sources, self.demands, self.packers, strict=True):
-            began = source.passes * PASS if source.epoch_began < 0 else source.epoch_began
+            began = source.epoch_began if source.epoch_began >= 0 else _start_of_epoch(source, demand, packer)
             begun.append(source := source._replace(epoch_began=began if demand.passes else -1))
             if demand.passes:  # only its pass's end says that nothing is left
                 wanted.append(

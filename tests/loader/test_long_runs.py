@@ -120,7 +120,7 @@ def test_a_state_is_refused_under_other_fields(tmp_path):
     for saved, resumed in itertools.permutations(("", "clean", "noised"), 2):
         with pytest.raises(StateError, match=r"data\.fields is '.*' in the state"):
             loaders[resumed].load_state_dict(loaders[saved].state_dict())
-    assert loaders["clean"].state_dict()["data"]["fingerprint"].endswith(' {"fields": "clean"}')
+    assert loaders["clean"].state_dict()["data"]["fingerprint"].count('"fields":"clean"') == 1
     loaders["clean.npy"].load_state_dict(loaders["clean"].state_dict())
 
 

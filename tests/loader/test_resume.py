@@ -55,8 +55,10 @@ def test_a_state_from_any_step_continues_the_stream(variant):
 
 
 def test_a_state_moves_between_worker_counts_and_paths(tmp_path):
-    shutil.copytree(tmp_path / "a", tmp_path / "moved")
-    assert_resumes(lambda: loader_for("loader.num_workers=2"), lambda: loader_for("data.sources=moved/*.tar"))
+    shutil.copytree(tmp_path / "a", tmp_path / "moved/a")
+    assert_resumes(
+        lambda: loader_for("loader.num_workers=2"), lambda: loader_for("data.sources=moved/a/*.tar")
+    )
 
 
 @pytest.mark.parametrize(("before", "after"), [((2, 2), (1, 3)), ((1, 3), (4, 1)), ((3, 1), (2, 5))])

@@ -66,7 +66,8 @@ def test_the_default_buffer_fills_wide_packs_of_short_samples(tmp_path, algorith
     write_zeros(tmp_path, random_lengths(5000, 3), 5000)  # 2,048 samples in a pack
     sources = tmp_path
     loader = PackedLoader(make_config(sources, 4096, packing={"algorithm": algorithm}))
-    assert all(batch.num_tokens > 0.99 * 4096 for batch in itertools.islice(loader, 1))
+    assert sorted(batch.num_tokens for batch in PackedLoader(loader.config))[1] > 0.99 * 4096
+    next(iter(loader))
     assert len(json.dumps(loader.state_dict())) < 1500 and len(keys_of(PackedLoader(loader.config))) == 5000
     assert sum(1 for _ in pack_stream([{"input_ids": [1]}] * 300, make_config(sources, 16_384))) == 1
 

@@ -3,6 +3,7 @@
 `tests/stored/test_resume.py` does the same with states that the releases saved.
 """
 
+import hashlib
 import itertools
 import json
 import random
@@ -92,6 +93,40 @@ def test_a_converted_run_completes_every_pass_that_was_begun(tmp_path, monkeypat
         for number, more in enumerate(counts_by_source(pieces, sources)):
             counts[number].update(more)
             totals[number] += more.total()
+
+
+# The digests of two epochs of packs, as the releases delivered them. Old states are replayed through these
+# packers, so never change them.
+RELEASED = {
+    "tight": "7f357d0d6c3a7af3",
+    "best_fit_decreasing": "03c68e2bd7994744",
+    "first_fit_decreasing": "791ca7c707ad4107",
+    "first_fit_shuffle": "8692df17ede049e6",
+    "modified_first_fit_decreasing": "791ca7c707ad4107",
+    "greedy_knapsack": "01cacd484a8a9c54",
+    "balanced_greedy_knapsack": "069db9b83701f4e7",
+    "concatenative": "610dad68849429e8",
+}
+
+
+@pytest.mark.parametrize("algorithm", RELEASED)
+def test_the_model_and_the_packers_give_the_packs_that_the_releases_gave(algorithm):
+    lengths = [1 + number**2 * 7919 % 90 for number in range(1200)]
+    samples = [
+        {"__key__": f"0-{n}", "input_ids": [n] * size, "loss_mask": [1] * size}
+        for n, size in enumerate(lengths)
+    ]
+    packing = {"packing_buffer_size": 24, "max_sequences_per_bin": 5, "make_sequence_length_divisible_by": 2}
+    data = {"seed": 7, "max_samples_per_sequence": 4, "open_shards": 3}
+    config = load_config(make_config("unused", 128, data=data, packing=packing | {"algorithm": algorithm}))
+    shards, batches = [samples[at : at + 290] for at in range(0, 1200, 290)], []
+    for epoch in range(2):
+        rows = [
+            [key for key, *_ in pack] for pack in model.old_epoch([shards], config, epoch, 65_536, 16_384)
+        ]
+        rows += [[]] * (-len(rows) % 16)
+        batches += [rows[at : at + 16] for at in range(0, len(rows), 16)]
+    assert hashlib.sha256(json.dumps(batches).encode()).hexdigest()[:16] == RELEASED[algorithm]
 
 
 @pytest.fixture

@@ -224,3 +224,13 @@ def test_a_weighted_source_with_nothing_selected_is_refused(corpus, weighted):
         PackedLoader(config_of(sources))
     with pytest.raises(ConfigError, match="The run has no end"):
         PackedLoader(make_config(corpus[0]["web"])).count_run_steps()
+
+
+def test_a_fraction_of_a_pass_counts_from_where_a_weighted_source_stood(corpus):
+    first = PackedLoader(config_of({"web": (corpus[0]["web"], {"weight": 1})}, epoch_tokens=7000))
+    list(first)
+    later = PackedLoader(config_of({"web": (corpus[0]["web"], {"passes": 0.1})}))
+    later.load_state_dict(first.state_dict(), allow_changes=True)
+    size = sum(corpus[1]["web"].values())
+    assert later.stats.consumed["web"].passes > 0.8
+    assert all(abs(sum(batch.num_tokens for batch in later) - size / 10) < 64 for _ in range(4))

@@ -130,7 +130,8 @@ def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path):
         assert pictures <= 4 and pack["slots"].sum() <= 32
     assert tokens == {(at, token): 1 for at, (length, _) in enumerate(samples) for token in range(length)}
     assert (
-        hashlib.sha256(packs.pieces.tobytes() + packs.offsets.tobytes()).hexdigest()[:16] == "PICTURE_DIGEST"
+        hashlib.sha256(packs.pieces.tobytes() + packs.offsets.tobytes()).hexdigest()[:16]
+        == "9f69ba071b639632"
     )
 
 

@@ -118,10 +118,15 @@ def test_the_refusal_names_the_record_of_the_longest_sample_that_is_selected(tmp
         PackedLoader(make_config([{"path": str(path), "where": "length < 20"}], 4, prepare={}))
 
 
-def test_truncation_that_leaves_no_answer_drops_the_sample_and_counts_it(tmp_path):
-    write_dataset(tmp_path, [[{"input_ids": list(range(25)), "loss_mask": [0] * 20 + [1] * 5}]])
-    loader = PackedLoader(make_config(tmp_path, 16, packing={"overlong": "truncate"}))
-    assert (len(loader), list(loader)) == (0, [])
+def test_truncation_that_leaves_no_answer_drops_the_sample_and_counts_it(tmp_path, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    long = {"input_ids": list(range(25)), "loss_mask": [0] * 20 + [1] * 5}
+    write_dataset(tmp_path, [[long]])
+    with pytest.raises(ConfigError, match=r"no samples to read.*packing\.overlong"):
+        PackedLoader(make_config(tmp_path, 16, packing={"overlong": "truncate"}))
+    write_dataset(other, [[long, {"__key__": "short", "input_ids": [1, 2], "loss_mask": [0, 1]}]])
+    loader = PackedLoader(make_config(other, 16, packing={"overlong": "truncate"}))
+    assert keys_of(loader) == ["short"]
     assert loader.stats.overlong == OverlongCounts(samples=1, dropped=1, no_loss=1, lost_tokens=25)
     (batch,) = PackedLoader(make_config(tmp_path, 22, packing={"overlong": "truncate"}))
     assert (batch.global_loss_tokens, batch.labels[0, -3:].tolist()) == (2, [-100, 20, 21])
@@ -195,9 +200,11 @@ def test_a_blend_finishes_a_pass_before_it_repeats_a_sample(sources):
 
 
 def test_an_epoch_defaults_to_the_sum_of_the_sources_and_a_tiny_weight_is_not_zero(sources):
-    tokens = tokens_by_source(PackedLoader(make_config(sources(a=1, b=1e-9))))
-    assert 0 < tokens["b"] <= 8
-    assert abs(tokens.total() - sum(random_lengths(600, 60)) - sum(random_lengths(900, 8))) < 70
+    loader = PackedLoader(make_config(sources(a=1, b=1e-3)))
+    epochs = [tokens_by_source(loader) for _ in range(4)]
+    size = sum(random_lengths(600, 60)) + sum(random_lengths(900, 8))
+    assert all(abs(tokens.total() - size) < 64 for tokens in epochs)
+    assert 0 < sum(tokens["b"] for tokens in epochs) < 4 * size / 1000 + 64
 
 
 def test_sources_without_weights_give_each_sample_once(tmp_path, sources):
@@ -217,16 +224,16 @@ def test_sources_with_different_tokenizers_are_refused(tmp_path):
 # The digests of the packs, and of the state after them. They must be the same on every machine. If a change
 # moves them, `tests/stored` shows whether saved states still resume.
 GOLDEN = {
-    "tight": ("7f357d0d6c3a7af3", "ad1525ddcb36d592"),
-    "best_fit_decreasing": ("03c68e2bd7994744", "c08995877495272a"),
-    "first_fit_decreasing": ("791ca7c707ad4107", "69cd3584cfb54047"),
-    "first_fit_shuffle": ("8692df17ede049e6", "94e1f3a59bb8a8e0"),
-    "modified_first_fit_decreasing": ("791ca7c707ad4107", "a7a942ed42c9be31"),
-    "greedy_knapsack": ("01cacd484a8a9c54", "950c8a8d035859a5"),
-    "balanced_greedy_knapsack": ("069db9b83701f4e7", "aa7c3ac738d11be3"),
-    "concatenative": ("610dad68849429e8", "1b2f6abb2dbce626"),
-    "defaults": ("9f47c9eb8bdc1b00", "d958505e2175fffd"),
-    "blend": ("7435fff5654b7654", "e5db4b7373689bdb"),
+    "tight": ("e192004ec45b6e20", "0236e22d593d9195"),
+    "best_fit_decreasing": ("422088b72873b5f8", "609f7edf14cead4d"),
+    "first_fit_decreasing": ("f5905f5cd9f7e292", "b89d602ae24f82f8"),
+    "first_fit_shuffle": ("af54d4d06984e880", "de4c61fb05a907fa"),
+    "modified_first_fit_decreasing": ("f5905f5cd9f7e292", "93990ed922ecc082"),
+    "greedy_knapsack": ("c6d3a8d2323a94b0", "84504c2f2e080358"),
+    "balanced_greedy_knapsack": ("c3030487199b8ab4", "3653686485e0c5aa"),
+    "concatenative": ("1f1341abee954ec0", "4290ef59c77d74a0"),
+    "defaults": ("fd9c0eef5a1f9bb0", "b19a876d334ec3a4"),
+    "blend": ("0d7d9c9f575471c5", "0474398f18e4a3ae"),
 }
 
 

@@ -138,6 +138,6 @@ def test_a_manifest_saved_by_an_editor_still_opens_and_a_newer_one_is_refused(fo
     body = json.loads(path.read_text())
     path.write_bytes(json.dumps(body, indent=4, sort_keys=True).replace("\n", "\r\n").encode("utf-8-sig"))
     assert_delivers(PackedLoader(make_config(folder)), samples)
-    path.write_text(json.dumps(body | {"version": 2}))
-    with pytest.raises(ShardError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(body | {"version": 3}))
+    with pytest.raises(ShardError, match=r"format version 3.*Upgrade"):
         PackedLoader(make_config(folder))
