@@ -17,9 +17,11 @@ from streampack.base.container import Container, Format
 from streampack.batch.data import by_token, trained_tokens
 from streampack.batch.packed import PackedBatch
 from streampack.batch.tensors.spans import upload
+from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.errors import InputError, StorageError
 from streampack.loader.loader import PackedLoader
+from streampack.plan.old_states import old_fingerprint
 from streampack.storage.files import open_storage
 from streampack.storage.urls import absolute, is_local, join
 
@@ -77,6 +79,13 @@ def _each_source_once(config: Config) -> Iterator[Config]:
             yield one_pass.with_packing(max_input_seq_length=width)
 
 
+def _fingerprints(loader: PackedLoader) -> Iterator[str]:
+    """What names the loader's data in a stored file: today's fingerprint, then that of older files."""
+    yield loader._feed.facts.fingerprint
+    if not loader.config.service.urls:
+        yield old_fingerprint(open_sources(loader.config))
+
+
 def _from_all_ranks(value: Any) -> list[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return [value]
@@ -118,11 +127,11 @@ class StoredReference:
             self._identities, firsts = np.unique(np.append(self._identities, scored[0]), return_index=True)
             self._logprobs = np.append(self._logprobs, scored[1])[firsts]
 
-    def _places(self, loader: PackedLoader) -> list[str]:
+    def _places(self, loader: PackedLoader, fingerprint: str | None = None) -> list[str]:
         """Beside the shards if the source is a local folder, and else in the cache."""
         config, transform = loader.config, loader._decoder.transform
         cutting = [getattr(config.packing, key) for key in _CUTTING]
-        identity = [self._digest, loader._feed.facts.fingerprint, cutting]
+        identity = [self._digest, fingerprint or loader._feed.facts.fingerprint, cutting]
         name = f"reference-{xxh3_128(json.dumps(identity).encode()).hexdigest()[:24]}.logprobs"
         folders = [absolute(source.path) for source in config.data.sources if not config.service.urls]
         folders = [
@@ -135,7 +144,7 @@ class StoredReference:
 
     def _read(self, loader: PackedLoader) -> tuple[np.ndarray, np.ndarray] | None:
         storage = open_storage(loader.config.storage)
-        for url in self._places(loader):
+        for url in (url for name in _fingerprints(loader) for url in self._places(loader, name)):
             with contextlib.suppress(StorageError, FormatError):  # a damaged file is made again
                 stored = Container.from_buffer(LOGPROBS_FORMAT, storage.read(url))
                 identities, logprobs = stored.get("sequences", np.uint64), stored.get("logprobs", np.float32)

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from trl import DPOConfig
 
 from streampack import PackedLoader, ShardWriter, model_loss, token_logprobs
 from streampack.errors import ConfigError, InputError
+from streampack.integrations._reference import StoredReference
 from streampack.integrations.preference import PackedDPOTrainer
 from streampack.integrations.trainer import PackedTrainer
 from streampack.models.loss import _warn_of_pairs_once
@@ -185,6 +188,14 @@ def test_reference_log_probs_are_stored_once_beside_the_shards(make, shards, tmp
     assert passes(tiny_model(seed=1)) and passes(tiny_model(seed=2))
     with pytest.raises(InputError, match="No reference log-prob was computed"):
         make(precompute_ref_log_probs=True).evaluate(pair_loader(tmp_path / "more"))
+
+
+def test_reference_log_probs_under_an_older_fingerprint_are_found(tmp_path):
+    shards = shutil.copytree(Path(__file__).parents[1] / "stored/groups/shards", tmp_path / "shards")
+    reference, loader = StoredReference("a model"), PackedLoader(make_config(shards, 96))
+    reference.add(loader, score=None)
+    batch = loader.peek()
+    assert reference.of(batch).tolist() == (-batch.sequences.real().length).tolist()
 
 
 def test_evaluation_is_a_mean_over_pairs(make, shards, truth):
