@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
@@ -64,6 +71,13 @@ class ShardSummary(_Frozen):
     # Set only if it holds pictures: all of them, and the most in one sample.
     pictures: _Int32 | None = None
     max_pictures: _Int32 | None = None
+
+    @model_validator(mode="after")
+    def _has_samples_for_its_tokens(self) -> "ShardSummary":
+        """A shard without samples is never opened, so its index would not show the count to be wrong."""
+        if self.tokens and not self.samples:
+            raise ValueError("a shard has tokens but no samples")
+        return self
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: Any) -> dict[str, Any]:
