@@ -65,21 +65,17 @@ def cases(root):
 
 
 def main():
-    def with_cache(folder, mode):
-        return os.environ | {"NUMBA_CACHE_DIR": str(folder), "STREAMPACK_KERNELS": mode}
+    def with_cache(folder):
+        return os.environ | {"NUMBA_CACHE_DIR": folder}
 
     with tempfile.TemporaryDirectory() as name:
         root, rows = Path(name), []
         for work, measure in cases(root).items():
-            cold = [measure(with_cache(tempfile.mkdtemp(dir=root), "auto")) for _ in range(3)]
-            full = tempfile.mkdtemp(dir=root)
-            seconds = (
-                np.median(cold),
-                measure(with_cache(full, "compiled")),
-                measure(with_cache(full, "auto")),
-            )
-            rows.append([work, *(f"{each:.1f}" for each in seconds)])
-    table("First use, seconds", ["Work", "No cache", "No cache, compiling first", "Full cache"], rows)
+            caches = [tempfile.mkdtemp(dir=root) for _ in range(3)]
+            cold = [measure(with_cache(cache)) for cache in caches]
+            warm = [measure(with_cache(cache)) for cache in caches]
+            rows.append([work, f"{np.median(cold):.1f}", f"{np.median(warm):.1f}"])
+    table("First use, seconds", ["Work", "No cache", "Full cache"], rows)
 
 
 if __name__ == "__main__":

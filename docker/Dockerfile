@@ -14,14 +14,11 @@ RUN python3 -m venv /opt/venv \
  && python requirements.py $EXTRAS > requirements.txt \
  && pip install -r requirements.txt
 COPY . .
-# Numba drops a kernel whose source has another time stamp, and layers keep only whole seconds.
 # A generic CPU makes the kernels valid on any node, not only on the builder's kind.
 # Pillow only writes the pictures that the kernels are warmed with, and stays out of the image.
 RUN pip install --no-deps . \
- && find /opt/venv/lib/*/site-packages/streampack -name '*.py' -exec touch -d @946684800 {} + \
- && python -m compileall -q /opt/venv/lib/*/site-packages/streampack \
  && pip install --target /src/pillow pillow \
- && STREAMPACK_KERNELS=compiled NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/streampack/kernels \
+ && NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/streampack/kernels \
     PYTHONPATH=/src/pillow python docker/warm_kernels.py \
  && cp docker/start.sh docker/healthcheck.py /opt/streampack/ \
  && chmod -R a+rX /opt/streampack

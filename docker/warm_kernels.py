@@ -1,4 +1,4 @@
-"""Compile what a worker runs, by sending its engine requests for each kind of data, plan and packer."""
+"""Compile what a worker runs, by sending its engine requests for each kind of data and packer."""
 
 import io
 import itertools
@@ -22,11 +22,11 @@ NARROW, WIDE = 100, 100_000  # ids that fit into 16 bits, and ids that do not
 PROCESSOR = ProcessorInfo(family="llava", image_processor="None", settings={}, marker="?", placeholder_id=1)
 LIMITS = Limits(1, 1, max_batch_tokens=1 << 20, max_buffer_mb=1, client_timeout=1, drain_timeout=1)
 # What trainers may ask for, on top of a plain request.
-DEALS = [
+REQUEST_OPTIONS = [
     {},
-    {"balance": "kk", "traced": True, "on_error": "skip", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH}},
-    {"endless": True, "padded": True, "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "n_mbs": 2}},
-    {"unshared": True, "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "packing_algorithm": "kk"}},
+    {"balance": "kk", "on_error": "skip", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH}},
+    {"endless": True, "layout": "padded", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "n_mbs": 2}},
+    {"layout": "unshared", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "packing_algorithm": "kk"}},
 ]
 
 
@@ -67,11 +67,11 @@ def token_files(root):
         yield {"path": str(path), "dtype": dtype, "eos_token_id": 1, "vocab_size": top_id}
 
 
-def serve(sources, versions=(1, 2), data=(), **packing):
-    for version, lanes in itertools.product(versions, (1, 2)):
+def serve(sources, data=(), **packing):
+    for lanes in (1, 2):
         config = load_config(
             {
-                "data": {"sources": sources, "plan_version": version, "lanes": lanes, **dict(data)},
+                "data": {"sources": sources, "lanes": lanes, **dict(data)},
                 "packing": {"max_input_seq_length": WIDTH, "overlong": "split"} | packing,
                 "storage": {"cache_dir": tempfile.mkdtemp()},
             }
@@ -88,15 +88,14 @@ def serve(sources, versions=(1, 2), data=(), **packing):
             "steps": 4,
         }
         request |= {"tail": "pad", "endless": False, "balance": "none", "on_error": "error", "mb_spec": {}}
-        request |= {"pad_token_id": None, "extras": True, "pictures": True}
+        request["pad_token_id"] = None
         never = math.inf  # as the time of arrival, so that planning has no deadline
-        for deal in DEALS:
-            engine.batches(protocol.BatchRequest(**request | deal), never)
+        for options in REQUEST_OPTIONS:
+            engine.batches(protocol.BatchRequest(**request | options), never)
         engine.count(protocol.CountRequest(**stream, epoch=0), never)
-        engine.summary(protocol.SummaryRequest(**stream, traced=True), never)
-        engine.demands(protocol.DemandsRequest(**stream, exact=True), never)
-        if version > 1:
-            engine.standing(protocol.StandingRequest(**stream, epoch=0, position=3), never)
+        engine.overlong(protocol.Request(**stream), never)
+        engine.demands(protocol.Request(**stream), never)
+        engine.progress(protocol.ProgressRequest(**stream, epoch=0, position=3), never)
 
 
 def warm(root):
@@ -108,11 +107,11 @@ def warm(root):
     serve(narrow, overlong="truncate", packing_buffer_size=None, data={"shuffle": False})
     serve(both, data={"max_samples_per_sequence": 4})
     phases = [{"tokens": 500, "weights": {"narrow": 1}}, {"max_input_seq_length": 2 * WIDTH}]
-    serve([both[0] | {"where": "n > 0"}, both[1]], [2], {"phases": phases, "holdout": 0.1}, overlap=1)
-    serve(both, [2], algorithm="wrapped", overlap=1, document_masking=False)
+    serve([both[0] | {"where": "n > 0"}, both[1]], {"phases": phases, "holdout": 0.1}, overlap=1)
+    serve(both, algorithm="wrapped", overlap=1, document_masking=False)
     for source in token_files(root):
-        serve([source], [2], algorithm="wrapped")
-        serve([source, wide], [2])  # narrow ids in a batch of wide ones
+        serve([source], algorithm="wrapped")
+        serve([source, wide])  # narrow ids in a batch of wide ones
     for top_id in (NARROW, WIDE):
         serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)
@@ -124,7 +123,7 @@ def warm(root):
     for index in root.glob("*/*.index"):  # as in other programs' shards
         index.unlink()
         (index.parent / "manifest.json").unlink(missing_ok=True)
-    serve([narrow, wide], [2])
+    serve([narrow, wide])
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ import pytest
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Tests are of the compiled kernels. Those in tests/jit hold the first use, as Python, to the same results.
-os.environ.setdefault("STREAMPACK_KERNELS", "compiled")
 os.environ.pop("STREAMPACK_TOKEN", None)
 # Tests hand closures to workers, which Python 3.14 would try to pickle.
 multiprocessing.set_start_method("fork", force=True)
