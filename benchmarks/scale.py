@@ -17,10 +17,9 @@ import psutil
 from benchmarks import workload
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
-from streampack.catalog.opening import open_sources
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
+from streampack.loader.feed.feed import open_planner
 from streampack.plan.cursor import Cursor
-from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout, attention_costs, plan_steps
 from streampack.plan.stream import MixedStream
 
@@ -42,7 +41,7 @@ def link_dataset(seed_folder, folder, count):
 
 
 def open_stream(config):
-    return MixedStream(Planner(config, open_sources(config)))
+    return MixedStream(open_planner(config))
 
 
 def measure_alone(path, state_file=None):

@@ -20,10 +20,10 @@ from benchmarks.workload import standard_config, webdataset_loader, write_standa
 from streampack import MicroBatchSpec, PackedLoader, load_config
 from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.feed import open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule
 from streampack.plan.cursor import Cursor
-from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 
@@ -151,7 +151,7 @@ def many_ranks(folder, shards, tokens):
         digests = run("one epoch, in which one of two is killed", [0])
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
-    stream = MixedStream(Planner(served))
+    stream = MixedStream(open_planner(served))
     tasks = (
         Schedule(stream, rank_layout, MicroBatchSpec()).tasks(Cursor(0, 0)) for rank_layout in rank_layouts
     )

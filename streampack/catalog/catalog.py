@@ -35,10 +35,6 @@ class Source:
     labels: tuple[str, ...]  # of its shards, such as `web/shard-000017.tar`
     may_pool: bool
 
-    @property
-    def weight(self) -> float | None:
-        return self.config.weight
-
 
 def _pool_of(entries: Sequence[Source]) -> Source:
     names = [entry.name for entry in entries]

@@ -63,13 +63,12 @@ def plan(
     processes: Processes = None,
 ) -> None:
     """Count the sources' tokens and the epochs' packs now, so that a loader and its `len` start at once."""
-    from streampack.catalog.opening import open_sources
     from streampack.config.load import load_config
-    from streampack.plan.planner import Planner
+    from streampack.loader.feed.feed import open_planner
     from streampack.plan.steps import RankLayout
     from streampack.plan.stream import MixedStream
 
     settings = load_config(config, overrides or ())
     deal = RankLayout.of(settings, 0, world_size)
-    planner = Planner(settings, open_sources(settings), process_count(processes))
+    planner = open_planner(settings, processes=process_count(processes))
     _walk_epochs(MixedStream(planner), deal, range(first_epoch, first_epoch + epochs))

@@ -375,10 +375,6 @@ class Config(Section):
         return self
 
     @property
-    def plan_version(self) -> int:
-        return 2
-
-    @property
     def phases(self) -> tuple[PhaseConfig, ...]:
         """Those that the loader follows: at least one, and no other in validation."""
         return (PhaseConfig(),) if self.is_validation else self.data.phases or (PhaseConfig(),)

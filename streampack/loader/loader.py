@@ -20,7 +20,6 @@ from streampack.batch.compact import CompactBatches, Dropped
 from streampack.batch.form import InputForm
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
-from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
@@ -160,7 +159,7 @@ class PackedLoader:
             self._feed = LocalFeed(self.config, self._deal, decoder)
         weakref.finalize(self, self._feed.close)
         self.vocab_size = self._feed.shape.vocab_size
-        self._cursor = self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
+        self._self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
         self._running: _Items | None = None
         self._skipped_in: _Items | None = None  # the loop that goes on after a skip
         self._stats = LoaderStats()
@@ -378,14 +377,14 @@ class PackedLoader:
         is_allowed = self._allows_changes if allow_changes is None else allow_changes
 
         def reopen(kept: list[Lease]) -> Feed:
-            return LocalFeed(self.config, self._deal, self._decoder, open_sources(self.config, kept=kept))
+            return LocalFeed(self.config, self._deal, self._decoder, kept)
 
         feed, (cursor, run, changes) = restore(
             state, self.config, self._feed, self._feed.prepared, reopen, allow_changes=is_allowed
         )
         self._stop()
         feed.follow(run)
-        self._origin = Cursor(*run.cursor)
+        cursor = self._origin = Cursor(*run.cursor)
         if changes and self.rank == 0:
             logger.warning(
                 "The run goes on from epoch %d, pack %d, with changes: %s.",

@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 
 from streampack.batch.compact import CompactBatches
-from streampack.catalog.catalog import Catalog
-from streampack.catalog.opening import open_sources
+from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
 from streampack.loader.feed.ahead import fetch_ahead
 from streampack.loader.feed.decode import Decoder
-from streampack.loader.feed.feed import DataFacts, Demands
+from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
@@ -18,7 +17,6 @@ from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
@@ -26,9 +24,9 @@ from streampack.plan.stream import MixedStream
 
 class LocalFeed:
     def __init__(
-        self, config: Config, deal: RankLayout, decoder: Decoder, catalog: Catalog | None = None
+        self, config: Config, deal: RankLayout, decoder: Decoder, kept: Sequence[Lease] = ()
     ) -> None:
-        self._plan = Planner(config, catalog or open_sources(config))
+        self._plan = open_planner(config, kept)
         self._stream = MixedStream(self._plan)
         self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
         self._carried: tuple[SavedRun, MixedStream] | None = None  # so that `follow` need not resume again

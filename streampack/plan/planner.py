@@ -6,7 +6,6 @@ from fractions import Fraction
 
 from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.plan.blending import Blended, Blender
 from streampack.plan.cursor import Cursor
@@ -29,10 +28,10 @@ _SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
 class Planner:
     """The packs of a catalog under a config. `pieces` is the table for the run's widest packs."""
 
-    def __init__(self, config: Config, catalog: Catalog | None = None, processes: int = 1) -> None:
+    def __init__(self, config: Config, catalog: Catalog, processes: int = 1) -> None:
         """`processes` share the reading of indexes, where a source's tokens must be counted."""
         check_packer(config)
-        self.config, self.catalog = config, catalog or open_sources(config)
+        self.config, self.catalog = config, catalog
         self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
         self.catalog.require_tokens(self.pieces.selection.is_left_out)
         self.catalog.warn_of_unused_masks()

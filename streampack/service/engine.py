@@ -13,11 +13,10 @@ from pydantic import BaseModel
 
 from streampack.base.lru import Lru
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.catalog.opening import open_sources
 from streampack.config.schema import Config
 from streampack.errors import StateError, StreampackError
 from streampack.loader.feed import protocol
-from streampack.loader.feed.feed import DataFacts, Demands
+from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.run_updates import encode_updates, max_steps
 from streampack.loader.feed.schedule import Schedule, Task
@@ -126,7 +125,7 @@ class Engine:
 
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
-        self._plan = plan = Planner(config, open_sources(config))
+        self._plan = plan = open_planner(config)
         self._streams, self._lock, self._local = Streams(plan), threading.Lock(), threading.local()
         data = config.data
         self.max_request_bytes = max_request_bytes(len(data.sources), data.lanes, len(plan.catalog.shards))

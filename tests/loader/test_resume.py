@@ -132,6 +132,7 @@ def test_what_is_no_state_of_ours_is_refused():
         | {"data": {"fingerprint": 'abc {"later": 1}'}},
         "'fingerprint' is 'abc \\[": state | {"data": {"fingerprint": "abc ["}},
         "version 4.*Upgrade": state | {"version": 4},
+        "Load it as it was saved": state | {"epoch": 2**31},
         "'position' is -1": state | {"position": -1},
         "is unset in the state": state | {"settings": {}},
     }

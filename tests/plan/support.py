@@ -5,8 +5,7 @@ import json
 import numpy as np
 
 from streampack import PackedLoader, ShardWriter
-from streampack.catalog.opening import open_sources
-from streampack.plan.planner import Planner
+from streampack.loader.feed.feed import open_planner
 from streampack.plan.stream import MixedStream
 
 SPAN = 1000  # token t of sample n is n * SPAN + t
@@ -37,7 +36,7 @@ def config_of(sources, width=64, loader=(), packing=(), **data):
 
 
 def open_stream(config):
-    return MixedStream(Planner(config, open_sources(config)))
+    return MixedStream(open_planner(config))
 
 
 def pieces_of(batch):

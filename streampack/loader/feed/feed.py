@@ -1,19 +1,27 @@
 """What a loader needs from wherever its batches are made: on this machine, or by data workers."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
 from streampack.batch.compact import BatchShape, CompactBatches
+from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
+from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
 from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun
-from streampack.plan.opened import SourceShare
+from streampack.plan.opened import SourceShare, check_packer
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
 from streampack.plan.saved import SavedRun
+
+
+def open_planner(config: Config, kept: Sequence[Lease] = (), processes: int = 1) -> Planner:
+    """Open a config's sources and plan them. The arguments are those of `open_sources` and `Planner`."""
+    check_packer(config)  # before raw files are tokenised, which may take hours
+    return Planner(config, open_sources(config, kept=kept), processes)
 
 
 @dataclasses.dataclass(frozen=True)

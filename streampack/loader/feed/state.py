@@ -94,7 +94,7 @@ def shared_view(config: Config, feed: Feed, deal: RankLayout) -> dict[str, Any]:
     return view | plan_settings(config) | {f"mb_spec.{key}": value for key, value in config.mb_spec}
 
 
-def shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Lease]:
+def _shards_named_by(state: Any, facts: DataFacts, prepared: Prepared) -> list[Lease]:
     """The cached shards that a state was saved with, if an upgrade has written its raw sources anew.
 
     Empty if those in use are the right ones. A change that the user made is an error that says what it was.
@@ -156,15 +156,15 @@ def restore(
     `reopen` is asked for a feed that reads the old ones from the cache.
     """
     try:
-        return feed, read_state(state, config, feed, allow_changes)
+        return feed, _read_state(state, config, feed, allow_changes)
     except DataChangedError:
-        if not (kept := shards_named_by(state, feed.facts, prepared)):
+        if not (kept := _shards_named_by(state, feed.facts, prepared)):
             raise
     feed = reopen(kept)
-    return feed, read_state(state, config, feed, allow_changes)
+    return feed, _read_state(state, config, feed, allow_changes)
 
 
-def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool) -> Restored:
+def _read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool) -> Restored:
     """Unless changes are allowed, the state must belong to this data and these settings."""
     _check_form(state)
     data, additions = _take_additions(state["data"])
@@ -180,6 +180,11 @@ def read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool)
         old = SavedRun.model_validate(additions.get("run"))
     except ValidationError:
         raise _malformed(state["data"], "fingerprint") from None
+    if cursor < old.cursor or cursor.epoch > old.cursor[0] + 1:  # planning the way there might never end
+        raise StateError(
+            f"The state's epoch and position are {tuple(cursor)}, but its sources stand at {old.cursor}. "
+            "Load it as it was saved, and move on with `skip` or `set_epoch`."
+        )
     run, in_sources = feed.carry_over(old)
     cursor, changes = Cursor(*run.cursor) if cursor == old.cursor else cursor, changed_since(saved, ours)
     if saved.get(_WIDTH) == ours[_WIDTH] and old.phase < len(config.widths):  # a phase may have its own
