@@ -60,12 +60,10 @@ def test_a_stored_state_resumes_with_the_stored_groups(name):
     assert not any(found.problems for found in verify("{shards,turns}", Storage()))
 
 
-def test_stored_reference_log_probs_are_read():
+def test_stored_reference_log_probs_are_found():
     from streampack.integrations._reference import StoredReference
 
     reference, loader = StoredReference("a model"), PackedLoader(make_config("shards", 96))
-    (stored_file,) = Path("shards").glob("*.logprobs")  # its name holds a fingerprint, which may change
-    stored_file.rename(reference._places(loader)[0])
     reference.add(loader, score=None)
     batch = loader.peek()
     assert reference.of(batch).tolist() == (-batch.sequences.real().length).tolist()
