@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import standard_lengths, table
-from streampack.packing.buffer import pack_buffered
-from streampack.packing.built_in import BUILT_IN
+from streampack.packing.pack import pack_buffered
+from streampack.packing.registry import BUILT_IN
 
 WIDTH, CAP, MULTIPLE = 4096, 16, 16
 BUFFERS = (8, 16, 32, 64, 128, 256, 512, 1024)

@@ -13,7 +13,7 @@ from benchmarks import workload
 from benchmarks.scale import SHARD_SAMPLES, link_dataset, open_stream
 from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
 
 ROUNDS = 9

@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.timing import race, standard_lengths, table
 from streampack import pack_lengths
 from streampack.packing.bins import Bins
-from streampack.packing.buffer import pack_buffered
-from streampack.packing.built_in import BUILT_IN
+from streampack.packing.pack import pack_buffered
+from streampack.packing.registry import BUILT_IN
 
 COUNT, WIDTH, CAP = 1_000_000, 4096, 16
 SEGMENT = 65_536

@@ -19,7 +19,7 @@ from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
 from streampack.loader.feed.feed import open_planner
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, attention_costs, plan_steps
 from streampack.plan.stream import MixedStream
 

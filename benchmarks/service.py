@@ -23,7 +23,7 @@ from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 

@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from streampack import ShardWriter, load_config
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.loader.feed import protocol
-from streampack.packing.built_in import BUILT_IN
+from streampack.media.processor_info import ProcessorInfo
+from streampack.packing.registry import BUILT_IN
 from streampack.service.engine import Engine
 from streampack.service.limits import Limits
 

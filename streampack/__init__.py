@@ -17,7 +17,7 @@ _HOMES = {
     "StreampackError": "errors",
     "allocate_micro_batches": "batch.micro.allocate",
     "load_config": "config.load",
-    "loss_by_source": "models.by_source",
+    "loss_by_source": "models.loss",
     "model_loss": "models.loss",
     "pack_batch": "loader.pack_batch",
     "pack_dataset": "integrations.datasets",
@@ -79,9 +79,8 @@ if TYPE_CHECKING:
     from streampack.media.pictures.families.family import PictureFamily
     from streampack.media.pictures.families.registry import register_family
     from streampack.models.attention import varlen_attention
-    from streampack.models.by_source import loss_by_source
     from streampack.models.logprobs import token_logprobs
-    from streampack.models.loss import model_loss
+    from streampack.models.loss import loss_by_source, model_loss
     from streampack.packing.pack import pack_lengths
     from streampack.packing.registry import register_packer
     from streampack.records.shapes.adapters import register_shape

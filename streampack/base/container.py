@@ -1,12 +1,15 @@
 """A versioned, checksummed container of named arrays. Indexes and compact batches are stored in it.
 
 magic (8 bytes) | version (u32) | header size (u32) | XXH3-64 of the header (u64) | header | columns
+
+Every file is written in one version, and all earlier versions are read. Content that an older reader may
+ignore is simply added. Content that it would misread has a name, which the file lists under `requires`.
 """
 
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +17,26 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from streampack.base.checks import FormatError, check
-from streampack.base.versions import VERSION, check_requirements, check_version
+
+VERSION = 2
+
+
+class NewerFormatError(FormatError):
+    """A later release wrote the data, so it must not be rebuilt as if it were damaged."""
+
+
+def check_version(version: Any) -> None:
+    check(type(version) is int and version >= 1, f"its version is {version!r}")
+    if version > VERSION:
+        raise NewerFormatError(f"it has format version {version}, and this release reads up to {VERSION}")
+
+
+def check_requirements(requires: Any, known: Collection[str]) -> None:
+    is_names = isinstance(requires, list | tuple) and all(isinstance(name, str) for name in requires)
+    check(is_names, "its list of requirements is malformed")
+    if unknown := sorted(set(requires) - set(known)):
+        raise NewerFormatError(f"it requires {unknown[0][:80]!r}, which this release does not know")
+
 
 MAX_HEADER_BYTES = 4 << 20
 _PREFIX = struct.Struct("<8sIIQ")

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import make_table
+from streampack.base.arrays import make_table, offsets_of, span_indices
 from streampack.batch.compact import STEP, TOTALS, BatchShape, CompactBatches, field_name
 from streampack.batch.context import BatchContext, TreeValues
 from streampack.batch.form import InputForm
@@ -23,8 +22,8 @@ from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import KEY, Sample
 from streampack.formats.target import join_files
 from streampack.media.kinds import processors_for
-from streampack.plan.cursor import Cursor
 from streampack.plan.packs import slots_of
+from streampack.plan.progress import Cursor
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from streampack.base.arrays import span_indices
-from streampack.base.tables import copy_table
-from streampack.batch.compact import CompactBatches, field_name
+from streampack.base.arrays import copy_table, span_indices
+from streampack.batch.compact import CompactBatches, Provenance, field_name
 from streampack.batch.form import InputForm
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.batch.provenance import Provenance
 from streampack.batch.sequences import SequenceTable
 from streampack.batch.tensors.spans import upload
 from streampack.errors import ConfigError, InputError

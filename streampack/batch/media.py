@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from streampack.base.arrays import offsets_of
-from streampack.base.tables import make_table, row_type
+from streampack.base.arrays import make_table, offsets_of, row_type
 from streampack.batch.sequences import BLANK, SequenceTable
 from streampack.batch.tensors.spans import upload
 from streampack.media.kind import MediaProcessor, PlacedSpans

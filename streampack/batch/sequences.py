@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import make_table, row_type
+from streampack.base.arrays import make_table, offsets_of, row_type, span_indices
 from streampack.formats.samples.tree import list_paths
 
 # `sample` numbers the sequences that were fetched together, or is one of the three values below. Those of one

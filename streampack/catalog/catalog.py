@@ -15,10 +15,10 @@ from streampack.base.waiting import in_threads
 from streampack.config.schema import SourceConfig
 from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import merge_fields
-from streampack.formats.samples.pictures import PICTURES_FILE, picture_files
 from streampack.formats.shard import OpenedPath, Shard
+from streampack.media.pictures.stored import PICTURES_FILE, picture_files
+from streampack.media.processor_info import ProcessorInfo
 from streampack.storage.files import Storage
 
 _THREADS = 16

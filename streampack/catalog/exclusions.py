@@ -15,10 +15,9 @@ from streampack.base.text import EncodingError, decode_text
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id, split_sample_id
 from streampack.errors import ConfigError, ShardError, did_you_mean
+from streampack.formats.names import data_behind, is_shard_name
 from streampack.formats.samples.record import record_key, sample_keys
 from streampack.formats.shard import Shard
-from streampack.formats.tar.names import is_shard_name
-from streampack.formats.tokens.names import data_behind
 from streampack.formats.tokens.source import VirtualShard
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage

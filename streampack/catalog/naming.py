@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from streampack.config.schema import SourceConfig
-from streampack.formats.tar.names import is_shard_name
+from streampack.formats.names import is_shard_name
 from streampack.storage.urls import absolute, redact
 
 _PATTERN = re.compile(r"[*?\[{]")

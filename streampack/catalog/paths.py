@@ -13,7 +13,7 @@ from streampack.formats.tar.source import WebDatasetFormat
 from streampack.formats.tokens.source import NotTokensError, TokenFileFormat
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact
-from streampack.write.inputs.listing import Input, inputs_of
+from streampack.write.inputs.files import Input, inputs_of
 
 # The first one that accepts a path's listing opens it.
 FORMATS: list[type[SourceFormat]] = [WebDatasetFormat, TokenFileFormat]

@@ -20,8 +20,8 @@ from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local, join, redact
 from streampack.write.build import Preparation
+from streampack.write.inputs.files import Input
 from streampack.write.inputs.formats import InputReader, holds_other_records
-from streampack.write.inputs.listing import Input
 from streampack.write.job import write_dataset
 from streampack.write.summary import summary_lines
 

@@ -20,8 +20,8 @@ from streampack.records.shapes.columns import load_own_shapes
 from streampack.records.tokenizers.tokenizer import Tokenizer
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
-from streampack.write.inputs.arrow_rows import dataset_batches
-from streampack.write.inputs.listing import Input
+from streampack.write.inputs.files import Input
+from streampack.write.inputs.read_binary import dataset_batches
 from streampack.write.picture_files import PictureFiles, addresses_in
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.

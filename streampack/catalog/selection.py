@@ -1,8 +1,10 @@
 """Which samples of each shard a config reads: what its `where`, `holdout` and `exclude` leave."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -10,9 +12,26 @@ from xxhash import xxh3_64_hexdigest
 from streampack.base.waiting import in_threads
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.exclusions import find_exclusions
-from streampack.catalog.filtering import Filter
-from streampack.catalog.holdout import holdout_bound, is_held_out
+from streampack.catalog.where import Filter
 from streampack.config.schema import VALIDATION, Config
+
+
+# A sample must stay on its side of the holdout in every release: never change the next two functions.
+def holdout_bound(share: float) -> int:
+    """Returns the share of 2**64, by the decimal digits that the user wrote."""
+    return math.ceil(Fraction(str(share)) * 2**64)
+
+
+def is_held_out(digests: np.ndarray, bound: int) -> np.ndarray:
+    """Returns a flag for each digest. SplitMix64 mixes them, so that even rising ones are divided fairly."""
+    mixed = digests + np.uint64(0x9E3779B97F4A7C15)
+    mixed ^= mixed >> np.uint64(30)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed < np.uint64(bound)
+
 
 MAX_DESCRIPTION = 60
 _THREADS = 16

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from streampack.base.console import progress_bar, say
-from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
-from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
+from streampack.cli.options import (
+    Dtype,
+    EosTokenId,
+    Processes,
+    RayAddress,
+    VocabSize,
+    description,
+    names,
+    pairs,
+    process_count,
+)
 from streampack.errors import ConfigError, spell
 
 if TYPE_CHECKING:

@@ -62,7 +62,7 @@ def inspect(
     with status:
         from streampack.report.page import render_page
         from streampack.report.report import make_report
-        from streampack.report.subject import open_subject
+        from streampack.report.target import open_subject
         from streampack.report.text import render_text
 
     # Raw sources have a bar of their own.

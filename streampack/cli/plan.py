@@ -32,7 +32,7 @@ def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
 
 def _walk_epochs(stream: "MixedStream", deal: "RankLayout", epochs: range) -> None:
     """Each epoch begins where the last one ended, so one process walks them all."""
-    from streampack.plan.cursor import Cursor
+    from streampack.plan.progress import Cursor
     from streampack.report.run import count_run_steps
 
     with _watched(stream, "toward the run's end"):  # first, since the epochs' counts fall out of it

@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from streampack.base.console import say
-from streampack.cli.describing import Dtype, EosTokenId, VocabSize, description
-from streampack.cli.options import Processes, process_count
+from streampack.cli.options import Dtype, EosTokenId, Processes, VocabSize, description, process_count
 from streampack.errors import ShardError, spell
 
 

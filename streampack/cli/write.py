@@ -9,8 +9,16 @@ import typer
 from pydantic.fields import FieldInfo
 
 from streampack.base.console import progress_bar, say
-from streampack.cli.describing import Dtype, EosTokenId, description
-from streampack.cli.options import Processes, RayAddress, names, pairs, process_count
+from streampack.cli.options import (
+    Dtype,
+    EosTokenId,
+    Processes,
+    RayAddress,
+    description,
+    names,
+    pairs,
+    process_count,
+)
 from streampack.config.prepare import Metavar, PrepareConfig, prepare_config
 from streampack.errors import Option, spell
 from streampack.records.checks import plain_name

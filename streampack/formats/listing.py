@@ -9,12 +9,17 @@ from typing import NamedTuple
 
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.formats.manifest import MANIFEST_NAME
-from streampack.formats.names import is_documentation, is_record_file, record_format
-from streampack.formats.splits import choose_split
-from streampack.formats.tar.energon import EnergonSplit
+from streampack.formats.names import (
+    INDEX_SUFFIX,
+    MEGATRON_INDEX,
+    companion_urls,
+    is_documentation,
+    is_of_a_set,
+    is_record_file,
+    record_format,
+)
+from streampack.formats.splits import EnergonSplit, choose_split
 from streampack.formats.tar.folder import Folder
-from streampack.formats.tar.names import INDEX_SUFFIX
-from streampack.formats.tokens.names import MEGATRON_INDEX, companion_urls, is_of_a_set
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob, real_url
 from streampack.storage.urls import is_http, is_local, join, redact, split

@@ -16,12 +16,12 @@ from pydantic import (
 from pydantic import Field as Bounded
 from xxhash import xxh3_64_hexdigest
 
-from streampack.base.versions import VERSION, NewerFormatError, check_requirements, check_version
+from streampack.base.container import VERSION, NewerFormatError, check_requirements, check_version
 from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
-from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field, merge_fields
-from streampack.formats.tar.names import INDEX_SUFFIX, sidecar_name
+from streampack.media.processor_info import ProcessorInfo
 from streampack.storage.urls import stays_inside
 
 MANIFEST_NAME = "manifest.json"

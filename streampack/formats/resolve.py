@@ -19,16 +19,20 @@ from collections.abc import Callable, Iterator, Mapping
 from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind, Listing, ShardLocation
 from streampack.formats.manifest import MANIFEST_NAME, is_ours
-from streampack.formats.names import record_format
-from streampack.formats.tar.energon import META_FOLDER, read_energon_split
-from streampack.formats.tar.folder import Folder
-from streampack.formats.tar.names import INDEX_SUFFIX, OUR_SHARD, SCRATCH, is_shard_name, shard_of_sidecar
-from streampack.formats.tokens.names import (
+from streampack.formats.names import (
     ARROW,
+    INDEX_SUFFIX,
     MEGATRON_INDEX,
+    OUR_SHARD,
+    SCRATCH,
     data_behind,
+    is_shard_name,
+    record_format,
+    shard_of_sidecar,
     stem,
 )
+from streampack.formats.splits import META_FOLDER, read_energon_split
+from streampack.formats.tar.folder import Folder
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import DeniedError, Entries, Storage
 from streampack.storage.listing import (

@@ -10,9 +10,9 @@ from streampack.config.schema import DataConfig, SourceConfig
 from streampack.formats.columns import Column
 from streampack.formats.listing import Listing
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.fields import Field
 from streampack.formats.target import Target
+from streampack.media.processor_info import ProcessorInfo
 from streampack.storage.files import Storage
 
 

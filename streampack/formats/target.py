@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from streampack.base.arrays import copy_bytes, offsets_of
-from streampack.base.tables import make_table, row_type
+from streampack.base.arrays import copy_bytes, make_table, offsets_of, row_type
 from streampack.errors import Option, ShardError
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import KEY

@@ -17,7 +17,7 @@ from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, Option, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind, ShardLocation, all_token_files
 from streampack.formats.resolve import Resolver
-from streampack.formats.tar.energon import ALL
+from streampack.formats.splits import ALL
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.indexer import index_shard

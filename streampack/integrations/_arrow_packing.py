@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from streampack.base.arrays import copy_bytes, offsets_of, span_indices
 from streampack.errors import InputError
+from streampack.packing.bins import UNLIMITED
 from streampack.packing.by_load import best_fit_decreasing
-from streampack.packing.checks import UNLIMITED
 
 LENGTHS_COLUMN = "seq_lengths"
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
 from streampack.errors import StreampackError
-from streampack.models.by_source import losses_and_tokens, slot_logprobs
+from streampack.models.loss import losses_and_tokens, slot_logprobs
 from streampack.models.runner import logits_of
 
 

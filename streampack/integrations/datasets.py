@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from streampack.errors import ConfigError, InputError, did_you_mean, require
-from streampack.packing.checks import whole_number
+from streampack.packing.bins import whole_number
 
 D = TypeVar("D")
 

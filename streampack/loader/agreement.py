@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.settings import differences
 
 _made: Counter[str] = Counter()

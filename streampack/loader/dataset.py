@@ -26,9 +26,9 @@ from streampack.loader.local import LocalFeed
 from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
 from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer
-from streampack.loader.skipping import SkipLimit
+from streampack.loader.stats import SkipLimit
 from streampack.loader.torch_workers import spare_inherited_objects
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 
 _RECORD_BYTES = 8192

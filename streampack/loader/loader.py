@@ -42,9 +42,8 @@ from streampack.loader.model import (
 )
 from streampack.loader.ranks import find_rank
 from streampack.loader.remote import PooledRemoteFeed
-from streampack.loader.skipping import SkipLimit
-from streampack.loader.stats import LoaderStats, consumed_in
-from streampack.plan.cursor import Cursor
+from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, count_steps_between, skip_steps
 from streampack.storage.urls import redact
 

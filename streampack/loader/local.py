@@ -7,16 +7,15 @@ from collections.abc import Callable, Generator, Sequence
 from streampack.batch.compact import CompactBatches
 from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
-from streampack.loader.feed.ahead import fetch_ahead
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
-from streampack.loader.feed.fetch import ShardFetcher
+from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
 from streampack.loader.feed.schedule import Layout, Schedule, micro_batch_spec
 from streampack.loader.workers import WorkerPool
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun, convert
-from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import SourceShare
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.arrays import make_table, offsets_of, span_indices
 from streampack.base.checks import FormatError
-from streampack.base.tables import make_table
 from streampack.batch.context import BatchContext, TreeValues
 from streampack.batch.data import slot_tensors
 from streampack.batch.form import InputForm
@@ -32,7 +31,7 @@ from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tree import shared_slots, sort_sequences
 from streampack.models.probe import ProbeResult, RowSizes, probe
 from streampack.models.runner import find_config, unwrap
-from streampack.packing.checks import as_lengths, whole_number
+from streampack.packing.bins import as_lengths, whole_number
 
 T = TypeVar("T")
 _PROBED: weakref.WeakKeyDictionary[Any, dict[Any, ProbeResult]] = weakref.WeakKeyDictionary()

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.arrays import make_table
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.base.randomness import derive_key
-from streampack.base.tables import make_table
 from streampack.batch.collate import KeyedSample, assemble
 from streampack.batch.compact import BatchShape
 from streampack.batch.form import InputForm
@@ -27,11 +27,10 @@ from streampack.formats.samples.tokens import loss_edges, token_names
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.media.kinds import refuse_payloads
 from streampack.models.probe import ProbeResult, RowSizes, probe
-from streampack.packing.buffer import pack_incrementally
-from streampack.packing.pack import round_up
-from streampack.plan.opened import packer_arguments, sized_for
+from streampack.packing.pack import pack_incrementally, round_up
 from streampack.plan.overlong import OverlongCounts, cut_overlong, refuse_overlong
 from streampack.plan.packs import PIECE
+from streampack.plan.segment_packing import packer_arguments, sized_for
 
 _TOKEN_FILES = token_names({})
 _SETTINGS = {key.rpartition(".")[2]: key for key in KEYS if key.startswith(("packing.", "mb_spec"))}

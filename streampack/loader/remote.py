@@ -9,7 +9,7 @@ from streampack.config.schema import Config
 from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.workers import WorkerPool
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 
 

@@ -1,13 +1,43 @@
-"""What a loader has delivered, what it left out, and how long training waited for it."""
+"""What a loader has delivered and left out, how long training waited for it, and the limit on skipping."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from streampack.plan.opened import SourceShare
+from streampack.errors import ShardError
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import SourceShare
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
+
+
+class SkipLimit:
+    """Follows one rank's steps. Steps of filler alone count neither way."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._steps = 0  # in a row, with skipped samples and no sound one
+        self._since = Cursor(0, 0)
+
+    def reset(self) -> None:
+        self._steps = 0
+
+    def count(self, before: Cursor, after: Cursor, sound: int, skipped: int, problem: str) -> None:
+        if sound or self._limit is None:
+            self._steps = 0
+            return
+        if not self._steps:
+            self._since = before
+        self._steps += bool(skipped)
+        first_whole_epoch = self._since.epoch + bool(self._since.position)
+        if self._steps >= self._limit or (self._steps and after.epoch > first_whole_epoch):
+            span = f"{self._steps:,} steps in a row" if self._steps >= self._limit else "a whole epoch"
+            raise ShardError(
+                f"For {span}, every sample of this rank was skipped, so it would train on padding. "
+                f"{problem} If the data was replaced, restore it. To go on regardless, set "
+                "loader.max_skipped_steps to null."
+            )
 
 
 @dataclasses.dataclass(frozen=True)

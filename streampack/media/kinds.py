@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from streampack.base.checks import check
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.media.kind import MediaKind, MediaProcessor
 from streampack.media.pictures.kind import PICTURE_KIND
+from streampack.media.processor_info import ProcessorInfo
 
 KINDS: tuple[MediaKind, ...] = (PICTURE_KIND,)
 

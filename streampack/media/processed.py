@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import as_matrix, as_table, make_table, offsets_of, row_type
 from streampack.base.container import Container, Format
-from streampack.base.tables import as_matrix, as_table, make_table, row_type
 from streampack.media.kind import Arrays, Processed
 
 # Where a span's first placeholder is among the tokens, how many it has, and its cost.

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from streampack.base.arrays import offsets_of
-from streampack.base.tables import make_table
+from streampack.base.arrays import make_table, offsets_of
 from streampack.batch.collate import KeyedSample, assemble
 from streampack.batch.compact import BatchShape
 from streampack.batch.form import InputForm, LossKind

@@ -11,7 +11,7 @@ import numpy as np
 
 from streampack.base.jit import kernel
 from streampack.base.randomness import permutation
-from streampack.packing.checks import UNLIMITED
+from streampack.packing.bins import UNLIMITED
 from streampack.packing.ordering import Arrays, group, longest_first, replace_least, sift_up, variable
 
 T = TypeVar("T")

@@ -6,8 +6,7 @@ import numpy as np
 
 from streampack.base.jit import kernel
 from streampack.errors import PackingError
-from streampack.packing.bins import Bins
-from streampack.packing.checks import as_lengths, whole_number
+from streampack.packing.bins import Bins, as_lengths, whole_number
 from streampack.packing.ordering import group, longest_first, variable
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from streampack.base.arrays import make_table, row_type
 from streampack.base.jit import kernel, lean_kernel
 from streampack.base.randomness import draw
-from streampack.base.tables import make_table, row_type
-from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.phases import Phase, normalised
-from streampack.plan.progress import LaneProgress, PassOrder, Progress, SourceProgress, Unread
+from streampack.plan.progress import Cursor, LaneProgress, PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 
 # `room` is what it may still give, and `lanes` is 0 until its pass begins.

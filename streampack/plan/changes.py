@@ -4,13 +4,12 @@ import dataclasses
 from typing import NamedTuple
 
 from streampack.config.schema import WRAPPED
-from streampack.plan.cursor import Cursor
 from streampack.plan.cursor_text import as_text
 from streampack.plan.identity import SELECTING
 from streampack.plan.matching import begins_with, describe_matches, match_sources, selecting
 from streampack.plan.planner import Planner
 from streampack.plan.pools import regroup
-from streampack.plan.progress import PASS, Progress, SourceProgress, Unread
+from streampack.plan.progress import PASS, Cursor, Progress, SourceProgress, Unread
 from streampack.plan.saved import DataChangedError, SavedRun, SavedSource, damaged_cursor, save, unique_name
 from streampack.plan.settings import changed_since, digest
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from streampack.base.arrays import join_tables, make_table
 from streampack.base.checks import FormatError, check
-from streampack.base.tables import join_tables, make_table
 from streampack.plan.order import Interleaving
 from streampack.plan.progress import (
     LARGEST_WINDOW,

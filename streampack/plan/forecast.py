@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.plan.cursor import Cursor
 from streampack.plan.phases import UNLIMITED, Phase, tokens_until
 from streampack.plan.planner import Planner
-from streampack.plan.progress import Progress, SourceProgress
+from streampack.plan.progress import Cursor, Progress, SourceProgress
 from streampack.plan.stream import MixedStream
 
 _SINGLE_EPOCHS = 16  # after so many, a forecast takes equal epochs together

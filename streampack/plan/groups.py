@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, run_sums, span_indices
-from streampack.base.tables import make_table
+from streampack.base.arrays import make_table, offsets_of, run_sums, span_indices
 from streampack.config.schema import PackingConfig
 from streampack.formats.samples.tree import shared_slots
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, slots_of

@@ -29,14 +29,21 @@ from streampack.base.randomness import derive_key, permutation
 from streampack.catalog.catalog import Catalog
 from streampack.config.schema import AUTO, Config
 from streampack.errors import StateError
-from streampack.plan.cursor import Cursor
-from streampack.plan.opened import pack_slots, packer_arguments
 from streampack.plan.order import Interleaving, ReadOrder
 from streampack.plan.packs import Packs
 from streampack.plan.planner import Planner
-from streampack.plan.progress import LaneProgress, PassOrder, Progress, SourceProgress, Stretch, Unread
+from streampack.plan.progress import (
+    Cursor,
+    LaneProgress,
+    PassOrder,
+    Progress,
+    SourceProgress,
+    Stretch,
+    Unread,
+)
 from streampack.plan.saved import Count, DataChangedError, SavedModel, SavedRun, save
 from streampack.plan.segment import Segment, owners_of
+from streampack.plan.segment_packing import pack_slots, packer_arguments
 from streampack.plan.settings import changed_since, digest, shortened
 
 _SEGMENT_SAMPLES, _WINDOW_SLOTS, _WINDOW_PACKS = 65_536, 1 << 21, (16, 16_384)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from streampack.base.arrays import span_indices
+from streampack.base.arrays import make_table, span_indices
 from streampack.base.jit import lean_kernel
-from streampack.base.tables import make_table
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, run_sums
+from streampack.base.arrays import join_tables, offsets_of, row_type, run_sums
 from streampack.base.jit import kernel
-from streampack.base.tables import join_tables, row_type
 
 # A piece's address, the first of its tokens within the sample, their number, how many of them have a
 # loss, and the room that they take in a row.

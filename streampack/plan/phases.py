@@ -62,6 +62,15 @@ def tokens_until(limit: int, source: SourceProgress, tokens: int) -> int:
     return -(-(limit - source.passes * PASS) * tokens // PASS) - source.pass_tokens
 
 
+@dataclasses.dataclass(frozen=True)
+class SourceShare:
+    """What one epoch takes from a source."""
+
+    name: str
+    tokens: int
+    passes: float
+
+
 def _start_of_epoch(source: SourceProgress, demand: Demand, packer: SourcePacker) -> int:
     """Where a source's passes in this epoch count from, if it has gone by weight until now.
 

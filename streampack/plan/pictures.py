@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
-from streampack.base.tables import join_tables
+from streampack.base.arrays import join_tables, offsets_of
 from streampack.errors import ConfigError, StateError
 from streampack.formats.shard import Shard
 from streampack.plan.overlong import name_sample

@@ -8,9 +8,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from streampack.base.arrays import span_indices
+from streampack.base.arrays import join_tables, make_table, span_indices
 from streampack.base.lru import Lru
-from streampack.base.tables import join_tables, make_table
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.selection import Selection
 from streampack.config.schema import WRAPPED, Config, PackingConfig

@@ -8,17 +8,15 @@ from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
 from streampack.config.schema import Config
 from streampack.plan.blending import Blended, Blender
-from streampack.plan.cursor import Cursor
 from streampack.plan.identity import Identity
-from streampack.plan.opened import SourceShare, check_packer
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.phases import Phase, amounts_of
+from streampack.plan.phases import Phase, SourceShare, amounts_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.policy import check_policy
-from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
+from streampack.plan.progress import Cursor, PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
-from streampack.plan.source import SourcePacker
-from streampack.plan.totals import source_totals
+from streampack.plan.segment_packing import check_packer
+from streampack.plan.source import SourcePacker, source_totals
 from streampack.storage.urls import join
 
 # Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.tables import make_table, row_type
-from streampack.plan.cursor import Cursor
+from streampack.base.arrays import make_table, row_type
 from streampack.plan.order import Interleaving
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int  # packs of this epoch that all ranks together have consumed
+
 
 PASS = 1_000_000  # passes are counted in millionths
 SMALLEST_WINDOW, LARGEST_WINDOW = 1024, 8192

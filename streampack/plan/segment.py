@@ -4,8 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import make_table
+from streampack.base.arrays import make_table, offsets_of, span_indices
 from streampack.plan.packs import Packs
 from streampack.plan.progress import SPAN, Unread
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import join_tables, make_table
+from streampack.base.arrays import join_tables, make_table, offsets_of, span_indices
 from streampack.plan.groups import Sequences
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import Edges, OverlongCounts

@@ -1,5 +1,6 @@
-"""One source's legs and segments, at one width."""
+"""One source at one width: what a pass delivers, the order in which it is read, and its segments."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,18 +8,42 @@ from typing import Any
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.base.checks import FormatError, check
+from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
+from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key, draw
 from streampack.config.schema import AUTO, WRAPPED
-from streampack.plan.opened import packer_arguments
+from streampack.errors import StorageError
 from streampack.plan.order import Interleaving, ReadOrder, ShardSamples
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PassTotals, PieceTable
 from streampack.plan.progress import LARGEST_WINDOW, SMALLEST_WINDOW, LaneProgress, PassOrder, Unread
 from streampack.plan.segment import Segment, owners_of, spread_long_samples
-from streampack.plan.segment_packing import pack_segment, shuffled_nearby
+from streampack.plan.segment_packing import pack_segment, packer_arguments, shuffled_nearby
 from streampack.plan.shard_pieces import Gathered
 from streampack.plan.wrapping import wrap
+
+TOTALS_FORMAT = Format(b"SPTOTAL\0")
+_WORTH_STORING = 64  # indexes
+
+
+def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1) -> PassTotals:
+    """The URL must name all that decides them."""
+    if sum(map(table.loses_tokens, shards)) < _WORTH_STORING:
+        return table.totals_of(shards)
+    with contextlib.suppress(StorageError, FormatError):  # a damaged file is made again
+        stored = Container.from_buffer(TOTALS_FORMAT, table.catalog.storage.read(url)).get("totals", np.int64)
+        check(len(stored) == len(PassTotals._fields), "it holds other totals")
+        return PassTotals(*stored.tolist())
+    size = -(-len(shards) // (1 if processes == 1 else 4 * processes))
+    parts = [shards[at : at + size] for at in range(0, len(shards), size)]
+    totals = PassTotals(*map(sum, zip(*run_parts(table.totals_of, parts, processes=processes), strict=True)))
+    with contextlib.suppress(StorageError):  # it only saves time
+        buffers = TOTALS_FORMAT.encode({}, {"totals": np.array(totals, np.int64)})
+        table.catalog.storage.write(url, b"".join(buffers))
+    return totals
+
 
 # Saved states depend on all of these.
 _FEWEST_SEATS, _MOST_SEATS = 16, 256

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.tables import join_tables, make_table, row_type
+from streampack.base.arrays import join_tables, make_table, row_type
 from streampack.config.schema import Config
 from streampack.errors import ConfigError, StateError
 from streampack.packing.karmarkar_karp import balanced_partitions
-from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
+from streampack.plan.progress import Cursor
 from streampack.plan.stream import MixedStream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32

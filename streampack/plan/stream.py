@@ -13,11 +13,10 @@ from streampack.base.lru import Lru
 from streampack.errors import StateError, StorageError
 from streampack.plan.blending import Blended, lanes_of
 from streampack.plan.changes import resume
-from streampack.plan.cursor import Cursor
 from streampack.plan.packs import Packs
 from streampack.plan.phases import UNLIMITED
 from streampack.plan.planner import Planner
-from streampack.plan.progress import Progress
+from streampack.plan.progress import Cursor, Progress
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.storage.urls import join
 

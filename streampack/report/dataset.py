@@ -11,7 +11,7 @@ from streampack.formats.shard import InputTotals
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
 from streampack.report.sampling import spread_evenly
-from streampack.report.subject import Target
+from streampack.report.target import Target
 
 # A stratum of shards is read whole up to both of these limits. Beyond them, some of its shards stand for it.
 MAX_EXACT_SAMPLES, MAX_EXACT_SHARDS = 5_000_000, 512

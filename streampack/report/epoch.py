@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.config.schema import AUTO, WRAPPED, Config
-from streampack.packing.built_in import BUILT_IN
-from streampack.plan.cursor import Cursor
+from streampack.packing.registry import BUILT_IN
 from streampack.plan.forecast import forecast
-from streampack.plan.opened import SourceShare
 from streampack.plan.packs import Packs
+from streampack.plan.phases import SourceShare
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.report.sampling import PackingResult, Repacker, SegmentSampler, SourceAtWidth, SourceTokens

@@ -14,7 +14,7 @@ from streampack.report.epoch import Epoch, Excerpt
 from streampack.report.report import Report
 from streampack.report.run import Run
 from streampack.report.samples import PictureStretch, ShownSample
-from streampack.report.subject import Target
+from streampack.report.target import Target
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _PREVIEW_SIDE = 384

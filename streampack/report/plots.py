@@ -11,7 +11,7 @@ from streampack.report.epoch import Epoch
 from streampack.report.run import Run
 from streampack.report.sampling import spread_evenly
 from streampack.report.sections import about, count, percent
-from streampack.report.subject import Target
+from streampack.report.target import Target
 
 _WIDTH = 960
 _MAX_PACKS, _MAX_BLOCKS = 24, 5000

@@ -18,7 +18,7 @@ from streampack.report.run import Run, describe_run
 from streampack.report.samples import ShownSample, find_tokenizer, pick_pieces, pieces_with_keys, read_samples
 from streampack.report.sampling import SegmentSampler
 from streampack.report.step import MixSummary, Step, describe_step, summarise_mix
-from streampack.report.subject import Target, open_subject, warnings_as_notes
+from streampack.report.target import Target, open_subject, warnings_as_notes
 
 
 @dataclasses.dataclass

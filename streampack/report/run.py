@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streampack.plan.cursor import Cursor
 from streampack.plan.forecast import (
     RunInterval,
     exhausted_sources,
@@ -16,6 +15,7 @@ from streampack.plan.forecast import (
 )
 from streampack.plan.phases import amounts_of
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import passes_of
 from streampack.plan.steps import RankLayout, count_steps_between
 from streampack.plan.stream import MixedStream

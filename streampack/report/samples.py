@@ -8,24 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import join_tables, offsets_of
 from streampack.base.console import printable
 from streampack.base.npy import read_array
-from streampack.base.tables import join_tables
 from streampack.batch.compact import STEP, BatchShape, CompactBatches, Dropped
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id, split_sample_id
 from streampack.errors import ConfigError, MissingExtraError, did_you_mean
-from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
 from streampack.formats.samples.record import record_key
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Task
-from streampack.plan.cursor import Cursor
+from streampack.media.pictures.stored import PICTURES_FILE, checked_table, picture_files
 from streampack.plan.packs import PIECE, Packs
 from streampack.plan.pieces import PieceTable, stored_sequences
+from streampack.plan.progress import Cursor
 from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, piece_keys, trace_pieces
-from streampack.report.subject import Target
+from streampack.report.target import Target
 
 _MAX_CHARACTER_TOKENS = 4
 _UNSELECTED = "To see one that where, data.holdout or data.exclude leaves out, inspect without that setting."

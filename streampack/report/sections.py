@@ -8,7 +8,7 @@ from streampack.report.epoch import Alternative, Epoch, PackedTogether, buffer_o
 from streampack.report.report import Report
 from streampack.report.run import Run, RunPhase
 from streampack.report.step import MixSummary, Step, StepMix, TracedSample
-from streampack.report.subject import Checkpoint, Target
+from streampack.report.target import Checkpoint, Target
 
 Fact = tuple[str, str]  # a label and its text
 

@@ -9,14 +9,14 @@ from streampack.catalog.naming import sample_id
 from streampack.errors import ConfigError
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
-from streampack.plan.cursor import Cursor
 from streampack.plan.forecast import forecast
 from streampack.plan.packs import WHOLE_GROUP, Packs
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
 from streampack.plan.stream import MixedStream
 from streampack.report.epoch import Epoch
 from streampack.report.sampling import spread_evenly
-from streampack.report.subject import Target
+from streampack.report.target import Target
 from streampack.storage.urls import redact
 
 _MAX_EPOCHS = 1000

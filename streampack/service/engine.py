@@ -20,10 +20,10 @@ from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.run_updates import encode_updates, max_steps
 from streampack.loader.feed.schedule import Schedule, Task
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
 from streampack.plan.stream import MixedStream

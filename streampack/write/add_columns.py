@@ -14,14 +14,13 @@ from streampack.base.parallel import run_parts
 from streampack.base.text import EncodingError, decode_text
 from streampack.config.prepare import prepare_config
 from streampack.errors import ConfigError, InputError, ShardError, did_you_mean
-from streampack.formats.column_builder import Scalar, make_column, scalar_kind, scalars_of
-from streampack.formats.columns import Column, encode_sidecar
+from streampack.formats.columns import Column, Scalar, encode_sidecar, make_column, scalar_kind, scalars_of
 from streampack.formats.manifest import KIND_WORDS, ColumnKind, Manifest, ShardEntry, merge_kinds
+from streampack.formats.names import is_shard_name
 from streampack.formats.samples.record import KEY, record_key
 from streampack.formats.tar.folder import Folder, IndexedShard, open_index, open_sidecar
-from streampack.formats.tar.names import is_shard_name
+from streampack.formats.tar.reindex import beside_or_in_cache, opened_in_turn, store_manifest
 from streampack.formats.tar.scan import iter_samples
-from streampack.formats.tar.sidecars import beside_or_in_cache, opened_in_turn, store_manifest
 from streampack.records.checks import as_text, is_missing, kind_of, listed, quote, with_plain_names
 from streampack.records.record import CELLS, PLAIN, Record, TokenColumns
 from streampack.records.shapes.columns import ColumnPicker
@@ -29,8 +28,8 @@ from streampack.records.shapes.values import snake_name
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage
 from streampack.storage.urls import join, redact
+from streampack.write.inputs.files import find_inputs
 from streampack.write.inputs.formats import InputReader
-from streampack.write.inputs.listing import find_inputs
 from streampack.write.inputs.read_binary import tar_columns
 
 _KEYS, _SHARD = (KEY, "key"), "shard"

@@ -9,17 +9,17 @@ import numpy as np
 
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import Manifest, TokenizerInfo
-from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.names import INDEX_SUFFIX
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import RESPONSE_MASK
 from streampack.formats.tar.folder import IndexedShard, open_index
-from streampack.formats.tar.names import INDEX_SUFFIX
+from streampack.media.processor_info import ProcessorInfo
 from streampack.records.checks import listed
 from streampack.records.shapes.content import TOKEN_SHAPE
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 from streampack.write.build import Preparation
-from streampack.write.inputs.listing import STDIN_NAME
+from streampack.write.inputs.files import STDIN_NAME
 from streampack.write.summary import Tally
 
 _INPUT_NUMBER = re.compile(rb"\0(\d{1,5})-\d{9}")

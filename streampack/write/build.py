@@ -12,15 +12,15 @@ import numpy as np
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option
-from streampack.formats.column_builder import Scalar
+from streampack.formats.columns import Scalar
 from streampack.formats.keys import input_of
 from streampack.formats.manifest import TokenizerInfo
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.formats.samples.group import join_sequences
-from streampack.formats.samples.pictures import PICTURES, picture_file, picture_files
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.tokens.documents import FileDescription
+from streampack.media.pictures.stored import PICTURES, picture_file, picture_files
+from streampack.media.processor_info import ProcessorInfo
 from streampack.records.pictures.expansion import opened
 from streampack.records.pictures.stored import checked_sample
 from streampack.records.shapes.answers import EQUAL_SIDES

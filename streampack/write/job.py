@@ -24,8 +24,8 @@ from streampack.records.shapes.recognise import ShapeReader
 from streampack.storage.urls import absolute, is_local, join, redact
 from streampack.write import appending, rejects
 from streampack.write.build import Preparation
+from streampack.write.inputs.files import Input, find_inputs
 from streampack.write.inputs.formats import InputReader
-from streampack.write.inputs.listing import Input, find_inputs
 from streampack.write.job_array import DONE_NAME, WHOLE, ArrayTask, Receipt, merge_mark, settings_of
 from streampack.write.part import Part, receipt_name
 from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts, sort_on_disk

@@ -13,13 +13,13 @@ from streampack import __version__
 from streampack.base.waiting import in_threads
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.manifest import Manifest, TokenizerInfo
+from streampack.formats.names import PORTIONS
 from streampack.formats.tar.folder import Folder
-from streampack.formats.tar.names import PORTIONS
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, join, redact
 from streampack.write import appending
 from streampack.write.build import Preparation
-from streampack.write.inputs.listing import Input
+from streampack.write.inputs.files import Input
 from streampack.write.part import Part
 from streampack.write.publish import JobOutput, publish, tally_of
 from streampack.write.rejects import first_reject, rejects_of

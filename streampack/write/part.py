@@ -13,18 +13,17 @@ from xxhash import xxh3_128
 from streampack.base.checks import check
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
-from streampack.formats.column_builder import Scalar, SidecarDraft
-from streampack.formats.columns import encode_sidecar
+from streampack.formats.columns import Scalar, SidecarDraft, encode_sidecar
 from streampack.formats.manifest import WITH_PICTURES, ColumnKind, ShardEntry, merge_descriptions
-from streampack.formats.processor_info import ProcessorInfo
+from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import Sample, sample_keys
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.tar.encode import SampleEncoder
 from streampack.formats.tar.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
 from streampack.formats.tar.indexer import Indexer
-from streampack.formats.tar.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.tar.scan import parse_chunk
+from streampack.media.processor_info import ProcessorInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 

@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from streampack.config.prepare import PrepareConfig
-from streampack.formats.column_builder import Scalar
+from streampack.formats.columns import Scalar
 from streampack.formats.keys import make_key
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows

@@ -22,8 +22,8 @@ from streampack.storage.urls import (
     stays_inside,
     without_query,
 )
+from streampack.write.inputs.files import Input
 from streampack.write.inputs.formats import InputReader
-from streampack.write.inputs.listing import Input
 
 _WEB_RETRIES = 2  # dead links are common, and must not hold a job for minutes each
 

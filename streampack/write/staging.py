@@ -18,8 +18,8 @@ from streampack.formats.manifest import (
     merge_descriptions,
     merge_kinds,
 )
-from streampack.formats.tar.energon import META_FOLDER
-from streampack.formats.tar.names import JOB_FILE, OUR_SHARD, PORTIONS, SCRATCH, is_shard_name, shard_of
+from streampack.formats.names import JOB_FILE, OUR_SHARD, PORTIONS, SCRATCH, is_shard_name, shard_of
+from streampack.formats.splits import META_FOLDER
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.lock import LOCK_NAME, WriterLock
 from streampack.storage.urls import absolute, is_local, join, redact

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from streampack.base.arrays import as_matrix, as_table, join_tables, make_table, row_type
 from streampack.base.checks import FormatError
-from streampack.base.tables import as_matrix, as_table, join_tables, make_table, row_type
 
 ROW = row_type(np.int32, "start", "size")
 

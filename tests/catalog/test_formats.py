@@ -15,7 +15,7 @@ from streampack.formats.columns import Column
 from streampack.formats.manifest import ShardSummary
 from streampack.formats.shard import OpenedPath
 from streampack.report.report import make_report
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.support import assert_delivers, assert_resumes, make_config, write_lengths
 
 

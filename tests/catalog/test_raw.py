@@ -133,7 +133,7 @@ def test_after_an_upgrade_a_resume_reads_the_shards_that_its_state_names(monkeyp
     state, rest = json.loads(json.dumps(loader.state_dict())), run_epoch(loader)
     assert len(json.dumps(state)) < 2000
     monkeypatch.setattr(recipe, "RULES", -1)
-    monkeypatch.setattr("streampack.records.tokenizers.byte_tokenizer._bytes", lambda text: np.ones(3, "u1"))
+    monkeypatch.setattr("streampack.records.tokenizers.tokenizer._bytes", lambda text: np.ones(3, "u1"))
     resumed = PackedLoader(config_for())
     assert run_epoch(resumed) != rest
     resumed.load_state_dict(state)

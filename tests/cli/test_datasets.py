@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from streampack import PackedLoader
-from streampack.base.versions import VERSION
+from streampack.base.container import VERSION
 from streampack.cli.main import main
 from streampack.formats.manifest import TokenizerInfo
 from tests.formats.tar.tars import flip, flip_token, npy, token_members, write_tar

@@ -311,7 +311,7 @@ def test_a_host_programs_resolvers_are_neither_used_nor_changed():
 @pytest.mark.slow
 def test_a_config_without_references_or_where_loads_neither_omegaconf_nor_lark():
     code = f"""
-import sys, streampack, streampack.catalog.filtering
+import sys, streampack, streampack.catalog.where
 streampack.load_config({str(CONFIGS / "sft.yaml")!r}, ["data.seed=1"])
 assert not {{"omegaconf", "lark"}} & set(sys.modules)
 """

@@ -18,7 +18,7 @@ from streampack.formats.resolve import Resolver
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
 from streampack.storage.listing import Glob
-from streampack.write.inputs.listing import find_inputs
+from streampack.write.inputs.files import find_inputs
 from tests.formats.tar.tars import token_members, write_tar
 from tests.formats.tokens.writers import write_megatron
 from tests.servers import FileServer, s3_bucket

@@ -22,7 +22,7 @@ from streampack.errors import InputError
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.media.pictures.families.registry import family_of
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from tests.media.pictures.models import sample, write_samples
 from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.support import make_config, make_samples, snapshot, write_dataset

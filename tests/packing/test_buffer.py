@@ -7,8 +7,8 @@ import pytest
 from streampack import pack_lengths
 from streampack.base.randomness import draw
 from streampack.errors import ConfigError, PackingError
-from streampack.packing.buffer import pack_buffered, pack_incrementally
-from streampack.packing.built_in import BUILT_IN
+from streampack.packing.pack import pack_buffered, pack_incrementally
+from streampack.packing.registry import BUILT_IN
 from streampack.packing.rounds import PATIENCE
 from tests.packing.support import assert_packs, random_cases
 

@@ -6,7 +6,7 @@ import pytest
 from streampack import pack_lengths
 from streampack.errors import ConfigError, PackingError
 from streampack.packing.bins import Bins
-from streampack.packing.built_in import BUILT_IN
+from streampack.packing.registry import BUILT_IN
 from tests.packing import models
 from tests.packing.support import assert_packs, random_cases, vectors
 

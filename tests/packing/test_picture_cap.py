@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from streampack.packing.built_in import BUILT_IN
 from streampack.packing.picture_cap import PictureCap
-from streampack.plan.opened import pack_slots
+from streampack.packing.registry import BUILT_IN
 from streampack.plan.order import Interleaving
 from streampack.plan.progress import PassOrder
-from streampack.plan.segment_packing import pack_segment
+from streampack.plan.segment_packing import pack_segment, pack_slots
 
 WIDTH = 1024
 PLUG_IN = f"{__name__}:halves"

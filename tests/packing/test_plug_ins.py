@@ -5,7 +5,7 @@ import pytest
 from streampack import pack_lengths, register_packer
 from streampack.errors import ConfigError, PackingError
 from streampack.packing import registry
-from streampack.packing.buffer import pack_buffered, pack_incrementally
+from streampack.packing.pack import pack_buffered, pack_incrementally
 
 
 @pytest.fixture(autouse=True)

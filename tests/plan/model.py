@@ -4,7 +4,7 @@ import itertools
 
 from streampack import load_config
 from streampack.base.randomness import derive_key, draw, permutation
-from streampack.packing.buffer import pack_incrementally
+from streampack.packing.pack import pack_incrementally
 from streampack.packing.registry import packer_names
 from tests.support import make_config, make_samples, write_dataset
 

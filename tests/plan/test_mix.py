@@ -11,7 +11,7 @@ import torch
 
 from streampack import PackedLoader, load_config, pack_stream
 from streampack.errors import ConfigError
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
 from tests.plan.support import SPAN, config_of, open_stream
 from tests.support import keys_of, make_config, random_lengths, write_dataset

@@ -15,8 +15,8 @@ from streampack import PackedLoader, load_config
 from streampack.catalog.opening import open_sources
 from streampack.errors import StateError
 from streampack.plan import old_states
-from streampack.plan.cursor import Cursor
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.settings import first_settings
 from tests.plan import model
 from tests.support import keys_of, make_config, random_lengths, write_lengths

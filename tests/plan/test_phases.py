@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, load_config
 from streampack.errors import ConfigError, StateError
-from streampack.plan import stream, totals
+from streampack.plan import source as totals
+from streampack.plan import stream
 from tests.groups import groups_in, write_groups
 from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, write_source
 from tests.support import assert_resumes, endlessly, keys_of, make_config, run_epoch

@@ -9,8 +9,8 @@ import pytest
 
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.errors import ConfigError, StateError
-from streampack.plan.cursor import Cursor
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
 from tests.plan.support import open_stream, restored, saved
 from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record

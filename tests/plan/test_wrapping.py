@@ -13,7 +13,7 @@ from streampack import PackedLoader, ShardWriter, load_config, model_loss, pack_
 from streampack.errors import ConfigError
 from streampack.plan import source as source_module
 from streampack.report.report import make_report
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from streampack.report.text import render_text
 from tests.groups import logprobs_alone, tiny_model, write_groups
 from tests.plan.support import SPAN, config_of, restored, saved, write_source

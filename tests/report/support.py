@@ -3,7 +3,7 @@ import yaml
 
 from streampack.cli.main import main
 from streampack.report.report import make_report
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 
 PHASES = [
     {"tokens": 4000, "weights": {"web": 1}},

@@ -4,7 +4,7 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.report.support import run_on
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 

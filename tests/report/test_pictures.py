@@ -10,7 +10,7 @@ from streampack import PackedLoader, ShardWriter
 from streampack.media.pictures.opening import decode_picture
 from streampack.report.page import render_page
 from streampack.report.report import make_report
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from streampack.report.text import render_text
 from tests.media.pictures.processors import encoded, noise
 from tests.records.pictures.records import INFO, picture_record

@@ -7,7 +7,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.report import sampling
 from streampack.report.run import describe_run
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.plan.support import config_of
 from tests.report.support import PHASES, run_on
 from tests.support import endlessly

@@ -6,10 +6,10 @@ import pytest
 from streampack import PackedLoader, ShardWriter, load_config, show_samples
 from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
-from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
+from streampack.records.tokenizers.tokenizer import ByteTokenizer
 from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.catalog.test_raw import command
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 from tests.write.support import chat, convert, save

@@ -9,7 +9,7 @@ from streampack import PackedLoader, show_samples
 from streampack.errors import ConfigError
 from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.groups import groups_in, write_groups
 from tests.plan.support import SPAN, config_of, pieces_of, write_source
 from tests.report.support import report_of, run_on

@@ -6,7 +6,7 @@ import pytest
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError
 from streampack.report.step import describe_step
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.plan.support import config_of, pieces_of
 from tests.report.support import PHASES, report_of
 from tests.support import endlessly, make_config, pack_keys, random_lengths, write_lengths

@@ -8,7 +8,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.report.step import describe_step
-from streampack.report.subject import open_subject
+from streampack.report.target import open_subject
 from tests.plan.support import config_of
 from tests.report.support import report_of, run_on
 from tests.stored.record_resume import lay_out

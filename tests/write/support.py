@@ -14,7 +14,7 @@ from streampack.catalog.paths import open_paths
 from streampack.config.load import load_config
 from streampack.config.prepare import prepare_config
 from streampack.errors import spelling
-from streampack.formats.column_builder import scalars_of
+from streampack.formats.columns import scalars_of
 from streampack.formats.verify import verify
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import load_tokenizer

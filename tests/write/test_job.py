@@ -21,7 +21,7 @@ from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, Option, WorkerError
 from streampack.formats.keys import describe_source
 from streampack.formats.tar.reindex import reindex
-from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
+from streampack.records.tokenizers.tokenizer import ByteTokenizer
 from streampack.storage.files import Storage
 from streampack.write.pending import sort_on_disk
 from tests.support import make_config

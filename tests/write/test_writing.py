@@ -13,8 +13,8 @@ import webdataset
 
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import InputError, ShardError, StorageError
+from streampack.formats.tar.encode import TokenMembers
 from streampack.formats.tar.indexer import index_shard
-from streampack.formats.tar.members import TokenMembers
 from streampack.storage.files import Storage
 from tests.support import assert_delivers, keys_of, make_config, make_samples, random_lengths, write_dataset
 

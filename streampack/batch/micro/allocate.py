@@ -8,8 +8,7 @@ from streampack.base.jit import kernel
 from streampack.batch.micro.balance import lightest_first, repair, to_bins, to_owners, widen
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.errors import ConfigError, PackingError
-from streampack.packing.bins import Bins
-from streampack.packing.checks import UNLIMITED, as_lengths, whole_number
+from streampack.packing.bins import UNLIMITED, Bins, as_lengths, whole_number
 from streampack.packing.first_fit import greedy_knapsack
 from streampack.packing.karmarkar_karp import difference
 

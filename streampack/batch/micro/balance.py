@@ -9,8 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from streampack.base.jit import kernel
-from streampack.packing.bins import Bins
-from streampack.packing.checks import UNLIMITED
+from streampack.packing.bins import UNLIMITED, Bins
 from streampack.packing.ordering import group, longest_first, replace_least
 from streampack.packing.pack import split_bins
 

@@ -10,8 +10,7 @@ from streampack.base.jit import kernel
 from streampack.batch.micro.allocate import allocate_exactly, allowed_counts, checked_cap, count_micro_batches
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.errors import PackingError
-from streampack.packing.bins import Bins
-from streampack.packing.checks import as_lengths
+from streampack.packing.bins import Bins, as_lengths
 
 
 class Units(NamedTuple):

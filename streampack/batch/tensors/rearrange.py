@@ -18,8 +18,7 @@ from streampack.batch.tensors.constructors import Rows, jagged, ragged_dim_of
 from streampack.batch.tensors.partition import partition_tensor_dict, row_count
 from streampack.batch.tensors.spans import OLD_LOG_PROBS, RolloutIndices, move_spans
 from streampack.errors import InputError, PackingError
-from streampack.packing.bins import Bins
-from streampack.packing.checks import as_lengths, whole_number
+from streampack.packing.bins import Bins, as_lengths, whole_number
 from streampack.packing.karmarkar_karp import difference
 from streampack.packing.pack import round_up
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from streampack.batch.packed import PackedBatch
 from streampack.cli.demo.dataset import WIDTH
 from streampack.loader.loader import PackedLoader
-from streampack.records.tokenizers.byte_tokenizer import ByteTokenizer
+from streampack.records.tokenizers.tokenizer import ByteTokenizer
 
 _HIDDEN, _HEADS, _LAYERS = 64, 2, 2
 

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import make_table, offsets_of, row_type
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.base.tables import make_table, row_type
 from streampack.formats.samples.group import MAX_GROUP_TOKENS, MAX_SEQUENCES
 from streampack.formats.samples.record import Members, Sample
 from streampack.formats.samples.tree import sort_sequences

@@ -12,7 +12,6 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.errors import Option, spell
 from streampack.formats.samples.fields import pad_array, widened
-from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.tokens import (
     ROLE_NAMES,
     TokenRow,
@@ -22,6 +21,7 @@ from streampack.formats.samples.tokens import (
     read_token_row,
     to_numpy,
 )
+from streampack.media.pictures.stored import PICTURES, picture_files
 
 KEY = "__key__"
 RESPONSE_MASK = "response_mask"  # verl's: the loss mask of a record that has no other, and also a field

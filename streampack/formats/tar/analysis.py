@@ -10,15 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import join_tables, make_table, offsets_of
 from streampack.base.checks import FormatError
-from streampack.base.tables import join_tables, make_table
 from streampack.errors import Option, ShardError
 from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
 from streampack.formats.samples import tokens
 from streampack.formats.samples.fields import Field, common_type
 from streampack.formats.samples.folded import GROUP_FILE, MEMBER
-from streampack.formats.samples.pictures import PICTURES_FILE
 from streampack.formats.samples.record import (
     RESPONSE_MASK,
     ROUTINE_NOTES,
@@ -32,6 +30,7 @@ from streampack.formats.samples.stored import StoredRecord, find_record
 from streampack.formats.tar import measure, npy
 from streampack.formats.tar.blocks import PictureBlocks
 from streampack.formats.tar.scan import Chunk
+from streampack.media.pictures.stored import PICTURES_FILE
 
 
 @dataclasses.dataclass

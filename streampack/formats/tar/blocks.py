@@ -6,8 +6,8 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.errors import Option, ShardError
-from streampack.formats.samples.pictures import PICTURES_FILE, checked_table, picture_files
 from streampack.formats.tar.scan import Chunk
+from streampack.media.pictures.stored import PICTURES_FILE, checked_table, picture_files
 
 
 class PictureBlocks:

@@ -13,12 +13,12 @@ from typing import BinaryIO
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from streampack.base.checks import FormatError, check
-from streampack.base.container import Container
+from streampack.base.container import Container, NewerFormatError
 from streampack.base.locks import locked
-from streampack.base.versions import NewerFormatError
 from streampack.errors import ShardError, StorageError
 from streampack.formats.columns import SIDECAR_FORMAT, SidecarFile
 from streampack.formats.manifest import MANIFEST_NAME, Manifest, NewerDataError, ShardEntry, decode_manifest
+from streampack.formats.names import INDEX_SUFFIX, JOB_FILE, SIDECAR_SUFFIX, sidecar_name
 from streampack.formats.tar.index import (
     INDEX_FORMAT,
     IndexFile,
@@ -28,7 +28,6 @@ from streampack.formats.tar.index import (
     reading_index,
 )
 from streampack.formats.tar.indexer import index_shard
-from streampack.formats.tar.names import INDEX_SUFFIX, JOB_FILE, SIDECAR_SUFFIX, sidecar_name
 from streampack.storage.compression import without_transport_gzip
 from streampack.storage.files import MissingFileError, Stamp, Storage
 from streampack.storage.listing import real_url

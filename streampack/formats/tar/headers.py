@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from streampack.base.arrays import row_type
 from streampack.base.jit import kernel, lean_kernel
-from streampack.base.tables import row_type
 
 BLOCK = 512
 MAX_SAMPLE_BYTES = 1 << 30

@@ -10,18 +10,16 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic import Field as Bounded
 
-from streampack.base.arrays import is_offsets, offsets_of
+from streampack.base.arrays import as_matrix, as_table, is_offsets, make_table, offsets_of, row_type
 from streampack.base.checks import FormatError, check
-from streampack.base.container import Container, Format
-from streampack.base.tables import as_matrix, as_table, make_table, row_type
-from streampack.base.versions import NewerFormatError
+from streampack.base.container import Container, Format, NewerFormatError
 from streampack.errors import ShardError
 from streampack.formats.manifest import FEATURES, TOKEN_RECORDS, NewerDataError, ShardEntry, ShardSummary
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.folded import MEMBER
-from streampack.formats.samples.pictures import PICTURE_BLOCK
 from streampack.formats.tar import npy
 from streampack.formats.tar.headers import BLOCK, MAX_SAMPLE_BYTES
+from streampack.media.pictures.stored import PICTURE_BLOCK
 
 INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
 # The plan shuffles samples within blocks of this many, so storage is read in extents that never

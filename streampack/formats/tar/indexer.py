@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import make_table
+from streampack.base.arrays import make_table, offsets_of, span_indices
 from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
 from streampack.formats.manifest import ShardSummary

@@ -11,9 +11,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from streampack.base.arrays import convert
+from streampack.base.arrays import convert, row_type
 from streampack.base.jit import kernel, lean_kernel
-from streampack.base.tables import row_type
 from streampack.formats.samples.tokens import IGNORE
 from streampack.formats.tar.index import CHUNK_BYTES, SAMPLE
 

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from streampack.base.arrays import convert
+from streampack.base.arrays import convert, row_type
 from streampack.base.jit import kernel
-from streampack.base.tables import row_type
 from streampack.formats.samples.tokens import IGNORE, MAX_TOKEN_ID
 from streampack.formats.tar import npy
 

@@ -20,7 +20,7 @@ from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import record_key
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import InputTotals, OpenedPath
-from streampack.formats.tar.energon import ALL, no_splits
+from streampack.formats.splits import ALL, no_splits
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import IndexHeader
 from streampack.formats.tar.sample_reader import TarReader

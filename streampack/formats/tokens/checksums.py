@@ -9,12 +9,11 @@ from pydantic import BaseModel, Field, ValidationError
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from streampack.base.checks import FormatError, check
-from streampack.base.container import Container, Format
-from streampack.base.versions import NewerFormatError
+from streampack.base.container import Container, Format, NewerFormatError
 from streampack.errors import StorageError
+from streampack.formats.names import CHECKSUMS
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.documents import ID_TYPES, FileDescription
-from streampack.formats.tokens.names import CHECKSUMS
 from streampack.storage.listing import real_url
 from streampack.storage.urls import join, redact, split
 

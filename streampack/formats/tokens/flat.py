@@ -17,6 +17,7 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.base.npy import read_npy_header
 from streampack.errors import ConfigError, Option
+from streampack.formats.names import companion_urls
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.documents import (
     DocumentIndex,
@@ -29,7 +30,6 @@ from streampack.formats.tokens.documents import (
     entry_name,
 )
 from streampack.formats.tokens.megatron import MAGIC
-from streampack.formats.tokens.names import companion_urls
 from streampack.storage.urls import split
 
 _LLMC_HEADER, _LLMC_TYPES = 1024, {20240520: (1, "<u2"), 20240801: (7, "<u4")}

@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from streampack.base.arrays import span_indices
+from streampack.base.arrays import make_table, row_type, span_indices
 from streampack.base.jit import lean_kernel
 from streampack.base.lru import Lru
-from streampack.base.tables import make_table, row_type
 from streampack.base.waiting import ThreadPool, beat
 from streampack.errors import ShardError
+from streampack.formats.names import key_prefix
 from streampack.formats.samples.record import KEY
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.kernels import read_bytes
 from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.formats.tokens.byte_file import EXTENT_BYTES, local_stamp
 from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, STALE_CHECKSUMS, chunk_problem
-from streampack.formats.tokens.names import key_prefix
 from streampack.formats.tokens.token_file import TokenFile
 
 # `count` ids from `start` on in a file, and their `place` among the tokens of the task.

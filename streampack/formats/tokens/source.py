@@ -13,11 +13,11 @@ from streampack.errors import ConfigError, InputError, Option, ShardError
 from streampack.formats.columns import Column
 from streampack.formats.listing import Kind, Listing
 from streampack.formats.manifest import ShardSummary
+from streampack.formats.names import key_prefix
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath
 from streampack.formats.tokens.arrow import NoTokenColumnError
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError
-from streampack.formats.tokens.names import key_prefix
 from streampack.formats.tokens.sample_reader import TokenFileReader
 from streampack.formats.tokens.token_file import DocumentRun, TokenFile
 from streampack.storage.files import Storage

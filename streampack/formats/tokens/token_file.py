@@ -15,6 +15,7 @@ from streampack.base.checks import FormatError
 from streampack.base.container import Container, Format
 from streampack.base.waiting import beat, in_threads
 from streampack.errors import Option, ShardError, StorageError
+from streampack.formats.names import ARROW, companion_urls
 from streampack.formats.tokens.arrow import open_arrow
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.checksums import DATA, Checksums
@@ -29,7 +30,6 @@ from streampack.formats.tokens.documents import (
 )
 from streampack.formats.tokens.flat import open_flat
 from streampack.formats.tokens.megatron import MegatronIndex
-from streampack.formats.tokens.names import ARROW, companion_urls
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact, split
 

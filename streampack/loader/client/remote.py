@@ -29,11 +29,11 @@ from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import Demands
 from streampack.loader.feed.run_updates import Bookmark, Update, decode_updates
 from streampack.loader.feed.schedule import Layout
-from streampack.plan.cursor import Cursor
 from streampack.plan.identity import Identity
 from streampack.plan.old_states import PlanOneRun
-from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import SourceShare
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
 from streampack.storage.urls import absolute, is_local, join

@@ -10,12 +10,13 @@ from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun
-from streampack.plan.opened import SourceShare, check_packer
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import SourceShare
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
+from streampack.plan.segment_packing import check_packer
 
 
 def open_planner(config: Config, kept: Sequence[Lease] = (), processes: int = 1) -> Planner:

@@ -1,16 +1,20 @@
-"""Fetching a task's samples from shards into compact batches. It keeps no position."""
+"""Fetching a task's samples from shards into compact batches, and fetching one task ahead in a thread."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from streampack.base.arrays import sorted_with_places
+from streampack.base.jobs import JobThread, QueuedJob
 from streampack.base.recycling import Recycler
 from streampack.base.waiting import beat
 from streampack.batch.compact import CompactBatches
 from streampack.catalog.catalog import Catalog
+from streampack.errors import StateError, StreampackError
 from streampack.formats.shard import SampleReader, Wanted
 from streampack.formats.target import Target
 from streampack.loader.feed.schedule import Task
@@ -99,3 +103,32 @@ class ShardFetcher:
             Wanted(self._shards[shard], samples[start:stop], rows[start:stop])
             for shard, (start, stop) in zip(shards[firsts].tolist(), bounds, strict=True)
         ]
+
+
+def _raise(error: Exception) -> CompactBatches:
+    raise error
+
+
+def fetch_ahead(
+    tasks: Iterator[Task], fetcher: Fetcher, afterwards: Callable[[], None]
+) -> Generator[CompactBatches, None, None]:
+    """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free."""
+    thread, owner = JobThread("streampack-fetch", afterwards), os.getpid()
+
+    def start_next() -> QueuedJob[CompactBatches] | None:
+        try:
+            task = next(tasks, None)
+        except StreampackError as error:
+            return thread.submit(functools.partial(_raise, error))
+        return None if task is None else thread.submit(functools.partial(fetcher.fetch, task))
+
+    try:
+        current = start_next()
+        while current:
+            coming = start_next()
+            yield current.result()
+            if os.getpid() != owner:
+                raise StateError("This loop was begun before the process forked. Start a new loop in it.")
+            current = coming
+    finally:
+        thread.abandon()

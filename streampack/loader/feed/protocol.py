@@ -17,10 +17,10 @@ from streampack.config.schema import Config, MicroBatchConfig
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.schedule import Layout
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun
-from streampack.plan.opened import SourceShare
 from streampack.plan.overlong import OverlongCounts
+from streampack.plan.phases import SourceShare
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.settings import digest, mixing_settings, plan_settings
 from streampack.storage.urls import redact

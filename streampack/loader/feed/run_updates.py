@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pydantic import BaseModel, TypeAdapter
 
 from streampack.base.checks import check
-from streampack.plan.cursor import Cursor
 from streampack.plan.cursor_text import as_text
 from streampack.plan.planner import Planner
-from streampack.plan.progress import Progress, SourceProgress
+from streampack.plan.progress import Cursor, Progress, SourceProgress
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.plan.stream import MixedStream
 

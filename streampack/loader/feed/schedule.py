@@ -8,18 +8,16 @@ from typing import Literal
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of, span_indices
-from streampack.base.tables import join_tables, make_table
-from streampack.batch.compact import STEP, TOTALS, BatchShape, Dropped
+from streampack.base.arrays import join_tables, make_table, offsets_of, span_indices
+from streampack.batch.compact import STEP, TOTALS, BatchShape, Dropped, Provenance
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.batch.provenance import Provenance
 from streampack.config.schema import AUTO, Config
 from streampack.errors import ConfigError
-from streampack.plan.cursor import Cursor
 from streampack.plan.groups import Sequences
 from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, Steps, plan_steps
 from streampack.plan.stream import MixedStream
 

@@ -22,8 +22,8 @@ from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.formats.samples.tokens import token_names
 from streampack.loader.feed.feed import DataFacts, Feed
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun, check_settings
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import DataChangedError, SavedRun
 from streampack.plan.settings import (
     changed_since,

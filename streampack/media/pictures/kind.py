@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streampack.formats.processor_info import ProcessorInfo
-from streampack.formats.samples.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
 from streampack.media.kind import MediaKind, Size
 from streampack.media.pictures.families.registry import open_family
 from streampack.media.pictures.opening import PictureError, decode_picture
 from streampack.media.pictures.processing import PictureProcessor
+from streampack.media.pictures.stored import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.media.processor_info import ProcessorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -8,10 +8,10 @@ from streampack.base.arrays import span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.errors import Option
-from streampack.formats.processor_info import ProcessorInfo
-from streampack.formats.samples.pictures import PICTURES, PICTURES_FILE, checked_table, picture_files
 from streampack.formats.samples.record import Sample
 from streampack.media.pictures.opening import PictureError, decode_picture
+from streampack.media.pictures.stored import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.media.processor_info import ProcessorInfo
 
 
 def checked_sample(sample: Sample, processor: ProcessorInfo | None) -> Sample:

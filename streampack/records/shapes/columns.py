@@ -12,7 +12,7 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, did_you_mean
-from streampack.formats.column_builder import Scalar, scalar_kind
+from streampack.formats.columns import Scalar, scalar_kind
 from streampack.formats.manifest import KIND_WORDS, ColumnKind
 from streampack.formats.samples.group import SCORES, SEQUENCES
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from streampack.formats.column_builder import Scalar
+from streampack.formats.columns import Scalar
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
 from streampack.media.pictures.opening import PictureHeader

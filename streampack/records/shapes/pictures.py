@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import ConfigError, InputError, Option
-from streampack.formats.samples.pictures import MAX_PICTURES
 from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_header
+from streampack.media.pictures.stored import MAX_PICTURES
 from streampack.records.checks import is_missing, quote
 from streampack.records.pictures.values import SOURCE_KEYS, as_picture
 from streampack.records.shapes.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces

@@ -10,13 +10,13 @@ from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option
-from streampack.formats.column_builder import Scalar
+from streampack.formats.columns import Scalar
 from streampack.formats.samples.group import SCORES, SEQUENCES, is_group
-from streampack.formats.samples.pictures import PICTURES, picture_files
 from streampack.formats.samples.reader import RecordReader
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
 from streampack.formats.samples.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
 from streampack.formats.tar.encode import has_usual_positions
+from streampack.media.pictures.stored import PICTURES, picture_files
 from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, is_missing, kind_of, parse_json, quote
 from streampack.records.record import PLAIN, TokenColumns, ValueTypes
 from streampack.records.shapes.adapters import (

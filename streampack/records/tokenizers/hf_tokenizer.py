@@ -15,8 +15,8 @@ from streampack.base.text import decode_text
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, require
 from streampack.formats.manifest import TokenizerInfo
-from streampack.formats.samples.pictures import PICTURES
 from streampack.media.pictures.parts import ProcessorParts
+from streampack.media.pictures.stored import PICTURES
 from streampack.records.checks import load_fault, quote
 from streampack.records.pictures.expansion import ExpandedBlock, PictureExpander, load_processor
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces

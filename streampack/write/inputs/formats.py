@@ -18,11 +18,16 @@ from streampack.records.record import ExpectedRecords, FileFaultError, Record
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute
-from streampack.write.inputs.arrow_rows import arrow_records, dataset_batches
-from streampack.write.inputs.listing import STDIN, Input
-from streampack.write.inputs.read_binary import ARROW_FILE_MAGIC, read_arrow, read_tar
+from streampack.write.inputs.files import STDIN, Input
+from streampack.write.inputs.read_binary import (
+    ARROW_FILE_MAGIC,
+    arrow_records,
+    dataset_batches,
+    read_arrow,
+    read_tar,
+    read_token_file,
+)
 from streampack.write.inputs.read_text import read_json, read_table, read_text
-from streampack.write.inputs.read_tokens import read_token_file
 
 _HEAD_BYTES = 1 << 16
 _MAGIC = {b"PAR1\x15": "parquet", ARROW_FILE_MAGIC + b"\0": "arrow", b"\xff\xff\xff\xff": "arrow"}

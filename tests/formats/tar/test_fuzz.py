@@ -32,7 +32,7 @@ from streampack.formats.tar.scan import iter_samples
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.models.forms import TreeForm
-from streampack.plan.cursor import Cursor
+from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 from streampack.storage.files import Storage
 from tests.formats.samples.doors import npy_members

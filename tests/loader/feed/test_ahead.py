@@ -7,7 +7,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.errors import ShardError, StateError
 from streampack.loader.feed import schedule
-from streampack.loader.feed.ahead import fetch_ahead
+from streampack.loader.feed.fetch import fetch_ahead
 from tests.support import make_config, random_lengths, run_epoch, snapshot, write_lengths
 
 

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.media.kind import Arrays
 from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.media.processor_info import ProcessorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -4,7 +4,6 @@ from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 from streampack.errors import ConfigError
-from streampack.formats.processor_info import ProcessorInfo
 from streampack.media.pictures.families.family import PictureFamily
 from streampack.media.pictures.families.gemma3 import Gemma3Family
 from streampack.media.pictures.families.idefics3 import Idefics3Family
@@ -12,6 +11,7 @@ from streampack.media.pictures.families.llava import LlavaFamily
 from streampack.media.pictures.families.qwen import QwenFamily
 from streampack.media.pictures.families.unknown import UnknownFamily
 from streampack.media.pictures.parts import ProcessorParts
+from streampack.media.processor_info import ProcessorInfo
 
 F = TypeVar("F", bound=type[PictureFamily])
 

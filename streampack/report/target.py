@@ -18,20 +18,19 @@ from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
 from streampack.errors import ConfigError, ShardError, StateError
 from streampack.formats.manifest import MANIFEST_NAME
-from streampack.formats.tar.names import is_shard_name
-from streampack.formats.tokens.names import data_behind
+from streampack.formats.names import data_behind, is_shard_name
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.loader.feed.state import STATE_FILE, restore
 from streampack.plan.changes import carried_over
-from streampack.plan.cursor import Cursor
 from streampack.plan.old_states import PlanOneRun, convert
-from streampack.plan.opened import check_packer
 from streampack.plan.overlong import refuse_overlong
 from streampack.plan.phases import amounts_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.planner import Planner
+from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
+from streampack.plan.segment_packing import check_packer
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import MixedStream
 from streampack.storage.urls import absolute, is_local, redact, split

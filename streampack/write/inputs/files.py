@@ -11,10 +11,9 @@ from typing import Any
 
 from streampack.errors import InputError, Option, ShardError, did_you_mean
 from streampack.formats.listing import Kind, Listing, duplicates_note
-from streampack.formats.names import FORMAT_OF_EXTENSION, record_format, split_extension
+from streampack.formats.names import ARROW, FORMAT_OF_EXTENSION, is_data_name, record_format, split_extension
 from streampack.formats.resolve import Resolver
 from streampack.formats.splits import ALL, choose_split, split_of
-from streampack.formats.tokens.names import ARROW, is_data_name
 from streampack.storage.files import Storage
 from streampack.storage.listing import first_of_each, real_url
 from streampack.storage.urls import absolute, inner_name, is_local, join, redact, split, without_query

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from streampack.base.arrays import row_type
 from streampack.base.checks import check
-from streampack.base.tables import row_type
 
 # A row of (start, end, height, width) for each picture. start..end is its block of tokens, with wrappers.
 PICTURES = "pictures"
