@@ -71,7 +71,7 @@ def speed(root):
 def steps_of(config, size, count):
     stream = open_stream(load_config(config))
     packs = plan_steps(stream, RankLayout(0, 1, size, endless=True), Cursor(0, 0), count).packs
-    return stream.plan.catalog, [packs.cut(at, at + size).pieces for at in range(0, len(packs), size)]
+    return stream.planner.catalog, [packs.cut(at, at + size).pieces for at in range(0, len(packs), size)]
 
 
 def mix(root):
@@ -98,7 +98,7 @@ def mix(root):
 
     def fill(sources, width):
         stream = open_stream(load_config(plain(sources, width)))
-        return f"{stream.plan.catalog.totals.tokens / stream.count_packs(0) / width:.1%}"
+        return f"{stream.planner.catalog.totals.tokens / stream.count_packs(0) / width:.1%}"
 
     cases = {
         "A 15% source of books, in steps of 1,024 packs": share_of_books,

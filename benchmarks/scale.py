@@ -21,7 +21,7 @@ from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
 from streampack.loader.feed.feed import open_planner
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, attention_costs, plan_steps
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100
 DOCUMENTS, LATER_STEPS = 100_000_000, 2000
@@ -41,7 +41,7 @@ def link_dataset(seed_folder, folder, count):
 
 
 def open_stream(config):
-    return MixedStream(open_planner(config))
+    return PackStream(open_planner(config))
 
 
 def measure_alone(path, state_file=None):
@@ -150,7 +150,7 @@ def balance(root):
         count = stream.count_packs(0) // (ranks * workload.BATCH)
         steps = plan_steps(stream, RankLayout(0, ranks, workload.BATCH, balance="kk"), Cursor(0, 0), count)
         costs = attention_costs(steps.packs)
-        loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.dealt].sum(2)
+        loads = costs.reshape(count, workload.BATCH, ranks).sum(1), costs[steps.assigned].sum(2)
         rows.append([ranks, *(f"{(load.max(1) / load.mean(1)).mean():.3f}" for load in loads)])
     table(
         "Attention cost of the slowest rank / the mean, bimodal lengths",

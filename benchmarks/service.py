@@ -25,7 +25,7 @@ from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Schedule
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 RANKS, LANES, PASSES_PER_EPOCH, EPOCHS = 64, 8, 5, 10
 START_SECONDS = 300
@@ -151,11 +151,11 @@ def many_ranks(folder, shards, tokens):
         digests = run("one epoch, in which one of two is killed", [0])
         moved = sum(feed.restarts > 0 for feed in feeds)
         run(f"{EPOCHS} more epochs, on the other", range(1, EPOCHS + 1))
-    stream = MixedStream(open_planner(served))
+    stream = PackStream(open_planner(served))
     tasks = (
         Schedule(stream, rank_layout, MicroBatchSpec()).tasks(Cursor(0, 0)) for rank_layout in rank_layouts
     )
-    fetcher = ShardFetcher(stream.plan.catalog)
+    fetcher = ShardFetcher(stream.planner.catalog)
     if not moved or digests != [consume(map(fetcher.fetch, of_rank)) for of_rank in tasks]:
         sys.exit("No rank met the killed worker, or a rank's tokens differ from local ones.")
     header = ["Run", "Requests", "Median ms", "p99 ms", "M tokens/s", "MiB after each epoch"]

@@ -6,7 +6,7 @@ from streampack.catalog.catalog import Catalog, Source
 from streampack.catalog.naming import shard_labels, source_names
 from streampack.catalog.paths import open_paths
 from streampack.catalog.prepared import Lease
-from streampack.catalog.raw import Workforce
+from streampack.catalog.raw import Parallelism
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
@@ -14,14 +14,16 @@ from streampack.storage.files import open_storage
 from streampack.storage.urls import redact
 
 
-def open_sources(config: Config, workforce: Workforce | None = None, kept: Sequence[Lease] = ()) -> Catalog:
+def open_sources(
+    config: Config, parallelism: Parallelism | None = None, kept: Sequence[Lease] = ()
+) -> Catalog:
     """Open every entry of `data.sources`, and pool neighbouring bare paths into one source.
 
     Raw files are prepared first. `kept` holds other shards to read in their place, one for each raw path.
     """
     configs = config.data.sources
     storage = open_storage(config.storage, [entry.path for entry in configs])
-    paths = open_paths(config, storage, workforce, kept)
+    paths = open_paths(config, storage, parallelism, kept)
     phases_name_sources = any(phase.weights is not None for phase in config.data.phases)
     entries: list[Source] = []
     for name, entry, path in zip(source_names(configs), configs, paths, strict=True):

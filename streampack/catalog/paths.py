@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from streampack.catalog.prepared import Lease
-from streampack.catalog.raw import Workforce, needs_preparing, needs_section, prepare_options, prepare_source
+from streampack.catalog.raw import (
+    Parallelism,
+    needs_preparing,
+    needs_section,
+    prepare_options,
+    prepare_source,
+)
 from streampack.config.schema import Config, DataConfig, SourceConfig
 from streampack.errors import ConfigError, Option
 from streampack.formats.listing import Kind, Listing, mixed_kinds
@@ -20,10 +26,10 @@ FORMATS: list[type[SourceFormat]] = [WebDatasetFormat, TokenFileFormat]
 
 
 def open_paths(
-    config: Config, storage: Storage, workforce: Workforce | None, kept: Sequence[Lease]
+    config: Config, storage: Storage, parallelism: Parallelism | None, kept: Sequence[Lease]
 ) -> list[OpenedPath]:
     """Raw files are prepared first. `kept` holds other shards to read instead, one for each raw path."""
-    opener, others = _Opener(config, storage, workforce or Workforce()), iter(kept)
+    opener, others = _Opener(config, storage, parallelism or Parallelism()), iter(kept)
     paths = []
     for source in config.data.sources:
         result = opener.open_or_prepare(source)
@@ -34,8 +40,8 @@ def open_paths(
 
 
 class _Opener:
-    def __init__(self, config: Config, storage: Storage, workforce: Workforce) -> None:
-        self._config, self._storage, self._workforce = config, storage, workforce
+    def __init__(self, config: Config, storage: Storage, parallelism: Parallelism) -> None:
+        self._config, self._storage, self._workforce = config, storage, parallelism
         self._data = config.data.model_copy(update={"split": config.data.stored_split})
         self._field_map = {str(role): name for role, name in config.data.fields.items()}
         self._resolver = Resolver(storage, self._field_map, self._data.split)

@@ -27,7 +27,7 @@ from streampack.write.summary import summary_lines
 
 
 @dataclasses.dataclass(frozen=True)
-class Workforce:
+class Parallelism:
     """A loader starts no processes, so it needs no `__main__` guard. The tokenizer has threads."""
 
     processes: int = 1
@@ -86,7 +86,7 @@ def prepare_source(
     options: PrepareConfig,
     remarks: list[str],
     storage: Storage,
-    workforce: Workforce,
+    parallelism: Parallelism,
 ) -> Lease:
     """Return a lease on the path's shards in the cache, which are written now if they are not there."""
     check_picture_options(options)
@@ -113,7 +113,7 @@ def prepare_source(
                 inputs,
                 folder,
                 Preparation(options, storage, tokenizer()),
-                **dataclasses.asdict(workforce),
+                **dataclasses.asdict(parallelism),
                 progress=progress,
                 before_publishing=lambda: _check_unchanged(
                     finder.recipe(inputs, options, tokenizer) == recipe, name

@@ -16,7 +16,7 @@ from xxhash import xxh3_128
 from streampack.base.waiting import in_threads
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError, StorageError
-from streampack.records.shapes.columns import load_own_shapes
+from streampack.records.shapes.columns import load_custom_shapes
 from streampack.records.tokenizers.tokenizer import Tokenizer
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
@@ -71,7 +71,7 @@ class RecipeFinder:
         )
         shapes = [
             (shape.name, shape.columns, shape.optional, _source_of(shape.adapt))
-            for shape in load_own_shapes(config)
+            for shape in load_custom_shapes(config)
         ]
         tokenizer, template = self._tokenizer(config, load).split()
         contents, settings = self._inputs(inputs), _digest([options, shapes])

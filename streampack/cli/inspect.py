@@ -62,11 +62,11 @@ def inspect(
     with status:
         from streampack.report.page import render_page
         from streampack.report.report import make_report
-        from streampack.report.target import open_subject
+        from streampack.report.target import open_target
         from streampack.report.text import render_text
 
     # Raw sources have a bar of their own.
-    opened = open_subject(target, overrides or (), width, world_size, state)
+    opened = open_target(target, overrides or (), width, world_size, state)
     with status:
         overview = as_json or html is not None or (step is None and not show and not key)
         report = make_report(

@@ -12,17 +12,17 @@ from streampack.cli.options import Processes, process_count
 
 if TYPE_CHECKING:
     from streampack.plan.steps import RankLayout
-    from streampack.plan.stream import MixedStream
+    from streampack.plan.stream import PackStream
 
 
-def _say_epoch(epoch: int, packs: int, deal: "RankLayout", table: str) -> None:
+def _say_epoch(epoch: int, packs: int, layout: "RankLayout", table: str) -> None:
     from streampack.storage.urls import redact
 
-    say(f"Epoch {epoch}: {packs:,} packs, {deal.count_steps(packs):,} steps. Table: {redact(table)}")
+    say(f"Epoch {epoch}: {packs:,} packs, {layout.count_steps(packs):,} steps. Table: {redact(table)}")
 
 
 @contextlib.contextmanager
-def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
+def _watched(stream: "PackStream", way: str) -> Iterator[None]:
     with progress_bar(f"strides {way}") as advance:
         strides = itertools.count(1)
         stream.pause = lambda: advance(next(strides), None)
@@ -30,18 +30,18 @@ def _watched(stream: "MixedStream", way: str) -> Iterator[None]:
     stream.pause = None
 
 
-def _walk_epochs(stream: "MixedStream", deal: "RankLayout", epochs: range) -> None:
+def _walk_epochs(stream: "PackStream", layout: "RankLayout", epochs: range) -> None:
     """Each epoch begins where the last one ended, so one process walks them all."""
     from streampack.plan.progress import Cursor
     from streampack.report.run import count_run_steps
 
     with _watched(stream, "toward the run's end"):  # first, since the epochs' counts fall out of it
-        steps, end = count_run_steps(stream, deal, Cursor(0, 0)), stream.end()
+        steps, end = count_run_steps(stream, layout, Cursor(0, 0)), stream.end()
         last = stream.saved_at(end) if end else None
     for epoch in epochs:
         with _watched(stream, f"through epoch {epoch}"):
             stream.store_table(epoch)
-        _say_epoch(epoch, stream.count_packs(epoch), deal, stream.table_url(epoch))
+        _say_epoch(epoch, stream.count_packs(epoch), layout, stream.table_url(epoch))
     if last:
         say(f"The run: {steps:,} steps, {last.tokens[0]:,} tokens.")
     else:
@@ -66,9 +66,9 @@ def plan(
     from streampack.config.load import load_config
     from streampack.loader.feed.feed import open_planner
     from streampack.plan.steps import RankLayout
-    from streampack.plan.stream import MixedStream
+    from streampack.plan.stream import PackStream
 
     settings = load_config(config, overrides or ())
-    deal = RankLayout.of(settings, 0, world_size)
+    layout = RankLayout.of(settings, 0, world_size)
     planner = open_planner(settings, processes=process_count(processes))
-    _walk_epochs(MixedStream(planner), deal, range(first_epoch, first_epoch + epochs))
+    _walk_epochs(PackStream(planner), layout, range(first_epoch, first_epoch + epochs))

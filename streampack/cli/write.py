@@ -154,12 +154,12 @@ def prepare(
 ) -> None:
     """Tokenise the raw files that a config names now, so that its first run starts at once."""
     from streampack.catalog.opening import open_sources
-    from streampack.catalog.raw import Workforce
+    from streampack.catalog.raw import Parallelism
     from streampack.config.load import load_config
 
     settings = load_config(config, overrides or ())
     prepared = (
-        open_sources(settings, Workforce(process_count(processes), ray)).prepared
+        open_sources(settings, Parallelism(process_count(processes), ray)).prepared
         if settings.data.sources
         else []
     )

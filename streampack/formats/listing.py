@@ -48,7 +48,7 @@ class ShardLocation(NamedTuple):
     @property
     def identity(self) -> str:
         """The same for all ways to one shard. A manifest may list two links to one blob, and means both."""
-        if self.folder.own_manifest is not None:
+        if self.folder.manifest_beside is not None:
             return join(self.folder.real_url, self.name)
         return real_url(self.url) if os.path.islink(self.url) else join(self.folder.real_url, self.name)
 

@@ -5,9 +5,9 @@ import re
 
 from streampack.storage.urls import join, split, without_query
 
-SCRATCH = ".staging"
-JOB_FILE = f"{SCRATCH}/job"  # marks a folder that a writer has begun and not finished
-PORTIONS = f"{SCRATCH}/parts"  # a folder for each job of an array, until they are merged
+STAGING_FOLDER = ".staging"
+JOB_FILE = f"{STAGING_FOLDER}/job"  # marks a folder that a writer has begun and not finished
+ARRAY_JOBS_FOLDER = f"{STAGING_FOLDER}/parts"  # a folder for each job of an array, until they are merged
 INDEX_SUFFIX = ".index"
 _SHARD_ENDINGS = (".tar", ".tar.zst", ".tar.zstd", ".tzst", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 SIDECAR_SUFFIX = ".columns"

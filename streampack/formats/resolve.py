@@ -24,7 +24,7 @@ from streampack.formats.names import (
     INDEX_SUFFIX,
     MEGATRON_INDEX,
     OUR_SHARD,
-    SCRATCH,
+    STAGING_FOLDER,
     data_behind,
     is_shard_name,
     record_format,
@@ -230,7 +230,9 @@ class _Search:
         """Return the shards that a dataset lists, or None for another folder. Without `entries`, it asks."""
         has_shards = not entries or any(map(_shard_behind, entries.files))
         is_marked = (
-            not entries or MANIFEST_NAME in entries.files or {SCRATCH, META_FOLDER} & {*entries.folders}
+            not entries
+            or MANIFEST_NAME in entries.files
+            or {STAGING_FOLDER, META_FOLDER} & {*entries.folders}
         )
         if not (has_shards or is_marked or url == self._url):  # any of those may have a manifest in the cache
             return None
@@ -239,7 +241,7 @@ class _Search:
         manifest = energon = None
         try:
             # Other programs' files of that name need not even be JSON.
-            manifest = folder.manifest if has_shards or is_ours(folder.own_manifest) else None
+            manifest = folder.manifest if has_shards or is_ours(folder.manifest_beside) else None
         except ShardError as error:
             self._report(error)
         try:
@@ -347,7 +349,7 @@ def _shard_behind(name: str) -> str | None:
 
 def _unlisted_shards(folder: str, entries: Entries, listed: set[str]) -> list[str]:
     """Return a folder's shards that are not listed, without those that a writer has yet to list."""
-    is_busy = SCRATCH in entries.folders
+    is_busy = STAGING_FOLDER in entries.folders
     names = [
         name for name in entries.files if is_shard_name(name) and not (is_busy and OUR_SHARD.fullmatch(name))
     ]

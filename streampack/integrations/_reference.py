@@ -81,7 +81,7 @@ def _each_source_once(config: Config) -> Iterator[Config]:
 
 def _fingerprints(loader: PackedLoader) -> Iterator[str]:
     """What names the loader's data in a stored file: today's fingerprint, then that of older files."""
-    yield loader._feed.facts.fingerprint
+    yield loader.feed.facts.fingerprint
     if not loader.config.service.urls:
         yield old_fingerprint(open_sources(loader.config))
 
@@ -109,8 +109,8 @@ class StoredReference:
         """Read the log-probs of a loader's sources, or compute with `score` those that are not stored."""
         for config in _each_source_once(loader.config):
             place: dict[str, Any] = {"rank": loader.rank, "world_size": loader.world_size}
-            with PackedLoader(config, **place, transform=loader._decoder.transform) as once_over:
-                once_over._use_form(
+            with PackedLoader(config, **place, transform=loader.decoder.transform) as once_over:
+                once_over.set_input_form(
                     loader.input_form
                 )  # all that is known of the model, unless `score` probes it
                 scored = self._read(once_over)
@@ -129,15 +129,15 @@ class StoredReference:
 
     def _places(self, loader: PackedLoader, fingerprint: str | None = None) -> list[str]:
         """Beside the shards if the source is a local folder, and else in the cache."""
-        config, transform = loader.config, loader._decoder.transform
+        config, transform = loader.config, loader.decoder.transform
         cutting = [getattr(config.packing, key) for key in _CUTTING]
-        identity = [self._digest, fingerprint or loader._feed.facts.fingerprint, cutting]
+        identity = [self._digest, fingerprint or loader.feed.facts.fingerprint, cutting]
         name = f"reference-{xxh3_128(json.dumps(identity).encode()).hexdigest()[:24]}.logprobs"
         folders = [absolute(source.path) for source in config.data.sources if not config.service.urls]
         folders = [
             folder
             for folder in folders
-            if is_local(folder) and os.path.isdir(folder) and not loader._feed.prepared
+            if is_local(folder) and os.path.isdir(folder) and not loader.feed.prepared
         ]
         folders.append(join(open_storage(config.storage).cache_dir, "references"))
         return [] if transform else [join(folder, name) for folder in folders]  # nothing names a transform

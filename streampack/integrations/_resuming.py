@@ -63,7 +63,7 @@ class LoaderEpochs(Trainer):
     def _batches_to_the_end(self) -> int | None:
         """The batches from here to the end of the run, or None if neither phases nor `max_passes` end it."""
         loader = self.train_dataset
-        return None if loader._feed.run_end() is None else loader.count_run_steps(left=True)
+        return None if loader.feed.run_end() is None else loader.count_run_steps(left=True)
 
     def _updates_in_epochs(self) -> int:
         """From here to the end of `num_train_epochs`, or of the run if that is sooner."""
@@ -98,7 +98,7 @@ class LoaderEpochs(Trainer):
         else:
             epochs, max_steps = math.ceil(args.num_train_epochs), done + self._updates_in_epochs()
         batches = max_steps * args.gradient_accumulation_steps if endless else len(loader)
-        size = loader._deal.global_batch_size
+        size = loader.layout.global_batch_size
         per_update = size * args.gradient_accumulation_steps
         return (
             epochs if max_steps > done else 0,
@@ -117,7 +117,7 @@ class LoaderEpochs(Trainer):
 
     def _run_epoch(self, *_: Any, **kwargs: Any) -> None:
         loader, accumulate = self.train_dataset, self.args.gradient_accumulation_steps
-        if not loader._feed.count_packs(loader.epoch, 1) and self._batches_to_the_end() == 0:
+        if not loader.feed.count_packs(loader.epoch, 1) and self._batches_to_the_end() == 0:
             warnings.warn("Training stops early, since every source has had its max_passes.", stacklevel=2)
             self.control.should_training_stop = True
             return
@@ -144,7 +144,7 @@ class LoaderEpochs(Trainer):
             super()._run_epoch(**kwargs | counts)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        self._step_began = self.state.global_step, self.train_dataset._state_later()
+        self._step_began = self.state.global_step, self.train_dataset.lazy_state_dict()
         return list(itertools.islice(epoch_iterator, num_batches)), None
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -156,7 +156,7 @@ class PackedDataModule(LightningDataModule):
         self.loader = self._open(self._config)
         self._val_loader = self._open(self._val_config) if self._val_config else None
         self._unfitted = list(filter(None, (self.loader, self._val_loader)))
-        self._trained = self._trained or self.loader._state_later()
+        self._trained = self._trained or self.loader.lazy_state_dict()
 
     def _fit(self, loader: PackedLoader) -> None:
         """Before a loader's first batch, since only then is the model wrapped and on its device."""
@@ -185,10 +185,10 @@ class PackedDataModule(LightningDataModule):
         self._fit(self.loader)
         # A loop that was left early had read ahead.
         self.loader.load_state_dict(self.state_dict(), allow_changes=self._allows_changes)
-        self._trained = self.loader._state_later()
+        self._trained = self.loader.lazy_state_dict()
         self._ahead.clear()
         for batch in self.loader:
-            self._ahead.append(self.loader._state_later())
+            self._ahead.append(self.loader.lazy_state_dict())
             yield batch
 
     def val_dataloader(self) -> Any:

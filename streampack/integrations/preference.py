@@ -152,7 +152,7 @@ class PackedDPOTrainer(PackedTrainer):
     def _fit(self, loader: PackedLoader) -> None:
         if loader in self._fitted:
             return
-        if not loader._feed.shape.has_groups:
+        if not loader.feed.shape.has_groups:
             raise ConfigError(
                 "The loader's shards hold no pairs. Give it records with 'chosen' and 'rejected', and "
                 "write them with " + Option("prepare.side", "both") + "."

@@ -66,13 +66,14 @@ class _Progress(NamedTuple):
 _Items = Generator[tuple[PackedBatch | None, _Progress], None, None]
 
 
-def describe(config: Config, feed: Feed, deal: RankLayout, form: InputForm) -> str:
+def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputForm) -> str:
     """For a `repr`. It plans nothing, and shows no credential."""
     paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
     names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
     return (
         f"{names}: {feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens; batches of "
-        f"{deal.batch_size} x {feed.shape.width:,} as {form.name}; rank {deal.rank} of {deal.world_size}"
+        f"{rank_layout.batch_size} x {feed.shape.width:,} as {form.name}; "
+        f"rank {rank_layout.rank} of {rank_layout.world_size}"
     )
 
 
@@ -148,33 +149,33 @@ class PackedLoader:
         self.config, self._allows_changes = load_config(config), allow_changes
         self.device = resolve_device(device)
         self.rank, self.world_size = find_rank(rank, world_size, process_group)
-        self._deal = RankLayout.of(self.config, self.rank, self.world_size)
+        self.layout = RankLayout.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
-        decoder = self._decoder = Decoder.of(self.config, transform)
-        self._feed: Feed
+        decoder = self.decoder = Decoder.of(self.config, transform)
+        self.feed: Feed
         if self.config.service.urls:
-            self._feed = PooledRemoteFeed(self.config, self._deal, decoder)
+            self.feed = PooledRemoteFeed(self.config, self.layout, decoder)
         else:
-            self._feed = LocalFeed(self.config, self._deal, decoder)
-        weakref.finalize(self, self._feed.close)
-        self.vocab_size = self._feed.shape.vocab_size
-        self._self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
+            self.feed = LocalFeed(self.config, self.layout, decoder)
+        weakref.finalize(self, self.feed.close)
+        self.vocab_size = self.feed.shape.vocab_size
+        self._cursor = self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
         self._running: _Items | None = None
         self._skipped_in: _Items | None = None  # the loop that goes on after a skip
         self._stats = LoaderStats()
         self._skips = SkipLimit(self.config.loader.max_skipped_steps)
         self._left: tuple[Cursor, int] | None = None  # an unfinished loop's start and steps
-        view = shared_view(self.config, self._feed, self._deal)
+        view = shared_view(self.config, self.feed, self.layout)
         self._agreement = Agreement(self.rank, self.world_size, process_group, view)
         self._group = process_group
-        self.input_form = first_form(self._feed, self.config, self.world_size)
+        self.input_form = first_form(self.feed, self.config, self.world_size)
         if model is not None:
             self.set_model(model)
-            warn_of_another_tokenizer(self._feed, model)
+            warn_of_another_tokenizer(self.feed, model)
 
     def __repr__(self) -> str:
         place = f"epoch {self.epoch:,} after {self._cursor.position:,} packs"
-        return f"PackedLoader({describe(self.config, self._feed, self._deal, self.input_form)}, {place})"
+        return f"PackedLoader({describe(self.config, self.feed, self.layout, self.input_form)}, {place})"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}  # a process group cannot leave its process
@@ -187,11 +188,11 @@ class PackedLoader:
         """
         self._stop()
         self.input_form = fit_to_model(
-            self._feed, self.config, model, self.world_size, self._group, padded=padded
+            self.feed, self.config, model, self.world_size, self._group, padded=padded
         )
 
-    def _use_form(self, form: InputForm) -> None:
-        count_for(self._feed, self.config, form)
+    def set_input_form(self, form: InputForm) -> None:
+        count_for(self.feed, self.config, form)
         self.input_form = form
 
     def check_tokenizer(self, tokenizer: Any = None, *, model: Any = None) -> None:
@@ -199,7 +200,7 @@ class PackedLoader:
 
         Pass a transformers tokenizer or processor, or else a model that has one beside its weights.
         """
-        compare_tokenizers(self._feed, model, tokenizer)
+        compare_tokenizers(self.feed, model, tokenizer)
 
     @property
     def epoch(self) -> int:
@@ -209,33 +210,33 @@ class PackedLoader:
     @property
     def stats(self) -> LoaderStats:
         """A snapshot of the counts so far."""
-        stats = dataclasses.replace(self._stats, worker_restarts=self._feed.restarts)
-        stats._overlong, stats._sources = self._feed.overlong, self._feed.sources
-        stats._consumed = functools.partial(consumed_in, self._feed.bookmark(self._cursor))
+        stats = dataclasses.replace(self._stats, worker_restarts=self.feed.restarts)
+        stats._overlong, stats._sources = self.feed.overlong, self.feed.sources
+        stats._consumed = functools.partial(consumed_in, self.feed.bookmark(self._cursor))
         return stats
 
     @property
     def source_names(self) -> list[str]:
         """The sources, in the order of `data.sources`. A batch's `source_ids` are places in this list."""
-        return list(self._feed.source_names)
+        return list(self.feed.source_names)
 
     def count_steps(self, epoch: int) -> int:
         """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
-        return self._deal.count_steps(self._feed.count_packs(epoch))
+        return self.layout.count_steps(self.feed.count_packs(epoch))
 
     def count_steps_left(self) -> int:
         """The batches from here to the end of the current epoch."""
-        return self._deal.count_steps(self._feed.count_packs(self.epoch) - self._cursor.position)
+        return self.layout.count_steps(self.feed.count_packs(self.epoch) - self._cursor.position)
 
     def count_run_steps(self, *, left: bool = False) -> int:
         """The batches until the last phase ends, or until every source has had its `max_passes`.
 
         They count from the run's start, or with `left` from here. It plans all of the run.
         """
-        if (end := self._feed.run_end()) is None:
+        if (end := self.feed.run_end()) is None:
             raise ConfigError("The run has no end. Give every phase its tokens, or every source max_passes.")
         start = self._cursor if left else Cursor(0, 0)
-        return count_steps_between(self._feed.count_packs, self._deal, start, end)
+        return count_steps_between(self.feed.count_packs, self.layout, start, end)
 
     def skip(self, steps: int) -> None:
         """Pass so many batches without reading them, across epochs too. All ranks skip alike.
@@ -246,7 +247,7 @@ class PackedLoader:
             raise ConfigError(f"steps is {steps!r}; it must be a whole number, 0 or more.")
         if steps:
             running = self._running or self._skipped_in
-            self._move_to(skip_steps(self._feed.count_packs, self._deal, self._cursor, int(steps)))
+            self._move_to(skip_steps(self.feed.count_packs, self.layout, self._cursor, int(steps)))
             self._stats.skipped_steps += int(steps)
             self._skipped_in = running
 
@@ -259,15 +260,15 @@ class PackedLoader:
     def _move_to(self, cursor: Cursor) -> None:
         self._stop()
         if cursor < self._origin:
-            self._feed.follow(None)
+            self.feed.follow(None)
             self._origin = Cursor(0, 0)
         self._cursor, self._left = cursor, None
         self._skips.reset()
-        self._feed.seek(cursor)
+        self.feed.seek(cursor)
 
     def __len__(self) -> int:
         """The batches that the current epoch has from its start, on every rank."""
-        if self._deal.endless:
+        if self.layout.endless:
             raise TypeError("An endless loader has no length. Train for a number of steps instead.")
         return self.count_steps(self.epoch)
 
@@ -285,7 +286,7 @@ class PackedLoader:
     def peek(self) -> PackedBatch | None:
         """The next batch, or None if the epoch has none. It is not consumed, so one rank alone may look."""
         refuse_unprobed_trees(self.config, self.input_form)
-        batches = self._feed.peek(self._cursor)
+        batches = self.feed.peek(self._cursor)
         if not len(batches):
             return None
         batch = Collator(batches, self._spec, self.input_form).collate(0)[0]
@@ -293,7 +294,7 @@ class PackedLoader:
 
     def __iter__(self) -> Iterator[PackedBatch]:
         epoch = self.epoch
-        while (yield from self._until_a_skip()) and (self._deal.endless or self.epoch == epoch):
+        while (yield from self._until_a_skip()) and (self.layout.endless or self.epoch == epoch):
             pass
 
     def _until_a_skip(self) -> Generator[PackedBatch, None, bool]:
@@ -302,7 +303,7 @@ class PackedLoader:
         refuse_unprobed_trees(self.config, self.input_form)
         left, self._left, has_overlap = self._left, None, self.config.packing.overlap
         pin_memory = self.device is not None and self.device.type == "cuda"
-        running = self._running = _collate(self._feed.batches(start), self._spec, self.input_form, pin_memory)
+        running = self._running = _collate(self.feed.batches(start), self._spec, self.input_form, pin_memory)
         # A loop that is still open at exit ends then, before Python has taken its modules apart.
         closer = weakref.finalize(self, _close_if_idle, running)
         with contextlib.ExitStack() as stack:
@@ -360,11 +361,11 @@ class PackedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands after the batches received so far: JSON types, equal on all ranks."""
-        return self._state_later()()
+        return self.lazy_state_dict()()
 
-    def _state_later(self) -> Callable[[], dict[str, Any]]:
+    def lazy_state_dict(self) -> Callable[[], dict[str, Any]]:
         """What gives the present state whenever it is called. Making it costs nothing."""
-        feed, cursor = self._feed, self._cursor
+        feed, cursor = self.feed, self._cursor
         return functools.partial(make_state, self.config, feed, cursor, feed.bookmark(cursor))
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool | None = None) -> None:
@@ -376,31 +377,31 @@ class PackedLoader:
         is_allowed = self._allows_changes if allow_changes is None else allow_changes
 
         def reopen(kept: list[Lease]) -> Feed:
-            return LocalFeed(self.config, self._deal, self._decoder, kept)
+            return LocalFeed(self.config, self.layout, self.decoder, kept)
 
         feed, (cursor, run, changes) = restore(
-            state, self.config, self._feed, self._feed.prepared, reopen, allow_changes=is_allowed
+            state, self.config, self.feed, self.feed.prepared, reopen, allow_changes=is_allowed
         )
         self._stop()
         feed.follow(run)
-        cursor = self._origin = Cursor(*run.cursor)
+        self._origin = Cursor(*run.cursor)
         if changes and self.rank == 0:
             logger.warning(
                 "The run goes on from epoch %d, pack %d, with changes: %s.",
                 *cursor,
                 printable("; ".join(changes)),
             )
-        if feed is not self._feed:
-            self._feed.close()
-            self._feed, self._stats = feed, LoaderStats()
+        if feed is not self.feed:
+            self.feed.close()
+            self.feed, self._stats = feed, LoaderStats()
             weakref.finalize(self, feed.close)
-            self._use_form(self.input_form)
+            self.set_input_form(self.input_form)
         self._move_to(cursor)
 
     def close(self) -> None:
         """Stop workers and close files now, instead of when the loader is collected."""
         self._stop()
-        self._feed.close()
+        self.feed.close()
 
     def __enter__(self) -> Self:
         return self

@@ -18,27 +18,27 @@ from streampack.plan.phases import SourceShare
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import RankLayout
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 
 class LocalFeed:
     def __init__(
-        self, config: Config, deal: RankLayout, decoder: Decoder, kept: Sequence[Lease] = ()
+        self, config: Config, rank_layout: RankLayout, decoder: Decoder, kept: Sequence[Lease] = ()
     ) -> None:
-        self._plan = open_planner(config, kept)
-        self._stream = MixedStream(self._plan)
-        self._schedule = Schedule(self._stream, deal, micro_batch_spec(config))
-        self._carried: tuple[SavedRun, MixedStream] | None = None  # so that `follow` need not resume again
+        self._planner = open_planner(config, kept)
+        self._stream = PackStream(self._planner)
+        self._schedule = Schedule(self._stream, rank_layout, micro_batch_spec(config))
+        self._carried: tuple[SavedRun, PackStream] | None = None  # so that `follow` need not resume again
         self._idle: list[ShardFetcher] = []
         self._decoder = decoder
         has_workers = config.loader.num_workers > 0
         self._pool = WorkerPool(self._take_fetcher(), decoder, config.loader) if has_workers else None
-        self.facts, self.shape = DataFacts.of(self._plan), self._schedule.shape
-        self.prepared = self._plan.catalog.prepared
+        self.facts, self.shape = DataFacts.of(self._planner), self._schedule.shape
+        self.prepared = self._planner.catalog.prepared
 
     @property
     def source_names(self) -> list[str]:
-        return self._stream.plan.names
+        return self._stream.planner.names
 
     @property
     def restarts(self) -> int:
@@ -54,26 +54,28 @@ class LocalFeed:
         """The planner is at hand, so nothing has to be learnt ahead."""
 
     def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
-        stream = MixedStream(self._plan, convert(self._plan, run) if isinstance(run, PlanOneRun) else run)
+        stream = PackStream(
+            self._planner, convert(self._planner, run) if isinstance(run, PlanOneRun) else run
+        )
         self._carried = stream.saved_at(stream.origin.cursor), stream
         return self._carried[0], stream.changes
 
     def follow(self, run: SavedRun | None) -> None:
         carried, self._carried = self._carried, None
-        stream = carried[1] if carried and carried[0] is run else MixedStream(self._plan, run)
+        stream = carried[1] if carried and carried[0] is run else PackStream(self._planner, run)
         self._schedule.stream = self._stream = stream
 
     def run_end(self) -> Cursor | None:
         return self._stream.end()
 
     def overlong(self) -> OverlongCounts:
-        return self._plan.overlong()
+        return self._planner.overlong()
 
     def sources(self) -> tuple[SourceShare, ...]:
-        return self._stream.plan.shares()
+        return self._stream.planner.shares()
 
     def demands(self, exact: bool = False) -> Demands:
-        return Demands.of(self._plan, exact)
+        return Demands.of(self._planner, exact)
 
     def count_as(self, layout: Layout) -> None:
         self._schedule.count_as(layout)
@@ -81,7 +83,7 @@ class LocalFeed:
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         if self._pool:
             yield from self._pool.run(self._schedule.tasks(cursor))
-        elif self._plan.catalog.is_remote:  # its readers fetch ahead by themselves
+        elif self._planner.catalog.is_remote:  # its readers fetch ahead by themselves
             yield from self.fetch_here(cursor)
         else:
             fetcher = self._take_fetcher()
@@ -94,7 +96,7 @@ class LocalFeed:
         """One that nobody else uses. An idle one still knows the shards that it has read."""
         if self._idle:
             return self._idle.pop()
-        return ShardFetcher(self._plan.catalog, skip=self._plan.config.loader.on_error == "skip")
+        return ShardFetcher(self._planner.catalog, skip=self._planner.config.loader.on_error == "skip")
 
     def _give_back(self, fetcher: ShardFetcher) -> None:
         fetcher.close()

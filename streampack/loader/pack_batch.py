@@ -94,7 +94,7 @@ def pack_batch(
     spec = dataclasses.replace(spec, granularity=1, packing_algorithm="kk")
     cutter = cutter_for(spec, form.is_padded, len(given.ids))
 
-    def plan() -> tuple[tuple[_UnitOrder, Units], list[int]]:
+    def planner() -> tuple[tuple[_UnitOrder, Units], list[int]]:
         if probed:
             probed.check_token_id(int(given.ids.max()), "A rollout")
             probed.check_length(longest, "The longest rollout")
@@ -102,7 +102,7 @@ def pack_batch(
         units = Units.of_runs(np.diff(given.offsets)[by_unit.order] - by_unit.shared, by_unit.offsets)
         return (by_unit, units), [int(cutter.count(units, np.array([0, len(units.slots)]))[0])]
 
-    (by_unit, units), counts = _on_all_ranks(plan, 1, process_group)
+    (by_unit, units), counts = _on_all_ranks(planner, 1, process_group)
     bins = cutter.allocate(units, int(counts.max()))
     rows, places = _table(given, groups, by_unit, bins.indices)
     offsets = offsets_of(units.rows[bins.indices])[bins.offsets]

@@ -1,4 +1,4 @@
-"""A batch's share of the step's loss, from the model's own loss or from its logits; and each source's part."""
+"""A batch's share of the step's loss, from the model's own loss or its logits, and each source's part."""
 
 import functools
 import warnings

@@ -14,12 +14,12 @@ from streampack.plan.phases import Phase, normalised
 from streampack.plan.progress import Cursor, LaneProgress, PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 
-# `room` is what it may still give, and `lanes` is 0 until its pass begins.
-_SOURCE = row_type(np.int64, "weight", "deficit", "room", "given", "is_weighted", "lanes")
+# `tokens_allowed` is what it may still give, and `lanes` is 0 until its pass begins.
+_SOURCE = row_type(np.int64, "weight", "deficit", "tokens_allowed", "given", "is_weighted", "lanes")
 # A lane's packs that are ready are next..stop of the queue. `stop` is -1 once the lane is drained.
 _LANE = row_type(np.int64, "next", "stop")
-_DONE, _HAS_GIVEN_ALL, _LEG_ENDED = -1, -2, -3
-# The segment of a source's leg and lane that is packed from an anchor. It may be None if it is not at hand.
+_DONE, _HAS_GIVEN_ALL, _ORDER_ENDED = -1, -2, -3
+# The segment of a source's order and lane that is packed from an anchor. It may be None if it is not at hand.
 FindSegment = Callable[[int, PassOrder, int, Unread, bool], Segment | None]
 
 
@@ -65,7 +65,7 @@ def _blend(
             if sources[number]["weight"] and (best < 0 or behind > most):
                 best, most = number, behind
         chosen = sources[best]
-        if chosen["room"] <= 0 or (chosen["is_weighted"] and budgets[1] <= 0):
+        if chosen["tokens_allowed"] <= 0 or (chosen["is_weighted"] and budgets[1] <= 0):
             return filled, best, _HAS_GIVEN_ALL
         lane, preferred = -1, lane_of(position + filled, lane_count)
         for step in range(chosen["lanes"]):  # a drained lane borrows from the next
@@ -73,7 +73,7 @@ def _blend(
                 lane = (preferred + step) % chosen["lanes"]
                 break
         if lane < 0:
-            return filled, best, _LEG_ENDED
+            return filled, best, _ORDER_ENDED
         ready = lanes[best, lane]
         if ready["next"] == ready["stop"]:
             return filled, best, lane
@@ -82,7 +82,7 @@ def _blend(
         for source in sources:
             source["deficit"] += source["weight"] * tokens
         chosen["deficit"] -= total * tokens
-        chosen["room"] -= tokens
+        chosen["tokens_allowed"] -= tokens
         chosen["given"] += tokens
         budgets[0] -= tokens
         budgets[1] -= tokens * chosen["is_weighted"]
@@ -125,21 +125,21 @@ class Blended:
 
 
 class Blender:
-    """For one call of `take`. It changes a standing only as far as the packs that it takes demand."""
+    """It serves one call of `take`, and changes the progress only as far as the taken packs demand."""
 
     def __init__(self, at: Progress, phase: Phase, lanes: int, find: FindSegment, count: int) -> None:
         self._at, self._phase, self._lane_count, self._find, self._count = at, phase, lanes, find, count
         self._sources = list(at.sources)
-        self._standings = [list(source.lanes) for source in at.sources]  # as they were when last queued
+        self._lane_progress = [list(source.lanes) for source in at.sources]  # as they were when last queued
         self._table = make_table(
             _SOURCE,
             len(at.sources),
             weight=[source.weight for source in at.sources],
             deficit=[source.deficit for source in at.sources],
-            room=[phase.room(number, source) for number, source in enumerate(at.sources)],
+            tokens_allowed=[phase.tokens_allowed(number, source) for number, source in enumerate(at.sources)],
             is_weighted=[not demand.passes for demand in phase.demands],
         )
-        self._lanes = np.zeros((len(at.sources), max(lanes, *map(len, self._standings))), _LANE)
+        self._lanes = np.zeros((len(at.sources), max(lanes, *map(len, self._lane_progress))), _LANE)
         self._firsts: dict[tuple[int, int], int] = {}  # each ready lane's first place in the queue
         self._queue, self._queue_end = np.empty(4 * count + 64, np.int64), 0
         self._queued: list[tuple[int, Segment, int]] = []
@@ -148,27 +148,29 @@ class Blender:
             for lane in range(len(source.lanes)) if source.weight else ():
                 self._ready(number, lane, is_needed=False)
 
-    def _standing(self, number: int, lane: int) -> LaneProgress:
-        anchor, packs = standing = self._standings[number][lane]
+    def _progress_of(self, number: int, lane: int) -> LaneProgress:
+        anchor, packs = progress = self._lane_progress[number][lane]
         if (first := self._firsts.get((number, lane))) is None:
-            return standing
+            return progress
         return LaneProgress(anchor, packs + int(self._lanes[number, lane]["next"]) - first)
 
     def _ready(self, number: int, lane: int, *, is_needed: bool) -> None:
         """Queue a lane's next packs. Only where they are needed does it pack, or leave a finished segment."""
-        leg, (anchor, packs) = self._sources[number].leg, self._standing(number, lane)
-        assert leg is not None
-        end, segment = self._phase.packers[number].lane(leg, lane).stop, None
-        while anchor != (end, b"") and (segment := self._find(number, leg, lane, anchor, is_needed)):
+        pass_order, (anchor, packs) = self._sources[number].pass_order, self._progress_of(number, lane)
+        assert pass_order is not None
+        end, segment = self._phase.packers[number].lane(pass_order, lane).stop, None
+        while anchor != (end, b"") and (segment := self._find(number, pass_order, lane, anchor, is_needed)):
             if packs < len(segment.tokens) or not is_needed:
                 break
             anchor, packs, segment = segment.next_anchor(), 0, None
-        self._standings[number][lane] = LaneProgress(anchor, packs)
+        self._lane_progress[number][lane] = LaneProgress(anchor, packs)
         self._firsts.pop((number, lane), None)
         if segment is None:
             self._lanes[number, lane] = (-1, -1) if anchor == (end, b"") else (0, 0)
             return
-        share = self._count * self._sources[number].weight // leg.lanes >> 29  # twice what it will give
+        share = (
+            self._count * self._sources[number].weight // pass_order.lanes >> 29
+        )  # twice what it will give
         tokens = segment.tokens[packs : packs + (self._count if is_needed else share + 2)]
         first, self._queue_end = self._queue_end, self._queue_end + len(tokens)
         if self._queue_end > len(self._queue):
@@ -178,27 +180,31 @@ class Blender:
         self._queued.append((first, segment, packs))
 
     def _settle(self, number: int) -> SourceProgress:
-        """Bring a source's standing up to date."""
+        """Bring a source's progress up to date."""
         (weight, deficit, _, given, *_), source = self._table[number].item(), self._sources[number]
         self._table["given"][number] = 0
-        lanes = tuple(self._standing(number, lane) for lane in range(len(self._standings[number])))
+        lanes = tuple(self._progress_of(number, lane) for lane in range(len(self._lane_progress[number])))
         tokens = source.tokens + given, source.pass_tokens + given
-        return SourceProgress(source.passes, source.leg, lanes, *tokens, weight, deficit, source.epoch_began)
+        return SourceProgress(
+            source.passes, source.pass_order, lanes, *tokens, weight, deficit, source.epoch_began
+        )
 
-    def _next_leg(self, number: int) -> None:
+    def _next_order(self, number: int) -> None:
         """A pass ends once no shard is left. The next one begins only when a pack is wanted of it."""
         source, packer = self._settle(number), self._phase.packers[number]
         for lane in range(len(source.lanes)):
             self._firsts.pop((number, lane), None)
-        if source.leg is not None and source.leg.end == packer.shards:
-            source = source._replace(passes=source.passes + 1, pass_tokens=0, leg=None, lanes=())
+        if source.pass_order is not None and source.pass_order.end == packer.shards:
+            source = source._replace(passes=source.passes + 1, pass_tokens=0, pass_order=None, lanes=())
         else:
-            leg, lanes = packer.begin_order(source.passes, source.leg.end if source.leg else 0)
-            source = source._replace(leg=leg, lanes=lanes)
-        self._sources[number], self._standings[number] = source, list(source.lanes)
+            pass_order, lanes = packer.begin_order(
+                source.passes, source.pass_order.end if source.pass_order else 0
+            )
+            source = source._replace(pass_order=pass_order, lanes=lanes)
+        self._sources[number], self._lane_progress[number] = source, list(source.lanes)
         self._lanes[number] = 0
         self._table["lanes"][number] = len(source.lanes)
-        self._table["room"][number] = self._phase.room(number, source)
+        self._table["tokens_allowed"][number] = self._phase.tokens_allowed(number, source)
 
     def take(self) -> Blended:
         at, phase, table = self._at, self._phase, self._table
@@ -214,8 +220,8 @@ class Blender:
                 table["weight"][number] = 0
                 table["weight"][(table["is_weighted"] > 0) & (budgets[1] <= 0)] = 0
                 table["weight"] = normalised(table["weight"].tolist())
-            elif event == _LEG_ENDED:
-                self._next_leg(number)
+            elif event == _ORDER_ENDED:
+                self._next_order(number)
             else:
                 self._ready(number, event, is_needed=True)
         tokens, weighted = (np.array(before) - budgets).tolist()

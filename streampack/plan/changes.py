@@ -15,17 +15,17 @@ from streampack.plan.settings import changed_since, digest
 
 
 class Resumed(NamedTuple):
-    plan: Planner  # with the sources that the run has, which may pool paths otherwise than a new run
-    standing: Progress
+    planner: Planner  # with the sources that the run has, which may pool paths otherwise than a new run
+    progress: Progress
     lineage: str
     retired: dict[str, SavedSource]
     changes: list[str]  # in the sources and phases; the width and other settings are compared with the state
 
 
-def _phase_now(plan: Planner, saved: SavedRun, changes: list[str]) -> tuple[int, int]:
+def _phase_now(planner: Planner, saved: SavedRun, changes: list[str]) -> tuple[int, int]:
     """The phase and its tokens so far. If the past was edited, the run's tokens decide."""
-    phases, tokens, used = plan.config.phases, saved.tokens[0], saved.tokens[3]
-    if saved.phase < len(phases) and plan.identity.past(saved.phase) == saved.past:
+    phases, tokens, used = planner.config.phases, saved.tokens[0], saved.tokens[3]
+    if saved.phase < len(phases) and planner.identity.past(saved.phase) == saved.past:
         length = phases[saved.phase].tokens
         if length in (None, saved.phase_length) or length > used - saved.width:
             return saved.phase, used
@@ -38,18 +38,18 @@ def _phase_now(plan: Planner, saved: SavedRun, changes: list[str]) -> tuple[int,
     return len(phases) - 1, tokens
 
 
-def _checked(plan: Planner, number: int, saved: SavedSource) -> tuple[SourceProgress, list[Unread]]:
+def _checked(planner: Planner, number: int, saved: SavedSource) -> tuple[SourceProgress, list[Unread]]:
     """A saved source's progress, with every position checked against its shards."""
-    name, packer = plan.names[number], plan.phases[0].packers[number]
+    name, packer = planner.names[number], planner.phases[0].packers[number]
     source, unread = saved.decoded(name)
-    if leg := source.leg:
-        if leg.end > saved.shards[0]:
+    if pass_order := source.pass_order:
+        if pass_order.end > saved.shards[0]:
             raise damaged_cursor(name, "it names shards that there were not")
-        for lane, (progress, now) in enumerate(zip(source.lanes, unread, strict=True)):
-            positions = packer.lane(leg, lane)
-            for each in (progress.anchor, now):
+        for lane, (in_lane, now) in enumerate(zip(source.lanes, unread, strict=True)):
+            positions = packer.lane(pass_order, lane)
+            for each in (in_lane.anchor, now):
                 edges = each.table["position"][[0, -1]].tolist() if each.spans else []
-                is_inside = positions.start <= each.mark <= positions.stop <= packer.positions(leg)
+                is_inside = positions.start <= each.mark <= positions.stop <= packer.positions(pass_order)
                 if not (is_inside and all(at in positions for at in edges)):
                     raise damaged_cursor(name, "it lies outside its shards")
     return source, unread
@@ -57,17 +57,17 @@ def _checked(plan: Planner, number: int, saved: SavedSource) -> tuple[SourceProg
 
 def _retired(name: str, saved: SavedSource) -> SavedSource:
     source, unread = saved.decoded(name)
-    source = source.packed_anew(unread)._replace(weight=0, deficit=0, epoch_began=-1)
+    source = source.repacked(unread)._replace(weight=0, deficit=0, epoch_began=-1)
     return saved.model_copy(update={"settings": selecting(saved.settings), "cursor": as_text(source, unread)})
 
 
 def _carried(
-    plan: Planner, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
+    planner: Planner, saved: SavedRun, phase: int, number: int, old: str, changes: list[str]
 ) -> tuple[SourceProgress, list[Unread]]:
-    """A source's standing, and what it says is unread."""
-    identity, name = plan.identity, plan.names[number]
+    """A source's progress, and what it says is unread."""
+    identity, name = planner.identity, planner.names[number]
     before = saved.sources.get(old) or saved.retired[old]
-    if not begins_with(plan, number, before):
+    if not begins_with(planner, number, before):
         raise DataChangedError(
             f"Source {name} no longer begins with the {before.shards[0]:,} shards that it had when the "
             "state was saved, so its unread samples are unknown. New shards must come after the old, and "
@@ -80,8 +80,8 @@ def _carried(
         settings = amounts | identity.selected(number, before.shards[0])
     if old in saved.sources:
         changes += changed_since(before.settings, settings, f"source {name}'s ")
-    source, unread = _checked(plan, number, before)
-    packs_alike = (plan.phases[phase].width, identity.packing) == (saved.width, saved.packing)
+    source, unread = _checked(planner, number, before)
+    packs_alike = (planner.phases[phase].width, identity.packing) == (saved.width, saved.packing)
     if (
         packs_alike
         and not added
@@ -89,58 +89,60 @@ def _carried(
         and selecting(before.settings) == selecting(settings)
     ):
         return source, unread
-    current, known = plan.phases[phase], before.shards[0]
-    old_shards = plan.catalog.sources[number].shards[:known]
+    current, known = planner.phases[phase], before.shards[0]
+    old_shards = planner.catalog.sources[number].shards[:known]
     size = (
-        plan.pieces.at(current.width).totals_of(old_shards)
+        planner.pieces.at(current.width).totals_of(old_shards)
         if added
         else current.packers[number].totals_per_pass
     ).tokens
-    source = source.packed_anew(unread).resized(before.size, size)
-    if added and not source.leg and source.passes * PASS >= current.demands[number].most:
+    source = source.repacked(unread).resized(before.size, size)
+    if added and not source.pass_order and source.passes * PASS >= current.demands[number].most:
         # No further pass may begin, so the last one goes on.
-        leg, lanes = current.packers[number].begin_order(source.passes - 1, known)
-        source = SourceProgress(source.passes - 1, leg, lanes, source.tokens, size, deficit=source.deficit)
+        pass_order, lanes = current.packers[number].begin_order(source.passes - 1, known)
+        source = SourceProgress(
+            source.passes - 1, pass_order, lanes, source.tokens, size, deficit=source.deficit
+        )
     return source, [lane.anchor for lane in source.lanes]
 
 
-def resume(plan: Planner, saved: SavedRun) -> Resumed:
+def resume(planner: Planner, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
-    catalog, saved, changes = regroup(plan.catalog, saved)
-    plan = plan.with_sources_of(catalog)
-    identity, old_names = plan.identity, match_sources(plan, saved)
-    phase, phase_tokens = _phase_now(plan, saved, changes)
-    changes += describe_matches(plan, saved, old_names)
+    catalog, saved, changes = regroup(planner.catalog, saved)
+    planner = planner.with_sources_of(catalog)
+    identity, old_names = planner.identity, match_sources(planner, saved)
+    phase, phase_tokens = _phase_now(planner, saved, changes)
+    changes += describe_matches(planner, saved, old_names)
     carried = [
-        (SourceProgress(), []) if old is None else _carried(plan, saved, phase, number, old, changes)
+        (SourceProgress(), []) if old is None else _carried(planner, saved, phase, number, old, changes)
         for number, old in enumerate(old_names)
     ]
     sources = [source for source, _ in carried]
     retired: dict[str, SavedSource] = {}
     for name in [name for name in saved.known if name not in old_names]:
-        retired[unique_name(name, {*plan.names, *retired})] = _retired(name, saved.known[name])
-    standing = Progress(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
+        retired[unique_name(name, {*planner.names, *retired})] = _retired(name, saved.known[name])
+    progress = Progress(tuple(sources), Cursor(*saved.cursor), *saved.tokens[:3], phase, phase_tokens)
     # Skip the check where `wrapped` overlaps: it is built in, and old states encode its overlaps differently.
-    is_checked = not (plan.config.packing.algorithm == WRAPPED and plan.config.packing.overlap)
+    is_checked = not (planner.config.packing.algorithm == WRAPPED and planner.config.packing.overlap)
     for number, (_, unread) in enumerate(carried):
-        if is_checked and plan.unread(standing, number) != unread:
-            changes.append(f"the packer makes other packs of source {plan.names[number]} than it did")
-            sources[number] = sources[number].packed_anew(unread)
-    standing = dataclasses.replace(standing, sources=tuple(sources))
-    is_changed = bool(changes) or saved.width != plan.phases[phase].width
+        if is_checked and planner.unread(progress, number) != unread:
+            changes.append(f"the packer makes other packs of source {planner.names[number]} than it did")
+            sources[number] = sources[number].repacked(unread)
+    progress = dataclasses.replace(progress, sources=tuple(sources))
+    is_changed = bool(changes) or saved.width != planner.phases[phase].width
     if saved.settings == identity.settings and not is_changed:
-        return Resumed(plan, standing, saved.lineage, retired, changes)
+        return Resumed(planner, progress, saved.lineage, retired, changes)
     goes_by_passes = [
         source.epoch_began >= 0 or demand.passes
-        for source, demand in zip(sources, plan.phases[phase].demands, strict=True)
+        for source, demand in zip(sources, planner.phases[phase].demands, strict=True)
     ]
     if is_changed or any(goes_by_passes):  # otherwise only the future differs
-        standing = plan.weighed(standing)
+        progress = planner.weighed(progress)
     lineage = digest([saved.model_dump(), identity.settings], 24)
-    return Resumed(plan, plan.past_an_empty_rest(standing), lineage, retired, changes)
+    return Resumed(planner, planner.past_an_empty_rest(progress), lineage, retired, changes)
 
 
-def carried_over(plan: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:
+def carried_over(planner: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:
     """The run as it would be saved now, and what has changed."""
-    resumed = resume(plan, saved)
-    return save(resumed.plan, resumed.standing, resumed.lineage, resumed.retired), resumed.changes
+    resumed = resume(planner, saved)
+    return save(resumed.planner, resumed.progress, resumed.lineage, resumed.retired), resumed.changes

@@ -1,7 +1,7 @@
-"""A source's standing as short text. It comes from files and the network, so reading it checks everything.
+"""A source's progress as short text. It comes from files and the network, so reading it checks everything.
 
-The text is base64 of deflated unsigned LEB128 numbers: the counts, the leg, each lane's anchor and packs, and
-what is unread after those. Numbers of one kind lie together and are differences, so that they deflate well.
+The text is base64 of deflated unsigned LEB128 numbers: the counts, the order, each lane's anchor and packs,
+and what is unread after those. Numbers of one kind lie together and are differences, so they deflate well.
 """
 
 import base64
@@ -26,7 +26,7 @@ from streampack.plan.progress import (
 )
 
 _MAX_BYTES, _MAX_POSITION = 16 << 20, 1 << 42
-_MAX_LANES, _MAX_SEATS = 1 << 16, 4096
+_MAX_LANES, _MAX_OPEN_SHARDS = 1 << 16, 4096
 _SHUFFLES, _IS_EXTENDED = 1, 2  # flags of an order
 
 
@@ -137,25 +137,41 @@ def counts_from_text(text: str, size: int) -> list[int]:
     return counts
 
 
-def _numbers_of_order(leg: PassOrder) -> list[int]:
-    open_shards, run, shuffles = leg.seating
-    numbers = [leg.first, leg.end, open_shards, run, _SHUFFLES * shuffles | _IS_EXTENDED, leg.key]
-    numbers += [leg.lanes, leg.window, len(leg.before), len(leg.after), len(leg.stretches)]
-    return [*numbers, *leg.before, *leg.after, *itertools.chain(*leg.stretches)]
+def _numbers_of_order(pass_order: PassOrder) -> list[int]:
+    open_shards, run, shuffles = pass_order.interleaving
+    numbers = [
+        pass_order.first,
+        pass_order.end,
+        open_shards,
+        run,
+        _SHUFFLES * shuffles | _IS_EXTENDED,
+        pass_order.key,
+    ]
+    numbers += [
+        pass_order.lanes,
+        pass_order.window,
+        len(pass_order.before),
+        len(pass_order.after),
+        len(pass_order.stretches),
+    ]
+    return [*numbers, *pass_order.before, *pass_order.after, *itertools.chain(*pass_order.stretches)]
 
 
 def _order_from(numbers: Iterator[int], lane_count: int) -> PassOrder:
     """States of version 2 end an order after its key."""
     first, end, open_shards, run, flags = _take(numbers, 5, 1 << 31)
-    check(first < end and 0 < open_shards <= _MAX_SEATS and run > 0 and flags < 4, "its order is malformed")
+    check(
+        first < end and 0 < open_shards <= _MAX_OPEN_SHARDS and run > 0 and flags < 4,
+        "its order is malformed",
+    )
     interleaving = Interleaving(open_shards, run, bool(flags & _SHUFFLES))
-    leg = PassOrder(first, end, _take(numbers, 1, 1 << 63)[0], interleaving, lane_count)
+    pass_order = PassOrder(first, end, _take(numbers, 1, 1 << 63)[0], interleaving, lane_count)
     if not flags & _IS_EXTENDED:
-        return leg
+        return pass_order
     lanes, window, before, after, stretches = _take(numbers, 5, 1 << 31)
     is_sound = lanes > 0 and window <= LARGEST_WINDOW and (stretches or lanes) == lane_count
     check(is_sound, "its order is malformed")
-    return leg._replace(
+    return pass_order._replace(
         lanes=lanes,
         window=window,
         before=tuple(_take(numbers, before, 1 << 31)),
@@ -173,11 +189,11 @@ def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
         _folded(source.deficit),
         len(unread),
     ]
-    if leg := source.leg:
+    if pass_order := source.pass_order:
         anchors, packs = zip(*source.lanes, strict=True)
         marks = [anchor.mark for anchor in anchors]
         begun = [lane for lane, count in enumerate(packs) if count]
-        numbers += [*_numbers_of_order(leg), *packs]
+        numbers += [*_numbers_of_order(pass_order), *packs]
         numbers += _numbers_of(anchors, [0, *marks[:-1]])
         numbers += _numbers_of([unread[lane] for lane in begun], [marks[lane] for lane in begun])
     return _text_of(numbers)
@@ -188,9 +204,9 @@ def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
     passes, pass_tokens = _take(numbers, 2)
     (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
     (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
-    leg, lanes, unread = None, tuple[LaneProgress, ...](), list[Unread]()
+    pass_order, lanes, unread = None, tuple[LaneProgress, ...](), list[Unread]()
     if lane_count:
-        leg = _order_from(numbers, lane_count)
+        pass_order = _order_from(numbers, lane_count)
         packs = _take(numbers, lane_count, _MAX_POSITION)
         unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
         lanes = tuple(map(LaneProgress, unread, packs))
@@ -201,5 +217,7 @@ def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
         for lane, now in zip(begun, _unread_from(numbers, marks), strict=True):
             unread[lane] = now
     check(next(numbers, None) is None, "it is too long")
-    source = SourceProgress(passes, leg, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1)
+    source = SourceProgress(
+        passes, pass_order, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1
+    )
     return source, unread

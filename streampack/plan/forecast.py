@@ -13,7 +13,7 @@ import numpy as np
 from streampack.plan.phases import UNLIMITED, Phase, tokens_until
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor, Progress, SourceProgress
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 _SINGLE_EPOCHS = 16  # after so many, a forecast takes equal epochs together
 
@@ -161,7 +161,7 @@ def forecast(planner: Planner, progress: Progress) -> Iterator[RunInterval]:
     """Yields, perhaps without end, what `Planner.advance` would take if every pack were one token."""
     first_epoch, epoch_start = progress.cursor.epoch, progress
     # Without lanes, a change of width has nothing to pack again.
-    sources = tuple(source._replace(leg=None, lanes=()) for source in progress.sources)
+    sources = tuple(source._replace(pass_order=None, lanes=()) for source in progress.sources)
     progress = dataclasses.replace(progress, sources=sources)
     progress = _end_full_passes(planner, progress if progress.cursor.position else planner.weighed(progress))
     while not planner.is_over(progress):
@@ -181,9 +181,9 @@ def forecast(planner: Planner, progress: Progress) -> Iterator[RunInterval]:
         epoch_start = progress = planner.weighed(progress)
 
 
-def planned_intervals(stream: MixedStream, progress: Progress, max_packs: int) -> Iterator[RunInterval]:
+def planned_intervals(stream: PackStream, progress: Progress, max_packs: int) -> Iterator[RunInterval]:
     """Yields the run's real packs. An interval ends where the run does, and where a source is exhausted."""
-    planner, end = stream.plan, stream.end()
+    planner, end = stream.planner, stream.end()
     while end is None or progress.cursor < end:
         count = max_packs
         if end and end.epoch == progress.cursor.epoch:
@@ -202,7 +202,7 @@ def planned_intervals(stream: MixedStream, progress: Progress, max_packs: int) -
 
 def run_has_end(planner: Planner) -> bool:
     """Returns whether the last phase has a length, or all of its sources have `max_passes`."""
-    return bool(planner.phases[-1].tokens) or planner.phases[-1].can_be_spent()
+    return bool(planner.phases[-1].tokens) or planner.phases[-1].can_be_exhausted()
 
 
 def _is_steady(planner: Planner, progress: Progress) -> bool:

@@ -17,25 +17,25 @@ def selecting(settings: Mapping[str, float | str]) -> dict[str, float | str]:
     return {key: value for key, value in settings.items() if key in SELECTING}
 
 
-def begins_with(plan: Planner, number: int, saved: SavedSource) -> bool:
+def begins_with(planner: Planner, number: int, saved: SavedSource) -> bool:
     """Whether a source's first shards are those of a saved one."""
-    (count, digest), shards = saved.shards, plan.catalog.sources[number].shards
+    (count, digest), shards = saved.shards, planner.catalog.sources[number].shards
     if count >= len(shards):
-        return saved.shards == plan.identity.shards[number]
-    return plan.catalog.digest_of(shards[:count]) == digest
+        return saved.shards == planner.identity.shards[number]
+    return planner.catalog.digest_of(shards[:count]) == digest
 
 
-def match_sources(plan: Planner, run: SavedRun) -> list[str | None]:
+def match_sources(planner: Planner, run: SavedRun) -> list[str | None]:
     """For each source, its name in the saved run, or None if it is new."""
-    sources, unclaimed = plan.catalog.sources, run.known
+    sources, unclaimed = planner.catalog.sources, run.known
     matches: list[str | None] = [None] * len(sources)
 
     def has_shards(number: int, name: str) -> bool:
-        return begins_with(plan, number, unclaimed[name])
+        return begins_with(planner, number, unclaimed[name])
 
     def has_samples(number: int, name: str) -> bool:
         saved = unclaimed[name]
-        return has_shards(number, name) and selecting(saved.settings) == plan.identity.selected(
+        return has_shards(number, name) and selecting(saved.settings) == planner.identity.selected(
             number, saved.shards[0]
         )
 
@@ -58,15 +58,15 @@ def match_sources(plan: Planner, run: SavedRun) -> list[str | None]:
     claim(has_shards, by_name=True)
     claim(lambda number, name: not is_named(number, name) and has_shards(number, name))
     claim(is_rewritten)  # its shards differ, which is refused
-    _refuse_hidden_repeats(plan, run, matches, unclaimed)
+    _refuse_hidden_repeats(planner, run, matches, unclaimed)
     return matches
 
 
 def _refuse_hidden_repeats(
-    plan: Planner, run: SavedRun, matches: list[str | None], gone: Mapping[str, SavedSource]
+    planner: Planner, run: SavedRun, matches: list[str | None], gone: Mapping[str, SavedSource]
 ) -> None:
     """Refuse shards that seem new, but are or may be those of a source that seems gone."""
-    known, catalog = run.known, plan.catalog
+    known, catalog = run.known, planner.catalog
     for source, match in zip(catalog.sources, matches, strict=True):
         if match is None and source.config.name:  # a new name is how the user asks for a fresh start
             continue
@@ -86,10 +86,10 @@ def _refuse_hidden_repeats(
                 )
 
 
-def describe_matches(plan: Planner, run: SavedRun, matches: list[str | None]) -> list[str]:
+def describe_matches(planner: Planner, run: SavedRun, matches: list[str | None]) -> list[str]:
     """The sources that have come, gone or been renamed, in words. A path's own name is no change."""
     changes, known = [], run.known
-    for source, name in zip(plan.catalog.sources, matches, strict=True):
+    for source, name in zip(planner.catalog.sources, matches, strict=True):
         if name is None:
             changes.append(f"source {source.name} is new")
         elif name not in run.sources:

@@ -106,9 +106,9 @@ def old_fingerprint(catalog: Catalog) -> str:
     return xxh3_128_hexdigest(json.dumps(sources, separators=(",", ":")).encode())
 
 
-def _check_data(plan: Planner, run: PlanOneRun) -> None:
-    if old_fingerprint(plan.catalog) != run.fingerprint:
-        shards, totals = plan.catalog.shards, plan.catalog.totals
+def _check_data(planner: Planner, run: PlanOneRun) -> None:
+    if old_fingerprint(planner.catalog) != run.fingerprint:
+        shards, totals = planner.catalog.shards, planner.catalog.totals
         raise DataChangedError(
             f"The state was saved with other data than these {len(shards):,} shards of {totals.samples:,} "
             f"samples, or with other sources made of them. {_ADVICE}"
@@ -127,13 +127,13 @@ class _Span(NamedTuple):
 class _EndlessOrder:
     """A source's passes, end to end."""
 
-    def __init__(self, plan: Planner, number: int, interleaving: Interleaving) -> None:
-        self._table, self._number, self._seed = plan.pieces, number, plan.config.data.seed
-        self._shards, self._interleaving = plan.catalog.sources[number].shards, interleaving
-        self._counts = np.array([plan.catalog.shards[at].summary.samples for at in self._shards], np.int64)
+    def __init__(self, planner: Planner, number: int, interleaving: Interleaving) -> None:
+        self._table, self._number, self._seed = planner.pieces, number, planner.config.data.seed
+        self._shards, self._interleaving = planner.catalog.sources[number].shards, interleaving
+        self._counts = np.array([planner.catalog.shards[at].summary.samples for at in self._shards], np.int64)
         self.samples, self.tokens = (
             int(self._counts.sum()),
-            plan.phases[0].packers[number].totals_per_pass.tokens,
+            planner.phases[0].packers[number].totals_per_pass.tokens,
         )
 
     def keys(self, pass_number: int) -> tuple[int, int]:
@@ -192,13 +192,13 @@ class _PackedSpan(NamedTuple):
 class _Replay:
     """One epoch of plan 1. It keeps the count of each segment that it has packed."""
 
-    def __init__(self, plan: Planner, run: PlanOneRun) -> None:
-        data, sources = plan.config.data, plan.catalog.sources
+    def __init__(self, planner: Planner, run: PlanOneRun) -> None:
+        data, sources = planner.config.data, planner.catalog.sources
         self._run, (self._epoch, self._position) = run, run.cursor
         self.interleaving = Interleaving(run.open_shards, data.max_samples_per_sequence or 1, data.shuffle)
-        self.orders = [_EndlessOrder(plan, number, self.interleaving) for number in range(len(sources))]
-        self._table, self._data = plan.pieces, data
-        self._packer = packer_arguments(plan.config) | {"buffer_size": run.buffer_size}
+        self.orders = [_EndlessOrder(planner, number, self.interleaving) for number in range(len(sources))]
+        self._table, self._data = planner.pieces, data
+        self._packer = packer_arguments(planner.config) | {"buffer_size": run.buffer_size}
         epochs = self._epoch, self._epoch + 1
         self.bounds = [[epoch * self.orders[0].samples for epoch in epochs]]  # of the epoch, in each order
         if len(sources) > 1 or data.epoch_tokens:
@@ -316,7 +316,7 @@ def _unread_spans(
 
 
 def _source_progress(
-    plan: Planner, replay: _Replay, number: int, left: list[tuple[_Span, Unread]], epoch_tokens: int
+    planner: Planner, replay: _Replay, number: int, left: list[tuple[_Span, Unread]], epoch_tokens: int
 ) -> SourceProgress:
     order, (start, stop) = replay.orders[number], replay.bounds[number]
     passes = -(-stop // order.samples)
@@ -339,11 +339,11 @@ def _source_progress(
     if not begun:
         return SourceProgress(passes, tokens=tokens)
     stretches = tuple(Stretch(*order.keys(span.pass_number), span.start, span.stop) for span, _ in begun)
-    shards, lanes = len(plan.catalog.sources[number].shards), plan.config.data.lanes
-    leg = PassOrder(0, shards, order.keys(passes)[0], replay.interleaving, lanes, stretches=stretches)
+    shards, lanes = len(planner.catalog.sources[number].shards), planner.config.data.lanes
+    pass_order = PassOrder(0, shards, order.keys(passes)[0], replay.interleaving, lanes, stretches=stretches)
     pass_tokens = min(max(tokens - (passes - 1) * order.tokens, 0), order.tokens)
     return SourceProgress(
-        passes - 1, leg, tuple(LaneProgress(unread) for _, unread in begun), tokens, pass_tokens
+        passes - 1, pass_order, tuple(LaneProgress(unread) for _, unread in begun), tokens, pass_tokens
     )
 
 
@@ -351,24 +351,24 @@ def _source_progress(
 _REPLAYS: weakref.WeakKeyDictionary[Planner, Lru[PlanOneRun, _Replay]] = weakref.WeakKeyDictionary()
 
 
-def convert(plan: Planner, run: PlanOneRun, pause: Callable[[], None] = lambda: None) -> SavedRun:
+def convert(planner: Planner, run: PlanOneRun, pause: Callable[[], None] = lambda: None) -> SavedRun:
     """The same unread samples as a saved run of today. `check_settings` must have passed.
 
     It takes up to as long as counting the epoch's steps. `pause` is called after each segment; it may raise,
     and the work so far is kept for the next call.
     """
-    _check_sources(plan.config, run)
-    _check_data(plan, run)
-    replays = _REPLAYS.setdefault(plan, Lru(2))
-    replay = replays.get(run) or replays.put(run, _Replay(plan, run))
+    _check_sources(planner.config, run)
+    _check_data(planner, run)
+    replays = _REPLAYS.setdefault(planner, Lru(2))
+    replay = replays.get(run) or replays.put(run, _Replay(planner, run))
     left, epoch_tokens = _unread_spans(replay, pause)
     replays.discard(run)
     sources = tuple(
-        _source_progress(plan, replay, number, [each for each in left if each[0].source == number], tokens)
+        _source_progress(planner, replay, number, [each for each in left if each[0].source == number], tokens)
         for number, tokens in enumerate(epoch_tokens.tolist())
     )
     total, in_epoch = sum(source.tokens for source in sources), int(epoch_tokens.sum())
-    is_weighted = any(demand.weight for demand in plan.phases[0].demands)
+    is_weighted = any(demand.weight for demand in planner.phases[0].demands)
     at = Progress(sources, Cursor(*run.cursor), total, in_epoch, in_epoch if is_weighted else 0, 0, total)
-    lineage = digest([run.model_dump(), plan.identity.settings], 24)
-    return save(plan, plan.past_an_empty_rest(plan.weighed(at)), lineage, {})
+    lineage = digest([run.model_dump(), planner.identity.settings], 24)
+    return save(planner, planner.past_an_empty_rest(planner.weighed(at)), lineage, {})

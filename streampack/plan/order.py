@@ -1,7 +1,7 @@
 """Read order: one pass over a source, as a function of position.
 
-Each of the open shards has a seat. A round visits the seats in turn and takes a run of samples from
-each; a finished shard gives its seat to the next one from the following round.
+There is a reader for each open shard. A round visits the readers in turn, and takes a run of samples from
+each. A reader that finishes its shard opens the next one in the following round.
 """
 
 from typing import NamedTuple
@@ -15,29 +15,29 @@ from streampack.formats.tar.index import BLOCK_SAMPLES
 
 
 @kernel
-def _seat_shards(counts: np.ndarray, run: int, seat_count: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each shard's seat and first round, and the number of rounds."""
-    free_at = np.zeros(seat_count, np.int64)
-    seats, firsts = np.empty(len(counts), np.int64), np.empty(len(counts), np.int64)
+def _assign_readers(counts: np.ndarray, run: int, reader_count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each shard's reader and first round, and the number of rounds."""
+    free_at = np.zeros(reader_count, np.int64)
+    readers, firsts = np.empty(len(counts), np.int64), np.empty(len(counts), np.int64)
     rounds = 0
     for shard in range(len(counts)):
-        seat = 0
-        for other in range(1, seat_count):
-            if free_at[other] < free_at[seat]:
-                seat = other
-        seats[shard], firsts[shard] = seat, free_at[seat]
-        free_at[seat] += (counts[shard] + run - 1) // run
-        rounds = max(rounds, free_at[seat])
-    return seats, firsts, rounds
+        reader = 0
+        for other in range(1, reader_count):
+            if free_at[other] < free_at[reader]:
+                reader = other
+        readers[shard], firsts[shard] = reader, free_at[reader]
+        free_at[reader] += (counts[shard] + run - 1) // run
+        rounds = max(rounds, free_at[reader])
+    return readers, firsts, rounds
 
 
 @kernel
 def _taken(
     counts: np.ndarray,
-    seats: np.ndarray,
+    readers: np.ndarray,
     firsts: np.ndarray,
     run: int,
-    seat_count: int,
+    reader_count: int,
     rounds: int,
     position: int,
 ) -> np.ndarray:
@@ -51,14 +51,14 @@ def _taken(
         else:
             high = middle - 1
     taken = np.empty(len(counts), np.int64)
-    seated = np.full(seat_count, -1, np.int64)
+    shard_of_reader = np.full(reader_count, -1, np.int64)
     for shard in range(len(counts)):
         taken[shard] = min(max(low - firsts[shard], 0) * run, counts[shard])
         position -= taken[shard]
         if firsts[shard] <= low and taken[shard] < counts[shard]:
-            seated[seats[shard]] = shard
-    for seat in range(seat_count):
-        shard = seated[seat]
+            shard_of_reader[readers[shard]] = shard
+    for reader in range(reader_count):
+        shard = shard_of_reader[reader]
         if shard >= 0:
             more = min(run, counts[shard] - taken[shard], position)
             taken[shard] += more
@@ -68,7 +68,12 @@ def _taken(
 
 @kernel
 def _interleave(
-    starts: np.ndarray, stops: np.ndarray, seats: np.ndarray, firsts: np.ndarray, run: int, seat_count: int
+    starts: np.ndarray,
+    stops: np.ndarray,
+    readers: np.ndarray,
+    firsts: np.ndarray,
+    run: int,
+    reader_count: int,
 ) -> np.ndarray:
     """The read order of starts[i]..stops[i] of each shard, as indices into those ranges laid end to end."""
     bases = np.empty(len(starts), np.int64)
@@ -78,14 +83,14 @@ def _interleave(
         total += stops[shard] - starts[shard]
         current = min(current, firsts[shard] + starts[shard] // run)
     order = np.empty(total, np.int64)
-    seated = np.full(seat_count, -1, np.int64)
+    shard_of_reader = np.full(reader_count, -1, np.int64)
     filled = opened = 0
     while filled < total:
         while opened < len(starts) and firsts[opened] <= current:
-            seated[seats[opened]] = opened
+            shard_of_reader[readers[opened]] = opened
             opened += 1
-        for seat in range(seat_count):
-            shard = seated[seat]
+        for reader in range(reader_count):
+            shard = shard_of_reader[reader]
             if shard >= 0:
                 first = (current - firsts[shard]) * run
                 for position in range(max(first, starts[shard]), min(first + run, stops[shard])):
@@ -143,7 +148,9 @@ class ShardSamples(NamedTuple):
 
 
 class Interleaving(NamedTuple):
-    seats: int  # shards that are open
+    """How the shards of a source take turns."""
+
+    open_shards: int
     run: int  # samples in a row from one
     shuffle: bool
 
@@ -155,22 +162,26 @@ class ReadOrder:
         self,
         first_shard: int,
         counts: np.ndarray,
-        seating: Interleaving,
+        interleaving: Interleaving,
         shards_key: int,
         samples_key: int,
         unit: int = 1,
     ) -> None:
-        self._shuffle, self._key, self._bits = seating.shuffle, samples_key, unit.bit_length() - 1
+        self._shuffle, self._key, self._bits = interleaving.shuffle, samples_key, unit.bit_length() - 1
         self._first_shard = first_shard
-        self._shards = permutation(len(counts), shards_key) if seating.shuffle else np.arange(len(counts))
+        self._shards = (
+            permutation(len(counts), shards_key) if interleaving.shuffle else np.arange(len(counts))
+        )
         self._counts = counts[self._shards]
-        self._run = min(seating.run, int(counts.max(initial=1)))
-        self._seat_count = min(seating.seats, len(counts))
-        self._seats, self._firsts, self._rounds = _seat_shards(self._counts, self._run, self._seat_count)
+        self._run = min(interleaving.run, int(counts.max(initial=1)))
+        self._reader_count = min(interleaving.open_shards, len(counts))
+        self._readers, self._firsts, self._rounds = _assign_readers(
+            self._counts, self._run, self._reader_count
+        )
 
     def _taken(self, position: int) -> np.ndarray:
-        seating = self._counts, self._seats, self._firsts, self._run, self._seat_count
-        return _taken(*seating, self._rounds, position)
+        layout = self._counts, self._readers, self._firsts, self._run, self._reader_count
+        return _taken(*layout, self._rounds, position)
 
     def _runs(self, used: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> ShardSamples:
         shards, offsets = self._shards[used], offsets_of(stops - starts)
@@ -186,8 +197,8 @@ class ReadOrder:
         starts, stops = self._taken(start), self._taken(stop)
         used = np.flatnonzero(stops > starts)
         starts, stops = starts[used], stops[used]
-        seating = self._seats[used], self._firsts[used], self._run, self._seat_count
-        return self._runs(used, starts, stops), _interleave(starts, stops, *seating)
+        layout = self._readers[used], self._firsts[used], self._run, self._reader_count
+        return self._runs(used, starts, stops), _interleave(starts, stops, *layout)
 
     def before(self, position: int) -> tuple[np.ndarray, ShardSamples]:
         """Which of `counts` are finished at a position, and the samples read so far of the open shards."""

@@ -165,14 +165,14 @@ class Phase:
             source._replace(weight=weight) for source, weight in zip(begun, normalised(wanted), strict=True)
         ]
 
-    def room(self, number: int, source: SourceProgress) -> int:
+    def tokens_allowed(self, number: int, source: SourceProgress) -> int:
         """The tokens that a source may give before its limit is looked at again."""
         limit = self.demands[number].limit(source)
         if source.passes < limit // PASS:
             return UNLIMITED
         return tokens_until(limit, source, self.packers[number].totals_per_pass.tokens)
 
-    def is_spent(self, sources: Sequence[SourceProgress]) -> bool:
+    def is_exhausted(self, sources: Sequence[SourceProgress]) -> bool:
         """Whether every source that it uses has had its `max_passes`."""
         return all(
             source.passes >= demand.most // PASS
@@ -181,7 +181,7 @@ class Phase:
             if demand.weight or demand.passes
         )
 
-    def can_be_spent(self) -> bool:
+    def can_be_exhausted(self) -> bool:
         return all(demand.most < UNLIMITED for demand in self.demands if demand.weight or demand.passes)
 
     def tokens_left(self, at: Progress) -> int:

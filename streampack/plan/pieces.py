@@ -115,10 +115,10 @@ class PieceTable:
         """What one pass over these shards delivers. It reads the index of each that loses tokens."""
         shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
         self._warm([shard for shard in shards if self.loses_tokens(shard)])
-        totals = [self._yield(shard) for shard in shards]
+        totals = [self._totals_of_shard(shard) for shard in shards]
         return PassTotals(sum(each.samples for each in totals), sum(each.tokens for each in totals))
 
-    def _yield(self, number: int) -> PassTotals:
+    def _totals_of_shard(self, number: int) -> PassTotals:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
             return PassTotals(shard.summary.samples, shard.summary.tokens)

@@ -104,11 +104,11 @@ class Planner:
         )
 
     def _segment(
-        self, phase: Phase, number: int, leg: PassOrder, lane: int, anchor: Unread, is_needed: bool
+        self, phase: Phase, number: int, pass_order: PassOrder, lane: int, anchor: Unread, is_needed: bool
     ) -> Segment | None:
-        key = phase.width, number, leg, lane, anchor
+        key = phase.width, number, pass_order, lane, anchor
         if (segment := self._segments.get(key)) is None and is_needed:
-            segment = phase.packers[number].pack(leg, lane, anchor)
+            segment = phase.packers[number].pack(pass_order, lane, anchor)
             self._segments.put(key, segment, segment.nbytes)
         return segment
 
@@ -116,10 +116,10 @@ class Planner:
         """What each lane of a source has not yet given."""
         source, phase, unread = at.sources[number], self.phases[at.phase], []
         for lane, (anchor, packs) in enumerate(source.lanes):
-            key = phase.width, number, source.leg, lane, anchor, packs
+            key = phase.width, number, source.pass_order, lane, anchor, packs
             if packs and (known := self._unread.get(key)) is None:
-                assert source.leg
-                segment = self._segment(phase, number, source.leg, lane, anchor, True)
+                assert source.pass_order
+                segment = self._segment(phase, number, source.pass_order, lane, anchor, True)
                 assert segment
                 known = self._unread.put(key, segment.unread_after(packs))
             unread.append(known if packs and known else anchor)
@@ -135,7 +135,7 @@ class Planner:
         old, new, sources = self.phases[at.phase], self.phases[at.phase + 1], at.sources
         if old.width != new.width:
             sources = tuple(
-                source.packed_anew(self.unread(at, number)).resized(
+                source.repacked(self.unread(at, number)).resized(
                     old.packers[number].totals_per_pass.tokens, new.packers[number].totals_per_pass.tokens
                 )
                 for number, source in enumerate(sources)
@@ -150,14 +150,14 @@ class Planner:
         return dataclasses.replace(at, sources=sources, cursor=cursor, epoch_tokens=0, weighted_tokens=0)
 
     def turn(self, at: Progress) -> Progress:
-        """From a standing that gives no further pack, to the next phase or else to the next epoch."""
+        """The start of the next phase, or else of the next epoch, where no further pack can be taken."""
         phase = self.phases[at.phase]
-        has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_spent(at.sources))
+        has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_exhausted(at.sources))
         return self._next_phase(at) if has_ended and phase.epoch_tokens_left(at) > 0 else self._next_epoch(at)
 
     def is_over(self, at: Progress) -> bool:
         """Whether no source will ever give again."""
-        return all(phase.is_spent(at.sources) for phase in self.phases[at.phase :])
+        return all(phase.is_exhausted(at.sources) for phase in self.phases[at.phase :])
 
     def advance(self, at: Progress, count: int) -> Blended:
         """Up to `count` packs. If there is none, the epoch has ended, and the next one follows."""

@@ -14,7 +14,7 @@ from streampack.plan.pieces import PieceTable
 def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:
     """Refuse samples that do not fit and may not be cut, in these shards or else in all."""
     catalog, numbers = table.catalog, range(len(table.catalog.shards)) if shards is None else shards
-    _check_blind_cuts(table)
+    _check_cuts_at_any_token(table)
     is_refused = table.config.packing.overlong == "error"
     if is_refused:
         _check_picture_counts(table, numbers)
@@ -24,10 +24,12 @@ def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None
     count = (table.overlong if shards is None else table.overlong_in(shards)).samples
     if count and is_refused:
         total = sum(catalog.shards[number].summary.samples for number in numbers)
-        raise refuse_overlong(table.config, f"{count} of {total} samples are", _the_longest(table, numbers))
+        raise refuse_overlong(
+            table.config, f"{count} of {total} samples are", _describe_longest(table, numbers)
+        )
 
 
-def _the_longest(table: PieceTable, shards: Sequence[int]) -> str:
+def _describe_longest(table: PieceTable, shards: Sequence[int]) -> str:
     cut = [shard for shard in shards if table.is_cut(shard)]
     longest = zip((loaded.longest_overlong for loaded in table.each(cut)), cut, strict=True)
     (tokens, sample), number = max(longest, key=lambda pair: pair[0][0])
@@ -38,7 +40,7 @@ def _the_longest(table: PieceTable, shards: Sequence[int]) -> str:
     return text
 
 
-def _check_blind_cuts(table: PieceTable) -> None:
+def _check_cuts_at_any_token(table: PieceTable) -> None:
     packing = table.config.packing
     if packing.algorithm != WRAPPED and not packing.overlap:
         return

@@ -44,20 +44,25 @@ def _is_one_source(catalog: Catalog, entries: range) -> bool:
 def _divided(name: str, pool: SavedSource, paths: Sequence[SavedPath]) -> Iterator[tuple[str, SavedSource]]:
     """A source for each path. It goes on through the pool's order, and passes over the others' samples."""
     progress, unread = pool.decoded(name)
-    progress = progress.packed_anew(unread)
+    progress = progress.repacked(unread)
     counts = [count for path in paths for count in counts_from_text(path.samples, path.shards[0])]
     total, first = max(sum(path.tokens for path in paths), 1), 0
     for path in paths:
-        end, leg = first + path.shards[0], progress.leg
-        if leg is None or leg.end <= first:  # the pass has not reached these shards
+        end, pass_order = first + path.shards[0], progress.pass_order
+        if pass_order is None or pass_order.end <= first:  # the pass has not reached these shards
             path_progress = SourceProgress(progress.passes, epoch_began=progress.epoch_began)
-        elif end <= leg.first:  # it has gone on to shards that were appended
+        elif end <= pass_order.first:  # it has gone on to shards that were appended
             path_progress = SourceProgress(progress.passes + 1, epoch_began=progress.epoch_began)
         else:
-            start, stop = max(first, leg.first), min(end, leg.end)
-            before, after = (*leg.before, *counts[leg.first : start]), (*counts[stop : leg.end], *leg.after)
+            start, stop = max(first, pass_order.first), min(end, pass_order.end)
+            before, after = (
+                (*pass_order.before, *counts[pass_order.first : start]),
+                (*counts[stop : pass_order.end], *pass_order.after),
+            )
             path_progress = progress._replace(
-                leg=leg._replace(first=start - first, end=stop - first, before=before, after=after),
+                pass_order=pass_order._replace(
+                    first=start - first, end=stop - first, before=before, after=after
+                ),
                 pass_tokens=progress.pass_tokens * path.tokens // total,
                 deficit=0,
             )
@@ -67,7 +72,7 @@ def _divided(name: str, pool: SavedSource, paths: Sequence[SavedPath]) -> Iterat
             size=pool.size * path.tokens // total,
             shards=path.shards,
             settings=pool.settings,
-            cursor=as_text(path_progress, unread if path_progress.leg else []),
+            cursor=as_text(path_progress, unread if path_progress.pass_order else []),
             is_named=False,
         )
         yield path.name, part

@@ -17,7 +17,7 @@ class Cursor(NamedTuple):
 
 PASS = 1_000_000  # passes are counted in millionths
 SMALLEST_WINDOW, LARGEST_WINDOW = 1024, 8192
-# A sample's position in its leg's order, and a span of its tokens. A `stop` of 0 is the sample's end.
+# A sample's position in its pass's order, and a span of its tokens. A `stop` of 0 is the sample's end.
 SPAN = row_type(np.int64, "position", "start", "stop")
 
 
@@ -51,7 +51,7 @@ class PassOrder(NamedTuple):
     first: int
     end: int
     key: int
-    seating: Interleaving
+    interleaving: Interleaving
     lanes: int
     window: int = SMALLEST_WINDOW  # samples that are shuffled among themselves, after the shards' turns
     # Where the source began the pass in a pool, the samples in each shard of the paths around it. Those
@@ -62,7 +62,7 @@ class PassOrder(NamedTuple):
 
 
 class LaneProgress(NamedTuple):
-    """So many packs have left the segment that was packed from `anchor`."""
+    """`anchor` is what was unread when the lane's open segment was packed, and `packs` have left it since."""
 
     anchor: Unread
     packs: int = 0
@@ -70,7 +70,7 @@ class LaneProgress(NamedTuple):
 
 class SourceProgress(NamedTuple):
     passes: int = 0  # that have ended
-    leg: PassOrder | None = None  # None until the pass begins
+    pass_order: PassOrder | None = None  # None until the pass begins
     lanes: tuple[LaneProgress, ...] = ()
     tokens: int = 0  # given in the whole run
     pass_tokens: int = 0  # given in the open pass
@@ -78,12 +78,12 @@ class SourceProgress(NamedTuple):
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
 
-    def packed_anew(self, unread: Sequence[Unread]) -> "SourceProgress":
-        """With segments that begin at what is unread."""
+    def repacked(self, unread: Sequence[Unread]) -> "SourceProgress":
+        """The same progress, with segments that begin at what is unread now."""
         return self._replace(lanes=tuple(map(LaneProgress, unread)))
 
     def resized(self, old_size: int, new_size: int) -> "SourceProgress":
-        """As far through a pass that has a new number of tokens."""
+        """The progress at the same fraction of a pass, now that a pass has another number of tokens."""
         return self._replace(pass_tokens=self.pass_tokens * new_size // old_size) if old_size else self
 
 

@@ -1,4 +1,4 @@
-"""A standing as it is saved and sent, with enough of the settings to say later what has changed."""
+"""A run's progress as it is saved and sent, with enough of the settings to say later what has changed."""
 
 import itertools
 import weakref
@@ -106,9 +106,9 @@ def paths_of(catalog: Catalog, entries: range, shard_count: int) -> tuple[SavedP
     return tuple(paths)
 
 
-def passes_of(plan: Planner, at: Progress, number: int) -> float:
+def passes_of(planner: Planner, at: Progress, number: int) -> float:
     source = at.sources[number]
-    tokens = source.pass_tokens and plan.phases[at.phase].packers[number].totals_per_pass.tokens
+    tokens = source.pass_tokens and planner.phases[at.phase].packers[number].totals_per_pass.tokens
     return round(source.passes + min(source.pass_tokens / max(tokens, 1), 1.0), 4)
 
 
@@ -116,20 +116,20 @@ def passes_of(plan: Planner, at: Progress, number: int) -> float:
 _POOLS: weakref.WeakKeyDictionary[Planner, dict[int, tuple[SavedPath, ...]]] = weakref.WeakKeyDictionary()
 
 
-def _saved_source(plan: Planner, at: Progress, number: int) -> SavedSource:
-    source, progress = plan.catalog.sources[number], at.sources[number]
-    entries = plan.catalog.entries_of(source)
+def _saved_source(planner: Planner, at: Progress, number: int) -> SavedSource:
+    source, progress = planner.catalog.sources[number], at.sources[number]
+    entries = planner.catalog.entries_of(source)
     is_long_list = len(entries) > MOST_SAVED_PATHS
-    pools = _POOLS.setdefault(plan, {})
+    pools = _POOLS.setdefault(planner, {})
     if number not in pools and len(entries) > 1 and not is_long_list:
-        pools[number] = paths_of(plan.catalog, entries, len(source.shards))
+        pools[number] = paths_of(planner.catalog, entries, len(source.shards))
     return SavedSource.model_construct(
         tokens=progress.tokens,
-        passes=passes_of(plan, at, number),
-        size=plan.phases[at.phase].packers[number].totals_per_pass.tokens,
-        shards=plan.identity.shards[number],
-        settings=plan.identity.of_sources(at.phase)[number],
-        cursor=as_text(progress, plan.unread(at, number)),
+        passes=passes_of(planner, at, number),
+        size=planner.phases[at.phase].packers[number].totals_per_pass.tokens,
+        shards=planner.identity.shards[number],
+        settings=planner.identity.of_sources(at.phase)[number],
+        cursor=as_text(progress, planner.unread(at, number)),
         is_named=bool(source.config.name),
         paths=pools.get(number, ()),
         is_long_list=is_long_list,
@@ -137,16 +137,16 @@ def _saved_source(plan: Planner, at: Progress, number: int) -> SavedSource:
 
 
 def save(
-    plan: Planner,
+    planner: Planner,
     at: Progress,
     lineage: str,
     retired: Mapping[str, SavedSource],
     only: Iterable[int] | None = None,
 ) -> SavedRun:
     """With `only`, the result holds just the sources with those numbers."""
-    identity, phase = plan.identity, plan.phases[at.phase]
-    numbers = range(len(plan.names)) if only is None else only
-    sources = {plan.names[number]: _saved_source(plan, at, number) for number in numbers}
+    identity, phase = planner.identity, planner.phases[at.phase]
+    numbers = range(len(planner.names)) if only is None else only
+    sources = {planner.names[number]: _saved_source(planner, at, number) for number in numbers}
     return SavedRun(
         cursor=at.cursor,
         tokens=(at.tokens, at.epoch_tokens, at.weighted_tokens, at.phase_tokens),

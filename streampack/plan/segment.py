@@ -8,9 +8,9 @@ from streampack.base.arrays import make_table, offsets_of, span_indices
 from streampack.plan.packs import Packs
 from streampack.plan.progress import SPAN, Unread
 
-# The pieces of a sample with so many are spread out, among those of a shelf of such samples. A state lists
-# each of those, so the lanes together have no more than _SHELF where they can.
-_MANY_PIECES, _SHELF, _SMALLEST_SHELF = 4, 96, 4
+# A sample with so many pieces is long. Its pieces are spread among those of a run of long samples. A state
+# lists each sample of an open run, so the lanes divide the number in a run among them.
+_MANY_PIECES, _LONG_SAMPLES_PER_RUN, _MIN_LONG_SAMPLES_PER_RUN = 4, 96, 4
 
 
 def owners_of(counts: np.ndarray) -> np.ndarray:
@@ -22,24 +22,24 @@ def owners_of(counts: np.ndarray) -> np.ndarray:
 def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     """An order for the pieces of samples that have so many each; None where they stay as they are.
 
-    Long samples are shelved in equal numbers. Each one's pieces lie evenly over the stretch of its shelf,
-    and so do the other pieces there.
+    Long samples are taken in runs of equal numbers. Each one's pieces lie evenly over its run's part of the
+    order, and so do the other pieces there. A run of samples with the pieces aaaa and bbbb gives abababab.
     """
     is_long = counts >= _MANY_PIECES
     if not (total := np.count_nonzero(is_long)):
         return None
-    shelves = -(-total // max(_SHELF // lanes, _SMALLEST_SHELF))
+    runs = -(-total // max(_LONG_SAMPLES_PER_RUN // lanes, _MIN_LONG_SAMPLES_PER_RUN))
     rank = np.repeat(np.maximum(np.cumsum(is_long) - 1, 0), counts)  # of the last long sample so far
-    shelf = rank * shelves // total
-    firsts = -(-np.arange(shelves + 1) * total // shelves)
+    run = rank * runs // total
+    firsts = -(-np.arange(runs + 1) * total // runs)
     of_long = np.repeat(is_long, counts)
-    others = offsets_of(np.bincount(shelf[~of_long], minlength=shelves))
-    # A piece is due (number + offset) / count of the way through its shelf, in fixed point.
-    number = np.where(of_long, span_indices(0 * counts, counts), np.cumsum(~of_long) - 1 - others[shelf])
-    offset = ((2 * (rank - firsts[shelf]) + 1) << 27) // np.diff(firsts)[shelf]
-    count = np.where(of_long, np.repeat(counts, counts), np.diff(others)[shelf])
+    others = offsets_of(np.bincount(run[~of_long], minlength=runs))
+    # A piece is due (number + offset) / count of the way through its run, in fixed point.
+    number = np.where(of_long, span_indices(0 * counts, counts), np.cumsum(~of_long) - 1 - others[run])
+    offset = ((2 * (rank - firsts[run]) + 1) << 27) // np.diff(firsts)[run]
+    count = np.where(of_long, np.repeat(counts, counts), np.diff(others)[run])
     due = ((number << 28) + np.where(of_long, offset, 1 << 27)) // count
-    return np.argsort(shelf << 28 | due, kind="stable")
+    return np.argsort(run << 28 | due, kind="stable")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -129,12 +129,12 @@ def _replaced(bins: Bins, starts: np.ndarray, counts: np.ndarray) -> Bins:
 def pack_segment(
     slots: np.ndarray,
     packer: dict[str, Any],
-    leg: PassOrder,
+    pass_order: PassOrder,
     key: int,
     owner: str,
     pictures: PictureCap | None = None,
 ) -> Bins:
-    built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, leg.lanes)
+    built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, pass_order.lanes)
     if not len(slots) or (built_in and built_in.pack_items):  # it takes the oldest samples first
         return pack_slots(slots, sized, key, owner, pictures)
     # The others pack a buffer as a whole. They would scatter one of thousands, so they get bundles instead.
@@ -144,10 +144,12 @@ def pack_segment(
         and not packer["max_sequences_per_bin"]
     ):
         edges = _bundles(slots, packer["capacity"])
-        bins = pack_segment(run_sums(slots, edges), packer | {"buffer_size": DEFAULT_BUFFER}, leg, key, owner)
+        bins = pack_segment(
+            run_sums(slots, edges), packer | {"buffer_size": DEFAULT_BUFFER}, pass_order, key, owner
+        )
         return keep_picture_cap(_replaced(bins, edges[:-1], np.diff(edges)), slots, sized, owner, pictures)
     bins = pack_slots(slots, sized, key, owner, pictures)
-    if not leg.seating.shuffle:
+    if not pass_order.interleaving.shuffle:
         return bins
     # Their packs come sorted by length.
     order = shuffled_nearby(0, len(bins), max(2, sized["buffer_size"] * len(bins) // len(slots)), 1, key)

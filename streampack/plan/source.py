@@ -46,18 +46,18 @@ def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1
 
 
 # Saved states depend on all of these.
-_FEWEST_SEATS, _MOST_SEATS = 16, 256
-_SEATED_SAMPLES = 16 << 20  # in the open shards of all sources, whose indexes readers hold
+_MIN_OPEN_SHARDS, _MAX_OPEN_SHARDS = 16, 256
+_OPEN_SAMPLES = 16 << 20  # in the open shards of all sources, whose indexes readers hold
 _WINDOW_TOKENS = 1 << 21  # that are shuffled among themselves, where few shards are open
 _MANY_OPEN_SHARDS = 32
 _LANE_PACKS = 32  # a lane has at least so many, since its last one is seldom full
-_SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_A_SEAT = 256, 8192, 256
+_SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_PER_OPEN_SHARD = 256, 8192, 256
 _SEGMENT_POSITIONS = 384, 1 << 22
 
 
-def _unit_for(seats: int) -> int:
+def _unit_for(open_shards: int) -> int:
     """Adjacent samples that a shard gives in turn, so that one read takes them. Other shards' lie between."""
-    return 1 if seats < _MANY_OPEN_SHARDS else min(1 << (seats // 8).bit_length() - 1, 16)
+    return 1 if open_shards < _MANY_OPEN_SHARDS else min(1 << (open_shards // 8).bit_length() - 1, 16)
 
 
 class SourcePacker:
@@ -87,14 +87,20 @@ class SourcePacker:
         samples = self._before[-1] - self._before[first]
         packs = self.totals_per_pass.tokens * samples // max(self._before[-1], 1) // self._table.width
         lanes = max(1, min(data.lanes, samples, packs // _LANE_PACKS))
-        seats = data.open_shards
-        if seats == AUTO:
-            affordable = _SEATED_SAMPLES // max(self._source_count, 4) * shards // max(samples, 1)
-            seats = max(_FEWEST_SEATS, -(-min(_MOST_SEATS, affordable) // lanes))
-        seating = Interleaving(min(seats, shards), data.max_samples_per_sequence or 1, data.shuffle)
+        open_shards = data.open_shards
+        if open_shards == AUTO:
+            affordable = _OPEN_SAMPLES // max(self._source_count, 4) * shards // max(samples, 1)
+            open_shards = max(_MIN_OPEN_SHARDS, -(-min(_MAX_OPEN_SHARDS, affordable) // lanes))
+        interleaving = Interleaving(
+            min(open_shards, shards), data.max_samples_per_sequence or 1, data.shuffle
+        )
         key = derive_key(data.seed, f"source {self._shuffle_name}", passes if data.shuffle else 0, first)
-        leg = PassOrder(first, self.shards, key, seating, lanes, self._window(seating.seats * lanes))
-        return leg, tuple(LaneProgress(Unread(self.lane(leg, lane).start)) for lane in range(lanes))
+        pass_order = PassOrder(
+            first, self.shards, key, interleaving, lanes, self._window(interleaving.open_shards * lanes)
+        )
+        return pass_order, tuple(
+            LaneProgress(Unread(self.lane(pass_order, lane).start)) for lane in range(lanes)
+        )
 
     def _window(self, open_shards: int) -> int:
         """How many samples are shuffled among themselves. Many open shards mix them well without that."""
@@ -103,18 +109,23 @@ class SourcePacker:
         samples, tokens = self.totals_per_pass
         return min(max(_WINDOW_TOKENS * samples // max(tokens, 1), SMALLEST_WINDOW), LARGEST_WINDOW)
 
-    def positions(self, leg: PassOrder) -> int:
+    def positions(self, pass_order: PassOrder) -> int:
         """The number of positions in an order."""
-        return self._before[leg.end] - self._before[leg.first] + sum(leg.before) + sum(leg.after)
+        return (
+            self._before[pass_order.end]
+            - self._before[pass_order.first]
+            + sum(pass_order.before)
+            + sum(pass_order.after)
+        )
 
-    def lane(self, leg: PassOrder, lane: int) -> range:
+    def lane(self, pass_order: PassOrder, lane: int) -> range:
         """The positions that a lane reads."""
-        if leg.stretches:
-            return range(leg.stretches[lane].start, leg.stretches[lane].stop)
-        positions = self.positions(leg)
-        return range(positions * lane // leg.lanes, positions * (lane + 1) // leg.lanes)
+        if pass_order.stretches:
+            return range(pass_order.stretches[lane].start, pass_order.stretches[lane].stop)
+        positions = self.positions(pass_order)
+        return range(positions * lane // pass_order.lanes, positions * (lane + 1) // pass_order.lanes)
 
-    def _segment_end(self, leg: PassOrder, lane: range, last: int) -> int:
+    def _segment_end(self, pass_order: PassOrder, lane: range, last: int) -> int:
         """A lane is cut into equal segments. This is the end of the one that holds position `last`.
 
         A segment has enough pieces for many packs, and for many from each open shard.
@@ -122,50 +133,60 @@ class SourcePacker:
         gives, width = self.totals_per_pass, self._table.width
         pieces = max(gives.samples, gives.tokens // width, 1)
         for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
-        wanted = max(_SEGMENT_PIECES, _PIECES_A_SEAT * leg.seating.seats, for_packs)
-        positions = self._before[-1] + sum(leg.before) + sum(leg.after)
+        wanted = max(_SEGMENT_PIECES, _PIECES_PER_OPEN_SHARD * pass_order.interleaving.open_shards, for_packs)
+        positions = self._before[-1] + sum(pass_order.before) + sum(pass_order.after)
         size = min(max(wanted * positions // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
         size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
         return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
 
-    def _read_order(self, leg: PassOrder, shards_key: int, samples_key: int, unit: int = 1) -> ReadOrder:
-        counts = np.concatenate([leg.before, self._counts[leg.first : leg.end], leg.after]).astype(np.int64)
-        first_shard = self.source.shards.start + leg.first - len(leg.before)
-        return ReadOrder(first_shard, counts, leg.seating, shards_key, samples_key, unit)
+    def _read_order(
+        self, pass_order: PassOrder, shards_key: int, samples_key: int, unit: int = 1
+    ) -> ReadOrder:
+        counts = np.concatenate(
+            [pass_order.before, self._counts[pass_order.first : pass_order.end], pass_order.after]
+        ).astype(np.int64)
+        first_shard = self.source.shards.start + pass_order.first - len(pass_order.before)
+        return ReadOrder(first_shard, counts, pass_order.interleaving, shards_key, samples_key, unit)
 
     def _addresses(
-        self, leg: PassOrder, number: int, first: int, end: int
+        self, pass_order: PassOrder, number: int, first: int, end: int
     ) -> tuple[ShardSamples, np.ndarray]:
         """The samples at positions first..end of a lane, by shard, and each position's place among them."""
-        if leg.stretches:
-            stretch = leg.stretches[number]
-            return self._read_order(leg, stretch.shards_key, stretch.samples_key).between(first, end)
-        unit, lane = _unit_for(leg.seating.seats), self.lane(leg, number)
-        if (order := self._orders.get(leg)) is None:
-            order = self._orders.put(leg, self._read_order(leg, draw(leg.key, 0), draw(leg.key, 1), unit))
-        run, most = leg.seating.run, leg.window // unit
-        window = most // run * run if leg.seating.shuffle and 2 * run <= most else 1
+        if pass_order.stretches:
+            stretch = pass_order.stretches[number]
+            return self._read_order(pass_order, stretch.shards_key, stretch.samples_key).between(first, end)
+        unit, lane = _unit_for(pass_order.interleaving.open_shards), self.lane(pass_order, number)
+        if (order := self._orders.get(pass_order)) is None:
+            order = self._orders.put(
+                pass_order,
+                self._read_order(pass_order, draw(pass_order.key, 0), draw(pass_order.key, 1), unit),
+            )
+        run, most = pass_order.interleaving.run, pass_order.window // unit
+        window = most // run * run if pass_order.interleaving.shuffle and 2 * run <= most else 1
         start = first - (first - lane.start) % window
         stop = min(end + (lane.start - end) % window, lane.stop)
         runs, places = order.between(start, stop)
         if window > 1:
-            places = places[shuffled_nearby(start, stop, window, run, draw(leg.key, 2)) - start]
+            places = places[shuffled_nearby(start, stop, window, run, draw(pass_order.key, 2)) - start]
         return runs, places[first - start : end - start]
 
-    def read(self, leg: PassOrder, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
+    def read(self, pass_order: PassOrder, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
         """The next segment's positions, the unread pieces of each, and each one's uncut length."""
-        positions, _, samples, lengths = self._read(leg, lane, anchor)
+        positions, _, samples, lengths = self._read(pass_order, lane, anchor)
         return positions, samples, lengths
 
     def _read(
-        self, leg: PassOrder, lane: int, anchor: Unread
+        self, pass_order: PassOrder, lane: int, anchor: Unread
     ) -> tuple[range, ShardSamples, Packs, np.ndarray]:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
-        first, end = min(positions), self._segment_end(leg, self.lane(leg, lane), max(positions))
-        runs, places = self._addresses(leg, lane, first, end)
-        if leg.before or leg.after:
-            runs, places = runs.within(self.source.shards[leg.first : leg.end], places)
+        first, end = (
+            min(positions),
+            self._segment_end(pass_order, self.lane(pass_order, lane), max(positions)),
+        )
+        runs, places = self._addresses(pass_order, lane, first, end)
+        if pass_order.before or pass_order.after:
+            runs, places = runs.within(self.source.shards[pass_order.first : pass_order.end], places)
         samples, lengths = self._gather(runs, places)
         if len(listed):
             is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
@@ -202,26 +223,29 @@ class SourcePacker:
         return Packs.join(parts).take(np.argsort(np.concatenate([places[:0], *rows.values()])))
 
     @staticmethod
-    def pieces_in_order(leg: PassOrder, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
+    def pieces_in_order(pass_order: PassOrder, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
         """As they enter the packing buffer, and the number of each one's sample."""
         counts = np.diff(samples.offsets)
         owners = owners_of(counts)
-        if leg.seating.shuffle and (order := spread_long_samples(counts, leg.lanes)) is not None:
+        if (
+            pass_order.interleaving.shuffle
+            and (order := spread_long_samples(counts, pass_order.lanes)) is not None
+        ):
             return samples.pieces.take(order), owners[order]
         return samples.pieces, owners
 
-    def pack(self, leg: PassOrder, lane: int, anchor: Unread) -> Segment:
-        positions, runs, samples, lengths = self._read(leg, lane, anchor)
+    def pack(self, pass_order: PassOrder, lane: int, anchor: Unread) -> Segment:
+        positions, runs, samples, lengths = self._read(pass_order, lane, anchor)
         if self._config.packing.algorithm == WRAPPED:
-            is_last = positions.stop == self.lane(leg, lane).stop
+            is_last = positions.stop == self.lane(pass_order, lane).stop
             packs, owners = wrap(
-                samples, self._config.packing, self._table.masked(runs.shards), leg, is_last=is_last
+                samples, self._config.packing, self._table.masked(runs.shards), pass_order, is_last=is_last
             )
         else:
-            pieces, owners = self.pieces_in_order(leg, samples)
-            slots, key = pieces["slots"].astype(np.int64), derive_key(leg.key, "packer", anchor.mark)
+            pieces, owners = self.pieces_in_order(pass_order, samples)
+            slots, key = pieces["slots"].astype(np.int64), derive_key(pass_order.key, "packer", anchor.mark)
             bins = pack_segment(
-                slots, self._packer, leg, key, f"source {self.name}", self._table.picture_cap(pieces)
+                slots, self._packer, pass_order, key, f"source {self.name}", self._table.picture_cap(pieces)
             )
             packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
         tokens = packs.sums(packs.pieces["length"])

@@ -1,4 +1,4 @@
-"""Cutting the stream into steps, and dealing each step's packs to ranks."""
+"""Cutting the stream into steps, and assigning each step's packs to ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from streampack.packing.karmarkar_karp import balanced_partitions
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 from streampack.plan.progress import Cursor
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000
@@ -23,7 +23,7 @@ PLACE = row_type(np.int64, "epoch", "position")
 
 @dataclass(frozen=True)
 class RankLayout:
-    """How steps are dealt to ranks, and which rank this is.
+    """How steps are divided among ranks, and which rank this is.
 
     It does not change the stream, so it may change on resume.
     """
@@ -69,7 +69,7 @@ class Steps:
     """Consecutive steps of all ranks."""
 
     packs: Packs
-    dealt: np.ndarray  # [steps, ranks, batch size] numbers of packs; -1 is filler
+    assigned: np.ndarray  # [steps, ranks, batch size] numbers of packs; -1 is filler
     epochs: np.ndarray  # of each pack, and then that of filler
     cursors: np.ndarray  # rows of PLACE: where the stream stands after each step
     end: Cursor  # the start of the next epoch if these are the last steps
@@ -90,21 +90,21 @@ def _places(epoch: int, start: int, stop: int) -> np.ndarray:
     return make_table(PLACE, stop - start, epoch=epoch, position=np.arange(start, stop))
 
 
-def _within_epoch(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
-    (epoch, start), size = cursor, deal.global_batch_size
-    one_more_step = size if deal.tail == "drop" else 1  # the fewest packs that make a further step
+def _within_epoch(stream: PackStream, layout: RankLayout, cursor: Cursor, count: int) -> _Taken:
+    (epoch, start), size = cursor, layout.global_batch_size
+    one_more_step = size if layout.tail == "drop" else 1  # the fewest packs that make a further step
     left = stream.count_packs(epoch, start + count * size + one_more_step) - start
-    stop = start + min(deal.count_steps(left), count) * size
+    stop = start + min(layout.count_steps(left), count) * size
     packs, places = stream.take(epoch, start, stop), _places(epoch, start, stop + 1)
-    if deal.count_steps(left) > count:
+    if layout.count_steps(left) > count:
         return _Taken(packs, places, Cursor(epoch, stop), Packs.join([]))
     end = Cursor(epoch + 1, 0)
     places[-1] = end
     return _Taken(packs, places, end, stream.take(epoch, stop, start + left))
 
 
-def _across_epochs(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> _Taken:
-    (epoch, start), wanted = cursor, count * deal.global_batch_size
+def _across_epochs(stream: PackStream, layout: RankLayout, cursor: Cursor, count: int) -> _Taken:
+    (epoch, start), wanted = cursor, count * layout.global_batch_size
     runs, places, empty = [], [], 0
     while wanted:
         runs.append(run := stream.take(epoch, start, start + wanted))
@@ -113,7 +113,7 @@ def _across_epochs(stream: MixedStream, deal: RankLayout, cursor: Cursor, count:
         if stream.count_packs(epoch, start + 1) == start:
             epoch, start = epoch + 1, 0
         if wanted and not start and stream.is_over(epoch):  # filler completes the run's last step
-            places.append(_places(epoch, 0, wanted % deal.global_batch_size))
+            places.append(_places(epoch, 0, wanted % layout.global_batch_size))
             break
         empty = 0 if len(run) else empty + 1
         if empty > _MAX_EMPTY_EPOCHS:
@@ -136,44 +136,44 @@ def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
     return costs
 
 
-def plan_steps(stream: MixedStream, deal: RankLayout, cursor: Cursor, count: int) -> Steps:
+def plan_steps(stream: PackStream, layout: RankLayout, cursor: Cursor, count: int) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
-    lanes, size = stream.plan.config.data.lanes, deal.global_batch_size
+    lanes, size = stream.planner.config.data.lanes, layout.global_batch_size
     if cursor.position:
         total = stream.count_packs(cursor.epoch, cursor.position + 1)
         if total <= cursor.position:
             raise StateError(
                 f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}."
             )
-    take = _across_epochs if deal.endless else _within_epoch
-    packs, places, end, dropped = take(stream, deal, cursor, count)
-    dealt = np.arange(len(places) - 1).reshape(-1, size)
-    if deal.balance == "kk" and deal.world_size > 1:
-        costs = np.zeros(dealt.size, np.int64)
-        costs[: len(packs)] = _costs(packs, stream.plan.pieces)
-        for step in dealt:
-            step[:] = step[balanced_partitions(costs[step], deal.world_size, equal_size=True).indices]
+    take = _across_epochs if layout.endless else _within_epoch
+    packs, places, end, dropped = take(stream, layout, cursor, count)
+    assigned = np.arange(len(places) - 1).reshape(-1, size)
+    if layout.balance == "kk" and layout.world_size > 1:
+        costs = np.zeros(assigned.size, np.int64)
+        costs[: len(packs)] = _costs(packs, stream.planner.pieces)
+        for step in assigned:
+            step[:] = step[balanced_partitions(costs[step], layout.world_size, equal_size=True).indices]
     elif lanes > 1:
         lane_of = stream.lanes_of(places["position"][:-1]).reshape(-1, size)
-        dealt = np.take_along_axis(dealt, np.argsort(lane_of, axis=1, kind="stable"), 1)
-    dealt[dealt >= len(packs)] = -1
-    by_rank = dealt.reshape(-1, deal.world_size, deal.batch_size)
+        assigned = np.take_along_axis(assigned, np.argsort(lane_of, axis=1, kind="stable"), 1)
+    assigned[assigned >= len(packs)] = -1
+    by_rank = assigned.reshape(-1, layout.world_size, layout.batch_size)
     epochs = np.append(places["epoch"][: len(packs)], cursor.epoch)
-    widths = np.full(len(dealt), stream.plan.pieces.width)
-    if packs.widths is not None and len(dealt):
-        widths = np.maximum.reduceat(packs.widths, np.arange(len(dealt)) * size)
+    widths = np.full(len(assigned), stream.planner.pieces.width)
+    if packs.widths is not None and len(assigned):
+        widths = np.maximum.reduceat(packs.widths, np.arange(len(assigned)) * size)
     return Steps(packs, by_rank, epochs, places[size::size], end, dropped, widths)
 
 
 def skip_steps(
-    count_packs: Callable[[int, int], int], deal: RankLayout, cursor: Cursor, steps: int
+    count_packs: Callable[[int, int], int], layout: RankLayout, cursor: Cursor, steps: int
 ) -> Cursor:
     """Where the stream stands after so many more steps. `count_packs` takes an epoch and a limit."""
-    (epoch, position), size, empty = cursor, deal.global_batch_size, 0
+    (epoch, position), size, empty = cursor, layout.global_batch_size, 0
     wanted = steps * size  # positions, a tail's filler included
     while wanted:
         left = count_packs(epoch, position + wanted + size) - position
-        if (taken := left if deal.endless else deal.count_steps(left) * size) > wanted:
+        if (taken := left if layout.endless else layout.count_steps(left) * size) > wanted:
             return Cursor(epoch, position + wanted)
         epoch, position, wanted, empty = epoch + 1, 0, wanted - taken, 0 if taken else empty + 1
         if empty > _MAX_SKIPPED_EMPTY_EPOCHS:
@@ -182,13 +182,15 @@ def skip_steps(
 
 
 def count_steps_between(
-    count_packs: Callable[[int, int | None], int], deal: RankLayout, start: Cursor, end: Cursor
+    count_packs: Callable[[int, int | None], int], layout: RankLayout, start: Cursor, end: Cursor
 ) -> int:
     """Those that take the packs from one cursor up to another. `count_packs` takes an epoch and a limit."""
     if end <= start:
         return 0
     packs = [count_packs(epoch, None) for epoch in range(start.epoch, end.epoch)] + [end.position]
-    if deal.tail == "drop" and not deal.endless:  # the last step may be made whole by packs past the end
-        packs[-1] = count_packs(end.epoch, end.position + deal.global_batch_size - 1)
+    if layout.tail == "drop" and not layout.endless:  # the last step may be made whole by packs past the end
+        packs[-1] = count_packs(end.epoch, end.position + layout.global_batch_size - 1)
     packs[0] -= start.position
-    return -(-sum(packs) // deal.global_batch_size) if deal.endless else sum(map(deal.count_steps, packs))
+    return (
+        -(-sum(packs) // layout.global_batch_size) if layout.endless else sum(map(layout.count_steps, packs))
+    )

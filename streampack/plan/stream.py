@@ -1,4 +1,4 @@
-"""Plan 2's stream by position. It walks on from the nearest standing that it remembers."""
+"""The run's packs by position. The planner goes on from the nearest progress that is remembered."""
 
 import contextlib
 import dataclasses
@@ -22,58 +22,64 @@ from streampack.storage.urls import join
 
 EPOCH_FORMAT = Format(b"SPEPOCH\0")
 _STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
-_STANDINGS, _STRIDES = 128, 10
+_KEPT_PROGRESSES, _STRIDES = 128, 10
 _WORTH_A_TABLE = 64  # strides
 
 
-class MixedStream:
+class PackStream:
     """The run from `origin` on.
 
     `lineage` is a digest of the data, the settings and every change so far, and so names the stream's tables.
     During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
     """
 
-    def __init__(self, plan: Planner, origin: SavedRun | None = None) -> None:
-        self.plan = plan
-        self.origin, self.lineage, self.retired = plan.start, plan.identity.settings, dict[str, SavedSource]()
+    def __init__(self, planner: Planner, origin: SavedRun | None = None) -> None:
+        self.planner = planner
+        self.origin, self.lineage, self.retired = (
+            planner.start,
+            planner.identity.settings,
+            dict[str, SavedSource](),
+        )
         self.changes = list[str]()  # since the origin was saved
         if origin is not None:
-            self.plan, self.origin, self.lineage, self.retired, self.changes = resume(plan, origin)
+            self.planner, self.origin, self.lineage, self.retired, self.changes = resume(planner, origin)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
-        self._standings: OrderedDict[Cursor, Progress] = OrderedDict()
-        self._passed: Cursor | None = None  # a standing that was only walked through
+        self._progresses: OrderedDict[Cursor, Progress] = OrderedDict()
+        self._passed: Cursor | None = None  # a place that was only walked through
         self._strides: deque[Blended] = deque(maxlen=_STRIDES)
         self._counts: Lru[int, int] = Lru(1 << 16)
         self._end: Cursor | None = None
         self._toward_end = self.origin
 
     def _remember(self, at: Progress) -> None:
-        self._standings[at.cursor] = at
-        self._standings.move_to_end(at.cursor)
-        if len(self._standings) > _STANDINGS:
-            self._standings.popitem(last=False)
+        self._progresses[at.cursor] = at
+        self._progresses.move_to_end(at.cursor)
+        if len(self._progresses) > _KEPT_PROGRESSES:
+            self._progresses.popitem(last=False)
 
     def _nearest(self, cursor: Cursor) -> Progress:
         if cursor < self.origin.cursor:
             raise StateError(
                 f"Epoch {cursor.epoch}, position {cursor.position}, lies before the state's own."
             )
-        known = max((each for each in self._standings if each <= cursor), default=None)
-        return self.origin if known is None else self._standings[known]
+        known = max((each for each in self._progresses if each <= cursor), default=None)
+        return self.origin if known is None else self._progresses[known]
 
     def table_url(self, epoch: int) -> str:
-        return join(self.plan.table_folder(), f"{self.lineage}-{epoch}.epoch")
+        return join(self.planner.table_folder(), f"{self.lineage}-{epoch}.epoch")
 
     def _stored_end(self, epoch: int) -> Progress | None:
         """Where the next epoch begins, if some process has walked through all of this one."""
         with contextlib.suppress(StorageError, ValueError):  # a damaged table is made again
-            data = self.plan.catalog.storage.read(self.table_url(epoch))
+            data = self.planner.catalog.storage.read(self.table_url(epoch))
             stored = Container.from_buffer(EPOCH_FORMAT, data)
-            resumed = resume(self.plan, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes()))
-            if resumed.lineage == self.lineage and resumed.standing.cursor == (epoch + 1, 0):
+            resumed = resume(
+                self.planner, SavedRun.model_validate_json(stored.get("run", np.uint8).tobytes())
+            )
+            if resumed.lineage == self.lineage and resumed.progress.cursor == (epoch + 1, 0):
                 self._counts.put(epoch, int(stored.get("packs", np.int64).sum()))
-                return resumed.standing
+                return resumed.progress
         return None
 
     def store_table(self, epoch: int) -> None:
@@ -82,21 +88,23 @@ class MixedStream:
             "packs": np.array([packs], np.int64),
             "run": np.frombuffer(text.encode(), np.uint8),
         }
-        self.plan.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
+        self.planner.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
 
     def _stride(self, at: Progress) -> int:
-        return min(max(_STRIDE_SLOTS // self.plan.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1])
+        return min(
+            max(_STRIDE_SLOTS // self.planner.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1]
+        )
 
     def _is_long(self, at: Progress) -> bool:
         """Whether walking through an epoch takes longer than asking for its table."""
-        phase = self.plan.phases[at.phase]
+        phase = self.planner.phases[at.phase]
         return sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
 
     def _walk(self, at: Progress) -> Blended:
-        """One stride."""
-        stride = self.plan.advance(at, self._stride(at))
+        """Plan the next stride: a run of packs, of about the same number of slots at any width."""
+        stride = self.planner.advance(at, self._stride(at))
         if self._passed == at.cursor:
-            self._standings.pop(at.cursor, None)
+            self._progresses.pop(at.cursor, None)
         self._remember(stride.after)
         self._passed = stride.after.cursor if len(stride) else None
         if not len(stride):
@@ -111,10 +119,10 @@ class MixedStream:
             self.pause()
 
     def _walk_to(self, cursor: Cursor) -> Progress:
-        """A standing at or before the cursor, in its epoch."""
+        """The progress at some place in the cursor's epoch, at or before the cursor."""
         at, asked = self._nearest(cursor), None
         while at.cursor.epoch < cursor.epoch:
-            if self.plan.is_over(at) and not at.cursor.position:
+            if self.planner.is_over(at) and not at.cursor.position:
                 return dataclasses.replace(at, cursor=Cursor(cursor.epoch, 0))
             if asked != at.cursor.epoch and self._is_long(at):
                 asked = at.cursor.epoch
@@ -126,7 +134,7 @@ class MixedStream:
         return at
 
     def _stride_with(self, cursor: Cursor) -> Blended | None:
-        """None if the epoch has ended by then."""
+        """The stride that holds the pack at the cursor, or None if the epoch has ended by then."""
         for stride in self._strides:
             if stride.start <= cursor < stride.after.cursor:
                 return stride
@@ -161,9 +169,9 @@ class MixedStream:
         return count if limit is None else min(count, limit)
 
     @functools.cached_property
-    def _from_the_start(self) -> "MixedStream":
+    def _from_the_start(self) -> "PackStream":
         """Of epochs before a change, only this is known: what they would be under today's settings."""
-        stream = MixedStream(self.plan)
+        stream = PackStream(self.planner)
         stream.pause = self.pause
         return stream
 
@@ -178,17 +186,17 @@ class MixedStream:
 
     def width_at(self, cursor: Cursor) -> int:
         stride = self._stride_with(cursor)
-        return stride.width if stride else self.plan.pieces.width
+        return stride.width if stride else self.planner.pieces.width
 
     def lanes_of(self, positions: np.ndarray) -> np.ndarray:
-        return lanes_of(np.ascontiguousarray(positions), self.plan.config.data.lanes)
+        return lanes_of(np.ascontiguousarray(positions), self.planner.config.data.lanes)
 
     def is_over(self, epoch: int) -> bool:
         """Whether this epoch and all later ones are empty."""
-        return self.plan.is_over(self.progress_at(max(Cursor(epoch, 0), self.origin.cursor)))
+        return self.planner.is_over(self.progress_at(max(Cursor(epoch, 0), self.origin.cursor)))
 
     def progress_at(self, cursor: Cursor) -> Progress:
-        """Nothing is begun for the pack at the cursor, so the standing does not depend on earlier walks."""
+        """The progress at a cursor. Nothing is begun for the next pack, so earlier walks do not change it."""
         if cursor == self.origin.cursor or not cursor.position:
             return self._walk_to(cursor)
         if (stride := self._stride_with(Cursor(cursor.epoch, cursor.position - 1))) is None:
@@ -196,31 +204,31 @@ class MixedStream:
             raise StateError(
                 f"Position {cursor.position} lies past the {count} packs of epoch {cursor.epoch}."
             )
-        return self.plan.advance(stride.before, cursor.position - stride.start.position).after
+        return self.planner.advance(stride.before, cursor.position - stride.start.position).after
 
     def saved_at(self, cursor: Cursor) -> SavedRun:
-        return save(self.plan, self.progress_at(cursor), self.lineage, self.retired)
+        return save(self.planner, self.progress_at(cursor), self.lineage, self.retired)
 
     def end(self) -> Cursor | None:
         """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
-        last = self.plan.phases[-1]
+        last = self.planner.phases[-1]
         if self._end is None and self._tokens_to_end(self.origin) <= 0:
             self._end = self.origin.cursor
-        if self._end is None and last.tokens and not self.plan.config.data.epoch_tokens:
+        if self._end is None and last.tokens and not self.planner.config.data.epoch_tokens:
             # The phases are one epoch, whose length may be known from a stored table.
             self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
-        while self._end is None and (last.tokens or last.can_be_spent()):
+        while self._end is None and (last.tokens or last.can_be_exhausted()):
             stride = self._walk(at := self._toward_end)
             if (left := self._tokens_to_end(stride.after)) <= 0:
                 ends = np.cumsum(stride.packs.sums(stride.packs.pieces["length"]))
                 count = 1 + int(np.searchsorted(ends, ends[-1] + left))
                 self._end = Cursor(at.cursor.epoch, at.cursor.position + count)
-            elif not len(stride) and self.plan.is_over(stride.after):
+            elif not len(stride) and self.planner.is_over(stride.after):
                 self._end = at.cursor
             self._toward_end = stride.after
             self._pause()
         return self._end
 
     def _tokens_to_end(self, at: Progress) -> int:
-        phase = self.plan.phases[at.phase]
+        phase = self.planner.phases[at.phase]
         return phase.tokens - at.phase_tokens if phase.is_last and phase.tokens else UNLIMITED

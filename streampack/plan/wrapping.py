@@ -65,7 +65,12 @@ def _apply_masks(cuts: np.ndarray, uncut: np.ndarray, masked: Mapping[int, Edges
 
 
 def wrap(
-    samples: Packs, packing: PackingConfig, masked: Mapping[int, Edges], leg: PassOrder, *, is_last: bool
+    samples: Packs,
+    packing: PackingConfig,
+    masked: Mapping[int, Edges],
+    pass_order: PassOrder,
+    *,
+    is_last: bool,
 ) -> tuple[Packs, np.ndarray]:
     """The rows, and the number of each cut's sample. `masked` are the shards where not every token trains.
 
@@ -86,7 +91,7 @@ def wrap(
     owners = owners_of(np.diff(samples.offsets)).take(numbers)
     # Rows that end within one sample are spread out as the pieces of a split one are.
     runs = np.unique(owners[offsets[1:] - 1], return_counts=True)[1]
-    if leg.seating.shuffle and (order := spread_long_samples(runs, leg.lanes)) is not None:
+    if pass_order.interleaving.shuffle and (order := spread_long_samples(runs, pass_order.lanes)) is not None:
         counts = np.diff(offsets)[order]
         moved = np.append(span_indices(offsets[order], counts), np.arange(offsets[-1], len(cuts)))
         cuts, owners, offsets = cuts.take(moved), owners[moved], offsets_of(counts)

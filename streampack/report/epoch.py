@@ -13,7 +13,7 @@ from streampack.plan.packs import Packs
 from streampack.plan.phases import SourceShare
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from streampack.report.sampling import PackingResult, Repacker, SegmentSampler, SourceAtWidth, SourceTokens
 
 _BUFFER_SIZES = (64, 256, 1024, 4096)
@@ -185,7 +185,7 @@ def _source_shares(names: list[str], sampler: SegmentSampler, tokens: SourceToke
 
 
 def describe_epoch(
-    stream: MixedStream,
+    stream: PackStream,
     layout: RankLayout,
     sampler: SegmentSampler,
     origin: Cursor,
@@ -196,7 +196,7 @@ def describe_epoch(
 
     Unless `thorough`, other packers are tried only where they could gain enough to be worth a change.
     """
-    planner, start, progress = stream.plan, max(Cursor(number, 0), origin), stream.progress_at(origin)
+    planner, start, progress = stream.planner, max(Cursor(number, 0), origin), stream.progress_at(origin)
     so_far = list(itertools.takewhile(lambda interval: interval.epoch <= number, forecast(planner, progress)))
     intervals = [interval for interval in so_far if interval.epoch + interval.epochs > number]
     progress = intervals[0].before if intervals else progress

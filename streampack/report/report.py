@@ -18,7 +18,7 @@ from streampack.report.run import Run, describe_run
 from streampack.report.samples import ShownSample, find_tokenizer, pick_pieces, pieces_with_keys, read_samples
 from streampack.report.sampling import SegmentSampler
 from streampack.report.step import MixSummary, Step, describe_step, summarise_mix
-from streampack.report.target import Target, open_subject, warnings_as_notes
+from streampack.report.target import Target, open_target, warnings_as_notes
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
         if not target.width:
             report.notes.append("Add --width N, or name a config, to see steps, fill and what limits it.")
         return
-    sampler = SegmentSampler(stream.plan)
+    sampler = SegmentSampler(stream.planner)
     report.epoch, report.excerpt = describe_epoch(
         stream, target.layout, sampler, target.start, epoch, thorough
     )
@@ -156,7 +156,7 @@ def show_samples(
         pick: `first`, `longest`, or `random`, which follows `data.seed`.
         keys: Keys or sample ids of the samples to show, instead of `count` picked ones.
     """
-    target = open_subject(os.fspath(source) if isinstance(source, os.PathLike) else source)
+    target = open_target(os.fspath(source) if isinstance(source, os.PathLike) else source)
     report = make_report(
         target, overview=False, show=max(count, 0), pick=pick, keys=as_names(keys), tokenizer=tokenizer
     )

@@ -18,7 +18,7 @@ from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import passes_of
 from streampack.plan.steps import RankLayout, count_steps_between
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from streampack.report.sampling import SegmentSampler
 
 # A run that is planned exactly is cut into about so many intervals, each of at least so many packs.
@@ -73,7 +73,7 @@ class Run:
         return self.has_an_end or len(self.phases) > 1 or any(source.max_passes for source in self.sources)
 
 
-def count_run_steps(stream: MixedStream, layout: RankLayout, start: Cursor) -> int | None:
+def count_run_steps(stream: PackStream, layout: RankLayout, start: Cursor) -> int | None:
     """Returns the steps from a cursor to the run's end, if it has one. It plans all of the way."""
     end = stream.end()
     return None if end is None else count_steps_between(stream.count_packs, layout, start, end)
@@ -113,9 +113,9 @@ def _describe_phases(planner: Planner, first_steps: dict[int, int], run_steps: i
         )
 
 
-def describe_run(stream: MixedStream, layout: RankLayout, sampler: SegmentSampler, origin: Cursor) -> Run:
+def describe_run(stream: PackStream, layout: RankLayout, sampler: SegmentSampler, origin: Cursor) -> Run:
     """Returns the figures of the run from `origin` on."""
-    planner, start = stream.plan, stream.progress_at(origin)
+    planner, start = stream.planner, stream.progress_at(origin)
     intervals, steps = until_run_end(planner, forecast(planner, start)), None
     tokens = sampler.tokens_in(intervals)
     if estimated := sampler.must_estimate(intervals):

@@ -13,7 +13,7 @@ from streampack.plan.forecast import forecast
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from streampack.report.epoch import Epoch
 from streampack.report.sampling import spread_evenly
 from streampack.report.target import Target
@@ -124,10 +124,10 @@ def trace_pieces(target: Target, pieces: np.ndarray) -> list[TracedSample]:
     return [traced[row] for row in range(len(pieces))]
 
 
-def _expected_shares(stream: MixedStream, cursor: Cursor, tokens: int) -> list[float]:
+def _expected_shares(stream: PackStream, cursor: Cursor, tokens: int) -> list[float]:
     """Returns the share that each source should have of so many tokens from the cursor on."""
-    expected, left = np.zeros(len(stream.plan.names)), float(tokens)
-    for interval in forecast(stream.plan, stream.progress_at(cursor)):
+    expected, left = np.zeros(len(stream.planner.names)), float(tokens)
+    for interval in forecast(stream.planner, stream.progress_at(cursor)):
         taken = interval.tokens
         expected += taken * min(left / taken.sum(), 1)
         if (left := left - taken.sum()) <= 0:
@@ -135,9 +135,9 @@ def _expected_shares(stream: MixedStream, cursor: Cursor, tokens: int) -> list[f
     return (expected / (expected.sum() or 1)).tolist()
 
 
-def _describe_mix(stream: MixedStream, cursor: Cursor, pieces: np.ndarray) -> StepMix:
+def _describe_mix(stream: PackStream, cursor: Cursor, pieces: np.ndarray) -> StepMix:
     """Returns the mix of the step that begins at the cursor and holds these pieces."""
-    catalog, lengths = stream.plan.catalog, pieces["length"]
+    catalog, lengths = stream.planner.catalog, pieces["length"]
     total = max(int(lengths.sum(dtype=np.int64)), 1)
     by_source = np.bincount(catalog.source_of[pieces["shard"]], lengths, len(catalog.sources)).tolist()
     weights = _expected_shares(stream, cursor, total)
@@ -156,7 +156,7 @@ def _describe_mix(stream: MixedStream, cursor: Cursor, pieces: np.ndarray) -> St
     return StepMix(sources, largest, float(sizes.max()) / total, len(np.unique(pieces["shard"])))
 
 
-def summarise_mix(stream: MixedStream, layout: RankLayout, start: Cursor, epoch: Epoch) -> MixSummary | None:
+def summarise_mix(stream: PackStream, layout: RankLayout, start: Cursor, epoch: Epoch) -> MixSummary | None:
     """Sums up some steps from `start` on. An epoch's short last step counts only if there is no other."""
     size = layout.global_batch_size
     count = min(max(_MAX_SUMMARY_PIECES * epoch.packs // max(size * epoch.samples, 1), 2), _MAX_SUMMARY_STEPS)
@@ -192,7 +192,7 @@ def summarise_mix(stream: MixedStream, layout: RankLayout, start: Cursor, epoch:
 
 
 def _find_step(
-    stream: MixedStream, layout: RankLayout, start: Cursor, number: int, within_epoch: bool
+    stream: PackStream, layout: RankLayout, start: Cursor, number: int, within_epoch: bool
 ) -> Cursor:
     """Returns where a step begins, if steps count from `start`."""
     size, first = layout.global_batch_size, start.position
@@ -227,7 +227,7 @@ def describe_step(target: Target, number: int, epoch: int | None) -> tuple[Step,
     stream, layout = target.require_stream("--step"), target.layout
     cursor = _find_step(stream, layout, max(Cursor(epoch or 0, 0), target.start), number, epoch is not None)
     planned = plan_steps(stream, layout, cursor, 1)
-    packs = planned.packs.take(planned.dealt.ravel())
+    packs = planned.packs.take(planned.assigned.ravel())
     pack_of_piece = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
     records = [
         PlacedSample(**vars(record), rank=pack // layout.batch_size, pack=pack % layout.batch_size)

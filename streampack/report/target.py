@@ -32,7 +32,7 @@ from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.segment_packing import check_packer
 from streampack.plan.steps import RankLayout
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from streampack.storage.urls import absolute, is_local, redact, split
 
 _WIDTH_KEY = "packing.max_input_seq_length"
@@ -83,7 +83,7 @@ class Target:
     layout: RankLayout
     width: int | None  # the narrowest
     overlong_policy: str  # the user's own `packing.overlong`
-    stream: MixedStream | None  # None without a width, and for data that cannot be packed
+    stream: PackStream | None  # None without a width, and for data that cannot be packed
     overlong_refusal: str | None  # what a loader would say of over-long samples
     problems: list[str]  # why else a loader would not start
     warnings: list[str]  # that a loader would give
@@ -103,7 +103,7 @@ class Target:
         """The place that steps count from."""
         return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)
 
-    def require_stream(self, option: str) -> MixedStream:
+    def require_stream(self, option: str) -> PackStream:
         if self.stream is None:
             reason = " ".join(self.problems) or "Name the training run's config, or give --width."
             raise ConfigError(f"{option} needs the settings and the data that training used. {reason}")
@@ -169,7 +169,7 @@ def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
     return None
 
 
-def _plan(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_width: bool) -> Target:
+def _planner(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_width: bool) -> Target:
     """Goes as far as a loader would at start-up, and keeps what would stop it or make it warn."""
     policy, stream, problems, notes = config.packing.overlong, None, list[str](), list[str]()
     with warnings_as_notes(notes):
@@ -177,11 +177,11 @@ def _plan(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_w
             config = config.with_packing(overlong="truncate" if catalog.has_groups else "split")
         try:
             if has_width:
-                stream = MixedStream(Planner(config, catalog))
+                stream = PackStream(Planner(config, catalog))
                 Schedule(stream, layout, micro_batch_spec(config))
         except (ConfigError, ShardError) as error:
             problems.append(str(error))
-        table = (stream.plan.pieces if stream else PieceTable(catalog, config)).at(min(config.widths))
+        table = (stream.planner.pieces if stream else PieceTable(catalog, config)).at(min(config.widths))
     if not has_width:
         try:
             catalog.require_tokens(table.selection.is_left_out)
@@ -211,7 +211,7 @@ class _TargetAsFeed:
 
     def __init__(self, target: Target) -> None:
         stream = target.require_stream("--state")
-        self.target, self.planner, self.facts = target, stream.plan, DataFacts.of(stream.plan)
+        self.target, self.planner, self.facts = target, stream.planner, DataFacts.of(stream.planner)
         self.shape = Schedule(stream, target.layout, MicroBatchSpec()).shape
 
     def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
@@ -223,14 +223,14 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
 
     def reopen(kept: list[Lease]) -> _TargetAsFeed:
         catalog = open_sources(config, kept=kept)
-        return _TargetAsFeed(_plan(target.name, config, catalog, target.layout, has_width=True))
+        return _TargetAsFeed(_planner(target.name, config, catalog, target.layout, has_width=True))
 
     notes = list[str]()
     with warnings_as_notes(notes):
         feed, (cursor, run, changes) = restore(
             state, target.config, _TargetAsFeed(target), target.catalog.prepared, reopen, allow_changes=True
         )
-        stream = MixedStream(feed.planner, run)
+        stream = PackStream(feed.planner, run)
         consumed = stream.saved_at(cursor)
     sources = [
         ConsumedSource(name, source.tokens, source.passes, name in consumed.retired)
@@ -238,14 +238,14 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
     ]
     return dataclasses.replace(
         feed.target,
-        table=stream.plan.pieces.at(target.table.width),  # a state may group the paths into other sources
+        table=stream.planner.pieces.at(target.table.width),  # a state may group the paths into other sources
         stream=stream,
         warnings=list(dict.fromkeys(feed.target.warnings + notes)),
         checkpoint=Checkpoint(file, *cursor, changes, sources),
     )
 
 
-def open_subject(
+def open_target(
     config_or_path: ConfigLike,
     overrides: Sequence[str] = (),
     width: int | None = None,
@@ -263,7 +263,7 @@ def open_subject(
         name, config, has_width = "config", load_config(config_or_path, [*overrides, *width_override]), True
     check_packer(config)
     layout, saved = RankLayout.of(config, 0, world_size), state and _load_state(state)
-    target = _plan(name, config, open_sources(config), layout, has_width)
+    target = _planner(name, config, open_sources(config), layout, has_width)
     if not saved:
         return target
     try:

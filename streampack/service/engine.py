@@ -26,7 +26,7 @@ from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steps import MAX_BATCH_SLOTS, RankLayout
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from streampack.service.limits import (
     MAX_EPOCHS_PER_ANSWER,
     MAX_GLOBAL_BATCH_SIZE,
@@ -60,11 +60,11 @@ class PlanningDeadline:
             raise Refusal("planning", "It is planning its way to this step. Ask again.", self._checks)
 
 
-class ServedStream(MixedStream):
+class ServedStream(PackStream):
     """A stream that keeps what it has told one rank of a job, since all the others ask for the same."""
 
-    def __init__(self, plan: Planner, origin: SavedRun | None, deadline: PlanningDeadline) -> None:
-        super().__init__(plan, origin)
+    def __init__(self, planner: Planner, origin: SavedRun | None, deadline: PlanningDeadline) -> None:
+        super().__init__(planner, origin)
         self.pause = deadline.check
         self.stores_tables = origin is None  # no request decides what other trainers are told
         self._start: protocol.StreamStart | None = None
@@ -74,7 +74,7 @@ class ServedStream(MixedStream):
         if self._start is None:
             run = self.saved_at(self.origin.cursor)
             self._start = protocol.StreamStart(
-                run=run, shares=self.plan.shares(), max_steps=max_steps(self.plan)
+                run=run, shares=self.planner.shares(), max_steps=max_steps(self.planner)
             )
         return self._start
 
@@ -90,9 +90,9 @@ class ServedStream(MixedStream):
 class Streams:
     """Each restored run is a stream of its own. They share the segments that are packed."""
 
-    def __init__(self, plan: Planner) -> None:
-        self._plan, self.deadline = plan, PlanningDeadline()
-        self._new = ServedStream(plan, None, self.deadline)
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self.deadline = planner, PlanningDeadline()
+        self._new = ServedStream(planner, None, self.deadline)
         self._restored: Lru[str, ServedStream] = Lru(_RESTORED_RUNS)
 
     def of(self, origin: SavedRun | PlanOneRun | None) -> ServedStream:
@@ -102,9 +102,11 @@ class Streams:
         key = origin.model_dump_json()
         if (stream := self._restored.get(key)) is None:
             run = (
-                convert(self._plan, origin, self.deadline.check) if isinstance(origin, PlanOneRun) else origin
+                convert(self._planner, origin, self.deadline.check)
+                if isinstance(origin, PlanOneRun)
+                else origin
             )
-            stream = self._restored.put(key, ServedStream(self._plan, run, self.deadline))
+            stream = self._restored.put(key, ServedStream(self._planner, run, self.deadline))
         return stream
 
 
@@ -125,13 +127,13 @@ class Engine:
 
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
-        self._plan = plan = open_planner(config)
-        self._streams, self._lock, self._local = Streams(plan), threading.Lock(), threading.local()
+        self._planner = planner = open_planner(config)
+        self._streams, self._lock, self._local = Streams(planner), threading.Lock(), threading.local()
         data = config.data
-        self.max_request_bytes = max_request_bytes(len(data.sources), data.lanes, len(plan.catalog.shards))
+        self.max_request_bytes = max_request_bytes(len(data.sources), data.lanes, len(planner.catalog.shards))
         self._overlong: OverlongCounts | None = None
         self._schedules: Lru[tuple[RankLayout, MicroBatchSpec], Schedule] = Lru(64)
-        self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(plan)
+        self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(planner)
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
@@ -155,15 +157,15 @@ class Engine:
     def _fetcher(self, *, skip: bool) -> ShardFetcher:
         name = "skipping" if skip else "strict"
         if not hasattr(self._local, name):
-            setattr(self._local, name, ShardFetcher(self._plan.catalog, skip=skip))
+            setattr(self._local, name, ShardFetcher(self._planner.catalog, skip=skip))
         return getattr(self._local, name)
 
     def _overlong_if_cheap(self) -> OverlongCounts | None:
         """The counts, if they are known or take few indexes. A trainer then never has to ask for them."""
         if self._overlong is None:
-            table = self._plan.pieces.at(min(self._plan.config.widths))
-            if sum(map(table.is_cut, range(len(self._plan.catalog.shards)))) <= _MAX_INDEXES_UNASKED:
-                self._overlong = self._plan.overlong()
+            table = self._planner.pieces.at(min(self._planner.config.widths))
+            if sum(map(table.is_cut, range(len(self._planner.catalog.shards)))) <= _MAX_INDEXES_UNASKED:
+                self._overlong = self._planner.overlong()
         return self._overlong
 
     def _optional_settings(self) -> dict[str, Any]:
@@ -190,7 +192,7 @@ class Engine:
             )
 
     def check_size(self, request: protocol.RankRequest) -> None:
-        catalog, limits = self._plan.catalog, self._limits
+        catalog, limits = self._planner.catalog, self._limits
         if request.rank >= request.world_size:
             raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
         if (packs := request.batch_size * request.world_size) > MAX_GLOBAL_BATCH_SIZE:
@@ -199,7 +201,7 @@ class Engine:
                 f"A step of all ranks has {packs} packs, and the limit is {MAX_GLOBAL_BATCH_SIZE}. "
                 "Lower loader.batch_size, and accumulate gradients.",
             )
-        slots = request.batch_size * self._plan.pieces.width
+        slots = request.batch_size * self._planner.pieces.width
         if slots > limits.max_batch_tokens:
             raise Refusal(
                 "limit",
@@ -226,8 +228,8 @@ class Engine:
             )
         schedule = copy.copy(known)
         schedule.stream = self._streams.of(request.origin)
-        pad = self._plan.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
-        schedule.deal = dataclasses.replace(rank_layout, rank=request.rank)
+        pad = self._planner.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
+        schedule.rank_layout = dataclasses.replace(rank_layout, rank=request.rank)
         schedule.shape = schedule.shape.model_copy(update={"pad_token_id": pad})
         return schedule
 
@@ -239,7 +241,7 @@ class Engine:
                 start=self._streams.of(None).start(),
                 shape=schedule.shape,
                 steps=schedule.steps_per_task,
-                demands=Demands.of(self._plan, exact=False),
+                demands=Demands.of(self._planner, exact=False),
                 overlong=self._overlong_if_cheap(),
                 optional_settings=self._optional_settings(),
             )
@@ -269,18 +271,18 @@ class Engine:
 
     def overlong(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            self._overlong = self._plan.overlong()
+            self._overlong = self._planner.overlong()
         return Reply.of(protocol.OverlongAnswer(overlong=self._overlong))
 
     def demands(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._plan, exact=True)))
+            return Reply.of(protocol.DemandsAnswer(demands=Demands.of(self._planner, exact=True)))
 
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         schedule.count_as(request.layout)
-        steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream.plan))
-        size = schedule.deal.global_batch_size
+        steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream.planner))
+        size = schedule.rank_layout.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
             if size > MAX_EPOCHS_PER_ANSWER * packs and not schedule.stream.is_over(cursor.epoch + 1):
@@ -297,7 +299,7 @@ class Engine:
             cursors = protocol.cursors_after(task.steps, task.end)
             updates = stream.updates(Cursor(request.epoch, request.position), cursors)
             epoch_packs = stream.known_packs(request.epoch)
-        if self._plan.catalog.is_remote or self._plan.catalog.is_compressed:
+        if self._planner.catalog.is_remote or self._planner.catalog.is_compressed:
             # All of the task's extents at once; the trainer's prefetch does the rest.
             task = dataclasses.replace(task, ahead=task.packs.pieces)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)

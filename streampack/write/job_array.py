@@ -13,7 +13,7 @@ from streampack import __version__
 from streampack.base.waiting import in_threads
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.manifest import Manifest, TokenizerInfo
-from streampack.formats.names import PORTIONS
+from streampack.formats.names import ARRAY_JOBS_FOLDER
 from streampack.formats.tar.folder import Folder
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, join, redact
@@ -149,7 +149,7 @@ def merge(out: str, expected: int, storage: Storage) -> JobResult:
         return dataclasses.replace(publish(written, staging, storage), first_reject=reject)
     except InputError as error:
         raise InputError(
-            str(error) + f" To give the parts up, delete {redact(join(folder, PORTIONS))}."
+            str(error) + f" To give the parts up, delete {redact(join(folder, ARRAY_JOBS_FOLDER))}."
         ) from None
     finally:
         staging.release()
@@ -167,7 +167,9 @@ def _receipts(folder: str, storage: Storage) -> dict[int, Receipt | None]:
             return Receipt.model_validate_json(storage.read(join(task_url(folder, number), DONE_NAME)))
         return None
 
-    numbers = [int(name) for name in storage.entries(join(folder, PORTIONS)).folders if name.isdecimal()]
+    numbers = [
+        int(name) for name in storage.entries(join(folder, ARRAY_JOBS_FOLDER)).folders if name.isdecimal()
+    ]
     receipts = zip(numbers, in_threads(read, numbers, _THREADS), strict=True)
     # Some object stores keep a folder whose files are gone.
     return {number: each for number, each in receipts if each or storage.list(task_url(folder, number))}
@@ -179,7 +181,7 @@ def _merged_already(
     """Return the dataset, if an earlier merge wrote its manifest. What that one left is cleared away."""
     dataset = Folder(folder, storage, {})
     try:
-        manifest = dataset.manifest if dataset.own_manifest else None
+        manifest = dataset.manifest if dataset.manifest_beside else None
     except ShardError:  # the parts may be there to replace it
         return None
     mark = manifest.info.get("merged", {}) if manifest else {}

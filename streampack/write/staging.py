@@ -18,7 +18,14 @@ from streampack.formats.manifest import (
     merge_descriptions,
     merge_kinds,
 )
-from streampack.formats.names import JOB_FILE, OUR_SHARD, PORTIONS, SCRATCH, is_shard_name, shard_of
+from streampack.formats.names import (
+    ARRAY_JOBS_FOLDER,
+    JOB_FILE,
+    OUR_SHARD,
+    STAGING_FOLDER,
+    is_shard_name,
+    shard_of,
+)
 from streampack.formats.splits import META_FOLDER
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.lock import LOCK_NAME, WriterLock
@@ -136,7 +143,7 @@ ARRAY = "array"  # the job that all tasks of an array and their merge are
 
 
 def task_url(folder: str, task: int) -> str:
-    return join(folder, f"{PORTIONS}/{task:06d}")
+    return join(folder, f"{ARRAY_JOBS_FOLDER}/{task:06d}")
 
 
 class Scratch:
@@ -144,7 +151,7 @@ class Scratch:
 
     def __init__(self, folder: Any, storage: Storage, mode: Mode) -> None:
         self.folder, self._storage, self.mode = absolute(folder), storage, mode
-        self.url = join(self.folder, SCRATCH)
+        self.url = join(self.folder, STAGING_FOLDER)
         self.destination = Destination(self.folder, storage, mode)
         self._lock: WriterLock | None = None
 
@@ -218,7 +225,7 @@ class Staging(Scratch):
     ) -> None:
         super().__init__(folder, storage, mode_of(overwrite=overwrite, append=append))
         self._job, self._root = job or uuid.uuid4().hex, self.url
-        if job != ARRAY and storage.list(tasks := join(self.folder, PORTIONS), recursive=True):
+        if job != ARRAY and storage.list(tasks := join(self.folder, ARRAY_JOBS_FOLDER), recursive=True):
             raise InputError(
                 f"{redact(self.folder)} holds the parts of a job array. Finish it with `streampack merge`, "
                 f"or give it up by deleting {redact(tasks)}."
@@ -311,7 +318,7 @@ class Staging(Scratch):
             self._storage.remove(join(self.folder, name))
 
     def _end(self) -> None:
-        self._storage.remove_folder(join(self.folder, PORTIONS))  # none may outlive the job file
+        self._storage.remove_folder(join(self.folder, ARRAY_JOBS_FOLDER))  # none may outlive the job file
         self._storage.remove_folder(self._root)
         self.release()
 

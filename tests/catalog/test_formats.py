@@ -15,7 +15,7 @@ from streampack.formats.columns import Column
 from streampack.formats.manifest import ShardSummary
 from streampack.formats.shard import OpenedPath
 from streampack.report.report import make_report
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.support import assert_delivers, assert_resumes, make_config, write_lengths
 
 
@@ -135,7 +135,7 @@ def test_it_is_found_by_any_kind_of_path_and_is_not_prepared(tmp_path, lines, pa
 
 
 def test_it_is_inspected(tmp_path, lines):
-    report = make_report(open_subject(str(tmp_path / "lines"), width=32), step=0, show=1)
+    report = make_report(open_target(str(tmp_path / "lines"), width=32), step=0, show=1)
     assert report.dataset.tokens == sum(len(sample["input_ids"]) for sample in lines.values())
     (shown,) = report.samples
     assert shown.source == f"line {shown.key}"

@@ -17,7 +17,7 @@ from streampack.catalog import raw, recipe
 from streampack.catalog.prepared import list_prepared
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, ShardError, StateError
-from streampack.records.shapes.adapters import OWN_SHAPES
+from streampack.records.shapes.adapters import CUSTOM_SHAPES
 from tests.catalog.hub import REPOSITORY, hub_server
 from tests.examples.launch import ROOT, free_port, run_python
 from tests.servers import FileServer, s3_bucket
@@ -120,7 +120,7 @@ def test_any_change_rebuilds_that_source_alone_and_a_resume_says_what_it_was(bui
 
 
 def test_a_change_to_a_registered_shape_rebuilds(written, monkeypatch):
-    monkeypatch.setitem(OWN_SHAPES, "own", None)
+    monkeypatch.setitem(CUSTOM_SHAPES, "own", None)
     register_shape("own", "messages")(lambda record: {"text": "one"})
     assert str(show_samples(config_for())[0]) == "o[[ne<|end|>]]"
     register_shape("own", "messages")(lambda record: {"text": "two"})

@@ -174,7 +174,7 @@ def test_a_piece_has_just_the_pictures_among_its_tokens(overlong, tmp_path):
 
 def test_a_piece_that_ends_inside_a_picture_is_refused(tmp_path):
     """No plan makes one, but a data worker's answer is not taken on trust."""
-    feed = PackedLoader(make_config(write_samples(tmp_path, FAMILY, [0])))._feed
+    feed = PackedLoader(make_config(write_samples(tmp_path, FAMILY, [0]))).feed
     task = feed._schedule.task(Cursor(0, 0), 1)
     task.packs.pieces["length"] = sample(FAMILY, 0)[0]["pictures"][0][0] + 1
     with pytest.raises(InputError, match="cut in the middle of picture 0"):

@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack import PackedLoader, ShardWriter
 from streampack.loader.feed.feed import open_planner
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 SPAN = 1000  # token t of sample n is n * SPAN + t
 
@@ -36,7 +36,7 @@ def config_of(sources, width=64, loader=(), packing=(), **data):
 
 
 def open_stream(config):
-    return MixedStream(open_planner(config))
+    return PackStream(open_planner(config))
 
 
 def pieces_of(batch):

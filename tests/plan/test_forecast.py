@@ -18,7 +18,7 @@ from streampack.plan.forecast import (
     until_run_end,
 )
 from streampack.plan.planner import Planner
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 from tests.plan.support import config_of
 
 WIDTH = 16
@@ -94,7 +94,7 @@ def test_epochs_that_are_forecast_together_add_up_to_the_planners(corpus):
     sources = {"web": {"weight": 1}, "code": {"passes": 0.2}, "math": {"passes": 0.5, "max_passes": 30}}
     planner = planner_of(corpus[0], sources, epoch_tokens=3000, phases=[{"tokens": 300_000}])
     predicted = until_run_end(planner, forecast(planner, planner.start))
-    real = until_run_end(planner, planned_intervals(MixedStream(planner), planner.start, 1000))
+    real = until_run_end(planner, planned_intervals(PackStream(planner), planner.start, 1000))
     assert len(predicted) < len(real) / 2 and sum(interval.epochs > 1 for interval in predicted) > 1
     assert predicted[-1].after.cursor.epoch == pytest.approx(real[-1].epoch, abs=1)
     assert sum(part.tokens for part in predicted) == pytest.approx(
@@ -107,7 +107,7 @@ def test_epochs_that_are_forecast_together_add_up_to_the_planners(corpus):
 
 def test_planned_intervals_end_where_a_source_is_exhausted_and_where_the_run_does(corpus):
     sources = {"code": {"weight": 1, "max_passes": 1}, "math": {"weight": 1, "max_passes": 1}}
-    stream = MixedStream(planner := planner_of(corpus[0], sources))
+    stream = PackStream(planner := planner_of(corpus[0], sources))
     both, rest = planned_intervals(stream, planner.start, 10_000)
     assert run_has_end(planner) and both.packs + rest.packs == stream.count_packs(0)
     assert (both.tokens + rest.tokens).tolist() == [sum(corpus[1][name].values()) for name in sources]
@@ -116,5 +116,5 @@ def test_planned_intervals_end_where_a_source_is_exhausted_and_where_the_run_doe
 
 
 def test_a_forecast_from_the_very_end_of_a_last_pass_ends(corpus):
-    stream = MixedStream(planner_of(corpus[0], {"math": {"weight": 1, "max_passes": 1}}))
-    assert list(forecast(stream.plan, stream.progress_at(stream.end()))) == []
+    stream = PackStream(planner_of(corpus[0], {"math": {"weight": 1, "max_passes": 1}}))
+    assert list(forecast(stream.planner, stream.progress_at(stream.end()))) == []

@@ -39,7 +39,7 @@ def test_every_source_is_within_a_point_of_its_share_in_every_step(books, weight
     sources = weighted(web=0.6, code=0.24, math=0.01) | {"books": (books, {"weight": 0.15})}
     stream = open_stream(load_config(config_of(sources, lanes=lanes)))
     for pieces in steps_of(stream, 1024, 50):
-        tokens = np.bincount(stream.plan.catalog.source_of[pieces["shard"]], pieces["length"], 4)
+        tokens = np.bincount(stream.planner.catalog.source_of[pieces["shard"]], pieces["length"], 4)
         assert np.abs(tokens / tokens.sum() - [0.6, 0.24, 0.01, 0.15]).max() < 0.003
 
 
@@ -76,7 +76,9 @@ def test_with_lanes_each_rank_keeps_to_its_own_shards_of_every_source(tmp_path):
     sources = {name: (write_zeros(tmp_path / name, [16] * 6400, 100), {"weight": 1}) for name in "ab"}
     stream = open_stream(load_config(config_of(sources, lanes=4, open_shards=2)))
     steps = plan_steps(stream, RankLayout(0, 4, 2), Cursor(0, 0), 400)
-    used = [set(steps.packs.take(steps.dealt[:, rank].ravel()).pieces["shard"].tolist()) for rank in range(4)]
+    used = [
+        set(steps.packs.take(steps.assigned[:, rank].ravel()).pieces["shard"].tolist()) for rank in range(4)
+    ]
     assert len(set.union(*used)) == 128 and all(len(own) < 44 for own in used)
 
 

@@ -76,8 +76,8 @@ def test_cuts_move_to_the_start_of_a_picture_that_does_not_fit(tmp_path, policy,
     write(tmp_path, itertools.starmap(picture_record, samples))
     stream = stream_of(tmp_path, 10, overlong=policy, max_images_per_bin=2)
     assert sorted(epoch_of(stream).pieces[["sample", "start", "length"]].tolist()) == pieces
-    assert stream.plan.overlong() == counts
-    assert stream.plan.shares()[0].tokens == sum(length for _, _, length in pieces)
+    assert stream.planner.overlong() == counts
+    assert stream.planner.shares()[0].tokens == sum(length for _, _, length in pieces)
 
 
 def test_what_would_break_a_picture_is_refused_at_start_up(tmp_path):
@@ -107,7 +107,7 @@ def test_pictures_share_a_shard_with_groups(tmp_path):
     stream = stream_of(tmp_path, 32, overlong="split", max_images_per_bin=1)
     packs = epoch_of(stream)
     assert sorted(packs.pieces[["sample", "length"]].tolist()) == [(0, 4), (0, 4), (1, 6), (2, 2)]
-    assert packs.sums(stream.plan.pieces.pictures_of(packs.pieces).counts).tolist() == [1, 1, 1]
+    assert packs.sums(stream.planner.pieces.pictures_of(packs.pieces).counts).tolist() == [1, 1, 1]
 
 
 def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path):
@@ -142,7 +142,7 @@ def test_kk_evens_out_the_ranks_pictures(tmp_path):
 
     def widest_gap(balance):
         steps = plan_steps(stream, RankLayout(0, 2, 8, balance=balance), Cursor(0, 0), 4)
-        counts = steps.packs.sums(steps.packs.pieces["sample"] % 2)[steps.dealt].sum(2)
+        counts = steps.packs.sums(steps.packs.pieces["sample"] % 2)[steps.assigned].sum(2)
         return np.ptp(counts, axis=1).max()
 
     assert widest_gap("kk") <= 1 < widest_gap("none")

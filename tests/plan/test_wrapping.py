@@ -13,7 +13,7 @@ from streampack import PackedLoader, ShardWriter, load_config, model_loss, pack_
 from streampack.errors import ConfigError
 from streampack.plan import source as source_module
 from streampack.report.report import make_report
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from streampack.report.text import render_text
 from tests.groups import logprobs_alone, tiny_model, write_groups
 from tests.plan.support import SPAN, config_of, restored, saved, write_source
@@ -116,7 +116,7 @@ def test_split_counts_the_targets_that_it_loses_and_an_overlap_loses_none(masked
     lost = (expected - found).total()
     assert not found - expected and lost == loader.stats.lost_targets == loader.stats.overlong.lost_targets
     assert (lost == 0) == bool(overlap) and loader.stats.overlong.lost_tokens == 0
-    text = "\n".join(line.text for line in render_text(make_report(open_subject(config))))
+    text = "\n".join(line.text for line in render_text(make_report(open_target(config))))
     assert (f"{lost} targets" in text) != bool(overlap)
 
 
@@ -200,7 +200,7 @@ def test_a_joined_rows_loss_is_that_of_the_row_as_one_sequence(tmp_path):
 def test_the_rows_of_books_are_spread_out_and_inspect_counts_the_steps(tmp_path):
     write_source(tmp_path, [900 + length for length in random_lengths(60, 90)])
     loader = PackedLoader(config := wrapped(tmp_path, loader={"batch_size": 128}))
-    assert make_report(open_subject(config), step=0).epoch.steps == len(loader)
+    assert make_report(open_target(config), step=0).epoch.steps == len(loader)
     assert all(max(Counter(batch.keys).values()) <= 6 for batch in loader)
 
 

@@ -3,7 +3,7 @@ import yaml
 
 from streampack.cli.main import main
 from streampack.report.report import make_report
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 
 PHASES = [
     {"tokens": 4000, "weights": {"web": 1}},
@@ -13,7 +13,7 @@ PHASES = [
 
 
 def report_of(config, world_size=1, state=None, **options):
-    return make_report(open_subject(config, world_size=world_size, state=state), **options)
+    return make_report(open_target(config, world_size=world_size, state=state), **options)
 
 
 def run_on(config, folder, capsys, *arguments, command="inspect", status=0):

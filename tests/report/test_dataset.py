@@ -4,13 +4,13 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.report.support import run_on
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 
 
 def describe(folder, width=None, *overrides):
-    return describe_dataset(open_subject(str(folder), overrides, width))
+    return describe_dataset(open_target(str(folder), overrides, width))
 
 
 @pytest.mark.parametrize("width", [None, 77])

@@ -8,7 +8,7 @@ from streampack import PackedLoader, load_config, register_packer
 from streampack.plan import source as source_module
 from streampack.report import sampling
 from streampack.report.report import make_report
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.plan.support import config_of, pieces_of, write_source
 from tests.report.support import report_of, run_on
 from tests.support import make_config, pack_keys, random_lengths, write_lengths
@@ -20,7 +20,7 @@ def save(tmp_path, config):
 
 
 def describe(path, epoch=0, world_size=1):
-    return make_report(open_subject(path, world_size=world_size), epoch=epoch).epoch
+    return make_report(open_target(path, world_size=world_size), epoch=epoch).epoch
 
 
 def deliver(path, overrides=(), epoch=0, world_size=1):

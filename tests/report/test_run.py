@@ -7,7 +7,7 @@ import pytest
 from streampack import PackedLoader
 from streampack.report import sampling
 from streampack.report.run import describe_run
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.plan.support import config_of
 from tests.report.support import PHASES, run_on
 from tests.support import endlessly
@@ -38,9 +38,9 @@ def config_for(corpus, name, **loader):
 
 
 def run_of(config):
-    target = open_subject(config)
+    target = open_target(config)
     return describe_run(
-        target.stream, target.layout, sampling.SegmentSampler(target.stream.plan), target.start
+        target.stream, target.layout, sampling.SegmentSampler(target.stream.planner), target.start
     )
 
 

@@ -9,14 +9,14 @@ from streampack.formats.manifest import TokenizerInfo
 from streampack.records.tokenizers.tokenizer import ByteTokenizer
 from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.catalog.test_raw import command
 from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
 from tests.write.support import chat, convert, save
 
 
 def show(folder, count, *overrides, width=None, **options):
-    return make_report(open_subject(str(folder), overrides, width), overview=False, show=count, **options)
+    return make_report(open_target(str(folder), overrides, width), overview=False, show=count, **options)
 
 
 def stretches(sample):

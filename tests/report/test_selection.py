@@ -9,7 +9,7 @@ from streampack import PackedLoader, show_samples
 from streampack.errors import ConfigError
 from streampack.report import dataset as dataset_module
 from streampack.report.dataset import describe_dataset
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.groups import groups_in, write_groups
 from tests.plan.support import SPAN, config_of, pieces_of, write_source
 from tests.report.support import report_of, run_on
@@ -96,7 +96,7 @@ def test_only_selected_groups_are_counted(tmp_path):
     write_groups(tmp_path, 20)
     config = config_of({"g": tmp_path}, 96, packing={"overlong": "truncate"}, holdout=0.5)
     groups = [group for batch in PackedLoader(config) for group in groups_in(batch)]
-    assert describe_dataset(open_subject(config)).groups.groups == len(groups) < 20
+    assert describe_dataset(open_target(config)).groups.groups == len(groups) < 20
 
 
 def test_a_large_selection_is_judged_by_some_shards_of_each_source(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_large_selection_is_judged_by_some_shards_of_each_source(tmp_path, mon
         monkeypatch.setattr(dataset_module, name, value)
     write_source(tmp_path, np.full(200, 5), per_shard=10)
     sources = {name: (tmp_path, {"where": f"score < {n}"}) for name, n in {"few": 2, "most": 9}.items()}
-    dataset = describe_dataset(open_subject(config_of(sources | {"all": tmp_path})))
+    dataset = describe_dataset(open_target(config_of(sources | {"all": tmp_path})))
     assert dataset.estimated and dataset.lengths.indexes_read == 16
     assert [(source.samples, source.left_out_tokens) for source in dataset.sources] == [
         (40, 800),

@@ -6,7 +6,7 @@ import pytest
 from streampack import PackedLoader, load_config
 from streampack.errors import ConfigError
 from streampack.report.step import describe_step
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.plan.support import config_of, pieces_of
 from tests.report.support import PHASES, report_of
 from tests.support import endlessly, make_config, pack_keys, random_lengths, write_lengths
@@ -20,7 +20,7 @@ from tests.support import endlessly, make_config, pack_keys, random_lengths, wri
 def test_a_step_names_what_each_rank_receives(tmp_path, setting, epoch):
     write_lengths(tmp_path, random_lengths(47, 80))
     overrides = ["loader.batch_size=3", "packing.overlong=split", setting]
-    target = open_subject(str(tmp_path), overrides, 64, world_size=2)
+    target = open_target(str(tmp_path), overrides, 64, world_size=2)
     loaders = [
         PackedLoader(load_config(make_config(tmp_path), overrides), rank=r, world_size=2) for r in (0, 1)
     ]
@@ -42,7 +42,7 @@ def test_a_step_names_what_each_rank_receives(tmp_path, setting, epoch):
 
 def test_a_step_that_does_not_exist_is_refused(tmp_path):
     write_lengths(tmp_path, [64] * 5)
-    target = open_subject(str(tmp_path), width=64)
+    target = open_target(str(tmp_path), width=64)
     step = describe_step(target, 12, None)[0]
     assert (step.epoch, step.first_pack) == (2, 2)
     with pytest.raises(ConfigError, match="epoch 1 has 5 steps"):
@@ -50,7 +50,7 @@ def test_a_step_that_does_not_exist_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="over 1,000 epochs on"):
         describe_step(target, 10**30, None)
     with pytest.raises(ConfigError, match="give --width"):
-        describe_step(open_subject(str(tmp_path)), 0, None)
+        describe_step(open_target(str(tmp_path)), 0, None)
 
 
 def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
@@ -59,7 +59,7 @@ def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
     ]
     sections = {"packing": {"overlong": "split"}, "loader": {"batch_size": 30, "tail": "drop"}}
     config = make_config(sources, 32, **sections)
-    loader, target, shares, largest = PackedLoader(config), open_subject(config), [], []
+    loader, target, shares, largest = PackedLoader(config), open_target(config), [], []
     for number, batch in enumerate(loader):
         step, by_source, by_sample = describe_step(target, number, None)[0], Counter(), Counter()
         assert [record.id for record in step.records] == batch.sample_ids
@@ -81,9 +81,7 @@ def test_a_steps_names_and_mix_and_their_summary_are_the_batches(corpus):
 
 
 def test_a_steps_weights_follow_the_phases(weighted):
-    target = open_subject(
-        config_of(weighted(web=1, code=1, math=0), loader={"batch_size": 40}, phases=PHASES)
-    )
+    target = open_target(config_of(weighted(web=1, code=1, math=0), loader={"batch_size": 40}, phases=PHASES))
     first, across = (describe_step(target, number, None)[0].mix.sources for number in (0, 1))
     assert [source.weight for source in first] == [1, 0, 0] and all(source.weight > 0.1 for source in across)
     assert [source.share for source in across] == pytest.approx(

@@ -8,7 +8,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.report.step import describe_step
-from streampack.report.target import open_subject
+from streampack.report.target import open_target
 from tests.plan.support import config_of
 from tests.report.support import report_of, run_on
 from tests.stored.record_resume import lay_out
@@ -56,7 +56,7 @@ def test_an_unchanged_run_has_no_changes_whatever_its_policy(corpus, tmp_path):
     config = make_config(str(corpus[0]["math"]), loader={"batch_size": 4})
     loader = PackedLoader(config)
     loader.load_state_dict(checkpoint(config, 7, tmp_path))
-    target = open_subject(config, state=tmp_path / "streampack_state.json")
+    target = open_target(config, state=tmp_path / "streampack_state.json")
     assert (target.checkpoint.epoch, target.checkpoint.changes) == (1, [])
     assert_traces(loader, target, 8)
 

@@ -59,7 +59,7 @@ def conversations(library: Path) -> Iterator[dict[str, Any]]:
 
 def _refuse_other_data(url: str) -> None:
     folder = Folder(absolute(url), Storage(), {})
-    if folder.own_manifest is None or folder.manifest is None:
+    if folder.manifest_beside is None or folder.manifest is None:
         return
     for entry in folder.manifest.shards:
         shard = folder.listed(entry.name)

@@ -151,7 +151,7 @@ class Folder:
     def cache_url(self) -> str:
         """Its folder in the cache. A new manifest beside the shards voids all that was cached for the old."""
         identity = json.dumps([self.name, sorted(self.field_map.items())]).encode()
-        digest = xxh3_128_hexdigest(identity + (self.own_manifest or b""))
+        digest = xxh3_128_hexdigest(identity + (self.manifest_beside or b""))
         return os.path.join(self.storage.cache_dir, "indexes", digest)
 
     def _read(self, url: str) -> bytes | None:
@@ -159,7 +159,7 @@ class Folder:
         return data and without_transport_gzip(data)
 
     @functools.cached_property
-    def own_manifest(self) -> bytes | None:
+    def manifest_beside(self) -> bytes | None:
         """The manifest beside the shards, as it was at first use. Decoding it finds any damage."""
         url, answers = join(self.url, MANIFEST_NAME), []
 
@@ -183,7 +183,7 @@ class Folder:
         if (cached := self._read(join(self.cache_url, MANIFEST_NAME))) is not None:
             return cached, self.cache_url
         self.refuse_unfinished()
-        return self.own_manifest, self.url
+        return self.manifest_beside, self.url
 
     @property
     def home(self) -> str:
@@ -210,7 +210,7 @@ class Folder:
         return self._all_entries if fits else {}
 
     def refuse_unfinished(self) -> None:
-        if self.own_manifest is None and self._read(join(self.url, JOB_FILE)) is not None:
+        if self.manifest_beside is None and self._read(join(self.url, JOB_FILE)) is not None:
             raise ShardError(
                 f"{redact(self.url)} is not a whole dataset: its writer was interrupted or is still at "
                 "work. Run the same `streampack write` again to finish it, or after --part, `streampack "

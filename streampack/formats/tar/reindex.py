@@ -34,7 +34,7 @@ from streampack.formats.names import (
     INDEX_SUFFIX,
     JOB_FILE,
     OUR_SHARD,
-    SCRATCH,
+    STAGING_FOLDER,
     is_shard_name,
     shard_of_sidecar,
     sidecar_name,
@@ -129,7 +129,11 @@ def opened_in_turn(url: str, storage: Storage, field_map: Mapping[str, str]) -> 
 @contextlib.contextmanager
 def _turn(folder: Folder) -> Iterator[None]:
     """Keep writers out, where there are locks."""
-    lock = WriterLock(join(folder.url, SCRATCH), folder.url, folder.storage) if is_local(folder.url) else None
+    lock = (
+        WriterLock(join(folder.url, STAGING_FOLDER), folder.url, folder.storage)
+        if is_local(folder.url)
+        else None
+    )
     try:
         yield
     finally:
@@ -141,7 +145,7 @@ def store_manifest(folder: Folder, place: str, manifest: Manifest) -> None:
     """Replace the manifest that the folder was opened with, and no later one."""
     data = manifest.encode()
     with _turn(folder) if place == folder.url else contextlib.nullcontext():
-        if Folder(folder.url, folder.storage, {}).own_manifest not in (folder.own_manifest, data):
+        if Folder(folder.url, folder.storage, {}).manifest_beside not in (folder.manifest_beside, data):
             raise ShardError(
                 f"Another job has changed {folder.name} meanwhile, and that stands. Run this again."
             )
@@ -177,7 +181,7 @@ class Reindexed:
 def _old_manifest(folder: Folder, notes: list[str]) -> Manifest | None:
     folder.refuse_unfinished()
     try:
-        if folder.manifest is None and folder.own_manifest is not None:
+        if folder.manifest is None and folder.manifest_beside is not None:
             raise ConfigError(
                 f"{redact(folder.url)} holds another program's {MANIFEST_NAME}. Move it away first."
             )

@@ -35,9 +35,9 @@ class DataFacts:
     tokens: int
 
     @classmethod
-    def of(cls, plan: Planner) -> "DataFacts":
-        totals = plan.catalog.totals
-        return cls(plan.fingerprint, len(plan.catalog.shards), totals.samples, totals.tokens)
+    def of(cls, planner: Planner) -> "DataFacts":
+        totals = planner.catalog.totals
+        return cls(planner.fingerprint, len(planner.catalog.shards), totals.samples, totals.tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Demands:
     with_unknown_ids: tuple[str, ...] = ()  # the sources that `max_token_id` does not cover
 
     @classmethod
-    def of(cls, plan: Planner, exact: bool) -> "Demands":
-        longest = plan.pieces.largest.sequence if exact else plan.pieces.longest_bound
-        catalog = plan.catalog
+    def of(cls, planner: Planner, exact: bool) -> "Demands":
+        longest = planner.pieces.largest.sequence if exact else planner.pieces.longest_bound
+        catalog = planner.catalog
         return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids)
 
 

@@ -14,7 +14,7 @@ from streampack.plan.cursor_text import as_text
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor, Progress, SourceProgress
 from streampack.plan.saved import SavedRun, SavedSource, save
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 _MAX_STEPS, _MAX_LANE_STEPS = 256, 8192  # in one answer
 
@@ -33,9 +33,9 @@ class Update(BaseModel):
 _UPDATES = TypeAdapter(list[Update])
 
 
-def max_steps(plan: Planner) -> int:
+def max_steps(planner: Planner) -> int:
     """The most steps that an answer may hold. Each one's update takes a look at every source's lanes."""
-    return min(max(_MAX_LANE_STEPS // (len(plan.names) * plan.config.data.lanes), 1), _MAX_STEPS)
+    return min(max(_MAX_LANE_STEPS // (len(planner.names) * planner.config.data.lanes), 1), _MAX_STEPS)
 
 
 def _after_waiting(source: SourceProgress, tokens: int) -> SourceProgress:
@@ -43,16 +43,16 @@ def _after_waiting(source: SourceProgress, tokens: int) -> SourceProgress:
     return source._replace(deficit=source.deficit + source.weight * tokens)
 
 
-def _advanced(stream: MixedStream, progress: Progress, cursor: Cursor) -> Progress:
+def _advanced(stream: PackStream, progress: Progress, cursor: Cursor) -> Progress:
     """What `progress_at(cursor)` returns, in less time where it lies just after `progress`."""
     if progress.cursor.epoch < cursor.epoch:
         return stream.progress_at(cursor)
     while progress.cursor < cursor:
-        progress = stream.plan.advance(progress, cursor.position - progress.cursor.position).after
+        progress = stream.planner.advance(progress, cursor.position - progress.cursor.position).after
     return progress
 
 
-def _updates(stream: MixedStream, before: Progress, cursors: Iterable[Cursor]) -> Iterator[Update]:
+def _updates(stream: PackStream, before: Progress, cursors: Iterable[Cursor]) -> Iterator[Update]:
     for cursor in cursors:
         after = _advanced(stream, before, cursor)
         tokens, is_new_phase = after.tokens - before.tokens, after.phase != before.phase
@@ -61,11 +61,11 @@ def _updates(stream: MixedStream, before: Progress, cursors: Iterable[Cursor]) -
             for number, (old, new) in enumerate(zip(before.sources, after.sources, strict=True))
             if is_new_phase or new != _after_waiting(old, tokens)
         ]
-        yield Update(run=save(stream.plan, after, stream.lineage, {}, touched), numbers=touched)
+        yield Update(run=save(stream.planner, after, stream.lineage, {}, touched), numbers=touched)
         before = after
 
 
-def encode_updates(stream: MixedStream, start: Progress, cursors: Iterable[Cursor]) -> bytes:
+def encode_updates(stream: PackStream, start: Progress, cursors: Iterable[Cursor]) -> bytes:
     """The updates from `start` to each of the cursors in turn. A pool's paths never change, and stay out."""
     updates = list(_updates(stream, start, cursors))
     unchanging = {"__all__": {"run": {"sources": {"__all__": {"paths"}}}}}

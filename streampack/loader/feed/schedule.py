@@ -19,13 +19,13 @@ from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, Steps, plan_steps
-from streampack.plan.stream import MixedStream
+from streampack.plan.stream import PackStream
 
 # A task spans a shuffle window, so most of its samples are neighbours and are read together.
 _TASK_BYTES = 16 << 20
 _TASK_SLOTS = 1 << 21
 _TASK_GLOBAL_PACKS = 1 << 14
-_SHARDS_A_TASK, _MAX_TASK_SCALE = 48, 4
+_SHARDS_PER_TASK, _MAX_TASK_SCALE = 48, 4
 _REMOTE_TASKS_AHEAD = 4
 _COMPRESSED_TASKS_AHEAD = 2
 # How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
@@ -60,15 +60,15 @@ def micro_batch_spec(config: Config) -> MicroBatchSpec:
 class Schedule:
     """One rank's tasks. It is cheap to make: all that is cached lies in the stream, which may be shared."""
 
-    def __init__(self, stream: MixedStream, deal: RankLayout, spec: MicroBatchSpec) -> None:
-        self.stream, self.deal, self.spec = stream, deal, spec
+    def __init__(self, stream: PackStream, rank_layout: RankLayout, spec: MicroBatchSpec) -> None:
+        self.stream, self.rank_layout, self.spec = stream, rank_layout, spec
         self._layout: Layout = "packed"
-        config, catalog = stream.plan.config, stream.plan.catalog
+        config, catalog = stream.planner.config, stream.planner.catalog
         packing = config.packing
         self.shape = BatchShape(
             width=max(config.widths),
             multiple=packing.make_sequence_length_divisible_by,
-            batch_size=deal.batch_size,
+            batch_size=rank_layout.batch_size,
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
             vocab_size=catalog.vocab_size,
             fields=catalog.fields,
@@ -77,25 +77,32 @@ class Schedule:
             processor=catalog.processor,
         )
         self.count_as("packed")
-        self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.plan)
+        self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.planner)
 
     def _steps_of_width(self, width: int, scale: int = 1) -> int:
         if self.shape.processor:  # one batch's pixels are large enough, and slow enough to share out
             return 1
-        totals, deal = self.stream.plan.catalog.totals, self.deal
+        totals, rank_layout = self.stream.planner.catalog.totals, self.rank_layout
         slots = scale * min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
-        return max(1, min(slots // (deal.batch_size * width), _TASK_GLOBAL_PACKS // deal.global_batch_size))
+        return max(
+            1,
+            min(
+                slots // (rank_layout.batch_size * width), _TASK_GLOBAL_PACKS // rank_layout.global_batch_size
+            ),
+        )
 
     def count_as(self, layout: Layout) -> None:
         """Choose the layout that micro-batches are counted in."""
-        plan, cap = self.stream.plan, self.spec.max_tokens_per_mb
-        may_exceed = cap is not None and (plan.catalog.has_groups or cap < plan.pieces.longest_bound)
-        if cap and may_exceed and cap < (longest := getattr(plan.pieces.largest, layout)):
+        planner, cap = self.stream.planner, self.spec.max_tokens_per_mb
+        may_exceed = cap is not None and (planner.catalog.has_groups or cap < planner.pieces.longest_bound)
+        if cap and may_exceed and cap < (longest := getattr(planner.pieces.largest, layout)):
             way = (
-                "" if layout == "packed" or not plan.catalog.has_groups else f" in this model's {layout} rows"
+                ""
+                if layout == "packed" or not planner.catalog.has_groups
+                else f" in this model's {layout} rows"
             )
             raise ConfigError(
-                f"{plan.config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to "
+                f"{planner.config.key('mb_spec.max_tokens_per_mb')} is {cap}, but a sample takes up to "
                 f"{longest} tokens{way}, and a micro-batch holds whole samples. Raise it to {longest} or "
                 "more."
             )
@@ -103,37 +110,37 @@ class Schedule:
 
     def task(self, cursor: Cursor, count: int) -> Task:
         """Up to `count` batches from the cursor. They have one width."""
-        planned = plan_steps(self.stream, self.deal, cursor, count)
+        planned = plan_steps(self.stream, self.rank_layout, cursor, count)
         if len(other := np.flatnonzero(planned.widths != planned.widths[:1])):
-            planned = plan_steps(self.stream, self.deal, cursor, int(other[0]))
+            planned = plan_steps(self.stream, self.rank_layout, cursor, int(other[0]))
         shape = self.shape
         if len(planned.widths) and planned.widths[0] != shape.width:
             shape = shape.model_copy(update={"width": int(planned.widths[0])})
-        packs, dealt = planned.packs, planned.dealt
-        rank_packs = packs.take(dealt[:, self.deal.rank].ravel())
-        catalog = self.stream.plan.catalog
+        packs, assigned = planned.packs, planned.assigned
+        rank_packs = packs.take(assigned[:, self.rank_layout.rank].ravel())
+        catalog = self.stream.planner.catalog
 
         def step_sums(by_pack: np.ndarray) -> np.ndarray:
-            return np.append(by_pack, 0)[dealt].sum((1, 2))  # the last is for filler, which is -1
+            return np.append(by_pack, 0)[assigned].sum((1, 2))  # the last is for filler, which is -1
 
         steps = make_table(
             STEP,
-            len(dealt),
+            len(assigned),
             global_loss_tokens=step_sums(packs.sums(packs.pieces["loss"])),
             micro_batches=self._count_micro_batches(planned, rank_packs, shape.width),
             epoch=planned.cursors["epoch"],
             position=planned.cursors["position"],
         )
         groups = step_sums(np.diff(self._as_fed(packs).offsets))
-        totals, branches = make_table(TOTALS, len(dealt), groups=groups, sequences=groups), None
+        totals, branches = make_table(TOTALS, len(assigned), groups=groups, sequences=groups), None
         if catalog.has_groups:
             totals["sequences"] = step_sums(packs.sums(self._sequences(packs).counts))
             counts, pieces, branches = self._sequences(rank_packs)
             rank_packs = rank_packs.with_pieces(counts, pieces)
         left_out = planned.dropped.pieces["length"]
         dropped = Dropped(len(planned.dropped), len(left_out), int(left_out.sum(dtype=np.int64)))
-        epochs = planned.epochs[dealt[:, self.deal.rank].ravel()]
-        provenance = Provenance.of(catalog, rank_packs.pieces, packs, self.deal.global_batch_size)
+        epochs = planned.epochs[assigned[:, self.rank_layout.rank].ravel()]
+        provenance = Provenance.of(catalog, rank_packs.pieces, packs, self.rank_layout.global_batch_size)
         return Task(shape, steps, rank_packs, epochs, planned.end, dropped, totals, branches, provenance)
 
     def _as_fed(self, packs: Packs) -> Packs:
@@ -146,36 +153,36 @@ class Schedule:
 
     def _sequences(self, packs: Packs) -> Sequences:
         widths = None if packs.widths is None else np.repeat(packs.widths, np.diff(packs.offsets))
-        return self.stream.plan.pieces.sequences_of(packs.pieces, widths)
+        return self.stream.planner.pieces.sequences_of(packs.pieces, widths)
 
     def _count_micro_batches(self, planned: Steps, rank_packs: Packs, width: int) -> np.ndarray:
         """For each step, the most that any rank needs."""
-        cutter = cutter_for(self.spec, self._layout == "padded", self.deal.batch_size * width)
+        cutter = cutter_for(self.spec, self._layout == "padded", self.rank_layout.batch_size * width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
-        ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.deal.world_size
-        batches = self._as_fed(rank_packs if ranks == 1 else planned.packs.take(planned.dealt.ravel()))
+        ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.rank_layout.world_size
+        batches = self._as_fed(rank_packs if ranks == 1 else planned.packs.take(planned.assigned.ravel()))
         units = Units.single(batches.pieces["slots"].astype(np.int64))
-        if self._layout != "packed" and self.stream.plan.catalog.has_groups:
+        if self._layout != "packed" and self.stream.planner.catalog.has_groups:
             counts, pieces, _ = self._sequences(batches)
             units = Units.of_runs(pieces["slots"].astype(np.int64), offsets_of(counts))
-        return cutter.count(units, batches.offsets[:: self.deal.batch_size]).reshape(-1, ranks).max(1)
+        return cutter.count(units, batches.offsets[:: self.rank_layout.batch_size]).reshape(-1, ranks).max(1)
 
     def steps_from(self, cursor: Cursor) -> int:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
         steps, size = (
             self._steps_of_width(self.stream.width_at(cursor), self._scale),
-            self.deal.global_batch_size,
+            self.rank_layout.global_batch_size,
         )
-        if not self.deal.endless:
+        if not self.rank_layout.endless:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
 
     def _plain_tasks(self, cursor: Cursor, scale: int, later_scale: int) -> Iterator[Task]:
         epoch = cursor.epoch
-        while self.deal.endless or cursor.epoch == epoch:
+        while self.rank_layout.endless or cursor.epoch == epoch:
             task = self.task(cursor, self.steps_from(cursor) * scale)
             yield task
-            if self.deal.endless and not len(task.steps):  # every source has had its max_passes
+            if self.rank_layout.endless and not len(task.steps):  # every source has had its max_passes
                 return
             cursor, scale = task.end, later_scale
 
@@ -191,21 +198,22 @@ class Schedule:
         tasks = self._plain_tasks(cursor, workers, workers * (1 + doubles))
         if workers > 1:
             tasks = _in_turn(tasks, worker, workers)
-        catalog = self.stream.plan.catalog
+        catalog = self.stream.planner.catalog
         if catalog.is_remote:
             return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 
-def _task_scale(plan: Planner) -> int:
+def _task_scale(planner: Planner) -> int:
     """Each shard of a task has a cost of its own, so tasks over many are larger, where none is read ahead."""
-    catalog, seats = plan.catalog, plan.config.data.open_shards
+    catalog, open_shards = planner.catalog, planner.config.data.open_shards
     if catalog.is_remote or catalog.is_compressed:
         return 1
     shards = sum(
-        len(source.shards) if seats == AUTO else min(len(source.shards), seats) for source in catalog.sources
+        len(source.shards) if open_shards == AUTO else min(len(source.shards), open_shards)
+        for source in catalog.sources
     )
-    return min(max(shards // _SHARDS_A_TASK, 1), _MAX_TASK_SCALE)
+    return min(max(shards // _SHARDS_PER_TASK, 1), _MAX_TASK_SCALE)
 
 
 def _in_turn(tasks: Iterator[Task], worker: int, workers: int) -> Iterator[Task]:

@@ -85,11 +85,11 @@ def make_state(
     return _VERSIONS | cursor._asdict() | {"data": data, "settings": first_settings(config)}
 
 
-def shared_view(config: Config, feed: Feed, deal: RankLayout) -> dict[str, Any]:
+def shared_view(config: Config, feed: Feed, layout: RankLayout) -> dict[str, Any]:
     """All that the ranks of a job must agree on, but for their position."""
     view = {f"the data's {key}": value for key, value in dataclasses.asdict(feed.facts).items()}
     view |= {"data.fields": token_fields(feed.shape) or "unset"}
-    view |= {f"loader.{key}": getattr(deal, key) for key in ("batch_size", "tail", "endless", "balance")}
+    view |= {f"loader.{key}": getattr(layout, key) for key in ("batch_size", "tail", "endless", "balance")}
     view |= mixing_settings(config)
     return view | plan_settings(config) | {f"mb_spec.{key}": value for key, value in config.mb_spec}
 

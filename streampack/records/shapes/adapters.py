@@ -191,7 +191,7 @@ class CustomShape(NamedTuple):
     adapt: Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
-OWN_SHAPES: dict[str, CustomShape] = {}
+CUSTOM_SHAPES: dict[str, CustomShape] = {}
 
 
 def register_shape(name: str, columns: Iterable[str], optional: Iterable[str] = ()) -> Callable[[F], F]:
@@ -207,7 +207,7 @@ def register_shape(name: str, columns: Iterable[str], optional: Iterable[str] = 
         )
 
     def register(function: F) -> F:
-        OWN_SHAPES[name] = CustomShape(name, tuple(columns), tuple(optional), function)
+        CUSTOM_SHAPES[name] = CustomShape(name, tuple(columns), tuple(optional), function)
         return function
 
     return register

@@ -18,7 +18,7 @@ from streampack.formats.samples.group import SCORES, SEQUENCES
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
 from streampack.records.checks import as_text, check_distinct, is_missing, kind_of, listed, quote
 from streampack.records.record import PLAIN, ValueTypes
-from streampack.records.shapes.adapters import ANSWER_COLUMNS, LEADING_COLUMNS, OWN_SHAPES, CustomShape
+from streampack.records.shapes.adapters import ANSWER_COLUMNS, CUSTOM_SHAPES, LEADING_COLUMNS, CustomShape
 from streampack.records.shapes.answers import COMPLETIONS
 from streampack.records.shapes.pictures import PICTURE_COLUMNS
 from streampack.records.shapes.values import filled, snake_name
@@ -43,7 +43,7 @@ class ColumnReader:
     def __init__(self, config: PrepareConfig, kept: list[str]) -> None:
         self._mapping, self._kept = config.columns, kept
         self.ignored = set(map(snake_name, config.ignore))
-        self.custom_shapes = load_own_shapes(config)
+        self.custom_shapes = load_custom_shapes(config)
         for name, column in self._mapping.items():
             if name not in _FIELDS:
                 swapped = " Did you mean " + Option("prepare.columns", {column: name}) + "?"
@@ -98,7 +98,7 @@ class ColumnReader:
         return {name: given[name] for name in given if name not in taken or name in self._kept} | renamed
 
 
-def load_own_shapes(config: PrepareConfig) -> list[CustomShape]:
+def load_custom_shapes(config: PrepareConfig) -> list[CustomShape]:
     for module in config.shapes:
         try:
             importlib.import_module(module)
@@ -108,7 +108,7 @@ def load_own_shapes(config: PrepareConfig) -> list[CustomShape]:
                 + f" names {module!r}, which cannot be imported ({error}). Put its folder on "
                 "PYTHONPATH."
             ) from None
-    return list(OWN_SHAPES.values())
+    return list(CUSTOM_SHAPES.values())
 
 
 def _adapted(shape: CustomShape, given: dict[str, Any]) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def fetch_all(folder, width=16):
     config = load_config(make_config(folder, width, packing={"overlong": "split"}))
     stream = open_stream(config)
     task = Schedule(stream, RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 8)
-    return ShardFetcher(stream.plan.catalog).fetch(task)
+    return ShardFetcher(stream.planner.catalog).fetch(task)
 
 
 def fuzz_tar(folder, rng):
@@ -195,7 +195,7 @@ def fuzz_groups(folder, rng):
         )
         stream = open_stream(config)
         task = Schedule(stream, RankLayout(0, 1, 2), micro_batch_spec(config)).task(Cursor(0, 0), 1)
-        return b"".join(ShardFetcher(stream.plan.catalog).fetch(task).encode())
+        return b"".join(ShardFetcher(stream.planner.catalog).fetch(task).encode())
 
     def lay_out(wire):
         batches = decode_batches(wire)

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from streampack import PackedLoader, ShardWriter, register_shape, show_samples
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.records.shapes.adapters import OWN_SHAPES
+from streampack.records.shapes.adapters import CUSTOM_SHAPES
 from streampack.records.tokenizers.tokenizer import load_tokenizer
 from streampack.write.summary import summary_lines
 from tests.support import make_config
@@ -588,7 +588,7 @@ def quiz():
         return chat(record["Ask"] + record.get("hint", ""), record["key"])
 
     yield
-    del OWN_SHAPES["quiz"]
+    del CUSTOM_SHAPES["quiz"]
 
 
 def test_a_registered_shape_is_read_and_its_other_keys_are_judged(tmp_path, quiz):
