@@ -25,8 +25,9 @@ def _places(catalog: Catalog, saved: Iterable[SavedSource]) -> Iterator[tuple[tu
     counts, entry = sorted(digests, reverse=True), 0
     while entry < len(catalog.entries):
         shards, covered = catalog.entries[entry].shards, range(entry, entry + 1)
-        likeliest = [len(shards)] if len(shards) in digests else []
-        for count in likeliest + counts:
+        # An entry that is no part of a pool most likely has the shards that it had.
+        is_likely = len(shards) in digests and not catalog.entries[entry].may_pool
+        for count in [len(shards)] * is_likely + counts:
             stop = shards.start + count
             if stop > len(catalog.shards):
                 continue
@@ -107,17 +108,14 @@ def _with_broken_pools_divided(
 
 def regroup(catalog: Catalog, run: SavedRun) -> tuple[Catalog, SavedRun, list[str]]:
     """The catalog with the run's own sources, the run with broken pools divided, and what has changed."""
-    if [(len(each.shards), catalog.digest_of(each.shards)) for each in catalog.sources] == [
-        source.shards for source in run.sources.values()
-    ] and not run.retired:
+    ours = [(len(source.shards), catalog.digest_of(source.shards)) for source in catalog.sources]
+    if ours == [source.shards for source in run.known.values()]:
         return catalog, run, []
     run, changes = _with_broken_pools_divided(catalog, run, dict(_places(catalog, run.known.values())))
-    fixed = [
-        entries for _, entries in _places(catalog, run.known.values()) if _is_one_source(catalog, entries)
-    ]
-    taken = {entry for entries in fixed for entry in entries}
+    places = list(_places(catalog, run.known.values()))
+    fixed = [entries for _, entries in places if _is_one_source(catalog, entries)]
+    taken, present = {entry for entries in fixed for entry in entries}, dict(places)
     # A path whose shards have changed stays apart too, so that it is refused and not taken for new data.
-    present = {shards for shards, _ in _places(catalog, run.known.values())}
     absent = [name for name, source in run.known.items() if source.shards not in present]
     fixed += [
         range(number, number + 1)
