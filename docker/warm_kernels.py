@@ -12,7 +12,7 @@ from PIL import Image
 
 from streampack import ShardWriter, load_config
 from streampack.loader.feed import protocol
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.packing.registry import BUILT_IN
 from streampack.service.engine import Engine
 from streampack.service.limits import Limits

@@ -12,7 +12,7 @@ _HOMES = {
     "PackedBatch": "batch.packed",
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
-    "PictureFamily": "media.pictures.families.family",
+    "PictureFamily": "media.pictures.family",
     "ShardWriter": "write.writer",
     "StreampackError": "errors",
     "allocate_micro_batches": "batch.micro.allocate",
@@ -25,7 +25,7 @@ _HOMES = {
     "pack_stream": "loader.pack_stream",
     "partition_tensor_dict": "batch.tensors.partition",
     "rearrange_micro_batches": "batch.tensors.rearrange",
-    "register_family": "media.pictures.families.registry",
+    "register_family": "media.pictures.families",
     "register_packer": "packing.registry",
     "register_shape": "records.shapes.adapters",
     "restore_order": "batch.tensors.rearrange",
@@ -76,8 +76,8 @@ if TYPE_CHECKING:
     from streampack.loader.loader import PackedLoader
     from streampack.loader.pack_batch import pack_batch
     from streampack.loader.pack_stream import pack_stream
-    from streampack.media.pictures.families.family import PictureFamily
-    from streampack.media.pictures.families.registry import register_family
+    from streampack.media.pictures.families import register_family
+    from streampack.media.pictures.family import PictureFamily
     from streampack.models.attention import varlen_attention
     from streampack.models.logprobs import token_logprobs
     from streampack.models.loss import loss_by_source, model_loss

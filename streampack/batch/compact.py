@@ -29,7 +29,7 @@ from streampack.formats.samples.folded import GROUP_FILE
 from streampack.formats.samples.record import KEY, RESERVED
 from streampack.formats.target import FILE_SPAN, join_files
 from streampack.media.processed import ProcessedMedia
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.plan.packs import BRANCH, Packs, slots_of
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import MAX_BATCH_SLOTS

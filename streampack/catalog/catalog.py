@@ -18,7 +18,7 @@ from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.samples.fields import merge_fields
 from streampack.formats.shard import OpenedPath, Shard
 from streampack.media.pictures.stored import PICTURES_FILE, picture_files
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 
 _THREADS = 16

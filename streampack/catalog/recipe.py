@@ -22,7 +22,7 @@ from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.read_binary import dataset_batches
-from streampack.write.picture_files import PictureFiles, addresses_in
+from streampack.write.media import PictureFiles, addresses_in
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.
 RULES = 3

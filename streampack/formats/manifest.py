@@ -21,7 +21,7 @@ from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
 from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field, merge_fields
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.urls import stays_inside
 
 MANIFEST_NAME = "manifest.json"

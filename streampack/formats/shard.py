@@ -12,7 +12,7 @@ from streampack.formats.listing import Listing
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
 from streampack.formats.samples.fields import Field
 from streampack.formats.target import Target
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from streampack.errors import InputError
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,7 @@ from typing import Any
 from streampack.base.checks import check
 from streampack.media.kind import MediaKind, MediaProcessor
 from streampack.media.pictures.kind import PICTURE_KIND
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 
 KINDS: tuple[MediaKind, ...] = (PICTURE_KIND,)
 

@@ -15,7 +15,6 @@ from streampack.catalog.selection import Selection
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
-from streampack.packing.picture_cap import PictureCap
 from streampack.plan.groups import Sequences, ShardGroups
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
@@ -30,7 +29,6 @@ from streampack.plan.overlong import (
     whole_pieces,
 )
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
-from streampack.plan.pictures import PictureLoad, ShardPictures
 from streampack.plan.shard_pieces import (
     Gathered,
     ShardPieces,
@@ -40,6 +38,7 @@ from streampack.plan.shard_pieces import (
     unusual_edges,
     unusual_losses,
 )
+from streampack.plan.spans import PictureCap, PictureLoad, ShardPictures
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 

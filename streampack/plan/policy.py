@@ -7,8 +7,8 @@ import numpy as np
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError
 from streampack.plan.overlong import name_sample, refuse_overlong
-from streampack.plan.pictures import ShardPictures
 from streampack.plan.pieces import PieceTable
+from streampack.plan.spans import ShardPictures
 
 
 def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:

@@ -12,9 +12,9 @@ from streampack.config.schema import AUTO, DEFAULT_BUFFER, WRAPPED, Config
 from streampack.errors import ConfigError
 from streampack.packing.bins import Bins
 from streampack.packing.pack import BinCountError, pack_buffered, reach_bin_count
-from streampack.packing.picture_cap import PictureCap
 from streampack.packing.registry import BUILT_IN, get_packer
 from streampack.plan.progress import PassOrder
+from streampack.plan.spans import PictureCap
 
 _MIN_AUTO_BUFFER, _MAX_AUTO_BUFFER = 32, 1 << 17
 

@@ -12,13 +12,13 @@ import numpy as np
 from streampack.base.arrays import join_tables
 from streampack.base.randomness import derive_key
 from streampack.config.schema import WRAPPED, Config
-from streampack.packing.picture_cap import PictureCap
 from streampack.plan.forecast import RunInterval, pass_tokens
 from streampack.plan.packs import PIECE, slots_of
 from streampack.plan.planner import Planner
 from streampack.plan.progress import PassOrder, Progress, Unread
 from streampack.plan.segment_packing import pack_segment, packer_arguments, sized_for
 from streampack.plan.source import SourcePacker
+from streampack.plan.spans import PictureCap
 
 # Figures are exact if planning them costs no more than packing so many pieces. For each source, a pass or an
 # epoch costs as much as `_OVERHEAD_PIECES`.

@@ -13,7 +13,7 @@ from streampack.formats.names import INDEX_SUFFIX
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import RESPONSE_MASK
 from streampack.formats.tar.folder import IndexedShard, open_index
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.records.checks import listed
 from streampack.records.shapes.content import TOKEN_SHAPE
 from streampack.storage.files import Storage

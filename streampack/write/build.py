@@ -20,9 +20,7 @@ from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.tokens.documents import FileDescription
 from streampack.media.pictures.stored import PICTURES, picture_file, picture_files
-from streampack.media.processor_info import ProcessorInfo
-from streampack.records.pictures.expansion import opened
-from streampack.records.pictures.stored import checked_sample
+from streampack.media.processor import ProcessorInfo
 from streampack.records.shapes.answers import EQUAL_SIDES
 from streampack.records.shapes.content import (
     TOKEN_SHAPE,
@@ -37,8 +35,10 @@ from streampack.records.shapes.content import (
     with_pictures,
 )
 from streampack.records.shapes.values import snake_name
+from streampack.records.tokenizers.expansion import opened
 from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from streampack.storage.files import Storage
+from streampack.write.media import checked_sample
 from streampack.write.part import Part, PartWriter, unwritable
 from streampack.write.summary import Tally
 

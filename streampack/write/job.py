@@ -27,9 +27,9 @@ from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input, find_inputs
 from streampack.write.inputs.formats import InputReader
 from streampack.write.job_array import DONE_NAME, WHOLE, ArrayTask, Receipt, merge_mark, settings_of
+from streampack.write.media import PictureFiles
 from streampack.write.part import Part, receipt_name
 from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts, sort_on_disk
-from streampack.write.picture_files import PictureFiles
 from streampack.write.publish import JobOutput, publish, tally_of
 from streampack.write.runner import PartRunner, bad_record
 from streampack.write.staging import ArrayTaskStaging, Destination, Mode, Staging, mode_of

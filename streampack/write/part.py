@@ -23,7 +23,7 @@ from streampack.formats.tar.encode import SampleEncoder
 from streampack.formats.tar.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
 from streampack.formats.tar.indexer import Indexer
 from streampack.formats.tar.scan import parse_chunk
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
 

@@ -21,8 +21,8 @@ from streampack.storage.files import Storage
 from streampack.storage.urls import redact
 from streampack.write import appending
 from streampack.write.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
+from streampack.write.media import PictureFiles
 from streampack.write.part import unwritable
-from streampack.write.picture_files import PictureFiles
 from streampack.write.publish import JobOutput, publish
 from streampack.write.staging import Staging
 from streampack.write.summary import notes_in, unused_lines

@@ -21,7 +21,7 @@ from streampack import (
 from streampack.errors import InputError
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import ShardFetcher
-from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.families import family_of
 from streampack.plan.progress import Cursor
 from tests.media.pictures.models import sample, write_samples
 from tests.media.pictures.processors import encoded, noise, tiny_processor

@@ -9,7 +9,7 @@ from streampack import MicroBatchSpec, PackedLoader, ShardWriter, pack_stream
 from streampack.errors import InputError
 from streampack.media import kinds
 from streampack.media.kind import MediaError, MediaKind, MediaProcessor, Processed
-from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.families import family_of
 from tests.media.pictures.models import sample
 from tests.media.pictures.processors import tiny_processor
 from tests.support import make_config

@@ -12,7 +12,7 @@ from streampack import PackedLoader, model_loss, token_logprobs
 from streampack.errors import ConfigError
 from streampack.integrations.attention import additive_mask, block_mask, varlen_arguments
 from streampack.integrations.megatron import megatron_inputs
-from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.families import family_of
 from streampack.models.attention import varlen_attention
 from streampack.models.loss import packed_loss
 from tests.examples.launch import free_port, run_python

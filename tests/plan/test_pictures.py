@@ -12,8 +12,8 @@ from streampack.errors import ConfigError, StateError
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, plan_steps
+from tests.media.pictures.records import INFO, PLACEHOLDER, picture_record
 from tests.plan.support import open_stream, restored, saved
-from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record
 from tests.service.workers import remote
 from tests.support import make_config, snapshot, write_lengths
 

@@ -13,7 +13,7 @@ from streampack.report.report import make_report
 from streampack.report.target import open_target
 from streampack.report.text import render_text
 from tests.media.pictures.processors import encoded, noise
-from tests.records.pictures.records import INFO, picture_record
+from tests.media.pictures.records import INFO, picture_record
 from tests.support import make_config
 
 SCRIPT = b'"><script>alert(1)</script>'

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streampack.media.kind import MediaKind, Size
-from streampack.media.pictures.families.registry import open_family
+from streampack.media.pictures.families import open_family
 from streampack.media.pictures.opening import PictureError, decode_picture
 from streampack.media.pictures.processing import PictureProcessor
 from streampack.media.pictures.stored import PICTURES, PICTURES_FILE, checked_table, picture_files
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,8 +7,7 @@ import numpy as np
 
 from streampack.errors import require
 from streampack.media.kind import Arrays, MediaKind, MediaProcessor, PlacedSpans, Processed, Size
-from streampack.media.pictures.families.family import PictureFamily
-from streampack.media.pictures.families.unknown import UnknownFamily
+from streampack.media.pictures.family import PictureFamily, UnknownFamily
 from streampack.media.pictures.opening import PictureError
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from streampack.records.checks import as_text, check_distinct, is_missing, kind_
 from streampack.records.record import PLAIN, ValueTypes
 from streampack.records.shapes.adapters import ANSWER_COLUMNS, CUSTOM_SHAPES, LEADING_COLUMNS, CustomShape
 from streampack.records.shapes.answers import COMPLETIONS
-from streampack.records.shapes.pictures import PICTURE_COLUMNS
+from streampack.records.shapes.media import PICTURE_COLUMNS
 from streampack.records.shapes.values import filled, snake_name
 
 _FIELDS = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from streampack.errors import InputError, Option
 from streampack.records.checks import as_text, listed, quote
-from streampack.records.pictures.values import SOURCE_KEYS
 from streampack.records.shapes.content import MARK, Message, Pieces
+from streampack.records.shapes.payloads import SOURCE_KEYS
 from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, take
 

@@ -41,9 +41,9 @@ from streampack.records.shapes.content import (
     content_digest,
     sides_digest,
 )
+from streampack.records.shapes.media import take_pictures
 from streampack.records.shapes.messages import MessageReader
 from streampack.records.shapes.open_record import OpenRecord, is_messages
-from streampack.records.shapes.pictures import take_pictures
 from streampack.records.shapes.unused_keys import (
     ANSWER,
     CALL,

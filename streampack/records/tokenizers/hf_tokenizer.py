@@ -15,12 +15,12 @@ from streampack.base.text import decode_text
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, require
 from streampack.formats.manifest import TokenizerInfo
-from streampack.media.pictures.parts import ProcessorParts
 from streampack.media.pictures.stored import PICTURES
+from streampack.media.processor import ProcessorParts
 from streampack.records.checks import load_fault, quote
-from streampack.records.pictures.expansion import ExpandedBlock, PictureExpander, load_processor
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces
 from streampack.records.tokenizers.encoder import Encoded, TextEncoder
+from streampack.records.tokenizers.expansion import ExpandedBlock, PictureExpander, load_processor
 from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
 from streampack.records.tokenizers.turns import TurnFinder

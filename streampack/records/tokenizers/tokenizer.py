@@ -17,7 +17,7 @@ import numpy as np
 from streampack.config.prepare import PrepareConfig, check_picture_options
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import TokenizerInfo
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 from streampack.records.shapes.content import Conversation, Document, Example, Message, Pieces
 from streampack.records.tokenizers.hf_tokenizer import HuggingFaceTokenizer
 

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image, ImageOps
 
 from streampack import ShardWriter, model_loss
-from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.families import family_of
 from tests.media.pictures.processors import TOKENS, VOCAB_SIZE, encoded, marker, noise, tiny_processor
 
 # The sizes of each sample's pictures.

@@ -12,7 +12,7 @@ from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.tar.reindex import reindex
 from streampack.formats.verify import verify
 from streampack.storage.files import Storage
-from tests.records.pictures.records import INFO, PLACEHOLDER, picture_record, png
+from tests.media.pictures.records import INFO, PLACEHOLDER, picture_record, png
 
 BLOCKS = [[(1, 5)], [], [(0, 4), (4, 8), (9, 13)], [], [(9, 13)]]
 OTHER = INFO.model_copy(update={"options": INFO.options | {"patch_size": 2}})

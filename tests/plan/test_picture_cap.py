@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from streampack.packing.picture_cap import PictureCap
 from streampack.packing.registry import BUILT_IN
 from streampack.plan.order import Interleaving
 from streampack.plan.progress import PassOrder
 from streampack.plan.segment_packing import pack_segment, pack_slots
+from streampack.plan.spans import PictureCap
 
 WIDTH = 1024
 PLUG_IN = f"{__name__}:halves"

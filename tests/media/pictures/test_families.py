@@ -10,12 +10,11 @@ import transformers
 
 from streampack import PackedLoader
 from streampack.errors import ConfigError
-from streampack.media.pictures.families import registry
-from streampack.media.pictures.families.family import PictureFamily
-from streampack.media.pictures.families.registry import family_of, open_family, register_family
+from streampack.media.pictures import families as registry
+from streampack.media.pictures.families import family_of, open_family, register_family
+from streampack.media.pictures.family import PictureFamily
 from streampack.media.pictures.opening import PictureError
-from streampack.media.pictures.parts import ProcessorParts
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 from tests.media.pictures.models import sample, tiny_vlm, write_samples
 from tests.media.pictures.processors import FAMILIES, byte_tokenizer, marker, noise, tiny_processor
 from tests.support import make_config

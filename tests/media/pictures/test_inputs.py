@@ -19,12 +19,12 @@ from streampack.cli.main import main
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.media.pictures.opening import decode_picture
-from streampack.records.pictures import values
+from streampack.records.shapes import payloads as values
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import tokenizer_of
 from tests.formats.tar.tars import write_tar
 from tests.media.pictures.processors import encoded, noise, tiny_processor
-from tests.records.pictures.records import INFO
+from tests.media.pictures.records import INFO
 from tests.servers import FileServer, s3_bucket
 from tests.support import make_config
 from tests.write.support import chat, convert, digests_in, problems_in, samples_in, save, say

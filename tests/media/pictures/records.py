@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from streampack.media.processor_info import ProcessorInfo
+from streampack.media.processor import ProcessorInfo
 
 PLACEHOLDER = 250
 INFO = ProcessorInfo(

@@ -1,14 +1,42 @@
-"""The parts of a transformers processor, which can be built even where the whole needs torchvision."""
+"""A transformers processor: its parts, which a writer needs, and what shards record of it."""
 
 import dataclasses
 import json
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
 from streampack.errors import ConfigError, require
+
+
+class ProcessorInfo(BaseModel):
+    """All that is needed to process pictures, with no hub and no tokenizer. Equal ones give equal pixels."""
+
+    model_config = ConfigDict(frozen=True)
+
+    family: str
+    image_processor: str = Field(pattern=r"^\w+$")  # a class of transformers, less its backend's suffix
+    settings: dict[str, JsonValue]  # its arguments
+    marker: str = Field(min_length=1)  # what the chat template writes for a picture
+    placeholder_id: int = Field(ge=0, lt=2**31)  # the token in whose slots the model puts a picture
+    options: dict[str, JsonValue] = {}  # the family's own
+
+    def difference(self, other: "ProcessorInfo") -> str:
+        """The first setting in which two differ, with both values; empty if they are equal."""
+        ours, theirs = (
+            {**info.model_dump(exclude={"settings", "options"}), **info.settings, **info.options}
+            for info in (self, other)
+        )
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                return f"{key} is {ours.get(key)!r} in one and {theirs.get(key)!r} in the other"
+        return ""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProcessorParts:
+    """These can be built even where the whole processor needs torchvision."""
+
     kind: str  # the name of the processor's class
     tokenizer: Any
     image_processor: Any

@@ -14,9 +14,9 @@ from transformers import AutoProcessor, ProcessorMixin
 from streampack import PackedLoader, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.media.pictures.families import registry
-from streampack.media.pictures.families.llava import LlavaFamily
-from streampack.media.pictures.parts import ProcessorParts
+from streampack.media.pictures import families as registry
+from streampack.media.pictures.families import LlavaFamily
+from streampack.media.processor import ProcessorParts
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import tokenizer_of
 from streampack.storage.files import Storage

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.errors import ConfigError, InputError, Option, StreampackError, did_you_mean
-from streampack.media.pictures.families.family import PictureFamily
-from streampack.media.pictures.families.registry import family_of
+from streampack.media.pictures.families import family_of
+from streampack.media.pictures.family import PictureFamily
 from streampack.media.pictures.opening import PictureError, decode_picture, read_header
-from streampack.media.pictures.parts import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.media.processor import ProcessorParts, build_image_processor, describe_image_processor
 from streampack.records.checks import load_fault
 from streampack.records.shapes.content import GivenPicture
 from streampack.records.tokenizers.encoder import Encoded

@@ -10,9 +10,9 @@ from streampack.errors import ConfigError, InputError, Option
 from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_header
 from streampack.media.pictures.stored import MAX_PICTURES
 from streampack.records.checks import is_missing, quote
-from streampack.records.pictures.values import SOURCE_KEYS, as_picture
 from streampack.records.shapes.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
 from streampack.records.shapes.open_record import OpenRecord
+from streampack.records.shapes.payloads import SOURCE_KEYS, as_picture
 from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import as_list, snake_name
 

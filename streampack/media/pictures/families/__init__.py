@@ -1,1 +1,0 @@
-"""An adapter for each family of models that read pictures."""
