@@ -62,7 +62,7 @@ spec:
             matchLabels: {app: streampack}
       containers:
         - name: worker
-          image: registry.example.com/streampack-worker:0.1.0
+          image: registry.example.com/streampack-worker:0.2.0
           args: [streampack, serve, /etc/streampack/config.yaml, --host, 0.0.0.0, --token-file, /run/token/token]
           ports:
             - {name: http, containerPort: 8750}

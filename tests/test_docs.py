@@ -20,9 +20,17 @@ from streampack.cli.main import app, main
 from tests.formats.tokens.writers import write_megatron
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README, CHANGELOG = ROOT / "README.md", ROOT / "CHANGELOG.md"
+PAGES = [README, CHANGELOG, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 FILE = re.compile(r"^<!-- file: (\S+) -->\n```\w*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+HISTORY = re.compile(
+    r"\bplans?[\s-]+[12]\b|plan_version|\b(both|either|two)\s+plan(ner)?s?\b"
+    r"|\b(first|earlier|older|old|previous|last)\s+(release|planner)s?\b|\b0\.1\.0\b",
+    re.IGNORECASE,
+)
+# Folders of the examples' data, and those in which Streampack keeps a user's files.
+USERS_FOLDERS = {"DIR", ".staging", "corpus", "pictures", "runs"}
 
 
 def blocks_of(page):
@@ -117,7 +125,44 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings]
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == README or f"({page.relative_to(ROOT)})" in README.read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_path_that_a_page_names_exists(page):
+    """Python files and folders, as code or as the module of `python -m`, from the root or the package."""
+    text = page.read_text()
+    modules = [name.replace(".", "/") for name in re.findall(r"python -m ([\w.]+)", text)]
+    paths = re.findall(r"(?<=[`\s])([\w.]+/(?:[\w.-]+/)*(?:\w+\.py)?)(?=[`\s])", text)
+    paths += re.findall(r"(?<=[`\s])((?:\.ci|configs|docker|docs|examples|tests)/[\w./-]*\w)", text)
+    if page.name == "architecture.md":  # other pages name other programs' scripts too
+        paths += re.findall(r"`(\w+\.py)`", text)
+
+    def exists(path):
+        return (ROOT / path).exists() or (ROOT / "streampack" / path).exists()
+
+    missing = [path for path in paths if not exists(path) and path.split("/")[0] not in USERS_FOLDERS]
+    assert missing + [name for name in modules if not exists(name) and not exists(f"{name}.py")] == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(page for page in PAGES if page != CHANGELOG),
+        *sorted(ROOT.glob("configs/*")),
+        *sorted(ROOT.glob("docker/*.yaml")),
+    ],
+    ids=lambda path: path.name,
+)
+def test_only_the_changelog_speaks_of_two_plans_or_of_earlier_releases(path):
+    stored_keys = ["plan_version"] if path.name == "formats.md" else []
+    assert [match[0] for match in HISTORY.finditer(path.read_text())] == stored_keys
+
+
+def test_the_changelog_and_the_install_commands_name_this_version():
+    assert re.findall(r"^## (.*)", CHANGELOG.read_text(), re.MULTILINE)[0] == streampack.__version__
+    text = README.read_text() + (ROOT / "docker/kubernetes.yaml").read_text()
+    assert set(re.findall(r"streampack-(?:worker:)?(\d[\d.]*\d)", text)) == {streampack.__version__}
 
 
 def test_the_page_of_the_public_api_lists_every_export_and_command():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_docs import BLOCK
+from tests.test_docs import BLOCK, FILE, README
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,9 +41,10 @@ def test_the_demo_and_the_readmes_first_example_run(tmp_path):
     assert result.returncode == 0 and "loss" in result.stdout, result.stderr
     assert not list(folder.iterdir())
 
-    blocks = list(BLOCK.finditer((ROOT / "README.md").read_text()))
-    chats, config, loop = (block[2] for block in blocks[1:4])
-    (folder / "chats.jsonl").write_text(chats), (folder / "config.yaml").write_text(config)
+    readme = README.read_text()
+    for name, text in FILE.findall(readme):
+        (folder / name).write_text(text)
+    (loop,) = (code for language, code in BLOCK.findall(readme) if language == "python")
     result = run_from(
         site, folder, loop + "print(loader.stats.loss_tokens, state['epoch'], len(optimizer.state) > 0)"
     )
