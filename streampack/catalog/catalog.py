@@ -17,7 +17,8 @@ from streampack.errors import ConfigError
 from streampack.formats.manifest import TokenizerInfo
 from streampack.formats.samples.fields import merge_fields
 from streampack.formats.shard import OpenedPath, Shard
-from streampack.media.pictures.stored import PICTURES_FILE, picture_files
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import KINDS, plurals
 from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 
@@ -58,7 +59,6 @@ class Totals:
     loss_tokens: int
     max_length: int
     max_token_id: int
-    pictures: int = 0
 
 
 class Catalog:
@@ -81,7 +81,8 @@ class Catalog:
         self.tokenizers = dict(
             {str(info.chat_templates): (owner, info) for owner, info in known[::-1]}.values()
         )
-        self.processor = _shared_processor(paths)
+        self.kinds = _kinds_in(self.shards) if any(path.processors for path in paths) else []  # of media
+        self.processor = _shared_processor(paths, self.kinds)
         self.inputs = [totals for path in paths for totals in path.inputs]
         self.prepared = [path.prepared for path in paths if path.prepared]
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
@@ -108,7 +109,6 @@ class Catalog:
             loss_tokens=sum(summary.loss_tokens for summary in summaries),
             max_length=max(summary.max_length for summary in summaries),
             max_token_id=max(summary.max_token_id for summary in summaries),
-            pictures=sum(summary.pictures or 0 for summary in summaries),
         )
 
     @property
@@ -181,7 +181,11 @@ class Catalog:
             in_threads(lambda shard: shard.warm(), remote, _THREADS)
 
 
-def _shared_processor(paths: list[OpenedPath]) -> ProcessorInfo | None:
+def _kinds_in(shards: list[Shard]) -> list[MediaKind]:
+    return [kind for kind in KINDS if any(shard.summary.span_count(kind) for shard in shards)]
+
+
+def _shared_processor(paths: list[OpenedPath], kinds: list[MediaKind]) -> ProcessorInfo | None:
     known = [pair for path in paths for pair in path.processors.items()]
     if not known:
         return None
@@ -189,15 +193,15 @@ def _shared_processor(paths: list[OpenedPath]) -> ProcessorInfo | None:
     for owner, processor in known:
         if difference := first.difference(processor):
             raise ConfigError(
-                f"The pictures in {first_owner} and in {owner} were written with different processors: "
-                f"{difference}. Write them with the same one."
+                f"The {plurals(kinds)} in {first_owner} and in {owner} were written with different "
+                f"processors: {difference}. Write them with the same one."
             )
-    for path in paths:
+    for kind, path in itertools.product(KINDS, paths):
         for owner, fields in path.fields.items():
-            if PICTURES_FILE in fields and not path.processors and not picture_files(fields):
+            if kind.table_file in fields and not path.processors and not kind.payload_files(fields):
                 raise ConfigError(
-                    f"{owner} has a field {PICTURES_FILE} of its own, which would be taken for the places of "
-                    f"pictures beside {first_owner}. Write it under another name."
+                    f"{owner} has a field {kind.table_file} of its own, which would be taken for the places "
+                    f"of {kind.plural} beside {first_owner}. Write it under another name."
                 )
     return first
 

@@ -1,14 +1,15 @@
 """The manifest: what a dataset holds. It is written last, so its presence means that the data is whole."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     ValidationError,
+    create_model,
     field_validator,
     model_serializer,
     model_validator,
@@ -21,6 +22,8 @@ from streampack.config.prepare import MAX_SHARD_SAMPLES
 from streampack.errors import ShardError
 from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field, merge_fields
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
 from streampack.storage.urls import stays_inside
 
@@ -29,8 +32,8 @@ MANIFEST_NAME = "manifest.json"
 TOKEN_RECORDS = "token-records"  # samples mean what the reader of token records makes of their files
 MIXED_TYPES = "mixed-types"  # a per-token field is stored in several types, and is widened as it is read
 GROUPS = "groups"  # a sample may hold several sequences
-WITH_PICTURES = "pictures"  # some tokens stand for pictures, which are files of the sample
-FEATURES = (TOKEN_RECORDS, MIXED_TYPES, GROUPS, WITH_PICTURES)
+MEDIA = tuple(kind.plural for kind in KINDS)  # some tokens stand for files of the sample
+FEATURES = (TOKEN_RECORDS, MIXED_TYPES, GROUPS, *MEDIA)
 _Total = Annotated[int, Bounded(ge=0, lt=1 << 50)]
 _Int32 = Annotated[int, Bounded(ge=0, lt=1 << 31)]
 _Digest = Annotated[str, Bounded(pattern=r"^[0-9a-f]{1,64}$")]  # files in the cache are named by these
@@ -57,7 +60,7 @@ class TokenizerInfo:
     chat_templates: dict[str, str] | None = None  # by their use; None where no conversation was written
 
 
-class ShardSummary(_Frozen):
+class _Counts(_Frozen):
     size: _Total  # as stored
     digest: _Digest  # XXH3-128 of the uncompressed tar
     samples: Annotated[int, Bounded(ge=0, le=MAX_SHARD_SAMPLES)]
@@ -68,9 +71,32 @@ class ShardSummary(_Frozen):
     untokenized: _Int32  # samples with no token ids
     # Set only if it holds groups. A group's tokens and length count each of its sequences whole.
     sequences: _Int32 | None = None
-    # Set only if it holds pictures: all of them, and the most in one sample.
-    pictures: _Int32 | None = None
-    max_pictures: _Int32 | None = None
+
+
+def span_keys(kind: MediaKind) -> tuple[str, str]:
+    """Return a summary's keys for all spans of a kind, and for the most in one sample."""
+    return kind.plural, f"max_{kind.plural}"
+
+
+if TYPE_CHECKING:
+    _CountsWithSpans = _Counts
+else:
+    _span_fields = {key: (_Int32 | None, None) for kind in KINDS for key in span_keys(kind)}
+    _CountsWithSpans = create_model("_CountsWithSpans", __base__=_Counts, **_span_fields)
+
+
+class ShardSummary(_CountsWithSpans):
+    """Only the kinds of media that the shard holds have their `span_keys` set."""
+
+    @property
+    def kinds(self) -> list[MediaKind]:
+        return [kind for kind in KINDS if getattr(self, kind.plural)]
+
+    def span_count(self, kind: MediaKind) -> int:
+        return getattr(self, kind.plural) or 0
+
+    def max_spans(self, kind: MediaKind) -> int:
+        return getattr(self, span_keys(kind)[1]) or 0
 
     @model_validator(mode="after")
     def _has_samples_for_its_tokens(self) -> "ShardSummary":
@@ -120,7 +146,7 @@ class Manifest(_Frozen):
     per_token: tuple[str, ...] = ()  # the fields that `streampack index --per-token` named
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}  # those in the shards' sidecars
-    processor: ProcessorInfo | None = None  # set only if a shard holds pictures
+    processor: ProcessorInfo | None = None  # set only if a shard holds media
 
     @property
     def samples(self) -> int:
@@ -134,14 +160,18 @@ class Manifest(_Frozen):
     def loss_tokens(self) -> int:
         return sum(shard.loss_tokens for shard in self.shards)
 
-    @property
-    def pictures(self) -> int:
-        return sum(shard.pictures or 0 for shard in self.shards)
+    def span_count(self, kind: MediaKind) -> int:
+        return sum(shard.span_count(kind) for shard in self.shards)
 
     def encode(self) -> bytes:
         """Return the content of the manifest's file."""
         body = {"format": _FORMAT, "version": VERSION, **json.loads(self.model_dump_json())}
         return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def holds_media(requires: Iterable[str]) -> bool:
+    """Whether shards with these requirements need a record of their processor."""
+    return any(name in MEDIA for name in requires)
 
 
 def _checksum(body: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from streampack.formats.listing import Listing
 from streampack.formats.manifest import ShardSummary, TokenizerInfo
 from streampack.formats.samples.fields import Field
 from streampack.formats.target import Target
+from streampack.media.kind import MediaKind
 from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 
@@ -66,10 +67,10 @@ class Shard(Protocol):
         its sequences end to end.
         """
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return int64 offsets, which cut rows of PICTURE_BLOCK into one run for each sample.
+    def spans(self, kind: MediaKind) -> tuple[np.ndarray, np.ndarray]:
+        """Return int64 offsets, which cut rows of SPAN into one run for each sample.
 
-        It is called only if the summary counts `pictures`. A sample's blocks rise and do not overlap.
+        It is called only if the summary counts this kind. A sample's spans rise and do not overlap.
         """
 
     @property

@@ -1,4 +1,4 @@
-"""Batches from data workers, whose pictures are processed in this machine's worker processes."""
+"""Batches from data workers, whose media are processed in this machine's worker processes."""
 
 import contextlib
 from collections.abc import Generator
@@ -25,7 +25,7 @@ class _Unwrapper:
 
 
 class PooledRemoteFeed(RemoteFeed):
-    """A `RemoteFeed` that hands its answers to worker processes if they hold pictures."""
+    """A `RemoteFeed` that hands its answers to worker processes if they hold media."""
 
     def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
         self._pool: WorkerPool | None = None

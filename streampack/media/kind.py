@@ -5,12 +5,16 @@ Among them are its *placeholders*, in whose slots the model puts what its encode
 *payload*, a stored file. Its *cost* is the encoder's work, counted in tokens of text.
 """
 
+import dataclasses
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from streampack.base.arrays import row_type
+from streampack.base.checks import check
 from streampack.errors import InputError
 from streampack.media.processor import ProcessorInfo
 
@@ -19,6 +23,9 @@ if TYPE_CHECKING:
 
 Arrays = dict[str, np.ndarray]
 Size = tuple[int, ...]  # what a span's placeholders were counted from, such as a height and a width
+SPAN = row_type(np.int32, "start", "end")  # among its sample's tokens
+MAX_SPANS = 512  # of one kind in one sample; each adds a field name to its shard
+_PAYLOAD_FILE = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})\.[a-z0-9]+")
 
 
 class MediaError(InputError):
@@ -47,26 +54,68 @@ class PlacedSpans(NamedTuple):
     upload: Callable[[np.ndarray], "Tensor"]  # sends an array to the device without waiting
 
 
+@dataclasses.dataclass(frozen=True)  # so that a pickled one is still equal to itself
 class MediaKind(ABC):
-    """How one kind is named, stored and decoded, whatever the model. It has no state."""
+    """How one kind is named, stored and decoded, whatever the model. It has no state.
 
-    noun: ClassVar[str]  # for messages
-    plural: ClassVar[str]  # for messages, and the key under which a transform gets the decoded payloads
+    A sample stores its payloads as they came, as `picture.0.jpg` and so on, and a table with a row for each
+    span, as `pictures.npy`. The same two words name the kind in indexes, manifests and messages.
+    """
+
+    noun: ClassVar[str]
+    plural: ClassVar[str]  # also the key under which a transform gets the decoded payloads
     decoded_form: ClassVar[str]  # what those are, in the plural
-    table_file: ClassVar[str]  # the ending of the file that has a row for each span of a sample
+    size_names: ClassVar[tuple[str, ...]]  # the table's columns after start and end
     model_class: ClassVar[str]  # the class of transformers that loads a model with its encoder
     placeholder_setting: ClassVar[str]  # the key of the placeholder's id in such a model's config
 
-    @abstractmethod
+    @property
+    def table_file(self) -> str:
+        return f"{self.plural}.npy"
+
+    def _number_of(self, name: Any) -> int | None:
+        match = _PAYLOAD_FILE.fullmatch(name) if isinstance(name, str) else None
+        return int(match[2]) if match and match[1] == self.noun else None
+
     def payload_files(self, names: Iterable[Any]) -> list[str]:
         """Those of a sample's files or fields that are payloads of this kind, in the order of the tokens."""
+        numbered = sorted((number, name) for name in names if (number := self._number_of(name)) is not None)
+        return [name for _, name in numbered]
 
-    @abstractmethod
     def checked_table(self, value: Any, files: list[str], length: int) -> np.ndarray:
         """An int32 row of start, end and `Size` for each span, or a FormatError.
 
         The table must fit a sample of `length` tokens that has these payload files.
         """
+        noun, plural, columns = self.noun, self.plural, ("start", "end", *self.size_names)
+        check(len(files) <= MAX_SPANS, f"it has {len(files):,} {plural}, and the limit is {MAX_SPANS}")
+        numbers = list(map(self._number_of, files))
+        check(numbers == list(range(len(files))), f"its {noun} files are not numbered 0, 1, 2 and so on")
+        try:
+            table = np.asarray(value)
+        except (ValueError, OverflowError):
+            table = np.empty(0)
+        check(
+            table.dtype.kind in "iu" and table.shape == (len(files), len(columns)),
+            f"{plural!r} must have a row of whole numbers ({', '.join(columns)}) for each of its "
+            f"{len(files)} {noun} files",
+        )
+        check(((table >= 0) & (table < 1 << 31)).all() and table[:, 2:].all(), f"{plural!r} is out of range")
+        table = table.astype(np.int32)
+        starts, ends = table[:, 0], table[:, 1]
+        check(
+            (starts < ends).all() and (ends[:-1] <= starts[1:]).all() and (ends <= length).all(),
+            f"the blocks in {plural!r} are empty, overlap, or lie beyond its {length} tokens",
+        )
+        return table
+
+    @abstractmethod
+    def describe(self, size: Size) -> str:
+        """The size as a report shows it."""
+
+    @abstractmethod
+    def preview(self, payload: bytes) -> str:
+        """HTML that shows a payload. It is made anew, so that no byte of the file reaches a browser."""
 
     @abstractmethod
     def decode(self, payload: bytes, size: Size) -> Any:

@@ -1,14 +1,26 @@
 """The table of the kinds of media. A new kind is a package beside this file, and an entry here."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from streampack.base.checks import check
+from streampack.config.schema import PackingConfig
 from streampack.media.kind import MediaKind, MediaProcessor
 from streampack.media.pictures.kind import PICTURE_KIND
 from streampack.media.processor import ProcessorInfo
 
 KINDS: tuple[MediaKind, ...] = (PICTURE_KIND,)
+# Besides its tokens and its samples, a pack has one cap: on the spans of this kind, by this key of `packing`.
+CAPPED_KIND, CAP_KEY = PICTURE_KIND, "max_images_per_bin"
+
+
+def span_cap(packing: PackingConfig) -> int | None:
+    """The most spans of `CAPPED_KIND` that a pack may have."""
+    return getattr(packing, CAP_KEY)
+
+
+def plurals(kinds: Iterable[MediaKind]) -> str:
+    return " and ".join(kind.plural for kind in kinds)
 
 
 def processors_for(info: ProcessorInfo | None) -> tuple[MediaProcessor, ...]:

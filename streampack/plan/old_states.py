@@ -233,7 +233,7 @@ class _Replay:
         rows = span_indices(samples.offsets[order], np.diff(samples.offsets)[order])
         pieces = samples.pieces.take(rows)
         seed = derive_key(self._data.seed, "packer", self._epoch if self._data.shuffle else 0, segment)
-        slots, cap = pieces["slots"].astype(np.int64), self._table.picture_cap(pieces)
+        slots, cap = pieces["slots"].astype(np.int64), self._table.span_cap(pieces)
         bins = pack_slots(slots, self._packer, seed, f"epoch {self._epoch}", cap)
         numbers = np.empty(len(rows), np.int64)
         numbers[rows[bins.indices]] = np.repeat(np.arange(len(bins)), np.diff(bins.offsets))

@@ -25,7 +25,7 @@ _CHOICES = (
 class OverlongCounts:
     """What the over-long policy does in one pass over the data."""
 
-    samples: int = 0  # longer than the width, or with more pictures than a pack may have
+    samples: int = 0  # longer than the width, or with more spans than a pack may have
     truncated: int = 0
     split: int = 0
     dropped: int = 0  # by `drop`, or by `truncate` where no loss token was left
@@ -89,7 +89,7 @@ def cut_evenly(whole: np.ndarray, width: int, overlap: int, *, keeps_all: bool) 
 def cut_overlong(
     whole: np.ndarray, edges: Edges, width: int, policy: str, overlap: int = 0
 ) -> tuple[np.ndarray, OverlongCounts]:
-    """The pieces that replace over-long samples without pictures."""
+    """The pieces that replace over-long samples without media."""
     return apply_policy(whole, edges, policy, functools.partial(cut_evenly, width=width, overlap=overlap))
 
 

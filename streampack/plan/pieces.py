@@ -15,6 +15,8 @@ from streampack.catalog.selection import Selection
 from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import CAPPED_KIND, span_cap
 from streampack.plan.groups import Sequences, ShardGroups
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
@@ -38,7 +40,7 @@ from streampack.plan.shard_pieces import (
     unusual_edges,
     unusual_losses,
 )
-from streampack.plan.spans import PictureCap, PictureLoad, ShardPictures
+from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 
@@ -67,7 +69,7 @@ class PieceTable:
         self.width = config.packing.max_input_seq_length
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
-        self._blocks: Lru[int, ShardPictures] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
+        self._spans: Lru[int, ShardSpans] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -93,12 +95,9 @@ class PieceTable:
         )
 
     def is_crowded(self, shard: int) -> bool:
-        """Whether a sample of it has more pictures than a pack."""
-        most, largest = (
-            self.config.packing.max_images_per_bin,
-            self.catalog.shards[shard].summary.max_pictures,
-        )
-        return bool(most and largest and largest > most and not self.selection.is_left_out(shard))
+        """Whether a sample of it has more spans than a pack may have."""
+        most, summary = span_cap(self.config.packing), self.catalog.shards[shard].summary
+        return bool(most and summary.max_spans(CAPPED_KIND) > most and not self.selection.is_left_out(shard))
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces may differ from its samples."""
@@ -121,7 +120,7 @@ class PieceTable:
         shard = self.catalog.shards[number]
         if not self.loses_tokens(number):
             return PassTotals(shard.summary.samples, shard.summary.tokens)
-        if shard.summary.sequences or shard.summary.pictures:
+        if shard.summary.sequences or shard.summary.kinds:
             loaded = self._load(number)
             return PassTotals(loaded.samples, loaded.tokens)
         lengths, losses = shard.lengths()
@@ -184,18 +183,18 @@ class PieceTable:
         )
 
     def _crowded_samples(self, number: int) -> np.ndarray:
-        shard, most = self.catalog.shards[number], self.config.packing.max_images_per_bin
+        shard, most = self.catalog.shards[number], span_cap(self.config.packing)
         if not (most and self.is_crowded(number)):
             return np.zeros(shard.summary.samples, bool)
-        return ShardPictures(shard).counts > most
+        return ShardSpans(shard).counts > most
 
     def _cutter(self, number: int) -> Callable[..., np.ndarray]:
         packing = self.config.packing
-        if self.catalog.shards[number].summary.pictures:
+        if self.catalog.shards[number].summary.kinds:
             return functools.partial(
-                ShardPictures(self.catalog.shards[number]).cut,
+                ShardSpans(self.catalog.shards[number]).cut,
                 width=self.width,
-                most=packing.max_images_per_bin,
+                most=span_cap(packing),
             )
         return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
 
@@ -286,33 +285,33 @@ class PieceTable:
         )
         return ShardPieces(uncut, None, is_wanted, none, pieces, counts + of_single, sequences, None, longest)
 
-    def pictures_of(self, pieces: np.ndarray) -> PictureLoad:
-        self._blocks.next_round()
+    def media_of(self, pieces: np.ndarray) -> MediaLoad:
+        self._spans.next_round()
         load, order = np.zeros((2, len(pieces)), np.int64), np.argsort(pieces["shard"], kind="stable")
         shards, firsts = np.unique(pieces["shard"][order], return_index=True)
         for number, rows in zip(shards.tolist(), np.split(order, firsts[1:]), strict=False):
-            if self.catalog.shards[number].summary.pictures:
-                if (blocks := self._blocks.get(number)) is None:
-                    blocks = ShardPictures(self.catalog.shards[number])
-                    self._blocks.put(number, blocks, blocks.nbytes)
-                load[:, rows] = blocks.load_of(pieces.take(rows))
-        return PictureLoad(*load)
+            if self.catalog.shards[number].summary.kinds:
+                if (spans := self._spans.get(number)) is None:
+                    spans = ShardSpans(self.catalog.shards[number])
+                    self._spans.put(number, spans, spans.nbytes)
+                load[:, rows] = spans.load_of(pieces.take(rows))
+        return MediaLoad(*load)
 
-    def count_lost_pictures(self, number: int) -> int:
+    def count_lost_spans(self, number: int, kind: MediaKind) -> int:
         """Those of a shard's selected samples that truncating or dropping leaves out."""
         if not self.is_cut(number):
             return 0
-        loaded, blocks = self._load(number), ShardPictures(self.catalog.shards[number])
+        loaded, spans = self._load(number), ShardSpans(self.catalog.shards[number], kind)
         assert loaded.is_whole is not None
-        stored = blocks.counts[self.wanted(number) & ~loaded.is_whole].sum()
-        return int(stored - blocks.load_of(loaded.others).counts.sum())
+        stored = spans.counts[self.wanted(number) & ~loaded.is_whole].sum()
+        return int(stored - spans.load_of(loaded.others).counts.sum())
 
-    def picture_cap(self, pieces: np.ndarray) -> PictureCap | None:
+    def span_cap(self, pieces: np.ndarray) -> SpanCap | None:
         """For packing these pieces; None if only tokens limit a pack."""
-        most = self.config.packing.max_images_per_bin
+        most = span_cap(self.config.packing)
         return (
-            PictureCap(self.pictures_of(pieces).counts, most)
-            if most and self.catalog.totals.pictures
+            SpanCap(self.media_of(pieces).counts, most)
+            if most and CAPPED_KIND in self.catalog.kinds
             else None
         )
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError
+from streampack.media.kinds import CAP_KEY, CAPPED_KIND, span_cap
 from streampack.plan.overlong import name_sample, refuse_overlong
 from streampack.plan.pieces import PieceTable
-from streampack.plan.spans import ShardPictures
+from streampack.plan.spans import ShardSpans
 
 
 def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:
@@ -17,9 +18,9 @@ def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None
     _check_cuts_at_any_token(table)
     is_refused = table.config.packing.overlong == "error"
     if is_refused:
-        _check_picture_counts(table, numbers)
-    elif not catalog.has_groups:  # only a picture may still be too wide
-        table.overlong_in([number for number in numbers if catalog.shards[number].summary.pictures])
+        _check_span_counts(table, numbers)
+    elif not catalog.has_groups:  # only a span may still be too wide
+        table.overlong_in([number for number in numbers if catalog.shards[number].summary.kinds])
         return
     count = (table.overlong if shards is None else table.overlong_in(shards)).samples
     if count and is_refused:
@@ -47,27 +48,27 @@ def _check_cuts_at_any_token(table: PieceTable) -> None:
     for source in table.catalog.sources:
         summaries = [table.catalog.shards[number].summary for number in source.shards]
         has_groups = any(summary.sequences for summary in summaries)
-        has_pictures = any(summary.pictures for summary in summaries)
-        if packing.algorithm == WRAPPED and (has_groups or has_pictures):
+        media = next((kind.plural for summary in summaries for kind in summary.kinds), None)
+        if packing.algorithm == WRAPPED and (has_groups or media):
             raise ConfigError(
-                f"Source {source.name} holds {'groups' if has_groups else 'pictures'}, which wrapped would "
+                f"Source {source.name} holds {'groups' if has_groups else media}, which wrapped would "
                 "cut apart. Choose another packing.algorithm."
             )
-        if has_pictures:
+        if media:
             raise ConfigError(
-                f"Source {source.name} holds pictures, and packing.overlap could repeat one's last token "
+                f"Source {source.name} holds {media}, and packing.overlap could repeat one's last token "
                 "without it. Leave that key out."
             )
 
 
-def _check_picture_counts(table: PieceTable, shards: Sequence[int]) -> None:
-    most = table.config.packing.max_images_per_bin or 0
+def _check_span_counts(table: PieceTable, shards: Sequence[int]) -> None:
+    most = span_cap(table.config.packing) or 0
     table.catalog.warm(suspects := [shard for shard in shards if table.is_crowded(shard)])
     for shard in suspects:
-        blocks = ShardPictures(table.catalog.shards[shard])
-        if len(over := np.flatnonzero((blocks.counts > most) & table.wanted(shard))):
+        spans = ShardSpans(table.catalog.shards[shard])
+        if len(over := np.flatnonzero((spans.counts > most) & table.wanted(shard))):
             raise ConfigError(
-                f"{blocks.named(over[0])} has {blocks.counts[over[0]]} pictures, but "
-                f"packing.max_images_per_bin is {most}. Raise that, or set packing.overlong to 'truncate' "
+                f"{spans.named(over[0])} has {spans.counts[over[0]]} {CAPPED_KIND.plural}, but "
+                f"packing.{CAP_KEY} is {most}. Raise that, or set packing.overlong to 'truncate' "
                 "(keep each such sample's start), 'split' (keep all of it, in several pieces) or 'drop'."
             )

@@ -14,7 +14,7 @@ from streampack.packing.bins import Bins
 from streampack.packing.pack import BinCountError, pack_buffered, reach_bin_count
 from streampack.packing.registry import BUILT_IN, get_packer
 from streampack.plan.progress import PassOrder
-from streampack.plan.spans import PictureCap
+from streampack.plan.spans import SpanCap
 
 _MIN_AUTO_BUFFER, _MAX_AUTO_BUFFER = 32, 1 << 17
 
@@ -58,7 +58,7 @@ def check_packer(config: Config) -> None:
 
 
 def pack_slots(
-    slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str, pictures: PictureCap | None = None
+    slots: np.ndarray, packer: dict[str, Any], seed: int, owner: str, span_cap: SpanCap | None = None
 ) -> Bins:
     """Pack a segment. If it has too few samples for the count of packs that is asked for, only warn."""
     try:
@@ -67,21 +67,21 @@ def pack_slots(
         _warn_of_the_count(owner, error)
         packer = packer | {"min_bin_count": 1, "bin_count_multiple": 1}
         bins = pack_buffered(slots, seed=seed, **packer)
-    return keep_picture_cap(bins, slots, packer, owner, pictures)
+    return keep_span_cap(bins, slots, packer, owner, span_cap)
 
 
-def keep_picture_cap(
-    bins: Bins, slots: np.ndarray, packer: dict[str, Any], owner: str, pictures: PictureCap | None
+def keep_span_cap(
+    bins: Bins, slots: np.ndarray, packer: dict[str, Any], owner: str, span_cap: SpanCap | None
 ) -> Bins:
-    """The packer's own bins, unless one has too many pictures."""
-    if pictures is None or pictures.is_kept_by(bins):
+    """The packer's own bins, unless one has too many spans."""
+    if span_cap is None or span_cap.is_kept_by(bins):
         return bins
     width, size = packer["capacity"], packer["buffer_size"]
     cap = min(packer["max_sequences_per_bin"] or size, size)
     if packer["algorithm"] == "concatenative":
-        bins = pictures.in_order(slots, width, cap)
+        bins = span_cap.in_order(slots, width, cap)
     else:
-        bins = pictures.refilled(bins, slots, width, cap, size)
+        bins = span_cap.refilled(bins, slots, width, cap, size)
     try:
         return reach_bin_count(bins, packer.get("min_bin_count", 0), packer.get("bin_count_multiple", 1))
     except BinCountError as error:
@@ -132,11 +132,11 @@ def pack_segment(
     pass_order: PassOrder,
     key: int,
     owner: str,
-    pictures: PictureCap | None = None,
+    span_cap: SpanCap | None = None,
 ) -> Bins:
     built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, pass_order.lanes)
     if not len(slots) or (built_in and built_in.pack_items):  # it takes the oldest samples first
-        return pack_slots(slots, sized, key, owner, pictures)
+        return pack_slots(slots, sized, key, owner, span_cap)
     # The others pack a buffer as a whole. They would scatter one of thousands, so they get bundles instead.
     if (
         packer["buffer_size"] == AUTO
@@ -147,8 +147,8 @@ def pack_segment(
         bins = pack_segment(
             run_sums(slots, edges), packer | {"buffer_size": DEFAULT_BUFFER}, pass_order, key, owner
         )
-        return keep_picture_cap(_replaced(bins, edges[:-1], np.diff(edges)), slots, sized, owner, pictures)
-    bins = pack_slots(slots, sized, key, owner, pictures)
+        return keep_span_cap(_replaced(bins, edges[:-1], np.diff(edges)), slots, sized, owner, span_cap)
+    bins = pack_slots(slots, sized, key, owner, span_cap)
     if not pass_order.interleaving.shuffle:
         return bins
     # Their packs come sorted by length.

@@ -245,7 +245,7 @@ class SourcePacker:
             pieces, owners = self.pieces_in_order(pass_order, samples)
             slots, key = pieces["slots"].astype(np.int64), derive_key(pass_order.key, "packer", anchor.mark)
             bins = pack_segment(
-                slots, self._packer, pass_order, key, f"source {self.name}", self._table.picture_cap(pieces)
+                slots, self._packer, pass_order, key, f"source {self.name}", self._table.span_cap(pieces)
             )
             packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
         tokens = packs.sums(packs.pieces["length"])

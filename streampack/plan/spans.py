@@ -1,6 +1,6 @@
-"""Where a shard's pictures lie among its tokens, and the cuts that leave each one whole.
+"""Where a shard's media lie among its tokens, the cuts that leave each span whole, and the cap on a pack.
 
-Packers see only tokens. A pack of theirs with too many pictures is taken apart, and so are some with room
+Packers see only tokens. A pack of theirs with too many spans is taken apart, and so are some with room
 for more. Their samples wait, and are packed by both limits. Saved states depend on every choice made here.
 """
 
@@ -12,15 +12,18 @@ from streampack.base.arrays import join_tables, offsets_of
 from streampack.base.jit import kernel, lean_kernel
 from streampack.errors import ConfigError, StateError
 from streampack.formats.shard import Shard
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import CAPPED_KIND
 from streampack.packing.bins import Bins
 from streampack.plan.overlong import name_sample
 from streampack.plan.packs import PIECE
 
 _BEYOND = 1 << 62
+_REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest
 
 
-class PictureLoad(NamedTuple):
-    """For each of some pieces, its pictures and the tokens of their blocks."""
+class MediaLoad(NamedTuple):
+    """For each of some pieces, its spans of the counted kind, and the tokens of all its spans."""
 
     counts: np.ndarray
     tokens: np.ndarray
@@ -31,22 +34,35 @@ def _places(samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
     return (samples.astype(np.int64) << 32) + tokens
 
 
-class ShardPictures:
-    """The block of tokens of each picture in a shard."""
+class ShardSpans:
+    """The spans of all kinds in a shard that holds some. Only those of one kind are counted."""
 
-    def __init__(self, shard: Shard) -> None:
-        offsets, rows = shard.pictures()
-        self._shard, self.counts = shard, np.diff(offsets)  # of each sample
-        samples = np.repeat(np.arange(len(self.counts)), self.counts)
-        self._starts = np.append(_places(samples, rows["start"]), _BEYOND)
-        self._ends = _places(samples, rows["end"])
-        self._tokens = offsets_of(rows["end"] - rows["start"])
-        self.nbytes = self.counts.nbytes + 3 * self._starts.nbytes
+    def __init__(self, shard: Shard, counted: MediaKind = CAPPED_KIND) -> None:
+        self._shard, self._kinds = shard, shard.summary.kinds
+        self.counts = np.zeros(shard.summary.samples, np.int64)  # of each sample
+        self._counted_starts = np.array([_BEYOND])
+        columns = []
+        for number, kind in enumerate(self._kinds):
+            offsets, rows = shard.spans(kind)
+            samples = np.repeat(np.arange(len(self.counts)), np.diff(offsets))
+            starts = _places(samples, rows["start"])
+            columns.append([starts, _places(samples, rows["end"]), np.full(len(rows), number)])
+            if kind == counted:
+                self.counts, self._counted_starts = np.diff(offsets), np.append(starts, _BEYOND)
+        joined = np.hstack(columns)
+        starts, self._ends, self._kind_numbers = joined[:, np.argsort(joined[0])]
+        self._starts, self._tokens = np.append(starts, _BEYOND), offsets_of(self._ends - starts)
+        self.nbytes = self.counts.nbytes + 6 * self._starts.nbytes
 
-    def load_of(self, pieces: np.ndarray) -> PictureLoad:
+    def load_of(self, pieces: np.ndarray) -> MediaLoad:
         starts = _places(pieces["sample"], pieces["start"])
-        first, end = np.searchsorted(self._starts, [starts, starts + pieces["length"]])
-        return PictureLoad(end - first, self._tokens[end] - self._tokens[first])
+        bounds = [starts, starts + pieces["length"]]
+        first, end = np.searchsorted(self._starts, bounds)
+        first_counted, end_counted = np.searchsorted(self._counted_starts, bounds)
+        return MediaLoad(end_counted - first_counted, self._tokens[end] - self._tokens[first])
+
+    def _kind_of(self, span: int) -> MediaKind:
+        return self._kinds[self._kind_numbers[span]]
 
     def named(self, sample: int) -> str:
         return f"Sample {name_sample(self._shard, sample)}"
@@ -54,7 +70,7 @@ class ShardPictures:
     def cut(self, whole: np.ndarray, width: int, most: int | None, *, keeps_all: bool) -> np.ndarray:
         """Each one's first piece, or all its pieces. Their losses are not filled in.
 
-        A piece is as long as the width and `most` pictures allow, and ends before a block that it would cut.
+        A piece is as long as the width and `most` counted spans allow, and ends before a span it would cut.
         """
         self._check_widths(whole["sample"], width)
         rows = np.flatnonzero(whole["length"] > 0)
@@ -63,11 +79,13 @@ class ShardPictures:
             starts = _places(left["sample"], left["start"])
             stops = starts + np.minimum(left["length"], width)
             if most is not None:
-                one_too_many = np.minimum(np.searchsorted(self._starts, starts) + most, len(self._ends))
-                stops = np.minimum(stops, self._starts[one_too_many])
-            stops = np.minimum(stops, self._starts[np.searchsorted(self._ends, stops, "right")])
-            if len(stuck := left["sample"][stops <= starts]):
-                raise StateError(f"{self.named(stuck[0])} is to go on within a picture. Use another state.")
+                one_too_many = np.searchsorted(self._counted_starts, starts) + most
+                stops = np.minimum(stops, self._counted_starts.take(one_too_many, mode="clip"))
+            next_spans = np.searchsorted(self._ends, stops, "right")
+            stops = np.minimum(stops, self._starts[next_spans])
+            if len(stuck := np.flatnonzero(stops <= starts)):
+                sample, kind = self.named(left["sample"][stuck[0]]), self._kind_of(next_spans[stuck[0]])
+                raise StateError(f"{sample} is to go on within a {kind.noun}. Use another state.")
             cuts.append(pieces := left.copy())
             owners.append(rows)
             pieces["length"] = stops - starts
@@ -81,18 +99,16 @@ class ShardPictures:
         sizes = np.diff(self._tokens)
         wide = np.flatnonzero(sizes > width)
         if len(wide := wide[np.isin(self._ends[wide] >> 32, samples)]):
+            kind = self._kind_of(wide[0])
             raise ConfigError(
-                f"{self.named(self._ends[wide[0]] >> 32)} has a picture of {sizes[wide[0]]:,} tokens, but "
-                f"the width is {width:,}, and a picture is never cut. Raise the width, write the shards "
-                "with smaller pictures, or set packing.overlong to 'drop'."
+                f"{self.named(self._ends[wide[0]] >> 32)} has a {kind.noun} of {sizes[wide[0]]:,} tokens, "
+                f"but the width is {width:,}, and a {kind.noun} is never cut. Raise the width, write the "
+                f"shards with smaller {kind.plural}, or set packing.overlong to 'drop'."
             )
 
 
-_REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest
-
-
-class PictureCap(NamedTuple):
-    counts: np.ndarray  # each sample's pictures, as int64. None has more than `most`.
+class SpanCap(NamedTuple):
+    counts: np.ndarray  # each sample's spans, as int64. None has more than `most`.
     most: int
 
     def is_kept_by(self, bins: Bins) -> bool:
@@ -105,10 +121,10 @@ class PictureCap(NamedTuple):
 
     def in_order(self, lengths: np.ndarray, capacity: int, cap: int) -> Bins:
         """Each pack ends where the next sample would break a limit."""
-        tokens, pictures = offsets_of(lengths), offsets_of(self.counts)
+        tokens, spans = offsets_of(lengths), offsets_of(self.counts)
         fitting = np.minimum(
             np.searchsorted(tokens, tokens + capacity, "right"),
-            np.searchsorted(pictures, pictures + self.most, "right"),
+            np.searchsorted(spans, spans + self.most, "right"),
         ).tolist()
         ends = [0]
         while ends[-1] < len(lengths):
@@ -121,7 +137,7 @@ def _refill(
     indices: np.ndarray,
     offsets: np.ndarray,
     lengths: np.ndarray,
-    pictures: np.ndarray,
+    spans: np.ndarray,
     capacity: int,
     most: int,
     cap: int,
@@ -130,12 +146,12 @@ def _refill(
     out, ends = np.empty(len(indices), np.int64), np.zeros(len(indices) + 1, np.int64)
     waiting = np.empty(len(indices), np.int64)  # first..end, oldest first
     first = end = packs = 0
-    excess = 0  # by how much the waiting pictures need more packs than their tokens, times both limits
+    excess = 0  # by how much the waiting spans need more packs than their tokens, times both limits
     for number in range(len(offsets) - 1):
         tokens = count = 0
         for place in range(offsets[number], offsets[number + 1]):
             tokens += lengths[indices[place]]
-            count += pictures[indices[place]]
+            count += spans[indices[place]]
         needs_room = first < end and excess >= -capacity * most  # unless a pack's worth is to spare
         if count == most or (count < most and not needs_room):
             ends[packs + 1] = ends[packs]
@@ -149,10 +165,10 @@ def _refill(
                 waiting[end] = indices[place]
                 end += 1
         while end - first >= (size if number < len(offsets) - 2 else 1):
-            taken = _choose(waiting[first : min(first + _REACH, end)], lengths, pictures, capacity, most, cap)
+            taken = _choose(waiting[first : min(first + _REACH, end)], lengths, spans, capacity, most, cap)
             for place in range(taken):
                 sample = out[ends[packs] + place] = waiting[first + place]
-                excess -= pictures[sample] * capacity - lengths[sample] * most
+                excess -= spans[sample] * capacity - lengths[sample] * most
             ends[packs + 1] = ends[packs] + taken
             first, packs = first + taken, packs + 1
     return out, ends[: packs + 1]
@@ -160,25 +176,25 @@ def _refill(
 
 @lean_kernel
 def _choose(
-    waiting: np.ndarray, lengths: np.ndarray, pictures: np.ndarray, capacity: int, most: int, cap: int
+    waiting: np.ndarray, lengths: np.ndarray, spans: np.ndarray, capacity: int, most: int, cap: int
 ) -> int:
     """Moves one pack's samples to the front, and returns their number."""
-    all_tokens = all_pictures = 0
+    all_tokens = all_spans = 0
     for place in range(len(waiting)):
         all_tokens += lengths[waiting[place]]
-        all_pictures += pictures[waiting[place]]
+        all_spans += spans[waiting[place]]
     taken = tokens = count = best = 0  # the oldest is first
     while best >= 0:
         sample = waiting[best]
         for place in range(best, taken, -1):
             waiting[place] = waiting[place - 1]
         waiting[taken] = sample
-        taken, tokens, count = taken + 1, tokens + lengths[sample], count + pictures[sample]
-        # Next is the one that brings the pack's pictures for each token nearest to those of all.
+        taken, tokens, count = taken + 1, tokens + lengths[sample], count + spans[sample]
+        # Next is the one that brings the pack's spans for each token nearest to those of all.
         best, least = -1, 1 << 62
         for place in range(taken, len(waiting) if taken < cap else 0):
-            with_tokens, with_count = tokens + lengths[waiting[place]], count + pictures[waiting[place]]
-            off = abs(with_count * all_tokens - with_tokens * all_pictures)
+            with_tokens, with_count = tokens + lengths[waiting[place]], count + spans[waiting[place]]
+            off = abs(with_count * all_tokens - with_tokens * all_spans)
             if with_tokens <= capacity and with_count <= most and off < least:
                 best, least = place, off
     # One exchange, not of the oldest, fills what room it can.
@@ -187,7 +203,7 @@ def _choose(
         for place in range(taken, len(waiting)):
             gain, more = (
                 lengths[waiting[place]] - lengths[waiting[member]],
-                pictures[waiting[place]] - pictures[waiting[member]],
+                spans[waiting[place]] - spans[waiting[member]],
             )
             if most_gain < gain <= capacity - tokens and 0 <= more <= most - count:
                 most_gain, leaving, best = gain, member, place

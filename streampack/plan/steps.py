@@ -128,11 +128,11 @@ def attention_costs(packs: Packs) -> np.ndarray:
 
 
 def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
-    """The vision tower's work on a picture's token counts as much as a token in a sample that fills a row."""
+    """An encoder's work on a span's token counts as much as a token in a sample that fills a row."""
     costs = attention_costs(packs)
-    if table.catalog.totals.pictures:
+    if table.catalog.kinds:
         widths = table.width if packs.widths is None else packs.widths
-        costs += widths * packs.sums(table.pictures_of(packs.pieces).tokens)
+        costs += widths * packs.sums(table.media_of(packs.pieces).tokens)
     return costs
 
 

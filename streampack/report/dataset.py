@@ -8,6 +8,8 @@ import numpy as np
 
 from streampack.formats.samples.tree import shared_slots
 from streampack.formats.shard import InputTotals
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import KINDS
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
 from streampack.report.sampling import spread_evenly
@@ -60,12 +62,12 @@ class GroupTotals:
 
 
 @dataclasses.dataclass(frozen=True)
-class PictureTotals:
+class MediaTotals:
     """These figures are estimated if the lengths are."""
 
-    pictures: int
+    count: int
     samples: int  # that have any
-    tokens: int  # in their blocks
+    tokens: int  # in their spans
     most: int  # in one sample
     lost: int  # to `packing.overlong`
     family: str
@@ -87,7 +89,7 @@ class Dataset:
     lengths: Lengths
     overlong: OverlongCounts
     groups: GroupTotals | None
-    pictures: PictureTotals | None
+    media: dict[str, MediaTotals | None]  # by the plural of each kind
 
 
 class _Stratum(NamedTuple):
@@ -106,8 +108,6 @@ class _ShardCounts(NamedTuple):
     without_loss: int
     overlong: tuple[int, ...]  # as in `OverlongCounts`
     groups: tuple[int, ...]  # as in `GroupTotals`
-    pictures: tuple[int, ...]  # pictures, samples with any, tokens in their blocks, and lost pictures
-    max_pictures: int
 
 
 def _is_large(sample_counts: np.ndarray) -> bool:
@@ -157,18 +157,12 @@ def _count_shard(table: PieceTable, number: int) -> _ShardCounts:
     shard = table.catalog.shards[number]
     is_selected = table.selection.mask(number, *(columns := shard.lengths()))
     lengths, losses = (column[is_selected] for column in columns)
-    groups, pictures, max_pictures = (0, 0, 0), (0, 0, 0, 0), 0
+    groups = (0, 0, 0)
     if shard.summary.sequences:
         offsets, sequences = shard.sequences()
         shared = shared_slots(sequences["common"])[np.repeat(is_selected, np.diff(offsets))]
         sizes = np.diff(offsets)[is_selected]
         groups = (sizes > 1).sum(), sizes[sizes > 1].sum(), shared.sum()
-    if shard.summary.pictures:
-        offsets, blocks = shard.pictures()
-        per_sample, blocks = np.diff(offsets)[is_selected], blocks[np.repeat(is_selected, np.diff(offsets))]
-        tokens = (blocks["end"] - blocks["start"]).sum()
-        pictures = len(blocks), (per_sample > 0).sum(), tokens, table.count_lost_pictures(number)
-        max_pictures = int(per_sample.max(initial=0))
     distinct_lengths, samples_by_length = np.unique(lengths, return_counts=True)
     return _ShardCounts(
         totals=np.array([len(lengths), lengths.sum(dtype=np.int64), losses.sum(dtype=np.int64)]),
@@ -177,9 +171,23 @@ def _count_shard(table: PieceTable, number: int) -> _ShardCounts:
         without_loss=int(np.count_nonzero(losses == 0)),
         overlong=dataclasses.astuple(table.overlong_in([number] if table.is_cut(number) else [])),
         groups=groups,
-        pictures=pictures,
-        max_pictures=max_pictures,
     )
+
+
+def _media_totals(table: PieceTable, weights: dict[int, float], kind: MediaKind) -> MediaTotals | None:
+    """Counts the selected samples of the weighted shards. None if the data does not hold this kind."""
+    catalog, sums, most = table.catalog, np.zeros(4), 0
+    if not (catalog.processor and kind in catalog.kinds):
+        return None
+    for number, weight in weights.items():
+        if (shard := catalog.shards[number]).summary.span_count(kind):
+            is_selected, (offsets, spans) = table.selection.mask(number, *shard.lengths()), shard.spans(kind)
+            counts, spans = np.diff(offsets)[is_selected], spans[np.repeat(is_selected, np.diff(offsets))]
+            tokens, lost = (spans["end"] - spans["start"]).sum(), table.count_lost_spans(number, kind)
+            sums += np.multiply([len(spans), np.count_nonzero(counts), tokens, lost], weight)
+            most = max(most, int(counts.max(initial=0)))
+    count, samples, tokens, lost = map(round, sums.tolist())
+    return MediaTotals(count, samples, tokens, most, lost, catalog.processor.family)
 
 
 def _selected_totals(
@@ -252,16 +260,10 @@ def describe_dataset(target: Target) -> Dataset:
     table.selection.warm(list(weights))
     counted = {shard: _count_shard(table, shard) for shard in weights}
 
-    overlong, groups, pictures = np.zeros(len(dataclasses.fields(OverlongCounts))), np.zeros(3), np.zeros(4)
+    overlong, groups = np.zeros(len(dataclasses.fields(OverlongCounts))), np.zeros(3)
     for shard, counts in counted.items():
         overlong += np.multiply(counts.overlong, weights[shard])
         groups += np.multiply(counts.groups, weights[shard])
-        pictures += np.multiply(counts.pictures, weights[shard])
-    picture_totals = None
-    if catalog.processor:
-        count, samples, tokens, lost = map(round, pictures.tolist())
-        most = max((counts.max_pictures for counts in counted.values()), default=0)
-        picture_totals = PictureTotals(count, samples, tokens, most, lost, catalog.processor.family)
 
     totals, estimated = _selected_totals(table, stored, counted, strata)
     selected = np.array([totals[source.shards].sum(0) for source in catalog.sources]).round().astype(np.int64)
@@ -286,5 +288,5 @@ def describe_dataset(target: Target) -> Dataset:
         lengths=_describe_lengths(target, counted, weights, strata),
         overlong=OverlongCounts(*map(round, overlong.tolist())),
         groups=GroupTotals(*map(round, groups.tolist())) if catalog.has_groups else None,
-        pictures=picture_totals,
+        media={kind.plural: _media_totals(table, weights, kind) for kind in KINDS},
     )

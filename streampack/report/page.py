@@ -1,23 +1,18 @@
 """A report as one HTML file that runs no script and loads nothing. The caller spells out control codes."""
 
-import base64
-import io
 from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
 
-from streampack.errors import MissingExtraError
-from streampack.media.pictures.opening import PictureError, decode_picture
 from streampack.report import plots, sections
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import Epoch, Excerpt
 from streampack.report.report import Report
 from streampack.report.run import Run
-from streampack.report.samples import PictureStretch, ShownSample
+from streampack.report.samples import ShownSample, SpanStretch
 from streampack.report.target import Target
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_PREVIEW_SIDE = 384
 
 
 def _section(title: str, caption: str, *parts: str) -> str:
@@ -82,26 +77,13 @@ def _run(target: Target, run: Run) -> Iterator[str]:
         yield _section("Run", "", _facts(sections.run_facts(target, run)), plot)
 
 
-def _preview(file: bytes) -> str:
-    """Returns an `img` that is drawn anew from the pixels, so that no byte of the file reaches a browser."""
-    try:
-        image = decode_picture(file)
-    except PictureError:
-        return "<i>This picture cannot be decoded.</i>"
-    except MissingExtraError:
-        return "<i>To show pictures, install the images extra.</i>"
-    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    image.save(saved := io.BytesIO(), "JPEG", quality=85)
-    return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}">'
-
-
 def _sample(sample: ShownSample, separator: str) -> str:
     tags = {True: "mark", False: "span"}
     parts = (f"<{tags[part.trained]}>{escape(part.text)}</{tags[part.trained]}>" for part in sample.stretches)
     figures = "".join(
-        f"<figure>{_preview(part.file)}<figcaption>{escape(part.text)}</figcaption></figure>"
+        f"<figure>{part.media_kind.preview(part.payload)}<figcaption>{escape(part.text)}</figcaption></figure>"
         for part in sample.stretches
-        if isinstance(part, PictureStretch)
+        if isinstance(part, SpanStretch)
     )
     return f"<h3>{escape(sections.sample_title(sample))}</h3>{figures}<pre>{separator.join(parts)}</pre>"
 

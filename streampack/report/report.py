@@ -11,6 +11,7 @@ import numpy as np
 from streampack.config.load import ConfigLike
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError
+from streampack.media.kinds import CAPPED_KIND, span_cap
 from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, Excerpt, describe_epoch
@@ -45,8 +46,8 @@ class Report:
             "batch_size": target.layout.batch_size,
             "world_size": target.layout.world_size,
         }
-        if packing.max_images_per_bin:
-            settings["picture_cap"] = packing.max_images_per_bin
+        if cap := span_cap(packing):
+            settings[f"{CAPPED_KIND.noun}_cap"] = cap
         parts = {
             "state": target.checkpoint,
             "dataset": self.dataset,
@@ -58,14 +59,27 @@ class Report:
         return {
             "name": target.name,
             "settings": settings if target.width else None,
-            **{name: part and dataclasses.asdict(part) for name, part in parts.items()},
-            "samples": [dataclasses.asdict(sample, dict_factory=_without_bytes) for sample in self.samples],
+            **{
+                name: part and dataclasses.asdict(part, dict_factory=_json_object)
+                for name, part in parts.items()
+            },
+            "samples": [dataclasses.asdict(sample, dict_factory=_json_object) for sample in self.samples],
             "notes": self.notes,
         }
 
 
-def _without_bytes(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in pairs if not isinstance(value, bytes)}
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Gives the fields about media the names that their kinds have for them, and leaves out payloads."""
+    keys: dict[str, Any] = {}
+    for name, value in pairs:
+        if name == "media":
+            for plural, totals in value.items():
+                keys[plural] = totals and {plural: totals.pop("count"), **totals}
+        elif name == "named_size":
+            keys |= value
+        elif name not in ("media_kind", "payload"):
+            keys[name] = value
+    return keys
 
 
 def _add_overview(report: Report, epoch: int, thorough: bool) -> None:

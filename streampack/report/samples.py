@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from streampack.errors import ConfigError, MissingExtraError, did_you_mean
 from streampack.formats.samples.record import record_key
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Task
-from streampack.media.pictures.stored import PICTURES_FILE, checked_table, picture_files
+from streampack.media.kind import MediaKind
 from streampack.plan.packs import PIECE, Packs
 from streampack.plan.pieces import PieceTable, stored_sequences
 from streampack.plan.progress import Cursor
@@ -37,13 +36,13 @@ class Stretch:
 
 
 @dataclasses.dataclass(frozen=True)
-class PictureStretch(Stretch):
-    """A picture's whole block of tokens. Its text only describes it."""
+class SpanStretch(Stretch):
+    """A whole span of media. Its text only describes it."""
 
-    height: int
-    width: int
+    media_kind: MediaKind
+    named_size: dict[str, int]
     tokens: int
-    file: bytes = dataclasses.field(repr=False)
+    payload: bytes = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,18 +55,6 @@ class ShownSample(TracedSample):
         return printable(
             "".join(f"[[{part.text}]]" if part.trained else part.text for part in self.stretches)
         )
-
-
-class _Picture(NamedTuple):
-    number: int  # in its sample, from 1
-    start: int  # in the piece
-    end: int
-    height: int
-    width: int
-    file: bytes
-
-    def __str__(self) -> str:
-        return f"<picture {self.number}: {self.width} x {self.height}, {self.end - self.start:,} tokens>"
 
 
 def _selected_pieces(table: PieceTable, number: int) -> np.ndarray:
@@ -218,39 +205,38 @@ def cut_stretches(ids: np.ndarray, trained: np.ndarray, tokenizer: Tokenizer | N
     return stretches
 
 
-def _pictures_in(fetched: CompactBatches, piece: int, start: int) -> list[_Picture]:
-    """Returns the pictures that lie in a fetched piece, which begins at `start` in its sample."""
-    stored = fetched.file(PICTURES_FILE, piece) if PICTURES_FILE in fetched.files else None
-    if stored is None:
-        return []
-    files = {name: data for name in picture_files(fetched.files) if (data := fetched.file(name, piece))}
-    rows = checked_table(read_array(stored), list(files), 1 << 31).tolist()
-    return [
-        _Picture(number, first - start, end - start, height, width, data)
-        for number, ((first, end, height, width), data) in enumerate(
-            zip(rows, files.values(), strict=True), 1
-        )
-        if start <= first and end <= start + fetched.lengths[piece]
-    ]
+def _spans_in(
+    fetched: CompactBatches, piece: int, start: int, trained: np.ndarray, kind: MediaKind
+) -> Iterator[tuple[int, SpanStretch]]:
+    """Yields the spans, with their places, in a fetched piece that begins at `start` in its sample."""
+    if kind.table_file not in fetched.files or (stored := fetched.file(kind.table_file, piece)) is None:
+        return
+    files = {name: data for name in kind.payload_files(fetched.files) if (data := fetched.file(name, piece))}
+    rows = kind.checked_table(read_array(stored), list(files), 1 << 31).tolist()
+    for number, ((first, end, *size), payload) in enumerate(zip(rows, files.values(), strict=True), 1):
+        if start <= first and end <= start + len(trained):
+            text = f"<{kind.noun} {number}: {kind.describe(tuple(size))}, {end - first:,} tokens>"
+            has_loss = bool(trained[first - start : end - start].any())
+            named_size = dict(zip(kind.size_names, size, strict=True))
+            yield first - start, SpanStretch(text, has_loss, kind, named_size, end - first, payload)
 
 
-def _stretches_with_pictures(
-    ids: np.ndarray, trained: np.ndarray, pictures: list[_Picture], tokenizer: Tokenizer | None
+def _stretches_with_spans(
+    ids: np.ndarray, trained: np.ndarray, spans: dict[int, SpanStretch], tokenizer: Tokenizer | None
 ) -> list[Stretch]:
     stretches, done = list[Stretch](), 0
-    for picture in pictures:
-        stretches += cut_stretches(ids[done : picture.start], trained[done : picture.start], tokenizer)
-        has_loss, tokens = bool(trained[picture.start : picture.end].any()), picture.end - picture.start
-        size = picture.height, picture.width
-        stretches.append(PictureStretch(str(picture), has_loss, *size, tokens, picture.file))
-        done = picture.end
+    for first in sorted(spans):
+        stretches += [*cut_stretches(ids[done:first], trained[done:first], tokenizer), spans[first]]
+        done = first + spans[first].tokens
     return stretches + cut_stretches(ids[done:], trained[done:], tokenizer)
 
 
 def read_samples(target: Target, pieces: np.ndarray, tokenizer: Tokenizer | None) -> list[ShownSample]:
     """Reads through the loader's own fetcher, so these are the tokens that training gets."""
     catalog = target.catalog
-    names = [PICTURES_FILE, *picture_files(catalog.fields)] if catalog.processor else []
+    names = [
+        name for kind in catalog.kinds for name in (kind.table_file, *kind.payload_files(catalog.fields))
+    ]
     fields = {name: catalog.fields[name] for name in names}
     shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0, fields=fields)
     packs = Packs(np.array([0, len(pieces)]), pieces)
@@ -266,8 +252,9 @@ def read_samples(target: Target, pieces: np.ndarray, tokenizer: Tokenizer | None
         span = slice(*fetched.token_offsets[at : at + 2])
         trained = fetched.mask[span] != 0
         trained[:1] = False  # nothing predicts a sample's first token
-        stretches = _stretches_with_pictures(
-            fetched.tokens[span], trained, _pictures_in(fetched, at, record.start), tokenizer
+        spans = dict(
+            pair for kind in catalog.kinds for pair in _spans_in(fetched, at, record.start, trained, kind)
         )
+        stretches = _stretches_with_spans(fetched.tokens[span], trained, spans, tokenizer)
         samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

@@ -12,13 +12,14 @@ import numpy as np
 from streampack.base.arrays import join_tables
 from streampack.base.randomness import derive_key
 from streampack.config.schema import WRAPPED, Config
+from streampack.media import kinds
 from streampack.plan.forecast import RunInterval, pass_tokens
 from streampack.plan.packs import PIECE, slots_of
 from streampack.plan.planner import Planner
 from streampack.plan.progress import PassOrder, Progress, Unread
 from streampack.plan.segment_packing import pack_segment, packer_arguments, sized_for
 from streampack.plan.source import SourcePacker
-from streampack.plan.spans import PictureCap
+from streampack.plan.spans import SpanCap
 
 # Figures are exact if planning them costs no more than packing so many pieces. For each source, a pass or an
 # epoch costs as much as `_OVERHEAD_PIECES`.
@@ -56,7 +57,7 @@ class SampledSegment(NamedTuple):
     width: int
     order: PassOrder
     scale: float = 1.0  # how many such segments it stands for
-    picture_cap: PictureCap | None = None
+    span_cap: SpanCap | None = None
 
     @property
     def tokens(self) -> int:
@@ -72,9 +73,9 @@ class SampledSegment(NamedTuple):
             total = slots.sum() if config.packing.document_masking else self.tokens
             return int(-(-total // (width - config.packing.overlap)))
         packer = packer_arguments(config) | {"capacity": width}
-        picture_cap = self.picture_cap if config.packing.max_images_per_bin else None
+        span_cap = self.span_cap if kinds.span_cap(config.packing) else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
-            return len(pack_segment(slots, packer, self.order, self.seed, "a report", picture_cap))
+            return len(pack_segment(slots, packer, self.order, self.seed, "a report", span_cap))
 
     def min_packs(self, config: Config) -> int:
         """Returns a number of packs that no packer can go below."""
@@ -239,7 +240,7 @@ class SegmentSampler:
                     segments += _read_pass(packer, packer.begin_order(first_pass + later, 0)[0], key.width)
             else:
                 segments, per_pass = _read_part_of_pass(packer, order, key.width, share)
-            segments = list(map(self._with_picture_cap, segments))
+            segments = list(map(self._with_span_cap, segments))
             self._sampled[key] = _SampledSource(
                 segments,
                 per_pass,
@@ -247,8 +248,8 @@ class SegmentSampler:
                 packs=sum(segment.count_packs(self._planner.config) for segment in segments),
             )
 
-    def _with_picture_cap(self, segment: SampledSegment) -> SampledSegment:
-        return segment._replace(picture_cap=self._planner.pieces.picture_cap(segment.pieces))
+    def _with_span_cap(self, segment: SampledSegment) -> SampledSegment:
+        return segment._replace(span_cap=self._planner.pieces.span_cap(segment.pieces))
 
     def estimate_packs(self, tokens: SourceTokens) -> dict[int, float]:
         """Returns the packs of each width that these tokens make."""
@@ -307,5 +308,5 @@ class SegmentSampler:
         places = np.concatenate([(np.arange(len(part)) + 0.5) / len(part) for part in parts])
         pieces = join_tables(PIECE, parts).take(np.argsort(places, kind="stable"))
         largest = self._sampled[max(tokens, key=tokens.__getitem__)]
-        pooled = self._with_picture_cap(largest.segments[0]._replace(pieces=pieces))
+        pooled = self._with_span_cap(largest.segments[0]._replace(pieces=pieces))
         return pooled._replace(scale=sum(tokens.values()) / max(pooled.tokens, 1))

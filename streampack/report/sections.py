@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
+from streampack.media.kinds import CAPPED_KIND, KINDS, span_cap
 from streampack.report.dataset import Dataset
-from streampack.report.epoch import Alternative, Epoch, PackedTogether, buffer_order
+from streampack.report.epoch import SPAN_CAP, Alternative, Epoch, PackedTogether, buffer_order
 from streampack.report.report import Report
 from streampack.report.run import Run, RunPhase
 from streampack.report.step import MixSummary, Step, StepMix, TracedSample
@@ -17,7 +18,7 @@ _MAX_WEIGHTS = 6
 _LIMIT_EXPLANATIONS = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
-    "picture cap": "The cap on pictures limits the fill: packs reach it before they are full.",
+    SPAN_CAP: f"The cap on {CAPPED_KIND.plural} limits the fill: packs reach it before they are full.",
     "cap": "The cap limits the fill: packs reach their most samples before they are full.",
     "multiple": "The multiple limits the fill: each sample is padded up to it.",
     "buffer": "The buffer limits the fill: the packer has too few samples to choose from.",
@@ -60,8 +61,8 @@ def _overlong(target: Target, dataset: Dataset) -> str:
         return f"none over {target.width:,}"
     text = f"{roughly}{count(counts.samples, 'sample')} ({percent(counts.samples, dataset.samples)})"
     text += f" over {target.width:,}"
-    if dataset.pictures and (cap := target.config.packing.max_images_per_bin):
-        text += f" tokens or {count(cap, 'picture')}"
+    if dataset.media[CAPPED_KIND.plural] and (cap := span_cap(target.config.packing)):
+        text += f" tokens or {count(cap, CAPPED_KIND.noun)}"
     if target.overlong_policy == "error":
         reason = "which a loader refuses" if target.overlong_refusal else "in sources not read at that width"
         return f"{text}, {reason}"
@@ -73,11 +74,12 @@ def _overlong(target: Target, dataset: Dataset) -> str:
     elif counts.no_loss:
         outcomes.append(f"leaving {count(counts.no_loss, 'piece')} with no loss token")
     if counts.lost_targets:
-        fix = "" if dataset.pictures else " (packing.overlap: 1 keeps them)"
+        fix = "" if any(dataset.media.values()) else " (packing.overlap: 1 keeps them)"
         outcomes.append(f"losing {count(counts.lost_targets, 'target')} at the cuts{fix}")
     lost = f"{count(counts.lost_tokens, 'token')} ({percent(counts.lost_tokens, dataset.tokens)})"
-    if dataset.pictures and dataset.pictures.lost:
-        lost += f" and {count(dataset.pictures.lost, 'picture')}"
+    for kind in KINDS:
+        if (media := dataset.media[kind.plural]) and media.lost:
+            lost += f" and {count(media.lost, kind.noun)}"
     return f"{text}: {', '.join(outcomes)}; {lost} lost"
 
 
@@ -111,13 +113,13 @@ def dataset_facts(target: Target, dataset: Dataset) -> Iterator[Fact]:
             f"{roughly}{groups.groups:,}, with {count(groups.sequences, 'sequence')}; packing.share_prefix "
             f"{saves} {groups.shared_tokens:,} tokens ({percent(groups.shared_tokens, dataset.tokens)})",
         )
-    if pictures := dataset.pictures:
-        yield (
-            "pictures",
-            f"{roughly}{pictures.pictures:,} in {count(pictures.samples, 'sample')}, up to "
-            f"{pictures.most:,} in one; they take {percent(pictures.tokens, dataset.tokens)} of the tokens; "
-            f"family {pictures.family}",
-        )
+    for plural, media in dataset.media.items():
+        if media:
+            yield (
+                plural,
+                f"{roughly}{media.count:,} in {count(media.samples, 'sample')}, up to {media.most:,} in one; "
+                f"they take {percent(media.tokens, dataset.tokens)} of the tokens; family {media.family}",
+            )
     if target.width:
         yield "over-long", _overlong(target, dataset)
     if lengths.estimated:
@@ -128,11 +130,11 @@ def epoch_facts(target: Target, epoch: Epoch) -> Iterator[Fact]:
     packing, layout, roughly = target.config.packing, target.layout, about(epoch.estimated)
     widths = " and ".join(f"{width:,}" for width in dict.fromkeys(target.config.widths))
     width, multiple = epoch.slots / max(epoch.packs, 1), packing.make_sequence_length_divisible_by
-    pictures = f"picture cap {packing.max_images_per_bin}, " if packing.max_images_per_bin else ""
+    spans = f"{SPAN_CAP} {cap}, " if (cap := span_cap(packing)) else ""
     yield (
         "settings",
         f"width {widths}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "
-        f"cap {packing.max_sequences_per_bin or 'none'}, {pictures}multiple {multiple}",
+        f"cap {packing.max_sequences_per_bin or 'none'}, {spans}multiple {multiple}",
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""
     yield "packs", f"{roughly}{epoch.packs:,}{each}"

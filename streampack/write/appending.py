@@ -13,6 +13,7 @@ from streampack.formats.names import INDEX_SUFFIX
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import RESPONSE_MASK
 from streampack.formats.tar.folder import IndexedShard, open_index
+from streampack.media.kinds import KINDS, plurals
 from streampack.media.processor import ProcessorInfo
 from streampack.records.checks import listed
 from streampack.records.shapes.content import TOKEN_SHAPE
@@ -96,14 +97,15 @@ def _check_columns(base: Manifest, columns: Collection[str], shown: str) -> None
 
 
 def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str) -> None:
+    held = plurals(kind for kind in KINDS if base.span_count(kind))
     if base.processor and processor and (difference := base.processor.difference(processor)):
         raise ConfigError(
-            f"The pictures in {shown} were written with another processor: {difference}. Pass the same "
+            f"The {held} in {shown} were written with another processor: {difference}. Pass the same "
             + Option("prepare.processor")
             + f", {_APART}."
         )
-    if base.pictures and not base.processor:
-        raise ConfigError(f"{shown} has lost the record of its pictures' processor. Write it again.")
+    if held and not base.processor:
+        raise ConfigError(f"{shown} has lost the record of its {held}' processor. Write it again.")
 
 
 def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from streampack.base.checks import check
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
 from streampack.formats.columns import Scalar, SidecarDraft, encode_sidecar
-from streampack.formats.manifest import WITH_PICTURES, ColumnKind, ShardEntry, merge_descriptions
+from streampack.formats.manifest import ColumnKind, ShardEntry, holds_media, merge_descriptions
 from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import Sample, sample_keys
@@ -41,7 +41,7 @@ class Part(BaseModel):
     fields: dict[str, Field]
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}
-    processor: ProcessorInfo | None = None  # set only if it holds pictures
+    processor: ProcessorInfo | None = None  # set only if it holds media
     content_bytes: int = 0  # of its tars, without headers and padding
     info: dict[str, Any]
 
@@ -240,7 +240,7 @@ class PartWriter:
                 fields=fields,
                 requires=requires,
                 columns=self._kinds,
-                processor=processor if WITH_PICTURES in requires else None,
+                processor=processor if holds_media(requires) else None,
                 content_bytes=self._content_bytes,
                 info=info or {},
             )

@@ -10,6 +10,7 @@ import numpy as np
 from streampack.errors import Message, Option, options_in, spell
 from streampack.formats.keys import input_of
 from streampack.formats.manifest import KIND_WORDS, Manifest
+from streampack.media.kinds import KINDS
 from streampack.records.shapes.content import Example
 from streampack.storage.urls import join, redact
 from streampack.write.rejects import REJECTS_NAME
@@ -162,8 +163,7 @@ def summary_lines(result: JobResult, out: str) -> Iterator[str]:
         f"tokens   {manifest.tokens:,}, with loss on {manifest.loss_tokens:,} "
         f"({manifest.loss_tokens / max(manifest.tokens, 1):.0%}); the longest sample has {longest:,}"
     )
-    if manifest.pictures:
-        yield f"pictures {manifest.pictures:,}"
+    yield from (f"{kind.plural:8} {count:,}" for kind in KINDS if (count := manifest.span_count(kind)))
     yield f"shards   {len(manifest.shards):,} in {redact(out)}, {megabytes:,.1f} MiB"
     yield from _size_lines(manifest, result.content_bytes)
     if manifest.columns:

@@ -178,7 +178,7 @@ def test_a_piece_that_ends_inside_a_picture_is_refused(tmp_path):
     task = feed._schedule.task(Cursor(0, 0), 1)
     task.packs.pieces["length"] = sample(FAMILY, 0)[0]["pictures"][0][0] + 1
     with pytest.raises(InputError, match="cut in the middle of picture 0"):
-        Decoder()(ShardFetcher(feed._plan.catalog).fetch(task))
+        Decoder()(ShardFetcher(feed._planner.catalog).fetch(task))
 
 
 def test_micro_batches_count_a_pictures_cost(tmp_path):

@@ -107,7 +107,7 @@ def test_pictures_share_a_shard_with_groups(tmp_path):
     stream = stream_of(tmp_path, 32, overlong="split", max_images_per_bin=1)
     packs = epoch_of(stream)
     assert sorted(packs.pieces[["sample", "length"]].tolist()) == [(0, 4), (0, 4), (1, 6), (2, 2)]
-    assert packs.sums(stream.planner.pieces.pictures_of(packs.pieces).counts).tolist() == [1, 1, 1]
+    assert packs.sums(stream.planner.pieces.media_of(packs.pieces).counts).tolist() == [1, 1, 1]
 
 
 def test_an_epoch_keeps_the_cap_and_its_packs_never_change(pictured, tmp_path):

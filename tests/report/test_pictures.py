@@ -39,7 +39,7 @@ def test_the_counts_follow_the_selection(folder):
 @pytest.mark.parametrize(("policy", "lost"), [("split", 0), ("truncate", 1), ("drop", 2)])
 def test_the_pictures_that_are_cut_off_are_counted(folder, policy, lost):
     report = make_report(open_target(make_config(folder, 8, packing={"overlong": policy})))
-    assert report.dataset.pictures.lost == lost
+    assert report.dataset.media["pictures"].lost == lost
     assert bool(re.search(f"and {lost} pictures? lost", str(render_text(report)))) == bool(lost)
 
 

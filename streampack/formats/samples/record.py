@@ -21,7 +21,7 @@ from streampack.formats.samples.tokens import (
     read_token_row,
     to_numpy,
 )
-from streampack.media.pictures.stored import PICTURES, picture_files
+from streampack.media.kinds import KINDS
 
 KEY = "__key__"
 RESPONSE_MASK = "response_mask"  # verl's: the loss mask of a record that has no other, and also a field
@@ -109,10 +109,11 @@ def make_samples(
     sizes = None
     if is_packed(fields) and SEQ_LENGTHS not in rules.per_sample:
         sizes = as_vector(fields.pop(SEQ_LENGTHS), SEQ_LENGTHS, "iu")
-    if PICTURES in fields and picture_files(fields):
-        is_whole = sizes is None and (row.real is None or row.real.all())
-        check(is_whole, f"padding or packing would move the places in {PICTURES!r}; give it without")
-        rules = dataclasses.replace(rules, per_sample={*rules.per_sample, PICTURES})
+    for kind in KINDS:
+        if kind.plural in fields and kind.payload_files(fields):
+            is_whole = sizes is None and (row.real is None or row.real.all())
+            check(is_whole, f"padding or packing would move the places in {kind.plural!r}; give it without")
+            rules = dataclasses.replace(rules, per_sample={*rules.per_sample, kind.plural})
     per_token = _per_token_fields(fields, row, rules, notes)
     whole = Sample(row.ids, row.trained(), fields | per_token, tuple(per_token))
     counts_up = "position_ids" in per_token and np.array_equal(

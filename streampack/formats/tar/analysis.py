@@ -14,7 +14,7 @@ from streampack.base.arrays import join_tables, make_table, offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.errors import Option, ShardError
-from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, WITH_PICTURES
+from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, span_keys
 from streampack.formats.samples import tokens
 from streampack.formats.samples.fields import Field, common_type
 from streampack.formats.samples.folded import GROUP_FILE, MEMBER
@@ -30,22 +30,23 @@ from streampack.formats.samples.record import (
 from streampack.formats.samples.stored import StoredRecord, find_record
 from streampack.formats.tar import measure, npy
 from streampack.formats.tar.scan import Chunk
-from streampack.media.pictures.stored import PICTURES_FILE, checked_table, picture_files
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import KINDS
 
 
-class PictureBlocks:
-    """Takes a shard's chunks in order. `names` are the shard's file endings so far, by their numbers.
+class SpanColumns:
+    """Gathers where the spans of one kind lie, from a shard's chunks in order.
 
-    A `pictures.npy` with no picture file beside it is an ordinary field, unless the shard holds pictures.
+    A kind's table with no payload beside it is an ordinary field, unless the shard holds that kind.
     """
 
-    def __init__(self, shard: str, names: list[str]) -> None:
-        self._shard, self._names = shard, names
-        self._blocks: dict[int, np.ndarray] = {}  # by the sample's number
+    def __init__(self, kind: MediaKind, shard: str, names: list[str]) -> None:
+        self.kind, self._shard, self._names = kind, shard, names
+        self._spans: dict[int, np.ndarray] = {}  # by the sample's number
         self._stray: str | None = None  # the key of a sample with the table alone, or the files alone
 
     def __len__(self) -> int:
-        return sum(map(len, self._blocks.values()))
+        return sum(map(len, self._spans.values()))
 
     def add(
         self,
@@ -56,20 +57,23 @@ class PictureBlocks:
         is_reshaped: np.ndarray,
     ) -> None:
         """`numbers` are those of the members' endings. The other arrays have an entry for each record."""
-        if PICTURES_FILE not in self._names and not picture_files(self._names):
+        kind = self.kind
+        if kind.table_file not in self._names and not kind.payload_files(self._names):
             return
-        related = {PICTURES_FILE, *picture_files(self._names)}
+        related = {kind.table_file, *kind.payload_files(self._names)}
         members = np.flatnonzero(np.array([name in related for name in self._names], bool)[numbers])
         for record in np.unique(np.searchsorted(chunk.bounds, members, "right") - 1).tolist():
             member_of = {self._names[numbers[at]]: at for at in range(*chunk.bounds[record : record + 2])}
-            if not (files := picture_files(member_of)) or PICTURES_FILE not in member_of:
+            if not (files := kind.payload_files(member_of)) or kind.table_file not in member_of:
                 self._stray = self._stray or chunk.key(record)
                 continue
-            start, size = (chunk.members[name][member_of[PICTURES_FILE]] for name in ("data", "size"))
+            start, size = (chunk.members[name][member_of[kind.table_file]] for name in ("data", "size"))
             try:
-                check(not is_reshaped[record], "a group, or a padded or packed row, cannot hold pictures")
+                check(
+                    not is_reshaped[record], f"a group, or a padded or packed row, cannot hold {kind.plural}"
+                )
                 stored = read_array(chunk.raw[start : start + size].tobytes())
-                self._blocks[int(samples[record])] = checked_table(stored, files, lengths[record])[:, :2]
+                self._spans[int(samples[record])] = kind.checked_table(stored, files, lengths[record])[:, :2]
             except FormatError as error:
                 raise self._fault(chunk.key(record), error) from None
 
@@ -81,16 +85,20 @@ class PictureBlocks:
         )
 
     def columns(self, samples: int) -> dict[str, np.ndarray]:
-        if not self._blocks:
-            return {}
+        """Return the index's columns for a shard that holds this kind."""
+        kind = self.kind
         if self._stray is not None:
-            raise self._fault(self._stray, f"it has only one of {PICTURES_FILE} and picture files")
+            raise self._fault(self._stray, f"it has only one of {kind.table_file} and {kind.noun} files")
         counts = np.zeros(samples, np.int64)
-        counts[list(self._blocks)] = list(map(len, self._blocks.values()))
+        counts[list(self._spans)] = list(map(len, self._spans.values()))
         return {
-            "pictures": np.concatenate(list(self._blocks.values())),
-            "picture_offsets": offsets_of(counts),
+            kind.plural: np.concatenate(list(self._spans.values())),
+            f"{kind.noun}_offsets": offsets_of(counts),
         }
+
+    def totals(self) -> dict[str, int]:
+        """Return the summary's counts for a shard that holds this kind."""
+        return dict(zip(span_keys(self.kind), (len(self), max(map(len, self._spans.values()))), strict=True))
 
 
 @dataclasses.dataclass
@@ -199,7 +207,12 @@ class SampleAnalyzer:
         self.untokenized = 0
         self._samples = 0
         self._groups: dict[int, np.ndarray] = {}  # rows of MEMBER, by the sample's number
-        self.pictures = PictureBlocks(shard, names)
+        self._spans = [SpanColumns(kind, shard, names) for kind in KINDS]
+
+    @property
+    def spans(self) -> list[SpanColumns]:
+        """Those of the kinds that the shard holds."""
+        return list(filter(None, self._spans))
 
     def _roles(self) -> np.ndarray:
         return np.array([self._role_of.get(name, measure.OTHER) for name in self._names], np.int64)
@@ -226,7 +239,8 @@ class SampleAnalyzer:
         for number in further:
             members = np.flatnonzero((numbers == number) & ~is_newer[owners])
             self._inference.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
-        self.pictures.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
+        for spans in self._spans:
+            spans.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
         self._samples += len(measured.measures)
         return measured
 
@@ -331,9 +345,9 @@ class SampleAnalyzer:
         used_up = tokens.files_named(SEQ_LENGTHS) if self._has_packed_rows else []
         files = [name for name in self._names if name not in self._role_of and name not in used_up]
         requires = []
-        if self.pictures:
-            declared = {**declared, PICTURES_FILE: Field(kind="sample")}
-            requires.append(WITH_PICTURES)
+        for spans in self.spans:
+            declared = {**declared, spans.kind.table_file: Field(kind="sample")}
+            requires.append(spans.kind.plural)
         fields = self._inference.describe(files, declared)
         if self._has_newer_meaning or fields.keys() - set(files):
             requires.append(TOKEN_RECORDS)

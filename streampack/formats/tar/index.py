@@ -19,7 +19,7 @@ from streampack.formats.samples.fields import Field
 from streampack.formats.samples.folded import MEMBER
 from streampack.formats.tar import npy
 from streampack.formats.tar.headers import BLOCK, MAX_SAMPLE_BYTES
-from streampack.media.pictures.stored import PICTURE_BLOCK
+from streampack.media.kind import SPAN, MediaKind
 
 INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
 # The plan shuffles samples within blocks of this many, so storage is read in extents that never
@@ -152,20 +152,19 @@ class IndexFile:
         check(is_order and (table["first_loss"] <= lengths).all(), "its sequences are out of order")
         return offsets, table
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return offsets that cut rows of PICTURE_BLOCK into one run for each sample.
-
-        Only if it has pictures.
-        """
-        table = self.table("pictures", PICTURE_BLOCK)
-        offsets = self.runs("picture_offsets", len(table))
+    def spans(self, kind: MediaKind) -> tuple[np.ndarray, np.ndarray]:
+        """Return offsets that cut rows of SPAN into one run for each sample, if the shard holds this kind."""
+        table = self.table(kind.plural, SPAN)
+        offsets = self.runs(f"{kind.noun}_offsets", len(table))
         lengths, counts, summary = self.lengths()[0], np.diff(offsets), self.header.summary
-        totals = len(table), counts.max(initial=0)
-        check(totals == (summary.pictures, summary.max_pictures), "its pictures disagree with its totals")
+        totals = summary.span_count(kind), summary.max_spans(kind)
+        check((len(table), counts.max(initial=0)) == totals, f"its {kind.plural} disagree with its totals")
         origins = np.repeat(offsets_of(lengths)[:-1], counts)
         starts, ends = origins + table["start"], origins + table["end"]
         is_inside = (starts < ends) & (table["end"] <= np.repeat(lengths, counts))
-        check(is_inside.all() and (ends[:-1] <= starts[1:]).all(), "its pictures do not fit its samples")
+        check(
+            is_inside.all() and (ends[:-1] <= starts[1:]).all(), f"its {kind.plural} do not fit its samples"
+        )
         return offsets, table
 
     def mask_edges(self) -> tuple[np.ndarray, np.ndarray]:
@@ -233,8 +232,8 @@ class ShardIndex:
         self.places = file.places()
         self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
-        if header.summary.pictures:
-            file.pictures()
+        for kind in header.summary.kinds:
+            file.spans(kind)
         self._check_spans()
         self._check_members()
         chunks = offsets_of(count_chunks(self.lengths, self.sizes) * header.has_token_arrays)

@@ -145,7 +145,11 @@ class Indexer:
             compression, columns["extents"] = "zstd-frames", extents
         if len(lengths) > len(starts):
             columns |= _repeat_for_samples(columns, joined["sample_counts"])
-        columns |= self._analyzer.sequence_columns(lengths) | self._analyzer.pictures.columns(len(lengths))
+        columns |= self._analyzer.sequence_columns(lengths)
+        span_totals: dict[str, int] = {}
+        for spans in self._analyzer.spans:
+            columns |= spans.columns(len(lengths))
+            span_totals |= spans.totals()
         summary = ShardSummary(
             size=size,
             digest=digest,
@@ -156,8 +160,7 @@ class Indexer:
             max_token_id=int(joined["measures"]["top_id"].max(initial=0)),
             untokenized=self._analyzer.untokenized,
             sequences=len(columns["sequences"]) if "sequences" in columns else None,
-            pictures=len(self._analyzer.pictures) or None,
-            max_pictures=int(np.diff(columns["picture_offsets"]).max()) if "pictures" in columns else None,
+            **span_totals,
         )
         header = IndexHeader.model_construct(
             summary=summary,

@@ -21,12 +21,12 @@ from streampack.formats.listing import Listing, cannot_list
 from streampack.formats.manifest import (
     FEATURES,
     MANIFEST_NAME,
-    WITH_PICTURES,
     ColumnKind,
     Manifest,
     NewerDataError,
     ShardEntry,
     Sidecar,
+    holds_media,
     merge_descriptions,
     merge_kinds,
 )
@@ -367,7 +367,7 @@ def _reindex_folder(
     sidecars = KeptSidecars(entries, {}, {}, []) if chosen else keep_sidecars(folder, old, entries, notes)
     manifest = Manifest(
         tokenizer=old.tokenizer if old else None,
-        processor=old.processor if old and WITH_PICTURES in requires else None,
+        processor=old.processor if old and holds_media(requires) else None,
         fields=fields,
         per_token=per_token,
         requires=requires,

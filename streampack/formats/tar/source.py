@@ -24,6 +24,8 @@ from streampack.formats.splits import ALL, no_splits
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import IndexHeader
 from streampack.formats.tar.sample_reader import TarReader
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import plurals
 from streampack.storage.files import Storage
 from streampack.storage.urls import is_local
 
@@ -89,9 +91,9 @@ class TarShard:
         with open_index(self.file, self.storage) as index:
             return index.sequences()
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
+    def spans(self, kind: MediaKind) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:
-            return index.pictures()
+            return index.spans(kind)
 
     @property
     def _stored_columns(self) -> Mapping[str, str]:
@@ -178,11 +180,11 @@ class WebDatasetFormat:
                     opened.tokenizers[folder.name] = folder.manifest.tokenizer
         for location, (file, header) in zip(locations, _open_shards(locations), strict=True):
             manifest = location.folder.manifest
-            if file.entry.pictures:
+            if kinds := file.entry.kinds:
                 if not (manifest and manifest.processor):
                     raise ShardError(
-                        f"Shard {file.name} holds pictures, but no {MANIFEST_NAME} beside it names their "
-                        "processor. Restore the one that was written with it, or write the data again."
+                        f"Shard {file.name} holds {plurals(kinds)}, but no {MANIFEST_NAME} beside it names "
+                        "their processor. Restore the one that was written with it, or write the data again."
                     )
                 opened.processors[location.folder.name] = manifest.processor
             if header:

@@ -20,6 +20,7 @@ from streampack.formats.tokens.arrow import NoTokenColumnError
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError
 from streampack.formats.tokens.sample_reader import TokenFileReader
 from streampack.formats.tokens.token_file import DocumentRun, TokenFile
+from streampack.media.kind import MediaKind
 from streampack.storage.files import Storage
 from streampack.storage.listing import real_url
 from streampack.storage.urls import redact, split
@@ -74,8 +75,8 @@ class VirtualShard:
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         raise ShardError(f"Shard {self.name} holds no groups.")
 
-    def pictures(self) -> tuple[np.ndarray, np.ndarray]:
-        raise ShardError(f"Shard {self.name} holds no pictures.")
+    def spans(self, kind: MediaKind) -> tuple[np.ndarray, np.ndarray]:
+        raise ShardError(f"Shard {self.name} holds no {kind.plural}.")
 
     def column_digest(self, name: str) -> str:
         return ""

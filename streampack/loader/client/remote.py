@@ -42,7 +42,7 @@ M = TypeVar("M", bound=BaseModel)
 
 _STRAGGLER_SECONDS = 2.0  # how long start-up waits for the other workers once one has answered
 # How many answers may be fetched ahead of the one that the training loop is at: in all, and for each process
-# that works on their pictures. The bookmarks of so many are kept.
+# that works on their media. The bookmarks of so many are kept.
 _ANSWERS_AHEAD, _ANSWERS_AHEAD_PER_PROCESS = 8, 4
 
 

@@ -1,37 +1,47 @@
 """Pictures as a kind of media."""
 
+import base64
 import functools
-from collections.abc import Iterable
+import io
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from streampack.errors import MissingExtraError
 from streampack.media.kind import MediaKind, Size
 from streampack.media.pictures.families import open_family
 from streampack.media.pictures.opening import PictureError, decode_picture
 from streampack.media.pictures.processing import PictureProcessor
-from streampack.media.pictures.stored import PICTURES, PICTURES_FILE, checked_table, picture_files
 from streampack.media.processor import ProcessorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_PREVIEW_SIDE = 384
 
 
 class PictureKind(MediaKind):
     """A picture's size is its height and its width, after the turn that its EXIF asks for."""
 
     noun = "picture"
-    plural = PICTURES
+    plural = "pictures"
     decoded_form = "RGB images"
-    table_file = PICTURES_FILE
+    size_names = ("height", "width")
     model_class = "AutoModelForImageTextToText"
     placeholder_setting = "image_token_id"
 
-    def payload_files(self, names: Iterable[Any]) -> list[str]:
-        return picture_files(names)
+    def describe(self, size: Size) -> str:
+        height, width = size
+        return f"{width} x {height}"
 
-    def checked_table(self, value: Any, files: list[str], length: int) -> np.ndarray:
-        return checked_table(value, files, length)
+    def preview(self, payload: bytes) -> str:
+        try:
+            image = decode_picture(payload)
+        except PictureError:
+            return "<i>This picture cannot be decoded.</i>"
+        except MissingExtraError:
+            return "<i>To show pictures, install the images extra.</i>"
+        image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+        image.save(saved := io.BytesIO(), "JPEG", quality=85)
+        return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}">'
 
     def decode(self, payload: bytes, size: Size) -> "Image":
         image, (height, width) = decode_picture(payload), size

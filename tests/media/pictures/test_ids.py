@@ -14,6 +14,7 @@ from transformers import AutoProcessor, ProcessorMixin
 from streampack import PackedLoader, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.media.kinds import PICTURE_KIND
 from streampack.media.pictures import families as registry
 from streampack.media.pictures.families import LlavaFamily
 from streampack.media.processor import ProcessorParts
@@ -189,7 +190,7 @@ def test_each_turn_is_a_sample_with_the_pictures_so_far_and_pairs_are_refused(tm
         own_ids(processor, layout[:n]) for n in (1, 2, 3)
     ]
     assert [shown(each, processor.tokenizer).count("«") for each in samples] == [1, 1, 1]
-    assert (manifest.pictures, manifest.requires) == (3, ("pictures",))
+    assert (manifest.span_count(PICTURE_KIND), manifest.requires) == (3, ("pictures",))
     pair = {"prompt": "<image>Q", "chosen": "A", "rejected": "B", "image": FILES[0]}
     [sample], _ = written(tmp_path / "side", processor, [pair], side="rejected")
     assert shown(sample, processor.tokenizer).endswith("<image>Q<end>assistant: «B<end>»")

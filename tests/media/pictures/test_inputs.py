@@ -348,7 +348,7 @@ def test_a_raw_source_is_written_again_when_a_picture_or_the_processor_changes(w
         sources = [{"path": f"{folder}/in.jsonl", "prepare": own}, "text.jsonl"]
         config = {"prepare": {"tokenizer": "model"}, "data": {"sources": sources}}
         catalog = open_sources(load_config(config | {"packing": {"max_input_seq_length": 256}}))
-        return catalog.prepared[0][1].folder, catalog.totals.pictures
+        return catalog.prepared[0][1].folder, sum(shard.summary.pictures for shard in catalog.shards)
 
     first = opened()
     with monkeypatch.context() as patch:

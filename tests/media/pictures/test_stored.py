@@ -11,6 +11,7 @@ from streampack.catalog.opening import open_sources
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.formats.tar.reindex import reindex
 from streampack.formats.verify import verify
+from streampack.media.kinds import PICTURE_KIND
 from streampack.storage.files import Storage
 from tests.media.pictures.records import INFO, PLACEHOLDER, picture_record, png
 
@@ -33,7 +34,7 @@ def blocks_of(catalog):
     found = []
     for shard in catalog.shards:
         offsets, rows = (
-            shard.pictures() if shard.summary.pictures else ([0] * (shard.summary.samples + 1), [])
+            shard.spans(PICTURE_KIND) if shard.summary.pictures else ([0] * (shard.summary.samples + 1), [])
         )
         found += [[tuple(row) for row in rows[a:b]] for a, b in pairwise(offsets)]
     return found
@@ -50,7 +51,7 @@ def test_places_and_processor_outlast_appending_and_indexing(tmp_path, compress)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert json.loads(before["manifest.json"])["requires"] == ["pictures"]
     catalog = opened(tmp_path)
-    assert (catalog.processor, catalog.totals.pictures) == (INFO, 5)
+    assert (catalog.processor, sum(map(len, blocks_of(catalog)))) == (INFO, 5)
     assert [shard.summary.max_pictures for shard in catalog.shards] == [None, 3, 1, None]
     assert blocks_of(catalog) == [[], *BLOCKS, []]
     assert (catalog.fields["pictures.npy"].kind, catalog.fields["picture.2.png"].kind) == ("sample", "bytes")
@@ -103,6 +104,6 @@ def test_a_record_whose_pictures_do_not_fit_is_refused(tmp_path):
         with pytest.raises(InputError, match="it has no picture"):
             writer.write({"input_ids": np.array([1, PLACEHOLDER])})
         writer.write(good)
-    assert (writer.manifest.samples, writer.manifest.pictures) == (1, 1)
+    assert (writer.manifest.samples, writer.manifest.span_count(PICTURE_KIND)) == (1, 1)
     with pytest.raises(InputError, match="name their processor"):
         write(tmp_path / "b", processor=None)
