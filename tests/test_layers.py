@@ -64,6 +64,23 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(IMPORTS)
 
 
+def test_only_the_package_of_media_knows_its_kinds():
+    outside = {
+        module: imports for module, imports in IMPORTS.items() if not module.startswith("streampack.media.")
+    }
+    seam = {name for imports in outside.values() for name in imports if name.startswith("streampack.media.")}
+    assert seam == {f"streampack.media.{name}" for name in ("kind", "kinds", "processed", "processor")}
+
+
+def test_the_planner_reaches_nothing_that_opens_or_writes_data():
+    reached = {module for module in IMPORTS if module.startswith("streampack.plan.")}
+    while more := {name for module in reached for name in IMPORTS[module]} - reached:
+        reached |= more
+    assert "streampack.catalog.opening" in MODULES and "streampack.catalog.catalog" in reached
+    forbidden = ("streampack.write.", "streampack.records.", "streampack.catalog.opening")
+    assert [module for module in reached if module.startswith(forbidden)] == []
+
+
 @pytest.mark.slow
 def test_no_module_of_the_packages_that_serve_loads_torch():
     packages = tuple(f"streampack.{package}." for package in WITHOUT_TORCH)

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from streampack.base.console import progress_bar, say
 from streampack.catalog.prepared import Lease, is_whole, prepared_folder, writing_turn
 from streampack.catalog.recipe import RecipeFinder
-from streampack.config.prepare import PICTURE_OPTIONS, PrepareConfig, check_picture_options
+from streampack.config.prepare import PROCESSOR_OPTIONS, PrepareConfig, check_processor_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError
 from streampack.formats.listing import Kind, Listing, ShardLocation
 from streampack.formats.manifest import MANIFEST_NAME
 from streampack.formats.samples.tokens import files_for
+from streampack.media.kinds import KINDS, nouns
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from streampack.storage.files import Storage
@@ -42,7 +43,7 @@ def prepare_options(source: SourceConfig, config: Config) -> PrepareConfig | Non
     if overrides.get("processor") is not None:  # each takes the place of the other
         overrides.setdefault("tokenizer", None)
     elif overrides.get("tokenizer") is not None:
-        overrides = {name: PrepareConfig.model_fields[name].default for name in PICTURE_OPTIONS} | overrides
+        overrides = {name: PrepareConfig.model_fields[name].default for name in PROCESSOR_OPTIONS} | overrides
     return (config.prepare or PrepareConfig()).model_copy(update=overrides)
 
 
@@ -89,7 +90,7 @@ def prepare_source(
     parallelism: Parallelism,
 ) -> Lease:
     """Return a lease on the path's shards in the cache, which are written now if they are not there."""
-    check_picture_options(options)
+    check_processor_options(options)
     if any(each.is_pipe for each in inputs):
         raise ConfigError(f"{redact(path)} can be read only once. Run `streampack write` on it first.")
 
@@ -127,7 +128,7 @@ def prepare_source(
 def _check_unchanged(is_unchanged: bool, name: str) -> None:
     if not is_unchanged:
         raise InputError(
-            f"{name}, or a picture or the tokenizer, changed while it was being prepared. Start again."
+            f"{name}, or a {nouns(KINDS)} or the tokenizer, changed while it was being prepared. Start again."
         )
 
 

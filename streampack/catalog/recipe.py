@@ -22,7 +22,7 @@ from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.read_binary import dataset_batches
-from streampack.write.media import PictureFiles, addresses_in
+from streampack.write.media import MediaFiles, addresses_in
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.
 RULES = 3
@@ -76,14 +76,14 @@ class RecipeFinder:
         tokenizer, template = self._tokenizer(config, load).split()
         contents, settings = self._inputs(inputs), _digest([options, shapes])
         if config.processor is not None:
-            contents = _digest([contents, [self._pictures(each, config, settings) for each in inputs]])
+            contents = _digest([contents, [self._named_files(each, config, settings) for each in inputs]])
         return Recipe(contents, tokenizer, template, settings, _digest(RULES))
 
-    def _pictures(self, source: Input, config: PrepareConfig, settings: str) -> str:
+    def _named_files(self, source: Input, config: PrepareConfig, settings: str) -> str:
         """Returns a digest of the files that an input's records name. Those on the web go by address."""
-        stamp = ["pictures", self._content(source), sorted(source.excluded_keys), settings, RULES]
+        stamp = ["media", self._content(source), sorted(source.excluded_keys), settings, RULES]
         named = self._remembered(stamp, lambda: json.dumps(addresses_in(source, config, self._storage)))
-        files, places = PictureFiles(config, self._storage, source), list[str | None]()
+        files, places = MediaFiles(config, self._storage, source), list[str | None]()
         for address in json.loads(named):
             try:
                 places.append(files.locate(address))
@@ -97,11 +97,11 @@ class RecipeFinder:
                     [place and _local_stamp(place) for place in local],
                     lambda: _digest(in_threads(lambda place: place and self._read(place), local, _THREADS)),
                 ),
-                in_threads(self._remote_picture, remote, _THREADS),
+                in_threads(self._remote_file, remote, _THREADS),
             ]
         )
 
-    def _remote_picture(self, url: str) -> str | None:
+    def _remote_file(self, url: str) -> str | None:
         with contextlib.suppress(MissingFileError):
             return self._content(Input(url))
         return None

@@ -12,7 +12,11 @@ from streampack.config.section import Section
 from streampack.errors import ConfigError, Option
 
 MAX_SHARD_SAMPLES = 10_000_000
-PICTURE_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
+PROCESSOR_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
+# These three hold for every kind of media. Other packages read them through the config's properties.
+ROOT_OPTION = Option("prepare.picture_root")
+FETCH_OPTION = Option("prepare.fetch_pictures", True)
+FIRST_OPTION = Option("prepare.pictures_first", True)
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar"]
 # These say how input files are read, so `ShardWriter`, which is given records, does not take them.
 FILE_OPTIONS = ("split", "format", "encoding", "text_unit", "on_error", "shuffle", "seed")
@@ -134,8 +138,20 @@ class PrepareConfig(Section):
     max_shard_samples: Annotated[int, Field(ge=1, le=MAX_SHARD_SAMPLES)] = 100_000
     """The most samples in a shard."""
 
+    @property
+    def media_roots(self) -> tuple[str, ...]:
+        return self.picture_root
 
-def check_picture_options(config: PrepareConfig) -> None:
+    @property
+    def fetches_media(self) -> bool:
+        return self.fetch_pictures
+
+    @property
+    def puts_media_first(self) -> bool:
+        return self.pictures_first
+
+
+def check_processor_options(config: PrepareConfig) -> None:
     """Not a validator, since a source's section and the config's are only whole together."""
     processor = Option("prepare.processor")
     if config.processor is not None and config.tokenizer is not None:
@@ -146,7 +162,7 @@ def check_picture_options(config: PrepareConfig) -> None:
             + Option("prepare.tokenizer")
             + "."
         )
-    for name in PICTURE_OPTIONS[1:]:
+    for name in PROCESSOR_OPTIONS[1:]:
         if getattr(config, name) and config.processor is None:
             raise ConfigError(
                 Option(f"prepare.{name}")

@@ -16,7 +16,7 @@ import numpy as np
 from streampack.base.arrays import row_type
 from streampack.base.checks import check
 from streampack.errors import InputError
-from streampack.media.processor import ProcessorInfo
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,11 +25,19 @@ Arrays = dict[str, np.ndarray]
 Size = tuple[int, ...]  # what a span's placeholders were counted from, such as a height and a width
 SPAN = row_type(np.int32, "start", "end")  # among its sample's tokens
 MAX_SPANS = 512  # of one kind in one sample; each adds a field name to its shard
+ENCODED_KEYS = ("bytes", "data", "base64")
 _PAYLOAD_FILE = re.compile(r"(\w+)\.(0|[1-9][0-9]{0,8})\.[a-z0-9]+")
 
 
 class MediaError(InputError):
     """A payload cannot be used. The message continues a sentence that names it."""
+
+
+class Header(NamedTuple):
+    """What a payload says of itself."""
+
+    extension: str
+    size: Size
 
 
 class Processed(NamedTuple):
@@ -66,12 +74,31 @@ class MediaKind(ABC):
     plural: ClassVar[str]  # also the key under which a transform gets the decoded payloads
     decoded_form: ClassVar[str]  # what those are, in the plural
     size_names: ClassVar[tuple[str, ...]]  # the table's columns after start and end
+    size_words: ClassVar[tuple[str, ...]]  # what follows each of those numbers in a sentence
+    record_name: ClassVar[str]  # what records, chat templates and MIME types call it
+    extensions: ClassVar[tuple[str, ...]]  # by which its files are known; the first is the usual MIME subtype
+    max_bytes: ClassVar[int]  # of a payload
+    mark: ClassVar[str]  # a Unicode noncharacter of its own, for its place in a text. Digests include it.
     model_class: ClassVar[str]  # the class of transformers that loads a model with its encoder
     placeholder_setting: ClassVar[str]  # the key of the placeholder's id in such a model's config
 
     @property
     def table_file(self) -> str:
         return f"{self.plural}.npy"
+
+    @property
+    def columns(self) -> tuple[str, str]:
+        """Where a record lists several, or has one."""
+        return f"{self.record_name}s", self.record_name
+
+    @property
+    def source_keys(self) -> tuple[str, ...]:
+        """Where Hugging Face and the chat APIs keep one in an object. Its content goes before its name."""
+        name = self.record_name
+        return (*ENCODED_KEYS, "source", name, f"{name}_url", "inline_data", "file_data", "url", "path")
+
+    def payload_file(self, number: int, extension: str) -> str:
+        return f"{self.noun}.{number}.{extension}"
 
     def _number_of(self, name: Any) -> int | None:
         match = _PAYLOAD_FILE.fullmatch(name) if isinstance(name, str) else None
@@ -110,6 +137,26 @@ class MediaKind(ABC):
         return table
 
     @abstractmethod
+    def recognises(self, value: Any) -> bool:
+        """Whether a record's value is a payload of this kind, or an object that `as_payload` saves as one."""
+
+    def as_payload(self, value: Any, notes: set[str]) -> Any:
+        """A library's object as the bytes of a file, or a MediaError. Any other value stays as it is."""
+        return value
+
+    @abstractmethod
+    def measure(self, payload: bytes) -> Header:
+        """The header of a payload that can be decoded to its end; or a MediaError."""
+
+    @abstractmethod
+    def expander(self, parts: ProcessorParts) -> "MediaExpander | None":
+        """What a writer makes spans with, or None if this processor does not take this kind."""
+
+    @abstractmethod
+    def placeholder_id(self, info: ProcessorInfo) -> int | None:
+        """None if the processor does not take this kind. Unlike `processor`, this loads nothing."""
+
+    @abstractmethod
     def describe(self, size: Size) -> str:
         """The size as a report shows it."""
 
@@ -132,6 +179,20 @@ class MediaKind(ABC):
     @abstractmethod
     def processor(self, info: ProcessorInfo) -> "MediaProcessor | None":
         """The processor that shards were written with, or None if it does not take this kind."""
+
+
+class MediaExpander(ABC):
+    """One kind, as a live processor spells it in a text. It can be pickled."""
+
+    kind: MediaKind
+    family_name: str
+    recorded: dict[str, Any]  # its keys of the `ProcessorInfo` that shards keep
+    marker: str  # what the chat template writes for one item
+    wrappers: tuple[str, str]  # what it writes before and after the marker
+
+    @abstractmethod
+    def expand(self, size: Size) -> tuple[str, int]:
+        """The text that takes the marker's place, and its number of placeholders; or a MediaError."""
 
 
 class MediaProcessor(ABC):

@@ -19,6 +19,10 @@ def span_cap(packing: PackingConfig) -> int | None:
     return getattr(packing, CAP_KEY)
 
 
+def nouns(kinds: Iterable[MediaKind]) -> str:
+    return " or ".join(kind.noun for kind in kinds)
+
+
 def plurals(kinds: Iterable[MediaKind]) -> str:
     return " and ".join(kind.plural for kind in kinds)
 

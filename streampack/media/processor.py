@@ -1,12 +1,14 @@
 """A transformers processor: its parts, which a writer needs, and what shards record of it."""
 
+import copy
 import dataclasses
 import json
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from streampack.errors import ConfigError, require
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, Option, did_you_mean, require
 
 
 class ProcessorInfo(BaseModel):
@@ -80,6 +82,27 @@ class ProcessorParts:
             chat_template=settings.get("chat_template"),
             settings=settings,
         )
+
+    def adjusted(self, config: PrepareConfig) -> "ProcessorParts":
+        """A copy with the user's settings over its own."""
+        if not (changes := dict(config.picture_settings)):
+            return self
+        kind, settings = describe_image_processor(self.image_processor)
+        known = self.image_processor.valid_kwargs.__annotations__
+        if unknown := [key for key in changes if key not in known]:
+            raise ConfigError(
+                Option("prepare.picture_settings") + f" names {unknown[0]!r}, which {kind} does not have."
+                f"{did_you_mean(unknown[0], known)} Its settings are {', '.join(settings)}."
+            )
+        try:
+            image_processor = build_image_processor(kind, settings | changes)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ConfigError(
+                f"{kind} refuses " + Option("prepare.picture_settings") + f" {changes}: {error}"
+            ) from None
+        if whole := copy.copy(self.whole):
+            whole.image_processor = image_processor
+        return dataclasses.replace(self, image_processor=image_processor, whole=whole)
 
     def token_id(self, token: str) -> int:
         ids = self.tokenizer.encode(token, add_special_tokens=False)

@@ -184,7 +184,7 @@ def _media_totals(table: PieceTable, weights: dict[int, float], kind: MediaKind)
             is_selected, (offsets, spans) = table.selection.mask(number, *shard.lengths()), shard.spans(kind)
             counts, spans = np.diff(offsets)[is_selected], spans[np.repeat(is_selected, np.diff(offsets))]
             tokens, lost = (spans["end"] - spans["start"]).sum(), table.count_lost_spans(number, kind)
-            sums += np.multiply([len(spans), np.count_nonzero(counts), tokens, lost], weight)
+            sums += weight * np.array([len(spans), np.count_nonzero(counts), tokens, lost])
             most = max(most, int(counts.max(initial=0)))
     count, samples, tokens, lost = map(round, sums.tolist())
     return MediaTotals(count, samples, tokens, most, lost, catalog.processor.family)

@@ -19,7 +19,7 @@ from streampack.formats.samples.group import join_sequences
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.tokens.documents import FileDescription
-from streampack.media.pictures.stored import PICTURES, picture_file, picture_files
+from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
 from streampack.records.shapes.answers import EQUAL_SIDES
 from streampack.records.shapes.content import (
@@ -27,18 +27,16 @@ from streampack.records.shapes.content import (
     Answers,
     Conversation,
     Example,
-    GivenPicture,
     Tokens,
     count_marks,
     ids_digest,
     row_digests,
-    with_pictures,
+    with_media,
 )
 from streampack.records.shapes.values import snake_name
-from streampack.records.tokenizers.expansion import opened
 from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
 from streampack.storage.files import Storage
-from streampack.write.media import checked_sample
+from streampack.write.media import checked_sample, measured
 from streampack.write.part import Part, PartWriter, unwritable
 from streampack.write.summary import Tally
 
@@ -92,7 +90,7 @@ class Preparation:
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
         """Return, for each example, its samples, or the reason why it has none."""
-        checked = list(map(_with_opened_pictures, examples))
+        checked = list(map(measured, examples))
         outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
         return [next(outcomes) if isinstance(each, Example) else each for each in checked]
 
@@ -109,14 +107,14 @@ class Preparation:
         outcomes: list[Outcome] = []
         for example, of_example in zip(examples, sequences, strict=True):
             results = [next(encoded) for _ in of_example]
-            samples = [_as_sample(each, example.pictures) for each in results if isinstance(each, dict)]
+            samples = [_as_sample(each, example) for each in results if isinstance(each, dict)]
             if len(samples) < len(results):
                 outcomes.append(next(each for each in results if isinstance(each, InputError)))
                 continue
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
-            # A group cannot hold pictures, so with those the turns of `each` stay samples of their own.
-            elif isinstance(example.content, Answers) or (len(samples) > 1 and not example.pictures):
+            # A group cannot hold media, so with those the turns of `each` stay samples of their own.
+            elif isinstance(example.content, Answers) or (len(samples) > 1 and not example.media):
                 if isinstance(group := _grouped(example, samples), InputError):
                     outcomes.append(group)
                     continue
@@ -134,31 +132,25 @@ class Preparation:
         if isinstance(example.content, Answers):
             return [dataclasses.replace(example, content=each) for each in example.content.contents]
         if self.config.train_on == "each" and isinstance(example.content, Conversation):
-            return [
-                dataclasses.replace(
-                    example, content=chat, pictures=example.pictures and example.pictures[: count_marks(chat)]
-                )
-                for chat in example.content.each_turn()
-            ]
+            return [_with_turn(example, chat) for chat in example.content.each_turn()]
         return [example]
 
 
-def _with_opened_pictures(example: Example) -> Example | InputError:
-    if not example.pictures:
-        return example
-    try:
-        return dataclasses.replace(example, pictures=tuple(map(opened, example.pictures)))
-    except InputError as error:
-        return error
+def _with_turn(example: Example, chat: Conversation) -> Example:
+    """Return the example as far as one of its turns, with the media up to there."""
+    kinds = KINDS if example.media else ()
+    media = [item for kind in kinds for item in example.media_of(kind)[: count_marks(chat, kind)]]
+    return dataclasses.replace(example, content=chat, media=tuple(media))
 
 
-def _as_sample(encoded: dict[str, np.ndarray], pictures: Sequence[GivenPicture]) -> Sample:
+def _as_sample(encoded: dict[str, np.ndarray], example: Example) -> Sample:
     sample = Sample(encoded["input_ids"], encoded.get("loss_mask"))
-    if PICTURES in encoded:
-        sample.fields[PICTURES] = encoded[PICTURES]
-        for number, picture in enumerate(pictures[: len(encoded[PICTURES])]):
-            assert picture.header is not None
-            sample.fields[picture_file(number, picture.header.extension)] = picture.data
+    for kind in KINDS if example.media else ():
+        if (table := encoded.get(kind.plural)) is not None:
+            sample.fields[kind.plural] = table
+            for number, item in enumerate(example.media_of(kind)[: len(table)]):
+                assert item.header is not None
+                sample.fields[kind.payload_file(number, item.header.extension)] = item.data
     return sample
 
 
@@ -207,9 +199,11 @@ class PartBuilder:
                 raise unwritable(key, error) from None
         self._writer.write(key, samples)
         digest = example.digest
-        if self._processor:  # the last sample of a record has all of its pictures
+        if self._processor:  # the last sample of a record has all of its media
             fields = samples[-1].fields
-            digest = with_pictures(digest, [fields[name] for name in picture_files(fields)])
+            digest = with_media(
+                digest, [fields[name] for kind in KINDS for name in kind.payload_files(fields)]
+            )
         self._writer.annotate([digest] * len(samples), [example.scalars] * len(samples))
         self._tally.count(example)
         # The rejected sides of a file are another input than its chosen ones.

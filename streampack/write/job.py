@@ -27,7 +27,7 @@ from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input, find_inputs
 from streampack.write.inputs.formats import InputReader
 from streampack.write.job_array import DONE_NAME, WHOLE, ArrayTask, Receipt, merge_mark, settings_of
-from streampack.write.media import PictureFiles
+from streampack.write.media import MediaFiles
 from streampack.write.part import Part, receipt_name
 from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts, sort_on_disk
 from streampack.write.publish import JobOutput, publish, tally_of
@@ -38,7 +38,7 @@ from streampack.write.summary import JobResult
 T = TypeVar("T")
 
 _SMALL_INPUT = 16 << 20
-_PICTURE_THREADS = 16
+_FETCH_THREADS = 16
 
 Progress = Callable[[int, int | None], None]  # records done, and an estimate of all
 
@@ -210,7 +210,7 @@ class _Job:
     def _write_parts(self, processes: int, ray_address: str | None) -> None:
         waiting = self._unfinished(cut_parts(self._frozen_entries(), self._config))
         is_small = self._input_bytes is not None and self._input_bytes < _SMALL_INPUT
-        is_small &= self._preparation.processor is None  # a small file may name many pictures
+        is_small &= self._preparation.processor is None  # a small file may name much media
         if (
             is_small
             and self._config.max_shard_bytes > _SMALL_INPUT
@@ -272,14 +272,14 @@ class _Job:
         for at in self._files:
             entries = self._entries_of(at, turns)
             if self._preparation.processor:
-                files = PictureFiles(self._config, self._storage, self._inputs[at])
-                entries = _ahead(functools.partial(self._with_pictures, files), entries)
+                files = MediaFiles(self._config, self._storage, self._inputs[at])
+                entries = _ahead(functools.partial(self._with_media, files), entries)
             yield from entries
 
-    def _with_pictures(self, files: PictureFiles, entry: Entry | TokenRun) -> Entry | TokenRun:
-        if isinstance(entry, Entry) and entry.example and entry.example.pictures:
+    def _with_media(self, files: MediaFiles, entry: Entry | TokenRun) -> Entry | TokenRun:
+        if isinstance(entry, Entry) and entry.example and entry.example.media:
             try:
-                entry.example.pictures = files.read(entry.example.pictures)
+                entry.example.media = files.read(entry.example.media)
             except InputError as error:
                 if self._config.on_error != "skip":
                     raise bad_record(entry.where, error) from None
@@ -326,11 +326,11 @@ class _Job:
 
 def _ahead(function: Callable[[T], T], items: Iterator[T]) -> Iterator[T]:
     """Yield what `map` would, with several calls under way, since each may wait for storage."""
-    threads, waiting = ThreadPool(_PICTURE_THREADS), deque[Future[T]]()
+    threads, waiting = ThreadPool(_FETCH_THREADS), deque[Future[T]]()
     try:
         for item in items:
             waiting.append(threads.submit(function, item))
-            if len(waiting) > _PICTURE_THREADS:
+            if len(waiting) > _FETCH_THREADS:
                 yield waiting.popleft().result()
         yield from (each.result() for each in waiting)
     finally:

@@ -1,25 +1,26 @@
-"""Reading the pictures that records name. A record reaches only the places that the user allows."""
+"""The payloads of records: fetched from only the places that the user allows, measured and checked."""
 
 import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from streampack.base.arrays import span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.config.prepare import PrepareConfig
+from streampack.config.prepare import FETCH_OPTION, ROOT_OPTION, PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, StorageError
 from streampack.formats.samples.record import Sample
 from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
-from streampack.media.pictures.opening import PictureError, decode_picture
-from streampack.media.pictures.stored import PICTURES, PICTURES_FILE, checked_table, picture_files
+from streampack.media.kind import MediaError, MediaKind
+from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
 from streampack.records.record import TokenColumns
-from streampack.records.shapes.content import GivenPicture
-from streampack.records.shapes.payloads import check_size
+from streampack.records.shapes.content import Example, GivenMedia
+from streampack.records.shapes.media import check_size
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.urls import (
@@ -38,8 +39,8 @@ from streampack.write.inputs.formats import InputReader
 _WEB_RETRIES = 2  # dead links are common, and must not hold a job for minutes each
 
 
-class PictureFiles:
-    """For one input. A relative path is looked for in each `picture_root`, and then in the input's folder.
+class MediaFiles:
+    """For one input. A relative path is looked for in each of the `media_roots`, then in the input's folder.
 
     Records that have no file, such as a program's, have the current folder.
     """
@@ -47,31 +48,28 @@ class PictureFiles:
     def __init__(self, config: PrepareConfig, storage: Storage, source: Input | None = None) -> None:
         has_folder = source and source.dataset is None and not source.is_pipe
         input_folder = split(absolute(source.url))[0] if source and has_folder else "."
-        self._roots = [_resolved(root) for root in (*config.picture_root, input_folder)]
-        for given, root in zip(config.picture_root, self._roots, strict=False):
+        self._roots = [_resolved(root) for root in (*config.media_roots, input_folder)]
+        for given, root in zip(config.media_roots, self._roots, strict=False):
             if is_local(root) and not os.path.isdir(root):
-                raise ConfigError(
-                    Option("prepare.picture_root") + f" names {given!r}, which is no folder. Check the path."
-                )
+                raise ConfigError(ROOT_OPTION + f" names {given!r}, which is no folder. Check the path.")
         self._storage = storage
         # It has none of the user's options, since those may hold credentials for other hosts.
-        self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetch_pictures else None
+        self._web = Storage(None, storage.timeout, _WEB_RETRIES) if config.fetches_media else None
 
-    def read(self, pictures: Sequence[GivenPicture]) -> tuple[GivenPicture, ...]:
-        """Return the pictures with their bytes.
-
-        An InputError is the record's fault; a StorageError is not.
-        """
+    def read(self, media: Sequence[GivenMedia]) -> tuple[GivenMedia, ...]:
+        """Return the items with their bytes. An InputError is the record's fault; a StorageError is not."""
         loaded, total = [], 0
-        for picture in pictures:
-            if picture.address is not None:
-                picture = GivenPicture(picture.name, self._read(picture.address, picture.name))
-            loaded.append(picture)
-            if (total := total + len(picture.data)) > MAX_SAMPLE_BYTES:
-                raise InputError("its pictures are over the limit of 1 GiB a sample. Split the record.")
+        for item in media:
+            if item.address is not None:
+                item = GivenMedia(item.kind, item.name, self._read(item.address, item.kind, item.name))
+            loaded.append(item)
+            if (total := total + len(item.data)) > MAX_SAMPLE_BYTES:
+                raise InputError(
+                    f"its {item.kind.plural} are over the limit of 1 GiB a sample. Split the record."
+                )
         return tuple(loaded)
 
-    def locate(self, address: str, name: str = "a picture") -> str | None:
+    def locate(self, address: str, name: str = "a file") -> str | None:
         """Return the file that an address means, with links followed.
 
         None for a web address outside the roots.
@@ -111,21 +109,19 @@ class PictureFiles:
                 return True
         return False
 
-    def _read(self, address: str, name: str) -> bytes:
+    def _read(self, address: str, kind: MediaKind, name: str) -> bytes:
         place = self.locate(address, name)
         if place is not None:
             try:
-                return _read_limited(self._storage, place, name)
+                return _read_limited(self._storage, place, kind, name)
             except MissingFileError:
                 raise self._missing(name) from None
         if self._web is None:
             raise InputError(
-                f"{name} is on the web. To download such pictures, pass "
-                + Option("prepare.fetch_pictures", True)
-                + "."
+                f"{name} is on the web. To download such {kind.plural}, pass " + FETCH_OPTION + "."
             )
         try:
-            return _read_limited(self._web, address, name)
+            return _read_limited(self._web, address, kind, name)
         except StorageError as error:
             raise InputError(f"{name} cannot be fetched. {error}") from None
 
@@ -134,20 +130,18 @@ class PictureFiles:
 
     def _missing(self, name: str) -> InputError:
         return InputError(
-            f"{name} is no file in {self._shown()}. Restore it, or name its folder with "
-            + Option("prepare.picture_root")
-            + "."
+            f"{name} is no file in {self._shown()}. Restore it, or name its folder with " + ROOT_OPTION + "."
         )
 
     def _outside(self, name: str) -> InputError:
         return InputError(
             f"{name} lies outside {self._shown()}, by its path or through a link. If you trust the records, "
-            "allow the place that it leads to with " + Option("prepare.picture_root") + "."
+            "allow the place that it leads to with " + ROOT_OPTION + "."
         )
 
 
 def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list[str]:
-    """Return the paths and URLs of the pictures that an input names. The writer reports bad records."""
+    """Return the paths and URLs of the media that an input names. The writer reports bad records."""
     shapes, addresses = ShapeReader(config), dict[str, None]()
     for record in InputReader(storage, config, shapes, []).read(source):
         if record.fault is None and not isinstance(record.value, TokenColumns):
@@ -155,7 +149,7 @@ def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list
                 example = shapes.read(
                     record.value, from_arrow=record.from_arrow, value_types=record.value_types
                 )
-                addresses |= dict.fromkeys(each.address for each in example.pictures if each.address)
+                addresses |= dict.fromkeys(each.address for each in example.media if each.address)
     return list(addresses)
 
 
@@ -163,46 +157,77 @@ def _resolved(root: str) -> str:
     return os.path.realpath(absolute(root)) if is_local(root) else absolute(root)
 
 
-def _read_limited(storage: Storage, url: str, name: str) -> bytes:
+def _read_limited(storage: Storage, url: str, kind: MediaKind, name: str) -> bytes:
     blocks, size = [], 0
     with storage.open(url) as stream:
         while block := storage.attempt("read", url, lambda: stream.read(1 << 20)):
             blocks.append(block)
-            check_size(size := size + len(block), name)
+            check_size(size := size + len(block), kind, name)
     return b"".join(blocks)
 
 
+def measured(example: Example) -> Example | InputError:
+    """Return the example with the headers of its media, or why one of them cannot be used."""
+    if not example.media:
+        return example
+    media = []
+    for item in example.media:
+        try:
+            media.append(item._replace(header=item.kind.measure(item.data)))
+        except MediaError as error:
+            return InputError(f"{item.name} {error}.")
+    return dataclasses.replace(example, media=tuple(media))
+
+
 def checked_sample(sample: Sample, processor: ProcessorInfo | None) -> Sample:
-    """Return the sample with its table as it is stored, or a FormatError."""
-    fields = dict(sample.fields)
-    files, value = picture_files(fields), fields.pop(PICTURES, fields.pop(PICTURES_FILE, None))
-    if processor is None:
-        if files and value is not None:
-            raise FormatError("it has pictures; name their processor with " + Option("prepare.processor"))
-        return sample
-    is_placeholder = sample.ids == processor.placeholder_id
+    """Return a sample of token ids with its tables of spans as they are stored, or a FormatError."""
+    spans: list[list[int]] = []
+    for kind in KINDS:
+        value = sample.fields.get(kind.plural, sample.fields.get(kind.table_file))
+        if (placeholder_id := kind.placeholder_id(processor) if processor else None) is None:
+            if value is not None and kind.payload_files(sample.fields):
+                raise FormatError(
+                    f"it has {kind.plural}; name their processor with " + Option("prepare.processor")
+                )
+            continue
+        fields = {
+            name: each for name, each in sample.fields.items() if name not in (kind.plural, kind.table_file)
+        }
+        if (table := _checked_table(sample, kind, value, placeholder_id)) is not None:
+            fields[kind.plural] = table
+            spans += table[:, :2].tolist()
+        sample = dataclasses.replace(sample, fields=fields)
+    if spans:
+        check((np.diff(np.ravel(sorted(spans))) >= 0).all(), "the blocks of two kinds of media overlap")
+    return sample
+
+
+def _checked_table(sample: Sample, kind: MediaKind, value: Any, placeholder_id: int) -> np.ndarray | None:
+    noun, plural = kind.noun, kind.plural
+    files, is_placeholder = kind.payload_files(sample.fields), sample.ids == placeholder_id
     if not files and (value is None or (isinstance(value, list | tuple | np.ndarray) and not len(value))):
-        check(not is_placeholder.any(), "its ids have placeholders of pictures, but it has no picture")
-        return dataclasses.replace(sample, fields=fields)
-    check(not sample.members, "a pair or group cannot hold pictures")
-    table = checked_table(read_array(value) if isinstance(value, bytes) else value, files, len(sample.ids))
+        check(not is_placeholder.any(), f"its ids have placeholders of {plural}, but it has no {noun}")
+        return None
+    check(not sample.members, f"a pair or group cannot hold {plural}")
+    table = kind.checked_table(
+        read_array(value) if isinstance(value, bytes) else value, files, len(sample.ids)
+    )
     inside = span_indices(table[:, 0], table[:, 1] - table[:, 0])
     is_filled = all(is_placeholder[start:end].any() for start, end in table[:, :2].tolist())
     check(
         is_filled and is_placeholder[inside].sum() == is_placeholder.sum(),
-        f"the blocks in {PICTURES!r} do not match its placeholders, which have the id "
-        f"{processor.placeholder_id}",
+        f"the blocks in {plural!r} do not match its placeholders, which have the id {placeholder_id}",
     )
     trained = is_placeholder if sample.mask is None else np.logical_and(is_placeholder, sample.mask)
-    check(not trained[1:].any(), "a placeholder has a loss; give it a loss_mask that is 0 on pictures")
-    for file, (height, width) in zip(files, table[:, 2:].tolist(), strict=True):
-        check(isinstance(fields[file], bytes | bytearray), f"{file!r} must be the bytes of a picture's file")
+    check(not trained[1:].any(), f"a placeholder has a loss; give it a loss_mask that is 0 on {plural}")
+    for file, stored in zip(files, table[:, 2:].tolist(), strict=True):
+        payload = sample.fields[file]
+        check(isinstance(payload, bytes | bytearray), f"{file!r} must be the bytes of a {noun}'s file")
         try:
-            image = decode_picture(fields[file])
-        except PictureError as error:
+            size = kind.measure(payload).size
+        except MediaError as error:
             raise FormatError(f"{file!r} {error}") from None
-        check(
-            (image.height, image.width) == (height, width),
-            f"{file!r} is {image.height} high and {image.width} wide, but its row says {height} and {width}",
-        )
-    return dataclasses.replace(sample, fields=fields | {PICTURES: table})
+        if list(size) != stored:
+            actual = " and ".join(f"{n} {word}" for n, word in zip(size, kind.size_words, strict=True))
+            raise FormatError(f"{file!r} is {actual}, but its row says {' and '.join(map(str, stored))}")
+    return table

@@ -60,7 +60,7 @@ class Entry(NamedTuple):
                 example.extras,
                 notes,
                 example.unused,
-                example.pictures,
+                example.media,
             )
             size = example.size()
         buffer = io.BytesIO()
@@ -210,9 +210,9 @@ def _thaw(data: bytes) -> Entry:
     key, where, packed, fault, record = pickle.load(file)
     if packed is None:
         return Entry(key, where, None, fault, record)
-    shape, kind, values, extras, notes, unused, pictures = packed
+    shape, kind, values, extras, notes, unused, media = packed
     digest, scalars = pickle.load(file)
-    example = Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused, digest, scalars, pictures)
+    example = Example(shape, _CONTENTS[kind](*values), extras, set(notes), unused, digest, scalars, media)
     return Entry(key, where, example, fault, record)
 
 

@@ -21,7 +21,7 @@ from streampack.storage.files import Storage
 from streampack.storage.urls import redact
 from streampack.write import appending
 from streampack.write.build import BATCH_EXAMPLES, BATCH_SIZE, PartBuilder, Preparation
-from streampack.write.media import PictureFiles
+from streampack.write.media import MediaFiles
 from streampack.write.part import unwritable
 from streampack.write.publish import JobOutput, publish
 from streampack.write.staging import Staging
@@ -90,7 +90,7 @@ class ShardWriter:
         config = _config_of({"tokenizer": tokenizer, **options})
         self._shapes = ShapeReader(config)
         self._preparation = Preparation(config, Storage(storage_options))
-        self._pictures = self._preparation.processor and PictureFiles(config, self._preparation.storage)
+        self._media_files = self._preparation.processor and MediaFiles(config, self._preparation.storage)
         self._staging = Staging(folder, self._preparation.storage, overwrite=overwrite, append=append)
         try:
             self._earlier = self._join(self._staging.destination.base)
@@ -166,8 +166,8 @@ class ShardWriter:
             try:
                 # These rows may have been through Arrow, which adds null keys.
                 example = self._shapes.read(record, from_arrow=True)
-                if self._pictures:
-                    example.pictures = self._pictures.read(example.pictures)
+                if self._media_files:
+                    example.media = self._media_files.read(example.media)
             except (InputError, ConfigError) as error:
                 self._write_batch(batch)
                 self._records += 1

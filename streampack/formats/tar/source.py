@@ -180,10 +180,10 @@ class WebDatasetFormat:
                     opened.tokenizers[folder.name] = folder.manifest.tokenizer
         for location, (file, header) in zip(locations, _open_shards(locations), strict=True):
             manifest = location.folder.manifest
-            if kinds := file.entry.kinds:
+            if media := file.entry.kinds:
                 if not (manifest and manifest.processor):
                     raise ShardError(
-                        f"Shard {file.name} holds {plurals(kinds)}, but no {MANIFEST_NAME} beside it names "
+                        f"Shard {file.name} holds {plurals(media)}, but no {MANIFEST_NAME} beside it names "
                         "their processor. Restore the one that was written with it, or write the data again."
                     )
                 opened.processors[location.folder.name] = manifest.processor

@@ -1,16 +1,23 @@
 """Pictures as a kind of media."""
 
 import base64
+import contextlib
 import functools
 import io
 from typing import TYPE_CHECKING, Any
 
 from streampack.errors import MissingExtraError
-from streampack.media.kind import MediaKind, Size
+from streampack.media.kind import Header, MediaKind, Size
 from streampack.media.pictures.families import open_family
-from streampack.media.pictures.opening import PictureError, decode_picture
-from streampack.media.pictures.processing import PictureProcessor
-from streampack.media.processor import ProcessorInfo
+from streampack.media.pictures.opening import (
+    EXTENSIONS,
+    PictureError,
+    decode_picture,
+    read_header,
+    save_picture,
+)
+from streampack.media.pictures.processing import PictureExpander, PictureProcessor
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -25,8 +32,36 @@ class PictureKind(MediaKind):
     plural = "pictures"
     decoded_form = "RGB images"
     size_names = ("height", "width")
+    size_words = ("high", "wide")
+    record_name = "image"
+    extensions = ("jpeg", "tif", *EXTENSIONS.values())
+    max_bytes = 64 << 20
+    mark = "\uffff"
     model_class = "AutoModelForImageTextToText"
     placeholder_setting = "image_token_id"
+
+    def recognises(self, value: Any) -> bool:
+        if isinstance(value, bytes):
+            with contextlib.suppress(PictureError):
+                return bool(read_header(value))
+        return hasattr(value, "getexif")
+
+    def as_payload(self, value: Any, notes: set[str]) -> Any:
+        if hasattr(value, "getexif"):
+            value = save_picture(value)
+            notes.add("a Pillow image was stored as PNG; its file's bytes or path would take less room")
+        return value
+
+    def measure(self, payload: bytes) -> Header:
+        header = read_header(payload)
+        decode_picture(payload)  # nothing else shows that its end is missing
+        return header
+
+    def expander(self, parts: ProcessorParts) -> PictureExpander:
+        return PictureExpander(self, parts)
+
+    def placeholder_id(self, info: ProcessorInfo) -> int:
+        return info.placeholder_id
 
     def describe(self, size: Size) -> str:
         height, width = size

@@ -4,10 +4,10 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from streampack.errors import require
-from streampack.media.kind import MediaError
+from streampack.media.kind import Header, MediaError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,22 +33,14 @@ class PictureError(MediaError):
     """A picture cannot be used. The message continues a sentence that names the picture."""
 
 
-class PictureHeader(NamedTuple):
-    """The sides are those after the EXIF turn."""
-
-    extension: str
-    height: int
-    width: int
-
-
-def read_header(data: bytes) -> PictureHeader:
-    """What a picture says of itself. Only `decode_picture` finds damage in its pixels."""
+def read_header(data: bytes) -> Header:
+    """Its sides are those after the EXIF turn. Only `decode_picture` finds damage in its pixels."""
     with _opened(data) as image:
         width, height = image.size
         if _orientation(image) >= 5:
             width, height = height, width
         # Cameras write JPEG files with a second view, which Pillow calls MPO.
-        return PictureHeader(EXTENSIONS.get(image.format or "", "jpg"), height, width)
+        return Header(EXTENSIONS.get(image.format or "", "jpg"), (height, width))
 
 
 def decode_picture(data: bytes) -> "Image":
@@ -65,6 +57,24 @@ def decode_picture(data: bytes) -> "Image":
             image = image.transpose(pil.Transpose[_TURNS[orientation]])
         image.info = {}  # so that nothing turns it again
         return image
+
+
+def save_picture(image: Any) -> bytes:
+    """The picture as a file, without loss, and with any EXIF turn still to be made."""
+    if image.width * image.height > MAX_PIXELS:
+        raise PictureError(f"has more than the limit of {MAX_PIXELS:,} pixels. Scale it down")
+    file, options = io.BytesIO(), {}
+    try:
+        image.load()
+        exif = image.getexif()
+        if ORIENTATION in exif:
+            options["exif"] = kept = type(exif)()
+            kept[ORIENTATION] = exif[ORIENTATION]
+        is_foreign = image.mode in ("CMYK", "YCbCr", "HSV")
+        (image.convert("RGB") if is_foreign else image).save(file, "PNG", compress_level=1, **options)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise PictureError(f"cannot be saved as PNG ({error}). Give an RGB image") from None
+    return file.getvalue()
 
 
 @contextlib.contextmanager

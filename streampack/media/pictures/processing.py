@@ -1,19 +1,68 @@
-"""From decoded pictures to a family's model inputs, with the last steps left to the device."""
+"""From a picture's size to its text, and from its pixels to a family's model inputs."""
 
 import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from streampack.errors import require
-from streampack.media.kind import Arrays, MediaKind, MediaProcessor, PlacedSpans, Processed, Size
+from streampack.errors import ConfigError, Option, require
+from streampack.media.kind import (
+    Arrays,
+    MediaExpander,
+    MediaKind,
+    MediaProcessor,
+    PlacedSpans,
+    Processed,
+    Size,
+)
+from streampack.media.pictures.families import family_of
 from streampack.media.pictures.family import PictureFamily, UnknownFamily
 from streampack.media.pictures.opening import PictureError
+from streampack.media.processor import ProcessorParts
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 PIXELS = "pixel_values"
+_TRIAL_SIDE = 224
+
+
+class PictureExpander(MediaExpander):
+    def __init__(self, kind: MediaKind, parts: ProcessorParts) -> None:
+        self.kind, self._parts, self._family = kind, parts, family_of(parts)
+        self._family_class = type(self._family)  # a worker may not have registered it
+        info = self._family.info
+        self.family_name, self.recorded = info.family, dict(info)
+        self.marker, self.wrappers = info.marker, self._family.wrappers or ("", "")
+        self._try_settings()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An adapter that asks the processor itself would lose it on the way."""
+        return {name: value for name, value in vars(self).items() if name != "_family"}
+
+    @functools.cached_property
+    def _family(self) -> PictureFamily:
+        return self._family_class.of(self._parts)
+
+    def _try_settings(self) -> None:
+        """Settings that make no pixels would otherwise be found only once training starts."""
+        from PIL import Image
+
+        try:
+            self._family.count(_TRIAL_SIDE, _TRIAL_SIDE)
+            self._family.process(Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE)))
+        except PictureError:  # it takes other sizes
+            pass
+        except Exception as error:  # transformers checks few of its settings
+            raise ConfigError(
+                f"{self._family.info.image_processor} cannot process a picture with these settings "
+                f"({type(error).__name__}: {error}). Check the processor, and any "
+                + Option("prepare.picture_settings")
+                + "."
+            ) from error
+
+    def expand(self, size: Size) -> tuple[str, int]:
+        return self._family.expand(*size), self._family.count(*size)
 
 
 class Scaling(NamedTuple):

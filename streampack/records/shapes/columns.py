@@ -16,18 +16,18 @@ from streampack.formats.columns import Scalar, scalar_kind
 from streampack.formats.manifest import KIND_WORDS, ColumnKind
 from streampack.formats.samples.group import SCORES, SEQUENCES
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS
+from streampack.media.kinds import KINDS
 from streampack.records.checks import as_text, check_distinct, is_missing, kind_of, listed, quote
 from streampack.records.record import PLAIN, ValueTypes
 from streampack.records.shapes.adapters import ANSWER_COLUMNS, CUSTOM_SHAPES, LEADING_COLUMNS, CustomShape
 from streampack.records.shapes.answers import COMPLETIONS
-from streampack.records.shapes.media import PICTURE_COLUMNS
 from streampack.records.shapes.values import filled, snake_name
 
 _FIELDS = (
     *LEADING_COLUMNS,
     *ANSWER_COLUMNS,
     *("input", "context", "system", "history", "tools", "label", "chat_template_kwargs", "id"),
-    *PICTURE_COLUMNS,
+    *(name for kind in KINDS for name in kind.columns),
     *(COMPLETIONS, SEQUENCES, *SCORES),
     *("loss_mask", "labels", "attention_mask", RESPONSE_MASK, SEQ_LENGTHS),
 )

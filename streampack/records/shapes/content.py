@@ -6,6 +6,7 @@ record: loss flags, the list of tools, the ids of calls, and the order and nulls
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -17,19 +18,22 @@ from xxhash import xxh3_64_intdigest
 from streampack.formats.columns import Scalar
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
-from streampack.media.pictures.opening import PictureHeader
+from streampack.media.kind import Header, MediaKind
+from streampack.media.kinds import KINDS
 
 Message = dict[str, Any]
 Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained
 TOKEN_SHAPE = "token ids"
-MARK = "\uffff"  # the place of a picture in a text. Unicode reserves it for a program's own use.
+MARKS = "".join(kind.mark for kind in KINDS)  # the places of media in a text
+ANY_MARK = re.compile(f"([{MARKS}])")
 
 
-class GivenPicture(NamedTuple):
+class GivenMedia(NamedTuple):
+    kind: MediaKind
     name: str  # for messages
     data: bytes
     address: str | None = None  # the path or URL from which `data` is still to be read
-    header: PictureHeader | None = None  # once it has been opened
+    header: Header | None = None  # once it has been measured
 
 
 @dataclass
@@ -52,7 +56,7 @@ class Conversation:
     # By message, where only some of its content is trained, or where it is excepted from `train_prompts`.
     pieces: dict[int, Pieces] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
-    # By message, its content with the line breaks beside its pictures, for a template that sets none itself.
+    # By message, its content with the line breaks beside its media, for a template that sets none itself.
     with_breaks: dict[int, str] = field(default_factory=dict)
     # By message, the parts that its content came in, for a template that trims them or sets them apart.
     parts: dict[int, list[str]] = field(default_factory=dict)
@@ -99,21 +103,24 @@ class Example:
     unused: dict[str, str] = field(default_factory=dict)  # keys, each with an example the first time
     digest: int = 0  # of its content
     scalars: tuple[Scalar, ...] = ()  # its values in the `index_columns`
-    pictures: tuple[GivenPicture, ...] = ()  # one for each MARK in the content
+    media: tuple[GivenMedia, ...] = ()  # one for each mark in the content; each kind's are in their order
 
     def size(self) -> int:
         """Return roughly its characters. The same content has the same size, whichever file it came from."""
         size = _content_size(self.content)
-        if self.pictures:
-            size += sum(len(picture.data) for picture in self.pictures)
+        if self.media:
+            size += sum(len(item.data) for item in self.media)
         return size + _size(self.extras) if self.extras else size
 
+    def media_of(self, kind: MediaKind) -> list[GivenMedia]:
+        return [item for item in self.media if item.kind == kind]
 
-def count_marks(content: Document | Conversation) -> int:
+
+def count_marks(content: Document | Conversation, kind: MediaKind) -> int:
     texts = (
         [content.text] if isinstance(content, Document) else [each["content"] for each in content.messages]
     )
-    return sum(text.count(MARK) for text in texts)
+    return sum(text.count(kind.mark) for text in texts)
 
 
 def _content_size(content: Document | Conversation | Answers | Tokens) -> int:
@@ -140,7 +147,7 @@ def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else 4
 
 
-_TEXT, _CHAT, _IDS, _SIDES, _PICTURES = 1, 2, 3, 4, 5  # the seeds
+_TEXT, _CHAT, _IDS, _SIDES, _MEDIA = 1, 2, 3, 4, 5  # the seeds
 _ID_TYPE = np.dtype("<i4")
 
 
@@ -160,10 +167,10 @@ def sides_digest(sides: Iterable[Document | Conversation]) -> int:
     return xxh3_64_intdigest(np.array(sorted(map(content_digest, sides)), "<u8").tobytes(), _SIDES)
 
 
-def with_pictures(digest: int, files: Iterable[bytes]) -> int:
-    """Records that ask the same of different pictures are no copies."""
+def with_media(digest: int, files: Iterable[bytes]) -> int:
+    """Records that ask the same of different media are no copies."""
     parts = [digest, *map(xxh3_64_intdigest, files)]
-    return digest if len(parts) == 1 else xxh3_64_intdigest(np.array(parts, "<u8").tobytes(), _PICTURES)
+    return digest if len(parts) == 1 else xxh3_64_intdigest(np.array(parts, "<u8").tobytes(), _MEDIA)
 
 
 def ids_digest(ids: np.ndarray) -> int:

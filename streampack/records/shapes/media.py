@@ -1,122 +1,146 @@
-"""Which pictures a record has, and where in its text each one belongs."""
+"""Which media a record has, where in its text each item belongs, and the forms in which one may be given."""
 
-import contextlib
+import base64
+import functools
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
+from streampack.config.prepare import FIRST_OPTION
 from streampack.errors import ConfigError, InputError, Option
-from streampack.media.pictures.opening import EXTENSIONS, PictureError, read_header
-from streampack.media.pictures.stored import MAX_PICTURES
-from streampack.records.checks import is_missing, quote
-from streampack.records.shapes.content import MARK, Answers, Conversation, Document, GivenPicture, Pieces
+from streampack.media.kind import ENCODED_KEYS, MAX_SPANS, MediaError, MediaKind
+from streampack.media.kinds import KINDS
+from streampack.records.checks import as_text, is_missing, kind_of, listed, quote
+from streampack.records.shapes.content import Answers, Conversation, Document, GivenMedia, Pieces
 from streampack.records.shapes.open_record import OpenRecord
-from streampack.records.shapes.payloads import SOURCE_KEYS, as_picture
 from streampack.records.shapes.unused_keys import is_empty
-from streampack.records.shapes.values import as_list, snake_name
+from streampack.records.shapes.values import as_list, filled, snake_name
+from streampack.storage.urls import redact
 
-PICTURE_COLUMNS = ("images", "image")
-_ENDING = "|".join([*EXTENSIONS.values(), "jpeg", "tif"])
-_FILE = re.compile(rf"(.+\.)?({_ENDING})")
-_ADDRESS = re.compile(rf"data:image/|[^\n?]{{1,1000}}\.({_ENDING})(\?|\Z)", re.IGNORECASE)
 _SAVED_LIST = re.compile(r"\s*\[\s*[\]\"'{]")  # as in a table's cell
-_NONCHARACTER = "its text holds the noncharacter U+FFFF. Remove it."
-_PART = rf"{MARK}([0-9]{{1,9}}){MARK}"  # see `Parts`
-_ANY_MARK = re.compile(rf"{_PART}|<image>|{MARK}")
-# LLaVA's data sets the pictures at either end of a message apart with line breaks, as templates do too.
-_SET_APART = re.compile(r"\A(?:<image>(?:\r?\n)?)+|(?:(?:\r?\n)?<image>)+(?:\r?\n)?\Z")
+_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
+_MAX_ADDRESS = 4096
 
 
-def take_pictures(
-    content: Document | Conversation | Answers, reading: OpenRecord
-) -> tuple[GivenPicture, ...]:
-    """Return the pictures in the order of the text, which is left with a MARK for each.
+class _Patterns:
+    def __init__(self, kind: MediaKind) -> None:
+        ending, name, mark = "|".join(kind.extensions), kind.record_name, kind.mark
+        self.file = re.compile(rf"(.+\.)?({ending})")
+        self.address = re.compile(rf"data:{name}/|[^\n?]{{1,1000}}\.({ending})(\?|\Z)", re.IGNORECASE)
+        self.place = re.compile(rf"{mark}([0-9]{{1,9}}){mark}|<{name}>|{mark}")  # for the first, see `Parts`
+        # LLaVA's data sets the tags at either end of a message apart with line breaks, as templates do too.
+        self.set_apart = re.compile(rf"\A(?:<{name}>(?:\r?\n)?)+|(?:(?:\r?\n)?<{name}>)+(?:\r?\n)?\Z")
+
+
+_patterns = functools.cache(_Patterns)
+
+
+def take_media(content: Document | Conversation | Answers, reading: OpenRecord) -> tuple[GivenMedia, ...]:
+    """Return each kind's items in the order of the text, which is left with a mark for each.
 
     Their columns leave the reading.
 
-    A record that lists messages must say which of them holds a picture. In any other, they may come first.
+    A record that lists messages must say which of them holds an item. In any other, they may come first.
     """
-    parts, columns = reading.reader.values.pictures, reading.columns
-    files = _picture_files(columns)
-    given = _column_values(columns)
+    return tuple(
+        _as_media(value, kind, f"{kind.noun} {number}", reading.notes)
+        for kind in KINDS
+        for number, value in enumerate(_take_values(content, reading, kind), 1)
+    )
+
+
+def _take_values(
+    content: Document | Conversation | Answers, reading: OpenRecord, kind: MediaKind
+) -> list[Any]:
+    parts = {
+        at: source for at, (its_kind, source) in enumerate(reading.reader.values.media) if its_kind == kind
+    }
+    files = _files_of(reading.columns, kind)
+    given = _column_values(reading.columns, kind)
     if not (given or files or parts):
-        _refuse_unread(reading)
+        _refuse_unread(reading, kind)
     if isinstance(content, Answers):
-        if given or files or any(_marks_in(each) for each in content.contents):
+        if given or files or any(_marks_in(each, kind) for each in content.contents):
             raise InputError(
-                "it has pictures, which a pair or group cannot hold. Write one answer, with "
+                f"it has {kind.plural}, which a pair or group cannot hold. Write one answer, with "
                 + Option("prepare.side", "chosen")
                 + "."
             )
-        return ()
-    marks = _marks_in(content)
-    if any(mark is not None and mark >= len(parts) for mark in marks):
-        raise InputError(_NONCHARACTER)
+        return []
+    marks = _marks_in(content, kind)
+    if any(mark is not None and mark not in parts for mark in marks):
+        raise _stray_mark(kind)
     sources = [None if mark is None else parts[mark] for mark in marks]
     if not given and all(source is None or isinstance(source, int) for source in sources):
         given = files
-    values = _in_order(sources, given) if marks else given
-    if len(values) > MAX_PICTURES:
-        raise InputError(f"it has {len(values):,} pictures, and the limit is {MAX_PICTURES}. Split it.")
+    values = _in_order(sources, given, kind) if marks else given
+    if len(values) > MAX_SPANS:
+        raise InputError(f"it has {len(values):,} {kind.plural}, and the limit is {MAX_SPANS}. Split it.")
     if marks:
-        _plain_marks(content)
+        _plain_marks(content, kind)
     elif values:
-        if reading.reader.has_read and not reading.config.pictures_first:
+        if reading.reader.has_read and not reading.config.puts_media_first:
             raise InputError(
-                f"{_counts(len(values), 0)} To put unmarked ones before the first question, pass "
-                + Option("prepare.pictures_first", True)
+                f"{_counts(len(values), 0, kind)} To put unmarked ones before the first question, pass "
+                + FIRST_OPTION
                 + "."
             )
-        _put_first(content, len(values))
-    values = _from_files(values, files, columns)
-    return tuple(as_picture(value, number, reading.notes) for number, value in enumerate(values, 1))
+        _put_first(content, len(values), kind)
+    return _from_files(values, files, reading.columns, kind)
 
 
-def _counts(pictures: int, marks: int) -> str:
+def _stray_mark(kind: MediaKind) -> InputError:
+    return InputError(f"its text holds the noncharacter U+{ord(kind.mark):X}. Remove it.")
+
+
+def _counts(items: int, marks: int, kind: MediaKind) -> str:
+    column, name = kind.columns
     fix = (
-        "Give each one an <image> in the text, or a part of type 'image'."
-        if pictures > marks
-        else "Add those that are missing to 'images', or remove their <image> or their part of type 'image'."
+        f"Give each one an <{name}> in the text, or a part of type {name!r}."
+        if items > marks
+        else f"Add those that are missing to {column!r}, or remove their <{name}> or their part of type "
+        f"{name!r}."
     )
-    return f"it has {pictures} picture{'s' * (pictures != 1)}, but marks the place of {marks}. {fix}"
+    return f"it has {items} {kind.noun if items == 1 else kind.plural}, but marks the place of {marks}. {fix}"
 
 
-def _refuse_unread(reading: OpenRecord) -> None:
-    """A caption would be trained without its picture, if that lay in a column such as `file_name`."""
+def _refuse_unread(reading: OpenRecord, kind: MediaKind) -> None:
+    """A caption would be trained without its subject, if that lay in a column such as `file_name`."""
     for name, value in reading.columns.items():
         is_used = name in reading.kept or name in map(snake_name, reading.config.index_columns)
-        if not is_used and _looks_like_picture(value):
+        if not is_used and _looks_like(value, kind):
             raise ConfigError(
-                f"{quote(name)} looks like a picture ({quote(value)}), but nothing reads it. To read it, "
+                f"{quote(name)} looks like a {kind.noun} ({quote(value)}), but nothing reads it. To read it, "
                 "pass "
-                + Option("prepare.columns", {"images": name})
+                + Option("prepare.columns", {kind.columns[0]: name})
                 + ". If the samples are right without it, pass "
                 + Option("prepare.ignore", [name])
                 + "."
             )
 
 
-def _looks_like_picture(value: Any) -> bool:
+def _looks_like(value: Any, kind: MediaKind) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_looks_like_picture, value[:1]))
+        return any(_looks_like(first, kind) for first in value[:1])
     if isinstance(value, dict):
-        return any(_looks_like_picture(value.get(key)) for key in SOURCE_KEYS)
-    if isinstance(value, bytes):
-        with contextlib.suppress(PictureError):
-            return bool(read_header(value))
-    return bool(_ADDRESS.match(value)) if isinstance(value, str) else hasattr(value, "getexif")
+        return any(_looks_like(value.get(key), kind) for key in kind.source_keys)
+    return bool(_patterns(kind).address.match(value)) if isinstance(value, str) else kind.recognises(value)
 
 
-def _picture_files(columns: dict[str, Any]) -> list[str]:
-    """Return the picture files of a tar sample, with 2.jpg before 10.jpg."""
-    names = [name for name, value in columns.items() if isinstance(value, bytes) and _FILE.fullmatch(name)]
+def _files_of(columns: dict[str, Any], kind: MediaKind) -> list[str]:
+    """Return a tar sample's files of this kind, with 2.jpg before 10.jpg."""
+    pattern = _patterns(kind).file
+    names = [name for name, value in columns.items() if isinstance(value, bytes) and pattern.fullmatch(name)]
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
 
 
-def _column_values(columns: dict[str, Any]) -> list[Any]:
+def _column_values(columns: dict[str, Any], kind: MediaKind) -> list[Any]:
     by_column = {}
-    for name in PICTURE_COLUMNS:
+    for name in kind.columns:
         value = columns.pop(name, None)
         is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
         if is_list or (isinstance(value, str) and _SAVED_LIST.match(value)):
@@ -126,14 +150,15 @@ def _column_values(columns: dict[str, Any]) -> list[Any]:
         if value is not None and not is_empty(value):
             by_column[name] = value if isinstance(value, list) else [value]
     if len(by_column) > 1:
+        several, one = kind.columns
         raise InputError(
-            "it has both 'image' and 'images'. Pass " + Option("prepare.ignore") + " for one of them."
+            f"it has both {one!r} and {several!r}. Pass " + Option("prepare.ignore") + " for one of them."
         )
     return next(iter(by_column.values()), [])
 
 
-def _marks_in(content: Document | Conversation) -> list[int | None]:
-    """Return, for each mark, the number of the part that made it; None for <image>."""
+def _marks_in(content: Document | Conversation, kind: MediaKind) -> list[int | None]:
+    """Return, for each mark, the number of the part that made it; None for a tag such as <image>."""
     texts = (
         [("user", content.text)]
         if isinstance(content, Document)
@@ -141,37 +166,37 @@ def _marks_in(content: Document | Conversation) -> list[int | None]:
     )
     marks: list[int | None] = []
     for number, (role, text) in enumerate(texts, 1):
-        for match in _ANY_MARK.finditer(text):
-            if match[0] == MARK:
-                raise InputError(_NONCHARACTER)
+        for match in _patterns(kind).place.finditer(text):
+            if match[0] == kind.mark:
+                raise _stray_mark(kind)
             if role not in ("user", "tool"):
                 raise InputError(
-                    f"message {number} ({role}) has a picture or an <image>, which only the user and tools "
-                    "can give. Move it, or remove it."
+                    f"message {number} ({role}) has a {kind.noun} or an <{kind.record_name}>, which only the "
+                    "user and tools can give. Move it, or remove it."
                 )
             marks.append(int(match[1]) if match[1] else None)
     return marks
 
 
-def _in_order(sources: list[Any], given: list[Any]) -> list[Any]:
-    """A part may bring its own picture, or name one of the `given` by its index. The rest go in turn."""
+def _in_order(sources: list[Any], given: list[Any], kind: MediaKind) -> list[Any]:
+    """A part may bring its own item, or name one of the `given` by its index. The rest go in turn."""
     wanted = [source for source in sources if source is None or isinstance(source, int)]
     if len(wanted) != len(given):
-        raise InputError(_counts(len(sources) - len(wanted) + len(given), len(sources)))
+        raise InputError(_counts(len(sources) - len(wanted) + len(given), len(sources), kind))
     # Some datasets count from 1. Others give every part the index 0, or count anew in each message.
     indexes: list[Any] = sorted({each for each in wanted if each is not None})
     rest = iter([given[indexes.index(each)] for each in wanted] if len(indexes) == len(given) else given)
     return [next(rest) if source is None or isinstance(source, int) else source for source in sources]
 
 
-def _from_files(values: list[Any], files: list[str], columns: dict[str, Any]) -> list[Any]:
+def _from_files(values: list[Any], files: list[str], columns: dict[str, Any], kind: MediaKind) -> list[Any]:
     """In a tar sample, `0.jpg` or `KEY.0.jpg` names the sample's own file `0.jpg`."""
     if not files:
         return values
     names = [_file_named(value, files) for value in values]
     spellings = {(name, str(value)) for name, value in zip(names, values, strict=True) if name}
     if len(spellings) > len(used := {name for name, _ in spellings}):
-        raise InputError(f"two of its pictures' names end as one of its files does. Name them {files}.")
+        raise InputError(f"two of its {kind.plural}' names end as one of its files does. Name them {files}.")
     data = {name: columns.pop(name) for name in used}
     return [data[name] if name else value for name, value in zip(names, values, strict=True)]
 
@@ -189,27 +214,30 @@ def _without_breaks(match: re.Match[str]) -> str:
     return "".join(match[0].split())
 
 
-def _plain_marks(content: Document | Conversation) -> None:
+def _plain_marks(content: Document | Conversation, kind: MediaKind) -> None:
+    plain = functools.partial(_patterns(kind).place.sub, kind.mark)
+
     def changed(pieces: Pieces | None) -> Pieces | None:
-        return pieces and [(_ANY_MARK.sub(MARK, text), trained) for text, trained in pieces]
+        return pieces and [(plain(text), trained) for text, trained in pieces]
 
     if isinstance(content, Document):
-        content.text, content.pieces = _ANY_MARK.sub(MARK, content.text), changed(content.pieces)
+        content.text, content.pieces = plain(content.text), changed(content.pieces)
         return
     content.plain = changed(content.plain)
-    content.parts = {at: [_ANY_MARK.sub(MARK, each) for each in parts] for at, parts in content.parts.items()}
+    content.parts = {at: list(map(plain, parts)) for at, parts in content.parts.items()}
     for index, message in enumerate(content.messages):
-        if (bare := _SET_APART.sub(_without_breaks, text := message["content"])) != text:
-            content.with_breaks[index] = _ANY_MARK.sub(MARK, text)
-        message["content"] = _ANY_MARK.sub(MARK, bare)
+        bare = _patterns(kind).set_apart.sub(_without_breaks, text := message["content"])
+        if bare != text or index in content.with_breaks:  # another kind may have had the breaks
+            content.with_breaks[index] = plain(content.with_breaks.get(index, text))
+        message["content"] = plain(bare)
     for index, pieces in content.pieces.items():  # these are searched for in the rendered text
         content.pieces[index] = [
-            (text, trained) for whole, trained in changed(pieces) or () for text in whole.split(MARK)
+            (text, trained) for whole, trained in changed(pieces) or () for text in whole.split(kind.mark)
         ]
 
 
-def _put_first(content: Document | Conversation, count: int) -> None:
-    marks = MARK * count
+def _put_first(content: Document | Conversation, count: int, kind: MediaKind) -> None:
+    marks = kind.mark * count
     if isinstance(content, Document):
         content.text, content.pieces = (
             marks + content.text,
@@ -218,6 +246,59 @@ def _put_first(content: Document | Conversation, count: int) -> None:
         return
     question = next((message for message in content.messages if message["role"] == "user"), None)
     if question is None:
-        raise InputError("it has pictures, and no message of the user to put them in. Add one.")
+        raise InputError(f"it has {kind.plural}, and no message of the user to put them in. Add one.")
     question["content"] = marks + question["content"]
     content.plain = content.plain and [(marks, False), *content.plain]
+
+
+def _as_media(value: Any, kind: MediaKind, name: str, notes: set[str]) -> GivenMedia:
+    """Take a file's bytes, a data URL, a library's object, a path or an address; or an object with one."""
+    inner_keys = (*kind.source_keys, "file_uri", "fileuri")
+    while isinstance(value, Mapping):
+        keys = filled(value)
+        if (key := next((key for key in inner_keys if not _is_blank(keys.get(key, ""))), None)) is None:
+            raise InputError(f"{name} has neither 'bytes', 'path' nor 'url', but {listed(keys)}. Add one.")
+        value = keys[key]
+        if key in ENCODED_KEYS and isinstance(value, str) and not _DATA_URL.match(value):
+            value = _from_base64(value, name)
+    if isinstance(value, str | os.PathLike):
+        text = as_text(os.fspath(value), name).strip()
+        if not (match := _DATA_URL.match(text)):
+            return _by_address(text, kind, name)
+        payload = unquote_to_bytes(text[match.end() :])
+        value = _from_base64(payload, name) if match[1].lower().endswith("base64") else payload
+    try:
+        value = kind.as_payload(value, notes)
+    except MediaError as error:
+        raise InputError(f"{name} {error}.") from None
+    if not isinstance(value, bytes | bytearray):
+        raise InputError(f"{name} is {kind_of(value)}. Give a path, a data URL or the bytes of its file.")
+    check_size(len(value), kind, name)
+    return GivenMedia(kind, name, bytes(value))
+
+
+def check_size(size: int, kind: MediaKind, name: str) -> None:
+    if size > kind.max_bytes:
+        raise InputError(f"{name} is over the limit of {kind.max_bytes >> 20} MiB. Scale it down.")
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | bytes) and not value
+
+
+def _by_address(text: str, kind: MediaKind, name: str) -> GivenMedia:
+    if not 0 < len(text) <= _MAX_ADDRESS or "\0" in text:
+        raise InputError(
+            f"{name} is {quote(text)}, which is no path. If it is base64, put "
+            f"'data:{kind.record_name}/{kind.extensions[0]};base64,' before it."
+        )
+    return GivenMedia(kind, f"{name} ({redact(text)[:200]!r})", b"", text)
+
+
+def _from_base64(text: str | bytes, name: str) -> bytes:
+    """Decode base64 in either alphabet, with or without line breaks and padding."""
+    try:
+        data = b"".join((text.encode("ascii") if isinstance(text, str) else text).split()).rstrip(b"=")
+        return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
+    except ValueError:
+        raise InputError(f"{name} is not valid base64. Encode its file again.") from None

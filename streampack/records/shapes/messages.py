@@ -104,7 +104,7 @@ class MessageReader:
         turns = [Turn(reply) for reply in parts.replies]
         if not turns or parts.text.strip() or len(message) > 2:
             turns.append(Turn(message, flag, None if all(trained for _, trained in pieces) else pieces))
-            if self.values.takes_pictures and len(parts.pieces) > 1:
+            if self.values.takes_media and len(parts.pieces) > 1:
                 turns[-1].parts = [text for text, _ in parts.pieces]
         for turn in turns:
             if turn.message["role"] == "tool":

@@ -5,15 +5,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streampack.errors import InputError, Option
+from streampack.media.kind import MediaKind
+from streampack.media.kinds import KINDS, plurals
 from streampack.records.checks import as_text, listed, quote
-from streampack.records.shapes.content import MARK, Message, Pieces
-from streampack.records.shapes.payloads import SOURCE_KEYS
+from streampack.records.shapes.content import Message, Pieces
 from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, take
 
 _TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
-_PICTURES = ("image", "image_url", "input_image", "inline_data", "file_data")
-_MEDIA = (*_PICTURES, "video", "audio", "document")
+_PART_TYPES = {
+    kind: (
+        kind.record_name,
+        f"{kind.record_name}_url",
+        f"input_{kind.record_name}",
+        "inline_data",
+        "file_data",
+    )
+    for kind in KINDS
+}
+_MEDIA = (*(name for names in _PART_TYPES.values() for name in names), "video", "audio", "document")
 # Bedrock and Gemini give a part no type: its one key says what it is.
 _UNTYPED = (
     "tool_use",
@@ -61,10 +71,14 @@ def is_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(map(is_part, content))
 
 
-def _is_picture(value: Any) -> bool:
-    """Gemini gives all media one type of part."""
-    keys = filled(value) if isinstance(value, Mapping) else {}
-    return str(take(keys, ("mime_type", "mimetype")) or "image/").startswith("image/")
+def _media_kind(part_type: str, value: Any) -> MediaKind | None:
+    """Gemini gives all media one type of part, so a MIME type counts too."""
+    for kind, part_types in _PART_TYPES.items():
+        if part_type in part_types:
+            keys, start = filled(value) if isinstance(value, Mapping) else {}, f"{kind.record_name}/"
+            if str(take(keys, ("mime_type", "mimetype")) or start).startswith(start):
+                return kind
+    return None
 
 
 @dataclass
@@ -126,29 +140,28 @@ class Parts:
                 part.clear()
         elif kind in ("tool_result", "function_response"):
             self._read_reply(filled(as_object(part.pop(kind), quote(kind))) if kind in part else part)
-        elif kind in _PICTURES and _is_picture(part.get(kind)):
-            if not self.values.takes_pictures:
+        elif media_kind := _media_kind(kind, part.get(kind)):
+            if not self.values.takes_media:
                 raise InputError(
-                    f"it has a content part of type {quote(kind)}. To write pictures, name the model with "
-                    + Option("prepare.processor")
-                    + ", in place of a tokenizer."
+                    f"it has a content part of type {quote(kind)}. To write {media_kind.plural}, name the "
+                    "model with " + Option("prepare.processor") + ", in place of a tokenizer."
                 )
-            self._read_picture(part)
+            self._read_media(part, media_kind)
         elif kind == "json":
             self.pieces.append((self.values.text(part.pop(kind, None)), True))
         else:
             raise InputError(
-                f"it has a content part of type {quote(kind)}, and only text and pictures can be written. "
-                "Turn it into text, or remove it."
+                f"it has a content part of type {quote(kind)}, and only text and {plurals(KINDS)} can be "
+                "written. Turn it into text, or remove it."
             )
 
-    def _read_picture(self, part: dict[str, Any]) -> None:
+    def _read_media(self, part: dict[str, Any], kind: MediaKind) -> None:
         """The text gets the part's number between two marks, since messages are not read in their order."""
-        source = {name: part.pop(name) for name in SOURCE_KEYS if not is_empty(part.get(name, ""))}
+        source = {name: part.pop(name) for name in kind.source_keys if not is_empty(part.get(name, ""))}
         index = part.pop("index") if type(part.get("index")) is int else None
-        self.pieces.append((f"{MARK}{len(self.values.pictures)}{MARK}", True))
-        self.values.pictures.append(source or index)
-        if isinstance(inner := source.get("image_url"), Mapping):
+        self.pieces.append((f"{kind.mark}{len(self.values.media)}{kind.mark}", True))
+        self.values.media.append((kind, source or index))
+        if isinstance(inner := source.get(f"{kind.record_name}_url"), Mapping):
             part |= {name: value for name, value in filled(inner).items() if name != "url"}
 
     def _read_reply(self, reply: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from streampack.formats.samples.reader import RecordReader
 from streampack.formats.samples.record import RESPONSE_MASK, SEQ_LENGTHS, Sample, is_packed
 from streampack.formats.samples.tokens import ROLE_NAMES, TokenRows, check_ids, read_token_row
 from streampack.formats.tar.encode import has_usual_positions
-from streampack.media.pictures.stored import PICTURES, picture_files
+from streampack.media.kinds import KINDS
 from streampack.records.checks import MAX_RECORD_CHARACTERS, TOO_LARGE, is_missing, kind_of, parse_json, quote
 from streampack.records.record import PLAIN, TokenColumns, ValueTypes
 from streampack.records.shapes.adapters import (
@@ -41,7 +41,7 @@ from streampack.records.shapes.content import (
     content_digest,
     sides_digest,
 )
-from streampack.records.shapes.media import take_pictures
+from streampack.records.shapes.media import take_media
 from streampack.records.shapes.messages import MessageReader
 from streampack.records.shapes.open_record import OpenRecord, is_messages
 from streampack.records.shapes.unused_keys import (
@@ -135,11 +135,11 @@ class ShapeReader:
         shape = self._shape_of(columns, given)
         extras = {name: columns[name] for name in (*self._kept, "id") if name in columns}
         notes = {f"there is no {name!r} to keep" for name in self._must_keep if name not in columns}
-        takes_pictures = self._config.processor is not None
+        takes_media = self._config.processor is not None
         if shape.read is None:
             tokens = Tokens(read_token_columns(columns, self.tokens, notes))
-            if takes_pictures:
-                stored = [name for name in (PICTURES, *picture_files(columns)) if name in columns]
+            for kind in KINDS if takes_media else ():
+                stored = [name for name in (kind.plural, *kind.payload_files(columns)) if name in columns]
                 tokens.samples[0].fields |= {name: columns.pop(name) for name in stored}
             extras = {name: value for name, value in extras.items() if name in columns}
             rest = {name: value for name, value in columns.items() if name not in extras} | around
@@ -147,7 +147,7 @@ class ShapeReader:
             return Example(custom_shape or shape.name, tokens, extras, notes, unused, content_digest(tokens))
 
         def start() -> OpenRecord:
-            reader = MessageReader(JsonValues(notes, from_arrow, takes_pictures), self._unused_keys)
+            reader = MessageReader(JsonValues(notes, from_arrow, takes_media), self._unused_keys)
             return OpenRecord(dict(columns) if self._config.side else columns, self._config, reader, extras)
 
         is_both = self._config.side == "both"
@@ -164,8 +164,8 @@ class ShapeReader:
             other.wanted = "rejected"
             content = make_pair(content, shape.read(other, *shape.columns))  # type: ignore[arg-type]
             reading.reader.unused.update(other.reader.unused)
-            reading.reader.values.pictures += other.reader.values.pictures
-        pictures = take_pictures(content, reading) if takes_pictures else ()
+            reading.reader.values.media += other.reader.values.media
+        media = take_media(content, reading) if takes_media else ()
         self._accept_text()
         unused, digest = self._check_unused(shape, reading, content, around), None
         if reading.has_sides and not isinstance(content, Answers):
@@ -174,7 +174,7 @@ class ShapeReader:
                 shape, content, OpenRecord(columns, self._all_sides, reader, extras)
             )
         digest = digest or content_digest(content)
-        return Example(custom_shape or shape.name, content, extras, notes, unused, digest, (), pictures)
+        return Example(custom_shape or shape.name, content, extras, notes, unused, digest, (), media)
 
     def _digest_of_sides(
         self, shape: Shape, written: Document | Conversation, rest: OpenRecord
@@ -189,8 +189,8 @@ class ShapeReader:
             other = shape.read(rest, *shape.columns)
             if isinstance(other, Answers):
                 return sides_digest(other.contents)
-            if self._config.processor is not None:  # so that both sides mark their pictures alike
-                take_pictures(other, rest)
+            if self._config.processor is not None:  # so that both sides mark their media alike
+                take_media(other, rest)
             return sides_digest([written, other])
         return None
 

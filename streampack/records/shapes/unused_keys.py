@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.errors import ConfigError, Option
+from streampack.media.kinds import KINDS, nouns, plurals
 from streampack.records.checks import quote
 from streampack.records.shapes.values import as_flag
 
@@ -69,18 +70,27 @@ CALL = KeyKind(
         + ", and calls from a message's 'tool_calls'"
     ),
 )
-PICTURE = KeyKind(
-    "a picture or other media",
-    r"(\w+_)?(image|img|picture|photo|video|audio|attachment)s?(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
-    r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
-    lambda name: (
-        "Only pictures can be read: with "
+
+
+def _how_to_read_media(name: str) -> str:
+    column = next((kind for kind in KINDS if kind.record_name in name), KINDS[0]).columns[0]
+    return (
+        f"Only {plurals(KINDS)} can be read: with "
         + Option("prepare.processor", "NAME", is_example=True)
-        + ", from 'images' or with "
-        + Option("prepare.columns", {"images": name})
-    ),
+        + f", from {column!r} or with "
+        + Option("prepare.columns", {column: name})
+    )
+
+
+_KIND_WORDS = "|".join(word for kind in KINDS for word in (kind.record_name, kind.noun))
+MEDIA = KeyKind(
+    f"a {nouns(KINDS)} or other media",
+    rf"(\w+_)?({_KIND_WORDS}|img|photo|video|audio|attachment)s?"
+    r"(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
+    r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
+    _how_to_read_media,
 )
-KEY_KINDS = (PICTURE, CALL, LABEL, FLAG, ANSWER, PROMPT)
+KEY_KINDS = (MEDIA, CALL, LABEL, FLAG, ANSWER, PROMPT)
 
 
 @lru_cache(maxsize=4096)
@@ -136,7 +146,7 @@ class UnusedKeys:
             key_kind = None if key in self._indexed else key_kind_of(name)
             if key_kind and key_kind not in excused and _would_change(key_kind, name, value, used):
                 fix = (fixes or {}).get(key_kind, key_kind.fix)(key)
-                if key.startswith("messages.") and key_kind is not PICTURE:  # no mapping reaches into them
+                if key.startswith("messages.") and key_kind is not MEDIA:  # no mapping reaches into them
                     fix = "Rename it in the file to a key that is read"
                 raise ConfigError(
                     f"{quote(key)} looks like {key_kind.what} ({quote(value)}), but nothing reads it. "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampack.errors import InputError
+from streampack.media.kind import MediaKind
 from streampack.records.checks import (
     MAX_DEPTH,
     TOO_DEEP,
@@ -87,9 +88,9 @@ class JsonValues:
 
     notes: set[str]
     from_arrow: bool = False
-    takes_pictures: bool = True
-    # What the record's picture parts hold: a picture, its index in a column, or None for the column's next.
-    pictures: list[Any] = field(default_factory=list)
+    takes_media: bool = True
+    # What the record's parts of media hold: an item, its index in a column, or None for the column's next.
+    media: list[tuple[MediaKind, Any]] = field(default_factory=list)
 
     def text(self, value: Any) -> str:
         return json.dumps(self.plain(value), ensure_ascii=False)

@@ -1,36 +1,37 @@
-"""A vision-language model's processor: loading it, and expanding pictures into their tokens with it."""
+"""A model's processor: loading it, and expanding the markers of media into their tokens with it."""
 
-import copy
-import dataclasses
 import os
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack.errors import ConfigError, InputError, Option, StreampackError, did_you_mean
-from streampack.media.pictures.families import family_of
-from streampack.media.pictures.family import PictureFamily
-from streampack.media.pictures.opening import PictureError, decode_picture, read_header
-from streampack.media.processor import ProcessorParts, build_image_processor, describe_image_processor
+from streampack.config.prepare import PrepareConfig
+from streampack.errors import ConfigError, InputError, StreampackError
+from streampack.media.kind import MediaError, MediaExpander, MediaKind, Size
+from streampack.media.kinds import KINDS
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 from streampack.records.checks import load_fault
-from streampack.records.shapes.content import GivenPicture
+from streampack.records.shapes.content import GivenMedia
 from streampack.records.tokenizers.encoder import Encoded
-from streampack.records.tokenizers.template import PictureMarker, Span, spelt_out
+from streampack.records.tokenizers.template import MediaMarker, Span
+
+_MOST_SIZES = 1 << 16
+_ONE_AT_A_TIME = threading.Lock()  # neither a processor nor transformers' lazy imports are safe in threads
 
 
-def load_processor(source: Any, settings: Mapping[str, Any]) -> tuple[str, ProcessorParts]:
+def load_processor(config: PrepareConfig) -> tuple[str, ProcessorParts]:
     """Return a processor's name and parts, from a name, a folder or an object."""
+    source: Any = config.processor
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         parts = _by_name(name)
     else:
         parts = source if isinstance(source, ProcessorParts) else ProcessorParts.of(source)
         name = getattr(parts.tokenizer, "name_or_path", "") or "unnamed"
-    return name, _adjusted(parts, settings) if settings else parts
+    return name, parts.adjusted(config)
 
 
 def _by_name(name: str) -> ProcessorParts:
@@ -45,114 +46,58 @@ def _by_name(name: str) -> ProcessorParts:
         ) from error
 
 
-def _adjusted(parts: ProcessorParts, changes: Mapping[str, Any]) -> ProcessorParts:
-    kind, settings = describe_image_processor(parts.image_processor)
-    known = parts.image_processor.valid_kwargs.__annotations__
-    if unknown := [key for key in changes if key not in known]:
-        raise ConfigError(
-            Option("prepare.picture_settings") + f" names {unknown[0]!r}, which {kind} does not have."
-            f"{did_you_mean(unknown[0], known)} Its settings are {', '.join(settings)}."
-        )
-    try:
-        image_processor = build_image_processor(kind, settings | dict(changes))
-    except (ValueError, TypeError, KeyError) as error:
-        raise ConfigError(
-            f"{kind} refuses " + Option("prepare.picture_settings") + f" {dict(changes)}: {error}"
-        ) from None
-    if whole := copy.copy(parts.whole):
-        whole.image_processor = image_processor
-    return dataclasses.replace(parts, image_processor=image_processor, whole=whole)
+def open_expanders(parts: ProcessorParts) -> tuple[ProcessorInfo, list["SpanExpander"]]:
+    """Return what shards record of the processor, and an expander for each kind that it takes."""
+    expanders = [expander for kind in KINDS if (expander := kind.expander(parts))]
+    info = ProcessorInfo(**{key: value for each in expanders for key, value in each.recorded.items()})
+    return info, [SpanExpander(each, info, parts.tokenizer) for each in expanders]
 
 
-_MOST_SIZES = 1 << 16
-_TRIAL_SIDE = 224
-_ONE_AT_A_TIME = threading.Lock()  # neither a processor nor transformers' lazy imports are safe in threads
-
-
-def opened(picture: GivenPicture) -> GivenPicture:
-    """Return the picture with its header.
-
-    It is decoded too, since nothing else shows that its end is missing.
-    """
-    try:
-        header = read_header(picture.data)
-        decode_picture(picture.data)
-    except PictureError as error:
-        raise InputError(f"{picture.name} {error}.") from None
-    return picture._replace(header=header)
-
-
-class ExpandedBlock(NamedTuple):
+class ExpandedItem(NamedTuple):
+    kind: MediaKind
     span: Span  # in the expanded text
     placeholders: int
-    height: int
-    width: int
+    size: Size
 
 
-class PictureExpander:
-    """Picklable, as the tokenizer that holds it is."""
+class SpanExpander:
+    """For one kind of media. It is picklable, as the tokenizer that holds it is."""
 
-    def __init__(self, parts: ProcessorParts) -> None:
-        self._parts, self._family = parts, family_of(parts)
-        self._kind = type(self._family)  # a worker may not have registered it
-        self._known: dict[tuple[int, int], tuple[str, int]] = {}
-        self.info = self._family.info
-        self.marker = PictureMarker(self.info.marker, *self._family.wrappers or ("", ""))
-        self._try_settings()
+    def __init__(self, expander: MediaExpander, info: ProcessorInfo, tokenizer: Any) -> None:
+        self.kind, self._expander = expander.kind, expander
+        self.marker = MediaMarker(self.kind, expander.marker, *expander.wrappers)
+        self._placeholder_id = self.kind.placeholder_id(info)
+        self._placeholder = tokenizer.convert_ids_to_tokens(self._placeholder_id)
+        self._known: dict[Size, tuple[str, int]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """An adapter that asks the processor itself would lose it on the way."""
-        return {name: value for name, value in vars(self).items() if name != "_family"}
-
-    @cached_property
-    def _family(self) -> PictureFamily:
-        return self._kind.of(self._parts)
-
-    def _try_settings(self) -> None:
-        """Settings that make no pixels would otherwise be found only once training starts."""
-        from PIL import Image
-
-        try:
-            self._family.count(_TRIAL_SIDE, _TRIAL_SIDE)
-            self._family.process(Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE)))
-        except PictureError:  # it takes other sizes
-            pass
-        except Exception as error:  # transformers checks few of its settings
-            raise ConfigError(
-                f"{self.info.image_processor} cannot process a picture with these settings "
-                f"({type(error).__name__}: {error}). Check the processor, and any "
-                + Option("prepare.picture_settings")
-                + "."
-            ) from error
-
-    def _expansion(self, picture: GivenPicture) -> tuple[str, int]:
-        assert picture.header is not None
-        size = picture.header.height, picture.header.width
+    def _expansion(self, size: Size, name: str) -> tuple[str, int]:
         with _ONE_AT_A_TIME:
             if size not in self._known:
                 if len(self._known) > _MOST_SIZES:
                     self._known.clear()
                 try:
-                    self._known[size] = self._family.expand(*size), self._family.count(*size)
-                except PictureError as error:
-                    raise InputError(f"{picture.name} {error}.") from None
+                    self._known[size] = self._expander.expand(size)
+                except MediaError as error:
+                    raise InputError(f"{name} {error}.") from None
             return self._known[size]
 
     def expand(
-        self, text: str, pictures: Sequence[GivenPicture]
-    ) -> tuple[str, list[ExpandedBlock], Callable[[Span], Span]]:
-        """Return the text as the processor tokenises it, its blocks, and where an old span now lies."""
+        self, text: str, items: Sequence[GivenMedia]
+    ) -> tuple[str, list[ExpandedItem], Callable[[Span], Span]]:
+        """Return the text as the processor tokenises it, the items in that, and where an old span lies."""
         markers = self.marker.find(text)
-        self.marker.check_count(len(markers), len(pictures))
-        pieces, blocks, done, growth = [], [], 0, [0]
-        for (start, end), picture in zip(markers, pictures, strict=True):
-            assert picture.header is not None
-            expansion, count = self._expansion(picture)
-            block = text[start:end].replace(self.info.marker, expansion, 1)
+        self.marker.check_count(len(markers), len(items))
+        pieces, expanded, done, growth = [], [], 0, [0]
+        for (start, end), item in zip(markers, items, strict=True):
+            assert item.header is not None
+            expansion, count = self._expansion(item.header.size, item.name)
+            block = text[start:end].replace(self.marker.token, expansion, 1)
             pieces += [text[done:start], block]
-            # Line breaks around a block may share a token with their neighbours, so they are not part of it.
+            # Line breaks around a span may share a token with their neighbours, so they are not part of it.
             first = start + growth[-1] + len(block) - len(block.lstrip())
-            blocks.append(ExpandedBlock((first, first + len(block.strip())), count, *picture.header[1:]))
+            expanded.append(
+                ExpandedItem(self.kind, (first, first + len(block.strip())), count, item.header.size)
+            )
             growth.append(growth[-1] + len(block) - (end - start))
             done = end
         starts = [start for start, _ in markers]
@@ -161,19 +106,20 @@ class PictureExpander:
             start, end = (place + growth[bisect_left(starts, place)] for place in span)
             return start, end
 
-        return "".join([*pieces, text[done:]]), blocks, moved
+        return "".join([*pieces, text[done:]]), expanded, moved
 
-    def table(self, text: str, encoding: Encoded, blocks: Sequence[ExpandedBlock]) -> np.ndarray:
-        """Return a row of (start, end, height, width) for each block, in tokens."""
-        is_placeholder = encoding.ids == self.info.placeholder_id
-        rows = [(*encoding.overlapping(text, block.span), block.height, block.width) for block in blocks]
-        counts = [int(is_placeholder[start:end].sum()) for start, end, _, _ in rows]
-        if counts != [block.placeholders for block in blocks]:
+    def table(self, text: str, encoding: Encoded, expanded: Sequence[ExpandedItem]) -> np.ndarray:
+        """Return a row of start, end and size for each item of this kind, in tokens."""
+        is_placeholder = encoding.ids == self._placeholder_id
+        items = [item for item in expanded if item.kind == self.kind]
+        rows = [(*encoding.overlapping(text, item.span), *item.size) for item in items]
+        counts = [int(is_placeholder[start:end].sum()) for start, end, *_ in rows]
+        if counts != (expected := [item.placeholders for item in items]):
             raise ConfigError(
-                f"The family {self.info.family!r} counts {[block.placeholders for block in blocks]} "
-                f"placeholders for a record's pictures, but its text for them gives {counts}. Check that the "
-                "processor's tokenizer has its special tokens."
+                f"The family {self._expander.family_name!r} counts {expected} placeholders for a record's "
+                f"{self.kind.plural}, but its text for them gives {counts}. Check that the processor's "
+                "tokenizer has its special tokens."
             )
         if sum(counts) < is_placeholder.sum():
-            raise spelt_out(self._parts.tokenizer.convert_ids_to_tokens(self.info.placeholder_id))
-        return np.array(rows, np.int32).reshape(-1, 4)
+            raise self.marker.in_text(self._placeholder)
+        return np.array(rows, np.int32)

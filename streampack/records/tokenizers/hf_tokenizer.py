@@ -15,12 +15,11 @@ from streampack.base.text import decode_text
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, require
 from streampack.formats.manifest import TokenizerInfo
-from streampack.media.pictures.stored import PICTURES
-from streampack.media.processor import ProcessorParts
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 from streampack.records.checks import load_fault, quote
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces
 from streampack.records.tokenizers.encoder import Encoded, TextEncoder
-from streampack.records.tokenizers.expansion import ExpandedBlock, PictureExpander, load_processor
+from streampack.records.tokenizers.expansion import ExpandedItem, SpanExpander, load_processor, open_expanders
 from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
 from streampack.records.tokenizers.turns import TurnFinder
@@ -40,14 +39,16 @@ class _Rendering:
     notes: set[str]
     holes: Sequence[Span] = ()  # what is untrained, whatever the spans say
     trains_end: bool = True
-    blocks: Sequence[ExpandedBlock] = ()  # of its pictures
+    media: Sequence[ExpandedItem] = ()
 
 
 class HuggingFaceTokenizer:
+    processor: ProcessorInfo | None
+
     def __init__(
         self, name: str, loaded: Any, config: PrepareConfig, parts: ProcessorParts | None = None
     ) -> None:
-        """With the `parts` of a processor, whose tokenizer `loaded` is, it also takes pictures."""
+        """With the `parts` of a processor, whose tokenizer `loaded` is, it also takes media."""
         if not hasattr(loaded, "backend_tokenizer"):
             raise ConfigError(
                 f"The tokenizer {name!r} gives no character offsets, which labels need. "
@@ -66,8 +67,7 @@ class HuggingFaceTokenizer:
         )
         self._encoder = TextEncoder(saved)
         self._start, self._after, self._end = _document_marks(loaded)
-        self._pictures = parts and PictureExpander(parts)
-        self.processor = self._pictures.info if self._pictures else None
+        self.processor, self._expanders = open_expanders(parts) if parts else (None, [])
         self._bos = loaded.bos_token
         self._special_text = config.special_text
         specials = sorted((token["content"] for token in saved["added_tokens"] if token["special"]), key=len)
@@ -88,7 +88,7 @@ class HuggingFaceTokenizer:
 
     @classmethod
     def of_processor(cls, config: PrepareConfig) -> Self:
-        name, parts = load_processor(config.processor, config.picture_settings)
+        name, parts = load_processor(config)
         return cls(name, parts.tokenizer, config, parts)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
@@ -100,12 +100,12 @@ class HuggingFaceTokenizer:
             try:
                 rendering = self._render(example)
                 renderings.append(
-                    _expanded(rendering, example, self._pictures) if self._pictures else rendering
+                    _expanded(rendering, example, self._expanders) if self._expanders else rendering
                 )
             except InputError as error:
                 renderings.append(error)
         good = [rendering for rendering in renderings if isinstance(rendering, _Rendering)]
-        with_offsets = any(rendering.spans or rendering.holes or rendering.blocks for rendering in good)
+        with_offsets = any(rendering.spans or rendering.holes or rendering.media for rendering in good)
         encodings = iter(self._encoder.encode([rendering.text for rendering in good], with_offsets))
         return [
             self._label(rendering, next(encodings)) if isinstance(rendering, _Rendering) else rendering
@@ -129,7 +129,7 @@ class HuggingFaceTokenizer:
                 )
             notes.add("prompt and completion were joined as they are, with no chat template")
             return self._render_pieces(content.plain, content.train_prompts, notes)
-        chat = spaced_for(finder.template, content) if self._pictures else content
+        chat = spaced_for(finder.template, content) if self._expanders else content
         if any(len(message) > 2 or self._specials.search(message["content"]) for message in chat.messages):
             chat = replace(
                 chat, messages=self._checked(chat.messages, notes), pieces=self._checked(chat.pieces, notes)
@@ -139,7 +139,9 @@ class HuggingFaceTokenizer:
         return _Rendering(text, differing, chat.train_prompts, False, notes, holes)
 
     def _spelt(self, text: str) -> str:
-        return self._pictures.marker.spelt(text) if self._pictures else text
+        for expander in self._expanders:
+            text = expander.marker.spelt(text)
+        return text
 
     def _render_pieces(self, pieces: Pieces, train_all: bool, notes: set[str]) -> _Rendering:
         text, spans = "", []
@@ -163,9 +165,8 @@ class HuggingFaceTokenizer:
         if (finder := self._finders.get(key)) is None:
             if len(self._finders) > _MAX_FINDERS:
                 self._finders = {}
-            template = ChatTemplate(
-                source, self._variables | chat.variables, self._pictures.marker if self._pictures else None
-            )
+            markers = [expander.marker for expander in self._expanders]
+            template = ChatTemplate(source, self._variables | chat.variables, markers)
             finder = self._finders[key] = TurnFinder(template, self._controls)
         return finder
 
@@ -212,10 +213,15 @@ class HuggingFaceTokenizer:
             if start or end
             else ids
         }
-        try:
-            table = self._pictures.table(rendering.text, encoding, rendering.blocks) if self._pictures else ()
-        except InputError as error:
-            return error
+        tables = []
+        for expander in self._expanders:
+            try:
+                if len(table := expander.table(rendering.text, encoding, rendering.media)):
+                    table[:, :2] += len(start)
+                    tables.append(table)
+                    fields[expander.kind.plural] = table
+            except InputError as error:
+                return error
         if rendering.spans is None:
             return fields
         mask = fields["loss_mask"] = np.full(len(fields["input_ids"]), rendering.default, np.uint8)
@@ -229,9 +235,7 @@ class HuggingFaceTokenizer:
             mask[len(start) + first : len(start) + last] = 0
         if end:
             mask[-len(end) :] = rendering.trains_end and (rendering.plain or rendering.default)
-        if isinstance(table, np.ndarray) and len(table):
-            table[:, :2] += len(start)
-            fields[PICTURES] = table
+        for table in tables:
             mask[span_indices(table[:, 0], table[:, 1] - table[:, 0])] = 0
         return fields
 
@@ -241,7 +245,7 @@ class HuggingFaceTokenizer:
             start = self._start if ids[: len(self._start)].tolist() != self._start else []
             return start, [] if self._is_ended(rendering.text, ids) else self._end
         # Unlike a tokenizer, a processor adds its special tokens to a chat that does not begin with a BOS.
-        if self._pictures and not (self._bos and rendering.text.startswith(self._bos)):
+        if self._expanders and not (self._bos and rendering.text.startswith(self._bos)):
             return self._start, self._after
         return [], []
 
@@ -251,12 +255,17 @@ class HuggingFaceTokenizer:
         return is_spelt or ids[-len(self._end) :].tolist() == self._end
 
 
-def _expanded(rendering: _Rendering, example: Example, expander: PictureExpander) -> _Rendering:
-    text, blocks, moved = expander.expand(rendering.text, example.pictures)
-    if not blocks:
-        return rendering
-    spans, holes = list(map(moved, rendering.spans or ())), list(map(moved, rendering.holes))
-    return replace(rendering, text=text, spans=spans, holes=holes, blocks=blocks)
+def _expanded(rendering: _Rendering, example: Example, expanders: Sequence[SpanExpander]) -> _Rendering:
+    for given in example.media:
+        if all(given.kind != expander.kind for expander in expanders):
+            raise InputError(f"the processor takes no {given.kind.plural}. Remove {given.name}.")
+    for expander in expanders:
+        text, items, moved = expander.expand(rendering.text, example.media_of(expander.kind))
+        if items:
+            spans, holes = list(map(moved, rendering.spans or ())), list(map(moved, rendering.holes))
+            items += [item._replace(span=moved(item.span)) for item in rendering.media]
+            rendering = replace(rendering, text=text, spans=spans, holes=holes, media=items)
+    return rendering
 
 
 def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:

@@ -11,7 +11,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from streampack.errors import ConfigError, InputError, Option, require
-from streampack.records.shapes.content import MARK, Conversation, Message
+from streampack.media.kind import MediaKind
+from streampack.records.shapes.content import ANY_MARK, Conversation, Message
 
 Span = tuple[int, int]
 
@@ -53,31 +54,34 @@ TOOLS = [
 ]
 
 
-def spelt_out(token: str) -> InputError:
-    return InputError(
-        f"its text holds {token}, which the model would take for a picture. Mark pictures with <image>, or "
-        "remove such tokens with " + Option("prepare.special_text", "strip") + "."
-    )
+class MediaMarker(NamedTuple):
+    """What a model's text has for one kind of media until the processor expands it."""
 
-
-class PictureMarker(NamedTuple):
-    """What a model's text has for a picture until the processor expands it."""
-
+    kind: MediaKind
     token: str
     before: str
     after: str
 
     def spelt(self, text: str) -> str:
-        """Return the text with its pictures spelt out, for where no template takes parts."""
-        return text.replace(MARK, self.before + self.token + self.after)
+        """Return the text with this kind's marks spelt out, for where no template takes parts."""
+        return text.replace(self.kind.mark, self.before + self.token + self.after)
 
-    def check_count(self, markers: int, pictures: int) -> None:
-        if markers > pictures:
-            raise spelt_out(self.token)
-        if markers < pictures:
+    def in_text(self, token: str) -> InputError:
+        kind = self.kind
+        return InputError(
+            f"its text holds {token}, which the model would take for a {kind.noun}. Mark {kind.plural} with "
+            f"<{kind.record_name}>, or remove such tokens with "
+            + Option("prepare.special_text", "strip")
+            + "."
+        )
+
+    def check_count(self, markers: int, items: int) -> None:
+        if markers > items:
+            raise self.in_text(self.token)
+        if markers < items:
             raise InputError(
-                f"the chat template shows {markers} of its {pictures} pictures. Move them to the user's "
-                "messages, or pass another " + Option("prepare.chat_template") + "."
+                f"the chat template shows {markers} of its {items} {self.kind.plural}. Move them to the "
+                "user's messages, or pass another " + Option("prepare.chat_template") + "."
             )
 
     def find(self, text: str) -> list[Span]:
@@ -95,10 +99,8 @@ class PartJoiner(NamedTuple):
 class ChatTemplate:
     """Renders as `apply_chat_template` does, with the date pinned so that every run gives the same text."""
 
-    def __init__(
-        self, source: str, variables: Mapping[str, Any], picture: PictureMarker | None = None
-    ) -> None:
-        self.picture = picture
+    def __init__(self, source: str, variables: Mapping[str, Any], media: Sequence[MediaMarker] = ()) -> None:
+        self.media = media
         self.source = _TODAY.sub(lambda match: json.dumps(_PINNED_DATE.strftime(match[2])), source)
         self.variables = dict(variables)
         self._used = {name: value for name, value in variables.items() if name in source}  # each costs time
@@ -115,30 +117,32 @@ class ChatTemplate:
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
         typed = self._typed_parts
-        if (picture := self.picture) is not None:
-            messages = [
-                self._with_pictures(each, picture) if MARK in each["content"] else each for each in messages
-            ]
+        if self.media:
+            messages = list(map(self._with_media, messages))
         return [
             _adapt(message, typed, *self._call_form) if "tool_calls" in message else _adapt(message, typed)
             for message in messages
         ]
 
-    def _with_pictures(self, message: Message, picture: PictureMarker) -> Message:
+    def _with_media(self, message: Message) -> Message:
         content = message["content"]
-        return {
-            **message,
-            "content": _picture_parts(content) if self.takes_picture_parts else picture.spelt(content),
-        }
+        if not (isinstance(content, str) and ANY_MARK.search(content)):
+            return message
+        for marker in self.media:
+            content = content if marker.kind.mark in self.part_types else marker.spelt(content)
+        return {**message, "content": _as_parts(content, self.part_types) if self.part_types else content}
 
     @cached_property
-    def takes_picture_parts(self) -> bool:
-        assert self.picture is not None
-        question = {**QUESTION, "content": _picture_parts(MARK + ASKED)}
-        with contextlib.suppress(InputError):
-            text, _ = self._run([question, _adapt(ANSWER, self._typed_parts)], ())
-            return self.picture.token in text and ASKED in text
-        return False
+    def part_types(self) -> dict[str, str]:
+        """By their marks, the types of the parts of media that the template shows."""
+        shown: dict[str, str] = {}
+        for marker in self.media:
+            types = {marker.kind.mark: marker.kind.record_name}
+            question = {**QUESTION, "content": _as_parts(marker.kind.mark + ASKED, types)}
+            with contextlib.suppress(InputError):
+                text, _ = self._run([question, _adapt(ANSWER, self._typed_parts)], ())
+                shown |= types if marker.token in text and ASKED in text else {}
+        return shown
 
     def joint(self, role: str) -> PartJoiner:
         """Return how two parts of this role's message are joined; the default if the template drops one."""
@@ -239,9 +243,9 @@ def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_em
     return message
 
 
-def _picture_parts(content: str) -> list[dict[str, str]]:
-    pieces = filter(None, re.split(f"({MARK})", content))
-    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+def _as_parts(content: str, types: Mapping[str, str]) -> list[dict[str, str]]:
+    pieces = filter(None, ANY_MARK.split(content))
+    return [{"type": types[piece]} if piece in types else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _json(value: Any) -> str:
@@ -253,7 +257,7 @@ def spaced_for(template: ChatTemplate, chat: Conversation) -> Conversation:
 
     def content(index: int, message: Message) -> str:
         text: str = message["content"]
-        if not template.takes_picture_parts:
+        if not template.part_types:
             return chat.with_breaks.get(index, text)
         if parts := chat.parts.get(index):  # other columns of the record may have added text around them
             return text.replace("".join(parts), _joined(parts, template.joint(message["role"])), 1)
@@ -267,7 +271,7 @@ def spaced_for(template: ChatTemplate, chat: Conversation) -> Conversation:
 def _joined(parts: list[str], joint: PartJoiner) -> str:
     text = parts[0]
     for part in parts[1:]:
-        if text.endswith(MARK) or part.startswith(MARK):  # the template is given these as separate parts
+        if ANY_MARK.search(text[-1:] + part[:1]):  # the template is given these as separate parts
             text += part
         elif joint.trims:
             text = text.rstrip() + joint.separator + part.lstrip()

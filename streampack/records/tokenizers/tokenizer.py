@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streampack.config.prepare import PrepareConfig, check_picture_options
+from streampack.config.prepare import PrepareConfig, check_processor_options
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import TokenizerInfo
 from streampack.media.processor import ProcessorInfo
@@ -106,11 +106,11 @@ class Tokenizer(Protocol):
     """Picklable, so that worker processes need no download."""
 
     info: TokenizerInfo
-    processor: ProcessorInfo | None  # if it takes pictures
+    processor: ProcessorInfo | None  # if it takes media
     rules: str  # all besides the vocabulary that decides the tokens, such as the chat template
 
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
-        """Return each example's `input_ids` and any `loss_mask` and `pictures`, or why it has none."""
+        """Return each example's `input_ids` and any `loss_mask` and tables of spans, or why it has none."""
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """Return the text of the tokens, special ones included."""
@@ -121,7 +121,7 @@ def tokenizer_of(config: PrepareConfig) -> Tokenizer | None:
 
     Token ids need none, even with a `ProcessorInfo`.
     """
-    check_picture_options(config)
+    check_processor_options(config)
     if config.processor is not None:
         return (
             None if isinstance(config.processor, ProcessorInfo) else HuggingFaceTokenizer.of_processor(config)

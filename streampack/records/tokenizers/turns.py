@@ -8,7 +8,7 @@ from typing import Any
 
 from streampack.errors import InputError, Option
 from streampack.records.checks import quote
-from streampack.records.shapes.content import MARK, Conversation, Message, Pieces, count_marks
+from streampack.records.shapes.content import ANY_MARK, MARKS, Conversation, Message, Pieces, count_marks
 from streampack.records.tokenizers.marks import TurnMarks, without_doubled_marks
 from streampack.records.tokenizers.template import ChatTemplate, Span
 
@@ -17,8 +17,8 @@ OTHER_TEMPLATE = "Pass a " + Option("prepare.chat_template") + " that renders it
 # Unicode reserves these for a program's own use. A mark is: edge, message index, edge.
 _EDGES = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 _WRAPPED = re.compile(r"(<\w+>).*(</\w+>)", re.DOTALL)
-# Marks go around a message's words and not its pictures, since templates ask which of those comes first.
-_WORDS = re.compile(rf"[^\s{MARK}](.*[^\s{MARK}])?", re.DOTALL)
+# Marks go around a message's words and not its media, since templates ask which of those comes first.
+_WORDS = re.compile(rf"[^\s{MARKS}](.*[^\s{MARKS}])?", re.DOTALL)
 _MAX_SKELETONS = 256
 
 
@@ -31,20 +31,21 @@ class PromptLocator:
 
     def locate(self, chat: Conversation, text: str) -> dict[int, Span]:
         """Return the span of each such message, less the spaces around it, by its index."""
-        if self._template.picture and count_marks(chat):
-            return self._with_pictures(chat, text)
+        if self._template.media and any(count_marks(chat, marker.kind) for marker in self._template.media):
+            return self._with_media(chat, text)
         return self.by_skeleton(chat, text) or self.by_marks(chat, text)
 
-    def _with_pictures(self, chat: Conversation, text: str) -> dict[int, Span]:
-        """A message reaches as far as its words and its pictures, in any order."""
-        assert self._template.picture is not None
-        places, markers = self.by_marks(chat, text), self._template.picture.find(text)
-        self._template.picture.check_count(len(markers), count_marks(chat))
-        for index, message in enumerate(chat.messages):
-            count = message["content"].count(MARK)
-            spans, markers = markers[:count] + ([places[index]] if index in places else []), markers[count:]
-            if spans:
-                places[index] = min(start for start, _ in spans), max(end for _, end in spans)
+    def _with_media(self, chat: Conversation, text: str) -> dict[int, Span]:
+        """A message reaches as far as its words and its media, in any order."""
+        places = self.by_marks(chat, text)
+        for marker in self._template.media:
+            left = marker.find(text)
+            marker.check_count(len(left), count_marks(chat, marker.kind))
+            for index, message in enumerate(chat.messages):
+                count = message["content"].count(marker.kind.mark)
+                spans, left = left[:count] + ([places[index]] if index in places else []), left[count:]
+                if spans:
+                    places[index] = min(start for start, _ in spans), max(end for _, end in spans)
         return places
 
     def by_skeleton(self, chat: Conversation, text: str) -> dict[int, Span] | None:
@@ -92,7 +93,7 @@ class PromptLocator:
             raise InputError("its text holds every Unicode noncharacter. Remove them.")
         messages, margins = list(chat.messages), {}
         for index, message in enumerate(chat.messages):
-            if self._template.picture and MARK in message["content"]:
+            if self._template.media and ANY_MARK.search(message["content"]):
                 if words := _WORDS.search(content := message["content"]):
                     marked = f"{edge}{index}{edge}".join(
                         (content[: words.start()], words[0], content[words.end() :])

@@ -18,8 +18,8 @@ from streampack.catalog.opening import open_sources
 from streampack.cli.main import main
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
+from streampack.media.pictures.kind import PictureKind
 from streampack.media.pictures.opening import decode_picture
-from streampack.records.shapes import payloads as values
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.tokenizers.tokenizer import tokenizer_of
 from tests.formats.tar.tars import write_tar
@@ -198,7 +198,7 @@ def test_bad_records_are_named_with_their_place(write, tmp_path, monkeypatch):
     save(Path("data/text.png"), "Not found")
     save(Path("data/cut.png"), ONE[:-900])
     save(Path("data/long.png"), ONE * 4)
-    monkeypatch.setattr(values, "MAX_PICTURE_BYTES", 3 * len(ONE))
+    monkeypatch.setattr(PictureKind, "max_bytes", 3 * len(ONE))
     for name in ("secret.png", "data-too/secret.png"):
         save(Path(name), ONE)
     os.symlink("../secret.png", "data/link.png")
@@ -348,7 +348,7 @@ def test_a_raw_source_is_written_again_when_a_picture_or_the_processor_changes(w
         sources = [{"path": f"{folder}/in.jsonl", "prepare": own}, "text.jsonl"]
         config = {"prepare": {"tokenizer": "model"}, "data": {"sources": sources}}
         catalog = open_sources(load_config(config | {"packing": {"max_input_seq_length": 256}}))
-        return catalog.prepared[0][1].folder, sum(shard.summary.pictures for shard in catalog.shards)
+        return catalog.prepared[0][1].folder, sum(shard.summary.pictures or 0 for shard in catalog.shards)
 
     first = opened()
     with monkeypatch.context() as patch:
