@@ -5,6 +5,7 @@ import difflib
 import json
 import re
 import shlex
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -141,6 +142,22 @@ def spelling(interface: Interface) -> Iterator[None]:
         if error.options:
             error.args = (spell(str(error), interface),)
         raise
+
+
+class StreampackWarning(UserWarning):
+    """Its text keeps its options. Its `args` are plain, for tools that send them to another process."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("".join(text))
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def warn(text: str, stacklevel: int) -> None:
+    """Issue a warning whose text may be a `Message`. `stacklevel` counts as that of `warnings.warn` does."""
+    warnings.warn(StreampackWarning(text), stacklevel=stacklevel + 1)
 
 
 class StreampackError(Exception):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import streampack
-from streampack.errors import InputError, Message, Option, options_in, spell, spelling
+from streampack.errors import InputError, Message, Option, options_in, spell, spelling, warn
 
 LATIN = Option("prepare.encoding", "latin-1")
 
@@ -88,3 +88,12 @@ def test_no_option_is_put_into_an_f_string():
         and ast.unparse(node.value.func) == "Option"
     ]
     assert flattened == []
+
+
+def test_a_warning_keeps_its_options_and_has_plain_arguments():
+    option = Option("prepare.side", "chosen")
+    with pytest.warns(UserWarning, match="^Pass prepare.side: chosen$") as caught:
+        warn("Pass " + option, stacklevel=1)
+    (warning,) = caught
+    assert type(warning.message.args[0]) is str and warning.filename == __file__
+    assert options_in(warning.message) == options_in(pickle.loads(pickle.dumps(warning.message))) == (option,)

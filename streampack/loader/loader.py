@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from numbers import Integral
@@ -23,7 +22,7 @@ from streampack.batch.packed import PackedBatch
 from streampack.catalog.prepared import Lease
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config
-from streampack.errors import ConfigError, StateError
+from streampack.errors import ConfigError, StateError, warn
 from streampack.loader.agreement import Agreement
 from streampack.loader.device import on_device, resolve_device
 from streampack.loader.feed.decode import Decoder
@@ -79,9 +78,9 @@ def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputFor
 
 def pass_on_warnings(batches: CompactBatches) -> None:
     for problem in batches.damage:
-        warnings.warn(f"Skipped: {problem}", stacklevel=2)
+        warn(f"Skipped: {problem}", stacklevel=2)
     for note in batches.notes:
-        warnings.warn(note, stacklevel=2)
+        warn(note, stacklevel=2)
 
 
 def _collate(

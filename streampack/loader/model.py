@@ -1,14 +1,13 @@
 """Fitting a feed to a model: its form, and whether it can take this data at all."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import torch.distributed as dist
 
 from streampack.batch.form import InputForm
 from streampack.config.schema import Config
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, warn
 from streampack.loader.feed.feed import Feed
 from streampack.loader.ranks import group_of_all
 from streampack.media.kind import MediaProcessor
@@ -108,4 +107,4 @@ def warn_of_another_tokenizer(feed: Feed, model: Any) -> None:
     try:
         compare_tokenizers(feed, model)
     except WrongTokenizerError as error:
-        warnings.warn(str(error), stacklevel=3)
+        warn(str(error), stacklevel=3)

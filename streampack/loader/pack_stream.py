@@ -1,7 +1,6 @@
 """Packing any iterable of samples, with no shards and no plan."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ from streampack.config.explain import KEYS
 from streampack.config.load import ConfigLike, build_config
 from streampack.config.prepare import as_names
 from streampack.config.schema import WRAPPED, Config
-from streampack.errors import ConfigError, InputError, did_you_mean, spell
+from streampack.errors import ConfigError, InputError, did_you_mean, spell, warn
 from streampack.formats.samples.group import is_group
 from streampack.formats.samples.reader import RecordReader
 from streampack.formats.samples.record import KEY, ROUTINE_NOTES, Sample, sample_keys
@@ -94,13 +93,13 @@ class StreamBatches(Iterator[PackedBatch]):
                 ) from None
             self._reader.accept(samples)
             for note in sorted(notes - told):
-                warnings.warn(spell(f"In sample {key!r}, " + note + ".", "python"), stacklevel=2)
+                warn(spell(f"In sample {key!r}, " + note + ".", "python"), stacklevel=2)
             told |= notes
             yield from map(
                 KeyedSample, sample_keys(key, len(samples)), [_copied(sample) for sample in samples]
             )
         for remark in self._reader.remarks():
-            warnings.warn(spell("In pack_stream, " + remark + ".", "python"), stacklevel=2)
+            warn(spell("In pack_stream, " + remark + ".", "python"), stacklevel=2)
 
     def _pieces(self, samples: Iterator[KeyedSample]) -> Iterator[KeyedSample]:
         width, policy = self._config.packing.max_input_seq_length, self._config.packing.overlong
@@ -118,7 +117,7 @@ class StreamBatches(Iterator[PackedBatch]):
             for start, length in pieces[["start", "length"]].tolist():
                 yield KeyedSample(key, sample.cut(slice(start, start + length)))
         if self.overlong.lost_tokens:
-            warnings.warn(f"pack_stream met over-long samples: {self.overlong}", stacklevel=2)
+            warn(f"pack_stream met over-long samples: {self.overlong}", stacklevel=2)
 
     def _fitting_the_model(self, piece: KeyedSample) -> KeyedSample:
         if self._probed:
@@ -176,7 +175,7 @@ def pack_stream(
     if whole.packing.share_prefix:
         raise ConfigError("pack_stream takes no groups, so it has no prefixes to share. Use pack_batch.")
     if whole.loader.global_batch_size:
-        warnings.warn(
+        warn(
             "pack_stream knows no ranks, so loader.global_batch_size has no effect, and each batch has one "
             "pack. Set loader.batch_size in its place.",
             stacklevel=2,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from streampack.config.load import ConfigLike
 from streampack.config.prepare import as_names
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, warn
 from streampack.media.kinds import CAPPED_KIND, span_cap
 from streampack.plan.packs import Packs
 from streampack.report.dataset import Dataset, describe_dataset
@@ -175,5 +174,5 @@ def show_samples(
         target, overview=False, show=max(count, 0), pick=pick, keys=as_names(keys), tokenizer=tokenizer
     )
     for note in report.notes:
-        warnings.warn(note, stacklevel=2)
+        warn(note, stacklevel=2)
     return report.samples

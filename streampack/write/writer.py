@@ -1,7 +1,6 @@
 """Write a dataset from Python, a record at a time."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, signature
 from typing import Any, Self, TypeVar
@@ -10,7 +9,16 @@ from xxhash import xxh3_64_intdigest
 
 from streampack.base.checks import FormatError
 from streampack.config.prepare import FILE_OPTIONS, PrepareConfig, prepare_config
-from streampack.errors import ConfigError, InputError, Option, StreampackError, did_you_mean, spell, spelling
+from streampack.errors import (
+    ConfigError,
+    InputError,
+    Option,
+    StreampackError,
+    did_you_mean,
+    spell,
+    spelling,
+    warn,
+)
 from streampack.formats.keys import make_key
 from streampack.formats.manifest import Manifest
 from streampack.formats.samples.group import SEQUENCES, is_group
@@ -212,14 +220,14 @@ class ShardWriter:
                 raise
             self.manifest, info = result.manifest, (result.added or result.manifest).info
             for note, count in notes_in(info).items():
-                warnings.warn(
+                warn(
                     spell(f"In {count:,} of {info['written']:,} samples, " + note + ".", "python"),
                     stacklevel=2,
                 )
             for line in unused_lines(info):
-                warnings.warn(f"Unused: {line}.", stacklevel=2)
+                warn(f"Unused: {line}.", stacklevel=2)
             for remark in result.remarks + self._shapes.tokens.remarks():
-                warnings.warn(spell(remark + ".", "python"), stacklevel=2)
+                warn(spell(remark + ".", "python"), stacklevel=2)
         return self.manifest
 
     def __repr__(self) -> str:
