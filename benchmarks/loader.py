@@ -18,10 +18,13 @@ import numpy as np
 import psutil
 
 from benchmarks import workload
+from benchmarks.scale import link_dataset
 from benchmarks.timing import race, table
 from streampack import PackedLoader, load_config
 from streampack.catalog.opening import open_sources
 from streampack.formats.tar.reader import ShardReader
+
+LARGEST_WRITTEN = 400_000  # samples, which take 1.5 GB
 
 
 def energon_loader(folder, workers):
@@ -205,7 +208,9 @@ def scaling(root):
         ("Streampack", 1_600_000),
     ):
         folder = root / f"scaling-{samples}"
-        if not folder.exists():
+        if samples > LARGEST_WRITTEN:  # hard links take no room
+            link_dataset(root / f"scaling-{LARGEST_WRITTEN}", folder, samples // 5000)
+        elif not folder.exists():
             workload.write_standard(folder, samples, samples // 5000)
         into_page_cache(folder)
         command = [sys.executable, "-m", "benchmarks.loader", kind, folder]
