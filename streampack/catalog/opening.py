@@ -4,14 +4,115 @@ from collections.abc import Sequence
 
 from streampack.catalog.catalog import Catalog, Source
 from streampack.catalog.naming import shard_labels, source_names
-from streampack.catalog.paths import open_paths
 from streampack.catalog.prepared import Lease
-from streampack.catalog.raw import Parallelism
-from streampack.config.schema import Config
-from streampack.errors import ConfigError
-from streampack.formats.shard import Shard
-from streampack.storage.files import open_storage
+from streampack.catalog.raw import (
+    Parallelism,
+    needs_preparing,
+    needs_section,
+    prepare_options,
+    prepare_source,
+)
+from streampack.config.schema import Config, DataConfig, SourceConfig
+from streampack.errors import ConfigError, Option
+from streampack.formats.listing import Kind, Listing, mixed_kinds
+from streampack.formats.resolve import Resolver
+from streampack.formats.shard import OpenedPath, Shard, SourceFormat
+from streampack.formats.tar.source import WebDatasetFormat
+from streampack.formats.tokens.source import NotTokensError, TokenFileFormat
+from streampack.storage.files import Storage, open_storage
 from streampack.storage.urls import redact
+from streampack.write.inputs.files import Input, inputs_of
+
+# The first one that accepts a path's listing opens it.
+FORMATS: list[type[SourceFormat]] = [WebDatasetFormat, TokenFileFormat]
+
+
+def open_paths(
+    config: Config, storage: Storage, parallelism: Parallelism | None, kept: Sequence[Lease]
+) -> list[OpenedPath]:
+    """Raw files are prepared first. `kept` holds other shards to read instead, one for each raw path."""
+    opener, others = _Opener(config, storage, parallelism or Parallelism()), iter(kept)
+    paths = []
+    for source in config.data.sources:
+        result = opener.open_or_prepare(source)
+        if isinstance(result, Lease):
+            result = _open_prepared(next(others) if kept else result, source.path, storage)
+        paths.append(result)
+    return paths
+
+
+class _Opener:
+    def __init__(self, config: Config, storage: Storage, parallelism: Parallelism) -> None:
+        self._config, self._storage, self._workforce = config, storage, parallelism
+        self._data = config.data.model_copy(update={"split": config.data.stored_split})
+        self._field_map = {str(role): name for role, name in config.data.fields.items()}
+        self._resolver = Resolver(storage, self._field_map, self._data.split)
+        self._formats = [kind(self._data, storage) for kind in FORMATS]
+
+    def open_or_prepare(self, source: SourceConfig) -> OpenedPath | Lease:
+        """Return the source's shards if it is read in place, and else the lease on those made from it."""
+        options, storage = prepare_options(source, self._config), self._storage
+        if options is None:
+            if source.dataset is not None:
+                raise needs_section(source.path)
+            return self._open(source, self._resolver.resolve(source.path))
+        remarks: list[str] = []
+        if source.dataset is not None:
+            inputs = [Input(source.path, dataset=source.dataset)]
+        else:
+            split = options.split or self._data.split
+            resolver = Resolver(
+                storage, self._field_map, split, prefers_records=True, leave_out=storage.cache_dir
+            )
+            listings = resolver.resolve(source.path)
+            is_stored = all(map(self._format_of, listings))
+            if not is_stored or needs_preparing(source, listings, options, self._field_map, storage):
+                inputs = inputs_of(listings, resolver, remarks)
+            else:  # `prepare.split` says nothing about data that is read in place
+                is_same_split = split == self._data.split
+                return self._open(source, listings if is_same_split else self._resolver.resolve(source.path))
+        _refuse_unused_keys(source, ())
+        return prepare_source(source.path, inputs, options, remarks, storage, self._workforce)
+
+    def _format_of(self, listing: Listing) -> SourceFormat | None:
+        return next((each for each in self._formats if each.accepts(listing)), None)
+
+    def _open(self, source: SourceConfig, listings: list[Listing]) -> OpenedPath:
+        source_format = self._format_of(listings[0])
+        for listing in listings:
+            if listing.kind is Kind.UNKNOWN and self._format_of(listing) is None:
+                raise listing.no_shards_error(self._storage)
+            if self._format_of(listing) is not source_format:
+                raise mixed_kinds(listings[0], listing)
+        if source_format is None:
+            raise needs_section(source.path)
+        _refuse_unused_keys(source, source_format.source_keys)
+        try:
+            return source_format.open(source, listings)
+        except NotTokensError:
+            raise needs_section(source.path) from None
+
+
+def _open_prepared(lease: Lease, path: str, storage: Storage) -> OpenedPath:
+    """`data.fields` and `data.split` speak of the user's files, and messages name those too."""
+    (listing,) = Resolver(storage).resolve(lease.folder)
+    if not listing.shards:
+        raise listing.no_shards_error(storage)
+    opened = WebDatasetFormat(DataConfig(), storage).open(SourceConfig(path=lease.folder), [listing])
+    opened.tokenizers = {redact(path): info for info in opened.tokenizers.values()}
+    opened.processors = {redact(path): info for info in opened.processors.values()}
+    opened.prepared = redact(path), lease
+    return opened
+
+
+def _refuse_unused_keys(source: SourceConfig, used: Sequence[str]) -> None:
+    for key in TokenFileFormat.source_keys:
+        if getattr(source, key) is not None and key not in used:
+            raise ConfigError(
+                f"The source {redact(source.path)} has "
+                + Option(key)
+                + ", which is only for token files that are read in place. Remove the key."
+            )
 
 
 def open_sources(

@@ -21,8 +21,8 @@ from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import shared_view
 from streampack.loader.feed.transform import Transform
+from streampack.loader.feeds import LocalFeed
 from streampack.loader.loader import describe, pass_on_warnings
-from streampack.loader.local import LocalFeed
 from streampack.loader.model import first_form, fit_to_model, refuse_unprobed_trees, warn_of_another_tokenizer
 from streampack.loader.ranks import find_rank
 from streampack.loader.shared_buffer import SharedBuffer

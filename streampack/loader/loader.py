@@ -30,7 +30,7 @@ from streampack.loader.feed.feed import Feed
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import make_state, restore, shared_view
 from streampack.loader.feed.transform import Transform
-from streampack.loader.local import LocalFeed
+from streampack.loader.feeds import LocalFeed, PooledRemoteFeed
 from streampack.loader.model import (
     compare_tokenizers,
     count_for,
@@ -40,7 +40,6 @@ from streampack.loader.model import (
     warn_of_another_tokenizer,
 )
 from streampack.loader.ranks import find_rank
-from streampack.loader.remote import PooledRemoteFeed
 from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, count_steps_between, skip_steps

@@ -1,7 +1,6 @@
 """A batch's share of the step's loss, from the model's own loss or its logits, and each source's part."""
 
 import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
 from streampack.batch.sequences import unit_offsets
-from streampack.errors import InputError, Option
+from streampack.errors import InputError, Option, warn
 from streampack.formats.samples.tokens import IGNORE
 from streampack.models.logprobs import own_logits, sum_by_sequence, target_logprobs
 from streampack.models.runner import logits_of, loss_of
@@ -118,7 +117,7 @@ def warn_of_rejected_answers(batch: PackedBatch) -> None:
 @functools.cache
 def _warn_of_pairs_once() -> None:
     """Python forgets a warning that it has shown whenever any code changes the filters."""
-    warnings.warn(
+    warn(
         "The data holds pairs of answers, and this loss trains on both, the rejected one too. To fine-tune, "
         "write it with " + Option("prepare.side", "chosen") + ". To learn from the preference, use "
         "PackedDPOTrainer.",

@@ -16,7 +16,7 @@ from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
-from streampack.errors import ConfigError, ShardError, StateError
+from streampack.errors import ConfigError, ShardError, StateError, StreampackWarning
 from streampack.formats.manifest import MANIFEST_NAME
 from streampack.formats.names import data_behind, is_shard_name
 from streampack.loader.feed.feed import DataFacts
@@ -50,7 +50,7 @@ def warnings_as_notes(notes: list[str]) -> Iterator[None]:
         warnings.simplefilter("always", UserWarning)
         yield
     for warning in caught:
-        if warning.category is not UserWarning:
+        if warning.category not in (UserWarning, StreampackWarning):
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
         elif str(warning.message) not in notes:
             notes.append(str(warning.message))

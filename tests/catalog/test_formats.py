@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from streampack import PackedLoader
 from streampack.base.arrays import offsets_of
-from streampack.catalog import paths as opening
+from streampack.catalog import opening
 from streampack.formats.columns import Column
 from streampack.formats.manifest import ShardSummary
 from streampack.formats.shard import OpenedPath

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader, ShardWriter, load_config
-from streampack.catalog.paths import open_paths
+from streampack.catalog.opening import open_paths
 from streampack.errors import ConfigError, InputError, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind
 from streampack.formats.resolve import Resolver

@@ -38,7 +38,8 @@ def test_http_gives_the_local_batches_and_fetches_each_byte_once(tmp_path, range
     with FileServer(tmp_path, ranges) as server:
         with PackedLoader(make_config(server.url, loader=LOADER | {"num_workers": workers})) as remote:
             assert [run_epoch(remote), run_epoch(remote)] == [run_epoch(local), run_epoch(local)]
-            assert remote.state_dict() == local.state_dict()
+            local.load_state_dict(remote.state_dict())
+            assert (local.epoch, local.peek().keys) == (2, remote.peek().keys)
         stored = sum(path.stat().st_size for path in tmp_path.glob("shard*") if path.suffix != ".index")
         assert not ranges or server.shard_bytes() <= stored
 

@@ -117,3 +117,10 @@ def test_the_validation_set_is_the_same(case):
 def test_the_checks_notice_a_lost_step(case):
     with open_ranks(case["config"], state=case["state"]) as loaders, pytest.raises(AssertionError):
         check(case, itertools.islice(steps_of(loaders, case), 1, None))
+
+
+@pytest.mark.parametrize("name", ["pool", "divided pool", "converted"])
+def test_a_state_of_version_3_resumes_with_its_unread_samples(name):
+    case = json.loads((FOLDER.parent / "v3/states.json").read_text())[name]
+    with open_ranks(case["config"], state=case["state"]) as (loader,):
+        assert sorted(each for batch in loader for each in batch.sample_ids) == case["unread"] != []

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streampack.catalog.paths import open_paths
+from streampack.catalog.opening import open_paths
 from streampack.config.load import load_config
 from streampack.config.prepare import prepare_config
 from streampack.errors import spelling

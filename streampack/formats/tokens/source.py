@@ -1,7 +1,6 @@
 """Other programs' token files as a source, read in place as virtual shards."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.base.waiting import in_threads
 from streampack.config.schema import DataConfig, SourceConfig
-from streampack.errors import ConfigError, InputError, Option, ShardError
+from streampack.errors import ConfigError, InputError, Option, ShardError, warn
 from streampack.formats.columns import Column
 from streampack.formats.listing import Kind, Listing
 from streampack.formats.manifest import ShardSummary
@@ -167,7 +166,7 @@ class TokenFileFormat:
                 + "; to get them in batches, use `streampack write --keep`"
             )
         for remark in remarks:
-            warnings.warn(remark + ".", stacklevel=2)
+            warn(remark + ".", stacklevel=2)
         return OpenedPath(
             [shard for _, shards in opened for shard in shards],
             token_names=token_names(self._fields),

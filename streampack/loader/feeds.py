@@ -1,12 +1,14 @@
-"""Batches that are planned in this process, and fetched in it or in its workers."""
+"""A loader's two feeds: batches that are planned in this process, and batches from data workers."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
 
 from streampack.batch.compact import CompactBatches
 from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
+from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
@@ -124,3 +126,41 @@ class LocalFeed:
         self._idle = []
         if self._pool:
             self._pool.stop()
+
+
+class _Fetched(NamedTuple):
+    """A task whose samples are here already."""
+
+    batches: CompactBatches
+
+
+class _Unwrapper:
+    def fetch(self, task: Any) -> CompactBatches:
+        return task.batches
+
+
+class PooledRemoteFeed(RemoteFeed):
+    """A `RemoteFeed` that hands its answers to worker processes if they hold media."""
+
+    def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
+        self._pool: WorkerPool | None = None
+        super().__init__(config, rank_layout, decoder)
+        if self.shape.processor and config.loader.num_workers:
+            self._pool = WorkerPool(_Unwrapper(), decoder, config.loader)
+
+    @property
+    def restarts(self) -> int:
+        return super().restarts + (self._pool.restarts if self._pool else 0)
+
+    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
+        if self._pool is None:
+            yield from super().batches(cursor)
+            return
+        with contextlib.closing(self.undecoded(cursor)) as fetched:
+            tasks: Any = map(_Fetched, fetched)
+            yield from self._pool.run(tasks)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.stop()
+        super().close()
