@@ -130,7 +130,8 @@ def spell(text: str, interface: Interface) -> Message:
 
 def options_in(subject: object) -> tuple[Option, ...]:
     """Return the options that an error, a warning or a note names, in the order of its text."""
-    return tuple(part for part in Message(str(subject)).parts if isinstance(part, Option))
+    text = subject.message if isinstance(subject, StreampackWarning) else str(subject)
+    return tuple(part for part in Message(text).parts if isinstance(part, Option))
 
 
 @contextlib.contextmanager
@@ -145,14 +146,11 @@ def spelling(interface: Interface) -> Iterator[None]:
 
 
 class StreampackWarning(UserWarning):
-    """Its text keeps its options. Its `args` are plain, for tools that send them to another process."""
+    """Its text is a plain str, for tools that send it to another process. `message` keeps the options."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__("".join(text))
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
+    def __init__(self, message: str) -> None:
+        super().__init__("".join(message))
+        self.message = message
 
 
 def warn(text: str, stacklevel: int) -> None:

@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -17,6 +18,7 @@ from PIL import Image
 
 import streampack.integrations
 from streampack.cli.main import app, main
+from streampack.records.shapes.adapters import CUSTOM_SHAPES
 from tests.formats.tokens.writers import write_megatron
 
 ROOT = Path(__file__).parents[1]
@@ -110,8 +112,9 @@ def test_the_code_on_a_page_runs(page, demo_shards, tmp_path, monkeypatch):
     use_tiny_models(page, monkeypatch)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "manual"}
-    for step in steps_of(page):
-        run_command(step) if isinstance(step, list) else exec(step, namespace)
+    with mock.patch.dict(CUSTOM_SHAPES):  # a shape that a page registers would apply to later tests
+        for step in steps_of(page):
+            run_command(step) if isinstance(step, list) else exec(step, namespace)
     namespace.clear()
 
 

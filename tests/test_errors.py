@@ -95,5 +95,5 @@ def test_a_warning_keeps_its_options_and_has_plain_arguments():
     with pytest.warns(UserWarning, match="^Pass prepare.side: chosen$") as caught:
         warn("Pass " + option, stacklevel=1)
     (warning,) = caught
-    assert type(warning.message.args[0]) is str and warning.filename == __file__
+    assert type(warning.message.args[0]) is type(str(warning.message)) is str and warning.filename == __file__
     assert options_in(warning.message) == options_in(pickle.loads(pickle.dumps(warning.message))) == (option,)

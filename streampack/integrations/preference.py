@@ -21,9 +21,9 @@ from streampack.integrations._reference import StoredReference, model_digest
 from streampack.integrations._source_losses import SourceLosses
 from streampack.integrations.trainer import PackedTrainer, forward_passes
 from streampack.loader.loader import PackedLoader
-from streampack.models.logprobs import Scores, score_sequences
 from streampack.models.loss import sums_by_source
 from streampack.models.runner import find_config
+from streampack.models.scores import Scores, score_sequences
 
 __all__ = ["PackedDPOTrainer"]
 

@@ -44,7 +44,8 @@ def test_a_random_transform_depends_on_the_seed_the_epoch_and_the_sample_alone(t
     dataset = PackedDataset(make_config(tmp_path), transform=draw)
     assert draws(DataLoader(dataset, batch_size=None, num_workers=2)) == epochs[0]
     resumed = loader()
-    resumed.load_state_dict(plain.state_dict() | {"epoch": 1, "position": 3})
+    resumed.set_epoch(1)
+    resumed.skip(3)
     assert (rest := draws(resumed)) == epochs[1][-len(rest) :]
 
 
