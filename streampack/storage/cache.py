@@ -88,7 +88,9 @@ class DiskCache:
             if len(recorded) != 8 or total > self.size:
                 total = self._evict()
             if is_held:
-                ledger.write_bytes(total.to_bytes(8, "little"))
+                # A file that is emptied and then written makes ext4 wait for the disk, so write it in place.
+                with open(ledger, "r+b" if len(recorded) == 8 else "wb") as file:
+                    file.write(total.to_bytes(8, "little"))
 
     def _evict(self) -> int:
         """Count the entries; if they are too many, make a fifth of the cache free."""
