@@ -19,18 +19,21 @@ def train(shards, *arguments):
     return printed_losses(printed), printed.splitlines()[-1]
 
 
-def test_real_conversations_train_a_small_model(shared, tmp_path):
+def test_real_conversations_train_a_small_model_from_two_keys_and_a_tokenizer(shared, tmp_path):
     try:
         vocab_size = len(AutoTokenizer.from_pretrained(TOKENIZER))
     except OSError:
         pytest.skip(f"{TOKENIZER} is neither cached nor reachable")
-    chats, shards = shared / "data" / "sft" / "gsm8k_chat.jsonl", tmp_path / "shards"
-    with ShardWriter(shards, TOKENIZER) as writer:
-        writer.write_all(map(json.loads, chats.read_bytes().splitlines()))
+    config = {
+        "prepare": {"tokenizer": TOKENIZER},
+        "data": {"sources": str(shared / "data" / "sft" / "gsm8k_chat.jsonl")},
+        "packing": {"max_input_seq_length": 1024},
+    }
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
 
-    # Logits over this vocabulary cost most, so the epoch is cut short and the steps are small.
-    small = ["data.epoch_tokens=7000", "packing.max_input_seq_length=1024", "loader.batch_size=1"]
-    losses, _ = train(shards, *small)
+    # Logits over this vocabulary cost most, so the epoch is cut short.
+    _, printed = call_example("train_sft", "--config", tmp_path / "config.yaml", "data.epoch_tokens=7000")
+    losses = printed_losses(printed)
     assert losses[0] == pytest.approx(math.log(vocab_size), abs=0.05)
     assert len(losses) >= 7 and losses[-1] < losses[0] - 0.5
 

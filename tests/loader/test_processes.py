@@ -175,13 +175,13 @@ def interrupt_at_random(folder, workers, rounds):
     sys.unraisablehook = unraisable
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for number in range(rounds):
-        loader.rewind(number)
+        loader.rewind(number % 8)
         received = []
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0005, 0.2 if workers else 0.02))
             received.extend(loader)  # no Python runs between a batch's arrival and its being counted
         plain = PackedLoader(make_config(folder, 4096, loader={"batch_size": 2, "endless": True}))
-        plain.rewind(number)
+        plain.rewind(number % 8)
         assert all(torch.equal(a.input_ids, b.input_ids) for a, b in zip(received, plain, strict=False))
         assert plain.state_dict() == loader.state_dict()
         assert not multiprocessing.active_children()
