@@ -15,7 +15,6 @@ from streampack.plan.pieces import PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import Cursor, PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
-from streampack.plan.segment_packing import check_packer
 from streampack.plan.source import SourcePacker, source_totals
 from streampack.storage.urls import join
 
@@ -28,7 +27,6 @@ class Planner:
 
     def __init__(self, config: Config, catalog: Catalog, processes: int = 1) -> None:
         """`processes` share the reading of indexes, where a source's tokens must be counted."""
-        check_packer(config)
         self.config, self.catalog = config, catalog
         self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
         self.catalog.require_tokens(self.pieces.selection.is_left_out)
