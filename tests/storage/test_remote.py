@@ -34,12 +34,12 @@ LOADER = {"batch_size": 8}
 @pytest.mark.parametrize("workers", [0, 4])
 def test_http_gives_the_local_batches_and_fetches_each_byte_once(tmp_path, ranges, compress, workers):
     write_lengths(tmp_path, random_lengths(900), 300, compress=compress)
-    local = PackedLoader(make_config(tmp_path, loader=LOADER))
+    local = PackedLoader(make_config([{"name": "web", "path": tmp_path}], loader=LOADER))
     with FileServer(tmp_path, ranges) as server:
-        with PackedLoader(make_config(server.url, loader=LOADER | {"num_workers": workers})) as remote:
+        sources = [{"name": "web", "path": server.url}]  # a state holds the name
+        with PackedLoader(make_config(sources, loader=LOADER | {"num_workers": workers})) as remote:
             assert [run_epoch(remote), run_epoch(remote)] == [run_epoch(local), run_epoch(local)]
-            local.load_state_dict(remote.state_dict())
-            assert (local.epoch, local.peek().keys) == (2, remote.peek().keys)
+            assert remote.state_dict() == local.state_dict()
         stored = sum(path.stat().st_size for path in tmp_path.glob("shard*") if path.suffix != ".index")
         assert not ranges or server.shard_bytes() <= stored
 
