@@ -236,6 +236,8 @@ class DataConfig(Section):
 class PackingConfig(Section):
     max_input_seq_length: Width
     """The pack width, in tokens."""
+    max_sample_length: Width | None = None
+    """A sample with more tokens is over-long, however wide the packs are. Unset, the width."""
     packing_buffer_size: Annotated[int | Literal["auto"], _count_or_auto(2**31 - 1)] | None = AUTO
     """The most samples that wait to be packed. `auto` grows with the width; null puts one in each row."""
     algorithm: str = "tight"
@@ -276,13 +278,18 @@ class PackingConfig(Section):
                 )
             return self
         unused = {"max_sequences_per_bin": self.max_sequences_per_bin, "share_prefix": self.share_prefix}
-        unused |= {"max_images_per_bin": self.max_images_per_bin}
+        unused |= {"max_images_per_bin": self.max_images_per_bin, "max_sample_length": self.max_sample_length}
         unused |= self.packer_options() | {"overlong": self.overlong in ("truncate", "drop")}
         if given := [key for key, value in unused.items() if value]:
             raise ValueError(
                 f"packing.algorithm is wrapped, which cuts every row full. Leave out packing.{given[0]}"
             )
         return self
+
+    @property
+    def longest_sample(self) -> int:
+        """The most tokens that one sequence may have."""
+        return min(self.max_sample_length or MAX_WIDTH, self.max_input_seq_length)
 
     def packer_options(self) -> dict[str, Any]:
         named = ("balanced_knapsack_delta", "min_bin_count", "bin_count_multiple")
@@ -398,6 +405,8 @@ class Config(Section):
     def _check_overlap(self) -> Self:
         if self.packing.overlap and min(self.widths) < 3:
             raise ValueError("packing.overlap is 1, which needs a width of 3 or more")
+        if self.packing.overlap and (self.packing.max_sample_length or 3) < 3:
+            raise ValueError("packing.overlap is 1, which needs a packing.max_sample_length of 3 or more")
         return self
 
     @property

@@ -104,7 +104,7 @@ class StreamBatches(Iterator[PackedBatch]):
             warn(spell("In pack_stream, " + remark + ".", "python"), stacklevel=2)
 
     def _pieces(self, samples: Iterator[KeyedSample]) -> Iterator[KeyedSample]:
-        width, policy = self._config.packing.max_input_seq_length, self._config.packing.overlong
+        width, policy = self._config.packing.longest_sample, self._config.packing.overlong
         for key, sample in samples:
             if len(sample.ids) <= width:
                 yield KeyedSample(key, sample)

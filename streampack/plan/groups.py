@@ -65,11 +65,15 @@ class ShardGroups:
             return slots_of(self.sums(lengths - self.shared(lengths)), multiple)
         return self.sums(slots_of(lengths, multiple))
 
+    def fit(self, lengths: np.ndarray) -> np.ndarray:
+        """Whether each sample fits a pack, and has no sequence that is too long."""
+        has_long = self.sums(lengths > self.packing.longest_sample) > 0
+        return (self.room(lengths) <= self.packing.max_input_seq_length) & ~has_long
+
     def stay_whole(self) -> np.ndarray:
         """A chat's turns do so only as a tree that fits. Otherwise each is packed as a sample of its own."""
         are_turns = self.members["is_turn"][self.offsets[:-1]] != 0
-        fits = self.room(self.lengths) <= self.packing.max_input_seq_length
-        return (self.counts > 1) & (~are_turns | (fits & self.packing.share_prefix))
+        return (self.counts > 1) & (~are_turns | (self.fit(self.lengths) & self.packing.share_prefix))
 
     def truncated(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Lengths in which each answer of a chosen group keeps at most as many tokens as let the group fit.
@@ -85,7 +89,7 @@ class ShardGroups:
         low, high = np.zeros(len(chosen), np.int64), np.where(chosen, width, 0)
         while (low < high).any():
             middle = (low + high + 1) // 2
-            fits = self.room(cut(middle)) <= width
+            fits = self.fit(cut(middle))
             low, high = np.where(fits, middle, low), np.where(fits, high, np.maximum(middle - 1, low))
         return cut(low), chosen & (low > 0)
 

@@ -16,7 +16,7 @@ from streampack.storage.urls import redact
 
 Edges = tuple[np.ndarray, np.ndarray]  # as `Shard.loss_edges` gives them
 _CHOICES = (
-    "Raise the width, or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
+    "or set packing.overlong to 'truncate' (keep each one's start), 'split' (keep every "
     "token, in several pieces) or 'drop'."
 )
 
@@ -47,8 +47,12 @@ def name_sample(shard: Shard, sample: int) -> str:
 
 
 def refuse_overlong(config: Config, what: str, *details: str) -> ConfigError:
-    key, width = config.key("packing.max_input_seq_length"), config.packing.max_input_seq_length
-    return ConfigError(" ".join([f"{what} longer than {key} ({width}).", *details, _CHOICES]))
+    key, limit, remedy = "packing.max_input_seq_length", config.packing.longest_sample, "Raise the width"
+    if limit < config.packing.max_input_seq_length:
+        key, remedy = "packing.max_sample_length", "Raise that"
+    return ConfigError(
+        " ".join([f"{what} longer than {config.key(key)} ({limit}).", *details, f"{remedy}, {_CHOICES}"])
+    )
 
 
 def whole_pieces(shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:

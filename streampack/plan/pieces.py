@@ -85,7 +85,8 @@ class PieceTable:
     @property
     def _limit(self) -> int:
         """The most tokens in a piece. `wrapped` takes any number, and cuts as it packs."""
-        return 2**31 - 1 if self.config.packing.algorithm == WRAPPED else self.width
+        packing = self.config.packing
+        return 2**31 - 1 if packing.algorithm == WRAPPED else packing.longest_sample
 
     def is_cut(self, shard: int) -> bool:
         """Whether a shard's samples may have other pieces than themselves."""
@@ -132,7 +133,7 @@ class PieceTable:
         lengths, lost, policy = lengths[samples], OverlongCounts(), self.config.packing.overlong
         if policy != "split" and len(long := np.flatnonzero(lengths > self._limit)):
             whole = make_table(PIECE, len(long), sample=samples[long], length=lengths[long])
-            lost = cut_overlong(whole, shard.loss_edges(), self.width, policy)[1]
+            lost = cut_overlong(whole, shard.loss_edges(), self._limit, policy)[1]
         return PassTotals(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
     def _of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
@@ -173,7 +174,7 @@ class PieceTable:
             loaded.edges = unusual_edges(lengths, shard.loss_edges())
         if not self.is_cut(number):
             return loaded
-        is_read, is_long = True if is_wanted is None else is_wanted, lengths > self.width
+        is_read, is_long = True if is_wanted is None else is_wanted, lengths > self._limit
         is_long |= self._crowded_samples(number)
         samples = np.flatnonzero(is_long & is_read)
         whole = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths[samples])
@@ -194,7 +195,7 @@ class PieceTable:
         if self.catalog.shards[number].summary.kinds:
             return functools.partial(
                 ShardSpans(self.catalog.shards[number]).cut,
-                width=self.width,
+                width=self._limit,
                 most=span_cap(packing),
             )
         return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
@@ -241,7 +242,7 @@ class PieceTable:
         cut = self._cutter(number)
         if packing.overlong in ("truncate", "drop") and is_turn.any():
             is_long = is_turn & (
-                (parts["length"] > self.width) | self._crowded_samples(number)[parts["sample"]]
+                (parts["length"] > self._limit) | self._crowded_samples(number)[parts["sample"]]
             )
             kept = apply_policy(parts[is_long], shard.loss_edges(), packing.overlong, cut)[0]
             parts = join_tables(PIECE, [parts[~is_long], kept])
@@ -263,11 +264,13 @@ class PieceTable:
         is_wanted = self.wanted(number)
         is_whole = groups.stay_whole() & is_wanted
         room = groups.room(groups.lengths)
-        is_long = is_whole & (room > self.width)
+        is_long = is_whole & ~groups.fit(groups.lengths)
         if packing.overlong == "split" and is_long.any():
             raise ConfigError(
-                f"Group {name_sample(shard, int(is_long.argmax()))} is longer than the width ({self.width}), "
-                "and a group is never split. Raise the width, or set packing.overlong to 'truncate' or "
+                f"Group {name_sample(shard, int(is_long.argmax()))} is longer than the width ({self.width})"
+                + f", or has a sequence over packing.max_sample_length ({self._limit})"
+                * (self._limit < self.width)
+                + ", and a group is never split. Raise the width, or set packing.overlong to 'truncate' or "
                 "'drop'."
             )
         is_cut = is_long & (packing.overlong == "truncate")
@@ -285,7 +288,7 @@ class PieceTable:
             ),
         )
         single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
-        long = (single["length"] > self.width) | self._crowded_samples(number)[single["sample"]]
+        long = (single["length"] > self._limit) | self._crowded_samples(number)[single["sample"]]
         cut, of_single = self._cut(number, single[long], edges)
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
@@ -361,7 +364,7 @@ class PieceTable:
     @property
     def longest_bound(self) -> int:
         """No sequence takes more slots. This is known without reading an index."""
-        packing, longest = self.config.packing, np.array(self.catalog.totals.max_length)
+        packing, longest = self.config.packing, np.array(min(self.catalog.totals.max_length, self._limit))
         slots = int(slots_of(longest, packing.make_sequence_length_divisible_by))
         return min(slots, self.width) if packing.document_masking else self.width
 
