@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
+from streampack.batch.mesh import MeshPlace
 from streampack.formats.manifest import TokenizerInfo
 
 # What a model's own loss is: the sum over next tokens divided by `num_items_in_batch`; their mean, whatever
@@ -27,6 +28,7 @@ class InputForm:
         id_limit: The model's embeddings, where the data does not say that its ids fit them.
         refusal: Why no model may be fed until one has been probed.
         unchecked_tokenizers: By folder, those that wrote the data, if no model's was compared with them.
+        mesh: This rank's place in the loader's mesh, if that was given one.
     """
 
     name: ClassVar[str] = "packed rows"
@@ -46,6 +48,7 @@ class InputForm:
     unchecked_tokenizers: Mapping[str, TokenizerInfo] | None = dataclasses.field(
         default=None, compare=False, repr=False
     )
+    mesh: MeshPlace | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.name}, because {self.reason}"

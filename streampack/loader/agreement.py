@@ -16,8 +16,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
 from streampack.loader.ranks import Place, has_group
+from streampack.models.mesh import batch_digest
 from streampack.plan.progress import Cursor
 from streampack.plan.settings import differences
 
@@ -46,6 +48,12 @@ class Agreement:
         members = dist.get_process_group_ranks(group) if group is not None else []
         is_part = bool(members) and len(members) < dist.get_world_size()
         self._peers = f"{'dataset' if is_dataset else 'loader'}/{place.world_size}/{members[:2] * is_part}"
+        # In a mesh, all ranks compare, and several may be one data-parallel rank.
+        self._rank, self._has_peers = place.rank, False
+        self._digest: int | None = None  # of the last batch, until it is compared
+        if (mesh := place.mesh) is not None:
+            self._rank, self._peers = dist.get_rank(), f"{self._peers}/mesh/{mesh.members}"
+            self._has_peers = any(each.role != "data" for each in mesh.dimensions)
         self._prefix = self._next_prefix() if is_dataset else ""
 
     def _next_prefix(self) -> str:
@@ -57,7 +65,8 @@ class Agreement:
     def join(self) -> None:
         """Call it before each loop, since the process group may have been made after the loader."""
         self._place.check()
-        if self._address is not None or self._place.world_size == 1 or not has_group():
+        is_alone = self._place.world_size == 1 and not self._has_peers
+        if self._address is not None or is_alone or not has_group():
             return
         self._store, self._address = dist.distributed_c10d._get_default_store(), ()
         while isinstance(self._store, dist.PrefixStore):
@@ -93,13 +102,13 @@ class Agreement:
         """The rank that came first with this key, and its value."""
         with self._connection() as store:
             if store is not None:
-                stored = store.compare_set(f"{self._prefix}/{key}", "", json.dumps([self._place.rank, value]))
+                stored = store.compare_set(f"{self._prefix}/{key}", "", json.dumps([self._rank, value]))
                 return tuple(json.loads(stored))
         return None
 
     def _error(self, other: int, problem: str) -> ConfigError:
         return ConfigError(
-            f"Rank {self._place.rank} and rank {other} read different streams, so some samples would be "
+            f"Rank {self._rank} and rank {other} read different streams, so some samples would be "
             f"repeated and others lost: {problem}"
         )
 
@@ -137,16 +146,34 @@ class Agreement:
             )
         self._loops, self._last_start = self._loops + 1, start
 
+    def note(self, batch: PackedBatch | None, step: int) -> None:
+        """Take a digest of a loop's batches 1, 2, 4 and so on, before the user can change them."""
+        self._digest = None
+        if self._has_peers and batch is not None and step.bit_count() == 1:
+            self._digest = batch_digest(batch)
+
+    def compare_batch(self, after: Cursor) -> None:
+        """Equal settings may still give the ranks of a replica different batches, as a transform can."""
+        if self._digest is None or not self._prefix:
+            return
+        first = self._first(f"batch/{self._loops}/{after}/{self._place.rank}", self._digest)
+        if first and first[1] != self._digest:
+            raise ConfigError(
+                f"Rank {self._rank} and rank {first[0]} are one replica in the mesh, so they need equal "
+                f"batches, but those that end at {_place(after)} differ. Give them the same transform, with "
+                "no randomness of its own."
+            )
+
     def left(self, start: Cursor, steps: int) -> None:
         """The loop from `start` was left after so many steps, and the next does not go back there."""
         self._first(f"left/{start}", steps)
-        self._first(f"left/{start}/{self._place.rank}", True)
+        self._first(f"left/{start}/{self._rank}", True)
 
     def passed(self, start: Cursor, steps: int) -> None:
         """The loop from `start` has taken at least so many steps."""
         with self._connection() as store:
             key = f"{self._prefix}/left/{start}" if store is not None else ""
-            if key and store.check([key]) and not store.check([f"{key}/{self._place.rank}"]):
+            if key and store.check([key]) and not store.check([f"{key}/{self._rank}"]):
                 other, theirs = json.loads(store.get(key))
                 if theirs < steps:
                     raise self._error(

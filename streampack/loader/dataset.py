@@ -36,6 +36,7 @@ from streampack.loader.ranks import find_place
 from streampack.loader.shared_buffer import SharedBuffer
 from streampack.loader.stats import SkipLimit
 from streampack.loader.torch_workers import spare_inherited_objects
+from streampack.models.mesh import as_group
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout
 
@@ -96,6 +97,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
+        mesh: Any = None,
         transform: Transform | None = None,
         model: Any = None,
         check_tokenizer: bool = True,
@@ -103,7 +105,8 @@ class PackedDataset(IterableDataset[PackedBatch]):
         config = load_config(config, ["loader.num_workers=0"])
         if config.service.urls:
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
-        place = find_place(rank, world_size, process_group)
+        process_group = as_group(process_group)
+        place = find_place(rank, world_size, process_group, mesh)
         self._layout, self._decoder = (
             RankLayout.of(config, place.rank, place.world_size),
             Decoder.of(config, transform),
@@ -113,11 +116,11 @@ class PackedDataset(IterableDataset[PackedBatch]):
         view = shared_view(config, self._feed, self._layout)
         self._agreement = Agreement(place, process_group, view, is_dataset=True)
         self._epochs = _EpochCounter()
-        self.input_form = first_form(self._feed, config, self._layout.world_size, check_tokenizer)
+        self.input_form = first_form(self._feed, config, place, check_tokenizer)
         if model is not None:
             if check_tokenizer:
                 refuse_another_tokenizer(self._feed, model)
-            self.input_form = fit_to_model(self._feed, config, model, self._layout.world_size, process_group)
+            self.input_form = fit_to_model(self._feed, config, model, place, process_group)
         refuse_unprobed_trees(config, self.input_form)
 
     def __repr__(self) -> str:

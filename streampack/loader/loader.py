@@ -40,6 +40,7 @@ from streampack.loader.model import (
 )
 from streampack.loader.ranks import find_place
 from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in
+from streampack.models.mesh import as_group
 from streampack.plan.progress import Cursor
 from streampack.plan.steps import RankLayout, count_steps_between, skip_steps
 from streampack.storage.urls import redact
@@ -69,6 +70,8 @@ class PackedLoader:
         device: Where batches are delivered. On CUDA they are prefetched through pinned memory.
         rank, world_size: This process's place among the data-parallel ranks. Unset, they come from
             `process_group`, the default process group or torchrun's variables.
+        mesh: A torch `DeviceMesh`, in their place. Its dimensions dp, dp_replicate, dp_shard and fsdp divide
+            the data, cp or sp divides each row, and tp and pp get equal batches.
         transform: Changes each sample's dict, in the workers. It keeps the sample's length and its
             number of loss tokens.
         model: As for `set_model`.
@@ -84,6 +87,7 @@ class PackedLoader:
         rank: int | None = None,
         world_size: int | None = None,
         process_group: Any = None,
+        mesh: Any = None,
         transform: Transform | None = None,
         model: Any = None,
         check_tokenizer: bool = True,
@@ -93,7 +97,8 @@ class PackedLoader:
         refuse_settings(settings)
         self.given_config = self.config = load_config(config)
         self.device, self._allows_changes = resolve_device(device), allow_changes
-        self._place, self._group = find_place(rank, world_size, process_group), process_group
+        self._group = as_group(process_group)
+        self._place = find_place(rank, world_size, self._group, mesh)
         self.rank, self.world_size = self._place[:2]
         self.layout = RankLayout.of(self.config, self.rank, self.world_size)
         self._spec = micro_batch_spec(self.config)
@@ -108,10 +113,10 @@ class PackedLoader:
         self._skips = SkipLimit(self.config.loader.max_skipped_steps)
         self._left: tuple[Cursor, int] | None = None  # an unfinished loop's start and steps
         self._agreement = Agreement(
-            self._place, process_group, shared_view(self.config, self.feed, self.layout)
+            self._place, self._group, shared_view(self.config, self.feed, self.layout)
         )
         self._checks_tokenizer = check_tokenizer
-        self.input_form = first_form(self.feed, self.config, self.world_size, check_tokenizer)
+        self.input_form = first_form(self.feed, self.config, self._place, check_tokenizer)
         if model is not None:
             self.set_model(model)
 
@@ -145,10 +150,19 @@ class PackedLoader:
         """
         section = LoaderConfig(**dict(self.given_config.loader) | options)
         if dict(section) != dict(self.config.loader):
-            state = self.state_dict() if self._cursor != (0, 0) else None
-            self._reopen(self.config.model_copy(update={"loader": section}))
-            if state is not None:
-                self.load_state_dict(state)
+            self._continue_under(self.config.model_copy(update={"loader": section}))
+
+    def set_mesh(self, mesh: Any) -> None:
+        """Go on as if the loader had been made with this `mesh`. Call `set_model` after it."""
+        if (place := find_place(None, None, None, mesh)) != self._place:
+            self._place, self._group, self.rank, self.world_size = place, None, place.rank, place.world_size
+            self._continue_under(self.config)
+
+    def _continue_under(self, config: Config) -> None:
+        state = self.state_dict() if self._cursor != (0, 0) else None
+        self._reopen(config)
+        if state is not None:
+            self.load_state_dict(state)
 
     def _follow_kept_holdout(self) -> None:
         """Its packs are others under another rule, so the loader goes back to its epoch's start."""
@@ -173,13 +187,11 @@ class PackedLoader:
         self._stop()
         if self._checks_tokenizer if check_tokenizer is None else check_tokenizer:
             refuse_another_tokenizer(self.feed, model)
-        self.input_form = fit_to_model(
-            self.feed, self.config, model, self.world_size, self._group, padded=padded
-        )
+        self.input_form = fit_to_model(self.feed, self.config, model, self._place, self._group, padded=padded)
 
     def set_input_form(self, form: InputForm) -> None:
         count_for(self.feed, self.config, form)
-        self.input_form = form
+        self.input_form = dataclasses.replace(form, mesh=self._place.mesh)
 
     def check_tokenizer(self, tokenizer: Any = None, *, model: Any = None) -> None:
         """Refuse shards that were written for another vocabulary, and warn of another chat template.
@@ -312,6 +324,7 @@ class PackedLoader:
                 self._skips.count(
                     self._cursor, progress.cursor, progress.samples, progress.skipped, progress.damage
                 )
+                self._agreement.note(batch, steps + 1)
                 waited, slots = time.perf_counter() - began, batch.input_ids.numel() if batch else 0
                 # Python runs signal handlers at calls and loops. With none from here to the `yield`, no
                 # interrupt can leave the state past a batch that never arrived.
@@ -345,6 +358,7 @@ class PackedLoader:
                     self._agreement.began(start, left)
                 elif steps.bit_count() == 1:
                     self._agreement.passed(start, steps)
+                self._agreement.compare_batch(progress.cursor)
         self._left = None
         return False
 

@@ -32,6 +32,7 @@ _ARGUMENTS = [
     "rank",
     "world_size",
     "process_group",
+    "mesh",
     "transform",
     "model",
     "check_tokenizer",

@@ -8,15 +8,20 @@ from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import Feed
-from streampack.loader.ranks import group_of_all, has_group
+from streampack.loader.feed.state import shared_view
+from streampack.loader.ranks import Place, groups_of_all, has_group
 from streampack.media.kind import MediaProcessor
 from streampack.media.kinds import processors_for
 from streampack.models.forms import PaddedForm
+from streampack.models.mesh import find_difference, groups_of, tensor_parallel_groups
 from streampack.models.probe import RowSizes, probe
+from streampack.models.runner import unwrap
 from streampack.models.tokenizer import check_own_tokenizer, check_tokenizer, own_tokenizer
+from streampack.plan.settings import differences
+from streampack.plan.steps import RankLayout
 
 
-def first_form(feed: Feed, config: Config, world_size: int, checks_tokenizer: bool) -> InputForm:
+def first_form(feed: Feed, config: Config, place: Place, checks_tokenizer: bool) -> InputForm:
     """The form while no model has been probed. It refuses settings under which media cannot work."""
     form = InputForm()
     # They are opened here, so that forked workers need not import transformers.
@@ -25,7 +30,7 @@ def first_form(feed: Feed, config: Config, world_size: int, checks_tokenizer: bo
             _check_settings(processor, feed, config)
         form = _unprobed_form(processors)
         count_for(feed, config, form)
-        form = _for_ranks(form, feed, world_size)
+    form = _for_ranks(form, feed, place)
     if not checks_tokenizer:
         return form
     # The form travels with each batch, and all folders have one vocabulary.
@@ -59,20 +64,22 @@ def _unprobed_form(processors: tuple[MediaProcessor, ...]) -> InputForm:
     return InputForm() if is_shielded else InputForm().without_boundaries()
 
 
-def _for_ranks(form: InputForm, feed: Feed, world_size: int) -> InputForm:
+def _for_ranks(form: InputForm, feed: Feed, place: Place) -> InputForm:
     """The form, with blank media if DDP may wrap the model. Even on one rank, it refuses unused weights."""
-    is_wrapped = world_size > 1 or has_group()
-    return dataclasses.replace(form, needs_blank_media=is_wrapped and feed.shape.processor is not None)
+    is_wrapped = place.world_size > 1 or has_group()
+    needs_blank_media = is_wrapped and feed.shape.processor is not None
+    return dataclasses.replace(form, needs_blank_media=needs_blank_media, mesh=place.mesh)
 
 
 def fit_to_model(
-    feed: Feed, config: Config, model: Any, world_size: int, process_group: Any, *, padded: bool = False
+    feed: Feed, config: Config, model: Any, place: Place, process_group: Any, *, padded: bool = False
 ) -> InputForm:
     """The form that the probe finds. It refuses data whose ids or lengths the model cannot take."""
-    demands, shape, group = feed.demands(), feed.shape, group_of_all(world_size, process_group)
+    _compare_with_peers(feed, config, model, place)
+    demands, shape, groups = feed.demands(), feed.shape, groups_of_all(place, process_group)
     sizes = RowSizes.of(config, shape.batch_size, demands.longest)
     trees = config.packing.share_prefix and shape.has_groups
-    probed = probe(model, sizes, group, padded=padded, trees=trees, media=processors_for(shape.processor))
+    probed = probe(model, sizes, groups, padded=padded, trees=trees, media=processors_for(shape.processor))
     form = probed.form
     hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
     probed.check_token_id(demands.max_token_id, "The data", hint)
@@ -82,7 +89,28 @@ def fit_to_model(
         probed.check_length(feed.demands(exact=True).longest, "The longest sample")
     probed.check_pad(shape.pad_token_id)
     count_for(feed, config, form)
-    return _for_ranks(form, feed, world_size)
+    return _for_ranks(form, feed, place)
+
+
+def _compare_with_peers(feed: Feed, config: Config, model: Any, place: Place) -> None:
+    """Refuse, on all of them, ranks that compute one pass together and would be fed differently."""
+    shards = tensor_parallel_groups(unwrap(model))
+    part = place.mesh.rank("context") if place.mesh else 0
+    if ranks := find_difference((place.rank, place.world_size, part), shards):
+        raise ConfigError(
+            f"The ranks {sorted(ranks)} each hold a part of the model, as under tensor parallelism, so they "
+            "need equal batches, but the loader gives them different ones. Pass the whole DeviceMesh as "
+            "mesh=, with that dimension named tp."
+        )
+    if peers := groups_of(place.mesh, "context", "tensor") if place.mesh else shards:
+        view = shared_view(config, feed, RankLayout.of(config, place.rank, place.world_size))
+        if views := find_difference(view, peers):
+            one, other = views
+            changes = differences(views[one], views[other], f"on rank {one}", f"on rank {other}")
+            raise ConfigError(
+                f"The ranks {sorted(views)} compute one pass together, so they need equal batches, but "
+                f"{'; '.join(changes)}. Give all ranks the same data and settings, the seed included."
+            )
 
 
 def count_for(feed: Feed, config: Config, form: InputForm) -> None:

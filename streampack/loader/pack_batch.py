@@ -32,6 +32,7 @@ from streampack.errors import ConfigError, InputError, PackingError, spell
 from streampack.formats.samples.media_fields import shared_media_error
 from streampack.formats.samples.record import KEY
 from streampack.formats.samples.tree import shared_slots, sort_sequences
+from streampack.models.mesh import as_group
 from streampack.models.probe import ProbeResult, RowSizes, probe
 from streampack.models.runner import find_config, unwrap
 from streampack.packing.bins import as_lengths, whole_number
@@ -97,6 +98,7 @@ def pack_batch(
         sums = [int(losses.sum()), count, len(lengths), int(divisor_units(losses, loss_mean).sum())]
         return (given, groups, losses), [*sums, int(lengths.max()), len(given.ids)]
 
+    process_group = as_group(process_group)
     (given, groups, loss_tokens), sizes_by_rank = _on_all_ranks(read, 6, process_group)
     losses, group_count, sequence_count, divisor = sizes_by_rank[:, :4].sum(0).tolist()
     longest, tokens = sizes_by_rank[:, 4:].max(0).tolist()
@@ -167,7 +169,7 @@ def _probe_once(
     key = sizes, trees, attention, next((weight.dtype for weight in inner.parameters()), None)
     known = _PROBED.setdefault(inner, {})
     if key not in known:
-        known[key] = probe(model, sizes, group, trees=trees)
+        known[key] = probe(model, sizes, [] if group is None else [group], trees=trees)
     return known[key]
 
 

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from streampack.batch.mesh import MeshPlace
 from streampack.errors import ConfigError
+from streampack.models.mesh import groups_of, read_mesh
 
 
 def has_group() -> bool:
@@ -16,6 +18,7 @@ class Place(NamedTuple):
     rank: int
     world_size: int
     is_given: bool = False  # by the user, and not found out
+    mesh: MeshPlace | None = None
 
     def check(self) -> None:
         """Refuse a place that was found before the default process group was made, and is not its own."""
@@ -29,8 +32,13 @@ class Place(NamedTuple):
         )
 
 
-def find_place(rank: int | None, world_size: int | None, process_group: Any) -> Place:
+def find_place(rank: int | None, world_size: int | None, process_group: Any, mesh: Any = None) -> Place:
     """From the arguments, else the default process group, else torchrun's variables, else 0 of 1."""
+    if mesh is not None:
+        if rank is not None or world_size is not None or process_group is not None:
+            raise ConfigError("mesh says where each rank is. Leave out rank, world_size and process_group.")
+        place = read_mesh(mesh)
+        return Place(place.rank("data"), place.size("data"), is_given=True, mesh=place)
     if rank is not None or world_size is not None:
         if rank is None or world_size is None or process_group is not None:
             raise ConfigError("Pass both rank and world_size, or process_group alone, or none of them.")
@@ -50,9 +58,11 @@ def find_place(rank: int | None, world_size: int | None, process_group: Any) -> 
     return Place(int(variables[0] or 0), int(variables[1] or 1))
 
 
-def group_of_all(world_size: int, process_group: Any) -> Any:
-    """The process group whose members all make a loader like this one, if that is known."""
-    if process_group is not None or world_size == 1:
-        return process_group
-    is_whole = has_group() and dist.get_world_size() == world_size
-    return dist.group.WORLD if is_whole else None
+def groups_of_all(place: Place, process_group: Any) -> list[Any]:
+    """The process groups whose members all fit a loader like this one to the same model, where known."""
+    if place.mesh is not None:
+        return groups_of(place.mesh, "data", "context", "tensor")  # a pipeline's stages are other models
+    if process_group is not None:
+        return [process_group]
+    is_whole = place.world_size > 1 and has_group() and dist.get_world_size() == place.world_size
+    return [dist.group.WORLD] if is_whole else []

@@ -94,7 +94,7 @@ class ProbeResult:
 def probe(
     model: Any,
     sizes: RowSizes,
-    group: Any = None,
+    groups: Sequence[Any] = (),
     *,
     padded: bool = False,
     trees: bool = False,
@@ -102,11 +102,11 @@ def probe(
 ) -> ProbeResult:
     """The cheapest form in which the model gives each sample what it gives that sample alone.
 
-    All ranks of `group` must call it, and they get one answer. With `padded`, no packed form is tried.
+    All ranks of `groups` must call it, and they get one answer. With `padded`, no packed form is tried.
     With `trees`, the form takes those if the model is right on them.
     With `media`, it must be right on the spans of each of those processors.
     """
-    probed = search(model, sizes, group, padded=padded, trees=trees, media=media)
+    probed = search(model, sizes, groups, padded=padded, trees=trees, media=media)
     remember_form(model, probed.form, media)
     _log.log(
         logging.WARNING if probed.form.is_padded or trees != probed.form.takes_trees else logging.INFO,
@@ -120,7 +120,7 @@ def probe(
 def search(
     model: Any,
     sizes: RowSizes,
-    group: Any = None,
+    groups: Sequence[Any] = (),
     *,
     padded: bool,
     trees: bool,
@@ -128,7 +128,7 @@ def search(
 ) -> ProbeResult:
     """As `probe`, for a caller that does not go on to make batches in the form that is found."""
     runner = ModelRunner(model)
-    groups = [*shard_groups(runner.model), *([] if group is None else [group])]
+    groups = [*shard_groups(runner.model), *groups]
     low_ids = ordinary_ids(runner, 32).numpy()[[1, 0, 2, 0, 1]]
     plain = {"input_ids": torch.from_numpy(low_ids)[None].to(runner.device), "use_cache": False}
     with runner.untouched(plain):
