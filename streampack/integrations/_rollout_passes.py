@@ -1,16 +1,12 @@
 """Log-probs and entropies in the layout of TRL's padded rollouts, from passes over packed rows."""
 
-import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from streampack.batch.data import by_token
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.batch.tensors.rearrange import restore_order
@@ -18,6 +14,7 @@ from streampack.formats.samples.tokens import IGNORE
 from streampack.loader.pack_batch import pack_batch
 from streampack.models.attention import packed_attention
 from streampack.models.rotary import rotary_limit
+from streampack.models.routers import router_loss, taking_router_logits
 from streampack.models.runner import find_config, text_setting
 from streampack.models.scores import model_logprobs
 
@@ -64,7 +61,8 @@ def score_rollouts(
         is_dense = not (is_varlen or "flash" in attention or "flex" in attention)
         (is_dense,) = map(bool, largest_on_ranks(accelerator, is_dense))
         spec = MicroBatchSpec(_token_cap(rows, width, is_dense) if rows_at_once else None)
-        micros, indices = pack_batch(rollouts, spec, share_prefix=True, model=model, process_group=group)
+        with taking_router_logits(model):  # the probe must see the model as the passes will
+            micros, indices = pack_batch(rollouts, spec, share_prefix=True, model=model, process_group=group)
         # Padded rows would shift learned positions, so such a model's passes are all of one kind.
         if is_dense and not rows_at_once and micros[0].input_form.max_positions is None:
             shape = micros[0].input_ids.shape
@@ -102,39 +100,7 @@ def _token_cap(rows: int, width: int, is_dense: bool) -> int:
 def _run(
     model: nn.Module, micro: PackedBatch, temperature: float, with_entropies: bool, with_router: bool
 ) -> tuple[Any, Any, Any]:
-    with contextlib.ExitStack() as stack:
-        router_logits = stack.enter_context(_taking_router_logits(model)) if with_router else []
+    with taking_router_logits(model, are_needed=with_router) as router_logits:
         scores = model_logprobs(model, micro, temperature=temperature, entropies=with_entropies)
     logprobs, entropies = scores if with_entropies else (scores, None)
-    return logprobs, entropies, _router_loss(model, router_logits, micro.for_model()) if with_router else None
-
-
-@contextlib.contextmanager
-def _taking_router_logits(model: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """Yield a list that the pass fills. The model's own loss for them would take our mask for padding."""
-    from transformers import PreTrainedModel
-
-    backbone = next(each for each in model.modules() if isinstance(each, PreTrainedModel)).base_model
-    taken: list[torch.Tensor] = []
-
-    def ask(_: nn.Module, arguments: Any, inputs: dict[str, Any]) -> Any:
-        return arguments, inputs | {"output_router_logits": True}
-
-    def take(_: nn.Module, __: Any, output: Any) -> Any:
-        taken[:] = output.router_logits or ()
-        return dataclasses.replace(output, router_logits=None)
-
-    with backbone.register_forward_pre_hook(ask, with_kwargs=True), backbone.register_forward_hook(take):
-        yield taken
-
-
-def _router_loss(model: nn.Module, logits: list[torch.Tensor], batch: PackedBatch) -> torch.Tensor:
-    """TRL applies Mixtral's formula to any model. A shared token counts once for each of its rollouts."""
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    if not logits:
-        return torch.zeros((), device=batch.device)
-    shape = batch.input_ids.shape
-    real = tuple(by_token(batch, each.to(batch.device).reshape(*shape, -1)) for each in logits)
-    top_k = text_setting(find_config(model), "num_experts_per_tok")
-    return load_balancing_loss_func(real, real[0].shape[1], top_k)  # type: ignore[arg-type,return-value]
+    return logprobs, entropies, router_loss(model, router_logits, micro.for_model()) if with_router else None

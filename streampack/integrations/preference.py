@@ -29,8 +29,9 @@ from streampack.loader.loader import PackedLoader
 from streampack.models.attention import packed_attention
 from streampack.models.backward import forward_passes
 from streampack.models.loss import sums_by_source
+from streampack.models.routers import router_loss, taking_router_logits
 from streampack.models.runner import find_config
-from streampack.models.scores import Scores, router_loss, score_sequences
+from streampack.models.scores import Scores, score_sequences
 
 __all__ = ["PackedDPOTrainer"]
 
@@ -175,7 +176,8 @@ class PackedDPOTrainer(PackedTrainer):
 
             def score(loader: PackedLoader) -> Iterator[tuple[PackedBatch, torch.Tensor]]:
                 if self._probes:
-                    loader.set_model(reference, check_tokenizer=False)
+                    with taking_router_logits(reference):
+                        loader.set_model(reference, check_tokenizer=False)
                 for batch in loader:
                     for micro in forward_passes(batch.to(self.args.device)):
                         yield micro, self._run_reference(reference, micro, micro.input_form)
@@ -208,9 +210,14 @@ class PackedDPOTrainer(PackedTrainer):
                 "The loader's shards hold no pairs. Give it records with 'chosen' and 'rejected', and "
                 "write them with " + Option("prepare.side", "both") + "."
             )
-        if self.ref_model is None or not self._probes:
-            super()._fit(loader)
-            return
+        with taking_router_logits(self.model):  # the probe must see the models as the passes will
+            if self.ref_model is None or not self._probes:
+                super()._fit(loader)
+                return
+            with taking_router_logits(self.ref_model):
+                self._fit_both(loader)
+
+    def _fit_both(self, loader: PackedLoader) -> None:
         loader.set_model(self.ref_model, check_tokenizer=False)
         reference = loader.input_form
         super()._fit(loader)
@@ -271,7 +278,7 @@ class PackedDPOTrainer(PackedTrainer):
                 unwrapped.eval()
                 is_packed = self._probes and not form.is_padded
                 attention = packed_attention(model) if is_packed else contextlib.nullcontext()
-                with attention, self.accelerator.autocast():
+                with attention, taking_router_logits(model), self.accelerator.autocast():
                     return score_sequences(model, micro, form, field_inputs(micro, self._fields))[0].logprobs
             finally:
                 unwrapped.train(was_training)
@@ -294,9 +301,8 @@ class PackedDPOTrainer(PackedTrainer):
         order = chosen_and_rejected(micro)
         reference = self._reference_logprobs(micro)[order] if self._loss.needs_reference else 0
         fields, has_router = field_inputs(micro, self._fields), bool(self._router_weight)
-        scores, output = score_sequences(
-            model, micro, micro.input_form, fields, with_metrics=True, with_router=has_router
-        )
+        with taking_router_logits(model, are_needed=has_router) as router_logits:
+            scores, output = score_sequences(model, micro, micro.input_form, fields, with_metrics=True)
         scores = Scores(*(each[order] for each in scores))
         gains = scores.logprobs - reference
         losses = self._loss.of_pairs(gains, scores.tokens)
@@ -306,7 +312,7 @@ class PackedDPOTrainer(PackedTrainer):
         loss, sums = losses.sum(), self._sums[self._mode]
         self._add_sums(scores, self._loss.rewards(gains.detach(), scores.tokens), micro)
         if has_router:
-            router = self._router_loss(model, output, micro) * len(losses) if len(losses) else loss * 0
+            router = router_loss(model, router_logits, micro) * len(losses) if len(losses) else loss * 0
             loss = loss + self._router_weight * router
             sums["aux_loss"] += router.detach().float()
         loss = loss / num_items_in_batch
@@ -317,14 +323,6 @@ class PackedDPOTrainer(PackedTrainer):
                 loss = loss + self._loss.sft_weight * cross_entropy / self._chosen_tokens
         loss = loss * (self.args.world_size // self.get_tp_size())
         return (loss, output) if return_outputs else loss
-
-    def _router_loss(self, model: Any, output: Any, micro: PackedBatch) -> torch.Tensor:
-        if (loss := router_loss(model, output, micro)) is None:
-            raise ConfigError(
-                f"The router's loss has the weight {self._router_weight}, but the model returns no aux_loss. "
-                "Pass router_aux_loss_coef=0."
-            )
-        return loss
 
     def _add_sums(self, scores: Scores, rewards: torch.Tensor, micro: PackedBatch) -> None:
         logprobs, tokens = scores.logprobs.detach(), scores.tokens

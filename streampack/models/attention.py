@@ -23,6 +23,7 @@ from streampack.batch.data import BatchData
 from streampack.batch.origins import sequences_of
 from streampack.errors import require
 from streampack.models.attention_proof import RUNS, Proof, on_any_rank, prove, reach_of, replaced
+from streampack.models.routers import masking_backbone
 from streampack.models.runner import ModelRunner, find_config, is_probing, text_setting, unwrap
 from streampack.models.sharding import shard_groups
 from streampack.models.varlen import Reach, Runs, attend, without_cudnn
@@ -72,12 +73,9 @@ def packed_attention(model: nn.Module, groups: Sequence[Any] = ()) -> Iterator[b
             from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
             stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, "sdpa", _attend))
-            routes = bool(text_setting(find_config(model), "output_router_logits"))
-            call = stack.enter_context(contextlib.ExitStack())  # what lasts for one call of the model
-            close = functools.partial(_end_call, call)
-            stack.enter_context(model.register_forward_hook(close, always_call=True))
-            hook = functools.partial(_hand_over_runs, proof, routes, call)
+            hook = functools.partial(_hand_over_runs, proof)
             stack.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
+            stack.enter_context(masking_backbone(model))  # after that hook: a model may be its own backbone
         _ENTERED.append(proof)
         stack.callback(_ENTERED.pop)
         yield proof is not None
@@ -112,14 +110,7 @@ def _find_proof(model: nn.Module, groups: Sequence[Any]) -> Proof | None:
 
 
 @torch.compiler.disable
-def _hand_over_runs(
-    proof: Proof,
-    routes: bool,
-    call: contextlib.ExitStack,
-    _: nn.Module,
-    arguments: Any,
-    inputs: dict[str, Any],
-) -> Any:
+def _hand_over_runs(proof: Proof, _: nn.Module, arguments: Any, inputs: dict[str, Any]) -> Any:
     """If these are a batch's own inputs, add its runs and put stand-ins in the place of its masks."""
     if (sequences := sequences_of(inputs)) is None or is_probing() or not any(_ENTERED):
         return None  # a copy of the model may have taken this hook along
@@ -131,21 +122,10 @@ def _hand_over_runs(
     marks = (each for name, each in inputs.items() if name not in plain and isinstance(each, torch.Tensor))
     if any(each.shape == positions.shape[-2:] and not each.is_floating_point() for each in marks):
         return None
-    if (routes or inputs.get("output_router_logits")) and inputs.get("attention_mask") is None:
-        # The router's loss would take a stand-in for a mask of padding, so the blocks come from the rule.
-        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-
-        call.enter_context(replaced(ALL_MASK_ATTENTION_FUNCTIONS, "sdpa", _make_mask))
-        return None
     table = sequences.in_slot_order()
     runs = Runs.of(table["start"], table["shared"], positions.shape[-2:].numel())
     torch._dynamo.maybe_mark_dynamic(runs.table, 1)
     return arguments, inputs | proof.inputs(runs, positions.device)
-
-
-@torch.compiler.disable
-def _end_call(call: contextlib.ExitStack, *_: Any) -> None:
-    call.close()
 
 
 class _Blocks:

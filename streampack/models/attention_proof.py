@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from streampack.models.routers import BACKBONE_MASK, masking_backbone, routed_backbone
 from streampack.models.runner import ModelFailure, ModelRunner
 from streampack.models.traces import changes, ordinary_ids, stands_out, trace
 from streampack.models.varlen import Reach, Runs
@@ -43,10 +44,12 @@ class Proof:
     """The reach of each kind of layer. With one kind, its name does not matter."""
 
     reaches: dict[str, Reach]
+    keyword: str  # under which the model gets the stand-ins
 
     def inputs(self, runs: Runs, device: torch.device) -> dict[str, Any]:
         masks = {kind: stand_in(reach, device) for kind, reach in self.reaches.items()}
-        return {"attention_mask": masks if len(masks) > 1 else masks.popitem()[1], RUNS: runs}
+        given = masks if len(masks) > 1 else masks.popitem()[1]
+        return {"attention_mask": None} | {self.keyword: given, RUNS: runs}
 
 
 @contextlib.contextmanager
@@ -108,13 +111,18 @@ def prove(runner: ModelRunner, attend: Callable[..., Any], groups: Any) -> Proof
         moved = {layer: float(np.median(each[_LENGTHS[0] :])) for layer, each in changes(own, ours).items()}
         return reaches == expected and not stands_out(moved, {}, ours, _ROUNDING_STEPS)
 
-    with runner.untouched(plain), replaced(ALL_ATTENTION_FUNCTIONS, name, watched):
+    with (
+        runner.untouched(plain),
+        replaced(ALL_ATTENTION_FUNCTIONS, name, watched),
+        masking_backbone(runner.model),
+    ):
         is_surveying = True
         if not holds(survey):
             return None
         is_surveying, expected = False, [reach for reach in reaches if reach is not None]
         kinds = runner.setting("layer_types") if len(set(expected)) > 1 else None
-        proof = Proof(dict(zip(kinds or [""], expected, strict=False)))
+        keyword = "attention_mask" if routed_backbone(runner.model) is None else BACKBONE_MASK
+        proof = Proof(dict(zip(kinds or [""], expected, strict=False)), keyword)
         # A model with multimodal rotary positions builds its own mask only from four planes.
         for given in (positions, positions.expand(4, -1, -1)):
             if holds(gives_the_same, plain | {"position_ids": given}):

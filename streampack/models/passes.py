@@ -68,33 +68,24 @@ class ScoringPass:
         may_have_terms = self._form.loss != "other" and (self._facts.has_terms or self._has_router)
         return may_have_terms and not (self._heads and self._facts.gives_terms)
 
-    def call(self, inputs: dict[str, Any], function: Callable[..., Any] | None = None) -> Any:
+    def call(self, inputs: dict[str, Any]) -> Any:
         with _set(_IS_SCORING, True):
-            return (self.model if function is None else function)(**inputs)
+            return self.model(**inputs)
 
     def report(self, logprobs: torch.Tensor) -> None:
         if (listener := _LISTENER.get()) is not None:
             listener(self.model, logprobs.detach(), self.tokens, self.batch)
 
-    def run(
-        self,
-        inputs: dict[str, Any],
-        request: Request,
-        function: Callable[..., Any] | None = None,
-        *,
-        with_terms: bool = False,
-    ) -> Scored:
-        """Call the model, or a function that calls it, with these inputs."""
+    def run(self, inputs: dict[str, Any], request: Request, *, with_terms: bool = False) -> Scored:
+        """Call the model with these inputs."""
         if self._heads:
-            result = self._in_chunks(inputs, request, function, with_terms and self._facts.gives_terms)
+            result = self._in_chunks(inputs, request, with_terms and self._facts.gives_terms)
         else:
-            result = self._from_logits(inputs, request, function)
+            result = self._from_logits(inputs, request)
         self.report(result.scores.logprobs)
         return result
 
-    def _in_chunks(
-        self, inputs: dict[str, Any], request: Request, function: Callable[..., Any] | None, with_terms: bool
-    ) -> Scored:
+    def _in_chunks(self, inputs: dict[str, Any], request: Request, with_terms: bool) -> Scored:
         (rows, width), extra, scaling = (
             self.batch.input_ids.shape,
             self._form.extra_logits,
@@ -107,22 +98,18 @@ class ScoringPass:
         slots = after_prompts(self.tokens.slots, width, extra)
         head_pass = HeadPass(request, slots, (rows, width + extra), scaling)
         with head_pass.replacing(self._heads):
-            output = self.call(inputs, function)
+            output = self.call(inputs)
         return Scored(*head_pass.scores(logits_of(output)), loss_of(output) if with_terms else None, output)
 
-    def _from_logits(
-        self, inputs: dict[str, Any], request: Request, function: Callable[..., Any] | None
-    ) -> Scored:
+    def _from_logits(self, inputs: dict[str, Any], request: Request) -> Scored:
         slots = self.tokens.slots
         if self._facts.selects and len(self.batch.input_ids) == 1:
             # Not every layer takes an empty input, and a dummy batch needs a gradient too.
-            output = self.call(
-                inputs | {"logits_to_keep": slots if len(slots) else slots.new_zeros(1)}, function
-            )
+            output = self.call(inputs | {"logits_to_keep": slots if len(slots) else slots.new_zeros(1)})
             logits = whole(logits_of(output))
             scores = score_logits(logits, request, None if len(slots) else slots)
         else:
-            output = self.call(inputs, function)
+            output = self.call(inputs)
             scores = score_slots(logits_of(output), self.batch, slots, request, self._form)
         total = None if request.weights is None else (request.weights * scores.logprobs).sum()
         return Scored(scores, total, None, output)

@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*rollout_fun
 KINDS = PackedGRPOTrainer, GRPOTrainer
 OFF_POLICY = {"num_iterations": 2, "beta": 0.1, "epsilon": 0.02}
 REENTRANT = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 CASES = {
     "dapo": OFF_POLICY | {"temperature": 0.7, "pad_to_multiple_of": 16, "gradient_checkpointing": True},
     "grpo": OFF_POLICY | {"loss_type": "grpo", "importance_sampling_level": "sequence", "lora": True},
@@ -90,17 +91,26 @@ def test_a_step_computes_each_prompt_once_in_each_model(llama):
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}, {}),
         ("mixtral", {"num_local_experts": 4, "router_aux_loss_coef": 0.5}, {"gradient_checkpointing": True}),
+        ("qwen3_moe", EXPERTS | {"router_aux_loss_coef": 0.5, "output_router_logits": True}, {}),
         ("gemma2", {"sliding_window": 6, "final_logit_softcapping": 2.0}, {}),
         ("llama", {}, {"loading": {"attn_implementation": "eager"}}),
         ("llama", {}, {"cast_lm_head_to_fp32": True}),
         ("llama", {"max_position_embeddings": 16, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, {}),
     ],
-    ids=["no trees", "router", "windows", "dense mask", "float32 head", "rescaled positions"],
+    ids=[
+        "no trees",
+        "router",
+        "router in the config",
+        "windows",
+        "dense mask",
+        "float32 head",
+        "rescaled positions",
+    ],
 )
 def test_they_are_trls_for_other_models(tmp_path, kind, sizes, settings):
     ours, theirs = both(save_model(tmp_path, kind, **sizes), **OFF_POLICY | settings)
     assert_same(ours, theirs)
-    assert sum(ours.slots) < 0.7 * sum(theirs.slots) or kind not in ("mixtral", "gemma2")
+    assert sum(ours.slots) < 0.7 * sum(theirs.slots) or kind not in ("mixtral", "qwen3_moe", "gemma2")
 
 
 def test_a_dense_mask_is_never_larger_than_trls(llama):

@@ -175,13 +175,15 @@ def test_a_sum_of_losses_equals_trls(make, shards, tmp_path):
 @pytest.mark.parametrize(("weight", "share"), [(None, False), (0.1, True), (0.0, False)])
 def test_the_routers_loss_equals_trls(shards, tmp_path, weight, share):
     def experts():
-        return tiny_model("mixtral", num_hidden_layers=1, router_aux_loss_coef=0.05)
+        return tiny_model(
+            "mixtral", num_hidden_layers=1, router_aux_loss_coef=0.05, output_router_logits=share
+        )
 
     expected = outcome(trl_trainer(experts(), experts(), PAIRS, tmp_path, router_aux_loss_coef=weight))
     args = DPOConfig(str(tmp_path), router_aux_loss_coef=weight, **SETTINGS)
     loader = PackedLoader(make_config(shards, 512, packing={"share_prefix": share}, loader={"batch_size": 1}))
     assert_same(outcome(PackedDPOTrainer(experts(), args, train_dataset=loader)), expected)
-    assert ("aux_loss" in expected[0]) == (weight != 0)
+    assert ("aux_loss" in expected[0]) == (weight != 0) and loader.input_form.takes_trees == share
 
 
 def adapted(seed=0, **settings):

@@ -12,11 +12,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from benchmarks import models as sweep
 from benchmarks.tiny_models import tiny_model as tiny_architecture
-from streampack import PackedLoader, backward, model_loss
+from streampack import PackedLoader, backward, model_logprobs, model_loss
 from streampack.integrations.trainer import PackedTrainer
 from streampack.models import varlen
 from streampack.models.attention import packed_attention
 from streampack.models.backward import forward_passes
+from streampack.models.routers import router_loss, taking_router_logits
 from tests.groups import tiny_model
 from tests.media.pictures.models import tiny_vlm, write_samples
 from tests.models.packs import take_gradients
@@ -83,6 +84,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "num_hidd
         ("llama4_text", {"no_rope_layers": [1, 0], "num_hidden_layers": 2}, "samples"),  # chunks
         ("deepseek_v3", {"num_hidden_layers": 2}, "trees"),
         ("gpt2", {}, "rows"),
+        ("qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}, "rows"),
     ],
 )
 def test_it_gives_the_models_own_gradients_and_attends_inside_samples_only(
@@ -193,7 +195,6 @@ def test_a_routers_loss_is_as_it_was(configs, key_counts):
     with packed_attention(model) as has_held:
         key_counts.clear()
         torch.testing.assert_close(model(**inputs).aux_loss, expected)
-        assert masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is masking_utils.sdpa_mask
     assert has_held and len(key_counts) >= 2 * len(sweep.LENGTHS)
 
 
@@ -244,6 +245,31 @@ def test_a_pass_reads_nothing_from_the_device_and_is_one_call_a_layer(configs, m
     with packed_attention(model):
         model.to("meta")(**micro.model_inputs(labels=False)).logits.sum().backward()
     assert [call["window_size"] for call in calls] == [(7, 0)] * 2
+
+
+class FirstExpert(torch.nn.Module):
+    """transformers' own experts read their loads from the device, unless it is a GPU."""
+
+    def forward(self, hidden, chosen, weights):
+        return hidden * weights[:, :1].to(hidden.dtype)
+
+
+@pytest.mark.parametrize("layout", ["rows", "trees"])
+def test_nor_does_a_pass_with_a_routers_loss(configs, monkeypatch, layout):
+    calls = use_kernel(monkeypatch, pytest.importorskip("torch.nn.attention.varlen").varlen_attn, "meta")
+    monkeypatch.setattr(varlen, "kernel_works", lambda *_: True)
+    model = tiny_model("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.experts = FirstExpert()
+    micro = forward_passes(first_batch(configs[layout], model.bfloat16()))[0].to("meta")
+    model.config.output_router_logits = True
+    with packed_attention(model):
+        model.to("meta")(**micro.model_inputs(labels=False)).aux_loss.backward()
+        model_loss(model, micro).backward()
+        with taking_router_logits(model, are_needed=True) as logits:
+            model_logprobs(model, micro)
+        router_loss(model, logits, micro).backward()
+    assert len(calls) == 3 * 2 and micro.is_tree == (layout == "trees")
 
 
 def test_without_a_spec_a_model_that_takes_one_row_gets_no_wider_one(configs):
