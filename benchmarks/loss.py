@@ -40,6 +40,14 @@ def own_loss(model, micro):
     return model(**micro.model_inputs()).loss
 
 
+def own_loss_by_sample(model, micro):
+    """The same arithmetic on a sample's logits at a time, which holds one copy of them and not three."""
+    hidden = model.model(**micro.model_inputs(labels=False)).last_hidden_state
+    parts = zip(hidden.split(SAMPLE, 1), micro.labels.split(SAMPLE, 1), strict=True)
+    words, count = model.config.vocab_size, micro.global_loss_tokens
+    return sum(model.loss_function(model.lm_head(part), labels, words, count) for part, labels in parts)
+
+
 def trls_loss(model, micro):
     return model(**micro.model_inputs(), fused_lm_head=True).loss
 
@@ -87,6 +95,7 @@ def main():
     contenders = {
         "`model_loss`": (model, model_loss),
         "`model_logprobs`": (model, from_logprobs),
+        "The model's own loss, a sample at a time": (model, own_loss_by_sample),
         "The model's own loss": (model, own_loss),
         "TRL's fused head": (with_trls_head, trls_loss),
     }
@@ -94,7 +103,7 @@ def main():
         contenders["torch's `linear_cross_entropy`"] = model, torchs_loss
     compare(contenders, model, options.compared_tokens)
     if options.tokens != options.compared_tokens:
-        compare(dict(list(contenders.items())[:2]), model, options.tokens)
+        compare(dict(list(contenders.items())[:3]), model, options.tokens)
 
 
 if __name__ == "__main__":
