@@ -1,5 +1,6 @@
 """Widening compact batches, or samples in memory, into tensors: once, in the process that consumes them."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,9 +16,11 @@ from streampack.batch.means import divisor_units
 from streampack.batch.media import BatchMedia
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.micro.whole_packs import count_passes, refuse_varying_rows
 from streampack.batch.packed import PackedBatch
 from streampack.batch.rows import fill_rows, fill_runs, place_sequences
 from streampack.batch.sequences import SEQUENCE, SKIPPED, SequenceTable, boundaries, count_trained
+from streampack.batch.static import padded_boundaries
 from streampack.errors import InputError
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import KEY, Sample
@@ -123,6 +126,9 @@ class Collator:
             real_ends, padded_ends = boundaries(sequences.in_slot_order(), packs * width)
             total, longest = int(real_ends[-1]), int(np.diff(padded_ends).max())
             losses, tree = self._fill_groups(out, sequences, offsets)
+        if self._context.spec.static:
+            most, longest = packs * self._context.most_sequences, self._context.width
+            real_ends, padded_ends = padded_boundaries((real_ends, padded_ends), most)
         has_fields = self._batches.per_token and tree is None
         batch = PackedBatch(
             input_ids=ids,
@@ -141,6 +147,7 @@ class Collator:
             step_totals=self._totals[step],
             tree=tree,
             media=self._media,
+            pack_offsets=offsets - offsets[0],
         )
         return batch, losses
 
@@ -261,7 +268,13 @@ def assemble(
     losses = np.array([np.count_nonzero(sample.mask[1:]) for sample in samples])
     units = divisor_units(losses, shape.loss_mean).sum()
     cutter = cutter_for(spec, form.is_padded, shape.batch_size * shape.width)
-    count = cutter.count(Units.single(slots_of(lengths, shape.multiple)), np.array([0, len(samples)]))[0]
+    slots = slots_of(lengths, shape.multiple)
+    regrouped = functools.partial(cutter.count, Units.single(slots), np.array([0, len(samples)]))
+    if form.is_padded:
+        refuse_varying_rows(spec, "padded")
+        (count,) = regrouped()
+    else:
+        (count,) = count_passes(spec, len(packs), shape.width, slots.sum(keepdims=True), regrouped)
     batches = CompactBatches(
         shape=shape,
         steps=make_table(STEP, 1, global_loss_tokens=losses.sum(), micro_batches=count),

@@ -141,6 +141,7 @@ class BatchShape(BaseModel):
     multiple: int = Bounded(ge=1, le=MAX_WIDTH)
     batch_size: int = Bounded(ge=1)
     pad_token_id: int = Bounded(ge=0, lt=2**31)
+    max_samples: int | None = Bounded(default=None, ge=1)  # in a pack; a group is one
     vocab_size: int | None = None
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
@@ -149,6 +150,12 @@ class BatchShape(BaseModel):
     has_loss: bool = True  # whether any sample of the data has a trained token
     loss_mean: LossMean = "token"
     loss_weights: tuple[float, ...] = ()  # of each path in `data.sources`, unless all are 1
+
+    @property
+    def most_sequences(self) -> int:
+        """No pack holds more."""
+        cap = 1 if self.is_joined else None if self.has_groups else self.max_samples
+        return min(cap or self.width, self.width // self.multiple)
 
     @property
     def has_groups(self) -> bool:

@@ -50,6 +50,7 @@ class BatchContext:
         self.keys, self.values, self.spec, self.form = keys, values, spec, form
         self.pads: dict[str, float] = {"input_ids": pad_token_id, "labels": IGNORE}
         self.multiple, self.has_groups = 1, True
+        self.width, self.most_sequences = 0, 0  # of a pack, in a batch that is made of packs
         self.world_size = 1  # the ranks that share a step, and that its totals cover
         self.provenance: Provenance | None = None
         # Where a sequence joins several samples: offsets that cut the keys and origins into those of each.
@@ -100,6 +101,7 @@ class BatchContext:
         shape = batches.shape
         context = cls(_StoredKeys(*batches.files[KEY]), batches.values, spec, form, shape.pad_token_id)
         context.multiple, context.has_groups = shape.multiple, batches.branches is not None
+        context.width, context.most_sequences = shape.width, shape.most_sequences
         context.provenance = batches.provenance and batches.provenance.part(slice(None), slice(None))
         context.has_loss, context.loss_mean = shape.has_loss, shape.loss_mean
         context.stored_names = {field_name(file) for file in shape.fields}

@@ -57,6 +57,8 @@ class BatchData:
     step_totals: tuple[int, int, int]  # the step's row of TOTALS
     tree: TreeValues | None  # only a batch of trees has it
     media: tuple[BatchMedia, ...]  # for each kind in the data, at least the spans of these sequences
+    # Pack i holds the sequences pack_offsets[i]..pack_offsets[i + 1], filler aside. A micro-batch has none.
+    pack_offsets: np.ndarray | None = None
     joint_source_loss_tokens: np.ndarray | None = None  # if it is one of several batches of a trainer's step
 
     def __post_init__(self) -> None:

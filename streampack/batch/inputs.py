@@ -74,7 +74,7 @@ def packed_separators(form: InputForm, batch: BatchData) -> dict[str, Any]:
         "max_length_q": batch.max_seqlen,
         "max_length_k": batch.max_seqlen,
     }
-    if len(batch.sequences) > rows:  # where convolutions and state-space scans start anew
+    if len(batch.sequences) > rows or batch.mb_spec.static:  # where convolutions and scans start anew
         owners = torch.repeat_interleave(batch.cu_seqlens_padded.diff(), output_size=rows * width)
         arguments["seq_idx"] = owners.view(rows, width)
     return arguments

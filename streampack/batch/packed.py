@@ -169,7 +169,7 @@ class PackedBatch(BatchData):
         return loss_targets(arrange_for_model(self))
 
     def micro_batches(self, spec: MicroBatchSpec | None = None) -> list["PackedBatch"]:
-        """The samples regrouped, on their device, into batches of one row without tail padding.
+        """The samples, on their device, in batches of one row. Only `mb_spec.static` keeps tail padding.
 
         A group stays in one. For a model that needs padded rows, each has a row for each sequence instead.
         By the loader's `mb_spec`, all ranks get the same count; where samples run out, the last hold one

@@ -4,6 +4,7 @@ All are gathered on the batch's device, and nothing here waits for that.
 """
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -14,8 +15,11 @@ from streampack.base.arrays import offsets_of, run_sums, span_indices
 from streampack.batch.data import Batch, BatchData, gather_slots, slot_tensors, with_slot_tensors
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.micro.whole_packs import allocate_packs, count_passes
 from streampack.batch.sequences import BLANK, FILLER, SequenceTable, filler, unit_offsets
+from streampack.batch.static import static_micro_batches
 from streampack.batch.tensors.spans import upload
+from streampack.config.schema import AUTO
 from streampack.packing.bins import Bins
 from streampack.packing.pack import round_up
 
@@ -31,6 +35,8 @@ def arrange_for_model(batch: Batch) -> Batch:
 
 def cut_into_micro_batches(batch: Batch, spec: MicroBatchSpec | None) -> list[Batch]:
     """The planned number of micro-batches; or with a `spec`, as many as this batch alone needs under it."""
+    if (spec or batch.mb_spec).static:
+        return static_micro_batches(batch, spec)
     rows, count = _occupied(batch), batch.micro_batch_count
     offsets = unit_offsets(rows["unit"]) if batch.context.has_groups else None
     slots = rows["slots"].copy()
@@ -38,11 +44,20 @@ def cut_into_micro_batches(batch: Batch, spec: MicroBatchSpec | None) -> list[Ba
     if batch.media:
         costs = np.sum([media.costs_of(rows) for media in batch.media], 0)
         units = units._replace(media_cost=costs if offsets is None else run_sums(costs, offsets))
-    cutter = cutter_for(spec or batch.mb_spec, batch.input_form.is_padded, batch.input_ids.numel())
-    if spec is not None:
-        count = int(cutter.count(units, np.array([0, len(units.slots)]))[0])
-    regroup = _padded_bins if batch.input_form.is_padded else _packed_bins
-    return list(map(_with_blank_media, regroup(batch, rows, offsets, cutter.allocate(units, count))))
+    is_padded, packs, bins = batch.input_form.is_padded, batch.pack_offsets, None
+    cutter = cutter_for(spec or batch.mb_spec, is_padded, batch.input_ids.numel())
+    regrouped = functools.partial(cutter.count, units, np.array([0, len(units.slots)]))
+    if packs is not None and not is_padded and cutter.spec.packing_algorithm == AUTO:
+        if spec is not None:
+            width = max(batch.context.width, int(run_sums(slots, packs).max()))  # unfolded trees are wider
+            count = int(count_passes(spec, len(packs) - 1, width, slots.sum(keepdims=True), regrouped)[0])
+        bins = allocate_packs(
+            units, packs if offsets is None else offsets.searchsorted(packs), cutter.spec, count
+        )
+    elif spec is not None:
+        count = int(regrouped()[0])
+    regroup = _padded_bins if is_padded else _packed_bins
+    return list(map(_with_blank_media, regroup(batch, rows, offsets, bins or cutter.allocate(units, count))))
 
 
 def _occupied(batch: BatchData) -> np.ndarray:
@@ -148,6 +163,7 @@ def _part(
         num_tokens=int(rows["length"].sum() - rows["shared"].sum()),
         sequences=SequenceTable(rows),
         micro_batch_count=1,
+        pack_offsets=None,
     )
 
 

@@ -345,8 +345,10 @@ class MicroBatchConfig(Section):
     """The number of micro-batches is a multiple of this."""
     granularity: Count = 1
     """Adjacent samples that stay together. Packing reorders samples, so a loader takes only 1."""
-    packing_algorithm: Literal["ffd", "kk"] = "ffd"
-    """First-fit decreasing, or Karmarkar-Karp for even sizes."""
+    packing_algorithm: Literal["auto", "ffd", "kk"] = AUTO
+    """`auto` keeps packs whole where they fit. First-fit decreasing and Karmarkar-Karp regroup samples."""
+    static: bool = False
+    """Every micro-batch of the run has the same shapes and scalars, and every step has as many."""
 
 
 class StorageConfig(Section):
@@ -407,6 +409,19 @@ class Config(Section):
             raise ValueError("packing.overlap is 1, which needs a width of 3 or more")
         if self.packing.overlap and (self.packing.max_sample_length or 3) < 3:
             raise ValueError("packing.overlap is 1, which needs a packing.max_sample_length of 3 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _check_static(self) -> Self:
+        varying = {
+            "mb_spec.packing_algorithm": self.mb_spec.packing_algorithm != AUTO,
+            "packing.share_prefix": self.packing.share_prefix,
+            "a width that differs between data.phases": len(set(self.widths)) > 1,
+        }
+        if self.mb_spec.static and (given := [name for name, varies in varying.items() if varies]):
+            raise ValueError(
+                f"mb_spec.static is true, but shapes vary with {given[0]}. Leave one of them out"
+            )
         return self
 
     @property

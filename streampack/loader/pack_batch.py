@@ -16,7 +16,7 @@ from streampack.batch.context import BatchContext, TreeValues
 from streampack.batch.data import slot_tensors
 from streampack.batch.form import InputForm
 from streampack.batch.means import EXPONENTS, divisor_units
-from streampack.batch.micro.allocate import allowed_counts, checked_cap
+from streampack.batch.micro.allocate import allowed_counts, checked_cap, refuse_static
 from streampack.batch.micro.balance import split_group
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
@@ -104,6 +104,7 @@ def pack_batch(
     longest, tokens = sizes_by_rank[:, 4:].max(0).tolist()
     probed = None if model is None else _probe_once(model, spec, longest, tokens, share_prefix, process_group)
     form = probed.form if probed else InputForm()
+    refuse_static(spec, "pack_batch")
     spec = dataclasses.replace(spec, granularity=1, packing_algorithm="kk")
     cutter = cutter_for(spec, form.is_padded, len(given.ids))
 

@@ -132,8 +132,11 @@ class StreamBatches(Iterator[PackedBatch]):
         packs = list(itertools.islice(self._packs, self._config.loader.batch_size or 1))
         if not packs:
             raise StopIteration
+        if self._spec.static:
+            packs += [[]] * ((self._config.loader.batch_size or 1) - len(packs))
         packing = self._config.packing
         shape = BatchShape(
+            max_samples=packing.max_sequences_per_bin,
             width=packing.max_input_seq_length,
             multiple=self._multiple,
             batch_size=len(packs),

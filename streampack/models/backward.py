@@ -12,6 +12,7 @@ from torch import nn
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.config.prepare import as_names
+from streampack.config.schema import AUTO
 from streampack.errors import ConfigError
 from streampack.models.attention import packed_attention
 from streampack.models.fitting import fit_batch
@@ -89,7 +90,11 @@ def forward_passes(batch: PackedBatch) -> list[PackedBatch]:
     if batch.mb_spec.max_tokens_per_mb is not None or batch.micro_batch_count > 1:
         return batch.micro_batches()
     if batch.input_form.one_row and (rows := len(batch.input_ids)) > 1:
-        return batch.micro_batches(MicroBatchSpec(n_mbs=rows, packing_algorithm="kk"))
+        spec = batch.mb_spec
+        algorithm = AUTO if spec.packing_algorithm == AUTO else "kk"
+        return batch.micro_batches(
+            MicroBatchSpec(n_mbs=rows, packing_algorithm=algorithm, static=spec.static)
+        )
     return [batch.for_model()]
 
 

@@ -19,6 +19,7 @@ def allocate_micro_batches(lengths: Iterable[int], spec: MicroBatchSpec) -> Bins
     No group is empty, indices rise in each, and groups are ordered by their first index.
     """
     capacity = checked_cap(spec)
+    refuse_static(spec, "allocate_micro_batches")
     items = join_adjacent(lengths, spec.granularity, "granularity", capacity, "max_tokens_per_mb")
     filled = first_fit(items, capacity)
     count = _allowed_count(len(filled), spec)
@@ -111,6 +112,11 @@ def checked_cap(spec: MicroBatchSpec, single_samples: bool = False) -> int:
     if single_samples and spec.granularity != 1:
         raise ConfigError(f"A planned count needs granularity 1, not {spec.granularity}.")
     return spec.max_tokens_per_mb or UNLIMITED
+
+
+def refuse_static(spec: MicroBatchSpec, taker: str) -> None:
+    if spec.static:
+        raise ConfigError(f"{taker} cannot give fixed shapes; only a loader can. Pass a spec without static.")
 
 
 def allowed_counts(least: np.ndarray, spec: MicroBatchSpec) -> np.ndarray:

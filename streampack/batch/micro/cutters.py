@@ -21,6 +21,11 @@ class Units(NamedTuple):
     longest: np.ndarray
     media_cost: np.ndarray | None = None  # the work of encoding its media, in tokens
 
+    @property
+    def weights(self) -> np.ndarray:
+        """What micro-batches are evened out by."""
+        return self.slots if self.media_cost is None else self.slots + self.media_cost
+
     @classmethod
     def single(cls, slots: np.ndarray) -> "Units":
         return cls(slots, np.ones(len(slots), np.int64), slots)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from streampack.config.schema import MicroBatchConfig
 from streampack.errors import ConfigError, did_you_mean
 
-# The config's `mb_spec` has the same fields, and is where their defaults and choices are defined.
+# The config's `mb_spec` has the same fields, and is where their choices and most defaults are defined.
 _DEFAULTS = MicroBatchConfig()
 _ALGORITHMS = get_args(MicroBatchConfig.model_fields["packing_algorithm"].annotation)
 
@@ -21,14 +21,17 @@ class MicroBatchSpec:
         n_mbs: The least number of micro-batches; the token limit may call for more. None means 1.
         n_mbs_divisor: The number of micro-batches is a multiple of this.
         granularity: This many adjacent samples stay together.
-        packing_algorithm: "ffd" fills micro-batches one by one; "kk" balances their tokens.
+        packing_algorithm: "ffd" fills micro-batches one by one; "kk" balances their tokens; "auto", which
+            is a loader's default, keeps packs whole where they fit, and else balances.
+        static: All of a loader's micro-batches have the same shapes. It is set in the loader's config.
     """
 
     max_tokens_per_mb: int | None = _DEFAULTS.max_tokens_per_mb
     n_mbs: int | None = _DEFAULTS.n_mbs
     n_mbs_divisor: int = _DEFAULTS.n_mbs_divisor
     granularity: int = _DEFAULTS.granularity
-    packing_algorithm: str = _DEFAULTS.packing_algorithm
+    packing_algorithm: str = "ffd"
+    static: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_tokens_per_mb", "n_mbs", "n_mbs_divisor", "granularity"):
@@ -41,8 +44,8 @@ class MicroBatchSpec:
             object.__setattr__(self, name, int(value))
         if self.packing_algorithm not in _ALGORITHMS:
             raise ConfigError(
-                f"packing_algorithm must be {' or '.join(map(repr, _ALGORITHMS))}, but is "
-                f"{self.packing_algorithm!r}." + did_you_mean(str(self.packing_algorithm), _ALGORITHMS)
+                f"packing_algorithm must be {', '.join(map(repr, _ALGORITHMS[:-1]))} or {_ALGORITHMS[-1]!r}, "
+                f"but is {self.packing_algorithm!r}." + did_you_mean(str(self.packing_algorithm), _ALGORITHMS)
             )
 
     @classmethod

@@ -1,6 +1,7 @@
 """From planned steps to one rank's tasks: the addresses to fetch, and what only the whole step knows."""
 
 import dataclasses
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from streampack.batch.compact import STEP, TOTALS, BatchShape, Dropped, Provenan
 from streampack.batch.means import divisor_units
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.batch.micro.whole_packs import count_pack_passes, count_passes, refuse_varying_rows
 from streampack.config.schema import AUTO, VALIDATION, Config
 from streampack.errors import ConfigError
 from streampack.plan.groups import Sequences
@@ -71,6 +73,7 @@ class Schedule:
             multiple=packing.make_sequence_length_divisible_by,
             batch_size=rank_layout.batch_size,
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
+            max_samples=packing.max_sequences_per_bin,
             vocab_size=catalog.vocab_size,
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
@@ -80,6 +83,12 @@ class Schedule:
             loss_mean=config.loader.loss_mean,
             loss_weights=config.data.loss_weights,
         )
+        if spec.static and catalog.kinds:
+            raise ConfigError(
+                f"mb_spec.static is true, but the shapes of {catalog.kinds[0].plural} follow the samples. "
+                "Turn it off."
+            )
+        count_pack_passes(spec, rank_layout.batch_size, self.shape.width)  # which may refuse the spec
         self.count_as("packed")
         self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.planner)
 
@@ -97,6 +106,7 @@ class Schedule:
 
     def count_as(self, layout: Layout) -> None:
         """Choose the layout that micro-batches are counted in."""
+        refuse_varying_rows(self.spec, layout)
         planner, cap = self.stream.planner, self.spec.max_tokens_per_mb
         may_exceed = cap is not None and (planner.catalog.has_groups or cap < planner.pieces.longest_bound)
         if cap and may_exceed and cap < (longest := getattr(planner.pieces.largest, layout)):
@@ -180,6 +190,14 @@ class Schedule:
 
     def _count_micro_batches(self, planned: Steps, rank_packs: Packs, width: int) -> np.ndarray:
         """For each step, the most that any rank needs."""
+        regrouped = functools.partial(self._count_regrouped, planned, rank_packs, width)
+        if self._layout != "packed":
+            return regrouped()
+        slots = np.append(planned.packs.sums(planned.packs.pieces["slots"]), 0)[planned.assigned]
+        fullest = slots.sum(2).max(1, initial=0)
+        return count_passes(self.spec, self.rank_layout.batch_size, width, fullest, regrouped)
+
+    def _count_regrouped(self, planned: Steps, rank_packs: Packs, width: int) -> np.ndarray:
         cutter = cutter_for(self.spec, self._layout == "padded", self.rank_layout.batch_size * width)
         # Without a cap, all ranks need the same count, so this rank's own batches tell it.
         ranks = 1 if cutter.spec.max_tokens_per_mb is None else self.rank_layout.world_size
