@@ -1,6 +1,8 @@
 """What a phase asks of each source, and when it and its epochs end."""
 
+import copy
 import dataclasses
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -83,6 +85,14 @@ def _start_of_epoch(source: SourceProgress, demand: Demand, packer: SourcePacker
     return source.passes * PASS + min(into_pass, PASS - 1)
 
 
+def _check_has_samples(packer: SourcePacker, weight: float | None) -> None:
+    if weight and not packer.totals_per_pass.tokens:
+        raise ConfigError(
+            f"Source {packer.name} has a weight, but no samples to train on. Check its data and its "
+            "where, data.exclude and packing.overlong; or give it a weight of 0."
+        )
+
+
 class Phase:
     def __init__(self, config: Config, number: int, packers: Sequence[SourcePacker]) -> None:
         self.packers, self.width = packers, config.widths[number]
@@ -90,6 +100,7 @@ class Phase:
         self._epoch_tokens = None if config.is_validation else config.data.epoch_tokens
         lengths = [phase.tokens for phase in config.phases]
         self._run_tokens = None if None in lengths else sum(filter(None, lengths))
+        self.as_configured, self.set_weights = self, tuple[float, ...]()
         self.demands = self._demands(config, number)
         pairs = list(zip(self.demands, packers, strict=True))
         self._shared = sum(packer.totals_per_pass.tokens for demand, packer in pairs if demand.weight)
@@ -110,11 +121,7 @@ class Phase:
         asked, demands = amounts_of(config, [packer.source for packer in self.packers], number), []
         for (weight, passes), packer in zip(asked, self.packers, strict=True):
             source = packer.source.config
-            if weight and not packer.totals_per_pass.tokens:
-                raise ConfigError(
-                    f"Source {packer.name} has a weight, but no samples to train on. Check its data and its "
-                    "where, data.exclude and packing.overlong; or give it a weight of 0."
-                )
+            _check_has_samples(packer, weight)
             most = (
                 UNLIMITED if config.is_validation or not source.max_passes else _millionths(source.max_passes)
             )
@@ -136,6 +143,18 @@ class Phase:
         if not has_length and len(used) == 1 and used[0].weight:  # an epoch is then exactly a pass
             return [Demand(Fraction(0), PASS if demand.weight else 0, demand.most) for demand in demands]
         return demands
+
+    def with_weights(self, weights: tuple[float, ...]) -> "Phase":
+        """The phase with these in place of its sources' weights and passes. Its epochs are as long."""
+        for packer, weight in zip(self.packers, weights, strict=True):
+            _check_has_samples(packer, weight)
+        phase = copy.copy(self)
+        phase.set_weights, phase._shared = weights, math.ceil(sum(self.quotas()))
+        phase.demands = [
+            Demand(Fraction(str(weight)), 0, demand.most)
+            for weight, demand in zip(weights, self.demands, strict=True)
+        ]
+        return phase
 
     def quotas(self) -> list[Fraction]:
         """The tokens that a whole epoch in this phase would take from each source."""
