@@ -25,6 +25,7 @@ _FLAGS = {
     "fields": "--field",
     "template_variables": "--template-var",
     "picture_settings": "--picture-setting",
+    "video_settings": "--video-setting",
     "pad_values": "--pad-value",
     "max_shard_bytes": "--max-shard-mb",
 }

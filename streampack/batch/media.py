@@ -1,7 +1,7 @@
 """A batch's media: spans by their sequences, with the tensors that a model takes for them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,12 @@ class BatchMedia:
         return np.array([rows.get(sample, -1) for sample in self.table["sample"].tolist()], np.int64)
 
     def add_inputs(
-        self, inputs: dict[str, Any], sequences: SequenceTable, ids: torch.Tensor, positions: torch.Tensor
+        self,
+        inputs: dict[str, Any],
+        sequences: SequenceTable,
+        ids: torch.Tensor,
+        positions: torch.Tensor,
+        model_settings: Mapping[str, Any] = {},
     ) -> None:
         """Add the model's arguments for the spans in some rows, which have these `positions` as text."""
         held = self.of_sequences(sequences)
@@ -114,6 +119,7 @@ class BatchMedia:
             input_ids=ids,
             positions=positions,
             upload=lambda array: upload(array, ids.device),
+            model_settings=model_settings,
         )
         self.processor.add_inputs(inputs, spans)
 

@@ -215,8 +215,9 @@ def _shared_processor(paths: list[OpenedPath], kinds: list[MediaKind]) -> Proces
     known = [pair for path in paths for pair in path.processors.items()]
     if not known:
         return None
-    first_owner, first = known[0]
-    for owner, processor in known:
+    # Sources may hold different kinds, so the first says nothing of some.
+    distinct = {processor.model_dump_json(): (owner, processor) for owner, processor in reversed(known)}
+    for (first_owner, first), (owner, processor) in itertools.combinations(reversed(distinct.values()), 2):
         if difference := first.difference(processor):
             raise ConfigError(
                 f"The {plurals(kinds)} in {first_owner} and in {owner} were written with different "
@@ -227,9 +228,9 @@ def _shared_processor(paths: list[OpenedPath], kinds: list[MediaKind]) -> Proces
             if kind.table_file in fields and not path.processors and not kind.payload_files(fields):
                 raise ConfigError(
                     f"{owner} has a field {kind.table_file} of its own, which would be taken for the places "
-                    f"of {kind.plural} beside {first_owner}. Write it under another name."
+                    f"of {kind.plural} beside {known[0][0]}. Write it under another name."
                 )
-    return first
+    return ProcessorInfo.joined(processor for _, processor in known)
 
 
 def _shared_tokenizer(known: list[tuple[str, TokenizerInfo]]) -> TokenizerInfo | None:

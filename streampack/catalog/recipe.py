@@ -18,7 +18,7 @@ from xxhash import xxh3_128
 from streampack.base.waiting import in_threads
 from streampack.catalog.code_digest import code_digest
 from streampack.catalog.shape_output import fixed_randomness, output_digest
-from streampack.config.prepare import PrepareConfig
+from streampack.config.prepare import PROCESSOR_OPTIONS, PrepareConfig
 from streampack.errors import InputError, StateError, StorageError
 from streampack.formats.names import companion_urls
 from streampack.records.shapes.columns import load_custom_shapes
@@ -28,7 +28,7 @@ from streampack.storage.stamps import unsigned_query
 from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.read_binary import dataset_batches
-from streampack.write.media import MediaFiles, addresses_in
+from streampack.write.media import MediaFiles, media_in
 
 # Raise it whenever the writer makes other shards from the same input. A stored case checks that.
 RULES = 4
@@ -126,7 +126,7 @@ class RecipeFinder:
             (shape.name, shape.columns, shape.optional, _source_of(shape.adapt))
             for shape in load_custom_shapes(config)
         ]
-        tokenizer, template = self._tokenizer(config, load).split()
+        tokenizer, template, *by_kind = self._tokenizer(config, load).split()
         contents, settings = self._inputs(inputs), _digest([options, shapes])
         details = _digest([self._details(each) for each in inputs if each.dataset is None])
         with fixed_randomness(config.seed):
@@ -134,7 +134,10 @@ class RecipeFinder:
         if config.processor is not None:
             with fixed_randomness(config.seed):
                 named = [self._named_files(each, config, [settings, details, shaping]) for each in inputs]
-            contents = _digest([contents, named])
+            contents = _digest([contents, [files for files, _ in named]])
+            held = {plural for _, kinds in named for plural in kinds}
+            if used := [each for each in by_kind if each.partition("=")[0] in held]:
+                tokenizer = _digest([tokenizer, used])
         return Recipe(contents, tokenizer, template, settings, _digest(RULES), details, shaping)
 
     def _details(self, source: Input) -> list[str | None]:
@@ -162,12 +165,15 @@ class RecipeFinder:
             self._codes = [code_digest(shape.adapt) for shape in load_custom_shapes(config)]
         return self._codes
 
-    def _named_files(self, source: Input, config: PrepareConfig, settings: list[str]) -> str:
-        """Returns a digest of the files that an input's records name. Those on the web go by address."""
-        stamp = ["media", self._content(source), sorted(source.excluded_keys), settings, RULES]
-        named = self._remembered(stamp, lambda: json.dumps(addresses_in(source, config, self._storage)))
+    def _named_files(
+        self, source: Input, config: PrepareConfig, settings: list[str]
+    ) -> tuple[str, list[str]]:
+        """Returns a digest of the files that an input names, and its kinds. Web files go by address."""
+        stamp = ["kinds", self._content(source), sorted(source.excluded_keys), settings, RULES]
+        named = self._remembered(stamp, lambda: json.dumps(media_in(source, config, self._storage)))
+        addresses, kinds = json.loads(named)
         files, places = MediaFiles(config, self._storage, source), list[str | None]()
-        for address in json.loads(named):
+        for address in addresses:
             try:
                 places.append(files.locate(address))
             except InputError:
@@ -183,7 +189,7 @@ class RecipeFinder:
                 ),
                 in_threads(self._content_if_present, remote, _THREADS),
             ]
-        )
+        ), kinds
 
     def _content_if_present(self, url: str) -> str | None:
         """A query may choose the file, and two files may have one ETag, so such a file is downloaded."""
@@ -242,15 +248,20 @@ class RecipeFinder:
         return digest.hexdigest()
 
     def _tokenizer(self, config: PrepareConfig, load: Callable[[], Tokenizer | None]) -> str:
-        """Returns the digests of the tokenizer and the template. It loads neither while no file changes."""
+        """Returns the digests of the tokenizer and the template. It loads neither while no file changes.
+
+        One follows for each further kind of media, which counts only for inputs that hold it.
+        """
 
         def compute() -> str:
             if (tokenizer := load()) is None:
                 return "none none" if config.processor is None else f"{_digest(config.processor)} none"
             info = tokenizer.info
-            processor = [tokenizer.processor.model_dump()] if tokenizer.processor else []
+            processor = [tokenizer.processor.without_others().model_dump()] if tokenizer.processor else []
             identity = _digest([info.name, info.fingerprint, info.pad_token_id, *processor])
-            return f"{identity} {_digest(tokenizer.rules)}"
+            others = tokenizer.processor.others.items() if tokenizer.processor else ()
+            by_kind = [f"{plural}={_digest(each.model_dump())}" for plural, each in others]
+            return " ".join([identity, _digest(tokenizer.rules), *by_kind])
 
         name = config.tokenizer if config.processor is None else config.processor
         name = os.fspath(name) if isinstance(name, os.PathLike) else name
@@ -264,7 +275,9 @@ class RecipeFinder:
             files.append(Path(config.chat_template))
         options = config.model_dump(include={"special_text", "allow_dropping", *_TEMPLATE_OPTIONS})
         if config.processor is not None:
-            options["picture_settings"] = config.picture_settings
+            options |= config.model_dump(
+                include={name for name in PROCESSOR_OPTIONS if name.endswith("_settings")}
+            )
         versions = [
             metadata.version(library) for library in ("transformers", "tokenizers") if _is_installed(library)
         ]

@@ -12,7 +12,14 @@ from streampack.config.section import Section
 from streampack.errors import ConfigError, Option
 
 MAX_SHARD_SAMPLES = 10_000_000
-PROCESSOR_OPTIONS = ("processor", "picture_settings", "picture_root", "fetch_pictures", "pictures_first")
+PROCESSOR_OPTIONS = (
+    "processor",
+    "picture_settings",
+    "video_settings",
+    "picture_root",
+    "fetch_pictures",
+    "pictures_first",
+)
 # These three hold for every kind of media. Other packages read them through the config's properties.
 ROOT_OPTION = Option("prepare.picture_root")
 FETCH_OPTION = Option("prepare.fetch_pictures", True)
@@ -76,9 +83,11 @@ class PrepareConfig(Section):
     tokenizer: Any = None
     """A Hugging Face name or folder, or bytes; from Python, also an object. Token ids need none."""
     processor: Any = None
-    """For pictures, in place of the tokenizer: a vision-language model's name or folder."""
+    """For media, in place of the tokenizer: the name or folder of a model that takes them."""
     picture_settings: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
     """Change a setting of its image processor, such as max_pixels."""
+    video_settings: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
+    """Change a setting of its video processor, such as fps."""
     picture_root: Annotated[tuple[str, ...], BeforeValidator(_as_paths), Metavar("DIR")] = ()
     """Pictures may lie here, besides in their input's folder."""
     fetch_pictures: bool = False
@@ -175,7 +184,7 @@ def check_processor_options(config: PrepareConfig) -> None:
         if getattr(config, name) and config.processor is None:
             raise ConfigError(
                 Option(f"prepare.{name}")
-                + " is for pictures, which need "
+                + " is for pictures and other media, which need "
                 + processor
                 + ". Add that, or remove it."
             )

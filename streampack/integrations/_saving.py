@@ -27,17 +27,18 @@ class SavedPrompting(Trainer):
         super()._save(output_dir, *args, **kwargs)
 
     def _save_missing_tokenizer(self, loader: PackedLoader, folder: Any) -> None:
-        """For pictures, a `processing_class` that is only a tokenizer is then saved over the processor's."""
-        has_pictures = loader.feed.shape.processor is not None
-        if hasattr(self.processing_class, "image_processor" if has_pictures else "save_pretrained"):
+        """For media, a `processing_class` that is only a tokenizer is then saved over the processor's."""
+        has_media = loader.feed.shape.processor is not None
+        if hasattr(self.processing_class, "tokenizer" if has_media else "save_pretrained"):
             return
         own_name = getattr(getattr(self.model, "config", None), "name_or_path", "")
         if (found := find_tokenizer(loader, [own_name])) is not None:
             found.save_pretrained(folder)
         elif trained := loader.feed.shape.processor:
-            build_image_processor(trained.image_processor, trained.settings).save_pretrained(folder)
+            if trained.family:
+                build_image_processor(trained.image_processor, trained.settings).save_pretrained(folder)
             warn(
-                "The model is saved with its picture settings but not its whole processor, which is not on "
+                "The model is saved with any picture settings but not its whole processor, which is not on "
                 "this machine or needs torchvision. Pass it as processing_class.",
                 stacklevel=2,
             )

@@ -9,14 +9,14 @@ from typing import Any
 from streampack.errors import ConfigError, require
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.loader import PackedLoader
-from streampack.media.processor import build_image_processor, describe_image_processor
+from streampack.media.kinds import KINDS
 from streampack.models.tokenizer import WrongTokenizerError
 
 __all__ = ["tokenizer_as_trained"]
 
 
 def tokenizer_as_trained(loader: PackedLoader, tokenizer: Any = None) -> Any:
-    """Give a tokenizer or processor the chat template, its variables and the picture settings of the data.
+    """Give a tokenizer or processor the chat template, its variables and the media settings of the data.
 
     It is changed in place and returned; call its `save_pretrained` with the model's folder. Without one,
     the one that wrote the shards is loaded from this machine.
@@ -38,10 +38,9 @@ def adopt_settings(loader: PackedLoader, tokenizer: Any) -> None:
     if len(written) == 1 and hasattr(inner, "chat_template"):
         tokenizer.chat_template = inner.chat_template = _template_of(written[0], inner.special_tokens_map)
     trained = loader.feed.shape.processor
-    if trained and (own := getattr(tokenizer, "image_processor", None)) is not None:
-        wanted = trained.image_processor, trained.settings
-        if describe_image_processor(own) != wanted:
-            tokenizer.image_processor = build_image_processor(*wanted)
+    for kind in KINDS:
+        if trained and kind.placeholder_id(trained) is not None:
+            kind.adopt_settings(tokenizer, trained)
 
 
 def _template_of(info: TokenizerInfo, special_tokens: Mapping[str, Any]) -> str | dict[str, str]:
@@ -57,18 +56,18 @@ def _template_of(info: TokenizerInfo, special_tokens: Mapping[str, Any]) -> str 
 
 
 def find_tokenizer(loader: PackedLoader, names: Iterable[str] = ()) -> Any:
-    """Return a tokenizer that fits the shards, or for pictures a processor, with their settings; or None.
+    """Return a tokenizer that fits the shards, or for media a processor, with their settings; or None.
 
     It is sought under `names`, then as the config and the shards name it. Nothing is downloaded.
     """
     if not (written := [info.name for info in loader.feed.demands().tokenizers.values()]):
         return None
-    prepare, has_pictures = loader.config.prepare, loader.feed.shape.processor is not None
+    prepare, has_media = loader.config.prepare, loader.feed.shape.processor is not None
     configured: Any = prepare and (prepare.processor or prepare.tokenizer)
     for source in filter(None, (*names, configured, *written)):
         is_name = isinstance(source, str | os.PathLike)
-        tokenizer = _load(source, has_pictures) if is_name else copy.deepcopy(source)
-        if hasattr(tokenizer, "image_processor" if has_pictures else "save_pretrained"):
+        tokenizer = _load(source, has_media) if is_name else copy.deepcopy(source)
+        if hasattr(tokenizer, "tokenizer" if has_media else "save_pretrained"):
             adopt_settings(loader, tokenizer)
             with contextlib.suppress(WrongTokenizerError):
                 loader.check_tokenizer(tokenizer)
@@ -76,9 +75,9 @@ def find_tokenizer(loader: PackedLoader, names: Iterable[str] = ()) -> Any:
     return None
 
 
-def _load(name: str | os.PathLike[str], has_pictures: bool) -> Any:
+def _load(name: str | os.PathLike[str], has_media: bool) -> Any:
     transformers = require("transformers", "hf")
-    kind = transformers.AutoProcessor if has_pictures else transformers.AutoTokenizer
+    kind = transformers.AutoProcessor if has_media else transformers.AutoTokenizer
     try:
         loaded = kind.from_pretrained(os.fspath(name), local_files_only=True, trust_remote_code=False)
     except Exception:  # the cache, the files and the converters each raise kinds of their own

@@ -2,19 +2,22 @@
 
 A *span* is the tokens that stand for one picture, or one item of another kind. Nothing cuts through it.
 Among them are its *placeholders*, in whose slots the model puts what its encoder makes of the span's
-*payload*, a stored file. Its *cost* is the encoder's work, counted in tokens of text.
+*payload*, a stored file. Other tokens, such as timestamps, may lie between them. A span's *cost* is the
+encoder's work, counted in tokens of text.
 """
 
 import dataclasses
+import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
 from streampack.base.arrays import row_type
 from streampack.base.checks import check
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError
 from streampack.media.processor import ProcessorInfo, ProcessorParts
 
@@ -38,6 +41,50 @@ class Header(NamedTuple):
 
     extension: str
     size: Size
+    facts: Hashable = ()  # whatever else its text depends on, such as the times of its frames
+
+
+class Source(NamedTuple):
+    """An item as a record gives it."""
+
+    data: bytes
+    path: str | None = None  # in place of `data`, for a kind that `is_read_in_place`
+    options: Mapping[str, Any] = {}  # by the names in its kind's `option_keys` and `option_columns`
+    members: Sequence[bytes] = ()  # in place of `data`: files of its kind's `member_kind`
+
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb") if self.path else io.BytesIO(self.data)
+
+
+class SharedFile(NamedTuple):
+    """Bytes that a dataset stores once, however many payloads use them."""
+
+    digest: str  # XXH3-128
+    data: bytes
+
+
+class SharedRange(NamedTuple):
+    file: SharedFile
+    start: int
+    end: int
+
+
+class Stored(NamedTuple):
+    """An item as it is written. `decode` and `preview` get the payload followed by the `shared` bytes."""
+
+    payload: bytes
+    header: Header
+    shared: Sequence[SharedRange] = ()
+
+
+class Cap(NamedTuple):
+    """A limit on the spans in a pack. It counts those of all kinds that name it."""
+
+    key: str  # of `packing`
+    noun: str
+
+
+CLIP_CAP = Cap("max_clips_per_bin", "clip")
 
 
 class Processed(NamedTuple):
@@ -46,7 +93,7 @@ class Processed(NamedTuple):
     arrays: Arrays  # those of several spans are joined on their first axis
     placeholders: int
     cost: int
-    grid: tuple[int, ...]  # how its placeholders are laid out; only its processor reads this
+    grid: tuple[int, ...]  # how its placeholders are laid out, for its processor; zeros pad the shorter ones
 
 
 class PlacedSpans(NamedTuple):
@@ -60,14 +107,15 @@ class PlacedSpans(NamedTuple):
     input_ids: "Tensor"
     positions: "Tensor"  # those that the rows have as plain text
     upload: Callable[[np.ndarray], "Tensor"]  # sends an array to the device without waiting
+    model_settings: Mapping[str, Any]  # those that processors name, once a model has been probed
 
 
 @dataclasses.dataclass(frozen=True)  # so that a pickled one is still equal to itself
 class MediaKind(ABC):
     """How one kind is named, stored and decoded, whatever the model. It has no state.
 
-    A sample stores its payloads as they came, as `picture.0.jpg` and so on, and a table with a row for each
-    span, as `pictures.npy`. The same two words name the kind in indexes, manifests and messages.
+    A sample stores its payloads as `picture.0.jpg` and so on, and a table with a row for each span, as
+    `pictures.npy`. The same two words name the kind in indexes, manifests and messages.
     """
 
     noun: ClassVar[str]
@@ -78,10 +126,18 @@ class MediaKind(ABC):
     record_name: ClassVar[str]  # what records, chat templates and MIME types call it
     address_tag: ClassVar[str | None] = None  # of the element that may enclose an address in a text
     extensions: ClassVar[tuple[str, ...]]  # by which its files are known; the first is the usual MIME subtype
-    max_bytes: ClassVar[int]  # of a payload
+    max_bytes: ClassVar[int]  # of a file that a record gives
     mark: ClassVar[str]  # a Unicode noncharacter of its own, for its place in a text. Digests include it.
     model_class: ClassVar[str]  # the class of transformers that loads a model with its encoder
     placeholder_setting: ClassVar[str]  # the key of the placeholder's id in such a model's config
+    cap: ClassVar[Cap]
+    tag_may_be_text: ClassVar[bool] = False  # whether its tag is HTML too, and so no mark without an item
+    is_read_in_place: ClassVar[bool] = False  # whether `store` gets a local file's path, and not its bytes
+    may_get_stuck: ClassVar[bool] = False  # whether its decoder is watched; it then calls `note_progress`
+    member_kind: ClassVar["MediaKind | None"] = None  # of which a list may be one item, as frames are
+    # By their keys beside an item, and by their columns in its record, the names of a `Source`'s options.
+    option_keys: ClassVar[Mapping[str, str]] = {}
+    option_columns: ClassVar[Mapping[str, str]] = {}
 
     @property
     def table_file(self) -> str:
@@ -142,24 +198,45 @@ class MediaKind(ABC):
         """Whether a record's value is a payload of this kind, or an object that `as_payload` saves as one."""
 
     def as_payload(self, value: Any, notes: set[str]) -> Any:
-        """A library's object as the bytes of a file, or a MediaError. Any other value stays as it is."""
+        """A library's object as the bytes of a file or a list of members, or a MediaError.
+
+        Any other value stays as it is.
+        """
         return value
 
-    def pages(self, payload: bytes, notes: set[str]) -> list[bytes]:
-        """The items that one file holds, each as a payload; or a MediaError."""
-        return [payload]
+    def store(self, source: Source, info: ProcessorInfo, notes: set[str]) -> list[Stored]:
+        """The items that a source holds, for a processor that takes this kind; or a MediaError.
+
+        Whatever decides a span's length is settled here, and goes into its payload or its size.
+        """
+        return [Stored(source.data, self.measure(source.data))]
 
     @abstractmethod
     def measure(self, payload: bytes) -> Header:
         """The header of a payload that can be decoded to its end; or a MediaError."""
 
     @abstractmethod
-    def expander(self, parts: ProcessorParts) -> "MediaExpander | None":
+    def expander(self, parts: ProcessorParts, config: PrepareConfig) -> "MediaExpander | None":
         """What a writer makes spans with, or None if this processor does not take this kind."""
 
-    @abstractmethod
     def placeholder_id(self, info: ProcessorInfo) -> int | None:
         """None if the processor does not take this kind. Unlike `processor`, this loads nothing."""
+        family = info.others.get(self.plural)
+        return family.placeholder_id if family else None
+
+    def family_name(self, info: ProcessorInfo) -> str:
+        return info.others[self.plural].family
+
+    def recorded(self, info: ProcessorInfo) -> ProcessorInfo:
+        """The part of a processor that this kind needs."""
+        return ProcessorInfo(others={key: each for key, each in info.others.items() if key == self.plural})
+
+    def costs(self, tokens: np.ndarray, info: ProcessorInfo) -> np.ndarray:
+        """The int64 costs of spans of these lengths, which is all that the planner knows of them."""
+        return tokens
+
+    def adopt_settings(self, processor: Any, info: ProcessorInfo) -> None:  # noqa: B027
+        """Give a transformers processor the settings that the data was written with."""
 
     @abstractmethod
     def describe(self, size: Size) -> str:
@@ -191,12 +268,13 @@ class MediaExpander(ABC):
 
     kind: MediaKind
     family_name: str
-    recorded: dict[str, Any]  # its keys of the `ProcessorInfo` that shards keep
+    recorded: ProcessorInfo  # its part of what shards keep
     marker: str  # what the chat template writes for one item
     wrappers: tuple[str, str]  # what it writes before and after the marker
+    replaces_wrappers = False  # whether its text takes their place too
 
     @abstractmethod
-    def expand(self, size: Size) -> tuple[str, int]:
+    def expand(self, header: Header) -> tuple[str, int]:
         """The text that takes the marker's place, and its number of placeholders; or a MediaError."""
 
 
@@ -209,6 +287,7 @@ class MediaProcessor(ABC):
     is_known: bool  # or else only the probe can show that packed rows are right
     attends_both_ways: bool  # whether a span's placeholders all see each other
     shields_encoder: bool  # whether the model keeps the text's boundaries from its encoder's flash attention
+    model_settings: tuple[str, ...] = ()  # what `add_inputs` needs of a model's config, as dotted names
 
     @abstractmethod
     def process(self, decoded: Any, stored_size: Size, places: np.ndarray) -> Processed:

@@ -34,6 +34,11 @@ def processors_for(info: ProcessorInfo | None) -> tuple[MediaProcessor, ...]:
     return tuple(processor for kind in KINDS if (processor := kind.processor(info)))
 
 
+def recorded_for(info: ProcessorInfo | None, features: Collection[str]) -> ProcessorInfo | None:
+    """What shards with these features record of their processor: only its parts for the kinds they hold."""
+    return info and ProcessorInfo.joined(kind.recorded(info) for kind in KINDS if kind.plural in features)
+
+
 def refuse_payloads(names: Collection[Any]) -> None:
     """Raise a FormatError if a sample in memory has a payload, since no processor is known for it."""
     for kind in KINDS:

@@ -30,9 +30,12 @@ class ProcessedSpans:
         counts, costs = [span.placeholders for span in spans], [span.cost for span in spans]
         names = spans[0].arrays if spans else ()
         parts = {name: [span.arrays[name] for span in spans] for name in names}
+        grids = np.zeros((len(spans), max((len(span.grid) for span in spans), default=1)), np.int64)
+        for row, span in zip(grids, spans, strict=True):
+            row[: len(span.grid)] = span.grid
         return cls(
             make_table(PLACE, len(tokens), token=tokens, placeholders=counts, cost=costs),
-            np.array([span.grid for span in spans], np.int64) if spans else np.empty((0, 1), np.int64),
+            grids,
             {name: np.concatenate(arrays) for name, arrays in parts.items()},
             {name: offsets_of(np.array(list(map(len, arrays)))) for name, arrays in parts.items()},
         )

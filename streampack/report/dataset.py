@@ -187,7 +187,7 @@ def _media_totals(table: PieceTable, weights: dict[int, float], kind: MediaKind)
             sums += weight * np.array([len(spans), np.count_nonzero(counts), tokens, lost])
             most = max(most, int(counts.max(initial=0)))
     count, samples, tokens, lost = map(round, sums.tolist())
-    return MediaTotals(count, samples, tokens, most, lost, catalog.processor.family)
+    return MediaTotals(count, samples, tokens, most, lost, kind.family_name(catalog.processor))
 
 
 def _selected_totals(

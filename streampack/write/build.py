@@ -104,7 +104,7 @@ class Preparation:
 
     def convert(self, examples: Sequence[Example]) -> list[Outcome]:
         """Return, for each example, its samples, or the reason why it has none."""
-        checked = list(map(measured, examples))
+        checked = [measured(example, self.processor) for example in examples]
         outcomes = iter(self._convert([each for each in checked if isinstance(each, Example)]))
         return [next(outcomes) if isinstance(each, Example) else each for each in checked]
 

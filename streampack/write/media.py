@@ -11,16 +11,18 @@ import numpy as np
 from streampack.base.arrays import span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
+from streampack.base.watchdog import StuckError, watched
 from streampack.config.prepare import FETCH_OPTION, ROOT_OPTION, PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, StorageError
 from streampack.formats.samples.record import Sample
+from streampack.formats.shared_media import EXTENSION, SharingPayload
 from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
-from streampack.media.kind import MAX_SPANS, MediaError, MediaKind
+from streampack.media.kind import MAX_SPANS, MediaError, MediaKind, Source
 from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
 from streampack.records.record import TokenColumns
 from streampack.records.shapes.content import Example, GivenMedia
-from streampack.records.shapes.media import check_size
+from streampack.records.shapes.media_items import check_size
 from streampack.records.shapes.places import repeat_marks
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.storage.files import MissingFileError, Storage
@@ -38,6 +40,7 @@ from streampack.write.inputs.files import Input
 from streampack.write.inputs.formats import InputReader
 
 _WEB_RETRIES = 2  # dead links are common, and must not hold a job for minutes each
+_STUCK_SECONDS = 120.0
 
 
 class MediaFiles:
@@ -61,10 +64,12 @@ class MediaFiles:
         """Return the items with their bytes. An InputError is the record's fault; a StorageError is not."""
         loaded, total = [], 0
         for item in media:
-            if item.address is not None:
-                item = GivenMedia(item.kind, item.name, self._read(item.address, item.kind, item.name))
+            if item.members:
+                item = item._replace(members=self.read(item.members))
+            elif item.address is not None:
+                item = self._fetched(item, item.address)
             loaded.append(item)
-            if (total := total + len(item.data)) > MAX_SAMPLE_BYTES:
+            if (total := total + item.size()) > MAX_SAMPLE_BYTES:
                 raise InputError(
                     f"its {item.kind.plural} are over the limit of 1 GiB a sample. Split the record."
                 )
@@ -110,8 +115,14 @@ class MediaFiles:
                 return True
         return False
 
-    def _read(self, address: str, kind: MediaKind, name: str) -> bytes:
-        place = self.locate(address, name)
+    def _fetched(self, item: GivenMedia, address: str) -> GivenMedia:
+        place = self.locate(address, item.name)
+        if place and is_local(place) and item.kind.is_read_in_place:
+            check_size(self._storage.size(place), item.kind, item.name)
+            return item._replace(address=None, path=place)
+        return item._replace(address=None, data=self._read(address, place, item.kind, item.name))
+
+    def _read(self, address: str, place: str | None, kind: MediaKind, name: str) -> bytes:
         if place is not None:
             try:
                 return _read_limited(self._storage, place, kind, name)
@@ -141,17 +152,19 @@ class MediaFiles:
         )
 
 
-def addresses_in(source: Input, config: PrepareConfig, storage: Storage) -> list[str]:
-    """Return the paths and URLs of the media that an input names. The writer reports bad records."""
-    shapes, addresses = ShapeReader(config), dict[str, None]()
+def media_in(source: Input, config: PrepareConfig, storage: Storage) -> tuple[list[str], list[str]]:
+    """Return the paths and URLs of an input's media, and their kinds. The writer reports bad records."""
+    shapes, addresses, kinds = ShapeReader(config), dict[str, None](), set[str]()
     for record in InputReader(storage, config, shapes, []).read(source):
         if record.fault is None and not isinstance(record.value, TokenColumns):
             with contextlib.suppress(InputError, ConfigError):
                 example = shapes.read(
                     record.value, from_arrow=record.from_arrow, value_types=record.value_types
                 )
-                addresses |= dict.fromkeys(each.address for each in example.media if each.address)
-    return list(addresses)
+                items = [each for item in example.media for each in (item, *item.members)]
+                addresses |= dict.fromkeys(each.address for each in items if each.address)
+                kinds.update(item.kind.plural for item in example.media)
+    return list(addresses), sorted(kinds)
 
 
 def _resolved(root: str) -> str:
@@ -167,15 +180,40 @@ def _read_limited(storage: Storage, url: str, kind: MediaKind, name: str) -> byt
     return b"".join(blocks)
 
 
-def measured(example: Example) -> Example | InputError:
-    """Return the example with each page as an item, and with their headers; or why one cannot be used."""
-    if not example.media:
+def _stored(item: GivenMedia, processor: ProcessorInfo, notes: set[str]) -> list[GivenMedia]:
+    kind, source = (
+        item.kind,
+        Source(item.data, item.path, item.options or {}, [each.data for each in item.members]),
+    )
+    try:
+        pages = watched(
+            lambda: kind.store(source, processor, notes), _STUCK_SECONDS if kind.may_get_stuck else None
+        )
+    except StuckError:
+        raise MediaError(f"keeps its decoder stuck for {_STUCK_SECONDS:g} seconds. Encode it again") from None
+    return [
+        GivenMedia(
+            kind, item.name, SharingPayload.of(own, shared), header=header._replace(extension=EXTENSION)
+        )
+        if shared
+        else GivenMedia(kind, item.name, own, header=header)
+        for own, header, shared in pages
+    ]
+
+
+def measured(example: Example, processor: ProcessorInfo | None) -> Example | InputError:
+    """Return the example with its items as they are stored, each page as one; or why one cannot be used."""
+    if not (example.media and processor):
         return example
     media, counts = [], {kind: list[int]() for kind in KINDS}
     for item in example.media:
+        if item.kind.placeholder_id(processor) is None:
+            return InputError(
+                f"the processor takes no {item.kind.plural}, as far as Streampack knows its family. Remove "
+                f"{item.name}, or see streampack.register_family."
+            )
         try:
-            pages = item.kind.pages(item.data, example.notes)
-            media += [item._replace(data=page, header=item.kind.measure(page)) for page in pages]
+            media += (pages := _stored(item, processor, example.notes))
         except MediaError as error:
             return InputError(f"{item.name} {error}.")
         counts[item.kind].append(len(pages))
@@ -231,6 +269,10 @@ def _checked_table(sample: Sample, kind: MediaKind, value: Any, placeholder_id: 
     check(not trained[1:].any(), f"a placeholder has a loss; give it a loss_mask that is 0 on {plural}")
     for file, stored in zip(files, table[:, 2:].tolist(), strict=True):
         payload = sample.fields[file]
+        check(
+            not file.endswith(f".{EXTENSION}"),
+            f"{file!r} names files beside its shard, which are not copied; write the original records",
+        )
         check(isinstance(payload, bytes | bytearray), f"{file!r} must be the bytes of a {noun}'s file")
         try:
             size = kind.measure(payload).size

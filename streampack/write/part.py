@@ -14,15 +14,17 @@ from streampack.base.checks import check
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
 from streampack.formats.columns import Scalar, SidecarDraft, encode_sidecar
-from streampack.formats.manifest import ColumnKind, ShardEntry, holds_media, merge_descriptions
+from streampack.formats.manifest import ColumnKind, ShardEntry, merge_descriptions
 from streampack.formats.names import INDEX_SUFFIX, sidecar_name
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.record import Sample, sample_keys
 from streampack.formats.samples.tokens import TokenRows
+from streampack.formats.shared_media import SharingPayload
 from streampack.formats.tar.encode import SampleEncoder
 from streampack.formats.tar.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
 from streampack.formats.tar.indexer import Indexer
 from streampack.formats.tar.scan import parse_chunk
+from streampack.media.kinds import recorded_for
 from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import join
@@ -42,6 +44,7 @@ class Part(BaseModel):
     requires: tuple[str, ...] = ()
     columns: dict[str, ColumnKind] = {}
     processor: ProcessorInfo | None = None  # set only if it holds media
+    shared: tuple[str, ...] = ()  # the files of media that its samples name
     content_bytes: int = 0  # of its tars, without headers and padding
     info: dict[str, Any]
 
@@ -125,6 +128,7 @@ class PartWriter:
         self._kinds: dict[str, ColumnKind] = {}
         self._sidecars = 0  # of the closed shards, those that have theirs
         self._content_bytes = 0
+        self._shared: set[str] = set()
         self._part: Part | None = None
         self._open = True
 
@@ -171,8 +175,18 @@ class PartWriter:
         except ValueError as error:
             raise unwritable(key, error) from None
         self._declared |= fields
+        for value in (value for sample in samples for value in sample.fields.values()):
+            if isinstance(value, SharingPayload):
+                self._share(value.files)
         for sample_key, data in encoded.items():
             self._add(sample_key, data)
+
+    def _share(self, files: dict[str, bytes]) -> None:
+        """Another part may have written the same file, and then it has the same bytes."""
+        for name in files.keys() - self._shared:
+            if not self._storage.exists(url := join(self._folder, name)):
+                self._storage.write(url, files[name])
+            self._shared.add(name)
 
     def annotate(self, digests: Iterable[int], scalars: Iterable[tuple[Scalar, ...]] = ()) -> None:
         """Note what the sidecars hold of the samples that were just written. Call it for all, or for none."""
@@ -240,7 +254,8 @@ class PartWriter:
                 fields=fields,
                 requires=requires,
                 columns=self._kinds,
-                processor=processor if holds_media(requires) else None,
+                processor=recorded_for(processor, requires),
+                shared=tuple(sorted(self._shared)),
                 content_bytes=self._content_bytes,
                 info=info or {},
             )

@@ -20,6 +20,8 @@ from streampack.formats.names import (
     STAGING_FOLDER,
     shard_of,
 )
+from streampack.formats.shared_media import shared_files_in
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.lock import LOCK_NAME, TURN_PREFIX, RemoteTurn, WriterLock, turn_is_taken, turn_name
 from streampack.storage.urls import absolute, is_local, join, redact
@@ -136,7 +138,7 @@ class Scratch:
                     self._storage.size(join(run, shard.name)) == shard.size
                     and all(self._storage.exists(join(run, name)) for name in shard.files[1:])
                     for shard in part.shards
-                ):
+                ) and all(self._storage.exists(join(run, name)) for name in part.shared):
                     self._bring(part, run)
                     return part
         return None
@@ -145,6 +147,8 @@ class Scratch:
         """Bring a part from the folder of an earlier run to this run's."""
         if run != self.url:
             self._take_rejects([part], run, self.url)
+            for name in part.shared:  # other parts may need it there too
+                self._storage.copy(join(run, name), join(self.url, name))
             for name in (*(name for shard in part.shards for name in shard.files), receipt_name(part.number)):
                 self._take(join(run, name), join(self.url, name))
 
@@ -171,6 +175,11 @@ class Scratch:
         self._storage.move(join(self.url, source), join(self.folder, target))
 
     def _move_part(self, staged: Part, named: Part) -> None:
+        for name in staged.shared:
+            if self._storage.exists(join(self.url, name)):  # or else it went with an earlier part
+                if is_local(self.folder):
+                    os.makedirs(os.path.dirname(join(self.folder, name)), exist_ok=True)
+                self._move(name, name)
         for source, target in zip(staged.shards, named.shards, strict=True):
             self._check_owner()
             for names in reversed(list(zip(source.files, target.files, strict=True))):
@@ -222,7 +231,7 @@ class Staging(Scratch):
         fields, requires = merge_descriptions(owners)
         changes = {
             "tokenizer": tokenizer,
-            "processor": base.processor or next((part.processor for part in parts if part.processor), None),
+            "processor": ProcessorInfo.joined(each.processor for each in (base, *parts)),
             "fields": fields,
             "requires": requires,
             "columns": merge_kinds({owner: each.columns for owner, each in owners.items()}),
@@ -264,7 +273,11 @@ class Staging(Scratch):
                 self._storage.write(join(self.folder, MANIFEST_NAME), data)
         listed = {shard.name for shard in manifest.shards}
         replaced = [] if destination.base else destination.old_files
-        self._end(name for name in sorted(replaced) if shard_of(name) not in listed)
+        unwanted = [name for name in sorted(replaced) if shard_of(name) not in listed]
+        if replaced:
+            shared = {name for part in named for name in part.shared}
+            unwanted += [name for name in shared_files_in(self.folder, self._storage) if name not in shared]
+        self._end(unwanted)
         return manifest
 
     def _end(self, unwanted: Iterable[str] = ()) -> None:

@@ -16,7 +16,7 @@ from streampack.report.target import open_target
 from streampack.storage.files import Storage
 from tests.media.pictures.models import sample
 from tests.media.pictures.processors import TEMPLATE, encoded, marker, noise, tiny_processor
-from tests.media.tones import MARKER, TONE
+from tests.media.tones import INFO, MARKER, TONE
 from tests.support import make_config
 
 FAMILY = "qwen2_vl"
@@ -42,7 +42,7 @@ LEVELS = {"both": b"\1\2\3", "tone": b"\4\5", "picture": b"", "text": b""}
 
 def write(folder, *more):
     pictured = sample(FAMILY, 0)[0]
-    with ShardWriter(folder, processor=family_of(tiny_processor(FAMILY)).info) as writer:
+    with ShardWriter(folder, processor=INFO.joined([family_of(tiny_processor(FAMILY)).info, INFO])) as writer:
         for key, levels in LEVELS.items():
             writer.write(record(key, pictured if key in ("both", "picture") else TEXT, levels))
         writer.write_all(more)

@@ -3,11 +3,23 @@
 import numpy as np
 
 from streampack.media import kinds
-from streampack.media.kind import Header, MediaError, MediaExpander, MediaKind, MediaProcessor, Processed
+from streampack.media.kind import (
+    CLIP_CAP,
+    Header,
+    MediaError,
+    MediaExpander,
+    MediaKind,
+    MediaProcessor,
+    Processed,
+)
+from streampack.media.processor import FamilyInfo, ProcessorInfo
 from tests.media.pictures.processors import TOKENS
 
-MARKER = "<|video_pad|>"
+MARKER = "<end_of_utterance>"
 TONE = 256 + TOKENS.index(MARKER)
+INFO = ProcessorInfo(
+    others={"tones": FamilyInfo(family="tones", marker=MARKER, placeholder_id=TONE, settings={})}
+)
 
 
 class ToneKind(MediaKind):
@@ -16,6 +28,7 @@ class ToneKind(MediaKind):
     noun, plural, decoded_form, record_name = "tone", "tones", "arrays", "beep"
     size_names, size_words = ("levels",), ("long",)
     extensions, max_bytes, mark = ("beep",), 100, "\ufffe"
+    cap = CLIP_CAP
 
     def recognises(self, value):
         return False
@@ -25,11 +38,11 @@ class ToneKind(MediaKind):
             raise MediaError("is too loud")
         return Header("bin", (len(payload),))
 
-    def expander(self, parts):
+    def expander(self, parts, config):
         return ToneExpander() if parts.kind.startswith("Qwen") else None
 
-    def placeholder_id(self, info):
-        return TONE if info.family == "qwen_vl" else None
+    def costs(self, tokens, info):
+        return np.full_like(tokens, 1000)
 
     def describe(self, size):
         return f"{size[0]} levels"
@@ -57,11 +70,11 @@ TONE_KIND = ToneKind()
 
 class ToneExpander(MediaExpander):
     def __init__(self):
-        self.kind, self.family_name, self.recorded = TONE_KIND, "tones", {}
+        self.kind, self.family_name, self.recorded = TONE_KIND, "tones", INFO
         self.marker, self.wrappers = MARKER, ("", "")
 
-    def expand(self, size):
-        return MARKER * size[0], size[0]
+    def expand(self, header):
+        return MARKER * header.size[0], header.size[0]
 
 
 class ToneProcessor(MediaProcessor):

@@ -46,10 +46,18 @@ class Decoder:
     transform: Transform | None = None
     seed: int = 0  # of the transform's random numbers
     skip: bool = False  # a sample whose media cannot be used
+    timeout: float | None = None  # for a decoder of media that shows no progress
 
     @classmethod
     def of(cls, config: Config, transform: Transform | None) -> "Decoder":
-        return cls(config.loader.decode_images, transform, config.data.seed, config.loader.on_error == "skip")
+        loader = config.loader
+        return cls(
+            loader.decode_images,
+            transform,
+            config.data.seed,
+            loader.on_error == "skip",
+            loader.worker_timeout,
+        )
 
     def __post_init__(self) -> None:
         if self.images is not None:
@@ -119,7 +127,7 @@ class Decoder:
         if batches.shape.processor is None:
             batches = self._with_values(batches, {KEY})
             return batches if self.transform is None else transformed(batches, self.transform, self.seed)
-        media = TaskMedia(batches, self.skip)
+        media = TaskMedia(batches, self.skip, self.timeout)
         batches = self._with_values(batches, {KEY, *media.files})
         if self.transform is not None:
             batches = transformed(media.for_transform(batches), self.transform, self.seed)

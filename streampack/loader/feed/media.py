@@ -10,6 +10,7 @@ from streampack.base.arrays import run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.base.waiting import beat
+from streampack.base.watchdog import StuckError, watched
 from streampack.batch.compact import CompactBatches
 from streampack.errors import InputError
 from streampack.media.kind import MediaError, MediaKind, Processed, Size
@@ -42,9 +43,9 @@ class TaskMedia:
         files: The endings of the files that hold the media, and so are no fields.
     """
 
-    def __init__(self, batches: CompactBatches, skip: bool) -> None:
+    def __init__(self, batches: CompactBatches, skip: bool, timeout: float | None) -> None:
         self._processors = {each.kind: each for each in processors_for(batches.shape.processor)}
-        self._stored, self._skip = batches, skip
+        self._stored, self._skip, self._timeout = batches, skip, timeout
         self._skipped, self._damage = batches.skipped.copy(), list(batches.damage)
         self._by_sample: dict[int, list[_Span]] = {}
         self.files: set[str] = set()
@@ -95,6 +96,15 @@ class TaskMedia:
             self._by_sample.pop(member, None)
         self._damage = [*self._damage, problem][:_MAX_DAMAGE]
 
+    def _decode(self, span: _Span) -> Any:
+        seconds = self._timeout if span.kind.may_get_stuck else None
+        try:
+            return watched(lambda: span.kind.decode(span.payload, span.size), seconds)
+        except StuckError:
+            raise MediaError(
+                f"kept two decoders stuck for {seconds:g} seconds (loader.worker_timeout)"
+            ) from None
+
     def _with_skips(self, batches: CompactBatches, **changes: Any) -> CompactBatches:
         return dataclasses.replace(batches, skipped=self._skipped, damage=self._damage, **changes)
 
@@ -104,7 +114,7 @@ class TaskMedia:
         for sample, spans in list(self._by_sample.items()):
             try:
                 for span in spans:
-                    span.decoded = span.kind.decode(span.payload, span.size)
+                    span.decoded = self._decode(span)
                     beat()
             except MediaError as error:
                 self._fail(sample, f"{span} {error}")
@@ -174,7 +184,7 @@ class TaskMedia:
     def _process(self, span: _Span, tokens: np.ndarray) -> tuple[int, Processed]:
         """The place of its first placeholder among the task's tokens, and its arrays."""
         processor = self._processors[span.kind]
-        decoded = span.kind.decode(span.payload, span.size) if span.decoded is None else span.decoded
+        decoded = self._decode(span) if span.decoded is None else span.decoded
         places = np.flatnonzero(tokens[span.tokens] == np.int64(processor.placeholder_id))
         processed = processor.process(decoded, span.size, places)
         return span.tokens.start + int(places[0]), processed

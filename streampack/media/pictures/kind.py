@@ -6,8 +6,9 @@ import functools
 import io
 from typing import TYPE_CHECKING, Any
 
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import MissingExtraError
-from streampack.media.kind import Header, MediaKind, Size
+from streampack.media.kind import Cap, Header, MediaKind, Size, Source, Stored
 from streampack.media.pictures.families import open_family
 from streampack.media.pictures.opening import (
     EXTENSIONS,
@@ -18,7 +19,12 @@ from streampack.media.pictures.opening import (
     split_pages,
 )
 from streampack.media.pictures.processing import PictureExpander, PictureProcessor
-from streampack.media.processor import ProcessorInfo, ProcessorParts
+from streampack.media.processor import (
+    ProcessorInfo,
+    ProcessorParts,
+    build_image_processor,
+    describe_image_processor,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -41,6 +47,7 @@ class PictureKind(MediaKind):
     mark = "\uffff"
     model_class = "AutoModelForImageTextToText"
     placeholder_setting = "image_token_id"
+    cap = Cap("max_images_per_bin", "picture")
 
     def recognises(self, value: Any) -> bool:
         if isinstance(value, bytes):
@@ -54,19 +61,30 @@ class PictureKind(MediaKind):
             notes.add("a Pillow image was stored as PNG; its file's bytes or path would take less room")
         return value
 
-    def pages(self, payload: bytes, notes: set[str]) -> list[bytes]:
-        return split_pages(payload, notes)
+    def store(self, source: Source, info: ProcessorInfo, notes: set[str]) -> list[Stored]:
+        return [Stored(page, self.measure(page)) for page in split_pages(source.data, notes)]
 
     def measure(self, payload: bytes) -> Header:
         header = read_header(payload)
         decode_picture(payload)  # nothing else shows that its end is missing
         return header
 
-    def expander(self, parts: ProcessorParts) -> PictureExpander:
-        return PictureExpander(self, parts)
+    def expander(self, parts: ProcessorParts, config: PrepareConfig) -> PictureExpander | None:
+        return None if parts.image_processor is None else PictureExpander(self, parts)
 
-    def placeholder_id(self, info: ProcessorInfo) -> int:
-        return info.placeholder_id
+    def placeholder_id(self, info: ProcessorInfo) -> int | None:
+        return info.placeholder_id if info.family else None
+
+    def family_name(self, info: ProcessorInfo) -> str:
+        return info.family
+
+    def recorded(self, info: ProcessorInfo) -> ProcessorInfo:
+        return info.without_others()
+
+    def adopt_settings(self, processor: Any, info: ProcessorInfo) -> None:
+        wanted, own = (info.image_processor, info.settings), getattr(processor, "image_processor", None)
+        if own is not None and describe_image_processor(own) != wanted:
+            processor.image_processor = build_image_processor(*wanted)
 
     def describe(self, size: Size) -> str:
         height, width = size
@@ -95,8 +113,8 @@ class PictureKind(MediaKind):
     def sets_positions(self, argument: str) -> bool:
         return argument.endswith("grid_thw")
 
-    def processor(self, info: ProcessorInfo) -> PictureProcessor:
-        return _open_processor(info.model_dump_json())
+    def processor(self, info: ProcessorInfo) -> PictureProcessor | None:
+        return _open_processor(self.recorded(info).model_dump_json()) if info.family else None
 
 
 PICTURE_KIND = PictureKind()

@@ -8,6 +8,7 @@ import numpy as np
 from streampack.errors import ConfigError, Option, require
 from streampack.media.kind import (
     Arrays,
+    Header,
     MediaExpander,
     MediaKind,
     MediaProcessor,
@@ -32,7 +33,7 @@ class PictureExpander(MediaExpander):
         self.kind, self._parts, self._family = kind, parts, family_of(parts)
         self._family_class = type(self._family)  # a worker may not have registered it
         info = self._family.info
-        self.family_name, self.recorded = info.family, dict(info)
+        self.family_name, self.recorded = info.family, info
         self.marker, self.wrappers = info.marker, self._family.wrappers or ("", "")
         self._try_settings()
 
@@ -61,8 +62,8 @@ class PictureExpander(MediaExpander):
                 + "."
             ) from error
 
-    def expand(self, size: Size) -> tuple[str, int]:
-        return self._family.expand(*size), self._family.count(*size)
+    def expand(self, header: Header) -> tuple[str, int]:
+        return self._family.expand(*header.size), self._family.count(*header.size)
 
 
 class Scaling(NamedTuple):

@@ -32,7 +32,7 @@ _FIELDS = (
     *ANSWER_COLUMNS,
     *("input", "context", "system", "history", "tools", "label", "chat_template_kwargs", "id"),
     *("reasoning", "inline_reasoning", "rejected_response", "rejected_messages"),
-    *(name for kind in KINDS for name in kind.columns),
+    *(name for kind in KINDS for name in (*kind.columns, *kind.option_columns)),
     *(CHOICES, *COUNTED_ANSWERS, COMPLETIONS, SEQUENCES, *SCORES),
     *("loss_mask", "labels", "attention_mask", *FIELD_MASKS, SEQ_LENGTHS, LOSS_WEIGHT),
 )

@@ -25,6 +25,7 @@ Message = dict[str, Any]
 Pieces = list[tuple[str, bool]]  # stretches of a text, and whether each is trained
 TOKEN_SHAPE = "token ids"
 MARKS = "".join(kind.mark for kind in KINDS)  # the places of media in a text
+_IN_PLACE_SIZE = 1 << 18
 ANY_MARK = re.compile(f"([{MARKS}])")
 
 
@@ -34,6 +35,13 @@ class GivenMedia(NamedTuple):
     data: bytes
     address: str | None = None  # the path or URL from which `data` is still to be read
     header: Header | None = None  # once it has been measured
+    path: str | None = None  # in place of `data`, the local file of a kind that is read in place
+    options: dict[str, Any] | None = None  # such as a range of time
+    members: tuple["GivenMedia", ...] = ()  # in place of `data`, such as a list of frames
+
+    def size(self) -> int:
+        """Return its bytes. Little of a file that is read in place ends up in its sample."""
+        return _IN_PLACE_SIZE if self.path else len(self.data) + sum(each.size() for each in self.members)
 
 
 @dataclass
@@ -115,7 +123,7 @@ class Example:
         """Return roughly its characters. The same content has the same size, whichever file it came from."""
         size = _content_size(self.content)
         if self.media:
-            size += sum(len(item.data) for item in self.media)
+            size += sum(item.size() for item in self.media)
         return size + _size(self.extras) if self.extras else size
 
     def media_of(self, kind: MediaKind) -> list[GivenMedia]:

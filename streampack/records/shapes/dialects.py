@@ -12,6 +12,7 @@ from streampack.errors import InputError, Option
 from streampack.media.kind import MediaKind
 from streampack.media.kinds import KINDS
 from streampack.records.checks import decode_json, quote
+from streampack.records.shapes.media_items import lists_members
 from streampack.records.shapes.parts import Parts
 from streampack.records.shapes.values import as_list
 
@@ -110,6 +111,7 @@ def _own_media(kind: MediaKind, column: str) -> Callable[[OpenMessage], None]:
         value = message.keys.pop(column)
         is_one = isinstance(value, bytes) or (isinstance(value, str) and value[:1] not in ("[", ""))
         items = [value] if is_one or kind.recognises(value) else as_list(value, quote(column))
+        items = [items] if lists_members(items, kind) else items
         marks = [parts.values.mark(kind, item) for item in items]
         if marks and parts.text.count(tag) == len(marks):
             left = iter(marks)

@@ -1,39 +1,37 @@
-"""Which media a record has, where in its text each item belongs, and the forms in which one may be given."""
+"""Which media a record has, where in its text each item belongs, and which of its files each one is."""
 
-import base64
-import contextlib
 import functools
-import os
 import re
-from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
 from streampack.config.prepare import FIRST_OPTION
 from streampack.errors import ConfigError, Hint, InputError, Option
-from streampack.media.kind import ENCODED_KEYS, MAX_SPANS, MediaError, MediaKind
+from streampack.media.kind import MAX_SPANS, MediaKind
 from streampack.media.kinds import KINDS
-from streampack.records.checks import as_text, is_missing, kind_of, listed, quote
+from streampack.records.checks import is_missing, quote
 from streampack.records.shapes.content import Answers, Conversation, Document, GivenMedia
+from streampack.records.shapes.media_items import Beside, as_media, lists_members, looks_like, with_columns
 from streampack.records.shapes.open_record import OpenRecord
-from streampack.records.shapes.places import GIVERS, fill_objects, mark_addresses, mark_foreign, rewrite
+from streampack.records.shapes.places import (
+    GIVERS,
+    fill_objects,
+    mark_addresses,
+    mark_foreign,
+    rewrite,
+    texts_of,
+)
 from streampack.records.shapes.unused_keys import is_empty
-from streampack.records.shapes.values import as_list, filled, snake_name
-from streampack.storage.urls import redact
+from streampack.records.shapes.values import as_list, snake_name
 
 _SAVED_LIST = re.compile(r"\s*\[\s*[\]\"'{]")  # as in a table's cell
-_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
-_BASE64_START = re.compile(r"[\w+/-]{32}", re.ASCII)
-_MAX_ADDRESS = 4096
 
 
 class _Patterns:
     def __init__(self, kind: MediaKind) -> None:
         ending, name, mark = "|".join(kind.extensions), kind.record_name, kind.mark
         self.file = re.compile(rf"(.+\.)?({ending})")
-        self.address = re.compile(rf"data:{name}/|[^\n?]{{1,1000}}\.({ending})(\?|\Z)", re.IGNORECASE)
         self.place = re.compile(rf"{mark}([0-9]{{1,9}}){mark}|<{name}>|{mark}")  # for the first, see `Parts`
         # LLaVA's data sets the tags at either end of a message apart with line breaks, as templates do too.
         self.set_apart = re.compile(rf"\A(?:<{name}>(?:\r?\n)?)+|(?:(?:\r?\n)?<{name}>)+(?:\r?\n)?\Z")
@@ -51,15 +49,20 @@ def take_media(content: Document | Conversation | Answers, reading: OpenRecord) 
     """
     if "objects" in reading.columns and not isinstance(content, Answers):
         fill_objects(content, reading.columns)
-    return tuple(
-        _as_media(value, kind, f"{kind.noun} {number}", reading.notes)
-        for kind in KINDS
-        for number, value in enumerate(_take_values(content, reading, kind), 1)
-    )
+    media: list[GivenMedia] = []
+    for kind in reversed(KINDS):  # a later kind may name a sample's files of an earlier one as its members
+        values = enumerate(_take_values(content, reading, kind, media), 1)
+        items = [as_media(value, kind, f"{kind.noun} {number}", reading.notes) for number, value in values]
+        media[:0] = with_columns(items, reading)
+    if not media:
+        for kind in KINDS:
+            if kind.tag_may_be_text:
+                _refuse_unread(reading, kind)
+    return tuple(media)
 
 
 def _take_values(
-    content: Document | Conversation | Answers, reading: OpenRecord, kind: MediaKind
+    content: Document | Conversation | Answers, reading: OpenRecord, kind: MediaKind, taken: list[GivenMedia]
 ) -> list[Any]:
     read = reading.reader.values
     for each in content.contents if isinstance(content, Answers) else [content]:
@@ -71,7 +74,10 @@ def _take_values(
         is_foreign = mark_foreign(content, kind, given or files, read)
     parts = {at: source for at, (its_kind, source) in enumerate(read.media) if its_kind == kind}
     if not (given or files or parts):
-        _refuse_unread(reading, kind)
+        if kind.tag_may_be_text and not any(kind.mark in text for text in _all_texts(content)):
+            return []  # what looks like a mark is judged with the rest of the text
+        if not taken:
+            _refuse_unread(reading, kind)
     if isinstance(content, Answers):
         if given or files or any(_marks_in(each, kind) for each in content.contents):
             raise InputError(
@@ -107,6 +113,11 @@ def _take_values(
     return _from_files(values, files, reading.columns, kind)
 
 
+def _all_texts(content: Document | Conversation | Answers) -> list[str]:
+    contents = content.contents if isinstance(content, Answers) else [content]
+    return [text for each in contents for text in texts_of(each, None)]
+
+
 def _stray_mark(kind: MediaKind) -> InputError:
     return InputError(f"its text holds the noncharacter U+{ord(kind.mark):X}. Remove it.")
 
@@ -126,22 +137,12 @@ def _refuse_unread(reading: OpenRecord, kind: MediaKind) -> None:
     """A caption would be trained without its subject, if that lay in a column such as `file_name`."""
     for name, value in reading.columns.items():
         is_used = name in reading.kept or name in map(snake_name, reading.config.index_columns)
-        if not is_used and _looks_like(value, kind):
+        if not is_used and looks_like(value, kind):
             raise ConfigError(
                 f"{quote(name)} looks like a {kind.noun} ({quote(value)}), but nothing reads it."
                 + Hint("To read it", Option("prepare.columns", {kind.columns[0]: name}))
                 + Hint("If the samples are right without it", Option("prepare.ignore", [name]))
             )
-
-
-def _looks_like(value: Any, kind: MediaKind) -> bool:
-    if isinstance(value, list | tuple):
-        return any(_looks_like(first, kind) for first in value[:1])
-    if isinstance(value, dict):
-        return any(_looks_like(value.get(key), kind) for key in kind.source_keys)
-    if isinstance(value, str):
-        return bool(_patterns(kind).address.match(value) or _bare_base64(value, kind))
-    return kind.recognises(value)
 
 
 def _files_of(columns: dict[str, Any], kind: MediaKind) -> list[str]:
@@ -161,7 +162,7 @@ def _column_values(columns: dict[str, Any], kind: MediaKind) -> list[Any]:
         elif isinstance(value, dict) and all(map(is_missing, value.values())):  # Arrow's struct of nulls
             value = None
         if value is not None and not is_empty(value):
-            by_column[name] = value if isinstance(value, list) else [value]
+            by_column[name] = value if isinstance(value, list) and not lists_members(value, kind) else [value]
     if len(by_column) > 1:
         several, one = kind.columns
         raise InputError(
@@ -208,7 +209,7 @@ def _not_a_giver(number: int, role: str, kind: MediaKind) -> InputError:
 
 def _is_wanted(source: Any) -> bool:
     """Whether a mark takes its item from the record's column."""
-    return source is None or isinstance(source, int)
+    return source is None or isinstance(source, int | Beside)
 
 
 def _in_order(sources: list[Any], given: list[Any], kind: MediaKind) -> list[Any]:
@@ -217,21 +218,44 @@ def _in_order(sources: list[Any], given: list[Any], kind: MediaKind) -> list[Any
     if len(wanted) != len(given):
         raise InputError(_counts(len(sources) - len(wanted) + len(given), len(sources), kind))
     # Some datasets count from 1. Others give every part the index 0, or count anew in each message.
-    indexes: list[Any] = sorted({each for each in wanted if each is not None})
-    rest = iter([given[indexes.index(each)] for each in wanted] if len(indexes) == len(given) else given)
-    return [next(rest) if _is_wanted(source) else source for source in sources]
+    named = [each.position if isinstance(each, Beside) else each for each in wanted]
+    indexes: list[Any] = sorted({each for each in named if each is not None})
+    rest = iter([given[indexes.index(each)] for each in named] if len(indexes) == len(given) else given)
+    return [
+        {"source": next(rest), **source.options}
+        if isinstance(source, Beside)
+        else next(rest)
+        if _is_wanted(source)
+        else source
+        for source in sources
+    ]
 
 
 def _from_files(values: list[Any], files: list[str], columns: dict[str, Any], kind: MediaKind) -> list[Any]:
     """In a tar sample, `0.jpg` or `KEY.0.jpg` names the sample's own file `0.jpg`."""
+    if kind.member_kind and (members := _files_of(columns, kind.member_kind)):
+        values = [
+            _from_files(value, members, columns, kind.member_kind) if isinstance(value, list) else value
+            for value in values
+        ]
     if not files:
         return values
-    names = [_file_named(value, files) for value in values]
-    spellings = {(name, str(value)) for name, value in zip(names, values, strict=True) if name}
+    names = [_file_named(_without_options(value, kind), files) for value in values]
+    spellings = {
+        (name, str(_without_options(value, kind))) for name, value in zip(names, values, strict=True) if name
+    }
     if len(spellings) > len(used := {name for name, _ in spellings}):
         raise InputError(f"two of its {kind.plural}' names end as one of its files does. Name them {files}.")
     data = {name: columns.pop(name) for name in used}
-    return [data[name] if name else value for name, value in zip(names, values, strict=True)]
+    return [
+        value if not name else value | {"bytes": data[name]} if isinstance(value, dict) else data[name]
+        for name, value in zip(names, values, strict=True)
+    ]
+
+
+def _without_options(value: Any, kind: MediaKind) -> Any:
+    is_object = isinstance(value, dict)
+    return {key: each for key, each in value.items() if key not in kind.option_keys} if is_object else value
 
 
 def _file_named(value: Any, files: list[str]) -> str | None:
@@ -277,64 +301,3 @@ def _put_first(content: Document | Conversation, count: int, kind: MediaKind) ->
         raise InputError(f"it has {kind.plural}, and no message of the user to put them in. Add one.")
     question["content"] = marks + question["content"]
     content.plain = content.plain and [(marks, False), *content.plain]
-
-
-def _as_media(value: Any, kind: MediaKind, name: str, notes: set[str]) -> GivenMedia:
-    """Take a file's bytes, a data URL, a library's object, a path or an address; or an object with one."""
-    inner_keys = (*kind.source_keys, "file_uri", "fileuri")
-    while isinstance(value, Mapping):
-        keys = filled(value)
-        if (key := next((key for key in inner_keys if not _is_blank(keys.get(key, ""))), None)) is None:
-            raise InputError(f"{name} has neither 'bytes', 'path' nor 'url', but {listed(keys)}. Add one.")
-        value = keys[key]
-        if key in ENCODED_KEYS and isinstance(value, str) and not _DATA_URL.match(value):
-            value = _from_base64(value, name)
-    if isinstance(value, str | os.PathLike):
-        text = as_text(os.fspath(value), name).strip()
-        if match := _DATA_URL.match(text):
-            payload = unquote_to_bytes(text[match.end() :])
-            value = _from_base64(payload, name) if match[1].lower().endswith("base64") else payload
-        elif (value := _bare_base64(text, kind)) is None:
-            return _by_address(text, kind, name)
-    try:
-        value = kind.as_payload(value, notes)
-    except MediaError as error:
-        raise InputError(f"{name} {error}.") from None
-    if not isinstance(value, bytes | bytearray):
-        raise InputError(f"{name} is {kind_of(value)}. Give a path, a data URL or the bytes of its file.")
-    check_size(len(value), kind, name)
-    return GivenMedia(kind, name, bytes(value))
-
-
-def _bare_base64(text: str, kind: MediaKind) -> bytes | None:
-    """Return the file that the text encodes. A path may have the same letters, but encodes no such file."""
-    with contextlib.suppress(InputError):
-        if _BASE64_START.match(text) and kind.recognises(data := _from_base64(text, "")):
-            return data
-    return None
-
-
-def check_size(size: int, kind: MediaKind, name: str) -> None:
-    if size > kind.max_bytes:
-        raise InputError(f"{name} is over the limit of {kind.max_bytes >> 20} MiB. Scale it down.")
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str | bytes) and not value
-
-
-def _by_address(text: str, kind: MediaKind, name: str) -> GivenMedia:
-    if not 0 < len(text) <= _MAX_ADDRESS or "\0" in text:
-        raise InputError(
-            f"{name} is {quote(text)}, which is no path, and no {kind.noun} in base64. Encode its file again."
-        )
-    return GivenMedia(kind, f"{name} ({redact(text)[:200]!r})", b"", text)
-
-
-def _from_base64(text: str | bytes, name: str) -> bytes:
-    """Decode base64 in either alphabet, with or without line breaks and padding."""
-    try:
-        data = b"".join((text.encode("ascii") if isinstance(text, str) else text).split()).rstrip(b"=")
-        return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
-    except ValueError:
-        raise InputError(f"{name} is not valid base64. Encode its file again.") from None

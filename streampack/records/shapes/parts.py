@@ -10,6 +10,7 @@ from streampack.media.kind import MediaKind
 from streampack.media.kinds import KINDS, plurals
 from streampack.records.checks import as_text, listed, parse_json, quote
 from streampack.records.shapes.content import Message, Pieces
+from streampack.records.shapes.media_items import Beside
 from streampack.records.shapes.reasoning import ENCRYPTED
 from streampack.records.shapes.unused_keys import is_empty
 from streampack.records.shapes.values import JsonValues, as_flag, as_list, as_object, filled, take
@@ -213,9 +214,13 @@ class Parts:
         if not source and not is_empty(part.get("value", "")):  # LLaMA-Factory's
             source = {"source": part.pop("value")}
         index = part.pop("index") if type(part.get("index")) is int else None
-        self.pieces.append((self.values.mark(kind, source or index), True))
+        options = {name: part.pop(name) for name in kind.option_keys if name in part}
+        given = source | options if source else Beside(index, options) if options else index
+        self.pieces.append((self.values.mark(kind, given), True))
         if isinstance(inner := source.get(f"{kind.record_name}_url"), Mapping):
-            part |= {name: value for name, value in filled(inner).items() if name != "url"}
+            part |= {
+                name: value for name, value in filled(inner).items() if name not in ("url", *kind.option_keys)
+            }
 
     def _read_reply(self, reply: dict[str, Any]) -> None:
         content = take(reply, ("content", "response", "output"))

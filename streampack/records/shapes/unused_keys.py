@@ -31,7 +31,8 @@ _BACKGROUND = re.compile(
     r"(\w+_)?(passage|document|doc|article|paragraph|evidence|background|schema|table|option|choice|fact)s?"
     r"|body|story|premise|scenario"
 )
-_NO_PICTURE = re.compile("video|audio|mp[34]|wav|flac|pixel_values|features")
+_NO_PICTURE = re.compile("video|audio|mp[34]|wav|flac")
+_PROCESSED = re.compile("pixel_values|features")
 _INVERTED = re.compile("mask|no_|skip|untrain|undesirable|bad|rejected|down")
 _MAX_REMEMBERED = 4096
 _BOILERPLATE_WORDS = 64
@@ -346,9 +347,13 @@ class UnusedKeys:
                     yield from mapping(_WHEN[field], field)
 
     def _media_uses(self, leaf: Leaf) -> Iterator[Hint]:
-        if _NO_PICTURE.search(leaf.path) or signs.names_other_media(leaf.value, leaf.name):
+        named = leaf.value.lower() if isinstance(leaf.value, str) else ""
+        kind = next((kind for kind in KINDS if named.rpartition(".")[2] in kind.extensions), None)
+        kind = kind or next((kind for kind in KINDS if kind.record_name in leaf.name), None)
+        is_other = _NO_PICTURE.search(leaf.path) or signs.names_other_media(leaf.value, leaf.name)
+        if _PROCESSED.search(leaf.path) or (kind is None and is_other):
             return
-        kind = next((kind for kind in KINDS if kind.record_name in leaf.name), KINDS[0])
+        kind = kind or KINDS[0]
         options = (
             [] if leaf.path in kind.columns else [Option("prepare.columns", {kind.columns[0]: leaf.path})]
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StreampackError
-from streampack.media.kind import MediaError, MediaExpander, MediaKind, Size
+from streampack.media.kind import Header, MediaError, MediaExpander, MediaKind, Size
 from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo, ProcessorParts
 from streampack.records.checks import load_fault
@@ -18,7 +18,7 @@ from streampack.records.shapes.content import GivenMedia
 from streampack.records.tokenizers.encoder import Encoded
 from streampack.records.tokenizers.template import MediaMarker, Span
 
-_MOST_SIZES = 1 << 16
+_MOST_SIZES = 1 << 12
 _ONE_AT_A_TIME = threading.Lock()  # neither a processor nor transformers' lazy imports are safe in threads
 
 
@@ -46,10 +46,16 @@ def _by_name(name: str) -> ProcessorParts:
         ) from (None if "://" in name else error)  # the Hub's client quotes a URL with its secrets
 
 
-def open_expanders(parts: ProcessorParts) -> tuple[ProcessorInfo, list["SpanExpander"]]:
+def open_expanders(
+    parts: ProcessorParts, config: PrepareConfig
+) -> tuple[ProcessorInfo, list["SpanExpander"]]:
     """Return what shards record of the processor, and an expander for each kind that it takes."""
-    expanders = [expander for kind in KINDS if (expander := kind.expander(parts))]
-    info = ProcessorInfo(**{key: value for each in expanders for key, value in each.recorded.items()})
+    expanders = [expander for kind in KINDS if (expander := kind.expander(parts, config))]
+    if (info := ProcessorInfo.joined(each.recorded for each in expanders)) is None:
+        raise ConfigError(
+            f"No family of models is known for {parts.kind}, and it needs an adapter. Write one, and name it "
+            "with streampack.register_family (see docs/picture-models.md)."
+        )
     return info, [SpanExpander(each, info, parts.tokenizer) for each in expanders]
 
 
@@ -69,18 +75,18 @@ class SpanExpander:
         self._placeholder_id = self.kind.placeholder_id(info)
         self._placeholder = tokenizer.convert_ids_to_tokens(self._placeholder_id)
         self.tokens = (self.marker.token, self._placeholder)
-        self._known: dict[Size, tuple[str, int]] = {}
+        self._known: dict[Header, tuple[str, int]] = {}
 
-    def _expansion(self, size: Size, name: str) -> tuple[str, int]:
+    def _expansion(self, header: Header, name: str) -> tuple[str, int]:
         with _ONE_AT_A_TIME:
-            if size not in self._known:
+            if header not in self._known:
                 if len(self._known) > _MOST_SIZES:
                     self._known.clear()
                 try:
-                    self._known[size] = self._expander.expand(size)
+                    self._known[header] = self._expander.expand(header)
                 except MediaError as error:
                     raise InputError(f"{name} {error}.") from None
-            return self._known[size]
+            return self._known[header]
 
     def expand(
         self, text: str, items: Sequence[GivenMedia]
@@ -91,8 +97,11 @@ class SpanExpander:
         pieces, expanded, done, growth = [], [], 0, [0]
         for (start, end), item in zip(markers, items, strict=True):
             assert item.header is not None
-            expansion, count = self._expansion(item.header.size, item.name)
-            block = text[start:end].replace(self.marker.token, expansion, 1)
+            expansion, count = self._expansion(item.header, item.name)
+            marked = text[start:end]
+            whole = self.marker.spelt(self.kind.mark)
+            is_replaced = self._expander.replaces_wrappers and marked == whole
+            block = expansion if is_replaced else marked.replace(self.marker.token, expansion, 1)
             pieces += [text[done:start], block]
             # Line breaks around a span may share a token with their neighbours, so they are not part of it.
             first = start + growth[-1] + len(block) - len(block.lstrip())

@@ -77,7 +77,7 @@ class HuggingFaceTokenizer:
         )
         self._encoder = TextEncoder(saved)
         self._start, self._after, self._end = _document_marks(loaded)
-        self.processor, self._expanders = open_expanders(parts) if parts else (None, [])
+        self.processor, self._expanders = open_expanders(parts, config) if parts else (None, [])
         self._bos = loaded.bos_token
         variables = {**loaded.special_tokens_map, **config.template_variables}
         controls = [token["content"] for token in saved["added_tokens"]]
@@ -277,9 +277,6 @@ class HuggingFaceTokenizer:
 
 
 def _expanded(rendering: _Rendering, example: Example, expanders: Sequence[SpanExpander]) -> _Rendering:
-    for given in example.media:
-        if all(given.kind != expander.kind for expander in expanders):
-            raise InputError(f"the processor takes no {given.kind.plural}. Remove {given.name}.")
     for expander in expanders:
         text, items, moved = expander.expand(rendering.text, example.media_of(expander.kind))
         if items:

@@ -352,7 +352,7 @@ def test_a_raw_source_is_written_again_when_a_picture_or_the_processor_changes(w
 
     first = opened()
     with monkeypatch.context() as patch:
-        patch.setattr(recipe, "addresses_in", None)
+        patch.setattr(recipe, "media_in", None)
         patch.setattr(recipe.RecipeFinder, "_read", None)
         assert opened() == first and first[1] == 3
     save(Path("data/unused.png"), ONE)
