@@ -246,12 +246,14 @@ class PackingConfig(Section):
     """The most samples in one pack; a group is one. Unset, only the width limits it."""
     max_images_per_bin: Count | None = None
     """The most pictures in one pack. A sample with more counts as over-long."""
+    max_clips_per_bin: Count | None = None
+    """The same for clips: videos and sounds together."""
     make_sequence_length_divisible_by: Count = 1
     """Each sample is padded to a multiple of this, which must divide the width."""
     share_prefix: bool = False
     """Lay out each group as a tree, in which its sequences' common starts lie once. It needs `model=`."""
     overlong: Literal["error", "truncate", "split", "drop"] = "error"
-    """What happens to a sample that is longer than the width, or has too many pictures."""
+    """What happens to a sample that is longer than the width, or has too many pictures or clips."""
     document_masking: bool = True
     """False makes each row of `wrapped` one sequence, with attention and a loss across the joins."""
     overlap: Annotated[Whole, Field(le=1)] = 0

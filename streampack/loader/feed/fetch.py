@@ -18,6 +18,7 @@ from streampack.errors import StateError, StreampackError
 from streampack.formats.shard import SampleReader, Wanted
 from streampack.formats.target import Target
 from streampack.loader.feed.schedule import Task
+from streampack.loader.feed.shared_media import with_shared_media
 
 
 class Fetcher(Protocol):
@@ -71,7 +72,7 @@ class ShardFetcher:
             for wanted in of_kind:
                 reader.read_into(wanted, target)
                 beat()
-        return CompactBatches(
+        batches = CompactBatches(
             shape=task.shape,
             steps=task.steps,
             pack_offsets=task.packs.offsets,
@@ -90,6 +91,7 @@ class ShardFetcher:
             damage=target.damage,
             notes=target.notes,
         )
+        return with_shared_media(batches, self._shards, pieces, self._skip)
 
     def _by_shard(self, pieces: np.ndarray) -> list[Wanted]:
         """For each shard with some of the pieces, their samples in order and their places in the task."""
