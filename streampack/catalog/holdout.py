@@ -90,12 +90,13 @@ class Holdout:
         self._unkept: dict[int, ShardDigests] = {}  # what the cache could not take
         self._is_announced = catalog.totals.size < _LONG_PASS_BYTES
 
-    def flags(self, shard: int, is_selected: np.ndarray) -> np.ndarray:
-        """True for each sample that is held out. A selected one that has no side is an error."""
+    def flags(self, shard: int, is_selected: np.ndarray, first: int = 0) -> np.ndarray:
+        """True for each sample from `first` on that is held out. A selected one with no side is an error."""
+        part = slice(first, first + len(is_selected))
         if self.rule == "stored":
-            return is_held_out(self._catalog.shards[shard].content_digests(), self._bound)
+            return is_held_out(self._catalog.shards[shard].content_digests()[part], self._bound)
         digests, is_damaged, problem = self._digests(shard)
-        if len(lost := np.flatnonzero(is_damaged & is_selected)):
+        if len(lost := first + np.flatnonzero(is_damaged[part] & is_selected)):
             label = self._catalog.labels[shard]
             names = [label] if len(lost) > _MOST_IDS else [sample_id(label, each) for each in lost.tolist()]
             raise ShardError(
@@ -105,7 +106,7 @@ class Holdout:
                 + ". "
                 + _TO_RESUME
             )
-        return is_held_out(getattr(digests, self.rule), self._bound)
+        return is_held_out(getattr(digests, self.rule)[part], self._bound)
 
     def warm(self, shards: Sequence[int]) -> None:
         """Read the shards that the cache does not know, and that no other process is reading."""

@@ -79,18 +79,22 @@ class Selection:
         is_named = self.is_left_out(shard) or shard in self._exclusions.samples
         return bool(is_named or self._holdout or self._filter(shard) or self._catalog.shards[shard].excluded)
 
-    def mask(self, shard: int, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        """True for each sample that is read. `lengths` and `losses` are those of `Shard.lengths`."""
+    def mask(self, shard: int, lengths: np.ndarray, losses: np.ndarray, first: int = 0) -> np.ndarray:
+        """True for each sample that is read, of those from `first` on that have these `Shard.lengths`."""
         if self.is_left_out(shard):
             return np.zeros(len(lengths), bool)
-        mask = self._not_excluded(shard)
+        mask = self._not_excluded(shard)[first : first + len(lengths)]
         if self._holdout:
             if (source := int(self._catalog.source_of[shard])) not in self._checked_sources:
                 self._holdout.check_prompts(source, self._on_either_side)
                 self._checked_sources.add(source)
-            mask &= self._holdout.flags(shard, mask) == self._is_validation
+            mask &= self._holdout.flags(shard, mask, first) == self._is_validation
         row_filter = self._filter(shard)
-        return row_filter.narrow(mask, self._catalog.shards[shard], lengths, losses) if row_filter else mask
+        return (
+            row_filter.narrow(mask, self._catalog.shards[shard], lengths, losses, first)
+            if row_filter
+            else mask
+        )
 
     def _not_excluded(self, shard: int) -> np.ndarray:
         opened = self._catalog.shards[shard]
@@ -106,18 +110,20 @@ class Selection:
         mask, opened, row_filter = self._not_excluded(shard), self._catalog.shards[shard], self._filter(shard)
         return row_filter.narrow(mask, opened, *opened.lengths()) if row_filter else mask
 
-    def warm(self, shards: Sequence[int]) -> None:
-        """Fetch the lengths of remote shards together, and whatever else `mask` needs of them."""
+    def _needs_columns(self, shard: int) -> bool:
+        row_filter = self._filter(shard)
+        needs_sidecar = self._holdout and self._holdout.rule == "stored"
+        return bool(needs_sidecar or (row_filter and row_filter.stored_names))
+
+    def warm(self, shards: Sequence[int], *, lengths: bool = True) -> None:
+        """Fetch together what `mask` needs of remote shards. `lengths` fetches those in any case."""
 
         def fetch(number: int) -> None:
-            row_filter = self._filter(number)
-            needs_sidecar = self._holdout and self._holdout.rule == "stored"
-            self._catalog.shards[number].warm(
-                columns=bool(needs_sidecar or (row_filter and row_filter.stored_names))
-            )
+            self._catalog.shards[number].warm(columns=self._needs_columns(number))
 
         shards = [at for at in shards if not self.is_left_out(at)]
-        if len(remote := [at for at in shards if self._catalog.shards[at].is_remote]) > 1:
+        remote = [at for at in shards if self._catalog.shards[at].is_remote]
+        if len(remote := [at for at in remote if lengths or self._needs_columns(at)]) > 1:
             in_threads(fetch, remote, _THREADS)
         if self._holdout:
             self._holdout.warm(shards)

@@ -68,10 +68,12 @@ class Filter:
             f"are {', '.join(map(show_name, known))}. {_HOW_TO_ADD}."
         )
 
-    def _columns(self, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> Columns:
+    def _columns(self, shard: Shard, lengths: np.ndarray, losses: np.ndarray, first: int = 0) -> Columns:
         counts = {name: losses if name == LOSS_TOKENS else lengths for name in self._built_in}
         columns = {name: Column(values.astype(np.int64)) for name, values in counts.items()}
-        columns |= shard.columns(self.stored_names)
+        part = slice(first, first + len(lengths))
+        for name, (values, labels, missing) in shard.columns(self.stored_names).items():
+            columns[name] = Column(values[part], labels, None if missing is None else missing[part])
         for test in self._tests:
             kind = kind_of(columns[test.name])
             if isinstance(test, Between):
@@ -103,17 +105,23 @@ class Filter:
             stacklevel=2,
         )
 
-    def narrow(self, mask: np.ndarray, shard: Shard, lengths: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        """Returns the mask without the samples that fail. Values may be missing in those it left out."""
-        columns = self._columns(shard, lengths, losses)
+    def narrow(
+        self, mask: np.ndarray, shard: Shard, lengths: np.ndarray, losses: np.ndarray, first: int = 0
+    ) -> np.ndarray:
+        """Returns the mask without the samples that fail. Values may be missing in those it left out.
+
+        The arrays are of the shard's samples from `first` on.
+        """
+        columns = self._columns(shard, lengths, losses, first)
         surely, possibly = self.condition.truth(columns)
         if (is_open := mask & (surely != possibly)).any():
             sample = int(is_open.argmax())
             test = self.condition.open_test(columns, sample)
             name = show_name(next(name for name in test.names if missing_in(columns[name])[sample]))
             shown = test.text if len(test.text) < 100 else "..."
+            (key,) = shard.keys(np.array([first + sample]))
             raise ConfigError(
-                f"{self._owner} cannot decide on sample {shard.keys(np.array([sample]))[0]!r} of shard "
+                f"{self._owner} cannot decide on sample {key!r} of shard "
                 f"{shard.name}: its {name} is missing or NaN. Write `{name} is not null and {shown}` to "
                 f"leave such samples out, or `({name} is null or {shown})` to read them."
             )

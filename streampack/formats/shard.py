@@ -105,6 +105,17 @@ class Shard(Protocol):
         """
 
 
+class PartlyReadShard(Protocol):
+    """A `Shard` that gives the lengths of a few neighbouring samples for less than those of all."""
+
+    def lengths_between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `lengths`, for these samples. The arrays are writable. Several threads may call it."""
+
+    @property
+    def has_masks(self) -> bool:
+        """False if it is known that every token of it trains, first ones too."""
+
+
 class Wanted(NamedTuple):
     """Samples of one shard, in rising order, and the row of each among the pieces of a task."""
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -31,6 +31,15 @@ from streampack.plan.overlong import (
     whole_pieces,
 )
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
+from streampack.plan.parts import (
+    cut_part,
+    edges_for_cuts,
+    has_parts,
+    joined,
+    may_have_masks,
+    read_part,
+    warm_parts,
+)
 from streampack.plan.shard_pieces import (
     Gathered,
     ShardPieces,
@@ -44,6 +53,7 @@ from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _FEW_SHARDS, _FEW_SAMPLES = 256, 1 << 19  # whose indexes may be read without being asked for
+_NEAR = 256  # samples that a part may hold beyond twice those that are wanted
 
 
 class Largest(NamedTuple):
@@ -71,6 +81,7 @@ class PieceTable:
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
         self._spans: Lru[int, ShardSpans] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
+        self._keeps_all = catalog.totals.samples <= _FEW_SAMPLES
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -141,13 +152,61 @@ class PieceTable:
         if missing := [shard for shard, known in tables.items() if known is None]:
             for shard, loaded in zip(missing, self.each(missing), strict=True):
                 tables[shard] = self._cache.put((self.width, shard), loaded, loaded.nbytes)
-        return cast(list[ShardPieces], list(tables.values()))
+        return cast(list[ShardPieces], [tables[shard] for shard in shards])
+
+    def _range_to_read(self, number: int, samples: np.ndarray) -> range | None:
+        """The part of a shard's index that is read for these samples, or None if its whole table is cheaper.
+
+        That is so if it is at hand, if the samples are scattered, or if the cache holds all the tables.
+        """
+        shard = self.catalog.shards[number]
+        if (self._keeps_all and not shard.is_remote) or (self.width, number) in self._cache:
+            return None
+        if not (len(samples) and has_parts(shard)):
+            return None
+        first, end = int(samples.min()), int(samples.max()) + 1
+        return range(first, end) if end - first <= 2 * len(samples) + _NEAR else None
+
+    def _ranges_to_read(self, runs: ShardSamples) -> list[tuple[int, np.ndarray, range]]:
+        """Each run's shard, its samples and their range; or nothing, unless all are read in part."""
+        ranges, bounds = [], runs.offsets.tolist()
+        for at, number in enumerate(runs.shards.tolist()):
+            samples = runs.samples[bounds[at] : bounds[at + 1]]
+            if (span := self._range_to_read(number, samples)) is None:
+                return []
+            ranges.append((number, samples, span))
+        return ranges
+
+    def warm_runs(self, all_runs: Iterable[ShardSamples]) -> None:
+        """Fetch together what `gather` will read of remote indexes for each of these. The node keeps it."""
+        if not self.catalog.is_remote:
+            return
+        parts, whole = list[tuple[int, range]](), set[int]()
+        for runs in all_runs:
+            if ranges := self._ranges_to_read(runs):
+                parts += [(number, span) for number, _, span in ranges]
+            else:
+                whole.update(
+                    number for number in runs.shards.tolist() if (self.width, number) not in self._cache
+                )
+        self._warm([number for number in sorted(whole) if not self.selection.is_left_out(number)])
+        warm_parts(self.catalog, parts, self.selection)
 
     def gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
-        """The pieces of some samples of one source. Its open shards are kept for the next call."""
-        self._cache.next_round()
-        multiple = self.config.packing.make_sequence_length_divisible_by
-        return gather(self._of_open(runs.shards.tolist()), runs, places, multiple)
+        """The pieces of some samples of one source. Shards that are read whole are kept for the next call."""
+        packing, shards = self.config.packing, self.catalog.shards
+        if not (ranges := self._ranges_to_read(runs)):
+            self._cache.next_round()
+            tables = self._of_open(runs.shards.tolist())
+            return gather(tables, runs, places, packing.make_sequence_length_divisible_by)
+        if len(ranges) > 1:
+            warm_parts(self.catalog, [(number, span) for number, _, span in ranges], self.selection)
+        parts = []
+        for number, samples, span in ranges:
+            part = read_part(shards[number], number, span, self.selection)
+            in_order = samples if len(ranges) > 1 else samples.take(places)
+            parts.append(cut_part(shards[number], part, in_order, packing, self._limit))
+        return joined(parts, places) if len(parts) > 1 else parts[0]
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
         """The pieces of each of any number of shards, none of which is kept in the cache."""
@@ -221,18 +280,17 @@ class PieceTable:
         """
         if self.selection.is_left_out(number):
             return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
-        shard, packing, (loaded,) = self.catalog.shards[number], self.config.packing, self._of_open([number])
+        shard, packing = self.catalog.shards[number], self.config.packing
+        lengths, is_wanted, edges = self._of_begun(number, samples)
         if shard.summary.sequences:
             stored = stored_sequences(shard, number)
             firsts = np.searchsorted(stored["sample"], samples)
             counts = np.searchsorted(stored["sample"], samples, "right") - firsts
         else:
-            stored = make_table(
-                PIECE, len(samples), shard=number, sample=samples, length=loaded.lengths[samples]
-            )
+            stored = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths)
             firsts, counts = np.arange(len(samples)), np.ones(len(samples), np.int64)
-        if loaded.is_wanted is not None:
-            counts *= loaded.is_wanted[samples]
+        if is_wanted is not None:
+            counts *= is_wanted
         parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
         is_turn = np.repeat(counts > 1, counts) & (starts[spans] <= parts["start"])
         ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
@@ -249,13 +307,34 @@ class PieceTable:
             parts = parts.take(np.lexsort((parts["start"], parts["slots"])))
         pieces = cut(parts, keeps_all=True)
         offsets = np.searchsorted(pieces["slots"], np.arange(len(samples) + 1))
-        fill_losses(pieces, loaded.edges if packing.algorithm == WRAPPED else shard.loss_edges())
+        fill_losses(pieces, edges)
         pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
         return Packs(offsets, pieces)
 
+    def _of_begun(
+        self, number: int, samples: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray | None, Edges | None]:
+        """Their lengths, which are selected unless all are, and the edges by which their cuts have a loss."""
+        shard = self.catalog.shards[number]
+        # The gaps between them do not count, since they are few in any order.
+        between = np.arange(samples.min(), samples.max() + 1)
+        if (span := self._range_to_read(number, between)) is None:
+            (loaded,) = self._of_open([number])
+            edges = loaded.edges if self.config.packing.algorithm == WRAPPED else shard.loss_edges()
+            return (
+                loaded.lengths[samples],
+                None if loaded.is_wanted is None else loaded.is_wanted[samples],
+                edges,
+            )
+        _, first, lengths, losses, is_wanted = read_part(shard, number, span, self.selection)
+        places = samples - first
+        edges = edges_for_cuts(shard, lengths[places], losses[places])
+        return lengths[places], None if is_wanted is None else is_wanted[places], edges
+
     def masked(self, shards: np.ndarray) -> dict[int, Edges]:
         """Under `wrapped`, the loss edges of those open shards in which not every token trains."""
-        pairs = zip(shards.tolist(), self._of_open(shards.tolist()), strict=True)
+        numbers = [number for number in shards.tolist() if may_have_masks(self.catalog.shards[number])]
+        pairs = zip(numbers, self._of_open(numbers), strict=True)
         return {shard: loaded.edges for shard, loaded in pairs if loaded.edges}
 
     def _load_groups(self, number: int) -> ShardPieces:

@@ -21,6 +21,7 @@ from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import InputTotals, OpenedPath
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import IndexHeader
+from streampack.formats.tar.lengths import read_lengths
 from streampack.formats.tar.sample_reader import TarReader
 from streampack.media.kind import MediaKind
 from streampack.media.kinds import plurals
@@ -80,6 +81,15 @@ class TarShard:
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:
             return index.lengths()
+
+    def lengths_between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        lengths, losses = read_lengths(self.file, self.storage)
+        return lengths[first:end].copy(), losses[first:end].copy()
+
+    @property
+    def has_masks(self) -> bool:
+        """Only its index would tell."""
+        return True
 
     def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:

@@ -88,7 +88,7 @@ class ByteFile:
     def read(self, start: int, size: int, *, is_checked: bool = False) -> bytes:
         """Return a range of bytes from the storage itself, past any cache.
 
-        `is_checked` says that the caller has a digest of the bytes, so a local file's time may have changed.
+        `is_checked` says that the caller has a digest of the bytes, so the file's stamp may have changed.
         """
         if start < 0 or start + size > self.size:
             raise self.fault(f"is cut short: it has {self.size:,} bytes, and needs {start + size:,}")
@@ -96,7 +96,8 @@ class ByteFile:
             return b""
         if isinstance(self.written, Stamp):
             try:
-                data, told = self.storage.read_range(self.url, start, start + size, self.written)
+                stamp = None if is_checked else self.written
+                data, told = self.storage.read_range(self.url, start, start + size, stamp)
             except ChangedFileError:
                 raise self.changed() from None
         else:

@@ -84,6 +84,14 @@ class MegatronIndex:
             return np.arange(first, end + 1)
         return self.file.array("<i8", _HEADER.size + 12 * self.sequences + 8 * first, end - first + 1)
 
+    def place_of_lengths(self, first: int, end: int) -> int:
+        """Return the byte at which the lengths of these documents lie, or 0 unless each is one sequence.
+
+        None of them may be empty.
+        """
+        low, high = int(self._bounds(first, first)[0]), int(self._bounds(end, end)[0])
+        return self.header_size + 4 * low if high - low == end - first else 0
+
     def read(self, first: int, end: int, *, thorough: bool = False) -> Documents:
         bounds, width = self._bounds(first, end), self.dtype.itemsize
         low, high = int(bounds[0]), int(bounds[-1])

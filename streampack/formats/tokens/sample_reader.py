@@ -118,17 +118,29 @@ class _OpenFile(NamedTuple):
 
 
 class _SampleTable(NamedTuple):
-    """A shard's samples."""
+    """A shard's samples from `first` on."""
 
+    first: int
     base: int
     offsets: np.ndarray  # of each one's first id from `base`; uint32 where that holds them
     lengths: np.ndarray | None  # only in a remote file, to fetch ahead
-    numbers: np.ndarray | None  # in the shard's run; None if no document there is empty
+    first_document: int
+    kept: np.ndarray | None  # each one's document, counted from there; None if none is empty
     edges: tuple[np.ndarray, np.ndarray] | None
     prefix: bytes  # of their keys
 
     def starts(self, samples: np.ndarray) -> np.ndarray:
-        return np.add(self.offsets.take(samples), self.base, dtype=np.int64)
+        return np.add(self.offsets.take(samples - self.first), self.base, dtype=np.int64)
+
+    def counts(self, samples: np.ndarray) -> np.ndarray:
+        assert self.lengths is not None
+        return self.lengths.take(samples - self.first)
+
+    def numbers(self, samples: np.ndarray) -> np.ndarray:
+        """Return their numbers among the file's documents."""
+        if self.kept is None:
+            return samples + (self.first_document - self.first)
+        return self.kept.take(samples - self.first) + self.first_document
 
 
 class _Pieces(NamedTuple):
@@ -184,31 +196,35 @@ class TokenFileReader:
             cache.next_round()
         for shard, samples, _ in coming:
             if shard.is_remote:
-                self._fetch_ahead(shard.file, self._locate(shard), samples)
+                self._fetch_ahead(shard.file, self._locate(shard, samples), samples)
 
     def _fetch_ahead(self, file: TokenFile, table: _SampleTable, samples: np.ndarray) -> None:
         """Request the samples' extents. Of a long one only the start, since its pieces are not known here."""
-        assert table.lengths is not None
         size = EXTENT_BYTES // file.dtype.itemsize
-        extents, _ = _spanned(table.starts(samples), np.minimum(table.lengths[samples], size), size)
+        extents, _ = _spanned(table.starts(samples), np.minimum(table.counts(samples), size), size)
         for extent in np.unique(extents).tolist():
             if not self._requested.get((file, extent)):
                 self._requested.put((file, extent), True)
                 self._pool = self._pool or ThreadPool(_REQUESTS)
                 self._pool.submit(file.data.warm_extent, extent)  # a failure is met again when it is read
 
-    def _locate(self, shard: Any) -> _SampleTable:
-        if (table := self._shards.get(shard)) is None:
-            documents, numbers = shard.file.documents(shard.run, thorough=True)
-            prefix = key_prefix(shard.file.data.url).encode(errors="surrogateescape")
-            lengths = documents.lengths if shard.is_remote else None
-            base = int((starts := documents.starts()).min())
-            offsets = (starts - base).astype(np.uint32 if starts.max() - base < 1 << 32 else np.int64)
-            table = _SampleTable(base, offsets, lengths, numbers, documents.edges, prefix)
-            arrays = [offsets, lengths, numbers, *(table.edges or ())]
-            self._shards.put(shard, table, 1024 + sum(each.nbytes for each in arrays if each is not None))
-            beat()
-        return table
+    def _locate(self, shard: Any, samples: np.ndarray) -> _SampleTable:
+        """Return a table that has these rising samples. Only a local shard that comes again is read whole."""
+        first, end = int(samples[0]), int(samples[-1]) + 1
+        if known := self._shards.get(shard):
+            if known.first <= first and end <= known.first + len(known.offsets):
+                return known
+            if not shard.is_remote:
+                first, end = 0, shard.run.samples
+        first, documents, first_document, kept = shard.file.samples(shard.run, first, end, thorough=True)
+        prefix = key_prefix(shard.file.data.url).encode(errors="surrogateescape")
+        lengths = documents.lengths if shard.is_remote else None
+        base = int((starts := documents.starts()).min())
+        offsets = (starts - base).astype(np.uint32 if starts.max() - base < 1 << 32 else np.int64)
+        table = _SampleTable(first, base, offsets, lengths, first_document, kept, documents.edges, prefix)
+        arrays = [offsets, lengths, kept, *(table.edges or ())]
+        beat()
+        return self._shards.put(shard, table, 1024 + sum(each.nbytes for each in arrays if each is not None))
 
     def read_into(self, wanted: Wanted, target: Target) -> None:
         self.read_all([wanted], target)
@@ -227,17 +243,16 @@ class TokenFileReader:
                 beat()
 
     def _read_files(self, files: list[TokenFile], by_file: list[list[Wanted]], target: Target) -> None:
-        shards = [(wanted, self._locate(wanted.shard)) for of_file in by_file for wanted in of_file]
+        shards = [
+            (wanted, self._locate(wanted.shard, wanted.samples)) for of_file in by_file for wanted in of_file
+        ]
         counts = [len(wanted.rows) for wanted, _ in shards]
         rows = np.concatenate([wanted.rows for wanted, _ in shards])
         starts = np.concatenate([table.starts(wanted.samples) for wanted, table in shards])
-        numbers = np.repeat([wanted.shard.run.first for wanted, _ in shards], counts) + np.concatenate(
-            [part.samples if table.numbers is None else table.numbers[part.samples] for part, table in shards]
-        )
+        numbers = np.concatenate([table.numbers(wanted.samples) for wanted, table in shards])
         owners = np.repeat([at for at, of_file in enumerate(by_file) for _ in of_file], counts)
-        _put_keys(
-            [self._locate(of_file[0].shard).prefix for of_file in by_file], owners, numbers, rows, target
-        )
+        prefixes = {wanted.shard.file: table.prefix for wanted, table in shards}
+        _put_keys(list(prefixes.values()), owners, numbers, rows, target)
 
         cuts, tops = target.cuts.take(rows), np.array([file.top_id for file in files])
         starts += cuts["first"]
@@ -249,7 +264,8 @@ class TokenFileReader:
         faults = read(pieces, target)
         for wanted, table in shards:
             if table.edges is not None:
-                apply_edges(target.cuts.take(wanted.rows), wanted.samples, *table.edges, target.mask)
+                samples = wanted.samples - table.first
+                apply_edges(target.cuts.take(wanted.rows), samples, *table.edges, target.mask)
         for damaged, problem in faults:
             target.damaged(damaged, problem, DAMAGE_ADVICE)
 

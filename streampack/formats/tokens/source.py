@@ -17,8 +17,9 @@ from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath
 from streampack.formats.tokens.arrow import NoTokenColumnError
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError, entry_name
+from streampack.formats.tokens.runs import DocumentRun
 from streampack.formats.tokens.sample_reader import TokenFileReader
-from streampack.formats.tokens.token_file import DocumentRun, TokenFile
+from streampack.formats.tokens.token_file import TokenFile
 from streampack.media.kind import MediaKind
 from streampack.storage.files import Storage
 from streampack.storage.listing import real_url
@@ -46,13 +47,13 @@ class VirtualShard:
         return self.file.data.is_remote
 
     def _documents(self) -> Documents:
-        return self.file.documents(self.run)[0]
+        return self.file.samples(self.run, 0, self.run.samples).documents
 
-    def _numbers(self) -> np.ndarray:
-        """Return the numbers of its samples among the file's documents."""
-        first, end, samples, *_ = self.run
-        kept = None if samples == end - first else self.file.documents(self.run)[1]
-        return np.arange(first, end) if kept is None else first + kept
+    def _numbers(self, samples: np.ndarray) -> np.ndarray:
+        """Return the numbers of some samples among the file's documents."""
+        run = self.run
+        kept = None if run.samples == run.end - run.first else self.file.samples(run, 0, run.samples).kept
+        return run.first + (samples if kept is None else kept[samples])
 
     def check_tokens(self) -> None:
         """Do nothing, since every sample of a token file has tokens."""
@@ -61,8 +62,13 @@ class VirtualShard:
         self._documents()
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        documents = self._documents()
-        return documents.lengths.astype(np.int32), documents.losses().astype(np.int32, copy=False)
+        return self.lengths_between(0, self.run.samples)
+
+    def lengths_between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        before, documents, *_ = self.file.samples(self.run, first, end)
+        wanted = slice(first - before, end - before)
+        lengths = documents.lengths[wanted].astype(np.int32)
+        return lengths, documents.losses()[wanted].astype(np.int32) if self.run.has_mask else lengths - 1
 
     def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
         if (documents := self._documents()).edges is not None:
@@ -70,6 +76,10 @@ class VirtualShard:
         edges = np.zeros(2 * len(documents.lengths), np.int32)
         edges[1::2] = documents.lengths
         return np.arange(0, len(edges) + 1, 2), edges
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.run.has_mask)
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         raise ShardError(f"Shard {self.name} holds no groups.")
@@ -98,11 +108,12 @@ class VirtualShard:
 
     def content_digests(self) -> np.ndarray:
         """Return values that stand for each document's file and number, so that no token is read."""
-        return self._numbers().astype(np.uint64) + np.frombuffer(self.file.fingerprint, ">u8")[0]
+        numbers = self._numbers(np.arange(self.run.samples))
+        return numbers.astype(np.uint64) + np.frombuffer(self.file.fingerprint, ">u8")[0]
 
     def keys(self, samples: np.ndarray) -> list[str]:
         prefix = key_prefix(self.file.data.url)
-        return [f"{prefix}{number}" for number in self._numbers()[samples].tolist()]
+        return [f"{prefix}{number}" for number in self._numbers(samples).tolist()]
 
     def origin(self, key: str) -> str | None:
         return f"{split(self.file.data.name)[1]}, document {key.rpartition(':')[2]}"

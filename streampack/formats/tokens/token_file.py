@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from streampack.base.arrays import offsets_of, span_indices
+from streampack.base.arrays import join_tables, offsets_of, span_indices
 from streampack.base.checks import FormatError
 from streampack.base.container import Container, Format
 from streampack.base.waiting import beat, in_threads
@@ -31,6 +30,15 @@ from streampack.formats.tokens.documents import (
 )
 from streampack.formats.tokens.flat import open_flat
 from streampack.formats.tokens.megatron import MegatronIndex
+from streampack.formats.tokens.runs import (
+    BLOCK,
+    BLOCK_DOCUMENTS,
+    DocumentRun,
+    checksums_of,
+    count_run,
+    described,
+    read_lengths,
+)
 from streampack.formats.tokens.sense import cannot_be_read, lone_ends
 from streampack.storage.files import Storage
 from streampack.storage.urls import redact, split
@@ -43,17 +51,13 @@ _REQUESTS = 8
 _IDS_AT_ONCE = 1 << 21
 
 
-class DocumentRun(NamedTuple):
-    """The documents `first` to `end`, which make one virtual shard. Its counts leave out empty ones."""
+class Samples(NamedTuple):
+    """Consecutive samples of a run, which are its documents that are not empty."""
 
-    first: int
-    end: int
-    samples: int
-    tokens: int
-    loss_tokens: int
-    longest: int
-    digest: int
-    offsets_digest: int  # of scattered documents' offsets, which `digest` leaves out
+    first: int  # its number among the run's samples
+    documents: Documents
+    first_document: int  # in the file
+    kept: np.ndarray | None  # each one's document, counted from there; None if none is empty
 
 
 class ReadDocuments(NamedTuple):
@@ -71,10 +75,6 @@ def documents_per_shard(count: int) -> int:
     while size < _MAX_DOCUMENTS and size * _SHARDS_PER_FILE < count:
         size *= 2
     return size
-
-
-def _offsets_digest(documents: Documents) -> int:
-    return 0 if documents.scattered is None else xxh3_64_intdigest(documents.scattered.data)
 
 
 def files_of(url: str, storage: Storage) -> dict[str, ByteFile]:
@@ -110,7 +110,7 @@ class TokenFile:
 
     def __post_init__(self) -> None:
         self.data, self.unread_columns = self.files[DATA], list[str]()
-        self.fingerprint, self._misreading = b"", ""
+        self.fingerprint, self._misreading, self.blocks = b"", "", np.empty(0, BLOCK)
         self.index: DocumentIndex
         name = split(self.data.url)[1]
         if name.endswith(ARROW):
@@ -143,7 +143,7 @@ class TokenFile:
         description = self.description
         name = entry_name(
             list(self.files.values()),
-            "survey",
+            "runs",
             self.dtype.name,
             *description.borders,
             {**description.fields},
@@ -161,43 +161,53 @@ class TokenFile:
                 stored = Container.from_buffer(_RUNS_FORMAT, storage.read(self._runs_url))
                 rows = stored.get("shards", np.uint64, 2).tolist()
                 self.fingerprint = stored.get("fingerprint").tobytes()
+                self.blocks = stored.get("blocks", np.uint32).view(BLOCK)
                 return [DocumentRun(*row) for row in rows]
         cuts = self._cuts()
-        counted = in_threads(self._count, cuts, _REQUESTS) if self.data.is_remote else map(self._count, cuts)
-        self.fingerprint, runs = self.data.fingerprint(), [run for run in counted if run.samples]
+        counted = (
+            in_threads(self._count, cuts, _REQUESTS) if self.data.is_remote else [*map(self._count, cuts)]
+        )
+        self.fingerprint, runs = self.data.fingerprint(), [run for run, _ in counted if run.samples]
+        self.blocks = join_tables(BLOCK, [blocks for _, blocks in counted])
         if is_stored:
             table = np.array(runs, np.uint64).reshape(-1, len(DocumentRun._fields))
             columns: dict[str, np.ndarray] = {
                 "fingerprint": np.frombuffer(self.fingerprint, np.uint8),
                 "shards": table,
+                "blocks": self.blocks.view(np.uint32),
             }
             with contextlib.suppress(StorageError):  # it only saves time
                 storage.write(self._runs_url, b"".join(_RUNS_FORMAT.encode({}, columns)))
         return runs
 
-    def _count(self, cut: tuple[int, int]) -> DocumentRun:
-        documents = self.index.read(*cut)
-        samples, tokens = int(np.count_nonzero(documents.lengths)), int(documents.lengths.sum(dtype=np.int64))
-        losses = tokens - samples if documents.edges is None else int(documents.losses().sum())
-        beat()
-        return DocumentRun(
-            *cut,
-            samples,
-            tokens,
-            losses,
-            int(documents.lengths.max()),
-            documents.digest(),
-            _offsets_digest(documents),
-        )
+    def _count(self, cut: tuple[int, int]) -> tuple[DocumentRun, np.ndarray]:
+        return count_run(self.index, *cut)
 
-    def documents(self, run: DocumentRun, *, thorough: bool = False) -> tuple[Documents, np.ndarray | None]:
-        """Return a run's documents that are not empty, and their numbers in it unless those are all."""
-        documents = self.index.read(run.first, run.end, thorough=thorough)
-        if (documents.digest(), _offsets_digest(documents)) != (run.digest, run.offsets_digest):
+    def samples(self, run: DocumentRun, first: int, end: int, *, thorough: bool = False) -> Samples:
+        """Return a run's samples `first` to `end`, with the others of their blocks."""
+        blocks = self.blocks[run.first // documents_per_shard(self.index.count) * self._blocks_per_run :]
+        if run.samples == run.end - run.first:
+            low, high = first // BLOCK_DOCUMENTS, -(-end // BLOCK_DOCUMENTS)
+        else:
+            before = blocks["samples"][: run.blocks]
+            low, high = int(before.searchsorted(first, "right")) - 1, int(before.searchsorted(end))
+        checksums, (_, samples, tokens) = blocks["checksum"][low:high].tolist(), blocks[low].item()
+        first_document = run.first + low * BLOCK_DOCUMENTS
+        if run.lengths_at:
+            lengths = read_lengths(self.files["index"], run, low, checksums)
+            return Samples(samples, Documents(run.start + tokens, lengths), first_document, None)
+        end_document = min(run.first + high * BLOCK_DOCUMENTS, run.end)
+        documents = self.index.read(first_document, end_document, thorough=thorough)
+        if checksums_of(described(documents)) != checksums:
             if isinstance(self.index, ScannedIndex):
                 raise self.index.discard()
             raise self.files.get("index", self.data).changed()
-        return documents.without_empty()
+        documents, kept = documents.without_empty()
+        return Samples(samples, documents, first_document, kept)
+
+    @functools.cached_property
+    def _blocks_per_run(self) -> int:
+        return -(-documents_per_shard(self.index.count) // BLOCK_DOCUMENTS)
 
     def wrong_id(self, document: int, token_id: int) -> str:
         fix = (
