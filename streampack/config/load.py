@@ -221,7 +221,11 @@ def _check_multiple(config: Config) -> None:
 
 
 def build_config(
-    source: ConfigLike, overrides: Iterable[str] = (), changes: Mapping[str, Any] | None = None
+    source: ConfigLike,
+    overrides: Iterable[str] = (),
+    changes: Mapping[str, Any] | None = None,
+    *,
+    default_width: int | None = None,
 ) -> Config:
     """Like `load_config`, but it needs no sources, and takes `changes` as values by dotted key."""
     is_file = isinstance(source, str | os.PathLike)
@@ -235,6 +239,9 @@ def build_config(
     try:
         is_foreign = foreign.is_foreign(tree)
         ours, origins = foreign.translate(tree) if is_foreign else (tree, {})
+        packing = ours.get("packing") or {}
+        if default_width and isinstance(packing, dict):
+            ours["packing"] = {"max_input_seq_length": default_width} | packing
         try:
             config = Config.model_validate(ours)
         except ValidationError as error:
