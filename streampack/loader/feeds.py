@@ -28,7 +28,8 @@ class LocalFeed:
         self, config: Config, rank_layout: RankLayout, decoder: Decoder, recipes: Sequence[str] = ()
     ) -> None:
         self._planner = open_planner(config, recipes)
-        self._stream = PackStream(self._planner)
+        self._batch_size = rank_layout.global_batch_size
+        self._stream = self._stream_from(None)
         self._schedule = Schedule(self._stream, rank_layout, micro_batch_spec(config))
         self._carried: tuple[SavedRun, PackStream] | None = None  # so that `follow` need not resume again
         self._idle: list[ShardFetcher] = []
@@ -37,6 +38,9 @@ class LocalFeed:
         self._pool = WorkerPool(self._take_fetcher(), decoder, config.loader) if has_workers else None
         self.facts, self.shape = DataFacts.of(self._planner), self._schedule.shape
         self.prepared = self._planner.catalog.prepared
+
+    def _stream_from(self, run: SavedRun | None) -> PackStream:
+        return PackStream(self._planner, run, self._batch_size)
 
     @property
     def source_names(self) -> list[str]:
@@ -56,15 +60,13 @@ class LocalFeed:
         """The planner is at hand, so nothing has to be learnt ahead."""
 
     def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
-        stream = PackStream(
-            self._planner, convert(self._planner, run) if isinstance(run, PlanOneRun) else run
-        )
+        stream = self._stream_from(convert(self._planner, run) if isinstance(run, PlanOneRun) else run)
         self._carried = stream.saved_at(stream.origin.cursor), stream
         return self._carried[0], stream.changes
 
     def follow(self, run: SavedRun | None) -> None:
         carried, self._carried = self._carried, None
-        stream = carried[1] if carried and carried[0] is run else PackStream(self._planner, run)
+        stream = carried[1] if carried and carried[0] is run else self._stream_from(run)
         self._schedule.stream = self._stream = stream
 
     def run_end(self) -> Cursor | None:

@@ -48,12 +48,8 @@ def _checked(planner: Planner, number: int, saved: SavedSource) -> tuple[SourceP
         if pass_order.end > saved.shards[0]:
             raise damaged_cursor(name, "it names shards that there were not")
         for lane, (in_lane, now) in enumerate(zip(source.lanes, unread, strict=True)):
-            positions = packer.lane(pass_order, lane)
-            for each in (in_lane.anchor, now):
-                edges = each.table["position"][[0, -1]].tolist() if each.spans else []
-                is_inside = positions.start <= each.mark <= positions.stop <= packer.positions(pass_order)
-                if not (is_inside and all(at in positions for at in edges)):
-                    raise damaged_cursor(name, "it lies outside its shards")
+            if not all(packer.can_hold(pass_order, lane, each) for each in (in_lane.anchor, now)):
+                raise damaged_cursor(name, "it lies outside its shards")
     return source, unread
 
 
@@ -165,6 +161,7 @@ def resume(planner: Planner, saved: SavedRun) -> Resumed:
         phase_tokens,
         saved.epoch_lengths,
         takes_turns,
+        planner.chunk_batch_size(saved.batch_size),
     )
     # Skip the check where `wrapped` overlaps: it is built in, and old states encode its overlaps differently.
     is_checked = not (planner.config.packing.algorithm == WRAPPED and planner.config.packing.overlap)

@@ -17,6 +17,8 @@ from streampack.base.checks import FormatError, check
 from streampack.plan.order import Interleaving
 from streampack.plan.progress import (
     LARGEST_WINDOW,
+    MAX_CHUNK_SAMPLES,
+    MAX_LANES,
     SPAN,
     LaneProgress,
     Mixing,
@@ -27,7 +29,7 @@ from streampack.plan.progress import (
 )
 
 _MAX_BYTES, _MAX_POSITION = 16 << 20, 1 << 42
-_MAX_LANES, _MAX_OPEN_SHARDS = 1 << 16, 4096
+_MAX_OPEN_SHARDS = 4096
 _SHUFFLES, _IS_EXTENDED, _MIXING = 1, 2, 4  # flags of an order; the last is a factor
 
 
@@ -155,7 +157,8 @@ def _numbers_of_order(pass_order: PassOrder) -> list[int]:
         len(pass_order.after),
         len(pass_order.stretches),
     ]
-    return [*numbers, *pass_order.before, *pass_order.after, *itertools.chain(*pass_order.stretches)]
+    numbers += [*pass_order.before, *pass_order.after, *itertools.chain(*pass_order.stretches)]
+    return [*numbers, pass_order.chunk, pass_order.chunk_key] if pass_order.chunk else numbers
 
 
 def _order_from(numbers: Iterator[int], lane_count: int) -> PassOrder:
@@ -177,7 +180,7 @@ def _order_from(numbers: Iterator[int], lane_count: int) -> PassOrder:
         is_sound and (mixing != Mixing.EVEN or before + end - first + after <= open_shards),
         "its order is malformed",
     )
-    return pass_order._replace(
+    pass_order = pass_order._replace(
         mixing=mixing,
         lanes=lanes,
         window=window,
@@ -185,6 +188,11 @@ def _order_from(numbers: Iterator[int], lane_count: int) -> PassOrder:
         after=tuple(_take(numbers, after, 1 << 31)),
         stretches=tuple(Stretch(*_take(numbers, 4, 1 << 63)) for _ in range(stretches)),
     )
+    if mixing != Mixing.CHUNKS:
+        return pass_order
+    chunk, chunk_key = _take(numbers, 2, 1 << 63)
+    check(0 < chunk <= MAX_CHUNK_SAMPLES and not stretches, "its order is malformed")
+    return pass_order._replace(chunk=chunk, chunk_key=chunk_key)
 
 
 def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
@@ -200,7 +208,7 @@ def as_text(source: SourceProgress, unread: Sequence[Unread]) -> str:
         anchors, packs = zip(*source.lanes, strict=True)
         marks = [anchor.mark for anchor in anchors]
         begun = [lane for lane, count in enumerate(packs) if count]
-        numbers += [*_numbers_of_order(pass_order), *packs]
+        numbers += [*_numbers_of_order(pass_order), *[source.turn] * bool(pass_order.chunk), *packs]
         numbers += _numbers_of(anchors, [0, *marks[:-1]])
         numbers += _numbers_of([unread[lane] for lane in begun], [marks[lane] for lane in begun])
     return _text_of(numbers)
@@ -210,10 +218,12 @@ def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
     numbers = _numbers_in_text(text)
     passes, pass_tokens = _take(numbers, 2)
     (weight,), (began, deficit) = _take(numbers, 1, 1 << 31), _take(numbers, 2, 1 << 62)
-    (lane_count,) = _take(numbers, 1, _MAX_LANES + 1)
+    (lane_count,) = _take(numbers, 1, MAX_LANES + 1)
     pass_order, lanes, unread = None, tuple[LaneProgress, ...](), list[Unread]()
+    turn = 0
     if lane_count:
         pass_order = _order_from(numbers, lane_count)
+        turn = _take(numbers, 1, lane_count)[0] if pass_order.chunk else 0
         packs = _take(numbers, lane_count, _MAX_POSITION)
         unread = _unread_from(numbers, list(itertools.accumulate(_steps(numbers, lane_count))))
         lanes = tuple(map(LaneProgress, unread, packs))
@@ -225,6 +235,6 @@ def from_text(text: str, tokens: int) -> tuple[SourceProgress, list[Unread]]:
             unread[lane] = now
     check(next(numbers, None) is None, "it is too long")
     source = SourceProgress(
-        passes, pass_order, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1
+        passes, pass_order, lanes, tokens, pass_tokens, weight, _unfolded(deficit), began - 1, turn
     )
     return source, unread

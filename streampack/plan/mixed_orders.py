@@ -89,7 +89,7 @@ class EvenOrder(ReadOrder):
 
 
 @kernel
-def _permuted(start: int, stop: int, count: int, key: int) -> np.ndarray:
+def permuted(start: int, stop: int, count: int, key: int) -> np.ndarray:
     """Places start..stop of a permutation of 0..count-1, in time that does not depend on the count.
 
     A Feistel network permutes the next power of four, and is applied until the value lies in range again.
@@ -118,7 +118,7 @@ class FullShuffle:
         self._first_shard, self._offsets, self._key = first_shard, offsets_of(counts), key
 
     def between(self, start: int, stop: int) -> tuple[ShardSamples, np.ndarray]:
-        numbers = _permuted(start, stop, int(self._offsets[-1]), self._key)
+        numbers = permuted(start, stop, int(self._offsets[-1]), self._key)
         shards = np.searchsorted(self._offsets, numbers, "right") - 1
         places, samples = _sorting_places(shards, len(self._offsets) - 1), np.empty_like(numbers)
         samples[places] = numbers - self._offsets[shards]

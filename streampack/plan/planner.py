@@ -6,16 +6,17 @@ from fractions import Fraction
 
 from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
-from streampack.config.schema import Config, HoldoutRule
+from streampack.config.schema import AUTO, Config, HoldoutRule
 from streampack.plan.blending import Blended, Blender
+from streampack.plan.chunks import MIN_BATCH_SIZE
 from streampack.plan.identity import Identity
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.phases import Phase, SourceShare, amounts_of
-from streampack.plan.pieces import PieceTable
+from streampack.plan.phases import WHOLE, Phase, SourceShare, amounts_of, normalised
+from streampack.plan.pieces import PassTotals, PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
-from streampack.plan.source import SourcePacker, source_totals
+from streampack.plan.source import SourcePacker, is_small, source_totals
 from streampack.storage.urls import join
 
 # Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.
@@ -45,9 +46,9 @@ class Planner:
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
             check_policy(self.pieces.at(width), self._shards_read_at(width))
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
-        is_small = self.catalog.totals.samples <= _FEW_SAMPLES
-        self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if is_small else _SEGMENT_BYTES, grace=2)
-        self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes)
+        has_few = self.catalog.totals.samples <= _FEW_SAMPLES
+        self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if has_few else _SEGMENT_BYTES, grace=2)
+        self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes, grace=2)
         self.start = Progress((SourceProgress(),) * len(sources))
 
     def _packer(self, number: int, shuffle_name: str, width: int, processes: int) -> SourcePacker:
@@ -69,6 +70,43 @@ class Planner:
             data = self.config.data.model_copy(update={"holdout_by": rule})
             self._by_rule[rule] = Planner(self.config.model_copy(update={"data": data}), self.catalog)
         return self._by_rule[rule]
+
+    @functools.cached_property
+    def large_sources(self) -> frozenset[int]:
+        """Those that a large batch reads in chunks. Any setting that asks for an order gets that instead."""
+        data, packers = self.config.data, self.phases[0].packers
+        is_chosen = data.max_samples_per_sequence or data.lanes > 1 or data.open_shards != AUTO
+        totals = PassTotals(self.catalog.totals.samples, self.catalog.totals.tokens)
+        if is_chosen or not data.shuffle or self.config.is_validation or is_small(totals):
+            return frozenset()
+        stored = [packer.stored() for packer in packers]
+        small = sum(map(is_small, stored))  # every node fetches these whole, so they must be small together
+        return frozenset(
+            number
+            for number, packer in enumerate(packers)
+            if not is_small(stored[number], max(small, 1)) and packer.suits_chunks
+        )
+
+    def chunk_batch_size(self, batch_size: int) -> int:
+        """What a progress holds of a global batch size: nothing, where it has no effect on the packs."""
+        return batch_size if batch_size >= MIN_BATCH_SIZE and self.large_sources else 0
+
+    @functools.cached_property
+    def _greatest_weights(self) -> list[int]:
+        """Of each source, in any phase."""
+        return list(map(max, zip(*(normalised(phase.quotas()) for phase in self.phases), strict=True)))
+
+    def begin_order(self, at: Progress, number: int, source: SourceProgress) -> SourceProgress:
+        """A source's progress at the start of its next order: of its next pass, or of appended shards."""
+        packer = self.phases[at.phase].packers[number]
+        first = source.pass_order.end if source.pass_order else 0
+        if at.batch_size and not at.takes_turns and number in self.large_sources:
+            weight = max(source.weight, self._greatest_weights[number], 1)
+            seats = -(-weight * at.batch_size // WHOLE)
+            pass_order, lanes = packer.begin_chunks(source.passes, first, seats, at.batch_size)
+        else:
+            pass_order, lanes = packer.begin_order(source.passes, first, at.takes_turns)
+        return source._replace(pass_order=pass_order, lanes=lanes, turn=0)
 
     def _shards_read_at(self, width: int) -> list[int]:
         phases = [number for number, value in enumerate(self.config.widths) if value == width]
@@ -113,7 +151,7 @@ class Planner:
             for packer, quota in zip(self.phases[0].packers, quotas, strict=True)
         )
 
-    def _segment(
+    def segment(
         self, phase: Phase, number: int, pass_order: PassOrder, lane: int, anchor: Unread, is_needed: bool
     ) -> Segment | None:
         key = phase.width, number, pass_order, lane, anchor
@@ -129,7 +167,7 @@ class Planner:
             key = phase.width, number, source.pass_order, lane, anchor, packs
             if packs and (known := self._unread.get(key)) is None:
                 assert source.pass_order
-                segment = self._segment(phase, number, source.pass_order, lane, anchor, True)
+                segment = self.segment(phase, number, source.pass_order, lane, anchor, True)
                 assert segment
                 known = self._unread.put(key, segment.unread_after(packs))
             unread.append(known if packs and known else anchor)
@@ -171,15 +209,19 @@ class Planner:
         """Whether no source will ever give again."""
         return all(phase.is_exhausted(at.sources) for phase in self.phases[at.phase :])
 
+    def blender(self, at: Progress, count: int) -> Blender:
+        self._segments.next_round()
+        self._unread.next_round()
+        phase = self.phases[at.phase]
+        find, begin = functools.partial(self.segment, phase), functools.partial(self.begin_order, at)
+        return Blender(at, phase, self.config.data.lanes, find, begin, count)
+
     def advance(self, at: Progress, count: int) -> Blended:
         """Up to `count` packs. If there is none, the epoch has ended, and the next one follows."""
-        self._segments.next_round()
         if not at.cursor.position:
             at = self.weighed(at)
         while True:
-            phase = self.phases[at.phase]
-            find = functools.partial(self._segment, phase)
-            blended = Blender(at, phase, self.config.data.lanes, find, count).take()
+            blended = self.blender(at, count).take()
             if len(blended):
                 return blended
             at = self.turn(blended.after)

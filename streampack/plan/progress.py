@@ -19,6 +19,8 @@ class Cursor(NamedTuple):
 
 PASS = 1_000_000  # passes are counted in millionths
 SMALLEST_WINDOW, LARGEST_WINDOW = 1024, 8192
+MAX_LANES, MAX_CHUNK_SAMPLES = 1 << 16, 1 << 22
+_CHUNK_BUFFERS = 4
 # A sample's position in its pass's order, and a span of its tokens. A `stop` of 0 is the sample's end.
 SPAN = row_type(np.int64, "position", "start", "stop")
 
@@ -53,6 +55,7 @@ class Mixing(enum.IntEnum):
     TURNS = 0  # the open shards take turns
     EVEN = 1  # as TURNS, but a smaller shard takes fewer, so that all end together
     FULL = 2  # all samples are shuffled together
+    CHUNKS = 3  # runs of neighbouring samples are shuffled, and the samples within each
 
 
 class PassOrder(NamedTuple):
@@ -70,6 +73,13 @@ class PassOrder(NamedTuple):
     after: tuple[int, ...] = ()
     stretches: tuple[Stretch, ...] = ()  # if there are any, they are the lanes
     mixing: Mixing = Mixing.TURNS
+    chunk: int = 0  # the samples in each, under `Mixing.CHUNKS`
+    chunk_key: int = 0  # shuffles the samples within each, and is the same in every pass
+
+    @property
+    def buffers(self) -> int:
+        """Those that share the room for waiting samples. No count of lanes may change a chunk's packs."""
+        return _CHUNK_BUFFERS if self.chunk else self.lanes
 
 
 class LaneProgress(NamedTuple):
@@ -88,10 +98,14 @@ class SourceProgress(NamedTuple):
     weight: int = 0  # 0 once it has given what it may
     deficit: int = 0  # how far it is behind its share, in tokens times the sum of the weights
     epoch_began: int = -1  # its passes, in millionths, when the epoch began; -1 if it goes by weight
+    turn: int = 0  # the lane that gives the next pack, in an order of chunks
 
     def repacked(self, unread: Sequence[Unread]) -> "SourceProgress":
         """The same progress, with segments that begin at what is unread now."""
         return self._replace(lanes=tuple(map(LaneProgress, unread)))
+
+    def after_its_pass(self) -> "SourceProgress":
+        return self._replace(passes=self.passes + 1, pass_tokens=0, pass_order=None, lanes=(), turn=0)
 
     def narrowed(self, old_width: int, new_width: int) -> "SourceProgress":
         """The progress with a deficit of as many packs as before: narrow packs do not repay a wide one."""
@@ -117,6 +131,21 @@ class Progress:
     # Whether passes that begin in this epoch are ordered by `Mixing.TURNS`. An epoch that was saved by a
     # release with no other order so keeps its samples, though it may end within a later pass.
     takes_turns: bool = False
+    batch_size: int = 0  # the global one, if large sources are read in chunks; it decides only their lanes
+
+    def after(
+        self, sources: tuple[SourceProgress, ...], packs: int, tokens: int, weighted: int
+    ) -> "Progress":
+        """The progress after so many more packs and tokens, of which `weighted` go by weight."""
+        return dataclasses.replace(
+            self,
+            sources=sources,
+            cursor=Cursor(self.cursor.epoch, self.cursor.position + packs),
+            tokens=self.tokens + tokens,
+            epoch_tokens=self.epoch_tokens + tokens,
+            weighted_tokens=self.weighted_tokens + weighted,
+            phase_tokens=self.phase_tokens + tokens,
+        )
 
     def in_epoch(self, epoch: int) -> "Progress":
         """The progress once this epoch has ended here, and any others before `epoch` were empty."""

@@ -83,6 +83,7 @@ class SavedRun(SavedModel):
     retired: dict[str, SavedSource] = {}  # those that have left the config, and may come back
     epoch_lengths: tuple[tuple[Count, Count], ...] = ()  # as in `Progress`
     takes_turns: bool = False  # likewise
+    batch_size: Annotated[int, Field(ge=0, lt=2**31)] = 0  # likewise
 
     @property
     def known(self) -> dict[str, SavedSource]:
@@ -174,4 +175,5 @@ def save(
         retired=dict(retired),
         epoch_lengths=at.epoch_lengths,
         takes_turns=at.takes_turns,
+        batch_size=at.batch_size,
     )

@@ -51,6 +51,7 @@ class Segment:
     tokens: np.ndarray  # of each pack
     owners: np.ndarray  # each piece's position, from `first`
     lengths: np.ndarray  # of each position's sample
+    chunk: tuple[int, int, int] | None = None  # if it is one: its first shard and sample, and its samples
 
     @property
     def nbytes(self) -> int:

@@ -133,7 +133,7 @@ def pack_segment(
     owner: str,
     span_cap: SpanCap | None = None,
 ) -> Bins:
-    built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, pass_order.lanes)
+    built_in, sized = BUILT_IN.get(packer["algorithm"]), sized_for(packer, slots, pass_order.buffers)
     if not len(slots) or (built_in and built_in.pack_items):  # it takes the oldest samples first
         return pack_slots(slots, sized, key, owner, span_cap)
     # The others pack a buffer as a whole. They would scatter one of thousands, so they get bundles instead.

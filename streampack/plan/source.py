@@ -15,6 +15,7 @@ from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key, draw
 from streampack.config.schema import AUTO, WRAPPED
 from streampack.errors import StorageError
+from streampack.plan.chunks import ChunkOrder, chunk_size, count_lanes
 from streampack.plan.mixed_orders import EvenOrder, FullShuffle
 from streampack.plan.order import Interleaving, Order, ReadOrder, ShardSamples
 from streampack.plan.packs import Packs
@@ -27,6 +28,7 @@ from streampack.plan.wrapping import wrap
 
 TOTALS_FORMAT = Format(b"SPTOTAL\0")
 _WORTH_STORING = 64  # indexes
+Begun = tuple[PassOrder, tuple[LaneProgress, ...]]
 
 
 def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1) -> PassTotals:
@@ -58,6 +60,11 @@ _SEGMENT_POSITIONS = 384, 1 << 22
 _SMALL = PassTotals(samples=1 << 18, tokens=1 << 26)
 
 
+def is_small(totals: PassTotals, sources: int = 1) -> bool:
+    """Whether so many sources of this size are small together."""
+    return totals.samples * sources <= _SMALL.samples and totals.tokens * sources <= _SMALL.tokens
+
+
 def _unit_for(open_shards: int) -> int:
     """Adjacent samples that a shard gives in turn, so that one read takes them. Other shards' lie between."""
     return 1 if open_shards < _MANY_OPEN_SHARDS else min(1 << (open_shards // 8).bit_length() - 1, 16)
@@ -84,9 +91,54 @@ class SourcePacker:
     def _packer(self) -> dict[str, Any]:
         return packer_arguments(self._config)
 
-    def begin_order(
-        self, passes: int, first: int, takes_turns: bool = False
-    ) -> tuple[PassOrder, tuple[LaneProgress, ...]]:
+    def stored(self, first: int = 0) -> PassTotals:
+        """What the shards from `first` on hold, whether it is selected or not."""
+        shards = self._table.catalog.shards[self.source.shards.start + first : self.source.shards.stop]
+        return PassTotals(self._before[-1] - self._before[first], sum(each.summary.tokens for each in shards))
+
+    def _lies_on_every_node(self, first: int) -> bool:
+        """Shards that were made from a raw source do, and there any sample costs one read."""
+        catalog = self._table.catalog
+        raw = {name for name, _ in catalog.prepared}
+        return all(
+            catalog.entries[catalog.entry_of[shard]].name in raw and not catalog.shards[shard].is_compressed
+            for shard in self.source.shards[first:]
+        )
+
+    @functools.cached_property
+    def suits_chunks(self) -> bool:
+        """Whether a part of it can be read without the rest, and a node would otherwise fetch all of it."""
+        is_compressed = any(self._table.catalog.shards[shard].is_compressed for shard in self.source.shards)
+        return not (is_compressed or self._lies_on_every_node(0))
+
+    def chunked(self, first: int = 0) -> PassOrder | None:
+        """What the orders of all passes have in common, if the shards from `first` on make enough chunks."""
+        samples = self._before[-1] - self._before[first]
+        tokens = self.totals_per_pass.tokens * samples // max(self._before[-1], 1)
+        if not (size := chunk_size(samples, tokens, self._table.width)):
+            return None
+        key, turns = (
+            derive_key(self._config.data.seed, f"chunks {self._shuffle_name}"),
+            Interleaving(1, 1, True),
+        )
+        return PassOrder(first, self.shards, 0, turns, 1, mixing=Mixing.CHUNKS, chunk=size, chunk_key=key)
+
+    def _key(self, passes: int, first: int) -> int:
+        data = self._config.data
+        return derive_key(data.seed, f"source {self._shuffle_name}", passes if data.shuffle else 0, first)
+
+    def _at_its_start(self, pass_order: PassOrder) -> Begun:
+        lanes = (self.lane(pass_order, lane) for lane in range(pass_order.lanes))
+        return pass_order, tuple(LaneProgress(Unread(lane.start)) for lane in lanes)
+
+    def begin_chunks(self, passes: int, first: int, seats: int, batch_size: int) -> Begun:
+        """As `begin_order`, for a source that gives so many `seats` of a step's packs."""
+        if (common := self.chunked(first)) is None:
+            return self.begin_order(passes, first)
+        lanes = count_lanes(-(-self.positions(common) // common.chunk), seats, batch_size)
+        return self._at_its_start(common._replace(key=self._key(passes, first), lanes=lanes))
+
+    def begin_order(self, passes: int, first: int, takes_turns: bool = False) -> Begun:
         """From shard `first` to the last that there is now."""
         data, shards = self._config.data, self.shards - first
         samples = self._before[-1] - self._before[first]
@@ -99,28 +151,17 @@ class SourcePacker:
         interleaving = Interleaving(
             min(open_shards, shards), data.max_samples_per_sequence or 1, data.shuffle
         )
-        key = derive_key(data.seed, f"source {self._shuffle_name}", passes if data.shuffle else 0, first)
-        window = self._window(interleaving.open_shards * lanes)
+        key, window = self._key(passes, first), self._window(interleaving.open_shards * lanes)
         mixing = Mixing.TURNS if takes_turns else self._mixing(first, interleaving, lanes)
-        pass_order = PassOrder(first, self.shards, key, interleaving, lanes, window, mixing=mixing)
-        return pass_order, tuple(
-            LaneProgress(Unread(self.lane(pass_order, lane).start)) for lane in range(lanes)
+        return self._at_its_start(
+            PassOrder(first, self.shards, key, interleaving, lanes, window, mixing=mixing)
         )
 
     def _mixing(self, first: int, interleaving: Interleaving, lanes: int) -> Mixing:
         """The best order that the settings allow. It is the same wherever the data lies."""
-        shards = self.source.shards[first:]
-        if not interleaving.shuffle or interleaving.run > 1 or interleaving.open_shards < len(shards):
+        if not interleaving.shuffle or interleaving.run > 1 or interleaving.open_shards < self.shards - first:
             return Mixing.TURNS
-        catalog = self._table.catalog
-        tokens = sum(catalog.shards[shard].summary.tokens for shard in shards)
-        is_small = self._before[-1] - self._before[first] <= _SMALL.samples and tokens <= _SMALL.tokens
-        # Shards that were made from a raw source lie on every node, where any sample costs one read.
-        raw = {name for name, _ in catalog.prepared}
-        is_at_hand = is_small or all(
-            catalog.entries[catalog.entry_of[shard]].name in raw and not catalog.shards[shard].is_compressed
-            for shard in shards
-        )
+        is_at_hand = is_small(self.stored(first)) or self._lies_on_every_node(first)
         return Mixing.FULL if is_at_hand and lanes == 1 else Mixing.EVEN
 
     def _window(self, open_shards: int) -> int:
@@ -143,8 +184,22 @@ class SourcePacker:
         """The positions that a lane reads."""
         if pass_order.stretches:
             return range(pass_order.stretches[lane].start, pass_order.stretches[lane].stop)
+        if pass_order.chunk:
+            places = (chunks := self.chunks(pass_order)).lane(lane)
+            return range(chunks.start(places.start), chunks.start(places.stop))
         positions = self.positions(pass_order)
         return range(positions * lane // pass_order.lanes, positions * (lane + 1) // pass_order.lanes)
+
+    def can_hold(self, pass_order: PassOrder, lane: int, unread: Unread) -> bool:
+        """Whether a lane can have come to this, which may come from a damaged state."""
+        positions = self.lane(pass_order, lane)
+        edges = unread.table["position"][[0, -1]].tolist() if unread.spans else []
+        if not positions.start <= unread.mark <= positions.stop <= self.positions(pass_order):
+            return False
+        if edges and pass_order.chunk and edges[0] in positions:
+            place = (chunks := self.chunks(pass_order)).place_of(edges[0])
+            positions = range(chunks.start(place), chunks.start(place + 1))
+        return positions.start <= unread.mark <= positions.stop and all(at in positions for at in edges)
 
     def _segment_end(self, pass_order: PassOrder, lane: range, last: int) -> int:
         """A lane is cut into equal segments. This is the end of the one that holds position `last`.
@@ -165,10 +220,24 @@ class SourcePacker:
             [pass_order.before, self._counts[pass_order.first : pass_order.end], pass_order.after]
         ).astype(np.int64)
         first_shard = self.source.shards.start + pass_order.first - len(pass_order.before)
+        if pass_order.chunk:
+            return ChunkOrder(first_shard, counts, pass_order)
         if pass_order.mixing == Mixing.FULL:
             return FullShuffle(first_shard, counts, samples_key)
         kind = EvenOrder if pass_order.mixing == Mixing.EVEN else ReadOrder
         return kind(first_shard, counts, pass_order.interleaving, shards_key, samples_key, unit)
+
+    def _order(self, pass_order: PassOrder) -> Order:
+        if (order := self._orders.get(pass_order)) is None:
+            keys = draw(pass_order.key, 0), draw(pass_order.key, 1)
+            order = self._read_order(pass_order, *keys, _unit_for(pass_order.interleaving.open_shards))
+            self._orders.put(pass_order, order)
+        return order
+
+    def chunks(self, pass_order: PassOrder) -> ChunkOrder:
+        order = self._order(pass_order)
+        assert isinstance(order, ChunkOrder)
+        return order
 
     def _addresses(
         self, pass_order: PassOrder, number: int, first: int, end: int
@@ -177,14 +246,10 @@ class SourcePacker:
         if pass_order.stretches:
             stretch = pass_order.stretches[number]
             return self._read_order(pass_order, stretch.shards_key, stretch.samples_key).between(first, end)
-        unit, lane = _unit_for(pass_order.interleaving.open_shards), self.lane(pass_order, number)
-        if (order := self._orders.get(pass_order)) is None:
-            order = self._orders.put(
-                pass_order,
-                self._read_order(pass_order, draw(pass_order.key, 0), draw(pass_order.key, 1), unit),
-            )
-        if pass_order.mixing == Mixing.FULL:
+        order = self._order(pass_order)
+        if pass_order.mixing in (Mixing.FULL, Mixing.CHUNKS):
             return order.between(first, end)
+        unit, lane = _unit_for(pass_order.interleaving.open_shards), self.lane(pass_order, number)
         run, most = pass_order.interleaving.run, pass_order.window // unit
         window = most // run * run if pass_order.interleaving.shuffle and 2 * run <= most else 1
         start = first - (first - lane.start) % window
@@ -204,13 +269,12 @@ class SourcePacker:
     ) -> tuple[range, ShardSamples, Packs, np.ndarray]:
         listed = anchor.table
         positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
-        first, end = (
-            min(positions),
-            self._segment_end(pass_order, self.lane(pass_order, lane), max(positions)),
-        )
-        runs, places = self._addresses(pass_order, lane, first, end)
-        if pass_order.before or pass_order.after:
-            runs, places = runs.within(self.source.shards[pass_order.first : pass_order.end], places)
+        first = min(positions)
+        if pass_order.chunk:
+            end = (chunks := self.chunks(pass_order)).start(chunks.place_of(first) + 1)
+        else:
+            end = self._segment_end(pass_order, self.lane(pass_order, lane), max(positions))
+        runs, places = self._ours(pass_order, *self._addresses(pass_order, lane, first, end))
         samples, lengths = self._gather(runs, places)
         if len(listed):
             is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
@@ -224,6 +288,14 @@ class SourcePacker:
             offsets = rests.offsets[np.concatenate([0 * read, firsts, [len(spans)]])]
             samples = samples.replaced(np.append(read, begun), Packs(offsets, rests.pieces))
         return range(first, end), runs, samples, lengths
+
+    def _ours(
+        self, pass_order: PassOrder, runs: ShardSamples, places: np.ndarray
+    ) -> tuple[ShardSamples, np.ndarray]:
+        """Without the samples of the paths that have left this source's pool."""
+        if pass_order.before or pass_order.after:
+            return runs.within(self.source.shards[pass_order.first : pass_order.end], places)
+        return runs, places
 
     def _gather(self, runs: ShardSamples, places: np.ndarray) -> Gathered:
         """The pieces of the sample at each place. A place of -1 is another source's, and has none."""
@@ -253,24 +325,40 @@ class SourcePacker:
         owners = owners_of(counts)
         if (
             pass_order.interleaving.shuffle
-            and (order := spread_long_samples(counts, pass_order.lanes)) is not None
+            and (order := spread_long_samples(counts, pass_order.buffers)) is not None
         ):
             return samples.pieces.take(order), owners[order]
         return samples.pieces, owners
 
+    def _packed(
+        self, pass_order: PassOrder, runs: ShardSamples, samples: Packs, key: int, *, is_last: bool
+    ) -> tuple[Packs, np.ndarray]:
+        """The packs, and the number of each piece's sample. With `is_last`, nothing is left over."""
+        if self._config.packing.algorithm == WRAPPED:
+            masked = self._table.masked(runs.shards)
+            return wrap(samples, self._config.packing, masked, pass_order, is_last=is_last)
+        pieces, owners = self.pieces_in_order(pass_order, samples)
+        slots, owner = pieces["slots"].astype(np.int64), f"source {self.name}"
+        bins = pack_segment(slots, self._packer, pass_order, key, owner, self._table.span_cap(pieces))
+        return Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
+
     def pack(self, pass_order: PassOrder, lane: int, anchor: Unread) -> Segment:
         positions, runs, samples, lengths = self._read(pass_order, lane, anchor)
-        if self._config.packing.algorithm == WRAPPED:
+        key, chunk, is_last = derive_key(pass_order.key, "packer", anchor.mark), None, True
+        if not pass_order.chunk:
             is_last = positions.stop == self.lane(pass_order, lane).stop
-            packs, owners = wrap(
-                samples, self._config.packing, self._table.masked(runs.shards), pass_order, is_last=is_last
-            )
-        else:
-            pieces, owners = self.pieces_in_order(pass_order, samples)
-            slots, key = pieces["slots"].astype(np.int64), derive_key(pass_order.key, "packer", anchor.mark)
-            bins = pack_segment(
-                slots, self._packer, pass_order, key, f"source {self.name}", self._table.span_cap(pieces)
-            )
-            packs, owners = Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
+        elif len(runs.samples):
+            chunks = self.chunks(pass_order)
+            key = chunks.key_of(chunks.chunk_at(chunks.place_of(positions.start)))
+            chunk = int(runs.shards[0]), int(runs.samples[0]), len(runs.samples)
+        packs, owners = self._packed(pass_order, runs, samples, key, is_last=is_last)
         tokens = packs.sums(packs.pieces["length"])
-        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths)
+        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths, chunk)
+
+    def count_chunk(self, pass_order: PassOrder, chunk: int) -> tuple[int, int]:
+        """The packs and tokens that a whole chunk gives."""
+        chunks = self.chunks(pass_order)
+        runs, places = self._ours(pass_order, *chunks.shuffled(chunk))
+        samples = self._gather(runs, places).samples
+        packs = self._packed(pass_order, runs, samples, chunks.key_of(chunk), is_last=True)[0]
+        return len(packs), int(packs.pieces["length"].sum(dtype=np.int64))

@@ -1,6 +1,7 @@
 """The run's packs by position. The planner goes on from the nearest progress that is remembered."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -17,10 +18,12 @@ from streampack.plan.phases import UNLIMITED
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor, Progress
 from streampack.plan.saved import SavedRun, SavedSource, save
+from streampack.plan.settings import digest
 from streampack.storage.urls import join
 
 EPOCH_FORMAT = Format(b"SPEPOCH\0")
 _STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
+_STRIDE_STEPS = 24
 _KEPT_PROGRESSES, _STRIDES = 128, 10
 _WORTH_A_TABLE = 64  # strides
 
@@ -30,9 +33,12 @@ class PackStream:
 
     `lineage` is a digest of the data, the settings and every change so far, and so names the stream's tables.
     During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
+    `batch_size` is the global one, which decides the lanes of large sources. Unset, it is the origin's.
     """
 
-    def __init__(self, planner: Planner, origin: SavedRun | None = None) -> None:
+    def __init__(
+        self, planner: Planner, origin: SavedRun | None = None, batch_size: int | None = None
+    ) -> None:
         self.planner = planner
         self.origin, self.lineage, self.retired = (
             planner.start,
@@ -42,6 +48,10 @@ class PackStream:
         self.changes = list[str]()  # since the origin was saved
         if origin is not None:
             self.planner, self.origin, self.lineage, self.retired, self.changes = resume(planner, origin)
+        size = self.origin.batch_size if batch_size is None else self.planner.chunk_batch_size(batch_size)
+        if size != self.origin.batch_size:
+            self.origin = dataclasses.replace(self.origin, batch_size=size)
+            self.lineage = digest([self.lineage, self.origin.cursor, size], 24)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
         self._progresses: OrderedDict[Cursor, Progress] = OrderedDict()
@@ -90,9 +100,9 @@ class PackStream:
         self.planner.catalog.storage.write(self.table_url(epoch), b"".join(EPOCH_FORMAT.encode({}, columns)))
 
     def _stride(self, at: Progress) -> int:
-        return min(
-            max(_STRIDE_SLOTS // self.planner.phases[at.phase].width, _STRIDE_PACKS[0]), _STRIDE_PACKS[1]
-        )
+        """Each stride costs a look at every lane, so it takes many packs of each."""
+        packs = max(_STRIDE_SLOTS // self.planner.phases[at.phase].width, _STRIDE_PACKS[0])
+        return max(min(packs, _STRIDE_PACKS[1]), _STRIDE_STEPS * at.batch_size)
 
     def _is_long(self, at: Progress) -> bool:
         """Whether walking through an epoch takes longer than asking for its table."""
@@ -170,7 +180,7 @@ class PackStream:
     @functools.cached_property
     def _from_the_start(self) -> "PackStream":
         """Of epochs before a change, only this is known: what they would be under today's settings."""
-        stream = PackStream(self.planner)
+        stream = PackStream(self.planner, batch_size=self.origin.batch_size)
         stream.pause = self.pause
         return stream
 

@@ -91,7 +91,10 @@ def wrap(
     owners = owners_of(np.diff(samples.offsets)).take(numbers)
     # Rows that end within one sample are spread out as the pieces of a split one are.
     runs = np.unique(owners[offsets[1:] - 1], return_counts=True)[1]
-    if pass_order.interleaving.shuffle and (order := spread_long_samples(runs, pass_order.lanes)) is not None:
+    if (
+        pass_order.interleaving.shuffle
+        and (order := spread_long_samples(runs, pass_order.buffers)) is not None
+    ):
         counts = np.diff(offsets)[order]
         moved = np.append(span_indices(offsets[order], counts), np.arange(offsets[-1], len(cuts)))
         cuts, owners, offsets = cuts.take(moved), owners[moved], offsets_of(counts)

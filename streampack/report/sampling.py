@@ -65,7 +65,7 @@ class SampledSegment(NamedTuple):
 
     def buffer_size(self, config: Config) -> int:
         packer = packer_arguments(config) | {"capacity": self.width}
-        return sized_for(packer, self.pieces["slots"], self.order.lanes)["buffer_size"]
+        return sized_for(packer, self.pieces["slots"], self.order.buffers)["buffer_size"]
 
     def count_packs(self, config: Config, width_factor: int = 1) -> int:
         slots, width = self.pieces["slots"].astype(np.int64), width_factor * self.width

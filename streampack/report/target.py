@@ -176,7 +176,7 @@ def _planner(name: str, config: Config, catalog: Catalog, layout: RankLayout, ha
             config = config.with_packing(overlong="truncate" if catalog.has_groups else "split")
         try:
             if has_width:
-                stream = PackStream(Planner(config, catalog))
+                stream = PackStream(Planner(config, catalog), batch_size=layout.global_batch_size)
                 Schedule(stream, layout, micro_batch_spec(config))
         except (ConfigError, ShardError) as error:
             problems.append(str(error))
@@ -230,7 +230,7 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
         feed, (cursor, run, changes) = restore(
             state, target.config, _TargetAsFeed(target), reopen, allow_changes=True
         )
-        stream = PackStream(feed.planner, run)
+        stream = PackStream(feed.planner, run, target.layout.global_batch_size)
         consumed = stream.saved_at(cursor)
     sources = [
         ConsumedSource(name, source.tokens, source.passes, name in consumed.retired)

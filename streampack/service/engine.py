@@ -40,6 +40,15 @@ _RESTORED_RUNS = 16
 _UPDATE_BYTES = 2 << 20  # that are kept for each stream
 
 
+def _check_step(packs: int) -> None:
+    if packs > MAX_GLOBAL_BATCH_SIZE:
+        raise Refusal(
+            "limit",
+            f"A step of all ranks has {packs} packs, and the limit is {MAX_GLOBAL_BATCH_SIZE}. "
+            "Lower loader.batch_size, and accumulate gradients.",
+        )
+
+
 class PlanningDeadline:
     """When a request that still plans is told to ask again.
 
@@ -62,8 +71,10 @@ class PlanningDeadline:
 class ServedStream(PackStream):
     """A stream that keeps what it has told one rank of a job, since all the others ask for the same."""
 
-    def __init__(self, planner: Planner, origin: SavedRun | None, deadline: PlanningDeadline) -> None:
-        super().__init__(planner, origin)
+    def __init__(
+        self, planner: Planner, origin: SavedRun | None, batch_size: int, deadline: PlanningDeadline
+    ) -> None:
+        super().__init__(planner, origin, batch_size)
         self.pause = deadline.check
         self.stores_tables = origin is None  # no request decides what other trainers are told
         self._start: protocol.StreamStart | None = None
@@ -73,7 +84,7 @@ class ServedStream(PackStream):
         if self._start is None:
             run = self.saved_at(self.origin.cursor)
             self._start = protocol.StreamStart(
-                run=run, shares=self.planner.shares(), max_steps=max_steps(self.planner)
+                run=run, shares=self.planner.shares(), max_steps=max_steps(self)
             )
         return self._start
 
@@ -91,21 +102,24 @@ class Streams:
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self.deadline = planner, PlanningDeadline()
-        self._new = ServedStream(planner, None, self.deadline)
-        self._restored: Lru[str, ServedStream] = Lru(_RESTORED_RUNS)
+        self._new: Lru[int, ServedStream] = Lru(_RESTORED_RUNS)
+        self._restored: Lru[tuple[str, int], ServedStream] = Lru(_RESTORED_RUNS)
 
-    def of(self, origin: SavedRun | PlanOneRun | None) -> ServedStream:
-        """The stream that goes on from a run, or that of a new run."""
+    def of(self, origin: SavedRun | PlanOneRun | None, batch_size: int) -> ServedStream:
+        """The stream that goes on from a run, or that of a new run, under a global batch size."""
+        _check_step(batch_size)
+        size = self._planner.chunk_batch_size(batch_size)
         if origin is None:
-            return self._new
-        key = origin.model_dump_json()
+            stream = self._new.get(size)
+            return stream or self._new.put(size, ServedStream(self._planner, None, size, self.deadline))
+        key = origin.model_dump_json(), size
         if (stream := self._restored.get(key)) is None:
             run = (
                 convert(self._planner, origin, self.deadline.check)
                 if isinstance(origin, PlanOneRun)
                 else origin
             )
-            stream = self._restored.put(key, ServedStream(self._planner, run, self.deadline))
+            stream = self._restored.put(key, ServedStream(self._planner, run, size, self.deadline))
         return stream
 
 
@@ -131,7 +145,7 @@ class Engine:
         self._streams, self._lock, self._local = Streams(planner), threading.Lock(), threading.local()
         catalog = planner.catalog
         self.max_request_bytes = max_request_bytes(
-            len(catalog.entries), config.data.lanes, len(catalog.shards)
+            len(catalog.entries), config.data.lanes, len(catalog.shards), bool(planner.large_sources)
         )
         self._schedules: Lru[tuple[RankLayout, MicroBatchSpec], Schedule] = Lru(64)
         self._settings, self.facts = protocol.stream_settings(config), DataFacts.of(planner)
@@ -141,9 +155,9 @@ class Engine:
         rank_layout, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(math.inf):
-                self._streams.of(None).start()
+                self._streams.of(None, 1).start()
                 self._planner.overlong_if_cheap()
-                schedule = Schedule(self._streams.of(None), rank_layout, spec)
+                schedule = Schedule(self._streams.of(None, 1), rank_layout, spec)
                 for layout in ("padded", "packed"):
                     schedule.count_as(layout)
                     task = schedule.task(Cursor(0, 0), 1)
@@ -160,6 +174,9 @@ class Engine:
         if not hasattr(self._local, name):
             setattr(self._local, name, ShardFetcher(self._planner.catalog, skip=skip))
         return getattr(self._local, name)
+
+    def _stream(self, request: protocol.Request) -> ServedStream:
+        return self._streams.of(request.origin, request.global_batch_size)
 
     def _optional_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self._settings.items() if key in protocol.OPTIONAL_SETTINGS}
@@ -188,12 +205,7 @@ class Engine:
         catalog, limits = self._planner.catalog, self._limits
         if request.rank >= request.world_size:
             raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
-        if (packs := request.batch_size * request.world_size) > MAX_GLOBAL_BATCH_SIZE:
-            raise Refusal(
-                "limit",
-                f"A step of all ranks has {packs} packs, and the limit is {MAX_GLOBAL_BATCH_SIZE}. "
-                "Lower loader.batch_size, and accumulate gradients.",
-            )
+        _check_step(request.batch_size * request.world_size)
         slots = request.batch_size * self._planner.pieces.width
         if slots > limits.max_batch_tokens:
             raise Refusal(
@@ -217,10 +229,10 @@ class Engine:
         # Making one may read indexes, so all ranks copy the same.
         if (known := self._schedules.get((rank_layout, spec))) is None:
             known = self._schedules.put(
-                (rank_layout, spec), Schedule(self._streams.of(None), rank_layout, spec)
+                (rank_layout, spec), Schedule(self._streams.of(None, 1), rank_layout, spec)
             )
         schedule = copy.copy(known)
-        schedule.stream = self._streams.of(request.origin)
+        schedule.stream = self._stream(request)
         pad = self._planner.catalog.pad_token_id if request.pad_token_id is None else request.pad_token_id
         schedule.rank_layout = dataclasses.replace(rank_layout, rank=request.rank)
         asked: dict[str, Any] = {"pad_token_id": pad, "loss_mean": request.loss_mean}
@@ -236,7 +248,7 @@ class Engine:
             schedule = self._schedule(request)
             description = protocol.Description(
                 facts=self.facts,
-                start=self._streams.of(None).start(),
+                start=self._streams.of(None, request.global_batch_size).start(),
                 shape=schedule.shape,
                 steps=schedule.steps_per_task,
                 demands=Demands.of(self._planner, exact=False),
@@ -248,25 +260,25 @@ class Engine:
 
     def count(self, request: protocol.CountRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            packs = self._streams.of(request.origin).count_packs(request.epoch, request.limit)
+            packs = self._stream(request).count_packs(request.epoch, request.limit)
         return Reply.of(protocol.PackCount(packs=packs))
 
     def progress(self, request: protocol.ProgressRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            run = self._streams.of(request.origin).saved_at(Cursor(request.epoch, request.position))
+            run = self._stream(request).saved_at(Cursor(request.epoch, request.position))
         return Reply.of(run)
 
     def carry(self, request: protocol.CarryRequest, arrived: float) -> Reply:
         with self._planning(arrived):
             try:
-                stream = self._streams.of(request.run)
+                stream = self._streams.of(request.run, request.global_batch_size)
                 return Reply.of(protocol.CarryAnswer(start=stream.start(), changes=stream.changes))
             except StateError as error:
                 return Reply.of(protocol.CarryAnswer(problem=str(error)))
 
     def end(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
-            return Reply.of(protocol.RunEnd(end=self._streams.of(request.origin).end()))
+            return Reply.of(protocol.RunEnd(end=self._stream(request).end()))
 
     def overlong(self, request: protocol.Request, arrived: float) -> Reply:
         with self._planning(arrived):
@@ -279,7 +291,7 @@ class Engine:
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         schedule.count_as(request.layout)
-        steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream.planner))
+        steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream))
         size = schedule.rank_layout.global_batch_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
@@ -293,7 +305,7 @@ class Engine:
 
     def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:
         with self._planning(arrived):
-            task, stream = self._task(request), self._streams.of(request.origin)
+            task, stream = self._task(request), self._stream(request)
             cursors = protocol.cursors_after(task.steps, task.end)
             updates = stream.updates(Cursor(request.epoch, request.position), cursors)
             epoch_packs = stream.known_packs(request.epoch)

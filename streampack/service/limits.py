@@ -10,6 +10,7 @@ MAX_REQUEST_BYTES = 16 << 10
 # run may once have had; for each shard; and for what a converted state lists as half read.
 _LANE_BYTES, _SPARE_PATHS, _SHARD_BYTES, _CONVERTED_BYTES = 2 << 10, 256, 8, 4 << 20
 MAX_GLOBAL_BATCH_SIZE = 1 << 16
+_CHUNK_LANE_BYTES = 64  # in a state; a step has up to two lanes of chunks for each pack
 MAX_EPOCHS_PER_ANSWER = 256
 PLANNING_SECONDS = 0.25  # this long after it arrived, a request plans no further
 
@@ -33,10 +34,10 @@ _STATUSES = {
 }
 
 
-def max_request_bytes(paths: int, lanes: int, shards: int) -> int:
+def max_request_bytes(paths: int, lanes: int, shards: int, has_chunks: bool = False) -> int:
     """The largest request that a worker reads, once it has opened its data."""
     run_bytes = _LANE_BYTES * (paths + _SPARE_PATHS) * lanes + _SHARD_BYTES * shards + _CONVERTED_BYTES
-    return MAX_REQUEST_BYTES + run_bytes
+    return MAX_REQUEST_BYTES + run_bytes + _CHUNK_LANE_BYTES * 2 * MAX_GLOBAL_BATCH_SIZE * has_chunks
 
 
 @dataclasses.dataclass(frozen=True)

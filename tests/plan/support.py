@@ -1,11 +1,14 @@
 """Sources in which every token says where it came from, and a slow, obvious account of a run."""
 
 import json
+import struct
 
 import numpy as np
 
 from streampack import PackedLoader, ShardWriter
 from streampack.loader.feed.feed import open_planner
+from streampack.plan import chunks, planner, source
+from streampack.plan.pieces import PassTotals
 from streampack.plan.stream import PackStream
 
 SPAN = 1000  # token t of sample n is n * SPAN + t
@@ -94,3 +97,23 @@ class Ledger:
         self.next_owed = set(self.allowed) if self.owed else self.next_owed - tokens
         self.owed -= tokens
         self.seen |= tokens
+
+
+def write_sparse(prefix, lengths):
+    """A Megatron pair with a real index. Its tokens take no room, and are 0 but for the first."""
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    starts, count = np.cumsum(lengths) - lengths, len(lengths)
+    columns = lengths.astype("<i4"), 4 * starts.astype("<i8"), np.arange(count + 1, dtype="<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, count, count + 1)
+    prefix.with_suffix(".idx").write_bytes(header + b"".join(column.tobytes() for column in columns))
+    with prefix.with_suffix(".bin").open("wb") as tokens:
+        tokens.write(struct.pack("<i", int(lengths.sum()) % 1000))
+        tokens.truncate(4 * int(lengths.sum()))
+
+
+def shrink_chunks(monkeypatch):
+    """Any source is large, a chunk has about three packs, and a step of two packs reads chunks."""
+    monkeypatch.setattr(source, "_SMALL", PassTotals(0, 0))
+    monkeypatch.setattr(planner, "MIN_BATCH_SIZE", 2)
+    for name, value in {"_CHUNK_PACKS": 3, "_MIN_CHUNK_TOKENS": 1, "_MIN_CHUNKS": 2, "_MIN_LANES": 6}.items():
+        monkeypatch.setattr(chunks, name, value)

@@ -8,7 +8,7 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.plan import source as source_module
-from tests.plan.support import Ledger, config_of, pieces_of, restored, saved, write_source
+from tests.plan.support import Ledger, config_of, pieces_of, restored, saved, shrink_chunks, write_source
 from tests.support import endlessly
 
 ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative", "wrapped"]
@@ -104,9 +104,11 @@ class World:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_change_repeats_or_loses_a_token_and_every_state_resumes(tmp_path, monkeypatch, seed):
-    if seed % 2:  # several segments and lanes, even of this little data
+    if seed >= 8:
+        shrink_chunks(monkeypatch)
+    elif seed % 2:  # several segments and lanes, even of this little data
         monkeypatch.setattr(source_module, "_SEGMENT_POSITIONS", (8, 24))
         monkeypatch.setattr(source_module, "_LANE_PACKS", 2)
     world, state, appended = World(tmp_path, seed), None, {}

@@ -141,7 +141,8 @@ class RemoteFeed:
         return type(self), (config, self._rank_layout, self._decoder), kept
 
     def _body(self, **fields: Any) -> bytes:
-        return json.dumps(self._stream | fields, separators=(",", ":")).encode()
+        size = {"global_batch_size": self._rank_layout.global_batch_size}
+        return json.dumps(self._stream | size | fields, separators=(",", ":")).encode()
 
     def _describe(self) -> protocol.Description:
         """Asks every worker, since ranks that believed different ones would train on different data."""

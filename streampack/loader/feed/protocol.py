@@ -51,6 +51,7 @@ class Request(BaseModel):
     fingerprint: str | None
     settings: dict[str, Any]
     origin: SavedRun | None = None  # the restored run that the stream goes on from
+    global_batch_size: _Count = 1  # which decides the lanes of large sources
 
 
 class CountRequest(Request):

@@ -11,7 +11,6 @@ from pydantic import BaseModel, TypeAdapter
 
 from streampack.base.checks import check
 from streampack.plan.cursor_text import as_text
-from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor, Progress, SourceProgress
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.plan.stream import PackStream
@@ -33,9 +32,10 @@ class Update(BaseModel):
 _UPDATES = TypeAdapter(list[Update])
 
 
-def max_steps(planner: Planner) -> int:
+def max_steps(stream: PackStream) -> int:
     """The most steps that an answer may hold. Each one's update takes a look at every source's lanes."""
-    return min(max(_MAX_LANE_STEPS // (len(planner.names) * planner.config.data.lanes), 1), _MAX_STEPS)
+    lanes = len(stream.planner.names) * stream.planner.config.data.lanes + 4 * stream.origin.batch_size
+    return min(max(_MAX_LANE_STEPS // lanes, 1), _MAX_STEPS)
 
 
 def _after_waiting(source: SourceProgress, tokens: int) -> SourceProgress:

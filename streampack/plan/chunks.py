@@ -1,0 +1,116 @@
+"""The order of a large source: runs of neighbouring samples, called chunks, which are packed on their own.
+
+A pass shuffles the chunks and divides them among its lanes, which give a pack each in turn. There is a lane
+for each of a step's packs, or several, so a rank can keep to the same lanes and read only their bytes. A
+chunk has the same packs in every pass, so with a table of their counts a run is counted without packing.
+
+Saved states depend on the order: never change its results.
+"""
+
+import numpy as np
+
+from streampack.base.arrays import offsets_of
+from streampack.base.randomness import draw, permutation
+from streampack.plan.mixed_orders import permuted
+from streampack.plan.order import ShardSamples
+from streampack.plan.packs import HOMES
+from streampack.plan.progress import MAX_CHUNK_SAMPLES, MAX_LANES, PassOrder
+
+MIN_BATCH_SIZE = 16  # a smaller step would hold too few neighbourhoods, and has few nodes to spare
+_CHUNK_PACKS, _MIN_CHUNK_TOKENS = 128, 1 << 20  # a chunk's last pack is seldom full
+_MIN_CHUNKS = 8
+_MIN_LANES = 128  # of all sources together, so that a few steps draw on many neighbourhoods
+
+
+def chunk_size(samples: int, tokens: int, width: int) -> int:
+    """The samples in a chunk of a source from whose `samples` a pass takes so many `tokens`.
+
+    It is 0 for a source with too few chunks.
+    """
+    chunks = max(tokens // max(_CHUNK_PACKS * width, _MIN_CHUNK_TOKENS), -(-samples // MAX_CHUNK_SAMPLES))
+    return -(-samples // chunks) if chunks >= _MIN_CHUNKS else 0
+
+
+def count_lanes(chunks: int, seats: int, batch_size: int) -> int:
+    """The lanes of a source that gives `seats` of a step's packs. Nearly all have equally many chunks."""
+    wanted = min(seats * -(-_MIN_LANES // batch_size), MAX_LANES // 2)
+    return -(-chunks // max(chunks // wanted, 1))
+
+
+def homes_of(
+    lanes: np.ndarray, lane_counts: np.ndarray, shares: np.ndarray, starts: np.ndarray, size: int
+) -> np.ndarray:
+    """Where in a step of `size` packs each lane belongs.
+
+    The lane's source fills `shares` of the step from `starts` on, both out of `HOMES`. Its lanes go round
+    that stretch once for each step that it takes them all to give a pack. So 6 lanes on 3 seats have the
+    seats 0, 1, 2, 0, 1, 2.
+    """
+    laps = np.maximum((2 * lane_counts * HOMES // np.maximum(shares * size, 1) + 1) // 2, 1)
+    laps = np.minimum(laps, lane_counts)
+    halves = (2 * lanes + 1) * laps % (2 * lane_counts)
+    return starts + halves * shares // (2 * lane_counts)
+
+
+class ChunkOrder:
+    """`counts` are the samples of the shards from `first_shard` on.
+
+    Chunks are numbered as they are stored, and have *places* in the pass. Only the last one may be short.
+    """
+
+    def __init__(self, first_shard: int, counts: np.ndarray, pass_order: PassOrder) -> None:
+        self._first_shard, self._offsets, self._pass_order = first_shard, offsets_of(counts), pass_order
+        self._samples, self._size = int(self._offsets[-1]), pass_order.chunk
+        self.count = max(-(-self._samples // self._size), 1)
+        self._short_place = draw(pass_order.key, 2) % self.count
+        self._missing = self.count * self._size - self._samples
+
+    def start(self, place: int) -> int:
+        """The position of the first sample of the chunk at a place."""
+        return place * self._size - self._missing * (place > self._short_place)
+
+    def place_of(self, position: int) -> int:
+        return (position + self._missing * (position >= self.start(self._short_place + 1))) // self._size
+
+    def lane(self, lane: int) -> range:
+        """The places that a lane reads."""
+        lanes = self._pass_order.lanes
+        return range(self.count * lane // lanes, self.count * (lane + 1) // lanes)
+
+    def chunk_at(self, place: int) -> int:
+        if place == self._short_place:
+            return self.count - 1
+        place -= place > self._short_place
+        return int(permuted(place, place + 1, self.count - 1, self._pass_order.key)[0])
+
+    def all_chunks(self) -> np.ndarray:
+        """The chunk at each place."""
+        whole = permuted(0, self.count - 1, self.count - 1, self._pass_order.key)
+        return np.insert(whole, self._short_place, self.count - 1)
+
+    def key_of(self, chunk: int) -> int:
+        """What shuffles and packs a chunk, in any pass."""
+        return draw(self._pass_order.chunk_key, chunk)
+
+    def runs_of(self, chunk: int) -> ShardSamples:
+        """A chunk's samples as they are stored."""
+        first, end = chunk * self._size, min((chunk + 1) * self._size, self._samples)
+        shard = int(self._offsets.searchsorted(first, "right")) - 1
+        if end <= self._offsets[shard + 1]:
+            samples = np.arange(first - self._offsets[shard], end - self._offsets[shard])
+            return ShardSamples(np.array([self._first_shard + shard]), np.array([0, end - first]), samples)
+        shards = np.arange(shard, self._offsets.searchsorted(end))
+        counts = np.diff(self._offsets[shard : shards[-1] + 2].clip(first, end))
+        samples = np.arange(first, end) - self._offsets[shards].repeat(counts)
+        return ShardSamples(self._first_shard + shards[counts > 0], offsets_of(counts[counts > 0]), samples)
+
+    def shuffled(self, chunk: int) -> tuple[ShardSamples, np.ndarray]:
+        """A chunk's samples, and the place of each position's among them."""
+        runs = self.runs_of(chunk)
+        return runs, permutation(len(runs.samples), self.key_of(chunk))
+
+    def between(self, start: int, stop: int) -> tuple[ShardSamples, np.ndarray]:
+        """Both positions belong to one chunk, or to its end."""
+        first = self.start(place := self.place_of(start))
+        runs, places = self.shuffled(self.chunk_at(place))
+        return runs, places[start - first : stop - first]
