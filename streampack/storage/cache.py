@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -12,6 +14,8 @@ from streampack.base.locks import locked
 from streampack.errors import StorageError
 
 _LEDGER = ".size"  # the file that holds the total size of the entries
+# By process and folder: a lock, and the sizes of new entries that the ledger lacks.
+_unrecorded: dict[tuple[int, str], tuple[threading.Lock, list[int]]] = {}
 
 
 def default_cache_dir() -> str:
@@ -36,6 +40,26 @@ class DiskCache:
         descriptor = self._open(name, fill, 0)
         if descriptor is not None:
             os.close(descriptor)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.folder, name))
+
+    def temporary(self, fill: Callable[[BinaryIO], object]) -> int:
+        """A descriptor of a file that `fill` writes, and that is gone once it is closed."""
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.folder, suffix=".draft") as file:
+                fill(file)
+                file.flush()
+                return os.dup(file.fileno())
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> StorageError:
+        return StorageError(
+            f"Cannot write to the cache {self.folder} ({error.strerror or error}). Point "
+            "storage.cache_dir or STREAMPACK_CACHE at a writable disk, or lower storage.cache_size."
+        )
 
     def discard(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -73,14 +97,19 @@ class DiskCache:
                 self._account(file.tell())
                 return os.dup(file.fileno())
         except OSError as error:
-            raise StorageError(
-                f"Cannot write to the cache {self.folder} ({error.strerror or error}). Point "
-                "storage.cache_dir or STREAMPACK_CACHE at a writable disk, or lower storage.cache_size."
-            ) from None
+            raise self._unwritable(error) from None
         finally:
             self.discard(os.path.basename(draft))
 
     def _account(self, added: int) -> None:
+        """Threads would spend long polling for the ledger's lock, so one records the entries of all."""
+        lock, sizes = _unrecorded.setdefault((os.getpid(), self.folder), (threading.Lock(), []))
+        sizes.append(added)
+        with lock:
+            if sizes:
+                self._record(sum(sizes.pop() for _ in range(len(sizes))))
+
+    def _record(self, added: int) -> None:
         ledger = Path(self.folder, _LEDGER)
         with locked(f"{ledger}.lock", 1.0) as is_held:
             recorded = ledger.read_bytes() if is_held and ledger.exists() else b""

@@ -46,6 +46,10 @@ class ChangedFileError(StorageError):
     """A remote file is no longer the version that was opened."""
 
 
+class _WriteError(StreampackError):
+    """It carries a fault of the local disk past the retries that are meant for remote storage."""
+
+
 class Entries(NamedTuple):
     """The names in one folder, sorted. A link counts as what it leads to."""
 
@@ -65,10 +69,12 @@ class Storage:
         cache_dir: str | None = None,
         cache_size: int = DEFAULT_CACHE_SIZE,
         give_up_after: float = 300.0,
+        plan_dir: str | None = None,
     ) -> None:
         self.options = dict(options or {})
         self.timeout = timeout
         self.cache_dir = absolute(cache_dir or default_cache_dir())
+        self.plan_dir = plan_dir and absolute(plan_dir)  # where nodes share what is derived from the data
         self.cache = DiskCache(os.path.join(self.cache_dir, "blocks"), cache_size, patience=timeout)
         self._filesystems = filesystems.FileSystems(self.options, timeout)
         self._policy = RetryPolicy(retries, give_up_after, timeout)
@@ -176,34 +182,62 @@ class Storage:
 
         With a `stamp`, bytes of any other version raise a ChangedFileError.
         """
+        size = self.copy_range(url, start, end, out := io.BytesIO(), stamp)
+        return out.getvalue(), size
+
+    def copy_range(
+        self,
+        url: str,
+        start: int,
+        end: int,
+        out: BinaryIO,
+        stamp: Stamp | None = None,
+        in_doubt: Callable[[], object] | None = None,
+    ) -> int | None:
+        """As `read_range`, into an empty file. An HTTP answer is written as it arrives, and never held.
+
+        Where an answer names no version, `in_doubt` is called in place of `check_unchanged`.
+        """
         versions: list[Version] = []
 
-        def read(filesystem: Any, path: str) -> tuple[bytes, int | None]:
-            data, size = b"", None
+        def write(data: bytes) -> int:
+            try:
+                return out.write(data)
+            except OSError as error:
+                raise _WriteError from error
+
+        def read(filesystem: Any, path: str) -> int | None:
+            at, size = start, None
             versions.clear()
-            while start + len(data) < (end if size is None else min(end, size)):
+            if out.tell():
+                out.truncate(out.seek(0))
+            while at < (end if size is None else min(end, size)):
                 if file:
-                    part = file.read_range(start + len(data), end)
+                    count = file.copy_range(at, end, write)
                     size, version = file.told_size, file.told_version
                 else:
-                    part, version = filesystems.read_range(
-                        filesystem, path, start + len(data), end, self.timeout
-                    )
+                    part, version = filesystems.read_range(filesystem, path, at, end, self.timeout)
+                    count = write(part)
                 versions.append(version)
-                data += part
-                if size is None and start + len(data) < end:
+                at += count
+                if size is None and at < end:
                     size = file.size() if file else self._info(filesystem, path)["size"]
-                if not part and start + len(data) < min(end, size or 0):
-                    raise ShortAnswerError(f"the answer ended after {len(data):,} of {end - start:,} bytes")
-            return data, size
+                if not count and at < min(end, size or 0):
+                    raise ShortAnswerError(f"the answer ended after {at - start:,} of {end - start:,} bytes")
+            return size
 
         file = self.http_file(url) if is_http(url) else None
-        result = self._call("read", url, read)
+        try:
+            result = self._call("read", url, read)
+        except _WriteError as error:
+            raise error.__cause__ or error from None
         if stamp:
             matches = [stamp.version.matches(version) for version in versions]
             if False in matches:
                 raise _changed(url)
-            if None in matches:
+            if None in matches and in_doubt:
+                in_doubt()
+            elif None in matches:
                 self.check_unchanged(url, stamp)
         return result
 
@@ -439,5 +473,11 @@ def open_storage(config: StorageConfig, urls: Iterable[str] = ()) -> Storage:
     """Returns the storage that the config describes, with its options sorted for these URLs."""
     options = filesystems.sort_options(config.options, [*urls, config.plan_dir or ""])
     return Storage(
-        options, config.timeout, config.retries, config.cache_dir, config.cache_size, config.give_up_after
+        options,
+        config.timeout,
+        config.retries,
+        config.cache_dir,
+        config.cache_size,
+        config.give_up_after,
+        config.plan_dir,
     )

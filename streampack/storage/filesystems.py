@@ -87,7 +87,7 @@ class FileSystems:
             limits = {"connect_timeout": self._timeout, "read_timeout": self._timeout}
             ours["config_kwargs"] = limits | {
                 "retries": {"total_max_attempts": 1},
-                "max_pool_connections": 32,
+                "max_pool_connections": 64,
             }
         elif protocol == "ftp":
             ours["timeout"] = self._timeout

@@ -7,6 +7,7 @@ a failed request for a missing file.
 import asyncio
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -105,34 +106,40 @@ class HttpFile:
 
     async def _take(self, response: Any, most: int) -> bytes:
         """So many bytes, or fewer where the body ends."""
+        blocks: list[bytes] = []
+        await self._pass_on(response, most, blocks.append)
+        return b"".join(blocks)
+
+    async def _pass_on(self, response: Any, most: int, write: Callable[[bytes], object]) -> int:
+        """Write so many bytes as they arrive, or fewer where the body ends, and return their number."""
         from aiohttp import ClientPayloadError
 
-        blocks, count, counted, now = [], 0, 0, asyncio.get_running_loop().time
+        count, counted, now = 0, 0, asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(self._timeout) as limit:
                 while count < most and (block := await response.content.read(most - count)):
-                    blocks.append(block)
+                    write(block)
                     count += len(block)
                     if count - counted >= _LEAST_BYTES:
                         counted = count
                         limit.reschedule(now() + self._timeout)
         except ClientPayloadError:
             raise ShortAnswerError("the connection broke off") from None
-        return b"".join(blocks)
+        return count
 
-    def read_range(self, start: int, end: int) -> bytes:
-        """What the server gives of the range, which need not be all."""
+    def copy_range(self, start: int, end: int, write: Callable[[bytes], object]) -> int:
+        """Write what the server gives of the range, which need not be all, and return its size."""
 
-        async def read() -> bytes:
+        async def read() -> int:
             async with await self._get(start, end) as response:
                 if response.status == 200 or response.headers.get("Content-Encoding") == "gzip":
                     raise NoRangesError(f"The server of {redact(self._url)} does not send ranges.")
                 self.told_size, self.told_version = _file_size(response), _version(response)
-                data = b"" if response.status == 416 else await self._take(response, end - start)
+                count = 0 if response.status == 416 else await self._pass_on(response, end - start, write)
                 span = _span(response)
-                if span and start + len(data) < min(span[1], end, self.told_size or end):
-                    raise ShortAnswerError(f"the answer ended after {len(data):,} of {end - start:,} bytes")
-                return data
+                if span and start + count < min(span[1], end, self.told_size or end):
+                    raise ShortAnswerError(f"the answer ended after {count:,} of {end - start:,} bytes")
+                return count
 
         return self._run(read)
 
