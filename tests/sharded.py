@@ -1,6 +1,6 @@
-"""Two gloo ranks on loopback, started once for many cases, and what sharding needs to run on CPUs.
+"""Gloo ranks on loopback, started once for many cases, and what sharding needs to run on CPUs.
 
-A case is a function at the top of a test module, or a `functools.partial` of one. Both ranks call it,
+A case is a function at the top of a test module, or a `functools.partial` of one. All ranks call it,
 and what they return must pickle:
 
     @pytest.fixture(scope="module")
@@ -31,8 +31,6 @@ import torch.distributed as dist
 
 from tests.examples.launch import free_port
 
-RANKS = 2
-
 
 @dataclasses.dataclass
 class Outcome:
@@ -47,22 +45,22 @@ class Outcome:
         return self.results
 
 
-def run_cases(folder, cases):
+def run_cases(folder, cases, ranks=2):
     """Runs the cases, given by name, one after the other. Returns an `Outcome` for each name."""
     folder = Path(folder)
     (folder / "cases.pickle").write_bytes(pickle.dumps(cases))
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
-        "WORLD_SIZE": str(RANKS),
-        "LOCAL_WORLD_SIZE": str(RANKS),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
         "GLOO_SOCKET_IFNAME": "lo",
         "DS_ACCELERATOR": "cpu",
         "OMP_NUM_THREADS": "1",
     }
     with contextlib.ExitStack() as stack:
         log, processes = stack.enter_context(open(folder / "ranks.log", "w")), []
-        for rank in map(str, range(RANKS)):
+        for rank in map(str, range(ranks)):
             process = subprocess.Popen(
                 [sys.executable, "-c", "import sys, tests.sharded as s; s._serve(sys.argv[1])", folder],
                 cwd=Path(__file__).parents[1],
@@ -77,7 +75,7 @@ def run_cases(folder, cases):
 
     def outcome(number):
         ended = None, "The rank ended before this case did:\n" + (folder / "ranks.log").read_text()[-4000:]
-        files = [folder / f"case-{number}-rank-{rank}.pickle" for rank in range(RANKS)]
+        files = [folder / f"case-{number}-rank-{rank}.pickle" for rank in range(ranks)]
         pairs = [pickle.loads(file.read_bytes()) if file.exists() else ended for file in files]
         return Outcome([result for result, _ in pairs], [error for _, error in pairs])
 

@@ -146,6 +146,7 @@ class BatchShape(BaseModel):
     fields: dict[str, Field] = {}
     token_names: tuple[str, ...] = ()  # the JSON keys that may hold ids and masks, and so are no fields
     is_joined: bool = False  # whether a pack's samples are one sequence
+    has_extra_slot: bool = False  # whether a row of L + 1 slots stands for L inputs and their L targets
     processor: ProcessorInfo | None = None  # in data with media
     has_loss: bool = True  # whether any sample of the data has a trained token
     loss_mean: LossMean = "token"

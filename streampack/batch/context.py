@@ -56,7 +56,7 @@ class BatchContext:
         # Where a sequence joins several samples: offsets that cut the keys and origins into those of each.
         self.parts: np.ndarray | None = None
         self.part_lengths = np.empty(0, np.int32)  # the tokens of each of those samples
-        self.has_loss = True
+        self.has_loss, self.has_extra_slot = True, False
         self.loss_mean: LossMean = "token"
         self.stored_names: set[str] = set()
         # For each sequence, the JSON of the fields that its whole group has. It is empty if there are none.
@@ -104,6 +104,7 @@ class BatchContext:
         context.width, context.most_sequences = shape.width, shape.most_sequences
         context.provenance = batches.provenance and batches.provenance.part(slice(None), slice(None))
         context.has_loss, context.loss_mean = shape.has_loss, shape.loss_mean
+        context.has_extra_slot = shape.has_extra_slot
         context.stored_names = {field_name(file) for file in shape.fields}
         context.pads |= {field_name(file): shape.fields[file].pad for file in batches.per_token}
         if context.has_groups and "json" in batches.files:

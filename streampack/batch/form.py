@@ -24,6 +24,7 @@ class InputForm:
         max_positions: How many positions the model has learned, or takes before it rescales a whole pass.
         extra_logits: Logits that come before those of the first token, as under prompt tuning.
         has_added_loss: The model adds a term to its loss on each pass, such as a router's.
+        takes_shifted_labels: The model's own loss follows `shift_labels`, as a part of a row needs.
         needs_blank_media: A pass without media gets a blank span, so that all ranks run the encoder.
         id_limit: The model's embeddings, where the data does not say that its ids fit them.
         refusal: Why no model may be fed until one has been probed.
@@ -34,6 +35,7 @@ class InputForm:
     name: ClassVar[str] = "packed rows"
     is_padded: ClassVar[bool] = False
     takes_trees: ClassVar[bool] = False
+    takes_parts: ClassVar[bool] = False  # of rows that context-parallel ranks divide
 
     reason: str = "no model was probed"
     one_row: bool = False
@@ -42,6 +44,7 @@ class InputForm:
     extra_logits: int = 0
     loss: LossKind = "divided"
     has_added_loss: bool = False
+    takes_shifted_labels: bool = False
     needs_blank_media: bool = False
     id_limit: int | None = None
     refusal: str | None = None
@@ -52,6 +55,15 @@ class InputForm:
 
     def __str__(self) -> str:
         return f"{self.name}, because {self.reason}"
+
+    @property
+    def context_size(self) -> int:
+        """How many context-parallel ranks divide each row."""
+        return 1 if self.mesh is None else self.mesh.size("context")
+
+    @property
+    def context_rank(self) -> int:
+        return 0 if self.mesh is None else self.mesh.rank("context")
 
     def without_boundaries(self) -> Self:
         """Flash attention then goes by the positions, which it does only in a single row."""

@@ -10,11 +10,13 @@ import torch
 from streampack.batch.data import BatchData, sample_column, sample_values
 from streampack.batch.form import InputForm
 from streampack.batch.origins import note_origin
+from streampack.batch.parts import next_token_labels, own_part
 from streampack.batch.ranking import refuse_ranked_answers
 from streampack.batch.weights import refuse_weights
 from streampack.errors import ConfigError, InputError, did_you_mean, warn
 from streampack.formats.samples.folded import GROUP_FILE
 from streampack.formats.samples.media_fields import is_media_name, shared_media_error
+from streampack.formats.samples.tokens import IGNORE
 from streampack.media.kinds import KINDS
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
@@ -34,7 +36,7 @@ def model_inputs(batch: BatchData, fields: Collection[str], labels: bool) -> dic
         batch.check_labels()
         refuse_ranked_answers(batch)
         refuse_weights(batch, "the model's own loss over labels", fields)
-        inputs["labels"] = batch.labels
+        inputs |= label_arguments(batch)
     if unpassed := [name for name in batch.media_fields if name not in (*fields, *inputs)]:
         raise ConfigError(
             f"The samples have {unpassed[0]!r}, which the model would not get. Pass fields={unpassed!r} to "
@@ -43,10 +45,28 @@ def model_inputs(batch: BatchData, fields: Collection[str], labels: bool) -> dic
     return inputs | field_inputs(batch, fields)
 
 
+def label_arguments(batch: BatchData) -> dict[str, Any]:
+    """The labels. A row's part needs shifted ones too, since its last target lies on the next rank."""
+    if batch.input_form.context_size == 1:
+        return {"labels": batch.labels}
+    if not batch.input_form.takes_shifted_labels:
+        raise ConfigError(
+            "This model's own loss takes no shift_labels, so under context parallelism it would miss the "
+            "token after each part. Use streampack.model_loss, or labels=False with loss_targets()."
+        )
+    return {"labels": own_part(batch, batch.labels, IGNORE), "shift_labels": next_token_labels(batch)}
+
+
 def form_inputs(form: InputForm, batch: BatchData) -> dict[str, Any]:
     """The arguments without labels and further fields, in any form that takes the batch's rows."""
     if form.refusal:
         raise ConfigError(form.refusal)
+    if batch.input_form.context_size > 1 and not form.takes_parts:
+        raise ConfigError(
+            "The loader's mesh divides rows, and no model has been set up to attend across their parts. Pass "
+            "model= to the loader. For attention code of your own, use "
+            "streampack.integrations.attention.context_part."
+        )
     if not form.takes_trees:
         batch.refuse_trees(f"The input form {form.name!r}")
     of_media: dict[str, Any] = {}
@@ -103,7 +123,7 @@ def field_inputs(batch: BatchData, names: Iterable[str]) -> dict[str, Any]:
                     "rows would overrule. Feed it padded rows: loader.set_model(model, padded=True)."
                 )
         if name in batch.fields:
-            inputs[name] = batch.fields[name]
+            inputs[name] = own_part(batch, batch.fields[name], batch.context.pads.get(name, 0))
         elif name in batch.context.columns:
             inputs[name] = sample_column(batch, name)
         elif (value := _per_sample(batch, name)) is not None:

@@ -10,6 +10,7 @@ import torch
 
 from streampack.batch.data import BatchData, sample_values, trained_tokens
 from streampack.batch.means import EXPONENTS
+from streampack.batch.parts import slots_in_part
 from streampack.batch.tensors.spans import upload
 from streampack.batch.weights import refuse_weights, stored_weights
 from streampack.errors import ConfigError
@@ -38,22 +39,30 @@ class TrainedTokens(NamedTuple):
     sequences: torch.Tensor  # the token's row in `samples()`
     places: torch.Tensor  # its place among the real sequences' tokens end to end
     # 1. On an accelerator the number of entries is the planned one, so a label that the user has masked there
-    # leaves an entry with 0.
+    # leaves an entry with 0. So may a token of another context-parallel rank.
     counts: torch.Tensor
 
 
-def list_trained_tokens(batch: BatchData) -> TrainedTokens:
-    """Return the trained tokens of a batch that `for_model` has arranged, without waiting for its device."""
+def list_trained_tokens(batch: BatchData, *, whole: bool = False) -> TrainedTokens:
+    """Return the trained tokens of a batch that `for_model` has arranged, without waiting for its device.
+
+    Under context parallelism they are those that this rank's part predicts, unless the `whole` is asked for.
+    """
     real, trains = batch.sequences.real(), trained_tokens(batch)
+    slots, planned = real.token_slots(), int(real.loss_tokens.sum())
+    table = np.stack([slots, np.roll(slots, 1), np.repeat(np.arange(len(real)), real.length)])
+    if batch.device.type != "cpu":
+        torch._assert_async(trains.sum() <= planned, "Labels were added to a batch after it was planned.")
+    if batch.input_form.context_size > 1 and not whole:
+        table[1] = slots_in_part(batch, table[1])
+        is_own = table[1] >= 0
+        trains, planned = trains & upload(is_own, batch.device), min(planned, int(is_own.sum()))
+        table[1] = table[1].clip(min=0)
     if batch.device.type == "cpu":
         places = trains.nonzero()[:, 0]
     else:
-        planned = int(real.loss_tokens.sum())
-        torch._assert_async(trains.sum() <= planned, "Labels were added to a batch after it was planned.")
         places = trains.logical_not().argsort(stable=True)[:planned]
-    slots = real.token_slots()
-    owners = np.repeat(np.arange(len(real)), real.length)
-    own, before, sequences = upload(np.stack([slots, np.roll(slots, 1), owners]), batch.device)[:, places]
+    own, before, sequences = upload(table, batch.device)[:, places]
     ids = batch.input_ids if batch.tree else batch.labels
     return TrainedTokens(before, ids.flatten()[own].clamp(min=0), sequences, places, trains[places].float())
 

@@ -9,12 +9,20 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import offsets_of
+from streampack.batch.layouts import ContextPart, context_part
 from streampack.batch.packed import PackedBatch
 from streampack.batch.tensors.spans import upload
 from streampack.formats.samples.tree import list_paths
 from streampack.models.masks import additive_mask, block_mask, refuse_two_way_media
 
-__all__ = ["additive_mask", "block_mask", "gathered_key_arguments", "varlen_arguments"]
+__all__ = [
+    "ContextPart",
+    "additive_mask",
+    "block_mask",
+    "context_part",
+    "gathered_key_arguments",
+    "varlen_arguments",
+]
 
 
 def varlen_arguments(batch: PackedBatch) -> dict[str, Any]:

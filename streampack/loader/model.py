@@ -79,7 +79,8 @@ def fit_to_model(
     demands, shape, groups = feed.demands(), feed.shape, groups_of_all(place, process_group)
     sizes = RowSizes.of(config, shape.batch_size, demands.longest)
     trees = config.packing.share_prefix and shape.has_groups
-    probed = probe(model, sizes, groups, padded=padded, trees=trees, media=processors_for(shape.processor))
+    media = processors_for(shape.processor)
+    probed = probe(model, sizes, groups, padded=padded, trees=trees, media=media, mesh=place.mesh)
     form = probed.form
     hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
     probed.check_token_id(demands.max_token_id, "The data", hint)

@@ -21,8 +21,9 @@ from torch import nn
 
 from streampack.batch.data import BatchData
 from streampack.batch.origins import sequences_of
-from streampack.errors import require
+from streampack.errors import InputError, require
 from streampack.models.attention_proof import RUNS, Proof, on_any_rank, prove, reach_of, replaced
+from streampack.models.exchange import SplitRuns
 from streampack.models.routers import masking_backbone
 from streampack.models.runner import ModelRunner, find_config, is_probing, text_setting, unwrap
 from streampack.models.sharding import shard_groups
@@ -50,7 +51,7 @@ _ENTERED: list[Proof | None] = []  # for each `packed_attention` that is open, i
 def varlen_attention() -> str:
     """The name to pass as `attn_implementation`, or to `model.set_attn_implementation`."""
     transformers = require("transformers", "hf")
-    transformers.AttentionInterface.register(NAME, _attend)
+    transformers.AttentionInterface.register(NAME, attend_in_layer)
     transformers.AttentionMaskInterface.register(NAME, _make_mask)
     return NAME
 
@@ -72,7 +73,7 @@ def packed_attention(model: nn.Module, groups: Sequence[Any] = ()) -> Iterator[b
         if proof is not None:
             from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-            stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, "sdpa", _attend))
+            stack.enter_context(replaced(ALL_ATTENTION_FUNCTIONS, "sdpa", attend_in_layer))
             hook = functools.partial(_hand_over_runs, proof)
             stack.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
             stack.enter_context(masking_backbone(model))  # after that hook: a model may be its own backbone
@@ -95,12 +96,12 @@ def _find_proof(model: nn.Module, groups: Sequence[Any]) -> Proof | None:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    if ALL_ATTENTION_FUNCTIONS["sdpa"] not in (sdpa_attention_forward, _attend):
+    if ALL_ATTENTION_FUNCTIONS["sdpa"] not in (sdpa_attention_forward, attend_in_layer):
         return None  # such as that of sequence parallelism
     settings, verdict = repr([text_setting(config, name) for name in _SETTINGS]), _VERDICTS.get(inner)
     if verdict is None or verdict.settings != settings:
         runner = ModelRunner(inner)
-        verdict = _VERDICTS[inner] = _Verdict(settings, prove(runner, _attend, shard_groups(inner)))
+        verdict = _VERDICTS[inner] = _Verdict(settings, prove(runner, attend_in_layer, shard_groups(inner)))
         _log.info("%s %s.", runner.name, "gets variable-length attention" if verdict.proof else "keeps sdpa")
     if groups and not verdict.is_agreed:
         if on_any_rank(verdict.proof is None, groups, ModelRunner(inner).device):
@@ -115,7 +116,7 @@ def _hand_over_runs(proof: Proof, _: nn.Module, arguments: Any, inputs: dict[str
     if (sequences := sequences_of(inputs)) is None or is_probing() or not any(_ENTERED):
         return None  # a copy of the model may have taken this hook along
     positions = inputs["position_ids"]
-    if inputs.get("use_cache") or inputs.get("past_key_values") is not None:
+    if RUNS in inputs or inputs.get("use_cache") or inputs.get("past_key_values") is not None:
         return None
     # A model may build its mask from further marks on the tokens. Beside planes, these only give positions.
     plain = _PLAIN_INPUTS | ({"mm_token_type_ids"} if positions.ndim == 3 else set())
@@ -183,7 +184,7 @@ def _block_mask(rule: _Rule, row: int, start: int, end: int, device: Any) -> tor
     return seen.expand(1, 1, end - start, end - start)
 
 
-def _attend(
+def attend_in_layer(
     module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -196,6 +197,11 @@ def _attend(
 
     if (reach := reach_of(attention_mask)) is not None:
         return _attend_to_runs(query, key, value, options[RUNS], reach, options), None
+    if isinstance(options.get(RUNS), SplitRuns):
+        raise InputError(
+            "The attention_mask of a row's part was changed on its way to the attention, so the parts would "
+            "not see each other. Pass all of model_inputs() as it is, and turn other context parallelism off."
+        )
     if _is_tree_mask(attention_mask):
         return _attend_to_trees(query, key, value, attention_mask, options), None
     if isinstance(attention_mask, _Blocks):
@@ -204,14 +210,22 @@ def _attend(
 
 
 def _attend_to_runs(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, runs: Runs, reach: Reach, options: Any
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    runs: Runs | SplitRuns,
+    reach: Reach,
+    options: Any,
 ) -> torch.Tensor:
     if options.get("position_bias") is not None or options.get("softcap") is not None:
         raise ValueError("variable-length attention takes no position bias and no soft cap")
     if key.shape[2] != query.shape[2]:
         raise ValueError("variable-length attention takes one key for each query")
+    settings = reach, options.get("scaling"), options.get("dropout", 0.0)
+    if isinstance(runs, SplitRuns):
+        return runs.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), *settings)
     queries, keys, values = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    attended = attend(queries, keys, values, runs, reach, options.get("scaling"), options.get("dropout", 0.0))
+    attended = attend(queries, keys, values, runs, *settings)
     return attended.unflatten(0, (query.shape[0], -1)).contiguous()
 
 

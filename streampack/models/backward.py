@@ -50,7 +50,8 @@ def backward(
         batch: A whole batch, or all the micro-batches that `pack_batch` made.
         fields, probe: As for `model_loss`. Without the probe, the model also keeps its own attention.
         scaler: The `GradScaler` that will step the optimizer, such as `accelerator.scaler`.
-        process_group: The data-parallel ranks of a bare model, if they are not all ranks of the job.
+        process_group: The data-parallel ranks of a bare model, unless they are all ranks of the job or
+            the loader has a mesh.
     """
     passes, fields = _passes_of(model, batch), as_names(fields)
     first, engine = passes[0], find_engine(model)
@@ -59,10 +60,11 @@ def backward(
         _check_engine(engine, scaler)
     elif is_prepared:
         _check_accelerator(model, scaler)
-    replicas = find_replicas(model, first.context.world_size, process_group)
+    replicas = find_replicas(model, first.context.world_size, process_group, first.input_form.mesh)
     _begin_step(model, replicas)
     # A model's first use runs passes that no wrapper should count.
-    is_packed = probe and not fit_batch(model, first).input_form.is_padded
+    form = fit_batch(model, first).input_form if probe else None
+    is_packed = form is not None and not (form.is_padded or form.takes_parts)  # parts bring their attention
     share = _share_of_step(model, first, replicas)
     # An engine that is not "managed" accumulates until its `step`, and takes no boundary.
     counts_passes = engine is not None and getattr(engine, "managed_gradient_accumulation", lambda: True)()
@@ -159,7 +161,7 @@ def _begin_step(model: nn.Module, replicas: Replicas) -> None:
 
 def _share_of_step(model: nn.Module, batch: PackedBatch, replicas: Replicas) -> torch.Tensor | float:
     """1, unless each rank made its batch alone, as in `pack_stream`, and so counted only its own tokens."""
-    if batch.context.world_size == replicas.size:
+    if batch.context.world_size * batch.input_form.context_size == replicas.size:
         return 1.0
     divisor = batch.global_sequences if sequence_head(model) else batch.loss_divisor
     return divisor / replicas.sum(torch.tensor(divisor, device=batch.device)).clamp(min=1)

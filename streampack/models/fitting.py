@@ -10,8 +10,10 @@ from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
 from streampack.models.forms import MaskForm, TreeForm
+from streampack.models.mesh import batch_digest, find_difference, groups_of, tensor_parallel_groups
 from streampack.models.probe import WINDOWS, ProbeResult, RowSizes, UnrunnableModelError, search
 from streampack.models.record import ModelRecord, record_of
+from streampack.models.runner import unwrap
 from streampack.models.tokenizer import check_own_tokenizer
 
 _PASS_THE_MODEL = (
@@ -48,11 +50,14 @@ def _fit_batch(model: Any, batch: PackedBatch) -> PackedBatch:
     try:
         record, given = record_of(model), batch.input_form
         _compare_tokenizers(model, record, given)
-        key = record.key(given, [media.processor for media in batch.media])
+        _compare_with_peers(model, record, batch)
+        processors = [media.processor for media in batch.media]
+        key = record.key(given, processors)
         if key in record.fitting:
             return batch.for_model()
         if key not in record.results:
-            record.results[key] = _probe_for(model, batch)
+            found, key = _probe_for(model, batch), record.key(given, processors)  # it may set the attention
+            record.results[key] = found
     except UnrunnableModelError as error:
         raise UnrunnableModelError(
             f"{error} If you have checked that it keeps the samples of {batch.input_form.name} apart, pass "
@@ -62,7 +67,9 @@ def _fit_batch(model: Any, batch: PackedBatch) -> PackedBatch:
     _check_rows(probed, batch)
     _check_untried_sizes(probed, record, batch)
     context = copy.copy(batch.context)
-    context.form = dataclasses.replace(probed.form, needs_blank_media=given.needs_blank_media)
+    context.form = dataclasses.replace(
+        probed.form, needs_blank_media=given.needs_blank_media, mesh=given.mesh
+    )
     return dataclasses.replace(batch, context=context).for_model()
 
 
@@ -74,13 +81,28 @@ def _compare_tokenizers(model: Any, record: ModelRecord, form: InputForm) -> Non
         record.tokenizers |= identities
 
 
+def _compare_with_peers(model: Any, record: ModelRecord, batch: PackedBatch) -> None:
+    """Refuse a model's first batch if it differs among the ranks that compute one pass together."""
+    if (key := (batch.context.world_size, batch.input_form.mesh)) in record.compared:
+        return
+    groups = [*tensor_parallel_groups(unwrap(model)), *groups_of(batch.input_form.mesh, "context")]
+    if groups and (ranks := find_difference(batch_digest(batch), groups)):
+        raise ConfigError(
+            f"The ranks {sorted(ranks)} each hold a part of the model or of a row, so they need equal "
+            "batches, but theirs differ. Give the loader the whole DeviceMesh as mesh=, and give all ranks "
+            "the same data and settings."
+        )
+    record.compared.add(key)
+
+
 def _probe_for(model: Any, batch: PackedBatch) -> ProbeResult:
     """No wide row is tried, and a sliding window is passed only if the batch's own form has one."""
     given = batch.input_form
     windows = [window or 0 for _, window in given.windows] if isinstance(given, TreeForm) else [0]
     media = [each.processor for each in batch.media]
     sizes = RowSizes(longest=max(windows) + 1, usual_row=1, widest_row=1)
-    return search(model, sizes, padded=given.is_padded, trees=given.takes_trees, media=media)
+    groups, trees = groups_of(given.mesh, "context"), given.takes_trees
+    return search(model, sizes, groups, padded=given.is_padded, trees=trees, media=media, mesh=given.mesh)
 
 
 def _check_rows(probed: ProbeResult, batch: PackedBatch) -> None:

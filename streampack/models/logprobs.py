@@ -6,6 +6,7 @@ import torch
 from streampack.batch.data import trained_tokens
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import input_shape, refuse_parts
 from streampack.batch.targets import TrainedTokens
 from streampack.batch.tensors.spans import upload
 from streampack.errors import InputError
@@ -19,6 +20,7 @@ def token_logprobs(logits: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
     Entry t of a row is the log-probability of token t given the tokens before it, and entry 0 is 0. Masked
     tokens have theirs too. Gradients flow to the logits.
     """
+    refuse_parts(batch, "token_logprobs")
     arranged = batch.for_model()
     tokens = list_all_tokens(arranged)
     logprobs = score_slots(logits, arranged, tokens.slots, Request(tokens.targets)).logprobs
@@ -33,7 +35,7 @@ def score_slots(
     form: InputForm | None = None,
 ) -> TokenScores:
     """Score the logits at these slots of a batch that `for_model` has arranged."""
-    (rows, width), extra = batch.input_ids.shape, (form or batch.input_form).extra_logits
+    (rows, width), extra = input_shape(batch), (form or batch.input_form).extra_logits
     if logits.shape[:-1] not in ((rows, width), (rows, width + extra)):
         raise InputError(
             f"The logits have shape {list(logits.shape)}, but the batch is {[rows, width]}. Pass "

@@ -3,11 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import next_token_labels, own_part, refuse_parts
 from streampack.batch.ranking import ranked_answers_error, refuse_ranked_answers
 from streampack.batch.targets import TrainedTokens, list_trained_tokens, sample_scales, token_weights
+from streampack.batch.tensors.spans import upload
 from streampack.errors import InputError
 from streampack.formats.samples.tokens import IGNORE
 from streampack.models.chunks import Request
@@ -53,17 +56,13 @@ class PackedLoss(NamedTuple):
     sample_tokens: torch.Tensor
 
 
-def next_token_labels(batch: PackedBatch) -> torch.Tensor:
-    """Each position's target. A sample's first label is masked, so none comes from the next sample."""
-    return batch.labels.roll(-1, 1)
-
-
 def packed_loss(logits: torch.Tensor, batch: PackedBatch) -> PackedLoss:
     """Cross-entropy of unshifted logits, [packs, width, vocabulary], in float32 or wider.
 
     A step without a loss token gives 0, and gradients of 0. Of pairs and ranked answers, only the samples'
     own losses can be trained on.
     """
+    refuse_parts(batch, "packed_loss")
     arranged = batch.for_model()
     tokens = list_trained_tokens(arranged)
     losses = -score_slots(logits, arranged, tokens.slots, Request(tokens.targets)).logprobs
@@ -109,25 +108,28 @@ def model_loss(
         loss, terms = result.weighted_sum, result.terms
     if terms is None:
         return loss
-    share = float((batch.sequences.real().loss_tokens * sample_scales(batch)).sum())
-    return loss + share_of_step(terms.to(loss.device), tokens.counts.new_full((), share), 1)
+    scales = upload(sample_scales(batch).astype(np.float32), batch.device)
+    return loss + share_of_step(terms.to(loss.device), (tokens.counts * scales[tokens.sequences]).sum(), 1)
 
 
 def _beside_own_loss(
     scoring: ScoringPass, inputs: dict[str, Any], request: Request
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From full logits, the weighted loss; and what the model's own loss has beyond the cross-entropy."""
-    batch, labels = scoring.batch, next_token_labels(scoring.batch).flatten()
-    count = count_loss_tokens(batch.labels).clamp(min=1)
-    output = scoring.call(inputs | label_inputs(scoring.model, batch.input_form, batch.labels, count))
+    batch, targets = scoring.batch, next_token_labels(scoring.batch).flatten()
+    labels = own_part(batch, batch.labels, IGNORE)
+    count = count_loss_tokens(labels).clamp(min=1)
+    output = scoring.call(inputs | label_inputs(scoring.model, batch.input_form, labels, count))
     if (own := loss_of(output)) is None:
         raise InputError("The model returned no loss for its labels. Pass it to the loader as model=.")
-    slots = torch.arange(len(labels), device=labels.device)
-    by_slot = score_slots(logits_of(output), batch, slots, Request(labels.clamp(min=0))).logprobs
+    slots = torch.arange(len(targets), device=targets.device)
+    by_slot = score_slots(logits_of(output), batch, slots, Request(targets.clamp(min=0))).logprobs
     logprobs = by_slot[scoring.tokens.slots]
     scoring.report(logprobs)
     assert request.weights is not None
-    terms = whole(own).to(by_slot.device) + by_slot.where(labels != IGNORE, 0).sum() / count
+    # The model has no label for the last slot of a row's part.
+    counted = by_slot.view(labels.shape)[:, :-1].where(labels[:, 1:] != IGNORE, 0)
+    terms = whole(own).to(by_slot.device) + counted.sum() / count
     return (request.weights * logprobs).sum(), terms
 
 

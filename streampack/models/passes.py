@@ -10,6 +10,7 @@ from torch import nn
 
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import input_shape
 from streampack.batch.targets import TrainedTokens
 from streampack.models.chunks import Request, TokenScores, score_logits
 from streampack.models.head import HeadFacts, HeadPass, is_watched, label_inputs, plain_heads, stand_in_labels
@@ -87,7 +88,7 @@ class ScoringPass:
 
     def _in_chunks(self, inputs: dict[str, Any], request: Request, with_terms: bool) -> Scored:
         (rows, width), extra, scaling = (
-            self.batch.input_ids.shape,
+            input_shape(self.batch),
             self._form.extra_logits,
             self._facts.scaling,
         )

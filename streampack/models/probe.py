@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from streampack.batch.form import InputForm
 from streampack.batch.inputs import form_inputs
+from streampack.batch.mesh import MeshPlace
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.media.kind import MediaProcessor
@@ -99,14 +100,16 @@ def probe(
     padded: bool = False,
     trees: bool = False,
     media: Sequence[MediaProcessor] = (),
+    mesh: MeshPlace | None = None,
 ) -> ProbeResult:
     """The cheapest form in which the model gives each sample what it gives that sample alone.
 
     All ranks of `groups` must call it, and they get one answer. With `padded`, no packed form is tried.
     With `trees`, the form takes those if the model is right on them.
     With `media`, it must be right on the spans of each of those processors.
+    In a `mesh` that divides rows, the form is that for their parts.
     """
-    probed = search(model, sizes, groups, padded=padded, trees=trees, media=media)
+    probed = search(model, sizes, groups, padded=padded, trees=trees, media=media, mesh=mesh)
     remember_form(model, probed.form, media)
     _log.log(
         logging.WARNING if probed.form.is_padded or trees != probed.form.takes_trees else logging.INFO,
@@ -125,14 +128,24 @@ def search(
     padded: bool,
     trees: bool,
     media: Sequence[MediaProcessor],
+    mesh: MeshPlace | None,
 ) -> ProbeResult:
     """As `probe`, for a caller that does not go on to make batches in the form that is found."""
     runner = ModelRunner(model)
     groups = [*shard_groups(runner.model), *groups]
     low_ids = ordinary_ids(runner, 32).numpy()[[1, 0, 2, 0, 1]]
     plain = {"input_ids": torch.from_numpy(low_ids)[None].to(runner.device), "use_cache": False}
+    is_split = mesh is not None and mesh.size("context") > 1
+    if is_split and media:
+        raise ConfigError(
+            f"The data holds {media[0].kind.plural}, which context parallelism would cut apart. Give the "
+            "loader a mesh without cp."
+        )
     with runner.untouched(plain):
-        return _Search(runner, sizes, groups).run(low_ids, padded, trees, media)
+        searching = _Search(runner, sizes, groups)
+        probed = searching.run(low_ids, padded, trees, media)
+        form = searching.split(probed.form) if is_split else probed.form
+    return dataclasses.replace(probed, form=dataclasses.replace(form, mesh=mesh))
 
 
 class _Search:
@@ -203,6 +216,15 @@ class _Search:
         rows = batch_of([[self._trials.words[:5]], [self._trials.words[5:9]]], form, self._runner.device)
         heads_of(self._runner.model)[type(form)] = HeadTrial(self._runner, rows, self._on_any_rank).run()
         return ProbeResult(name, form, self._token_ids, rotary)
+
+    def split(self, whole: InputForm) -> InputForm:
+        """From the form that `run` has found, the one for parts of rows."""
+        from streampack.models.split import split_form  # this loads torch's compiler, which takes a second
+
+        form = split_form(self._runner, whole, np.resize(self._ids, 32), self._groups, self._problem)
+        heads = heads_of(self._runner.model)
+        heads[type(form)] = heads[type(whole)]
+        return form
 
     def _bound_by_rotary_scaling(self) -> RotaryLimit | None:
         """Keep all positions below the one at which the model rescales, as if it had learned no more."""

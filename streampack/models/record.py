@@ -21,6 +21,7 @@ class ModelRecord:
         fitting: The keys of the forms that loaders have chosen for this model.
         results: By the key of any other form, what the probe found when the model was handed such a batch.
         tokenizers: Those of the data that have been compared with the model's own.
+        compared: The world sizes and meshes under which its ranks were seen to get the batches they need.
         heads: By the class of the form, how the model's logits and its loss come about.
     """
 
@@ -28,6 +29,7 @@ class ModelRecord:
     fitting: set[Hashable] = dataclasses.field(default_factory=set)
     results: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     tokenizers: set[Hashable] = dataclasses.field(default_factory=set)
+    compared: set[Hashable] = dataclasses.field(default_factory=set)
     heads: dict[type[InputForm], HeadFacts] = dataclasses.field(default_factory=dict)
 
     def setting(self, name: str) -> Any:
@@ -36,8 +38,8 @@ class ModelRecord:
     def key(self, form: InputForm, media: Sequence[MediaProcessor]) -> Hashable:
         """Return what a verdict depends on. A model whose attention is replaced is so probed again."""
         attention = getattr(self.config, "_attn_implementation", None)
-        bare = dataclasses.replace(form, id_limit=None, needs_blank_media=False)
-        return bare, attention, tuple(processor.family_name for processor in media)
+        bare = dataclasses.replace(form, id_limit=None, needs_blank_media=False, mesh=None)
+        return bare, form.context_size > 1, attention, tuple(processor.family_name for processor in media)
 
 
 _RECORDS: weakref.WeakKeyDictionary[nn.Module, ModelRecord] = weakref.WeakKeyDictionary()

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from streampack.batch.mesh import MeshPlace
 from streampack.errors import ConfigError
+from streampack.models.mesh import as_group, fsdp_units, groups_of
 
 _Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -82,23 +84,36 @@ def loses_offloaded_gradients(deepspeed: Any, zero_stage: int) -> bool:
     return zero_stage in (1, 2) and (deepspeed.__version_major__, deepspeed.__version_minor__) < (0, 19)
 
 
-def find_replicas(model: nn.Module, world_size: int, process_group: Any) -> Replicas:
+def find_replicas(
+    model: nn.Module, world_size: int, process_group: Any, mesh: MeshPlace | None = None
+) -> Replicas:
     """`world_size` ranks divide the data. It refuses a model that is spread over its ranks in another way."""
+    process_group, parts = as_group(process_group), mesh.size("context") if mesh else 1
     if _modules_of(model, nn.DataParallel):
         raise ConfigError("DataParallel would cut packed rows apart. Use one process for each GPU instead.")
     replicas = _of_deepspeed(model) or _of_fsdp(model) or _of_fully_shard(model) or _of_ddp(model)
     if replicas is None:
-        groups = _groups_of_bare_model(model, world_size, process_group)
+        if mesh is not None and process_group is None:
+            groups = groups_of(mesh, "data", "context")
+        else:
+            groups = _groups_of_bare_model(model, world_size, process_group)
         replicas = Replicas(groups, _count_ranks(groups), list(model.parameters()))
     elif process_group is not None and dist.get_world_size(process_group) != replicas.size:
         raise ConfigError(
             f"process_group has {dist.get_world_size(process_group)} ranks, but the model's wrapper reduces "
             f"gradients over {replicas.size}. Leave process_group out."
         )
-    if world_size not in (1, replicas.size):
+    if parts > 1 and replicas.size != world_size * parts:
+        raise ConfigError(
+            f"{world_size} data-parallel times {parts} context-parallel ranks share a step, but the model's "
+            f"gradients are reduced over {replicas.size}. Wrap or shard it over all of them, as with "
+            "fully_shard(model, mesh=mesh['dp', 'cp']), and leave process_group out."
+        )
+    if world_size * parts not in (1, replicas.size):
         raise ConfigError(
             f"The batch is one of {world_size} ranks' parts of a step, but the model's gradients are reduced "
-            f"over {replicas.size}. Give the loader the rank and world_size of the data-parallel ranks alone."
+            f"over {replicas.size}. Give the loader the mesh, or the rank and world_size of the "
+            "data-parallel ranks alone."
         )
     _check_unwrapped(replicas)
     if replicas.size == 1:
@@ -181,19 +196,14 @@ def _of_fsdp(model: nn.Module) -> Replicas | None:
 
 
 def _of_fully_shard(model: nn.Module) -> Replicas | None:
-    """FSDP2, which has setters but no getters for what is read here."""
-    units: list[Any] = []
-    for module in _modules_of(model, loaded_class("torch.distributed.fsdp", "FSDPModule")):
-        state = module._get_fsdp_state()
-        units += filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
-    if not units:
+    if not (units := fsdp_units(model)):
         return None
 
-    def groups_of(unit: Any) -> list[Any]:
+    def reduced_over(unit: Any) -> list[Any]:
         names = "shard_process_group", "replicate_process_group"
         return [getattr(unit.mesh_info, name) for name in names if hasattr(unit.mesh_info, name)]
 
-    divisors = {unit.gradient_divide_factor or _count_ranks(groups_of(unit)) for unit in units}
+    divisors = {unit.gradient_divide_factor or _count_ranks(reduced_over(unit)) for unit in units}
     if len(divisors) > 1:
         raise ConfigError(
             f"FSDP divides the gradients of the model's parts by different numbers, {sorted(divisors)}. Call "
@@ -207,7 +217,7 @@ def _of_fully_shard(model: nn.Module) -> Replicas | None:
     @contextlib.contextmanager
     def without_all_reduce() -> Iterator[None]:
         """Each pass scatters its gradients, or they would stay whole. Only the replicas' sum can wait."""
-        held = [unit for unit in units if len(groups_of(unit)) == 2 and unit.all_reduce_grads]
+        held = [unit for unit in units if len(reduced_over(unit)) == 2 and unit.all_reduce_grads]
         try:
             for unit in held:
                 unit.all_reduce_grads = False
@@ -216,7 +226,7 @@ def _of_fully_shard(model: nn.Module) -> Replicas | None:
             for unit in held:
                 unit.all_reduce_grads = True
 
-    groups = max(map(groups_of, units), key=_count_ranks)
+    groups = max(map(reduced_over, units), key=_count_ranks)
     return Replicas(groups, divisors.pop(), _weights_outside(model, forms), without_all_reduce)
 
 
@@ -255,6 +265,6 @@ def _check_unwrapped(replicas: Replicas) -> None:
         if len(shared := data_ranks.intersection(mesh.mesh.flatten().tolist())) > 1:
             raise ConfigError(
                 f"The ranks {sorted(shared)} each hold a part of the model, as under tensor parallelism, so "
-                "they need equal batches. Give the loader the rank and world_size of the data-parallel ranks "
-                "alone."
+                "they need equal batches. Give the loader the whole DeviceMesh as mesh=, with that dimension "
+                "named tp."
             )

@@ -37,6 +37,13 @@ def masking_backbone(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def keep_masking_backbone(model: nn.Module) -> None:
+    """As `masking_backbone`, for as long as the model lives."""
+    backbone = routed_backbone(model)
+    if backbone is not None and _rename_mask not in backbone._forward_pre_hooks.values():
+        backbone.register_forward_pre_hook(_rename_mask, with_kwargs=True)
+
+
 def _rename_mask(_: nn.Module, arguments: Any, inputs: dict[str, Any]) -> Any:
     if BACKBONE_MASK not in inputs:
         return None

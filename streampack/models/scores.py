@@ -8,6 +8,7 @@ import torch
 from streampack.batch.form import InputForm
 from streampack.batch.inputs import form_inputs
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import refuse_parts
 from streampack.batch.targets import list_trained_tokens
 from streampack.errors import ConfigError
 from streampack.models.chunks import Request
@@ -38,6 +39,7 @@ def model_logprobs(
         all_tokens: Score the tokens without a loss too, as `token_logprobs` does.
     """
     check_arguments(model, batch)
+    refuse_parts(batch, "model_logprobs")
     if not temperature > 0:
         raise ConfigError(f"temperature is {temperature}, but it divides the logits. Pass one above 0.")
     arranged = fit_batch(model, batch) if probe else batch.for_model()
@@ -72,6 +74,7 @@ def score_sequences(
     with_metrics: bool = False,
 ) -> tuple[Scores, Any]:
     """The scores, and the model's output without real logits, for a batch that `for_model` has arranged."""
+    refuse_parts(batch, "A sequence's log-probability")
     tokens = list_trained_tokens(batch)
     request = Request(tokens.targets, 4 if with_metrics else 1)
     result = ScoringPass(model, batch, tokens, form).run(form_inputs(form, batch) | fields, request)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import refuse_parts
 from streampack.batch.targets import sequence_weights
 from streampack.batch.tensors.spans import upload
 from streampack.config.prepare import as_names
@@ -30,6 +31,7 @@ def sequence_logits(
     """
     check_arguments(model, batch)
     head = _head_of(model)
+    refuse_parts(batch, "A head for sequences")
     arranged = fit_batch(model, batch) if probe else batch.for_model()
     logits = whole(pooled_logits(head, arranged, arranged.model_inputs(fields, labels=False)))
     return logits.to(batch.device, wide_type(logits))

@@ -1,0 +1,233 @@
+"""What each rank runs under context parallelism, and its truth from samples that are run one by one."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import streampack
+from benchmarks.models import disturb
+from benchmarks.tiny_models import tiny_model
+from streampack import PackedDataset, PackedLoader
+from streampack.batch.means import EXPONENTS
+from streampack.errors import ConfigError, InputError
+from streampack.integrations.attention import context_part
+from streampack.integrations.loss import packed_loss
+from tests.models import toys
+from tests.models.test_trees import write_unranked_groups
+from tests.support import make_config, write_lengths
+
+WIDTH = 31  # which no number of ranks divides
+SOURCE_WEIGHTS = [1, 2]
+PASSES = {"mb_spec": {"max_tokens_per_mb": WIDTH}}
+WEIGHTED = {"weighted": True, "mean": "sqrt"}
+
+
+def write_data(folder):
+    """Two steps of four packs, the last with filler. Some samples lie in every part of their row."""
+    write_lengths(folder / "a", [31, 2, 20, 9, 1, 14])
+    write_lengths(folder / "b", [25, 3, 30])
+    write_unranked_groups(folder / "groups", 6)
+
+
+def config_of(folder, weighted=False, mean="token", trees=False, **sections):
+    loader = {"global_batch_size": 4, "loss_mean": mean}
+    if trees:
+        return make_config(folder / "groups", 47, packing={"share_prefix": True}, loader=loader, **sections)
+    sources = [
+        {"name": name, "path": str(folder / name), "loss_weight": weight if weighted else 1}
+        for name, weight in zip("ab", SOURCE_WEIGHTS, strict=True)
+    ]
+    return make_config(sources, WIDTH, loader=loader, **sections)
+
+
+def mesh_of(**sizes):
+    sizes = sizes or {"cp": dist.get_world_size()}
+    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def small(architecture="llama", attention=None, **changes):
+    model = tiny_model(architecture, attention, **{"num_hidden_layers": 2} | changes)
+    with torch.no_grad():
+        disturb(model)  # so that a token which misses its past shows
+    return model.eval() if architecture == "gpt2" else model  # which has dropout
+
+
+def cross_entropy(logits, targets, smoothing=0.0):
+    return F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+
+
+def one_by_one(model, config, token_loss=cross_entropy):
+    """Each step's loss, and each source's plain mean over all steps. The steps' gradients add up."""
+    config = streampack.load_config(config, ["packing.share_prefix=false", "loader.global_batch_size=4"])
+    exponent, losses, by_source = EXPONENTS[config.loader.loss_mean], [], [[], []]
+    for batch in PackedLoader(config, rank=0, world_size=1):
+        losses.append(step_one_by_one(model, batch, config, exponent, token_loss, by_source))
+    return losses, [torch.cat(each).mean().item() for each in by_source if each]
+
+
+def step_one_by_one(model, batch, config, exponent, token_loss, by_source):
+    samples, total, divisor = batch.samples(), 0, 0
+    rows = zip(samples["input_ids"].unbind(), samples["labels"].unbind(), batch.source_ids, strict=True)
+    for ids, labels, source in rows:
+        if count := int((trains := labels[1:] >= 0).sum()):
+            logits = model(input_ids=ids[None]).logits[0, :-1][trains]
+            by_source[source].append(cross_entropy(logits, ids[1:][trains]).detach())
+            weight = config.data.sources[source].loss_weight / count**exponent
+            total += weight * token_loss(logits, ids[1:][trains]).sum()
+            divisor += count ** (1 - exponent)
+    (total / divisor).backward()
+    return total.item() / divisor
+
+
+def gradients(model):
+    return [
+        each.full_tensor() if hasattr(each, "full_tensor") else each
+        for each in (weight.grad for weight in model.parameters())
+    ]
+
+
+def assert_same_gradients(model, truth):
+    torch.testing.assert_close(gradients(model), gradients(truth), atol=2e-5, rtol=1e-4)
+
+
+def checkpointed(model, mesh):
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def with_ddp(model, mesh):
+    return DistributedDataParallel(checkpointed(model, mesh))
+
+
+def with_fsdp(model, mesh):
+    for part in [*model.model.layers, model]:
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def compiled(model, mesh):
+    return torch.compile(DistributedDataParallel(model), backend="aot_eager")
+
+
+def check_backward(folder, model=(), sizes=(), wrap=checkpointed, is_probed=True, as_dataset=False, **data):
+    """The losses and gradients are those of the samples alone, and the model sees only its part."""
+    model, config, mesh = small(**dict(model)), config_of(folder, **data), mesh_of(**dict(sizes))
+    truth, widths = copy.deepcopy(model), []
+    if data.get("trees"):  # whose packs are others than those of unshared groups
+        batches = PackedLoader(config, rank=0, world_size=1, model=copy.deepcopy(model))
+        expected = [step_one_by_one(truth, each, batches.config, 0, cross_entropy, [[]]) for each in batches]
+    else:
+        expected = one_by_one(truth, config)[0]
+    wrapped = wrap(model, mesh)
+    loader = (PackedDataset if as_dataset else PackedLoader)(
+        config, mesh=mesh, model=wrapped if is_probed else None
+    )
+    assert loader.input_form.takes_trees == bool(data.get("trees"))
+    if wrap is not compiled and is_probed:
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
+    batches = DataLoader(loader, batch_size=None, num_workers=1) if as_dataset else loader
+    assert [streampack.backward(wrapped, batch).item() for batch in batches] == pytest.approx(expected, 1e-5)
+    assert_same_gradients(model, truth)
+    assert max(widths, default=0) <= -(-config["packing"]["max_input_seq_length"] // mesh["cp"].size())
+
+
+def check_own_loop(folder):
+    """The shares of all ranks add up, by each of the ways to a loss."""
+    model, config, mesh = checkpointed(small(), None), config_of(folder, **PASSES), mesh_of()
+    truth = copy.deepcopy(model)
+    expected, by_source = one_by_one(truth, config)
+    totals, sums, counts = [], 0, 0
+    for batch in PackedLoader(config, mesh=mesh, model=model):
+        totals.append(torch.zeros(4))
+        for micro in batch.micro_batches():
+            (share := streampack.model_loss(model, micro)).backward()
+            inputs, part = micro.model_inputs(), context_part(micro)
+            with torch.no_grad():
+                output = model(**inputs, num_items_in_batch=micro.global_loss_tokens)
+            slots, targets, weights = micro.loss_targets()
+            logits = output.logits.flatten(0, 1)
+            by_targets = (weights * cross_entropy(logits[slots], targets)).sum()
+            by_part = (part.weights.flatten() * cross_entropy(logits, part.targets.flatten())).sum()
+            assert torch.equal(part.input_ids, inputs["input_ids"])
+            totals[-1] += torch.stack([share.detach(), output.loss, by_targets, by_part])
+            sums += streampack.loss_by_source(output.logits, micro) * micro.global_source_loss_tokens
+        counts += batch.global_source_loss_tokens
+    for tensor in (*totals, sums, *gradients(model)):
+        dist.all_reduce(tensor)
+    torch.testing.assert_close(torch.stack(totals), torch.tensor(expected)[:, None].expand(-1, 4))
+    assert (sums / counts).tolist() == pytest.approx(by_source, 1e-5)
+    assert_same_gradients(model, truth)
+
+
+def check_router(folder, sees_logits):
+    """With routers that give every expert the same, their term is 2 on any part, and a step has it once."""
+    losses = []
+    for weight in (0.0, 1.0):
+        model = small("mixtral", output_router_logits=True, router_aux_loss_coef=weight)
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.data.zero_()
+        if sees_logits:  # then the term comes from the model's own loss
+            model.lm_head.register_forward_hook(lambda *_: None)
+        config = config_of(folder, **WEIGHTED, **PASSES)
+        losses.append(
+            [streampack.backward(model, each).item() for each in PackedLoader(config, mesh=mesh_of())]
+        )
+    expected = one_by_one(model, config)[0]
+    assert losses == [pytest.approx(expected, 1e-5), pytest.approx([each + 2 for each in expected], 1e-5)]
+
+
+def check_refused_models(folder):
+    config, mesh = config_of(folder), mesh_of()
+    hybrid = small("lfm2", layer_types=["conv", "full_attention"])
+    for model, problem in [
+        (hybrid, "it needs padded rows"),
+        (toys.WithSeqIdx(), "no transformers model"),
+        (small("gemma2", "eager"), "that supports sdpa"),
+        (with_shifted_tokens(small()), "a part of a row gets other results"),
+    ]:
+        attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+        with pytest.raises(ConfigError, match=f"cannot take context parallelism: .*{problem}"):
+            PackedLoader(config, mesh=mesh, model=model)
+        assert attention is None or model.config._attn_implementation == attention
+    with pytest.raises(ConfigError, match="cannot take context parallelism"):
+        streampack.backward(hybrid, PackedLoader(config, mesh=mesh).peek())
+
+
+def with_shifted_tokens(model):
+    """Each token gets a little of the one before it in its sample, which packed rows allow."""
+
+    def shift(_, arguments, inputs):
+        hidden, follows = arguments[0], inputs["position_ids"][..., None] > 0
+        return (hidden + F.pad(hidden, (0, 0, 1, -1)) * follows,), inputs
+
+    model.model.layers[1].register_forward_pre_hook(shift, with_kwargs=True)
+    return model
+
+
+def check_refused_uses(folder):
+    config, mesh, model = config_of(folder), mesh_of(), small()
+    with pytest.raises(ConfigError, match="Pass model= to the loader"):
+        PackedLoader(config, mesh=mesh).peek().model_inputs()
+    batch = PackedLoader(config, mesh=mesh, model=model).peek()
+    for use in (
+        lambda: streampack.model_logprobs(model, batch),
+        lambda: streampack.token_logprobs(torch.zeros(4, 16, 256), batch),
+        lambda: packed_loss(torch.zeros(4, 16, 256), batch),
+    ):
+        with pytest.raises(ConfigError, match="needs whole samples"):
+            use()
+    with pytest.raises(InputError, match="parts would not see each other"):
+        model(**batch.model_inputs() | {"attention_mask": None})
+    alone = DistributedDataParallel(model, process_group=mesh_of(dp=1, cp=2)["dp"].get_group())
+    with pytest.raises(ConfigError, match="gradients are reduced over 1"):
+        streampack.backward(alone, batch)
+    reseeded = PackedLoader(config_of(folder, data={"seed": dist.get_rank()}), mesh=mesh)
+    with pytest.raises(ConfigError, match="need equal batches, but theirs differ"):
+        streampack.backward(small(), reseeded.peek())

@@ -1,0 +1,57 @@
+"""Under context parallelism, losses and gradients are those of the samples run one by one."""
+
+from functools import partial
+
+import pytest
+
+from tests import context_parallel as cases
+from tests.context_parallel import PASSES, WEIGHTED, check_backward
+from tests.sharded import run_cases
+
+pytestmark = pytest.mark.slow
+
+WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+ONE_KEY_HEAD = {"num_key_value_heads": 1}
+STATIC = {"mb_spec": {"max_tokens_per_mb": cases.WIDTH, "static": True}}
+ON_TWO = {
+    "bare, whole rows": partial(check_backward, model=ONE_KEY_HEAD),
+    "ddp, weights": partial(check_backward, wrap=cases.with_ddp, **PASSES, **WEIGHTED),
+    "eager, probed at first use": partial(check_backward, model={"attention": "eager"}, is_probed=False),
+    "windows, trees": partial(check_backward, model={"architecture": "gemma3_text", **WINDOWS}, trees=True),
+    "own loop": cases.check_own_loop,
+    "refused models": cases.check_refused_models,
+    "refused uses": cases.check_refused_uses,
+}
+MORE_ON_TWO = {
+    "fsdp": partial(check_backward, wrap=cases.with_fsdp, **PASSES),
+    "static, compiled": partial(check_backward, wrap=cases.compiled, **STATIC),
+    "dataset": partial(check_backward, as_dataset=True, mean="sample"),
+    "dummy passes": partial(check_backward, wrap=cases.with_ddp, mb_spec={"n_mbs": 9}),
+    "learned positions": partial(check_backward, model={"architecture": "gpt2"}),
+    "latent attention": partial(check_backward, model={"architecture": "deepseek_v3"}),
+    "planes": partial(check_backward, model={"architecture": "qwen2_5_vl"}),
+    "router": partial(cases.check_router, sees_logits=False),
+    "router beside logits": partial(cases.check_router, sees_logits=True),
+}
+TWO_BY_TWO = {"dp": 2, "cp": 2}
+ON_FOUR = {
+    "two key heads": partial(check_backward, model={"num_key_value_heads": 2}, wrap=cases.with_ddp, **PASSES),
+    "six heads": partial(
+        check_backward, model={"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2}
+    ),
+    "bare, dp x cp": partial(check_backward, sizes=TWO_BY_TWO, **WEIGHTED),
+    "ddp, cp x dp": partial(check_backward, sizes={"cp": 2, "dp": 2}, wrap=cases.with_ddp, **PASSES),
+    "fsdp, dp x cp": partial(check_backward, sizes=TWO_BY_TWO, wrap=cases.with_fsdp, **PASSES),
+}
+RUNS = {"two": (2, ON_TWO), "more": (2, MORE_ON_TWO), "four": (4, ON_FOUR)}
+
+
+@pytest.mark.parametrize(
+    "run", ["two", *(pytest.param(name, marks=pytest.mark.sharded) for name in ("more", "four"))]
+)
+def test_every_case_holds_on_every_rank(tmp_path, run):
+    ranks, checks = RUNS[run]
+    cases.write_data(tmp_path)
+    outcomes = run_cases(tmp_path, {name: partial(check, tmp_path) for name, check in checks.items()}, ranks)
+    errors = [f"{name}: {error}" for name, each in outcomes.items() for error in {*each.errors} if error]
+    assert not errors, "\n".join(errors)
