@@ -26,7 +26,7 @@ FETCH_OPTION = Option("prepare.fetch_pictures", True)
 FIRST_OPTION = Option("prepare.pictures_first", True)
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "tar"]
 # These say how input files are read, so `ShardWriter`, which is given records, does not take them.
-FILE_OPTIONS = ("split", "format", "encoding", "quoting", "text_unit", "on_error", "shuffle", "seed")
+FILE_OPTIONS = ("split", "format", "encoding", "quoting", "text_unit", "on_error", "shuffle", "seed", "lazy")
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,12 @@ class PrepareConfig(Section):
     """The padding of a per-token column; 0 by default."""
     vocab_size: Annotated[int | None, Field(ge=1)] = None
     """Check token ids against this, and store them narrowly. By default it is the tokenizer's."""
+    fim_rate: Annotated[float, Field(ge=0, le=1), Metavar("SHARE")] = 0.0
+    """The share of plain texts that are rearranged to fill in the middle."""
+    fim_spm_rate: Annotated[float, Field(ge=0, le=1), Metavar("SHARE")] = 0.5
+    """Of those, the share that have their suffix first."""
+    fim_tokens: Annotated[Names, Metavar("TOKEN")] = ()
+    """The markers of the prefix, the suffix and the middle. By default, the tokenizer's own."""
 
     split: str | None = None
     """The split to read from a folder with several, or all."""
@@ -147,7 +153,10 @@ class PrepareConfig(Section):
     shuffle: bool | None = None
     """Shuffle the records of all inputs together."""
     seed: int = 0
-    """The seed of that shuffle."""
+    """The seed of that shuffle, and of the cuts that fill in the middle."""
+
+    lazy: bool = False
+    """Tokenise raw files just ahead of training, instead of all before it."""
 
     compress: Literal["zstd"] | None = None
     """Write seekable .tar.zst shards."""

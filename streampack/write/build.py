@@ -98,6 +98,10 @@ class Preparation:
             "index_columns",
             "side",
             "ignore",
+            "fim_rate",
+            "fim_spm_rate",
+            "fim_tokens",
+            "seed",
         )
         tokenizer = self.tokenizer and (self.tokenizer.info, self.tokenizer.rules)
         return repr([*(getattr(self.config, name) for name in names), tokenizer, self.processor])

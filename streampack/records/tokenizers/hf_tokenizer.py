@@ -21,8 +21,9 @@ from streampack.records.checks import load_fault, quote
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces
 from streampack.records.tokenizers.dropped import LOST_REASONING
 from streampack.records.tokenizers.encoder import Encoded, TextEncoder
-from streampack.records.tokenizers.escapes import EscapedEncoder
+from streampack.records.tokenizers.escapes import EscapedEncoder, any_of
 from streampack.records.tokenizers.expansion import ExpandedItem, SpanExpander, load_processor, open_expanders
+from streampack.records.tokenizers.fim import KEPT_WHOLE, REARRANGED, FillInMiddle
 from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
 from streampack.records.tokenizers.special_text import SpecialText, turn_markers
 from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
@@ -82,10 +83,12 @@ class HuggingFaceTokenizer:
         variables = {**loaded.special_tokens_map, **config.template_variables}
         controls = [token["content"] for token in saved["added_tokens"]]
         self._sources, self._variables, self._controls = sources, variables, controls
+        self._fim = FillInMiddle.of(config, controls)
         self._finders: dict[tuple[str, str], TurnFinder] = {}
         self._special_text = self._policy(
             config.special_text, saved["added_tokens"], loaded.special_tokens_map
         )
+        self._unmovable = any_of([*self._fim.markers, *self._special_text.controls] if self._fim else ())
         self._end_text = self._encoder.backend.decode(self._end, skip_special_tokens=False).strip()
         self._unknown = _unknown_token(saved["model"], vocabulary)
         self.rules = repr((sources, variables, config.special_text, self._start, self._end))
@@ -149,7 +152,8 @@ class HuggingFaceTokenizer:
             )
             if content.pieces is not None:
                 return self._render_pieces(pieces, False, notes, is_escaped)
-            return _Rendering(self._spelt(pieces[0][0]), None, True, True, notes, is_escaped=is_escaped)
+            text = pieces[0][0] if example.media else self._rearranged(pieces[0][0], is_escaped, notes)
+            return _Rendering(self._spelt(text), None, True, True, notes, is_escaped=is_escaped)
         assert isinstance(content, Conversation)
         finder = self._finder(content, notes)
         if finder is None:
@@ -180,6 +184,16 @@ class HuggingFaceTokenizer:
         return _Rendering(
             text, differing, chat.train_prompts, False, notes, holes, weights, is_escaped=is_escaped
         )
+
+    def _rearranged(self, text: str, is_escaped: bool, notes: set[str]) -> str:
+        """The markers are spelt in it, so it gets the tokens that a prompt of this form will."""
+        if not (self._fim and (parts := self._fim.arrange(text))):
+            return text
+        if is_escaped or self._unmovable.search(text):
+            notes.add(KEPT_WHOLE)
+            return text
+        notes.add(REARRANGED)
+        return "".join(part for part, _ in parts)
 
     def _spelt(self, text: str) -> str:
         for expander in self._expanders:

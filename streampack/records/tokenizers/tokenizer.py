@@ -21,10 +21,12 @@ from streampack.formats.samples.weights import LOSS_WEIGHT
 from streampack.media.processor import ProcessorInfo
 from streampack.records.shapes.content import Conversation, Document, Example, Message, Pieces
 from streampack.records.tokenizers.dropped import LOST_NAMES, named_roles
+from streampack.records.tokenizers.fim import REARRANGED, FillInMiddle
 from streampack.records.tokenizers.hf_tokenizer import HuggingFaceTokenizer
 
 _CONTROLS = ("pad", "end", "system", "user", "assistant", "tool", "tools", "call", "think", "answer")
 _IDS = {name: np.array([256 + number], np.uint16) for number, name in enumerate(_CONTROLS)}
+_MARKERS = {f"<|{name}|>": ids for name, ids in _IDS.items()}
 _IDS["developer"] = _IDS["system"]
 
 
@@ -38,11 +40,16 @@ class ByteTokenizer:
     rules = ""
     processor: ProcessorInfo | None = None
 
+    def __init__(self, fim: FillInMiddle | None = None) -> None:
+        self._fim = fim
+
     def encode(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray] | InputError]:
         results: list[dict[str, np.ndarray] | InputError] = []
         for example in examples:
             if isinstance(example.content, Document):
-                results.append(_encode_document(example.content))
+                results.append(
+                    self._rearranged(example, example.content) or _encode_document(example.content)
+                )
             elif isinstance(example.content, Conversation):
                 if example.content.variables:
                     example.notes.add(
@@ -52,6 +59,13 @@ class ByteTokenizer:
                     example.notes.add(LOST_NAMES)
                 results.append(_encode_chat(example.content))
         return results
+
+    def _rearranged(self, example: Example, document: Document) -> dict[str, np.ndarray] | None:
+        if not (self._fim and document.pieces is None and (parts := self._fim.arrange(document.text))):
+            return None
+        example.notes.add(REARRANGED)
+        arrays = [_MARKERS[text] if is_marker else _bytes(text) for text, is_marker in parts]
+        return {"input_ids": np.concatenate([*arrays, _IDS["end"]])}
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         pieces = []
@@ -156,4 +170,4 @@ def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
             "The 'bytes' tokenizer has its own chat layout. "
             "Leave " + Option("prepare.chat_template") + " out, or name another tokenizer."
         )
-    return ByteTokenizer()
+    return ByteTokenizer(FillInMiddle.of(config, _MARKERS, ("<|think|>", "<|call|>", "<|answer|>")))
