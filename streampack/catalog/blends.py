@@ -13,7 +13,7 @@ import numpy as np
 
 from streampack.catalog.catalog import IGNORE_METADATASET, Catalog, Source
 from streampack.catalog.naming import source_names
-from streampack.catalog.raw import prepare_options
+from streampack.catalog.raw_options import prepare_options
 from streampack.catalog.selection import Selection
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, Option, ShardError

@@ -11,6 +11,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.waiting import in_threads
+from streampack.catalog.lazy import LazySource
 from streampack.catalog.misreading import first_misreading
 from streampack.config.schema import SourceConfig
 from streampack.errors import ConfigError, Option, StateError, warn
@@ -37,6 +38,7 @@ class Source:
     labels: tuple[str, ...]  # of its shards, such as `web/shard-000017.tar`
     may_pool: bool
     metadataset_folder: str | None = None  # the entry of `data.sources` by whose metadataset it came
+    lazy: LazySource | None = None  # if it is tokenised as it is read
 
 
 def _pool_of(entries: Sequence[Source]) -> Source:
@@ -88,6 +90,7 @@ class Catalog:
         self.processor = _shared_processor(paths, self.kinds)
         self.inputs = [totals for path in paths for totals in path.inputs]
         self.prepared = [path.prepared for path in paths if path.prepared]
+        self.lazy = [entry.lazy for entry in entries if entry.lazy]
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
         self.is_remote = any(shard.is_remote for shard in self.shards)
         self.is_compressed = any(shard.is_compressed for shard in self.shards)

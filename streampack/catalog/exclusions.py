@@ -1,5 +1,6 @@
 """The shards and samples that the entries of `data.exclude` name."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,7 +14,7 @@ import numpy as np
 from streampack.base.text import EncodingError, decode_text
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id, split_sample_id
-from streampack.errors import ConfigError, ShardError, did_you_mean, warn
+from streampack.errors import ConfigError, ShardError, StreampackError, did_you_mean, warn
 from streampack.formats.names import data_behind, is_shard_name
 from streampack.formats.samples.record import record_key, sample_keys
 from streampack.formats.shard import Shard
@@ -42,6 +43,19 @@ def read_entry_list(url: str, storage: Storage) -> Iterator[tuple[str, str, int]
             entry = entry[1:-1]
         if entry[:2].rstrip() not in ("", "#"):
             yield entry, "line", number
+
+
+def names_shards_of(source: str, entries: Sequence[str], storage: Storage) -> bool:
+    """Whether an entry names a shard that a raw source has only if its files are written together."""
+    label = re.compile(re.escape(source) + r"/(shuffled/)?shard-\d+\.tar")
+    for entry in entries:
+        listed = [entry]
+        if not _looks_like_shard(entry):
+            with contextlib.suppress(StreampackError):  # it is no list, or is reported later
+                listed += [each for each, _, _ in read_entry_list(entry, storage)]
+        if any(map(label.match, listed)):
+            return True
+    return False
 
 
 def _read_bytes(stream: UnpackedStream, name: str) -> bytes:
@@ -301,6 +315,10 @@ class _ExclusionFinder:
         )
         return numbers
 
+    def _is_lazy(self, number: int) -> bool:
+        """Then its samples are counted only when it is read."""
+        return self._catalog.entries[self._catalog.entry_of[number]].lazy is not None
+
     def _one_shard(self, numbers: Scope, entry: str, place: Place) -> Scope:
         if len(numbers) > 1:
             shards, labels = self._catalog.shards, self._catalog.labels
@@ -330,7 +348,7 @@ class _ExclusionFinder:
         for number in self._one_shard(numbers, entry, place):
             if parts is None:
                 self._whole.add(number)
-            elif parts[1] < (count := self._catalog.shards[number].summary.samples):
+            elif parts[1] < (count := self._catalog.shards[number].summary.samples) or self._is_lazy(number):
                 self._samples[number].append(parts[1])
             else:
                 raise ConfigError(

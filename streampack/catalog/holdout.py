@@ -126,9 +126,9 @@ class Holdout:
         A prompt is a crowd if its n samples among N make n * n > 8 * N. Among prompts of one size, that is
         over eight times as many answers to each as there are prompts, which best-of-n data does not have.
         """
-        if self.rule != "prompt":
-            return
         opened = self._catalog.sources[source]
+        if self.rule != "prompt" or opened.lazy:  # a few of its units do not tell
+            return
         shards = [shard for shard in opened.shards if not self._is_left_out(shard)]
         shards = shards[:: max(-(-len(shards) // _CHECKED_SHARDS), 1)]
         step = 1 + sum(self._catalog.shards[shard].summary.samples for shard in shards) // _CHECKED_SAMPLES

@@ -23,6 +23,11 @@ def _last_parts(root: str, count: int) -> str:
     return "/".join(root.split("/")[-count:]).lstrip("/") or "data"
 
 
+def folder_name(path: str) -> str:
+    """The name of the folder that a path names, or in which its pattern begins."""
+    return _last_parts(_root(path), 1)
+
+
 def source_names(entries: Sequence[SourceConfig]) -> list[str]:
     """A source without a name takes as few of its path's last parts as set it apart."""
     shortest = [_MEGATRON_ENDING.sub("", _last_parts(_root(entry.path), 1)) for entry in entries]

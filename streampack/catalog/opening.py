@@ -13,16 +13,13 @@ from streampack.catalog.blends import (
     weighted,
 )
 from streampack.catalog.catalog import Catalog, Source
+from streampack.catalog.exclusions import names_shards_of
 from streampack.catalog.naming import shard_labels, source_names
-from streampack.catalog.prepared import Lease
-from streampack.catalog.raw import (
-    Parallelism,
-    needs_preparing,
-    needs_section,
-    prepare_options,
-    prepare_source,
-)
-from streampack.config.schema import Config, DataConfig, SourceConfig
+from streampack.catalog.raw import prepare_source
+from streampack.catalog.raw_options import needs_preparing, needs_section, prepare_options
+from streampack.catalog.raw_source import Parallelism, Prepared, RawSource
+from streampack.catalog.units import NOT_LAZY
+from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, Option, warn
 from streampack.formats.listing import Kind, Listing, listings_of_split, mixed_kinds
 from streampack.formats.loader_index import is_listed_chunk
@@ -53,7 +50,8 @@ def open_paths(
     config: Config, storage: Storage, parallelism: Parallelism | None, recipes: Sequence[str]
 ) -> list[OpenedPath]:
     """Raw files are prepared first. `recipes` are those of a saved state, one for each raw path."""
-    return _open_entries(expand(config, storage), config, storage, parallelism, recipes)
+    entries = expand(config, storage)
+    return [path for path, _ in _open_entries(entries, config, storage, parallelism, recipes)]
 
 
 def _open_entries(
@@ -62,14 +60,14 @@ def _open_entries(
     storage: Storage,
     parallelism: Parallelism | None,
     recipes: Sequence[str],
-) -> list[OpenedPath]:
+) -> list[tuple[OpenedPath, Prepared | None]]:
     _refuse_mixed_sources(config)
     new_opener = functools.partial(_Opener, config, storage, parallelism or Parallelism(), iter(recipes))
     opener, paths = new_opener(None), []
-    for entry in entries:
-        result = (new_opener(entry.dataset) if entry.dataset else opener).open_or_prepare(entry.source)
+    for entry, name in zip(entries, source_names([each.source for each in entries]), strict=True):
+        result = (new_opener(entry.dataset) if entry.dataset else opener).open_or_prepare(entry.source, name)
         paths.append(
-            _open_prepared(result, entry.source.path, storage) if isinstance(result, Lease) else result
+            (_named(result, entry.source.path), result) if isinstance(result, Prepared) else (result, None)
         )
     return paths
 
@@ -135,8 +133,8 @@ class _Opener:
         self._resolver = Resolver(storage, self._field_map, self._data.split)
         self._formats = [kind(self._data, storage) for kind in FORMATS]
 
-    def open_or_prepare(self, source: SourceConfig) -> OpenedPath | Lease:
-        """Return the source's shards if it is read in place, and else the lease on those made from it."""
+    def open_or_prepare(self, source: SourceConfig, name: str) -> OpenedPath | Prepared:
+        """Return the source's shards if it is read in place, and else those that are made from it."""
         options, storage = prepare_options(source, self._config), self._storage
         if options is None:
             if source.dataset is not None:
@@ -167,15 +165,12 @@ class _Opener:
                 return self._open(source, listings if is_same_split else self._resolver.resolve(source.path))
         _refuse_unused_keys(source, ())
         _refuse_training_data(source, self._data.split, options.split)
+        if options.lazy and self._blended:
+            raise ConfigError(f"A metadataset weighs {redact(source.path)} by its samples. " + NOT_LAZY)
         return prepare_source(
-            source.path,
-            inputs,
-            options,
-            remarks,
-            storage,
-            self._workforce,
-            shuffles=self._data.shuffle,
-            saved=next(self._recipes, None),
+            RawSource(source.path, inputs, options, remarks, storage, self._workforce, self._data.shuffle),
+            next(self._recipes, None),
+            functools.partial(names_shards_of, name, self._data.exclude, storage),
         )
 
     def _refuse_unfollowed(self, source: SourceConfig, listings: list[Listing]) -> None:
@@ -213,12 +208,9 @@ class _Opener:
         return opened
 
 
-def _open_prepared(lease: Lease, path: str, storage: Storage) -> OpenedPath:
-    """`data.fields` and `data.split` speak of the user's files, and messages name those too."""
-    (listing,) = Resolver(storage).resolve(lease.folder)
-    if not listing.shards:
-        raise listing.no_shards_error(storage)
-    opened = WebDatasetFormat(DataConfig(), storage).open(SourceConfig(path=lease.folder), [listing])
+def _named(prepared: Prepared, path: str) -> OpenedPath:
+    """Messages name the user's files, and not the cache."""
+    opened, lease = prepared.opened, prepared.lease
     opened.tokenizers = {redact(path): info for info in opened.tokenizers.values()}
     opened.processors = {redact(path): info for info in opened.processors.values()}
     opened.prepared = redact(path), lease
@@ -247,23 +239,21 @@ def open_sources(
     configs = [each.source for each in expanded]
     if any(each.dataset for each in expanded):  # which may lie on other storage
         storage = open_storage(config.storage, given + [entry.path for entry in configs])
-    paths = _open_entries(expanded, config, storage, parallelism, recipes)
+    opened = _open_entries(expanded, config, storage, parallelism, recipes)
+    paths = [path for path, _ in opened]
     phases_name_sources = any(phase.weights is not None for phase in config.data.phases)
     entries: list[Source] = []
-    for name, (entry, _, blended, folder), path in zip(source_names(configs), expanded, paths, strict=True):
+    for name, (entry, _, blended, folder), (path, raw) in zip(
+        source_names(configs), expanded, opened, strict=True
+    ):
         _refuse_repeats(path.shards, redact(entry.path))
-        lease = path.prepared and path.prepared[1]
-        path.prepared = lease and (name, lease)
-        # An id that counts records in the files' order must never be taken for one that does not.
-        labels = shard_labels(
-            f"{name}/shuffled" if lease and lease.is_reordered else name,
-            lease.folder if lease else entry.path,
-            [each.name for each in path.shards],
-        )
+        path.prepared, lazy = raw and (name, raw.lease), raw and raw.lazy
+        labels = [f"{name}/{label}" for label in raw.together] if raw else []
+        labels += shard_labels(name, entry.path, raw.apart if raw else [each.name for each in path.shards])
         first = entries[-1].shards.stop if entries else 0
-        may_pool = entry.is_bare and not (blended or phases_name_sources)
+        may_pool = entry.is_bare and not (blended or phases_name_sources or lazy)
         entries.append(
-            Source(name, range(first, first + len(path.shards)), entry, tuple(labels), may_pool, folder)
+            Source(name, range(first, first + len(path.shards)), entry, tuple(labels), may_pool, folder, lazy)
         )
     # Bare paths ask for each sample once an epoch.
     bare = [

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from streampack.base.locks import acquire_lock
 from streampack.errors import ShardError, StorageError
-from streampack.formats.manifest import MANIFEST_NAME, NewerDataError, decode_manifest
+from streampack.formats.manifest import MANIFEST_NAME, Manifest, NewerDataError, decode_manifest
 from streampack.formats.names import JOB_FILE
 
+ABOUT_NAME = ".about"  # describes a folder that holds a dataset for each file or unit
 _KEY = re.compile(r"[0-9a-f]{24}")
 
 
@@ -49,9 +50,9 @@ class Lease:
     Its lock is a shared one that forked workers keep, and filelock has no such kind.
     """
 
-    def __init__(self, folder: str, recipe: str, is_reordered: bool = False) -> None:
-        self.folder, self.recipe = folder, recipe  # as `Recipe.short` gives it
-        self.is_reordered = is_reordered  # whether its records were shuffled without the user's asking
+    def __init__(self, folder: str, recipe: str = "", also: "Lease | None" = None) -> None:
+        """`recipe` is what a state keeps of the source, and `also` holds the files that joined it later."""
+        self.folder, self.recipe, self._also = folder, recipe, also
         descriptor = _open_lock(folder + ".use")
         weakref.finalize(self, os.close, descriptor)
         with contextlib.suppress(OSError):  # a file system without locks, or one that is read-only
@@ -59,22 +60,27 @@ class Lease:
             os.utime(descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lease, (self.folder, self.recipe, self.is_reordered)
+        return Lease, (self.folder, self.recipe, self._also)
 
 
-def is_whole(folder: str) -> bool:
-    """Whether it was finished, and nothing has taken files from it since."""
+def whole_manifest(folder: str) -> Manifest | None:
+    """Return its manifest if it was finished, and nothing has taken files from it since."""
     try:
         manifest = decode_manifest(Path(folder, MANIFEST_NAME).read_bytes(), folder)
-        return manifest is not None and all(
+        has_files = manifest is not None and all(
             os.path.getsize(os.path.join(folder, shard.name)) == shard.size
             and all(os.path.exists(os.path.join(folder, name)) for name in shard.files)
             for shard in manifest.shards
         )
+        return manifest if has_files else None
     except NewerDataError:
         raise
     except (OSError, ShardError):
-        return False
+        return None
+
+
+def is_whole(folder: str) -> bool:
+    return whole_manifest(folder) is not None
 
 
 def clear_remains(folder: str) -> None:
@@ -146,6 +152,8 @@ def list_prepared(cache_dir: str) -> list[PreparedDataset]:
 
 
 def _describe(folder: Path) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        return (folder / ABOUT_NAME).read_text()
     try:
         body = json.loads((folder / MANIFEST_NAME).read_bytes())
         first, *others = body["info"]["inputs"]

@@ -1,212 +1,218 @@
-"""Raw files as a source. They become shards in the cache, once, before the catalog opens."""
+"""Raw files as a source. They become shards in the cache: all together, each alone, or as they are read."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 
 from streampack.base.console import progress_bar, say
-from streampack.base.waiting import in_threads
-from streampack.catalog.prepared import Lease, clear_remains, is_whole, prepared_folder, writing_turn
-from streampack.catalog.recipe import RELEASED_OPTIONS, Recipe, RecipeFinder, changed_parts, changed_recipe
+from streampack.catalog.by_file import prepare_apart
+from streampack.catalog.known_files import KnownFiles, mark_of
+from streampack.catalog.lazy import LazySource
+from streampack.catalog.prepared import (
+    Lease,
+    clear_remains,
+    is_whole,
+    whole_manifest,
+)
+from streampack.catalog.raw_options import ways_to_prepare
+from streampack.catalog.raw_source import (
+    FEW_FILES,
+    Prepared,
+    RawSource,
+    Unchanged,
+    changed_by_the_user,
+    loader_of,
+    short_recipe,
+)
+from streampack.catalog.recipe import RecipeFinder, changed_recipe, digest_of
 from streampack.catalog.shape_output import fixed_randomness
-from streampack.config.prepare import PROCESSOR_OPTIONS, PrepareConfig, check_processor_options
-from streampack.config.schema import Config, SourceConfig
-from streampack.errors import ConfigError, InputError
-from streampack.formats.listing import Kind, Listing, ShardLocation
-from streampack.formats.samples.tokens import files_for
-from streampack.media.kinds import KINDS, nouns
-from streampack.records.shapes.recognise import ShapeReader
-from streampack.records.tokenizers.tokenizer import Tokenizer, tokenizer_of
-from streampack.storage.files import Storage
-from streampack.storage.urls import is_local, redact
+from streampack.catalog.unit_cache import UnitCache
+from streampack.catalog.units import NOT_LAZY, RawFile
+from streampack.config.prepare import PrepareConfig, check_processor_options
+from streampack.config.schema import DataConfig, SourceConfig
+from streampack.errors import ConfigError, Option, warn
+from streampack.formats.resolve import Resolver
+from streampack.formats.shard import OpenedPath
+from streampack.formats.tar.source import WebDatasetFormat
+from streampack.records.tokenizers.tokenizer import Tokenizer
 from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input
-from streampack.write.inputs.formats import InputReader, holds_other_records
 from streampack.write.job import write_dataset
-from streampack.write.summary import summary_lines
 
-_UNSHUFFLED_BYTES, _UNSHUFFLED_COMPRESSED_BYTES = 256 << 20, 4 << 20  # of a source's files
-_THREADS = 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Parallelism:
-    """A loader starts no processes, so it needs no `__main__` guard. The tokenizer has threads."""
-
-    processes: int = 1
-    ray_address: str | None = None
+# Many files that are smaller than this are written together, since a shard for each would be slow to read.
+_SMALL_FILE_BYTES = 1 << 20
+_LARGE_UNIT_BYTES = 256 << 20
+_LONG_SECONDS = 60.0
 
 
-def prepare_options(source: SourceConfig, config: Config) -> PrepareConfig | None:
-    """Return the config's `prepare` section with the source's keys over it, or None if neither has one."""
-    if source.prepare is None:
-        return config.prepare
-    overrides = {name: getattr(source.prepare, name) for name in source.prepare.model_fields_set}
-    if overrides.get("processor") is not None:  # each takes the place of the other
-        overrides.setdefault("tokenizer", None)
-    elif overrides.get("tokenizer") is not None:
-        overrides = {name: PrepareConfig.model_fields[name].default for name in PROCESSOR_OPTIONS} | overrides
-    return (config.prepare or PrepareConfig()).model_copy(update=overrides)
+def prepare_source(raw: RawSource, saved: str | None, must_be_together: Callable[[], bool]) -> Prepared:
+    """Return the path's shards in the cache, which are written now if they are not there.
 
-
-def needs_preparing(
-    source: SourceConfig,
-    listings: Sequence[Listing],
-    options: PrepareConfig,
-    field_map: Mapping[str, str],
-    storage: Storage,
-) -> bool:
-    """Whether files that are named like shards or token files are raw data all the same."""
-    first = listings[0]
-    if first.kind is Kind.SHARDS:
-        return source.prepare is not None or not _has_token_ids(first.shards[0], field_map, storage)
-    if first.kind is Kind.TOKENS:
-        url = next(iter(first.token_files.values()))
-        is_pipe = is_local(url) and os.path.exists(url) and not os.path.isfile(url)
-        if options.format is not None or is_pipe or holds_other_records(Input(url), storage):
-            return True
-    if source.prepare is not None:
-        raise ConfigError(
-            f"{redact(source.path)} is read in place, so the source's own prepare section has no effect. "
-            "Remove it, or convert the files with `streampack write`."
-        )
-    return False
-
-
-def _has_token_ids(shard: ShardLocation, field_map: Mapping[str, str], storage: Storage) -> bool:
-    """Go by the shard's manifest, or else by its first sample."""
-    if (manifest := shard.folder.manifest) is not None and manifest.tokens > 0:
-        return True
-    wanted = {file.removesuffix(".npy") for file in files_for("input_ids", field_map)}
-    reader = InputReader(storage, PrepareConfig(), ShapeReader(PrepareConfig()), [])
-    record = next(reader.read(Input(shard.url)), None)
-    return record is None or not wanted.isdisjoint(name.lower().removesuffix(".npy") for name in record.value)
-
-
-def _input_bytes(source: Input, storage: Storage) -> int:
-    if (dataset := source.dataset) is not None:
-        return dataset.data.nbytes * len(dataset) // max(len(dataset.data), 1)
-    return source.size if source.size is not None else storage.stamp(source.url).size or 0
-
-
-def _ways_to_prepare(
-    inputs: list[Input], options: PrepareConfig, shuffles: bool, storage: Storage
-) -> list[PrepareConfig]:
-    """Return the options for a new run, and then others that a run with this config may have begun with."""
-    if options.shuffle is None:
-        # The planner shuffles smaller sources in full, unless they are compressed.
-        most = _UNSHUFFLED_COMPRESSED_BYTES if options.compress else _UNSHUFFLED_BYTES
-        sizes = in_threads(lambda each: _input_bytes(each, storage), inputs, _THREADS) if shuffles else []
-        orders = [sum(sizes) > most, sum(sizes) <= most]
-    else:
-        orders = [options.shuffle]
-    unset = {
-        key for key in RELEASED_OPTIONS if getattr(options, key) == PrepareConfig.model_fields[key].default
-    }
-    # A run that lost tools cannot even open its source until the user has allowed that.
-    released = {key: RELEASED_OPTIONS[key] for key in unset | {"allow_dropping"}}
-    return [
-        options.model_copy(update=update) for update in (*({"shuffle": each} for each in orders), released)
-    ]
-
-
-def prepare_source(
-    path: str,
-    inputs: list[Input],
-    options: PrepareConfig,
-    remarks: list[str],
-    storage: Storage,
-    parallelism: Parallelism,
-    *,
-    shuffles: bool,
-    saved: str | None = None,
-) -> Lease:
-    """Return a lease on the path's shards in the cache, which are written now if they are not there.
-
-    `shuffles` is `data.shuffle`. `saved` is the recipe in a state, whose shards are then the ones to find or
-    to write again. A change that the user has made since is an error that says what it was.
+    `saved` is what a state knows of the source, whose shards are then the first ones to find or to write
+    again. A change that the user has made since is an error that says what it was.
     """
-    check_processor_options(options)
-    if any(each.is_pipe for each in inputs):
-        raise ConfigError(f"{redact(path)} can be read only once. Run `streampack write` on it first.")
-    name, changes = redact(path), list[list[str]]()
-    old_folder = saved and prepared_folder(storage.cache_dir, saved.partition("-")[0])
-    for way in _ways_to_prepare(inputs, options, shuffles, storage):
-        finder, tokenizer = RecipeFinder(storage), functools.cache(functools.partial(tokenizer_of, way))
-        recipe = finder.recipe(inputs, way, tokenizer)
-        changed = [part for part in changed_parts(saved, recipe.short()) if part != "rules"] if saved else []
-        if changed:
+    check_processor_options(raw.options)
+    known = KnownFiles.parse(saved) if saved else None
+    if any(each.is_pipe for each in raw.inputs):
+        raise ConfigError(f"{raw.name} can be read only once. Run `streampack write` on it first.")
+    if known and known.is_lazy != raw.options.lazy:
+        raise changed_recipe(raw.name, ["prepare.lazy"], None)
+    if raw.options.lazy:
+        return _lazily(raw, known)
+    with _mentioning_lazy(raw):
+        sizes = raw.each(raw.size_of)
+        marks = list(map(mark_of, raw.inputs, sizes))
+        order, count = _order_and_together(raw, known, sizes, marks, must_be_together)
+        raw.inputs, sizes = [raw.inputs[at] for at in order], [sizes[at] for at in order]
+        if count:
+            prepared = _together(raw, raw.inputs[:count], sum(sizes[:count]), known and known.recipe)
+        if count < len(order):
+            prepared = prepare_apart(raw, prepared if count else None, count, sizes, known)
+    if not raw.is_one_file():
+        marks = [marks[at] for at in order]
+        prepared.lease.recipe = str(KnownFiles(prepared.lease.recipe, count, tuple(marks)))
+    return prepared
+
+
+@contextlib.contextmanager
+def _mentioning_lazy(raw: RawSource) -> Iterator[None]:
+    text = (
+        f"{raw.name} is still being prepared. With " + Option("prepare.lazy", True) + ", training would "
+        "start at once, and the files would be tokenised just ahead of it."
+    )
+    timer = threading.Timer(_LONG_SECONDS, say, [text], {"stderr": True})
+    timer.daemon = True
+    if not _obstacle_to_lazy(raw):
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _order_and_together(
+    raw: RawSource,
+    known: KnownFiles | None,
+    sizes: list[int],
+    marks: list[str],
+    must_be_together: Callable[[], bool],
+) -> tuple[Sequence[int], int]:
+    """Return the order of the inputs, and how many of the first are written together."""
+    listed = range(len(sizes))
+    if known is None:
+        are_small = len(sizes) > FEW_FILES and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
+        # Compressed shards are read in their order, so only shuffling all records mixes the files.
+        mixes = (raw.options.shuffle or raw.options.compress) and raw.is_shuffled(sum(sizes))
+        is_together = raw.is_one_file() or are_small or mixes or must_be_together()
+        return listed, len(sizes) if is_together else 0
+    if known.marks or known.together == 0:
+        if (order := known.order_of(marks)) is not None:
+            return order, known.together or 0
+        return listed, len(sizes) if known.together else 0  # which finds that the files have changed
+    # The state lists no files, but its shards may still be there, and do.
+    manifest = whole_manifest(raw.folder_in(known.recipe))
+    names = tuple(manifest.info["inputs"] if manifest else ())
+    order = known._replace(marks=names).order_of([each.short_name for each in raw.inputs])
+    return (order, len(names)) if names and order else (listed, min(known.together or len(sizes), len(sizes)))
+
+
+def _together(raw: RawSource, inputs: list[Input], size: int, saved: str | None) -> Prepared:
+    changes, old_folder = list[list[str]](), saved and raw.folder_in(saved)
+    for way in ways_to_prepare(raw.options, size, raw.shuffles):
+        check = Unchanged(raw, inputs, way, tokenizer := loader_of(way))
+        recipe = check.recipe
+        if saved and (changed := changed_by_the_user(saved, recipe.short())):
             changes.append(changed)
             continue
-        is_reordered = bool(way.shuffle and not options.shuffle)
-        if saved and old_folder:
-            lease = Lease(old_folder, saved, is_reordered)
-            if is_whole(old_folder):
-                return lease
-        lease = Lease(prepared_folder(storage.cache_dir, recipe.key), recipe.short(), is_reordered)
+        lease = Lease(old_folder, saved) if saved and old_folder else None
+        if lease is None or not is_whole(lease.folder):
+            lease = Lease(raw.folder_in(recipe.key), recipe.short())
         if not is_whole(lease.folder):
-            _write(name, inputs, way, tokenizer, finder, recipe, lease.folder, remarks, storage, parallelism)
-        return lease
-    raise changed_recipe(
-        name, min(changes, key=len), old_folder if old_folder and is_whole(old_folder) else None
-    )
+            _write(raw, inputs, way, tokenizer, lease.folder, check)
+        opened = _open_folder(raw, lease.folder)
+        # An id that counts records in the files' order must never be taken for one that does not.
+        start = "shuffled/" if way.shuffle and not raw.options.shuffle else ""
+        return Prepared(opened, lease, tuple(start + os.path.basename(each.name) for each in opened.shards))
+    kept_in = old_folder if old_folder and is_whole(old_folder) else None
+    raise changed_recipe(raw.name, min(changes, key=len), kept_in)
 
 
 def _write(
-    name: str,
+    raw: RawSource,
     inputs: list[Input],
     options: PrepareConfig,
     tokenizer: Callable[[], Tokenizer | None],
-    finder: RecipeFinder,
-    recipe: Recipe,
     folder: str,
-    remarks: list[str],
-    storage: Storage,
-    parallelism: Parallelism,
+    check: Unchanged,
 ) -> None:
-    with writing_turn(folder, lambda: say(f"Waiting for another process to prepare {name}.", stderr=True)):
+    with raw.turn_to_write(folder):
         if is_whole(folder):
             return
         clear_remains(folder)
-        stamps = finder.stamps()
-
-        def check_unchanged() -> None:
-            _check_unchanged(
-                recipe, finder.recipe(inputs, options, tokenizer), finder.stamps() == stamps, name
-            )
-
-        say(f"Preparing {name}. Later runs will find it in the cache.", stderr=True)
+        check.begin()
+        raw.announce()
         with progress_bar("records") as progress, fixed_randomness(options.seed):
             result = write_dataset(
                 inputs,
                 folder,
-                Preparation(options, storage, tokenizer()),
-                **dataclasses.asdict(parallelism),
+                Preparation(options, raw.storage, tokenizer()),
+                **dataclasses.asdict(raw.parallelism),
                 progress=progress,
-                before_publishing=check_unchanged,
+                before_publishing=check,
             )
-        for line in summary_lines(dataclasses.replace(result, remarks=remarks + result.remarks), folder):
-            say(line, stderr=True)
+        raw.summarise(result, folder)
 
 
-def _check_unchanged(before: Recipe, after: Recipe, has_same_stamps: bool, name: str) -> None:
-    if not has_same_stamps or after._replace(shapes=before.shapes) != before:
-        raise InputError(
-            f"{name}, or a {nouns(KINDS)} or the tokenizer, changed while it was being prepared. Start again."
+def _open_folder(raw: RawSource, folder: str) -> OpenedPath:
+    """`data.fields` and `data.split` speak of the user's files."""
+    (listing,) = Resolver(raw.storage).resolve(folder)
+    if not listing.shards:
+        raise listing.no_shards_error(raw.storage)
+    return WebDatasetFormat(DataConfig(), raw.storage).open(SourceConfig(path=folder), [listing])
+
+
+def _obstacle_to_lazy(raw: RawSource) -> str | None:
+    if raw.options.processor is not None:
+        return "has a processor"
+    if raw.options.shuffle:
+        return "has all its records shuffled as it is prepared"
+    return "is a Dataset" if raw.inputs[0].dataset is not None else None
+
+
+def _lazily(raw: RawSource, known: KnownFiles | None) -> Prepared:
+    if obstacle := _obstacle_to_lazy(raw):
+        raise ConfigError(f"{raw.name} {obstacle}, so it cannot be read lazily. " + NOT_LAZY)
+    files: list[RawFile] = raw.each(functools.partial(RawFile.look_at, storage=raw.storage))
+    marks = [mark_of(file.input, file.size) for file in files]
+    if known and (order := known.order_of(marks)):
+        files, marks = [files[at] for at in order], [marks[at] for at in order]
+    # A run that has stopped at a bad record can go on by skipping it, with the shards that it has.
+    plain = raw.options.model_copy(update={"lazy": False, "shuffle": False, "on_error": "stop"})
+    finder, tokenizer = RecipeFinder(raw.storage), loader_of(plain)
+    common = finder.recipe([], plain, tokenizer)
+    lease, digests = raw.shared_folder(common, "lazy"), [file.digest for file in files]
+    if known:
+        old = short_recipe(lease, common._replace(inputs=digest_of(digests[: len(known.marks) or None])))
+        if changed := {"inputs", "tokenizer"}.intersection(changed_by_the_user(known.recipe, old)):
+            raise changed_recipe(raw.name, sorted(changed), None)
+    recipe = short_recipe(lease, common._replace(inputs=digest_of(digests)))
+    lease.recipe = str(KnownFiles(recipe, 0, tuple(marks), is_lazy=True))
+    raw.describe(lease, "lazy")
+    large = (file for file in files if file.size > _LARGE_UNIT_BYTES and not file.can_be_cut(plain))
+    if file := next(large, None):
+        warn(
+            f"{file.input.name} is tokenised whole when it is first needed. Parquet, JSON lines and lines "
+            "of text are read in parts.",
+            stacklevel=2,
         )
-    if after != before:
-        raise ConfigError(
-            f"A registered shape gave other records when {name} was read again, so no later run could tell "
-            "whether the cache holds the right ones. If a file that it reads was edited, start again. "
-            "Otherwise make its result depend on the record alone, as with random.Random(record['id']), or "
-            "write shards once with `streampack write` and name those."
-        )
-
-
-def needs_section(path: str) -> ConfigError:
-    return ConfigError(
-        f"{redact(path)} is raw data and no shards. To tokenise it at first use, add to the config:\n"
-        "  prepare:\n    tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # your model's\n"
-        "For records that are token ids already, `prepare: {}` will do."
+    options = plain.model_copy(update={"on_error": raw.options.on_error})
+    cache = UnitCache(
+        lease.folder, options, raw.storage, tokenizer() if tokenizer.cache_info().currsize else None
     )
+    settings = digest_of([common.template, common.options, common.shapes])[:12]
+    lazy = LazySource(raw.name, files, options, cache, raw.storage, settings, finder.opaque_shapes(plain))
+    shards = lazy.stand_ins()
+    return Prepared(lazy.as_path(shards), lease, (), tuple(shard.name for shard in shards), lazy)

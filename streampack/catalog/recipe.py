@@ -62,7 +62,7 @@ class Recipe(NamedTuple):
 
     @property
     def key(self) -> str:
-        return _digest(list(self))[:24]
+        return digest_of(list(self))[:24]
 
     def short(self) -> str:
         """Returns what a saved state keeps: enough to find the shards, and to tell which part has changed."""
@@ -85,7 +85,7 @@ def changed_recipe(name: str, parts: Sequence[str], kept_in: str | None) -> Stat
     return StateError(f"For {name}, {what} changed since the state was saved. Undo that, or {way_out}.")
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -107,8 +107,9 @@ class RecipeFinder:
         return in_threads(stamp, sorted(self._files), _THREADS)
 
     def recipe(
-        self, inputs: Sequence[Input], config: PrepareConfig, load: Callable[[], Tokenizer | None]
+        self, inputs: Sequence[Input], config: PrepareConfig, load: Callable[[], Tokenizer | None] | None
     ) -> Recipe:
+        """Without `load`, the tokenizer and the template are left out."""
         options = config.model_dump(
             exclude={
                 "tokenizer",
@@ -126,19 +127,19 @@ class RecipeFinder:
             (shape.name, shape.columns, shape.optional, _source_of(shape.adapt))
             for shape in load_custom_shapes(config)
         ]
-        tokenizer, template, *by_kind = self._tokenizer(config, load).split()
-        contents, settings = self._inputs(inputs), _digest([options, shapes])
-        details = _digest([self._details(each) for each in inputs if each.dataset is None])
-        with fixed_randomness(config.seed):
+        tokenizer, template, *by_kind = self._tokenizer(config, load).split() if load else ("", "")
+        contents, settings = self._inputs(inputs), digest_of([options, shapes])
+        details = digest_of([self._details(each) for each in inputs if each.dataset is None])
+        with fixed_randomness(config.seed) if self.opaque_shapes(config) else contextlib.nullcontext():
             shaping = self._shaping(inputs, config, [settings, details])
         if config.processor is not None:
             with fixed_randomness(config.seed):
                 named = [self._named_files(each, config, [settings, details, shaping]) for each in inputs]
-            contents = _digest([contents, [files for files, _ in named]])
+            contents = digest_of([contents, [files for files, _ in named]])
             held = {plural for _, kinds in named for plural in kinds}
             if used := [each for each in by_kind if each.partition("=")[0] in held]:
-                tokenizer = _digest([tokenizer, used])
-        return Recipe(contents, tokenizer, template, settings, _digest(RULES), details, shaping)
+                tokenizer = digest_of([tokenizer, used])
+        return Recipe(contents, tokenizer, template, settings, digest_of(RULES), details, shaping)
 
     def _details(self, source: Input) -> list[str | None]:
         companions = list(companion_urls(source.url).values()) if source.may_be_token_file else []
@@ -149,7 +150,7 @@ class RecipeFinder:
     def _shaping(self, inputs: Sequence[Input], config: PrepareConfig, settings: list[str]) -> str:
         """Return a digest of the shapes' code if that decides their output, and else one of the output."""
         if None not in (codes := self._codes_of_shapes(config)):
-            return _digest(codes)
+            return digest_of(codes)
         outputs = []
         for source in inputs:
             stamp = ["has no shape", self._content(source), sorted(source.excluded_keys), settings, RULES]
@@ -157,7 +158,12 @@ class RecipeFinder:
             if output is None:
                 self._remembered(stamp, lambda: "true")
             outputs.append(output)
-        return _digest(outputs)
+        return digest_of(outputs)
+
+    def opaque_shapes(self, config: PrepareConfig) -> list[str]:
+        """Return the names of the registered shapes whose code does not tell what they return."""
+        pairs = zip(load_custom_shapes(config), self._codes_of_shapes(config), strict=False)
+        return [shape.name for shape, code in pairs if code is None]
 
     def _codes_of_shapes(self, config: PrepareConfig) -> list[str | None]:
         """They are taken once, before the shapes have run, since a shape may count in a global."""
@@ -181,11 +187,11 @@ class RecipeFinder:
         local = [place if place and is_local(place) else None for place in places]
         remote = [place for place in places if place and not is_local(place)]
         self._files.update(filter(None, local))
-        return _digest(
+        return digest_of(
             [
                 self._remembered(
                     [place and _local_stamp(place) for place in local],
-                    lambda: _digest(in_threads(lambda place: place and self._read(place), local, _THREADS)),
+                    lambda: digest_of(in_threads(lambda place: place and self._read(place), local, _THREADS)),
                 ),
                 in_threads(self._content_if_present, remote, _THREADS),
             ]
@@ -199,7 +205,7 @@ class RecipeFinder:
 
     def _inputs(self, inputs: Sequence[Input]) -> str:
         contents = in_threads(self._content, inputs, _THREADS)
-        return _digest(
+        return digest_of(
             [
                 (each.short_name, sorted(each.excluded_keys), content)
                 for each, content in zip(inputs, contents, strict=True)
@@ -208,7 +214,7 @@ class RecipeFinder:
 
     def _recall(self, stamp: Any) -> str | None:
         with contextlib.suppress(OSError, ValueError):
-            if known := json.loads(Path(self._folder, _digest(stamp)).read_bytes()):
+            if known := json.loads(Path(self._folder, digest_of(stamp)).read_bytes()):
                 return str(known)
         return None
 
@@ -216,7 +222,7 @@ class RecipeFinder:
         if (value := self._recall(stamp)) is None:
             value = compute()
             with contextlib.suppress(StorageError):  # a read-only cache only costs time
-                self._storage.write(os.path.join(self._folder, _digest(stamp)), json.dumps(value).encode())
+                self._storage.write(os.path.join(self._folder, digest_of(stamp)), json.dumps(value).encode())
         return value
 
     def _stamp(self, path: str) -> list[Any]:
@@ -232,7 +238,7 @@ class RecipeFinder:
             return self._remembered(self._stamp(url), lambda: self._read(absolute(url)))
         remote = self._storage.stamp(url)
         if remote.has_version:
-            return _digest([redact(url), remote.text])  # without the query, since a signature changes
+            return digest_of([redact(url), remote.text])  # without the query, since a signature changes
         return self._downloaded(url, remote)
 
     def _downloaded(self, url: str, stamp: Stamp) -> str:
@@ -255,13 +261,13 @@ class RecipeFinder:
 
         def compute() -> str:
             if (tokenizer := load()) is None:
-                return "none none" if config.processor is None else f"{_digest(config.processor)} none"
+                return "none none" if config.processor is None else f"{digest_of(config.processor)} none"
             info = tokenizer.info
             processor = [tokenizer.processor.without_others().model_dump()] if tokenizer.processor else []
-            identity = _digest([info.name, info.fingerprint, info.pad_token_id, *processor])
+            identity = digest_of([info.name, info.fingerprint, info.pad_token_id, *processor])
             others = tokenizer.processor.others.items() if tokenizer.processor else ()
-            by_kind = [f"{plural}={_digest(each.model_dump())}" for plural, each in others]
-            return " ".join([identity, _digest(tokenizer.rules), *by_kind])
+            by_kind = [f"{plural}={digest_of(each.model_dump())}" for plural, each in others]
+            return " ".join([identity, digest_of(tokenizer.rules), *by_kind])
 
         name = config.tokenizer if config.processor is None else config.processor
         name = os.fspath(name) if isinstance(name, os.PathLike) else name

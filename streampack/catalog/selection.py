@@ -14,6 +14,7 @@ from streampack.catalog.exclusions import find_exclusions
 from streampack.catalog.holdout import Holdout
 from streampack.catalog.where import Filter
 from streampack.config.schema import VALIDATION, Config, HoldoutRule
+from streampack.errors import ConfigError
 
 
 def holdout_rule_in(description: str) -> HoldoutRule:
@@ -50,7 +51,8 @@ class Selection:
         row_filter = self._filters[source] = Filter(where, opened.name, shards)
         if shards:
             row_filter.check_kinds(shards[0])
-            self._warn_of_absent_texts(row_filter, numbers)
+            if not opened.lazy:  # of which only a part is ever at hand
+                self._warn_of_absent_texts(row_filter, numbers)
 
     def _warn_of_absent_texts(self, row_filter: Filter, numbers: list[int]) -> None:
         """The first shard usually has them all, and ends the search."""
@@ -95,6 +97,16 @@ class Selection:
             if row_filter
             else mask
         )
+
+    def excluded_from(self, shard: int, count: int) -> tuple[int, ...]:
+        """What `data.exclude` names in a lazy source's shard, once it is known to have so many samples."""
+        named = range(count) if self.is_left_out(shard) else self._exclusions.samples.get(shard, ())
+        if len(named) and named[-1] >= count:
+            raise ConfigError(
+                f"data.exclude names sample {named[-1]} of {self._catalog.labels[shard]}, which has "
+                f"{count:,}, numbered from 0. Correct or remove it."
+            )
+        return tuple(map(int, named))
 
     def _not_excluded(self, shard: int) -> np.ndarray:
         opened = self._catalog.shards[shard]

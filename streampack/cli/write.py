@@ -76,7 +76,7 @@ def _json_or_text(text: str) -> Any:
 def _with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give the command a flag for each of the writer's options, which it receives as `**options`."""
     inputs, out, *others, _ = signature(command).parameters.values()
-    flags = [_flag_for(name, field) for name, field in _FIELDS.items()]
+    flags = [_flag_for(name, field) for name, field in _FIELDS.items() if name != "lazy"]
     vars(command)["__signature__"] = signature(command).replace(parameters=[inputs, out, *flags, *others])
     return command
 
@@ -157,15 +157,15 @@ def prepare(
 ) -> None:
     """Tokenise the raw files that a config names now, so that its first run starts at once."""
     from streampack.catalog.opening import open_sources
-    from streampack.catalog.raw import Parallelism
+    from streampack.catalog.raw_source import Parallelism
     from streampack.config.load import load_config
 
     settings = load_config(config, overrides or ())
-    prepared = (
-        open_sources(settings, Parallelism(process_count(processes), ray)).prepared
-        if settings.data.sources
-        else []
-    )
+    parallelism = Parallelism(process_count(processes), ray)
+    catalog = open_sources(settings, parallelism) if settings.data.sources else None
+    for lazy in catalog.lazy if catalog else ():
+        lazy.cache.fill(lazy.units, parallelism.processes, ray)
+    prepared = catalog.prepared if catalog else []
     for name, lease in prepared:
         say(f"{name} is ready in {lease.folder}")
     if not prepared:

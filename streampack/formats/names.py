@@ -125,6 +125,10 @@ def split_extension(url: str) -> tuple[str, str]:
     return path, extension[1:]
 
 
+def is_compressed_name(url: str) -> bool:
+    return bool(_COMPRESSED.search(without_query(url)[0].lower()))
+
+
 def record_format(url: str) -> str | None:
     """Return the format of records that a file's extension stands for, if it is a known one."""
     return FORMAT_OF_EXTENSION.get(split_extension(url)[1])

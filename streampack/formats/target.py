@@ -1,6 +1,6 @@
 """Where readers put a task's samples, in whatever order they read them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -84,6 +84,19 @@ class Target:
         """As `put_files`, from one object for each row."""
         spans, data = join_files(files)
         self.put_files(name, rows, data, spans["start"].copy(), spans["size"].copy())
+
+    def replace_first_of_keys(self, runs: Sequence[np.ndarray], starts: list[bytes | None]) -> None:
+        """For each run of rows, put one of `starts` in the place of the first byte of its keys."""
+        rows, (heads, data) = np.concatenate(runs), join_files(starts)
+        heads, old = heads.repeat(list(map(len, runs))), self._spans[KEY][rows]
+        rests = np.maximum(old["size"] - 1, 0)
+        places = offsets_of(sizes := heads["size"] + rests)
+        keys = np.empty(places[-1], np.uint8)
+        copy_bytes(data.copy(), heads["start"].copy(), heads["size"].copy(), keys, places)
+        copy_bytes(
+            np.concatenate(self._blobs[KEY]), old["start"] + 1, rests, keys, places[:-1] + heads["size"]
+        )
+        self.put_files(KEY, rows, keys, places[:-1], sizes)
 
     def damaged(self, rows: np.ndarray, problem: str, advice: str = "") -> None:
         """Mask these rows in place if the user chose that, and raise otherwise."""

@@ -59,7 +59,9 @@ class Identity:
             sources, settings = self._catalog.sources, []
             asked = amounts_of(self._config, sources, phase)
             for (weight, passes), source, selected in zip(asked, sources, self._selections, strict=True):
+                amounts: dict[str, float | str | None]
                 amounts = {"weight": weight, "passes": passes, "max_passes": source.config.max_passes}
+                amounts |= {"prepare": source.lazy.recipe} if source.lazy else {}
                 settings.append(
                     {key: value for key, value in amounts.items() if value is not None} | selected
                 )

@@ -131,7 +131,7 @@ class PieceTable:
 
     def _totals_of_shard(self, number: int) -> PassTotals:
         shard = self.catalog.shards[number]
-        if not self.loses_tokens(number):
+        if not (self.loses_tokens(number) and shard.summary.samples):
             return PassTotals(shard.summary.samples, shard.summary.tokens)
         if shard.summary.sequences or shard.summary.kinds:
             loaded = self._load(number)
@@ -443,7 +443,8 @@ class PieceTable:
     @property
     def longest_bound(self) -> int:
         """No sequence takes more slots. This is known without reading an index."""
-        packing, longest = self.config.packing, np.array(min(self.catalog.totals.max_length, self._limit))
+        packing, known = self.config.packing, self.catalog.totals.max_length
+        longest = np.array(self._limit if self.catalog.lazy else min(known, self._limit))
         slots = int(slots_of(longest, packing.make_sequence_length_divisible_by))
         return min(slots, self.width) if packing.document_masking else self.width
 
@@ -455,7 +456,8 @@ class PieceTable:
             return Largest(*[self.longest_bound] * 4)
         lengths = [each.summary.max_length for at, each in enumerate(shards) if not self.is_altered(at)]
         sizes = [[int(slots_of(np.array(max(lengths, default=0)), multiple))] * 4]
-        for loaded in self.each(self.altered_shards()):
+        sizes += [[self.longest_bound] * 4] * bool(self.catalog.lazy)
+        for loaded in self.each([at for at in self.altered_shards() if shards[at].summary.samples]):
             is_group = loaded.others["start"] == WHOLE_GROUP
             single = np.append(slots_of(loaded.whole_lengths, multiple), loaded.others["slots"][~is_group])
             sizes.append([int(single.max(initial=0))] * 4)

@@ -56,15 +56,17 @@ def write_dataset(
     ray_address: str | None = None,
     progress: Progress | None = None,
     before_publishing: Callable[[], None] = lambda: None,
+    is_whole: bool = True,
 ) -> JobResult:
     """After a failure the finished parts stay, and a later run reuses those whose records are unchanged.
 
     The bytes that are written do not depend on `processes` or `ray_address`. Inputs that have been found
     already are listed in the manifest by their short names, so that it does not depend on their place either.
+    Unless it `is_whole`, it is read with others, and may have no sample or no value in a column.
     """
     job = _Job(inputs, out, preparation, mode_of(overwrite=overwrite, append=append), task, progress)
     try:
-        return job.run(processes, ray_address, before_publishing)
+        return job.run(processes, ray_address, before_publishing, is_whole)
     except BaseException:
         if not job.has_finished_parts():
             job.staging.abandon()
@@ -150,7 +152,7 @@ class _Job:
         return any(name.endswith(".receipt") for name in self._storage.list(self.staging.url))
 
     def run(
-        self, processes: int, ray_address: str | None, before_publishing: Callable[[], None]
+        self, processes: int, ray_address: str | None, before_publishing: Callable[[], None], is_whole: bool
     ) -> JobResult:
         staging, config = self.staging, self._config
         self._check_base(staging.destination.base, staging.folder)  # it may have waited for another writer
@@ -165,16 +167,23 @@ class _Job:
             raise AssertionError(f"{self._read} records were read, but {tally.as_info()} came back")
         files = rejects.rejects_of(staging.url, parts)
         first_reject = rejects.first_reject(files, self._storage)
-        if tally.written:
+        if tally.written or not is_whole:
             with self._asking_at_once():
                 questions.refuse_lost_inputs(rejects.with_options(files, self._storage), self._read_by_input)
         if isinstance(staging, ArrayTaskStaging):
             result = self._finish_task(staging, parts)
-        elif tally.written:
+        elif tally.written or not is_whole:
             before_publishing()
             tokenizer, columns = self._preparation.tokenizer_info, config.index_columns
             written = JobOutput(
-                parts, tokenizer, columns, config.per_token, self._earlier, self._names, files
+                parts,
+                tokenizer,
+                columns,
+                config.per_token,
+                self._earlier,
+                self._names,
+                files,
+                is_whole=is_whole,
             )
             result = publish(written, staging, self._storage)
         else:
@@ -315,7 +324,7 @@ class _Job:
                     yield TokenRun(number, name, columns.before, *plain)
                     continue
                 records = columns.records()
-            for place, record in enumerate(records, before + 1):
+            for place, record in enumerate(records, self._reader.passed_over + before + 1):
                 self._read += 1
                 yield self._entry(make_key(number, place), f"{name}, {record.place}", record)
         self._seen += seen

@@ -1,7 +1,7 @@
 """The end of every job: its parts are checked as a whole, and become a dataset or join one."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from streampack.errors import ConfigError, InputError, Option, ShardError, did_you_mean
@@ -28,6 +28,7 @@ class JobOutput:
     rejects: Sequence[str] | None = None  # the files that hold them, if it keeps any
     info: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     key_digest: int = 0  # the sum over the keys that a program chose
+    is_whole: bool = True  # or else it is read with others, which may have the columns that it lacks
 
 
 def tally_of(parts: Sequence[Part]) -> Tally:
@@ -56,7 +57,9 @@ def publish(
             remarks = _check_joining(base, written, added, redact(staging.folder))
             tokenizer = appending.joined_tokenizer(base, tokenizer)
             info = appending.joined_info(base, written.earlier, added)
-        _check_columns(written, staging.describe(written.parts, tokenizer, info), added)
+        described = staging.describe(written.parts, tokenizer, info)
+        if written.is_whole:
+            check_columns(written.index_columns, described.columns, added)
     except (ConfigError, InputError, ShardError):
         staging.abandon()
         raise
@@ -102,9 +105,9 @@ def _check_joining(base: Manifest, written: JobOutput, added: Mapping[str, Any],
     ]
 
 
-def _check_columns(written: JobOutput, manifest: Manifest, added: Mapping[str, Any]) -> None:
-    for name in written.index_columns:
-        if name not in manifest.columns:
+def check_columns(named: Sequence[str], filled: Container[str], added: Mapping[str, Any]) -> None:
+    for name in named:
+        if name not in filled:
             raise ConfigError(
                 Option("prepare.index_columns") + f" names {name!r}, but no record has a value there."
                 f"{did_you_mean(name, added['unused_columns']) or ' Check the name, or leave it out.'}"

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from streampack import PackedDataset, PackedLoader, ShardWriter, load_config, register_shape, show_samples
-from streampack.catalog import raw, recipe
+from streampack.catalog import by_file, raw, raw_source, recipe
 from streampack.catalog.prepared import list_prepared
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, ShardError, StateError
@@ -47,6 +47,7 @@ def written(monkeypatch):
         return write(inputs, *more, **options)
 
     monkeypatch.setattr(raw, "write_dataset", watched)
+    monkeypatch.setattr(by_file, "write_dataset", watched)
     return jobs
 
 
@@ -83,7 +84,7 @@ def test_a_later_use_reads_no_input_and_loads_no_tokenizer(build_tokenizer, monk
     first = run_epoch(PackedLoader(config_for(tokenizer="tokenizer")))
     with monkeypatch.context() as patch:
         patch.setattr(recipe.RecipeFinder, "_read", None)
-        patch.setattr(raw, "tokenizer_of", lambda _: pytest.fail("The tokenizer was loaded."))
+        patch.setattr(raw_source, "tokenizer_of", lambda _: pytest.fail("The tokenizer was loaded."))
         assert run_epoch(PackedLoader(config_for(tokenizer="tokenizer"))) == first
     Path("a.jsonl").touch()
     Path("moved").mkdir()

@@ -49,12 +49,14 @@ class Demands:
     longest: int  # no sequence takes more slots
     tokenizers: dict[str, TokenizerInfo]  # by the folder that names it; only their templates differ
     with_unknown_ids: tuple[str, ...] = ()  # the sources that `max_token_id` does not cover
+    lazy: tuple[str, ...] = ()  # the sources that have no totals
 
     @classmethod
     def of(cls, planner: Planner, exact: bool) -> "Demands":
         longest = planner.pieces.largest.sequence if exact else planner.pieces.longest_bound
         catalog = planner.catalog
-        return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids)
+        lazy = tuple(each.name for each in catalog.lazy)
+        return cls(catalog.known_max_token_id, longest, catalog.tokenizers, catalog.with_unknown_ids, lazy)
 
 
 class Feed(Protocol):

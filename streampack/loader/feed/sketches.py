@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from xxhash import xxh3_128
 
-from streampack.catalog.raw import prepare_options
+from streampack.catalog.raw_options import prepare_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import StreampackError
 from streampack.formats.listing import Kind, Listing

@@ -15,6 +15,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from streampack.batch.compact import BatchShape
+from streampack.catalog.known_files import SAVED_RECIPE
 from streampack.catalog.prepared import Lease
 from streampack.catalog.recipe import changed_recipe
 from streampack.config.schema import Config
@@ -228,8 +229,7 @@ def _take_additions(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
         raise _malformed(data, "fingerprint")
     recipes = additions.get("prepared", [])
     if not isinstance(recipes, list) or not all(
-        re.fullmatch(r"[0-9a-f]{24}(-\w{4}){5,7}", each) if isinstance(each, str) else False
-        for each in recipes
+        SAVED_RECIPE.fullmatch(each) if isinstance(each, str) else False for each in recipes
     ):
         raise _malformed(data, "fingerprint")
     if not isinstance(names := additions.get("raw", []), list) or not all(

@@ -24,9 +24,10 @@ from streampack.formats.splits import (
     is_training,
     refuse_mixed_paths,
 )
-from streampack.storage.files import Storage
+from streampack.storage.files import Stamp, Storage
 from streampack.storage.listing import first_of_each, real_url
 from streampack.storage.urls import absolute, inner_name, is_local, join, redact, split, without_query
+from streampack.write.inputs.spans import Span
 
 STDIN, STDIN_NAME = "-", "standard input"
 _MAX_FILES = 1_000_000
@@ -40,6 +41,8 @@ class Input:
     excluded_keys: frozenset[str] = frozenset()  # of a tar's samples
     dataset: Any = field(default=None, compare=False)  # a Hugging Face Dataset, in place of a file
     described: LoaderShard | None = None  # what the index of MDS or litData says of it
+    span: Span | None = None  # if only some of its records are read
+    stamp: Stamp | None = None  # of a remote file of which a span is read
 
     @property
     def short_name(self) -> str:

@@ -1,12 +1,13 @@
 """Open an input, undo its compression, work out its format, and stream its records."""
 
+import codecs
 import contextlib
 import io
 import re
 import sys
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 from streampack.base.text import EncodingError, text_blocks
 from streampack.config.prepare import FileFormat, PrepareConfig
@@ -35,8 +36,9 @@ from streampack.write.inputs.read_binary import (
 )
 from streampack.write.inputs.read_loaders import read_loader_shard
 from streampack.write.inputs.read_table import read_table
-from streampack.write.inputs.read_text import read_json, read_text
+from streampack.write.inputs.read_text import has_json_lines, read_json, read_text
 from streampack.write.inputs.read_wet import WARC_START, read_wet
+from streampack.write.inputs.spans import Span, lines_in, open_seekable
 
 _HEAD_BYTES = 1 << 16
 _MAGIC = {b"PAR1\x15": "parquet", ARROW_FILE_MAGIC + b"\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -61,7 +63,10 @@ class _WholeReads(io.RawIOBase):
 
 
 class InputReader:
-    """Reads inputs one after another. `bytes_read` counts them as stored, for a progress bar."""
+    """Reads inputs one after another. `bytes_read` counts them as stored, for a progress bar.
+
+    Once a span has given a record, `passed_over` is the number of rows before it, or of bytes before lines.
+    """
 
     def __init__(
         self,
@@ -74,7 +79,7 @@ class InputReader:
         self._token_file_options = token_file_options or FileDescription()
         self._storage, self._config, self._wanted, self._remarks = storage, config, wanted, remarks
         self._column_use = ColumnUse.of(config)
-        self._finished_bytes = 0
+        self._finished_bytes = self.passed_over = 0
         self._stream: UnpackedStream | None = None
 
     @property
@@ -110,12 +115,14 @@ class InputReader:
         opened = (
             contextlib.nullcontext(sys.stdin.buffer)
             if source.url == STDIN
+            else open_seekable(source.url, source.stamp, self._storage)
+            if source.span
             else self._storage.open(source.url)
         )
         with opened as stored:
             try:
                 self._stream = UnpackedStream(stored, f"The input {source.name}")
-                yield from self._records(source, self._stream, remarks)
+                yield from self._records(source, stored, self._stream, remarks)
             except FileFaultError as error:
                 raise InputError(f"{source.name}, " + str(error)) from None
             except ConfigError as error:
@@ -132,7 +139,9 @@ class InputReader:
         self._finished_bytes, self._stream = self._finished_bytes + (source.size or 0), None
         self._remarks += [f"{source.name}: " + remark for remark in remarks[:3]]
 
-    def _records(self, source: Input, unpacked: UnpackedStream, remarks: list[str]) -> Iterator[Record]:
+    def _records(
+        self, source: Input, stored: BinaryIO, unpacked: UnpackedStream, remarks: list[str]
+    ) -> Iterator[Record]:
         stream = io.BufferedReader(_WholeReads(unpacked), _HEAD_BYTES)
         head = stream.peek(_HEAD_BYTES)
         kind = _by_content(head)
@@ -140,6 +149,14 @@ class InputReader:
             kind = self._config.format or FORMAT_OF_EXTENSION.get(source.extension)
             if other := _other_format(head, source.extension, kind):
                 raise InputError(f"{source.name} is {other.name}. {other.fix}")
+        if span := source.span:
+            is_compressed = unpacked.compression != "none"
+            if kind == "parquet" and not is_compressed:
+                return self._rows_of(span, stored, head)
+            if self._has_lines(kind, head):
+                return self._lines_of(span, stream if is_compressed else stored, kind, head, is_compressed)
+            if span.start:
+                return iter(())
         if kind == "wet":
             return read_wet(stream)
         if kind == "tar":
@@ -157,9 +174,7 @@ class InputReader:
                 "text, name its encoding, as in " + example + "."
             )
         text = chain([start] if start else [], blocks)
-        if self._config.format is None and (_LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())):
-            kind = "json"
-        if kind in ("json", "jsonl"):
+        if self._is_json(kind, start):
             return read_json(text, start, self._wanted.is_message)
         if kind in ("csv", "tsv"):
             return read_table(
@@ -173,6 +188,44 @@ class InputReader:
             + Option("prepare.format")
             + f": one of {formats}."
         )
+
+    def _rows_of(self, span: Span, file: BinaryIO, head: bytes) -> Iterator[Record]:
+        def choose_rows(total: int) -> range:
+            self.passed_over = span.rows(total).start
+            return span.rows(total)
+
+        return read_arrow(file, head, file, parquet=True, use=self._column_use, choose_rows=choose_rows)
+
+    def _has_lines(self, kind: str | None, head: bytes) -> bool:
+        """Whether each line is a record, and the file is UTF-8, in which a line break is one byte."""
+        if b"\0" in head or codecs.lookup(self._config.encoding).name != "utf-8":
+            return False
+        if self._is_json(kind, start := _as_text(head)):
+            return has_json_lines(start)
+        return kind == "text" and self._config.text_unit == "line"
+
+    def _is_json(self, kind: str | None, start: str) -> bool:
+        is_guessed = self._config.format is None and (
+            _LOOKS_LIKE_JSON.match(start) or not (kind or start.strip())
+        )
+        return bool(is_guessed) or kind in ("json", "jsonl")
+
+    def _lines_of(
+        self, span: Span, stream: Any, kind: str | None, head: bytes, is_compressed: bool
+    ) -> Iterator[Record]:
+        wanted = span.text(is_compressed=is_compressed)
+        position = 0 if is_compressed else stream.seek(0 if span.counts_lines else max(wanted.start - 1, 0))
+        self.passed_over = wanted.start
+        text = text_blocks(lines_in(stream, position, wanted, keep_numbers=span.counts_lines))
+        is_json = self._is_json(kind, start := _as_text(head))
+        records = read_json(text, start, self._wanted.is_message) if is_json else read_text(text, "line")
+        if span.counts_lines or not wanted.start:
+            return records
+        return (each._replace(place=f"{each.place} after byte {wanted.start}") for each in records)
+
+
+def _as_text(head: bytes) -> str:
+    return head.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _other_format(head: bytes, extension: str, expected: str | None) -> OtherFormat | None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -56,8 +56,8 @@ BATCH_ROWS = 256
 _NARROW_FLOATS = {"halffloat": np.float16, "float": np.float32}
 
 
-def arrow_records(batches: Iterable[Any], use: ColumnUse = ALL_COLUMNS) -> Iterator[Record]:
-    count = 0
+def arrow_records(batches: Iterable[Any], use: ColumnUse = ALL_COLUMNS, count: int = 0) -> Iterator[Record]:
+    """`count` is the number of rows before the first batch."""
     for batch in batches:
         if names := use.to_read(batch.schema.names):
             batch = batch.select(names)
@@ -155,9 +155,18 @@ _TEXT_FILES = ("txt", "text")
 
 
 def read_arrow(
-    stream: BinaryIO, head: bytes, path: str | None, *, parquet: bool, use: ColumnUse = ALL_COLUMNS
+    stream: BinaryIO,
+    head: bytes,
+    path: str | BinaryIO | None,
+    *,
+    parquet: bool,
+    use: ColumnUse = ALL_COLUMNS,
+    choose_rows: Callable[[int], range] = range,
 ) -> Iterator[Record]:
-    """These files end in their table of contents, so a stream with no `path` goes to disk first."""
+    """These files end in their table of contents, so a stream with no `path` goes to disk first.
+
+    Parquet also takes a file in which it can seek, and reads the rows that are chosen from their number.
+    """
     pyarrow = require("pyarrow", "parquet")
     count = 0
     with contextlib.ExitStack() as stack:
@@ -167,7 +176,8 @@ def read_arrow(
                 file = require("pyarrow.parquet", "parquet").ParquetFile(
                     source, buffer_size=1 << 20, pre_buffer=False
                 )
-                batches = _parquet_batches(stack.enter_context(file), use)
+                rows = choose_rows(stack.enter_context(file).metadata.num_rows)
+                batches, count = _parquet_batches(file, use, rows), rows.start
             elif head.startswith(ARROW_FILE_MAGIC):
                 source = stack.enter_context(pyarrow.OSFile(path)) if path else _spooled(stream, stack)
                 _check_arrow_file(source)
@@ -177,7 +187,7 @@ def read_arrow(
                 batches = pyarrow.ipc.open_stream(
                     CheckedMessages(pyarrow.ipc.MessageReader.open_stream(stream))
                 )
-            for record in arrow_records(batches, use):
+            for record in arrow_records(batches, use, count):
                 count += record.rows
                 yield record
         except ExpansionError as error:
@@ -189,11 +199,21 @@ def read_arrow(
             ) from None
 
 
-def _parquet_batches(file: Any, use: ColumnUse) -> Iterator[Any]:
-    names = use.to_read(file.schema_arrow.names)
-    for group in range(file.num_row_groups):
-        rows = rows_at_once(file.metadata.row_group(group), BATCH_ROWS)
-        yield from file.iter_batches(rows, [group], names, use_threads=False)
+def _parquet_batches(file: Any, use: ColumnUse, wanted: range) -> Iterator[Any]:
+    names, first = use.to_read(file.schema_arrow.names), 0
+    is_whole = len(wanted) == file.metadata.num_rows  # then a wrong count in the footer loses no row
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        at, first = first, first + group.num_rows
+        if not is_whole and max(at, wanted.start) >= min(first, wanted.stop):
+            continue
+        for batch in file.iter_batches(rows_at_once(group, BATCH_ROWS), [number], names, use_threads=False):
+            yield batch if is_whole else batch[max(wanted.start - at, 0) : wanted.stop - at]
+            at += len(batch)
+            if not is_whole and at >= wanted.stop:
+                return
+    if not is_whole and first != file.metadata.num_rows:
+        raise OSError("its row groups do not add up to its rows")
 
 
 def _check_arrow_file(source: Any) -> None:

@@ -69,9 +69,13 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _SPREAD_OVER_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t\r]*\n|\{[^\n]*[\[{,][ \t\r]*\n[ \t]+\S)")
 
 
+def has_json_lines(head: str) -> bool:
+    return not _SPREAD_OVER_LINES.match(head)
+
+
 def read_json(blocks: Iterator[str], head: str, is_message: Callable[[Any], bool]) -> Iterator[Record]:
     """An array is a list of records, unless its first item is a message: then it is one conversation."""
-    return _read_values(blocks, is_message) if _SPREAD_OVER_LINES.match(head) else _read_lines(blocks)
+    return _read_lines(blocks) if has_json_lines(head) else _read_values(blocks, is_message)
 
 
 def _read_lines(blocks: Iterator[str]) -> Iterator[Record]:
