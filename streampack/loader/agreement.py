@@ -21,10 +21,12 @@ from streampack.errors import ConfigError
 from streampack.loader.ranks import Place, has_group
 from streampack.models.mesh import batch_digest
 from streampack.plan.progress import Cursor
-from streampack.plan.settings import differences
+from streampack.plan.settings import differences, shortened
 
 _paired: Counter[str] = Counter()
 _CONNECT = datetime.timedelta(seconds=2)
+_KEPT_WEIGHTS = 1024  # calls of `set_weights`, in the store
+_SAME_WEIGHTS = "Call set_weights on all ranks at the same step, with numbers that were reduced over them."
 
 
 def _place(cursor: Cursor) -> str:
@@ -42,6 +44,7 @@ class Agreement:
     ) -> None:
         self._place, self._view = place, json.loads(json.dumps(view))
         self._loops, self._last_start = 0, Cursor(-1, 0)
+        self._weights_set = 0  # how often
         self._store: Any = None
         self._address: tuple[Any, ...] | None = None  # until the store has been looked for
         self._owner: int | None = os.getpid()
@@ -163,6 +166,35 @@ class Agreement:
                 f"batches, but those that end at {_place(after)} differ. Give them the same transform, with "
                 "no randomness of its own."
             )
+
+    def set_weights(self, cursor: Cursor, weights: tuple[float, ...]) -> None:
+        """Compare a call of `set_weights` with the same one of the other ranks."""
+        self.join()
+        if not self._prefix:
+            self.compare_settings()
+        count, ours = self._weights_set, [list(cursor), list(weights)]
+        if first := self._first(f"weights/{count}", ours):
+            if first[1] != ours:
+                at, theirs = Cursor(*first[1][0]), shortened(first[1][1])
+                raise self._error(
+                    first[0],
+                    f"the weights are set to {shortened(weights)} at {_place(cursor)} here, and to {theirs} "
+                    f"at {_place(at)} on rank {first[0]}. {_SAME_WEIGHTS}",
+                )
+            with self._connection() as store:
+                if store is not None and first[0] == self._rank and count >= _KEPT_WEIGHTS:
+                    store.delete_key(f"{self._prefix}/weights/{count - _KEPT_WEIGHTS}")
+        self._weights_set += 1
+
+    def kept_weights(self, cursor: Cursor) -> None:
+        """This rank has come as far as the cursor without a further call of `set_weights`."""
+        with self._connection() as store:
+            key = f"{self._prefix}/weights/{self._weights_set}"
+            if store is not None and store.check([key]):
+                other, (at, _) = json.loads(store.get(key))
+                if Cursor(*at) < cursor:
+                    problem = f"rank {other} set weights at {_place(Cursor(*at))}, and this one did not."
+                    raise self._error(other, f"{problem} {_SAME_WEIGHTS}")
 
     def left(self, start: Cursor, steps: int) -> None:
         """The loop from `start` was left after so many steps, and the next does not go back there."""

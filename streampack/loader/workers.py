@@ -151,6 +151,7 @@ class WorkerPool:
         self._arguments, self._config = (fetcher, decoder, config), config
         self._generation: _Generation | None = None
         self.restarts = 0
+        self.goes_on = False  # set before a run is left, it keeps the workers for the next
 
     def stop(self) -> None:
         generation, self._generation = self._generation, None
@@ -162,6 +163,7 @@ class WorkerPool:
         again: deque[Task] = deque()
         allowed, keep = self.restarts + self._config.max_worker_restarts, False
         planning_error: Exception | None = None
+        self.goes_on = False
 
         def remaining() -> Iterator[Task]:
             while task := again.popleft() if again else next(tasks, None):
@@ -191,5 +193,5 @@ class WorkerPool:
                 self.restarts += 1
                 warn(f"A DataLoader worker {failure} and is replaced.", stacklevel=2)
         finally:
-            if not keep:
+            if not (keep or self.goes_on):
                 self.stop()

@@ -156,6 +156,11 @@ class Phase:
         ]
         return phase
 
+    def without_end(self) -> "Phase":
+        phase = copy.copy(self)
+        phase.tokens = None
+        return phase
+
     def quotas(self) -> list[Fraction]:
         """The tokens that a whole epoch in this phase would take from each source."""
         total = sum(demand.weight for demand in self.demands) or 1
