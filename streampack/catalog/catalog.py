@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
@@ -169,6 +169,21 @@ class Catalog:
         changed.entries = changed.sources = entries
         changed.source_of = self.entry_of
         return changed
+
+    def without_appended(self, counts: Mapping[str, int]) -> "Catalog":
+        """The catalog as it was when its sources, by name, had so many shards."""
+        entries, paths, first = [], [], 0
+        for entry, path in zip(self.entries, self._paths, strict=True):
+            source = self.sources[self.source_of[entry.shards.start]]
+            stop = source.shards.start + counts.get(source.name, len(source.shards))
+            kept = len(range(entry.shards.start, min(entry.shards.stop, stop)))
+            entries.append(
+                dataclasses.replace(
+                    entry, shards=range(first, first := first + kept), labels=entry.labels[:kept]
+                )
+            )
+            paths.append(dataclasses.replace(path, shards=path.shards[:kept]))
+        return self if first == len(self.shards) else Catalog(entries, paths, self.storage).pooled()
 
     def pooled(self, fixed: Sequence[range] = ()) -> "Catalog":
         """With one source for each of the `fixed` runs of entries, and for each other run of bare paths."""
