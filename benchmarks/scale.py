@@ -19,8 +19,9 @@ from benchmarks.timing import standard_lengths, table
 from streampack import PackedLoader, ShardWriter, load_config
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
 from streampack.loader.feed.feed import open_planner
+from streampack.plan.assigning import attention_costs
 from streampack.plan.progress import Cursor
-from streampack.plan.steps import RankLayout, attention_costs, plan_steps
+from streampack.plan.steps import RankLayout, plan_steps
 from streampack.plan.stream import PackStream
 
 RANK, WORLD_SIZE, SHARD_SAMPLES, STEPS = 37, 1024, 10_000, 100

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import join_tables, make_table, row_type
-from streampack.config.schema import Config
+from streampack.config.schema import AUTO, Config
 from streampack.errors import ConfigError, StateError
-from streampack.packing.karmarkar_karp import balanced_partitions
+from streampack.plan.assigning import Work, assign_by_squares, assign_evenly, assign_to_homes
 from streampack.plan.packs import Packs
-from streampack.plan.pieces import PieceTable
 from streampack.plan.progress import Cursor
 from streampack.plan.stream import PackStream
 
@@ -123,23 +122,28 @@ def _across_epochs(stream: PackStream, layout: RankLayout, cursor: Cursor, count
     return _Taken(Packs.join(runs), join_tables(PLACE, places), Cursor(epoch, start), Packs.join([]))
 
 
-def attention_costs(packs: Packs) -> np.ndarray:
-    """For each pack, the sum of its samples' squared lengths."""
-    return packs.sums(packs.pieces["slots"].astype(np.int64) ** 2)
+def _assign(
+    stream: PackStream, layout: RankLayout, work: Work, taken: _Taken, widths: np.ndarray
+) -> np.ndarray:
+    """For each step, the places of its packs, rank after rank."""
+    table, ranks, size = stream.planner.pieces, layout.world_size, layout.global_batch_size
+    shape, places = (len(widths), ranks, layout.batch_size), np.tile(np.arange(size), (len(widths), 1))
+    if layout.balance == "kk" and ranks > 1:
+        return assign_by_squares(taken.packs, table, shape)
+    if table.config.data.lanes > 1:
+        places = np.argsort(stream.lanes_of(taken.places["position"][:-1]).reshape(-1, size), 1, "stable")
+    if ranks == 1:
+        return places
+    if layout.balance == AUTO:
+        return assign_evenly(taken.packs, table, work, places, widths, ranks)
+    return assign_to_homes(taken.packs, places, shape)
 
 
-def _costs(packs: Packs, table: PieceTable) -> np.ndarray:
-    """An encoder's work on a span's token counts as much as a token in a sample that fills a row."""
-    costs = attention_costs(packs)
-    if table.catalog.kinds:
-        widths = table.width if packs.widths is None else packs.widths
-        costs += widths * packs.sums(table.media_of(packs.pieces).tokens)
-    return costs
-
-
-def plan_steps(stream: PackStream, layout: RankLayout, cursor: Cursor, count: int) -> Steps:
+def plan_steps(
+    stream: PackStream, layout: RankLayout, cursor: Cursor, count: int, work: Work | None = None
+) -> Steps:
     """Up to `count` steps from the cursor. Only an endless loader goes past the epoch's end."""
-    lanes, size = stream.planner.config.data.lanes, layout.global_batch_size
+    size = layout.global_batch_size
     if cursor.position:
         total = stream.count_packs(cursor.epoch, cursor.position + 1)
         if total <= cursor.position:
@@ -147,22 +151,15 @@ def plan_steps(stream: PackStream, layout: RankLayout, cursor: Cursor, count: in
                 f"Position {cursor.position} lies past the {total} packs of epoch {cursor.epoch}."
             )
     take = _across_epochs if layout.endless else _within_epoch
-    packs, places, end, dropped = take(stream, layout, cursor, count)
-    assigned = np.arange(len(places) - 1).reshape(-1, size)
-    if layout.balance == "kk" and layout.world_size > 1:
-        costs = np.zeros(assigned.size, np.int64)
-        costs[: len(packs)] = _costs(packs, stream.planner.pieces)
-        for step in assigned:
-            step[:] = step[balanced_partitions(costs[step], layout.world_size, equal_size=True).indices]
-    elif lanes > 1:
-        lane_of = stream.lanes_of(places["position"][:-1]).reshape(-1, size)
-        assigned = np.take_along_axis(assigned, np.argsort(lane_of, axis=1, kind="stable"), 1)
+    packs, places, end, dropped = taken = take(stream, layout, cursor, count)
+    firsts = np.arange(0, len(places) - 1, size)
+    widths = np.full(len(firsts), stream.planner.pieces.width)
+    if packs.widths is not None and len(firsts):
+        widths = np.maximum.reduceat(packs.widths, firsts)
+    assigned = firsts[:, None] + _assign(stream, layout, work or Work(), taken, widths)
     assigned[assigned >= len(packs)] = -1
     by_rank = assigned.reshape(-1, layout.world_size, layout.batch_size)
     epochs = np.append(places["epoch"][: len(packs)], cursor.epoch)
-    widths = np.full(len(assigned), stream.planner.pieces.width)
-    if packs.widths is not None and len(assigned):
-        widths = np.maximum.reduceat(packs.widths, np.arange(len(assigned)) * size)
     return Steps(packs, by_rank, epochs, places[size::size], end, dropped, widths)
 
 

@@ -42,6 +42,11 @@ def pass_offsets(packs: int, count: int) -> np.ndarray:
     return np.arange(count + 1) * packs // count
 
 
+def seats_of_passes(spec: MicroBatchSpec, packs: int, width: int) -> np.ndarray:
+    """The offsets by which packs are dealt. Where samples are regrouped, only a rank's total counts."""
+    return pass_offsets(packs, min(count_pack_passes(spec, packs, width) or 1, packs))
+
+
 def count_passes(
     spec: MicroBatchSpec, packs: int, width: int, slots: np.ndarray, regrouped: Callable[[], np.ndarray]
 ) -> np.ndarray:

@@ -14,9 +14,16 @@ from streampack.batch.compact import STEP, TOTALS, BatchShape, Dropped, Provenan
 from streampack.batch.means import divisor_units
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
-from streampack.batch.micro.whole_packs import count_pack_passes, count_passes, refuse_varying_rows
+from streampack.batch.micro.whole_packs import (
+    count_pack_passes,
+    count_passes,
+    refuse_varying_rows,
+    seats_of_passes,
+)
 from streampack.config.schema import AUTO, VALIDATION, Config
 from streampack.errors import ConfigError
+from streampack.plan.assigning import Work
+from streampack.plan.costs import CostModel
 from streampack.plan.groups import Sequences
 from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.planner import Planner
@@ -66,6 +73,7 @@ class Schedule:
     def __init__(self, stream: PackStream, rank_layout: RankLayout, spec: MicroBatchSpec) -> None:
         self.stream, self.rank_layout, self.spec = stream, rank_layout, spec
         self._layout: Layout = "packed"
+        self._costs = CostModel()
         config, catalog = stream.planner.config, stream.planner.catalog
         packing = config.packing
         self.shape = BatchShape(
@@ -107,8 +115,8 @@ class Schedule:
             ),
         )
 
-    def count_as(self, layout: Layout) -> None:
-        """Choose the layout that micro-batches are counted in."""
+    def count_as(self, layout: Layout, costs: CostModel | None = None) -> None:
+        """Choose the layout that micro-batches are counted in, and the costs by which packs are dealt."""
         refuse_varying_rows(self.spec, layout)
         planner, cap = self.stream.planner, self.spec.max_tokens_per_mb
         may_exceed = cap is not None and (planner.catalog.has_groups or cap < planner.pieces.longest_bound)
@@ -123,7 +131,16 @@ class Schedule:
                 f"{longest} tokens{way}, and a micro-batch holds whole samples. Raise it to {longest} or "
                 "more."
             )
-        self._layout = layout
+        self._layout, self._costs = layout, costs or self._costs
+
+    @property
+    def work(self) -> Work:
+        if self._layout != "packed":
+            return Work(self._costs, as_trees=False)
+        return Work(self._costs, passes=functools.partial(seats_of_passes, self.spec))
+
+    def plan(self, cursor: Cursor, count: int) -> Steps:
+        return plan_steps(self.stream, self.rank_layout, cursor, count, self.work)
 
     def _check_meaning(self) -> None:
         """A holdout's validation loader has no state, so the training loader of its shards decides."""
@@ -134,9 +151,9 @@ class Schedule:
     def task(self, cursor: Cursor, count: int) -> Task:
         """Up to `count` batches from the cursor. They have one width."""
         self._check_meaning()
-        planned = plan_steps(self.stream, self.rank_layout, cursor, count)
+        planned = self.plan(cursor, count)
         if len(other := np.flatnonzero(planned.widths != planned.widths[:1])):
-            planned = plan_steps(self.stream, self.rank_layout, cursor, int(other[0]))
+            planned = self.plan(cursor, int(other[0]))
         shape = self.shape
         if len(planned.widths) and planned.widths[0] != shape.width:
             shape = shape.model_copy(update={"width": int(planned.widths[0])})

@@ -160,4 +160,4 @@ def test_the_spec_loads_no_numba_and_allocation_no_torch():
 
 
 def test_the_spec_has_the_fields_of_the_configs_section():
-    assert dataclasses.asdict(MicroBatchSpec()) == dict(MicroBatchConfig())
+    assert dataclasses.asdict(MicroBatchSpec()) == dict(MicroBatchConfig(packing_algorithm="ffd"))
