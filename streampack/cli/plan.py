@@ -1,6 +1,7 @@
-"""`streampack plan`: build the epochs' tables ahead of a large job."""
+"""`streampack plan`: read the indexes and count the packs once, ahead of a large job."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
@@ -8,11 +9,23 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from streampack.base.console import progress_bar, say
-from streampack.cli.options import Processes, process_count
+from streampack.cli.options import Processes, RayAddress, process_count
 
 if TYPE_CHECKING:
+    from streampack.plan.planner import Planner
     from streampack.plan.steps import RankLayout
     from streampack.plan.stream import PackStream
+
+
+def _count_chunks(planner: "Planner", processes: int, ray: str | None) -> None:
+    from streampack.plan.chunk_tables import all_chunked, count_tables, store_table, stored_table
+    from streampack.storage.urls import redact
+
+    if chunked := all_chunked(planner):
+        missing = [each for each in chunked if stored_table(planner, each) is None]
+        with progress_bar("chunks") as advance:
+            count_tables(planner, missing, functools.partial(store_table, planner), processes, ray, advance)
+        say(f"Tables of chunks: {len(chunked):,}, in {redact(planner.table_folder())}")
 
 
 def _say_epoch(epoch: int, packs: int, layout: "RankLayout", table: str) -> None:
@@ -59,8 +72,11 @@ def plan(
     ] = None,
     epochs: Annotated[int, Option(metavar="N", min=1, help="How many epochs to plan.")] = 1,
     first_epoch: Annotated[int, Option(metavar="N", min=0, help="The epoch to start with.")] = 0,
-    world_size: Annotated[int, Option(metavar="N", min=1, help="Ranks, for the count of steps.")] = 1,
+    world_size: Annotated[
+        int | None, Option(metavar="N", min=1, help="Data-parallel ranks, for the count of steps.")
+    ] = None,
     processes: Processes = None,
+    ray: RayAddress = None,
 ) -> None:
     """Count the sources' tokens and the epochs' packs now, so that a loader and its `len` start at once."""
     from streampack.config.load import load_config
@@ -69,6 +85,11 @@ def plan(
     from streampack.plan.stream import PackStream
 
     settings = load_config(config, overrides or ())
-    layout = RankLayout.of(settings, 0, world_size)
+    layout = RankLayout.of(settings, 0, world_size or 1)
     planner = open_planner(settings, processes=process_count(processes))
-    _walk_epochs(PackStream(planner), layout, range(first_epoch, first_epoch + epochs))
+    _count_chunks(planner, process_count(processes), ray)
+    if planner.large_sources and not (world_size or settings.loader.global_batch_size):
+        say("The steps of large sources depend on the global batch size. Give --world-size to count them.")
+        return
+    stream = PackStream(planner, batch_size=layout.global_batch_size)
+    _walk_epochs(stream, layout, range(first_epoch, first_epoch + epochs))

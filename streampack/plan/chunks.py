@@ -22,12 +22,21 @@ _MIN_CHUNKS = 8
 _MIN_LANES = 128  # of all sources together, so that a few steps draw on many neighbourhoods
 
 
+def _chunk_tokens(width: int) -> int:
+    return max(_CHUNK_PACKS * width, _MIN_CHUNK_TOKENS)
+
+
+def tokens_in_open_chunks(sources: int, batch_size: int, width: int) -> int:
+    """About how many there are, among so many large sources."""
+    return (sources + max(batch_size, _MIN_LANES)) * _chunk_tokens(width)
+
+
 def chunk_size(samples: int, tokens: int, width: int) -> int:
     """The samples in a chunk of a source from whose `samples` a pass takes so many `tokens`.
 
     It is 0 for a source with too few chunks.
     """
-    chunks = max(tokens // max(_CHUNK_PACKS * width, _MIN_CHUNK_TOKENS), -(-samples // MAX_CHUNK_SAMPLES))
+    chunks = max(tokens // _chunk_tokens(width), -(-samples // MAX_CHUNK_SAMPLES))
     return -(-samples // chunks) if chunks >= _MIN_CHUNKS else 0
 
 

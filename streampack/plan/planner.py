@@ -209,11 +209,29 @@ class Planner:
         """Whether no source will ever give again."""
         return all(phase.is_exhausted(at.sources) for phase in self.phases[at.phase :])
 
+    def _begin_warm(self, at: Progress, number: int, source: SourceProgress) -> SourceProgress:
+        """The lengths of remote chunks are fetched together, and not one by one as they are packed."""
+        source = self.begin_order(at, number, source)
+        if self.catalog.is_remote:
+            self.pieces.warm_runs(self.phases[at.phase].packers[number].chunks_ahead(source))
+        return source
+
     def blender(self, at: Progress, count: int) -> Blender:
         self._segments.next_round()
         self._unread.next_round()
         phase = self.phases[at.phase]
-        find, begin = functools.partial(self.segment, phase), functools.partial(self.begin_order, at)
+        find, begin = functools.partial(self.segment, phase), functools.partial(self._begin_warm, at)
+        if self.catalog.is_remote and self.large_sources:
+            used = [
+                (number, at.sources[number]) for number in self.large_sources if at.sources[number].weight
+            ]
+            self.pieces.warm_runs(
+                runs
+                for number, source in used
+                for runs in phase.packers[number].chunks_ahead(
+                    source if source.pass_order else self.begin_order(at, number, source)
+                )
+            )
         return Blender(at, phase, self.config.data.lanes, find, begin, count)
 
     def advance(self, at: Progress, count: int) -> Blended:

@@ -39,6 +39,11 @@ class Unread(NamedTuple):
     def table(self) -> np.ndarray:
         return np.frombuffer(self.spans, SPAN) if self.spans else make_table(SPAN, 0)
 
+    @property
+    def first(self) -> int:
+        """The first position that it names."""
+        return min(self.mark, int(self.table["position"][0])) if self.spans else self.mark
+
 
 class Stretch(NamedTuple):
     """Positions start..stop of an order that has keys of its own. Only converted states have these."""
@@ -103,6 +108,9 @@ class SourceProgress(NamedTuple):
     def repacked(self, unread: Sequence[Unread]) -> "SourceProgress":
         """The same progress, with segments that begin at what is unread now."""
         return self._replace(lanes=tuple(map(LaneProgress, unread)))
+
+    def after_giving(self, tokens: int) -> "SourceProgress":
+        return self._replace(tokens=self.tokens + tokens, pass_tokens=self.pass_tokens + tokens)
 
     def after_its_pass(self) -> "SourceProgress":
         return self._replace(passes=self.passes + 1, pass_tokens=0, pass_order=None, lanes=(), turn=0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,20 +20,30 @@ from streampack.plan.mixed_orders import EvenOrder, FullShuffle
 from streampack.plan.order import Interleaving, Order, ReadOrder, ShardSamples
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PassTotals, PieceTable
-from streampack.plan.progress import LARGEST_WINDOW, SMALLEST_WINDOW, LaneProgress, Mixing, PassOrder, Unread
+from streampack.plan.progress import (
+    LARGEST_WINDOW,
+    SMALLEST_WINDOW,
+    LaneProgress,
+    Mixing,
+    PassOrder,
+    SourceProgress,
+    Unread,
+)
 from streampack.plan.segment import Segment, owners_of, spread_long_samples
 from streampack.plan.segment_packing import pack_segment, packer_arguments, shuffled_nearby
 from streampack.plan.shard_pieces import Gathered
 from streampack.plan.wrapping import wrap
 
 TOTALS_FORMAT = Format(b"SPTOTAL\0")
-_WORTH_STORING = 64  # indexes
+_WORTH_STORING = 64, 1 << 18  # indexes, or samples in them
+_NONE = np.empty(0, np.int64)
 Begun = tuple[PassOrder, tuple[LaneProgress, ...]]
 
 
 def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1) -> PassTotals:
     """The URL must name all that decides them."""
-    if sum(map(table.loses_tokens, shards)) < _WORTH_STORING:
+    read = [table.catalog.shards[shard].summary.samples for shard in shards if table.loses_tokens(shard)]
+    if len(read) < _WORTH_STORING[0] and sum(read) < _WORTH_STORING[1]:
         return table.totals_of(shards)
     with contextlib.suppress(StorageError, FormatError):  # a damaged file is made again
         stored = Container.from_buffer(TOTALS_FORMAT, table.catalog.storage.read(url)).get("totals", np.int64)
@@ -79,6 +89,7 @@ class SourcePacker:
         counts = [table.catalog.shards[shard].summary.samples for shard in self.source.shards]
         self._counts = np.array(counts, np.int64)
         self._before = offsets_of(self._counts).tolist()
+        self._ahead: set[tuple[int, int]] = set()
         self._orders: Lru[PassOrder, Order] = Lru(2)
         self.name, self.shards, self._shuffle_name = self.source.name, len(counts), shuffle_name
 
@@ -355,10 +366,25 @@ class SourcePacker:
         tokens = packs.sums(packs.pieces["length"])
         return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths, chunk)
 
-    def count_chunk(self, pass_order: PassOrder, chunk: int) -> tuple[int, int]:
-        """The packs and tokens that a whole chunk gives."""
-        chunks = self.chunks(pass_order)
-        runs, places = self._ours(pass_order, *chunks.shuffled(chunk))
-        samples = self._gather(runs, places).samples
-        packs = self._packed(pass_order, runs, samples, chunks.key_of(chunk), is_last=True)[0]
-        return len(packs), int(packs.pieces["length"].sum(dtype=np.int64))
+    def count_chunks(self, pass_order: PassOrder, numbers: range) -> np.ndarray:
+        """A row for each of these chunks, with the packs and tokens that it gives."""
+        chunks, rows = self.chunks(pass_order), []
+        self._table.warm_runs(self._ours(pass_order, chunks.runs_of(each), _NONE)[0] for each in numbers)
+        for chunk in numbers:
+            runs, places = self._ours(pass_order, *chunks.shuffled(chunk))
+            samples = self._gather(runs, places).samples
+            packs = self._packed(pass_order, runs, samples, chunks.key_of(chunk), is_last=True)[0]
+            rows.append((len(packs), packs.pieces["length"].sum(dtype=np.int64)))
+        return np.array(rows, np.int64)
+
+    def chunks_ahead(self, source: SourceProgress) -> Iterator[ShardSamples]:
+        """Each lane's open chunk, and once that is begun the next. None is named twice in a row."""
+        if not (pass_order := source.pass_order) or not pass_order.chunk:
+            return
+        chunks, before, self._ahead = self.chunks(pass_order), self._ahead, set()
+        for lane, (anchor, packs) in enumerate(source.lanes):
+            first = chunks.place_of(anchor.first)
+            for place in range(first, min(first + 1 + (packs > 0), chunks.lane(lane).stop)):
+                self._ahead.add(key := (pass_order.key, place))
+                if key not in before:
+                    yield self._ours(pass_order, chunks.runs_of(chunks.chunk_at(place)), _NONE)[0]

@@ -18,6 +18,7 @@ from streampack.plan.phases import UNLIMITED
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor, Progress
 from streampack.plan.saved import SavedRun, SavedSource, save
+from streampack.plan.seeking import Seeker
 from streampack.plan.settings import digest
 from streampack.storage.urls import join
 
@@ -59,7 +60,7 @@ class PackStream:
         self._strides: deque[Blended] = deque(maxlen=_STRIDES)
         self._counts: Lru[int, int] = Lru(1 << 16)
         self._end: Cursor | None = None
-        self._toward_end = self.origin
+        self._toward_end, self._seeker = self.origin, Seeker(self.planner)
 
     def _remember(self, at: Progress) -> None:
         self._progresses[at.cursor] = at
@@ -123,6 +124,12 @@ class PackStream:
                     self.store_table(at.cursor.epoch)
         return stride
 
+    def _sought(self, at: Progress, tokens: int = UNLIMITED, packs: int = UNLIMITED) -> Progress:
+        """A progress at most so far on. Where a walk must pause, it does not stop to count chunks."""
+        if (after := self._seeker.seek(at, tokens, packs, may_count=self.pause is None)) is not at:
+            self._remember(after)
+        return after
+
     def _pause(self) -> None:
         if self.pause:
             self.pause()
@@ -138,7 +145,7 @@ class PackStream:
                 if stored := self._stored_end(asked):
                     self._remember(at := stored)
                     continue
-            at = self._walk(at).after
+            at = self._walk(self._sought(at)).after
             self._pause()
         return at
 
@@ -150,7 +157,7 @@ class PackStream:
         if (count := self._counts.get(cursor.epoch)) is not None and cursor.position >= count:
             return None
         at = self._walk_to(cursor)
-        while len(stride := self._walk(at)):
+        while len(stride := self._walk(at := self._sought(at, packs=cursor.position - at.cursor.position))):
             if cursor < stride.after.cursor:
                 self._remember(at)
                 self._strides.append(stride)
@@ -227,7 +234,8 @@ class PackStream:
             # The phases are one epoch, whose length may be known from a stored table.
             self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
         while self._end is None and (last.tokens or last.can_be_exhausted()):
-            stride = self._walk(at := self._toward_end)
+            at = self._sought(self._toward_end, self._tokens_to_end(self._toward_end))
+            stride = self._walk(at)
             if (left := self._tokens_to_end(stride.after)) <= 0:
                 ends = np.cumsum(stride.packs.sums(stride.packs.pieces["length"]))
                 count = 1 + int(np.searchsorted(ends, ends[-1] + left))
