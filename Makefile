@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/core.installed
 	"$(BIN)/streampack" demo
 
-test: $(VENV)/dev.installed
+test: $(VENV)/dev.installed $(VENV)/reference
 	"$(BIN)/pytest" -n auto -m 'not sharded' $(ARGS)
 
 # Each of its modules starts two ranks of its own, so they run one after another.
@@ -51,6 +51,11 @@ $(VENV)/core.installed $(VENV)/dev.installed: pyproject.toml $(VENV)/torch.chose
 	@echo "Installing Streampack into $(VENV). The first time, that takes a few minutes."
 	"$(BIN)/python" -m pip install --quiet --no-compile '$(TORCH)' --editable '$(PACKAGE)'
 	@touch $@
+
+# Transformers' video processors, with which tests compare, need torchvision. Few builds of torch can import it, so it
+# lies where only tests/media/videos/reference.py looks.
+$(VENV)/reference: | $(VENV)/dev.installed
+	"$(BIN)/python" -m pip install --quiet --no-compile --no-deps --target $@ 'torchvision==0.28.*'
 
 # This file changes only when TORCH does.
 $(VENV)/torch.chosen: FORCE

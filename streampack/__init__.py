@@ -13,6 +13,7 @@ _HOMES = {
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
     "PictureFamily": "media.pictures.family",
+    "VideoFamily": "media.videos.family",
     "ShardWriter": "write.writer",
     "StreampackError": "errors",
     "allocate_micro_batches": "batch.micro.allocate",
@@ -27,7 +28,7 @@ _HOMES = {
     "pack_stream": "loader.pack_stream",
     "partition_tensor_dict": "batch.tensors.partition",
     "rearrange_micro_batches": "batch.tensors.rearrange",
-    "register_family": "media.pictures.families",
+    "register_family": "media.families",
     "register_packer": "packing.registry",
     "register_shape": "records.shapes.adapters",
     "restore_order": "batch.tensors.rearrange",
@@ -46,6 +47,7 @@ __all__ = [
     "PictureFamily",
     "ShardWriter",
     "StreampackError",
+    "VideoFamily",
     "allocate_micro_batches",
     "backward",
     "load_config",
@@ -82,8 +84,9 @@ if TYPE_CHECKING:
     from streampack.loader.loader import PackedLoader
     from streampack.loader.pack_batch import pack_batch
     from streampack.loader.pack_stream import pack_stream
-    from streampack.media.pictures.families import register_family
+    from streampack.media.families import register_family
     from streampack.media.pictures.family import PictureFamily
+    from streampack.media.videos.family import VideoFamily
     from streampack.models.attention import varlen_attention
     from streampack.models.backward import backward
     from streampack.models.logprobs import token_logprobs

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from streampack.batch.mesh import MeshPlace
 from streampack.formats.manifest import TokenizerInfo
@@ -26,6 +26,7 @@ class InputForm:
         has_added_loss: The model adds a term to its loss on each pass, such as a router's.
         takes_shifted_labels: The model's own loss follows `shift_labels`, as a part of a row needs.
         needs_blank_media: A pass without media gets a blank span, so that all ranks run the encoder.
+        media_settings: What the inputs for media need of the model's config, by dotted names.
         id_limit: The model's embeddings, where the data does not say that its ids fit them.
         refusal: Why no model may be fed until one has been probed.
         unchecked_tokenizers: By folder, those that wrote the data, if no model's was compared with them.
@@ -46,6 +47,7 @@ class InputForm:
     has_added_loss: bool = False
     takes_shifted_labels: bool = False
     needs_blank_media: bool = False
+    media_settings: tuple[tuple[str, Any], ...] = ()
     id_limit: int | None = None
     refusal: str | None = None
     unchecked_tokenizers: Mapping[str, TokenizerInfo] | None = dataclasses.field(

@@ -72,7 +72,7 @@ def form_inputs(form: InputForm, batch: BatchData) -> dict[str, Any]:
     of_media: dict[str, Any] = {}
     for media in batch.media:
         positions = model_positions(form, batch, batch.max_seqlen)
-        media.add_inputs(of_media, batch.sequences, batch.input_ids, positions)
+        media.add_inputs(of_media, batch.sequences, batch.input_ids, positions, dict(form.media_settings))
     inputs = {"input_ids": batch.input_ids, "use_cache": False} | separators(form, batch) | of_media
     note_origin(inputs, batch)
     return {name: value for name, value in inputs.items() if name not in form.left_out}

@@ -105,7 +105,7 @@ class BatchMedia:
         sequences: SequenceTable,
         ids: torch.Tensor,
         positions: torch.Tensor,
-        model_settings: Mapping[str, Any] = {},
+        model_settings: Mapping[str, Any],
     ) -> None:
         """Add the model's arguments for the spans in some rows, which have these `positions` as text."""
         held = self.of_sequences(sequences)

@@ -280,7 +280,11 @@ class PackingConfig(Section):
                 )
             return self
         unused = {"max_sequences_per_bin": self.max_sequences_per_bin, "share_prefix": self.share_prefix}
-        unused |= {"max_images_per_bin": self.max_images_per_bin, "max_sample_length": self.max_sample_length}
+        unused |= {
+            "max_images_per_bin": self.max_images_per_bin,
+            "max_clips_per_bin": self.max_clips_per_bin,
+            "max_sample_length": self.max_sample_length,
+        }
         unused |= self.packer_options() | {"overlong": self.overlong in ("truncate", "drop")}
         if given := [key for key, value in unused.items() if value]:
             raise ValueError(

@@ -7,7 +7,7 @@ from transformers import Trainer
 from streampack.errors import warn
 from streampack.integrations.prompting import adopt_settings, find_tokenizer
 from streampack.loader.loader import PackedLoader
-from streampack.media.processor import build_image_processor
+from streampack.media.kinds import processors_for
 
 
 class SavedPrompting(Trainer):
@@ -35,10 +35,10 @@ class SavedPrompting(Trainer):
         if (found := find_tokenizer(loader, [own_name])) is not None:
             found.save_pretrained(folder)
         elif trained := loader.feed.shape.processor:
-            if trained.family:
-                build_image_processor(trained.image_processor, trained.settings).save_pretrained(folder)
+            for processor in processors_for(trained):
+                processor.kind.save_settings(folder, trained)
             warn(
-                "The model is saved with any picture settings but not its whole processor, which is not on "
+                "The model is saved with its media settings but not its whole processor, which is not on "
                 "this machine or needs torchvision. Pass it as processing_class.",
                 stacklevel=2,
             )

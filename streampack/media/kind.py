@@ -238,6 +238,9 @@ class MediaKind(ABC):
     def adopt_settings(self, processor: Any, info: ProcessorInfo) -> None:  # noqa: B027
         """Give a transformers processor the settings that the data was written with."""
 
+    def save_settings(self, folder: str, info: ProcessorInfo) -> None:  # noqa: B027
+        """Save those settings beside a model, whose whole processor is not at hand."""
+
     @abstractmethod
     def describe(self, size: Size) -> str:
         """The size as a report shows it."""

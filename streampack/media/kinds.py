@@ -5,11 +5,12 @@ from typing import Any
 
 from streampack.base.checks import check
 from streampack.config.schema import PackingConfig
-from streampack.media.kind import MediaKind, MediaProcessor
+from streampack.media.kind import Cap, MediaKind, MediaProcessor
 from streampack.media.pictures.kind import PICTURE_KIND
 from streampack.media.processor import ProcessorInfo
+from streampack.media.videos.kind import VIDEO_KIND
 
-KINDS: tuple[MediaKind, ...] = (PICTURE_KIND,)
+KINDS: tuple[MediaKind, ...] = (PICTURE_KIND, VIDEO_KIND)
 # Besides its tokens and its samples, a pack has one cap: on the spans of this kind, by this key of `packing`.
 CAPPED_KIND, CAP_KEY = PICTURE_KIND, "max_images_per_bin"
 
@@ -17,6 +18,11 @@ CAPPED_KIND, CAP_KEY = PICTURE_KIND, "max_images_per_bin"
 def span_cap(packing: PackingConfig) -> int | None:
     """The most spans of `CAPPED_KIND` that a pack may have."""
     return getattr(packing, CAP_KEY)
+
+
+def span_caps(packing: PackingConfig) -> dict[Cap, int]:
+    """The most spans that a pack may have, for each cap that is set."""
+    return {kind.cap: most for kind in KINDS if (most := getattr(packing, kind.cap.key))}
 
 
 def nouns(kinds: Iterable[MediaKind]) -> str:

@@ -1,7 +1,9 @@
 """The experiments that show whether a form keeps a model's samples and media apart, and what its loss is."""
 
+import contextlib
 import dataclasses
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,6 +65,7 @@ class Trials:
 
     def __init__(self, runner: ModelRunner, bare: InputForm, ids: np.ndarray) -> None:
         self._runner, self.bare, self.extra_logits = runner, bare, 0
+        self.media_settings: dict[str, Any] = {}
         rng = np.random.RandomState(0)  # a small vocabulary is shuffled anew, or samples would be alike
         rounds = [rng.permutation(ids) for _ in range(0, 8 * _LENGTH, len(ids))]
         drawn = np.concatenate(rounds)[: 8 * _LENGTH].reshape(8, _LENGTH)
@@ -234,7 +237,10 @@ class Trials:
     def sized(self, form: InputForm) -> InputForm:
         """The form with what the trials have learnt of the model."""
         left_out = form.left_out | self._runner.left_out
-        return dataclasses.replace(form, left_out=left_out, extra_logits=self.extra_logits)
+        return self.for_media(dataclasses.replace(form, left_out=left_out, extra_logits=self.extra_logits))
+
+    def for_media(self, form: InputForm) -> InputForm:
+        return dataclasses.replace(form, media_settings=tuple(self.media_settings.items()))
 
 
 class MediaTrials:
@@ -245,6 +251,9 @@ class MediaTrials:
         self._placeholder = processor.placeholder_id
         self._text = trials.words[trials.words != self._placeholder]
         self._alone: list[Trace] = []
+        for name in processor.model_settings:
+            with contextlib.suppress(AttributeError):  # the trials then fail
+                trials.media_settings[name] = operator.attrgetter(name)(runner.config)
 
     def check_placeholder(self) -> None:
         """Raise an error if the model's config names another placeholder than the data has."""
@@ -302,4 +311,4 @@ class MediaTrials:
         ends = (batch.sequences.start + batch.sequences.length).tolist()
         count = examples[0].placeholders
         watched = np.append(np.arange(min(count, 6)) - count - 4, np.arange(-4, 0))
-        return form_inputs(form, batch), [end + watched for end in ends]
+        return form_inputs(self._trials.for_media(form), batch), [end + watched for end in ends]

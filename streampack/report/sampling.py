@@ -73,7 +73,7 @@ class SampledSegment(NamedTuple):
             total = slots.sum() if config.packing.document_masking else self.tokens
             return int(-(-total // (width - config.packing.overlap)))
         packer = packer_arguments(config) | {"capacity": width}
-        span_cap = self.span_cap if kinds.span_cap(config.packing) else None
+        span_cap = self.span_cap if kinds.span_caps(config.packing) else None
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # these settings are only tried
             return len(pack_segment(slots, packer, self.order, self.seed, "a report", span_cap))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from streampack.errors import ConfigError, require
+from streampack.media.families import Family, Registry
 from streampack.media.kind import Arrays
 from streampack.media.pictures.opening import PictureError
 from streampack.media.processor import (
@@ -19,11 +20,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-class PictureFamily:
+class PictureFamily(Family):
     """An adapter. A subclass owes `name`, `processors` and `count`; the rest suits a model like LLaVA."""
 
-    name: ClassVar[str]  # what shards record
-    processors: ClassVar[tuple[str, ...]] = ()  # the names of the family's processor classes
+    registry: ClassVar[Registry["PictureFamily"]] = Registry("pictures")
     marker: ClassVar[str] = "<image>"  # unless the processor has an `image_token`
     wrappers: ClassVar[tuple[str, str] | None] = None  # tokens that the template puts around the marker
     token_types: ClassVar[str | None] = None  # the model's input that is 1 on placeholders

@@ -86,6 +86,9 @@ class PictureKind(MediaKind):
         if own is not None and describe_image_processor(own) != wanted:
             processor.image_processor = build_image_processor(*wanted)
 
+    def save_settings(self, folder: str, info: ProcessorInfo) -> None:
+        build_image_processor(info.image_processor, info.settings).save_pretrained(folder)
+
     def describe(self, size: Size) -> str:
         height, width = size
         return f"{width} x {height}"

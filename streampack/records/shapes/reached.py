@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from streampack.errors import Hint, InputError, Option
-from streampack.media.kinds import KINDS, plurals
+from streampack.media.kinds import KINDS
 from streampack.records.checks import quote
 from streampack.records.shapes.content import Conversation, Document
 from streampack.records.shapes.signs import encoded_media_in, texts_in, words_of
@@ -128,8 +128,9 @@ def _check_text(
         found.append((name, f"{quote(match[0].strip())}, which looks like a mark for media that is not read"))
     for name, what in found:
         if not is_ignored(name):
-            column, tag = KINDS[0].columns
-            fix = f" {plurals(KINDS).capitalize()} are read from {column!r}, each at an <{tag}>."
+            kind = next((kind for kind in KINDS if kind.record_name in name), KINDS[0])
+            column, tag = kind.columns
+            fix = f" {kind.plural.capitalize()} are read from {column!r}, each at its <{tag}>."
             processor = Hint("In place of a tokenizer", Option("prepare.processor", "NAME", is_example=True))
             raise InputError(
                 f"{place} holds {what}."

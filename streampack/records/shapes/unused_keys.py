@@ -14,7 +14,7 @@ import numpy as np
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, Hint, Message, Option
 from streampack.formats.samples.media_fields import is_media_name
-from streampack.media.kinds import KINDS, nouns, plurals
+from streampack.media.kinds import KINDS, plurals
 from streampack.records.checks import is_missing, quote
 from streampack.records.shapes import signs
 from streampack.records.shapes.reached import MARK_NAMES, Reached
@@ -70,7 +70,7 @@ CALL = KeyKind(
 )
 _KIND_WORDS = "|".join(word for kind in KINDS for word in (kind.record_name, kind.noun))
 MEDIA = KeyKind(
-    f"a {nouns(KINDS)} or other media",
+    f"a {KINDS[0].noun} or other media",
     rf"(\w+_)?({_KIND_WORDS}|img|photo|video|audio|attachment)s?"
     r"(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
     r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",

@@ -10,8 +10,8 @@ import transformers
 
 from streampack import PackedLoader
 from streampack.errors import ConfigError
-from streampack.media.pictures import families as registry
-from streampack.media.pictures.families import family_of, open_family, register_family
+from streampack.media.families import register_family
+from streampack.media.pictures.families import family_of, open_family
 from streampack.media.pictures.family import PictureFamily
 from streampack.media.pictures.opening import PictureError
 from streampack.media.processor import ProcessorInfo, ProcessorParts
@@ -94,7 +94,7 @@ def test_an_unknown_processor_is_taken_only_if_it_is_plain():
 
 
 def test_a_registered_family_is_found_by_processor_and_by_name(monkeypatch, tmp_path):
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(PictureFamily.registry, "registered", {})
 
     @register_family
     class Nine(PictureFamily):
@@ -112,6 +112,6 @@ def test_a_registered_family_is_found_by_processor_and_by_name(monkeypatch, tmp_
     assert torch.equal(batch.model_inputs()["pixel_values"], sample("llava", 0)[1]["pixel_values"])
     with pytest.raises(ConfigError, match="already LlavaFamily"):
         register_family(type("Mine", (Nine,), {"name": "llava"}))
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(PictureFamily.registry, "registered", {})
     with pytest.raises(ConfigError, match="'nine', which is not known here"):
         open_family(info)

@@ -11,11 +11,10 @@ from PIL import Image, ImageOps
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoProcessor, ProcessorMixin
 
-from streampack import PackedLoader, ShardWriter
+from streampack import PackedLoader, PictureFamily, ShardWriter
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.media.kinds import PICTURE_KIND
-from streampack.media.pictures import families as registry
 from streampack.media.pictures.families import LlavaFamily
 from streampack.media.processor import ProcessorParts
 from streampack.records.shapes.recognise import ShapeReader
@@ -276,7 +275,7 @@ class DoubledLlava(LlavaFamily):
 def test_a_worker_keeps_a_family_that_only_its_parent_has_registered(monkeypatch):
     config = PrepareConfig(processor=tiny_processor("llava"))
     with monkeypatch.context() as patch:
-        patch.setattr(registry, "_registered", {"doubled": DoubledLlava})
+        patch.setattr(PictureFamily.registry, "registered", {"doubled": DoubledLlava})
         sent = pickle.dumps(tokenizer_of(config))
     example = ShapeReader(config).read(chat("<image>", "A") | {"image": FILES[0]})
     [[sample]] = Preparation(config, Storage(), pickle.loads(sent)).convert([example])

@@ -1,0 +1,1 @@
+"""Videos: choosing and storing their frames, and what each family of models makes of them."""
