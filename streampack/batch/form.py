@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from streampack.batch.mesh import MeshPlace
 from streampack.formats.manifest import TokenizerInfo
+from streampack.plan.costs import CostModel
 
 # What a model's own loss is: the sum over next tokens divided by `num_items_in_batch`; their mean, whatever
 # it is told; or neither, because it has none or does not shift its labels.
@@ -28,6 +29,7 @@ class InputForm:
         needs_blank_media: A pass without media gets a blank span, so that all ranks run the encoder.
         media_settings: What the inputs for media need of the model's config, by dotted names.
         id_limit: The model's embeddings, where the data does not say that its ids fit them.
+        costs: What the model's work on a sample costs. It decides no verdict of a probe.
         refusal: Why no model may be fed until one has been probed.
         unchecked_tokenizers: By folder, those that wrote the data, if no model's was compared with them.
         mesh: This rank's place in the loader's mesh, if that was given one.
@@ -49,6 +51,7 @@ class InputForm:
     needs_blank_media: bool = False
     media_settings: tuple[tuple[str, Any], ...] = ()
     id_limit: int | None = None
+    costs: CostModel = dataclasses.field(default=CostModel(), compare=False, repr=False)
     refusal: str | None = None
     unchecked_tokenizers: Mapping[str, TokenizerInfo] | None = dataclasses.field(
         default=None, compare=False, repr=False

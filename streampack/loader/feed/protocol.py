@@ -18,6 +18,7 @@ from streampack.errors import ConfigError
 from streampack.loader.feed.feed import DataFacts, Demands
 from streampack.loader.feed.schedule import Layout
 from streampack.loader.feed.sketches import SourceSketch
+from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import SourceShare
@@ -79,7 +80,7 @@ class RankRequest(Request):
     batch_size: _Count
     tail: Literal["pad", "drop"]
     endless: bool
-    balance: Literal["none", "kk"]
+    balance: Literal["auto", "none", "kk"]
     mb_spec: MicroBatchConfig
     pad_token_id: _Whole | None
     on_error: Literal["error", "skip"]
@@ -93,6 +94,7 @@ class BatchRequest(RankRequest):
     position: _Position
     steps: _Count
     layout: Layout = "packed"  # in which micro-batches are counted
+    costs: tuple[_Whole, _Whole, _Whole] = CostModel()  # by which packs are dealt
 
 
 class StreamStart(BaseModel):
