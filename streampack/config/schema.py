@@ -146,6 +146,8 @@ class PhaseConfig(Section):
     """By source name; a source that is left out has 0. Unset, the sources' own."""
     max_input_seq_length: Width | None = None
     """The pack width. Unset, that under `packing`."""
+    global_batch_size: Count | None = None
+    """Packs for all ranks together in a step. Unset, as `loader` says."""
 
 
 class DataConfig(Section):
@@ -167,7 +169,7 @@ class DataConfig(Section):
     epoch_tokens: Tokens | None = None
     """Tokens in an epoch. Unset, the sum of the phases, or else of the sources."""
     phases: tuple[PhaseConfig, ...] = ()
-    """Stretches of the run, each with its own weights and width. The last one's go on after it."""
+    """Stretches of the run, each with its weights, width and batch size. The last one's go on after it."""
     holdout: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)] | None = None
     """The share of samples that training leaves out, and that `split: validation` reads."""
     holdout_by: HoldoutRule | None = None
@@ -374,6 +376,8 @@ class StorageConfig(Section):
     """The most bytes of shards in the cache, such as `50GB`."""
     plan_dir: Location | None = None
     """Where the plan's tables and the holdout's digests are kept. Unset, in the cache."""
+    course_dir: Location | None = None
+    """A local folder for what `inspect --step` needs of a run's past. Unset, a Trainer's, or in the cache."""
 
 
 class ServiceConfig(Section):
@@ -419,10 +423,12 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_static(self) -> Self:
+        sizes = self.global_batch_sizes(self.loader.global_batch_size or 0)
         varying = {
             "mb_spec.packing_algorithm": self.mb_spec.packing_algorithm != AUTO,
             "packing.share_prefix": self.packing.share_prefix,
             "a width that differs between data.phases": len(set(self.widths)) > 1,
+            "a batch size that differs between data.phases": len(set(sizes)) > 1,
         }
         if self.mb_spec.static and (given := [name for name, varies in varying.items() if varies]):
             raise ValueError(
@@ -439,6 +445,14 @@ class Config(Section):
     def widths(self) -> list[int]:
         """Of each phase."""
         return [phase.max_input_seq_length or self.packing.max_input_seq_length for phase in self.phases]
+
+    @property
+    def has_phase_sizes(self) -> bool:
+        return any(phase.global_batch_size for phase in self.phases)
+
+    def global_batch_sizes(self, default: int) -> list[int]:
+        """Of each phase, given that of those which set none."""
+        return [phase.global_batch_size or default for phase in self.phases]
 
     @property
     def is_validation(self) -> bool:
