@@ -29,9 +29,10 @@ class Identity:
             }
         )
         phases = range(len(config.phases))
-        by_phase = [
+        by_phase: list[object] = [
             (config.phases[phase].tokens, config.widths[phase], self.of_sources(phase)) for phase in phases
         ]
+        by_phase += [config.global_batch_sizes(0)] * config.has_phase_sizes
         names = [source.config.name for source in sources]
         self.data = digest([names, self.shards, self._selections], 32)
         self.settings = digest([self.data, settings, by_phase], 24)
