@@ -43,7 +43,10 @@ class LoaderEpochs(Trainer):
         self._saved, self._step_began = TrainerState(), None
         if checkpoint is not None:
             self._saved = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
-        loader.set_options(**training_options(self.args, loader, self._kept_batch_size(checkpoint)))
+        options = training_options(self.args, loader, self._kept_batch_size(checkpoint))
+        if loader.feed.demands().lazy and self.args.max_steps > 0:  # its epochs have no known length
+            options["endless"] = True
+        loader.set_options(**options)
         if checkpoint is None or self.args.ignore_data_skip:
             loader.rewind(int(self._saved.epoch or 0))
         else:
@@ -130,7 +133,8 @@ class LoaderEpochs(Trainer):
 
     def _run_epoch(self, *_: Any, **kwargs: Any) -> None:
         loader, accumulate = self.train_dataset, self.args.gradient_accumulation_steps
-        if not loader.feed.count_packs(loader.epoch, 1) and self._batches_to_the_end() == 0:
+        is_lazy = loader.feed.demands().lazy
+        if not loader.feed.count_packs(loader.epoch, 1) and (is_lazy or self._batches_to_the_end() == 0):
             warn("Training stops early, since every source has had its max_passes.", stacklevel=2)
             self.control.should_training_stop = True
             return

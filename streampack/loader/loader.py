@@ -52,8 +52,9 @@ def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputFor
     """For a `repr`. It plans nothing, and shows no credential."""
     paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
     names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    size = f"{feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens"
     return (
-        f"{names}: {feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens; batches of "
+        f"{names}: {'tokenised as it is read' if feed.demands().lazy else size}; batches of "
         f"{rank_layout.batch_size} x {feed.shape.width:,} as {form.name}; "
         f"rank {rank_layout.rank} of {rank_layout.world_size}"
     )

@@ -83,6 +83,7 @@ class LoaderStats(_OfTheData):
     wait_seconds: float = 0.0
     skipped_steps: int = 0
     lost_targets: int = 0
+    rejected_records: int = 0
 
     def __post_init__(self) -> None:
         self._consumed, self._sources = dict, tuple

@@ -13,6 +13,7 @@ from streampack.plan.pools import regroup
 from streampack.plan.progress import PASS, Cursor, Progress, SourceProgress, Unread
 from streampack.plan.saved import DataChangedError, SavedRun, SavedSource, damaged_cursor, save, unique_name
 from streampack.plan.settings import changed_since, digest
+from streampack.plan.waves import digest_of_open
 from streampack.plan.widening import passed_over
 
 
@@ -50,6 +51,12 @@ def _checked(planner: Planner, number: int, saved: SavedSource) -> tuple[SourceP
         for lane, (in_lane, now) in enumerate(zip(source.lanes, unread, strict=True)):
             if not all(packer.can_hold(pass_order, lane, each) for each in (in_lane.anchor, now)):
                 raise damaged_cursor(name, "it lies outside its shards")
+    if saved.open_shards and saved.open_shards != digest_of_open(packer, source):
+        raise StateError(
+            f"The files that source {name} was reading give other samples than when the state was saved, so "
+            "its unread ones are unknown. Restore them, and its options under prepare. To read it from its "
+            "start, give it another name."
+        )
     return source, unread
 
 
@@ -96,6 +103,8 @@ def _carried(
         if added
         else current.packers[number].totals_per_pass
     ).tokens
+    if added and planner.catalog.sources[number].lazy:  # its size is only an estimate
+        size = before.size
     changes += passed_over(planner, current, number, before, source, size)
     source = source.repacked(unread).narrowed(saved.width, current.width).resized(before.size, size)
     if added and not source.pass_order and source.passes * PASS >= current.demands[number].most:

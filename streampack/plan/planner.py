@@ -17,6 +17,7 @@ from streampack.plan.policy import check_policy
 from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
 from streampack.plan.source import SourcePacker, is_small, source_totals
+from streampack.plan.waves import LazyPacker
 from streampack.storage.urls import join
 
 # Beyond the segments that are open. The larger size keeps an epoch of few samples from `len` to its use.
@@ -52,6 +53,8 @@ class Planner:
         self.start = Progress((SourceProgress(),) * len(sources))
 
     def _packer(self, number: int, shuffle_name: str, width: int, processes: int) -> SourcePacker:
+        if self.catalog.sources[number].lazy:
+            return LazyPacker(self.pieces.at(width), number, shuffle_name)
         url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
         table, shards = self.pieces.at(width), self.catalog.sources[number].shards
         count_totals = functools.partial(source_totals, table, shards, url, processes)
@@ -121,13 +124,18 @@ class Planner:
         return self.config.storage.plan_dir or join(self.catalog.storage.cache_dir, "plans")
 
     def overlong(self) -> OverlongCounts:
-        """What `packing.overlong` does in one pass, at the run's narrowest width."""
-        return self.pieces.at(min(self.config.widths)).overlong
+        """What `packing.overlong` does in one pass, at the run's narrowest width. Of lazy sources, so far."""
+        width = min(self.config.widths)
+        packers = self.phases[self.config.widths.index(width)].packers
+        return sum(
+            (each.overlong for each in packers if isinstance(each, LazyPacker)),
+            self.pieces.at(width).overlong,
+        )
 
     def overlong_if_cheap(self) -> OverlongCounts | None:
         """The same counts, or None if they are not known yet and would take many or large indexes."""
         table = self.pieces.at(min(self.config.widths))
-        return table.overlong if table.is_overlong_cheap else None
+        return self.overlong() if table.is_overlong_cheap else None
 
     def shares(self) -> tuple[SourceShare, ...]:
         """Before any `max_passes`. They are of all phases if those are one epoch, and else of the first."""

@@ -15,6 +15,7 @@ from streampack.errors import StateError
 from streampack.plan.cursor_text import as_text, counts_as_text, counts_from_text, from_text
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Progress, SourceProgress, Unread
+from streampack.plan.waves import digest_of_open
 
 Count = Annotated[int, Field(ge=0, lt=2**60)]
 _Shards = tuple[Annotated[int, Field(ge=1, lt=2**31)], str]  # their number and digest
@@ -56,6 +57,7 @@ class SavedSource(SavedModel):
     paths: tuple[SavedPath, ...] = ()  # of a pool
     is_long_list: bool = False  # a pool whose paths are not saved
     where: str | None = None  # in full, if it is too long for `settings` and yet short enough to save
+    open_shards: str | None = None  # of a lazy source, a digest of those in which its cursor lies
 
     def decoded(self, name: str) -> tuple[SourceProgress, list[Unread]]:
         """Its progress, and what each of its lanes has not yet given."""
@@ -147,6 +149,7 @@ def _saved_source(planner: Planner, at: Progress, number: int) -> SavedSource:
         paths=pools.get(number, ()),
         is_long_list=is_long_list,
         where=where if where and _WHOLE_IN_SETTINGS < len(where) <= _MAX_SAVED_WHERE else None,
+        open_shards=digest_of_open(planner.phases[at.phase].packers[number], progress),
     )
 
 

@@ -348,6 +348,9 @@ class SourcePacker:
         if self._config.packing.algorithm == WRAPPED:
             masked = self._table.masked(runs.shards)
             return wrap(samples, self._config.packing, masked, pass_order, is_last=is_last)
+        return self._fitted(pass_order, samples, key)
+
+    def _fitted(self, pass_order: PassOrder, samples: Packs, key: int) -> tuple[Packs, np.ndarray]:
         pieces, owners = self.pieces_in_order(pass_order, samples)
         slots, owner = pieces["slots"].astype(np.int64), f"source {self.name}"
         bins = pack_segment(slots, self._packer, pass_order, key, owner, self._table.span_cap(pieces))

@@ -10,6 +10,7 @@ import numpy as np
 
 from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
+from streampack.catalog.lazy import NoTotalsError
 from streampack.errors import StateError, StorageError
 from streampack.plan.blending import Blended, lanes_of
 from streampack.plan.changes import resume
@@ -24,6 +25,7 @@ from streampack.storage.urls import join
 
 EPOCH_FORMAT = Format(b"SPEPOCH\0")
 _STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
+_FIRST_LAZY_SLOTS = 1 << 15
 _STRIDE_STEPS = 24
 _KEPT_PROGRESSES, _STRIDES = 128, 10
 _WORTH_A_TABLE = 64  # strides
@@ -103,12 +105,19 @@ class PackStream:
     def _stride(self, at: Progress) -> int:
         """Each stride costs a look at every lane, so it takes many packs of each."""
         packs = max(_STRIDE_SLOTS // self.planner.phases[at.phase].width, _STRIDE_PACKS[0])
-        return max(min(packs, _STRIDE_PACKS[1]), _STRIDE_STEPS * at.batch_size)
+        packs = max(min(packs, _STRIDE_PACKS[1]), _STRIDE_STEPS * at.batch_size)
+        if self.planner.catalog.lazy:  # what is planned must be tokenised first, so strides grow with the run
+            slots = max((at.tokens - self.origin.tokens) // 4, _FIRST_LAZY_SLOTS)
+            return min(packs, slots // self.planner.phases[at.phase].width + 1)
+        return packs
 
     def _is_long(self, at: Progress) -> bool:
         """Whether walking through an epoch takes longer than asking for its table."""
         phase = self.planner.phases[at.phase]
-        return sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
+        return (
+            not self.planner.catalog.lazy
+            and sum(phase.quotas()) > _WORTH_A_TABLE * self._stride(at) * phase.width
+        )
 
     def _walk(self, at: Progress) -> Blended:
         """Plan the next stride: a run of packs, of about the same number of slots at any width."""
@@ -167,11 +176,21 @@ class PackStream:
             self._pause()
         return None
 
+    def _require_totals(self) -> None:
+        if lazy := self.planner.catalog.lazy:
+            raise NoTotalsError.of("Counting steps", [lazy[0].name])
+
+    def packs_planned_together(self, cursor: Cursor) -> int:
+        """How many packs were planned with the one at the cursor."""
+        return len(self._stride_with(cursor) or ())
+
     def known_packs(self, epoch: int) -> int | None:
         return self._counts.get(epoch)
 
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         """The epoch's packs, or `limit` if there are more. Plans only as far as it must."""
+        if limit is None:
+            self._require_totals()
         if epoch < self.origin.cursor.epoch:
             return self._from_the_start.count_packs(epoch, limit)
         if limit is not None and Cursor(epoch, limit) <= max(self.origin.cursor, Cursor(epoch, 0)):
@@ -216,7 +235,7 @@ class PackStream:
         if cursor == self.origin.cursor or not cursor.position:
             return self._walk_to(cursor)
         if (stride := self._stride_with(Cursor(cursor.epoch, cursor.position - 1))) is None:
-            count = self.count_packs(cursor.epoch)
+            count = self.count_packs(cursor.epoch, cursor.position)
             raise StateError(
                 f"Position {cursor.position} lies past the {count} packs of epoch {cursor.epoch}."
             )
@@ -228,6 +247,8 @@ class PackStream:
     def end(self) -> Cursor | None:
         """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
         last = self.planner.phases[-1]
+        if last.tokens or last.can_be_exhausted():
+            self._require_totals()
         if self._end is None and self._tokens_to_end(self.origin) <= 0:
             self._end = self.origin.cursor
         if self._end is None and last.tokens and not self.planner.config.data.epoch_tokens:

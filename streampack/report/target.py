@@ -12,6 +12,7 @@ from typing import Any
 
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
+from streampack.catalog.lazy import NoTotalsError
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
@@ -263,7 +264,9 @@ def open_target(
         name, config, has_width = "config", load_config(config_or_path, [*overrides, *width_override]), True
     check_packer(config)
     layout, saved = RankLayout.of(config, 0, world_size), state and _load_state(state)
-    target = _planner(name, config, open_sources(config), layout, has_width)
+    if (catalog := open_sources(config)).lazy:
+        raise NoTotalsError.of("Looking into a run", [catalog.lazy[0].name])
+    target = _planner(name, config, catalog, layout, has_width)
     if not saved:
         return target
     try:

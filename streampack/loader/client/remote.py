@@ -17,6 +17,7 @@ from streampack.base.checks import check
 from streampack.base.lru import Lru
 from streampack.batch.compact import CompactBatches, decode_batches, sum_counts
 from streampack.batch.means import StepCounts
+from streampack.catalog.lazy import NoTotalsError
 from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.catalog.selection import Selection
@@ -105,6 +106,8 @@ def _parser(model: type[M]) -> Callable[[Answer], M]:
 
 class RemoteFeed:
     """The `Feed` of a loader that has `service.urls`."""
+
+    rejected_records = 0  # the data workers report them
 
     def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
         self._service, self._rank_layout, self._decoder = config.service, rank_layout, decoder
@@ -196,6 +199,8 @@ class RemoteFeed:
         return sum(replica.failures for replica in self._replicas)
 
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
+        if limit is None and self._demands.lazy:
+            raise NoTotalsError.of("Counting steps", self._demands.lazy)
         if (packs := self._counts.get(epoch)) is None:
             if limit is not None:
                 return self._ask("count", protocol.PackCount, epoch=int(epoch), limit=limit).packs

@@ -72,6 +72,10 @@ class Feed(Protocol):
     def restarts(self) -> int:
         """How often a failed worker was replaced."""
 
+    @property
+    def rejected_records(self) -> int:
+        """Those that lazy sources have set aside, in what has been planned here."""
+
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         """The epoch's packs, or `limit` if there are more."""
 

@@ -234,6 +234,8 @@ class Schedule:
             self._steps_of_width(self.stream.width_at(cursor), self._scale),
             self.rank_layout.global_batch_size,
         )
+        if self.stream.planner.catalog.lazy:  # the first tasks are small, since all of one is tokenised first
+            steps = min(steps, self.stream.packs_planned_together(cursor) // size + 1)
         if not self.rank_layout.endless:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))
