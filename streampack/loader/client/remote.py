@@ -33,6 +33,7 @@ from streampack.loader.feed.run_updates import Bookmark, Update, decode_updates
 from streampack.loader.feed.schedule import Layout
 from streampack.loader.feed.signing import Signer
 from streampack.loader.feed.sketches import difference
+from streampack.plan.costs import CostModel
 from streampack.plan.identity import Identity
 from streampack.plan.old_states import PlanOneRun
 from streampack.plan.overlong import OverlongCounts
@@ -127,6 +128,7 @@ class RemoteFeed:
         self._task_steps, self._demands = described.steps, described.demands
         self.prepared: list[tuple[str, Lease]] = []
         self._row_layout: Layout = "packed"
+        self._costs = CostModel()
         self._shape = self.shape.model_dump_json()  # as text, in which a pad value of NaN equals itself
         # From here on, a worker that comes back with other data or weights is refused.
         settings = _known_settings(config) | described.optional_settings
@@ -269,8 +271,8 @@ class RemoteFeed:
     def demands(self, exact: bool = False) -> Demands:
         return self._ask("demands", protocol.DemandsAnswer).demands if exact else self._demands
 
-    def count_as(self, layout: Layout) -> None:
-        self._row_layout = layout
+    def count_as(self, layout: Layout, costs: CostModel | None = None) -> None:
+        self._row_layout, self._costs = layout, costs or self._costs
 
     def _request(self, cursor: Cursor, steps: int) -> Call[_Fetched]:
         source_count = len(self._start.run.sources)
@@ -288,7 +290,9 @@ class RemoteFeed:
             return _Fetched(batches, updates, int(hint) if hint.isdecimal() and len(hint) < 20 else None)
 
         turn = cursor.position // (steps * self._rank_layout.global_batch_size)
-        body = self._body(**self._rank_request, **cursor._asdict(), steps=steps, layout=self._row_layout)
+        body = self._body(
+            **self._rank_request, **cursor._asdict(), steps=steps, layout=self._row_layout, costs=self._costs
+        )
         return Call(self._order(cursor.epoch + turn), "batches", body, parse)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:

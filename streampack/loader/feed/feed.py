@@ -11,6 +11,7 @@ from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
+from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import SourceShare
@@ -104,8 +105,8 @@ class Feed(Protocol):
     def demands(self, exact: bool = False) -> Demands:
         """What the data asks of a model. With `exact`, many indexes may be read."""
 
-    def count_as(self, layout: Layout) -> None:
-        """Choose the layout in which later batches' micro-batches are counted."""
+    def count_as(self, layout: Layout, costs: CostModel | None = None) -> None:
+        """Choose the layout in which later micro-batches are counted, and the costs that deal the packs."""
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """Decoded batches to the epoch's end, or without end. Each is valid until the next is asked for."""
