@@ -1,6 +1,7 @@
 """Walking folders, and globs and brace patterns. Nothing that may hold data is skipped in silence."""
 
 import fnmatch
+import functools
 import os
 import re
 from collections import deque
@@ -48,6 +49,17 @@ def is_glob(url: str) -> bool:
 
 def real_url(url: str) -> str:
     return os.path.realpath(url) if is_local(url) else url
+
+
+def real_urls(urls: Sequence[str]) -> list[str]:
+    """Return the `real_url` of each file. The links to a folder are followed only once."""
+    real_folder = functools.cache(os.path.realpath)
+
+    def follow(url: str) -> str:
+        folder, name = split(url)
+        return real_url(url) if not is_local(url) or os.path.islink(url) else join(real_folder(folder), name)
+
+    return list(map(follow, urls))
 
 
 class Glob:
@@ -128,7 +140,7 @@ def dangling_link(path: str) -> StorageError:
 
 def without_duplicates(urls: Sequence[str]) -> list[str]:
     """Return one URL for each file that they lead to."""
-    return [urls[at] for at in first_of_each(urls, list(map(real_url, urls)))]
+    return [urls[at] for at in first_of_each(urls, real_urls(urls))]
 
 
 def first_of_each(urls: Sequence[str], identities: Sequence[str]) -> list[int]:

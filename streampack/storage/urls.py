@@ -78,4 +78,4 @@ def host_of(url: str) -> str:
 
 def redact(text: str) -> str:
     """The text with user names, passwords and queries taken out of every URL in it."""
-    return _QUERY.sub(r"\1", without_users(text))
+    return _QUERY.sub(r"\1", without_users(text)) if "@" in text or "?" in text else text

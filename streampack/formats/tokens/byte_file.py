@@ -38,9 +38,6 @@ class ByteFile:
     @classmethod
     def if_present(cls, url: str, storage: Storage) -> "ByteFile | None":
         def look() -> ByteFile:
-            if is_local(url):
-                status = storage.attempt("read", url, lambda: settled_status(url))
-                return cls(url, status.st_size, local_stamp(status), storage, status.st_mtime_ns)
             stamp = storage.stamp(url)
             size = storage.size(url) if stamp.size is None else stamp.size
             file = cls(url, size, stamp.with_query(url).text, storage, stamp)
@@ -49,17 +46,24 @@ class ByteFile:
             # The server does not date the file, so all that can tell a change is a sample of its bytes.
             return dataclasses.replace(file, stamp=f"{file.stamp} {file._windows_digest().hex()}")
 
-        return storage.if_present(url, look)
+        def look_here() -> ByteFile | None:
+            try:
+                status = settled_status(url)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            return cls(url, status.st_size, local_stamp(status), storage, status.st_mtime_ns)
+
+        return storage.attempt("read", url, look_here) if is_local(url) else storage.if_present(url, look)
 
     @property
     def name(self) -> str:
         return redact(self.url)
 
-    @functools.cached_property
+    @property
     def is_remote(self) -> bool:
-        return not is_local(self.url)
+        return isinstance(self.written, Stamp)
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
         """Names what the cache holds of this very file."""
         return xxh3_128_hexdigest(f"{self.name} {self.stamp}".encode(errors="surrogateescape"))
@@ -110,9 +114,14 @@ class ByteFile:
         return data
 
     def _read_here(self, start: int, size: int) -> tuple[bytes, os.stat_result]:
-        with open(self.url, "rb") as file:
-            file.seek(start)
-            return file.read(size), os.fstat(file.fileno())
+        descriptor = os.open(self.url, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, size, start)
+            while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
+                data += more
+            return data, os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
 
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size))

@@ -35,11 +35,18 @@ class _Recorded(BaseModel):
     fields: dict[str, str] = {}
 
 
-def _checksum_urls(data: ByteFile) -> tuple[str, str]:
-    """Return where a file's checksums may be: beside the data, and in the cache."""
-    folder, name = split(data.url)
+def _cache_folder(data: ByteFile) -> str:
+    return join(data.storage.cache_dir, "token-checksums")
+
+
+def _url_in_cache(data: ByteFile) -> str:
     key = xxh3_128_hexdigest(redact(real_url(data.url)).encode(errors="surrogateescape"))
-    return join(folder, name + CHECKSUMS), os.path.join(data.storage.cache_dir, "token-checksums", key)
+    return join(_cache_folder(data), key)
+
+
+def _url_beside(data: ByteFile) -> str:
+    folder, name = split(data.url)
+    return join(folder, name + CHECKSUMS)
 
 
 def chunk_checksums(file: ByteFile) -> Iterator[int]:
@@ -66,7 +73,8 @@ class Checksums:
 
         The cache's go first: they replace those beside read-only data.
         """
-        for url in reversed(_checksum_urls(data)):
+        in_cache = [_url_in_cache(data)] if os.access(_cache_folder(data), os.F_OK) else []
+        for url in (*in_cache, _url_beside(data)):
             if file := ByteFile.if_present(url, data.storage):
                 try:
                     container = Container(_FORMAT, file.read, file.size)
@@ -114,7 +122,7 @@ def write_checksums(files: Mapping[str, ByteFile], description: FileDescription,
     meta = {"sizes": sizes, **dataclasses.asdict(description)}
     columns = {role: np.fromiter(chunk_checksums(file), np.uint64) for role, file in files.items()}
     content, storage = b"".join(_FORMAT.encode(meta, columns)), files[DATA].storage
-    beside, cached = _checksum_urls(files[DATA])
+    beside, cached = _url_beside(files[DATA]), _url_in_cache(files[DATA])
     if not to_cache:
         try:
             storage.write(beside, content)

@@ -15,11 +15,12 @@ from xxhash import xxh3_64, xxh3_128_hexdigest
 from streampack.base.arrays import is_offsets, offsets_of, run_sums
 from streampack.base.console import say
 from streampack.config.schema import RepeatedEos, SourceConfig
-from streampack.errors import ConfigError, Option, ShardError
+from streampack.errors import ConfigError, Option, ShardError, StorageError
 from streampack.formats.samples.tokens import MAX_TOKEN_ID
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.storage.cache import DiskCache
 from streampack.storage.files import Storage
+from streampack.storage.urls import join
 
 MAX_LENGTH = 2**31 - 1
 ID_TYPES: tuple[str, ...] = get_args(get_args(SourceConfig.model_fields["dtype"].annotation)[0])
@@ -46,7 +47,7 @@ class FileDescription:
 
     def check_dtype(self, dtype: np.dtype, file: ByteFile) -> np.dtype:
         """Return the type that a file gives, and raise if the user has named another."""
-        if self.dtype not in (None, dtype.name):
+        if self.dtype is not None and self.dtype != dtype.name:
             raise ConfigError(
                 "The source has "
                 + Option("dtype", self.dtype)
@@ -55,7 +56,8 @@ class FileDescription:
         return dtype
 
     def top_id(self, dtype: np.dtype) -> int:
-        return min(np.iinfo(dtype).max, (self.vocab_size or MAX_TOKEN_ID + 1) - 1)
+        bits = 8 * dtype.itemsize - (dtype.kind == "i")
+        return min(1 << bits, self.vocab_size or MAX_TOKEN_ID + 1) - 1
 
 
 class Documents(NamedTuple):
@@ -140,12 +142,13 @@ Scan = Callable[[dict[str, Any]], Iterator[Documents]]
 _ROW_BYTES = 24  # a document's place, its length, and the end of its edges
 _LONG_PASS_BYTES = 1 << 30
 _PATIENCE = 6 * 3600.0  # with another process that is making the entry
+_FOLDER, _COPY_BYTES = "token-indexes", 8 << 20
 _RULES = 1  # rises when the same files would give another entry
 
 
 def index_cache(storage: Storage) -> DiskCache:
     """Return the cache of scanned indexes. It evicts nothing, since one may take a pass over terabytes."""
-    return DiskCache(os.path.join(storage.cache_dir, "token-indexes"), 1 << 62, _PATIENCE)
+    return DiskCache(os.path.join(storage.cache_dir, _FOLDER), 1 << 62, _PATIENCE)
 
 
 def entry_name(files: Sequence[ByteFile], *settings: Any) -> str:
@@ -181,9 +184,31 @@ class ScannedIndex:
     def discard(self) -> ShardError:
         """Remove an entry that has turned out to be wrong, and return the error to raise."""
         (cache := index_cache(self.data.storage)).discard(self.entry)
+        if url := self._shared_url:
+            with contextlib.suppress(StorageError):
+                self.data.storage.remove(url)
         return self.data.fault(f"has changed, or its index in {cache.folder} was damaged", "Start again.")
 
+    @property
+    def _shared_url(self) -> str | None:
+        return (folder := self.data.storage.plan_dir) and join(join(folder, _FOLDER), self.entry)
+
     def _write(self, out: BinaryIO) -> None:
+        """Through `storage.plan_dir`, nodes share the pass."""
+        storage, url = self.data.storage, self._shared_url
+        if not url:
+            return self._scan_into(out)
+        with contextlib.suppress(StorageError), storage.open(url) as shared:
+            return shutil.copyfileobj(shared, out)
+        out.seek(out.truncate(0))
+        self._scan_into(out)
+        out.seek(0)
+        with contextlib.suppress(StorageError), storage.create(url) as append:  # it only saves time
+            while data := out.read(_COPY_BYTES):
+                append(data)
+        return None
+
+    def _scan_into(self, out: BinaryIO) -> None:
         if self.data.size >= _LONG_PASS_BYTES:
             say(f"Finding the documents of {self.data.name}. The cache will keep them.", stderr=True)
         metadata: dict[str, Any] = {}

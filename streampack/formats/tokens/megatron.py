@@ -56,6 +56,11 @@ class MegatronIndex:
         index._check_ends(has_modes=file.size > size)
         return index
 
+    @property
+    def layout(self) -> tuple[str, int, int, int]:
+        """The fields that `open` has found, with the type as text."""
+        return self.dtype.str, self.sequences, self.count, self.header_size
+
     def _check_ends(self, has_modes: bool) -> None:
         if self._bounds(0, 0)[0] != 0 or self._bounds(self.count, self.count)[0] != self.sequences:
             raise self.file.fault(f"has documents that do not cover its {self.sequences:,} sequences")

@@ -1,11 +1,14 @@
 """Other programs' token files as a source, read in place as virtual shards."""
 
 import dataclasses
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from streampack.base.console import say
 from streampack.base.waiting import in_threads
 from streampack.config.schema import DataConfig, SourceConfig
 from streampack.errors import Option, ShardError, warn
@@ -19,16 +22,45 @@ from streampack.formats.tokens.arrow import NoTokenColumnError
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError, entry_name
 from streampack.formats.tokens.runs import DocumentRun
 from streampack.formats.tokens.sample_reader import TokenFileReader
-from streampack.formats.tokens.token_file import TokenFile
+from streampack.formats.tokens.summaries import SourceSummary
+from streampack.formats.tokens.token_file import FoundFile, TokenFile, find_file
 from streampack.media.kind import MediaKind
 from streampack.storage.files import Storage
-from streampack.storage.listing import real_url
-from streampack.storage.urls import redact, split
+from streampack.storage.listing import real_urls
+from streampack.storage.urls import is_local, redact, split
 
-_OPENING_THREADS = 8
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_REQUESTS = 32
+_LONG_SECONDS = 10.0
+_SLOW_START = (
+    "Reading the indexes of the token files. This node's cache will keep their summary. To make it once for "
+    "all nodes, and on many cores, set storage.plan_dir to a shared folder and run `streampack plan`."
+)
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+@dataclasses.dataclass(slots=True)
+class _RunSummary:
+    """It stands for a `ShardSummary`, in a tenth of the time and memory. A run has no groups or media."""
+
+    size: int
+    digest: str
+    samples: int
+    tokens: int
+    loss_tokens: int
+    max_length: int
+    max_token_id: int
+
+    untokenized, sequences, kinds = 0, None, ()
+
+    def span_count(self, kind: MediaKind) -> int:
+        return 0
+
+    max_spans = span_count
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class VirtualShard:
     """The shard protocol over consecutive documents of a token file."""
 
@@ -122,23 +154,22 @@ class VirtualShard:
         return TokenFileReader()
 
 
-def _shards_of(file: TokenFile) -> list[VirtualShard]:
-    url, name, shards = real_url(file.data.url), file.data.name, []
-    for run in file.document_runs():
-        marks = run.first.to_bytes(8, "little") + run.digest.to_bytes(8, "little")
-        summary = ShardSummary(
-            size=run.tokens * file.dtype.itemsize,
-            digest=xxh3_128_hexdigest(file.fingerprint + marks),
-            samples=run.samples,
-            tokens=run.tokens,
-            loss_tokens=run.loss_tokens,
-            max_length=run.longest,
-            max_token_id=file.top_id,
-            untokenized=0,
+def _shards_of(file: TokenFile, real_url: str, runs: list[DocumentRun]) -> list[VirtualShard]:
+    url, name, width, shards = redact(real_url), file.data.name, file.dtype.itemsize, []
+    for run in runs:
+        first, _, samples, tokens, loss_tokens, longest, digest, *_ = run
+        marks = xxh3_128_hexdigest(file.fingerprint + (digest << 64 | first).to_bytes(16, "little"))
+        summary = _RunSummary(tokens * width, marks, samples, tokens, loss_tokens, longest, file.top_id)
+        shards.append(
+            VirtualShard(file, run, f"{url}@{first}", f"{name}@{first}", cast(ShardSummary, summary))
         )
-        end = f"@{run.first}"
-        shards.append(VirtualShard(file, run, redact(url) + end, name + end, summary))
     return shards
+
+
+def _each(function: Callable[[Item], Result], items: Sequence[Item], *, is_remote: bool) -> list[Result]:
+    return (
+        in_threads(function, items, _REQUESTS) if is_remote and len(items) > 1 else list(map(function, items))
+    )
 
 
 class NotTokensError(ShardError):
@@ -149,14 +180,15 @@ class TokenFileFormat:
     source_keys: tuple[str, ...] = ("dtype", "eos_token_id", "repeated_eos", "vocab_size")
 
     def __init__(self, data: DataConfig, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._split = storage, data.split
+        self._seconds = 0.0  # that making summaries has taken
         self._fields = {str(role): name for role, name in data.fields.items()}
 
     def accepts(self, listing: Listing) -> bool:
         return listing.kind is Kind.TOKENS
 
-    def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
-        remarks, name = list[str](), redact(source.path)
+    def summary_of(self, source: SourceConfig, listings: Sequence[Listing]) -> SourceSummary:
+        """Look up the source's files, and return what is known of them. It reads none of them."""
         description = FileDescription(
             source.dtype, source.eos_token_id, source.vocab_size, self._fields, source.repeated_eos
         )
@@ -164,12 +196,39 @@ class TokenFileFormat:
         may_lack_eos = source.dtype is not None and "eos_token_id" in source.model_fields_set
         urls = [url for listing in listings for url in listing.token_files.values()]
 
-        def open_file(url: str) -> tuple[TokenFile, list[VirtualShard]]:
-            file = TokenFile.open(url, self._storage, description, may_lack_eos=may_lack_eos)
-            return file, _shards_of(file)
+        def find(url: str) -> FoundFile:
+            return find_file(url, self._storage, description, may_lack_eos=may_lack_eos)
+
+        return SourceSummary.load(
+            source.path,
+            self._split,
+            description,
+            _each(find, urls, is_remote=not is_local(urls[0])),
+            self._storage,
+        )
+
+    def _complete(self, summary: SourceSummary) -> None:
+        if summary.missing():
+            began, before = time.monotonic(), self._seconds
+            summary.complete()
+            self._seconds += time.monotonic() - began
+            if before < _LONG_SECONDS <= self._seconds:
+                say(_SLOW_START, stderr=True)
+
+    def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
+        remarks, name, summary = list[str](), redact(source.path), self.summary_of(source, listings)
+
+        urls = [found.data.url for found in summary.files]
+        real = dict(zip(urls, real_urls(urls), strict=True))
+
+        def open_file(found: FoundFile) -> tuple[TokenFile, list[VirtualShard]]:
+            known = summary.known[found.key]
+            file = TokenFile(found.files, found.description, found.checksums, known)
+            return file, _shards_of(file, real[found.data.url], known.runs)
 
         try:
-            opened = in_threads(open_file, urls, _OPENING_THREADS) if len(urls) > 1 else [open_file(urls[0])]
+            self._complete(summary)
+            opened = _each(open_file, summary.files, is_remote=not is_local(urls[0]))
         except UndescribedFileError as error:  # such as an array of scores beside the records
             raise NotTokensError(str(error)) if any(map(Listing.has_records, listings)) else error from None
         except NoTokenColumnError as error:

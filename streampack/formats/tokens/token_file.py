@@ -1,20 +1,16 @@
 """A token file of any format, opened and cut into virtual shards."""
 
-import contextlib
 import dataclasses
 import functools
-import os
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.base.arrays import join_tables, offsets_of, span_indices
-from streampack.base.checks import FormatError
-from streampack.base.container import Container, Format
 from streampack.base.waiting import beat, in_threads
 from streampack.config.schema import NO_EOS
-from streampack.errors import Option, ShardError, StorageError
+from streampack.errors import Option, ShardError
 from streampack.formats.names import ARROW, companion_urls
 from streampack.formats.tokens.arrow import open_arrow
 from streampack.formats.tokens.byte_file import ByteFile
@@ -25,7 +21,6 @@ from streampack.formats.tokens.documents import (
     FileDescription,
     ScannedIndex,
     entry_name,
-    index_cache,
     mask_of,
 )
 from streampack.formats.tokens.flat import open_flat
@@ -45,8 +40,6 @@ from streampack.storage.urls import redact, split
 
 # Saved states depend on these.
 _MIN_DOCUMENTS, _MAX_DOCUMENTS, _SHARDS_PER_FILE = 1 << 10, 1 << 15, 64
-_RUNS_FORMAT = Format(b"SPSURVY\0")
-_MIN_DOCUMENTS_TO_CACHE = 1 << 20  # documents
 _REQUESTS = 8
 _IDS_AT_ONCE = 1 << 21
 
@@ -89,28 +82,63 @@ def files_of(url: str, storage: Storage) -> dict[str, ByteFile]:
     return files
 
 
+class FoundFile(NamedTuple):
+    """A token file and its companions, of which nothing has been read."""
+
+    files: Mapping[str, ByteFile]
+    description: FileDescription
+    checksums: Checksums | None
+    key: str  # changes with any of its files, and with what decides its documents
+
+    @property
+    def data(self) -> ByteFile:
+        return self.files[DATA]
+
+    @property
+    def bytes_to_summarise(self) -> int:
+        return sum(file.size for file in self.files.values()) - self.data.size * ("index" in self.files)
+
+
+def find_file(
+    url: str, storage: Storage, description: FileDescription, *, may_lack_eos: bool = False
+) -> FoundFile:
+    """With `may_lack_eos`, a file that has neither an index nor a known end id is one document."""
+    files = files_of(url, storage)
+    if checksums := Checksums.find(files[DATA]):
+        checksums.check_sizes(files)
+        description = checksums.complete(description)
+    if may_lack_eos and description.eos_token_id is None and "index" not in files:
+        description = dataclasses.replace(description, eos_token_id=NO_EOS)
+    settings = description.dtype, *description.borders, {**description.fields}
+    return FoundFile(files, description, checksums, entry_name(list(files.values()), *settings))
+
+
+class FileSummary(NamedTuple):
+    """What a loader needs of a file before it reads any of it."""
+
+    fingerprint: bytes
+    runs: list[DocumentRun]  # those with samples, which make its virtual shards
+    blocks: np.ndarray  # rows of BLOCK, of all runs
+    megatron: Sequence[Any] | None  # the `layout` of its index, if that is Megatron's
+
+
 @dataclasses.dataclass(eq=False)
 class TokenFile:
+    """Only with a `summary` can it give `samples`."""
+
     files: Mapping[str, ByteFile]
     description: FileDescription
     checksums: Checksums | None = None
+    summary: dataclasses.InitVar[FileSummary | None] = None
 
     @classmethod
-    def open(
-        cls, url: str, storage: Storage, description: FileDescription, *, may_lack_eos: bool = False
-    ) -> "TokenFile":
-        """With `may_lack_eos`, a file that has neither an index nor a known end id is one document."""
-        files = files_of(url, storage)
-        if checksums := Checksums.find(files[DATA]):
-            checksums.check_sizes(files)
-            description = checksums.complete(description)
-        if may_lack_eos and description.eos_token_id is None and "index" not in files:
-            description = dataclasses.replace(description, eos_token_id=NO_EOS)
-        return cls(files, description, checksums)
+    def open(cls, url: str, storage: Storage, description: FileDescription) -> "TokenFile":
+        found = find_file(url, storage, description)
+        return cls(found.files, found.description, found.checksums)
 
-    def __post_init__(self) -> None:
-        self.data, self.unread_columns = self.files[DATA], list[str]()
-        self.fingerprint, self._misreading, self.blocks = b"", "", np.empty(0, BLOCK)
+    def __post_init__(self, summary: FileSummary | None) -> None:
+        self.data, self.unread_columns, self._misreading = self.files[DATA], list[str](), ""
+        self.fingerprint, _, self._blocks, layout = summary or (b"", [], np.empty(0, BLOCK), None)
         self.index: DocumentIndex
         name = split(self.data.url)[1]
         if name.endswith(ARROW):
@@ -118,11 +146,17 @@ class TokenFile:
             self.unread_columns = self.index.metadata["unread"]
             self._misreading = (problem := self.index.metadata["misreading"]) and f"{problem}."
         elif name.endswith(".bin") and "index" in self.files:
-            self.index = MegatronIndex.open(self.files["index"], self.data)
-            self.dtype = self.description.check_dtype(self.index.dtype, self.files["index"])
+            index = self.files["index"]
+            self.index = (
+                MegatronIndex(index, self.data, np.dtype(layout[0]), *layout[1:])
+                if layout
+                else MegatronIndex.open(index, self.data)
+            )
+            self.dtype = self.description.check_dtype(self.index.dtype, index)
         else:
             self.dtype, self.index, self._misreading = open_flat(self.data, self.files, self.description)
         self.top_id = self.description.top_id(self.dtype)
+        self._run_size = documents_per_shard(self.index.count)
 
     @functools.cached_property
     def misreading(self) -> str:
@@ -134,58 +168,27 @@ class TokenFile:
         return problem and cannot_be_read(self.data, problem)
 
     def _cuts(self) -> list[tuple[int, int]]:
-        count = self.index.count
-        size = documents_per_shard(count)
+        count, size = self.index.count, self._run_size
         return [(first, min(first + size, count)) for first in range(0, count, size)]
 
-    @functools.cached_property
-    def _runs_url(self) -> str:
-        description = self.description
-        name = entry_name(
-            list(self.files.values()),
-            "runs",
-            self.dtype.name,
-            *description.borders,
-            {**description.fields},
-            *([self.index.entry] if isinstance(self.index, ScannedIndex) else []),
-        )
-        return os.path.join(index_cache(self.data.storage).folder, f"{name}.survey")
+    def summarise(self) -> FileSummary:
+        """Read all of its index."""
 
-    def document_runs(self) -> list[DocumentRun]:
-        """Return the runs that make its virtual shards, and set `fingerprint`. The cache may keep both."""
-        storage = self.data.storage
-        is_slow = self.data.is_remote or self.index.count >= _MIN_DOCUMENTS_TO_CACHE
-        is_stored = is_slow or isinstance(self.index, ScannedIndex)  # whose damage only the digests show
-        if is_stored:
-            with contextlib.suppress(StorageError, FormatError):  # a damaged file is made again
-                stored = Container.from_buffer(_RUNS_FORMAT, storage.read(self._runs_url))
-                rows = stored.get("shards", np.uint64, 2).tolist()
-                self.fingerprint = stored.get("fingerprint").tobytes()
-                self.blocks = stored.get("blocks", np.uint32).view(BLOCK)
-                return [DocumentRun(*row) for row in rows]
+        def count(cut: tuple[int, int]) -> tuple[DocumentRun, np.ndarray]:
+            return count_run(self.index, *cut)
+
         cuts = self._cuts()
-        counted = (
-            in_threads(self._count, cuts, _REQUESTS) if self.data.is_remote else [*map(self._count, cuts)]
+        counted = in_threads(count, cuts, _REQUESTS) if self.data.is_remote else list(map(count, cuts))
+        return FileSummary(
+            self.data.fingerprint(),
+            [run for run, _ in counted if run.samples],
+            join_tables(BLOCK, [blocks for _, blocks in counted]),
+            self.index.layout if isinstance(self.index, MegatronIndex) else None,
         )
-        self.fingerprint, runs = self.data.fingerprint(), [run for run, _ in counted if run.samples]
-        self.blocks = join_tables(BLOCK, [blocks for _, blocks in counted])
-        if is_stored:
-            table = np.array(runs, np.uint64).reshape(-1, len(DocumentRun._fields))
-            columns: dict[str, np.ndarray] = {
-                "fingerprint": np.frombuffer(self.fingerprint, np.uint8),
-                "shards": table,
-                "blocks": self.blocks.view(np.uint32),
-            }
-            with contextlib.suppress(StorageError):  # it only saves time
-                storage.write(self._runs_url, b"".join(_RUNS_FORMAT.encode({}, columns)))
-        return runs
-
-    def _count(self, cut: tuple[int, int]) -> tuple[DocumentRun, np.ndarray]:
-        return count_run(self.index, *cut)
 
     def samples(self, run: DocumentRun, first: int, end: int, *, thorough: bool = False) -> Samples:
         """Return a run's samples `first` to `end`, with the others of their blocks."""
-        blocks = self.blocks[run.first // documents_per_shard(self.index.count) * self._blocks_per_run :]
+        blocks = self._blocks[run.first // self._run_size * -(-self._run_size // BLOCK_DOCUMENTS) :]
         if run.samples == run.end - run.first:
             low, high = first // BLOCK_DOCUMENTS, -(-end // BLOCK_DOCUMENTS)
         else:
@@ -204,10 +207,6 @@ class TokenFile:
             raise self.files.get("index", self.data).changed()
         documents, kept = documents.without_empty()
         return Samples(samples, documents, first_document, kept)
-
-    @functools.cached_property
-    def _blocks_per_run(self) -> int:
-        return -(-documents_per_shard(self.index.count) // BLOCK_DOCUMENTS)
 
     def wrong_id(self, document: int, token_id: int) -> str:
         fix = (

@@ -248,16 +248,6 @@ def test_a_state_follows_moved_data_and_notices_other_ids(tmp_path):
         loader_of(write_megatron(tmp_path / "three", [[1, 2], [3, 5]])).load_state_dict(state)
 
 
-def test_the_survey_of_a_large_file_is_kept_until_the_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_file, "_MIN_DOCUMENTS_TO_CACHE", 1)
-    expected = run_epoch(loader_of(source := write_megatron(tmp_path, make_documents(9))))
-    with monkeypatch.context() as patch:
-        patch.delattr(token_file.TokenFile, "_count")
-        assert run_epoch(loader_of(source)) == expected
-    write_megatron(tmp_path, documents := make_documents(12, seed=1))
-    assert_delivers(loader_of(source), by_key("a", documents))
-
-
 @pytest.mark.slow
 def test_workers_and_data_workers_give_the_same_batches(tmp_path, start):
     config = make_config([write_format("olmo", tmp_path / "data")[0]])
