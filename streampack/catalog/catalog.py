@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
@@ -207,7 +206,7 @@ class Catalog:
     def _contents(self) -> tuple[bytes, list[int]]:
         """A JSON text for each shard, each followed by a comma and a space, and where each begins."""
         summaries = (shard.summary for shard in self.shards)
-        texts = [json.dumps([each.digest, each.tokens, each.loss_tokens]) + ", " for each in summaries]
+        texts = [f'["{each.digest}", {each.tokens}, {each.loss_tokens}], ' for each in summaries]
         return "".join(texts).encode(), [0, *itertools.accumulate(map(len, texts))]
 
     def digest_of(self, shards: range) -> str:

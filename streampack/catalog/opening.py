@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Iterator, Sequence
 
+from streampack.base.waiting import in_threads
 from streampack.catalog.blends import (
     Entry,
     expand,
@@ -39,11 +41,12 @@ from streampack.formats.splits import (
 from streampack.formats.tar.source import WebDatasetFormat
 from streampack.formats.tokens.source import NotTokensError, TokenFileFormat
 from streampack.storage.files import Storage, open_storage
-from streampack.storage.urls import absolute, redact
+from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input, inputs_of
 
 # The first one that accepts a path's listing opens it.
 FORMATS: list[type[SourceFormat]] = [WebDatasetFormat, TokenFileFormat]
+_FEW_SOURCES, _THREADS = 8, 32
 
 
 def open_paths(
@@ -63,13 +66,21 @@ def _open_entries(
 ) -> list[tuple[OpenedPath, Prepared | None]]:
     _refuse_mixed_sources(config)
     new_opener = functools.partial(_Opener, config, storage, parallelism or Parallelism(), iter(recipes))
-    opener, paths = new_opener(None), []
-    for entry, name in zip(entries, source_names([each.source for each in entries]), strict=True):
-        result = (new_opener(entry.dataset) if entry.dataset else opener).open_or_prepare(entry.source, name)
-        paths.append(
-            (_named(result, entry.source.path), result) if isinstance(result, Prepared) else (result, None)
-        )
-    return paths
+    opener, names = new_opener(None), source_names([each.source for each in entries])
+
+    def open_entry(at: int) -> tuple[OpenedPath, Prepared | None]:
+        source, _, dataset, _ = entries[at]
+        result = (new_opener(dataset) if dataset else opener).open_or_prepare(source, names[at])
+        return (_named(result, source.path), result) if isinstance(result, Prepared) else (result, None)
+
+    opened = {}
+    in_place = [at for at, each in enumerate(entries) if prepare_options(each.source, config) is None]
+    if len(in_place) > _FEW_SOURCES:
+        random.Random().shuffle(in_place)  # so that ranks which start together share any reading of indexes
+        is_remote = not all(is_local(entries[at].source.path) for at in in_place)
+        results = in_threads(open_entry, in_place, _THREADS) if is_remote else map(open_entry, in_place)
+        opened = dict(zip(in_place, results, strict=True))
+    return [opened.get(at) or open_entry(at) for at in range(len(entries))]
 
 
 @contextlib.contextmanager

@@ -43,6 +43,9 @@ class Selection:
         for number, source in enumerate(catalog.sources):
             if source.config.where:
                 self._add_filter(number, source.config.where)
+        is_named = self._exclusions.shards or self._exclusions.samples
+        is_named = is_named or any(shard.excluded for shard in catalog.shards)
+        self.takes_all = not (is_named or self._holdout or self._filters)
 
     def _add_filter(self, source: int, where: str) -> None:
         opened = self._catalog.sources[source]
@@ -78,6 +81,8 @@ class Selection:
 
     def is_narrowed(self, shard: int) -> bool:
         """Whether `mask` may leave anything out."""
+        if self.takes_all:
+            return False
         is_named = self.is_left_out(shard) or shard in self._exclusions.samples
         return bool(is_named or self._holdout or self._filter(shard) or self._catalog.shards[shard].excluded)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from streampack.base.console import progress_bar
 from streampack.base.parallel import run_parts
 from streampack.catalog.blends import expand
-from streampack.catalog.raw import prepare_options
+from streampack.catalog.raw_options import prepare_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import InputError
 from streampack.formats.listing import Kind, listings_of_split

@@ -117,22 +117,23 @@ class PieceTable:
         return self.is_cut(shard) or self.selection.is_narrowed(shard) or self.selection.is_left_out(shard)
 
     def loses_tokens(self, shard: int) -> bool:
-        keeps_all = (
-            self.config.packing.overlong == "split" and not self.catalog.shards[shard].summary.sequences
-        )
-        return self.selection.is_narrowed(shard) or (self.is_cut(shard) and not keeps_all)
+        may_cut_off = self.config.packing.overlong != "split" or self.catalog.shards[shard].summary.sequences
+        return self.selection.is_narrowed(shard) or bool(may_cut_off and self.is_cut(shard))
 
     def totals_of(self, shards: Sequence[int]) -> PassTotals:
         """What one pass over these shards delivers. It reads the index of each that loses tokens."""
-        shards = [shard for shard in shards if not self.selection.is_left_out(shard)]
-        self._warm([shard for shard in shards if self.loses_tokens(shard)])
-        totals = [self._totals_of_shard(shard) for shard in shards]
-        return PassTotals(sum(each.samples for each in totals), sum(each.tokens for each in totals))
+        samples, tokens, losing = 0, 0, []
+        for number in shards:
+            summary = self.catalog.shards[number].summary
+            if not (summary.samples and self.loses_tokens(number)):
+                samples, tokens = samples + summary.samples, tokens + summary.tokens
+            elif not self.selection.is_left_out(number):
+                losing.append(number)
+        self._warm(losing)
+        return PassTotals(*map(sum, zip((samples, tokens), *map(self._totals_of_shard, losing), strict=True)))
 
     def _totals_of_shard(self, number: int) -> PassTotals:
         shard = self.catalog.shards[number]
-        if not (self.loses_tokens(number) and shard.summary.samples):
-            return PassTotals(shard.summary.samples, shard.summary.tokens)
         if shard.summary.sequences or shard.summary.kinds:
             loaded = self._load(number)
             return PassTotals(loaded.samples, loaded.tokens)
