@@ -6,9 +6,11 @@ from fractions import Fraction
 
 from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
+from streampack.catalog.raw_source import Parallelism
 from streampack.config.schema import AUTO, Config, HoldoutRule
 from streampack.plan.blending import Blended, Blender
 from streampack.plan.chunks import MIN_BATCH_SIZE
+from streampack.plan.counts import SourceCounts
 from streampack.plan.identity import Identity
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import WHOLE, Phase, SourceShare, amounts_of, normalised
@@ -16,7 +18,7 @@ from streampack.plan.pieces import PassTotals, PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment
-from streampack.plan.source import SourcePacker, is_small, source_totals
+from streampack.plan.source import SourcePacker, is_small
 from streampack.plan.waves import LazyPacker
 from streampack.storage.urls import join
 
@@ -27,8 +29,8 @@ _SEGMENT_BYTES, _EPOCH_BYTES, _FEW_SAMPLES = 8 << 20, 64 << 20, 2_000_000
 class Planner:
     """The packs of a catalog under a config. `pieces` is the table for the run's widest packs."""
 
-    def __init__(self, config: Config, catalog: Catalog, processes: int = 1) -> None:
-        """`processes` share the reading of indexes, where a source's tokens must be counted."""
+    def __init__(self, config: Config, catalog: Catalog, parallelism: Parallelism | None = None) -> None:
+        """`parallelism` shares the reading of indexes, where a source's tokens must be counted."""
         self.config, self.catalog = config, catalog
         self.pieces = PieceTable(self.catalog, config).at(max(config.widths))
         self.catalog.require_tokens(self.pieces.selection.is_left_out)
@@ -40,9 +42,16 @@ class Planner:
         self._regrouped: Lru[tuple[range, ...], Planner] = Lru(4)
         self._by_rule: dict[HoldoutRule, Planner] = {}
         names = self.identity.shuffle_names()
-        packers = {
-            width: [self._packer(number, name, width, processes) for number, name in enumerate(names)]
+        digests = [self.identity.of_pieces(number) for number in range(len(sources))]
+        counts = {
+            width: SourceCounts(
+                self.pieces.at(width), self.table_folder(), digests, parallelism or Parallelism()
+            )
             for width in set(config.widths)
+        }
+        packers = {
+            width: [self._packer(number, name, width, counts[width]) for number, name in enumerate(names)]
+            for width in counts
         }
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
             check_policy(self.pieces.at(width), self._shards_read_at(width))
@@ -52,13 +61,11 @@ class Planner:
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes, grace=2)
         self.start = Progress((SourceProgress(),) * len(sources))
 
-    def _packer(self, number: int, shuffle_name: str, width: int, processes: int) -> SourcePacker:
+    def _packer(self, number: int, shuffle_name: str, width: int, counts: SourceCounts) -> SourcePacker:
         if self.catalog.sources[number].lazy:
             return LazyPacker(self.pieces.at(width), number, shuffle_name)
-        url = join(self.table_folder(), f"{self.identity.of_pieces(number)}-{width}.totals")
-        table, shards = self.pieces.at(width), self.catalog.sources[number].shards
-        count_totals = functools.partial(source_totals, table, shards, url, processes)
-        return SourcePacker(table, number, shuffle_name, count_totals)
+        count_totals = functools.partial(counts.totals, number)
+        return SourcePacker(self.pieces.at(width), number, shuffle_name, count_totals)
 
     def with_sources_of(self, catalog: Catalog) -> "Planner":
         """The planner for the same paths, pooled as this catalog pools them."""

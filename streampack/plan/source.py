@@ -1,6 +1,5 @@
 """One source at one width: what a pass delivers, the order in which it is read, and its segments."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,13 +7,9 @@ from typing import Any
 import numpy as np
 
 from streampack.base.arrays import offsets_of
-from streampack.base.checks import FormatError, check
-from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
-from streampack.base.parallel import run_parts
 from streampack.base.randomness import derive_key, draw
 from streampack.config.schema import AUTO, WRAPPED
-from streampack.errors import StorageError
 from streampack.plan.chunks import ChunkOrder, chunk_size, count_lanes
 from streampack.plan.mixed_orders import EvenOrder, FullShuffle
 from streampack.plan.order import Interleaving, Order, ReadOrder, ShardSamples
@@ -34,28 +29,8 @@ from streampack.plan.segment_packing import pack_segment, packer_arguments, shuf
 from streampack.plan.shard_pieces import Gathered
 from streampack.plan.wrapping import wrap
 
-TOTALS_FORMAT = Format(b"SPTOTAL\0")
-_WORTH_STORING = 64, 1 << 18  # indexes, or samples in them
 _NONE = np.empty(0, np.int64)
 Begun = tuple[PassOrder, tuple[LaneProgress, ...]]
-
-
-def source_totals(table: PieceTable, shards: range, url: str, processes: int = 1) -> PassTotals:
-    """The URL must name all that decides them."""
-    read = [table.catalog.shards[shard].summary.samples for shard in shards if table.loses_tokens(shard)]
-    if len(read) < _WORTH_STORING[0] and sum(read) < _WORTH_STORING[1]:
-        return table.totals_of(shards)
-    with contextlib.suppress(StorageError, FormatError):  # a damaged file is made again
-        stored = Container.from_buffer(TOTALS_FORMAT, table.catalog.storage.read(url)).get("totals", np.int64)
-        check(len(stored) == len(PassTotals._fields), "it holds other totals")
-        return PassTotals(*stored.tolist())
-    size = -(-len(shards) // (1 if processes == 1 else 4 * processes))
-    parts = [shards[at : at + size] for at in range(0, len(shards), size)]
-    totals = PassTotals(*map(sum, zip(*run_parts(table.totals_of, parts, processes=processes), strict=True)))
-    with contextlib.suppress(StorageError):  # it only saves time
-        buffers = TOTALS_FORMAT.encode({}, {"totals": np.array(totals, np.int64)})
-        table.catalog.storage.write(url, b"".join(buffers))
-    return totals
 
 
 # Saved states depend on all of these.

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from streampack import PackedDataset, PackedLoader, load_config
 from streampack.errors import ConfigError, StateError
-from streampack.plan import source as totals
+from streampack.plan import counts as totals
 from streampack.plan import stream
 from tests.groups import groups_in, write_groups
 from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, write_source
@@ -171,7 +171,7 @@ def test_validation_reads_each_held_out_sample_once_and_training_never(corpus, w
 
 def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypatch):
     monkeypatch.setattr(stream, "_WORTH_A_TABLE", 0)
-    monkeypatch.setattr(totals, "_WORTH_STORING", 1)
+    monkeypatch.setattr(totals, "_WORTH_STORING", (1, 1))
     first = PackedLoader(config := config_of(weighted(web=1, code=1), holdout=0.2))
     steps = len(run_epoch(first))
     assert len(PackedLoader(config_of(weighted(web=1, code=1), holdout=0.6))) < 0.6 * steps

@@ -8,6 +8,7 @@ from streampack.batch.compact import BatchShape, CompactBatches
 from streampack.batch.means import StepCounts
 from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
+from streampack.catalog.raw_source import Parallelism
 from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
@@ -21,10 +22,12 @@ from streampack.plan.saved import SavedRun
 from streampack.plan.segment_packing import check_packer
 
 
-def open_planner(config: Config, recipes: Sequence[str] = (), processes: int = 1) -> Planner:
-    """Open a config's sources and plan them. The arguments are those of `open_sources` and `Planner`."""
+def open_planner(
+    config: Config, recipes: Sequence[str] = (), processes: int = 1, ray_address: str | None = None
+) -> Planner:
+    """Open a config's sources and plan them. The processes, or Ray, count what takes a pass over indexes."""
     check_packer(config)  # before raw files are tokenised, which may take hours
-    return Planner(config, open_sources(config, recipes=recipes), processes)
+    return Planner(config, open_sources(config, recipes=recipes), Parallelism(processes, ray_address))
 
 
 @dataclasses.dataclass(frozen=True)
