@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from streampack.base.arrays import row_type
 from streampack.config.schema import DataConfig, SourceConfig
 from streampack.formats.columns import Column
 from streampack.formats.listing import Listing
@@ -116,12 +117,28 @@ class PartlyReadShard(Protocol):
         """False if it is known that every token of it trains, first ones too."""
 
 
+# A piece on slow storage, and the run of its shard's samples, `first` to `end`, that it is cached with. The
+# run is fetched if it `is_kept`. Otherwise only the piece is, unless the cache has the run.
+FETCH = row_type(np.int32, "shard", "sample", "start", "length", "first", "end", "is_kept")
+
+
 class Wanted(NamedTuple):
     """Samples of one shard, in rising order, and the row of each among the pieces of a task."""
 
     shard: Any
     samples: np.ndarray
     rows: np.ndarray
+    fetches: np.ndarray | None = None  # rows of FETCH; without them, only the samples themselves are fetched
+
+    def take(self, which: slice | np.ndarray) -> "Wanted":
+        fetches = None if self.fetches is None else self.fetches[which]
+        return Wanted(self.shard, self.samples[which], self.rows[which], fetches)
+
+    def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return for each sample the first and the end of its run, and whether that is kept."""
+        if self.fetches is None:
+            return self.samples, self.samples + 1, np.zeros_like(self.samples)
+        return self.fetches["first"], self.fetches["end"], self.fetches["is_kept"]
 
 
 class SampleReader(Protocol):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streampack.batch.compact import CompactBatches, sum_counts
@@ -12,7 +12,7 @@ from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
-from streampack.loader.feed.schedule import Layout, Schedule, micro_batch_spec
+from streampack.loader.feed.schedule import Layout, Schedule, Task, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.overlong import OverlongCounts
@@ -90,14 +90,16 @@ class LocalFeed:
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         if self._pool:
             yield from self._pool.run(self._schedule.tasks(cursor))
-        elif self._planner.catalog.is_remote:  # its readers fetch ahead by themselves
-            yield from self.fetch_here(cursor)
         else:
-            fetcher = self._take_fetcher()
-            give_back = functools.partial(self._give_back, fetcher)
-            tasks = self._schedule.tasks(cursor, grows=True)
-            with contextlib.closing(fetch_ahead(tasks, fetcher, give_back)) as fetched:
-                yield from map(self._decoder, fetched)
+            yield from self._in_thread(
+                self._schedule.tasks(cursor, grows=not self._planner.catalog.is_remote)
+            )
+
+    def _in_thread(self, tasks: Iterator[Task]) -> Generator[CompactBatches, None, None]:
+        fetcher = self._take_fetcher()
+        give_back = functools.partial(self._give_back, fetcher)
+        with contextlib.closing(fetch_ahead(tasks, fetcher, give_back)) as fetched:
+            yield from map(self._decoder, fetched)
 
     def epoch_counts(self, cursor: Cursor) -> StepCounts:
         tasks = self._schedule.tasks(cursor)
@@ -123,7 +125,10 @@ class LocalFeed:
     def fetch_here(
         self, cursor: Cursor, worker: int = 0, workers: int = 1
     ) -> Generator[CompactBatches, None, None]:
-        """In this thread; of `workers` that take batches in turn, those of one."""
+        """In this process; of `workers` that take batches in turn, those of one."""
+        if self._planner.catalog.is_remote:  # exact ranges are asked for only when their task begins
+            yield from self._in_thread(self._schedule.tasks(cursor, worker, workers))
+            return
         fetcher = self._take_fetcher()
         try:
             for task in self._schedule.tasks(cursor, worker, workers):

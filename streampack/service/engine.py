@@ -301,6 +301,7 @@ class Engine:
                     f"A step of {size} packs spans over {MAX_EPOCHS_PER_ANSWER} epochs of {packs} packs. "
                     "Lower loader.batch_size, or raise data.epoch_tokens.",
                 )
+        schedule.node_share = 1.0  # any rank may ask this worker
         return schedule.task(cursor, steps)
 
     def batches(self, request: protocol.BatchRequest, arrived: float) -> Reply:
@@ -311,7 +312,7 @@ class Engine:
             epoch_packs = stream.known_packs(request.epoch)
         if self._planner.catalog.is_remote or self._planner.catalog.is_compressed:
             # All of the task's extents at once; the trainer's prefetch does the rest.
-            task = dataclasses.replace(task, ahead=task.packs.pieces)
+            task = dataclasses.replace(task, ahead=task.fetches)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)
         tokens = int(batches.lengths[~batches.skipped].sum())
         return Reply(

@@ -6,7 +6,7 @@ import os
 import resource
 import shutil
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,13 +16,16 @@ from streampack.base.lru import Lru
 from streampack.base.recycling import Recycler
 from streampack.base.waiting import ThreadPool, beat, pause
 from streampack.errors import ShardError, StorageError, StreampackError
+from streampack.formats.shard import Wanted
 from streampack.formats.tar.folder import IndexedShard, open_index
 from streampack.formats.tar.headers import BLOCK
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.kernels import checksum_spans, read_spans
+from streampack.formats.tar.remote import sample_ranges
 from streampack.storage.compression import GZIP, UnpackedStream, decompress_into, without_checksum
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
+from streampack.storage.ranges import Range, RangeFetcher, RemoteFile
 from streampack.storage.retry import FEW_RETRIES, pause_after
 from streampack.storage.urls import is_local
 
@@ -33,13 +36,16 @@ _INDEX_BYTES, _INDEX_GROWTH = 16 << 20, 256 << 20  # beyond those that the last 
 _FRAME_BYTES, _FRAME_CEILING = 128 << 20, 384 << 20  # the ceiling includes those
 _RECENT_TASKS = 64
 _FRAMED_FILES = 16
-_REQUESTS, _DECOMPRESSORS = 16, 2  # threads
+_REQUESTS, _DECOMPRESSORS = 32, 2  # threads
 _WHOLE = -1  # in place of an extent's number
 _ZEROS = bytes(BLOCK)
 _FRAME_SUFFIX = "-frame"  # ends the name of a decompressed frame in the disk cache
 STALE = (
     "It is damaged, or its index is stale: restore the shard, or accept it as it is with `streampack index`."
 )
+
+
+Extent = int | Range  # one of those that the index numbers, _WHOLE, or bytes of a remote tar file
 
 
 class ExtentBytes(NamedTuple):
@@ -61,7 +67,7 @@ class _OpenFile:
 class ShardReader:
     """For one thread at a time. Each process that it is copied to opens files of its own.
 
-    Local tar files are read in place. Remote extents and shards that are compressed as a whole go
+    Local tar files are read in place. Remote bytes and shards that are compressed as a whole go
     through the disk cache. Zstd frames are decompressed into memory, or into the disk cache where memory
     does not hold them until their next turn. With `salvage`, a shard of the wrong size is still read, and
     the checksums decide about each sample.
@@ -71,7 +77,7 @@ class ShardReader:
         self._storage, self._salvage = storage, salvage
         self._indexes: Lru[str, ShardIndex] = Lru(_INDEX_BYTES, grace=3)
         self.retired: list[ExtentBytes] = []  # files that `release` will close
-        self._files: Lru[tuple[str, int], ExtentBytes] = Lru(
+        self._files: Lru[tuple[str, Extent], ExtentBytes] = Lru(
             MAX_OPEN_FILES, self.retired.append, grace=3, ceiling=_most_open_files()
         )
         self._frames: Lru[tuple[str, int], Future[np.ndarray]] = Lru(
@@ -81,7 +87,8 @@ class ShardReader:
         self._loads: Lru[tuple[str, int], tuple[int, int]] = Lru(1 << 14)  # their count, and the last's task
         self._spilling: Lru[str, bool] = Lru(4096)  # shards whose frames go to the disk cache
         self._task, self._may_spill = 0, True
-        self._damaged: Lru[tuple[str, int], bool] = Lru(1 << 16)  # so that lasting damage is fetched once
+        self._damaged: Lru[tuple[str, Extent], bool] = Lru(1 << 16)  # so that lasting damage is fetched once
+        self._ranges = RangeFetcher()
         self._pools: dict[int, ThreadPool] = {}
         self._owner, self._no_ranges = os.getpid(), False
         self._framed_files: dict[str, _OpenFile] = {}
@@ -97,6 +104,7 @@ class ShardReader:
         for cache in (self._files, self._frames, self._requested, self._loads, self._spilling, self._damaged):
             cache.clear()
         self._framed_files = {}
+        self._ranges.close()
         self.release()
 
     __del__ = close
@@ -109,6 +117,7 @@ class ShardReader:
     def start_task(self) -> None:
         """Let what recent tasks have not used leave memory."""
         self._task += 1
+        self._ranges.start_task()
         self._framed_files.clear()
         for cache in (self._indexes, self._files, self._frames, self._requested):
             cache.next_round()
@@ -135,21 +144,37 @@ class ShardReader:
         self._loads.put((shard.url, extent), (count, self._task))
         return count > 2
 
-    def _by_extent(self, shard: IndexedShard, index: ShardIndex) -> bool:
-        compression = index.header.compression
-        return compression == "zstd-frames" or (compression == "none" and not is_local(shard.url))
+    def _by_range(self, shard: IndexedShard, index: ShardIndex) -> bool:
+        return index.header.compression == "none" and not self._no_ranges and not is_local(shard.url)
+
+    def _remote(self, shard: IndexedShard) -> RemoteFile:
+        return RemoteFile(_cache_key(shard), functools.partial(self._download, shard), self._storage.cache)
+
+    def _download(self, shard: IndexedShard, start: int, end: int, out: BinaryIO) -> None:
+        self._check_size(shard, self._storage.copy_range(shard.url, start, end, out))
 
     def group(
-        self, shard: IndexedShard, index: ShardIndex, samples: np.ndarray
-    ) -> list[tuple[int, int, int]]:
-        """Return rising samples cut into runs that one `read` takes: the extent, the first and the end."""
-        if not self._by_extent(shard, index):
+        self, wanted: Wanted, index: ShardIndex, *, in_parts: bool = False
+    ) -> Sequence[tuple[Extent, int, int]]:
+        """Return the samples cut into runs that one `read` takes: the extent, the first and the end.
+
+        With `in_parts`, an extent may hold only what a cut needs of its sample, which will not do for `read`.
+        """
+        shard, samples = wanted.shard.file, wanted.samples
+        if self._by_range(shard, index):
+            return sample_ranges(self._remote(shard), index, wanted, in_parts=in_parts)
+        if index.header.compression != "zstd-frames":
             return [(_WHOLE, 0, len(samples))]
         cuts = np.searchsorted(samples, index.extents["first_sample"])
         extents = np.flatnonzero(cuts[1:] > cuts[:-1])
         return list(zip(extents.tolist(), cuts[extents].tolist(), cuts[extents + 1].tolist(), strict=True))
 
-    def locate(self, shard: IndexedShard, index: ShardIndex, extent: int) -> ExtentBytes:
+    def request(self, shard: IndexedShard, extent: Extent) -> None:
+        """Start fetching an extent that this task needs."""
+        if isinstance(extent, Range) and (shard.url, extent) not in self._files:
+            self._ranges.request(self._remote(shard), extent)
+
+    def locate(self, shard: IndexedShard, index: ShardIndex, extent: Extent) -> ExtentBytes:
         """Return where an extent's bytes are until the next `release` or `read`.
 
         They have not been checked.
@@ -157,7 +182,7 @@ class ShardReader:
         key = shard.url, extent
         if known := self._files.get(key):
             return known
-        if index.header.compression != "zstd-frames":
+        if isinstance(extent, Range) or index.header.compression != "zstd-frames":
             return self._files.put(key, ExtentBytes(*self._open(shard, index, extent)))
         base = int(index.extents["raw"][extent])
         if self._goes_to_disk(shard, extent):
@@ -178,7 +203,7 @@ class ShardReader:
         return self._scratch
 
     def read(
-        self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
+        self, shard: IndexedShard, index: ShardIndex, extent: Extent, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return bytes that last until the next read, each sample's start in them, and which are damaged."""
         key, failures = (shard.url, extent), 0
@@ -195,7 +220,7 @@ class ShardReader:
             if failures > 1:
                 pause(pause_after(failures - 1, 0.5))
 
-    def _may_be_spoilt(self, shard: IndexedShard, key: tuple[str, int], failures: int) -> bool:
+    def _may_be_spoilt(self, shard: IndexedShard, key: tuple[str, Extent], failures: int) -> bool:
         """Whether to read again before the data is blamed. The cache's copy may be at fault too."""
         if failures > (0 if is_local(shard.url) else FEW_RETRIES) or self._damaged.get(key):
             self._damaged.put(key, True)
@@ -203,7 +228,7 @@ class ShardReader:
         return True
 
     def _read_once(
-        self, shard: IndexedShard, index: ShardIndex, extent: int, samples: np.ndarray
+        self, shard: IndexedShard, index: ShardIndex, extent: Extent, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         offsets, sizes = index.starts[samples], index.sizes[samples].astype(np.int64)
         descriptor, base, frame = self.locate(shard, index, extent)
@@ -223,24 +248,25 @@ class ShardReader:
         place = shard.url if is_local(shard.url) else self._storage.cache_dir
         return self._storage.attempt("read", place, lambda: os.preadv(descriptor, [out], offset))
 
-    def read_ahead(self, coming: Iterable[tuple[IndexedShard, np.ndarray, np.ndarray]]) -> None:
+    def read_ahead(self, coming: Iterable[Wanted]) -> None:
         """Start fetching and decompressing for shards' samples, in the order of their turns.
 
         Errors wait for the read.
         """
         wanted = []
         with contextlib.suppress(StreampackError):
-            for shard, samples, turns in coming:
-                index = self.index(shard)
-                if self._by_extent(shard, index):
-                    extents, firsts, _ = zip(*self.group(shard, index, samples), strict=True)
-                    soonest = zip(np.minimum.reduceat(turns, firsts).tolist(), extents, strict=True)
+            for each in coming:
+                index = self.index(shard := each.shard.file)
+                if index.header.compression != "none" or not is_local(shard.url):
+                    extents, firsts, _ = zip(*self.group(each, index), strict=True)
+                    soonest = zip(np.minimum.reduceat(each.rows, firsts).tolist(), extents, strict=True)
                     wanted += [(turn, shard, extent, index) for turn, extent in soonest]
-                elif index.header.compression != "none":
-                    wanted.append((int(turns.min()), shard, _WHOLE, index))
         for _, shard, extent, index in sorted(wanted, key=lambda entry: entry[0]):
             key = shard.url, extent
-            if not is_local(shard.url) or extent == _WHOLE:
+            if isinstance(extent, Range):
+                if extent.is_cached:  # another process may get the task
+                    self.request(shard, extent)
+            elif not is_local(shard.url) or extent == _WHOLE:
                 self._request(_REQUESTS, self._cached, shard, index, extent)
             elif self._frames.get(key) is None:
                 size = _frame_size(index, extent)
@@ -264,18 +290,21 @@ class ShardReader:
             self._pools[threads] = ThreadPool(threads, "streampack-read")
         return self._pools[threads]
 
-    def _forget(self, shard: IndexedShard, extent: int) -> None:
+    def _forget(self, shard: IndexedShard, extent: Extent) -> None:
+        self._files.discard((shard.url, extent))
+        if self._no_ranges:
+            self._storage.cache.discard(self._cache_name(shard, _WHOLE))
+        if isinstance(extent, Range):
+            self._ranges.forget(self._remote(shard), extent)
+            return
         self._framed_files.clear()
-        for cache in (self._frames, self._files, self._loads):
+        for cache in (self._frames, self._loads):
             cache.discard((shard.url, extent))
-        self._storage.cache.discard(self._cache_name(shard, _WHOLE if self._no_ranges else extent))
-        self._storage.cache.discard(self._cache_name(shard, extent) + _FRAME_SUFFIX)
+        for suffix in ("", _FRAME_SUFFIX):
+            self._storage.cache.discard(self._cache_name(shard, extent) + suffix)
 
     def _cache_name(self, shard: IndexedShard, extent: int) -> str:
-        entry = shard.entry
-        return (
-            f"{entry.digest[:16]}{entry.index_digest}{shard.stamp}-{'whole' if extent == _WHOLE else extent}"
-        )
+        return f"{_cache_key(shard)}-{'whole' if extent == _WHOLE else extent}"
 
     def _check_size(self, shard: IndexedShard, size: int | None) -> None:
         expected = shard.entry.size
@@ -289,16 +318,10 @@ class ShardReader:
         return ShardError(f"Shard {shard.name} is missing. Restore it, or run `streampack index`.")
 
     def _cached(
-        self, shard: IndexedShard, index: ShardIndex, extent: int, get: Callable[..., Any]
+        self, shard: IndexedShard, index: ShardIndex, extent: Extent, get: Callable[..., Any]
     ) -> tuple[Any, int]:
         """Return what `get` makes of the cache's entry for an extent, and the offset of its start."""
         url = shard.url
-
-        def fill_extent(file: BinaryIO) -> None:
-            start, end = index.extents["stored"][extent : extent + 2].tolist()
-            data, size = self._storage.read_range(url, start, end)
-            self._check_size(shard, size)
-            file.write(data)
 
         def fill_whole(file: BinaryIO) -> None:
             with self._storage.open(url) as stored:
@@ -319,16 +342,18 @@ class ShardReader:
         try:
             if extent != _WHOLE and not self._no_ranges:
                 try:
-                    return get(self._cache_name(shard, extent), fill_extent), int(
-                        index.extents["stored"][extent]
-                    )
+                    if isinstance(extent, Range):
+                        return self._ranges.open(self._remote(shard), extent), extent.start
+                    start, end = index.extents["stored"][extent : extent + 2].tolist()
+                    name = self._cache_name(shard, extent)
+                    return get(name, functools.partial(self._download, shard, start, end)), start
                 except NoRangesError:
                     self._no_ranges = True
             return get(self._cache_name(shard, _WHOLE), fill_whole), 0
         except MissingFileError:
             raise self._missing(shard) from None
 
-    def _open(self, shard: IndexedShard, index: ShardIndex, extent: int) -> tuple[int, int]:
+    def _open(self, shard: IndexedShard, index: ShardIndex, extent: Extent) -> tuple[int, int]:
         """Return a new descriptor that holds the extent, and the offset in the shard of its first byte."""
         url, compression = shard.url, index.header.compression
         beat()
@@ -393,6 +418,10 @@ class ShardReader:
         decompress_into(without_checksum(stored[:count]), out)
         out.flags.writeable = False
         return out
+
+
+def _cache_key(shard: IndexedShard) -> str:
+    return f"{shard.entry.digest[:16]}{shard.entry.index_digest}{shard.stamp}"
 
 
 def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:

@@ -38,7 +38,7 @@ from streampack.formats.tar.kernels import (
     read_keys,
     read_tokens,
 )
-from streampack.formats.tar.reader import STALE, ExtentBytes, ShardReader
+from streampack.formats.tar.reader import STALE, Extent, ExtentBytes, ShardReader
 from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.storage.files import Storage
 
@@ -80,7 +80,7 @@ class BulkReader:
             return []
         self._held, self._numbers, self._pieces, self._frame_bytes = [], [], 0, 0
         wanted, indexes, _ = zip(*held, strict=True)
-        _, samples, rows = zip(*wanted, strict=True)
+        _, samples, rows, _ = zip(*wanted, strict=True)
         all_samples, all_rows = np.concatenate(samples), np.concatenate(rows)
         offsets, keys = read_keys(reads, all_samples)
         target.put_files(KEY, all_rows, keys, offsets[:-1], offsets[1:] - offsets[:-1])
@@ -89,7 +89,7 @@ class BulkReader:
         if not failed.any():
             return []
         return [
-            Wanted(part.shard, part.samples[has_failed], part.rows[has_failed])
+            part.take(has_failed)
             for part, has_failed in zip(wanted, np.split(failed, reads["first"][1:]), strict=True)
             if has_failed.any()
         ]
@@ -164,7 +164,7 @@ class TarReader:
 
     def start_task(self, coming: Sequence[Wanted]) -> None:
         self._bytes.start_task()
-        self._bytes.read_ahead((wanted.shard.file, wanted.samples, wanted.rows) for wanted in coming)
+        self._bytes.read_ahead(coming)
 
     def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
         """Plain shards are read together. `read_into` takes all others, and judges whatever fails."""
@@ -175,15 +175,16 @@ class TarReader:
                 self.read_into(wanted, target)
             beat()
 
-        for wanted in all_wanted:
+        requested = {at: self._request(each) for at, each in enumerate(all_wanted) if each.shard.is_remote}
+        for at, wanted in enumerate(all_wanted):
             shard, samples = wanted.shard.file, wanted.samples
             index = reader.index(shard)
             if not index.is_plain:
                 finish(wanted)
                 continue
-            for extent, first, end in reader.group(shard, index, samples):
+            for extent, first, end in requested.get(at) or reader.group(wanted, index):
                 is_all = end - first == len(samples)
-                part = wanted if is_all else Wanted(wanted.shard, samples[first:end], wanted.rows[first:end])
+                part = wanted if is_all else wanted.take(slice(first, end))
                 try:
                     stored = reader.locate(shard, index, extent)
                 except ShardError:
@@ -194,12 +195,19 @@ class TarReader:
                     finish()
         finish()
 
+    def _request(self, wanted: Wanted) -> Sequence[tuple[Extent, int, int]]:
+        """Start fetching a remote shard's samples, and return them grouped by extent."""
+        groups = self._bytes.group(wanted, self._bytes.index(wanted.shard.file), in_parts=True)
+        for extent, _, _ in groups:
+            self._bytes.request(wanted.shard.file, extent)
+        return groups
+
     def read_into(self, wanted: Wanted, target: Target) -> None:
         shard = wanted.shard.file
         index = self._bytes.index(shard)
         key_starts, key_ends = index.samples["key"][wanted.samples], index.samples["key"][wanted.samples + 1]
         target.put_files(KEY, wanted.rows, index.keys, key_starts, key_ends - key_starts)
-        for extent, first, end in self._bytes.group(shard, index, wanted.samples):
+        for extent, first, end in self._bytes.group(wanted, index):
             samples, rows = wanted.samples[first:end], wanted.rows[first:end]
             try:
                 raw, starts, damaged = self._bytes.read(shard, index, extent, samples)

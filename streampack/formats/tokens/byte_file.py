@@ -166,9 +166,6 @@ class ByteFile:
         self.forget_extent(extent)
         return self.storage.cache.open(name, fill)
 
-    def warm_extent(self, extent: int) -> None:
-        self.storage.cache.warm(f"{self.key}-{extent}", functools.partial(self._download, extent))
-
     def forget_extent(self, extent: int) -> None:
         self.storage.cache.discard(f"{self.key}-{extent}")
 

@@ -1,7 +1,6 @@
 """From the bytes of token files to a task's tokens, masks and keys."""
 
 import contextlib
-import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,18 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from streampack.base.arrays import make_table, row_type, span_indices
+from streampack.base.arrays import make_table, row_type
 from streampack.base.jit import lean_kernel
 from streampack.base.lru import Lru
-from streampack.base.waiting import ThreadPool, beat
+from streampack.base.waiting import beat
 from streampack.errors import ShardError
 from streampack.formats.names import key_prefix
 from streampack.formats.samples.record import KEY
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.kernels import read_bytes
 from streampack.formats.target import DAMAGE_ADVICE, Target
-from streampack.formats.tokens.byte_file import EXTENT_BYTES, local_stamp
+from streampack.formats.tokens.byte_file import local_stamp
 from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, STALE_CHECKSUMS, chunk_problem
+from streampack.formats.tokens.remote import RemoteIds, Requested, spanned
 from streampack.formats.tokens.token_file import TokenFile
 
 # `count` ids from `start` on in a file, and their `place` among the tokens of the task.
@@ -101,7 +101,6 @@ def append_numbers(numbers: np.ndarray, text: np.ndarray, sizes: np.ndarray) -> 
 
 _OPEN_FILES = 64
 _TABLE_BYTES = 16 << 20  # beyond those that the last few tasks used
-_REQUESTS = 16
 _MAX_DIGITS = 19
 _TRIES = 3  # to read from a file whose status changes meanwhile
 
@@ -123,7 +122,7 @@ class _SampleTable(NamedTuple):
     first: int
     base: int
     offsets: np.ndarray  # of each one's first id from `base`; uint32 where that holds them
-    lengths: np.ndarray | None  # only in a remote file, to fetch ahead
+    lengths: np.ndarray | None  # only in a remote file, to find the ends of runs
     first_document: int
     kept: np.ndarray | None  # each one's document, counted from there; None if none is empty
     edges: tuple[np.ndarray, np.ndarray] | None
@@ -158,13 +157,6 @@ class _Pieces(NamedTuple):
         )
 
 
-def _spanned(starts: np.ndarray, counts: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the blocks of `size` that each span touches, end to end, and the span that each is for."""
-    firsts = starts // size
-    touched = (starts + np.maximum(counts, 1) - 1) // size - firsts + 1
-    return span_indices(firsts, touched), np.repeat(np.arange(len(starts)), touched)
-
-
 class TokenFileReader:
     """Local files are read in place, and remote ones through the node's cache."""
 
@@ -173,18 +165,16 @@ class TokenFileReader:
         self._descriptors: Lru[TokenFile, _OpenFile] = Lru(_OPEN_FILES, _OpenFile.close)
         # By file and stamp: its checksums, and which of its chunks have passed.
         self._checked: Lru[tuple[TokenFile, str], tuple[np.ndarray, np.ndarray]] = Lru(_TABLE_BYTES, grace=3)
-        self._requested: Lru[tuple[TokenFile, int], bool] = Lru(1024, grace=6)
-        self._pool: ThreadPool | None = None
+        self._remote = RemoteIds()
         self._owner, self._scratch = os.getpid(), np.empty(0, np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenFileReader, ()
 
     def close(self) -> None:
-        if self._pool and self._owner == os.getpid():  # a fork has none of the threads
-            self._pool.abandon()
-        self._pool, self._owner = None, os.getpid()
-        for cache in (self._descriptors, self._checked, self._requested):
+        self._remote.close()
+        self._owner = os.getpid()
+        for cache in (self._descriptors, self._checked):
             cache.clear()
 
     __del__ = close
@@ -192,21 +182,26 @@ class TokenFileReader:
     def start_task(self, coming: Sequence[Wanted]) -> None:
         if self._owner != os.getpid():
             self.close()
-        for cache in (self._shards, self._checked, self._requested):
+        for cache in (self._shards, self._checked):
             cache.next_round()
-        for shard, samples, _ in coming:
-            if shard.is_remote:
-                self._fetch_ahead(shard.file, self._locate(shard, samples), samples)
+        self._remote.start_task()
+        for wanted in sorted(coming, key=lambda each: each.rows.min()):
+            # Only what the cache keeps is fetched ahead, since another process may get that task.
+            if (
+                wanted.shard.is_remote
+                and (fetches := wanted.fetches) is not None
+                and fetches["is_kept"].any()
+            ):
+                is_kept = fetches["is_kept"] != 0
+                self._request(wanted.take(is_kept), fetches["start"][is_kept], fetches["length"][is_kept])
 
-    def _fetch_ahead(self, file: TokenFile, table: _SampleTable, samples: np.ndarray) -> None:
-        """Request the samples' extents. Of a long one only the start, since its pieces are not known here."""
-        size = EXTENT_BYTES // file.dtype.itemsize
-        extents, _ = _spanned(table.starts(samples), np.minimum(table.counts(samples), size), size)
-        for extent in np.unique(extents).tolist():
-            if not self._requested.get((file, extent)):
-                self._requested.put((file, extent), True)
-                self._pool = self._pool or ThreadPool(_REQUESTS)
-                self._pool.submit(file.data.warm_extent, extent)  # a failure is met again when it is read
+    def _request(self, wanted: Wanted, firsts: np.ndarray, counts: np.ndarray) -> Requested:
+        """Start fetching these cuts of a remote shard's samples."""
+        first, end, is_kept = wanted.runs()
+        table = self._locate(wanted.shard, np.array([first.min(), end.max() - 1]))
+        starts = table.starts(wanted.samples) + firsts
+        runs = table.starts(first), table.starts(end - 1) + table.counts(end - 1)
+        return self._remote.request(wanted.shard.file, (starts, starts + counts), runs, is_kept)
 
     def _locate(self, shard: Any, samples: np.ndarray) -> _SampleTable:
         """Return a table that has these rising samples. Only a local shard that comes again is read whole."""
@@ -231,18 +226,34 @@ class TokenFileReader:
 
     def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
         by_file = defaultdict[TokenFile, list[Wanted]](list)
+        requested = []
         for wanted in all_wanted:
-            by_file[wanted.shard.file].append(wanted)
-        alike = defaultdict[Any, list[TokenFile]](list)
+            if wanted.shard.is_remote:
+                cuts = target.cuts.take(wanted.rows)
+                requested.append((wanted, self._request(wanted, cuts["first"], cuts["count"])))
+            else:
+                by_file[wanted.shard.file].append(wanted)
+        alike = defaultdict[int, list[TokenFile]](list)
         for file in by_file:
-            alike[file if file.data.is_remote else file.dtype.itemsize].append(file)
+            alike[file.dtype.itemsize].append(file)
         for files in alike.values():
             for first in range(0, len(files), _OPEN_FILES):
                 some = files[first : first + _OPEN_FILES]
                 self._read_files(some, [by_file[file] for file in some], target)
                 beat()
+        for wanted, ranges in requested:
+            self._read_files([wanted.shard.file], [[wanted]], target, ranges)
+            beat()
+        self._remote.confirm()
 
-    def _read_files(self, files: list[TokenFile], by_file: list[list[Wanted]], target: Target) -> None:
+    def _read_files(
+        self,
+        files: list[TokenFile],
+        by_file: list[list[Wanted]],
+        target: Target,
+        ranges: Requested | None = None,
+    ) -> None:
+        """Read from local files, or from the ranges of one remote shard."""
         shards = [
             (wanted, self._locate(wanted.shard, wanted.samples)) for of_file in by_file for wanted in of_file
         ]
@@ -260,8 +271,7 @@ class TokenFileReader:
             READ, len(rows), start=starts, count=cuts["count"], place=cuts["place"], top_id=tops[owners]
         )
         pieces = _Pieces(files, owners, numbers, rows, reads)
-        read = self._read_remote if files[0].data.is_remote else self._read_local
-        faults = read(pieces, target)
+        faults = self._read_remote(pieces, ranges, target) if ranges else self._read_local(pieces, target)
         for wanted, table in shards:
             if table.edges is not None:
                 samples = wanted.samples - table.first
@@ -306,23 +316,25 @@ class TokenFileReader:
                 self._descriptors.discard(file)
         raise touched[0].data.changed()
 
-    def _read_remote(self, pieces: _Pieces, target: Target) -> list[tuple[np.ndarray, str]]:
-        (file,) = pieces.files
-        faults = self._check_chunks(pieces, 0, file.data.stamp)
-        size = EXTENT_BYTES // file.dtype.itemsize
-        extents, owners = _spanned(pieces.reads["start"], pieces.reads["count"], size)
-        for extent in np.unique(extents).tolist():
-            in_extent, base = pieces.take(owners[extents == extent]), extent * size
-            reads = in_extent.reads
+    def _read_remote(
+        self, pieces: _Pieces, ranges: Requested, target: Target
+    ) -> list[tuple[np.ndarray, str]]:
+        (file,), faults = pieces.files, []
+        width = file.dtype.itemsize
+        for found, owners in ranges:
+            in_range, base = pieces.take(owners), found.start // width
+            reads = in_range.reads
             starts = np.maximum(reads["start"], base)
-            reads["count"] = np.minimum(reads["start"] + reads["count"], base + size) - starts
+            reads["count"] = np.minimum(reads["start"] + reads["count"], found.end // width) - starts
             reads["place"] += starts - reads["start"]
             reads["start"] = starts - base
-            reads["descriptor"] = descriptor = file.data.open_extent(extent)
-            try:
-                faults += self._read(in_extent, base, target)
-            finally:
-                os.close(descriptor)
+            chunks, spans = spanned(starts, reads["count"], CHUNK_BYTES // width)
+            with self._remote.opened(file, found, chunks) as (descriptor, damaged):
+                faults += [
+                    _chunk_fault(file, chunk, in_range.rows[spans[chunks == chunk]]) for chunk in damaged
+                ]
+                reads["descriptor"] = descriptor
+                faults += self._read(in_range, base, target)
         return faults
 
     def _read(self, pieces: _Pieces, base: int, target: Target) -> list[tuple[np.ndarray, str]]:
@@ -359,26 +371,19 @@ class TokenFileReader:
         (checksums, has_passed), faults = known, []
         of_file = np.arange(*np.searchsorted(pieces.owners, [owner, owner + 1]))
         size = CHUNK_BYTES // file.dtype.itemsize
-        chunks, spans = _spanned(pieces.reads["start"][of_file], pieces.reads["count"][of_file], size)
+        chunks, spans = spanned(pieces.reads["start"][of_file], pieces.reads["count"][of_file], size)
         for chunk in np.unique(chunks[~has_passed[chunks]]).tolist():
+            start = chunk * CHUNK_BYTES
             with contextlib.suppress(ShardError):
-                file.data.storage.before_blaming(
-                    file.data.url, functools.partial(_check_chunk, file, chunk, checksums)
-                )
-                has_passed[chunk] = True
-                continue
-            problem = f"{chunk_problem(file.data, chunk)} {STALE_CHECKSUMS}"
-            faults.append((pieces.rows[of_file[spans[chunks == chunk]]], problem))
+                data = file.data.read(start, min(CHUNK_BYTES, file.data.size - start), is_checked=True)
+                has_passed[chunk] = xxh3_64_intdigest(data) == int(checksums[chunk])
+            if not has_passed[chunk]:
+                faults.append(_chunk_fault(file, chunk, pieces.rows[of_file[spans[chunks == chunk]]]))
         return faults
 
 
-def _check_chunk(file: TokenFile, chunk: int, checksums: np.ndarray) -> None:
-    data, start = file.data, chunk * CHUNK_BYTES
-    if xxh3_64_intdigest(data.read_cached(start, min(CHUNK_BYTES, data.size - start))) != int(
-        checksums[chunk]
-    ):
-        data.forget_extent(start // EXTENT_BYTES)
-        raise ShardError
+def _chunk_fault(file: TokenFile, chunk: int, rows: np.ndarray) -> tuple[np.ndarray, str]:
+    return rows, f"{chunk_problem(file.data, chunk)} {STALE_CHECKSUMS}"
 
 
 def _put_keys(

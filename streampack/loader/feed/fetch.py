@@ -52,7 +52,7 @@ class ShardFetcher:
 
     def fetch(self, task: Task) -> CompactBatches:
         pieces = task.packs.pieces
-        coming = [] if task.ahead is None else self._by_shard(task.ahead)
+        coming = [] if task.ahead is None else self._by_shard(task.ahead, task.ahead)
         for kind, reader in self._readers.items():
             reader.start_task([wanted for wanted in coming if type(wanted.shard) is kind])
         target = Target(
@@ -63,7 +63,7 @@ class ShardFetcher:
             self._skip,
             self._memory.take,
         )
-        all_wanted = self._by_shard(pieces)
+        all_wanted = self._by_shard(pieces, task.fetches)
         for kind, reader in self._readers.items():
             of_kind = [wanted for wanted in all_wanted if type(wanted.shard) is kind]
             if isinstance(reader, BulkReader):
@@ -93,7 +93,7 @@ class ShardFetcher:
         )
         return with_shared_media(batches, self._shards, pieces, self._skip)
 
-    def _by_shard(self, pieces: np.ndarray) -> list[Wanted]:
+    def _by_shard(self, pieces: np.ndarray, fetches: np.ndarray | None) -> list[Wanted]:
         """For each shard with some of the pieces, their samples in order and their places in the task."""
         bits = int(pieces["sample"].max(initial=0)).bit_length()
         addresses = pieces["shard"].astype(np.int64) << bits | pieces["sample"]
@@ -102,7 +102,12 @@ class ShardFetcher:
         firsts = np.flatnonzero(np.diff(shards, prepend=-1))
         bounds = itertools.pairwise([*firsts.tolist(), len(rows)])
         return [
-            Wanted(self._shards[shard], samples[start:stop], rows[start:stop])
+            Wanted(
+                self._shards[shard],
+                samples[start:stop],
+                rows[start:stop],
+                None if fetches is None else fetches.take(rows[start:stop]),
+            )
             for shard, (start, stop) in zip(shards[firsts].tolist(), bounds, strict=True)
         ]
 

@@ -22,6 +22,8 @@ from streampack.batch.micro.whole_packs import (
 )
 from streampack.config.schema import AUTO, VALIDATION, Config
 from streampack.errors import ConfigError
+from streampack.formats.shard import FETCH
+from streampack.loader.feed.fetch_policy import node_share, plan_fetches
 from streampack.plan.assigning import Work
 from streampack.plan.costs import CostModel
 from streampack.plan.groups import Sequences
@@ -55,7 +57,8 @@ class Task:
     totals: np.ndarray | None = None
     branches: np.ndarray | None = None  # in data with groups, where each piece is one sequence
     provenance: Provenance | None = None
-    ahead: np.ndarray | None = None  # the pieces that later tasks need from slow storage
+    fetches: np.ndarray | None = None  # on slow storage, a row of FETCH for each piece
+    ahead: np.ndarray | None = None  # the same for the pieces of later tasks
 
 
 def micro_batch_spec(config: Config) -> MicroBatchSpec:
@@ -73,6 +76,7 @@ class Schedule:
     def __init__(self, stream: PackStream, rank_layout: RankLayout, spec: MicroBatchSpec) -> None:
         self.stream, self.rank_layout, self.spec = stream, rank_layout, spec
         self._layout: Layout = "packed"
+        self.node_share = node_share(rank_layout.world_size)
         self._costs = CostModel()
         config, catalog = stream.planner.config, stream.planner.catalog
         packing = config.packing
@@ -186,7 +190,12 @@ class Schedule:
         provenance = Provenance.of(
             catalog, rank_packs.pieces, packs, self.rank_layout.global_batch_size, shape.loss_weights
         )
-        return Task(shape, steps, rank_packs, epochs, planned.end, dropped, totals, branches, provenance)
+        fetches = plan_fetches(
+            self.stream.planner, rank_packs, self.rank_layout, cursor.epoch, self.node_share
+        )
+        return Task(
+            shape, steps, rank_packs, epochs, planned.end, dropped, totals, branches, provenance, fetches
+        )
 
     def _divisor_units(self, packs: Packs) -> np.ndarray:
         """What each pack's sequences add to the divisor of their step's loss."""
@@ -295,6 +304,7 @@ def _every(task: Task, first: int, stride: int) -> Task:
         epochs=task.epochs[packs],
         totals=None if task.totals is None else task.totals[first::stride].copy(),
         branches=None if task.branches is None else task.branches.take(rows),
+        fetches=None if task.fetches is None else task.fetches.take(rows),
         provenance=task.provenance and task.provenance.part(rows, slice(first, None, stride)),
     )
 
@@ -304,7 +314,7 @@ def _with_read_ahead(tasks: Iterator[Task], distance: int) -> Iterator[Task]:
     queue = deque(itertools.islice(tasks, distance + 1))
     unnamed = list(queue)
     while queue:
-        ahead = join_tables(PIECE, [task.packs.pieces for task in unnamed]) if unnamed else None
+        ahead = join_tables(FETCH, [task.fetches for task in unnamed if task.fetches is not None])
         yield dataclasses.replace(queue.popleft(), ahead=ahead)
         unnamed = list(itertools.islice(tasks, 1))
         queue += unnamed

@@ -15,6 +15,7 @@ from streampack.errors import ConfigError, ShardError, StateError
 from streampack.formats.tokens import byte_file as bytefile
 from streampack.formats.tokens import sample_reader as token_reader
 from streampack.formats.tokens import token_file
+from streampack.storage import ranges
 from tests.formats.tokens import writers
 from tests.formats.tokens.writers import (
     FORMATS,
@@ -271,13 +272,16 @@ def test_a_model_is_compared_with_the_vocabulary_that_the_source_gives(tmp_path)
     ("name", "path"), [("megatron", "a"), ("olmo", "token_ids_part_0.npy"), ("arrow", "")]
 )
 def test_remote_files_are_fetched_once(tmp_path, name, path, monkeypatch):
-    for module in (bytefile, token_reader):
-        monkeypatch.setattr(module, "EXTENT_BYTES", 512)
+    monkeypatch.setattr(bytefile, "EXTENT_BYTES", 512)
+    monkeypatch.setattr(ranges, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(ranges, "_BLOCK_MULTIPLE", 8)
     source, samples = write_format(name, tmp_path / "data", 40)
     (tmp_path / "data/state.json").write_text(json.dumps({"_data_files": [{"filename": "a.arrow"}]}))
     with FileServer(tmp_path) as server:
         source["path"] = f"{server.url}/data/{path}"
         assert_delivers(loader_of(source), samples)
+        monkeypatch.setattr(ranges, "_fill", lambda *_: lambda _: pytest.fail("it is fetched again"))
+        monkeypatch.setattr(ranges, "_read", lambda *_: pytest.fail("it is fetched again"))
         for method in ("_download", "blocks", "fingerprint"):
             monkeypatch.setattr(bytefile.ByteFile, method, lambda *_: pytest.fail("it is fetched again"))
         assert_delivers(loader_of(source), samples)

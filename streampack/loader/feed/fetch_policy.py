@@ -1,0 +1,99 @@
+"""The one place that decides what is fetched from remote storage: a piece's own bytes, or its neighbours too.
+
+Neighbours come in few requests and stay in the node's cache, but are wasted unless the node trains on them.
+No batch depends on what is decided here.
+"""
+
+import os
+import weakref
+
+import numpy as np
+
+from streampack.base.arrays import make_table, offsets_of, run_sums
+from streampack.formats.shard import FETCH
+from streampack.formats.tar.index import BLOCK_SAMPLES
+from streampack.plan.packs import HOMES, Packs
+from streampack.plan.planner import Planner
+from streampack.plan.steps import RankLayout
+
+_MIN_READS = 0.4  # of each byte of a run, on average, for the run to be fetched whole
+_MIN_RUN_BYTES = 512 << 10
+_SMALL_SOURCE_BYTES = 1 << 30  # it is fetched in large blocks, although their samples' turns lie far apart
+
+
+def node_share(world_size: int) -> float:
+    """Return the share of all packs that go to ranks with this node's cache, going by torchrun or Slurm."""
+    here, everywhere, nodes = (
+        int(value) if (value := os.environ.get(name, "")).isdecimal() else 0
+        for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "SLURM_NNODES")
+    )
+    return max(1 / world_size, here / everywhere if here and everywhere else 1 / (nodes or world_size))
+
+
+class _Sources:
+    """How large a planner's sources are, and how much of them is read."""
+
+    def __init__(self, planner: Planner) -> None:
+        catalog = planner.catalog
+        counts = [(shard.summary, shard.is_remote) for shard in catalog.shards]
+        self.samples, tokens, sizes = np.array(
+            [(each.samples, each.tokens, each.size * is_remote) for each, is_remote in counts], np.int64
+        ).T
+        self.samples_before = offsets_of(self.samples)
+        bounds = offsets_of(np.array([len(source.shards) for source in catalog.sources]))
+        source_sizes, shares = run_sums(sizes, bounds), planner.shares()
+        self.passes = np.array([share.passes for share in shares])  # in an epoch
+        stored = np.maximum(run_sums(tokens, bounds), 1)
+        self.selected = np.array(
+            [
+                share.tokens / share.passes / total if share.passes else 1.0
+                for share, total in zip(shares, stored, strict=True)
+            ]
+        )
+        order = np.argsort(source_sizes, kind="stable")
+        self.stays_cached = np.empty(len(order), bool)
+        self.stays_cached[order] = np.cumsum(source_sizes[order]) <= catalog.storage.cache.size // 2
+        # Outside chunks, a run is some of the blocks that the order shuffles, or else a whole shard.
+        blocks = np.maximum(_MIN_RUN_BYTES * self.samples // np.maximum(sizes * BLOCK_SAMPLES, 1), 1)
+        is_small = (
+            self.stays_cached & (source_sizes <= _SMALL_SOURCE_BYTES) & (planner.config.data.lanes == 1)
+        )
+        self.run_samples = np.where(is_small[catalog.source_of], self.samples, blocks * BLOCK_SAMPLES)
+
+
+_known: weakref.WeakKeyDictionary[Planner, _Sources] = weakref.WeakKeyDictionary()
+
+
+def plan_fetches(
+    planner: Planner, packs: Packs, layout: RankLayout, epoch: int, share: float
+) -> np.ndarray | None:
+    """Return a row of FETCH for each piece of one rank's packs, if storage is slow. `share` is its node's.
+
+    A chunk is kept on its home rank, which reads most of it, and nowhere else. Other runs are kept if the
+    node reads enough of their source, in all passes up to this epoch's end. Where a selection leaves little
+    of a source, nothing of it is kept.
+    """
+    pieces = packs.pieces
+    columns = {name: pieces[name] for name in ("shard", "sample", "start", "length")}
+    if not planner.catalog.is_remote:
+        return make_table(FETCH, len(pieces), **columns) if planner.catalog.is_compressed else None
+    sources = _known.get(planner) or _known.setdefault(planner, _Sources(planner))
+    shard, sample, source = pieces["shard"], pieces["sample"], planner.catalog.source_of[pieces["shard"]]
+    first = sample - sample % sources.run_samples[shard]
+    end = first + sources.run_samples[shard]
+    shares = np.full(len(pieces), min(share * planner.config.data.lanes, 1.0))
+    in_chunk = np.zeros(len(pieces), bool)
+    if packs.chunks is not None:
+        chunks = np.repeat(packs.chunks, np.diff(packs.offsets))
+        begins = sources.samples_before[chunks["shard"]] + chunks["sample"] - sources.samples_before[shard]
+        ends = begins + chunks["samples"]
+        in_chunk = (chunks["home"] >= 0) & (begins <= sample) & (sample < ends)
+        is_home = chunks["home"].astype(np.int64) * layout.world_size // HOMES == layout.rank
+        first, end = np.where(in_chunk, np.maximum(begins, 0), first), np.where(in_chunk, ends, end)
+        shares = np.where(in_chunk, is_home, shares)
+    passes = np.where(sources.stays_cached, np.maximum(sources.passes * (epoch + 1), 1), 1)
+    is_kept = shares * (sources.selected * passes)[source] >= _MIN_READS
+    has_run = is_kept | in_chunk  # a chunk may be in the cache for another rank's sake
+    first = np.where(has_run, first, sample)
+    end = np.where(has_run, np.minimum(end, sources.samples[shard]), sample + 1)
+    return make_table(FETCH, len(pieces), **columns, first=first, end=end, is_kept=is_kept)
