@@ -180,7 +180,7 @@ class Blended:
         """A row of `CHUNK` for each of the queued lanes."""
         if not (rows := [at for at, each in enumerate(self._queued) if each.segment.chunk]):
             return None
-        chunks, size = no_chunks(len(self._queued)), max(self.before.batch_size, 1)
+        chunks, size = no_chunks(len(self._queued)), max(self.before.step_size, 1)
         weights = np.array([source.weight for source in self.before.sources], np.int64)
         edges = offsets_of(weights) * HOMES // weights.sum()
         sources, lanes, lane_counts = np.array([self._queued[at][3:] for at in rows]).T

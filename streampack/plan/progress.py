@@ -139,7 +139,27 @@ class Progress:
     # Whether passes that begin in this epoch are ordered by `Mixing.TURNS`. An epoch that was saved by a
     # release with no other order so keeps its samples, though it may end within a later pass.
     takes_turns: bool = False
-    batch_size: int = 0  # the global one, if large sources are read in chunks; it decides only their lanes
+    batch_size: int = 0  # the largest global one, if large sources are read in chunks; it decides their lanes
+    # Only where phases set batch sizes: each phase's global one, where each after the first began, and a
+    # position in this epoch at which a step of the present phase begins.
+    step_sizes: tuple[int, ...] = ()
+    phase_starts: tuple[Cursor, ...] = ()
+    step_start: int = 0
+
+    @property
+    def step_size(self) -> int:
+        """The present phase's global batch size, or 0 if the packs do not depend on it."""
+        return self.step_sizes[self.phase] if self.step_sizes else self.batch_size
+
+    @property
+    def rest_of_step(self) -> int:
+        """The packs that the open step lacks, where phases set batch sizes."""
+        ahead = self.step_start - self.cursor.position
+        return max(ahead, ahead % max(self.step_size, 1)) if self.step_sizes else 0
+
+    def at_a_step(self) -> "Progress":
+        """The progress of a run that goes on from here with a new step, whatever size its last ones had."""
+        return dataclasses.replace(self, step_start=self.cursor.position if self.step_sizes else 0)
 
     def after(
         self, sources: tuple[SourceProgress, ...], packs: int, tokens: int, weighted: int
@@ -160,5 +180,9 @@ class Progress:
         lengths = Counter(dict(self.epoch_lengths))
         lengths += Counter([self.cursor.position]) + Counter({0: epoch - self.cursor.epoch - 1})
         return dataclasses.replace(
-            self, cursor=Cursor(epoch, 0), epoch_lengths=tuple(sorted(lengths.items())), takes_turns=False
+            self,
+            cursor=Cursor(epoch, 0),
+            epoch_lengths=tuple(sorted(lengths.items())),
+            takes_turns=False,
+            step_start=0,
         )

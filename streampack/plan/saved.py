@@ -13,11 +13,13 @@ from streampack.catalog.selection import holdout_rule_in
 from streampack.config.schema import HoldoutRule
 from streampack.errors import StateError
 from streampack.plan.cursor_text import as_text, counts_as_text, counts_from_text, from_text
+from streampack.plan.identity import Identity
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Progress, SourceProgress, Unread
 from streampack.plan.waves import digest_of_open
 
 Count = Annotated[int, Field(ge=0, lt=2**60)]
+SetWeight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Shards = tuple[Annotated[int, Field(ge=1, lt=2**31)], str]  # their number and digest
 # A longer list of paths is saved as one, so that it does not swell the state. It can then only grow.
 MOST_SAVED_PATHS = 64
@@ -86,6 +88,11 @@ class SavedRun(SavedModel):
     epoch_lengths: tuple[tuple[Count, Count], ...] = ()  # as in `Progress`
     takes_turns: bool = False  # likewise
     batch_size: Annotated[int, Field(ge=0, lt=2**31)] = 0  # likewise
+    step_sizes: tuple[Annotated[int, Field(ge=0, lt=2**31)], ...] = ()  # likewise
+    phase_starts: tuple[tuple[Count, Count], ...] = ()  # likewise
+    step_start: Count = 0  # likewise
+    weights: tuple[SetWeight, ...] = ()  # of the sources, from `set_weights`
+    new_weights: tuple[SetWeight, ...] | None = None  # asks a resume to set these; no state holds them
 
     @property
     def known(self) -> dict[str, SavedSource]:
@@ -128,14 +135,14 @@ def passes_of(planner: Planner, at: Progress, number: int) -> float:
 
 
 # A data worker saves the run after every step.
-_POOLS: weakref.WeakKeyDictionary[Planner, dict[int, tuple[SavedPath, ...]]] = weakref.WeakKeyDictionary()
+_POOLS: weakref.WeakKeyDictionary[Identity, dict[int, tuple[SavedPath, ...]]] = weakref.WeakKeyDictionary()
 
 
 def _saved_source(planner: Planner, at: Progress, number: int) -> SavedSource:
     source, progress = planner.catalog.sources[number], at.sources[number]
     entries, where = planner.catalog.entries_of(source), source.config.where
     is_long_list = len(entries) > MOST_SAVED_PATHS
-    pools = _POOLS.setdefault(planner, {})
+    pools = _POOLS.setdefault(planner.identity, {})
     if number not in pools and len(entries) > 1 and not is_long_list:
         pools[number] = paths_of(planner.catalog, entries, len(source.shards))
     return SavedSource.model_construct(
@@ -178,5 +185,9 @@ def save(
         retired=dict(retired),
         epoch_lengths=at.epoch_lengths,
         takes_turns=at.takes_turns,
+        step_sizes=at.step_sizes,
+        phase_starts=at.phase_starts,
+        step_start=at.step_start,
+        weights=phase.set_weights,
         batch_size=at.batch_size,
     )
