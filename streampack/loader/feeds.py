@@ -136,6 +136,10 @@ class LocalFeed:
         finally:
             self._give_back(fetcher)
 
+    def keep_workers(self) -> None:
+        if self._pool:
+            self._pool.goes_on = True
+
     def close(self) -> None:
         self._idle = []
         if self._pool:
@@ -173,6 +177,10 @@ class PooledRemoteFeed(RemoteFeed):
         with contextlib.closing(self.undecoded(cursor)) as fetched:
             tasks: Any = map(_Fetched, fetched)
             yield from self._pool.run(tasks)
+
+    def keep_workers(self) -> None:
+        if self._pool:
+            self._pool.goes_on = True
 
     def close(self) -> None:
         if self._pool:
