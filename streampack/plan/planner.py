@@ -99,6 +99,7 @@ class Planner:
 
     def chunk_batch_size(self, batch_size: int) -> int:
         """What a progress holds of a global batch size: nothing, where it has no effect on the packs."""
+        batch_size = max(self.config.global_batch_sizes(batch_size))
         return batch_size if batch_size >= MIN_BATCH_SIZE and self.large_sources else 0
 
     @functools.cached_property
@@ -205,6 +206,9 @@ class Planner:
                 )
                 for number, source in enumerate(sources)
             )
+        if self.config.has_phase_sizes:
+            step_start = at.cursor.position + at.rest_of_step
+            at = dataclasses.replace(at, phase_starts=(*at.phase_starts, at.cursor), step_start=step_start)
         over = -old.tokens_left(at)  # by the last pack; more only if the run had gone past its end
         over = over if 0 < over < old.width else 0
         return self.weighed(dataclasses.replace(at, sources=sources, phase=at.phase + 1, phase_tokens=over))
@@ -235,6 +239,9 @@ class Planner:
         self._segments.next_round()
         self._unread.next_round()
         phase = self.phases[at.phase]
+        is_spent = phase.tokens_left(at) <= 0 and self.phases[at.phase + 1].width != phase.width
+        if is_spent and (rest := at.rest_of_step):  # narrow packs would leave wide rows half empty
+            phase, count = phase.without_end(), min(count, rest)
         find, begin = functools.partial(self.segment, phase), functools.partial(self._begin_warm, at)
         if self.catalog.is_remote and self.large_sources:
             used = [
