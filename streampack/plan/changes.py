@@ -13,6 +13,7 @@ from streampack.plan.pools import regroup
 from streampack.plan.progress import PASS, Cursor, Progress, SourceProgress, Unread
 from streampack.plan.saved import DataChangedError, SavedRun, SavedSource, damaged_cursor, save, unique_name
 from streampack.plan.settings import changed_since, digest
+from streampack.plan.steering import kept_weights, steer, with_weights
 from streampack.plan.waves import digest_of_open
 from streampack.plan.widening import passed_over
 
@@ -144,6 +145,23 @@ def _check_added_shards(planner: Planner, saved: SavedRun, old_names: list[str |
 
 def resume(planner: Planner, saved: SavedRun) -> Resumed:
     """Every source keeps what it has read. What it has not is packed anew only where that must be."""
+    resumed = _resume(with_weights(planner), saved)
+    if (weights := saved.new_weights) is None:
+        return resumed
+    planner, progress = steer(resumed.planner, resumed.progress.at_a_step(), weights)
+    lineage = digest([resumed.lineage, saved.cursor, weights], 24)
+    return resumed._replace(planner=planner, progress=progress, lineage=lineage)
+
+
+def _phase_starts(planner: Planner, saved: SavedRun, phase: int) -> tuple[Cursor, ...]:
+    """A phase whose start the state does not know counts as having begun with the run."""
+    if not planner.config.has_phase_sizes:
+        return ()
+    starts = sorted(Cursor(*each) for each in saved.phase_starts if each <= saved.cursor)[:phase]
+    return (*starts, *[Cursor(*saved.cursor) if starts else Cursor(0, 0)] * (phase - len(starts)))
+
+
+def _resume(planner: Planner, saved: SavedRun) -> Resumed:
     planner = _with_the_runs_holdout(planner, saved)
     if is_released := any(source.is_named is None for source in saved.sources.values()):
         planner.catalog.check_state_without_metadatasets()
@@ -153,6 +171,7 @@ def resume(planner: Planner, saved: SavedRun) -> Resumed:
     identity, old_names = planner.identity, match_sources(planner, saved)
     phase, phase_tokens = _phase_now(planner, saved, changes)
     changes += describe_matches(planner, saved, old_names)
+    planner = with_weights(planner, phase, kept_weights(planner, saved, phase, old_names, changes))
     carried = [
         (SourceProgress(), []) if old is None else _carried(planner, saved, phase, number, old, changes)
         for number, old in enumerate(old_names)
@@ -171,6 +190,9 @@ def resume(planner: Planner, saved: SavedRun) -> Resumed:
         saved.epoch_lengths,
         takes_turns,
         planner.chunk_batch_size(saved.batch_size),
+        step_sizes=saved.step_sizes if len(saved.step_sizes) == len(planner.phases) else (),
+        phase_starts=_phase_starts(planner, saved, phase),
+        step_start=saved.step_start,
     )
     # Skip the check where `wrapped` overlaps: it is built in, and old states encode its overlaps differently.
     is_checked = not (planner.config.packing.algorithm == WRAPPED and planner.config.packing.overlap)
@@ -191,7 +213,7 @@ def resume(planner: Planner, saved: SavedRun) -> Resumed:
     if is_changed or any(goes_by_passes):  # otherwise only the future differs
         progress = planner.weighed(progress)
     lineage = digest([saved.model_dump(), identity.settings], 24)
-    return Resumed(planner, planner.past_an_empty_rest(progress), lineage, retired, changes)
+    return Resumed(planner, planner.past_an_empty_rest(progress.at_a_step()), lineage, retired, changes)
 
 
 def carried_over(planner: Planner, saved: SavedRun) -> tuple[SavedRun, list[str]]:

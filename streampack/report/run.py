@@ -17,7 +17,8 @@ from streampack.plan.phases import amounts_of
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import passes_of
-from streampack.plan.steps import RankLayout, count_steps_between
+from streampack.plan.step_sizes import StepCounter, phase_layouts
+from streampack.plan.steps import RankLayout
 from streampack.plan.stream import PackStream
 from streampack.report.sampling import SegmentSampler
 
@@ -30,6 +31,7 @@ class RunPhase:
     number: int
     tokens: int | None  # as the config has them
     width: int
+    global_batch_size: int
     weights: dict[str, float]  # they add up to 1
     passes: dict[str, float]  # of the sources that have no weight
     first_step: int | None  # None if the run gives it no tokens
@@ -76,29 +78,36 @@ class Run:
 def count_run_steps(stream: PackStream, layout: RankLayout, start: Cursor) -> int | None:
     """Returns the steps from a cursor to the run's end, if it has one. It plans all of the way."""
     end = stream.end()
-    return None if end is None else count_steps_between(stream.count_packs, layout, start, end)
+    return None if end is None else StepCounter.of(stream, layout).between(start, end)
 
 
-def _step_ranges(intervals: list[RunInterval], layout: RankLayout) -> Iterator[tuple[int, int]]:
-    """Yields, for each interval, the steps that hold its first and its last pack."""
-    steps, packs = 0, 0.0  # the steps of whole epochs, and the packs since
+def _step_ranges(intervals: list[RunInterval], layouts: list[RankLayout]) -> Iterator[tuple[int, int]]:
+    """Yields, for each interval, the steps that hold its first and its last pack. Each phase has a layout."""
+    steps, packs, held = 0, 0.0, 0  # the steps that have begun; the epoch's packs, and those that they hold
     for at, interval in enumerate(intervals):
+        layout = layouts[interval.phase]
         if at and interval.epoch != intervals[at - 1].epoch and not layout.endless:
-            steps, packs = steps + layout.count_steps(round(packs)), 0
-        first = steps + round(packs) // layout.global_batch_size
+            steps, packs, held = steps - (layout.tail == "drop" and held > round(packs)), 0, 0
+        first = steps - (held > round(packs))
         if layout.endless:
             packs += interval.packs
         else:
             steps += (interval.epochs - 1) * layout.count_steps(round(interval.packs / interval.epochs))
             packs += interval.packs / interval.epochs
-        yield first, steps + max(round(packs) - 1, 0) // layout.global_batch_size
+        begun = max(-((held - round(packs)) // layout.global_batch_size), 0)
+        steps, held = steps + begun, held + begun * layout.global_batch_size
+        yield first, max(steps - 1, first)
 
 
-def _describe_phases(planner: Planner, first_steps: dict[int, int], run_steps: int) -> Iterator[RunPhase]:
+def _describe_phases(
+    planner: Planner, layouts: list[RankLayout], first_steps: dict[int, int], run_steps: int
+) -> Iterator[RunPhase]:
     for number, phase in enumerate(planner.phases):
         amounts = dict(
             zip(planner.names, amounts_of(planner.config, planner.catalog.sources, number), strict=True)
         )
+        if phase.set_weights:
+            amounts = {name: (weight, None) for name, weight in zip(amounts, phase.set_weights, strict=True)}
         total_weight = sum(weight or 0 for weight, _ in amounts.values())
         first = first_steps.get(number)
         stop = min((step for later, step in first_steps.items() if later > number), default=run_steps)
@@ -106,6 +115,7 @@ def _describe_phases(planner: Planner, first_steps: dict[int, int], run_steps: i
             number=number,
             tokens=phase.tokens,
             width=phase.width,
+            global_batch_size=layouts[number].global_batch_size,
             weights={name: weight / total_weight for name, (weight, _) in amounts.items() if weight},
             passes={name: passes for name, (_, passes) in amounts.items() if passes},
             first_step=first,
@@ -130,9 +140,10 @@ def describe_run(stream: PackStream, layout: RankLayout, sampler: SegmentSampler
         interval_packs = max(packs // _INTERVALS, _MIN_INTERVAL_PACKS)
         intervals = until_run_end(planner, planned_intervals(stream, start, interval_packs))
 
+    layouts = phase_layouts(planner.config, layout)
     end, last_step = intervals[-1].after if intervals else start, -1
     stretches, phase_first_steps, source_last_steps = [], dict[int, int](), dict[int, int]()
-    for interval, (first_step, last_step) in zip(intervals, _step_ranges(intervals, layout), strict=True):
+    for interval, (first_step, last_step) in zip(intervals, _step_ranges(intervals, layouts), strict=True):
         stretches.append(RunStretch(interval.phase, first_step, list(map(int, interval.tokens))))
         phase_first_steps.setdefault(interval.phase, first_step)
         source_last_steps |= dict.fromkeys(np.flatnonzero(interval.tokens).tolist(), last_step)
@@ -153,7 +164,7 @@ def describe_run(stream: PackStream, layout: RankLayout, sampler: SegmentSampler
         epochs=intervals[-1].epoch + intervals[-1].epochs - intervals[0].epoch if intervals else 0,
         steps=steps,
         tokens=end.tokens - start.tokens,
-        phases=list(_describe_phases(planner, phase_first_steps, steps)),
+        phases=list(_describe_phases(planner, layouts, phase_first_steps, steps)),
         sources=sources,
         stretches=stretches,
     )

@@ -1,0 +1,89 @@
+"""The files that a run's course points to: its configs, the runs after its changes, and its earlier entries.
+
+Each is named by a digest, so any number of runs can share a folder, and none is ever replaced.
+"""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+from pydantic_core import PydanticSerializationError
+
+from streampack.config.schema import Config
+from streampack.errors import ConfigError, StorageError, warn
+from streampack.plan.course import Course, names_of
+from streampack.plan.saved import SavedRun
+from streampack.storage.cache import default_cache_dir
+from streampack.storage.files import Storage
+from streampack.storage.urls import absolute, is_local, redact
+
+LOG_FOLDER = "streampack_course"  # beside a trainer's checkpoints
+CONFIG_FILE, RUN_FILE, ENTRIES_FILE = "{}.config.json", "{}.run.json", "{}.entries.json"
+
+
+def default_folder(config: Config) -> str:
+    given, cache = config.storage.course_dir, config.storage.cache_dir or default_cache_dir()
+    if given and not is_local(given):
+        raise ConfigError(f"storage.course_dir is {redact(given)}. Name a local or a mounted folder.")
+    return absolute(given) if given else os.path.join(absolute(cache), "courses")
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value
+
+
+def _config_text(config: Config, run: SavedRun) -> str:
+    """Return what decides the stream, with no credential, and the number of each source's shards."""
+    sections: dict[str, Any] = config.model_dump(
+        mode="json",
+        include={"data", "packing", "prepare"},
+        exclude={"data": {"sources": {"__all__": {"dataset"}}}},
+        exclude_unset=True,
+        warnings=False,
+    )
+    for source in sections["data"]["sources"]:
+        source["path"] = absolute(source["path"]) if is_local(source["path"]) else source["path"]
+    sections["data"]["exclude"] = [
+        os.path.abspath(each) if os.path.isfile(each) else each for each in config.data.exclude
+    ]
+    shards = {name: source.shards[0] for name, source in run.sources.items()}
+    return json.dumps({"config": _redacted(sections), "shards": shards}, indent=1)
+
+
+class CourseLog:
+    """Writes to the log in a local folder. Without a file of it, `inspect` lacks some steps, and says so."""
+
+    def __init__(self, config: Config, rank: int) -> None:
+        self._rank, self.folder = rank, default_folder(config)
+
+    def _write(self, name: str, text: str) -> None:
+        Storage().write(os.path.join(self.folder, name), text.encode())
+
+    def _lacks(self, name: str) -> bool:
+        return not os.path.exists(os.path.join(self.folder, name))
+
+    def archive(self, name: str, text: str) -> None:
+        """Keep entries that leave the state. Every rank has the same, so the first one writes them."""
+        try:
+            if self._rank == 0:
+                self._write(ENTRIES_FILE.format(name), text)
+        except StorageError:
+            warn(
+                f"Cannot write to {self.folder}, so inspect will not find this run's earlier steps. Set "
+                "storage.course_dir to a folder that can be written.",
+                stacklevel=2,
+            )
+
+    def complete(self, config: Config, course: Course, run: SavedRun) -> None:
+        """Write what a state of this run will need once the run has changed."""
+        with contextlib.suppress(StorageError, PydanticSerializationError):  # a config may hold any object
+            for name, origin in course.origins:
+                if self._lacks(name := RUN_FILE.format(name)):
+                    self._write(name, origin.model_dump_json(exclude_defaults=True))
+            if config.data.sources and self._lacks(name := CONFIG_FILE.format(names_of(run)[0])):
+                self._write(name, _config_text(config, run))
