@@ -2,6 +2,7 @@
 #   make demo                        trains a tiny model
 #   make test                        runs the tests; ARGS="-m 'not slow'" passes options to pytest
 #   make sharded                     runs the tests under DeepSpeed, FSDP2 and tensor parallelism, on CPU ranks
+#   make frameworks                  installs torchtitan and Megatron, whose tests `make test` otherwise skips
 #   make gpu                         runs the CUDA tests and a training benchmark; ARGS=--tiny needs no GPU
 #   make lint                        runs ruff and mypy
 #   make demo TORCH=torch==2.13.0    chooses the build of torch
@@ -16,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 # Tests start many processes, each of which would otherwise compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sharded gpu lint FORCE
+.PHONY: demo test sharded frameworks gpu lint FORCE
 .NOTPARALLEL:
 
 demo: $(VENV)/core.installed
@@ -28,6 +29,14 @@ test: $(VENV)/dev.installed $(VENV)/reference
 # Each of its modules starts two ranks of its own, so they run one after another.
 sharded: $(VENV)/dev.installed
 	"$(BIN)/pytest" -m sharded $(ARGS)
+
+# They get a folder that only their tests see, since torchtitan's dependencies would downgrade others. Megatron has
+# wheels only for Python 3.12 on Linux, but the part that the tests use runs on 3.11 too.
+INSTALL_APART := "$(BIN)/python" -m pip install --quiet --no-compile --no-deps --target "$(VENV)/frameworks"
+frameworks: $(VENV)/dev.installed
+	rm -rf "$(VENV)/frameworks"
+	$(INSTALL_APART) --requirement tests/integrations/frameworks/requirements.txt
+	$(INSTALL_APART) --python-version 3.12 --ignore-requires-python --only-binary :all: megatron-core==0.21.0
 
 # A machine with a GPU often has its own build of torch and no network, so a Python that has all is used as it is.
 GPU_NEEDS := numba pydantic pytest pytest_timeout tensordict torch trl

@@ -3,8 +3,6 @@
 A block marked `<!-- file: NAME -->` is saved under that name first.
 """
 
-import importlib
-import pkgutil
 import re
 import shlex
 import shutil
@@ -171,6 +169,6 @@ def test_the_changelog_and_the_install_commands_name_this_version():
 def test_the_page_of_the_public_api_lists_every_export_and_command():
     page = (ROOT / "docs/api.md").read_text()
     names = [*streampack.__all__, *(f"streampack {name}" for name in typer.main.get_command(app).commands)]
-    for module in pkgutil.iter_modules(streampack.integrations.__path__):
-        names += getattr(importlib.import_module(f"streampack.integrations.{module.name}"), "__all__", [])
+    for module in (ROOT / "streampack/integrations").glob("*.py"):  # read, since some need a framework
+        names += re.findall(r'"(\w+)"', "".join(re.findall(r"(?m)^__all__ = [^]]*", module.read_text())))
     assert "PackedTrainer" in names and [name for name in names if f"`{name}`" not in page] == []

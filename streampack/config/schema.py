@@ -299,6 +299,13 @@ class PackingConfig(Section):
         """The most tokens that one sequence may have."""
         return min(self.max_sample_length or MAX_WIDTH, self.max_input_seq_length)
 
+    @property
+    def has_extra_slot(self) -> bool:
+        """Whether a row of L + 1 slots stands for L inputs and their L targets."""
+        return (
+            self.algorithm == WRAPPED and bool(self.overlap) and self.make_sequence_length_divisible_by == 1
+        )
+
     def packer_options(self) -> dict[str, Any]:
         named = ("balanced_knapsack_delta", "min_bin_count", "bin_count_multiple")
         return {name: getattr(self, name) for name in named if getattr(self, name) is not None} | self.options

@@ -1,4 +1,4 @@
-"""A batch as one row for Megatron, split among context-parallel ranks. Megatron itself is not imported."""
+"""Megatron-LM's data loader, and a batch as one row for megatron-core. Importing this needs no Megatron."""
 
 from typing import Any
 
@@ -12,8 +12,9 @@ from streampack.batch.tensors.spans import upload
 from streampack.batch.weights import describe_weighting
 from streampack.errors import ConfigError
 from streampack.formats.samples.tokens import IGNORE
+from streampack.integrations._megatron_iterator import PackedIterator
 
-__all__ = ["megatron_inputs", "packed_seq_params"]
+__all__ = ["PackedIterator", "megatron_inputs", "packed_seq_params"]
 
 
 def packed_seq_params(

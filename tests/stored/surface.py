@@ -54,7 +54,8 @@ def _members(name, kind):
 def _names():
     modules = [streampack]
     for found in pkgutil.iter_modules(streampack.integrations.__path__, "streampack.integrations."):
-        modules.append(importlib.import_module(found.name))
+        if found.name != "streampack.integrations.torchtitan":  # which `dev` does not install
+            modules.append(importlib.import_module(found.name))
     for module in modules:
         for name in getattr(module, "__all__", ()):
             value = getattr(module, name)
