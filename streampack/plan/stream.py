@@ -21,6 +21,7 @@ from streampack.plan.progress import Cursor, Progress
 from streampack.plan.saved import SavedRun, SavedSource, save
 from streampack.plan.seeking import Seeker
 from streampack.plan.settings import digest
+from streampack.plan.steering import with_weights
 from streampack.storage.urls import join
 
 EPOCH_FORMAT = Format(b"SPEPOCH\0")
@@ -36,13 +37,13 @@ class PackStream:
 
     `lineage` is a digest of the data, the settings and every change so far, and so names the stream's tables.
     During a long walk, `pause` is called after each stride. It may raise, and the walk is not lost.
-    `batch_size` is the global one, which decides the lanes of large sources. Unset, it is the origin's.
+    `batch_size` is the global one, of phases that set none. Unset, it is the origin's.
     """
 
     def __init__(
         self, planner: Planner, origin: SavedRun | None = None, batch_size: int | None = None
     ) -> None:
-        self.planner = planner
+        self.planner = with_weights(planner)  # those that were set belong to a run, and come with its origin
         self.origin, self.lineage, self.retired = (
             planner.start,
             planner.identity.settings,
@@ -52,9 +53,13 @@ class PackStream:
         if origin is not None:
             self.planner, self.origin, self.lineage, self.retired, self.changes = resume(planner, origin)
         size = self.origin.batch_size if batch_size is None else self.planner.chunk_batch_size(batch_size)
-        if size != self.origin.batch_size:
-            self.origin = dataclasses.replace(self.origin, batch_size=size)
-            self.lineage = digest([self.lineage, self.origin.cursor, size], 24)
+        sizes, self._batch_size = self.origin.step_sizes, size if batch_size is None else batch_size
+        if batch_size is not None:
+            config = planner.config
+            sizes = tuple(config.global_batch_sizes(batch_size)) if config.has_phase_sizes else ()
+        if (size, sizes) != (self.origin.batch_size, self.origin.step_sizes):
+            self.origin = dataclasses.replace(self.origin, batch_size=size, step_sizes=sizes).at_a_step()
+            self.lineage = digest([self.lineage, self.origin.cursor, size, *sizes], 24)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True
         self._progresses: OrderedDict[Cursor, Progress] = OrderedDict()
@@ -206,7 +211,7 @@ class PackStream:
     @functools.cached_property
     def _from_the_start(self) -> "PackStream":
         """Of epochs before a change, only this is known: what they would be under today's settings."""
-        stream = PackStream(self.planner, batch_size=self.origin.batch_size)
+        stream = PackStream(self.planner, batch_size=self._batch_size)
         stream.pause = self.pause
         return stream
 
