@@ -19,6 +19,7 @@ from streampack.errors import ConfigError
 from streampack.loader.agreement import Agreement
 from streampack.loader.delivery import pass_on_warnings
 from streampack.loader.feed.decode import Decoder
+from streampack.loader.feed.feed import step_counter
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import shared_view
 from streampack.loader.feed.transform import Transform
@@ -144,7 +145,8 @@ class PackedDataset(IterableDataset[PackedBatch]):
         if self._layout.endless:
             raise TypeError("An endless dataset has no length. Train for a number of steps instead.")
         self._follow_kept_holdout()
-        return self._layout.count_steps(self._feed.count_packs(self._epochs.next()))
+        counter = step_counter(self._config, self._feed, self._layout, Cursor(0, 0))
+        return counter.in_epoch(Cursor(self._epochs.next(), 0))
 
     def __iter__(self) -> Iterator[PackedBatch]:
         self._agreement.join()

@@ -20,6 +20,8 @@ from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.segment_packing import check_packer
+from streampack.plan.step_sizes import StepCounter
+from streampack.plan.steps import RankLayout
 
 
 def open_planner(
@@ -120,5 +122,15 @@ class Feed(Protocol):
     def peek(self, cursor: Cursor) -> CompactBatches:
         """The one batch at the cursor, if there is any. It does not disturb `batches`."""
 
+    def keep_workers(self) -> None:
+        """Say that the open `batches` are about to be closed, and that others will follow at once."""
+
     def close(self) -> None:
         """Let go of processes, files and connections. The feed stays usable."""
+
+
+def step_counter(config: Config, feed: Feed, layout: RankLayout, origin: Cursor) -> StepCounter:
+    """What counts the steps of a feed, whose stream goes on from `origin`."""
+    return StepCounter(
+        config, layout, feed.count_packs, lambda cursor: feed.bookmark(max(cursor, origin))().phase_starts
+    )
