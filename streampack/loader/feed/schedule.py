@@ -1,5 +1,6 @@
 """From planned steps to one rank's tasks: the addresses to fetch, and what only the whole step knows."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -30,6 +31,7 @@ from streampack.plan.groups import Sequences
 from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
+from streampack.plan.step_sizes import StepCounter, phase_layouts
 from streampack.plan.steps import RankLayout, Steps, plan_steps
 from streampack.plan.stream import PackStream
 
@@ -79,11 +81,11 @@ class Schedule:
         self.node_share = node_share(rank_layout.world_size)
         self._costs = CostModel()
         config, catalog = stream.planner.config, stream.planner.catalog
-        packing = config.packing
+        packing, sizes = config.packing, {each.batch_size for each in phase_layouts(config, rank_layout)}
         self.shape = BatchShape(
             width=max(config.widths),
             multiple=packing.make_sequence_length_divisible_by,
-            batch_size=rank_layout.batch_size,
+            batch_size=max(sizes),
             pad_token_id=catalog.pad_token_id if packing.pad_token_id is None else packing.pad_token_id,
             max_samples=packing.max_sequences_per_bin,
             vocab_size=catalog.vocab_size,
@@ -103,20 +105,18 @@ class Schedule:
                 f"mb_spec.static is true, but the shapes of {catalog.kinds[0].plural} follow the samples. "
                 "Turn it off."
             )
-        count_pack_passes(spec, rank_layout.batch_size, self.shape.width)  # which may refuse the spec
+        for size in sorted(sizes):
+            count_pack_passes(spec, size, self.shape.width)  # which may refuse the spec
         self.count_as("packed")
         self.steps_per_task, self._scale = self._steps_of_width(self.shape.width), _task_scale(stream.planner)
 
     def _steps_of_width(self, width: int, scale: int = 1) -> int:
         if self.shape.processor:  # one batch's pixels are large enough, and slow enough to share out
             return 1
-        totals, rank_layout = self.stream.planner.catalog.totals, self.rank_layout
+        totals, size = self.stream.planner.catalog.totals, self.shape.batch_size
         slots = scale * min(_TASK_SLOTS, _TASK_BYTES * totals.tokens // max(totals.size, 1))
         return max(
-            1,
-            min(
-                slots // (rank_layout.batch_size * width), _TASK_GLOBAL_PACKS // rank_layout.global_batch_size
-            ),
+            1, min(slots // (size * width), _TASK_GLOBAL_PACKS // (size * self.rank_layout.world_size))
         )
 
     def count_as(self, layout: Layout, costs: CostModel | None = None) -> None:
@@ -153,8 +153,16 @@ class Schedule:
         planner.catalog.check_meaning(planner.pieces.selection.is_left_out, goes_on=goes_on)
 
     def task(self, cursor: Cursor, count: int) -> Task:
-        """Up to `count` batches from the cursor. They have one width."""
+        """Up to `count` batches from the cursor. They have one width and one size."""
         self._check_meaning()
+        if not self.stream.planner.config.has_phase_sizes:
+            return self._task(cursor, count)
+        run, sized = StepCounter.of(self.stream, self.rank_layout).first_run(cursor, count), copy.copy(self)
+        sized.rank_layout = run.layout
+        sized.shape = self.shape.model_copy(update={"batch_size": run.layout.batch_size})
+        return sized._task(cursor, run.steps or 1)
+
+    def _task(self, cursor: Cursor, count: int) -> Task:
         planned = self.plan(cursor, count)
         if len(other := np.flatnonzero(planned.widths != planned.widths[:1])):
             planned = self.plan(cursor, int(other[0]))
@@ -241,7 +249,7 @@ class Schedule:
         """How many steps make a task here. Every epoch that they touch is planned, so they touch few."""
         steps, size = (
             self._steps_of_width(self.stream.width_at(cursor), self._scale),
-            self.rank_layout.global_batch_size,
+            self.shape.batch_size * self.rank_layout.world_size,
         )
         if self.stream.planner.catalog.lazy:  # the first tasks are small, since all of one is tokenised first
             steps = min(steps, self.stream.packs_planned_together(cursor) // size + 1)
