@@ -25,6 +25,10 @@ def span_caps(packing: PackingConfig) -> dict[Cap, int]:
     return {kind.cap: most for kind in KINDS if (most := getattr(packing, kind.cap.key))}
 
 
+def kinds_under(cap: Cap) -> list[MediaKind]:
+    return [kind for kind in KINDS if kind.cap == cap]
+
+
 def nouns(kinds: Iterable[MediaKind]) -> str:
     return " or ".join(kind.noun for kind in kinds)
 

@@ -51,7 +51,7 @@ def assign_by_squares(packs: Packs, table: PieceTable, shape: tuple[int, ...]) -
     costs = attention_costs(packs)
     if table.catalog.kinds:
         widths = table.width if packs.widths is None else packs.widths
-        costs += widths * packs.sums(table.media_of(packs.pieces).tokens)
+        costs += widths * packs.sums(table.media_of(packs.pieces).costs)
     steps = _by_step(costs, shape, 0)
     places = [balanced_partitions(step, shape[1], equal_size=True).indices for step in steps]
     return np.array(places, np.int64).reshape(steps.shape)

@@ -68,4 +68,4 @@ def pack_costs(packs: Packs, table: PieceTable, model: CostModel, *, as_trees: b
         costs = model.of_runs(offsets_of(counts)[packs.offsets], pieces["slots"], shared)
     else:
         costs = model.of_runs(packs.offsets, packs.pieces["slots"])
-    return costs + packs.sums(table.media_of(packs.pieces).tokens) if table.catalog.kinds else costs
+    return costs + packs.sums(table.media_of(packs.pieces).costs) if table.catalog.kinds else costs

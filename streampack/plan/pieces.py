@@ -16,7 +16,7 @@ from streampack.config.schema import WRAPPED, Config, PackingConfig
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard
 from streampack.media.kind import MediaKind
-from streampack.media.kinds import CAPPED_KIND, span_cap
+from streampack.media.kinds import kinds_under, span_caps
 from streampack.plan.groups import Sequences, ShardGroups
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
@@ -49,7 +49,7 @@ from streampack.plan.shard_pieces import (
     unusual_edges,
     unusual_losses,
 )
-from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap
+from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap, may_be_crowded
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _FEW_SHARDS, _FEW_SAMPLES = 256, 1 << 19  # whose indexes may be read without being asked for
@@ -82,6 +82,11 @@ class PieceTable:
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
         self._spans: Lru[int, ShardSpans] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._keeps_all = catalog.totals.samples <= _FEW_SAMPLES
+        self._caps = {
+            cap: most
+            for cap, most in span_caps(config.packing).items()
+            if any(kind.cap == cap for kind in catalog.kinds)
+        }
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -108,9 +113,9 @@ class PieceTable:
         )
 
     def is_crowded(self, shard: int) -> bool:
-        """Whether a sample of it has more spans than a pack may have."""
-        most, summary = span_cap(self.config.packing), self.catalog.shards[shard].summary
-        return bool(most and summary.max_spans(CAPPED_KIND) > most and not self.selection.is_left_out(shard))
+        """Whether a sample of it may have more spans than a pack may have."""
+        is_over = bool(self._caps) and may_be_crowded(self.catalog.shards[shard], self._caps)
+        return is_over and not self.selection.is_left_out(shard)
 
     def is_altered(self, shard: int) -> bool:
         """Whether a shard's pieces may differ from its samples."""
@@ -245,18 +250,20 @@ class PieceTable:
         )
 
     def _crowded_samples(self, number: int) -> np.ndarray:
-        shard, most = self.catalog.shards[number], span_cap(self.config.packing)
-        if not (most and self.is_crowded(number)):
-            return np.zeros(shard.summary.samples, bool)
-        return ShardSpans(shard).counts > most
+        if not self.is_crowded(number):
+            return np.zeros(self.catalog.shards[number].summary.samples, bool)
+        return self.spans_of(number).crowded(self._caps)
+
+    def spans_of(self, number: int) -> ShardSpans:
+        return ShardSpans(self.catalog.shards[number], self.catalog.processor)
 
     def _cutter(self, number: int) -> Callable[..., np.ndarray]:
         packing = self.config.packing
         if self.catalog.shards[number].summary.kinds:
             return functools.partial(
-                ShardSpans(self.catalog.shards[number]).cut,
+                self.spans_of(number).cut,
                 width=self._limit,
-                most=span_cap(packing),
+                caps=self._caps,
             )
         return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
 
@@ -381,33 +388,34 @@ class PieceTable:
 
     def media_of(self, pieces: np.ndarray) -> MediaLoad:
         self._spans.next_round()
-        load, order = np.zeros((2, len(pieces)), np.int64), np.argsort(pieces["shard"], kind="stable")
+        load = np.zeros((len(self._caps) + 1, len(pieces)), np.int64)
+        order = np.argsort(pieces["shard"], kind="stable")
         shards, firsts = np.unique(pieces["shard"][order], return_index=True)
         for number, rows in zip(shards.tolist(), np.split(order, firsts[1:]), strict=False):
             if self.catalog.shards[number].summary.kinds:
                 if (spans := self._spans.get(number)) is None:
-                    spans = ShardSpans(self.catalog.shards[number])
+                    spans = self.spans_of(number)
                     self._spans.put(number, spans, spans.nbytes)
-                load[:, rows] = spans.load_of(pieces.take(rows))
-        return MediaLoad(*load)
+                own = pieces.take(rows)
+                load[:, rows] = [
+                    *(spans.counts_in(own, kinds_under(cap)) for cap in self._caps),
+                    spans.costs_in(own),
+                ]
+        return MediaLoad(load[:-1].T.copy(), load[-1])
 
     def count_lost_spans(self, number: int, kind: MediaKind) -> int:
         """Those of a shard's selected samples that truncating or dropping leaves out."""
         if not self.is_cut(number):
             return 0
-        loaded, spans = self._load(number), ShardSpans(self.catalog.shards[number], kind)
+        loaded, spans = self._load(number), self.spans_of(number)
         assert loaded.is_whole is not None
-        stored = spans.counts[self.wanted(number) & ~loaded.is_whole].sum()
-        return int(stored - spans.load_of(loaded.others).counts.sum())
+        stored = spans.counts([kind])[self.wanted(number) & ~loaded.is_whole].sum()
+        return int(stored - spans.counts_in(loaded.others, [kind]).sum())
 
     def span_cap(self, pieces: np.ndarray) -> SpanCap | None:
         """For packing these pieces; None if only tokens limit a pack."""
-        most = span_cap(self.config.packing)
-        return (
-            SpanCap(self.media_of(pieces).counts, most)
-            if most and CAPPED_KIND in self.catalog.kinds
-            else None
-        )
+        most = np.array(list(self._caps.values()), np.int64)
+        return SpanCap(self.media_of(pieces).counts, most) if self._caps else None
 
     def sequences_of(self, pieces: np.ndarray, widths: np.ndarray | None = None) -> Sequences:
         """The sequences of each piece: a whole group has several, and any other piece is one.

@@ -1,15 +1,15 @@
 """What a plan refuses at start-up, rather than lose or cut what the user has not allowed it to."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError
-from streampack.media.kinds import CAP_KEY, CAPPED_KIND, span_cap
+from streampack.media.kinds import kinds_under, span_caps
 from streampack.plan.overlong import name_sample, refuse_overlong
 from streampack.plan.pieces import PieceTable
-from streampack.plan.spans import ShardSpans
 
 
 def check_policy(table: PieceTable, shards: Sequence[int] | None = None) -> None:
@@ -62,13 +62,12 @@ def _check_cuts_at_any_token(table: PieceTable) -> None:
 
 
 def _check_span_counts(table: PieceTable, shards: Sequence[int]) -> None:
-    most = span_cap(table.config.packing) or 0
     table.catalog.warm(suspects := [shard for shard in shards if table.is_crowded(shard)])
-    for shard in suspects:
-        spans = ShardSpans(table.catalog.shards[shard])
-        if len(over := np.flatnonzero((spans.counts > most) & table.wanted(shard))):
+    for shard, (cap, most) in itertools.product(suspects, span_caps(table.config.packing).items()):
+        counts = (spans := table.spans_of(shard)).counts(kinds_under(cap))
+        if len(over := np.flatnonzero((counts > most) & table.wanted(shard))):
             raise ConfigError(
-                f"{spans.named(over[0])} has {spans.counts[over[0]]} {CAPPED_KIND.plural}, but "
-                f"packing.{CAP_KEY} is {most}. Raise that, or set packing.overlong to 'truncate' "
+                f"{spans.named(over[0])} has {counts[over[0]]} {cap.noun}s, but "
+                f"packing.{cap.key} is {most}. Raise that, or set packing.overlong to 'truncate' "
                 "(keep each such sample's start), 'split' (keep all of it, in several pieces) or 'drop'."
             )

@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 from streampack import MicroBatchSpec, PackedLoader, ShardWriter, pack_stream
+from streampack.base.arrays import make_table
 from streampack.errors import ConfigError, InputError
 from streampack.formats.tar.reindex import reindex
+from streampack.loader.feed.feed import open_planner
 from streampack.media.pictures.families import family_of
+from streampack.plan.packs import PIECE
 from streampack.report.page import render_page
 from streampack.report.report import make_report
 from streampack.report.target import open_target
@@ -197,6 +200,29 @@ def test_the_cap_counts_only_pictures(tmp_path):
     record = chat("<image><beep><beep>a<image>", "b") | {"images": [PICTURE] * 2, "beeps": [b"\1", b"\2"]}
     pieces = delivered(write_chats(tmp_path, record), overlong="split", max_images_per_bin=1)
     assert pieces == [("@<end>assistant: b<end>", b""), ("user: @~~a", b"\1\2")]
+
+
+@pytest.mark.parametrize("algorithm", ["tight", "concatenative"])
+def test_both_caps_hold_in_every_pack_and_each_is_reached(tmp_path, algorithm):
+    counts = np.random.default_rng(0).integers(0, 3, (40, 2)).tolist()
+    records = [
+        chat("<image>" * pictures + "<beep>" * tones + "a", "b")
+        | {"images": [PICTURE] * pictures, "beeps": [b"\1"] * tones}
+        for pictures, tones in counts
+    ]
+    packing = {"algorithm": algorithm, "max_images_per_bin": 5, "max_clips_per_bin": 3}
+    folder = write_chats(tmp_path, *records)
+    loader = PackedLoader(make_config(folder, 1024, packing=packing))
+    held = np.array([(batch.num_pictures, int((batch.input_ids == TONE).sum())) for batch in loader])
+    assert held.max(0).tolist() == [5, 3] and held.sum(0).tolist() == np.sum(counts, 0).tolist()
+    with pytest.raises(ConfigError, match=r"has 2 clips, but packing\.max_clips_per_bin is 1"):
+        PackedLoader(make_config(folder, 1024, packing={"max_clips_per_bin": 1}))
+
+
+def test_the_planner_takes_a_spans_cost_from_its_kind(tmp_path):
+    table = open_planner(make_config(write_chats(tmp_path, MIXED), 128)).pieces
+    whole = make_table(PIECE, 1, length=table.catalog.shards[0].lengths()[0])
+    assert table.media_of(whole).costs.tolist() == [2 * 1000 + 3]
 
 
 def test_a_report_counts_and_shows_tones(tmp_path):
