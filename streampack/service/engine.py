@@ -108,7 +108,8 @@ class Streams:
     def of(self, origin: SavedRun | PlanOneRun | None, batch_size: int) -> ServedStream:
         """The stream that goes on from a run, or that of a new run, under a global batch size."""
         _check_step(batch_size)
-        size = self._planner.chunk_batch_size(batch_size)
+        is_sized = self._planner.config.has_phase_sizes
+        size = batch_size if is_sized else self._planner.chunk_batch_size(batch_size)
         if origin is None:
             stream = self._new.get(size)
             return stream or self._new.put(size, ServedStream(self._planner, None, size, self.deadline))
@@ -205,8 +206,9 @@ class Engine:
         catalog, limits = self._planner.catalog, self._limits
         if request.rank >= request.world_size:
             raise Refusal("malformed", f"rank is {request.rank}, and must lie below world_size.")
-        _check_step(request.batch_size * request.world_size)
-        slots = request.batch_size * self._planner.pieces.width
+        packs = max(self._planner.config.global_batch_sizes(request.batch_size * request.world_size))
+        _check_step(packs)
+        slots = packs // request.world_size * self._planner.pieces.width
         if slots > limits.max_batch_tokens:
             raise Refusal(
                 "limit",
@@ -292,7 +294,7 @@ class Engine:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
         schedule.count_as(request.layout)
         steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream))
-        size = schedule.rank_layout.global_batch_size
+        size = schedule.shape.batch_size * request.world_size
         if request.endless:  # every epoch that the steps touch is planned, however small
             packs = max(schedule.stream.count_packs(cursor.epoch, size), 1)
             if size > MAX_EPOCHS_PER_ANSWER * packs and not schedule.stream.is_over(cursor.epoch + 1):
