@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,7 @@ from streampack.plan.forecast import forecast
 from streampack.plan.packs import Packs
 from streampack.plan.phases import SourceShare
 from streampack.plan.progress import Cursor
+from streampack.plan.step_sizes import StepCounter
 from streampack.plan.steps import RankLayout
 from streampack.plan.stream import PackStream
 from streampack.report.sampling import PackingResult, Repacker, SegmentSampler, SourceAtWidth, SourceTokens
@@ -143,7 +146,7 @@ def _binding_limit(
     return "width" if gains or (fill < _FULL_ENOUGH and empty_packs > 1) else None
 
 
-def _alternatives(repacker: Repacker, layout: RankLayout, steps: int) -> list[Alternative]:
+def _alternatives(repacker: Repacker, count_steps: Callable[[int], int], steps: int) -> list[Alternative]:
     packing = repacker.config.packing
     buffer_sizes = sorted({packing.packing_buffer_size, *_BUFFER_SIZES, AUTO}, key=buffer_order)
     pairs = list(itertools.product(BUILT_IN, buffer_sizes))
@@ -152,7 +155,7 @@ def _alternatives(repacker: Repacker, layout: RankLayout, steps: int) -> list[Al
     alternatives = []
     for algorithm, size in pairs:
         packs, _, fill = repacker.pack(algorithm=algorithm, packing_buffer_size=size)
-        needed = layout.count_steps(packs)
+        needed = count_steps(packs)
         alternatives.append(Alternative(algorithm, size, fill, needed, steps - needed))
     return alternatives
 
@@ -218,8 +221,28 @@ def describe_epoch(
 
     repacker = sampler.repacker(tokens, packs_by_width)
     packs, slots, fill = current = repacker.pack()
-    steps = layout.count_steps(packs)
-    spare_packs = 0 if layout.endless else steps * layout.global_batch_size - packs
+    counter = StepCounter.of(stream, layout)
+    layout = counter.layouts[0]
+    if counter.is_uniform or not packs:
+        steps = layout.count_steps(packs)
+        room = steps * layout.global_batch_size
+    elif estimated:
+        by_interval = [
+            sampler.estimate_packs(sampler.tokens_in([each], per_epoch=True)) for each in intervals
+        ]
+        sizes = [counter.layouts[each.phase].global_batch_size for each in intervals]
+        steps = math.ceil(
+            sum(sum(each.values()) / size for each, size in zip(by_interval, sizes, strict=True))
+        )
+        room = packs
+    else:
+        runs = list(counter.runs_in_epoch(start))
+        steps, room = (
+            sum(run.steps for run in runs),
+            sum(run.steps * run.layout.global_batch_size for run in runs),
+        )
+    spare_packs = 0 if layout.endless else room - packs
+    count_steps = layout.count_steps if counter.is_uniform else lambda other: round(steps * other / packs)
     has_choices = packs and planner.config.packing.algorithm != WRAPPED  # no other packer takes its samples
     limits = _lift_limits(repacker, fill) if has_choices else []
     together = _packed_together(sampler, tokens, current)
@@ -244,7 +267,7 @@ def describe_epoch(
         sources=_source_shares(planner.names, sampler, tokens),
         limited_by=_binding_limit(limits, current, together),
         limits=limits,
-        alternatives=_alternatives(repacker, layout, steps)
+        alternatives=_alternatives(repacker, count_steps, steps)
         if has_choices and (thorough or could_gain)
         else [],
         together=together,
