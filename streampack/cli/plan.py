@@ -28,10 +28,10 @@ def _count_chunks(planner: "Planner", processes: int, ray: str | None) -> None:
         say(f"Tables of chunks: {len(chunked):,}, in {redact(planner.table_folder())}")
 
 
-def _say_epoch(epoch: int, packs: int, layout: "RankLayout", table: str) -> None:
+def _say_epoch(epoch: int, packs: int, steps: int, table: str) -> None:
     from streampack.storage.urls import redact
 
-    say(f"Epoch {epoch}: {packs:,} packs, {layout.count_steps(packs):,} steps. Table: {redact(table)}")
+    say(f"Epoch {epoch}: {packs:,} packs, {steps:,} steps. Table: {redact(table)}")
 
 
 @contextlib.contextmanager
@@ -46,6 +46,7 @@ def _watched(stream: "PackStream", way: str) -> Iterator[None]:
 def _walk_epochs(stream: "PackStream", layout: "RankLayout", epochs: range) -> None:
     """Each epoch begins where the last one ended, so one process walks them all."""
     from streampack.plan.progress import Cursor
+    from streampack.plan.step_sizes import StepCounter
     from streampack.report.run import count_run_steps
 
     with _watched(stream, "toward the run's end"):  # first, since the epochs' counts fall out of it
@@ -54,7 +55,8 @@ def _walk_epochs(stream: "PackStream", layout: "RankLayout", epochs: range) -> N
     for epoch in epochs:
         with _watched(stream, f"through epoch {epoch}"):
             stream.store_table(epoch)
-        _say_epoch(epoch, stream.count_packs(epoch), layout, stream.table_url(epoch))
+        epoch_steps = StepCounter.of(stream, layout).in_epoch(Cursor(epoch, 0))
+        _say_epoch(epoch, stream.count_packs(epoch), epoch_steps, stream.table_url(epoch))
     if last:
         say(f"The run: {steps:,} steps, {last.tokens[0]:,} tokens.")
     else:
