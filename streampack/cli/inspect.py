@@ -20,17 +20,28 @@ def inspect(
         list[str] | None, Argument(metavar="OVERRIDE", help="Settings such as data.seed=1.")
     ] = None,
     width: Annotated[int | None, Option(metavar="N", min=1, help="The pack width, in tokens.")] = None,
-    world_size: Annotated[int, Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks.")] = 1,
+    world_size: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks. Unset, the state's, or 1."),
+    ] = None,
     epoch: Annotated[
         int | None, Option(metavar="E", min=0, max=_MAX_COUNT, help="The epoch, from 0.")
     ] = None,
     step: Annotated[
         int | None,
-        Option(metavar="K", min=0, help="Name the records in this step of the run or of --epoch, from 0."),
+        Option(
+            metavar="K",
+            min=0,
+            help="Name the records in this step: as the trainer of --state called it, or else from 0.",
+        ),
     ] = None,
     state: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Count from a loader's state: JSON, or a Trainer's checkpoint folder."),
+        Option(metavar="FILE", help="A loader's state: JSON, or a Trainer's checkpoint folder."),
+    ] = None,
+    earlier: Annotated[
+        list[str] | None,
+        Option(metavar="CONFIG", help="A config that the run had before --state, if its log lacks that."),
     ] = None,
     show: Annotated[
         int,
@@ -66,7 +77,7 @@ def inspect(
         from streampack.report.text import render_text
 
     # Raw sources have a bar of their own.
-    opened = open_target(target, overrides or (), width, world_size, state)
+    opened = open_target(target, overrides or (), width, world_size, state, earlier or ())
     with status:
         overview = as_json or html is not None or (step is None and not show and not key)
         report = make_report(

@@ -34,6 +34,12 @@ def training_options(args: Any, loader: PackedLoader, kept_batch_size: int | Non
     options = _worker_options(args) | ({"tail": "drop"} if args.dataloader_drop_last else {})
     given, wanted = loader.given_config.loader, args.per_device_train_batch_size
     rows = given.global_batch_size // loader.world_size if given.global_batch_size else given.batch_size
+    if all(phase.global_batch_size for phase in loader.config.phases):
+        if wanted != _DEFAULT_BATCH_SIZE:
+            refuse_argument(
+                "per_device_train_batch_size", wanted, "each phase has its own", Option("data.phases")
+            )
+        return options
     if rows is None:
         if kept_batch_size not in (None, wanted):
             warn(

@@ -21,6 +21,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from streampack.errors import ConfigError, StateError, warn
 from streampack.integrations._arguments import training_options
+from streampack.loader.feed.course_log import LOG_FOLDER
 from streampack.loader.feed.state import STATE_FILE
 
 _BATCH_SIZE_FILE = "streampack_batch_size.json"
@@ -47,6 +48,8 @@ class LoaderEpochs(Trainer):
         if loader.feed.demands().lazy and self.args.max_steps > 0:  # its epochs have no known length
             options["endless"] = True
         loader.set_options(**options)
+        if not loader.config.storage.course_dir:
+            loader.course_log.folder = str(Path(self.args.output_dir or ".", LOG_FOLDER).absolute())
         if checkpoint is None or self.args.ignore_data_skip:
             loader.rewind(int(self._saved.epoch or 0))
         else:
@@ -159,8 +162,13 @@ class LoaderEpochs(Trainer):
                 "steps_trained_in_current_epoch": done * accumulate,
             }
             super()._run_epoch(**kwargs | counts)
+            is_stopped = self.control.should_epoch_stop or self.control.should_training_stop
+            if not (is_stopped or loader.config.loader.endless) and loader.epoch == kwargs["epoch"]:
+                self._run_epoch(**kwargs | {"resume_from_checkpoint": None})  # new weights have lengthened it
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        accumulate = self.args.gradient_accumulation_steps
+        self.train_dataset.number_steps(self.state.global_step + 1, accumulate=accumulate)  # as it is logged
         self._step_began = self.state.global_step, self.train_dataset.lazy_state_dict()
         return list(itertools.islice(epoch_iterator, num_batches)), None
 

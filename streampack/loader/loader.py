@@ -22,8 +22,9 @@ from streampack.errors import ConfigError, StateError
 from streampack.loader.agreement import Agreement
 from streampack.loader.delivery import Deliveries, close_if_idle, collate_all
 from streampack.loader.device import on_device, resolve_device
+from streampack.loader.feed.course_log import CourseLog
 from streampack.loader.feed.decode import Decoder
-from streampack.loader.feed.feed import Feed
+from streampack.loader.feed.feed import Feed, step_counter
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import make_state, restore, shared_view
 from streampack.loader.feed.transform import Transform
@@ -41,11 +42,16 @@ from streampack.loader.model import (
 from streampack.loader.ranks import find_place
 from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in
 from streampack.models.mesh import as_group
+from streampack.plan.course import Course, Division
 from streampack.plan.progress import Cursor
-from streampack.plan.steps import RankLayout, count_steps_between, skip_steps
+from streampack.plan.saved import SavedRun
+from streampack.plan.steering import listed_weights
+from streampack.plan.step_sizes import StepCounter
+from streampack.plan.steps import RankLayout, count_steps_between
 from streampack.storage.urls import redact
 
 logger = logging.getLogger("streampack")
+_WEIGHT_CHECK_STEPS = 64  # so often a rank asks whether another has set weights alone
 
 
 def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputForm) -> str:
@@ -55,9 +61,15 @@ def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputFor
     size = f"{feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens"
     return (
         f"{names}: {'tokenised as it is read' if feed.demands().lazy else size}; batches of "
-        f"{rank_layout.batch_size} x {feed.shape.width:,} as {form.name}; "
+        f"{feed.shape.batch_size} x {feed.shape.width:,} as {form.name}; "
         f"rank {rank_layout.rank} of {rank_layout.world_size}"
     )
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ConfigError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
+    return int(value)
 
 
 class PackedLoader:
@@ -108,8 +120,9 @@ class PackedLoader:
         self.vocab_size = self.feed.shape.vocab_size
         self._cursor = self._origin = Cursor(0, 0)  # the feed's stream goes on from the origin
         self._ended_epochs: dict[int, int] = {}  # how many of those before the origin had so many packs
+        self._course, self.course_log = Course(), CourseLog(self.config, self.rank)
         self._running: Deliveries | None = None
-        self._skipped_in: Deliveries | None = None  # the loop that goes on after a skip
+        self._skipped_in: Deliveries | None = None  # the loop that goes on after a skip or new weights
         self._stats = LoaderStats()
         self._skips = SkipLimit(self.config.loader.max_skipped_steps)
         self._left: tuple[Cursor, int] | None = None  # an unfinished loop's start and steps
@@ -160,7 +173,7 @@ class PackedLoader:
             self._continue_under(self.config)
 
     def _continue_under(self, config: Config) -> None:
-        state = self.state_dict() if self._cursor != (0, 0) else None
+        state = self.state_dict() if self._cursor != (0, 0) or self._course.entries else None
         self._reopen(config)
         if state is not None:
             self.load_state_dict(state)
@@ -169,7 +182,7 @@ class PackedLoader:
         """Its packs are others under another rule, so the loader goes back to its epoch's start."""
         if config := with_kept_holdout(self.config, self.feed, self._cursor):
             self._reopen(config)
-            self._origin, self._ended_epochs = Cursor(0, 0), {}
+            self._origin, self._ended_epochs, self._course = Cursor(0, 0), {}, Course()
             self.rewind(self.epoch)
 
     def __repr__(self) -> str:
@@ -223,15 +236,18 @@ class PackedLoader:
         """The sources, in the order of `data.sources`. A batch's `source_ids` are places in this list."""
         return list(self.feed.source_names)
 
+    def _counter(self) -> StepCounter:
+        return step_counter(self.config, self.feed, self.layout, self._origin)
+
     def count_steps(self, epoch: int) -> int:
         """The batches in a whole epoch. Epochs pack differently, so their counts may differ a little."""
         self._follow_kept_holdout()
-        return self.layout.count_steps(self.feed.count_packs(epoch))
+        return self._counter().in_epoch(Cursor(epoch, 0))
 
     def count_steps_left(self) -> int:
         """The batches from here to the end of the current epoch."""
         self._follow_kept_holdout()
-        return self.layout.count_steps(self.feed.count_packs(self.epoch) - self._cursor.position)
+        return self._counter().in_epoch(self._cursor)
 
     def count_run_steps(self, *, left: bool = False) -> int:
         """The batches until the last phase ends, or until every source has had its `max_passes`.
@@ -240,12 +256,13 @@ class PackedLoader:
         """
         if (end := self.feed.run_end()) is None:
             raise ConfigError("The run has no end. Give every phase its tokens, or every source max_passes.")
-        if left:
-            return count_steps_between(self.feed.count_packs, self.layout, self._cursor, end)
+        counter = self._counter()
+        if left or not counter.is_uniform:
+            return counter.between(self._cursor if left else Cursor(0, 0), end)
         ended = Counter(self._ended_epochs)
         ended.update(self.feed.count_packs(epoch) for epoch in range(self._origin.epoch - ended.total()))
         return count_steps_between(
-            self.feed.count_packs, self.layout, Cursor(self._origin.epoch, 0), end, ended
+            self.feed.count_packs, counter.layouts[0], Cursor(self._origin.epoch, 0), end, ended
         )
 
     def skip(self, steps: int) -> None:
@@ -253,24 +270,64 @@ class PackedLoader:
 
         A running loop goes on after them, or ends if they lead into another epoch.
         """
-        if isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 0:
-            raise ConfigError(f"steps is {steps!r}; it must be a whole number, 0 or more.")
-        if steps:
-            running = self._running or self._skipped_in
-            self._move_to(skip_steps(self.feed.count_packs, self.layout, self._cursor, int(steps)))
+        if _whole("steps", steps, 0):
+            cursor, running = self._counter().skip(self._cursor, int(steps)), self._interrupt()
+            self._move_to(cursor)
             self._stats.skipped_steps += int(steps)
             self._skipped_in = running
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        """Mix the sources by these weights from the next batch on. All ranks call it alike.
+
+        A source that is left out has 0, and None goes back to the config's. They hold until a phase with
+        weights of its own begins, and are saved with the state. A running loop goes on with them.
+        """
+        self._follow_kept_holdout()
+        listed, before = listed_weights(weights, self.source_names), self.feed.bookmark(self._cursor)()
+        run, _ = self.feed.carry_over(before.model_copy(update={"new_weights": listed}))
+        self._agreement.set_weights(self._cursor, listed)
+        course = self._course.changed(before, run, Division.of(self.layout), self.course_log.archive, listed)
+        running = self._interrupt()
+        self._follow(run, course)
+        self._move_to(self._origin)
+        self._skipped_in = running
+
+    @property
+    def next_step(self) -> int:
+        """The number of the step that the next batch belongs to. Skipped batches do not count."""
+        return self._course.step
+
+    def number_steps(self, step: int, *, accumulate: int = 1) -> None:
+        """Say what the trainer calls the step that the next batch begins, and how many batches make one.
+
+        `inspect --step` then takes those numbers. Otherwise each batch is a step, and they count from 0.
+        """
+        self._course = self._course.numbered(_whole("step", step, 0), _whole("accumulate", accumulate, 1))
+
+    def _interrupt(self) -> Deliveries | None:
+        """Stop fetching for the running loop, which is returned, and is about to go on elsewhere."""
+        running = self._running or self._skipped_in
+        self.feed.keep_workers()
+        self._stop()
+        return running
+
+    def _follow(self, run: SavedRun, course: Course) -> None:
+        self.feed.follow(run)
+        self._origin, self._ended_epochs, self._course = Cursor(*run.cursor), dict(run.epoch_lengths), course
 
     def rewind(self, epoch: int = 0) -> None:
         """Go to the start of an epoch, even if it is the current one."""
         if epoch < 0:
             raise ConfigError(f"epoch is {epoch}; epochs count from 0.")
+        if not epoch and self._cursor != (0, 0):  # the run begins anew, with any weights that it began with
+            self._course = self._course.restarted(keeps_stream=self._origin == (0, 0))
         self._move_to(Cursor(int(epoch), 0))
 
     def _move_to(self, cursor: Cursor) -> None:
         self._stop()
         if cursor < self._origin:
             self.feed.follow(None)
+            self._course = self._course._replace(end=None, unrecorded=None)
             self._origin, self._ended_epochs = Cursor(0, 0), {}
         self._cursor, self._left = cursor, None
         self._skips.reset()
@@ -312,6 +369,7 @@ class PackedLoader:
         self._stop()
         refuse_unprobed_trees(self.config, self.input_form)
         left, self._left, has_overlap = self._left, None, self.config.packing.overlap
+        division = Division.of(self.layout)
         pin_memory = self.device is not None and self.device.type == "cuda"
         running = self._running = collate_all(
             self.feed.batches(start), self._spec, self.input_form, pin_memory, self.world_size
@@ -326,10 +384,11 @@ class PackedLoader:
                     self._cursor, progress.cursor, progress.samples, progress.skipped, progress.damage
                 )
                 self._agreement.note(batch, steps + 1)
+                course = self._course_after(batch is not None, progress.cursor, division)
                 waited, slots = time.perf_counter() - began, batch.input_ids.numel() if batch else 0
                 # Python runs signal handlers at calls and loops. With none from here to the `yield`, no
                 # interrupt can leave the state past a batch that never arrived.
-                self._cursor = progress.cursor
+                self._cursor, self._course = progress.cursor, course
                 if progress.dropped:
                     stats.dropped_packs += progress.dropped.packs
                     stats.dropped_samples += progress.dropped.samples
@@ -359,9 +418,18 @@ class PackedLoader:
                     self._agreement.began(start, left)
                 elif steps.bit_count() == 1:
                     self._agreement.passed(start, steps)
+                if steps.bit_count() == 1 or not steps % _WEIGHT_CHECK_STEPS:
+                    self._agreement.kept_weights(self._cursor)
                 self._agreement.compare_batch(progress.cursor)
         self._left = None
+        self._agreement.kept_weights(self._cursor)
         return False
+
+    def _course_after(self, is_batch: bool, cursor: Cursor, division: Division) -> Course:
+        start, archive = self._cursor, self.course_log.archive
+        course = self._course.going_on(start, division, lambda: self.feed.bookmark(start)(), archive)
+        ends_epoch = cursor.epoch > start.epoch and not self.layout.endless
+        return course.after(cursor, is_batch=is_batch, ends_step=ends_epoch)
 
     def _stop(self) -> None:
         running, self._running, self._skipped_in = self._running, None, None
@@ -380,7 +448,9 @@ class PackedLoader:
     def lazy_state_dict(self) -> Callable[[], dict[str, Any]]:
         """What gives the present state whenever it is called. Making it costs nothing."""
         feed, cursor = self.feed, self._cursor
-        return functools.partial(make_state, self.config, feed, cursor, feed.bookmark(cursor))
+        return functools.partial(
+            make_state, self.config, feed, cursor, feed.bookmark(cursor), self._course, self.course_log
+        )
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool | None = None) -> None:
         """Continue a saved stream, under any number of workers or ranks and any batch size.
@@ -391,12 +461,10 @@ class PackedLoader:
         is_allowed = self._allows_changes if allow_changes is None else allow_changes
 
         reopen = functools.partial(self._open, self.config, self.layout)
-        feed, (cursor, run, changes) = restore(
+        feed, (cursor, run, changes, course, before) = restore(
             state, self.config, self.feed, reopen, allow_changes=is_allowed
         )
         self._stop()
-        feed.follow(run)
-        self._origin, self._ended_epochs = Cursor(*run.cursor), dict(run.epoch_lengths)
         if changes and self.rank == 0:
             logger.warning(
                 "The run goes on from epoch %d, pack %d, with changes: %s.",
@@ -412,6 +480,7 @@ class PackedLoader:
         if feed is not self.feed:
             self._use(feed)
             self._stats = LoaderStats()
+        self._follow(run, course.resumed(before, run, Division.of(self.layout), self.course_log.archive))
         self._move_to(cursor)
 
     def close(self) -> None:

@@ -21,8 +21,9 @@ from streampack.formats.manifest import MANIFEST_NAME
 from streampack.formats.names import data_behind, is_shard_name
 from streampack.loader.feed.feed import DataFacts
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
-from streampack.loader.feed.state import STATE_FILE, restore
+from streampack.loader.feed.state import STATE_FILE, last_division, restore
 from streampack.plan.changes import carried_over
+from streampack.plan.course import Course
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.overlong import refuse_overlong
 from streampack.plan.phases import amounts_of
@@ -73,6 +74,7 @@ class Checkpoint:
     position: int  # the packs of that epoch that have been consumed
     changes: list[str]
     sources: list[ConsumedSource]
+    next_step: int  # as its trainer numbers them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +90,8 @@ class Target:
     problems: list[str]  # why else a loader would not start
     warnings: list[str]  # that a loader would give
     checkpoint: Checkpoint | None = None
+    course: Course | None = None  # up to the checkpoint
+    earlier: Sequence[ConfigLike] = ()  # configs that the run had before
 
     @property
     def catalog(self) -> Catalog:
@@ -102,6 +106,10 @@ class Target:
     def start(self) -> Cursor:
         """The place that steps count from."""
         return Cursor(self.checkpoint.epoch, self.checkpoint.position) if self.checkpoint else Cursor(0, 0)
+
+    def counting_from(self, cursor: Cursor) -> "Target":
+        """Returns the target whose step 0 is the batch at the cursor."""
+        return dataclasses.replace(self, checkpoint=Checkpoint("", *cursor, [], [], 0), course=None)
 
     def require_stream(self, option: str) -> PackStream:
         if self.stream is None:
@@ -228,7 +236,7 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
 
     notes = list[str]()
     with warnings_as_notes(notes):
-        feed, (cursor, run, changes) = restore(
+        feed, (cursor, run, changes, course, _) = restore(
             state, target.config, _TargetAsFeed(target), reopen, allow_changes=True
         )
         stream = PackStream(feed.planner, run, target.layout.global_batch_size)
@@ -242,16 +250,29 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
         table=stream.planner.pieces.at(target.table.width),  # a state may group the paths into other sources
         stream=stream,
         warnings=list(dict.fromkeys(feed.target.warnings + notes)),
-        checkpoint=Checkpoint(file, *cursor, changes, sources),
+        checkpoint=Checkpoint(file, *cursor, changes, sources, course.step),
+        course=course,
     )
+
+
+def _layout(config: Config, world_size: int | None, state: Any) -> RankLayout:
+    """What neither the config nor the caller says is as the state's run last had it."""
+    if (last := last_division(state)) is None:
+        return RankLayout.of(config, 0, world_size or 1)
+    layout, given = RankLayout.of(config, 0, world_size or last.world_size), config.loader.model_fields_set
+    unset = {"tail", "endless"} - given
+    if not (config.loader.batch_size or config.loader.global_batch_size):
+        unset.add("batch_size")
+    return dataclasses.replace(layout, **{key: getattr(last, key) for key in unset})
 
 
 def open_target(
     config_or_path: ConfigLike,
     overrides: Sequence[str] = (),
     width: int | None = None,
-    world_size: int = 1,
+    world_size: int | None = None,
     state: Path | None = None,
+    earlier: Sequence[ConfigLike] = (),
 ) -> Target:
     """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
     if not config_or_path:
@@ -263,13 +284,16 @@ def open_target(
     else:
         name, config, has_width = "config", load_config(config_or_path, [*overrides, *width_override]), True
     check_packer(config)
-    layout, saved = RankLayout.of(config, 0, world_size), state and _load_state(state)
+    if earlier and not state:
+        raise ConfigError("--earlier names a config from before a checkpoint. Name that as --state.")
+    saved = state and _load_state(state)
+    layout = _layout(config, world_size, saved and saved[1])
     if (catalog := open_sources(config)).lazy:
         raise NoTotalsError.of("Looking into a run", [catalog.lazy[0].name])
     target = _planner(name, config, catalog, layout, has_width)
     if not saved:
         return target
     try:
-        return _resume(target, config, *saved)
+        return dataclasses.replace(_resume(target, config, *saved), earlier=earlier)
     except StateError as error:
         raise StateError(f"{saved[0]}: {error}") from None

@@ -5,6 +5,7 @@ code of ours runs if a checkpoint lacks one. So further content goes inside a va
 fingerprint and a space.
 """
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -21,7 +22,9 @@ from streampack.catalog.recipe import changed_recipe
 from streampack.config.schema import Config
 from streampack.errors import StateError
 from streampack.formats.samples.tokens import token_names
+from streampack.loader.feed.course_log import CourseLog
 from streampack.loader.feed.feed import DataFacts, Feed
+from streampack.plan.course import Course, Division
 from streampack.plan.old_states import PlanOneRun, check_settings
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import DataChangedError, SavedRun
@@ -40,7 +43,7 @@ STATE_FILE = "streampack_state.json"  # in a Trainer's checkpoint
 
 # What is written. A `plan_version` of 1 marks a state that `old_states` converts.
 _VERSIONS = {"version": 3, "plan_version": 2}
-_ADDITIONS = {"settings", "prepared", "fields", "run", "raw"}
+_ADDITIONS = {"settings", "prepared", "fields", "run", "raw", "course"}
 _WIDTH, _MAX_LISTED = "packing.max_input_seq_length", 20
 _ADVICE = "Pass what PackedLoader.state_dict() returned."
 
@@ -64,14 +67,21 @@ def token_fields(shape: BatchShape) -> str | None:
 
 
 def make_state(
-    config: Config, feed: Feed, cursor: Cursor, bookmark: Callable[[], SavedRun]
+    config: Config,
+    feed: Feed,
+    cursor: Cursor,
+    bookmark: Callable[[], SavedRun],
+    course: Course,
+    log: CourseLog,
 ) -> dict[str, Any]:
+    log.complete(config, course, run := bookmark())
     additions = {
         "settings": later_settings(config),
         "prepared": [lease.recipe for _, lease in feed.prepared],
         "fields": token_fields(feed.shape),
         "raw": [name for name, _ in feed.prepared],
-        "run": bookmark().model_dump(exclude_defaults=True),  # the order of its sources counts
+        "run": run.model_dump(exclude_defaults=True),  # the order of its sources counts
+        "course": course.saved(cursor),
     }
     data = dataclasses.asdict(feed.facts)
     used = {key: value for key, value in additions.items() if value}
@@ -115,6 +125,8 @@ class Restored(NamedTuple):
     cursor: Cursor
     run: SavedRun  # carried over to today's data and settings
     changes: list[str]
+    course: Course  # up to the state
+    saved: SavedRun  # before it was carried over
 
 
 AnyFeed = TypeVar("AnyFeed", bound=Resumable)
@@ -160,8 +172,9 @@ def _read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool
         if state["plan_version"] == 1:
             check_settings(saved, ours)
             run, _ = feed.carry_over(PlanOneRun.of(cursor, data.get("fingerprint"), saved))
-            return Restored(Cursor(*run.cursor), run, [])
+            return Restored(Cursor(*run.cursor), run, [], Course.restored(None, cursor), run)
         old = SavedRun.model_validate(additions.get("run"))
+        course = Course.restored(additions.get("course"), cursor)
     except ValidationError:
         raise _malformed(state["data"], "fingerprint") from None
     if cursor < old.cursor or cursor.epoch > old.cursor[0] + 1:  # planning the way there might never end
@@ -178,7 +191,16 @@ def _read_state(state: Any, config: Config, feed: Resumable, allow_changes: bool
             f"The run has changed since the state was saved: {listed(changes)}. To go on with each source's "
             "unread samples under the new settings, pass allow_changes=True. Otherwise undo the changes."
         )
-    return Restored(cursor, run, changes)
+    return Restored(cursor, run, changes, course, old)
+
+
+def last_division(state: Any) -> Division | None:
+    """How the run of a state last divided its steps. None if it does not say, or is no sound state."""
+    with contextlib.suppress(StateError, ValidationError):
+        _check_form(state)
+        entries = Course.restored(_take_additions(state["data"])[1].get("course"), Cursor(0, 0)).entries
+        return entries[-1].division if entries else None
+    return None
 
 
 def listed(changes: list[str]) -> str:
