@@ -96,8 +96,12 @@ def scale(root):
 
 
 def write_sparse_megatron(prefix, documents):
-    """A real index of the standard lengths. The tokens are all 0, and take no room on disk."""
-    lengths = np.resize(standard_lengths(1_000_003).astype(np.int32), documents)
+    write_sparse(prefix, np.resize(standard_lengths(1_000_003).astype(np.int32), documents))
+
+
+def write_sparse(prefix, lengths):
+    """A Megatron pair with a real index. The tokens are all 0, and take no room on disk."""
+    lengths, documents = np.asarray(lengths, np.int32), len(lengths)
     with open(f"{prefix}.idx", "wb") as index:
         index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, documents, documents + 1))
         lengths.tofile(index)

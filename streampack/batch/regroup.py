@@ -41,23 +41,39 @@ def cut_into_micro_batches(batch: Batch, spec: MicroBatchSpec | None) -> list[Ba
     offsets = unit_offsets(rows["unit"]) if batch.context.has_groups else None
     slots = rows["slots"].copy()
     units = Units.single(slots) if offsets is None else Units.of_runs(slots, offsets)
-    if batch.media:
-        costs = np.sum([media.costs_of(rows) for media in batch.media], 0)
-        units = units._replace(media_cost=costs if offsets is None else run_sums(costs, offsets))
-    is_padded, packs, bins = batch.input_form.is_padded, batch.pack_offsets, None
+    is_padded = batch.input_form.is_padded
     cutter = cutter_for(spec or batch.mb_spec, is_padded, batch.input_ids.numel())
-    regrouped = functools.partial(cutter.count, units, np.array([0, len(units.slots)]))
-    if packs is not None and not is_padded and cutter.spec.packing_algorithm == AUTO:
-        if spec is not None:
+    is_auto = cutter.spec.packing_algorithm == AUTO and not is_padded
+    if batch.media or is_auto:
+        units = units._replace(extra_cost=_extra_costs(batch, rows, offsets, with_attention=is_auto))
+    packs, bins = batch.pack_offsets if is_auto else None, None
+    if spec is not None:
+        regrouped = functools.partial(cutter.count, units, np.array([0, len(units.slots)]))
+        if packs is None:
+            (count,) = regrouped().tolist()
+        else:
             width = max(batch.context.width, int(run_sums(slots, packs).max()))  # unfolded trees are wider
-            count = int(count_passes(spec, len(packs) - 1, width, slots.sum(keepdims=True), regrouped)[0])
+            (count,) = count_passes(spec, len(packs) - 1, width, slots.sum(keepdims=True), regrouped).tolist()
+    if packs is not None:
         bins = allocate_packs(
             units, packs if offsets is None else offsets.searchsorted(packs), cutter.spec, count
         )
-    elif spec is not None:
-        count = int(regrouped()[0])
     regroup = _padded_bins if is_padded else _packed_bins
     return list(map(_with_blank_media, regroup(batch, rows, offsets, bins or cutter.allocate(units, count))))
+
+
+def _extra_costs(
+    batch: BatchData, rows: np.ndarray, units: np.ndarray | None, *, with_attention: bool
+) -> np.ndarray:
+    """What each unit of the rows costs beyond its slots."""
+    units = np.arange(len(rows) + 1) if units is None else units
+    costs = np.zeros(len(units) - 1, np.int64)
+    for media in batch.media:
+        costs += run_sums(media.costs_of(rows), units)
+    if with_attention:
+        whole = batch.input_form.costs.of_runs(units, rows["slots"] + rows["shared"], rows["shared"])
+        costs += whole - run_sums(rows["slots"], units)
+    return costs
 
 
 def _occupied(batch: BatchData) -> np.ndarray:

@@ -108,6 +108,8 @@ def _body(report: Report) -> Iterator[str]:
         yield _section(sections.epoch_title(epoch), "", _facts(sections.epoch_facts(target, epoch)), plot)
         if epoch.packs and len(report.excerpt.packs.pieces):
             yield from _plots(target, epoch, report.excerpt)
+    if report.waiting:
+        yield _section("Waiting for the slowest rank", "", _facts(sections.waiting_facts(report.waiting)))
     if report.mix:
         facts = sections.mix_facts(report.mix, len(target.catalog.shards))
         yield _section("The mix of a step", "", _facts(facts))

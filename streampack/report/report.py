@@ -19,6 +19,7 @@ from streampack.report.samples import ShownSample, find_tokenizer, pick_pieces, 
 from streampack.report.sampling import SegmentSampler
 from streampack.report.step import MixSummary, Step, describe_step, summarise_mix
 from streampack.report.target import Target, open_target, warnings_as_notes
+from streampack.report.waiting import Waiting, forecast_waiting
 
 
 @dataclasses.dataclass
@@ -29,6 +30,7 @@ class Report:
     epoch: Epoch | None = None
     excerpt: Excerpt | None = None
     mix: MixSummary | None = None
+    waiting: Waiting | None = None
     run: Run | None = None
     step: Step | None = None
     samples: list[ShownSample] = dataclasses.field(default_factory=list)
@@ -52,6 +54,7 @@ class Report:
             "dataset": self.dataset,
             "epoch": self.epoch,
             "mix": self.mix,
+            "waiting": self.waiting,
             "run": self.run,
             "step": self.step,
         }
@@ -94,6 +97,9 @@ def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
     )
     if report.epoch.packs:
         report.mix = summarise_mix(stream, target.layout, report.excerpt.start, report.epoch)
+        report.waiting = (
+            None if target.problems else forecast_waiting(stream, target.layout, report.excerpt.start)
+        )
     report.run = describe_run(stream, target.layout, sampler, target.start)
 
 

@@ -10,6 +10,7 @@ from streampack.report.report import Report
 from streampack.report.run import Run, RunPhase
 from streampack.report.step import MixSummary, Step, StepMix, TracedSample
 from streampack.report.target import Checkpoint, Target
+from streampack.report.waiting import Waiting
 
 Fact = tuple[str, str]  # a label and its text
 
@@ -163,6 +164,14 @@ def mix_facts(mix: MixSummary, shards: int) -> Iterator[Fact]:
     yield "one sample", f"the largest is usually {usual} of a step, and at most {most}"
     drawn = " to ".join(f"{n:,}" for n in sorted({mix.fewest_shards, mix.most_shards}))
     yield "shards", f"a step draws on {drawn} of {shards:,}"
+
+
+def waiting_facts(waiting: Waiting) -> Iterator[Fact]:
+    meetings = f"each of {waiting.passes:,} passes" if waiting.passes > 1 else "each step"
+    yield "lost", f"{percent(waiting.lost)} of {count(waiting.steps, 'step')}, if ranks meet after {meetings}"
+    yield "cost", f"{waiting.cost} for a sample of n tokens; loader.cost sets it"
+    for at, remedy in enumerate(waiting.remedies):
+        yield "" if at else "to lower it", f"{percent(remedy.lost)} with {remedy.change}"
 
 
 def run_facts(target: Target, run: Run) -> Iterator[Fact]:

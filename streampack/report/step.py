@@ -9,6 +9,7 @@ from streampack.catalog.naming import sample_id
 from streampack.errors import ConfigError
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
+from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.plan.forecast import forecast
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.progress import Cursor
@@ -226,7 +227,7 @@ def describe_step(target: Target, number: int, epoch: int | None) -> tuple[Step,
     """Returns a step and its packs. With no epoch named, steps count on through the epochs."""
     stream, layout = target.require_stream("--step"), target.layout
     cursor = _find_step(stream, layout, max(Cursor(epoch or 0, 0), target.start), number, epoch is not None)
-    planned = plan_steps(stream, layout, cursor, 1)
+    planned = Schedule(stream, layout, micro_batch_spec(target.config)).plan(cursor, 1)
     packs = planned.packs.take(planned.assigned.ravel())
     pack_of_piece = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
     records = [

@@ -85,6 +85,9 @@ def _lines(report: Report) -> Iterator[Line]:
         yield from _title("Run")
         yield from _facts(sections.run_facts(target, report.run))
     yield from _tables(sections.run_tables(report))
+    if report.waiting:
+        yield from _title("Waiting for the slowest rank")
+        yield from _facts(sections.waiting_facts(report.waiting))
     if report.mix:
         yield from _title("The mix of a step")
         yield from _facts(sections.mix_facts(report.mix, len(target.catalog.shards)))

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import offsets_of, run_sums
 from streampack.base.jit import kernel
 from streampack.batch.micro.allocate import allocate_exactly, allowed_counts, checked_cap, count_micro_batches
+from streampack.batch.micro.balance import to_bins, to_owners
 from streampack.batch.micro.spec import MicroBatchSpec
+from streampack.config.schema import AUTO
 from streampack.errors import PackingError
 from streampack.packing.bins import Bins, as_lengths
 
@@ -19,12 +21,12 @@ class Units(NamedTuple):
     slots: np.ndarray  # in a packed row
     rows: np.ndarray  # its sequences, each of which takes a padded row
     longest: np.ndarray
-    media_cost: np.ndarray | None = None  # the work of encoding its media, in tokens
+    extra_cost: np.ndarray | None = None  # the work of its media or its attention, in tokens
 
     @property
     def weights(self) -> np.ndarray:
         """What micro-batches are evened out by."""
-        return self.slots if self.media_cost is None else self.slots + self.media_cost
+        return self.slots if self.extra_cost is None else self.slots + self.extra_cost
 
     @classmethod
     def single(cls, slots: np.ndarray) -> "Units":
@@ -50,10 +52,15 @@ class PackedCutter:
     def allocate(self, units: Units, count: int) -> Bins:
         """Exactly `count` bins. They are empty, and last, only when there are fewer units than bins.
 
-        Where bins are evened out, the cost of their media counts beside their slots.
+        Where bins are evened out, their extra cost counts beside their slots.
         """
-        costs = None if units.media_cost is None else units.slots + units.media_cost
-        return allocate_exactly(units.slots, self.spec, count, costs)
+        costs = None if units.extra_cost is None else units.weights
+        bins = allocate_exactly(units.slots, self.spec, count, costs)
+        if self.spec.packing_algorithm != AUTO:
+            return bins
+        # The costliest come first on every rank, so that they run at the same time.
+        order = np.argsort(-run_sums(units.weights[bins.indices], bins.offsets), kind="stable")
+        return to_bins(np.argsort(order)[to_owners(bins)], count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,13 +52,13 @@ def test_counts_keep_the_spec_and_without_a_cap_the_batchs_size():
 
 
 def test_even_micro_batches_count_the_cost_of_media():
-    units = Units.single(np.full(6, 10))._replace(media_cost=np.array([10, 0, 10, 0, 0, 0]))
+    units = Units.single(np.full(6, 10))._replace(extra_cost=np.array([10, 0, 10, 0, 0, 0]))
     for algorithm in ("kk", "ffd"):
         bins = cutter_for(MicroBatchSpec(30, packing_algorithm=algorithm), False, 60).allocate(units, 4)
         assert [0] in bins.tolist() and [2] in bins.tolist()
-    lopsided = units._replace(media_cost=np.array([10, 10, 10, 0, 0, 0]))
+    lopsided = units._replace(extra_cost=np.array([10, 10, 10, 0, 0, 0]))
     bins = cutter_for(MicroBatchSpec(30, packing_algorithm="kk"), False, 60).allocate(lopsided, 2)
-    assert bins.loads(units.slots).tolist() == [30, 30] and sorted(bins.loads(lopsided.media_cost)) == [
+    assert bins.loads(units.slots).tolist() == [30, 30] and sorted(bins.loads(lopsided.extra_cost)) == [
         10,
         20,
     ]
