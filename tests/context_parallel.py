@@ -1,15 +1,20 @@
 """What each rank runs under context parallelism, and its truth from samples that are run one by one."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from accelerate import ParallelismConfig
+from tokenizers import Tokenizer, models
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerFast, TrainingArguments
 
 import streampack
 from benchmarks.models import disturb
@@ -19,11 +24,14 @@ from streampack.batch.means import EXPONENTS
 from streampack.errors import ConfigError, InputError
 from streampack.integrations.attention import context_part
 from streampack.integrations.loss import packed_loss
+from streampack.integrations.trainer import PackedTrainer
 from tests.models import toys
 from tests.models.test_trees import write_unranked_groups
+from tests.sharded import whole_weights
 from tests.support import make_config, write_lengths
 
 WIDTH = 31  # which no number of ranks divides
+ALONE = {"rank": 0, "world_size": 1}
 SOURCE_WEIGHTS = [1, 2]
 PASSES = {"mb_spec": {"max_tokens_per_mb": WIDTH}}
 WEIGHTED = {"weighted": True, "mean": "sqrt"}
@@ -65,9 +73,9 @@ def cross_entropy(logits, targets, smoothing=0.0):
 
 def one_by_one(model, config, token_loss=cross_entropy):
     """Each step's loss, and each source's plain mean over all steps. The steps' gradients add up."""
-    config = streampack.load_config(config, ["packing.share_prefix=false", "loader.global_batch_size=4"])
+    config = streampack.load_config(config)
     exponent, losses, by_source = EXPONENTS[config.loader.loss_mean], [], [[], []]
-    for batch in PackedLoader(config, rank=0, world_size=1):
+    for batch in PackedLoader(config, **ALONE):
         losses.append(step_one_by_one(model, batch, config, exponent, token_loss, by_source))
     return losses, [torch.cat(each).mean().item() for each in by_source if each]
 
@@ -121,7 +129,7 @@ def check_backward(folder, model=(), sizes=(), wrap=checkpointed, is_probed=True
     model, config, mesh = small(**dict(model)), config_of(folder, **data), mesh_of(**dict(sizes))
     truth, widths = copy.deepcopy(model), []
     if data.get("trees"):  # whose packs are others than those of unshared groups
-        batches = PackedLoader(config, rank=0, world_size=1, model=copy.deepcopy(model))
+        batches = PackedLoader(config, **ALONE, model=copy.deepcopy(model))
         expected = [step_one_by_one(truth, each, batches.config, 0, cross_entropy, [[]]) for each in batches]
     else:
         expected = one_by_one(truth, config)[0]
@@ -136,6 +144,105 @@ def check_backward(folder, model=(), sizes=(), wrap=checkpointed, is_probed=True
     assert [streampack.backward(wrapped, batch).item() for batch in batches] == pytest.approx(expected, 1e-5)
     assert_same_gradients(model, truth)
     assert max(widths, default=0) <= -(-config["packing"]["max_input_seq_length"] // mesh["cp"].size())
+
+
+class Overriding(PackedTrainer):
+    def compute_loss(self, *given, **options):
+        return super().compute_loss(*given, **options)
+
+
+def trainer_of(kind):
+    """Its class, that of its arguments, and what else it needs. TRL is slow to import."""
+    if kind != "sft":
+        return {"plain": PackedTrainer, "subclass": Overriding}[kind], TrainingArguments, {}
+    from trl import SFTConfig
+
+    from streampack.integrations.sft_trainer import PackedSFTTrainer
+
+    words = Tokenizer(models.WordLevel({"end": 0}, unk_token="end"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end")
+    return PackedSFTTrainer, SFTConfig, {"processing_class": tokenizer}
+
+
+def check_trainer(
+    folder, kind="plain", sizes=(), by_arguments=False, stand_ins=contextlib.nullcontext, arguments=(), **data
+):
+    """An evaluation, and one step over the epoch's two batches, by SGD with a rate of 1."""
+    trainer_class, arguments_class, more = trainer_of(kind)
+    settings = dict(arguments)
+    model, config = small(), config_of(folder, **PASSES, **data)
+    truth, smoothing = copy.deepcopy(model), settings.get("label_smoothing_factor", 0)
+    whole = streampack.load_config(config, ["loader.global_batch_size=8"])
+    (loss,), by_source = one_by_one(truth, whole, functools.partial(cross_entropy, smoothing=smoothing))
+    torch.optim.SGD(truth.parameters(), lr=1).step()
+    settings |= {"max_steps": 1, "gradient_accumulation_steps": 2, "logging_steps": 1, "bf16": False}
+    settings |= {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "save_strategy": "no"}
+    settings |= {"report_to": "none", "ddp_backend": "gloo", "include_num_input_tokens_seen": "non_padding"}
+    if by_arguments:
+        settings["parallelism_config"] = ParallelismConfig(**dict(sizes))
+    with stand_ins():
+        args = arguments_class(str(folder / "out"), **{"use_cpu": True} | settings)
+        loader = PackedLoader(config, mesh=None if by_arguments else mesh_of(**dict(sizes)))
+        trainer = trainer_class(model, args, train_dataset=loader, eval_dataset=PackedLoader(config), **more)
+        trainer.train()
+        weights = whole_weights(model)
+        evaluated = trainer.evaluate()
+    log, tokens = trainer.state.log_history[0], sum(each.num_tokens for each in PackedLoader(whole, **ALONE))
+    assert [log[name] for name in ("loss", "loss/a", "loss/b")] == pytest.approx([loss, *by_source], 1e-4)
+    assert log["num_input_tokens_seen"] == log.get("num_tokens", tokens) == tokens
+    torch.testing.assert_close(weights, whole_weights(truth), atol=2e-5, rtol=0)
+    (loss,), by_source = one_by_one(truth, whole, functools.partial(cross_entropy, smoothing=smoothing))
+    losses = [evaluated[name] for name in ("eval_loss", "eval_loss/a", "eval_loss/b")]
+    assert losses == pytest.approx([loss, *by_source], 1e-4)
+    assert all(each.input_form.takes_parts for each in (loader, trainer.eval_dataset))
+
+
+def check_refused_trainers(folder):
+    from streampack.integrations.preference import PackedDPOTrainer
+
+    with streampack.ShardWriter(pairs := folder / f"pairs-{dist.get_rank()}") as writer:
+        answers = [{"input_ids": [5, 6, last], "loss_mask": [0, 1, 1]} for last in (7, 8)]
+        writer.write({"sequences": answers})
+    args = TrainingArguments(str(folder / "out"), max_steps=1, use_cpu=True, ddp_backend="gloo")
+    for kind, config, mesh, more, message in [
+        (
+            PackedTrainer,
+            config_of(folder),
+            mesh_of(),
+            {"compute_loss_func": print},
+            "miss the token after it",
+        ),
+        (PackedTrainer, config_of(folder), mesh_of(tp=2), {}, "Trainer averages gradients over 2"),
+        (PackedDPOTrainer, make_config(pairs), mesh_of(), {}, "needs whole samples"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            kind(small(), args=args, train_dataset=PackedLoader(config, mesh=mesh), **more).train()
+
+
+def check_lightning(folder):
+    import lightning
+
+    from streampack.integrations.lightning import PackedDataModule
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = small()
+
+        def training_step(self, batch):
+            return streampack.model_loss(self.model, batch) * self.trainer.world_size
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    module, truth, config = Module(), small(), config_of(folder)
+    one_by_one(truth, streampack.load_config(config, ["loader.global_batch_size=8"]))
+    torch.optim.SGD(truth.parameters(), lr=1).step()
+    settings = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "accumulate_grad_batches": 2}
+    trainer = lightning.Trainer(max_steps=1, barebones=True, default_root_dir=folder, **settings)
+    trainer.fit(module, datamodule=(data := PackedDataModule(config, cp_size=2)))
+    assert data.loader.input_form.takes_parts
+    torch.testing.assert_close(whole_weights(module), whole_weights(truth), atol=2e-5, rtol=0)
 
 
 def check_own_loop(folder):

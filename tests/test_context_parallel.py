@@ -5,15 +5,19 @@ from functools import partial
 import pytest
 
 from tests import context_parallel as cases
-from tests.context_parallel import PASSES, WEIGHTED, check_backward
-from tests.sharded import run_cases
+from tests.context_parallel import PASSES, WEIGHTED, check_backward, check_trainer
+from tests.sharded import deepspeed_on_cpus, fsdp_on_cpus, run_cases, zero_config
 
 pytestmark = pytest.mark.slow
 
 WINDOWS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
 ONE_KEY_HEAD = {"num_key_value_heads": 1}
 STATIC = {"mb_spec": {"max_tokens_per_mb": cases.WIDTH, "static": True}}
+FSDP = {"stand_ins": fsdp_on_cpus, "arguments": {"fsdp": True, "fsdp_config": {"version": 2}}}
+ZERO = {"stand_ins": deepspeed_on_cpus, "arguments": {"use_cpu": False, "deepspeed": zero_config(3)}}
+BY_ARGUMENTS = {"by_arguments": True, "sizes": {"cp_size": 2}}
 ON_TWO = {
+    "trainer": partial(check_trainer, **WEIGHTED),
     "bare, whole rows": partial(check_backward, model=ONE_KEY_HEAD),
     "ddp, weights": partial(check_backward, wrap=cases.with_ddp, **PASSES, **WEIGHTED),
     "eager, probed at first use": partial(check_backward, model={"attention": "eager"}, is_probed=False),
@@ -30,8 +34,25 @@ MORE_ON_TWO = {
     "learned positions": partial(check_backward, model={"architecture": "gpt2"}),
     "latent attention": partial(check_backward, model={"architecture": "deepseek_v3"}),
     "planes": partial(check_backward, model={"architecture": "qwen2_5_vl"}),
+    "refused trainers": cases.check_refused_trainers,
     "router": partial(cases.check_router, sees_logits=False),
     "router beside logits": partial(cases.check_router, sees_logits=True),
+}
+TRAINERS = {
+    "sft": partial(check_trainer, kind="sft"),
+    "sft, weights": partial(check_trainer, kind="sft", **WEIGHTED),
+    "sft, smoothing": partial(check_trainer, kind="sft", arguments={"label_smoothing_factor": 0.1}),
+    "smoothing": partial(check_trainer, arguments={"label_smoothing_factor": 0.1}, **WEIGHTED),
+    "subclass": partial(check_trainer, kind="subclass"),
+    "cp_size, fsdp": partial(check_trainer, **BY_ARGUMENTS, **FSDP),
+    "sft, cp_size, packing": partial(
+        check_trainer,
+        kind="sft",
+        **BY_ARGUMENTS,
+        **FSDP | {"arguments": FSDP["arguments"] | {"packing": True}},
+    ),
+    "zero-3": partial(check_trainer, **ZERO),
+    "lightning": cases.check_lightning,
 }
 TWO_BY_TWO = {"dp": 2, "cp": 2}
 ON_FOUR = {
@@ -42,12 +63,16 @@ ON_FOUR = {
     "bare, dp x cp": partial(check_backward, sizes=TWO_BY_TWO, **WEIGHTED),
     "ddp, cp x dp": partial(check_backward, sizes={"cp": 2, "dp": 2}, wrap=cases.with_ddp, **PASSES),
     "fsdp, dp x cp": partial(check_backward, sizes=TWO_BY_TWO, wrap=cases.with_fsdp, **PASSES),
+    "sft, dp x cp": partial(check_trainer, kind="sft", sizes=TWO_BY_TWO),
+    "trainer, fsdp, dp x cp": partial(
+        check_trainer, by_arguments=True, sizes={"dp_shard_size": 2, "cp_size": 2}, **FSDP
+    ),
 }
-RUNS = {"two": (2, ON_TWO), "more": (2, MORE_ON_TWO), "four": (4, ON_FOUR)}
+RUNS = {"trainers": (2, TRAINERS), "two": (2, ON_TWO), "more": (2, MORE_ON_TWO), "four": (4, ON_FOUR)}
 
 
 @pytest.mark.parametrize(
-    "run", ["two", *(pytest.param(name, marks=pytest.mark.sharded) for name in ("more", "four"))]
+    "run", ["two", *(pytest.param(name, marks=pytest.mark.sharded) for name in ("more", "trainers", "four"))]
 )
 def test_every_case_holds_on_every_rank(tmp_path, run):
     ranks, checks = RUNS[run]

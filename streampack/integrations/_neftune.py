@@ -1,5 +1,6 @@
 """NEFTune's noise on the embeddings, scaled by each sample's own length and not by the width of its row."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import input_shape, own_part
 from streampack.batch.tensors.spans import upload
 
 
@@ -16,7 +18,8 @@ def _scales_by_slot(batch: PackedBatch) -> torch.Tensor:
     runs = batch.sequences.in_slot_order()
     slots = np.diff(runs["start"], append=batch.input_ids.numel())
     scales = (runs["sample"] >= 0) / np.sqrt(runs["length"].clip(min=1))
-    return upload(scales.astype(np.float32).repeat(slots), batch.device)
+    by_slot = upload(scales.astype(np.float32).repeat(slots), batch.device)
+    return own_part(batch, by_slot.view(batch.input_ids.shape))
 
 
 def noise_hook(running: Callable[[], PackedBatch | None]) -> Callable[..., torch.Tensor]:
@@ -24,7 +27,7 @@ def noise_hook(running: Callable[[], PackedBatch | None]) -> Callable[..., torch
 
     def add_noise(module: Any, inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
         batch = running() if module.training else None
-        if batch is None or embeddings.shape[:-1].numel() != batch.input_ids.numel():
+        if batch is None or embeddings.shape[:-1].numel() != math.prod(input_shape(batch)):
             return neftune_post_forward_hook(module, inputs, embeddings)
         scales = _scales_by_slot(batch).to(embeddings.device).view(*embeddings.shape[:-1], 1)
         bounds = module.neftune_noise_alpha / embeddings.shape[-1] ** 0.5 * scales

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import input_shape
 from streampack.batch.targets import TrainedTokens, list_trained_tokens
 from streampack.errors import StreampackError, warn
 from streampack.models.chunks import Request
@@ -20,9 +21,9 @@ from streampack.models.runner import logits_of, unwrap
 @torch.no_grad()
 def _logprobs_in(output: Any, tokens: TrainedTokens, micro: PackedBatch) -> torch.Tensor:
     fused = getattr(output, "log_probs", None)  # TRL's head makes no logits
-    rows, width = micro.input_ids.shape
-    if isinstance(fused, torch.Tensor) and fused.shape == (rows, width - 1):
-        return F.pad(fused.detach(), (0, 1)).flatten().to(micro.device)[tokens.slots]
+    (rows, width), unscored = input_shape(micro), int(micro.input_form.context_size == 1)  # a row's last slot
+    if isinstance(fused, torch.Tensor) and fused.shape == (rows, width - unscored):
+        return F.pad(fused.detach(), (0, unscored)).flatten().to(micro.device)[tokens.slots]
     return score_slots(logits_of(output), micro, tokens.slots, Request(tokens.targets)).logprobs
 
 

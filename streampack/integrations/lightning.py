@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from streampack.batch.data import step_counts, with_step_counts
@@ -126,6 +127,7 @@ class PackedDataModule(LightningDataModule):
         tokenizer: What to compare the shards' tokenizer with. By default it is the model's own.
         probe, check_tokenizer: Whether to do those two.
         allow_changes: Whether a checkpoint may be resumed under other data or settings, as in the loader.
+        cp_size: So many neighbouring ranks divide each row, as along a mesh's `cp`.
     """
 
     def __init__(
@@ -139,6 +141,7 @@ class PackedDataModule(LightningDataModule):
         probe: bool = True,
         check_tokenizer: bool = True,
         allow_changes: bool = False,
+        cp_size: int = 1,
     ) -> None:
         super().__init__()
         self._model, self._tokenizer = model, tokenizer
@@ -152,7 +155,8 @@ class PackedDataModule(LightningDataModule):
             check_held_out(self._config, self._val_config)
         self.loader: PackedLoader
         self._val_loader: PackedLoader | None = None
-        self._allows_changes = allow_changes
+        self._allows_changes, self._cp_size = allow_changes, cp_size
+        self._mesh: DeviceMesh | None = None
         self._trained: Callable[[], dict[str, Any]] | None = None
         self._ahead: deque[_Untrained] = deque()
         self._unread: Iterator[PackedBatch] = iter(())
@@ -162,9 +166,18 @@ class PackedDataModule(LightningDataModule):
     def _open(self, config: Config) -> PackedLoader:
         trainer: Any = self.trainer
         place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        return PackedLoader(
-            config, rank=place["rank"], world_size=place["num_replicas"], transform=self._transform
-        )
+        ranks, parts = place["num_replicas"], self._cp_size
+        if parts == 1:
+            return PackedLoader(config, rank=place["rank"], world_size=ranks, transform=self._transform)
+        if parts < 1 or ranks % parts or ranks != trainer.world_size:
+            raise ConfigError(
+                f"cp_size is {parts}, and {ranks} of the {trainer.world_size} ranks are data-parallel. "
+                "Choose a divisor of their number, and a strategy without tensor parallelism."
+            )
+        if self._mesh is None:
+            kind = trainer.strategy.root_device.type
+            self._mesh = init_device_mesh(kind, (ranks // parts, parts), mesh_dim_names=("dp", "cp"))
+        return PackedLoader(config, mesh=self._mesh, transform=self._transform)
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer

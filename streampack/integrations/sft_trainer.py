@@ -36,10 +36,20 @@ class PackedSFTTrainer(PackedTrainer, SFTTrainer):
                 )
         # TRL insists on a Dataset, and reads a row to learn its kind.
         self._stand_in = Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-        super().__init__(model, args, train_dataset=self._stand_in, **kwargs)
+        with contextlib.ExitStack() as self._while_made:
+            super().__init__(model, args, train_dataset=self._stand_in, **kwargs)
+        del self._while_made
         self.train_dataset = train_dataset
         if isinstance(train_dataset, PackedLoader):
             self._check_text_arguments(train_dataset)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """TRL goes on to refuse `packing` beside `cp_size`, which is right only for packing of its own."""
+        super().create_accelerator_and_postprocess()
+        if self.get_cp_size() > 1 and hasattr(self, "_while_made"):
+            for name in ("packing", "eval_packing"):
+                self._while_made.callback(setattr, self.args, name, getattr(self.args, name))
+                setattr(self.args, name, False)
 
     def _check_text_arguments(self, loader: PackedLoader) -> None:
         """Refuse the arguments that ask for other tokens than the shards hold."""
@@ -99,12 +109,14 @@ class PackedSFTTrainer(PackedTrainer, SFTTrainer):
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if self._micro is not None and model.training:
             tokens = self.accelerator.gather(self._micro.cu_seqlens[-1:]).sum().item()
-            self._total_train_tokens = counted + tokens // self.get_tp_size()
+            self._total_train_tokens = (
+                counted + tokens // self.get_tp_size() // self._micro.input_form.context_size
+            )
             self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
         return result
 
-    def _slot_losses(self, output: Any, labels: torch.Tensor) -> torch.Tensor:
-        losses = super()._slot_losses(output, labels)
+    def _slot_losses(self, output: Any, targets: torch.Tensor, is_part: bool) -> torch.Tensor:
+        losses = super()._slot_losses(output, targets, is_part)
         args: Any = self.args
         return losses * losses.detach().neg().exp() if args.loss_type == "dft" else losses
 

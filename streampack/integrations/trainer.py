@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, fed by a `PackedLoader`: its forward passes, its loss and its evaluation."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import weakref
@@ -8,15 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from streampack.batch.data import as_one_step, with_step_counts
+from streampack.batch.inputs import label_arguments
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import next_token_labels
 from streampack.batch.ranking import refuse_ranked_answers
 from streampack.batch.targets import requiring_weights
 from streampack.batch.weights import describe_weighting
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, MissingExtraError, require, warn
 from streampack.formats.samples.masks import FIELD_MASKS
+from streampack.formats.samples.tokens import IGNORE
 from streampack.formats.samples.weights import WEIGHT_NAMES
 from streampack.integrations._held_out import check_held_out
 from streampack.integrations._model_checks import check_trainer_tokenizer, probe_for_trainer
@@ -25,7 +30,7 @@ from streampack.integrations._weighted_loss import added_share, first_output, sl
 from streampack.loader.loader import PackedLoader, epoch_counts
 from streampack.models.attention import packed_attention
 from streampack.models.backward import forward_passes
-from streampack.models.loss import count_loss_tokens, model_loss, share_of_step, sums_by_source
+from streampack.models.loss import model_loss, share_of_step, sums_by_source
 from streampack.models.pooling import sequence_head
 from streampack.models.sequence_labels import READ_FIELDS
 from streampack.models.sequence_loss import sequence_losses, share_of_sequences
@@ -36,6 +41,7 @@ require("transformers", "trainer")
 from transformers import Trainer  # noqa: E402
 
 from streampack.integrations import _arguments  # noqa: E402
+from streampack.integrations._context_parallel import LoaderPlaces  # noqa: E402
 from streampack.integrations._neftune import noise_hook  # noqa: E402
 from streampack.integrations._resuming import LoaderEpochs, WholeCheckpoints  # noqa: E402
 from streampack.integrations._saving import SavedPrompting  # noqa: E402
@@ -52,6 +58,7 @@ _HOOKS = (
     "_issue_warnings_after_load",
     "_load_best_model",
     "_load_from_checkpoint",
+    "_prepare_context_parallel_inputs",
     "_run_epoch",
     "_save",
     "_save_checkpoint",
@@ -81,13 +88,23 @@ class _Inputs:
             yield {"input_ids": batch.input_ids, _BATCH: batch}  # `Trainer` counts the ids
 
 
+def _smooth(smoother: Any, shifts: bool, *given: Any, **options: Any) -> Any:
+    return smoother(*given, **options | {"shift_labels": shifts})
+
+
 def _model_inputs(batch: PackedBatch, fields: Iterable[str] = (), labels: bool = True) -> dict[str, Any]:
-    """The inputs, without the warning about the model's own loss: `compute_loss` weighs that rightly."""
+    """The inputs, without the warning about the model's own loss: `compute_loss` weighs that rightly.
+
+    A row's part has only shifted labels, so that no loss shifts them by itself and misses the last.
+    """
     batch = batch.for_model()
-    return batch.model_inputs(fields, labels=False) | ({"labels": batch.labels} if labels else {})
+    inputs = batch.model_inputs(fields, labels=False)
+    if labels and batch.input_form.context_size > 1:
+        return inputs | {"shift_labels": next_token_labels(batch)}
+    return inputs | ({"labels": batch.labels} if labels else {})
 
 
-class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
+class PackedTrainer(LoaderEpochs, LoaderPlaces, WholeCheckpoints, SavedPrompting):
     """A `Trainer` whose `train_dataset`, and optionally `eval_dataset`, is a `PackedLoader`.
 
     A step takes `gradient_accumulation_steps` batches, each cut by `mb_spec`, and its loss is the mean
@@ -205,18 +222,16 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
                 f"This process sees {self.args.n_gpu} GPUs, and DataParallel would cut packed rows apart. "
                 "Launch with torchrun, or set CUDA_VISIBLE_DEVICES to one."
             )
-        if self.get_cp_size() * self.get_sp_size() > 1:
+        self._place(loader, name)
+        if loader.input_form.context_size > 1 and self.compute_loss_func is not None:
             raise ConfigError(
-                "Trainer's context and sequence parallelism do not keep packed samples apart. Turn them off."
+                "compute_loss_func would shift the labels of a row's part, and so miss the token after it. "
+                "Override compute_loss, and use self.micro_batch.loss_targets() there."
             )
-        tp_size = self.get_tp_size()
-        place = self.args.process_index // tp_size, self.args.world_size // tp_size
-        if (loader.rank, loader.world_size) != place:
-            raise ConfigError(
-                f"{name} is rank {loader.rank} of {loader.world_size}, but this process is data-parallel "
-                "rank {0} of {1}. Make the loader with rank={0}, world_size={1}.".format(*place)
-            )
-        if loader.world_size > 1 and not self.args.average_tokens_across_devices:
+        if (
+            loader.world_size * loader.input_form.context_size > 1
+            and not self.args.average_tokens_across_devices
+        ):
             raise ConfigError(
                 "average_tokens_across_devices is off, but the loss is divided by the loss tokens of all "
                 "ranks. Set it to True."
@@ -264,7 +279,15 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """`Trainer` counts real tokens by summing the mask, which in packed rows has another meaning."""
-        super()._track_num_input_tokens(inputs | {"attention_mask": inputs[_BATCH].cu_seqlens[-1]})
+        batch = inputs[_BATCH]
+        if batch.input_form.context_rank:  # the first rank of those that divide the rows counts them
+            inputs = inputs | {"input_ids": batch.input_ids[:0]}
+        tokens = batch.cu_seqlens[-1] * (batch.input_form.context_rank == 0)
+        super()._track_num_input_tokens(inputs | {"attention_mask": tokens})
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        parts = inputs[_BATCH].input_form.context_size if _BATCH in inputs else 1
+        return super().floating_point_ops(inputs) // parts
 
     def _count_items(self, batch: PackedBatch) -> int:
         """What the loss is a mean over, on all ranks."""
@@ -299,7 +322,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
         return sum(losses[1:], losses[0])
 
     def _attending(self, model: Any, micro: PackedBatch) -> contextlib.AbstractContextManager[Any]:
-        is_packed = self._probes and not micro.input_form.is_padded
+        is_packed = self._probes and not (micro.input_form.is_padded or micro.input_form.takes_parts)
         return packed_attention(model) if is_packed else contextlib.nullcontext()
 
     def _requiring_weights(self, micro: PackedBatch) -> contextlib.AbstractContextManager[None]:
@@ -352,7 +375,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
         scale = ranks * max(micro.global_loss_tokens, 1) / num_items_in_batch
         # A subclass may have changed the inputs, and weights that are passed as a field are the model's job.
         is_plain = not (self._replaces_loss() or any(name in self._fields for name in WEIGHT_NAMES))
-        is_plain |= "labels" not in inputs and not micro.labels_suffice
+        is_plain |= not {"labels", "shift_labels"} & inputs.keys() and not micro.labels_suffice
         if is_plain and self.label_smoother is None and not return_outputs:
             return model_loss(model, micro, self._fields, probe=False) * scale
         share, outputs = self._inherited_share(model, inputs, micro.for_model(), return_outputs)
@@ -373,11 +396,17 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
         That loss is the micro-batch's own mean. A term that the model adds to it, such as a router's, so has
         one weight in any cut.
         """
-        labels = inputs.get("labels", micro.labels)
-        tokens = count_loss_tokens(labels)
+        if is_split := micro.input_form.context_size > 1:
+            inputs = self._with_shifted_labels(inputs, micro)
+            targets, trained = inputs["labels"], micro
+        else:
+            labels = inputs.get("labels", micro.labels)
+            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORE)
+            trained = micro if micro.is_tree else dataclasses.replace(micro, labels=labels)
+        tokens = (targets != IGNORE).sum()
         across_devices, smoother = self.args.average_tokens_across_devices, self.label_smoother
         # `Trainer` shifts the labels only for the classes that it knows as causal language models.
-        self.label_smoother = smoother and functools.partial(smoother, shift_labels=True)
+        self.label_smoother = smoother and functools.partial(_smooth, smoother, not is_split)
         self.args.average_tokens_across_devices = False  # or `Trainer` would multiply by the ranks too
         needs_weights = not micro.labels_suffice or describe_weighting(micro, self._fields)
         try:
@@ -394,21 +423,30 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
                 f"fields hands {passed[0]!r} to your own loss, and the trainer's, which this batch needs, "
                 "would apply it again. Take it out of fields."
             )
-        losses = self._slot_losses(seen[0], labels)
-        share = weighted_share(losses, micro, labels)
+        losses = self._slot_losses(seen[0], targets, is_split)
+        share = weighted_share(losses, trained)
         if micro.input_form.has_added_loss or getattr(seen[0], "aux_loss", None) is not None:
-            share = share + added_share(mean, losses, micro, labels)
+            share = share + added_share(mean, losses, micro, tokens)
         return share, outputs
 
-    def _slot_losses(self, output: Any, labels: torch.Tensor) -> torch.Tensor:
+    def _with_shifted_labels(self, inputs: Any, micro: PackedBatch) -> Any:
+        """The inputs of a row's part for the base class, which computes no loss without `labels`."""
+        if self._needs_own_loss and self.label_smoother is None:
+            label_arguments(micro)  # refuses a model that would shift them again
+        targets = inputs.get("shift_labels", next_token_labels(micro))
+        return inputs | {"labels": targets, "shift_labels": targets}
+
+    def _slot_losses(self, output: Any, targets: torch.Tensor, is_part: bool) -> torch.Tensor:
         """What the base class's loss is the mean of."""
-        return slot_losses(output, labels, self.label_smoother.epsilon if self.label_smoother else 0)
+        smoothing = self.label_smoother.epsilon if self.label_smoother else 0
+        return slot_losses(output, targets, smoothing, is_part)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         loader: Any = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(loader, str) and isinstance(self.eval_dataset, dict):
             loader = self.eval_dataset[loader]
         if not isinstance(loader, PackedLoader):
+            self._refuse_other_data("eval_dataset")
             return super().get_eval_dataloader(eval_dataset)
         self._check(loader, "eval_dataset")
         self._check_held_out(loader)
@@ -423,6 +461,7 @@ class PackedTrainer(LoaderEpochs, WholeCheckpoints, SavedPrompting):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, PackedLoader):
             raise ConfigError("A PackedLoader gives a loss only. Call evaluate, or give predict a dataset.")
+        self._refuse_other_data("test_dataset")
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:

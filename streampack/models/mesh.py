@@ -24,6 +24,8 @@ _MAY_DIFFER = ("dp", "fsdp", "cp", "sp", "ep", "efsdp")
 
 def read_mesh(mesh: Any) -> MeshPlace:
     """Return this rank's place in the mesh. No collective is called."""
+    if isinstance(mesh, MeshPlace):  # another loader's
+        return mesh
     if not isinstance(mesh, DeviceMesh):
         raise ConfigError(f"mesh is a {type(mesh).__name__}. Pass a torch DeviceMesh, from init_device_mesh.")
     if not (names := mesh.mesh_dim_names):
