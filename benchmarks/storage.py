@@ -1,53 +1,18 @@
 """Indexing, zstd shards, and reading from a distant server, on the standard workload."""
 
-import asyncio
-import contextlib
-import multiprocessing
-import shutil
-import socket
 import tarfile
 import tempfile
 from pathlib import Path
 
-from aiohttp import web
-
 from benchmarks import workload
 from benchmarks.loader import our_epoch, peer_epoch
+from benchmarks.server import distant_server
 from benchmarks.timing import race, table
 from streampack import PackedLoader
 from streampack.formats.tar.indexer import index_shard
 from streampack.storage.files import Storage
 
-DELAY, RANKS = 0.03, 8
-
-
-def _serve(folder, listener, sent):
-    async def send(request):
-        await asyncio.sleep(DELAY)
-        path = folder / request.match_info["name"]
-        if not path.is_file():
-            raise web.HTTPNotFound
-        sent.value += len(range(path.stat().st_size)[request.http_range])
-        return web.FileResponse(path)
-
-    app = web.Application()
-    app.router.add_get("/{name}", send)
-    web.run_app(app, sock=listener, print=None, access_log=None)
-
-
-@contextlib.contextmanager
-def distant_server(folder):
-    """A file server on loopback that waits before each answer. Yields its URL and a count of bytes."""
-    context = multiprocessing.get_context("fork")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        sent = context.RawValue("q")
-        process = context.Process(target=_serve, args=(folder, listener, sent))
-        process.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", sent
-        finally:
-            process.kill()
-            process.join()
+DELAY = 0.03
 
 
 def scan_with_tarfile(shards):
@@ -80,31 +45,19 @@ def main():
             "webdataset on plain tar",
             peer_epoch(workload.webdataset_loader(shards), tokens),
         )
-        with distant_server(root / "tar") as (url, sent):
+        with distant_server(root / "tar", DELAY) as (url, _):
 
-            def cold_loader(rank=0, world_size=1, **sections):
-                shutil.rmtree(root / "cache", ignore_errors=True)
-                config = workload.standard_config(url, storage={"cache_dir": root / "cache"}, **sections)
-                return PackedLoader(config, rank=rank, world_size=world_size)
+            def cold_epoch():
+                storage = {"cache_dir": tempfile.mkdtemp(dir=root)}
+                our_epoch(PackedLoader(workload.standard_config(url, storage=storage)), tokens)()
 
             compare(
                 "HTTP with 30 ms a request, empty cache, start-up included",
-                lambda: our_epoch(cold_loader(), tokens)(),
+                cold_epoch,
                 "webdataset",
                 peer_epoch(workload.webdataset_loader([f"{url}/{shard.name}" for shard in shards]), tokens),
             )
-            table("Storage, M tokens/s", ["Work", "Peer", "Streampack", "Peer's rate", "Ratio"], rows)
-            rows = []
-            for lanes in (1, RANKS):
-                sent.value = 0
-                loaders = (cold_loader(rank, RANKS, data={"lanes": lanes}) for rank in range(RANKS))
-                assert sum(batch.num_tokens for loader in loaders for batch in loader) == tokens
-                rows.append([lanes, f"{sent.value / sum(shard.stat().st_size for shard in shards):.2f}"])
-            table(
-                f"{RANKS} ranks, each with a cache of its own",
-                ["Lanes", "Bytes fetched / bytes stored"],
-                rows,
-            )
+        table("Storage, M tokens/s", ["Work", "Peer", "Streampack", "Peer's rate", "Ratio"], rows)
 
 
 if __name__ == "__main__":
