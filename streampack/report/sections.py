@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from streampack.media.kinds import CAPPED_KIND, KINDS, span_cap
+from streampack.plan.step_sizes import phase_layouts
 from streampack.report.dataset import Dataset
 from streampack.report.epoch import SPAN_CAP, Alternative, Epoch, PackedTogether, buffer_order
 from streampack.report.report import Report
@@ -139,7 +140,8 @@ def epoch_facts(target: Target, epoch: Epoch) -> Iterator[Fact]:
     )
     each = f", with {epoch.samples / epoch.packs:,.1f} samples each" if epoch.packs else ""
     yield "packs", f"{roughly}{epoch.packs:,}{each}"
-    steps = f"{roughly}{epoch.steps:,}, of {count(layout.batch_size, 'pack')} on "
+    fewest, *_, most = sorted(2 * [each.batch_size for each in phase_layouts(target.config, layout)])
+    steps = f"{roughly}{epoch.steps:,}, of {f'{fewest:,} to ' * (fewest < most)}{count(most, 'pack')} on "
     steps += f"each of {layout.world_size:,} ranks" if layout.world_size > 1 else "1 rank"
     fill = f"{roughly}{percent(epoch.fill)}"
     if epoch.filler_packs and not epoch.estimated:
@@ -191,7 +193,10 @@ def state_facts(checkpoint: Checkpoint) -> Iterator[Fact]:
     yield "file", checkpoint.file
     yield (
         "place",
-        f"epoch {checkpoint.epoch:,}, after {count(checkpoint.position, 'pack')}; step 0 is the next",
+        f"epoch {checkpoint.epoch:,}, after {count(checkpoint.position, 'pack')}; "
+        f"step {checkpoint.next_step:,} is the next"
+        + ", and the figures count from there"
+        * bool(checkpoint.next_step),
     )
     for at, change in enumerate(checkpoint.changes or ["none"]):
         yield "" if at else "changes", change
@@ -351,14 +356,15 @@ def _phases_table(run: Run) -> Table:
             f"{phase.number:,}",
             f"{phase.tokens:,}" if phase.tokens else "no end",
             f"{phase.width:,}",
+            f"{phase.global_batch_size:,}",
             "none" if phase.first_step is None else f"{phase.first_step:,}",
             f"{phase.steps:,}" if phase.tokens or run.has_an_end else "no end",
             _phase_weights(phase),
         ]
         for phase in run.phases
     ]
-    header = ["phase", "tokens", "width", "first step", "steps", "weights"]
-    return Table("Phases", "The steps are estimated." * run.estimated, header, rows, ">>>>><")
+    header = ["phase", "tokens", "width", "packs a step", "first step", "steps", "weights"]
+    return Table("Phases", "The steps are estimated." * run.estimated, header, rows, ">>>>>><")
 
 
 def _run_sources_table(run: Run, has_state: bool) -> Table:
