@@ -109,9 +109,9 @@ def _first_sequences(target: Target, packs: Packs, count: int) -> np.ndarray:
     return target.table.sequences_of(packs.pieces[:count], widths).pieces
 
 
-def _add_samples(report: Report, pieces: np.ndarray, tokenizer: str | None) -> None:
-    decoder, notes = find_tokenizer(report.target.catalog, tokenizer)
-    report.samples = read_samples(report.target, pieces, decoder)
+def _add_samples(report: Report, target: Target, pieces: np.ndarray, tokenizer: str | None) -> None:
+    decoder, notes = find_tokenizer(target.catalog, tokenizer)
+    report.samples = read_samples(target, pieces, decoder)
     report.notes += notes if report.samples else ["There is no sample with tokens to show."]
 
 
@@ -137,8 +137,8 @@ def make_report(
         raise ConfigError("--step shows its own samples, in their order. Leave out --pick.")
     if epoch is not None and epoch < target.start.epoch:
         raise ConfigError(
-            f"--epoch is {epoch}, but the state stands in epoch {target.start.epoch}, and tells nothing of "
-            "the way there. Name an earlier state, or leave --state out."
+            f"--epoch is {epoch}, but the state stands in epoch {target.start.epoch}, and its figures "
+            "count from there. For an earlier step, give --step alone."
         )
     report = Report(target, [f"A loader would not start. {problem}" for problem in target.problems])
     if (overview or step is not None) and target.overlong_refusal and target.stream:
@@ -147,14 +147,16 @@ def make_report(
     report.notes += target.warnings
     with warnings_as_notes(report.notes):
         if step is not None:
-            report.step, packs = describe_step(target, step, epoch)
-            epoch = report.step.epoch
+            report.step, packs, then = describe_step(target, step, epoch)
+            epoch = max(report.step.epoch, target.start.epoch)
             if show:
-                _add_samples(report, _first_sequences(target, packs, show), tokenizer)
+                _add_samples(report, then, _first_sequences(then, packs, show), tokenizer)
         elif keys:
-            _add_samples(report, pieces_with_keys(target.table, keys), tokenizer)
+            _add_samples(report, target, pieces_with_keys(target.table, keys), tokenizer)
         elif show:
-            _add_samples(report, pick_pieces(target.table, pick, show, target.config.data.seed), tokenizer)
+            _add_samples(
+                report, target, pick_pieces(target.table, pick, show, target.config.data.seed), tokenizer
+            )
         if overview:
             _add_overview(report, target.start.epoch if epoch is None else epoch, thorough)
     return report

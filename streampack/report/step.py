@@ -6,21 +6,21 @@ import statistics
 import numpy as np
 
 from streampack.catalog.naming import sample_id
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, warn
 from streampack.formats.samples.record import sample_keys
 from streampack.formats.shard import Shard
-from streampack.loader.feed.schedule import Schedule, micro_batch_spec
 from streampack.plan.forecast import forecast
 from streampack.plan.packs import WHOLE_GROUP, Packs
 from streampack.plan.progress import Cursor
-from streampack.plan.steps import RankLayout, plan_steps
+from streampack.plan.step_sizes import StepCounter
+from streampack.plan.steps import RankLayout
 from streampack.plan.stream import PackStream
+from streampack.report.course import CourseStep, walk_course
 from streampack.report.epoch import Epoch
 from streampack.report.sampling import spread_evenly
 from streampack.report.target import Target
 from streampack.storage.urls import redact
 
-_MAX_EPOCHS = 1000
 _MAX_SUMMARY_STEPS, _MAX_SUMMARY_PIECES = 32, 500_000  # but a summary takes two steps, whatever they hold
 
 
@@ -159,14 +159,17 @@ def _describe_mix(stream: PackStream, cursor: Cursor, pieces: np.ndarray) -> Ste
 
 def summarise_mix(stream: PackStream, layout: RankLayout, start: Cursor, epoch: Epoch) -> MixSummary | None:
     """Sums up some steps from `start` on. An epoch's short last step counts only if there is no other."""
-    size = layout.global_batch_size
+    counter = StepCounter.of(stream, layout)
+    size = counter.first_run(start, 1).layout.global_batch_size
     count = min(max(_MAX_SUMMARY_PIECES * epoch.packs // max(size * epoch.samples, 1), 2), _MAX_SUMMARY_STEPS)
-    packs = stream.count_packs(start.epoch, start.position + count * size if epoch.estimated else None)
+    runs = [counter.first_run(start, count)] if epoch.estimated else list(counter.runs_in_epoch(start))
+    steps = [(run.cursor_of(at), run.layout.global_batch_size) for run in runs for at in range(run.steps)]
+    if len(steps) > 1:
+        (epoch_number, position), size = steps[-1]
+        steps = steps[: len(steps) - (stream.count_packs(epoch_number, position + size) < position + size)]
     mixes = []
-    for number in spread_evenly(max((packs - start.position) // size, 1), count):
-        cursor = Cursor(start.epoch, start.position + number * size)
-        if len(pieces := plan_steps(stream, layout, cursor, 1).packs.pieces):
-            mixes.append(_describe_mix(stream, cursor, pieces))
+    for cursor, size in (steps[number] for number in spread_evenly(len(steps), count)) if steps else ():
+        mixes.append(_describe_mix(stream, cursor, stream.take(*cursor, cursor.position + size).pieces))
     if not mixes:
         return None
     sources = [
@@ -192,47 +195,57 @@ def summarise_mix(stream: PackStream, layout: RankLayout, start: Cursor, epoch: 
     )
 
 
-def _find_step(
-    stream: PackStream, layout: RankLayout, start: Cursor, number: int, within_epoch: bool
-) -> Cursor:
-    """Returns where a step begins, if steps count from `start`."""
-    size, first = layout.global_batch_size, start.position
-    wanted = number * size  # positions, a tail's filler included
-    for epoch in range(start.epoch, start.epoch + _MAX_EPOCHS):
-        left = max(stream.count_packs(epoch, first + wanted + size) - first, 0)
-        taken = left if layout.endless else layout.count_steps(left) * size
-        if wanted < taken:
-            return Cursor(epoch, first + wanted)
-        if within_epoch and not layout.endless:
+def _find_step(target: Target, number: int, epoch: int | None) -> CourseStep:
+    """Returns a step of the run as its trainer numbered it, or else a batch of an epoch."""
+    stream, layout = target.require_stream("--step"), target.layout
+    if epoch is not None:
+        start = max(Cursor(epoch, 0), target.start)
+        counter = StepCounter.of(stream, layout)
+        steps = sum(run.steps for run in counter.runs_in_epoch(start, number + 1))
+        if steps <= number and not layout.endless:
             raise ConfigError(
-                f"--step is {number}, but epoch {epoch} has {taken // size:,} steps{' left' * bool(first)}, "
+                f"--step is {number}, but epoch {epoch} has {steps:,} steps{' left' * bool(start.position)}, "
                 "which count from 0. Leave --epoch out to count steps on through the epochs."
             )
-        first, wanted = 0, wanted - taken
-        if stream.is_over(epoch + 1):
-            raise ConfigError(
-                f"--step is {number}, but every source has had its max_passes after "
-                f"{number - wanted // size:,} steps, which count from 0. Check --world-size and "
-                "loader.batch_size."
-            )
-        if Cursor(epoch, 0) >= start and wanted > taken * _MAX_EPOCHS > 0:
-            break
+        found = next(walk_course(target.counting_from(start), number, number), None)
+    else:
+        found = next(walk_course(target, number, number), None)
+    if found:
+        return found
+    if epoch is None and target.course and number < target.course.step:
+        raise ConfigError(
+            f"--step is {number}, but the state's course has no such step. A Trainer counts from 1, and a "
+            "run that was resumed from a state of an earlier release knows only its steps since."
+        )
     raise ConfigError(
-        f"--step is {number}, which lies over {_MAX_EPOCHS:,} epochs on. Check --world-size and "
-        "loader.batch_size, or name the epoch with --epoch and the step within it."
+        f"--step is {number}, but every source has had its max_passes before that step. Check --world-size "
+        "and loader.batch_size."
     )
 
 
-def describe_step(target: Target, number: int, epoch: int | None) -> tuple[Step, Packs]:
-    """Returns a step and its packs. With no epoch named, steps count on through the epochs."""
-    stream, layout = target.require_stream("--step"), target.layout
-    cursor = _find_step(stream, layout, max(Cursor(epoch or 0, 0), target.start), number, epoch is not None)
-    planned = Schedule(stream, layout, micro_batch_spec(target.config)).plan(cursor, 1)
-    packs = planned.packs.take(planned.assigned.ravel())
-    pack_of_piece = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
-    records = [
-        PlacedSample(**vars(record), rank=pack // layout.batch_size, pack=pack % layout.batch_size)
-        for record, pack in zip(trace_pieces(target, packs.pieces), pack_of_piece, strict=True)
-    ]
-    mix = _describe_mix(stream, cursor, packs.pieces)
-    return Step(number, cursor.epoch, cursor.position, records, mix), packs
+def describe_step(target: Target, number: int, epoch: int | None) -> tuple[Step, Packs, Target]:
+    """Returns a step, its packs, and the target as the run then was.
+
+    A rank's packs are numbered on through the batches that it accumulated.
+    """
+    batches = _find_step(target, number, epoch).batches
+    then, start = batches[0].target, batches[0].start
+    if epoch is None and target.course and target.course.is_late:
+        warn(
+            "A state of an earlier release does not know its step. So unless a trainer has numbered them, "
+            "steps count from 0 at that state.",
+            stacklevel=2,
+        )
+    records, runs, before = list[PlacedSample](), list[Packs](), 0
+    for batch in batches:
+        packs, size = Packs.join(batch.by_rank), len(batch.by_rank[0])
+        pack_of_piece = np.repeat(np.arange(len(packs)), np.diff(packs.offsets)).tolist()
+        records += [
+            PlacedSample(**vars(record), rank=pack // size, pack=before + pack % size)
+            for record, pack in zip(trace_pieces(batch.target, packs.pieces), pack_of_piece, strict=True)
+        ]
+        before += size
+        runs += [packs] * (batch.target.catalog is then.catalog)  # a change may lie within a step
+    packs = Packs.join(runs)
+    mix = _describe_mix(then.require_stream("--step"), start, packs.pieces)
+    return Step(number, start.epoch, start.position, records, mix), packs, then
