@@ -4,9 +4,11 @@ Lightning keeps the first length that it is told, though epochs differ, so it is
 reads a batch ahead, so the state that is saved is that of the last batch trained on, not the loader's.
 """
 
+import functools
 import itertools
+import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +46,16 @@ class _Untrained(NamedTuple):
 
     state: Callable[[], dict[str, Any]]  # after it
     counts: StepCounts
+    numbering: tuple[int, int]  # the step that the loader took it for, and the batches of one
+
+
+class _ReadAheadLoader(PackedLoader):
+    """Its weights change from the next step that is trained, though batches of that were read already."""
+
+    read_again: Callable[[Callable[[], None]], None] = operator.call
+
+    def set_weights(self, weights: Mapping[str, float] | None) -> None:
+        self.read_again(functools.partial(super().set_weights, weights))
 
 
 class _TrainedStateCallback(Callback):
@@ -52,9 +64,12 @@ class _TrainedStateCallback(Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, number: int) -> None:
         data = trainer.datamodule
         if isinstance(data, PackedDataModule):
+            if not number % trainer.accumulate_grad_batches and data._ahead[0].numbering != data._numbering():
+                data._step_rest = 0
+                data._read_again(data._number_steps)
             if trainer.accumulate_grad_batches > 1:
                 data._join_step(batch, number)
-            data._trained = data._ahead.popleft().state
+            data._trained, data._step_rest = data._ahead.popleft().state, max(data._step_rest - 1, 0)
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         """Lightning has divided the loss by the batches in a step, but it is a share of the step already."""
@@ -162,13 +177,16 @@ class PackedDataModule(LightningDataModule):
         self._unread: Iterator[PackedBatch] = iter(())
         self._waiting: deque[PackedBatch] = deque()  # read for their counts, and not yet given to Lightning
         self._step_counts: StepCounts | None = None  # of the batches that are being accumulated
+        self._step_rest = 0  # how many of those are not yet trained on
+        self._given: PackedBatch | None = None  # the last that Lightning got, which it holds until its turn
+        self._epoch, self._accumulate = 0, 1
 
-    def _open(self, config: Config) -> PackedLoader:
+    def _open(self, config: Config) -> _ReadAheadLoader:
         trainer: Any = self.trainer
         place = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         ranks, parts = place["num_replicas"], self._cp_size
         if parts == 1:
-            return PackedLoader(config, rank=place["rank"], world_size=ranks, transform=self._transform)
+            return _ReadAheadLoader(config, rank=place["rank"], world_size=ranks, transform=self._transform)
         if parts < 1 or ranks % parts or ranks != trainer.world_size:
             raise ConfigError(
                 f"cp_size is {parts}, and {ranks} of the {trainer.world_size} ranks are data-parallel. "
@@ -177,7 +195,7 @@ class PackedDataModule(LightningDataModule):
         if self._mesh is None:
             kind = trainer.strategy.root_device.type
             self._mesh = init_device_mesh(kind, (ranks // parts, parts), mesh_dim_names=("dp", "cp"))
-        return PackedLoader(config, mesh=self._mesh, transform=self._transform)
+        return _ReadAheadLoader(config, mesh=self._mesh, transform=self._transform)
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
@@ -189,7 +207,8 @@ class PackedDataModule(LightningDataModule):
             )
         if not any(isinstance(callback, _TrainedStateCallback) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, _TrainedStateCallback())
-        self.loader = self._open(self._config)
+        self.loader = loader = self._open(self._config)
+        loader.read_again = self._read_again
         self._val_loader = self._open(self._val_config) if self._val_config else None
         self._unfitted = list(filter(None, (self.loader, self._val_loader)))
         self._trained = self._trained or self.loader.lazy_state_dict()
@@ -227,19 +246,62 @@ class PackedDataModule(LightningDataModule):
         self._fit(self.loader)
         # A loop that was left early had read ahead.
         self.loader.load_state_dict(self.state_dict(), allow_changes=self._allows_changes)
-        self._trained = self.loader.lazy_state_dict()
+        self._number_steps()
+        self._trained, self._epoch, self._step_rest = self.loader.lazy_state_dict(), self.loader.epoch, 0
         self._ahead.clear()
         self._waiting.clear()
         self._unread, self._step_counts = iter(self.loader), None
         while self._read(0 if self._waiting else 1):
-            yield self._waiting.popleft()
+            self._given = self._waiting.popleft()
+            yield self._given
+
+    def _numbering(self) -> tuple[int, int]:
+        """The step as loggers get it, and the batches of one."""
+        trainer: Any = self.trainer
+        return trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.accumulate_grad_batches
+
+    def _number_steps(self) -> None:
+        step, self._accumulate = self._numbering()
+        self.loader.number_steps(step, accumulate=self._accumulate)
 
     def _read(self, count: int) -> bool:
         """Read up to so many further batches, and return whether any is waiting."""
+        step = self.loader.next_step
         for batch in itertools.islice(self._unread, max(count, 0)):
-            self._ahead.append(_Untrained(self.loader.lazy_state_dict(), step_counts(batch)))
+            state = self.loader.lazy_state_dict()
+            self._ahead.append(_Untrained(state, step_counts(batch), (step, self._accumulate)))
             self._waiting.append(batch)
+            step = self.loader.next_step
         return bool(self._waiting)
+
+    def _read_again(self, change: Callable[[], None]) -> None:
+        """Make a change where the step that is being trained ends, and read again what Lightning holds."""
+        loader, kept = self.loader, self._step_rest
+        held = len(self._ahead) - len(self._waiting) - kept
+        loader.feed.keep_workers()
+        state = self._ahead[kept - 1].state() if kept else self.state_dict()
+        loader.load_state_dict(state, allow_changes=self._allows_changes)
+        while len(self._ahead) > kept:
+            self._ahead.pop()
+            if self._waiting:
+                self._waiting.pop()
+        try:
+            change()
+        finally:
+            if kept:
+                self._ahead[-1] = self._ahead[-1]._replace(state=loader.lazy_state_dict())
+            else:
+                self._trained = loader.lazy_state_dict()
+            self._unread = iter(loader if loader.layout.endless or loader.epoch == self._epoch else ())
+            if held > 0 and not self._read(held):  # what is left of the epoch is a tail that is dropped
+                self._unread = itertools.islice(loader, held)
+                self._read(held)
+            if held > 0:
+                again = self._waiting[-1]
+                self._waiting.clear()
+                assert self._given is not None
+                vars(self._given).clear()
+                vars(self._given).update(vars(again))
 
     def _join_step(self, batch: Any, number: int) -> None:
         """Give a batch the counts of its whole step. It changes in place, since Lightning holds it."""
@@ -253,6 +315,7 @@ class PackedDataModule(LightningDataModule):
         if not done or self._step_counts is None:
             size = min(trainer.accumulate_grad_batches - done, trainer.num_training_batches - number)
             self._read(size - len(self._ahead))
+            self._step_rest = min(size, len(self._ahead))
             self._step_counts = StepCounts.sum([each.counts for each in itertools.islice(self._ahead, size)])
         vars(batch).update(vars(with_step_counts(batch, self._step_counts)))
 
