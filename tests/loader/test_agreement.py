@@ -90,6 +90,22 @@ def one_restores(rank, folder):
     in_turn(rank, lambda: take(loader, 2))
 
 
+def steers(*by_rank):
+    """Each rank's step, and the weight that it sets after that."""
+
+    def case(rank, folder):
+        loader = PackedLoader(make_config([{"name": name, "path": folder / name} for name in "ab"]))
+
+        def loop():
+            for step, _ in enumerate(loader):
+                if step == by_rank[rank][0]:
+                    loader.set_weights({"a": by_rank[rank][1], "b": 1})
+
+        in_turn(rank, loop)
+
+    return case
+
+
 def all_do_the_same(rank, folder):
     loader = PackedLoader(make_config(folder / "a"))
     if rank == 0:
@@ -119,6 +135,12 @@ CASES = {
     looks(3, PackedLoader.rewind): None,
     dataset_looks(0, [0, 1]): None,
     all_do_the_same: None,
+    steers((0, 2), (0, 2)): None,
+    steers(
+        (2, 2), (2, 3)
+    ): "the weights are set to [3.0, 1.0] at epoch 0 after 6 packs here, and to [2.0, 1.0]",
+    steers((1, 2), (2, 2)): "at epoch 0 after 4 packs on rank 0",
+    steers((2, 2), (None, 0)): "rank 0 set weights at epoch 0 after 6 packs, and this one did not",
     dataset_looks(2, [0]): "rank 0 left the loop",
     dataset_looks(2, [0, 1]): None,
 }

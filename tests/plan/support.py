@@ -53,6 +53,13 @@ def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 
 
+def without_course(state):
+    """Where a state stands, without how its run came there."""
+    fingerprint, _, text = state["data"]["fingerprint"].partition(" ")
+    kept = {key: value for key, value in json.loads(text).items() if key != "course"}
+    return state | {"data": state["data"] | {"fingerprint": f"{fingerprint} {json.dumps(kept)}"}}
+
+
 def restored(config, state, **options):
     loader = PackedLoader(config, **options)
     loader.load_state_dict(state)

@@ -10,8 +10,9 @@ import torch.distributed.checkpoint as checkpoint
 
 from streampack import PackedLoader, ShardWriter, register_packer
 from streampack.errors import ConfigError, StateError
+from streampack.plan.course import MAX_STATE_BYTES
 from tests.groups import assert_whole, groups_in, write_groups
-from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, write_source
+from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, without_course, write_source
 from tests.support import assert_resumes, endlessly, keys_of, make_config, random_lengths, run_epoch
 
 
@@ -47,7 +48,7 @@ def test_a_changed_run_resumes_to_the_same_steps_on_any_world_size(weighted):
     assert {len(rank) for rank in ranks} == {len(one)} and one.count_steps_left() > 3
     for whole, *parts in zip(one, *ranks, strict=True):
         assert sorted(whole.keys) == sorted(keys_of(parts))
-        assert all(saved(rank) == saved(one) for rank in ranks)
+        assert all(without_course(saved(rank)) == without_course(saved(one)) for rank in ranks)
 
 
 @pytest.mark.parametrize(
@@ -197,7 +198,7 @@ def test_a_state_stays_small_however_often_books_and_filters_change(tmp_path):
         for _, first, length in pieces_of(next(iter(loader))):
             tokens += range(first, first + length)
         sizes.append(len(json.dumps(state := saved(loader))))
-    assert max(sizes) < 2048 + 1024 and len(set(tokens)) == len(tokens)
+    assert max(sizes) < 2048 + 1024 + MAX_STATE_BYTES and len(set(tokens)) == len(tokens)
 
 
 def test_a_damaged_run_is_refused_or_read_within_its_shards(weighted):
@@ -228,7 +229,7 @@ def test_a_skip_lands_where_reading_would_and_reads_nothing(tmp_path, mode):
         loader = PackedLoader(config)
         loader.skip(steps // 2)
         loader.skip(steps=steps - steps // 2)
-        assert saved(loader) == state and loader.stats.skipped_steps == steps
+        assert without_course(saved(loader)) == without_course(state) and loader.stats.skipped_steps == steps
     assert states[-1]["epoch"] > 1
     with pytest.raises(ConfigError, match="whole number"):
         loader.skip(-1)
