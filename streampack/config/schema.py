@@ -311,6 +311,25 @@ class PackingConfig(Section):
         return {name: getattr(self, name) for name in named if getattr(self, name) is not None} | self.options
 
 
+class CostConfig(Section):
+    """A sample of n tokens costs `token * n + attention * n^2`, and more in a window. Any unit will do."""
+
+    token: Annotated[Weight, Field(gt=0)]
+    """The cost of a token, apart from attention."""
+    attention: Weight
+    """The factor on a sample's squared length, for the layers that see all of it."""
+    window_attention: Weight = 0.0
+    """The same for the layers with a sliding window."""
+    window: Count | None = None
+    """That window, in tokens."""
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if bool(self.window_attention) != bool(self.window):
+            raise ValueError("loader.cost has only one of window and window_attention. Set both, or neither")
+        return self
+
+
 class LoaderConfig(Section):
     batch_size: Count | None = None
     """Packs for each rank in a step. Unset, 1."""
@@ -332,8 +351,10 @@ class LoaderConfig(Section):
     """Fill an epoch's last step with packs that have no loss, or leave it out and count it."""
     endless: bool = False
     """Run on from one epoch into the next, with no tail."""
-    balance: Literal["none", "kk"] = "none"
-    """`kk` deals a step's packs to ranks by the cost of their attention and their pictures."""
+    balance: Literal["auto", "none", "kk"] = AUTO
+    """`auto` deals packs so that passes which run at once cost the same. `kk` evens only ranks' totals."""
+    cost: CostConfig | None = None
+    """The coefficients of a sample's cost. Unset, the model's, or those of hidden size 4,096."""
     on_error: Literal["error", "skip"] = "error"
     """`skip` masks a damaged sample in place and counts it."""
     max_skipped_steps: Count | None = 100

@@ -95,7 +95,9 @@ def _check_order(args: Any, config: Config) -> None:
     if strategy not in ("random", "sequential"):
         raise ConfigError(
             f"train_sampling_strategy is {strategy!r}, but packed rows are full in any order. Leave it out. "
-            "To even out the work of the ranks, set " + Option("loader.balance", "kk") + "."
+            "The loader evens out the work of the ranks, unless "
+            + Option("loader.balance")
+            + " says otherwise."
         )
 
 

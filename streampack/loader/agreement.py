@@ -43,7 +43,7 @@ class Agreement:
         self, place: Place, group: Any, view: Mapping[str, Any], *, is_dataset: bool = False
     ) -> None:
         self._place, self._view = place, json.loads(json.dumps(view))
-        self._loops, self._last_start = 0, Cursor(-1, 0)
+        self._loops, self._last_start, self._last_costs = 0, Cursor(-1, 0), ""
         self._weights_set = 0  # how often
         self._store: Any = None
         self._address: tuple[Any, ...] | None = None  # until the store has been looked for
@@ -129,17 +129,18 @@ class Agreement:
                 "world_size=1; for one that some ranks share, their process_group.",
             )
 
-    def began(self, start: Cursor, left: tuple[Cursor, int] | None) -> None:
+    def began(self, start: Cursor, left: tuple[Cursor, int] | None, costs: str) -> None:
         """Call it once a loop asks for its second batch, since taking only one may be just a look.
 
-        `left` is the start and the steps of the loop before it, if that was left early.
+        `left` is the start and the steps of the loop before it, if that was left early. The `costs` by which
+        packs are dealt follow the model, and so may change from one loop to the next.
         """
         if self._address is None:
             return
         self.compare_settings()
         if left and left[0] == self._last_start:
             self.left(*left)
-        if start == self._last_start:
+        if (start, costs) == (self._last_start, self._last_costs):
             return
         if (first := self._first(f"loop/{self._loops}", start)) and Cursor(*first[1]) != start:
             raise self._error(
@@ -147,7 +148,16 @@ class Agreement:
                 f"this loop began at {_place(start)} here, and at {_place(Cursor(*first[1]))} on rank "
                 f"{first[0]}. Restore the same state on all ranks, and use loader.peek() to look at a batch.",
             )
-        self._loops, self._last_start = self._loops + 1, start
+        self.compare_costs(costs)
+        self._loops, self._last_start, self._last_costs = self._loops + 1, start, costs
+
+    def compare_costs(self, costs: str) -> None:
+        if self._prefix and (first := self._first(f"costs/{self._loops}", costs)) and first[1] != costs:
+            raise self._error(
+                first[0],
+                f"packs are dealt by the cost {first[1]} on rank {first[0]}, and by {costs} here. Give all "
+                "ranks the same model=, or none; or set the same loader.cost on all.",
+            )
 
     def note(self, batch: PackedBatch | None, step: int) -> None:
         """Take a digest of a loop's batches 1, 2, 4 and so on, before the user can change them."""

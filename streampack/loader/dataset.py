@@ -28,6 +28,7 @@ from streampack.loader.holdout import with_kept_holdout
 from streampack.loader.loader import describe
 from streampack.loader.model import (
     count_for,
+    describe_counting,
     first_form,
     fit_to_model,
     refuse_another_tokenizer,
@@ -165,6 +166,7 @@ class PackedDataset(IterableDataset[PackedBatch]):
     def _compared(self, batches: Iterator[PackedBatch], epoch: int) -> Iterator[PackedBatch]:
         """A loop that one rank alone leaves early puts that rank an epoch ahead."""
         self._agreement.compare_settings()
+        self._agreement.compare_costs(describe_counting(self._feed, self._config, self.input_form))
         progress = self._epochs.progress
         if progress[0]:
             self._agreement.left(Cursor(epoch - 1, 0), progress[0])

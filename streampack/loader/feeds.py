@@ -14,6 +14,7 @@ from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
 from streampack.loader.feed.schedule import Layout, Schedule, Task, micro_batch_spec
 from streampack.loader.workers import WorkerPool
+from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import SourceShare
@@ -84,8 +85,8 @@ class LocalFeed:
     def demands(self, exact: bool = False) -> Demands:
         return Demands.of(self._planner, exact)
 
-    def count_as(self, layout: Layout) -> None:
-        self._schedule.count_as(layout)
+    def count_as(self, layout: Layout, costs: CostModel | None = None) -> None:
+        self._schedule.count_as(layout, costs)
 
     def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         if self._pool:

@@ -34,6 +34,7 @@ from streampack.loader.mistakes import NO_DATASET, refuse_length_for_lightning, 
 from streampack.loader.model import (
     compare_tokenizers,
     count_for,
+    describe_counting,
     first_form,
     fit_to_model,
     refuse_another_tokenizer,
@@ -204,6 +205,7 @@ class PackedLoader:
         self.input_form = fit_to_model(self.feed, self.config, model, self._place, self._group, padded=padded)
 
     def set_input_form(self, form: InputForm) -> None:
+        self._stop()  # a running loop has dealt ahead, each rank by a little more or less
         count_for(self.feed, self.config, form)
         self.input_form = dataclasses.replace(form, mesh=self._place.mesh)
 
@@ -415,7 +417,9 @@ class PackedLoader:
                         "This loop's loader was restored, closed or iterated again. Start a new loop."
                     )
                 if steps == 1:
-                    self._agreement.began(start, left)
+                    self._agreement.began(
+                        start, left, describe_counting(self.feed, self.config, self.input_form)
+                    )
                 elif steps.bit_count() == 1:
                     self._agreement.passed(start, steps)
                 if steps.bit_count() == 1 or not steps % _WEIGHT_CHECK_STEPS:

@@ -8,15 +8,18 @@ from streampack.batch.form import InputForm
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import Feed
+from streampack.loader.feed.schedule import Layout
 from streampack.loader.feed.state import shared_view
 from streampack.loader.ranks import Place, groups_of_all, has_group
 from streampack.media.kind import MediaProcessor
 from streampack.media.kinds import processors_for
+from streampack.models.costs import model_costs
 from streampack.models.forms import PaddedForm
 from streampack.models.mesh import find_difference, groups_of, tensor_parallel_groups
 from streampack.models.probe import RowSizes, probe
 from streampack.models.runner import unwrap
 from streampack.models.tokenizer import check_own_tokenizer, check_tokenizer, own_tokenizer
+from streampack.plan.costs import CostModel
 from streampack.plan.settings import differences
 from streampack.plan.steps import RankLayout
 
@@ -29,7 +32,8 @@ def first_form(feed: Feed, config: Config, place: Place, checks_tokenizer: bool)
         for processor in processors:
             _check_settings(processor, feed, config)
         form = _unprobed_form(processors)
-        count_for(feed, config, form)
+    form = dataclasses.replace(form, costs=CostModel.chosen(config.loader.cost))
+    count_for(feed, config, form)
     form = _for_ranks(form, feed, place)
     if not checks_tokenizer:
         return form
@@ -81,7 +85,7 @@ def fit_to_model(
     trees = config.packing.share_prefix and shape.has_groups
     media = processors_for(shape.processor)
     probed = probe(model, sizes, groups, padded=padded, trees=trees, media=media, mesh=place.mesh)
-    form = probed.form
+    form = dataclasses.replace(probed.form, costs=CostModel.chosen(config.loader.cost, model_costs(model)))
     hint = " For token files, that is the highest id that vocab_size allows: lower it if it is padded."
     probed.check_token_id(demands.max_token_id, "The data", hint)
     if demands.with_unknown_ids:
@@ -114,11 +118,22 @@ def _compare_with_peers(feed: Feed, config: Config, model: Any, place: Place) ->
             )
 
 
-def count_for(feed: Feed, config: Config, form: InputForm) -> None:
-    """Have the feed count micro-batches in this form's layout. Trees stay trees until a model is probed."""
+def counting(feed: Feed, config: Config, form: InputForm) -> tuple[Layout, CostModel]:
+    """The layout and the costs by which packs are dealt. Trees stay trees until a model is probed."""
     has_trees = config.packing.share_prefix and feed.shape.has_groups
     is_unfolded = has_trees and not form.takes_trees and form != InputForm()
-    feed.count_as("padded" if form.is_padded else "unshared" if is_unfolded else "packed")
+    layout: Layout = "padded" if form.is_padded else "unshared" if is_unfolded else "packed"
+    return layout, CostModel.chosen(config.loader.cost, form.costs)
+
+
+def count_for(feed: Feed, config: Config, form: InputForm) -> None:
+    feed.count_as(*counting(feed, config, form))
+
+
+def describe_counting(feed: Feed, config: Config, form: InputForm) -> str:
+    """What ranks compare. It holds every coefficient."""
+    layout, costs = counting(feed, config, form)
+    return f"{costs} in {layout} rows"
 
 
 def refuse_unprobed_trees(config: Config, form: InputForm) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of, run_sums
+from streampack.config.schema import CostConfig
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PieceTable
 
@@ -29,6 +30,11 @@ class CostModel(NamedTuple):
             max(round(min(token / each, _MOST)), 1) if each else 0 for each in (attention, window_attention)
         )
         return cls(full, windowed, min(window, _MOST)) if windowed and window else cls(full)
+
+    @classmethod
+    def chosen(cls, given: CostConfig | None, of_model: "CostModel | None" = None) -> "CostModel":
+        """The user's coefficients, or else the model's, or else the default."""
+        return cls.of(**dict(given)) if given else of_model or cls()
 
     def __str__(self) -> str:
         full = f" + n^2 / {self.full:,}" * bool(self.full)

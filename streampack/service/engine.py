@@ -21,6 +21,7 @@ from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.run_updates import encode_updates, max_steps
 from streampack.loader.feed.schedule import Schedule, Task
 from streampack.loader.feed.sketches import sketch_sources
+from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun, convert
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
@@ -153,13 +154,14 @@ class Engine:
 
     def warm_up(self) -> None:
         """Load or compile the kernels, so that no trainer waits for that."""
-        rank_layout, spec = RankLayout(0, 2, 1, balance="kk"), MicroBatchSpec(MAX_BATCH_SLOTS)
+        rank_layout, spec = RankLayout(0, 2, 1), MicroBatchSpec(MAX_BATCH_SLOTS)
         with contextlib.suppress(StreampackError):  # a request that meets the same trouble reports it
             with self._planning(math.inf):
                 self._streams.of(None, 1).start()
                 self._planner.overlong_if_cheap()
                 schedule = Schedule(self._streams.of(None, 1), rank_layout, spec)
-                for layout in ("padded", "packed"):
+                for layout, balance in (("padded", "kk"), ("packed", "auto")):
+                    schedule.rank_layout = dataclasses.replace(rank_layout, balance=balance)
                     schedule.count_as(layout)
                     task = schedule.task(Cursor(0, 0), 1)
             self._fetcher(skip=False).fetch(task)
@@ -292,7 +294,7 @@ class Engine:
 
     def _task(self, request: protocol.BatchRequest) -> Task:
         schedule, cursor = self._schedule(request), Cursor(request.epoch, request.position)
-        schedule.count_as(request.layout)
+        schedule.count_as(request.layout, CostModel(*request.costs))
         steps = min(request.steps, schedule.steps_from(cursor), max_steps(schedule.stream))
         size = schedule.shape.batch_size * request.world_size
         if request.endless:  # every epoch that the steps touch is planned, however small

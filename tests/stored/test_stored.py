@@ -85,6 +85,7 @@ def test_no_public_name_argument_flag_or_config_key_has_gone(tmp_path):
     released = (RELEASE / "surface.txt").read_text().splitlines()
     assert sorted(set(released) - set(list_surface(tmp_path / "shards"))) == [  # their defaults differ
         "config data.open_shards=16",
+        "config loader.balance='none'",
         "config mb_spec.packing_algorithm='ffd'",
         "config packing.packing_buffer_size=256",
         "config storage.retries=4",

@@ -79,7 +79,7 @@ class Schedule:
         self.stream, self.rank_layout, self.spec = stream, rank_layout, spec
         self._layout: Layout = "packed"
         self.node_share = node_share(rank_layout.world_size)
-        self._costs = CostModel()
+        self._costs = CostModel.chosen(stream.planner.config.loader.cost)
         config, catalog = stream.planner.config, stream.planner.catalog
         packing, sizes = config.packing, {each.batch_size for each in phase_layouts(config, rank_layout)}
         self.shape = BatchShape(
