@@ -405,7 +405,7 @@ class StorageConfig(Section):
     plan_dir: Location | None = None
     """Where the plan's tables and the holdout's digests are kept. Unset, in the cache."""
     course_dir: Location | None = None
-    """A local folder for what `inspect --step` needs of a run's past. Unset, a Trainer's, or in the cache."""
+    """A local folder for what `inspect --step` needs of a run's past. Unset, in the cache."""
 
 
 class ServiceConfig(Section):

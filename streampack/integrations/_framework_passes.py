@@ -54,6 +54,8 @@ class FrameworkPasses:
 
     def __next__(self) -> Rows:
         if not self._left:
+            if not self.loader.next_step:
+                self.loader.number_steps(1)  # as the frameworks log them
             self._steps = self._steps or iter(self.loader)
             self._left.extend(self._cut(next(self._steps)))
         return self._left.popleft()

@@ -173,6 +173,7 @@ class PackedIterator:
                 "resume=False and a new data.seed to begin the data anew."
             )
         self.loader.skip(progress.iteration)
+        self.loader.number_steps(progress.iteration + 1)
 
     def __iter__(self) -> Self:
         return self

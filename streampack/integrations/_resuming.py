@@ -48,12 +48,11 @@ class LoaderEpochs(Trainer):
         if loader.feed.demands().lazy and self.args.max_steps > 0:  # its epochs have no known length
             options["endless"] = True
         loader.set_options(**options)
-        if not loader.config.storage.course_dir:
-            loader.course_log.folder = str(Path(self.args.output_dir or ".", LOG_FOLDER).absolute())
         if checkpoint is None or self.args.ignore_data_skip:
             loader.rewind(int(self._saved.epoch or 0))
         else:
             path = Path(checkpoint, STATE_FILE)
+            loader.course_log.adopt(Path(checkpoint, LOG_FOLDER))
             try:
                 loader.load_state_dict(json.loads(path.read_bytes()), allow_changes=self._allows_changes)
             except (OSError, ValueError) as error:
@@ -181,6 +180,7 @@ class LoaderEpochs(Trainer):
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(state))
+            self.train_dataset.course_log.copy_to(folder / LOG_FOLDER)
             (folder / _BATCH_SIZE_FILE).write_text(json.dumps(self.train_dataset.layout.batch_size))
         super()._save_checkpoint(model, trial)
 

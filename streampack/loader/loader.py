@@ -34,6 +34,7 @@ from streampack.loader.mistakes import NO_DATASET, refuse_length_for_lightning, 
 from streampack.loader.model import (
     compare_tokenizers,
     count_for,
+    counting,
     describe_counting,
     first_form,
     fit_to_model,
@@ -288,7 +289,9 @@ class PackedLoader:
         listed, before = listed_weights(weights, self.source_names), self.feed.bookmark(self._cursor)()
         run, _ = self.feed.carry_over(before.model_copy(update={"new_weights": listed}))
         self._agreement.set_weights(self._cursor, listed)
-        course = self._course.changed(before, run, Division.of(self.layout), self.course_log.archive, listed)
+        # A loop that is steered at every step never comes to its own check of these.
+        self._agreement.compare_costs(describe_counting(self.feed, self.config, self.input_form))
+        course = self._course.changed(before, run, self._division(), self.course_log.archive, listed)
         running = self._interrupt()
         self._follow(run, course)
         self._move_to(self._origin)
@@ -305,6 +308,10 @@ class PackedLoader:
         `inspect --step` then takes those numbers. Otherwise each batch is a step, and they count from 0.
         """
         self._course = self._course.numbered(_whole("step", step, 0), _whole("accumulate", accumulate, 1))
+
+    def _division(self) -> Division:
+        rows, costs = counting(self.feed, self.config, self.input_form)
+        return Division.of(self.layout, mb_spec=self.config.mb_spec, rows=rows, costs=tuple(costs))
 
     def _interrupt(self) -> Deliveries | None:
         """Stop fetching for the running loop, which is returned, and is about to go on elsewhere."""
@@ -371,7 +378,7 @@ class PackedLoader:
         self._stop()
         refuse_unprobed_trees(self.config, self.input_form)
         left, self._left, has_overlap = self._left, None, self.config.packing.overlap
-        division = Division.of(self.layout)
+        division = self._division()
         pin_memory = self.device is not None and self.device.type == "cuda"
         running = self._running = collate_all(
             self.feed.batches(start), self._spec, self.input_form, pin_memory, self.world_size
@@ -484,7 +491,7 @@ class PackedLoader:
         if feed is not self.feed:
             self._use(feed)
             self._stats = LoaderStats()
-        self._follow(run, course.resumed(before, run, Division.of(self.layout), self.course_log.archive))
+        self._follow(run, course.resumed(before, run, self._division(), self.course_log.archive))
         self._move_to(cursor)
 
     def close(self) -> None:

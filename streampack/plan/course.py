@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from streampack import __version__
+from streampack.config.schema import AUTO, MicroBatchConfig
+from streampack.plan.costs import CostModel
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import Count, SavedModel, SavedRun, SetWeight
 from streampack.plan.settings import digest
@@ -19,6 +21,7 @@ from streampack.plan.steps import RankLayout
 MAX_STATE_BYTES = 2048  # of entries, unless one alone has more
 NAME_LENGTH = 16  # of a digest that names a stream, its settings, or a file of the log
 _Name = Annotated[str, Field(pattern=f"^[0-9a-f]{{1,{NAME_LENGTH}}}$")]
+_Whole = Annotated[int, Field(ge=0, lt=2**31)]
 _Positive = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -31,13 +34,20 @@ class Division(SavedModel):
     endless: bool = False
     balance: Literal["auto", "none", "kk"] = "auto"
 
+    # What else `balance: auto` goes by. It is left out where it decides nothing.
+    mb_spec: MicroBatchConfig = MicroBatchConfig()
+    rows: Literal["packed", "unshared", "padded"] = "packed"
+    costs: tuple[_Whole, _Whole, _Whole] = CostModel()
+
     @classmethod
-    def of(cls, layout: RankLayout) -> "Division":
-        return cls(**{key: value for key, value in vars(layout).items() if key != "rank"})
+    def of(cls, layout: RankLayout, **dealing: Any) -> "Division":
+        is_dealt = layout.world_size > 1 and layout.balance == AUTO
+        fields = {key: value for key, value in vars(layout).items() if key != "rank"}
+        return cls(**fields, **dealing if is_dealt else {})
 
     @property
     def layout(self) -> RankLayout:
-        return RankLayout(0, **vars(self))
+        return RankLayout(0, self.world_size, self.batch_size, self.tail, self.endless, self.balance)
 
 
 class Entry(SavedModel):
@@ -213,7 +223,8 @@ class Course(NamedTuple):
 
     def saved(self, cursor: Cursor) -> dict[str, Any] | None:
         """Return what a state at the cursor holds of it, or None if it needs nothing."""
-        if not self.entries and (self.is_late or cursor == (0, 0)):
+        is_unused = not self.entries and (self.step, self.accumulate) == (0, 1)
+        if is_unused and (self.is_late or cursor == (0, 0)):
             return None
         fields = {key: getattr(self, key) for key in _SavedCourse.model_fields.keys() & self._fields}
         fields |= {"entries": _shortened(self.entries), "is_straight": self.end == cursor}

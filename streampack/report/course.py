@@ -9,11 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from streampack import __version__
+from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.errors import ConfigError, StateError, StreampackError
 from streampack.loader.feed.course_log import CONFIG_FILE, ENTRIES_FILE, LOG_FOLDER, RUN_FILE, default_folder
-from streampack.plan.course import Course, Entry, name_of_earlier, parse_earlier
+from streampack.loader.feed.schedule import Schedule
+from streampack.plan.assigning import Work
+from streampack.plan.costs import CostModel
+from streampack.plan.course import Course, Division, Entry, name_of_earlier, parse_earlier
 from streampack.plan.packs import Packs
 from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
@@ -46,8 +50,7 @@ class _Log:
 
     def __init__(self, target: Target) -> None:
         beside = os.path.dirname(os.path.abspath(target.checkpoint.file)) if target.checkpoint else ""
-        folders = [os.path.join(folder, LOG_FOLDER) for folder in (beside, os.path.dirname(beside))]
-        self._folders = [*folders, default_folder(target.config)]
+        self._folders = [os.path.join(beside, LOG_FOLDER), default_folder(target.config)]
 
     def read(self, name: str) -> bytes | None:
         for folder in self._folders:
@@ -60,7 +63,7 @@ class _Log:
 
     def lacking(self, name: str) -> str:
         return (
-            f"{name}, which is missing or damaged in {' and in '.join(self._folders[1:])}. Give the folder "
+            f"{name}, which is missing or damaged in {' and in '.join(self._folders)}. Give the folder "
             "of the run's log as storage.course_dir=DIR"
         )
 
@@ -185,6 +188,23 @@ def _as_then(target: Target, stream: PackStream, layout: RankLayout) -> Target:
     return dataclasses.replace(target, config=config, table=table, layout=layout, stream=stream)
 
 
+def _work(target: Target, division: Division) -> Work:
+    schedule = Schedule(
+        target.require_stream("--step"), target.layout, MicroBatchSpec(**dict(division.mb_spec))
+    )
+    schedule.count_as(division.rows, CostModel(*division.costs))
+    return schedule.work
+
+
+def _next_division(target: Target, course: Course) -> Division:
+    """The model, which decides the rows and the costs, is taken to stay the same."""
+    last, config = course.entries[-1].division if course.entries else None, target.config
+    costs = CostModel.chosen(config.loader.cost, last and CostModel(*last.costs))
+    return Division.of(
+        target.layout, mb_spec=config.mb_spec, rows=last.rows if last else "packed", costs=costs
+    )
+
+
 def _batches(
     target: Target, cursor: Cursor, numbering: Entry | Course, count: int | None, first: int
 ) -> Iterator[tuple[int, CourseBatch]]:
@@ -194,6 +214,9 @@ def _batches(
     most = max(_PACKS_AT_ONCE // target.layout.global_batch_size, 1)
     ahead, at_once = max(first * accumulate - done, 0) + min(most, 64), 1
     counter = StepCounter.of(stream, target.layout)
+    work = _work(
+        target, numbering.division if isinstance(numbering, Entry) else _next_division(target, numbering)
+    )
     for run in counter.runs(cursor, min(ahead, count or ahead, 1 << 40)):
         if run.start.epoch > epoch and not run.layout.endless:
             done += -done % accumulate
@@ -211,7 +234,7 @@ def _batches(
                 "loader.batch_size, or name the epoch with --epoch and the step within it."
             )
         while at < steps:
-            planned = plan_steps(stream, run.layout, run.cursor_of(at), min(at_once, steps - at))
+            planned = plan_steps(stream, run.layout, run.cursor_of(at), min(at_once, steps - at), work)
             for assigned in planned.assigned:
                 by_rank = [planned.packs.take(packs) for packs in assigned]
                 yield (done + at) // accumulate, CourseBatch(target, run.cursor_of(at), by_rank)

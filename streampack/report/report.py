@@ -12,6 +12,7 @@ from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, warn
 from streampack.media.kinds import CAPPED_KIND, span_cap
 from streampack.plan.packs import Packs
+from streampack.plan.step_sizes import StepCounter
 from streampack.report.dataset import Dataset, describe_dataset
 from streampack.report.epoch import Epoch, Excerpt, describe_epoch
 from streampack.report.run import Run, describe_run
@@ -97,9 +98,8 @@ def _add_overview(report: Report, epoch: int, thorough: bool) -> None:
     )
     if report.epoch.packs:
         report.mix = summarise_mix(stream, target.layout, report.excerpt.start, report.epoch)
-        report.waiting = (
-            None if target.problems else forecast_waiting(stream, target.layout, report.excerpt.start)
-        )
+        layout = StepCounter.of(stream, target.layout).first_run(report.excerpt.start, 1).layout
+        report.waiting = None if target.problems else forecast_waiting(stream, layout, report.excerpt.start)
     report.run = describe_run(stream, target.layout, sampler, target.start)
 
 

@@ -109,7 +109,8 @@ class Target:
 
     def counting_from(self, cursor: Cursor) -> "Target":
         """Returns the target whose step 0 is the batch at the cursor."""
-        return dataclasses.replace(self, checkpoint=Checkpoint("", *cursor, [], [], 0), course=None)
+        course = Course(self.course.entries[-1:] if self.course else ())  # it says how packs are dealt
+        return dataclasses.replace(self, checkpoint=Checkpoint("", *cursor, [], [], 0), course=course)
 
     def require_stream(self, option: str) -> PackStream:
         if self.stream is None:
@@ -260,7 +261,7 @@ def _layout(config: Config, world_size: int | None, state: Any) -> RankLayout:
     if (last := last_division(state)) is None:
         return RankLayout.of(config, 0, world_size or 1)
     layout, given = RankLayout.of(config, 0, world_size or last.world_size), config.loader.model_fields_set
-    unset = {"tail", "endless"} - given
+    unset = {"tail", "endless", "balance"} - given
     if not (config.loader.batch_size or config.loader.global_batch_size):
         unset.add("batch_size")
     return dataclasses.replace(layout, **{key: getattr(last, key) for key in unset})

@@ -12,7 +12,7 @@ from streampack.errors import ConfigError, StateError
 from streampack.report.course import walk_course
 from streampack.report.step import describe_step, trace_pieces
 from streampack.report.target import open_target
-from tests.plan.support import config_of, saved, without_course, write_source
+from tests.plan.support import config_of, saved, shrink_chunks, without_course, write_source
 from tests.report.support import run_on
 from tests.support import endlessly, random_lengths
 
@@ -111,6 +111,27 @@ def test_a_run_that_is_steered_at_every_step_keeps_its_early_course_in_the_log(w
         file.write_text(file.read_text().replace("3.3", "3.4"))
     with pytest.raises(StateError, match=r"holds its course from step \d+ on.*entries.json.*course_dir"):
         listed(target, 3)
+
+
+def test_ranks_are_named_as_the_runs_own_costs_and_passes_dealt_them(weighted, tmp_path):
+    config = config_of(weighted(web=1, code=1))
+    cost = {"batch_size": 4, "cost": {"token": 1, "attention": 1}}
+    run = Run(tmp_path).resume(config | {"loader": cost, "mb_spec": {"max_tokens_per_mb": 64}}, 3).train(3)
+    target = run.resume(config, 3).train(2).target()
+    assert list(map(ids_by_rank, walk_course(target, 0, 4))) == run.steps
+    assert Run(tmp_path).resume(config, 3).train(3).steps != run.steps[:3]
+
+
+def test_chunks_are_followed_through_sizes_weights_and_another_batch_size(weighted, tmp_path, monkeypatch):
+    shrink_chunks(monkeypatch)
+    phases = [{"tokens": 900, "global_batch_size": 2}, {"tokens": 3000}, {"max_input_seq_length": 128}]
+    config = config_of(weighted(web=1, code=1), phases=phases)
+    run = Run(tmp_path).resume(config).train(9).call("set_weights", {"web": 3, "code": 1}).train(2)
+    target = run.resume(config, 2).train(6).target()
+    assert list(map(ids_by_rank, walk_course(target, 0, 16))) == run.steps
+    ids = [each for step in run.steps for rank in step for each in rank]
+    assert len(set(ids)) == len(ids) and target.stream.origin.sources[0].pass_order.chunk
+    assert target.stream.origin.phase == 2
 
 
 def test_a_loop_may_number_its_accumulated_steps(weighted, tmp_path):

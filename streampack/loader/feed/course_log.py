@@ -6,6 +6,10 @@ Each is named by a digest, so any number of runs can share a folder, and none is
 import contextlib
 import json
 import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import PydanticSerializationError
@@ -18,7 +22,7 @@ from streampack.storage.cache import default_cache_dir
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, is_local, redact
 
-LOG_FOLDER = "streampack_course"  # beside a trainer's checkpoints
+LOG_FOLDER = "streampack_course"  # in a Trainer's checkpoint
 CONFIG_FILE, RUN_FILE, ENTRIES_FILE = "{}.config.json", "{}.run.json", "{}.entries.json"
 
 
@@ -59,22 +63,23 @@ class CourseLog:
     """Writes to the log in a local folder. Without a file of it, `inspect` lacks some steps, and says so."""
 
     def __init__(self, config: Config, rank: int) -> None:
-        self._rank, self.folder = rank, default_folder(config)
+        self._rank, self._folder = rank, default_folder(config)
+        self._files: dict[str, Path] = {}  # the run's own, each where it was last put
 
-    def _write(self, name: str, text: str) -> None:
-        Storage().write(os.path.join(self.folder, name), text.encode())
-
-    def _lacks(self, name: str) -> bool:
-        return not os.path.exists(os.path.join(self.folder, name))
+    def _write(self, name: str, text: Callable[[], str]) -> None:
+        if not (path := self._files.get(name, Path(self._folder, name))).exists():
+            path = Path(self._folder, name)
+            Storage().write(str(path), text().encode())
+        self._files[name] = path
 
     def archive(self, name: str, text: str) -> None:
         """Keep entries that leave the state. Every rank has the same, so the first one writes them."""
         try:
             if self._rank == 0:
-                self._write(ENTRIES_FILE.format(name), text)
+                self._write(ENTRIES_FILE.format(name), lambda: text)
         except StorageError:
             warn(
-                f"Cannot write to {self.folder}, so inspect will not find this run's earlier steps. Set "
+                f"Cannot write to {self._folder}, so inspect will not find this run's earlier steps. Set "
                 "storage.course_dir to a folder that can be written.",
                 stacklevel=2,
             )
@@ -83,7 +88,19 @@ class CourseLog:
         """Write what a state of this run will need once the run has changed."""
         with contextlib.suppress(StorageError, PydanticSerializationError):  # a config may hold any object
             for name, origin in course.origins:
-                if self._lacks(name := RUN_FILE.format(name)):
-                    self._write(name, origin.model_dump_json(exclude_defaults=True))
-            if config.data.sources and self._lacks(name := CONFIG_FILE.format(names_of(run)[0])):
-                self._write(name, _config_text(config, run))
+                self._write(RUN_FILE.format(name), partial(origin.model_dump_json, exclude_defaults=True))
+            if config.data.sources:
+                self._write(CONFIG_FILE.format(names_of(run)[0]), partial(_config_text, config, run))
+
+    def adopt(self, folder: Path) -> None:
+        """Take the files in a checkpoint for the run's own."""
+        self._files |= {path.name: path for path in folder.glob("*.json")}
+
+    def copy_to(self, folder: Path) -> None:
+        """Put the run's files into a checkpoint, so that it needs nothing else."""
+        folder.mkdir(exist_ok=True)
+        for name, path in self._files.items():
+            with contextlib.suppress(FileNotFoundError):  # as in a cache that was cleared
+                if not (folder / name).exists():
+                    shutil.copyfile(path, folder / name)
+                self._files[name] = folder / name
