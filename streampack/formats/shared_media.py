@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from streampack.base.waiting import beat, in_threads
 from streampack.errors import ShardError
@@ -50,6 +50,30 @@ def shared_files_in(folder: str, storage: Storage) -> list[str]:
     return list(filter(_NAME.fullmatch, (f"{FOLDER}/{name}" for name in storage.list(join(folder, FOLDER)))))
 
 
+def shared_files_named(samples: bytes) -> list[str]:
+    """Return the files that the payloads in some bytes of a tar name."""
+    return [name.decode() for name in re.findall(rf'\["({_NAME.pattern})",'.encode(), samples)]
+
+
+def shared_file_problems(folder: str, name: str, storage: Storage) -> list[str]:
+    url, digest = join(folder, name), xxh3_128()
+    try:
+        with storage.open(url) as file:
+            while block := storage.attempt("read", url, lambda: file.read(1 << 22)):
+                digest.update(block)
+    except MissingFileError:
+        return [_missing(url)]
+    return [] if digest.hexdigest() in name else [_damaged(url)]
+
+
+def _missing(url: str) -> str:
+    return f"{redact(url)} is missing. Copy the folder {FOLDER} with the shards."
+
+
+def _damaged(url: str) -> str:
+    return f"{redact(url)} fails its checksum. Restore it, or write the data again."
+
+
 def whole_payload(stored: bytes, folder: str, storage: Storage) -> bytes:
     """Return the payload with its ranges of the files in a dataset's folder, or raise a ShardError."""
     line, _, own = stored.partition(b"\n")
@@ -77,8 +101,8 @@ def _read_range(storage: Storage, url: str, start: int, end: int, checksum: str)
         else:
             data, _ = storage.read_range(url, start, end)
     except MissingFileError:
-        raise ShardError(f"{redact(url)} is missing. Copy the folder {FOLDER} with the shards.") from None
+        raise ShardError(_missing(url)) from None
     beat()
     if xxh3_64_hexdigest(data) != checksum:
-        raise ShardError(f"{redact(url)} fails its checksum. Restore it, or write the data again.")
+        raise ShardError(_damaged(url))
     return data

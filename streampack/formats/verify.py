@@ -17,6 +17,7 @@ from streampack.base.parallel import run_parts
 from streampack.errors import ConfigError, Option, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind, ShardLocation, all_token_files
 from streampack.formats.resolve import Resolver
+from streampack.formats.shared_media import shared_file_problems, shared_files_named
 from streampack.formats.splits import ALL
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
 from streampack.formats.tar.index import ShardIndex
@@ -35,7 +36,7 @@ from streampack.formats.tokens.token_file import TokenFile, files_of
 from streampack.storage.compression import UnpackedStream, decompress_into
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.listing import DamageHandler
-from streampack.storage.urls import redact
+from streampack.storage.urls import redact, split
 
 ONLY_FOR_TOKEN_FILES = (
     Option("dtype")
@@ -166,12 +167,13 @@ def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
             )
         with open_index(shard, storage, cached=False) as file:
             index = ShardIndex(file)
-        digest = xxh3_128()
+        digest, shared = xxh3_128(), set[str]()
         with storage.open(url) as stored:
             for first, end, offset, data in _extents(stored, index, shard.name, digest):
                 spans = index.starts[first:end] - offset, index.sizes[first:end].astype(np.int64)
                 damaged = checksum_spans(np.frombuffer(data, np.uint8), *spans) != index.checksums[first:end]
                 findings.samples += int((~damaged).sum())
+                shared.update(shared_files_named(data) if shard.entry.kinds else ())
                 keys = [index.key(sample) for sample in (first + np.flatnonzero(damaged)).tolist()]
                 findings.problems += [
                     f"Shard {shard.name}: sample {key!r} fails its checksum." for key in keys
@@ -180,6 +182,8 @@ def _check_shard(storage: Storage, shard: IndexedShard | str) -> Findings:
             findings.problems.append(
                 f"Shard {shard.name} has changed outside its samples since it was indexed."
             )
+        for name in sorted(shared):
+            findings.problems += shared_file_problems(split(url)[0], name, storage)
     except MissingFileError:
         findings.problems.append(f"Shard {redact(url)} is missing.")
     except (ShardError, StorageError) as error:
