@@ -11,13 +11,6 @@ from streampack.media.processor import ProcessorInfo
 from streampack.media.videos.kind import VIDEO_KIND
 
 KINDS: tuple[MediaKind, ...] = (PICTURE_KIND, VIDEO_KIND)
-# Besides its tokens and its samples, a pack has one cap: on the spans of this kind, by this key of `packing`.
-CAPPED_KIND, CAP_KEY = PICTURE_KIND, "max_images_per_bin"
-
-
-def span_cap(packing: PackingConfig) -> int | None:
-    """The most spans of `CAPPED_KIND` that a pack may have."""
-    return getattr(packing, CAP_KEY)
 
 
 def span_caps(packing: PackingConfig) -> dict[Cap, int]:

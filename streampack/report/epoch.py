@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.config.schema import AUTO, WRAPPED, Config
-from streampack.media.kinds import CAP_KEY, CAPPED_KIND
+from streampack.media.kinds import span_caps
 from streampack.packing.registry import BUILT_IN
 from streampack.plan.forecast import forecast
 from streampack.plan.packs import Packs
@@ -21,7 +21,6 @@ from streampack.plan.stream import PackStream
 from streampack.report.sampling import PackingResult, Repacker, SegmentSampler, SourceAtWidth, SourceTokens
 
 _BUFFER_SIZES = (64, 256, 1024, 4096)
-SPAN_CAP = f"{CAPPED_KIND.noun} cap"  # the name of that limit
 _MIN_GAIN = 0.005  # the fill that is worth a change of settings
 _FULL_ENOUGH = 0.98
 _EXCERPT_PACKS = 1024
@@ -115,7 +114,8 @@ def _lift_limits(repacker: Repacker, fill: float) -> list[LiftedLimit]:
     if packing.max_sequences_per_bin:
         limits.append(lift("cap", max_sequences_per_bin=None))
     if any(segment.span_cap for segment in repacker.segments):
-        limits.append(lift(SPAN_CAP, **{CAP_KEY: None}))
+        caps = list(span_caps(packing))
+        limits.append(lift(f"{caps[0].noun} cap", **{cap.key: None for cap in caps}))
     if packing.make_sequence_length_divisible_by > 1:
         limits.append(lift("multiple", make_sequence_length_divisible_by=1))
     if packing.algorithm != "tight":

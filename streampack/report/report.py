@@ -10,7 +10,7 @@ import numpy as np
 from streampack.config.load import ConfigLike
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError, warn
-from streampack.media.kinds import CAPPED_KIND, span_cap
+from streampack.media.kinds import span_caps
 from streampack.plan.packs import Packs
 from streampack.plan.step_sizes import StepCounter
 from streampack.report.dataset import Dataset, describe_dataset
@@ -48,8 +48,7 @@ class Report:
             "batch_size": target.layout.batch_size,
             "world_size": target.layout.world_size,
         }
-        if cap := span_cap(packing):
-            settings[f"{CAPPED_KIND.noun}_cap"] = cap
+        settings |= {f"{cap.noun}_cap": most for cap, most in span_caps(packing).items()}
         parts = {
             "state": target.checkpoint,
             "dataset": self.dataset,

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterator
 
-from streampack.media.kinds import CAPPED_KIND, KINDS, span_cap
+from streampack.media.kinds import KINDS, kinds_under, span_caps
 from streampack.plan.step_sizes import phase_layouts
 from streampack.report.dataset import Dataset
-from streampack.report.epoch import SPAN_CAP, Alternative, Epoch, PackedTogether, buffer_order
+from streampack.report.epoch import Alternative, Epoch, PackedTogether, buffer_order
 from streampack.report.report import Report
 from streampack.report.run import Run, RunPhase
 from streampack.report.step import MixSummary, Step, StepMix, TracedSample
@@ -20,7 +20,10 @@ _MAX_WEIGHTS = 6
 _LIMIT_EXPLANATIONS = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
-    SPAN_CAP: f"The cap on {CAPPED_KIND.plural} limits the fill: packs reach it before they are full.",
+    **{
+        f"{kind.cap.noun} cap": f"The cap on {kind.cap.noun}s limits the fill: packs reach it before they are full."
+        for kind in KINDS
+    },
     "cap": "The cap limits the fill: packs reach their most samples before they are full.",
     "multiple": "The multiple limits the fill: each sample is padded up to it.",
     "buffer": "The buffer limits the fill: the packer has too few samples to choose from.",
@@ -63,8 +66,13 @@ def _overlong(target: Target, dataset: Dataset) -> str:
         return f"none over {target.width:,}"
     text = f"{roughly}{count(counts.samples, 'sample')} ({percent(counts.samples, dataset.samples)})"
     text += f" over {target.width:,}"
-    if dataset.media[CAPPED_KIND.plural] and (cap := span_cap(target.config.packing)):
-        text += f" tokens or {count(cap, CAPPED_KIND.noun)}"
+    caps = span_caps(target.config.packing).items()
+    if held := [
+        count(most, cap.noun)
+        for cap, most in caps
+        if any(dataset.media[kind.plural] for kind in kinds_under(cap))
+    ]:
+        text += f" tokens or {' or '.join(held)}"
     if target.overlong_policy == "error":
         reason = "which a loader refuses" if target.overlong_refusal else "in sources not read at that width"
         return f"{text}, {reason}"
@@ -132,7 +140,7 @@ def epoch_facts(target: Target, epoch: Epoch) -> Iterator[Fact]:
     packing, layout, roughly = target.config.packing, target.layout, about(epoch.estimated)
     widths = " and ".join(f"{width:,}" for width in dict.fromkeys(target.config.widths))
     width, multiple = epoch.slots / max(epoch.packs, 1), packing.make_sequence_length_divisible_by
-    spans = f"{SPAN_CAP} {cap}, " if (cap := span_cap(packing)) else ""
+    spans = "".join(f"{cap.noun} cap {most}, " for cap, most in span_caps(packing).items())
     yield (
         "settings",
         f"width {widths}, {packing.algorithm}, buffer {packing.packing_buffer_size or 'none'}, "

@@ -18,6 +18,7 @@ class VideoFamily(Family):
     """
 
     registry: ClassVar[Registry["VideoFamily"]] = Registry("videos")
+    video_processor: ClassVar[str | None] = None  # the class of transformers that takes its settings
     marker: ClassVar[str] = "<video>"  # unless the processor has a `video_token`
     wrappers: ClassVar[tuple[str, str]] = "", ""  # tokens that the template puts around the marker
     replaces_wrappers: ClassVar[bool] = False  # whether what `expand` gives takes their place too

@@ -98,7 +98,8 @@ class VideoKind(MediaKind):
             processor.video_processor = type(own)(**json.loads(json.dumps(info.others[self.plural].settings)))
 
     def save_settings(self, folder: str, info: ProcessorInfo) -> None:
-        settings = json.dumps(info.others[self.plural].settings, indent=2)
+        family = self._processor(info).family
+        settings = json.dumps({"video_processor_type": family.video_processor} | family.settings, indent=2)
         Path(folder, "video_preprocessor_config.json").write_text(settings + "\n")
 
     def describe(self, size: Size) -> str:

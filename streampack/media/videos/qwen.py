@@ -65,6 +65,7 @@ class Qwen2Family(VideoFamily):
 
     name = "qwen2_vl"
     processors: ClassVar[tuple[str, ...]] = ("Qwen2VLProcessor",)
+    video_processor = "Qwen2VLVideoProcessor"
     marker = "<|video_pad|>"
     wrappers = ("<|vision_start|>", "<|vision_end|>")
     shields_tower = True
@@ -271,6 +272,7 @@ class Qwen3Family(Qwen2Family):
 
     name = "qwen3_vl"
     processors = ("Qwen3VLProcessor",)
+    video_processor = "Qwen3VLVideoProcessor"
     replaces_wrappers = needs_times = True
     _settings = _Qwen3Settings
     _areas: ClassVar[Mapping[str, str]] = {}

@@ -8,6 +8,7 @@ import sys
 import types
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 TORCHVISION = Path(sys.prefix, "reference")
 # Each chat's question, and for each of its videos the number of frames, their rate, height and width.
@@ -86,7 +87,13 @@ def main(folder):
                 frames = (
                     own.sample_frames(VideoMetadata(count, fps)) if own.do_sample_frames else range(count)
                 )
-                rules.append((list(map(int, frames)), own.get_num_of_video_patches(len(frames), *sides) // 4))
+                clip = types.SimpleNamespace(shape=(1, len(frames), 3, *sides))
+                factors = own.patch_size * own.merge_size, own.temporal_patch_size
+                with mock.patch.object(
+                    kind.__base__, "resize", lambda _, size, **rest: size
+                ):  # with no pixels
+                    size = own.resize(clip, own.size, None, *factors, own.cap_pixels_per_frame)
+                rules.append((list(map(int, frames)), (size.height, size.width)))
             except (ValueError, ZeroDivisionError):  # too few frames for one step
                 rules.append(None)
         results[family] = inputs, rules

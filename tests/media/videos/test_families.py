@@ -31,8 +31,8 @@ def assert_same_rules(family, rules):
             FamilyInfo(family=family, marker="?", placeholder_id=0, settings=adapter.read_settings(parts, {}))
         )
         frames = own.choose(count, fps, None, None)
-        placeholders = own.count((len(frames), *own.frame_size(len(frames), *sides)))
-        assert rule is None or (frames, placeholders) == rule, (family, settings, count, fps, sides)
+        size = own.frame_size(len(frames), *sides)
+        assert rule is None or (frames, size) == rule, (family, settings, count, fps, sides)
 
 
 def one_by_one(model, folder, references):
