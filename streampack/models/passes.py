@@ -104,7 +104,8 @@ class ScoringPass:
 
     def _from_logits(self, inputs: dict[str, Any], request: Request) -> Scored:
         slots = self.tokens.slots
-        if self._facts.selects and len(self.batch.input_ids) == 1:
+        # The number of trained tokens varies, so a static pass makes all its logits.
+        if self._facts.selects and len(self.batch.input_ids) == 1 and not self.batch.mb_spec.static:
             # Not every layer takes an empty input, and a dummy batch needs a gradient too.
             output = self.call(inputs | {"logits_to_keep": slots if len(slots) else slots.new_zeros(1)})
             logits = whole(logits_of(output))

@@ -31,6 +31,7 @@ MODES = {
     "drop": ["loader.tail=drop"],
     "endless": ["loader.endless=true"],
     "balance": ["loader.balance=kk", "packing.pad_token_id=7"],
+    "costs": ["loader.cost={token: 1, attention: 1}", "mb_spec.n_mbs=2", "mb_spec.static=true"],
     "micro": ["mb_spec.max_tokens_per_mb=64", "mb_spec.n_mbs_divisor=2", "mb_spec.packing_algorithm=kk"],
     "global": ["loader.batch_size=null", "loader.global_batch_size=6"],
 }
