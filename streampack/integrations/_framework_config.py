@@ -50,10 +50,16 @@ def with_settings(config: Config, settings: Mapping[str, Any], reason: str) -> C
 
 
 def with_steps(
-    config: Config, *, rows_per_pass: int, rows_per_step: int, world_size: int, reason: str
+    config: Config,
+    *,
+    rows_per_pass: int,
+    rows_per_step: int,
+    world_size: int,
+    hidden_size: int | None,
+    reason: str,
 ) -> Config:
     """Have the loader plan the framework's own steps and passes, so that it can make their costs even."""
-    sizes = {"loader.global_batch_size": rows_per_step}
+    sizes: dict[str, Any] = {"loader.global_batch_size": rows_per_step}
     if config.loader.batch_size:
         sizes = {"loader.batch_size": rows_per_step // world_size}
     passes = {
@@ -61,8 +67,9 @@ def with_steps(
         "mb_spec.n_mbs": 1,
         "mb_spec.n_mbs_divisor": 1,
         "mb_spec.packing_algorithm": "auto",
-        "mb_spec.static": True,
     }
+    if hidden_size and config.loader.cost is None:  # a dense layer's cost
+        sizes["loader.cost"] = {"token": 12 * hidden_size, "attention": 1}
     return with_settings(config, sizes | passes, reason)
 
 

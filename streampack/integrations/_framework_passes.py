@@ -99,7 +99,7 @@ class FrameworkPasses:
         tokens = batch.input_ids.where(is_real, 0)
         self._check_ids(tokens)
         config = self.loader.config
-        inputs, rows = inputs_per_row(config), len(tokens) // batch.micro_batch_count
+        inputs, rows = inputs_per_row(config), (config.mb_spec.max_tokens_per_mb or 0) // tokens.shape[1]
         whole = Rows(tokens, next_token_labels(batch), is_real, is_start)
         return map(Rows, *(tensor[:, :inputs].contiguous().split(rows) for tensor in whole))
 

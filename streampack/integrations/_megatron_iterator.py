@@ -129,7 +129,12 @@ class PackedIterator:
         rows, step = self._size("micro_batch_size"), self._step_size()
         reason = f"Megatron has a global batch size of {step:,} and a micro batch size of {rows:,}"
         return with_steps(
-            config, rows_per_pass=rows, rows_per_step=step, world_size=world_size, reason=reason
+            config,
+            rows_per_pass=rows,
+            rows_per_step=step,
+            world_size=world_size,
+            hidden_size=self._flag("hidden_size"),
+            reason=reason,
         )
 
     def _check_boundaries(self) -> None:

@@ -80,6 +80,7 @@ class PackedDataLoader(BaseDataLoader):
             rows_per_pass=rows,
             rows_per_step=rows * passes * dp_world_size,
             world_size=dp_world_size,
+            hidden_size=getattr(model, "dim", None),
             reason=f"torchtitan's step has {passes * dp_world_size:,} micro-batches of {rows:,} x "
             f"{inputs_per_row(settings):,} tokens",
         )

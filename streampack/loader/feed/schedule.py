@@ -92,9 +92,7 @@ class Schedule:
             fields=catalog.fields,
             token_names=tuple(catalog.token_names),
             is_joined=not packing.document_masking,
-            has_extra_slot=packing.algorithm == "wrapped"
-            and bool(packing.overlap)
-            and packing.make_sequence_length_divisible_by == 1,
+            has_extra_slot=packing.has_extra_slot,
             processor=catalog.processor,
             has_loss=catalog.totals.loss_tokens > 0,
             loss_mean=config.loader.loss_mean,

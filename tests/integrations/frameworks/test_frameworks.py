@@ -33,7 +33,9 @@ def test_the_cases_on_two_ranks(tmp_path):
 
 def first_pass(source, *overrides, **data):
     config = read_config({"data": {"sources": source} | data}, overrides, 256, "the framework")
-    config = with_steps(config, rows_per_pass=1, rows_per_step=2, world_size=1, reason="it has its sizes")
+    config = with_steps(
+        config, rows_per_pass=1, rows_per_step=2, world_size=1, hidden_size=8, reason="it has its sizes"
+    )
     return next(FrameworkPasses(PackedLoader(config), "the framework", None))
 
 
