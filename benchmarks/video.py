@@ -25,7 +25,7 @@ HEIGHT, WIDTH, FPS, SECONDS, FRAMES = 360, 640, 30, 60, 16
 RESIZED = 644, 364  # as Qwen2-VL has it
 CHOSEN = [number * FPS * SECONDS // FRAMES for number in range(FRAMES)]
 # A keyframe's distance from the next: x264's default, and that of a stream. Then the bits in a second.
-ENCODINGS = [(250, 800_000), (60, 800_000), (250, 150_000)]
+ENCODINGS = [(250, 800_000), (60, 800_000), (250, 150_000), (250, 40_000)]
 
 
 def film(group, bit_rate):

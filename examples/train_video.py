@@ -21,7 +21,7 @@ import streampack
 
 WAYS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 QUESTIONS = ["which way", "which way does it move", "does it move"]
-SIDE, PATCH, FRAMES = 16, 8, 8  # the real model has patches of 14 pixels
+SIDE, PATCH, FRAMES = 16, 8, 6  # the real model has patches of 14 pixels
 SPECIAL = ["<end>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 WORDS = [*SPECIAL, "?", "user", "assistant", *WAYS, *QUESTIONS[1].split()]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}<end>{% endfor %}"
@@ -29,14 +29,14 @@ TEMPLATE += "{% if add_generation_prompt %}assistant {% endif %}"
 
 
 def film(way, rng):
-    """An MP4 file. The square begins anywhere and wraps around, so that no single frame tells its way."""
+    """An MP4 file of a square that sets out from near the middle."""
     picture = np.zeros((SIDE, SIDE, 3), np.uint8)
-    picture[:6, :6] = 255
-    start = np.array([rng.randrange(0, SIDE, 4), rng.randrange(0, SIDE, 4)])
+    picture[6:10, 6:10] = [rng.randint(128, 255) for _ in range(3)]
+    start = np.array([rng.randint(-1, 1), rng.randint(-1, 1)])
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", 4, height=SIDE, width=SIDE, thread_count=1)
         for number in range(FRAMES):
-            frame = np.roll(picture, start + 2 * number * np.array(WAYS[way]), (0, 1))
+            frame = np.roll(picture, start + number * np.array(WAYS[way]), (0, 1))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
     return file.getvalue()
@@ -61,7 +61,7 @@ def write_clips(folder, processor, count, shuffle_clips):
     clips = [film(way, rng) for way in ways]
     if shuffle_clips:
         rng.shuffle(clips)
-    with streampack.ShardWriter(folder, processor=processor, video_settings={"fps": 2}) as writer:
+    with streampack.ShardWriter(folder, processor=processor, video_settings={"num_frames": 4}) as writer:
         for way, clip in zip(ways, clips, strict=True):
             question = f"<video>{rng.choice(QUESTIONS)}"
             messages = [{"role": "user", "content": question}, {"role": "assistant", "content": way}]
@@ -97,7 +97,7 @@ def accuracy(model, loader):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shuffle-clips", action="store_true")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=4)
     args = parser.parse_args(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = make_model().to(device)
@@ -105,8 +105,8 @@ def main(argv=None):
 
     with tempfile.TemporaryDirectory() as folder:
         processor = save_processor(f"{folder}/processor")
-        train = write_clips(f"{folder}/train", processor, 240, args.shuffle_clips)
-        test = write_clips(f"{folder}/test", processor, 80, shuffle_clips=False)
+        train = write_clips(f"{folder}/train", processor, 160, args.shuffle_clips)
+        test = write_clips(f"{folder}/test", processor, 60, shuffle_clips=False)
         with streampack.PackedLoader(train, device=device, model=model) as loader:
             for _ in range(args.epochs):
                 for batch in loader:

@@ -17,13 +17,11 @@ Fact = tuple[str, str]  # a label and its text
 
 _MAX_ROWS = 40
 _MAX_WEIGHTS = 6
+_CAP_EXPLANATION = "The cap on {}s limits the fill: packs reach it before they are full."
 _LIMIT_EXPLANATIONS = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
-    **{
-        f"{kind.cap.noun} cap": f"The cap on {kind.cap.noun}s limits the fill: packs reach it before they are full."
-        for kind in KINDS
-    },
+    **{f"{kind.cap.noun} cap": _CAP_EXPLANATION.format(kind.cap.noun) for kind in KINDS},
     "cap": "The cap limits the fill: packs reach their most samples before they are full.",
     "multiple": "The multiple limits the fill: each sample is padded up to it.",
     "buffer": "The buffer limits the fill: the packer has too few samples to choose from.",

@@ -33,8 +33,9 @@ MAX_STORED_BYTES = (1 << 30) - (1 << 20)
 _OWN_BYTES, _OWN_SECONDS = 256 << 10, 15
 _SHARED_FILE_BYTES = 4 << 20  # so that a range of a long video does not store all of it
 _LATE_SECONDS = 1  # by which a range may end after its file, as annotations often do
-# Frames are stored on their own if each would need so many packets, and they take at most so much more room.
-_SPARSE_PACKETS, _LOSSLESS_GROWTH = 8, 1.5
+# Frames are stored on their own if each would need so many packets. The more that saves, the larger they may
+# be: as large as their file, times the packets for each over the second number, but at most times the third.
+_SPARSE_PACKETS, _PACKETS_FOR_A_SIZE, _MAX_GROWTH = 8, 16, 4
 _FEWER = "Choose fewer frames with the video setting fps or num_frames, or smaller ones with size"
 
 
@@ -178,8 +179,10 @@ def _store_track(track: Track, options: _Options, family: VideoFamily) -> tuple[
     numbers = track.at_even_rate(np.add(chosen, slots.start))
     wanted, runs = list(dict.fromkeys(numbers)), track.runs_for(numbers)
     # Frames of a range are never stored on their own, since ranges that overlap would each have copies.
-    is_sparse = len(slots) == len(track.shown) and sum(map(len, runs)) >= _SPARSE_PACKETS * len(wanted)
-    lossless = _Lossless(track.stream, _LOSSLESS_GROWTH * len(track.data) / len(wanted) * is_sparse)
+    packets_each = sum(map(len, runs)) / len(wanted)
+    is_sparse = len(slots) == len(track.shown) and packets_each >= _SPARSE_PACKETS
+    growth = min(max(packets_each / _PACKETS_FOR_A_SIZE, 1), _MAX_GROWTH) if is_sparse else 0
+    lossless = _Lossless(track.stream, growth * len(track.data) / len(wanted))
     decoded = []
     for number, frame in decoded_frames(track.stream, track, runs, set(wanted), is_strict=True):  # type: ignore[arg-type]
         decoded.append(number)

@@ -85,7 +85,9 @@ def main(folder):
             own = kind(**settings)
             try:
                 frames = (
-                    own.sample_frames(VideoMetadata(count, fps)) if own.do_sample_frames else range(count)
+                    own.sample_frames(VideoMetadata(count, fps), num_frames=own.num_frames)
+                    if own.do_sample_frames
+                    else range(count)
                 )
                 clip = types.SimpleNamespace(shape=(1, len(frames), 3, *sides))
                 factors = own.patch_size * own.merge_size, own.temporal_patch_size
