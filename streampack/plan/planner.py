@@ -54,7 +54,7 @@ class Planner:
             for width in counts
         }
         for width in sorted(packers):  # before anything counts the tokens that a refusal would lose
-            check_policy(self.pieces.at(width), self._shards_read_at(width))
+            check_policy(self.pieces.at(width), self._shards_read_at(width), counts[width].overlong_in)
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
         has_few = self.catalog.totals.samples <= _FEW_SAMPLES
         self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if has_few else _SEGMENT_BYTES, grace=2)

@@ -3,8 +3,9 @@
 import pytest
 
 from streampack import load_config
+from streampack.errors import ConfigError
 from streampack.loader.feed.feed import open_planner
-from streampack.plan import counts
+from streampack.plan import counts, policy
 from streampack.plan.pieces import PieceTable
 from tests.formats.tokens.writers import write_megatron
 from tests.support import make_config
@@ -31,3 +32,17 @@ def test_a_later_start_reads_no_index_of_filtered_sources(config, monkeypatch, p
     assert totals_of(open_planner(config, processes=processes)) == [(1100, 3300), (800, 4800)]
     monkeypatch.delattr(PieceTable, "_totals_of_shard")
     assert totals_of(open_planner(config)) == [(1100, 3300), (800, 4800)]
+
+
+def test_a_later_start_does_not_look_again_for_overlong_samples_that_a_filter_leaves(config, monkeypatch):
+    open_planner(config)
+    monkeypatch.delattr(PieceTable, "_load")
+    open_planner(config)
+
+
+def test_large_data_is_refused_by_its_longest_sample_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "_MOST_COUNTED", 2000)
+    monkeypatch.delattr(counts.SourceCounts, "_get")
+    source = write_megatron(tmp_path, [[1] * (30 if at == 1500 else 20) for at in range(2500)])
+    with pytest.raises(ConfigError, match=r"Some samples are longer .* The longest is 'a:1500'.* 30 tokens"):
+        open_planner(load_config(make_config([source], 16)))
