@@ -9,6 +9,7 @@ from streampack.errors import ShardError
 from streampack.plan import pieces
 from streampack.plan.order import ShardSamples
 from streampack.plan.pieces import PieceTable
+from tests.catalog.test_recipe import server_with
 from tests.formats.tokens import writers
 from tests.formats.tokens.writers import by_key, make_documents, overwrite, write_format, write_megatron
 from tests.servers import FileServer
@@ -134,3 +135,14 @@ def test_damaged_lengths_in_the_cache_are_fetched_again(tmp_path, cache_dir):
         (entry,) = (cache_dir / "blocks").glob("*-lengths-*")
         overwrite(entry, 4 * 400, b"\xff\xff\xff\x7f")
         assert gathered(table, (0, 300, 700)) == expected
+
+
+def test_a_large_remote_list_of_ends_is_not_downloaded(tmp_path):
+    np.arange(1, 200_001, dtype="<u8").tofile(tmp_path / "a.ds.index")
+    np.ones(200_000, np.uint16).tofile(tmp_path / "a.ds")
+    with server_with(tmp_path, {"ETag": '"1"'}) as server:
+        for node in ("first", "second"):
+            server.served.clear()
+            storage = {"cache_dir": tmp_path / node, "plan_dir": tmp_path / "plans"}
+            assert gathered(table_of(f"{server.url}/a.ds", storage=storage), (20, 0, 700))[2] == [1] * 700
+    assert index_bytes(server) < (tmp_path / "a.ds.index").stat().st_size / 10

@@ -15,7 +15,7 @@ from streampack.storage.files import ChangedFileError, Storage
 from streampack.storage.stamps import Stamp, settled_status
 from streampack.storage.urls import is_local, redact
 
-EXTENT_BYTES = 1 << 20  # what is fetched and cached at once
+EXTENT_BYTES, _SMALL_EXTENT_BYTES = 1 << 20, 32 << 10  # of an index, which are fetched and cached at once
 _PASS_BYTES = 8 << 20
 # Saved states and the holdout depend on these.
 _WINDOWS, _WINDOW_BYTES = 8, 16 << 10
@@ -34,6 +34,7 @@ class ByteFile:
     stamp: str  # changes when the file does
     storage: Storage
     written: int | Stamp  # a local file's st_mtime_ns, which `chmod` and links leave alone
+    has_small_extents: bool = False
 
     @classmethod
     def if_present(cls, url: str, storage: Storage) -> "ByteFile | None":
@@ -126,16 +127,19 @@ class ByteFile:
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size))
 
+    def in_small_extents(self) -> "ByteFile":
+        """Return the file for a reader of scattered parts, unless one extent holds it."""
+        return dataclasses.replace(self, has_small_extents=self.size > EXTENT_BYTES)
+
     def read_cached(self, start: int, size: int) -> bytes:
         """As `read`, for bytes that have a digest. A remote file is fetched once for the node."""
         if not self.is_remote or start < 0 or start + size > self.size:
             return self.read(start, size, is_checked=True)
-        parts, end = [], start + size
-        for extent in range(start // EXTENT_BYTES, -(-end // EXTENT_BYTES)):
-            base, descriptor = extent * EXTENT_BYTES, self.open_extent(extent)
-            first = max(start, base)
+        parts, end, step = [], start + size, _SMALL_EXTENT_BYTES if self.has_small_extents else EXTENT_BYTES
+        for base in range(start - start % step, end, step):
+            descriptor, first = self._open_extent(base, min(step, self.size - base)), max(start, base)
             try:
-                parts.append(os.pread(descriptor, min(end, base + EXTENT_BYTES) - first, first - base))
+                parts.append(os.pread(descriptor, min(end, base + step) - first, first - base))
             finally:
                 os.close(descriptor)
         return b"".join(parts)
@@ -150,24 +154,18 @@ class ByteFile:
             yield self.read(at, min(_PASS_BYTES, self.size - at))
             beat()
 
-    def _extent_size(self, extent: int) -> int:
-        return min(EXTENT_BYTES, self.size - extent * EXTENT_BYTES)
+    def _download(self, start: int, size: int, out: BinaryIO) -> None:
+        out.write(self.read(start, size))
 
-    def _download(self, extent: int, out: BinaryIO) -> None:
-        out.write(self.read(extent * EXTENT_BYTES, self._extent_size(extent)))
-
-    def open_extent(self, extent: int) -> int:
+    def _open_extent(self, start: int, size: int) -> int:
         """Return a descriptor of the cache's copy, which the caller closes."""
-        name, fill = f"{self.key}-{extent}", functools.partial(self._download, extent)
+        name, fill = f"{self.key}-index-{start}-{size}", functools.partial(self._download, start, size)
         descriptor = self.storage.cache.open(name, fill)
-        if os.fstat(descriptor).st_size == self._extent_size(extent):
+        if os.fstat(descriptor).st_size == size:
             return descriptor
         os.close(descriptor)
-        self.forget_extent(extent)
+        self.storage.cache.discard(name)
         return self.storage.cache.open(name, fill)
-
-    def forget_extent(self, extent: int) -> None:
-        self.storage.cache.discard(f"{self.key}-{extent}")
 
     def fingerprint(self) -> bytes:
         """Return a digest of the size, and of evenly spaced windows from the first byte to the last."""

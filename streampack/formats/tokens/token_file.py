@@ -139,6 +139,8 @@ class TokenFile:
     def __post_init__(self, summary: FileSummary | None) -> None:
         self.data, self.unread_columns, self._misreading = self.files[DATA], list[str](), ""
         self.fingerprint, _, self._blocks, layout = summary or (b"", [], np.empty(0, BLOCK), None)
+        if summary and self.data.is_remote and "index" in self.files:
+            self.files = {**self.files, "index": self.files["index"].in_small_extents()}
         self.index: DocumentIndex
         name = split(self.data.url)[1]
         if name.endswith(ARROW):

@@ -273,6 +273,7 @@ def test_a_model_is_compared_with_the_vocabulary_that_the_source_gives(tmp_path)
 )
 def test_remote_files_are_fetched_once(tmp_path, name, path, monkeypatch):
     monkeypatch.setattr(bytefile, "EXTENT_BYTES", 512)
+    monkeypatch.setattr(bytefile, "_SMALL_EXTENT_BYTES", 128)
     monkeypatch.setattr(ranges, "_BLOCK_BYTES", 256)
     monkeypatch.setattr(ranges, "_BLOCK_MULTIPLE", 8)
     source, samples = write_format(name, tmp_path / "data", 40)
