@@ -32,12 +32,13 @@ class _Contender:
 
 
 @contextlib.contextmanager
-def running_peers(prefix, folder, width, batch_size, vocab_size):
-    """Contenders by name, on a Megatron pair of int32. They keep their files under `folder`."""
-    contenders, tokens = {}, os.path.getsize(f"{prefix}.bin") // 4
+def running_peers(prefix, folder, width, batch_size, vocab_size, names=PEERS, id_bytes=4):
+    """Contenders by name, on a Megatron pair. They keep their files under `folder`."""
+    contenders, tokens = {}, os.path.getsize(f"{prefix}.bin") // id_bytes
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONWARNINGS": "ignore"}
     with contextlib.ExitStack() as stack:
-        for name, peer in PEERS.items():
+        for name in names:
+            peer = PEERS[name]
             if (python := python_of(name)) is None:
                 print(f"{name} is left out. `python -m benchmarks.peers` makes its environment.")
                 continue

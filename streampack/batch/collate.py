@@ -78,7 +78,8 @@ class Collator:
         if form.id_limit is not None:
             _check_ids(batches, form.id_limit)
         if shape.is_joined:
-            parts, batches = np.unique(batches.pack_offsets), batches.joined()
+            offsets = batches.pack_offsets
+            parts, batches = offsets[np.diff(offsets, prepend=-1) > 0], batches.joined()
         self._batches, self._pin_memory = batches, pin_memory
         self._context = BatchContext.of(batches, spec, form)
         self._context.parts, self._context.world_size = parts, world_size

@@ -14,13 +14,12 @@ from streampack.plan.packs import slots_of
 @lean_kernel
 def _widen(source: np.ndarray, trains: np.ndarray, ids: np.ndarray, labels: np.ndarray) -> int:
     """Copy tokens into ids and labels, and return how many have a loss."""
-    losses = 0
+    losses = np.uint32(0)  # a narrow sum and no branch, so that the loop is vectorised well
     for index in range(len(source)):
-        ids[index] = source[index]
-    for index in range(len(source)):
-        labels[index] = np.int64(source[index]) if trains[index] else IGNORE
-        losses += trains[index] != 0
-    return losses
+        token, has_loss = np.int64(source[index]), trains[index] != 0
+        ids[index], labels[index] = token, token if has_loss else IGNORE
+        losses = np.uint32(losses + np.uint32(has_loss))
+    return np.int64(losses)  # type: ignore[return-value]
 
 
 @lean_kernel

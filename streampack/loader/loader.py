@@ -311,7 +311,11 @@ class PackedLoader:
 
     def _division(self) -> Division:
         rows, costs = counting(self.feed, self.config, self.input_form)
-        return Division.of(self.layout, mb_spec=self.config.mb_spec, rows=rows, costs=tuple(costs))
+        division = Division.of(self.layout, mb_spec=self.config.mb_spec, rows=rows, costs=tuple(costs))
+        # Each batch compares it with the course's, which costs nothing if it is the same object.
+        return next(
+            (last.division for last in self._course.entries[-1:] if last.division == division), division
+        )
 
     def _interrupt(self) -> Deliveries | None:
         """Stop fetching for the running loop, which is returned, and is about to go on elsewhere."""
