@@ -1,6 +1,7 @@
 """What one node of many fetches from object storage in an epoch, with default settings and an empty cache.
 
-A node is one rank with 2 packs a step. Name rows by their numbers to run only those.
+A node is one rank with 2 packs a step. Another has summarised the token files in `storage.plan_dir`, whose
+bytes count as fetched. Name rows by their numbers to run only those.
 """
 
 import os
@@ -15,8 +16,9 @@ import numpy as np
 
 from benchmarks.server import distant_server
 from benchmarks.timing import table
-from streampack import PackedLoader, ShardWriter
+from streampack import PackedLoader, ShardWriter, load_config
 from streampack.base.container import Container
+from streampack.catalog.opening import open_sources
 from streampack.formats.manifest import MANIFEST_NAME, decode_manifest
 from streampack.formats.tar.index import INDEX_FORMAT, read_header
 
@@ -76,13 +78,16 @@ def measure(root, kind, nodes, sources, files):
             },
             "packing": {"max_input_seq_length": WIDTH, "overlong": "split"},
             "loader": {"batch_size": PACKS},
-            "storage": {"cache_dir": root / "cache"},
+            "storage": {"cache_dir": root / "cache", "plan_dir": root / "plans"},
         }
+        open_sources(load_config(config))
+        shutil.rmtree(root / "cache", ignore_errors=True)
+        counts[:] = 0, 0, 0, sum(path.stat().st_size for path in root.glob("plans/**/*") if path.is_file())
         with PackedLoader(config, rank=nodes // 2, world_size=nodes) as loader:
             tokens = [batch.num_tokens for batch in loader]
         data_requests, data_bytes, other_requests, other_bytes = counts[:]
-    for folder in (data, root / "cache"):
-        shutil.rmtree(folder)
+    for folder in (data, root / "cache", root / "plans"):
+        shutil.rmtree(folder, ignore_errors=True)
     trained = sum(tokens) * width
     ratios = (f"{size / trained:.2f}" for size in (data_bytes + other_bytes, other_bytes))
     requests = (

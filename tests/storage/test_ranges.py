@@ -9,6 +9,7 @@ from tests.catalog.test_recipe import server_with
 from tests.formats.tar.tars import flip_token
 from tests.formats.tokens.test_changes import add_checksums
 from tests.formats.tokens.writers import overwrite, write_index
+from tests.plan.support import shrink_chunks
 from tests.support import make_config, run_epoch, write_dataset
 
 pytest.importorskip("aiohttp")
@@ -28,7 +29,7 @@ def write_source(kind, folder, lengths):
             }
             for at, length in enumerate(lengths)
         ]
-        write_dataset(folder, [documents])
+        write_dataset(folder, [documents[at : at + 1000] for at in range(0, len(lengths), 1000)])
         return "", folder / "shard-000000.tar"
     rng.integers(1, 30_000, sum(lengths), np.uint16).tofile(folder / "a.bin")
     write_index(folder / "a.idx", lengths)
@@ -64,7 +65,9 @@ def fetched(kind, tmp_path, lengths, where=None, **options):
             assert run_epoch(remote) == run_epoch(local)
             share = sum(batch.num_tokens for batch in local) / sum(lengths)
         sizes = data_requests(server)
-    return len(sizes), sum(sizes) / (share * file.stat().st_size)
+    return len(sizes), sum(sizes) / (
+        share * sum(each.stat().st_size for each in file.parent.glob(f"*{file.suffix}"))
+    )
 
 
 LENGTHS = np.random.default_rng(0).integers(500, 3000, 300).tolist()
@@ -125,3 +128,20 @@ def test_exact_ranges_of_a_replaced_file_are_refused(tmp_path, headers):
         headers.update(dict.fromkeys(headers, '"2"'))
         with pytest.raises(ShardError, match="has changed since it was opened"):
             next(iter(loader))
+
+
+def test_a_file_with_checksums_is_fetched_in_blocks_where_ranges_would_cost_more(tmp_path):
+    assert fetched("checksums", tmp_path, LENGTHS, rank=3, world_size=8)[0] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tar", "megatron"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_node_fetches_its_chunks_once_and_other_packs_exactly(tmp_path, monkeypatch, kind, workers):
+    shrink_chunks(monkeypatch)
+    monkeypatch.setattr("streampack.plan.chunks._CHUNK_PACKS", 8)
+    lengths = np.random.default_rng(1).integers(500, 3000, 2400).tolist()
+    options = {"rank": 5, "world_size": 8, "batch_size": 2, "loader": {"num_workers": workers}}
+    requests, ratio = fetched(kind, tmp_path, lengths, **options)
+    assert ratio <= 1.5
+    assert requests < len(lengths) / 8 / 2

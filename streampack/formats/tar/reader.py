@@ -6,7 +6,7 @@ import os
 import resource
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from streampack.base.lru import Lru
 from streampack.base.recycling import Recycler
-from streampack.base.waiting import ThreadPool, beat, pause
+from streampack.base.waiting import ThreadPool, beat, in_threads, pause
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.folder import IndexedShard, open_index
@@ -137,6 +137,17 @@ class ShardReader:
             self._indexes.put(shard.url, index, weight)
         return index
 
+    def fetch_indexes(self, all_wanted: Sequence[Wanted]) -> None:
+        """Download the remote indexes that `index` would wait for one by one."""
+
+        def fetch(shard: IndexedShard) -> None:
+            with open_index(shard, self._storage):
+                pass
+
+        shards = [each.shard.file for each in all_wanted if each.shard.is_remote]
+        if len(absent := [shard for shard in shards if shard.url not in self._indexes]) > 1:
+            in_threads(fetch, absent, _REQUESTS)
+
     def _keeps_returning(self, shard: IndexedShard, extent: int) -> bool:
         """Count a load of a frame, or of the index. Two may be one task's end and the next one's start."""
         count, task = self._loads.get((shard.url, extent)) or (0, 0)
@@ -248,13 +259,14 @@ class ShardReader:
         place = shard.url if is_local(shard.url) else self._storage.cache_dir
         return self._storage.attempt("read", place, lambda: os.preadv(descriptor, [out], offset))
 
-    def read_ahead(self, coming: Iterable[Wanted]) -> None:
+    def read_ahead(self, coming: Sequence[Wanted]) -> None:
         """Start fetching and decompressing for shards' samples, in the order of their turns.
 
         Errors wait for the read.
         """
         wanted = []
         with contextlib.suppress(StreampackError):
+            self.fetch_indexes(coming)
             for each in coming:
                 index = self.index(shard := each.shard.file)
                 if index.header.compression != "none" or not is_local(shard.url):

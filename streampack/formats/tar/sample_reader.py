@@ -175,6 +175,7 @@ class TarReader:
                 self.read_into(wanted, target)
             beat()
 
+        reader.fetch_indexes(all_wanted)
         requested = {at: self._request(each) for at, each in enumerate(all_wanted) if each.shard.is_remote}
         for at, wanted in enumerate(all_wanted):
             shard, samples = wanted.shard.file, wanted.samples

@@ -19,6 +19,7 @@ from streampack.formats.names import key_prefix
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath
 from streampack.formats.tokens.arrow import NoTokenColumnError
+from streampack.formats.tokens.checksums import CHUNK_BYTES
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError, entry_name
 from streampack.formats.tokens.runs import DocumentRun
 from streampack.formats.tokens.sample_reader import TokenFileReader
@@ -77,6 +78,11 @@ class VirtualShard:
     @property
     def is_remote(self) -> bool:
         return self.file.data.is_remote
+
+    @property
+    def checked_bytes(self) -> int:
+        """The size of the blocks that must be fetched whole to be checked, or 0."""
+        return CHUNK_BYTES if self.file.checksums else 0
 
     def _documents(self) -> Documents:
         return self.file.samples(self.run, 0, self.run.samples).documents

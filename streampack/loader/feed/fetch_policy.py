@@ -50,6 +50,12 @@ class _Sources:
                 for share, total in zip(shares, stored, strict=True)
             ]
         )
+        # The bytes of exact ranges for each byte that is trained on. Only token files say `checked_bytes`.
+        checked = [
+            getattr(catalog.shards[source.shards[0]], "checked_bytes", 0) for source in catalog.sources
+        ]
+        reads = np.maximum(run_sums(self.samples, bounds), stored // max(planner.config.widths))
+        self.exact_cost = 1 + np.array(checked) * reads / np.maximum(source_sizes, 1)
         order = np.argsort(source_sizes, kind="stable")
         self.stays_cached = np.empty(len(order), bool)
         self.stays_cached[order] = np.cumsum(source_sizes[order]) <= catalog.storage.cache.size // 2
@@ -92,7 +98,7 @@ def plan_fetches(
         first, end = np.where(in_chunk, np.maximum(begins, 0), first), np.where(in_chunk, ends, end)
         shares = np.where(in_chunk, is_home, shares)
     passes = np.where(sources.stays_cached, np.maximum(sources.passes * (epoch + 1), 1), 1)
-    is_kept = shares * (sources.selected * passes)[source] >= _MIN_READS
+    is_kept = shares * (sources.selected * sources.exact_cost * passes)[source] >= _MIN_READS
     has_run = is_kept | in_chunk  # a chunk may be in the cache for another rank's sake
     first = np.where(has_run, first, sample)
     end = np.where(has_run, np.minimum(end, sources.samples[shard]), sample + 1)
