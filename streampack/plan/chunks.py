@@ -18,7 +18,7 @@ from streampack.plan.progress import MAX_CHUNK_SAMPLES, MAX_LANES, PassOrder
 
 MIN_BATCH_SIZE = 16  # a smaller step would hold too few neighbourhoods, and has few nodes to spare
 _CHUNK_PACKS, _MIN_CHUNK_TOKENS = 128, 1 << 20  # a chunk's last pack is seldom full
-_MIN_CHUNKS = 8
+_MIN_CHUNKS, _MANY_CHUNKS = 8, 1024  # a source with many gets half as many, which are cheaper to plan
 _MIN_LANES = 128  # of all sources together, so that a few steps draw on many neighbourhoods
 
 
@@ -36,7 +36,8 @@ def chunk_size(samples: int, tokens: int, width: int) -> int:
 
     It is 0 for a source with too few chunks.
     """
-    chunks = max(tokens // _chunk_tokens(width), -(-samples // MAX_CHUNK_SAMPLES))
+    chunks = tokens // _chunk_tokens(width)
+    chunks = max(chunks // 2 if chunks >= _MANY_CHUNKS else chunks, -(-samples // MAX_CHUNK_SAMPLES))
     return -(-samples // chunks) if chunks >= _MIN_CHUNKS else 0
 
 

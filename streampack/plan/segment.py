@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from streampack.base.arrays import make_table, offsets_of, span_indices
+from streampack.base.arrays import make_table
+from streampack.base.jit import kernel
 from streampack.plan.packs import Packs
 from streampack.plan.progress import SPAN, Unread
 
@@ -19,27 +20,69 @@ def owners_of(counts: np.ndarray) -> np.ndarray:
     return numbers if (counts == 1).all() else numbers.repeat(counts)
 
 
+@kernel
+def _spread_keys(counts: np.ndarray, total: int, runs: int) -> np.ndarray:
+    """Each piece's run, and how far through it the piece is due, in fixed point. `total` samples are long."""
+    others, seen, rank = np.zeros(runs, np.int64), np.zeros(runs, np.int64), -1
+    for count in counts:
+        rank += count >= _MANY_PIECES
+        others[max(rank, 0) * runs // total] += count if count < _MANY_PIECES else 0
+    keys, filled, rank = np.empty(counts.sum(), np.int64), 0, -1
+    for count in counts:
+        rank += count >= _MANY_PIECES  # of the last long sample so far
+        run = max(rank, 0) * runs // total
+        first, end = -(-run * total // runs), -(-(run + 1) * total // runs)
+        for number in range(count):
+            if count >= _MANY_PIECES:
+                due = ((number << 28) + ((2 * (rank - first) + 1) << 27) // (end - first)) // count
+            else:
+                due = ((seen[run] << 28) + (1 << 27)) // others[run]
+                seen[run] += 1
+            keys[filled] = run << 28 | due
+            filled += 1
+    return keys
+
+
+@kernel
+def _listed(
+    owners: np.ndarray, cut: int, before: np.ndarray, first: int, size: int, old_mark: int, mark: int
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """The mark, the samples that differ from it as a whole, and the waiting pieces of begun samples.
+
+    The pieces before `cut` have left. Without a mark, which is -1, it goes where the fewest must be listed.
+    """
+    waits, is_begun = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
+    for at in range(len(owners)):
+        (is_begun if at < cut else waits)[owners[at]] = True
+    for span in before:
+        if span["position"] - first >= old_mark or span["start"] > 0 or span["stop"] > 0:
+            is_begun[span["position"] - first] = True
+    if mark < 0:
+        mark, gain, least = old_mark, 0, 0
+        for at in range(old_mark, size):
+            gain += np.int64(waits[at]) - np.int64(is_begun[at])
+            if gain < least:
+                mark, least = at + 1, gain
+    whole, rows, wholes, partial = np.empty(size, np.int64), np.empty(len(owners) - cut, np.int64), 0, 0
+    for at in range(size):
+        whole[wholes] = at
+        wholes += waits[at] != is_begun[at] and waits[at] == (at < mark)
+    for at in range(cut, len(owners)):
+        rows[partial] = at
+        partial += is_begun[owners[at]]
+    return mark, whole[:wholes], rows[:partial]
+
+
 def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     """An order for the pieces of samples that have so many each; None where they stay as they are.
 
     Long samples are taken in runs of equal numbers. Each one's pieces lie evenly over its run's part of the
     order, and so do the other pieces there. A run of samples with the pieces aaaa and bbbb gives abababab.
     """
-    is_long = counts >= _MANY_PIECES
-    if not (total := np.count_nonzero(is_long)):
+    if not (total := np.count_nonzero(counts >= _MANY_PIECES)):
         return None
     runs = -(-total // max(_LONG_SAMPLES_PER_RUN // lanes, _MIN_LONG_SAMPLES_PER_RUN))
-    rank = np.repeat(np.maximum(np.cumsum(is_long) - 1, 0), counts)  # of the last long sample so far
-    run = rank * runs // total
-    firsts = -(-np.arange(runs + 1) * total // runs)
-    of_long = np.repeat(is_long, counts)
-    others = offsets_of(np.bincount(run[~of_long], minlength=runs))
-    # A piece is due (number + offset) / count of the way through its run, in fixed point.
-    number = np.where(of_long, span_indices(0 * counts, counts), np.cumsum(~of_long) - 1 - others[run])
-    offset = ((2 * (rank - firsts[run]) + 1) << 27) // np.diff(firsts)[run]
-    count = np.where(of_long, np.repeat(counts, counts), np.diff(others)[run])
-    due = ((number << 28) + np.where(of_long, offset, 1 << 27)) // count
-    return np.argsort(run << 28 | due, kind="stable")
+    return _spread_keys(np.ascontiguousarray(counts, np.int64), total, runs).argsort(kind="stable")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,26 +107,13 @@ class Segment:
 
     def unread_after(self, packs: int, mark: int | None = None) -> Unread:
         """Samples that no piece stands for, such as filtered ones, count as read only before the mark."""
-        cut, size, before = (
-            self.packs.offsets[min(packs, len(self.packs))],
-            self.end - self.first,
-            self.anchor.table,
+        cut, size = self.packs.offsets[min(packs, len(self.packs))], self.end - self.first
+        before, old_mark = self.anchor.table.copy(), self.anchor.mark - self.first
+        mark, whole, rows = _listed(
+            self.owners, cut, before, self.first, size, old_mark, -1 if mark is None else mark
         )
-        places, old_mark = before["position"] - self.first, self.anchor.mark - self.first
-        waits, is_begun = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
-        begun, waiting = self.owners[:cut], self.owners[cut:]
-        if mark == size:  # then only those that also wait matter
-            begun = begun[begun >= waiting.min(initial=size)]
-        waits[waiting] = is_begun[begun] = True
-        is_begun[places[(places >= old_mark) | (before["start"] > 0) | (before["stop"] > 0)]] = True
-        if mark is None:  # it goes where the fewest samples must be listed
-            gains = offsets_of(waits[old_mark:].view(np.int8) - is_begun[old_mark:].view(np.int8))
-            mark = old_mark + int(gains.argmin())
-        is_listed = np.concatenate([waits[:mark], is_begun[mark:]])
-        is_partial = waits & is_begun
-        whole = np.flatnonzero(is_listed & ~is_partial)
         spans = make_table(SPAN, len(whole), position=whole)
-        if len(rows := cut + np.flatnonzero(is_partial[self.owners[cut:]])):
+        if len(rows):
             spans = np.sort(np.concatenate([spans, self._spans(rows, mark)]), kind="stable")
         spans["position"] += self.first
         return Unread(self.first + mark, spans.tobytes())

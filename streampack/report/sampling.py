@@ -157,6 +157,11 @@ def _read_part_of_pass(
     packer: SourcePacker, order: PassOrder, width: int, share: float
 ) -> tuple[list[SampledSegment], int]:
     """Returns about this share of a pass's segments, from all over it, and how many the pass has."""
+    if order.chunk:
+        chunks = packer.chunks(order)
+        places = spread_evenly(chunks.count, math.ceil(share * chunks.count))
+        segments = [_read_segment(packer, order, 0, chunks.start(place), width)[0] for place in places]
+        return _with_tokens(segments, packer, order, width), chunks.count
     lane_heads = {0: _read_segment(packer, order, 0, 0, width)}  # they give the size of each lane's segments
     per_lane = -(-len(packer.lane(order, 0)) // lane_heads[0][1])
     total, segments = per_lane * order.lanes, [lane_heads[0][0]]
@@ -170,9 +175,16 @@ def _read_part_of_pass(
             segments.append(head)
         elif (position := positions.start + within * (head_end - positions.start)) < positions.stop:
             segments.append(_read_segment(packer, order, lane, position, width)[0])
-    if not any(segment.tokens for segment in segments):  # all that is selected lies elsewhere
-        segments = [next(segment for segment in _read_pass(packer, order, width) if segment.tokens)]
-    return segments, total
+    return _with_tokens(segments, packer, order, width), total
+
+
+def _with_tokens(
+    segments: list[SampledSegment], packer: SourcePacker, order: PassOrder, width: int
+) -> list[SampledSegment]:
+    """Returns these segments, or another if all that is selected lies elsewhere."""
+    if any(segment.tokens for segment in segments):
+        return segments
+    return [next(segment for segment in _read_pass(packer, order, width) if segment.tokens)]
 
 
 def _subsample(segments: list[SampledSegment], count: int) -> list[SampledSegment]:
@@ -230,7 +242,8 @@ class SegmentSampler:
         total, are_few = sum(tokens.values()), sum(map(self._pass_pieces, tokens)) <= MAX_SAMPLED_PIECES
         for key in (key for key in tokens if key not in self._sampled):
             packer, first_pass = self._packer(key), progress.sources[key.source].passes
-            order = packer.begin_order(first_pass, 0)[0]
+            has_chunks = progress.batch_size and key.source in self._planner.large_sources
+            order = (packer.chunked() if has_chunks else None) or packer.begin_order(first_pass, 0)[0]
             share = MAX_SAMPLED_PIECES * tokens[key] / total / self._pass_pieces(key)
             if are_few or share >= 1:
                 per_pass = len(segments := list(_read_pass(packer, order, key.width)))

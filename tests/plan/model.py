@@ -1,11 +1,13 @@
 """Slow, obvious models of the read order, of rows, and of plan 1: Python lists, one sample at a time."""
 
 import itertools
+from fractions import Fraction
 
 from streampack import load_config
 from streampack.base.randomness import derive_key, draw, permutation
 from streampack.packing.pack import pack_incrementally
 from streampack.packing.registry import packer_names
+from streampack.plan.mixed_orders import permuted
 from tests.support import make_config, make_samples, write_dataset
 
 BLOCK = 128
@@ -107,6 +109,46 @@ def old_epoch(sources, config, epoch, segment_samples, window):
             ]
         lanes.append([pack for packs_in_window in windows for pack in packs_in_window])
     return [lanes[position % data.lanes][position // data.lanes] for position in range(len(packs))]
+
+
+def chunk_pass(samples, config, name, number, seats, *, chunk_packs, min_lanes):
+    """One pass's packs over a source that is read in chunks. No sample is over-long."""
+    seed, width, tokens = config.data.seed, config.widths[0], sum(len(s["input_ids"]) for s in samples)
+    size = -(-len(samples) // (tokens // (chunk_packs * width)))
+    chunks = []
+    for at, first in enumerate(range(0, len(samples), size)):
+        key = draw(derive_key(seed, f"chunks {name}"), at)
+        order = shuffled(samples[first : first + size], key)
+        packs = pack_incrementally(
+            order, lambda s: len(s["input_ids"]), width, "tight", buffer_size=64, seed=key
+        )
+        chunks.append(list(packs))
+    key, short = derive_key(seed, f"source {name}", number, 0), chunks.pop()
+    chunks = [chunks[at] for at in permuted(0, len(chunks), len(chunks), key)]
+    chunks.insert(draw(key, 2) % (len(chunks) + 1), short)
+    wanted = seats * -(-min_lanes // config.loader.global_batch_size)
+    count = -(-len(chunks) // max(len(chunks) // wanted, 1))
+    bounds = itertools.pairwise(len(chunks) * lane // count for lane in range(count + 1))
+    lanes = [list(itertools.chain(*chunks[first:end])) for first, end in bounds]
+    return [pack for packs in itertools.zip_longest(*lanes) for pack in packs if pack]
+
+
+def chunk_run(sources, config, **sizes):
+    """The packs of named sources without end, each from the source that is due first."""
+    weights = [Fraction(source.weight) for source in config.data.sources]
+    shares = [weight / sum(weights) for weight in weights]
+
+    def endless(name, share):
+        seats = -(-share * config.loader.global_batch_size // 1)
+        for number in itertools.count():
+            yield from chunk_pass(sources[name], config, name, number, seats, **sizes)
+
+    streams = list(map(endless, sources, shares))
+    given = [config.widths[0] * Fraction((at + 1) * 40503 % 65536, 65536) for at in range(len(shares))]
+    while True:
+        at = min(range(len(shares)), key=lambda at: given[at] // shares[at])
+        yield (pack := next(streams[at]))
+        given[at] += sum(len(sample["input_ids"]) for sample in pack)
 
 
 def rows_of(pack, packing):

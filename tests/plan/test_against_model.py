@@ -8,7 +8,8 @@ import pytest
 
 from streampack import PackedLoader, load_config
 from tests.plan import model
-from tests.support import keys_of, pack_keys
+from tests.plan.support import config_of, shrink_chunks
+from tests.support import keys_of, make_samples, pack_keys, write_dataset
 
 
 def packs_of(batch, pieces):
@@ -65,3 +66,25 @@ def test_the_read_order_without_a_shuffle_is_that_of_the_model(tmp_path, seed):
     assert keys_of(PackedLoader(config)) == [
         key for each in samples for key, *_ in model.pieces_of(each, config.packing)
     ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_steps_of_sources_in_chunks_are_those_of_the_model(tmp_path, monkeypatch, seed):
+    shrink_chunks(monkeypatch)
+    rng, samples, sources = random.Random(seed), {}, {}
+    for name, weight in zip("abc", rng.choice([[1], [3, 1], [5, 2, 1]]), strict=False):
+        sizes = [rng.choice([1, 9, 60]) for _ in range(3)] + [40]
+        shards = [
+            make_samples([rng.randint(2, 32) for _ in range(size)], f"{name}{at}-")
+            for at, size in enumerate(sizes)
+        ]
+        write_dataset(tmp_path / name, shards)
+        samples[name], sources[name] = list(itertools.chain(*shards)), (tmp_path / name, {"weight": weight})
+    size = rng.choice([2, 6, 12])
+    loader = {"batch_size": None, "global_batch_size": size}
+    config = load_config(config_of(sources, 32, loader, seed=seed, epoch_tokens=10**6))
+    expected = model.chunk_run(samples, config, chunk_packs=3, min_lanes=6)
+    ranks = [PackedLoader(config, rank=rank, world_size=2) for rank in range(2)]
+    for batches in itertools.islice(zip(*ranks, strict=True), 400 // size):
+        packs = [[sample["__key__"] for sample in pack] for pack in itertools.islice(expected, size)]
+        assert sorted(pack for batch in batches for pack in pack_keys(batch)) == sorted(packs)

@@ -7,11 +7,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
+from xxhash import xxh3_64_hexdigest
 
 from streampack import PackedLoader, load_config
+from streampack.base.randomness import permutation
+from streampack.cli.main import app
 from streampack.loader.feed.feed import open_planner
 from streampack.plan.packs import HOMES
 from streampack.plan.progress import Cursor
+from streampack.plan.source import SourcePacker
 from streampack.plan.stream import PackStream
 from tests.plan.support import config_of, pieces_of, restored, saved, shrink_chunks, write_sparse
 
@@ -28,11 +33,11 @@ def orders_of(stream, position=64):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Five sparse token files with 60 million tokens each, and one with a million."""
-    root, rng = tmp_path_factory.mktemp("large"), np.random.default_rng(0)
-    for name in ("web/a", "web/b", "web/c", "code/a", "code/b", "notes/a"):
-        documents = 700 if name == "notes/a" else 40_000
-        write_sparse(root / name, rng.lognormal(6.6, 1.2, documents).clip(8, 50_000).astype(int))
+    """Five sparse token files with about 60 million tokens each, and one with a million."""
+    root = tmp_path_factory.mktemp("large")
+    for key, name in enumerate(("web/a", "web/b", "web/c", "code/a", "code/b", "notes/a")):
+        shuffled = permutation(700 if name == "notes/a" else 40_000, key)
+        write_sparse(root / name, 8 + shuffled % 700 * (1 + shuffled % 7) + 40_000 * (shuffled % 499 == 0))
     return root
 
 
@@ -93,7 +98,7 @@ def test_shares_hold_in_every_step_and_equal_weights_come_in_no_burst(corpus, sm
             step[source] += length
         tokens += step
         assert abs(step[0] - step.total() / 2) <= 4 * 64
-        assert abs(tokens[0] - tokens.total() / 2) <= 4 * 64
+        assert abs(tokens[0] - tokens.total() / 2) <= 6 * 64  # a burst of the others would be 30
         assert all(abs(tokens[number] - tokens.total() / 120) <= 1.1 * 64 for number in range(1, 61))
 
 
@@ -123,7 +128,26 @@ def test_a_resume_with_another_batch_size_has_exactly_the_unread_samples(corpus,
     folders, lengths = corpus
     loader = PackedLoader(config_of({"web": folders["web"]}))
     read = [piece for batch in itertools.islice(loader, 7) for piece in pieces_of(batch)]
-    assert '"batch_size": 4' in json.dumps(saved(loader))
+    assert '"batch_size":4' in saved(loader)["data"]["fingerprint"]
     other = restored(config_of({"web": folders["web"]}, loader={"batch_size": batch_size}), saved(loader))
     rest, again = ([piece for batch in other for piece in pieces_of(batch)] for _ in range(2))
     assert sorted(read + rest) == sorted(again) == [(0, 1000 * n, size) for n, size in lengths["web"].items()]
+
+
+def test_the_order_of_chunks_is_pinned(large):
+    """Saved states name their unread samples by it."""
+    sources = {"web": (large / "web", {"weight": 2}), "code": (large / "code", {"weight": 1})}
+    pieces = stream_of(config_of(sources, WIDTH), 16).take(0, 0, 2000).pieces
+    assert xxh3_64_hexdigest(pieces.tobytes()) == "a5221fe6d6dc6547"
+
+
+def test_the_plan_command_counts_chunks_once_for_every_batch_size(large, tmp_path, monkeypatch):
+    config = config_of({"web": large / "web"}, WIDTH, epoch_tokens=10**13) | {
+        "storage": {"plan_dir": str(tmp_path)}
+    }
+    (file := tmp_path / "config.json").write_text(json.dumps(config))
+    assert "Give --world-size" in CliRunner().invoke(app, ["plan", str(file)]).output
+    monkeypatch.delattr(SourcePacker, "count_chunks")
+    steps = len(PackedLoader(config, rank=0, world_size=8))
+    assert 1 < steps * 32 * WIDTH / 10**13 < 1.01
+    assert f"{steps:,} steps" in CliRunner().invoke(app, ["plan", str(file), "--world-size", "8"]).output

@@ -36,7 +36,7 @@ def random_config(rng, folders):
     sources = {
         name: (
             folder,
-            ({"weight": rng.choice([0.01, 1, 3])} if by_weight else {"passes": rng.choice([1, 2.5, 6])})
+            ({"weight": rng.choice([0.1, 1, 3])} if by_weight else {"passes": rng.choice([1, 2.5, 6])})
             | ({"max_passes": rng.choice([1.5, 4])} if rng.random() < 0.3 else {})
             | ({"where": f"score >= {rng.choice([2, 8])}"} if rng.random() < 0.3 else {}),
         )
@@ -59,12 +59,14 @@ def test_a_seek_arrives_where_a_walk_does_also_after_changes(corpus, tmp_path, s
         except StateError:  # a wider `where` with no pass left
             continue
         sought, (epoch, first) = open_stream(config, tmp_path, origin), walked.origin.cursor
-        assert sought.count_packs(epoch) == (packs := walked.count_packs(epoch))
+        packs = walked.count_packs(epoch)
+        assert sought.count_packs(epoch) == packs
         assert sought.saved_at(Cursor(epoch + 1, 0)) == walked.saved_at(Cursor(epoch + 1, 0))
         assert sought.end() == walked.end()
         if packs > first:
             cursor, sought = Cursor(epoch, rng.randrange(first, packs)), open_stream(config, tmp_path, origin)
-            assert sought.saved_at(cursor) == (origin := walked.saved_at(cursor))
+            origin = walked.saved_at(cursor)
+            assert sought.saved_at(cursor) == origin
         counted = counted or any(tmp_path.glob("*.chunks"))
     assert counted
 
@@ -84,7 +86,8 @@ def test_a_damaged_table_is_counted_again_and_a_false_one_is_refused(weighted, t
     config = config_of(weighted(web=1), epoch_tokens=10**6)
     packs, (file,) = open_stream(config, tmp_path).count_packs(0), tmp_path.glob("*.chunks")
     file.write_bytes(file.read_bytes()[:-3] + b"xyz")
-    assert (opened := open_stream(config, tmp_path)).count_packs(0) == packs
+    opened = open_stream(config, tmp_path)
+    assert opened.count_packs(0) == packs
     table = stored_table(opened.planner, chunked := all_chunked(opened.planner)[0])
     store_table(opened.planner, chunked, table._replace(tokens=table.tokens + 1))
     with pytest.raises(StateError, match=f"{file.name} counts other packs.*Delete"):

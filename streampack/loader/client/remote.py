@@ -185,7 +185,8 @@ class RemoteFeed:
                 call.cancel()
 
     def _order(self, turn: int) -> list[Replica]:
-        numbers = preference(self._rank_layout, self._config.data.lanes, len(self._replicas), turn)
+        lanes = self._start.run.batch_size or self._config.data.lanes  # chunks keep to their ranks
+        numbers = preference(self._rank_layout, lanes, len(self._replicas), turn)
         return [self._replicas[number] for number in numbers]
 
     def _ask(self, route: str, model: type[M], **fields: Any) -> M:
