@@ -51,6 +51,10 @@ class LocalFeed:
     def restarts(self) -> int:
         return self._pool.restarts if self._pool else 0
 
+    @property
+    def rejected_records(self) -> int:
+        return sum(sum(lazy.rejected.values()) for lazy in self._planner.catalog.lazy)
+
     def count_packs(self, epoch: int, limit: int | None = None) -> int:
         return self._stream.count_packs(epoch, limit)
 
@@ -143,6 +147,8 @@ class LocalFeed:
 
     def close(self) -> None:
         self._idle = []
+        for lazy in self._planner.catalog.lazy:
+            lazy.cache.stop()
         if self._pool:
             self._pool.stop()
 

@@ -228,7 +228,9 @@ class PackedLoader:
     @property
     def stats(self) -> LoaderStats:
         """A snapshot of the counts so far."""
-        stats = dataclasses.replace(self._stats, worker_restarts=self.feed.restarts)
+        stats = dataclasses.replace(
+            self._stats, worker_restarts=self.feed.restarts, rejected_records=self.feed.rejected_records
+        )
         stats._overlong, stats._sources = self.feed.overlong, self.feed.sources
         stats._overlong_if_cheap = self.feed.overlong_if_cheap
         stats._consumed = functools.partial(consumed_in, self.feed.bookmark(self._cursor))
