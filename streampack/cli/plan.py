@@ -80,7 +80,8 @@ def plan(
     processes: Processes = None,
     ray: RayAddress = None,
 ) -> None:
-    """Count the sources' tokens and the epochs' packs now, so that a loader and its `len` start at once."""
+    """Read the indexes and count the packs once for all nodes, so that loaders and `len` start at once."""
+    from streampack.catalog.summaries import summarise_sources
     from streampack.config.load import load_config
     from streampack.loader.feed.feed import open_planner
     from streampack.plan.steps import RankLayout
@@ -88,7 +89,8 @@ def plan(
 
     settings = load_config(config, overrides or ())
     layout = RankLayout.of(settings, 0, world_size or 1)
-    planner = open_planner(settings, processes=process_count(processes))
+    summarise_sources(settings, process_count(processes), ray)
+    planner = open_planner(settings, processes=process_count(processes), ray_address=ray)
     _count_chunks(planner, process_count(processes), ray)
     if planner.large_sources and not (world_size or settings.loader.global_batch_size):
         say("The steps of large sources depend on the global batch size. Give --world-size to count them.")
