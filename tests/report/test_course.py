@@ -127,8 +127,8 @@ def test_chunks_are_followed_through_sizes_weights_and_another_batch_size(weight
     phases = [{"tokens": 900, "global_batch_size": 2}, {"tokens": 3000}, {"max_input_seq_length": 128}]
     config = config_of(weighted(web=1, code=1), phases=phases)
     run = Run(tmp_path).resume(config).train(9).call("set_weights", {"web": 3, "code": 1}).train(2)
-    target = run.resume(config, 2).train(6).target()
-    assert list(map(ids_by_rank, walk_course(target, 0, 16))) == run.steps
+    target = run.resume(config, 2).train(9).target()
+    assert list(map(ids_by_rank, walk_course(target, 0, 19))) == run.steps
     ids = [each for step in run.steps for rank in step for each in rank]
     assert len(set(ids)) == len(ids) and target.stream.origin.sources[0].pass_order.chunk
     assert target.stream.origin.phase == 2

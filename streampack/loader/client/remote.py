@@ -281,16 +281,21 @@ class RemoteFeed:
         def parse(answer: Answer) -> _Fetched:
             wire_batches, wire_updates = protocol.split_answer(answer.body)
             batches = decode_batches(wire_batches)
-            shape = batches.shape.model_copy(update={"width": self.shape.width})
+            shape = batches.shape.model_copy(
+                update={"width": self.shape.width, "batch_size": self.shape.batch_size}
+            )
             check(shape.model_dump_json() == self._shape, "it has other fields or another padding")
             check(batches.shape.width in self._config.widths, "it has another width")
+            size = batches.shape.batch_size * self._rank_layout.world_size
+            sizes = self._config.global_batch_sizes(self._rank_layout.global_batch_size)
+            check(size in sizes, "it has another batch size")
             check(batches.end > cursor and len(batches) <= steps, "it holds other steps")
             cursors = protocol.cursors_after(batches.steps, batches.end)
             updates = decode_updates(wire_updates, cursors, source_count)
             hint = answer.headers.get(protocol.EPOCH_PACKS_HEADER, "")
             return _Fetched(batches, updates, int(hint) if hint.isdecimal() and len(hint) < 20 else None)
 
-        turn = cursor.position // (steps * self._rank_layout.global_batch_size)
+        turn = cursor.position // (steps * self.shape.batch_size * self._rank_layout.world_size)
         body = self._body(
             **self._rank_request, **cursor._asdict(), steps=steps, layout=self._row_layout, costs=self._costs
         )
@@ -303,8 +308,7 @@ class RemoteFeed:
     def undecoded(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
         """The batches as they arrive. Requests ahead guess where they start, and a wrong guess is dropped."""
         steps = min(self._task_steps, self._start.max_steps)
-        epoch, stride = cursor.epoch, steps * self._rank_layout.global_batch_size
-        bookmark = self._learn(cursor)
+        epoch, bookmark = cursor.epoch, self._learn(cursor)
         flight = deque([(cursor, self._request(cursor, steps))])
         try:
             while flight:
@@ -320,6 +324,7 @@ class RemoteFeed:
                     _cancel(flight)
                 elif not flight and (self._rank_layout.endless or cursor.epoch == epoch):
                     flight.append((cursor, self._request(cursor, steps)))
+                stride = steps * batches.shape.batch_size * self._rank_layout.world_size
                 while 0 < len(flight) < limit:
                     guess = Cursor(cursor.epoch, flight[-1][0].position + stride)
                     if packs is not None and guess.position >= packs:
