@@ -217,9 +217,11 @@ def _find_step(target: Target, number: int, epoch: int | None) -> CourseStep:
             f"--step is {number}, but the state's course has no such step. A Trainer counts from 1, and a "
             "run that was resumed from a state of an earlier release knows only its steps since."
         )
+    runs = StepCounter.of(stream, layout).runs(target.start, 1 << 40)
     raise ConfigError(
-        f"--step is {number}, but every source has had its max_passes before that step. Check --world-size "
-        "and loader.batch_size."
+        f"--step is {number}, but every source has had its max_passes after "
+        f"{sum(run.steps for run in runs):,} steps{' from the state' * bool(target.checkpoint)}. Check "
+        "--world-size and loader.batch_size."
     )
 
 

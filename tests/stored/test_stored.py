@@ -89,6 +89,7 @@ def test_no_public_name_argument_flag_or_config_key_has_gone(tmp_path):
         "config mb_spec.packing_algorithm='ffd'",
         "config packing.packing_buffer_size=256",
         "config storage.retries=4",
+        "streampack inspect --world-size=1",
         "streampack write --special-text='keep'",
         "streampack.ShardWriter(columns=None)",
         "streampack.ShardWriter(max_shard_bytes=268435456)",
