@@ -1,7 +1,7 @@
 """What one node of many fetches from object storage in an epoch, with default settings and an empty cache.
 
-A node is one rank with 2 packs a step. Another has summarised the token files in `storage.plan_dir`, whose
-bytes count as fetched. Name rows by their numbers to run only those.
+A node is one rank with 2 packs a step, and no sample is read twice. Another node has summarised the token
+files in `storage.plan_dir`, whose bytes count as fetched. Name rows by their numbers to run only those.
 """
 
 import os
@@ -72,7 +72,7 @@ def measure(root, kind, nodes, sources, files):
         config = {
             "data": {
                 "sources": [
-                    {"name": f"s{number}", "path": f"{url}/{number}{path}", "weight": 1 / (number + 1)}
+                    {"name": f"s{number}", "path": f"{url}/{number}{path}", "weight": 1}
                     for number, path in enumerate(paths)
                 ]
             },
