@@ -2,7 +2,7 @@
 #   make demo                        trains a tiny model
 #   make test                        runs the tests; ARGS="-m 'not slow'" passes options to pytest
 #   make sharded                     runs the tests under DeepSpeed, FSDP2 and tensor parallelism, on CPU ranks
-#   make frameworks                  installs torchtitan and Megatron, whose tests `make test` otherwise skips
+#   make frameworks                  installs torchtitan and Megatron, whose tests are otherwise skipped
 #   make gpu                         runs the CUDA tests and a training benchmark; ARGS=--tiny needs no GPU
 #   make lint                        runs ruff and mypy
 #   make demo TORCH=torch==2.13.0    chooses the build of torch
@@ -35,7 +35,7 @@ sharded: $(VENV)/dev.installed
 INSTALL_APART := "$(BIN)/python" -m pip install --quiet --no-compile --no-deps --target "$(VENV)/frameworks"
 frameworks: $(VENV)/dev.installed
 	rm -rf "$(VENV)/frameworks"
-	$(INSTALL_APART) --requirement tests/integrations/frameworks/requirements.txt
+	$(INSTALL_APART) --requirement tests/integrations/torchtitan-requirements.txt
 	$(INSTALL_APART) --python-version 3.12 --ignore-requires-python --only-binary :all: megatron-core==0.21.0
 
 # A machine with a GPU often has its own build of torch and no network, so a Python that has all is used as it is.

@@ -73,9 +73,15 @@ def with_steps(
     return with_settings(config, sizes | passes, reason)
 
 
-def for_validation(config: Config) -> Config:
-    """Select the held-out samples, if there are any, and forget the sizes that were meant for training."""
+def for_validation(config: Config, *, endless: bool) -> Config:
+    """Select the held-out samples, and replace the settings that were meant for training."""
     changes: dict[str, Any] = {"loader.batch_size": None, "loader.global_batch_size": None, "mb_spec": {}}
-    if config.data.holdout and config.data.split in (None, "train"):
+    if config.data.split in (None, "train"):
+        if not config.data.holdout:
+            raise ConfigError(
+                "This loader is for validation, but its config may name the training data. Set data.holdout, "
+                "or data.split: validation if the data has that split, or data.split: all if all of it is "
+                "for validation."
+            )
         changes["data.split"] = "validation"
-    return build_config(config, changes=changes)
+    return build_config(config, changes=changes | {"loader.endless": endless})

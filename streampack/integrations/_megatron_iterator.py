@@ -46,7 +46,7 @@ class PackedIterator:
     Args:
         config: A YAML file's path, a dict or a `Config`.
         overrides: Changes to it, such as "data.seed=1".
-        validation: Make the validation iterator. It reads `data.holdout`, if the config has one.
+        validation: Make the validation iterator. It reads `data.holdout`, or else `data.split`.
         resume: False begins the data at its start, even if Megatron has loaded a checkpoint.
         allow_changes: Resume although the data or the settings have changed, as for a longer context.
         args: Megatron's arguments, for a loop of your own around megatron-core. Unset, `get_args()`.
@@ -117,7 +117,7 @@ class PackedIterator:
                 f"packing.max_input_seq_length gives rows of {inputs:,} inputs, but --seq-length is "
                 f"{self._args.seq_length:,}. Leave the key out."
             )
-        config = for_validation(config) if self._is_validation else config
+        config = for_validation(config, endless=True) if self._is_validation else config
         config = with_settings(config, {"loader.endless": True}, "Megatron counts steps and not epochs")
         if self._flag("sft") and (parts := self._flag("context_parallel_size") or 1) > 1:
             multiple = (

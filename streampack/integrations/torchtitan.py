@@ -73,7 +73,7 @@ class PackedDataLoader(BaseDataLoader):
         self.max_num_documents, self._context = config.max_num_documents, max_context_length
         self._depth = config.num_mtp_layers or len(getattr(model, "mtp_layers", None) or ())
         settings, rows = _fit_rows(config, max_context_length, num_tokens_per_microbatch)
-        settings = for_validation(settings) if is_validating else settings
+        settings = for_validation(settings, endless=config.repeat) if is_validating else settings
         passes = _count_passes(trainer, is_validating, settings, rows, dp_world_size)
         settings = with_steps(
             with_settings(settings, {"loader.endless": config.repeat}, f"repeat is {config.repeat}"),

@@ -8,8 +8,9 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.errors import StreampackError
-from streampack.integrations._framework_config import read_config, with_steps
+from streampack.integrations._framework_config import for_validation, read_config, with_steps
 from streampack.integrations._framework_passes import FrameworkPasses
+from tests.formats.tokens.writers import write_megatron
 from tests.integrations.frameworks import INSTALLED, run_case, write_inputs
 from tests.sharded import run_cases
 from tests.support import make_samples, write_dataset
@@ -18,12 +19,17 @@ from tests.support import make_samples, write_dataset
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not INSTALLED.is_dir(), reason="needs `make frameworks`")
-def test_the_cases_on_two_ranks(tmp_path):
-    """It is one test, so that the ranks start once under xdist too. Megatron's stand-ins must come last."""
+@pytest.mark.parametrize(
+    "modules",
+    [("trainer_cases", "torchtitan_cases"), pytest.param(("megatron_cases",), marks=pytest.mark.sharded)],
+    ids=["trainer and torchtitan", "megatron"],
+)
+def test_the_cases_on_two_ranks(tmp_path, modules):
+    """Many cases are one test, so that the ranks start once under xdist too."""
     write_inputs(tmp_path)
     cases = {
         name: functools.partial(run_case, module, name, tmp_path)
-        for module in ("trainer_cases", "torchtitan_cases", "megatron_cases")
+        for module in modules
         for name in re.findall(r"(?m)^def (test_\w+)", Path(__file__).with_name(f"{module}.py").read_text())
     }
     outcomes = run_cases(tmp_path, cases).items()
@@ -31,12 +37,16 @@ def test_the_cases_on_two_ranks(tmp_path):
     assert cases and not errors, "\n".join(errors)
 
 
-def first_pass(source, *overrides, **data):
+def make_passes(source, *overrides, **data):
     config = read_config({"data": {"sources": source} | data}, overrides, 256, "the framework")
     config = with_steps(
         config, rows_per_pass=1, rows_per_step=2, world_size=1, hidden_size=8, reason="it has its sizes"
     )
-    return next(FrameworkPasses(PackedLoader(config), "the framework", None))
+    return FrameworkPasses(PackedLoader(config), "the framework", None)
+
+
+def first_pass(*arguments, **data):
+    return next(make_passes(*arguments, **data))
 
 
 def test_weights_trees_and_varying_shapes_are_refused(tmp_path):
@@ -56,6 +66,30 @@ def test_weights_trees_and_varying_shapes_are_refused(tmp_path):
     ):
         with pytest.raises(StreampackError, match=words):
             first_pass(source, *overrides, **data)
+
+
+def test_validation_never_reads_the_training_data_by_default(tmp_path):
+    source = str(write_dataset(tmp_path, [make_samples([9] * 40)]))
+
+    def count(*overrides):
+        config = read_config({"data": {"sources": source}}, ["loader.endless=true", *overrides], 64, "it")
+        return sum(len(batch.keys) for batch in PackedLoader(for_validation(config, endless=False)))
+
+    assert 0 < count("data.holdout=0.25") < 20 and count("data.split=all") == 40
+    with pytest.raises(StreampackError, match="for validation"):
+        count()
+
+
+def test_new_weights_hold_from_the_next_step_and_after_a_resume(tmp_path):
+    sources = [
+        {"path": write_megatron(tmp_path, [[token] * 8] * 99, name=name)["path"], "name": name, "weight": 1}
+        for token, name in ((1, "a"), (2, "b"))
+    ]
+    passes, resumed = make_passes(sources), make_passes(sources)
+    assert {int(next(passes).tokens.max()) for _ in range(2)} == {1, 2}
+    passes.loader.set_weights({"a": 0, "b": 1})
+    resumed.restore(passes.save())
+    assert [int(next(each).tokens.max()) for each in (passes, resumed) for _ in range(4)] == [2] * 8
 
 
 @pytest.mark.slow

@@ -18,15 +18,15 @@ from tests.formats.tokens.writers import write_megatron
 from tests.support import random_lengths, write_lengths
 
 INSTALLED = Path(sys.prefix, "frameworks")
-PAGE = (Path(__file__).parents[3] / "docs/pre-training.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/pre-training.md").read_text()
 
 
 def run_case(module, name, data):
-    """Calls a function of one of this package's modules, which only a rank can import."""
+    """Calls a function of a module beside this one, which only a rank can import."""
     if str(INSTALLED) not in sys.path:
         sys.path.append(str(INSTALLED))
     with contextlib.chdir(data):
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)()
+        return getattr(importlib.import_module(f"{__package__}.{module}"), name)()
 
 
 def code_on_page(reason, **sizes):

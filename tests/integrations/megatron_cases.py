@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import tests.integrations.frameworks.megatron_on_cpus  # noqa: F401
+import tests.integrations.megatron_on_cpus  # noqa: F401
 
 # isort: split
 from megatron.core import num_microbatches_calculator as calculator

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import tests.integrations.frameworks.torchtitan_on_cpus  # noqa: F401
+import tests.integrations.torchtitan_on_cpus  # noqa: F401
 
 # isort: split
 from torchtitan.components.checkpointer import CheckpointManager
