@@ -165,12 +165,13 @@ class _Kernel(CPUDispatcher):
         """Loads or compiles the code, in turn with other processes. Numba calls it for each callee, too."""
         if signature in self.overloads:
             return self.get_overload(signature)
-        with global_compiler_lock, contextlib.ExitStack() as stack:
+        # A signal handler's exception would be lost in LLVM's calls back into Python, or leave its lock held.
+        with signals.held(), global_compiler_lock, contextlib.ExitStack() as stack:
             if isinstance(self._cache, _Cache) and self._cache.read(signature) is None:
+                path = self._cache.path(signature)
                 with signals.allowed():
-                    stack.enter_context(locked(f"{self._cache.path(signature)}.lock", _LOCK_SECONDS))
-            # LLVM calls back into Python, where a signal handler's exception would be lost.
-            with signals.held(), event.install_listener("numba:run_pass", _Heartbeat()):
+                    stack.enter_context(locked(f"{path}.lock", _LOCK_SECONDS))
+            with event.install_listener("numba:run_pass", _Heartbeat()):
                 return super().compile(signature)
 
 
