@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.waiting import in_threads
-from streampack.catalog.lazy import LazySource
+from streampack.catalog.lazy_units import LazyUnits
 from streampack.catalog.misreading import first_misreading
 from streampack.config.schema import SourceConfig
 from streampack.errors import ConfigError, Option, StateError, warn
@@ -37,7 +37,7 @@ class Source:
     labels: tuple[str, ...]  # of its shards, such as `web/shard-000017.tar`
     may_pool: bool
     metadataset_folder: str | None = None  # the entry of `data.sources` by whose metadataset it came
-    lazy: LazySource | None = None  # if it is tokenised as it is read
+    lazy: LazyUnits | None = None  # if it is tokenised as it is read
 
 
 def _pool_of(entries: Sequence[Source]) -> Source:

@@ -13,12 +13,14 @@ from typing import Any, NoReturn
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
+from streampack.catalog.lazy_units import NoTotalsError
 from streampack.catalog.unit_cache import Unit, UnitCache
 from streampack.catalog.units import NOT_LAZY, SMALL_BYTES, RawFile
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, warn
 from streampack.formats.columns import Column, absent_column
 from streampack.formats.manifest import Manifest, ShardSummary, merge_kinds
+from streampack.formats.names import record_format
 from streampack.formats.samples.fields import merge_fields
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath, Wanted
@@ -36,20 +38,8 @@ _KEPT_UNITS = 1024
 _UNKNOWN = 2**31 - 1
 
 
-class NoTotalsError(ConfigError, TypeError):
-    """It is a TypeError, since `list` and the like ask for a length, and go on without one only then."""
-
-    @classmethod
-    def of(cls, subject: str, names: Sequence[str]) -> "NoTotalsError":
-        return cls(
-            f"{subject} needs all of the data tokenised, but {names[0]} has "
-            + Option("prepare.lazy", True)
-            + ". Do without it, as by training for a number of steps, or turn that option off."
-        )
-
-
 class LazySource:
-    """Units go by their numbers in `units`. What the first records of a few files show holds for all.
+    """The `LazyUnits` of some files. What the first records of a few files show holds for all.
 
     `opaque_shapes` are the registered shapes whose code does not tell what they return.
     """
@@ -65,7 +55,7 @@ class LazySource:
         opaque_shapes: Collection[str],
     ) -> None:
         self.name, self.cache, self.storage = name, cache, storage
-        self.recipe = recipe  # a digest of its template and options, which a resumed run may change
+        self.recipe = recipe
         self._skips, self._opaque_shapes = options.on_error == "skip", opaque_shapes
         self.is_compressed = bool(options.compress)
         spans = [file.spans(options) for file in files]
@@ -74,7 +64,7 @@ class LazySource:
         self.sizes = np.array([span.stop - span.start for _, span in self.units], np.int64)
         self.is_small_head = np.array([not span.start and span.stop <= SMALL_BYTES for _, span in self.units])
         self.is_sequential = np.array([file.is_compressed for file in files])[self.file_of]
-        self.rejected: dict[int, int] = {}  # by the units that this process has met
+        self.rejected: dict[int, int] = {}
         self._opened: dict[int, list[NumberedShard]] = {}
         self._take_sample(options)
 
@@ -115,6 +105,12 @@ class LazySource:
     def start(self, numbers: Sequence[int]) -> None:
         self.cache.start([self.units[number] for number in numbers])
 
+    def stop(self) -> None:
+        self.cache.stop()
+
+    def fill(self, processes: int, ray_address: str | None) -> None:
+        self.cache.fill(self.units, processes, ray_address)
+
     def is_open(self, number: int) -> bool:
         return number in self._opened
 
@@ -139,12 +135,16 @@ class LazySource:
         return manifest
 
     def shards_of(self, number: int) -> list[NumberedShard]:
-        """Return the unit's one shard, or none if it has no sample. It is written now if it has to be."""
         if (shards := self._opened.get(number)) is None:
             manifest, unit = self._manifest(number), self.units[number]
             self._check_like_the_sample(manifest, unit.file.input.name)
+            first_byte = (
+                0
+                if record_format(unit.file.input.url) == "parquet"
+                else unit.span.text(is_compressed=unit.file.is_compressed).start
+            )
             shards = [
-                dataclasses.replace(shard, kinds=self.columns)
+                dataclasses.replace(shard, kinds=self.columns, first_byte=first_byte)
                 for shard in shards_in(
                     self.cache.folder_of(unit), manifest, int(self.file_of[number]) + 1, self.storage
                 )
@@ -175,7 +175,6 @@ class LazySource:
             )
 
     def as_path(self, shards: list[Any]) -> OpenedPath:
-        """Return some of its shards, or their stand-ins, with what all of them have in common."""
         tokenizers = {self.name: self.tokenizer} if self.tokenizer else {}
         return OpenedPath(
             shards, {self.name: self.fields}, tokenizers, token_names=token_names({}), has_unknown_ids=True

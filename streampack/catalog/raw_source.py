@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from streampack.base.console import say
 from streampack.base.waiting import in_threads
-from streampack.catalog.lazy import LazySource
+from streampack.catalog.lazy_units import LazyUnits
 from streampack.catalog.naming import folder_name
 from streampack.catalog.prepared import (
     ABOUT_NAME,
@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
     lease: Lease
     together: tuple[str, ...] = ()  # the labels of the shards that were written together, below the source's
     apart: tuple[str, ...] = ()  # for each later shard, its file's place and its own number there
-    lazy: LazySource | None = None
+    lazy: LazyUnits | None = None
 
 
 @dataclasses.dataclass

@@ -164,7 +164,7 @@ def prepare(
     parallelism = Parallelism(process_count(processes), ray)
     catalog = open_sources(settings, parallelism) if settings.data.sources else None
     for lazy in catalog.lazy if catalog else ():
-        lazy.cache.fill(lazy.units, parallelism.processes, ray)
+        lazy.fill(parallelism.processes, ray)
     prepared = catalog.prepared if catalog else []
     for name, lease in prepared:
         say(f"{name} is ready in {lease.folder}")

@@ -148,7 +148,7 @@ class LocalFeed:
     def close(self) -> None:
         self._idle = []
         for lazy in self._planner.catalog.lazy:
-            lazy.cache.stop()
+            lazy.stop()
         if self._pool:
             self._pool.stop()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from streampack.base.container import Container, Format
 from streampack.base.lru import Lru
-from streampack.catalog.lazy import NoTotalsError
+from streampack.catalog.lazy_units import NoTotalsError
 from streampack.errors import StateError, StorageError
 from streampack.plan.blending import Blended, lanes_of
 from streampack.plan.changes import resume

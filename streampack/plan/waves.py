@@ -15,7 +15,7 @@ import numpy as np
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, draw, permutation
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.lazy import LazySource, NoTotalsError
+from streampack.catalog.lazy_units import LazyUnits, NoTotalsError
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError, StateError
 from streampack.plan.order import Interleaving
@@ -36,7 +36,7 @@ _FEWEST_UNITS, _USUAL_UNITS, _MOST_UNITS = 4, 16, 256
 _LEAST_BYTES, _FEWEST_WAVES = 512 << 10, 12
 
 
-def cut_waves(source: LazySource, pass_order: PassOrder) -> list[np.ndarray]:
+def cut_waves(source: LazyUnits, pass_order: PassOrder) -> list[np.ndarray]:
     """The units of each wave. The first has the small first units of many files, and the next few double."""
     units = np.arange(pass_order.first, pass_order.end)
     count, heads = len(units), units[:0]

@@ -12,7 +12,7 @@ from typing import Any
 
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.lazy import NoTotalsError
+from streampack.catalog.lazy_units import NoTotalsError
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config

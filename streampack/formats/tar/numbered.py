@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streampack.formats.keys import make_key
 from streampack.formats.manifest import Manifest
 from streampack.formats.names import INDEX_SUFFIX
+from streampack.formats.samples.record import record_key
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.folder import IndexedShard
 from streampack.formats.tar.sample_reader import TarReader
@@ -22,12 +24,17 @@ from streampack.storage.files import Storage
 @dataclasses.dataclass(frozen=True, slots=True)
 class NumberedShard(TarShard):
     number: int = 1  # of its input
+    first_byte: int = 0  # if it holds the lines from some byte on, its records count from that number
 
     def keys(self, samples: np.ndarray) -> list[str]:
         return [f"{self.number}{key[1:]}" for key in TarShard.keys(self, samples)]
 
     def origin(self, key: str) -> str | None:
-        return TarShard.origin(self, "1-" + key.partition("-")[2])
+        record = record_key(key).partition("-")[2]
+        origin = (
+            TarShard.origin(self, make_key(1, int(record) - self.first_byte)) if record.isdecimal() else None
+        )
+        return f"{origin} after byte {self.first_byte}" if origin and self.first_byte else origin
 
     def new_reader(self, *, salvage: bool) -> TarReader:
         return NumberingReader(self.storage, salvage=salvage)

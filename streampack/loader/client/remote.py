@@ -17,7 +17,7 @@ from streampack.base.checks import check
 from streampack.base.lru import Lru
 from streampack.batch.compact import CompactBatches, decode_batches, sum_counts
 from streampack.batch.means import StepCounts
-from streampack.catalog.lazy import NoTotalsError
+from streampack.catalog.lazy_units import NoTotalsError
 from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.catalog.selection import Selection
