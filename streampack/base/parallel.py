@@ -1,6 +1,7 @@
 """Run the parts of a job in this process, on a process pool or on Ray, with results in order."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import multiprocessing
@@ -24,6 +25,14 @@ Result = TypeVar("Result")
 
 _RAY_RETRIES = 3
 _CONNECT_SECONDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    """A loader starts no processes, so it needs no `__main__` guard. The tokenizer has threads."""
+
+    processes: int = 1
+    ray_address: str | None = None
 
 
 def run_parts(

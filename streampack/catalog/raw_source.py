@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from streampack.base.console import say
+from streampack.base.parallel import Parallelism
 from streampack.base.waiting import in_threads
 from streampack.catalog.lazy_units import LazyUnits
 from streampack.catalog.naming import folder_name
@@ -30,14 +31,6 @@ from streampack.write.inputs.files import Input
 from streampack.write.summary import JobResult, summary_lines
 
 _THREADS, FEW_FILES = 32, 256
-
-
-@dataclasses.dataclass(frozen=True)
-class Parallelism:
-    """A loader starts no processes, so it needs no `__main__` guard. The tokenizer has threads."""
-
-    processes: int = 1
-    ray_address: str | None = None
 
 
 class Prepared(NamedTuple):

@@ -11,8 +11,7 @@ import numpy as np
 
 from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
-from streampack.base.parallel import run_parts
-from streampack.catalog.raw_source import Parallelism
+from streampack.base.parallel import Parallelism, run_parts
 from streampack.errors import StorageError
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PassTotals, PieceTable

@@ -5,8 +5,8 @@ import functools
 from fractions import Fraction
 
 from streampack.base.lru import Lru
+from streampack.base.parallel import Parallelism
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.raw_source import Parallelism
 from streampack.config.schema import AUTO, Config, HoldoutRule
 from streampack.plan.blending import Blended, Blender
 from streampack.plan.chunks import MIN_BATCH_SIZE

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
+from streampack.base.parallel import Parallelism
 from streampack.batch.compact import BatchShape, CompactBatches
 from streampack.batch.means import StepCounts
 from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
-from streampack.catalog.raw_source import Parallelism
 from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.feed.schedule import Layout
