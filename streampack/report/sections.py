@@ -357,20 +357,23 @@ def _phase_weights(phase: RunPhase) -> str:
 
 
 def _phases_table(run: Run) -> Table:
+    has_sizes = len({phase.global_batch_size for phase in run.phases}) > 1
     rows = [
         [
             f"{phase.number:,}",
             f"{phase.tokens:,}" if phase.tokens else "no end",
             f"{phase.width:,}",
-            f"{phase.global_batch_size:,}",
+            *[f"{phase.global_batch_size:,}"] * has_sizes,
             "none" if phase.first_step is None else f"{phase.first_step:,}",
             f"{phase.steps:,}" if phase.tokens or run.has_an_end else "no end",
             _phase_weights(phase),
         ]
         for phase in run.phases
     ]
-    header = ["phase", "tokens", "width", "packs a step", "first step", "steps", "weights"]
-    return Table("Phases", "The steps are estimated." * run.estimated, header, rows, ">>>>>><")
+    header = ["phase", "tokens", "width", *["packs a step"] * has_sizes, "first step", "steps", "weights"]
+    return Table(
+        "Phases", "The steps are estimated." * run.estimated, header, rows, "<".rjust(len(header), ">")
+    )
 
 
 def _run_sources_table(run: Run, has_state: bool) -> Table:

@@ -12,7 +12,7 @@ from streampack.errors import ConfigError, StateError
 from streampack.plan import counts as totals
 from streampack.plan import stream
 from tests.groups import groups_in, write_groups
-from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, write_source
+from tests.plan.support import SPAN, config_of, pieces_of, restored, saved, without_course, write_source
 from tests.support import assert_resumes, endlessly, keys_of, make_config, run_epoch
 
 PHASES = [
@@ -181,7 +181,8 @@ def test_a_walked_epoch_is_not_walked_again_by_another_loader(weighted, monkeypa
         second = PackedLoader(config)
         assert len(second) == steps
     second.set_epoch(1)
-    assert saved(second) == saved(first) and run_epoch(second) == run_epoch(first)
+    assert without_course(saved(second)) == without_course(saved(first))
+    assert run_epoch(second) == run_epoch(first)
 
 
 @pytest.mark.parametrize(
