@@ -81,7 +81,11 @@ def make_model():
         image_token_id=WORDS.index("<|image_pad|>"),
         video_token_id=WORDS.index("<|video_pad|>"),
     )
-    return Qwen2VLForConditionalGeneration(config)
+    model = Qwen2VLForConditionalGeneration(config)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.1)  # the default suits wider models
+    return model
 
 
 @torch.no_grad()
@@ -97,11 +101,11 @@ def accuracy(model, loader):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shuffle-clips", action="store_true")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=6)
     args = parser.parse_args(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = make_model().to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
     with tempfile.TemporaryDirectory() as folder:
         processor = save_processor(f"{folder}/processor")

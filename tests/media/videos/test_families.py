@@ -12,8 +12,10 @@ import torch.nn.functional as F
 
 import streampack
 from streampack import PackedLoader
+from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
 from streampack.media.processor import FamilyInfo, ProcessorParts
+from streampack.records.tokenizers.tokenizer import tokenizer_of
 from tests.media.pictures.models import assert_as_alone, take_gradients, tiny_vlm
 from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.media.videos.files import chat, checkpoint, encode, frames_of, numbers_of, write
@@ -76,6 +78,13 @@ def test_packed_chats_give_what_the_real_processor_and_the_model_give_each_alone
         assert_as_alone(model, [batch], expected)
         (unprobed,) = PackedLoader(make_config(folder, 512, mb_spec={"n_mbs": 2}))
         assert_as_alone(model, unprobed.micro_batches(), expected)
+
+
+def test_what_is_recorded_of_pictures_is_what_releases_hashed(qwen2):
+    info = tokenizer_of(PrepareConfig(processor=qwen2)).processor
+    keys = ["family", "image_processor", "settings", "marker", "placeholder_id", "options"]
+    assert list(info.others) == ["videos"] and list(info.without_others().model_dump()) == keys
+    assert str(info.without_others()).endswith(" options={}")
 
 
 def test_qwen25_asks_for_the_model_only_if_there_is_video(tmp_path):
