@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import random
 from collections.abc import Iterator, Sequence
 
+from streampack.base.parallel import Parallelism
 from streampack.base.waiting import in_threads
 from streampack.catalog.blends import (
     Entry,
@@ -19,7 +21,7 @@ from streampack.catalog.exclusions import names_shards_of
 from streampack.catalog.naming import shard_labels, source_names
 from streampack.catalog.raw import prepare_source
 from streampack.catalog.raw_options import needs_preparing, needs_section, prepare_options
-from streampack.catalog.raw_source import Parallelism, Prepared, RawSource
+from streampack.catalog.raw_source import Prepared, RawSource
 from streampack.catalog.units import NOT_LAZY
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import ConfigError, InputError, Option, warn
@@ -77,10 +79,24 @@ def _open_entries(
     in_place = [at for at, each in enumerate(entries) if prepare_options(each.source, config) is None]
     if len(in_place) > _FEW_SOURCES:
         random.Random().shuffle(in_place)  # so that ranks which start together share any reading of indexes
-        is_remote = not all(is_local(entries[at].source.path) for at in in_place)
-        results = in_threads(open_entry, in_place, _THREADS) if is_remote else map(open_entry, in_place)
-        opened = dict(zip(in_place, results, strict=True))
+        if all(is_local(entries[at].source.path) for at in in_place):
+            with _without_collections():
+                opened = {at: open_entry(at) for at in in_place}
+        else:
+            opened = dict(zip(in_place, in_threads(open_entry, in_place, _THREADS), strict=True))
     return [opened.get(at) or open_entry(at) for at in range(len(entries))]
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """While many shards are made, the collector would take a quarter of the time and find no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """One pass over the indexes of token files serves all later starts, on all nodes, until a file changes."""
 
+import gc
 import os
 import threading
 
@@ -130,3 +131,14 @@ def test_processes_summarise_the_token_files_among_other_sources(tmp_path, monke
     assert summarise_sources(on_node(sources, tmp_path, "first"), processes=2) == 3
     assert_delivers(PackedLoader(on_node(sources, tmp_path, "second")), samples)
     assert not summarised
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_many_sources_keep_their_order_however_they_are_opened(tmp_path, is_remote):
+    for count in range(1, 13):
+        write_megatron(tmp_path, make_documents(count), name=f"n{count}")
+    with FileServer(tmp_path) as server:
+        paths = [f"{server.url if is_remote else tmp_path}/n{count}.bin" for count in range(1, 13)]
+        catalog = open_sources(load_config(make_config(paths)))
+    assert [shard.summary.samples for shard in catalog.shards] == list(range(1, 13))
+    assert gc.isenabled()
