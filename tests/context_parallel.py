@@ -12,9 +12,10 @@ from accelerate import ParallelismConfig
 from tokenizers import Tokenizer, models
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerFast, TrainingArguments
+from transformers import LlamaForSequenceClassification, PreTrainedTokenizerFast, TrainingArguments
 
 import streampack
 from benchmarks.models import disturb
@@ -22,16 +23,20 @@ from benchmarks.tiny_models import tiny_model
 from streampack import PackedDataset, PackedLoader
 from streampack.batch.means import EXPONENTS
 from streampack.errors import ConfigError, InputError
+from streampack.integrations._neftune import noise_hook
 from streampack.integrations.attention import context_part
 from streampack.integrations.loss import packed_loss
 from streampack.integrations.trainer import PackedTrainer
+from tests.media.pictures.models import tiny_vlm, write_samples
 from tests.models import toys
 from tests.models.test_trees import write_unranked_groups
+from tests.service.workers import Worker, remote
 from tests.sharded import whole_weights
 from tests.support import make_config, write_lengths
 
 WIDTH = 31  # which no number of ranks divides
 ALONE = {"rank": 0, "world_size": 1}
+SCALED_BY_SLOT = {"no_rope_layers": [0, 0], "floor_scale": 64, "attention_chunk_size": 4096}
 SOURCE_WEIGHTS = [1, 2]
 PASSES = {"mb_spec": {"max_tokens_per_mb": WIDTH}}
 WEIGHTED = {"weighted": True, "mean": "sqrt"}
@@ -120,8 +125,15 @@ def with_fsdp(model, mesh):
     return model
 
 
-def compiled(model, mesh):
-    return torch.compile(DistributedDataParallel(model), backend="aot_eager")
+def with_tensor_parallelism(model, mesh):
+    plan = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh["tp"], plan | {"self_attn.o_proj": RowwiseParallel()})
+    return model
+
+
+def with_plain_fsdp(model, mesh):
+    return with_fsdp(model, None)
 
 
 def check_backward(folder, model=(), sizes=(), wrap=checkpointed, is_probed=True, as_dataset=False, **data):
@@ -138,12 +150,63 @@ def check_backward(folder, model=(), sizes=(), wrap=checkpointed, is_probed=True
         config, mesh=mesh, model=wrapped if is_probed else None
     )
     assert loader.input_form.takes_trees == bool(data.get("trees"))
-    if wrap is not compiled and is_probed:
+    if is_probed:
         model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].shape[1]))
     batches = DataLoader(loader, batch_size=None, num_workers=1) if as_dataset else loader
     assert [streampack.backward(wrapped, batch).item() for batch in batches] == pytest.approx(expected, 1e-5)
     assert_same_gradients(model, truth)
     assert max(widths, default=0) <= -(-config["packing"]["max_input_seq_length"] // mesh["cp"].size())
+
+
+def check_compiled(folder):
+    """With fixed shapes, nothing is compiled after the first pass."""
+    model, graphs = small(num_hidden_layers=1), []
+    config = config_of(folder, mb_spec={"max_tokens_per_mb": WIDTH, "static": True})
+    truth = copy.deepcopy(model)
+    one_by_one(truth, config)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for batch in PackedLoader(config, mesh=mesh_of(), model=compiled):
+        streampack.backward(compiled, batch)
+    assert len(graphs) == 1, len(graphs)
+    assert_same_gradients(model, truth)
+
+
+def check_data_worker(folder):
+    config, url = config_of(folder), [None]
+    model, truth = small(), small()
+    with contextlib.ExitStack() as stack:
+        if dist.get_rank() == 0:
+            worker = Worker(folder / "worker", config)
+            stack.enter_context(worker.process)
+            stack.callback(worker.process.kill)
+            url = [worker.ready().url]
+        dist.broadcast_object_list(url, 0)
+        with PackedLoader(remote(config, *url), mesh=mesh_of(), model=model) as loader:
+            losses = [streampack.backward(model, batch).item() for batch in loader]
+        dist.barrier()
+    assert losses == pytest.approx(one_by_one(truth, config)[0], 1e-5)
+    assert_same_gradients(model, truth)
+
+
+def check_noise(folder):
+    """NEFTune's noise on a part is bounded by each sample's whole length."""
+    batch, embeddings = PackedLoader(config_of(folder), mesh=mesh_of()).peek(), torch.nn.Embedding(1, 1)
+    embeddings.neftune_noise_alpha = 100
+    part = context_part(batch)
+    noise = noise_hook(lambda: batch)(embeddings, None, torch.zeros(*part.input_ids.shape, 10_000))
+    lengths = batch.cu_seqlens.diff().repeat_interleave(batch.cu_seqlens_padded.diff()).view(4, WIDTH)
+    bounds = F.pad(lengths.rsqrt().where(lengths > 0, 0), (0, 1)).chunk(2, 1)[dist.get_rank()]
+    torch.testing.assert_close(noise.abs().amax(2), bounds, atol=0, rtol=0.01)
+
+
+def check_refused_data(folder):
+    pictures = folder / f"pictures-{dist.get_rank()}"
+    with pytest.raises(ConfigError, match="pictures, which context parallelism would cut apart"):
+        PackedLoader(
+            make_config(write_samples(pictures, "llava"), 128), mesh=mesh_of(), model=tiny_vlm("llava")
+        )
+    with pytest.raises(ConfigError, match="its head reads whole samples"):
+        PackedLoader(config_of(folder), mesh=mesh_of(), model=LlamaForSequenceClassification(small().config))
 
 
 class Overriding(PackedTrainer):
@@ -297,6 +360,7 @@ def check_refused_models(folder):
         (hybrid, "it needs padded rows"),
         (toys.WithSeqIdx(), "no transformers model"),
         (small("gemma2", "eager"), "that supports sdpa"),
+        (small("llama4_text", **SCALED_BY_SLOT), "past slot 64 of a row"),
         (with_shifted_tokens(small()), "a part of a row gets other results"),
     ]:
         attention = getattr(getattr(model, "config", None), "_attn_implementation", None)

@@ -33,6 +33,8 @@ _NO_MASK = frozenset({"attention_mask"})
 WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Settings past which a model may treat a row differently, however short its samples are.
 _ROW_LIMITS = ("max_position_embeddings", "max_seq_len")
+# Settings that count a row's slots, and not a sample's positions.
+_SLOT_LIMITS = ("attention_chunk_size", "floor_scale")
 
 
 class RowSizes(NamedTuple):
@@ -357,9 +359,8 @@ class _Search:
 
     def _reach(self) -> int:
         """The last slot of our rows at which the model's settings say that something changes; or 0."""
-        widths = dict.fromkeys(_ROW_LIMITS, self._sizes.usual_row) | {
-            "attention_chunk_size": self._sizes.widest_row
-        }
+        widths = dict.fromkeys(_ROW_LIMITS, self._sizes.usual_row)
+        widths |= dict.fromkeys(_SLOT_LIMITS, self._sizes.widest_row)
         limits = [(self._runner.setting(name), width) for name, width in widths.items()]
         return max((size for size, width in limits if isinstance(size, int) and 2 < size < width), default=0)
 
