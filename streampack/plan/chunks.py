@@ -54,12 +54,16 @@ def homes_of(
 
     The lane's source fills `shares` of the step from `starts` on, both out of `HOMES`. Its lanes go round
     that stretch once for each step that it takes them all to give a pack. So 6 lanes on 3 seats have the
-    seats 0, 1, 2, 0, 1, 2.
+    seats 0, 1, 2, 0, 1, 2. The step's two halves are then interleaved: a rank that held only a source of
+    long samples would have to give half of its packs away in every step.
     """
     laps = np.maximum((2 * lane_counts * HOMES // np.maximum(shares * size, 1) + 1) // 2, 1)
     laps = np.minimum(laps, lane_counts)
     halves = (2 * lanes + 1) * laps % (2 * lane_counts)
-    return starts + halves * shares // (2 * lane_counts)
+    seats = np.minimum((starts + halves * shares // (2 * lane_counts)) * size // HOMES, size - 1)
+    half = (size + 1) // 2
+    seats = np.where(seats < half, 2 * seats, 2 * (seats - half) + 1)
+    return (2 * seats + 1) * HOMES // (2 * size)
 
 
 class ChunkOrder:

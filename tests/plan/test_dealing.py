@@ -97,6 +97,14 @@ def test_long_context_loses_little(mix, width, undealt, most):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cap", [True, False])
+def test_three_quarters_of_the_packs_of_a_mix_stay_at_home(mix, cap):
+    planned = schedule_of(mix_config(mix, 8192, 2, cap), 16).plan(Cursor(0, 0), 100)
+    assert (planned.packs.homes[planned.assigned] * 16 // HOMES == np.arange(16)[:, None]).mean() > 0.75
+    assert lost_by_llama(planned, np.arange(3) if cap else np.array([0, 2])) < 0.03
+
+
+@pytest.mark.slow
 def test_the_forecast_is_the_loss_and_its_remedies_hold(mix):
     waiting = make_report(open_target(mix_config(mix, 32_768, 2), world_size=8), thorough=False).waiting
     planned = schedule_of(mix_config(mix, 32_768, 2), 8).plan(Cursor(0, 0), waiting.steps)
