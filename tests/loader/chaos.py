@@ -5,13 +5,16 @@ python -m tests.loader.chaos SECONDS [SEED]
 
 import contextlib
 import itertools
+import json
 import logging
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
@@ -22,12 +25,15 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from streampack import PackedLoader
+from streampack.catalog import lazy, units
 from streampack.loader.feed import schedule
+from tests.catalog.raw_text import documents, put
 from tests.servers import FileServer
 from tests.support import make_config, make_samples, pack_keys, random_lengths, write_dataset
 
 FAULTS = [(429, "1"), 429, 503, "reset", "drop", "short", "flip", "stall"]
 GLOBAL_BATCH = 12
+LAZY = {"tokenizer": "bytes", "lazy": True}
 
 
 class ChaosServer(FileServer):
@@ -41,6 +47,8 @@ class ChaosServer(FileServer):
         fault = self.rng.choice(FAULTS) if self.rng.random() < 0.2 else None
         if self.spoilt[path, span] == 3 or (fault == "stall" and path.suffix == ".json"):
             fault = None  # an address that is silent at start-up is taken for a wrong one
+        if fault == "flip" and path.parent.name == "raw":
+            fault = None  # a user's own file has no checksum that would show it
         self.spoilt[path, span] = self.spoilt[path, span] + 1 if fault else 0
         self.counts[f"answers: {fault or 'sound'}"] += 1
         return fault
@@ -52,6 +60,7 @@ def add_noise(sample):
 
 def open_loader(root, rank=0, world_size=1, storage=None, **settings):
     sources = [{"path": f"{root}/plain", "weight": 2}, {"path": f"{root}/zstd", "weight": 1}]
+    sources += [{"path": f"{root}/raw/{{a.jsonl,b.jsonl.gz}}", "weight": 1, "prepare": LAZY}]
     settings |= {"global_batch_size": GLOBAL_BATCH, "endless": True, "on_error": "skip"}
     config = make_config(sources, 256, loader=settings, storage=storage or {}, packing={"overlong": "split"})
     return PackedLoader(config, rank=rank, world_size=world_size, transform=add_noise)
@@ -63,6 +72,14 @@ def rows_of(batch):
         (keys, batch.global_loss_tokens, *(xxh3_64_hexdigest(row.numpy().tobytes()) for row in rows))
         for keys, *rows in tensors
     ]
+
+
+def without_course(state):
+    """The course says on how many ranks each step was taken."""
+    fingerprint, _, additions = state["data"]["fingerprint"].partition(" ")
+    return state | {
+        "data": state["data"] | {"fingerprint": [fingerprint, json.loads(additions) | {"course": None}]}
+    }
 
 
 def train(url, cache, rank, world_size, state, steps, seed):
@@ -122,19 +139,34 @@ def run(folder, seconds, seed):
     for name, compress in (("plain", None), ("zstd", "zstd")):
         shards = [make_samples(random_lengths(300, 300, at), f"{name}{at}-", at) for at in range(4)]
         write_dataset(folder / name, shards, compress=compress)
-    calm, rng, counts = open_loader(folder), random.Random(seed), Counter()
+    units._HEAD_BYTES, units._UNITS_A_FILE, units.SMALL_BYTES, lazy.SMALL_BYTES = 2048, 5, 4096, 4096
+    for name in ("a.jsonl", "b.jsonl.gz"):
+        put(folder / "raw" / name, documents(name, 400, 120))
+    calm = open_loader(folder, storage={"cache_dir": folder / "calm"})
+    rng, counts = random.Random(seed), Counter()
     expected, state, world_size, end = iter(calm), calm.state_dict(), 1, time.monotonic() + seconds
-    calm.peek()  # ranks inherit the compiled kernels
+    with open_loader(folder, storage={"cache_dir": folder / "calm"}) as other:  # ranks inherit the kernels
+        list(itertools.islice(other, 10))
+        other.load_state_dict(other.state_dict())
+        other.peek()
     with ChaosServer(folder, seed) as server:
         while counts["resumes"] < 2 or time.monotonic() < end:
             world_size = rng.choice([size for size in (1, 2, 3, 4) if size != world_size])
             caches = [folder / f"node{rng.randrange(3)}" for _ in range(world_size)]
             steps = rng.randrange(20, 60)
+            shutil.rmtree(rng.choice(caches) / "prepared", ignore_errors=True)  # as on a new node
+            for thread in threading.enumerate():  # ranks are forks, and must not inherit a lock that is held
+                if thread.name.startswith("streampack-prepare"):
+                    calm.feed._planner.catalog.lazy[0].stop()
+                    thread.join()
             results = run_ranks(server.url, caches, state, steps, rng)
             for step in range(steps):
-                assert [row for rows, _, _ in results for row in rows[step]] == rows_of(next(expected))
+                got = sorted(row for rows, _, _ in results for row in rows[step])  # ranks share by cost
+                wanted = sorted(rows_of(next(expected)))
+                assert got == wanted, f"Step {step} on {world_size} ranks has {got}, and not {wanted}."
             state = results[0][1]
-            assert all(own == calm.state_dict() for _, own, _ in results)
+            assert all(own == state for _, own, _ in results)
+            assert without_course(state) == without_course(calm.state_dict())
             counts += sum((own for _, _, own in results), Counter(resumes=1, steps=steps))
         return counts + server.counts + Counter(epochs=calm.epoch)
 
