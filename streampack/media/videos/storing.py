@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt
 from xxhash import xxh3_128_hexdigest
 
 from streampack.base.watchdog import note_progress
+from streampack.media.clips import LATE_SECONDS, ClipOptions
 from streampack.media.kind import MediaError, SharedFile, SharedRange, Source, Stored
 from streampack.media.pictures.opening import decode_picture
 from streampack.media.videos.clip import (
@@ -32,31 +33,16 @@ MAX_STORED_BYTES = (1 << 30) - (1 << 20)
 # A video up to both of these lies in its sample. Any other may serve many, and so is stored apart.
 _OWN_BYTES, _OWN_SECONDS = 256 << 10, 15
 _SHARED_FILE_BYTES = 4 << 20  # so that a range of a long video does not store all of it
-_LATE_SECONDS = 1  # by which a range may end after its file, as annotations often do
 # Frames are stored on their own if each would need so many packets. The more that saves, the larger they may
 # be: as large as their file, times the packets for each over the second number, but at most times the third.
 _SPARSE_PACKETS, _PACKETS_FOR_A_SIZE, _MAX_GROWTH = 8, 16, 4
 _FEWER = "Choose fewer frames with the video setting fps or num_frames, or smaller ones with size"
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    start: Annotated[float, Field(ge=0)] = 0
-    end: PositiveFloat | None = None
+class _Options(ClipOptions):
     fps: PositiveFloat | None = None  # at which to take frames; or that of a list of them
     num_frames: PositiveInt | None = None
     frames_fps: PositiveFloat | None = None  # only the latter
-
-
-def _read_options(given: Mapping[str, Any]) -> _Options:
-    try:
-        return _Options(**given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise MediaError(
-            f"has the {fault['loc'][0]} {fault['input']!r:.40}: {fault['msg'].lower()}"
-        ) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +63,7 @@ class _File:
 
 
 def store_video(source: Source, family: VideoFamily, notes: set[str]) -> Stored:
-    options = _read_options(source.options)
+    options = _Options.read(source.options)
     if source.members:
         return _store_frames(source.members, options, family)
     try:
@@ -94,7 +80,7 @@ def _slots_in_range(count: int, fps: float, options: _Options) -> range:
     seconds = count / fps
     end = seconds if options.end is None else options.end
     first, stop = (math.ceil(round(min(time, seconds) * fps, 3)) for time in (options.start, end))
-    if end > seconds + _LATE_SECONDS or first >= stop:
+    if end > seconds + LATE_SECONDS or first >= stop:
         raise MediaError(
             f"lasts {seconds:.2f} seconds, and so has no range from {options.start:g} to {end:g}"
         )

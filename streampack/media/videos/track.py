@@ -10,6 +10,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.watchdog import note_progress
+from streampack.media.clips import Nameless
 from streampack.media.kind import MediaError
 from streampack.media.videos.clip import (
     CODECS,
@@ -98,26 +99,13 @@ class Track:
         return dataclasses.replace(self, shown=np.array(shown))
 
 
-class _Nameless:
-    """FFmpeg gets only the bytes of a file, and so can make nothing of its name or its folder."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.read, self.tell, self._file = file.read, file.tell, file
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged file asks for any place
-            return -1
-
-
 @contextlib.contextmanager
 def _opened(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     """Yields the container and its video stream."""
     with ffmpeg() as av:
         file.seek(0)
         try:
-            container = av.open(_Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore")
+            container = av.open(Nameless(file), "r", options=_OPTIONS, metadata_errors="ignore")
         except av.FFmpegError:
             raise MediaError(f"is damaged, or in none of the formats {_CONTAINERS}") from None
         with container:
