@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from streampack import MicroBatchSpec, PackedLoader, ShardWriter, pack_stream
+from streampack import MicroBatchSpec, PackedLoader, ShardWriter, load_config, pack_stream
 from streampack.base.arrays import make_table
 from streampack.errors import ConfigError, InputError
 from streampack.formats.tar.reindex import reindex
@@ -220,7 +220,7 @@ def test_both_caps_hold_in_every_pack_and_each_is_reached(tmp_path, algorithm):
 
 
 def test_the_planner_takes_a_spans_cost_from_its_kind(tmp_path):
-    table = open_planner(make_config(write_chats(tmp_path, MIXED), 128)).pieces
+    table = open_planner(load_config(make_config(write_chats(tmp_path, MIXED), 128))).pieces
     whole = make_table(PIECE, 1, length=table.catalog.shards[0].lengths()[0])
     assert table.media_of(whole).costs.tolist() == [2 * 1000 + 3]
 

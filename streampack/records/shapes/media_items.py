@@ -41,7 +41,7 @@ def with_columns(items: list[GivenMedia], reading: Any) -> list[GivenMedia]:
         if len(values) != len(items):
             raise InputError(f"it has {len(items)} {kind.plural}, but {len(values)} in {column!r}. Mend it.")
         for own, each in zip(options, values, strict=True):
-            if each is not None:
+            if each not in (None, ""):  # as in a table's empty cell
                 own.setdefault(kind.option_columns[column], each)
     columns = {option: column for column, option in kind.option_columns.items()}
     used = {*reading.kept, *map(snake_name, reading.config.index_columns)}

@@ -51,6 +51,10 @@ def main(folder):
     import transformers
     from transformers.video_utils import VideoMetadata
 
+    from streampack.config.prepare import PrepareConfig
+    from streampack.media.processor import ProcessorParts
+    from streampack.media.videos.kind import VIDEO_KIND
+    from streampack.records.tokenizers.expansion import open_expanders
     from tests.media.pictures.processors import byte_tokenizer, noise
     from tests.media.videos.files import FAMILIES, VIDEO_TEMPLATE, chat, encode, frames_of, from_the_start
 
@@ -99,6 +103,13 @@ def main(folder):
             except (ValueError, ZeroDivisionError):  # too few frames for one step
                 rules.append(None)
         results[family] = inputs, rules
+        trained = open_expanders(
+            ProcessorParts.of(processor), PrepareConfig(video_settings={"num_frames": 2})
+        )[0]
+        VIDEO_KIND.adopt_settings(processor, trained)
+        VIDEO_KIND.save_settings(folder, trained)
+        for adopted in (processor.video_processor, transformers.AutoVideoProcessor.from_pretrained(folder)):
+            assert adopted([frames_of(9)])["video_grid_thw"].tolist() == [[1, 4, 6]]
     torch.save(results, folder / "results.pt")
 
 

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ from tests.media.videos.files import (
 )
 from tests.servers import FileServer
 from tests.support import keys_of, make_config
-from tests.write.support import problems_in, samples_in, save
+from tests.write.support import convert, problems_in, samples_in, save
 
 FRAMES = frames_of(20)
 CLIP = encode(FRAMES)
@@ -77,7 +78,7 @@ def test_ranges_and_rates_are_read_wherever_they_are_given(qwen2):
         chat(video={"path": "clip.mp4", "start": 0.5, "end": 0.9}),
         parts({"type": "video", "video": "clip.mp4", **cut}),
         parts({"type": "video", **cut}, video="clip.mp4"),
-        chat("<video><video>", videos=["clip.mp4"] * 2, video_start=[1.8, None], video_end=[2.3, 0.2]),
+        chat("<video><video>", videos=["clip.mp4"] * 2, video_start=["1.8", ""], video_end=[2.3, 0.2]),
         parts({"type": "video", "video": "clip.mp4", "fps": 2}),
         chat(video="clip.mp4", fps=2, video_end=0.4),  # a column tells the file's own rate
     ]
@@ -183,6 +184,17 @@ def test_chats_about_one_long_video_share_it_across_parts_and_appends(qwen2, lon
         assert numbers(server.url) == expected
     write("moved", qwen2, [chat(video=CLIP)], overwrite=True)
     assert not size_of("moved", "*.media")
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_job_and_a_bucket_share_a_video_too(qwen2, long):
+    save(Path("long.mp4"), long)
+    records = [chat(video="long.mp4", video_start=start, video_end=start + 0.2) for start in range(6)]
+    expected = [[[10 * start, 10 * start + 1]] for start in range(6)]
+    source = save(Path("in.jsonl"), records)
+    convert(source, "out", None, processor=qwen2, shuffle=True, processes=2, max_shard_samples=2)
+    assert sorted(numbers("out")) == expected and len(list(Path("out/shared-media").iterdir())) == 1
+    assert numbers(write(f"memory://{uuid.uuid4().hex}/out", qwen2, records)) == expected
 
 
 def test_sparse_frames_are_stored_without_loss_and_need_no_others(qwen2, long):
