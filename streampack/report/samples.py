@@ -238,7 +238,9 @@ def read_samples(target: Target, pieces: np.ndarray, tokenizer: Tokenizer | None
         name for kind in catalog.kinds for name in (kind.table_file, *kind.payload_files(catalog.fields))
     ]
     fields = {name: catalog.fields[name] for name in names}
-    shape = BatchShape(width=1, multiple=1, batch_size=1, pad_token_id=0, fields=fields)
+    shape = BatchShape(
+        width=1, multiple=1, batch_size=1, pad_token_id=0, fields=fields, processor=catalog.processor
+    )
     packs = Packs(np.array([0, len(pieces)]), pieces)
     fetcher = ShardFetcher(catalog)
     try:

@@ -132,7 +132,4 @@ def test_a_report_counts_videos_and_shows_their_frames(sources):
     report = make_report(open_target(make_config(sources[:1], 160)), show=6)
     totals, page = report.as_json()["dataset"]["videos"], render_page(report)
     assert (totals["videos"], totals["family"]) == (7, "qwen3_vl")
-    assert (
-        "video 1: 4 frames of 24 x 16, 42 tokens" in page
-        and page.count("data:image/jpeg") == page.count("<figure>") > 0
-    )
+    assert "video 1: 4 frames of 24 x 16, 42 tokens" in page and page.count("data:image/jpeg") == 7
