@@ -150,4 +150,4 @@ def main(root, megabytes):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 32)
+        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 64)

@@ -102,8 +102,8 @@ class LazySource:
         self.vocab_size = options.vocab_size or (self.tokenizer and self.tokenizer.vocab_size)
         self.has_loss = options.train_on != "none"
 
-    def start(self, numbers: Sequence[int]) -> None:
-        self.cache.start([self.units[number] for number in numbers])
+    def start(self, numbers: Sequence[int], later: Sequence[int] = ()) -> None:
+        self.cache.start([self.units[at] for at in numbers], [self.units[at] for at in later])
 
     def stop(self) -> None:
         self.cache.stop()

@@ -34,8 +34,8 @@ class LazyUnits(Protocol):
     is_sequential: np.ndarray  # whether it is reached only through all of its file before it
     rejected: dict[int, int]  # the records that were set aside, in the units that this process has met
 
-    def start(self, numbers: Sequence[int]) -> None:
-        """Tokenise these in the background, in this order, and give up any others that still wait."""
+    def start(self, numbers: Sequence[int], later: Sequence[int] = ()) -> None:
+        """Tokenise these in the background, and after a moment the `later` ones. Give up any others."""
 
     def stop(self) -> None: ...
 

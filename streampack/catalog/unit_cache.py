@@ -29,6 +29,7 @@ from streampack.write.job import write_dataset
 
 _THREADS = 3  # the tokenizer has its own, which these keep busy
 _FEW_UNITS = 64  # they would be done before a pool has started
+_HEAD_START = 0.5  # seconds
 _PATIENCE = 60.0  # with a process that is alive, but may be frozen
 
 
@@ -51,6 +52,7 @@ class UnitCache:
     def _begin_in_this_process(self) -> None:
         self._process, self._loading = os.getpid(), threading.Lock()
         self._threads: ThreadPool | None = None
+        self._may_go_on = threading.Event()
         self._started: dict[str, Future[None]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,17 +61,25 @@ class UnitCache:
     def folder_of(self, unit: Unit) -> str:
         return os.path.join(self._folder, unit.file.key, str(unit.span.start))
 
-    def start(self, units: Sequence[Unit]) -> None:
-        """Work on these in the background, in this order, and give up any others that still wait."""
+    def start(self, units: Sequence[Unit], later: Sequence[Unit] = ()) -> None:
+        """Work on these in the background, in this order, and give up any others that still wait.
+
+        The `later` ones let a first batch have the cores: they wait a moment, or until the next call.
+        """
         if self._process != os.getpid():
             self._begin_in_this_process()
-        missing = {folder: unit for unit in units if not os.path.isdir(folder := self.folder_of(unit))}
+        self._may_go_on.set()
+        self._may_go_on, held_back = threading.Event(), set(map(self.folder_of, later))
+        missing = {
+            folder: unit for unit in (*units, *later) if not os.path.isdir(folder := self.folder_of(unit))
+        }
         for folder in self._started.keys() - missing.keys():
             self._started.pop(folder).cancel()
         for folder, unit in missing.items():
             if folder not in self._started:
                 self._threads = self._threads or ThreadPool(_THREADS, "streampack-prepare")
-                self._started[folder] = self._threads.submit(self._make_unless_taken, unit)
+                wait_for = self._may_go_on if folder in held_back else None
+                self._started[folder] = self._threads.submit(self._make_unless_taken, unit, wait_for)
 
     def stop(self) -> None:
         if self._threads and self._process == os.getpid():
@@ -97,7 +107,10 @@ class UnitCache:
             for count, _ in enumerate(written, 1):
                 progress(count, len(missing))
 
-    def _make_unless_taken(self, unit: Unit) -> None:
+    def _make_unless_taken(self, unit: Unit, wait_for: threading.Event | None) -> None:
+        if wait_for:
+            wait_for.wait(_HEAD_START)
+            wait_for.set()
         check_in()
         with self._turn(folder := self.folder_of(unit), 0) as is_alone:
             if is_alone is not False and not os.path.isdir(folder):

@@ -110,6 +110,7 @@ class LazyPacker(SourcePacker):
         self._open: Lru[tuple[int, ...], _Wave | None] = Lru(3)
         self._overlong: dict[int, OverlongCounts] = {}  # by unit
         self._empty: set[int] = set()  # the units that are known to give nothing
+        self._has_begun = False
         amounts = self.source.config.passes, self.source.config.max_passes
         if any(passes and passes % 1 for passes in amounts) and not self._config.is_validation:
             raise NoTotalsError.of("A fraction of a pass", [self.name])
@@ -180,8 +181,15 @@ class LazyPacker(SourcePacker):
     def _wave(self, pass_order: PassOrder, number: int) -> tuple[_Wave, PassOrder] | None:
         """A wave and its own order. The one or two after it are tokenised meanwhile."""
         waves = self._waves(pass_order)
-        if (units := tuple(waves[number].tolist())) not in self._open:
-            self._lazy.start(np.concatenate(waves[number : number + 2 + (number > 1)]).tolist())
+        if (units := tuple(waves[number].tolist())) not in self._open or not self._has_begun:
+            coming = [
+                unit for each in waves[number + 1 : number + 2 + (number > 1)] for unit in each.tolist()
+            ]
+            if self._has_begun:
+                self._lazy.start([*units, *coming])
+            else:
+                self._lazy.start(units, coming)
+        self._has_begun = True
         if (wave := self._wave_of(units)) is None or not wave.packer.totals_per_pass.samples:
             self._empty.update(units)
         if wave is None:

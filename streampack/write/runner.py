@@ -1,15 +1,15 @@
 """Tokenising and writing one part of a job, in whichever process gets it."""
 
 import contextlib
-import gc
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from streampack.base.garbage import fewer_collections
 from streampack.errors import InputError, Option, options_in, spell
 from streampack.write.build import Outcome, PartBuilder, Preparation
 from streampack.write.part import Part
@@ -17,21 +17,6 @@ from streampack.write.pending import Batch, Entry, PendingPart, TokenRun, entrie
 from streampack.write.rejects import rejects_url
 
 _BATCHES_AHEAD = 3
-_OBJECTS_A_COLLECTION = 100_000
-
-
-@contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Records make many small objects and no cycles. Looking for cycles would take a tenth of the time."""
-    least, *older = gc.get_threshold()
-    is_low = 0 < least < _OBJECTS_A_COLLECTION
-    if is_low:
-        gc.set_threshold(_OBJECTS_A_COLLECTION, *older)
-    try:
-        yield
-    finally:
-        if is_low:
-            gc.set_threshold(least, *older)
 
 
 def bad_record(where: str, fault: object) -> InputError:
@@ -55,7 +40,7 @@ class PartRunner:
     def __call__(self, pending: PendingPart) -> Part:
         builder = PartBuilder(self.preparation, self.staging_url, pending.number)
         rejects: list[str] = []
-        with _fewer_collections(), contextlib.ExitStack() as stack:
+        with fewer_collections(), contextlib.ExitStack() as stack:
             stack.callback(builder.abort)
             for size, batch in stack.enter_context(contextlib.closing(self._converted(pending, builder))):
                 for entry, outcome in batch:

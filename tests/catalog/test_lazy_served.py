@@ -29,7 +29,7 @@ def test_urls_workers_and_data_workers_give_the_batches_of_local_files(tmp_path,
         PackedLoader(config(server.url, "http", num_workers=1)) as loader,
     ):
         assert run_epoch(loader) == expected
-    worker = start(config(tmp_path / "text", "served"))
+    worker = start(config(tmp_path / "text", "served")).ready()
     with PackedLoader(remote(config(tmp_path / "text", "unused"), worker)) as loader:
         with pytest.raises(TypeError, match=r"prepare\.lazy"):
             len(loader)
