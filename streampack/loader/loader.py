@@ -197,7 +197,7 @@ class PackedLoader:
     def set_model(self, model: Any, *, padded: bool = False, check_tokenizer: bool | None = None) -> None:
         """Probe the model, and from now on feed it in the cheapest form that keeps its samples apart.
 
-        All ranks call it together. The steps and the state stay as they are. With `padded`, the model gets
+        All ranks call it together. The steps and the place stay as they are. With `padded`, the model gets
         one sample in each row whatever the probe would find. `check_tokenizer` is the loader's, unless given.
         """
         self._stop()

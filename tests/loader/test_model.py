@@ -9,6 +9,7 @@ from streampack import MicroBatchSpec, PackedLoader, load_config
 from streampack.errors import ConfigError, InputError
 from tests.formats.tokens.writers import write_megatron
 from tests.models import toys
+from tests.plan.support import without_course
 from tests.service.workers import remote
 from tests.support import assert_delivers, make_config, random_lengths, snapshot, write_lengths
 
@@ -33,7 +34,8 @@ def test_padding_counts_in_the_cap_and_all_ranks_have_equal_counts(tmp_path, cap
                 [],
             )
             for batch, same in zip(loader, plain, strict=True):
-                assert snapshot(batch)[:2] == snapshot(same)[:2] and loader.state_dict() == plain.state_dict()
+                assert snapshot(batch)[:2] == snapshot(same)[:2]
+                assert without_course(loader.state_dict()) == without_course(plain.state_dict())
                 own.append(batch.micro_batches())
                 assert len(own[-1]) == batch.micro_batch_count
             micros.append(own)

@@ -8,7 +8,16 @@ import pytest
 
 from streampack import PackedLoader
 from streampack.plan import source as source_module
-from tests.plan.support import Ledger, config_of, pieces_of, restored, saved, shrink_chunks, write_source
+from tests.plan.support import (
+    Ledger,
+    config_of,
+    pieces_of,
+    restored,
+    saved,
+    shrink_chunks,
+    without_course,
+    write_source,
+)
 from tests.support import endlessly
 
 ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative", "wrapped"]
@@ -123,7 +132,7 @@ def test_no_change_repeats_or_loses_a_token_and_every_state_resumes(tmp_path, mo
             for number, name in enumerate(loader.source_names):
                 world.ledgers[name].receive_step(own for source, *own in steps[-1] if source == number)
         state, at = states[-1], world.rng.randrange(len(states))
-        assert len(json.dumps(state)) < 2048 + 1024 * len(world.listed)
+        assert len(json.dumps(without_course(state))) < 2048 + 1024 * len(world.listed)
         again = restored(config, states[at])
         assert saved(again) == states[at]
         assert [pieces_of(batch) for batch in itertools.islice(endlessly(again), len(steps) - at)] == steps[
