@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from streampack.base.console import progress_bar, say
 from streampack.cli.options import Processes, RayAddress, process_count
@@ -68,6 +68,7 @@ def _walk_epochs(stream: "PackStream", layout: "RankLayout", epochs: range) -> N
 
 
 def plan(
+    context: Context,
     config: Annotated[str, Argument(metavar="CONFIG", help="A YAML file.")],
     overrides: Annotated[
         list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as data.seed=1.")
@@ -75,8 +76,8 @@ def plan(
     epochs: Annotated[int, Option(metavar="N", min=1, help="How many epochs to plan.")] = 1,
     first_epoch: Annotated[int, Option(metavar="N", min=0, help="The epoch to start with.")] = 0,
     world_size: Annotated[
-        int | None, Option(metavar="N", min=1, help="Data-parallel ranks, for the count of steps.")
-    ] = None,
+        int, Option(metavar="N", min=1, help="Data-parallel ranks, for the count of steps.")
+    ] = 1,
     processes: Processes = None,
     ray: RayAddress = None,
 ) -> None:
@@ -88,11 +89,12 @@ def plan(
     from streampack.plan.stream import PackStream
 
     settings = load_config(config, overrides or ())
-    layout = RankLayout.of(settings, 0, world_size or 1)
+    layout = RankLayout.of(settings, 0, world_size)
     summarise_sources(settings, process_count(processes), ray)
     planner = open_planner(settings, processes=process_count(processes), ray_address=ray)
     _count_chunks(planner, process_count(processes), ray)
-    if planner.large_sources and not (world_size or settings.loader.global_batch_size):
+    has_world_size = getattr(context.get_parameter_source("world_size"), "name", "") != "DEFAULT"
+    if planner.large_sources and not (has_world_size or settings.loader.global_batch_size):
         say("The steps of large sources depend on the global batch size. Give --world-size to count them.")
         return
     stream = PackStream(planner, batch_size=layout.global_batch_size)

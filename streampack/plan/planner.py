@@ -57,7 +57,12 @@ class Planner:
             check_policy(self.pieces.at(width), self._shards_read_at(width), counts[width].overlong_in)
         self.phases = [Phase(config, number, packers[width]) for number, width in enumerate(config.widths)]
         has_few = self.catalog.totals.samples <= _FEW_SAMPLES
-        self._segments: Lru[tuple, Segment] = Lru(_EPOCH_BYTES if has_few else _SEGMENT_BYTES, grace=2)
+        # Thousands of chunks end at about the same time, and must not stay beside the next ones.
+        self._segments: Lru[tuple, Segment] = (
+            Lru(_EPOCH_BYTES, grace=2)
+            if has_few
+            else Lru(_SEGMENT_BYTES, grace=1 if self.large_sources else 2)
+        )
         self._unread: Lru[tuple, Unread] = Lru(2 * len(sources) * config.data.lanes, grace=2)
         self.start = Progress((SourceProgress(),) * len(sources))
 

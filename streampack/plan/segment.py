@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from streampack.base.arrays import make_table
+from streampack.base.arrays import join_tables, make_table
 from streampack.base.jit import kernel
 from streampack.plan.packs import Packs
 from streampack.plan.progress import SPAN, Unread
@@ -73,6 +73,22 @@ def _listed(
     return mark, whole[:wholes], rows[:partial]
 
 
+@kernel
+def _joined_spans(pieces: np.ndarray, owners: np.ndarray, lengths: np.ndarray, mark: int) -> np.ndarray:
+    """The spans of pieces that are sorted by their `owners` and starts, with neighbours joined."""
+    spans, count = np.empty(len(pieces), SPAN), 0
+    for at in range(len(pieces)):
+        start = pieces[at]["start"]
+        if not count or owners[at] != spans[count - 1]["position"] or start > spans[count - 1]["stop"]:
+            spans[count]["position"], spans[count]["start"], count = owners[at], start, count + 1
+        spans[count - 1]["stop"] = start + pieces[at]["length"]
+    for span in spans[:count]:
+        # With an overlap, all of a begun sample may still wait. From the mark on, 0 to 0 would mean "read".
+        if span["stop"] == lengths[span["position"]] and (span["start"] > 0 or span["position"] < mark):
+            span["stop"] = 0
+    return spans[:count]
+
+
 def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     """An order for the pieces of samples that have so many each; None where they stay as they are.
 
@@ -114,7 +130,8 @@ class Segment:
         )
         spans = make_table(SPAN, len(whole), position=whole)
         if len(rows):
-            spans = np.sort(np.concatenate([spans, self._spans(rows, mark)]), kind="stable")
+            spans = join_tables(SPAN, [spans, self._spans(rows, mark)])
+            spans = spans.take(spans["position"].argsort(kind="stable"))
         spans["position"] += self.first
         return Unread(self.first + mark, spans.tobytes())
 
@@ -122,10 +139,4 @@ class Segment:
         """Of these pieces, with neighbours joined."""
         pieces, owners = self.packs.pieces.take(rows), self.owners[rows]
         order = np.lexsort((pieces["length"], pieces["start"], owners))  # an overlap can repeat a start
-        owners, starts = owners[order], pieces["start"][order]
-        stops = starts + pieces["length"][order]
-        is_first = np.append(True, (owners[1:] != owners[:-1]) | (starts[1:] > stops[:-1]))
-        owners, starts, stops = owners[is_first], starts[is_first], stops[np.roll(is_first, -1)]
-        # With an overlap, all of a begun sample may still wait. From the mark on, 0 to 0 would mean "read".
-        stops[(stops == self.lengths[owners]) & ((starts > 0) | (owners < mark))] = 0
-        return make_table(SPAN, len(owners), position=owners, start=starts, stop=stops)
+        return _joined_spans(pieces.take(order), owners[order], self.lengths, mark)

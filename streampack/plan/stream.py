@@ -28,7 +28,8 @@ EPOCH_FORMAT = Format(b"SPEPOCH\0")
 _STRIDE_SLOTS, _STRIDE_PACKS = 1 << 23, (64, 4096)  # walked at a time
 _FIRST_LAZY_SLOTS = 1 << 15
 _STRIDE_STEPS = 24
-_KEPT_PROGRESSES, _STRIDES = 128, 10
+# For a step of so many packs or more, a progress and a stride take megabytes, and fewer are kept.
+_LARGE_BATCH, _KEPT_PROGRESSES, _STRIDES = 1024, (128, 16), (10, 3)
 _WORTH_A_TABLE = 64  # strides
 
 
@@ -64,7 +65,8 @@ class PackStream:
         self.stores_tables = True
         self._progresses: OrderedDict[Cursor, Progress] = OrderedDict()
         self._passed: Cursor | None = None  # a place that was only walked through
-        self._strides: deque[Blended] = deque(maxlen=_STRIDES)
+        self._kept_progresses = _KEPT_PROGRESSES[size >= _LARGE_BATCH]
+        self._strides: deque[Blended] = deque(maxlen=_STRIDES[size >= _LARGE_BATCH])
         self._counts: Lru[int, int] = Lru(1 << 16)
         self._end: Cursor | None = None
         self._toward_end, self._seeker = self.origin, Seeker(self.planner)
@@ -72,7 +74,7 @@ class PackStream:
     def _remember(self, at: Progress) -> None:
         self._progresses[at.cursor] = at
         self._progresses.move_to_end(at.cursor)
-        if len(self._progresses) > _KEPT_PROGRESSES:
+        if len(self._progresses) > self._kept_progresses:
             self._progresses.popitem(last=False)
 
     def _nearest(self, cursor: Cursor) -> Progress:
