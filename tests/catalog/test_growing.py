@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from streampack import PackedLoader
-from streampack.catalog import raw
+from streampack.catalog import by_file, raw, unit_cache
+from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, StateError
 from tests.catalog.raw_text import documents, put, shards_in, text_config, texts_of
 from tests.support import keys_of, run_epoch
@@ -117,3 +118,19 @@ def test_a_long_preparation_mentions_lazy(folder, tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(raw, "_LONG_SECONDS", 0)
     PackedLoader(text_config(folder, tmp_path / "second"))
     assert "prepare.lazy" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_several_processes_prepare_the_same_shards(folder, tmp_path, monkeypatch, is_lazy):
+    monkeypatch.setattr(by_file, "_POOL_BYTES", 0)
+    monkeypatch.setattr(unit_cache, "_FEW_UNITS", 0)
+    for name in "xyz":
+        put(folder / f"{name}.jsonl", documents(name, 5))
+    config = text_config(folder, tmp_path / "ahead", lazy=is_lazy)
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match="0"):
+        main(["prepare", str(tmp_path / "config.yaml"), "--processes", "2"])
+    shards = shards_in(tmp_path / "ahead")
+    expected = run_epoch(PackedLoader(text_config(folder, tmp_path / "alone", lazy=is_lazy)))
+    assert run_epoch(PackedLoader(config)) == expected and shards_in(tmp_path / "ahead") == shards

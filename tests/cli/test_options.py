@@ -53,7 +53,8 @@ def test_every_flag_has_help_and_the_default_of_the_config():
     assert {name for flag in flags for name in flag.opts} >= set(RELEASED_FLAGS.split())
     assert all(flag.help for flag in flags)
     defaults = {flag.name: flag.default or None for flag in flags if flag.name in DEFAULTS}
-    assert defaults == {name: value or None for name, value in DEFAULTS.items()} | {"max_shard_bytes": 64}
+    of_writing = {name: value or None for name, value in DEFAULTS.items() if name != "lazy"}
+    assert defaults == of_writing | {"max_shard_bytes": 64}
 
 
 def test_the_writer_lists_its_arguments_with_the_defaults_of_the_config():

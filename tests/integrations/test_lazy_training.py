@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from streampack import PackedLoader
-from streampack.errors import ConfigError
 from tests.support import make_config
 
 
@@ -17,7 +16,7 @@ def test_a_trainer_with_max_steps_trains_and_resumes_on_a_lazy_source(make_train
         loader = PackedLoader(make_config(path, prepare={"lazy": True}, loader={"batch_size": 2}))
         return make_trainer(options={"train_dataset": loader}, **settings)
 
-    with pytest.raises(ConfigError, match="needs all of the data tokenised"):
+    with pytest.raises(ValueError, match="max_steps"):
         trainer().train()
     whole, resumed = trainer(max_steps=4, save_strategy="steps", save_steps=2), trainer(max_steps=4)
     whole.train()
