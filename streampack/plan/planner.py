@@ -112,13 +112,27 @@ class Planner:
         """Of each source, in any phase."""
         return list(map(max, zip(*(normalised(phase.quotas()) for phase in self.phases), strict=True)))
 
+    def _seats(self, at: Progress, number: int, source: SourceProgress) -> int:
+        """The most packs that a source gives in a step."""
+        return -(-max(source.weight, self._greatest_weights[number], 1) * at.batch_size // WHOLE)
+
+    def with_enough_lanes(self, at: Progress) -> Progress:
+        """A step would otherwise take many packs of one chunk, once a weight or the batch has grown."""
+        if not at.batch_size:
+            return at
+        pairs = enumerate(zip(self.phases[at.phase].packers, at.sources, strict=True))
+        sources = tuple(
+            packer.with_enough_lanes(source, self._seats(at, number, source), at.batch_size)
+            for number, (packer, source) in pairs
+        )
+        return dataclasses.replace(at, sources=sources)
+
     def begin_order(self, at: Progress, number: int, source: SourceProgress) -> SourceProgress:
         """A source's progress at the start of its next order: of its next pass, or of appended shards."""
         packer = self.phases[at.phase].packers[number]
         first = source.pass_order.end if source.pass_order else 0
         if at.batch_size and not at.takes_turns and number in self.large_sources:
-            weight = max(source.weight, self._greatest_weights[number], 1)
-            seats = -(-weight * at.batch_size // WHOLE)
+            seats = self._seats(at, number, source)
             pass_order, lanes = packer.begin_chunks(source.passes, first, seats, at.batch_size)
         else:
             pass_order, lanes = packer.begin_order(source.passes, first, at.takes_turns)
@@ -195,9 +209,8 @@ class Planner:
         return unread
 
     def weighed(self, at: Progress) -> Progress:
-        return dataclasses.replace(
-            at, sources=tuple(self.phases[at.phase].weigh(at.sources, at.weighted_tokens))
-        )
+        sources = tuple(self.phases[at.phase].weigh(at.sources, at.weighted_tokens))
+        return self.with_enough_lanes(dataclasses.replace(at, sources=sources))
 
     def _next_phase(self, at: Progress) -> Progress:
         """What is unread is packed anew if the width changes."""

@@ -124,6 +124,19 @@ class SourcePacker:
         lanes = count_lanes(-(-self.positions(common) // common.chunk), seats, batch_size)
         return self._at_its_start(common._replace(key=self._key(passes, first), lanes=lanes))
 
+    def with_enough_lanes(self, source: SourceProgress, seats: int, batch_size: int) -> SourceProgress:
+        """The same unread samples, with each lane of chunks cut into several if there are far too few."""
+        if not ((old := source.pass_order) and old.chunk):
+            return source
+        if (factor := count_lanes(self.chunks(old).count, seats, batch_size) // old.lanes) < 2:
+            return source
+        pass_order, lanes = old._replace(lanes=old.lanes * factor), []
+        for lane in range(pass_order.lanes):
+            positions, before = self.lane(pass_order, lane), source.lanes[lane // factor]
+            first = min(max(before.anchor.first, positions.start), positions.stop)
+            lanes.append(before if before.anchor.first in positions else LaneProgress(Unread(first)))
+        return source._replace(pass_order=pass_order, lanes=tuple(lanes), turn=source.turn * factor)
+
     def begin_order(self, passes: int, first: int, takes_turns: bool = False) -> Begun:
         """From shard `first` to the last that there is now."""
         data, shards = self._config.data, self.shards - first

@@ -60,6 +60,7 @@ class PackStream:
             sizes = tuple(config.global_batch_sizes(batch_size)) if config.has_phase_sizes else ()
         if (size, sizes) != (self.origin.batch_size, self.origin.step_sizes):
             self.origin = dataclasses.replace(self.origin, batch_size=size, step_sizes=sizes).at_a_step()
+            self.origin = self.planner.with_enough_lanes(self.origin)
             self.lineage = digest([self.lineage, self.origin.cursor, size, *sizes], 24)
         self.pause: Callable[[], None] | None = None
         self.stores_tables = True

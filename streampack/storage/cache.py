@@ -11,16 +11,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from streampack.base.locks import locked
-from streampack.errors import StorageError
+from streampack.errors import ConfigError, StorageError
+from streampack.storage.urls import absolute, is_local, redact
 
 _LEDGER = ".size"  # the file that holds the total size of the entries
 # By process and folder: a lock, and the sizes of new entries that the ledger lacks.
 _unrecorded: dict[tuple[int, str], tuple[threading.Lock, list[int]]] = {}
 
 
-def default_cache_dir() -> str:
+def cache_folder(given: str | None) -> str:
+    """The absolute path of the node's cache, whether a folder is given or not."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.environ.get("STREAMPACK_CACHE") or os.path.join(home, "streampack")
+    folder = given or os.environ.get("STREAMPACK_CACHE") or os.path.join(home, "streampack")
+    if not is_local(folder):
+        raise ConfigError(f"The cache is {redact(folder)}. Set storage.cache_dir to a local folder.")
+    return absolute(folder)
 
 
 class DiskCache:

@@ -15,7 +15,7 @@ from streampack.base.waiting import beat, pause
 from streampack.config.schema import StorageConfig
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.storage import filesystems, retry
-from streampack.storage.cache import DiskCache, default_cache_dir
+from streampack.storage.cache import DiskCache, cache_folder
 from streampack.storage.http import HttpFile
 from streampack.storage.retry import (
     FEW_RETRIES,
@@ -73,7 +73,7 @@ class Storage:
     ) -> None:
         self.options = dict(options or {})
         self.timeout = timeout
-        self.cache_dir = absolute(cache_dir or default_cache_dir())
+        self.cache_dir = cache_folder(cache_dir)
         self.plan_dir = plan_dir and absolute(plan_dir)  # where nodes share what is derived from the data
         self.cache = DiskCache(os.path.join(self.cache_dir, "blocks"), cache_size, patience=timeout)
         self._filesystems = filesystems.FileSystems(self.options, timeout)

@@ -151,3 +151,15 @@ def test_the_plan_command_counts_chunks_once_for_every_batch_size(large, tmp_pat
     steps = len(PackedLoader(config, rank=0, world_size=8))
     assert 1 < steps * 32 * WIDTH / 10**13 < 1.01
     assert f"{steps:,} steps" in CliRunner().invoke(app, ["plan", str(file), "--world-size", "8"]).output
+
+
+def test_a_source_whose_weight_grows_is_read_from_more_chunks(weighted, corpus, small_chunks):
+    loader = PackedLoader(config_of(weighted(web=1, code=99), loader={"batch_size": 16}, epoch_tokens=10**6))
+    read = [piece for batch in itertools.islice(loader, 20) for piece in pieces_of(batch) if not piece[0]]
+    loader.set_weights({"web": 1})
+    loader = restored(loader.config, saved(loader))
+    steps = [pieces_of(batch) for batch in itertools.islice(loader, 10)]
+    assert len({first // 1000 // 10 for _, first, _ in steps[0]}) >= 12  # a chunk has ten samples
+    whole = sorted((0, 1000 * number, size) for number, size in corpus[1]["web"].items())
+    counts = Counter(read + list(itertools.chain(*steps)))
+    assert read and sorted(counts) == whole and set(counts.values()) == {1, 2}

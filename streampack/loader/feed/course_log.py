@@ -18,7 +18,7 @@ from streampack.config.schema import Config
 from streampack.errors import ConfigError, StorageError, warn
 from streampack.plan.course import Course, names_of
 from streampack.plan.saved import SavedRun
-from streampack.storage.cache import default_cache_dir
+from streampack.storage.cache import cache_folder
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, is_local, redact
 
@@ -27,10 +27,10 @@ CONFIG_FILE, RUN_FILE, ENTRIES_FILE = "{}.config.json", "{}.run.json", "{}.entri
 
 
 def default_folder(config: Config) -> str:
-    given, cache = config.storage.course_dir, config.storage.cache_dir or default_cache_dir()
+    given = config.storage.course_dir
     if given and not is_local(given):
         raise ConfigError(f"storage.course_dir is {redact(given)}. Name a local or a mounted folder.")
-    return absolute(given) if given else os.path.join(absolute(cache), "courses")
+    return absolute(given) if given else os.path.join(cache_folder(config.storage.cache_dir), "courses")
 
 
 def _redacted(value: Any) -> Any:
