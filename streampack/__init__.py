@@ -13,6 +13,7 @@ _HOMES = {
     "PackedDataset": "loader.dataset",
     "PackedLoader": "loader.loader",
     "PictureFamily": "media.pictures.family",
+    "SoundFamily": "media.sounds.family",
     "VideoFamily": "media.videos.family",
     "ShardWriter": "write.writer",
     "StreampackError": "errors",
@@ -46,6 +47,7 @@ __all__ = [
     "PackedLoader",
     "PictureFamily",
     "ShardWriter",
+    "SoundFamily",
     "StreampackError",
     "VideoFamily",
     "allocate_micro_batches",
@@ -86,6 +88,7 @@ if TYPE_CHECKING:
     from streampack.loader.pack_stream import pack_stream
     from streampack.media.families import register_family
     from streampack.media.pictures.family import PictureFamily
+    from streampack.media.sounds.family import SoundFamily
     from streampack.media.videos.family import VideoFamily
     from streampack.models.attention import varlen_attention
     from streampack.models.backward import backward

@@ -8,9 +8,10 @@ from streampack.config.schema import PackingConfig
 from streampack.media.kind import Cap, MediaKind, MediaProcessor
 from streampack.media.pictures.kind import PICTURE_KIND
 from streampack.media.processor import ProcessorInfo
+from streampack.media.sounds.kind import SOUND_KIND
 from streampack.media.videos.kind import VIDEO_KIND
 
-KINDS: tuple[MediaKind, ...] = (PICTURE_KIND, VIDEO_KIND)
+KINDS: tuple[MediaKind, ...] = (PICTURE_KIND, VIDEO_KIND, SOUND_KIND)
 
 
 def span_caps(packing: PackingConfig) -> dict[Cap, int]:

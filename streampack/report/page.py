@@ -12,7 +12,7 @@ from streampack.report.run import Run
 from streampack.report.samples import ShownSample, SpanStretch
 from streampack.report.target import Target
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 
 
 def _section(title: str, caption: str, *parts: str) -> str:

@@ -133,13 +133,15 @@ def looks_like(value: Any, kind: MediaKind) -> bool:
     if isinstance(value, list | tuple):
         return any(looks_like(first, kind) for first in value[:1])
     if isinstance(value, dict):
-        return any(looks_like(value.get(key), kind) for key in kind.source_keys)
+        return kind.recognises(value) or any(looks_like(value.get(key), kind) for key in kind.source_keys)
     if isinstance(value, str):
         return bool(_address(kind).match(value) or bare_base64(value, kind))
     return kind.recognises(value)
 
 
 def lists_members(value: Any, kind: MediaKind) -> bool:
-    """Whether a list is one item, as a list of frames is, and not several."""
+    """Whether a list is one item, as a list of frames or of samples is, and not several."""
     first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, int | float | np.number):
+        return "array" in kind.source_keys
     return bool(kind.member_kind and not isinstance(first, list) and looks_like(first, kind.member_kind))

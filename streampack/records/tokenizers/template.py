@@ -277,8 +277,11 @@ def _adapt(message: Message, typed_parts: bool, as_string: bool = False, omit_em
 
 
 def _as_parts(content: str, types: Mapping[str, str]) -> list[dict[str, str]]:
-    pieces = filter(None, ANY_MARK.split(content))
-    return [{"type": types[piece]} if piece in types else {"type": "text", "text": piece} for piece in pieces]
+    """Some templates know a part of media by its type, and others, such as Qwen2-Audio's, by its key."""
+    return [
+        {"type": types[piece], types[piece]: ""} if piece in types else {"type": "text", "text": piece}
+        for piece in filter(None, ANY_MARK.split(content))
+    ]
 
 
 def _json(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""Sounds: reading and storing their samples, and what each family of models makes of them."""
