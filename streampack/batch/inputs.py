@@ -71,7 +71,7 @@ def form_inputs(form: InputForm, batch: BatchData) -> dict[str, Any]:
         batch.refuse_trees(f"The input form {form.name!r}")
     of_media: dict[str, Any] = {}
     for media in batch.media:
-        positions = model_positions(form, batch, batch.max_seqlen)
+        positions = model_positions(form, batch, batch.input_ids.shape[1] if batch.tree else batch.max_seqlen)
         media.add_inputs(of_media, batch.sequences, batch.input_ids, positions, dict(form.media_settings))
     inputs = {"input_ids": batch.input_ids, "use_cache": False} | separators(form, batch) | of_media
     note_origin(inputs, batch)

@@ -1,6 +1,5 @@
 """A batch's media: spans by their sequences, with the tensors that a model takes for them."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,16 +9,18 @@ import torch
 from streampack.base.arrays import make_table, offsets_of, row_type
 from streampack.batch.sequences import BLANK, SequenceTable
 from streampack.batch.tensors.spans import upload
+from streampack.formats.samples.tree import subtree_ends
 from streampack.media.kind import MediaProcessor, PlacedSpans
 from streampack.media.processed import ProcessedSpans
 
-# The number of a span's sequence, its first placeholder's position in that, their count and its cost.
-SPAN = row_type(np.int64, "sample", "position", "placeholders", "cost")
+# The number of a span's sequence, its first placeholder's position in that, and the other columns of PLACE.
+SPAN = row_type(np.int64, "sample", "position", "placeholders", "cost", "item", "digest")
 
 
 class BatchMedia:
-    """The spans of one kind: a row of SPAN and a grid for each, and joined tensors that `offsets` cut apart.
+    """The spans of one kind: a row of SPAN and a grid for each, and tensors that `offsets` cut into items.
 
+    Every sequence lists all its spans. The model gets only those that lie in the sequence's own slots.
     This is no dataclass, so that libraries which walk a batch to cast its tensors do not enter it.
     """
 
@@ -50,8 +51,7 @@ class BatchMedia:
             len(places),
             sample=samples,
             position=places["token"] - token_offsets[samples],
-            placeholders=places["placeholders"],
-            cost=places["cost"],
+            **{name: places[name] for name in ("placeholders", "cost", "item", "digest")},
         )
         tensors = {name: _as_tensor(array, pin_memory) for name, array in spans.arrays.items()}
         offsets = {name: cuts.copy() for name, cuts in spans.offsets.items()}
@@ -69,30 +69,47 @@ class BatchMedia:
         return BatchMedia(self.processor, self.table, self._grids, tensors, self._offsets)
 
     def count_in(self, sequences: SequenceTable) -> int:
-        """How many of the spans lie in these sequences."""
-        return int(np.isin(self.table["sample"], sequences.rows["sample"]).sum())
+        """How many spans the model encodes for these sequences."""
+        return len(self._in_slot_order(sequences, is_own=True))
 
     def costs_of(self, rows: np.ndarray) -> np.ndarray:
-        """For each of some rows of a sequence table, the cost of its spans."""
-        costs: Counter[int] = Counter()
-        for sample, cost in self.table[["sample", "cost"]].tolist():
-            costs[sample] += cost
-        return np.array([costs[sample] for sample in rows["sample"].tolist()], np.int64)
+        """For each of some rows of a sequence table, the cost of the spans in its own slots."""
+        sequences, costs = SequenceTable(rows), np.zeros(len(rows), np.int64)
+        own = self._in_slot_order(sequences, is_own=True)
+        np.add.at(costs, self._holders(sequences)[own], self.table["cost"][own])
+        return costs
+
+    def digests_of(self, sample: int) -> np.ndarray:
+        """What tells a sequence's spans from others that have the same tokens."""
+        return self.table["digest"][self.table["sample"] == sample]
 
     def of_sequences(self, sequences: SequenceTable) -> "BatchMedia":
         """Those that the sequences hold, in the order of the slots."""
-        holders = self._holders(sequences)
-        chosen = np.flatnonzero(holders >= 0)
-        chosen = chosen[np.argsort(sequences.start[holders[chosen]], kind="stable")]
+        chosen = self._in_slot_order(sequences, is_own=False)
         if np.array_equal(chosen, np.arange(len(self.table))):
             return self
-        runs = [run for run in np.split(chosen, np.flatnonzero(np.diff(chosen) != 1) + 1) if len(run)]
-        tensors, offsets = {}, {}
+        table, numbers = self.table[chosen], dict[int, int]()
+        table["item"] = [numbers.setdefault(item, len(numbers)) for item in table["item"].tolist()]
+        items = np.array(list(numbers), np.int64)
+        tensors = self._tensors_of(items)
+        offsets = {name: offsets_of(np.diff(self._offsets[name])[items]) for name in tensors}
+        return BatchMedia(self.processor, table, self._grids[chosen], tensors, offsets)
+
+    def _tensors_of(self, items: np.ndarray) -> dict[str, torch.Tensor]:
+        runs = [run for run in np.split(items, np.flatnonzero(np.diff(items) != 1) + 1) if len(run)]
+        tensors = {}
         for name, cuts in self._offsets.items() if runs else ():
             parts = [self.tensors[name][cuts[run[0]] : cuts[run[-1] + 1]] for run in runs]
             tensors[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
-            offsets[name] = offsets_of(np.diff(cuts)[chosen])
-        return BatchMedia(self.processor, self.table[chosen], self._grids[chosen], tensors, offsets)
+        return tensors
+
+    def _in_slot_order(self, sequences: SequenceTable, *, is_own: bool) -> np.ndarray:
+        """The numbers of the sequences' spans. With `is_own`, those in shared slots are left out."""
+        holders = self._holders(sequences)
+        chosen = np.flatnonzero(holders >= 0)
+        if is_own:
+            chosen = chosen[self.table["position"][chosen] >= sequences.shared[holders[chosen]]]
+        return chosen[np.argsort(sequences.start[holders[chosen]], kind="stable")]
 
     def _holders(self, sequences: SequenceTable) -> np.ndarray:
         """For each span, its sequence's row in the table, or -1."""
@@ -108,14 +125,19 @@ class BatchMedia:
         model_settings: Mapping[str, Any],
     ) -> None:
         """Add the model's arguments for the spans in some rows, which have these `positions` as text."""
-        held = self.of_sequences(sequences)
-        holders = sequences.rows[held._holders(sequences)]
+        own = self._in_slot_order(sequences, is_own=True)
+        table, holders = self.table[own], sequences.rows[self._holders(sequences)[own]]
+        firsts = holders["start"] + table["position"] - holders["shared"]
+        ends = holders["start"] + holders["slots"]
+        if sequences.shared.any():
+            runs = sequences.in_slot_order()
+            ends = subtree_ends(runs["start"].copy(), runs["shared"].copy(), ids.numel())[firsts]
         spans = PlacedSpans(
-            tensors=held.tensors,
-            firsts=holders["start"] + held.table["position"],
-            placeholders=held.table["placeholders"],
-            grids=held._grids,
-            sequence_ends=holders["start"] + holders["slots"],
+            tensors=self._tensors_of(table["item"]),
+            firsts=firsts,
+            placeholders=table["placeholders"],
+            grids=self._grids[own],
+            sequence_ends=ends,
             input_ids=ids,
             positions=positions,
             upload=lambda array: upload(array, ids.device),

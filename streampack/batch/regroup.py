@@ -16,7 +16,7 @@ from streampack.batch.data import Batch, BatchData, gather_slots, slot_tensors, 
 from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.micro.whole_packs import allocate_packs, count_passes
-from streampack.batch.sequences import BLANK, FILLER, SequenceTable, filler, unit_offsets
+from streampack.batch.sequences import BLANK, FILLER, SequenceTable, boundaries, filler, unit_offsets
 from streampack.batch.static import static_micro_batches
 from streampack.batch.tensors.spans import upload
 from streampack.config.schema import AUTO
@@ -221,8 +221,8 @@ def _with_blank_sequence(batch: Batch, ids: torch.Tensor) -> Batch:
     old["start"] += old["start"] // width * (new_width - width)
     added["sample"][0] = BLANK
     table = np.concatenate([old, added])
-    table = table[np.argsort(table["start"])]
-    bounds = np.stack([offsets_of(table["length"]), np.append(table["start"], new_rows * new_width)])
+    table = table[np.argsort(table["start"] // new_width, kind="stable")]  # a tree's keep their order
+    bounds = np.stack(boundaries(SequenceTable(table).in_slot_order(), new_rows * new_width))
     real, padded = upload(bounds.astype(np.int32), batch.device).unbind()
     return with_slot_tensors(
         batch,

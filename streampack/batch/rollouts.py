@@ -7,7 +7,7 @@ where a response lies, with its padding.
 import contextlib
 import dataclasses
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor
 from streampack.base.arrays import offsets_of
 from streampack.base.checks import FormatError, check
 from streampack.base.jit import kernel
+from streampack.batch.rollout_media import GivenMedia, has_planes, take_media
 from streampack.batch.tensors.spans import OLD_LOG_PROBS, RowSpans, move_spans
 from streampack.formats.samples.masks import (
     FIELD_MASKS,
@@ -66,7 +67,8 @@ class Rollouts:
     layouts: dict[str, tuple[Any, RowSpans]]  # of the fields that were one tensor
     columns: dict[str, Tensor]  # with one entry for each sequence
     others: dict[str, list[Any]]
-    media: list[str]  # the fields that hold pictures or other media
+    media: list[str]  # the fields that hold media which the user hands to the model
+    delivered: GivenMedia | None = None  # those that the batches deliver
 
 
 def _numbers(value: Any) -> Any:
@@ -308,10 +310,17 @@ def _fits(name: str, column: _Ragged, fitting: list[np.ndarray]) -> bool:
     return bool(best.all())
 
 
-def read_rollouts(rollouts: Any, per_token: Collection[str], per_sample: Collection[str]) -> Rollouts:
+def read_rollouts(
+    rollouts: Any, per_token: Collection[str], per_sample: Collection[str], takes_media: Callable[[], bool]
+) -> Rollouts:
     """A field is per-token if, in every rollout, it is as long as the row or as the response."""
     by_name, named = _by_name(rollouts), {*per_token, *per_sample}
     refuse_payloads(by_name)
+    held, delivered = media_fields(by_name), None
+    if named.isdisjoint(held) and (held or has_planes(by_name)) and takes_media():
+        delivered = take_media(by_name) if held else None
+        if has_planes(by_name):
+            del by_name[POSITIONS]
     refuse_unread_media(by_name, named)
     reader = _Reader(by_name)
     ids, mask = reader.tokens()
@@ -326,7 +335,7 @@ def read_rollouts(rollouts: Any, per_token: Collection[str], per_sample: Collect
     of_response = (*FIELD_MASKS, "completion_mask", _RESPONSES)
     fitting += [column.sizes for name in of_response if (column := reader.ragged.get(name))]
     result = Rollouts(
-        reader.ids.values.device, reader.offsets, ids, mask, {}, {}, {}, {}, media_fields(by_name)
+        reader.ids.values.device, reader.offsets, ids, mask, {}, {}, {}, {}, media_fields(by_name), delivered
     )
     for name, given in reader.given.items():
         column = reader.ragged[name]

@@ -68,10 +68,13 @@ def _as_json(value: Any) -> Any:
 
 
 def _identities(batch: PackedBatch) -> np.ndarray:
-    """A sequence is known by its tokens and its loss mask, whatever its key, order or batch."""
+    """A sequence is known by its tokens, its loss mask and its media, whatever its key, order or batch."""
     ids, trains = by_token(batch, batch.input_ids), trained_tokens(batch)
     marked = (2 * ids + trains).cpu().numpy()
     parts = np.split(marked, np.cumsum(batch.sequences.real().length))[:-1]
+    for media in batch.media:
+        numbers = real_numbers(batch).tolist()
+        parts = [np.append(part, media.digests_of(at)) for part, at in zip(parts, numbers, strict=True)]
     return np.array([xxh3_64_intdigest(part.data) for part in parts], np.uint64)
 
 

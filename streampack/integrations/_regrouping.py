@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from streampack.batch.rollout_media import content_key
+
 Batch = dict[str, Any]
 # TRL's inputs with a row for each answer. It cuts those of the answer's tokens to each batch's own width.
 _OF_ROWS = ("prompt_ids", "prompt_mask", "advantages")
@@ -18,7 +20,7 @@ _OF_TOKENS = (
     "ref_per_token_logps",
     "sampling_per_token_logps",
 )
-KNOWN_INPUTS = frozenset({*_OF_ROWS, *_OF_TOKENS, "num_items_in_batch"})
+KNOWN_INPUTS = frozenset({*_OF_ROWS, *_OF_TOKENS, "images", "num_items_in_batch"})
 
 
 class Regrouping:
@@ -33,7 +35,8 @@ class Regrouping:
         self._rows = {name: torch.cat([each[name] for each in given]) for name in _OF_ROWS}
         for name in filter(given[0].__contains__, _OF_TOKENS):
             self._rows[name] = torch.cat([self._widened(each[name]) for each in given])
-        self._order = _order_by_prompt(self._rows["prompt_ids"])
+        self._images = [row for each in given for row in each.get("images") or [None] * self._size]
+        self._order = _order_by_prompt(self._rows["prompt_ids"], self._images)
         self._scores: list[torch.Tensor] = []
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
@@ -43,6 +46,8 @@ class Regrouping:
         """Return the first batch that has no scores yet."""
         rows = self._order.split(self._size)[len(self._scores)]
         batch = self._given[0] | {name: values[rows] for name, values in self._rows.items()}
+        if "images" in batch:
+            batch["images"] = [self._images[row] for row in rows.tolist()]
         width = max(int(batch["completion_mask"].sum(1).max()), 1)
         return batch | {name: batch[name][:, :width] for name in _OF_TOKENS if name in batch}
 
@@ -64,10 +69,10 @@ def _answer_width(batch: Batch) -> int:
     return int(batch["completion_ids"].shape[1])
 
 
-def _order_by_prompt(prompt_ids: torch.Tensor) -> torch.Tensor:
+def _order_by_prompt(prompt_ids: torch.Tensor, images: list[Any]) -> torch.Tensor:
     """Larger groups come first, so that a part of a group does not push whole ones over a batch's end."""
     groups = collections.defaultdict(list)
     for row, prompt in enumerate(prompt_ids.cpu().numpy()):
-        groups[prompt.tobytes()].append(row)
+        groups[prompt.tobytes(), content_key(images[row])].append(row)
     order = [row for rows in sorted(groups.values(), key=len, reverse=True) for row in rows]
     return torch.tensor(order, device=prompt_ids.device)

@@ -1,6 +1,7 @@
 """Log-probs and entropies in the layout of TRL's padded rollouts, from passes over packed rows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,10 +44,12 @@ def score_rollouts(
     temperature: float,
     with_entropies: bool,
     with_router: bool,
+    media: list[dict[str, Any]] | None = None,
 ) -> RolloutScores | None:
     """Score the last `answer_width` columns, or return None on all ranks if padded rows serve better.
 
     No pass is larger than `rows_at_once` padded rows. Without that, there is one pass, as DDP expects.
+    `media` has the processor's results for each row.
     """
     rows, width = largest_on_ranks(accelerator, rows_at_once or len(input_ids), input_ids.shape[1])
     config = find_config(model)
@@ -54,7 +57,9 @@ def score_rollouts(
         return None  # the model rescales positions by the width of the pass
     labels = input_ids.masked_fill(attention_mask == 0, IGNORE)
     labels[:, :-answer_width] = IGNORE
-    rollouts = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+    rollouts: dict[str, Any] = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+    if media:
+        rollouts["multi_modal_inputs"] = media
     group = dist.group.WORLD if accelerator.num_processes > 1 else None
     attention = str(text_setting(config, "_attn_implementation"))
     with packed_attention(model) as is_varlen:
@@ -78,14 +83,20 @@ def score_rollouts(
     )
 
 
-def tie_entropies(entropies: torch.Tensor, ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+def tie_entropies(
+    entropies: torch.Tensor, ids: torch.Tensor, attention_mask: torch.Tensor, media_keys: Sequence[int] = ()
+) -> torch.Tensor:
     """Give tokens that follow the same tokens one entropy to the last bit, as padded rows do.
 
     Each branch of a tree computes its first entropy anew, and a threshold must not part them by rounding.
+    Rows with different `media_keys` have no past in common.
     """
     marked, width = ids.masked_fill(attention_mask == 0, -1), entropies.shape[1]
     is_equal = marked[:, None] == marked[None]  # [row, other row, column]
     has_same_past = is_equal.cummin(2).values[..., -width - 1 : -1]
+    if media_keys:
+        keys = torch.tensor(media_keys, device=ids.device)
+        has_same_past = has_same_past & (keys[:, None] == keys)[..., None]
     is_real = attention_mask[:, -width:] != 0
     first_such_row = (has_same_past & is_real[None]).byte().argmax(1)
     return entropies.gather(0, first_such_row).where(is_real, 0)

@@ -16,6 +16,7 @@ require("trl", "grpo")
 import trl  # noqa: E402
 from trl import GRPOTrainer  # noqa: E402
 
+from streampack.batch.rollout_media import content_key, rollout_processors  # noqa: E402
 from streampack.integrations._regrouping import KNOWN_INPUTS, Batch, Regrouping  # noqa: E402
 from streampack.integrations._rollout_passes import (  # noqa: E402
     RolloutScores,
@@ -24,6 +25,7 @@ from streampack.integrations._rollout_passes import (  # noqa: E402
     tie_entropies,
 )
 from streampack.models.attention import packed_attention  # noqa: E402
+from streampack.models.runner import find_config  # noqa: E402
 
 __all__ = ["PackedGRPOTrainer"]
 
@@ -36,7 +38,7 @@ class PackedGRPOTrainer(GRPOTrainer):
     """It takes `GRPOTrainer`'s arguments, and replaces only how log-probs and entropies are computed.
 
     Sampling, rewards, losses and metrics are TRL's own. So are the passes that packed rows cannot express,
-    such as those with pictures.
+    such as those with vLLM's candidate sets.
     """
 
     model: Any
@@ -88,7 +90,7 @@ class PackedGRPOTrainer(GRPOTrainer):
         batches = buffer[self._step % self.args.steps_per_generation :]
         if len(batches) < 2 or batches[0] is not inputs:
             return None
-        if not self._packs(inputs.keys() <= KNOWN_INPUTS):
+        if not self._packs(inputs.keys() <= KNOWN_INPUTS and self._takes(inputs.get("images"))):
             return None
         return Regrouping(batches[: self._batches_left])
 
@@ -119,6 +121,16 @@ class PackedGRPOTrainer(GRPOTrainer):
             return False
         return not largest_on_ranks(self.accelerator, not has_plain_inputs)[0]
 
+    def _takes(self, images: Any) -> bool:
+        """Whether `pack_batch` knows the model's family, if there are pictures."""
+        return not any(images or ()) or bool(rollout_processors(find_config(self.model)))
+
+    def _processed(self, images: list[Any], keys: list[int], input_ids: torch.Tensor) -> list[dict[str, Any]]:
+        """Return what TRL makes of each row's pictures. Those of a prompt are processed once."""
+        distinct = dict(zip(keys, images, strict=True))
+        inputs = {key: self._get_image_inputs([row], input_ids[:1]) for key, row in distinct.items()}
+        return [inputs[key] for key in keys]
+
     def _get_per_token_logps_and_entropies(
         self,
         model: Any,
@@ -133,7 +145,8 @@ class PackedGRPOTrainer(GRPOTrainer):
     ) -> Any:
         scores, self._known_scores = self._known_scores, None
         rollouts = input_ids, attention_mask, logits_to_keep
-        if scores is None and self._packs(not any(images or ()) and sampling_mask is None):
+        if scores is None and self._packs(self._takes(images) and sampling_mask is None):
+            keys = list(map(content_key, images)) if any(images or ()) else []
             scores = score_rollouts(
                 model,
                 self.accelerator,
@@ -142,9 +155,11 @@ class PackedGRPOTrainer(GRPOTrainer):
                 temperature=self.temperature,
                 with_entropies=compute_entropy,
                 with_router=compute_aux_loss,
+                media=self._processed(images, keys, input_ids) if keys else None,
             )
             if scores and scores.entropies is not None and self.top_entropy_quantile < 1:
-                scores = scores._replace(entropies=tie_entropies(scores.entropies, input_ids, attention_mask))
+                tied = tie_entropies(scores.entropies, input_ids, attention_mask, keys)
+                scores = scores._replace(entropies=tied)
         scores = scores or super()._get_per_token_logps_and_entropies(
             model, *rollouts, batch_size, compute_entropy, compute_aux_loss, images, sampling_mask
         )

@@ -30,7 +30,7 @@ def first_form(feed: Feed, config: Config, place: Place, checks_tokenizer: bool)
     # They are opened here, so that forked workers need not import transformers.
     if processors := processors_for(feed.shape.processor):
         for processor in processors:
-            _check_settings(processor, feed, config)
+            _check_settings(processor, feed)
         form = _unprobed_form(processors)
     form = dataclasses.replace(form, costs=CostModel.chosen(config.loader.cost))
     count_for(feed, config, form)
@@ -43,10 +43,8 @@ def first_form(feed: Feed, config: Config, place: Place, checks_tokenizer: bool)
     return dataclasses.replace(form, unchecked_tokenizers=written)
 
 
-def _check_settings(processor: MediaProcessor, feed: Feed, config: Config) -> None:
+def _check_settings(processor: MediaProcessor, feed: Feed) -> None:
     plural = processor.kind.plural
-    if config.packing.share_prefix:
-        raise ConfigError(f"packing.share_prefix is set, but trees cannot hold {plural}. Turn it off.")
     if feed.shape.pad_token_id == processor.placeholder_id:
         raise ConfigError(
             f"Rows are padded with the token id {processor.placeholder_id}, which stands for {plural}. Set "

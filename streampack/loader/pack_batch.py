@@ -1,9 +1,11 @@
 """Micro-batches from rollouts that are in memory."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +24,7 @@ from streampack.batch.micro.cutters import Units, cutter_for
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.packed import PackedBatch
 from streampack.batch.regroup import cut_row, padded_rows
+from streampack.batch.rollout_media import GivenMedia, RolloutMedia, place_media, rollout_processors
 from streampack.batch.rollouts import Rollouts, read_rollouts
 from streampack.batch.rows import fill_runs, place_sequences
 from streampack.batch.sequences import SEQUENCE, SequenceTable, boundaries, count_trained, unit_offsets
@@ -31,7 +34,9 @@ from streampack.config.schema import LossMean
 from streampack.errors import ConfigError, InputError, PackingError, spell
 from streampack.formats.samples.media_fields import shared_media_error
 from streampack.formats.samples.record import KEY
-from streampack.formats.samples.tree import shared_slots, sort_sequences
+from streampack.formats.samples.tree import outside_spans, shared_slots, sort_sequences
+from streampack.loader.ranks import has_group
+from streampack.media.kind import MediaProcessor
 from streampack.models.mesh import as_group
 from streampack.models.probe import ProbeResult, RowSizes, probe
 from streampack.models.runner import find_config, unwrap
@@ -60,6 +65,7 @@ def pack_batch(
     per_token: Iterable[str] = (),
     per_sample: Iterable[str] = (),
     loss_mean: LossMean = "token",
+    processor: Any = None,
 ) -> tuple[list[PackedBatch], RolloutIndices]:
     """Balanced micro-batches on the rollouts' device, and the rollouts of each, for `restore_order`.
 
@@ -73,7 +79,13 @@ def pack_batch(
         per_token, per_sample: Fields whose kind their length does not show, or that are only plain
             fields though they are named like a mask or like pictures.
         loss_mean: As `loader.loss_mean`.
+        processor: The model's, for pictures that are not processed yet or whose family is not built in.
     """
+
+    @functools.cache
+    def media_processors() -> tuple[MediaProcessor, ...]:
+        is_model = isinstance(model, torch.nn.Module)
+        return rollout_processors(find_config(unwrap(model)), processor) if is_model else ()
 
     def read() -> tuple[tuple[Rollouts, np.ndarray | None, np.ndarray], list[int]]:
         checked_cap(spec)
@@ -84,10 +96,9 @@ def pack_batch(
                 "share_prefix needs an attention mask that some models ignore without an error. Pass "
                 "model=, so that yours is checked first."
             )
-        try:
-            given = read_rollouts(rollouts, as_names(per_token), as_names(per_sample))
-        except FormatError as error:
-            raise InputError(spell("The rollouts cannot be packed: " + str(error) + ".", "python")) from None
+        with _as_input_error():
+            names = as_names(per_token), as_names(per_sample)
+            given = read_rollouts(rollouts, *names, lambda: bool(media_processors()))
         if share_prefix and given.media:
             raise shared_media_error(given.media[0])
         lengths = as_lengths(np.diff(given.offsets), checked_cap(spec), "max_tokens_per_mb")
@@ -96,33 +107,42 @@ def pack_batch(
         losses = count_trained(given.mask, given.offsets)
         count = len(lengths) if groups is None else int(groups.max()) + 1
         sums = [int(losses.sum()), count, len(lengths), int(divisor_units(losses, loss_mean).sum())]
-        return (given, groups, losses), [*sums, int(lengths.max()), len(given.ids)]
+        return (given, groups, losses), [*sums, int(lengths.max()), len(given.ids), bool(given.delivered)]
 
     process_group = as_group(process_group)
-    (given, groups, loss_tokens), sizes_by_rank = _on_all_ranks(read, 6, process_group)
+    (given, groups, loss_tokens), sizes_by_rank = _on_all_ranks(read, 7, process_group)
     losses, group_count, sequence_count, divisor = sizes_by_rank[:, :4].sum(0).tolist()
-    longest, tokens = sizes_by_rank[:, 4:].max(0).tolist()
-    probed = None if model is None else _probe_once(model, spec, longest, tokens, share_prefix, process_group)
+    longest, tokens, has_media = sizes_by_rank[:, 4:].max(0).tolist()
+    processors, probed = media_processors() if has_media else (), None
+    if model is not None:
+        probed = _probe_once(model, spec, longest, tokens, share_prefix, processors, process_group)
     form = probed.form if probed else InputForm()
+    if processors and has_group():  # DDP and FSDP need every pass to run the encoder
+        form = dataclasses.replace(form, needs_blank_media=True)
     refuse_static(spec, "pack_batch")
     spec = dataclasses.replace(spec, granularity=1, packing_algorithm="kk")
     cutter = cutter_for(spec, form.is_padded, len(given.ids))
 
-    def planner() -> tuple[tuple[_UnitOrder, Units], list[int]]:
+    def planner() -> tuple[tuple[_UnitOrder, Units, RolloutMedia | None], list[int]]:
         if probed:
             probed.check_token_id(int(given.ids.max()), "A rollout")
             probed.check_length(longest, "The longest rollout")
-        by_unit = _sort_into_units(given, groups, cutter.spec, form)
+        with _as_input_error():
+            held = given.delivered or GivenMedia([{}] * len(loss_tokens), {})
+            media = place_media(held, processors, processor, given.ids, given.offsets) if processors else None
+        by_unit = _sort_into_units(given, groups, cutter.spec, form, media)
         units = Units.of_runs(np.diff(given.offsets)[by_unit.order] - by_unit.shared, by_unit.offsets)
-        return (by_unit, units), [int(cutter.count(units, np.array([0, len(units.slots)]))[0])]
+        return (by_unit, units, media), [int(cutter.count(units, np.array([0, len(units.slots)]))[0])]
 
-    (by_unit, units), counts = _on_all_ranks(planner, 1, process_group)
+    (by_unit, units, media), counts = _on_all_ranks(planner, 1, process_group)
     bins = cutter.allocate(units, int(counts.max()))
     rows, places = _table(given, groups, by_unit, bins.indices)
     rows["loss_tokens"] = loss_tokens[rows["sample"]]
     offsets = offsets_of(units.rows[bins.indices])[bins.offsets]
     whole = _one_row(given, rows, places, spec, form, losses, (group_count, sequence_count, divisor))
     whole.context.world_size, whole.context.loss_mean = len(sizes_by_rank), loss_mean
+    if media:
+        whole.media = tuple(each.map(lambda tensor: tensor.to(given.device)) for each in media.media)
     cuts = list(itertools.pairwise(offsets.tolist()))
     if form.is_padded:
         micros = [padded_rows(whole, rows[first:end]) for first, end in cuts]
@@ -130,10 +150,20 @@ def pack_batch(
         micros = cut_row(
             whole, {name: values[0] for name, values in slot_tensors(whole).items()}, rows, offsets
         )
+    if form.needs_blank_media:
+        micros = [micro.for_model() for micro in micros]
     numbers = rows["sample"].tolist()
     return micros, RolloutIndices(
         [numbers[first:end] for first, end in cuts], np.diff(given.offsets), given.layouts
     )
+
+
+@contextlib.contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise InputError(spell("The rollouts cannot be packed: " + str(error) + ".", "python")) from None
 
 
 def _on_all_ranks(action: Callable[[], tuple[T, list[int]]], size: int, group: Any) -> tuple[T, np.ndarray]:
@@ -158,7 +188,13 @@ def _on_all_ranks(action: Callable[[], tuple[T, list[int]]], size: int, group: A
 
 
 def _probe_once(
-    model: Any, spec: MicroBatchSpec, longest: int, tokens: int, trees: bool, group: Any
+    model: Any,
+    spec: MicroBatchSpec,
+    longest: int,
+    tokens: int,
+    trees: bool,
+    media: Sequence[MediaProcessor],
+    group: Any,
 ) -> ProbeResult:
     """Sizes are rounded up to powers of two, so that the model is probed again only when those grow."""
     longest, tokens = (1 << (size - 1).bit_length() for size in (longest, tokens))
@@ -167,10 +203,16 @@ def _probe_once(
     if not isinstance(model, torch.nn.Module):
         return probe(model, sizes)  # which says what is wrong
     attention = getattr(find_config(inner := unwrap(model)), "_attn_implementation", None)
-    key = sizes, trees, attention, next((weight.dtype for weight in inner.parameters()), None)
+    key: tuple[Any, ...] = (
+        sizes,
+        trees,
+        attention,
+        next((weight.dtype for weight in inner.parameters()), None),
+    )
+    key += tuple(each.family_name for each in media)
     known = _PROBED.setdefault(inner, {})
     if key not in known:
-        known[key] = probe(model, sizes, [] if group is None else [group], trees=trees)
+        known[key] = probe(model, sizes, [] if group is None else [group], trees=trees, media=media)
     return known[key]
 
 
@@ -189,7 +231,11 @@ def _groups(rollouts: Rollouts, size: int | None) -> np.ndarray | None:
 
 
 def _sort_into_units(
-    rollouts: Rollouts, groups: np.ndarray | None, spec: MicroBatchSpec, form: InputForm
+    rollouts: Rollouts,
+    groups: np.ndarray | None,
+    spec: MicroBatchSpec,
+    form: InputForm,
+    media: RolloutMedia | None,
 ) -> _UnitOrder:
     lengths, limit = np.diff(rollouts.offsets), checked_cap(spec)
     order, shared = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
@@ -198,8 +244,12 @@ def _sort_into_units(
         order = np.argsort(groups, kind="stable")
         offsets = unit_offsets(groups[order])
     if form.takes_trees:
-        within, common = sort_sequences(rollouts.ids, rollouts.offsets[order], lengths[order], offsets)
-        order, shared = order[within], shared_slots(common)
+        keys = media.keys if media else rollouts.ids
+        within, common = sort_sequences(keys, rollouts.offsets[order], lengths[order], offsets)
+        order = order[within]
+        shared = shared_slots(
+            outside_spans(common, media.spans, rollouts.offsets[order]) if media else common
+        )
     sizes = lengths[order]
     sums, listed = offsets_of(sizes - shared).tolist(), shared.tolist()
     if groups is None:  # nothing has to stay together, so a tree gives way to the number of micro-batches

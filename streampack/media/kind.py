@@ -103,7 +103,9 @@ class PlacedSpans(NamedTuple):
     firsts: np.ndarray  # the slot of each one's first placeholder, in the flattened rows
     placeholders: np.ndarray
     grids: np.ndarray  # a row for each
-    sequence_ends: np.ndarray  # the slot after the sequence that holds it
+    sequence_ends: (
+        np.ndarray
+    )  # the slot after the sequence that holds it, or after all branches that share it
     input_ids: "Tensor"
     positions: "Tensor"  # those that the rows have as plain text
     upload: Callable[[np.ndarray], "Tensor"]  # sends an array to the device without waiting
@@ -265,6 +267,17 @@ class MediaKind(ABC):
     def processor(self, info: ProcessorInfo) -> "MediaProcessor | None":
         """The processor that shards were written with, or None if it does not take this kind."""
 
+    def rollout_processor(self, config: Any, own: Any) -> "MediaProcessor | None":
+        """For rollouts in memory, from a transformers processor or else from the model's config.
+
+        It is None if they cannot hold this kind. Otherwise it can `split`, and the kind can `run_processor`.
+        """
+        return None
+
+    def run_processor(self, own: Any, items: list[Any]) -> dict[str, Any]:
+        """What a transformers processor makes of one rollout's items, or a MediaError."""
+        raise NotImplementedError
+
 
 class MediaExpander(ABC):
     """One kind, as a live processor spells it in a text. It can be pickled."""
@@ -291,6 +304,10 @@ class MediaProcessor(ABC):
     attends_both_ways: bool  # whether a span's placeholders all see each other
     shields_encoder: bool  # whether the model keeps the text's boundaries from its encoder's flash attention
     model_settings: tuple[str, ...] = ()  # what `add_inputs` needs of a model's config, as dotted names
+
+    def split(self, arrays: Arrays, placeholders: int) -> list[Processed]:
+        """The spans in a transformers processor's results, which are to fill so many placeholders."""
+        raise NotImplementedError
 
     @abstractmethod
     def process(self, decoded: Any, stored_size: Size, places: np.ndarray) -> Processed:

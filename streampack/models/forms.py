@@ -71,6 +71,15 @@ class TwoWayForm(TreeForm):
         return f"packed rows with masks for {self.media}"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TwoWayTreeForm(TwoWayForm):
+    takes_trees: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"packed rows of trees with masks for {self.media}"
+
+
 @separators.register
 def _with_layer_masks(form: TreeForm, batch: BatchData) -> dict[str, Any]:
     masks = {kind: _layer_mask(form, batch, window) for kind, window in form.windows}

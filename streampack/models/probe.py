@@ -15,7 +15,7 @@ from streampack.batch.mesh import MeshPlace
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.media.kind import MediaProcessor
-from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm, TwoWayForm
+from streampack.models.forms import MaskForm, PaddedForm, PlanesForm, TreeForm, TwoWayForm, TwoWayTreeForm
 from streampack.models.head_trial import HeadTrial
 from streampack.models.pooling import SequenceHead
 from streampack.models.pooling_trial import PoolingTrial
@@ -205,10 +205,11 @@ class _Search:
         else:
             reason = self._problem(self._trials.check_context)
         form = self._padded_form(reason) if reason else self._cheapest_form()
-        if trees and not form.is_padded:
-            form = self._tree_form(form)
+        of_media = [self._start_media(processor) for processor in media]
         if media:
-            form = self._media_form(form, media)
+            form = self._media_form(form, media, of_media)
+        if trees and not form.is_padded:
+            form = self._tree_form(form, of_media)
         if head:
             form = self._pooling_form(head, self._trials.sized(form))
             return ProbeResult(name, form, self._token_ids, rotary)
@@ -284,9 +285,10 @@ class _Search:
                 reason = f"in plain packed rows {problem}"
         return self._padded_form(reason)
 
-    def _media_form(self, form: InputForm, media: Sequence[MediaProcessor]) -> InputForm:
+    def _media_form(
+        self, form: InputForm, media: Sequence[MediaProcessor], trials: Sequence[MediaTrials]
+    ) -> InputForm:
         """From the form for text, one that is right for every kind of media too."""
-        trials = [self._start_media(processor) for processor in media]
         two_way = [processor.kind for processor in media if processor.attends_both_ways]
         is_shielded = all(processor.shields_encoder for processor in media)
         if two_way and not form.is_padded:
@@ -337,12 +339,16 @@ class _Search:
         kinds = sorted(set(runner.setting("layer_types") or ["sliding_attention"])) if window else [""]
         return window, tuple((kind, window if kind == "sliding_attention" else None) for kind in kinds)
 
-    def _tree_form(self, unshared: InputForm) -> InputForm:
+    def _tree_form(self, unshared: InputForm, of_media: Sequence[MediaTrials]) -> InputForm:
         runner, trials = self._runner, self._trials
         attention, (window, windows) = runner.setting("_attn_implementation"), self._windows()
         form = TreeForm(
             dtype=runner.dtype, attention=attention, windows=windows, max_positions=self._positions
         )
+        if isinstance(unshared, TwoWayForm):
+            form = TwoWayTreeForm(
+                media=unshared.media, dtype=runner.dtype, windows=windows, max_positions=self._positions
+            )
         by_slot = [name for name in WINDOWS[1:] if 0 < (runner.setting(name) or 0) < self._sizes.widest_row]
         problem = f"its {by_slot[0]} goes by slots" if by_slot else None
         if "flash" in str(attention):
@@ -352,6 +358,8 @@ class _Search:
             problem = self._problem(trials.check_long_tree, form, prompt)
         if not problem and (reach := self._reach()):
             problem = self._problem(trials.check_wide_row, form, reach)
+        for trial in of_media:
+            problem = problem or self._problem(trial.check_tree, form)
         if problem:
             return dataclasses.replace(unshared, reason=f"it cannot share prefixes: in a tree {problem}")
         one_row = self._problem(trials.check_long_tree, form, 5, 2) is not None

@@ -291,7 +291,20 @@ class MediaTrials:
             return f"a sample with {self._processor.kind.plural} does not give what it gives alone"
         return None
 
-    def _inputs(self, rows: Sequence[_Row], form: InputForm) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def check_tree(self, form: InputForm) -> str | None:
+        """After another sample, a branch that shares its first span and has a second of its own."""
+        shared = 3 + 2 + self._processor.examples[1].placeholders  # the text before that span, and the span
+        branches = make_table(BRANCH, 3, group=[0, 1, 1], place=[0, 0, 1], shared=[0, 0, shared])
+        inputs, slots = self._inputs([[(0,), (1,), _WATCHED[1]]], form, branches)
+        if self._trials.differ(
+            trace(self._runner, inputs, slots[2], self._trials.extra_logits), self._alone[1]
+        ):
+            return f"an answer after {self._processor.kind.plural} does not give what it gives alone"
+        return None
+
+    def _inputs(
+        self, rows: Sequence[_Row], form: InputForm, branches: np.ndarray | None = None
+    ) -> tuple[dict[str, Any], list[np.ndarray]]:
         """The model's arguments; and for each sample, the slots of its last span's start and after it."""
         examples, text = self._processor.examples, self._text
 
@@ -307,8 +320,8 @@ class MediaTrials:
         offsets = offsets_of(np.array(list(map(len, samples))))
         media = BatchMedia.of(self._processor, ProcessedSpans.join(firsts, held), offsets)
         device = self._runner.device
-        batch = dataclasses.replace(batch_of(packs, form, device), media=(media,)).to(device)
-        ends = (batch.sequences.start + batch.sequences.length).tolist()
+        batch = dataclasses.replace(batch_of(packs, form, device, branches), media=(media,)).to(device)
+        ends = (batch.sequences.start + batch.sequences.length - batch.sequences.shared).tolist()
         count = examples[0].placeholders
         watched = np.append(np.arange(min(count, 6)) - count - 4, np.arange(-4, 0))
         return form_inputs(self._trials.for_media(form), batch), [end + watched for end in ends]

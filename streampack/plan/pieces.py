@@ -255,7 +255,7 @@ class PieceTable:
         return self.spans_of(number).crowded(self._caps)
 
     def spans_of(self, number: int) -> ShardSpans:
-        return ShardSpans(self.catalog.shards[number], self.catalog.processor)
+        return ShardSpans(self.catalog.shards[number], self.catalog.processor, self.config.packing)
 
     def _cutter(self, number: int) -> Callable[..., np.ndarray]:
         packing = self.config.packing
@@ -351,7 +351,14 @@ class PieceTable:
         is_wanted = self.wanted(number)
         is_whole = groups.stay_whole() & is_wanted
         room = groups.room(groups.lengths)
-        is_long = is_whole & ~groups.fit(groups.lengths)
+        is_crowded = self._crowded_samples(number)
+        if packing.overlong == "split" and (is_over := is_whole & is_crowded).any():
+            raise ConfigError(
+                f"Group {name_sample(shard, int(is_over.argmax()))} has more media than "
+                f"{' or '.join(f'packing.{cap.key}' for cap in self._caps)} allows, and a group is never "
+                "split. Raise that, or set packing.overlong to 'drop'."
+            )
+        is_long = is_whole & (~groups.fit(groups.lengths) | is_crowded)
         if packing.overlong == "split" and is_long.any():
             raise ConfigError(
                 f"Group {name_sample(shard, int(is_long.argmax()))} is longer than the width ({self.width})"
@@ -360,7 +367,7 @@ class PieceTable:
                 + ", and a group is never split. Raise the width, or set packing.overlong to 'truncate' or "
                 "'drop'."
             )
-        is_cut = is_long & (packing.overlong == "truncate")
+        is_cut = is_long & ~is_crowded & (packing.overlong == "truncate")  # a prompt is never cut
         lengths, is_saved = groups.truncated(is_cut)
         sequences = groups.sequences(lengths)
         count_losses(sequences.pieces, *edges)
@@ -375,7 +382,7 @@ class PieceTable:
             ),
         )
         single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
-        long = (single["length"] > self._limit) | self._crowded_samples(number)[single["sample"]]
+        long = (single["length"] > self._limit) | is_crowded[single["sample"]]
         cut, of_single = self._cut(number, single[long], edges)
         pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
         pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))

@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import join_tables, offsets_of
+from streampack.base.arrays import join_tables, offsets_of, span_indices
 from streampack.base.jit import kernel, lean_kernel
+from streampack.config.schema import PackingConfig
 from streampack.errors import ConfigError, StateError
 from streampack.formats.shard import Shard
 from streampack.media.kind import Cap, MediaKind
 from streampack.media.kinds import kinds_under
 from streampack.media.processor import ProcessorInfo
 from streampack.packing.bins import Bins
+from streampack.plan.groups import ShardGroups
 from streampack.plan.overlong import name_sample
-from streampack.plan.packs import PIECE
+from streampack.plan.packs import PIECE, WHOLE_GROUP
 
 _BEYOND = 1 << 62
 _REACH = 512  # of the waiting samples, a pack chooses among so many of the oldest
@@ -33,7 +35,10 @@ class MediaLoad(NamedTuple):
 
 def may_be_crowded(shard: Shard, caps: Mapping[Cap, int]) -> bool:
     """Whether a sample of it may have more spans than a pack may have. It reads nothing."""
-    return any(sum(map(shard.summary.max_spans, kinds_under(cap))) > most for cap, most in caps.items())
+    copies = shard.summary.sequences or 1  # each sequence of a group may have its own
+    return any(
+        copies * sum(map(shard.summary.max_spans, kinds_under(cap))) > most for cap, most in caps.items()
+    )
 
 
 def _places(samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
@@ -42,24 +47,36 @@ def _places(samples: np.ndarray, tokens: np.ndarray) -> np.ndarray:
 
 
 def _bounds(pieces: np.ndarray) -> list[np.ndarray]:
-    starts = _places(pieces["sample"], pieces["start"])
-    return [starts, starts + pieces["length"]]
+    is_group = pieces["start"] == WHOLE_GROUP
+    starts = _places(pieces["sample"], np.where(is_group, 0, pieces["start"]))
+    return [starts, starts + np.where(is_group, np.int64(1 << 31), pieces["length"])]
+
+
+def _encoded_spans(shard: Shard, kind: MediaKind, packing: PackingConfig) -> list[np.ndarray]:
+    """The places at which a kind's spans start and end. Each sequence has those that it does not share."""
+    offsets, rows = shard.spans(kind)
+    samples, starts = np.arange(shard.summary.samples), np.zeros(shard.summary.samples, np.int64)
+    shared = starts
+    if shard.summary.sequences:
+        groups = ShardGroups(0, *shard.sequences(), packing)
+        _, pieces, branches = groups.sequences(groups.lengths)
+        samples, starts, shared = pieces["sample"], pieces["start"], branches["shared"]
+    counts = np.diff(offsets)[samples]
+    rows, origins = rows.take(span_indices(offsets[samples], counts)), _places(samples, starts).repeat(counts)
+    is_own = rows["start"] >= shared.repeat(counts)
+    return [(origins + rows[side])[is_own] for side in ("start", "end")]
 
 
 class ShardSpans:
     """The spans of all kinds in a shard that holds some."""
 
-    def __init__(self, shard: Shard, processor: ProcessorInfo | None) -> None:
+    def __init__(self, shard: Shard, processor: ProcessorInfo | None, packing: PackingConfig) -> None:
         assert processor is not None
         self._shard, self._kinds = shard, shard.summary.kinds
         columns = []
         for number, kind in enumerate(self._kinds):
-            offsets, rows = shard.spans(kind)
-            samples = np.repeat(np.arange(shard.summary.samples), np.diff(offsets))
-            places = [_places(samples, rows[side]) for side in ("start", "end")]
-            columns.append(
-                [*places, kind.costs(places[1] - places[0], processor), np.full(len(rows), number)]
-            )
+            starts, ends = _encoded_spans(shard, kind, packing)
+            columns.append([starts, ends, kind.costs(ends - starts, processor), np.full(len(ends), number)])
         joined = np.hstack(columns)
         starts, self._ends, costs, self._kind_numbers = joined[:, np.argsort(joined[0])]
         self._starts, self._costs = np.append(starts, _BEYOND), offsets_of(costs)

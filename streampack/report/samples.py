@@ -221,6 +221,12 @@ def _spans_in(
             yield first - start, SpanStretch(text, has_loss, kind, named_size, end - first, payload)
 
 
+def _is_of_group(target: Target, piece: np.void) -> bool:
+    """Whether it is a sequence of a group, whose table of spans holds for each of them."""
+    shard, sample = target.catalog.shards[piece["shard"]], piece["sample"]
+    return bool(shard.summary.sequences) and np.diff(shard.sequences()[0])[sample] > 1
+
+
 def _stretches_with_spans(
     ids: np.ndarray, trained: np.ndarray, spans: dict[int, SpanStretch], tokenizer: Tokenizer | None
 ) -> list[Stretch]:
@@ -254,9 +260,8 @@ def read_samples(target: Target, pieces: np.ndarray, tokenizer: Tokenizer | None
         span = slice(*fetched.token_offsets[at : at + 2])
         trained = fetched.mask[span] != 0
         trained[:1] = False  # nothing predicts a sample's first token
-        spans = dict(
-            pair for kind in catalog.kinds for pair in _spans_in(fetched, at, record.start, trained, kind)
-        )
+        start = 0 if catalog.kinds and _is_of_group(target, pieces[at]) else record.start
+        spans = dict(pair for kind in catalog.kinds for pair in _spans_in(fetched, at, start, trained, kind))
         stretches = _stretches_with_spans(fetched.tokens[span], trained, spans, tokenizer)
         samples.append(ShownSample(**vars(record), decoded=tokenizer is not None, stretches=stretches))
     return samples

@@ -16,14 +16,14 @@ from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.columns import Scalar
 from streampack.formats.keys import input_of
 from streampack.formats.manifest import TokenizerInfo
-from streampack.formats.samples.group import join_sequences
+from streampack.formats.samples.group import join_sequences, prompt_length
 from streampack.formats.samples.record import Sample
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.samples.weights import LOSS_WEIGHT
 from streampack.formats.tokens.documents import FileDescription
 from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
-from streampack.records.shapes.answers import EQUAL_SIDES
+from streampack.records.shapes.answers import EQUAL_SIDES, MEDIA_OF_ONE_ANSWER
 from streampack.records.shapes.content import (
     TOKEN_SHAPE,
     Answers,
@@ -128,7 +128,7 @@ class Preparation:
                 continue
             if isinstance(example.content, Tokens):
                 samples = example.content.samples
-            # A group cannot hold media, so with those the turns of `each` stay samples of their own.
+            # A group holds only its prompt's media, so turns with media stay samples of their own.
             elif isinstance(example.content, Answers) or (len(samples) > 1 and not example.media):
                 size = len(example.content.values) if isinstance(example.content, Answers) else len(samples)
                 groups = [_grouped(example, samples[at : at + size]) for at in range(0, len(samples), size)]
@@ -199,6 +199,9 @@ def _as_sample(encoded: dict[str, np.ndarray], example: Example) -> Sample:
 def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
     """Return the answers to one prompt, or else the turns of one chat."""
     answers = example.content if isinstance(example.content, Answers) else None
+    media: dict[str, Any] = {}
+    for sequence in sequences if example.media else ():  # all have the same files
+        media = {name: sequence.fields.pop(name) for name in list(sequence.fields) if name != LOSS_WEIGHT}
     if answers:
         if answers.is_pair and np.array_equal(sequences[0].ids, sequences[1].ids):
             return InputError(EQUAL_SIDES)
@@ -211,9 +214,14 @@ def _grouped(example: Example, sequences: list[Sample]) -> Sample | InputError:
                 )
             sequence.fields |= values
     try:
-        return join_sequences(sequences, are_turns=answers is None)
+        group = join_sequences(sequences, are_turns=answers is None)
     except FormatError as error:
         return InputError(f"{error}. Split the record.")
+    if ends := [media[kind.plural][-1, 1] for kind in KINDS if kind.plural in media]:
+        if max(ends) > prompt_length(group.ids, group.mask, [len(each.ids) for each in sequences]):
+            return InputError(MEDIA_OF_ONE_ANSWER)
+        group.fields |= media
+    return group
 
 
 def _stored(extras: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.arrays import span_indices
+from streampack.base.arrays import offsets_of, span_indices
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.base.watchdog import StuckError, watched
 from streampack.config.prepare import FETCH_OPTION, ROOT_OPTION, PrepareConfig
 from streampack.errors import ConfigError, InputError, Option, StorageError
+from streampack.formats.samples.group import prompt_length
 from streampack.formats.samples.record import Sample
 from streampack.formats.shared_media import EXTENSION, SharingPayload
 from streampack.formats.tar.headers import MAX_SAMPLE_BYTES
@@ -21,7 +22,7 @@ from streampack.media.kind import MAX_SPANS, MediaError, MediaKind, Source
 from streampack.media.kinds import KINDS
 from streampack.media.processor import ProcessorInfo
 from streampack.records.record import TokenColumns
-from streampack.records.shapes.content import Example, GivenMedia
+from streampack.records.shapes.content import Answers, Example, GivenMedia
 from streampack.records.shapes.media_items import check_size
 from streampack.records.shapes.places import repeat_marks
 from streampack.records.shapes.recognise import ShapeReader
@@ -221,7 +222,10 @@ def measured(example: Example, processor: ProcessorInfo | None) -> Example | Inp
     for kind, of_kind in counts.items():
         if sum(of_kind) > MAX_SPANS:
             return InputError(f"it has {sum(of_kind):,} pages, and the limit is {MAX_SPANS}. Split it.")
-        if sum(of_kind) > len(of_kind):
+        if sum(of_kind) > len(of_kind) and isinstance(content, Answers):
+            repeated = [repeat_marks(each, kind, of_kind) for each in content.contents]
+            content = dataclasses.replace(content, contents=repeated)
+        elif sum(of_kind) > len(of_kind):
             content = repeat_marks(content, kind, of_kind)
     return dataclasses.replace(example, content=content, media=tuple(media))
 
@@ -255,11 +259,17 @@ def _checked_table(sample: Sample, kind: MediaKind, value: Any, placeholder_id: 
     if not files and (value is None or (isinstance(value, list | tuple | np.ndarray) and not len(value))):
         check(not is_placeholder.any(), f"its ids have placeholders of {plural}, but it has no {noun}")
         return None
-    check(not sample.members, f"a pair or group cannot hold {plural}")
     table = kind.checked_table(
         read_array(value) if isinstance(value, bytes) else value, files, len(sample.ids)
     )
     inside = span_indices(table[:, 0], table[:, 1] - table[:, 0])
+    if sample.members:
+        lengths = sample.members.lengths
+        check(
+            table[-1, 1] <= prompt_length(sample.ids, sample.mask, lengths),
+            f"a group's {plural} must lie in the start that all its sequences share, before any loss",
+        )
+        inside = (offsets_of(np.array(lengths))[:-1, None] + inside).ravel()
     is_filled = all(is_placeholder[start:end].any() for start, end in table[:, :2].tolist())
     check(
         is_filled and is_placeholder[inside].sum() == is_placeholder.sum(),

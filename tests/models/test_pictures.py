@@ -180,7 +180,6 @@ def test_what_would_be_wrong_with_pictures_is_refused(config_of):
     with pytest.raises(ConfigError, match="Megatron's row would leave out"):
         megatron_inputs(batch)
     for packing, message in [
-        ({"share_prefix": True}, "trees"),
         ({"pad_token_id": 258}, "stands for pictures"),
     ]:
         with pytest.raises(ConfigError, match=message):

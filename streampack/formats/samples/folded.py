@@ -11,7 +11,8 @@ from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
 from streampack.formats.samples.group import MAX_GROUP_TOKENS, MAX_SEQUENCES
 from streampack.formats.samples.record import Members, Sample
-from streampack.formats.samples.tree import sort_sequences
+from streampack.formats.samples.tree import outside_spans, sort_sequences
+from streampack.media.kinds import KINDS
 
 GROUP_FILE = "streampack_group.json"
 # What an index says of a sequence: its tokens; its place in sorted order, and the tokens that it has in
@@ -52,10 +53,14 @@ def fold(group: Sample) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     bounds = offsets_of(lengths)
     order, _ = sort_sequences(group.ids.astype(np.int32), bounds[:-1], lengths, np.array([0, len(lengths)]))
     arrays = {"input_ids": group.ids, "loss_mask": group.mask} | {n: group.fields[n] for n in group.per_token}
+    kinds = [kind for kind in KINDS if kind.payload_files(group.fields) and kind.plural in group.fields]
+    spans = sorted(row[:2] for kind in kinds for row in np.asarray(group.fields[kind.plural]).tolist())
     stored, left_out = {}, {}
     for name, values in arrays.items():
         parts = [values[bounds[number] : bounds[number + 1]] for number in order]
         left_out[name] = [0, *map(_common_rows, parts, parts[1:])]
+        if name == "input_ids" and spans:  # the index takes its trees from these
+            left_out[name] = outside_spans(np.array(left_out[name]), np.array(spans)).tolist()
         stored[name] = np.concatenate([part[skip:] for part, skip in zip(parts, left_out[name], strict=True)])
     shape = {"lengths": lengths.tolist(), "order": order.tolist(), "left_out": left_out}
     return shape | {"fields": group.members.values, "turns": group.members.are_turns}, stored

@@ -73,6 +73,16 @@ def join_sequences(
     return Sample(ids, mask, fields, names, Members(lengths, values, are_turns))
 
 
+def prompt_length(ids: np.ndarray, mask: np.ndarray | None, lengths: Sequence[int]) -> int:
+    """Return how many first tokens are the same in all of a group's sequences, and have a loss in none.
+
+    A group's spans of media lie among those, and its one table of them holds for each of its sequences.
+    """
+    places = offsets_of(np.array(lengths))[:-1, None] + np.arange(min(lengths))
+    is_own = (ids[places] != ids[places[0]]) | (True if mask is None else mask[places] != 0)
+    return int(np.append(is_own.any(0), True).argmax())
+
+
 def _joined(name: str, sequences: Sequence[Sample], pad: float) -> np.ndarray:
     given = [each.fields[name] for each in sequences if name in each.per_token]
     check(len({rows.shape[1:] for rows in given}) == 1, f"its sequences give {name!r} different shapes")

@@ -39,10 +39,14 @@ def _holds_media(value: Any, takes_numbers: bool) -> bool:
     return not (value is None or (isinstance(value, str | bytes) and not value))
 
 
+def holds_media(name: str, value: Any) -> bool:
+    """Whether a field that is named like media has any. An `image` of 7 is only an id."""
+    return _holds_media(value, not _NOUN.fullmatch(name))
+
+
 def media_fields(fields: Mapping[str, Any]) -> list[str]:
-    """Return the fields that hold media, of a record or of columns. An `image` of 7 is only an id."""
-    names = filter(is_media_name, fields)
-    return [name for name in names if _holds_media(fields[name], not _NOUN.fullmatch(name))]
+    """Return the fields that hold media, of a record or of columns."""
+    return [name for name in filter(is_media_name, fields) if holds_media(name, fields[name])]
 
 
 def refuse_unread_media(fields: Mapping[str, Any], accepted: Collection[str]) -> None:
@@ -50,8 +54,8 @@ def refuse_unread_media(fields: Mapping[str, Any], accepted: Collection[str]) ->
     if names := [name for name in media_fields(fields) if name not in accepted]:
         raise FormatError(
             f"{names[0]!r} holds pictures or other media, which the model would not get. Only PackedLoader "
-            "and PackedDataset deliver pictures. To hand it to the model yourself, pass "
-            + Option("prepare.per_sample", names)
+            "and PackedDataset deliver them, and pack_batch if it gets a known model= or a processor=. To "
+            "hand it to the model yourself, pass " + Option("prepare.per_sample", names)
         )
 
 

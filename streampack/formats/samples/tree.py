@@ -55,6 +55,16 @@ def shared_slots(common: np.ndarray) -> np.ndarray:
     return np.maximum(common - 1, 0)
 
 
+def outside_spans(common: np.ndarray, spans: np.ndarray, origins: np.ndarray | int = 0) -> np.ndarray:
+    """The tokens in common, lowered so that no run begins inside a span: it then has a copy of all of it.
+
+    `spans` has sorted rows of start and end, among tokens in which the sequences begin at `origins`.
+    """
+    firsts = origins + shared_slots(common)
+    starts = np.append(spans[:, 0], np.iinfo(np.int64).max)[np.searchsorted(spans[:, 1], firsts, "right")]
+    return common - np.maximum(firsts - starts, 0)
+
+
 @kernel
 def list_paths(starts: np.ndarray, shared: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> np.ndarray:
     """The slot of every token, for sequences in the order of their runs. Each one's go to its place."""

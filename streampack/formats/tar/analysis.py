@@ -18,6 +18,7 @@ from streampack.formats.manifest import GROUPS, MIXED_TYPES, TOKEN_RECORDS, span
 from streampack.formats.samples import tokens
 from streampack.formats.samples.fields import Field, common_type
 from streampack.formats.samples.folded import GROUP_FILE, MEMBER
+from streampack.formats.samples.group import prompt_length
 from streampack.formats.samples.record import (
     RESPONSE_MASK,
     ROUTINE_NOTES,
@@ -56,7 +57,10 @@ class SpanColumns:
         lengths: np.ndarray,
         is_reshaped: np.ndarray,
     ) -> None:
-        """`numbers` are those of the members' endings. The other arrays have an entry for each record."""
+        """`numbers` are those of the members' endings. The other arrays have an entry for each record.
+
+        A group's length is that of its prompt.
+        """
         kind = self.kind
         if kind.table_file not in self._names and not kind.payload_files(self._names):
             return
@@ -69,9 +73,7 @@ class SpanColumns:
                 continue
             start, size = (chunk.members[name][member_of[kind.table_file]] for name in ("data", "size"))
             try:
-                check(
-                    not is_reshaped[record], f"a group, or a padded or packed row, cannot hold {kind.plural}"
-                )
+                check(not is_reshaped[record], f"a padded or packed row cannot hold {kind.plural}")
                 stored = read_array(chunk.raw[start : start + size].tobytes())
                 self._spans[int(samples[record])] = kind.checked_table(stored, files, lengths[record])[:, :2]
             except FormatError as error:
@@ -233,12 +235,14 @@ class SampleAnalyzer:
             Measured(np.ones(len(chunk), np.int64), measures, edges),
             np.zeros(len(chunk), bool),
         )
-        if unusual.any():
-            measured = self._measure_in_python(chunk, measured, np.flatnonzero(unusual).tolist(), is_newer)
+        prompts: dict[int, int] = {}
+        if len(records := np.flatnonzero(unusual)):
+            measured = self._measure_in_python(chunk, measured, records.tolist(), is_newer, prompts)
         lengths = measured.measures["length"][offsets_of(measured.counts)[:-1]]
         for number in further:
             members = np.flatnonzero((numbers == number) & ~is_newer[owners])
             self._inference.add_files(self._names[number], arrays.take(members), lengths[owners[members]])
+        lengths[list(prompts)], is_newer[list(prompts)] = list(prompts.values()), False
         for spans in self._spans:
             spans.add(chunk, numbers, self._samples + offsets_of(measured.counts), lengths, is_newer)
         self._samples += len(measured.measures)
@@ -294,9 +298,12 @@ class SampleAnalyzer:
             ) from None
 
     def _measure_in_python(
-        self, chunk: Chunk, known: Measured, records: list[int], is_newer: np.ndarray
+        self, chunk: Chunk, known: Measured, records: list[int], is_newer: np.ndarray, prompts: dict[int, int]
     ) -> Measured:
-        """Measure these records, and mark in `is_newer` those whose arrays cannot be copied as stored."""
+        """Measure these records, and mark in `is_newer` those whose arrays cannot be copied as stored.
+
+        `prompts` gains the length of the prompt of each group that may have media.
+        """
         measures = [[row] for row in known.measures.tolist()]
         edges = [[run] for run in np.split(known.edges, np.cumsum(known.measures["edges"])[:-1])]
         groups = {}
@@ -307,6 +314,8 @@ class SampleAnalyzer:
             record, samples = decoded
             if record.folding:
                 groups[number] = record.folding.table(record.columns["loss_mask"])
+                if any(kind.table_file in self._names for kind in KINDS):
+                    prompts[number] = prompt_length(samples[0].ids, samples[0].mask, record.folding.lengths)
             is_newer[number] = record.has_newer_meaning() or any(
                 name in record.fields for name in self._rules.per_token
             )

@@ -1,8 +1,9 @@
 """From the payloads of fetched samples to what their family's models take."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from streampack.batch.compact import CompactBatches
 from streampack.errors import InputError
 from streampack.media.kind import MediaError, MediaKind, Processed, Size
 from streampack.media.kinds import processors_for
-from streampack.media.processed import ProcessedMedia, ProcessedSpans
+from streampack.media.processed import ProcessedMedia, ProcessedSpans, digest_of
 
 _MAX_DAMAGE = 8  # messages for one task
 _REWRITE = "Write the data again"
@@ -28,10 +29,17 @@ class _Span:
     tokens: slice  # of the task's
     size: Size
     payload: bytes
+    is_shared: bool  # whether it lies in the slots of another sequence of its tree
     decoded: Any = None  # set only where a transform is to see it
 
     def __str__(self) -> str:
         return f"{self.kind.noun} {self.number}"
+
+
+class _Job(NamedTuple):
+    sample: int
+    span: _Span
+    places: np.ndarray  # of the placeholders, among the span's tokens
 
 
 class TaskMedia:
@@ -47,6 +55,9 @@ class TaskMedia:
         self._processors = {each.kind: each for each in processors_for(batches.shape.processor)}
         self._stored, self._skip, self._timeout = batches, skip, timeout
         self._skipped, self._damage = batches.skipped.copy(), list(batches.damage)
+        self._groups = (
+            np.arange(len(self._skipped)) if batches.branches is None else batches.branches["group"]
+        )
         self._by_sample: dict[int, list[_Span]] = {}
         self.files: set[str] = set()
         for kind in self._processors:
@@ -72,13 +83,22 @@ class TaskMedia:
         assert batches.provenance
         files = [name for name in payload_files if batches.files[name][0]["size"][sample] >= 0]
         table = kind.checked_table(read_array(batches.file(kind.table_file, sample) or b""), files, 1 << 31)
-        first = int(batches.provenance.origins["start"][sample])
+        is_member = (
+            np.count_nonzero(self._groups[max(sample - 1, 0) : sample + 2] == self._groups[sample]) > 1
+        )
+        # A group's table holds for each of its sequences.
+        first = 0 if is_member else int(batches.provenance.origins["start"][sample])
+        shared = 0 if batches.branches is None else int(batches.branches["shared"][sample])
         last, shift = first + int(batches.lengths[sample]), int(batches.token_offsets[sample]) - first
         for number, (start, end, *size) in enumerate(table.tolist()):
             if start < last and end > first:
-                check(first <= start and end <= last, f"it was cut in the middle of {kind.noun} {number}")
-                payload = batches.file(files[number], sample) or b""
-                yield _Span(kind, number, slice(start + shift, end + shift), tuple(size), payload)
+                is_whole = first <= start and end <= last and not start < shared < end
+                check(is_whole, f"it was cut in the middle of {kind.noun} {number}")
+                payload, tokens = (
+                    batches.file(files[number], sample) or b"",
+                    slice(start + shift, end + shift),
+                )
+                yield _Span(kind, number, tokens, tuple(size), payload, start < shared)
 
     def _spans(self, sample: int, kind: MediaKind) -> list[_Span]:
         return [span for span in self._by_sample.get(sample, ()) if span.kind is kind]
@@ -87,11 +107,10 @@ class TaskMedia:
         """Raise an error; or skip the sample, with the other sequences of its group."""
         if self._skipped[sample]:
             return
-        problem, branches = f"Sample {self._stored.key(sample)!r}: {problem}.", self._stored.branches
+        problem = f"Sample {self._stored.key(sample)!r}: {problem}."
         if not self._skip:
             raise InputError(f"{problem} {cure}, or set loader.on_error to skip.") from None
-        groups = np.arange(len(self._skipped)) if branches is None else branches["group"]
-        for member in np.flatnonzero(groups == groups[sample]).tolist():
+        for member in np.flatnonzero(self._groups == self._groups[sample]).tolist():
             self._skipped[member] = True
             self._by_sample.pop(member, None)
         self._damage = [*self._damage, problem][:_MAX_DAMAGE]
@@ -144,24 +163,33 @@ class TaskMedia:
         """The batches with `media` in place of the payloads. Each span fills exactly its placeholders."""
         for kind in self._processors:
             self._fail_strays(batches, kind)
-        results: list[tuple[int, MediaKind, int, Processed]] = []
-        for sample, spans in list(self._by_sample.items()):
-            try:
-                for span in spans:
-                    results.append((sample, span.kind, *self._process(span, batches.tokens)))
-                    beat()
-            except MediaError as error:
+        jobs: dict[Hashable, _Job] = {}
+        placed: list[tuple[int, _Span, int, Hashable]] = []
+        for sample, spans in self._by_sample.items():
+            for span in spans:
+                placeholder_id = self._processors[span.kind].placeholder_id
+                places = np.flatnonzero(batches.tokens[span.tokens] == np.int64(placeholder_id))
+                # The sequences of a group have the same payloads, unless a transform has had them.
+                owner = (self._groups[sample], places.tobytes()) if span.decoded is None else sample
+                jobs.setdefault(key := (owner, span.kind, span.number), _Job(sample, span, places))
+                placed.append((sample, span, span.tokens.start + int(places[:1].sum()), key))
+        results = {}
+        for (key, (sample, span, _)), result in zip(jobs.items(), self._run(jobs.values()), strict=True):
+            if isinstance(result, MediaError):
                 cure = _REWRITE if span.decoded is None else "Let the transform keep its size"
-                self._fail(sample, f"{span} {error}", cure)
+                self._fail(sample, f"{span} {result}", cure)
+            else:
+                results[key] = result
+        kept = [
+            (sample, span, token, *results[key])
+            for sample, span, token, key in placed
+            if not self._skipped[sample]
+        ]
+        self._check_shared([(sample, span, digest) for sample, span, _, _, digest in kept])
         by_kind = []
         for kind in self._processors:
-            kept = {
-                token: result
-                for sample, its_kind, token, result in results
-                if its_kind is kind and not self._skipped[sample]
-            }
-            tokens = sorted(kept)
-            by_kind.append(ProcessedSpans.join(tokens, [kept[token] for token in tokens]))
+            own = sorted((each[2:] for each in kept if each[1].kind is kind), key=lambda each: each[0])
+            by_kind.append(ProcessedSpans.join(*([each[at] for each in own] for at in range(3))))
         files = {name: data for name, data in batches.files.items() if name not in self.files}
         fields = {name: field for name, field in batches.shape.fields.items() if name not in self.files}
         shape = batches.shape.model_copy(update={"fields": fields})
@@ -181,10 +209,32 @@ class TaskMedia:
                 "Remove that token from its text",
             )
 
-    def _process(self, span: _Span, tokens: np.ndarray) -> tuple[int, Processed]:
-        """The place of its first placeholder among the task's tokens, and its arrays."""
-        processor = self._processors[span.kind]
-        decoded = self._decode(span) if span.decoded is None else span.decoded
-        places = np.flatnonzero(tokens[span.tokens] == np.int64(processor.placeholder_id))
-        processed = processor.process(decoded, span.size, places)
-        return span.tokens.start + int(places[0]), processed
+    def _check_shared(self, spans: list[tuple[int, _Span, int]]) -> None:
+        """Refuse a tree whose sequences show different things, by their digests, in one shared span."""
+        digests, shared = defaultdict(set), {}
+        for sample, span, digest in spans:
+            digests[key := (self._groups[sample], span.kind, span.number)].add(digest)
+            if span.is_shared:
+                shared[key] = sample, span
+        for key, (sample, span) in shared.items():
+            if len(digests[key]) > 1:
+                raise InputError(
+                    f"The transform gave the sequences of group {self._stored.key(sample)!r} different "
+                    f"versions of {span}, which they share. Change it in one way for all, as with a seed "
+                    "from the sample's __key__, or turn packing.share_prefix off."
+                )
+
+    def _run(self, jobs: Iterable[_Job]) -> Iterator[tuple[Processed, int] | MediaError]:
+        for job in jobs:
+            yield self._process(job)
+            beat()
+
+    def _process(self, job: _Job) -> tuple[Processed, int] | MediaError:
+        """A span's arrays and its digest, or why it has none."""
+        span, processor = job.span, self._processors[job.span.kind]
+        try:
+            decoded = self._decode(span) if span.decoded is None else span.decoded
+            processed = processor.process(decoded, span.size, job.places)
+        except MediaError as error:
+            return error
+        return processed, digest_of(*([span.payload] if span.decoded is None else processed.arrays.values()))

@@ -43,6 +43,14 @@ class QwenFamily(PictureFamily):
         rows, columns = self.grid(arrays)
         return rows * columns
 
+    def split(self, arrays: Arrays) -> list[Arrays]:
+        pixels, grids = arrays["pixel_values"], arrays["image_grid_thw"].reshape(-1, 3)
+        pixels, ends = pixels.reshape(-1, pixels.shape[-1]), grids.prod(1).cumsum()
+        if len(pixels) != ends[-1]:
+            raise PictureError(f"have {len(pixels):,} patches, but their image_grid_thw has {ends[-1]:,}")
+        parts = zip(np.split(pixels, ends[:-1]), grids, strict=True)
+        return [{"pixel_values": patches, "image_grid_thw": grid[None]} for patches, grid in parts]
+
     def grid(self, arrays: Arrays) -> tuple[int, int]:
         _, rows, columns = (arrays["image_grid_thw"][0] // self.image_processor.merge_size).tolist()
         return rows, columns
@@ -205,6 +213,46 @@ def family_of(processor: Any) -> PictureFamily:
     """The adapter for a transformers processor or its `ProcessorParts`. Users' adapters come first."""
     parts = processor if isinstance(processor, ProcessorParts) else ProcessorParts.of(processor)
     return (PictureFamily.registry.for_processor(parts.kind) or UnknownFamily).of(parts)
+
+
+def info_for_model(config: Any) -> ProcessorInfo | None:
+    """A processor whose results have the shapes that a model of a built-in family takes; or None.
+
+    That serves for pictures which are processed already. Its scaling need not be the model's.
+    """
+    name, vision = getattr(config, "model_type", None), getattr(config, "vision_config", None)
+    options: dict[str, Any] = {}
+    settings: dict[str, Any]
+    if vision is None:
+        return None
+    if name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"):
+        family, processor = QwenFamily.name, "Qwen2VLImageProcessor"
+        settings = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
+        settings |= {"merge_size": vision.spatial_merge_size, "do_resize": False}
+    elif name in ("idefics3", "smolvlm"):
+        family, processor = Idefics3Family.name, "Idefics3ImageProcessor"
+        settings = {"max_image_size": {"longest_edge": vision.image_size}}
+        options = {"image_seq_len": (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2}
+    elif name == "gemma3":
+        family, processor = Gemma3Family.name, "Gemma3ImageProcessor"
+        settings = {"size": {"height": vision.image_size, "width": vision.image_size}}
+        options = {"image_seq_length": config.mm_tokens_per_image}
+    elif name == "llava" and vision.model_type in ("clip_vision_model", "siglip_vision_model"):
+        family, processor, side = LlavaFamily.name, "CLIPImageProcessor", vision.image_size
+        settings = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+        extra = (vision.model_type == "clip_vision_model") - (
+            config.vision_feature_select_strategy == "default"
+        )
+        options = {"patch_size": vision.patch_size, "extra_tokens": extra, "sides": [side, side]}
+    else:
+        return None
+    return ProcessorInfo(
+        family=family,
+        image_processor=processor,
+        settings=settings,
+        placeholder_id=config.image_token_id,
+        options=options,
+    )
 
 
 def open_family(info: ProcessorInfo) -> PictureFamily:

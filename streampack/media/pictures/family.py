@@ -84,6 +84,15 @@ class PictureFamily(Family):
         """The placeholders that the result of `process` fills, or None if only the model can tell."""
         return self.count(height, width)
 
+    def split(self, arrays: Arrays) -> list[Arrays]:
+        """Cut what the image processor gives for several pictures into what `process` gives for each."""
+        pixels = arrays["pixel_values"]
+        if len(arrays) == 1:  # rollouts may be stacked, and padded with pictures of zeros
+            return [
+                {"pixel_values": each[None]} for each in pixels.reshape(-1, *pixels.shape[-3:]) if each.any()
+            ]
+        return [{name: array[at : at + 1] for name, array in arrays.items()} for at in range(len(pixels))]
+
     def grid(self, arrays: Arrays) -> tuple[int, int]:
         """With `has_grid_positions`: the rows and columns of a processed picture's placeholders."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import MissingExtraError
 from streampack.media.kind import Cap, Header, MediaKind, Size, Source, Stored
-from streampack.media.pictures.families import open_family
+from streampack.media.pictures.families import family_of, info_for_model, open_family
 from streampack.media.pictures.opening import (
     EXTENSIONS,
     PictureError,
@@ -118,6 +118,18 @@ class PictureKind(MediaKind):
 
     def processor(self, info: ProcessorInfo) -> PictureProcessor | None:
         return _open_processor(self.recorded(info).model_dump_json()) if info.family else None
+
+    def rollout_processor(self, config: Any, own: Any) -> PictureProcessor | None:
+        info = (
+            info_for_model(config) if getattr(own, "image_processor", None) is None else family_of(own).info
+        )
+        return info and self.processor(info)
+
+    def run_processor(self, own: Any, items: list[Any]) -> dict[str, Any]:
+        try:
+            return dict(own.image_processor(items, return_tensors="pt"))
+        except (ValueError, TypeError, OSError) as error:
+            raise PictureError(f"are refused by the image processor ({error})") from None
 
 
 PICTURE_KIND = PictureKind()

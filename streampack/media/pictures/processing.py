@@ -107,6 +107,17 @@ class PictureProcessor(MediaProcessor):
             raise PictureError("has other tokens among its placeholders")
         return processed
 
+    def split(self, arrays: Arrays, placeholders: int) -> list[Processed]:
+        """Each of Idefics3's tiles is a span, since nothing says which picture it is of."""
+        if arrays[PIXELS].dtype.kind != "f":
+            raise PictureError("are not scaled. Give the floats that the processor makes")
+        pictures = self.family.split(arrays)
+        counts = [self.family.count_processed(each, *each[PIXELS].shape[-2:]) for each in pictures]
+        return [
+            self._processed(each, count or max(placeholders // len(pictures), 1))
+            for each, count in zip(pictures, counts, strict=True)
+        ]
+
     @functools.cached_property
     def examples(self) -> list[Processed]:
         """Two small pictures of noise, the one with fewer placeholders first."""
@@ -136,7 +147,7 @@ class PictureProcessor(MediaProcessor):
 
     def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
         family, tensors = self.family, dict(spans.tensors)
-        if tensors and self.scaling:
+        if tensors and self.scaling and not tensors[PIXELS].is_floating_point():
             divisor, mean, deviation = map(spans.upload, self.scaling)
             tensors[PIXELS] = tensors[PIXELS].float().div_(divisor).sub_(mean).div_(deviation)
         inputs |= {

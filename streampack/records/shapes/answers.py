@@ -20,6 +20,10 @@ from streampack.records.shapes.values import as_flag, as_list, filled
 
 COMPLETIONS = "completions"
 EQUAL_SIDES = "its two sides are equal, so it prefers nothing. Remove the record."
+MEDIA_OF_ONE_ANSWER = (
+    "its answers do not follow the same media, and a pair or group holds only those of its common prompt. "
+    "Move them there, or write one answer, with " + Option("prepare.side", "chosen") + "."
+)
 _ANSWER_KEYS = ("completion", "response", "text", "content", "answer", "output")
 _LONGEST_NUMBER = 12  # characters. Further digits are likely to be the error of a narrower float.
 
@@ -37,6 +41,22 @@ def as_answer(value: Any) -> Any:
 def make_pairs(chosen: Document | Conversation, rejected: list[Document | Conversation]) -> Answers:
     """Return a pair for each rejected answer."""
     return Answers([side for other in rejected for side in _sides(chosen, other)], [{}, {}], is_pair=True)
+
+
+def check_same_media(one: Any, other: Any) -> None:
+    """Refuse two answers whose chats give different items, or different places in a column."""
+    if not _is_same(one, other):
+        raise InputError(MEDIA_OF_ONE_ANSWER)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    if hasattr(one, "shape") or hasattr(other, "shape"):
+        return np.array_equal(one, other)
+    return bool(one is other or one == other)
 
 
 def alternatives(rejected: Any, chosen: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Which media a record has, where in its text each item belongs, and which of its files each one is."""
 
+import copy
 import functools
 import re
 from typing import Any
@@ -11,6 +12,7 @@ from streampack.errors import ConfigError, Hint, InputError, Option
 from streampack.media.kind import MAX_SPANS, MediaKind
 from streampack.media.kinds import KINDS
 from streampack.records.checks import is_missing, quote
+from streampack.records.shapes.answers import check_same_media
 from streampack.records.shapes.content import Answers, Conversation, Document, GivenMedia
 from streampack.records.shapes.media_items import Beside, as_media, lists_members, looks_like, with_columns
 from streampack.records.shapes.open_record import OpenRecord
@@ -49,6 +51,8 @@ def take_media(content: Document | Conversation | Answers, reading: OpenRecord) 
     """
     if "objects" in reading.columns and not isinstance(content, Answers):
         fill_objects(content, reading.columns)
+    if isinstance(content, Answers):  # pairs may share their chosen side, whose marks are changed in place
+        content.contents = list(map(copy.deepcopy, content.contents))
     media: list[GivenMedia] = []
     for kind in reversed(KINDS):  # a later kind may name a sample's files of an earlier one as its members
         values = enumerate(_take_values(content, reading, kind, media), 1)
@@ -64,28 +68,34 @@ def take_media(content: Document | Conversation | Answers, reading: OpenRecord) 
 def _take_values(
     content: Document | Conversation | Answers, reading: OpenRecord, kind: MediaKind, taken: list[GivenMedia]
 ) -> list[Any]:
+    files, given = _files_of(reading.columns, kind), _column_values(reading.columns, kind)
+    contents = content.contents if isinstance(content, Answers) else [content]
+    values, *of_others = (_place_values(each, reading, kind, given, files, taken) for each in contents)
+    for other in of_others:
+        check_same_media(values, other)
+    return _from_files(values, files, reading.columns, kind) if values else []
+
+
+def _place_values(
+    content: Document | Conversation,
+    reading: OpenRecord,
+    kind: MediaKind,
+    given: list[Any],
+    files: list[str],
+    taken: list[GivenMedia],
+) -> list[Any]:
+    """Return the items of one text or chat in the order of its marks, which are made plain."""
     read = reading.reader.values
-    for each in content.contents if isinstance(content, Answers) else [content]:
-        mark_addresses(each, kind, read)
-    files = _files_of(reading.columns, kind)
-    given = _column_values(reading.columns, kind)
+    mark_addresses(content, kind, read)
     is_foreign = False
-    if (given or files) and not isinstance(content, Answers) and not _marks_in(content, kind):
+    if (given or files) and not _marks_in(content, kind):
         is_foreign = mark_foreign(content, kind, given or files, read)
     parts = {at: source for at, (its_kind, source) in enumerate(read.media) if its_kind == kind}
     if not (given or files or parts):
-        if kind.tag_may_be_text and not any(kind.mark in text for text in _all_texts(content)):
+        if kind.tag_may_be_text and not any(kind.mark in text for text in texts_of(content, None)):
             return []  # what looks like a mark is judged with the rest of the text
         if not taken:
             _refuse_unread(reading, kind)
-    if isinstance(content, Answers):
-        if given or files or any(_marks_in(each, kind) for each in content.contents):
-            raise InputError(
-                f"it has {kind.plural}, which a pair or group cannot hold. Write one answer, with "
-                + Option("prepare.side", "chosen")
-                + "."
-            )
-        return []
     marks = _marks_in(content, kind)
     if any(mark is not None and mark not in parts for mark in marks):
         raise _stray_mark(kind)
@@ -110,12 +120,7 @@ def _take_values(
                 + "."
             )
         _put_first(content, len(values), kind)
-    return _from_files(values, files, reading.columns, kind)
-
-
-def _all_texts(content: Document | Conversation | Answers) -> list[str]:
-    contents = content.contents if isinstance(content, Answers) else [content]
-    return [text for each in contents for text in texts_of(each, None)]
+    return values
 
 
 def _stray_mark(kind: MediaKind) -> InputError:

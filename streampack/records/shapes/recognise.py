@@ -36,7 +36,7 @@ from streampack.records.shapes.adapters import (
     prompt_shape,
     unknown_shape,
 )
-from streampack.records.shapes.answers import COMPLETIONS, make_pairs
+from streampack.records.shapes.answers import COMPLETIONS, check_same_media, make_pairs
 from streampack.records.shapes.columns import ColumnPicker, ColumnReader, Columns
 from streampack.records.shapes.content import (
     Answers,
@@ -169,7 +169,7 @@ class ShapeReader:
                 rejected.append(shape.read(other, *shape.columns))
                 reading.rejected_count = other.rejected_count
                 reading.reader.unused.update(other.reader.unused)
-                reading.reader.values.media += other.reader.values.media
+                check_same_media(reading.reader.values.media, other.reader.values.media)
             content = make_pairs(content, rejected)
         media = take_media(content, reading) if takes_media else ()
         if shape.name == PROMPT_SHAPE:  # a reward may need any other column

@@ -181,7 +181,7 @@ def test_text_without_a_template_and_templates_without_parts(tmp_path):
         assert shown(sample, processor.tokenizer) == expected
 
 
-def test_each_turn_is_a_sample_with_the_pictures_so_far_and_pairs_are_refused(tmp_path):
+def test_each_turn_is_a_sample_with_the_pictures_so_far_and_so_is_one_side_of_a_pair(tmp_path):
     processor, layout = tiny_processor("llava"), [["Hello"], [PICTURE, "?"], [PICTURE]]
     record = {"messages": messages_of(layout), "images": FILES[:2]}
     samples, manifest = written(tmp_path / "each", processor, [record], train_on="each")
@@ -193,12 +193,6 @@ def test_each_turn_is_a_sample_with_the_pictures_so_far_and_pairs_are_refused(tm
     pair = {"prompt": "<image>Q", "chosen": "A", "rejected": "B", "image": FILES[0]}
     [sample], _ = written(tmp_path / "side", processor, [pair], side="rejected")
     assert shown(sample, processor.tokenizer).endswith("<image>Q<end>assistant: «B<end>»")
-    for group, options in [
-        (pair, {"side": "both"}),
-        ({"prompt": "Q", "completions": ["A", "B"], "image": FILES[0]}, {}),
-    ]:
-        with pytest.raises(InputError, match="a pair or group cannot hold"):
-            written(tmp_path / "both", processor, [group], **options)
 
 
 def test_pairs_without_pictures_may_lie_beside_pictures(tmp_path):
