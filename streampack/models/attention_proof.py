@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from streampack.models.routers import BACKBONE_MASK, masking_backbone, routed_backbone
+from streampack.models.routers import BACKBONE_MASK, masked_backbone, masking_backbone
 from streampack.models.runner import ModelFailure, ModelRunner
 from streampack.models.traces import changes, ordinary_ids, stands_out, trace
 from streampack.models.varlen import Reach, Runs
@@ -121,7 +121,7 @@ def prove(runner: ModelRunner, attend: Callable[..., Any], groups: Any) -> Proof
             return None
         is_surveying, expected = False, [reach for reach in reaches if reach is not None]
         kinds = runner.setting("layer_types") if len(set(expected)) > 1 else None
-        keyword = "attention_mask" if routed_backbone(runner.model) is None else BACKBONE_MASK
+        keyword = "attention_mask" if masked_backbone(runner.model) is None else BACKBONE_MASK
         proof = Proof(dict(zip(kinds or [""], expected, strict=False)), keyword)
         # A model with multimodal rotary positions builds its own mask only from four planes.
         for given in (positions, positions.expand(4, -1, -1)):

@@ -28,18 +28,27 @@ def routed_backbone(model: nn.Module) -> nn.Module | None:
     return next((each.base_model for each in stock), None)
 
 
+def masked_backbone(model: nn.Module) -> nn.Module | None:
+    """Return the part that alone may see our masks, or None if the whole model may."""
+    if getattr(find_config(model), "model_type", None) == "qwen2_audio":  # its loss picks tokens by the mask
+        return next(
+            (each.language_model for each in model.modules() if hasattr(each, "language_model")), None
+        )
+    return routed_backbone(model)
+
+
 @contextlib.contextmanager
 def masking_backbone(model: nn.Module) -> Iterator[None]:
-    """Within it, the argument `BACKBONE_MASK` of a mixture of experts becomes its backbone's mask."""
+    """Within it, the argument `BACKBONE_MASK` becomes the mask of the model's `masked_backbone`."""
     with contextlib.ExitStack() as stack:
-        if (backbone := routed_backbone(model)) is not None:
+        if (backbone := masked_backbone(model)) is not None:
             stack.enter_context(backbone.register_forward_pre_hook(_rename_mask, with_kwargs=True))
         yield
 
 
 def keep_masking_backbone(model: nn.Module) -> None:
     """As `masking_backbone`, for as long as the model lives."""
-    backbone = routed_backbone(model)
+    backbone = masked_backbone(model)
     if backbone is not None and _rename_mask not in backbone._forward_pre_hooks.values():
         backbone.register_forward_pre_hook(_rename_mask, with_kwargs=True)
 
