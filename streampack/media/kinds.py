@@ -28,7 +28,8 @@ def nouns(kinds: Iterable[MediaKind]) -> str:
 
 
 def plurals(kinds: Iterable[MediaKind]) -> str:
-    return " and ".join(kind.plural for kind in kinds)
+    names = [kind.plural for kind in kinds]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def processors_for(info: ProcessorInfo | None) -> tuple[MediaProcessor, ...]:

@@ -347,7 +347,7 @@ class UnusedKeys:
                     yield from mapping(_WHEN[field], field)
 
     def _media_uses(self, leaf: Leaf) -> Iterator[Hint]:
-        named = leaf.value.lower() if isinstance(leaf.value, str) else ""
+        named = leaf.value.lower() if isinstance(leaf.value, str) else leaf.name  # that of a tar member
         kind = next((kind for kind in KINDS if named.rpartition(".")[2] in kind.extensions), None)
         kind = kind or next((kind for kind in KINDS if kind.record_name in leaf.name), None)
         is_other = _NO_PICTURE.search(leaf.path) or signs.names_other_media(leaf.value, leaf.name)

@@ -1,4 +1,4 @@
-"""What each of two ranks runs: steps in which a rank, or a pass, has no picture."""
+"""What each of two ranks runs: steps in which a rank, or a pass, has no picture or no sound."""
 
 import copy
 import datetime
@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from streampack import PackedLoader, model_loss
 from tests.media.pictures.models import one_by_one, take_gradients, tiny_vlm
+from tests.media.sounds.ranks import check_ranks_without_a_sound
 from tests.support import make_config
 
 
@@ -44,6 +45,8 @@ def main(folder):
                 expected = one_by_one(plain, family, both[0][0] + both[1][0])[1]
                 torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-4)
             assert sorted(pictures) == [[0, 0], [0, 1]]
+    for wrap in (DistributedDataParallel, shard):
+        check_ranks_without_a_sound(folder, wrap)
     print("all held", flush=True)
 
 

@@ -63,6 +63,8 @@ def test_packed_chats_give_what_the_processor_and_the_model_give_each_alone(tmp_
     (batch,) = PackedLoader(make_config(folder, 512), model=model)
     assert not batch.input_form.is_padded
     assert_as_alone(model, [batch], expected)
+    streampack.backward(model, batch)  # with attention of variable length
+    torch.testing.assert_close(take_gradients(model), expected[1], atol=3e-5, rtol=1e-4)
     (unprobed,) = PackedLoader(make_config(folder, 512, mb_spec={"n_mbs": 2}))
     assert_as_alone(model, unprobed.micro_batches(), expected)
     model = tiny_model(family).bfloat16()

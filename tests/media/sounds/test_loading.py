@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from streampack import PackedLoader, load_config
+from streampack import PackedLoader, load_config, model_loss
 from streampack.base.arrays import make_table
 from streampack.errors import ConfigError, InputError
 from streampack.loader.feed.feed import open_planner
@@ -37,6 +37,7 @@ def delivered(batches):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*different chat templates")
 def test_all_kinds_blend_resume_go_through_a_data_worker_and_show_in_the_page(tmp_path, sounds, start):
     seeing, sources = checkpoint(tmp_path / "processor"), [sounds]
     for name, record in {
@@ -71,11 +72,11 @@ def test_a_pass_without_a_sound_runs_the_encoder_too_and_changes_no_gradient(sou
     assert {bool((batch.input_ids == SOUND).any()) for batch in batches} == {False, True}
     for batch in batches:
         calls.clear()
-        model(**batch.model_inputs()).loss.backward()
+        model_loss(model, batch).backward()
         assert len(calls) == 1 and all(w.grad is not None for w in model.parameters() if w.requires_grad)
         with_blank = take_gradients(model)
         batch.context.form = dataclasses.replace(batch.input_form, needs_blank_media=False)
-        model(**batch.model_inputs()).loss.backward()
+        model_loss(model, batch).backward()
         torch.testing.assert_close(with_blank, take_gradients(model), atol=3e-5, rtol=1e-4)
 
 
