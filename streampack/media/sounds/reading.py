@@ -26,7 +26,7 @@ _BLOCK_VALUES = 1 << 22
 _UNREADABLE = "is damaged, or in none of the formats WAV, FLAC, MP3, Ogg, AAC, MP4, WebM and AIFF"
 # A FLAC file that was written to a pipe states a length of 0.
 _FOR_SOUNDFILE = re.compile(
-    rb"RIFF|RF64|FORM|NIST_1A|fLaC.{18}(?!\0{4})|OggS.{24}(\x01vorbis|OpusHead)", re.DOTALL
+    rb"RIFF....WAVE|FORM....AIF|fLaC.{18}(?!\0{4})|OggS.{24}(\x01vorbis|OpusHead)", re.DOTALL
 )
 _MISSING_BYTES = re.compile(r"(?:data|SSND) : (\d+) \(should be (\d+)\)")  # in libsndfile's log
 _UNKNOWN_BYTES = 0x7F000000  # a WAV file that was written to a pipe states at least so many
@@ -143,7 +143,7 @@ def _read_with_soundfile(file: BinaryIO, wanted: Wanted) -> tuple[Sound, str]:
                 blocks.append(opened.read(count, "float32", always_2d=True).mean(1))
                 if len(blocks[-1]) < count:
                     raise MediaError("is damaged or cut short")
-            return wanted.sound(blocks, opened.samplerate), opened.format.lower()
+            return wanted.sound(blocks, opened.samplerate), opened.format.lower().removesuffix("ex")
     except soundfile.LibsndfileError as error:
         raise MediaError(f"is damaged or cut short ({error.error_string.rstrip('.')})") from None
 
