@@ -19,6 +19,7 @@ _HOMES = {
     "StreampackError": "errors",
     "allocate_micro_batches": "batch.micro.allocate",
     "backward": "models.backward",
+    "find": "report.search.search",
     "load_config": "config.load",
     "loss_by_source": "models.loss",
     "model_logprobs": "models.scores",
@@ -52,6 +53,7 @@ __all__ = [
     "VideoFamily",
     "allocate_micro_batches",
     "backward",
+    "find",
     "load_config",
     "loss_by_source",
     "model_logprobs",
@@ -100,6 +102,7 @@ if TYPE_CHECKING:
     from streampack.packing.registry import register_packer
     from streampack.records.shapes.adapters import register_shape
     from streampack.report.report import show_samples
+    from streampack.report.search.search import find
     from streampack.write.writer import ShardWriter
 
 

@@ -23,7 +23,7 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
+def progress_bar(unit: str, *, is_wanted: bool = True) -> Iterator[Callable[[int, int | None], None]]:
     """Yields a function of (done, total). Where no bar can be drawn, a line comes now and then."""
     screen, told = console(stderr=True), time.monotonic()
     is_seen = find_spec("ipywidgets") is not None if screen.is_jupyter else screen.is_terminal
@@ -31,7 +31,7 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
     def advance(done: int, total: int | None) -> None:
         nonlocal told
         progress.update(task, completed=done, total=total)
-        if not is_seen and time.monotonic() - told > _SECONDS_A_LINE:
+        if is_wanted and not is_seen and time.monotonic() - told > _SECONDS_A_LINE:
             told = time.monotonic()
             say(f"{done:,} of about {total:,} {unit}" if total else f"{done:,} {unit}", stderr=True)
 
@@ -41,6 +41,6 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int | None], None]]:
         "{task.completed:,} {task.description}",
         TimeRemainingColumn(),
     )
-    with Progress(*columns, console=screen, transient=True, disable=not is_seen) as progress:
+    with Progress(*columns, console=screen, transient=True, disable=not (is_seen and is_wanted)) as progress:
         task = progress.add_task(unit, total=None)
         yield advance

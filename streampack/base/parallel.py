@@ -35,6 +35,10 @@ class Parallelism:
     ray_address: str | None = None
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def run_parts(
     function: Callable[[Item], Result],
     items: Iterable[Item],

@@ -103,6 +103,21 @@ class Selection:
             else mask
         )
 
+    def is_excluded(self, shard: int) -> np.ndarray:
+        """True for each sample that is left out by name."""
+        return ~self._not_excluded(shard)
+
+    def reasons(self, shard: int) -> dict[str, np.ndarray]:
+        """For each setting, True for each sample of the shard that it is the first to leave out."""
+        if not self.is_narrowed(shard):
+            return {}
+        is_excluded, is_used = self.is_excluded(shard), self._on_either_side(shard)
+        return {
+            "data.exclude": is_excluded,
+            "where": ~is_excluded & ~is_used,
+            "data.holdout": is_used & ~self.mask(shard, *self._catalog.shards[shard].lengths()),
+        }
+
     def excluded_from(self, shard: int, count: int) -> tuple[int, ...]:
         """What `data.exclude` names in a lazy source's shard, once it is known to have so many samples."""
         named = range(count) if self.is_left_out(shard) else self._exclusions.samples.get(shard, ())

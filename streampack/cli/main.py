@@ -8,6 +8,7 @@ from streampack import __version__
 from streampack.base.console import say
 from streampack.cli.cache import cache
 from streampack.cli.demo.command import demo
+from streampack.cli.find import find
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
 from streampack.cli.plan import plan
@@ -21,8 +22,8 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
-for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, serve, schema):
-    takes_config = command in (prepare, plan, inspect, serve)  # their errors name its keys, and no flags
+for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, find, serve, schema):
+    takes_config = command in (prepare, plan, inspect, find, serve)  # their errors name its keys, not flags
     app.command()(command if takes_config else spelling("command")(command))
 
 

@@ -1,10 +1,10 @@
 """Options that several commands share."""
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from streampack.base.parallel import usable_cores
 from streampack.errors import ConfigError
 from streampack.errors import Option as Setting
 
@@ -65,8 +65,7 @@ RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Run the parts
 
 
 def process_count(chosen: int | None) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return chosen or min(cores, _MAX_DEFAULT_PROCESSES)
+    return chosen or min(usable_cores(), _MAX_DEFAULT_PROCESSES)
 
 
 def pairs(option: str, items: list[str] | None) -> dict[str, str]:

@@ -13,6 +13,7 @@ from streampack.media.kinds import KINDS
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.pieces import PieceTable
 from streampack.report.sampling import spread_evenly
+from streampack.report.search.copies import count_copies
 from streampack.report.target import Target
 
 # A stratum of shards is read whole up to both of these limits. Beyond them, some of its shards stand for it.
@@ -83,6 +84,7 @@ class Dataset:
     loss_tokens: int
     left_out_samples: int
     left_out_tokens: int
+    duplicates: int | None  # samples that repeat another; None where only a long scan would tell
     tokenizer: str | None
     sources: list[SourceTotals]
     inputs: list[InputTotals]
@@ -279,6 +281,7 @@ def describe_dataset(target: Target) -> Dataset:
         loss_tokens=loss_tokens,
         left_out_samples=left_out_samples,
         left_out_tokens=left_out_tokens,
+        duplicates=count_copies(target) if len(weights) == sum(len(each.shards) for each in strata) else None,
         tokenizer=catalog.tokenizer.name if catalog.tokenizer else None,
         sources=[
             SourceTotals(source.name, len(source.shards), *figures)

@@ -114,6 +114,11 @@ def dataset_facts(target: Target, dataset: Dataset) -> Iterator[Fact]:
         f"median {roughly}{lengths.median:,}, 90% up to {lengths.p90:,}, 99% up to {lengths.p99:,}, "
         f"longest {'at most ' * dataset.estimated}{lengths.longest:,}",
     )
+    if (copies := dataset.duplicates) is None:
+        yield "duplicates", "not counted; `streampack find --duplicates` reads all tokens to count them"
+    else:
+        listing = "; `streampack find --duplicates` lists them" * bool(copies)
+        yield "duplicates", f"{count(copies, 'sample')} ({percent(copies, dataset.samples)}){listing}"
     if groups := dataset.groups:
         saves = "saves" if target.config.packing.share_prefix else "would save"
         yield (

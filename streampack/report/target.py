@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from streampack.base.parallel import Parallelism
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.lazy_units import NoTotalsError
@@ -274,8 +275,12 @@ def open_target(
     world_size: int | None = None,
     state: Path | None = None,
     earlier: Sequence[ConfigLike] = (),
+    parallelism: Parallelism | None = None,
 ) -> Target:
-    """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
+    """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`.
+
+    A caller that gives `parallelism` will read all the data, and so may have lazy sources.
+    """
     if not config_or_path:
         raise ConfigError("Name a config file or a folder of shards.")
     width_override = [f"{_WIDTH_KEY}={width}"] if width else []
@@ -289,7 +294,7 @@ def open_target(
         raise ConfigError("--earlier names a config from before a checkpoint. Name that as --state.")
     saved = state and _load_state(state)
     layout = _layout(config, world_size, saved and saved[1])
-    if (catalog := open_sources(config)).lazy:
+    if (catalog := open_sources(config, parallelism)).lazy and not parallelism:
         raise NoTotalsError.of("Looking into a run", [catalog.lazy[0].name])
     target = _planner(name, config, catalog, layout, has_width)
     if not saved:

@@ -22,6 +22,7 @@ from streampack.errors import ConfigError, InputError, Option, WorkerError
 from streampack.formats.keys import describe_source
 from streampack.formats.tar.reindex import reindex
 from streampack.records.tokenizers.tokenizer import ByteTokenizer
+from streampack.report.search.search import find
 from streampack.storage.files import Storage
 from streampack.write.pending import sort_on_disk
 from tests.support import make_config
@@ -157,6 +158,13 @@ def write_on_ray(address, source, out, fuse):
         convert(source, f"{out}-failed", None, ray_address=address)
     assert error.value.options == (Option("prepare.tokenizer"),) and "Pass --tokenizer" in str(error.value)
     write_pictures_on_ray(address, Path(out).parent)
+    items = save(Path(f"{out}-eval.txt"), "Answer " * 7)
+    for query in ({"text": "Question 3"}, {"against": items}, {"duplicates": True}):
+        here, there = (
+            find(make_config([out, f"{out}-plain"]), **query, show=0, ray_address=at)
+            for at in (None, address)
+        )
+        assert here.ids == there.ids != []
 
 
 def write_pictures_on_ray(address, folder):

@@ -115,6 +115,11 @@ class HuggingFaceTokenizer:
         name, parts = load_processor(config)
         return cls(name, parts.tokenizer, config, parts)
 
+    @property
+    def backend(self) -> Any:
+        """The `tokenizers.Tokenizer`, which adds, pads and truncates nothing."""
+        return self._encoder.backend
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return str(self._encoder.backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
