@@ -43,7 +43,7 @@ class Selection:
         for number, source in enumerate(catalog.sources):
             if source.config.where:
                 self._add_filter(number, source.config.where)
-        is_named = self._exclusions.shards or self._exclusions.samples
+        is_named = bool(self._exclusions.shards or self._exclusions.samples)
         is_named = is_named or any(shard.excluded for shard in catalog.shards)
         self.takes_all = not (is_named or self._holdout or self._filters)
 

@@ -84,7 +84,7 @@ class PackedIterator:
         state_folder = self._flag("dataloader_save")
         if is_saved and not state_folder:
             args.dataloader_save = self._flag("save")
-        if resume and getattr(progress := _progress(args), "iteration", 0):
+        if resume and getattr(progress := _progress(args), "iteration", None):
             if is_saved:
                 self._load([self._flag("load"), state_folder], progress.iteration)
             else:

@@ -105,7 +105,7 @@ def batch_digest(batch: BatchData) -> int:
     """Return a checksum of the batch's tokens and labels. It waits for their device."""
     digest = 0
     for tensor in (batch.input_ids, batch.labels):
-        digest = zlib.crc32(tensor.cpu().contiguous().numpy(), digest)
+        digest = zlib.crc32(tensor.cpu().contiguous().numpy().data, digest)
     return digest
 
 

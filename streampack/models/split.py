@@ -100,6 +100,7 @@ def split_form(
     except BaseException:
         config._attn_implementation = before
         raise
+    assert proof
     settings = {each.name: getattr(form, each.name) for each in dataclasses.fields(InputForm)}
     settings["takes_shifted_labels"] = form.loss != "other" and not judge(trial.check_shifted_labels)
     settings["reason"] = "its tokens meet only in attention, where the ranks exchange heads for tokens"
@@ -161,5 +162,6 @@ class _SplitTrial:
             loss_of(self._runner.run(self._inputs(0) | {"labels": labels, "shift_labels": self._ids}))
             for labels in (self._ids, torch.full_like(self._ids, IGNORE))
         ]
-        is_same = losses[0] is not None and losses[1] is not None and torch.isclose(*map(whole, losses))
+        one, other = losses
+        is_same = one is not None and other is not None and torch.isclose(whole(one), whole(other))
         return None if is_same and "shift_labels" not in self._runner.left_out else "it shifts labels itself"

@@ -111,8 +111,8 @@ class SourceCounts:
         sums = {source: np.zeros(count.size, np.int64) for source in sources}
         for source, values in itertools.chain.from_iterable(results):
             sums[source] += values
-        for source, values in sums.items():
-            self._known[count.name, source] = values.tolist()
+        for source, summed in sums.items():
+            self._known[count.name, source] = summed.tolist()
             with contextlib.suppress(StorageError):  # it only saves time
-                data = b"".join(_FORMAT.encode({}, {count.name: values}))
+                data = b"".join(_FORMAT.encode({}, {count.name: summed}))
                 self._table.catalog.storage.write(self._url(count, source), data)

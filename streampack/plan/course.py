@@ -237,6 +237,5 @@ class Course(NamedTuple):
             return cls(is_late=cursor != (0, 0))
         course = _SavedCourse.model_validate(saved)
         fields = {key: value for key, value in course if key in cls._fields}
-        return cls(
-            **fields | {"entries": _restored(course.entries)}, end=cursor if course.is_straight else None
-        )
+        fields["entries"] = _restored(course.entries)
+        return cls(**fields, end=cursor if course.is_straight else None)

@@ -25,7 +25,8 @@ def deal(costs: np.ndarray, homes: np.ndarray, ranks: int, passes: np.ndarray) -
     A rank's pass i is its seats passes[i]..passes[i + 1].
     """
     seats = np.empty((len(costs), ranks, costs.shape[1] // ranks), np.int64)
-    _deal_steps(*(np.ascontiguousarray(each, np.int64) for each in (costs, homes, passes)), seats)
+    costs, homes, passes = (np.ascontiguousarray(each, np.int64) for each in (costs, homes, passes))
+    _deal_steps(costs, homes, passes, seats)
     return seats
 
 

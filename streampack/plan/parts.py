@@ -97,7 +97,7 @@ def _pieces_of(
         room += 1 if uncut[at] <= limit or most_cuts >= 0 else uncut[at] // stride + 1
     offsets, pieces, count = np.zeros(len(samples) + 1, np.int64), np.empty(room, PIECE), 0
     for at in range(len(samples)):
-        sample, length, cuts = samples[at], np.int64(uncut[at]), 1
+        sample, length, cuts = samples[at], int(uncut[at]), 1
         if len(is_wanted) and not is_wanted[sample - first]:
             cuts = 0
         elif length > limit:

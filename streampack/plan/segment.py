@@ -60,7 +60,7 @@ def _listed(
     if mark < 0:
         mark, gain, least = old_mark, 0, 0
         for at in range(old_mark, size):
-            gain += np.int64(waits[at]) - np.int64(is_begun[at])
+            gain += int(waits[at]) - int(is_begun[at])
             if gain < least:
                 mark, least = at + 1, gain
     whole, rows, wholes, partial = np.empty(size, np.int64), np.empty(len(owners) - cut, np.int64), 0, 0
@@ -95,7 +95,7 @@ def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     Long samples are taken in runs of equal numbers. Each one's pieces lie evenly over its run's part of the
     order, and so do the other pieces there. A run of samples with the pieces aaaa and bbbb gives abababab.
     """
-    if not (total := np.count_nonzero(counts >= _MANY_PIECES)):
+    if not (total := int(np.count_nonzero(counts >= _MANY_PIECES))):
         return None
     runs = -(-total // max(_LONG_SAMPLES_PER_RUN // lanes, _MIN_LONG_SAMPLES_PER_RUN))
     return _spread_keys(np.ascontiguousarray(counts, np.int64), total, runs).argsort(kind="stable")

@@ -19,7 +19,7 @@ from streampack.catalog.lazy_units import LazyUnits, NoTotalsError
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError, StateError
 from streampack.plan.order import Interleaving
-from streampack.plan.overlong import OverlongCounts
+from streampack.plan.overlong import Edges, OverlongCounts
 from streampack.plan.packs import Packs
 from streampack.plan.pieces import PassTotals, PieceTable
 from streampack.plan.policy import check_policy
@@ -223,7 +223,11 @@ class LazyPacker(SourcePacker):
         *earlier, number = self._open_waves(anchor)
         start, count = number * _WAVE_POSITIONS, len(self._waves(pass_order))
         positions, samples, lengths = [np.empty(0, np.int64)], list[Packs](), [np.empty(0, np.int32)]
-        masked, end, own_order = {}, min(start + _WAVE_POSITIONS, count * _WAVE_POSITIONS), pass_order
+        masked, end, own_order = (
+            dict[int, Edges](),
+            min(start + _WAVE_POSITIONS, count * _WAVE_POSITIONS),
+            pass_order,
+        )
         for at in (*earlier, number):
             if at == count or not (opened := self._wave(pass_order, at)):
                 continue

@@ -199,7 +199,7 @@ def _work(target: Target, division: Division) -> Work:
 def _next_division(target: Target, course: Course) -> Division:
     """The model, which decides the rows and the costs, is taken to stay the same."""
     last, config = course.entries[-1].division if course.entries else None, target.config
-    costs = CostModel.chosen(config.loader.cost, last and CostModel(*last.costs))
+    costs = CostModel.chosen(config.loader.cost, CostModel(*last.costs) if last else None)
     return Division.of(
         target.layout, mb_spec=config.mb_spec, rows=last.rows if last else "packed", costs=costs
     )

@@ -18,7 +18,7 @@ Fact = tuple[str, str]  # a label and its text
 _MAX_ROWS = 40
 _MAX_WEIGHTS = 6
 _CAP_EXPLANATION = "The cap on {}s limits the fill: packs reach it before they are full."
-_LIMIT_EXPLANATIONS = {
+_LIMIT_EXPLANATIONS: dict[str | None, str] = {
     None: "No other setting would gain half a point of fill.",
     "width": "The width limits the fill: these lengths do not add up to it.",
     **{f"{kind.cap.noun} cap": _CAP_EXPLANATION.format(kind.cap.noun) for kind in KINDS},

@@ -19,7 +19,7 @@ from streampack.loader.feed import protocol
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.run_updates import encode_updates, max_steps
-from streampack.loader.feed.schedule import Schedule, Task
+from streampack.loader.feed.schedule import Layout, Schedule, Task
 from streampack.loader.feed.sketches import sketch_sources
 from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun, convert
@@ -160,7 +160,8 @@ class Engine:
                 self._streams.of(None, 1).start()
                 self._planner.overlong_if_cheap()
                 schedule = Schedule(self._streams.of(None, 1), rank_layout, spec)
-                for layout, balance in (("padded", "kk"), ("packed", "auto")):
+                ways: dict[Layout, str] = {"padded": "kk", "packed": "auto"}
+                for layout, balance in ways.items():
                     schedule.rank_layout = dataclasses.replace(rank_layout, balance=balance)
                     schedule.count_as(layout)
                     task = schedule.task(Cursor(0, 0), 1)

@@ -231,7 +231,7 @@ class Staging(Scratch):
         fields, requires = merge_descriptions(owners)
         changes = {
             "tokenizer": tokenizer,
-            "processor": ProcessorInfo.joined(each.processor for each in (base, *parts)),
+            "processor": ProcessorInfo.joined([base.processor, *(part.processor for part in parts)]),
             "fields": fields,
             "requires": requires,
             "columns": merge_kinds({owner: each.columns for owner, each in owners.items()}),

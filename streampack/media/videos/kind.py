@@ -118,7 +118,9 @@ class VideoKind(MediaKind):
             return "<i>This video cannot be decoded.</i>"
         except MissingExtraError:
             return "<i>To show videos, install the video extra.</i>"
-        require("PIL.Image", "video").fromarray(np.hstack(video.frames)).save(saved := io.BytesIO(), "JPEG")
+        require("PIL.Image", "video").fromarray(np.hstack(list(video.frames))).save(
+            saved := io.BytesIO(), "JPEG"
+        )
         return f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}">'
 
     def decode(self, payload: bytes, size: Size) -> Video:

@@ -39,7 +39,7 @@ class _Qwen2Settings(BaseModel):
     size: _Areas = _Areas(shortest_edge=128 * 28 * 28, longest_edge=768 * 28 * 28)
     cap_pixels_per_frame: bool = False
     max_video_tokens: PositiveInt = 128_000
-    resample: int = Field(3, ge=0, le=5)
+    resample: int = Field(default=3, ge=0, le=5)
     patch_size: PositiveInt = 14
     temporal_patch_size: PositiveInt = 2
     merge_size: PositiveInt = 2
@@ -108,7 +108,7 @@ class Qwen2Family(VideoFamily):
                 settings["do_sample_frames"] = True
             return cls._settings(**settings).model_dump(mode="json")
         except (ValueError, TypeError) as error:
-            faults = (
+            faults: list[Any] = (
                 error.errors() if isinstance(error, ValidationError) else [{"loc": ["size"], "msg": error}]
             )
             raise ConfigError(

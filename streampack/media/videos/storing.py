@@ -175,6 +175,7 @@ def _store_track(track: Track, options: _Options, family: VideoFamily) -> tuple[
         lossless.add(frame)
     if decoded != wanted:
         return None
+    data: bytes | bytearray
     if len(lossless.packets) == len(wanted):
         stream, data, order = lossless.stream, b"".join(lossless.packets), np.array(wanted)
         counts, extents = [len(wanted)], [(0, len(data))]
@@ -183,7 +184,7 @@ def _store_track(track: Track, options: _Options, family: VideoFamily) -> tuple[
         counts = list(map(len, runs))
         extents = [(int(track.offsets[run.start]), int(track.offsets[run.stop])) for run in runs]
     places = {number: place for place, number in enumerate(order.tolist())}
-    clip = Clip(stream=stream, runs=counts, frames=[places[number] for number in numbers], **facts)
+    clip = Clip(stream=stream, runs=tuple(counts), frames=tuple(places[each] for each in numbers), **facts)
     is_shared = len(track.data) > _OWN_BYTES or track.seconds > _OWN_SECONDS
     return _stored(clip, data, extents, is_shared), len(chosen) == len(slots) > 64
 

@@ -161,7 +161,7 @@ def _read_stream(file: BinaryIO) -> Stream:
 
 
 def read_track(file: BinaryIO) -> Track:
-    stream, data, rows, reached = _read_stream(file), bytearray(), [], 0.0
+    stream, data, rows, reached = _read_stream(file), bytearray(), list[tuple[Any, ...]](), 0.0
     with _opened(file) as (container, video):
         fps = float(video.average_rate or video.guessed_rate or 0)
         is_avi = container.format.name == "avi"  # which times only the decoding, and counts frames
