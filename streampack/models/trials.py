@@ -253,7 +253,8 @@ class MediaTrials:
         self._alone: list[Trace] = []
         for name in processor.model_settings:
             with contextlib.suppress(AttributeError):  # the trials then fail
-                trials.media_settings[name] = operator.attrgetter(name)(runner.config)
+                owner = runner if name == "dtype" else runner.config  # whose own may be out of date
+                trials.media_settings[name] = operator.attrgetter(name)(owner)
 
     def check_placeholder(self) -> None:
         """Raise an error if the model's config names another placeholder than the data has."""
