@@ -73,7 +73,11 @@ def _take_values(
     values, *of_others = (_place_values(each, reading, kind, given, files, taken) for each in contents)
     for other in of_others:
         check_same_media(values, other)
-    return _from_files(values, files, reading.columns, kind) if values else []
+    if not values:
+        return []
+    # A record may name a file that another kind would take, as it does for the sound of `KEY.webm`.
+    files = [name for each in KINDS for name in _files_of(reading.columns, each)]
+    return _from_files(values, files, reading.columns, kind)
 
 
 def _place_values(

@@ -75,9 +75,9 @@ def test_hugging_face_columns_and_tar_members_are_read_and_so_are_our_own_shards
     array = {"array": SAMPLES, "sampling_rate": RATE, "path": None}
     pq.write_table(pa.Table.from_pylist([chat(audio=array)]), "arrays.parquet")
     pq.write_table(pa.Table.from_pylist([chat(audio={"bytes": CLIP, "path": "a.wav"})]), "files.parquet")
-    cut = chat(audio={"path": "b.flac", "start": 2, "end": 2.5})
+    cut = chat(audio={"path": "b.webm", "start": 2, "end": 2.5})
     members = {"a.json": json.dumps(chat()).encode(), "a.wav": CLIP}
-    write_tar(Path("chats.tar"), (members | {"b.json": json.dumps(cut).encode(), "b.flac": LONG}).items())
+    write_tar(Path("chats.tar"), (members | {"b.json": json.dumps(cut).encode(), "b.webm": LONG}).items())
     convert(["arrays.parquet", "files.parquet", "chats.tar"], "out", None, processor=processor())
     assert_all_alike("out", 4)
     convert("out", "again", None, processor=processor())
