@@ -14,6 +14,7 @@ full is taken as it is.
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 from streampack.errors import ConfigError, ShardError, StorageError, StreampackError
@@ -66,6 +67,7 @@ from streampack.storage.urls import (
 
 _SAVED_STATE = "state.json"  # of `save_to_disk`
 _MANY_NAMES = 1000  # in braces. If some of so many are all absent, the rest are not looked for.
+_DIGITS = re.compile(r"\d+")
 _Matcher = Callable[[str], bool]
 
 
@@ -100,7 +102,7 @@ class Resolver:
         listings: list[Listing] = []
         for name in expand_braces(without_caches(pattern)):
             follows_prefix = bool(listings) and listings[-1].is_file and listings[-1].kind is Kind.TOKENS
-            listings.append(_Search(self, name).run(is_likely_prefix=follows_prefix))
+            listings.append(_Search(self, name).run(listings[-1].url if follows_prefix else None))
             if len(listings) == _MANY_NAMES and all(map(self._is_absent, listings[::111])):
                 raise ConfigError(
                     f"{redact(pattern)} names over {_MANY_NAMES:,} paths, but {redact(listings[0].url)} and "
@@ -145,14 +147,15 @@ class _Search:
         self._walked: list[tuple[str, Entries, _Matcher]] = []
         self._is_opaque = False  # nothing shows whether the URL is a folder or a file
 
-    def run(self, *, is_likely_prefix: bool) -> Listing:
+    def run(self, last_prefix: str | None) -> Listing:
+        """`last_prefix` is the name before this one in the braces, if that stood for token files."""
         listing = self._listing
         if listing.glob:
             self._keep_shards(self._match(listing.glob))
             listing.kind = self._kind_of_contents()
         elif self._is_one_file():
             listing.kind = self._take_file()
-        elif is_likely_prefix and not is_local(self._url) and self._take_prefix(MEGATRON_INDEX):
+        elif last_prefix and not is_local(self._url) and self._take_prefix(MEGATRON_INDEX, last_prefix):
             listing.kind = Kind.TOKENS  # which saves five requests for each further name in the braces
         else:
             listing.targets.append(self._url)
@@ -183,14 +186,17 @@ class _Search:
         listing.token_files = {data: join(parent, data)}
         return Kind.TOKENS
 
-    def _take_prefix(self, ending: str) -> bool:
-        """Take the path for the prefix of token files, if a file with this further ending exists."""
+    def _take_prefix(self, ending: str, last_prefix: str = "") -> bool:
+        """Take the path for the prefix of token files, if a file with this further ending exists.
+
+        Storage is not asked about one that differs from the last prefix only in its numbers.
+        """
         url, (parent, name) = self._url, split(self._url)
         is_host = not is_local(url) and "::" not in url and redact(url) == host_of(url)
         if self._listing.glob or not name or is_host:
             return False
-        file = join(parent, name + ending)
-        if self._storage.if_present(file, lambda: self._storage.size(file)) is None:
+        file, is_alike = join(parent, name + ending), _DIGITS.sub("0", url) == _DIGITS.sub("0", last_prefix)
+        if not is_alike and self._storage.if_present(file, lambda: self._storage.size(file)) is None:
             return False
         self._listing.is_file, self._listing.token_files = True, {f"{name}.bin": join(parent, f"{name}.bin")}
         return True

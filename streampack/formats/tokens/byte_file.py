@@ -1,5 +1,6 @@
 """Ranges of a local or remote file, which must still be the version that was opened."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -10,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from streampack.base.waiting import beat
-from streampack.errors import ShardError
+from streampack.errors import ShardError, StorageError
 from streampack.storage.files import ChangedFileError, Storage
 from streampack.storage.stamps import Stamp, settled_status
 from streampack.storage.urls import is_local, redact
@@ -35,6 +36,7 @@ class ByteFile:
     storage: Storage
     written: int | Stamp  # a local file's st_mtime_ns, which `chmod` and links leave alone
     has_small_extents: bool = False
+    record_url: str | None = None  # of the record that its version was taken from, without asking
 
     @classmethod
     def if_present(cls, url: str, storage: Storage) -> "ByteFile | None":
@@ -73,9 +75,26 @@ class ByteFile:
         return ShardError(f"{self.name} " + problem + ". " + fix)
 
     def changed(self) -> ShardError:
+        """Return the error to raise. A record of the old version is deleted, so that a new start succeeds."""
+        if self.record_url:
+            with contextlib.suppress(StorageError):
+                self.storage.remove(self.record_url)
+            return self.fault(
+                "has changed since it was summarised",
+                "Restore it if that was not meant. Then run `streampack plan`, and start again or resume.",
+            )
         return self.fault(
             "has changed since it was opened", "Restore it if that was not meant, and start again or resume."
         )
+
+    def is_current(self) -> bool:
+        """Ask whether a remote file still has this version. With an ETag, one byte of it tells."""
+        if isinstance(self.written, Stamp) and self.written.version.etag and self.size:
+            with contextlib.suppress(ShardError):
+                return self.storage.if_present(self.url, lambda: self.head(1)) is not None
+            return False
+        now = ByteFile.if_present(self.url, self.storage)
+        return now is not None and now.stamp == self.stamp
 
     def has_been_written(self, status: os.stat_result) -> bool:
         return (status.st_size, status.st_mtime_ns) != (self.size, self.written)

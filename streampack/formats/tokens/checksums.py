@@ -17,6 +17,7 @@ from streampack.errors import StorageError
 from streampack.formats.names import CHECKSUMS
 from streampack.formats.tokens.byte_file import ByteFile
 from streampack.formats.tokens.documents import ID_TYPES, FileDescription
+from streampack.storage.files import Storage
 from streampack.storage.listing import real_url
 from streampack.storage.urls import join, redact, split
 
@@ -26,7 +27,7 @@ STALE_CHECKSUMS = "Restore it, or accept it as it is with `streampack index`."
 _FORMAT = Format(b"SPCHECK\0")
 
 
-class _Recorded(BaseModel):
+class RecordedSettings(BaseModel):
     sizes: dict[str, int]  # by role
     dtype: str | None = Field(default=None, pattern=f"^({'|'.join(ID_TYPES)})$")
     eos_token_id: Annotated[int, Field(ge=0, lt=2**31)] | Literal["none"] | None = None
@@ -35,17 +36,22 @@ class _Recorded(BaseModel):
     fields: dict[str, str] = {}
 
 
-def _cache_folder(data: ByteFile) -> str:
-    return join(data.storage.cache_dir, "token-checksums")
+def _cache_folder(storage: Storage) -> str:
+    return join(storage.cache_dir, "token-checksums")
+
+
+def has_cached_checksums(storage: Storage) -> bool:
+    """Whether this node may have checksums that other nodes lack."""
+    return os.access(_cache_folder(storage), os.F_OK)
 
 
 def _url_in_cache(data: ByteFile) -> str:
     key = xxh3_128_hexdigest(redact(real_url(data.url)).encode(errors="surrogateescape"))
-    return join(_cache_folder(data), key)
+    return join(_cache_folder(data.storage), key)
 
 
-def _url_beside(data: ByteFile) -> str:
-    folder, name = split(data.url)
+def url_beside(data_url: str) -> str:
+    folder, name = split(data_url)
     return join(folder, name + CHECKSUMS)
 
 
@@ -64,7 +70,7 @@ def chunk_problem(file: ByteFile, chunk: int) -> str:
 @dataclasses.dataclass(frozen=True)
 class Checksums:
     file: ByteFile
-    recorded: _Recorded
+    recorded: RecordedSettings
     digest: str  # of the file as it was opened
 
     @classmethod
@@ -73,12 +79,12 @@ class Checksums:
 
         The cache's go first: they replace those beside read-only data.
         """
-        in_cache = [_url_in_cache(data)] if os.access(_cache_folder(data), os.F_OK) else []
-        for url in (*in_cache, _url_beside(data)):
+        in_cache = [_url_in_cache(data)] if has_cached_checksums(data.storage) else []
+        for url in (*in_cache, url_beside(data.url)):
             if file := ByteFile.if_present(url, data.storage):
                 try:
                     container = Container(_FORMAT, file.read, file.size)
-                    return cls(file, _Recorded.model_validate(container.meta), container.digest)
+                    return cls(file, RecordedSettings.model_validate(container.meta), container.digest)
                 except NewerFormatError as error:
                     raise file.fault(f"cannot be read: {error}", "Upgrade Streampack.") from None
                 except (FormatError, ValidationError):
@@ -122,7 +128,7 @@ def write_checksums(files: Mapping[str, ByteFile], description: FileDescription,
     meta = {"sizes": sizes, **dataclasses.asdict(description)}
     columns = {role: np.fromiter(chunk_checksums(file), np.uint64) for role, file in files.items()}
     content, storage = b"".join(_FORMAT.encode(meta, columns)), files[DATA].storage
-    beside, cached = _url_beside(files[DATA]), _url_in_cache(files[DATA])
+    beside, cached = url_beside(files[DATA].url), _url_in_cache(files[DATA])
     if not to_cache:
         try:
             storage.write(beside, content)

@@ -1,7 +1,9 @@
 """Other programs' token files as a source, read in place as virtual shards."""
 
 import dataclasses
+import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
@@ -19,21 +21,23 @@ from streampack.formats.names import key_prefix
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import OpenedPath
 from streampack.formats.tokens.arrow import NoTokenColumnError
-from streampack.formats.tokens.checksums import CHUNK_BYTES
+from streampack.formats.tokens.checksums import CHUNK_BYTES, DATA, has_cached_checksums
 from streampack.formats.tokens.documents import Documents, FileDescription, UndescribedFileError, entry_name
 from streampack.formats.tokens.runs import DocumentRun
 from streampack.formats.tokens.sample_reader import TokenFileReader
-from streampack.formats.tokens.summaries import SourceSummary
-from streampack.formats.tokens.token_file import FoundFile, TokenFile, find_file
+from streampack.formats.tokens.summaries import SourceSummary, summary_urls
+from streampack.formats.tokens.token_file import FileSet, FoundFile, TokenFile, describe_file
+from streampack.formats.tokens.versions import VersionRecord
 from streampack.media.kind import MediaKind
 from streampack.storage.files import Storage
 from streampack.storage.listing import real_urls
-from streampack.storage.urls import is_local, redact, split
+from streampack.storage.urls import is_local, join, redact, split
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _REQUESTS = 32
+_FEW_FILES = 16  # of all sources, which cost little to ask for
 _LONG_SECONDS = 10.0
 _SLOW_START = (
     "Reading the indexes of the token files. This node's cache will keep their summary. To make it once for "
@@ -178,6 +182,24 @@ def _each(function: Callable[[Item], Result], items: Sequence[Item], *, is_remot
     )
 
 
+# For each start, going by its storage: how long summaries have taken, and when the last was finished.
+_waits: weakref.WeakKeyDictionary[Storage, tuple[float, float]] = weakref.WeakKeyDictionary()
+_waits_lock = threading.Lock()
+
+
+def _complete(summary: SourceSummary) -> None:
+    """Make what is missing. A slow start is mentioned once, however many threads open its sources."""
+    if not summary.missing():
+        return
+    began = time.monotonic()
+    summary.complete()
+    with _waits_lock:
+        (before, last), now = _waits.get(summary.storage, (0.0, began)), time.monotonic()
+        _waits[summary.storage] = (seconds := before + now - max(began, last)), now
+    if before < _LONG_SECONDS <= seconds:
+        say(_SLOW_START, stderr=True)
+
+
 class NotTokensError(ShardError):
     """A path has files that are named like token files, but what it holds is raw data."""
 
@@ -187,14 +209,19 @@ class TokenFileFormat:
 
     def __init__(self, data: DataConfig, storage: Storage) -> None:
         self._storage, self._split = storage, data.split
-        self._seconds = 0.0  # that making summaries has taken
+        self._sources = max(len(data.sources), 1)
         self._fields = {str(role): name for role, name in data.fields.items()}
 
     def accepts(self, listing: Listing) -> bool:
         return listing.kind is Kind.TOKENS
 
-    def summary_of(self, source: SourceConfig, listings: Sequence[Listing]) -> SourceSummary:
-        """Look up the source's files, and return what is known of them. It reads none of them."""
+    def summary_of(
+        self, source: SourceConfig, listings: Sequence[Listing], *, trusts: bool = False
+    ) -> SourceSummary:
+        """Look up the source's files, and return what is known of them. It reads none of them.
+
+        If it `trusts` the record of their versions, they are checked only when they are first read.
+        """
         description = FileDescription(
             source.dtype, source.eos_token_id, source.vocab_size, self._fields, source.repeated_eos
         )
@@ -202,28 +229,39 @@ class TokenFileFormat:
         may_lack_eos = source.dtype is not None and "eos_token_id" in source.model_fields_set
         urls = [url for listing in listings for url in listing.token_files.values()]
 
-        def find(url: str) -> FoundFile:
-            return find_file(url, self._storage, description, may_lack_eos=may_lack_eos)
+        places = summary_urls(source.path, self._split, description, self._storage)
+        found = self._look_up(urls, places[0], trusts=trusts)
+        files = [describe_file(each, description, may_lack_eos=may_lack_eos) for each in found]
+        return SourceSummary.load(places, files, self._storage)
 
-        return SourceSummary.load(
-            source.path,
-            self._split,
-            description,
-            _each(find, urls, is_remote=not is_local(urls[0])),
-            self._storage,
+    def _look_up(self, urls: list[str], summary_url: str, *, trusts: bool) -> list[FileSet]:
+        """Many remote files are taken from the record of their versions.
+
+        Only a shared record is trusted, since nodes with records of different ages would plan differently.
+        And it is trusted only for Megatron's files: any other is read as it is opened.
+        """
+        storage, is_remote = self._storage, not is_local(urls[0])
+        if not is_remote or len(urls) * self._sources <= _FEW_FILES or has_cached_checksums(storage):
+            return _each(lambda url: FileSet.look_up(url, storage), urls, is_remote=is_remote)
+        folder, name = split(summary_url)
+        record = VersionRecord.load(join(folder, f"{name}.versions"), storage)
+
+        def look_up(url: str) -> FileSet:
+            return record.recall(url, is_trusted=False) or FileSet.look_up(url, storage)
+
+        recalled = (
+            (record.recall(url, is_trusted=True) for url in urls) if trusts and storage.plan_dir else ()
         )
-
-    def _complete(self, summary: SourceSummary) -> None:
-        if summary.missing():
-            began, before = time.monotonic(), self._seconds
-            summary.complete()
-            self._seconds += time.monotonic() - began
-            if before < _LONG_SECONDS <= self._seconds:
-                say(_SLOW_START, stderr=True)
+        found = {each.files[DATA].url: each for each in recalled if each and each.is_megatron}
+        asked = [url for url in urls if url not in found]
+        found |= zip(asked, _each(look_up, asked, is_remote=True), strict=True)
+        if asked:
+            record.store({url: found[url] for url in urls})
+        return [found[url] for url in urls]
 
     def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
-        remarks, name, summary = list[str](), redact(source.path), self.summary_of(source, listings)
-
+        remarks, name = list[str](), redact(source.path)
+        summary = self.summary_of(source, listings, trusts=True)
         urls = [found.data.url for found in summary.files]
         real = dict(zip(urls, real_urls(urls), strict=True))
 
@@ -233,7 +271,7 @@ class TokenFileFormat:
             return file, _shards_of(file, real[found.data.url], known.runs)
 
         try:
-            self._complete(summary)
+            _complete(summary)
             opened = _each(open_file, summary.files, is_remote=not is_local(urls[0]))
         except UndescribedFileError as error:  # such as an array of scores beside the records
             raise NotTokensError(str(error)) if any(map(Listing.has_records, listings)) else error from None

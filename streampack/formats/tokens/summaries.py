@@ -79,6 +79,12 @@ def _store(urls: Sequence[str], summaries: Summaries, storage: Storage) -> None:
             storage.write(url, data)
 
 
+def summary_urls(path: str, split: str | None, description: FileDescription, storage: Storage) -> list[str]:
+    """Return where a source's summary is kept, the shared place first."""
+    name = xxh3_128_hexdigest(json.dumps([redact(absolute(path)), split, vars(description)]).encode())
+    return [join(join(folder, _FOLDER), name) for folder in (storage.plan_dir, storage.cache_dir) if folder]
+
+
 def summarise(files: Sequence[FoundFile]) -> Summaries:
     """Read the indexes of these files, or all of a file that has none."""
 
@@ -101,20 +107,8 @@ class SourceSummary:
     is_shared: bool = False  # whether the first of the URLs has all of it
 
     @classmethod
-    def load(
-        cls,
-        path: str,
-        split: str | None,
-        description: FileDescription,
-        files: Sequence[FoundFile],
-        storage: Storage,
-    ) -> "SourceSummary":
-        identity = json.dumps([redact(absolute(path)), split, vars(description)])
-        name, folders = (
-            xxh3_128_hexdigest(identity.encode()),
-            filter(None, (storage.plan_dir, storage.cache_dir)),
-        )
-        summary = cls(files, storage, [join(join(folder, _FOLDER), name) for folder in folders], {})
+    def load(cls, urls: list[str], files: Sequence[FoundFile], storage: Storage) -> "SourceSummary":
+        summary = cls(files, storage, urls, {})
         for at, url in enumerate(summary.urls):
             summary.known |= _load(url, storage)
             if not summary.missing():

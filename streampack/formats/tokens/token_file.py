@@ -14,7 +14,7 @@ from streampack.errors import Option, ShardError
 from streampack.formats.names import ARROW, companion_urls
 from streampack.formats.tokens.arrow import open_arrow
 from streampack.formats.tokens.byte_file import ByteFile
-from streampack.formats.tokens.checksums import DATA, Checksums
+from streampack.formats.tokens.checksums import DATA, Checksums, url_beside
 from streampack.formats.tokens.documents import (
     DocumentIndex,
     Documents,
@@ -82,6 +82,32 @@ def files_of(url: str, storage: Storage) -> dict[str, ByteFile]:
     return files
 
 
+class FileSet(NamedTuple):
+    """A token file and its companions by role, and their checksums."""
+
+    files: Mapping[str, ByteFile]
+    checksums: Checksums | None
+
+    @classmethod
+    def look_up(cls, url: str, storage: Storage) -> "FileSet":
+        files = files_of(url, storage)
+        return cls(files, Checksums.find(files[DATA]))
+
+    @property
+    def is_megatron(self) -> bool:
+        return "index" in self.files and split(self.files[DATA].url)[1].endswith(".bin")
+
+    def first_changed(self) -> ByteFile | None:
+        """Ask remote storage for a file that has changed or gone. A new companion changes the data."""
+        data = self.files[DATA]
+        known = {file.url: file for file in self.files.values()}
+        known |= {self.checksums.file.url: self.checksums.file} if self.checksums else {}
+        for url in (data.url, *companion_urls(data.url).values(), url_beside(data.url)):
+            if not known[url].is_current() if url in known else ByteFile.if_present(url, data.storage):
+                return known.get(url, data)
+        return None
+
+
 class FoundFile(NamedTuple):
     """A token file and its companions, of which nothing has been read."""
 
@@ -99,12 +125,10 @@ class FoundFile(NamedTuple):
         return sum(file.size for file in self.files.values()) - self.data.size * ("index" in self.files)
 
 
-def find_file(
-    url: str, storage: Storage, description: FileDescription, *, may_lack_eos: bool = False
-) -> FoundFile:
+def describe_file(found: FileSet, description: FileDescription, *, may_lack_eos: bool = False) -> FoundFile:
     """With `may_lack_eos`, a file that has neither an index nor a known end id is one document."""
-    files = files_of(url, storage)
-    if checksums := Checksums.find(files[DATA]):
+    files, checksums = found
+    if checksums:
         checksums.check_sizes(files)
         description = checksums.complete(description)
     if may_lack_eos and description.eos_token_id is None and "index" not in files:
@@ -133,12 +157,15 @@ class TokenFile:
 
     @classmethod
     def open(cls, url: str, storage: Storage, description: FileDescription) -> "TokenFile":
-        found = find_file(url, storage, description)
+        found = describe_file(FileSet.look_up(url, storage), description)
         return cls(found.files, found.description, found.checksums)
 
     def __post_init__(self, summary: FileSummary | None) -> None:
         self.data, self.unread_columns, self._misreading = self.files[DATA], list[str](), ""
         self.fingerprint, _, self._blocks, layout = summary or (b"", [], np.empty(0, BLOCK), None)
+        self._is_confirmed = self.data.record_url is None
+        if not summary:
+            self._confirm()
         if summary and self.data.is_remote and "index" in self.files:
             self.files = {**self.files, "index": self.files["index"].in_small_extents()}
         self.index: DocumentIndex
@@ -159,6 +186,12 @@ class TokenFile:
             self.dtype, self.index, self._misreading = open_flat(self.data, self.files, self.description)
         self.top_id = self.description.top_id(self.dtype)
         self._run_size = documents_per_shard(self.index.count)
+
+    def _confirm(self) -> None:
+        """Check recorded versions once, before anything is read: the cache may still hold the old bytes."""
+        if not self._is_confirmed and (file := FileSet(self.files, self.checksums).first_changed()):
+            raise file.changed()
+        self._is_confirmed = True
 
     @functools.cached_property
     def misreading(self) -> str:
@@ -190,6 +223,7 @@ class TokenFile:
 
     def samples(self, run: DocumentRun, first: int, end: int, *, thorough: bool = False) -> Samples:
         """Return a run's samples `first` to `end`, with the others of their blocks."""
+        self._confirm()
         blocks = self._blocks[run.first // self._run_size * -(-self._run_size // BLOCK_DOCUMENTS) :]
         if run.samples == run.end - run.first:
             low, high = first // BLOCK_DOCUMENTS, -(-end // BLOCK_DOCUMENTS)

@@ -113,6 +113,16 @@ def test_ranks_that_start_together_share_the_work(tmp_path, monkeypatch, summari
     assert sorted(summarised) == ["a.bin", "b.bin"]
 
 
+def test_sources_that_are_opened_together_say_it_once_too(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(token_source, "_LONG_SECONDS", 1e-9)
+    write_files(tmp_path, names := "abcdefghi")
+    all_work, summarise = threading.Barrier(len(names), timeout=60), summaries.summarise
+    monkeypatch.setattr(summaries, "summarise", lambda files: (all_work.wait(), summarise(files))[1])
+    with FileServer(tmp_path) as server:
+        open_sources(load_config(make_config([f"{server.url}/{name}.bin" for name in names])))
+    assert capsys.readouterr().err.count("streampack plan") == 1
+
+
 def test_a_slow_start_says_once_what_is_faster(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(token_source, "_LONG_SECONDS", 1e-9)
     for name in "ab":
