@@ -1,9 +1,12 @@
 """What one node of many fetches from object storage in an epoch, with default settings and an empty cache.
 
 A node is one rank with 2 packs a step, and no sample is read twice. Another node has summarised the token
-files in `storage.plan_dir`, whose bytes count as fetched. Name rows by their numbers to run only those.
+files in `storage.plan_dir`, whose bytes count as fetched. A sample's stored bytes include its tar and numpy
+headers and their padding; a cut counts its share of them. Name rows by their numbers to run only those.
 """
 
+import functools
+import itertools
 import os
 import shutil
 import struct
@@ -60,6 +63,21 @@ def link_shards(folder, files, seed, first):
     return ""
 
 
+@functools.cache
+def bytes_a_token(seed):
+    """What each sample of the shard takes in it, by key."""
+    (path,) = seed.glob("*.index")
+    index = Container.from_buffer(INDEX_FORMAT, path.read_bytes())
+    keys, offsets = index.get("keys").tobytes(), index.get("key_offsets")
+    names = (keys[start:end].decode() for start, end in itertools.pairwise(offsets))
+    return dict(zip(names, index.get("sizes") / index.get("lengths"), strict=True))
+
+
+def stored_bytes(batch, seed):
+    samples = zip(batch.keys, batch.cu_seqlens.diff().tolist(), strict=False)
+    return sum(bytes_a_token(seed)[key] * tokens for key, tokens in samples)
+
+
 def measure(root, kind, nodes, sources, files):
     data, width, paths = root / "data", KINDS[kind], []
     for number in range(sources):
@@ -84,12 +102,16 @@ def measure(root, kind, nodes, sources, files):
         shutil.rmtree(root / "cache", ignore_errors=True)
         counts[:] = 0, 0, 0, sum(path.stat().st_size for path in root.glob("plans/**/*") if path.is_file())
         with PackedLoader(config, rank=nodes // 2, world_size=nodes) as loader:
-            tokens = [batch.num_tokens for batch in loader]
+            tokens, stored = [], 0.0
+            for batch in loader:
+                tokens.append(batch.num_tokens)
+                stored += stored_bytes(batch, root / "seed") if kind.startswith("Tar") else tokens[-1] * width
         data_requests, data_bytes, other_requests, other_bytes = counts[:]
     for folder in (data, root / "cache", root / "plans"):
         shutil.rmtree(folder, ignore_errors=True)
     trained = sum(tokens) * width
-    ratios = (f"{size / trained:.2f}" for size in (data_bytes + other_bytes, other_bytes))
+    fetched = data_bytes + other_bytes
+    ratios = (f"{ratio:.2f}" for ratio in (fetched / stored, fetched / trained, other_bytes / trained))
     requests = (
         f"{count / len(tokens) / PACKS:.2f}" for count in (data_requests + other_requests, other_requests)
     )
@@ -100,10 +122,10 @@ def main(chosen):
     warnings.simplefilter("ignore")
     cases = [(kind, *cluster) for cluster in CLUSTERS for kind in KINDS]
     with tempfile.TemporaryDirectory() as root:
-        header = ["Data", "Nodes", "Sources", "Trained, MB", "Fetched / trained", "Of that, indexes"]
+        header = ["Data", "Nodes", "Sources", "Trained, MB", "Fetched / stored", "Fetched / tokens"]
         table(
             "One node's epoch",
-            [*header, "Requests a pack", "Of those, indexes"],
+            [*header, "Of that, indexes", "Requests a pack", "Of those, indexes"],
             [measure(Path(root), *cases[number]) for number in chosen or range(len(cases))],
         )
 

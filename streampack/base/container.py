@@ -40,7 +40,14 @@ def check_requirements(requires: Any, known: Collection[str]) -> None:
 
 MAX_HEADER_BYTES = 4 << 20
 _PREFIX = struct.Struct("<8sIIQ")
+PREFIX_BYTES = _PREFIX.size
 _DTYPES = {"|b1", "|u1", "|i1", *(f"<{kind}{size}" for kind in "uif" for size in (2, 4, 8))}
+
+
+def digest_in_prefix(prefix: bytes) -> str:
+    """Return the digest that a container's first PREFIX_BYTES claim."""
+    check(len(prefix) == PREFIX_BYTES, "it is cut short")
+    return f"{_PREFIX.unpack(prefix)[-1]:016x}"
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,18 @@ class Container:
     def from_buffer(cls, kind: Format, data: Any) -> "Container":
         view = memoryview(data).toreadonly()
         return cls(kind, lambda start, size: view[start : start + size], len(view))
+
+    def place(self, name: str) -> tuple[np.dtype, tuple[int, ...], int]:
+        """Return a column's type, its shape and the offset of its first byte."""
+        check(name in self._places, f"it has no column {name!r}")
+        return self._places[name][:3]
+
+    def holds(self, name: str, values: np.ndarray) -> bool:
+        """Return whether a column has these values, by its checksum and without reading it."""
+        dtype, shape, _ = self.place(name)
+        stored = values.astype(dtype)
+        checksum = xxh3_64(stored.tobytes() + bytes(-stored.nbytes % 8)).hexdigest()
+        return values.shape == shape and checksum == self._places[name][-1] and np.array_equal(stored, values)
 
     def get(self, name: str, dtype: Any = None, ndim: int | None = 1) -> np.ndarray:
         """A read-only column that has the given type and number of dimensions; None allows any."""

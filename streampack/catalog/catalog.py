@@ -217,11 +217,13 @@ class Catalog:
         text, starts = self._contents
         return xxh3_128_hexdigest(b"[" + text[starts[shards.start] : starts[shards.stop] - 2] + b"]")[:12]
 
-    def warm(self, numbers: Sequence[int]) -> None:
-        """Fetch the lengths of remote shards together, instead of one by one when they are needed."""
+    def warm(self, numbers: Sequence[int], *, keys: bool = False) -> None:
+        """Fetch the lengths or keys of remote shards together, instead of one by one when they are needed."""
         remote = [self.shards[number] for number in numbers if self.shards[number].is_remote]
         if len(remote) > 1:
-            in_threads(lambda shard: shard.warm(), remote, _THREADS)
+            in_threads(
+                lambda shard: shard.keys(np.empty(0, np.int64)) if keys else shard.warm(), remote, _THREADS
+            )
 
 
 def _kinds_in(shards: list[Shard]) -> list[MediaKind]:

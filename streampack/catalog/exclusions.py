@@ -139,7 +139,7 @@ def search_keys(
     numbers = sorted(by_shard)
     for at, number in enumerate(numbers):
         if at % _WARMED_TOGETHER == 0:
-            catalog.warm(numbers[at : at + _WARMED_TOGETHER])
+            catalog.warm(numbers[at : at + _WARMED_TOGETHER], keys=True)
         yield number, list(_search_shard(by_shard[number], catalog, number))
 
 

@@ -10,8 +10,8 @@ from streampack.formats.samples.masks import RESPONSE_MASK
 from streampack.formats.samples.misreading import may_be_misread
 from streampack.formats.samples.packed_rows import SEQ_LENGTHS
 from streampack.formats.shard import OpenedPath
-from streampack.formats.tar.folder import open_index
 from streampack.formats.tar.index import IndexHeader, read_header
+from streampack.formats.tar.index_columns import from_index
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.misreading import field_of
 from streampack.formats.tar.source import TarShard
@@ -66,8 +66,7 @@ def _is_unread_in_version_1(name: str) -> bool:
 
 
 def _header(shard: TarShard) -> IndexHeader:
-    with open_index(shard.file, shard.storage) as index:
-        return index.header
+    return from_index(shard.file, shard.storage, lambda index: index.header)
 
 
 def _needs_indexing_again(header: IndexHeader, is_first: bool) -> bool:

@@ -118,8 +118,9 @@ class PartlyReadShard(Protocol):
 
 
 # A piece on slow storage, and the run of its shard's samples, `first` to `end`, that it is cached with. The
-# run is fetched if it `is_kept`. Otherwise only the piece is, unless the cache has the run.
-FETCH = row_type(np.int32, "shard", "sample", "start", "length", "first", "end", "is_kept")
+# run is fetched if it `is_kept`. Otherwise only the piece is, unless the cache has the run. A node
+# reads so little of a source that `is_sparse` that whole indexes are not worth fetching.
+FETCH = row_type(np.int32, "shard", "sample", "start", "length", "first", "end", "is_kept", "is_sparse")
 
 
 class Wanted(NamedTuple):

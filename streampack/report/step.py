@@ -106,7 +106,7 @@ def trace_pieces(target: Target, pieces: np.ndarray) -> list[TracedSample]:
     """Returns where each piece came from, in their order. It reads only indexes."""
     catalog, traced = target.catalog, {}
     shards = np.unique(pieces["shard"]).tolist()
-    catalog.warm(shards)
+    catalog.warm(shards, keys=True)
     for number in shards:
         shard, rows = catalog.shards[number], np.flatnonzero(pieces["shard"] == number)
         for row, key in zip(rows.tolist(), piece_keys(shard, pieces[rows]), strict=True):

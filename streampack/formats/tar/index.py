@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -97,21 +97,23 @@ def read_header(index: bytes) -> tuple[IndexHeader, str]:
 class IndexFile:
     """An opened index, whose columns are read on demand and checked before any kernel sees them."""
 
-    def __init__(self, descriptor: int) -> None:
-        size = os.fstat(descriptor).st_size
-        self._columns = Container(INDEX_FORMAT, lambda start, count: os.pread(descriptor, count, start), size)
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self.stored = Container(INDEX_FORMAT, read, size)
         try:
-            self.header = IndexHeader.model_validate(self._columns.meta)
+            self.header = IndexHeader.model_validate(self.stored.meta)
         except ValidationError as error:
             raise FormatError("its header is malformed: {loc}: {msg}".format(**error.errors()[0])) from None
-        self.digest = self._columns.digest
+        self.digest = self.stored.digest
         check(self.header.summary.samples <= size, "it claims more samples than it has room for")
 
     def entry(self, name: str) -> ShardEntry:
         return ShardEntry(**dict(self.header.summary), name=name, index_digest=self.digest)
 
     def column(self, name: str, dtype: Any, ndim: int = 1) -> np.ndarray:
-        stored = self._columns.get(name, None, ndim)
+        return self._narrowed(name, self.stored.get(name, None, ndim), dtype)
+
+    @staticmethod
+    def _narrowed(name: str, stored: np.ndarray, dtype: Any) -> np.ndarray:
         check(stored.dtype.kind == "u", f"column {name!r} has the wrong type")
         check(stored.max(initial=0) <= np.iinfo(dtype).max, f"column {name!r} is out of range")
         column = stored.astype(dtype, copy=False)
@@ -142,7 +144,7 @@ class IndexFile:
 
     def places(self) -> np.ndarray | None:
         """Return each sample's place among those of its record; None where every record is one sample."""
-        return self.per_sample("places", np.int32) if "places" in self._columns.names else None
+        return self.per_sample("places", np.int32) if "places" in self.stored.names else None
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         """Return offsets that cut rows of MEMBER into one run for each sample.
@@ -187,7 +189,7 @@ class IndexFile:
 
     def chunk_checksums(self, count: int) -> np.ndarray:
         """Return a writable copy. An index that has none gives zeros, which a reader fills in as it goes."""
-        if "chunk_checksums" not in self._columns.names:
+        if "chunk_checksums" not in self.stored.names:
             return np.zeros(count, np.uint64)
         checksums = self.column("chunk_checksums", np.uint64)
         check(len(checksums) == count, "column 'chunk_checksums' has the wrong length")
@@ -212,11 +214,25 @@ def reading_index(descriptor: int, name: str, digest: str | None = None) -> Iter
     """Yield the index behind a descriptor, and close the descriptor afterwards."""
     try:
         with index_errors(name):
-            file = IndexFile(descriptor)
+            size = os.fstat(descriptor).st_size
+            file = IndexFile(lambda start, count: os.pread(descriptor, count, start), size)
             check(digest in (None, file.digest), "it is not the one that the dataset was opened with")
             yield file
     finally:
         os.close(descriptor)
+
+
+def check_spans(starts: np.ndarray, sizes: np.ndarray, end: int, *, may_share: bool) -> None:
+    """Check the places of all samples in a tar. With `may_share`, those of one record have the same bytes."""
+    check(
+        ((sizes > 0) & (sizes <= MAX_SAMPLE_BYTES) & (sizes % BLOCK == 0)).all(), "a sample's size is wrong"
+    )
+    check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
+    ends = starts + sizes
+    apart = starts[1:] >= ends[:-1]
+    if may_share:
+        apart |= (starts[1:] == starts[:-1]) & (sizes[1:] == sizes[:-1])
+    check(apart.all() and (ends <= end).all(), "its samples overlap")
 
 
 class ShardIndex:
@@ -276,16 +292,8 @@ class ShardIndex:
 
     def _check_spans(self) -> None:
         starts, sizes, extents = self.starts, self.sizes, self.extents
-        check(
-            ((sizes > 0) & (sizes <= MAX_SAMPLE_BYTES) & (sizes % BLOCK == 0)).all(),
-            "a sample's size is wrong",
-        )
-        check(((starts >= 0) & (starts < 1 << 60) & (starts % BLOCK == 0)).all(), "a sample's start is wrong")
+        check_spans(starts, sizes, self.header.end, may_share=self.places is not None)
         ends = starts + sizes
-        apart = starts[1:] >= ends[:-1]
-        if self.places is not None:  # the samples of one record share its bytes
-            apart |= (starts[1:] == starts[:-1]) & (sizes[1:] == sizes[:-1])
-        check(apart.all() and (ends <= self.header.end).all(), "its samples overlap")
         check(len(extents) > 0, "it has no extents")
         check(is_offsets(extents["first_sample"], len(extents) - 1, len(starts)), "its extents miss samples")
         numbers = as_matrix(extents)

@@ -22,6 +22,7 @@ from streampack.formats.tar.headers import BLOCK
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.kernels import checksum_spans, read_spans
 from streampack.formats.tar.remote import sample_ranges
+from streampack.formats.tar.sparse_index import SparseIndex
 from streampack.storage.compression import GZIP, UnpackedStream, decompress_into, without_checksum
 from streampack.storage.files import MissingFileError, Storage
 from streampack.storage.http import NoRangesError
@@ -46,6 +47,7 @@ STALE = (
 
 
 Extent = int | Range  # one of those that the index numbers, _WHOLE, or bytes of a remote tar file
+AnyIndex = ShardIndex | SparseIndex  # the second will do only for a Range
 
 
 class ExtentBytes(NamedTuple):
@@ -137,6 +139,9 @@ class ShardReader:
             self._indexes.put(shard.url, index, weight)
         return index
 
+    def has_index(self, shard: IndexedShard) -> bool:
+        return shard.url in self._indexes
+
     def fetch_indexes(self, all_wanted: Sequence[Wanted]) -> None:
         """Download the remote indexes that `index` would wait for one by one."""
 
@@ -158,7 +163,7 @@ class ShardReader:
     def _by_range(self, shard: IndexedShard, index: ShardIndex) -> bool:
         return index.header.compression == "none" and not self._no_ranges and not is_local(shard.url)
 
-    def _remote(self, shard: IndexedShard) -> RemoteFile:
+    def remote(self, shard: IndexedShard) -> RemoteFile:
         return RemoteFile(_cache_key(shard), functools.partial(self._download, shard), self._storage.cache)
 
     def _download(self, shard: IndexedShard, start: int, end: int, out: BinaryIO) -> None:
@@ -173,7 +178,7 @@ class ShardReader:
         """
         shard, samples = wanted.shard.file, wanted.samples
         if self._by_range(shard, index):
-            return sample_ranges(self._remote(shard), index, wanted, in_parts=in_parts)
+            return sample_ranges(self.remote(shard), index, wanted, in_parts=in_parts)
         if index.header.compression != "zstd-frames":
             return [(_WHOLE, 0, len(samples))]
         cuts = np.searchsorted(samples, index.extents["first_sample"])
@@ -183,9 +188,9 @@ class ShardReader:
     def request(self, shard: IndexedShard, extent: Extent) -> None:
         """Start fetching an extent that this task needs."""
         if isinstance(extent, Range) and (shard.url, extent) not in self._files:
-            self._ranges.request(self._remote(shard), extent)
+            self._ranges.request(self.remote(shard), extent)
 
-    def locate(self, shard: IndexedShard, index: ShardIndex, extent: Extent) -> ExtentBytes:
+    def locate(self, shard: IndexedShard, index: AnyIndex, extent: Extent) -> ExtentBytes:
         """Return where an extent's bytes are until the next `release` or `read`.
 
         They have not been checked.
@@ -195,6 +200,7 @@ class ShardReader:
             return known
         if isinstance(extent, Range) or index.header.compression != "zstd-frames":
             return self._files.put(key, ExtentBytes(*self._open(shard, index, extent)))
+        assert isinstance(index, ShardIndex)
         base = int(index.extents["raw"][extent])
         if self._goes_to_disk(shard, extent):
             try:
@@ -307,7 +313,7 @@ class ShardReader:
         if self._no_ranges:
             self._storage.cache.discard(self._cache_name(shard, _WHOLE))
         if isinstance(extent, Range):
-            self._ranges.forget(self._remote(shard), extent)
+            self._ranges.forget(self.remote(shard), extent)
             return
         self._framed_files.clear()
         for cache in (self._frames, self._loads):
@@ -330,7 +336,7 @@ class ShardReader:
         return ShardError(f"Shard {shard.name} is missing. Restore it, or run `streampack index`.")
 
     def _cached(
-        self, shard: IndexedShard, index: ShardIndex, extent: Extent, get: Callable[..., Any]
+        self, shard: IndexedShard, index: AnyIndex, extent: Extent, get: Callable[..., Any]
     ) -> tuple[Any, int]:
         """Return what `get` makes of the cache's entry for an extent, and the offset of its start."""
         url = shard.url
@@ -355,7 +361,8 @@ class ShardReader:
             if extent != _WHOLE and not self._no_ranges:
                 try:
                     if isinstance(extent, Range):
-                        return self._ranges.open(self._remote(shard), extent), extent.start
+                        return self._ranges.open(self.remote(shard), extent), extent.start
+                    assert isinstance(index, ShardIndex)
                     start, end = index.extents["stored"][extent : extent + 2].tolist()
                     name = self._cache_name(shard, extent)
                     return get(name, functools.partial(self._download, shard, start, end)), start
@@ -365,7 +372,7 @@ class ShardReader:
         except MissingFileError:
             raise self._missing(shard) from None
 
-    def _open(self, shard: IndexedShard, index: ShardIndex, extent: Extent) -> tuple[int, int]:
+    def _open(self, shard: IndexedShard, index: AnyIndex, extent: Extent) -> tuple[int, int]:
         """Return a new descriptor that holds the extent, and the offset in the shard of its first byte."""
         url, compression = shard.url, index.header.compression
         beat()
@@ -380,7 +387,7 @@ class ShardReader:
         os.close(descriptor)
         return self._cached(shard, index, extent, self._storage.cache.open)
 
-    def _open_local(self, shard: IndexedShard, index: ShardIndex) -> int:
+    def _open_local(self, shard: IndexedShard, index: AnyIndex) -> int:
         descriptor, header = os.open(shard.url, os.O_RDONLY), index.header
         try:
             self._check_size(shard, os.lseek(descriptor, 0, os.SEEK_END))

@@ -8,20 +8,15 @@ from streampack.formats.tar.index import CHUNK_BYTES, ShardIndex
 from streampack.storage.ranges import SPAN, Range, RemoteFile, block_sizes, ranges_for
 
 
-def sample_ranges(
-    file: RemoteFile, index: ShardIndex, wanted: Wanted, *, in_parts: bool
-) -> list[tuple[Range, int, int]]:
-    """Return ranges for the wanted samples, each with the first and the end of those that it holds.
-
-    With `in_parts`, an exact range for a cut of a long sample leaves out what that cut does not need.
-    """
-    samples, fetches, starts, sizes = wanted.samples, wanted.fetches, index.starts, index.sizes
+def sample_spans(starts: np.ndarray, sizes: np.ndarray, wanted: Wanted) -> np.ndarray:
+    """Return a row of SPAN for each wanted sample, from the starts and sizes of all."""
+    samples = wanted.samples
     first, end, is_kept = wanted.runs()
     size = block_sizes(starts[end - 1] + sizes[end - 1] - starts[first])
     low = starts[samples] - (starts[samples] - starts[first]) % size
     firsts, ends = np.searchsorted(starts, [low, low + size])  # a block holds the samples that begin in it
     lasts = np.minimum(ends, end) - 1
-    spans = make_table(
+    return make_table(
         SPAN,
         len(samples),
         start=starts[samples],
@@ -30,6 +25,16 @@ def sample_ranges(
         block_end=starts[lasts] + sizes[lasts],
         is_kept=is_kept,
     )
+
+
+def sample_ranges(
+    file: RemoteFile, index: ShardIndex, wanted: Wanted, *, in_parts: bool
+) -> list[tuple[Range, int, int]]:
+    """Return ranges for the wanted samples, each with the first and the end of those that it holds.
+
+    With `in_parts`, an exact range for a cut of a long sample leaves out what that cut does not need.
+    """
+    samples, fetches, spans = wanted.samples, wanted.fetches, sample_spans(index.starts, index.sizes, wanted)
     if fetches is None or not (in_parts and index.is_plain and len(index.chunks)):
         return ranges_for(file, spans)
     chunks = index.samples["chunk"]

@@ -39,6 +39,7 @@ from streampack.formats.tar.kernels import (
     read_tokens,
 )
 from streampack.formats.tar.reader import STALE, Extent, ExtentBytes, ShardReader
+from streampack.formats.tar.sparse_reader import SparseReader
 from streampack.formats.target import DAMAGE_ADVICE, Target
 from streampack.storage.files import Storage
 
@@ -158,13 +159,14 @@ class _CheckedSamples:
 class TarReader:
     def __init__(self, storage: Storage, *, salvage: bool) -> None:
         self._bytes = ShardReader(storage, salvage=salvage)
+        self._sparse = SparseReader(self._bytes, storage)
 
     def close(self) -> None:
         self._bytes.close()
 
     def start_task(self, coming: Sequence[Wanted]) -> None:
         self._bytes.start_task()
-        self._bytes.read_ahead(coming)
+        self._bytes.read_ahead(self._sparse.start_task(coming))
 
     def read_all(self, all_wanted: Sequence[Wanted], target: Target) -> None:
         """Plain shards are read together. `read_into` takes all others, and judges whatever fails."""
@@ -175,8 +177,10 @@ class TarReader:
                 self.read_into(wanted, target)
             beat()
 
+        sparse, all_wanted = self._sparse.request(all_wanted)
         reader.fetch_indexes(all_wanted)
         requested = {at: self._request(each) for at, each in enumerate(all_wanted) if each.shard.is_remote}
+        all_wanted += self._sparse.read(sparse, target)
         for at, wanted in enumerate(all_wanted):
             shard, samples = wanted.shard.file, wanted.samples
             index = reader.index(shard)

@@ -20,8 +20,8 @@ from streampack.formats.samples.record import record_key
 from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import InputTotals, OpenedPath
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
-from streampack.formats.tar.index import IndexHeader
-from streampack.formats.tar.lengths import read_lengths
+from streampack.formats.tar.index import IndexFile, IndexHeader
+from streampack.formats.tar.index_columns import from_index
 from streampack.formats.tar.sample_reader import TarReader
 from streampack.media.kind import MediaKind
 from streampack.media.kinds import plurals
@@ -72,18 +72,20 @@ class TarShard:
             )
 
     def warm(self, *, columns: bool = False) -> None:
-        with open_index(self.file, self.storage):
-            pass
+        if self.summary.sequences or self.summary.kinds or (columns and not self.file.sidecar_url):
+            with open_index(self.file, self.storage):
+                pass
+        else:
+            from_index(self.file, self.storage, lambda index: (index.lengths(), index.mask_edges()))
         if columns and self.file.sidecar_url:
             with open_sidecar(self.file, self.storage):
                 pass
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        with open_index(self.file, self.storage) as index:
-            return index.lengths()
+        return from_index(self.file, self.storage, IndexFile.lengths)
 
     def lengths_between(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        lengths, losses = read_lengths(self.file, self.storage)
+        lengths, losses = self.lengths()
         return lengths[first:end].copy(), losses[first:end].copy()
 
     @property
@@ -92,8 +94,7 @@ class TarShard:
         return True
 
     def loss_edges(self) -> tuple[np.ndarray, np.ndarray]:
-        with open_index(self.file, self.storage) as index:
-            return index.mask_edges()
+        return from_index(self.file, self.storage, IndexFile.mask_edges)
 
     def sequences(self) -> tuple[np.ndarray, np.ndarray]:
         with open_index(self.file, self.storage) as index:

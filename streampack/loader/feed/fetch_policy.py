@@ -17,6 +17,7 @@ from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout
 
 _MIN_READS = 0.4  # of each byte of a run, on average, for the run to be fetched whole
+_SPARSE_READS = 0.15  # of each sample, on average, below which whole indexes would add much to the bytes
 _MIN_RUN_BYTES = 512 << 10
 _SMALL_SOURCE_BYTES = 1 << 30  # it is fetched in large blocks, although their samples' turns lie far apart
 
@@ -87,7 +88,7 @@ def plan_fetches(
     shard, sample, source = pieces["shard"], pieces["sample"], planner.catalog.source_of[pieces["shard"]]
     first = sample - sample % sources.run_samples[shard]
     end = first + sources.run_samples[shard]
-    shares = np.full(len(pieces), min(share * planner.config.data.lanes, 1.0))
+    shares = np.full(len(pieces), share := min(share * planner.config.data.lanes, 1.0))
     in_chunk = np.zeros(len(pieces), bool)
     if packs.chunks is not None:
         chunks = np.repeat(packs.chunks, np.diff(packs.offsets))
@@ -102,4 +103,7 @@ def plan_fetches(
     has_run = is_kept | in_chunk  # a chunk may be in the cache for another rank's sake
     first = np.where(has_run, first, sample)
     end = np.where(has_run, np.minimum(end, sources.samples[shard]), sample + 1)
-    return make_table(FETCH, len(pieces), **columns, first=first, end=end, is_kept=is_kept)
+    is_sparse = share * (sources.selected * passes)[source] < _SPARSE_READS
+    return make_table(
+        FETCH, len(pieces), **columns, first=first, end=end, is_kept=is_kept, is_sparse=is_sparse
+    )
