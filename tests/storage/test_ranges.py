@@ -105,7 +105,7 @@ def test_a_source_that_is_read_many_times_is_fetched_once(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["tar", "checksums"])
 @pytest.mark.parametrize("lengths", [[4000] * 128, [256_000] * 2], ids=["documents", "cuts"])
 def test_exact_ranges_are_checked(tmp_path, monkeypatch, kind, lengths):
-    monkeypatch.setattr("streampack.loader.feed.fetch_policy._MIN_READS", 2)
+    monkeypatch.setattr("streampack.loader.feed.fetch_policy._MIN_READS", np.inf)
     path, file = write_source(kind, tmp_path / "data", lengths)
     expected = run_epoch(loader_of({"name": "a", "path": f"{file.parent}{path}"}))
     with server_with(file.parent, VERSION) as server:
