@@ -303,7 +303,12 @@ class MediaProcessor(ABC):
     is_known: bool  # or else only the probe can show that packed rows are right
     attends_both_ways: bool  # whether a span's placeholders all see each other
     shields_encoder: bool  # whether the model keeps the text's boundaries from its encoder's flash attention
+    is_thread_safe = False  # whether several threads may decode and process at once
     model_settings: tuple[str, ...] = ()  # what `add_inputs` needs of a model's config, as dotted names
+
+    def decode(self, payload: bytes, size: Size) -> Any:
+        """What `process` takes if no transform is to see it, which may be less than its kind would decode."""
+        return self.kind.decode(payload, size)
 
     def split(self, arrays: Arrays, placeholders: int) -> list[Processed]:
         """The spans in a transformers processor's results, which are to fill so many placeholders."""

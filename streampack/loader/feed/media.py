@@ -1,8 +1,10 @@
 """From the payloads of fetched samples to what their family's models take."""
 
 import dataclasses
+import multiprocessing
+import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from streampack.base.arrays import run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
-from streampack.base.waiting import beat
+from streampack.base.waiting import beat, in_threads
 from streampack.base.watchdog import StuckError, watched
 from streampack.batch.compact import CompactBatches
 from streampack.errors import InputError
@@ -19,6 +21,7 @@ from streampack.media.kinds import processors_for
 from streampack.media.processed import ProcessedMedia, ProcessedSpans, digest_of
 
 _MAX_DAMAGE = 8  # messages for one task
+_MAX_THREADS = 4  # the other ranks of a node need cores too
 _REWRITE = "Write the data again"
 
 
@@ -115,10 +118,10 @@ class TaskMedia:
             self._by_sample.pop(member, None)
         self._damage = [*self._damage, problem][:_MAX_DAMAGE]
 
-    def _decode(self, span: _Span) -> Any:
+    def _decode(self, span: _Span, decode: Callable[[bytes, Size], Any]) -> Any:
         seconds = self._timeout if span.kind.may_get_stuck else None
         try:
-            return watched(lambda: span.kind.decode(span.payload, span.size), seconds)
+            return watched(lambda: decode(span.payload, span.size), seconds)
         except StuckError:
             raise MediaError(
                 f"kept two decoders stuck for {seconds:g} seconds (loader.worker_timeout)"
@@ -133,7 +136,7 @@ class TaskMedia:
         for sample, spans in list(self._by_sample.items()):
             try:
                 for span in spans:
-                    span.decoded = self._decode(span)
+                    span.decoded = self._decode(span, span.kind.decode)
                     beat()
             except MediaError as error:
                 self._fail(sample, f"{span} {error}")
@@ -174,7 +177,7 @@ class TaskMedia:
                 jobs.setdefault(key := (owner, span.kind, span.number), _Job(sample, span, places))
                 placed.append((sample, span, span.tokens.start + int(places[:1].sum()), key))
         results = {}
-        for (key, (sample, span, _)), result in zip(jobs.items(), self._run(jobs.values()), strict=True):
+        for (key, (sample, span, _)), result in zip(jobs.items(), self._run([*jobs.values()]), strict=True):
             if isinstance(result, MediaError):
                 cure = _REWRITE if span.decoded is None else "Let the transform keep its size"
                 self._fail(sample, f"{span} {result}", cure)
@@ -224,16 +227,22 @@ class TaskMedia:
                     "from the sample's __key__, or turn packing.share_prefix off."
                 )
 
-    def _run(self, jobs: Iterable[_Job]) -> Iterator[tuple[Processed, int] | MediaError]:
-        for job in jobs:
-            yield self._process(job)
-            beat()
+    def _run(self, jobs: list[_Job]) -> list[tuple[Processed, int] | MediaError]:
+        """A DataLoader's worker, which is a daemon, has others beside it. Any other process uses threads."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = 1 if multiprocessing.current_process().daemon else min(_MAX_THREADS, cores)
+        safe = [at for at, job in enumerate(jobs) if self._processors[job.span.kind].is_thread_safe]
+        done = {}
+        if min(threads, len(safe)) > 1:
+            done = dict(zip(safe, in_threads(self._process, [jobs[at] for at in safe], threads), strict=True))
+        return [done[at] if at in done else self._process(job) for at, job in enumerate(jobs)]
 
     def _process(self, job: _Job) -> tuple[Processed, int] | MediaError:
         """A span's arrays and its digest, or why it has none."""
         span, processor = job.span, self._processors[job.span.kind]
+        beat()
         try:
-            decoded = self._decode(span) if span.decoded is None else span.decoded
+            decoded = self._decode(span, processor.decode) if span.decoded is None else span.decoded
             processed = processor.process(decoded, span.size, job.places)
         except MediaError as error:
             return error

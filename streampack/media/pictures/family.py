@@ -9,6 +9,7 @@ from streampack.errors import ConfigError, require
 from streampack.media.families import Family, Registry
 from streampack.media.kind import Arrays
 from streampack.media.pictures.opening import PictureError
+from streampack.media.pictures.shortcuts import with_quick_resizing
 from streampack.media.processor import (
     ProcessorInfo,
     ProcessorParts,
@@ -65,8 +66,14 @@ class PictureFamily(Family):
     @property
     def image_processor(self) -> Any:
         if self._image_processor is None:
-            self._image_processor = build_image_processor(self.info.image_processor, self.info.settings)
+            built = build_image_processor(self.info.image_processor, self.info.settings)
+            self._image_processor = with_quick_resizing(built) if self.is_built_in else built
         return self._image_processor
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether Streampack knows all that its image processor does, and so may take shortcuts."""
+        return self.registry.built_in.get(self.name) is type(self) and not isinstance(self, UnknownFamily)
 
     def count(self, height: int, width: int) -> int:
         """The placeholders of a picture of this size. A size that cannot be used is a `PictureError`."""

@@ -2,15 +2,18 @@
 
 import contextlib
 import io
+import os
+import threading
 import warnings
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from streampack.errors import require
-from streampack.media.kind import MAX_SPANS, Header, MediaError
+from streampack.media.kind import MAX_SPANS, Header, MediaError, Size
+from streampack.media.pictures.resampling import FILTERS, image_of, planes_of, resized
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -36,6 +39,17 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262
 _PNG = b"\x89PNG\r\n\x1a\n"
 _MAX_METADATA = 1 << 20  # Pillow refuses a PNG in which one chunk unpacks to more
 _SEVERAL_FRAMES = (b"II", b"MM", b"GIF", b"RIFF", _PNG)  # how the files that may have them begin
+# A JPEG file is decoded at a half or a quarter if that leaves this many pixels for each new one, along both
+# sides. With fewer, fine detail would be blurred. An eighth saves little more, and smears the colours.
+_LEAST_SURPLUS, _MOST_REDUCTION = 1.7, 4
+_QUIET = threading.Lock()  # `catch_warnings` changes the filters of all threads
+os.register_at_fork(before=_QUIET.acquire, after_in_parent=_QUIET.release, after_in_child=_QUIET.release)
+
+
+class Reduced(NamedTuple):
+    """A picture that has the size to which its image processor would first bring it."""
+
+    image: "Image"
 
 
 class PictureError(MediaError):
@@ -68,6 +82,26 @@ def decode_picture(data: bytes) -> "Image":
             image = image.transpose(pil.Transpose[_TURNS[orientation]])
         image.info = {}  # so that nothing turns it again
         return image
+
+
+def decode_reduced(data: bytes, size: Size, new_size: tuple[int, int], resample: Any) -> Reduced | None:
+    """A JPEG file of this upright size, resized from a part of its detail. None if it has none to spare."""
+    surplus = min(old / new for old, new in zip(size, new_size, strict=True)) / _LEAST_SURPLUS
+    if surplus < 2 or not data.startswith(b"\xff\xd8") or resample not in FILTERS:
+        return None
+    pil = require("PIL.Image", "images")
+    with _opened(data) as image:
+        step = -1 if (orientation := _orientation(image)) >= 5 else 1
+        if (image.height, image.width)[::step] != size:
+            return None
+        reduction = _MOST_REDUCTION if surplus >= _MOST_REDUCTION else 2
+        drafted = image.draft(None, (image.width // reduction, image.height // reduction))
+        *_, across, down = drafted[1] if drafted else image.size
+        planes = planes_of(image if image.mode == "RGB" else image.convert("RGB"))
+        image = image_of(resized(planes, new_size[::step], int(resample), (down, across)))
+        return Reduced(
+            image.transpose(pil.Transpose[_TURNS[orientation]]) if orientation in _TURNS else image
+        )
 
 
 def _in_8_bits(image: "Image") -> "Image":
@@ -140,7 +174,7 @@ def save_picture(image: Any) -> bytes:
 def _opened(data: bytes) -> Iterator["Image"]:
     pil = require("PIL.Image", "images")
     try:
-        with warnings.catch_warnings(action="ignore", category=pil.DecompressionBombWarning):
+        with _QUIET, warnings.catch_warnings(action="ignore", category=pil.DecompressionBombWarning):
             image = pil.open(io.BytesIO(_without_large_metadata(data)), formats=list(EXTENSIONS))
         _check(image)
         yield image
@@ -191,7 +225,7 @@ def _unpacks_too_far(name: bytes, body: bytes) -> bool:
 
 def _exif_orientation(image: "Image") -> Any:
     """EXIF that cannot be parsed asks for no turn, as in a viewer. Only loading judges the pixels."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(Exception), _QUIET, warnings.catch_warnings(action="ignore"):
         return image.getexif().get(ORIENTATION)
     return None
 

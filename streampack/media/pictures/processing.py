@@ -18,7 +18,8 @@ from streampack.media.kind import (
 )
 from streampack.media.pictures.families import family_of
 from streampack.media.pictures.family import PictureFamily, UnknownFamily
-from streampack.media.pictures.opening import PictureError
+from streampack.media.pictures.opening import PictureError, Reduced, decode_reduced
+from streampack.media.pictures.shortcuts import first_size
 from streampack.media.processor import ProcessorParts
 
 if TYPE_CHECKING:
@@ -83,14 +84,27 @@ class PictureProcessor(MediaProcessor):
     def __init__(self, kind: MediaKind, family: PictureFamily) -> None:
         self.kind, self.family, self.scaling = kind, family, _scaling(family)
         self.family_name, self.placeholder_id = family.name, family.info.placeholder_id
+        self.is_thread_safe = family.is_built_in
         self.is_known = not isinstance(family, UnknownFamily)
         self.attends_both_ways, self.shields_encoder = family.attends_both_ways, family.shields_tower
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.kind.processor, (self.family.info,)
 
-    def process(self, decoded: "Image", stored_size: Size, places: np.ndarray) -> Processed:
-        arrays, size, expand = self._arrays(decoded), (decoded.height, decoded.width), self.family.expand
+    def decode(self, payload: bytes, size: Size) -> "Image | Reduced":
+        family, reduced = self.family, None
+        if family.is_built_in and (
+            sides := first_size(family.info.image_processor, family.image_processor, *size)
+        ):
+            reduced = decode_reduced(payload, size, sides, family.image_processor.resample)
+        return reduced or self.kind.decode(payload, size)
+
+    def process(self, decoded: "Image | Reduced", stored_size: Size, places: np.ndarray) -> Processed:
+        if isinstance(decoded, Reduced):
+            arrays, size = self._arrays(decoded.image, do_resize=False), stored_size
+        else:
+            arrays, size = self._arrays(decoded), (decoded.height, decoded.width)
+        expand = self.family.expand
         count = self.family.count_processed(arrays, *size)
         if count is None:
             if size != stored_size or not len(places):
@@ -99,8 +113,7 @@ class PictureProcessor(MediaProcessor):
             raise PictureError(f"fills {count} placeholders, but has {len(places)}")
         elif size != stored_size and expand(*size) != expand(*stored_size):  # they may name a tile's row
             raise PictureError(
-                f"is {decoded.width} by {decoded.height} now, and so needs other tokens between its "
-                "placeholders"
+                f"is {size[1]} by {size[0]} now, and so needs other tokens between its placeholders"
             )
         processed = self._processed(arrays, len(places))
         if any(processed.grid) and places[-1] - places[0] >= len(places):

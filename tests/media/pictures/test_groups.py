@@ -13,6 +13,8 @@ from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError
 from tests.media.pictures.models import take_gradients, tiny_vlm
 from tests.media.pictures.processors import encoded, marker, noise, tiny_processor
+from tests.media.videos.files import checkpoint, encode, frames_of
+from tests.media.videos.files import write as write_videos
 from tests.support import make_config
 from tests.write.support import say
 
@@ -223,3 +225,20 @@ def test_rollouts_whose_media_cannot_be_delivered_are_refused():
     ]:
         with pytest.raises(InputError, match=message):
             pack_batch([good, other], SPEC, model=model)
+
+
+@pytest.mark.slow
+def test_a_pair_shares_a_video_as_it_does_a_picture(tmp_path):
+    clips = [encode(frames_of(count, 16, 24)) for count in (4, 6)]
+    records = [
+        {"prompt": "<video>and<image>?", "chosen": "Up", "rejected": "Down", "video": clip, "image": FILES[0]}
+        for clip in clips
+    ]
+    folder = write_videos(tmp_path / "shards", checkpoint(tmp_path), records, side="both")
+    model, results = tiny_vlm("qwen2_vl"), []
+    for shares in (True, False):
+        config = make_config(folder, 512, packing={"share_prefix": shares}, data={"shuffle": False})
+        [batch] = PackedLoader(config, model=model)
+        assert len(batch.model_inputs(labels=False)["video_grid_thw"]) == (2 if shares else 4)
+        results.append(model_logprobs(model, batch).values())
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
