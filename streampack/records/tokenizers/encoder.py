@@ -15,6 +15,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.errors import require
 from streampack.records.tokenizers.template import Span
+from streampack.records.tokenizers.words import WordEncoder, cuts_between_words
 
 
 class Encoded(NamedTuple):
@@ -70,21 +71,17 @@ class TextEncoder:
         self._border = re.compile(
             "|".join(re.escape(each) for each in borders if each[0] not in inner) or "(?!)"
         )
+        self._words = None
+        if self._sizes is not None and cuts_between_words(saved["pre_tokenizer"]):
+            self._words = WordEncoder(self.backend, self._sizes, added, self._needs_nfc)
 
     def encode(self, texts: list[str], with_places: bool) -> list[Encoded]:
         if self._sizes is None or not texts:
             return self._encode_plainly(texts, with_places)
-        shared = commonprefix(texts)  # noqa: RUF071 (they are no paths)
-        cut = max((match.start() for match in self._border.finditer(shared)), default=0)
-        *tails, head = (
-            each.ids
-            for each in self.backend.encode_batch_fast(
-                [*(text[cut:] for text in texts), texts[0][:cut]], add_special_tokens=False
-            )
-        )
-        # All texts at once: each call of numpy lets go of the GIL, and must then wait for it.
-        edges = [0, *accumulate(len(head) + len(tail) for tail in tails)]
-        flat = np.frombuffer(array("I", chain.from_iterable(head + tail for tail in tails)), np.uint32)
+        if self._words and not all(map(self._border.search, texts)):  # as in chats, which share a start
+            flat, edges = self._words.encode(texts)
+        else:
+            flat, edges = self._after_shared_start(texts)
         rows = [flat[first:end] for first, end in pairwise(edges)]
         if not with_places:
             return list(map(Encoded, rows))
@@ -97,6 +94,20 @@ class TextEncoder:
             self._encode_plainly([text for text, each in zip(texts, placed, strict=True) if not each], True)
         )
         return [each or next(others) for each in placed]
+
+    def _after_shared_start(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+        """Return the ids of all texts, and the edges between those of each."""
+        shared = commonprefix(texts)  # noqa: RUF071 (they are no paths)
+        cut = max((match.start() for match in self._border.finditer(shared)), default=0)
+        *tails, head = (
+            each.ids
+            for each in self.backend.encode_batch_fast(
+                [*(text[cut:] for text in texts), texts[0][:cut]], add_special_tokens=False
+            )
+        )
+        # All texts at once: each call of numpy lets go of the GIL, and must then wait for it.
+        edges = [0, *accumulate(len(head) + len(tail) for tail in tails)]
+        return np.frombuffer(array("I", chain.from_iterable(head + tail for tail in tails)), np.uint32), edges
 
     def _placed(self, text: str, in_bytes: Encoded) -> Encoded | None:
         """Return the encoding with its places in characters; None if its tokens do not spell the text."""

@@ -1,10 +1,14 @@
 """Ids and places that are worked out equal those that the tokenizer gives."""
 
 import json
+import pickle
 import random
+import string
 
 import pytest
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from streampack.records.tokenizers import words
 from streampack.records.tokenizers.encoder import TextEncoder
 
 WORDS = [
@@ -52,3 +56,51 @@ def test_tokens_that_swallow_spaces_are_left_to_the_tokenizer(build_tokenizer):
 
 def test_on_a_real_vocabulary_that_lacks_some_bytes(smollm):
     check(smollm, {}, True)
+
+
+PARTS = [*WORDS, *"aZsKK' '\t\r/_<|>.0\x1c\x85\xa0", "'ll", "'r", "e", "start", "\n\n", "x y", "ſ"]  # noqa: RUF001
+TO_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
+ONLY_TO_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+SPLITTERS = [
+    (True, [TO_BYTES]),
+    (True, [pre_tokenizers.Digits(individual_digits=True), TO_BYTES]),
+    *((True, [pre_tokenizers.Split(Regex(each), "isolated"), ONLY_TO_BYTES]) for each in words.PATTERNS),
+    (True, [pre_tokenizers.Split(Regex(words.PATTERNS[0]), "removed", invert=True), ONLY_TO_BYTES]),
+    (False, [ONLY_TO_BYTES]),
+    (False, [pre_tokenizers.Split(Regex(r"\w+ ?"), "isolated"), ONLY_TO_BYTES]),
+    (False, [pre_tokenizers.Split(Regex(words.PATTERNS[0]), "contiguous"), ONLY_TO_BYTES]),
+]
+
+
+def random_texts(rng, count):
+    return ["".join(rng.choices(PARTS, k=rng.randrange(12))) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def across_words():
+    """Its merges span words, so only a pre-tokenizer keeps those apart. It lacks the tilde."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = ONLY_TO_BYTES
+    trainer = trainers.BpeTrainer(
+        vocab_size=1500, initial_alphabet=[*string.ascii_letters], show_progress=False
+    )
+    tokenizer.train_from_iterator(random_texts(random.Random(1), 2000), trainer)
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["x y", "K.", "\t\t"])
+    return tokenizer.to_str()
+
+
+@pytest.mark.parametrize("is_normalised", [False, True])
+@pytest.mark.parametrize(("by_word", "steps"), SPLITTERS)
+def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(
+    across_words, monkeypatch, by_word, steps, is_normalised
+):
+    monkeypatch.setattr(words, "_MOST_BYTES", 100_000)
+    tokenizer, rng = Tokenizer.from_str(across_words), random.Random(0)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.normalizer = normalizers.NFC() if is_normalised else None
+    encoder = pickle.loads(pickle.dumps(TextEncoder(json.loads(tokenizer.to_str()))))
+    assert (encoder._words is not None) == by_word
+    for texts in (["a ~b c d"], *(random_texts(rng, 5) for _ in range(100))):
+        expected = [each.ids for each in tokenizer.encode_batch(texts)]
+        assert [each.ids.tolist() for each in encoder.encode(texts, False)] == expected, texts
