@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from streampack.base.garbage import fewer_collections as _fewer_collections
+
 __version__ = "0.2.0"
 
 # Names load on first use, so that importing the package loads neither torch nor numba.
@@ -109,7 +111,8 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'streampack' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"streampack.{_HOMES[name]}"), name)
+    with _fewer_collections():  # each full one would go through all that torch has made
+        value = globals()[name] = getattr(import_module(f"streampack.{_HOMES[name]}"), name)
     return value
 
 

@@ -24,6 +24,7 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.runtime import rtsys
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 
 from streampack.base import signals, waiting
@@ -119,7 +120,11 @@ class _Cache(NullCache):
         if (code := self.read(signature)) is None:
             _before_first_compilation()
             return None
-        context.refresh()
+        # Numba's own cache first sets up all of its compiler, which takes longer than loading every kernel.
+        # Finished code needs only the runtime, and one more module's symbols if it hashes a string.
+        rtsys.initialize(context)
+        if b"_numba_hashsecret" in code:
+            context.refresh()
         return CompileResult._rebuild(context, *pickle.loads(code))  # as numba reads its own cache
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

@@ -112,6 +112,20 @@ def test_code_for_another_type_cpu_or_check_of_bounds_is_not_used(installed):
     assert installed.run(NUMBA_BOUNDSCHECK="1") == (COMPILED, 1)
 
 
+def test_loading_sets_up_the_compiler_only_for_code_that_needs_its_symbols(installed):
+    (installed.package / "more.py").write_text(
+        "import numpy as np\nfrom streampack.base.jit import kernel\n"
+        "@kernel\ndef ones(count): return np.ones(count)\n"
+        "@kernel\ndef hashed(text): return hash(text)\n"
+    )
+    code = """
+        from streampack.more import hashed, ones
+        print(ones(3).sum(), "numba.np.linalg" in sys.modules, hashed("word") == hash("word"))
+    """
+    assert installed.run(code) == ("3.0 True True\n", 1)
+    assert installed.run(code) == ("3.0 False True\n", 0)
+
+
 def test_a_process_that_outlives_an_upgrade_stores_nothing(installed):
     assert installed.run("open('streampack/callee.py', 'a').write('# new'); report()") == (COMPILED, 1)
     assert installed.files() == []
