@@ -42,8 +42,8 @@ from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input
 from streampack.write.job import write_dataset
 
-# Many files that are smaller than this are written together, since a shard for each would be slow to read.
-_SMALL_FILE_BYTES = 1 << 20
+# Many files that are smaller than this are written together: a shard for each costs as much as its tokens.
+_SMALL_FILE_BYTES = 64 << 10
 _LARGE_UNIT_BYTES = 256 << 20
 _LONG_SECONDS = 60.0
 

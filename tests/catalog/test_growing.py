@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from streampack import PackedLoader
-from streampack.catalog import by_file, raw, unit_cache
+from streampack.catalog import by_file, known_files, raw, unit_cache
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, StateError
 from tests.catalog.raw_text import documents, put, shards_in, text_config, texts_of
@@ -47,6 +47,27 @@ def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, way, 
     elsewhere = resumed(text_config(folder, tmp_path / "empty", **WAYS[way]), loader.state_dict())
     assert (rest := texts_of(loader)) == texts_of(elsewhere)
     assert sorted(read + rest) == sorted(text for name in "bdf" + names for text in documents(name, 40))
+
+
+@pytest.mark.parametrize("way", ["small files", "too many to list", "compressed"])
+def test_a_file_that_joins_others_that_were_written_together_is_in_every_epoch(
+    folder, tmp_path, monkeypatch, way
+):
+    monkeypatch.setattr(raw, "FEW_FILES", 256 if way == "compressed" else 2)
+    monkeypatch.setattr(known_files, "_MOST_FILES", 2 if way == "too many to list" else 10)
+    config = text_config(
+        folder, tmp_path / "cache", **{"compress": "zstd", "shuffle": True} if way == "compressed" else {}
+    )
+    read = texts_of(itertools.islice(loader := PackedLoader(config), 3))
+    assert len(shards_in(tmp_path / "cache")) <= 1
+    put(folder / "c.jsonl", documents("c", 40))
+    with pytest.raises(StateError, match="more shards"):
+        resumed(config, loader.state_dict())
+    loader = resumed(config, loader.state_dict(), allow_changes=True)
+    read += texts_of(itertools.islice(loader, 3))
+    loader = resumed(config, loader.state_dict())
+    expected = sorted(text for name in "bcdf" for text in documents(name, 40))
+    assert sorted(read + texts_of(loader)) == expected == sorted(texts_of(loader))
 
 
 def test_a_new_run_is_the_same_whatever_was_prepared_before_and_keys_count_the_files(folder, tmp_path):
