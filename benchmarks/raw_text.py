@@ -1,67 +1,83 @@
-"""Raw Parquet text, tokenised as it is read: python -m benchmarks.raw_text [MEGABYTES]
+"""Raw Parquet text, tokenised as it is read: python -m benchmarks.raw_text [MEGABYTES [TIMEOUT]]
 
-Every contender shuffles, tokenises with all cores, and gives full rows as tensors. Each runs in a fresh fork,
-with its libraries imported and an empty cache. The clock starts before it loads the tokenizer.
+Every contender shuffles, tokenises on the same two cores, and gives full rows as tensors. Each runs in a
+fresh fork with an empty cache. The clock starts where a training script has imported torch and transformers,
+so it includes importing the loader and loading the tokenizer.
 """
 
 import importlib.util
 import itertools
 import multiprocessing
 import os
+import random
+import signal
 import sys
 import sysconfig
 import tempfile
 import time
 from pathlib import Path
 
-import datasets
 import numpy as np
-import pyarrow.parquet
 import torch
-from transformers import AutoTokenizer, GPT2TokenizerFast  # noqa: F401 (so that no contender imports it)
+from transformers import AutoTokenizer, GPT2Tokenizer  # noqa: F401 (a script with a model has imported it)
 
 from benchmarks.timing import standard_lengths, table
-from streampack import PackedLoader
 
-MODEL = "openai-community/gpt2"
-WIDTH, ROWS, FILES, CORES = 2048, 8, 4, len(os.sched_getaffinity(0))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WIDTH, ROWS, FILES, CORES = 2048, 8, 4, 2
 SECOND_EPOCH_SECONDS = 2  # a peer tokenises all again, so the start of it tells its speed
+MEGABYTES = float(sys.argv[1]) if sys.argv[1:] else 24
+TIMEOUT = float(sys.argv[2]) if sys.argv[2:] else 35  # seconds for each fork
 
 
-def write_text(folder, megabytes, files):
-    """Documents of the standard workload's lengths, in words drawn from the standard library's prose."""
-    source = Path(sysconfig.get_path("stdlib"), "pydoc_data", "topics.py").read_text("utf-8")
-    words = np.array([word for word in source.split() if word.isalpha()], object)
-    rng, size = np.random.default_rng(0), megabytes * 10**6 // files
+def write_text(folder, megabytes):
+    """Write source code, none of it twice, in documents of the standard workload's lengths."""
+    import pyarrow.parquet
+
+    paths = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+    paths = [path for path in paths if "site-packages" not in path.parts]
+    paths += sorted(Path(torch.__file__).parent.rglob("*.py"))
+    random.Random(0).shuffle(paths)
+    text, size = "", int(megabytes * 10**6)
+    while paths and len(text) < size:
+        text += paths.pop().read_text("utf-8", "ignore")
+    ends = np.cumsum(standard_lengths(size // 1000) * 4)
+    edges = [0, *ends[ends < min(len(text), size)].tolist()]
+    texts = [each for start, end in itertools.pairwise(edges) if (each := text[start:end]).strip()]
     folder.mkdir()
-    for number in range(files):
-        counts = standard_lengths(size // 3700, number)
-        texts = [" ".join(part) for part in np.split(rng.choice(words, counts.sum()), counts.cumsum()[:-1])]
-        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), folder / f"{number}.parquet", 1000)
+    for number in range(FILES):
+        own = texts[len(texts) * number // FILES : len(texts) * (number + 1) // FILES]
+        pyarrow.parquet.write_table(pyarrow.table({"text": own}), folder / f"{number}.parquet", 1000)
+    return edges[-1] / 1e6
 
 
-def ours(folder, cache):
+def save_tokenizer(folder):
+    """The contenders load it from a folder, so that none waits for the Hub."""
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+
+
+def with_streampack(streampack, folder, tokenizer):
     config = {
-        "prepare": {"tokenizer": MODEL, "lazy": True},
+        "prepare": {"tokenizer": tokenizer, "lazy": True},
         "data": {"sources": str(folder)},
         "packing": {"max_input_seq_length": WIDTH, "algorithm": "wrapped"},
         "loader": {"batch_size": ROWS},
-        "storage": {"cache_dir": cache},
+        "storage": {"cache_dir": tempfile.mkdtemp(dir=folder.parent)},
     }
-    loader = PackedLoader(config)
+    loader = streampack.PackedLoader(config)
     return lambda: (batch.input_ids for batch in loader)
 
 
-def with_zephon(folder, _):
-    import zephon
+def with_zephon(zephon, folder, tokenizer):
+    """A thread for each core, since it turns the tokenizer's own off."""
+    data = zephon.Dataset.from_path("text", str(folder))
 
     def epoch():
-        data = zephon.Dataset.from_path("text", str(folder))
-        source = zephon.StaticMixtureWorkSource([data], {"text": 1.0}, 1024, shuffle_within_shard=True)
+        source = zephon.StaticMixtureWorkSource([data], {"text": 1.0}, 128, shuffle_within_shard=True)
         pipeline = (
             zephon.Pipeline(source)
             .tokenize(
-                tokenizer_id=MODEL,
+                tokenizer_id=tokenizer,
                 field="text",
                 add_attention_mask=False,
                 special_tokens="eos",
@@ -76,78 +92,126 @@ def with_zephon(folder, _):
     return epoch
 
 
-def with_datasets(folder, _):
-    """One process, in which the tokenizer uses all cores."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-
-    def rows_of(texts):
-        encoded = tokenizer.backend_tokenizer.encode_batch_fast(texts["text"], add_special_tokens=False)
-        ids = np.concatenate([[*each.ids, tokenizer.eos_token_id] for each in encoded])
-        return {"ids": list(ids[: len(ids) // WIDTH * WIDTH].reshape(-1, WIDTH))}
-
+def with_datasets(datasets, folder, tokenizer):
+    """One process, in which the tokenizer uses both cores and finds no offsets. No token is dropped."""
+    loaded = AutoTokenizer.from_pretrained(tokenizer)
+    encode, end = loaded.backend_tokenizer.encode_batch_fast, [loaded.eos_token_id]
     stream = datasets.load_dataset("parquet", data_dir=str(folder), split="train", streaming=True)
-    rows = stream.shuffle(seed=0).map(rows_of, batched=True, batch_size=256, remove_columns=["text"])
-    return lambda: (torch.from_numpy(np.stack(batch["ids"])) for batch in rows.iter(ROWS))
+
+    def epoch():
+        left = np.empty(0, np.int64)
+        for texts in stream.shuffle(seed=0).iter(256):
+            encodings = encode(texts["text"], add_special_tokens=False)
+            ids = np.concatenate([left, *(np.array(each.ids + end, np.int64) for each in encodings)])
+            full, left = np.split(ids, [len(ids) - len(ids) % (ROWS * WIDTH)])
+            yield from torch.from_numpy(full).view(-1, ROWS, WIDTH)
+
+    return epoch
 
 
-def measure(contender, folder, epochs):
-    """Return the seconds to the first batch, and the tokens a second of each epoch."""
-    cache = tempfile.mkdtemp(dir=folder.parent)
-    began = time.perf_counter()
-    epoch = contender(folder, cache)
-    tokens = next(batches := epoch()).numel()
-    figures = [time.perf_counter() - began]
-    if epochs:
-        tokens += sum(ids.numel() for ids in batches)
-        figures.append(tokens / (time.perf_counter() - began))
-        batches = epoch()
-        if contender is not ours:  # its start would count for too much
-            next(batches)
-        began = time.perf_counter()
-        in_time = itertools.takewhile(lambda _: time.perf_counter() < began + SECOND_EPOCH_SECONDS, batches)
-        tokens = sum(ids.numel() for ids in in_time)
-        figures.append(tokens / (time.perf_counter() - began))
-    return figures
+CONTENDERS = {"streampack": with_streampack, "datasets": with_datasets, "zephon": with_zephon}
 
 
-def in_a_fork(*arguments):
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def measure(name, folder, epochs):
+    """Return the seconds to the first batch; with `epochs`, also each epoch's speed and the tokens.
+
+    Times and speeds are pairs: by the wall clock, and by CPU time.
+    """
+    began = clocks()
+    epoch = CONTENDERS[name](importlib.import_module(name), folder, str(folder.parent / "tokenizer"))
+    first = next(batches := epoch())
+    seconds = clocks() - began
+    assert first.numel() == ROWS * WIDTH, first.shape
+    if not epochs:
+        return seconds
+    tokens = first.numel() + sum(ids.numel() for ids in batches)
+    first_speed = tokens / (clocks() - began)
+    batches = epoch()
+    if name != "streampack":  # a peer's start would count for too much
+        next(batches)
+    began, again = clocks(), 0
+    for ids in batches:
+        again += ids.numel()
+        if time.perf_counter() - began[0] > SECOND_EPOCH_SECONDS:
+            break
+    return seconds, first_speed / 1e6, again / (clocks() - began) / 1e6, tokens
+
+
+def in_a_fork(function, *arguments, timeout=TIMEOUT):
+    """Return what the function does, or None if it fails or takes too long."""
     context = multiprocessing.get_context("fork")
     here, there = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: there.send(measure(*arguments)))
+
+    def run():
+        os.setpgid(0, 0)
+        there.send(function(*arguments))
+
+    process = context.Process(target=run)
     process.start()
+    os.setpgid(process.pid, process.pid)
     there.close()
     try:
-        return here.recv()
+        return here.recv() if here.poll(timeout) else None
+    except EOFError:
+        return None
     finally:
-        process.kill()  # it may still be reading ahead
+        os.killpg(process.pid, signal.SIGKILL)  # it may still be reading ahead
         process.join()
 
 
+def shown(pair):
+    return "{:.2f} ({:.2f})".format(*pair)
+
+
+def compare(root, megabytes):
+    megabytes, rows = in_a_fork(write_text, root / "text", megabytes), []
+    for name in CONTENDERS:
+        if not importlib.util.find_spec(name):
+            rows.append((name, "not installed", "", "", ""))
+        elif figures := in_a_fork(measure, name, root / "text", True):
+            rows.append((name, *map(shown, figures[:-1]), f"{figures[-1]:,}"))
+        else:
+            rows.append((name, f"failed, or took over {TIMEOUT:.0f} s", "", "", ""))
+    title = f"{megabytes:.0f} MB of Python's and torch's source code as Parquet, with {MODEL}'s tokenizer"
+    header = "Loader", "First batch, s", "First epoch, M tokens/s", "Second epoch, M tokens/s", "Tokens"
+    table(title, header, rows)
+    print("\nFigures in brackets go by CPU time.")
+
+
+def start_on_more(root):
+    """The files are hard links to one of 25 MB."""
+    in_a_fork(repeat_text, root / "text", seed := root / "seed.parquet")
+    (folder := root / "large").mkdir()
+    rows, count = [], 0
+    for label, size in (("100 MB", 10**8), ("100 GB", 10**11)):
+        while count * seed.stat().st_size < size:
+            os.link(seed, folder / f"{(count := count + 1)}.parquet")
+        seconds = in_a_fork(measure, "streampack", folder, False)
+        rows.append((f"{label} in {count:,} files", "failed" if seconds is None else shown(seconds)))
+    table("Streampack's first batch", ("Parquet", "Seconds"), rows)
+
+
+def repeat_text(folder, path):
+    import pyarrow.parquet
+
+    copies = -(-25 * 10**6 // sum(each.stat().st_size for each in folder.iterdir()))
+    text = pyarrow.concat_tables([pyarrow.parquet.read_table(folder)] * copies)
+    pyarrow.parquet.write_table(text, path, 1000)
+
+
 def main(root, megabytes):
-    contenders = {"Streampack": ours, "datasets, streaming": with_datasets}
-    if importlib.util.find_spec("zephon"):
-        import zephon  # noqa: F401
-
-        contenders["Zephon"] = with_zephon
-    else:
-        print("Zephon is left out. Install it with: pip install zephon")
-    write_text(root / "text", megabytes, FILES)
-    in_a_fork(ours, root / "text", False)  # it compiles the kernels, once for a machine
-    rows = []
-    for name, contender in contenders.items():
-        first, *rates = in_a_fork(contender, root / "text", True)
-        rows.append((name, f"{first:.2f}", *(f"{rate / 1e6:.2f}" for rate in rates)))
-    header = "Loader", "First batch, s", "First epoch, M tokens/s", "Second epoch, M tokens/s"
-    table(f"{megabytes} MB of Parquet text", header, rows)
-
-    write_text(large := root / "large", 100, 1)
-    rows = [("100 MB in one file", f"{in_a_fork(ours, large, False)[0]:.2f}")]
-    for number in range(1, count := 10**11 // (large / "0.parquet").stat().st_size):
-        os.link(large / "0.parquet", large / f"{number}.parquet")
-    rows.append((f"100 GB in {count:,} files", f"{in_a_fork(ours, large, False)[0]:.2f}"))
-    table("Streampack's first batch", ("Text", "Seconds"), rows)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    in_a_fork(save_tokenizer, root / "tokenizer", timeout=300)
+    in_a_fork(write_text, root / "tiny", 0.3)
+    in_a_fork(measure, "streampack", root / "tiny", True, timeout=300)  # a machine compiles the kernels once
+    compare(root, megabytes)
+    start_on_more(root)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 64)
+        main(Path(scratch), MEGABYTES)
