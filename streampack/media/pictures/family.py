@@ -139,7 +139,7 @@ class UnknownFamily(PictureFamily):
         if fault:
             raise ConfigError(
                 f"No family of models is known for {parts.kind}, and it needs an adapter: {fault}. "
-                "Write one, and name it with streampack.register_family (see docs/picture-models.md)."
+                "Write one, and name it with streampack.register_family (see docs/media.md)."
             )
         counts = {f"{h}x{w}": family._count(h, w) for h, w in family.small_sizes()}
         family.info = family.info.model_copy(update={"options": counts})

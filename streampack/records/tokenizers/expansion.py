@@ -54,7 +54,7 @@ def open_expanders(
     if (info := ProcessorInfo.joined(each.recorded for each in expanders)) is None:
         raise ConfigError(
             f"No family of models is known for {parts.kind}, and it needs an adapter. Write one, and name it "
-            "with streampack.register_family (see docs/picture-models.md)."
+            "with streampack.register_family (see docs/media.md)."
         )
     return info, [SpanExpander(each, info, parts.tokenizer) for each in expanders]
 

@@ -8,11 +8,20 @@ import pytest
 import torch
 from PIL import Image
 
-from streampack import MicroBatchSpec, PackedLoader, ShardWriter, model_logprobs, pack_batch, restore_order
+from streampack import (
+    MicroBatchSpec,
+    PackedDataset,
+    PackedLoader,
+    ShardWriter,
+    model_logprobs,
+    pack_batch,
+    restore_order,
+)
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError
 from tests.media.pictures.models import take_gradients, tiny_vlm
 from tests.media.pictures.processors import encoded, marker, noise, tiny_processor
+from tests.media.sounds import files as sounds
 from tests.media.videos.files import checkpoint, encode, frames_of
 from tests.media.videos.files import write as write_videos
 from tests.support import make_config
@@ -137,6 +146,22 @@ def test_answers_right_after_a_picture_each_get_their_own(tmp_path):
     torch.testing.assert_close(*results)
 
 
+def test_a_group_of_token_ids_has_one_table_for_all_its_sequences(tmp_path):
+    ids = [alone("llava", [0], answer)["input_ids"][0].tolist() for answer in ("Red", "Tan")]
+    record = {
+        "sequences": [{"input_ids": each, "loss_mask": [0] * (len(each) - 4) + [1] * 4} for each in ids]
+    }
+    record |= {"pictures": [[6, 15, 20, 30]]}
+    folder = write(tmp_path, "llava", [record | {"picture.0.png": file} for file in FILES[:2]])
+    pixels = [
+        batch.model_inputs(labels=False)["pixel_values"] for batch in PackedDataset(make_config(folder, 80))
+    ]
+    assert [len(each) for each in pixels] == [2, 2] and len(torch.cat(pixels).unique(dim=0)) == 2
+    record["sequences"][1]["input_ids"][0] += 1
+    with pytest.raises(InputError, match="must lie in the start that all its sequences share"):
+        write(tmp_path / "bad", "llava", [record | {"picture.0.png": FILES[0]}])
+
+
 def test_a_cap_counts_the_pictures_that_are_encoded(tmp_path):
     folder, model = write(tmp_path, "llava"), tiny_vlm("llava")
 
@@ -193,6 +218,8 @@ def rollouts_of(family, form):
         rollouts |= {"multi_modal_inputs": np.array(media), "position_ids": planes}
     elif form == "images":
         rollouts["images"] = [images_of(pictures) for pictures, _, _ in ROLLOUTS]
+    elif form == "data":
+        rollouts["multi_modal_data"] = [{"image": images_of(pictures)} for pictures, _, _ in ROLLOUTS]
     else:
         rollouts |= {name: torch.cat([each[name] for each in media if each]) for name in media[0]}
     return rollouts, sequences
@@ -201,16 +228,42 @@ def rollouts_of(family, form):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "form"),
-    [*((each, "verl") for each in FAMILIES), ("qwen2_vl", "images"), ("qwen2_vl", "joined")],
+    [
+        *((each, "verl") for each in FAMILIES),
+        ("qwen2_vl", "images"),
+        ("qwen2_vl", "joined"),
+        ("llava", "data"),
+    ],
 )
 def test_rollouts_share_a_picture_only_where_it_is_the_same(family, form):
     model, (rollouts, sequences) = tiny_vlm(family), rollouts_of(family, form)
-    processor = tiny_processor(family) if form == "images" else None
+    processor = tiny_processor(family) if form in ("images", "data") else None
     [micro], indices = pack_batch(rollouts, SPEC, share_prefix=True, model=model, processor=processor)
     # Three are distinct at the start of a prompt, and one is second. LLaVA's last two cannot share theirs.
     assert micro.is_tree and (family == "idefics3" or micro.num_pictures == 4 + 2 * (family == "llava"))
     ours = [each[-2:] for each in restore_order([model_logprobs(model, micro)], indices).unbind()]
     assert_as_alone(model, ours, [logprobs_of(model, each, 2) for each in sequences])
+
+
+@pytest.mark.slow
+def test_under_ddp_a_pass_of_text_rollouts_runs_the_encoder_too(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(tiny_vlm("qwen2_vl"))
+        rollouts, sequences = rollouts_of("qwen2_vl", "verl")
+        rollouts["uid"] = [str(pictures) for pictures, _, _ in ROLLOUTS]
+        micros, indices = pack_batch(rollouts, MicroBatchSpec(n_mbs=5), share_prefix=True, model=model)
+        assert sorted(micro.num_pictures for micro in micros) == [0, 1, 1, 1, 2]
+        outputs = []
+        for micro in micros:  # DDP stops at the pass after one that left weights unused
+            outputs.append(model_logprobs(model, micro))
+            outputs[-1].values().sum().backward()
+        ours = [each[-2:] for each in restore_order(outputs, indices).unbind()]
+        torch.testing.assert_close(
+            ours, [logprobs_of(model.module, each, 2) for each in sequences], atol=1e-4, rtol=0
+        )
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_rollouts_whose_media_cannot_be_delivered_are_refused():
@@ -240,5 +293,19 @@ def test_a_pair_shares_a_video_as_it_does_a_picture(tmp_path):
         config = make_config(folder, 512, packing={"share_prefix": shares}, data={"shuffle": False})
         [batch] = PackedLoader(config, model=model)
         assert len(batch.model_inputs(labels=False)["video_grid_thw"]) == (2 if shares else 4)
+        results.append(model_logprobs(model, batch).values())
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_pair_shares_a_sound_too(tmp_path):
+    pair = {"prompt": "<audio>Which?", "chosen": "Up", "rejected": "Down"}
+    records = [pair | {"audio": sounds.saved(sounds.sweep(0.5)[::step])} for step in (1, -1)]
+    folder = write_videos(tmp_path, sounds.processor(), records, side="both")
+    model, results = sounds.tiny_model("qwen2_audio"), []
+    for shares in (True, False):
+        config = make_config(folder, 512, packing={"share_prefix": shares}, data={"shuffle": False})
+        [batch] = PackedLoader(config, model=model)
+        assert len(batch.model_inputs(labels=False)["input_features"]) == (2 if shares else 4)
         results.append(model_logprobs(model, batch).values())
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)

@@ -18,7 +18,7 @@ def test_every_turn_is_applied_once(format):
     for orientation in range(1, 10):
         data = encoded(noise(6, 20), format, orientation)
         image = decode_picture(data)
-        assert read_header(data) == (EXTENSIONS[format], (image.height, image.width))
+        assert read_header(data)[:2] == (EXTENSIONS[format], (image.height, image.width))
         assert image.size == ((6, 20) if 5 <= orientation <= 8 else (20, 6))
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert np.array_equal(ImageOps.exif_transpose(image), expected)
