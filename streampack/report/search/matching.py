@@ -83,48 +83,39 @@ class _Index(NamedTuple):
     bounds: np.ndarray  # of each text
     shortest: np.ndarray  # the run that counts, for each text
     is_indexed: np.ndarray  # for each letter, whether its window is among the keys
-    keys: np.ndarray  # sorted: the top of a window's hash, and its place below that
-    buckets: np.ndarray  # where the keys with each value of the top bits begin
-    sieve: np.ndarray  # for each bucket, two bits of each key. Few other windows have both.
-    shift: Any
+
+
+@lean_kernel
+def _sift(words: np.ndarray, sieve: np.ndarray, shift: Any, passed: np.ndarray) -> None:
+    """Flag each eighth window that may be a key. It has no branch, so the misses of the cache overlap."""
+    for at in range(len(passed)):
+        hashed = _hash_of(words[at], words[at + 1])
+        passed[at] = sieve[hashed >> shift] & _two_bits_of(hashed) == _two_bits_of(hashed)
 
 
 @kernel
-def _common_runs(
-    text: np.ndarray, words: np.ndarray, ends: np.ndarray, longest: int, index: Any
-) -> np.ndarray:
-    letters, bounds, shortest, is_indexed, keys, buckets, sieve, shift = index
-    runs, passed = [(0, 0, 0, 0, 0, 0)], np.empty(longest // _STRIDE + 1, np.int64)
-    for row in range(len(ends) - 1):
-        start, stop, count = ends[row], ends[row + 1], 0
-        for at in range(start, stop - _WINDOW + 1, _STRIDE):  # no branch, so the misses of the cache overlap
-            hashed = _hash_of(words[np.uint64(at)], words[np.uint64(at + 8)])
-            passed[count], bits = at, _two_bits_of(hashed)
-            count += sieve[hashed >> shift] & bits == bits
-        for at in passed[:count]:
-            hashed = _hash_of(words[at], words[at + 8])
-            bucket = np.int64(hashed >> shift)
-            for key in keys[buckets[bucket] : buckets[bucket + 1]]:
-                if key ^ hashed > _PLACES:
-                    continue
-                place = np.int64(key & _PLACES)
-                number = np.searchsorted(bounds, place, "right") - 1
-                left, most = 0, min(at - start, place - bounds[number])
-                while left < most and text[at - left - 1] == letters[place - left - 1]:
-                    left += 1
-                    if left % _STRIDE == 0 and is_indexed[place - left]:
-                        left = -1  # the run was met there
-                        break
-                right, most = 0, min(stop - at, bounds[number + 1] - place) * (left >= 0)
-                while right < most and text[at + right] == letters[place + right]:
-                    right += 1
-                if right >= _WINDOW and left + right >= shortest[number]:
-                    runs.append((row, at - left, at + right, number, place - left, 0))
+def _common_runs(text: np.ndarray, ends: np.ndarray, pairs: np.ndarray, index: Any) -> np.ndarray:
+    """Each of `pairs` is a row, a window's place in `text`, a text of the set, and its window's place."""
+    letters, bounds, shortest, is_indexed = index
+    runs = [(0, 0, 0, 0, 0, 0)]
+    for pair in range(len(pairs)):
+        row, at, number, place = pairs[pair, 0], pairs[pair, 1], pairs[pair, 2], pairs[pair, 3]
+        left, most = 0, min(at - ends[row], place - bounds[number])
+        while left < most and text[at - left - 1] == letters[place - left - 1]:
+            left += 1
+            if left % _STRIDE == 0 and is_indexed[place - left]:
+                left = -1  # the run was met there
+                break
+        right, most = 0, min(ends[row + 1] - at, bounds[number + 1] - place) * (left >= 0)
+        while right < most and text[at + right] == letters[place + right]:
+            right += 1
+        if right >= _WINDOW and left + right >= shortest[number]:
+            runs.append((row, at - left, at + right, number, place - left, 0))
     return np.array(runs)[1:]
 
 
 def _keys(letters: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Return the sorted keys of all windows that lie within one text."""
+    """Return a sorted key for each window within a text: the top of its hash, and its place below that."""
     places = span_indices(bounds[:-1], np.maximum(np.diff(bounds) - _WINDOW + 1, 0))
     words = words_of(letters)
     return np.sort(_hash(words[places], words[places + 8]) & ~_PLACES | places.astype(np.uint64))
@@ -213,7 +204,11 @@ class SetMatcher:
         self._numbers = {text: number for number, text in enumerate(firsts)}
         self._of_items = of_items
         shortest = np.where(is_whole, sizes, SHORTEST_RUN)
-        self._index = _Index(letters, bounds, shortest, is_indexed, *_table(keys[is_indexed[places]]))
+        # The text of each 16th letter. Every window has one of those.
+        self._text_at = bounds.searchsorted(np.arange(0, bounds[-1], _WINDOW), "right").astype(np.int32) - 1
+        self._index = _Index(letters, bounds, shortest, is_indexed)
+        self._keys = keys[is_indexed[places]]
+        self._buckets, self._sieve, self._shift = _table(self._keys)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_numbers": {}, "_of_items": []}  # a worker only matches
@@ -224,12 +219,28 @@ class SetMatcher:
             at for at, own in enumerate(self._of_items) if not texts.isdisjoint(map(self._numbers.get, own))
         ]
 
+    def _runs(self, text: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        passed = np.empty(max(ends[-1] // _STRIDE - 1, 0), bool)
+        words = text[: (len(passed) + 1) * _STRIDE].view(np.uint64)
+        _sift(words, self._sieve, self._shift, passed)
+        numbers = np.flatnonzero(passed)
+        hashes, places = _hash(words[numbers], words[numbers + 1]), numbers * _STRIDE
+        buckets = (hashes >> self._shift).astype(np.int64)
+        firsts = self._buckets[buckets]
+        counts = self._buckets[buckets + 1] - firsts
+        keys = self._keys[span_indices(firsts, counts)]
+        is_same = keys ^ hashes.repeat(counts) <= _PLACES
+        here, there = places.repeat(counts)[is_same], (keys[is_same] & _PLACES).astype(np.int64)
+        # A run of 24 goes on for four letters on one side of its window. Most common phrases do not.
+        ours, theirs = words_of(text), words_of(self._index.letters)
+        goes_on = (ours[here - 4] == theirs[there - 4]) | (ours[here + 12] == theirs[there + 12])
+        here, there = here[goes_on], there[goes_on]
+        rows, texts = ends.searchsorted(here, "right") - 1, self._text_at[-(-there // _WINDOW)]
+        pairs = np.stack([rows, here, texts, there], 1)
+        return as_table(_common_runs(text, ends, pairs, tuple(self._index)), MATCH, "matches")
+
     def match(self, text: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        runs = as_table(
-            _common_runs(text, words_of(text), ends, np.diff(ends).max(), tuple(self._index)),
-            MATCH,
-            "matches",
-        )
+        runs = self._runs(text, ends)
         if not len(runs):
             return runs
         runs = runs[np.lexsort((runs["place"], runs["row"]))]
@@ -243,13 +254,17 @@ class SetMatcher:
         return runs[has_own & (runs["covered"] >= self._needed[runs["text"]])]
 
 
-def _table(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.uint64]:
+def _table(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.uint64]:
+    """Return where each bucket's keys begin, its sieve, and the shift that makes a bucket of a hash.
+
+    A bucket's sieve has two bits of each of its keys. Few other windows have both.
+    """
     bits = max((len(keys) // 4).bit_length(), 8)
     numbers = (keys >> np.uint64(64 - bits)).astype(np.int64)
     buckets = offsets_of(np.bincount(numbers, minlength=1 << bits)).astype(np.int32)
     sieve, used = np.zeros(1 << bits, np.uint64), np.flatnonzero(np.diff(buckets))
     sieve[used] = np.bitwise_or.reduceat(_two_bits(keys), buckets[used])
-    return keys, buckets, sieve, np.uint64(64 - bits)
+    return buckets, sieve, np.uint64(64 - bits)
 
 
 def _unfit(texts: int) -> InputError:

@@ -12,6 +12,7 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.parallel import Parallelism, run_parts
+from streampack.base.recycling import Recycler
 from streampack.base.waiting import ThreadPool, check_in
 from streampack.formats.samples.fields import Field
 from streampack.formats.shard import Shard, Wanted
@@ -86,12 +87,14 @@ def _scan_job(scanner: Scanner, job: Job) -> tuple[list[Any], int, np.ndarray, s
     for kind in shard.summary.kinds:
         load = load + np.diff(shard.spans(kind)[0]) * _TOKENS_FOR_A_SPAN
     token_type = np.uint16 if shard.summary.max_token_id < 1 << 16 else np.int32
-    results, damaged, problem = [], [samples[:0]], ""
+    results, damaged, problem, memory = [], [samples[:0]], "", Recycler()
     with contextlib.closing(shard.new_reader(salvage=True)) as reader:
         for part, first, counts in _parts(samples[lengths[samples] > 0], lengths, load, scanner.overlap):
             check_in()
             wanted = Wanted(shard, part, np.arange(len(part)))
-            target = Target(np.full_like(part, first), counts, scanner.payloads, token_type, skip=True)
+            target = Target(
+                np.full_like(part, first), counts, scanner.payloads, token_type, skip=True, empty=memory.take
+            )
             reader.start_task([wanted] if shard.is_remote else [])
             if isinstance(reader, BulkReader) and not scanner.payloads:
                 reader.read_all([wanted], target)

@@ -10,10 +10,12 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.jit import kernel, lean_kernel
+from streampack.base.recycling import Recycler
 from streampack.records.tokenizers.hf_tokenizer import HuggingFaceTokenizer
 from streampack.records.tokenizers.tokenizer import Tokenizer
 
 SLACK = 16  # bytes after a text, so that whole words may be read and written at its end
+_TEXTS_AT_ONCE = 4096
 _IGNORED = (string.whitespace + string.punctuation).encode().translate(None, b"+=<>^/%")
 _CONTROL = re.compile(r"<\|\w{1,30}\|>")
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -92,8 +94,17 @@ class Spelling:
         else:
             special = set(range(256, count))
             spelt = [tokenizer.decode([at]).encode() if at in special else bytes([at]) for at in range(count)]
+        self._special = re.compile(
+            b"|".join(
+                [
+                    _CONTROL.pattern.encode(),
+                    *(re.escape(spelt[at].strip()) for at in special if spelt[at].strip()),
+                ]
+            )
+        )
         if is_loose:
             spelt = [b"" if at in special else letters_of(text) for at, text in enumerate(spelt)]
+        self._memory = Recycler()
         spelt.append(b"")  # for every id beyond the vocabulary
         self._sizes = np.array(list(map(len, spelt)), np.int32)
         self._starts, self._pool = offsets_of(self._sizes), padded(b"".join(spelt))
@@ -106,12 +117,17 @@ class Spelling:
     def spell(self, tokens: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the bytes of some rows of tokens, with slack after them, and the rows' bounds in those."""
         ends = _byte_bounds(tokens, bounds, self._sizes)
-        text = np.empty(ends[-1] + SLACK, np.uint8)
+        text = self._memory.take(ends[-1] + SLACK)
         _spell(tokens, self._heads, self._starts, words_of(self._pool), words_of(text))
         return text, ends
 
     def token_ends(self, tokens: np.ndarray) -> np.ndarray:
         return self._sizes.take(tokens, mode="clip").cumsum()
+
+    def plain_letters(self, text: str) -> bytes | None:
+        """Return the letters of a text that needs no tokenizer to tell them."""
+        is_plain = self._is_loose and text.isascii() and not self._special.search(text.encode())
+        return letters_of(text.encode()) if is_plain else None
 
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
         """The way through tokens makes a text what the data would hold, as in Unicode's forms."""
@@ -132,18 +148,23 @@ class IdSpelling:
     def token_ends(self, tokens: np.ndarray) -> np.ndarray:
         return 4 * np.arange(1, len(tokens) + 1)
 
+    def plain_letters(self, text: str) -> bytes | None:
+        return None
+
     def encode(self, texts: Sequence[str]) -> list[Sequence[int]]:
         return [() for _ in texts]
 
 
 def spell_all(spelling: Spelling | IdSpelling, texts: Sequence[str | np.ndarray]) -> list[bytes]:
     """Return the bytes of each text or array of ids."""
-    spelt: list[bytes] = []
-    for first in range(0, len(texts), 4096):
-        part = texts[first : first + 4096]
+    plain = [spelling.plain_letters(text) if isinstance(text, str) else None for text in texts]
+    others, spelt = [text for text, known in zip(texts, plain, strict=True) if known is None], list[bytes]()
+    for first in range(0, len(others), _TEXTS_AT_ONCE):
+        part = others[first : first + _TEXTS_AT_ONCE]
         encoded = iter(spelling.encode([text for text in part if isinstance(text, str)]))
         rows = [next(encoded) if isinstance(text, str) else text.tolist() for text in part]
         tokens = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         joined, ends = spelling.spell(tokens, offsets_of(np.array(list(map(len, rows)))))
         spelt += [joined[start:end].tobytes() for start, end in itertools.pairwise(ends.tolist())]
-    return spelt
+    spelt.reverse()
+    return [spelt.pop() if known is None else known for known in plain]

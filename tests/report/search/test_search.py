@@ -98,10 +98,12 @@ def test_overlaps_survive_reformatting_but_shared_and_small_parts_do_not_count(t
 
 
 def test_the_shortest_question_is_found_at_every_offset_and_never_across_samples(tmp_path):
-    short = prose(0, 5)[:-1]
+    short = prose(0, 5)[:-1]  # 24 letters
     records = [*("x" * at + short for at in range(17)), short[:14], short[14:]]
     folder = shards(tmp_path / "data", records)
     assert numbers(find(folder, against=lines(tmp_path / "e.jsonl", [{"text": short}]))) == list(range(17))
+    halves = shards(tmp_path / "halves", [short[:14], short[14:]])
+    assert numbers(find(halves, against=tmp_path / "e.jsonl")) == []
     assert numbers(find(folder, f"{short[:14]}<|end|>{short[14:]}")) == []
 
 
