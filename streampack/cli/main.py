@@ -9,6 +9,7 @@ from streampack.base.console import say
 from streampack.cli.cache import cache
 from streampack.cli.demo.command import demo
 from streampack.cli.find import find
+from streampack.cli.help import GroupedCommand
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
 from streampack.cli.plan import plan
@@ -24,7 +25,7 @@ app = typer.Typer(
 
 for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, find, serve, schema):
     takes_config = command in (prepare, plan, inspect, find, serve)  # their errors name its keys, not flags
-    app.command()(command if takes_config else spelling("command")(command))
+    app.command(cls=GroupedCommand)(command if takes_config else spelling("command")(command))
 
 
 @app.callback(invoke_without_command=True)
