@@ -56,23 +56,22 @@ def _headlines(dataset: Dataset, epoch: Epoch | None, run: Run | None) -> str:
 
 
 def _plots(target: Target, epoch: Epoch, excerpt: Excerpt) -> Iterator[str]:
-    yield _section(
-        "Packs",
-        "Each row is a pack, and each block a sample in the colour of its shard.",
-        plots.pack_rows(target, excerpt.packs),
-    )
+    owner = "source" if len(target.catalog.sources) > 1 else "shard"
+    if plot := plots.pack_rows(target, excerpt.packs):
+        yield _section("Packs", f"Each row is a pack, and each block a sample in its {owner}'s colour.", plot)
     whose = " of the largest source" if sum(share.tokens > 0 for share in epoch.sources) > 1 else ""
     per_turn = target.config.data.max_samples_per_sequence or 1
-    yield _section(
-        "Read order",
-        f"Some samples{whose} as they enter the packing buffer, line by line. "
-        f"Each shard gives {sections.count(per_turn, 'sample')} at a turn.",
-        plots.read_order(target, excerpt.read_order),
-    )
+    if plot := plots.read_order(target, excerpt.read_order):
+        yield _section(
+            "Read order",
+            f"Some samples{whose} as they enter the packing buffer, line by line. "
+            f"Each shard gives {sections.count(per_turn, 'sample')} at a turn.",
+            plot,
+        )
 
 
 def _run(target: Target, run: Run) -> Iterator[str]:
-    plot = plots.shares(run) if run.tokens and (len(run.sources) > 1 or len(run.phases) > 1) else ""
+    plot = plots.shares(run) if run.tokens else ""
     if plot or run.has_schedule:
         yield _section("Run", "", _facts(sections.run_facts(target, run)), plot)
 

@@ -1,4 +1,4 @@
-"""The page's plots, as inline SVG."""
+"""The page's plots, as inline SVG. A plot that would show nothing is an empty text."""
 
 from collections.abc import Iterable
 from html import escape
@@ -16,8 +16,9 @@ from streampack.report.target import Target
 _WIDTH = 960
 _MAX_PACKS, _MAX_BLOCKS = 24, 5000
 _ORDER_COLUMNS, _ORDER_ROWS = 64, 8
-_MAX_LEGEND_ENTRIES = 24
-_MAX_BANDS = 12  # sources that the plot of a run tells apart
+# They differ in lightness, or from blue to yellow, which those who confuse red and green see too.
+_COLOURS = ("#0072b2", "#e69f00", "#56b4e9", "#f0e442", "#332288", "#cc79a7", "#7a4a00")
+_MAX_BANDS = len(_COLOURS)  # sources that the plot of a run tells apart
 _LETTER_WIDTH = 6.5  # in a label, roughly
 
 
@@ -41,6 +42,8 @@ def _legend(entries: Iterable[tuple[str, str]], rest: str = "") -> str:
 
 def histogram(dataset: Dataset, width: int | None) -> str:
     bars, floor, room = dataset.lengths.histogram, 180, 160
+    if sum(bar.samples > 0 for bar in bars) < 2:
+        return ""
     tallest, step = max(bar.samples for bar in bars), min(_WIDTH / len(bars), 120)
     shapes = []
     for number, bar in enumerate(bars):
@@ -66,6 +69,8 @@ def slots(epoch: Epoch) -> str:
         ("var(--warn)", "padding to the multiple", epoch.alignment_slots),
         ("var(--empty)", "empty ends of packs", max(total - epoch.tokens - epoch.alignment_slots, 0)),
     ]
+    if len(parts := [part for part in parts if part[2]]) < 2:
+        return ""
     shapes, x = [], 0.0
     for fill, name, size in parts:
         shapes.append(_rect(x, 0, _WIDTH * size / total, 26, fill, f"{name}: {size:,}"))
@@ -75,7 +80,7 @@ def slots(epoch: Epoch) -> str:
 
 
 def _colour(number: int) -> str:
-    return f"hsl({number * 137.508 % 360:.0f} 58% {(52, 66, 42)[number % 3]}%)"
+    return _COLOURS[number % len(_COLOURS)]
 
 
 def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
@@ -88,13 +93,12 @@ def _bands(run: Run) -> list[tuple[str, str, np.ndarray]]:
     by_phase = np.array([tokens[phases == phase].sum(0) for phase in np.unique(phases)])
     peaks = (by_phase / np.maximum(by_phase.sum(1, keepdims=True), 1)).max(0).round(6)
     ranked = np.argsort(-peaks, kind="stable")[: np.count_nonzero(peaks)].tolist()
-    named, rest = (
-        (ranked, []) if len(ranked) <= _MAX_BANDS + 1 else (ranked[:_MAX_BANDS], ranked[_MAX_BANDS:])
-    )
+    named, rest = ranked[:_MAX_BANDS], ranked[_MAX_BANDS:]
     bands = [
         (_colour(at), run.sources[source].name, tokens[:, source]) for at, source in enumerate(sorted(named))
     ]
-    return bands + [("var(--empty)", f"{len(rest):,} smaller sources", tokens[:, rest].sum(1))] * bool(rest)
+    others = run.sources[rest[0]].name if len(rest) == 1 else f"{len(rest):,} smaller sources"
+    return bands + [("var(--empty)", others, tokens[:, rest].sum(1))] * bool(rest)
 
 
 def _phase_marks(run: Run, edges: np.ndarray, top: int, floor: int) -> Iterable[str]:
@@ -120,6 +124,8 @@ def _phase_marks(run: Run, edges: np.ndarray, top: int, floor: int) -> Iterable[
 def shares(run: Run) -> str:
     """Draws the sources' shares, stacked, along the run's tokens."""
     bands, left, top, floor = _bands(run), 40, 22, 262
+    if len(bands) < 2:
+        return ""
     sizes = np.sum([tokens for *_, tokens in bands], 0)
     edges = left + (_WIDTH - left) * np.append(0, np.cumsum(sizes)) / sizes.sum()
     xs, lower, shapes, entries = np.repeat(edges, 2)[1:-1], np.full(2 * len(sizes), float(floor)), [], []
@@ -145,15 +151,20 @@ def shares(run: Run) -> str:
 
 def _tip(target: Target, piece: np.void) -> str:
     shard, sample, length = (int(piece[name]) for name in ("shard", "sample", "length"))
-    return f"{target.shard_name(shard)}, sample {sample:,}: {count(length, 'token')}"
+    return f"{target.catalog.labels[shard]}, sample {sample:,}: {count(length, 'token')}"
 
 
-def _shard_legend(target: Target, pieces: np.ndarray) -> str:
-    shards = np.unique(pieces["shard"]).tolist()
-    rest = f"and {len(shards) - _MAX_LEGEND_ENTRIES:,} more" if len(shards) > _MAX_LEGEND_ENTRIES else ""
-    return _legend(
-        ((_colour(shard), target.shard_name(shard)) for shard in shards[:_MAX_LEGEND_ENTRIES]), rest
-    )
+def _colours(pieces: np.ndarray, owners: np.ndarray, names: list[str]) -> tuple[dict[int, str], str]:
+    """Returns the colour of each of the pieces' shards, and a legend. `owners` gives each shard its name."""
+    shards = np.unique(pieces["shard"])
+    shown, places = np.unique(owners[shards], return_inverse=True)
+    entries = [(_colour(at), names[owner]) for at, owner in enumerate(shown[: len(_COLOURS)].tolist())]
+    rest = f"and {len(shown) - len(entries):,} more, in the same colours" if len(shown) > len(entries) else ""
+    return dict(zip(shards.tolist(), map(_colour, places.tolist()), strict=True)), _legend(entries, rest)
+
+
+def _by_shard(target: Target, pieces: np.ndarray) -> tuple[dict[int, str], str]:
+    return _colours(pieces, np.arange(len(target.catalog.labels)), target.catalog.labels)
 
 
 def pack_rows(target: Target, packs: Packs) -> str:
@@ -162,25 +173,33 @@ def pack_rows(target: Target, packs: Packs) -> str:
     rows = min(_MAX_PACKS, max(1, _MAX_BLOCKS * len(packs) // len(packs.pieces)))
     packs = packs.take(np.array(spread_evenly(len(packs), rows)))
     widths = [target.table.width] * len(packs) if packs.widths is None else packs.widths.tolist()
-    shapes, scale = [], room / max(widths)
+    catalog, shapes, scale = target.catalog, [], room / max(widths)
+    if len(catalog.sources) > 1:
+        colours, legend = _colours(packs.pieces, catalog.source_of, [each.name for each in catalog.sources])
+    else:
+        colours, legend = _by_shard(target, packs.pieces)
+    if len(set(colours.values())) == 1 and packs.pieces["length"].tolist() == widths:
+        return ""
     for number, width in enumerate(widths):
         pieces, x, y = packs.cut(number, number + 1).pieces, 0.0, number * row
         shapes.append('<g class="pack">' + _rect(0, y, width * scale, row - 3, "var(--empty)", "padding"))
         for piece in pieces:
-            fill, tip = _colour(int(piece["shard"])), _tip(target, piece)
+            fill, tip = colours[int(piece["shard"])], _tip(target, piece)
             shapes.append(_rect(x, y, piece["length"] * scale, row - 3, fill, tip, "sample"))
             x += piece["slots"] * scale
         fill = percent(int(pieces["length"].sum()), width)
         shapes.append(_label(_WIDTH, y + row - 5, fill, "end") + "</g>")
-    return _svg("Packs as rows of samples", len(packs) * row, shapes) + _shard_legend(target, packs.pieces)
+    return _svg("Packs as rows of samples", len(packs) * row, shapes) + legend
 
 
 def read_order(target: Target, pieces: np.ndarray) -> str:
     pieces, side = pieces[: _ORDER_COLUMNS * _ORDER_ROWS], _WIDTH // _ORDER_COLUMNS
-    shapes = []
+    (colours, legend), shapes = _by_shard(target, pieces), []
+    if len(colours) < 2:
+        return ""
     for place, piece in enumerate(pieces):
         y, x = divmod(place, _ORDER_COLUMNS)
-        fill, tip = _colour(int(piece["shard"])), _tip(target, piece)
+        fill, tip = colours[int(piece["shard"])], _tip(target, piece)
         shapes.append(_rect(x * side, y * side, side - 1, side - 1, fill, tip, "read"))
     height = -(-len(pieces) // _ORDER_COLUMNS) * side
-    return _svg("The read order", height, shapes) + _shard_legend(target, pieces)
+    return _svg("The read order", height, shapes) + legend

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from streampack import PackedLoader, ShardWriter
 from streampack.cli.main import main
 from tests.plan.support import config_of
+from tests.report.support import run_on
 from tests.support import make_config, pack_keys
 
 QUESTION = '</pre><script>document.title = "run"</script><img src=x onerror="alert(1)"> &amp; \x1b[31m\u202e'
@@ -51,7 +53,7 @@ def test_markup_in_samples_keys_and_names_stays_text(browser, tmp_path):
     assert each(page, "mark", "node.textContent") == [f"{ANSWER}<|end|>"]
     assert page.title() == f"Streampack: {target}" and page.inner_text("h1") == str(target)
     assert page.inner_text("h3").startswith("<u>key") and "<u>key" in each(page, "td", "node.textContent")
-    assert f"{FOLDER}/shard-000000.tar" in each(page, ".legend li", "node.textContent")
+    assert any(f"{FOLDER}/shard-000000.tar" in name for name in each(page, ".legend li", "node.textContent"))
     assert page.locator("script, img, u, pre b, [onclick]").count() == 0
     assert events == [path.as_uri()]
 
@@ -89,9 +91,21 @@ def test_the_shares_of_many_sources_are_stacked_by_phase_with_the_smallest_toget
     page, _ = visit(browser, tmp_path / "report.html", tmp_path / "run.json")
     tips = each(page, ".band", "node.textContent")
     assert tips[:2] == [f"{FOLDER} 25.0%", "<script>x</script> 2.6%"]
-    assert len(tips) == 13 and tips[-1] == "18 smaller sources 46.6%"
+    assert len(tips) == 8 and tips[-1] == "23 smaller sources 59.5%"
     start, change = each(page, "line.phase", "node.x1.baseVal.value")
     assert (change - start) / (960 - start) == pytest.approx(0.75)
     inside = f"[{change} - 5, {change} + 5].map(x => node.isPointInFill(new DOMPoint(x, 30)))"
-    assert each(page, ".band", inside) == [[False, True], *[[False, False]] * 11, [True, False]]
+    assert each(page, ".band", inside) == [[False, True], *[[False, False]] * 6, [True, False]]
     assert page.locator("script, [onclick]").count() == 0
+
+
+def test_the_page_names_raw_sources_and_leaves_out_plots_of_nothing(tmp_path, capsys):
+    for name in ("news", "tales"):
+        (tmp_path / f"{name}.txt").write_text(f"{name:>9}\n" * 20)
+    sources = [{"path": str(tmp_path / f"{name}.txt"), "weight": 1} for name in ("news", "tales")]
+    for count, plots in [(1, ["What", "Packs"]), (2, ["The sources", "What", "Packs"])]:
+        config = make_config(sources[:count], prepare={"tokenizer": "bytes"})
+        run_on(config, tmp_path, capsys, "--html", tmp_path / "report.html")
+        page = (tmp_path / "report.html").read_text()
+        assert re.findall(r'aria-label="((?:The )?\w+)', page) == plots
+        assert "</i>news.txt" in page and not re.search(r"[0-9a-f]{16}", page)
