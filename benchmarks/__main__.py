@@ -5,7 +5,7 @@ import sys
 
 NAMES = ["loader", "scale", "storage", "writing", "packing", "fill", "microbatch", "pack_dataset", "service"]
 NAMES += ["mixing", "pretraining", "training", "groups", "grpo", "models", "pictures", "sizes", "first_use"]
-NAMES += ["nodes", "loss", "raw_text", "even_steps", "nodes", "cluster", "token_files", "lazy", "video"]
+NAMES += ["nodes", "loss", "raw_text", "even_steps", "cluster", "token_files", "video"]
 NAMES += ["find"]
 
 if __name__ == "__main__":

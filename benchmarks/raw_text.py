@@ -26,8 +26,8 @@ from benchmarks.timing import standard_lengths, table
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, ROWS, FILES, CORES = 2048, 8, 4, 2
 SECOND_EPOCH_SECONDS = 2  # a peer tokenises all again, so the start of it tells its speed
-MEGABYTES = float(sys.argv[1]) if sys.argv[1:] else 24
-TIMEOUT = float(sys.argv[2]) if sys.argv[2:] else 35  # seconds for each fork
+MEGABYTES = float(sys.argv[1]) if sys.argv[1:] else 20
+TIMEOUT = float(sys.argv[2]) if sys.argv[2:] else 45  # seconds for each fork
 
 
 def write_text(folder, megabytes):
@@ -206,8 +206,8 @@ def repeat_text(folder, path):
 def main(root, megabytes):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     in_a_fork(save_tokenizer, root / "tokenizer", timeout=300)
-    in_a_fork(write_text, root / "tiny", 0.3)
-    in_a_fork(measure, "streampack", root / "tiny", True, timeout=300)  # a machine compiles the kernels once
+    in_a_fork(write_text, root / "small", 4)
+    in_a_fork(measure, "streampack", root / "small", True, timeout=300)  # a machine compiles the kernels once
     compare(root, megabytes)
     start_on_more(root)
 
