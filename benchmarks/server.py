@@ -50,7 +50,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 @contextlib.contextmanager
 def distant_server(folder, delay):
-    """Yields its URL and four counts: the requests and bytes of files with tokens, and those of the others."""
+    """Yields its URL and four counts: the requests and bytes of files with tokens, and of the others."""
     context = multiprocessing.get_context("fork")
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.folder, server.delay, server.counts = folder, delay, context.Array("q", 4)

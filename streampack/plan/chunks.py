@@ -14,11 +14,15 @@ from streampack.base.randomness import draw, permutation
 from streampack.plan.mixed_orders import permuted
 from streampack.plan.order import ShardSamples
 from streampack.plan.packs import HOMES
+from streampack.plan.pieces import PassTotals
 from streampack.plan.progress import MAX_CHUNK_SAMPLES, MAX_LANES, PassOrder
 
 MIN_BATCH_SIZE = 16  # a smaller step would hold too few neighbourhoods, and has few nodes to spare
 _CHUNK_PACKS, _MIN_CHUNK_TOKENS = 128, 1 << 20  # a chunk's last pack is seldom full
 _MIN_CHUNKS, _MANY_CHUNKS = 8, 1024  # a source with many gets half as many, which are cheaper to plan
+# Every rank holds the pieces of all open chunks. So a chunk has more than its least packs only up to so many
+# samples, and a step shares lanes among its packs if they would hold more than the second number.
+_CHUNK_SAMPLES, _OPEN_SAMPLES = 2048, 1 << 23
 _MIN_LANES = 128  # of all sources together, so that a few steps draw on many neighbourhoods
 
 
@@ -31,19 +35,20 @@ def tokens_in_open_chunks(sources: int, batch_size: int, width: int) -> int:
     return (sources + max(batch_size, _MIN_LANES)) * _chunk_tokens(width)
 
 
-def chunk_size(samples: int, tokens: int, width: int) -> int:
-    """The samples in a chunk of a source from whose `samples` a pass takes so many `tokens`.
+def chunk_size(stored: int, given: PassTotals, width: int) -> int:
+    """How many of a source's `stored` samples make a chunk, or 0 if it would have too few chunks."""
+    chunks, most = given.tokens // _chunk_tokens(width), given.tokens // (_CHUNK_PACKS * width)
+    chunks = max(
+        chunks // 2 if chunks >= _MANY_CHUNKS else chunks, min(given.samples // _CHUNK_SAMPLES, most)
+    )
+    chunks = max(chunks, -(-stored // MAX_CHUNK_SAMPLES))
+    return -(-stored // chunks) if chunks >= _MIN_CHUNKS else 0
 
-    It is 0 for a source with too few chunks.
-    """
-    chunks = tokens // _chunk_tokens(width)
-    chunks = max(chunks // 2 if chunks >= _MANY_CHUNKS else chunks, -(-samples // MAX_CHUNK_SAMPLES))
-    return -(-samples // chunks) if chunks >= _MIN_CHUNKS else 0
 
-
-def count_lanes(chunks: int, seats: int, batch_size: int) -> int:
+def count_lanes(chunks: int, samples: int, seats: int, batch_size: int) -> int:
     """The lanes of a source that gives `seats` of a step's packs. Nearly all have equally many chunks."""
-    wanted = min(seats * -(-_MIN_LANES // batch_size), MAX_LANES // 2)
+    affordable = seats * _OPEN_SAMPLES * chunks // (batch_size * max(samples, 1))
+    wanted = max(min(seats * -(-_MIN_LANES // batch_size), affordable, MAX_LANES // 2), 1)
     return -(-chunks // max(chunks // wanted, 1))
 
 

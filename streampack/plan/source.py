@@ -97,11 +97,20 @@ class SourcePacker:
         is_compressed = any(self._table.catalog.shards[shard].is_compressed for shard in self.source.shards)
         return not (is_compressed or self._lies_on_every_node(0))
 
+    def _given_by(self, samples: int) -> PassTotals:
+        """About what a pass takes from so many of the stored samples."""
+        return PassTotals(*(total * samples // max(self._before[-1], 1) for total in self.totals_per_pass))
+
+    def _count_lanes(self, pass_order: PassOrder, seats: int, batch_size: int) -> int:
+        samples = self.positions(pass_order)
+        return count_lanes(
+            -(-samples // pass_order.chunk), self._given_by(samples).samples, seats, batch_size
+        )
+
     def chunked(self, first: int = 0) -> PassOrder | None:
         """What the orders of all passes have in common, if the shards from `first` on make enough chunks."""
         samples = self._before[-1] - self._before[first]
-        tokens = self.totals_per_pass.tokens * samples // max(self._before[-1], 1)
-        if not (size := chunk_size(samples, tokens, self._table.width)):
+        if not (size := chunk_size(samples, self._given_by(samples), self._table.width)):
             return None
         key, turns = (
             derive_key(self._config.data.seed, f"chunks {self._shuffle_name}"),
@@ -121,14 +130,14 @@ class SourcePacker:
         """As `begin_order`, for a source that gives so many `seats` of a step's packs."""
         if (common := self.chunked(first)) is None:
             return self.begin_order(passes, first)
-        lanes = count_lanes(-(-self.positions(common) // common.chunk), seats, batch_size)
+        lanes = self._count_lanes(common, seats, batch_size)
         return self._at_its_start(common._replace(key=self._key(passes, first), lanes=lanes))
 
     def with_enough_lanes(self, source: SourceProgress, seats: int, batch_size: int) -> SourceProgress:
         """The same unread samples, with each lane of chunks cut into several if there are far too few."""
         if not ((old := source.pass_order) and old.chunk):
             return source
-        if (factor := count_lanes(self.chunks(old).count, seats, batch_size) // old.lanes) < 2:
+        if (factor := self._count_lanes(old, seats, batch_size) // old.lanes) < 2:
             return source
         pass_order, lanes = old._replace(lanes=old.lanes * factor), []
         for lane in range(pass_order.lanes):

@@ -96,7 +96,7 @@ def test_masked_documents_in_such_rows_are_cut_by_row(tmp_path):
 
 
 def test_a_place_or_a_layout_that_does_not_exist_is_refused(batch):
-    with pytest.raises(ConfigError, match="layout is 'zigzag'. Choose from"):
+    with pytest.raises(ConfigError, match=r"layout is 'zigzag'\. Choose from"):
         context_part(batch, 0, 2, layout="zigzag")
     with pytest.raises(ConfigError, match="cp_rank is 1 and cp_size is None"):
         context_part(batch, 1)

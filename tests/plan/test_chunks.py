@@ -14,7 +14,9 @@ from streampack import PackedLoader, load_config
 from streampack.base.randomness import permutation
 from streampack.cli.main import app
 from streampack.loader.feed.feed import open_planner
+from streampack.plan.chunks import chunk_size, count_lanes
 from streampack.plan.packs import HOMES
+from streampack.plan.pieces import PassTotals
 from streampack.plan.progress import Cursor
 from streampack.plan.source import SourcePacker
 from streampack.plan.stream import PackStream
@@ -163,3 +165,11 @@ def test_a_source_whose_weight_grows_is_read_from_more_chunks(weighted, corpus, 
     whole = sorted((0, 1000 * number, size) for number, size in corpus[1]["web"].items())
     counts = Counter(read + list(itertools.chain(*steps)))
     assert read and sorted(counts) == whole and set(counts.values()) == {1, 2}
+
+
+@pytest.mark.parametrize("width", [64, 8192])
+def test_the_open_chunks_of_short_documents_hold_few_enough_samples(width):
+    given = PassTotals(samples=10**10, tokens=16 * 10**10)
+    size = chunk_size(given.samples, given, width)
+    assert 16 * size >= 128 * width
+    assert count_lanes(given.samples // size, given.samples, 4096, 4096) * size < 10**7
