@@ -26,6 +26,7 @@ _FEWEST_LETTERS, _ENOUGH_LETTERS = 50, 400
 _FEWEST_OWN = 20
 _TEMPLATE_REMAINS = 10  # letters that are too few to be known as a template's, such as a last "Answer:"
 _MOST_SHARING, _MOST_REPEATS = 10, 64
+_SIFTED_AT_ONCE = 1024
 _PLACE_BITS = 26
 _PLACES = np.uint64((1 << _PLACE_BITS) - 1)
 
@@ -85,12 +86,18 @@ class _Index(NamedTuple):
     is_indexed: np.ndarray  # for each letter, whether its window is among the keys
 
 
-@lean_kernel
+@kernel
 def _sift(words: np.ndarray, sieve: np.ndarray, shift: Any, passed: np.ndarray) -> None:
-    """Flag each eighth window that may be a key. It has no branch, so the misses of the cache overlap."""
-    for at in range(len(passed)):
-        hashed = _hash_of(words[at], words[at + 1])
-        passed[at] = sieve[hashed >> shift] & _two_bits_of(hashed) == _two_bits_of(hashed)
+    """Flag each eighth window that may be a key. The middle loop is short, so its misses overlap."""
+    hashes, known = np.empty(_SIFTED_AT_ONCE, np.uint64), np.empty(_SIFTED_AT_ONCE, np.uint64)
+    for first in range(0, len(passed), _SIFTED_AT_ONCE):
+        flags, own = passed[first : first + _SIFTED_AT_ONCE], words[first:]
+        for at in range(len(flags)):
+            hashes[at] = _hash_of(own[at], own[at + 1])
+        for at in range(len(flags)):
+            known[at] = sieve[hashes[at] >> shift]
+        for at in range(len(flags)):
+            flags[at] = ~known[at] & _two_bits_of(hashes[at]) == np.uint64(0)
 
 
 @kernel

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streampack.base.arrays import offsets_of
-from streampack.base.jit import kernel, lean_kernel
+from streampack.base.jit import lean_kernel
 from streampack.base.recycling import Recycler
 from streampack.records.tokenizers.hf_tokenizer import HuggingFaceTokenizer
 from streampack.records.tokenizers.tokenizer import Tokenizer
@@ -54,32 +54,35 @@ def _spellings(backend: Any, count: int) -> list[bytes]:
     return spelt
 
 
-@kernel
-def _byte_bounds(tokens: np.ndarray, bounds: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    ends, total, unknown = np.zeros(len(bounds), np.int64), 0, np.uint32(len(sizes) - 1)
-    for row in range(len(bounds) - 1):
-        for token in tokens[bounds[row] : bounds[row + 1]]:
-            total += sizes[min(np.uint32(token), unknown)]
-        ends[row + 1] = total
-    return ends
-
-
 @lean_kernel
 def _spell(
-    tokens: np.ndarray, heads: np.ndarray, starts: np.ndarray, pool: np.ndarray, out: np.ndarray
-) -> None:
-    """Each token writes 16 bytes, and the next one writes over those that were too many."""
-    at, unknown, eight = np.uint64(0), np.uint32(len(heads) - 1), np.uint64(8)
-    for given in tokens:
-        token = min(np.uint32(given), unknown)
-        second = heads[token, 1]
-        out[at], out[at + eight] = heads[token, 0], second
-        size = second >> np.uint64(56)
-        if size > 15:
-            size = np.uint64(starts[token + 1] - starts[token])
-            for done in range(8, np.int64(size), 8):
-                out[at + np.uint64(done)] = pool[starts[token] + done]
-        at += size
+    tokens: np.ndarray,
+    bounds: np.ndarray,
+    heads: np.ndarray,
+    starts: np.ndarray,
+    pool: np.ndarray,
+    out: np.ndarray,
+    ends: np.ndarray,
+) -> bool:
+    """Each token writes 16 bytes, and the next writes over those too many. False if `out` is short."""
+    at, unknown, eight = np.uint64(0), np.uint32(len(heads) // 2 - 1), np.uint64(8)
+    spare = len(out) - 16 * len(tokens) - 16  # for the tokens of more than 15 bytes
+    for row in range(len(bounds) - 1):
+        own = tokens[bounds[row] : bounds[row + 1]]
+        for place in range(len(own)):
+            token = np.uint64(min(np.uint32(own[place]), unknown))
+            first, second = heads[token + token], heads[token + token + np.uint64(1)]
+            out[at], out[at + eight] = first, second
+            size = second >> np.uint64(56)
+            if size > np.uint64(15):
+                size = np.uint64(starts[token + np.uint64(1)] - starts[token])
+                if (spare := spare - np.int64(size)) < 0:
+                    return False
+                for done in range(8, np.int64(size), 8):
+                    out[at + np.uint64(done)] = pool[starts[token] + done]
+            at += size
+        ends[row + 1] = at
+    return True
 
 
 class Spelling:
@@ -109,17 +112,19 @@ class Spelling:
         self._sizes = np.array(list(map(len, spelt)), np.int32)
         self._starts, self._pool = offsets_of(self._sizes), padded(b"".join(spelt))
         heads = b"".join(text[:15].ljust(15, b"\0") + bytes([min(len(text), 16)]) for text in spelt)
-        self._heads = np.frombuffer(bytearray(heads), "<u8").reshape(-1, 2)
+        self._heads = np.frombuffer(bytearray(heads), "<u8")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_backend": None}  # a worker spells only tokens
 
     def spell(self, tokens: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the bytes of some rows of tokens, with slack after them, and the rows' bounds in those."""
-        ends = _byte_bounds(tokens, bounds, self._sizes)
-        text = self._memory.take(ends[-1] + SLACK)
-        _spell(tokens, self._heads, self._starts, words_of(self._pool), words_of(text))
-        return text, ends
+        ends, size = np.zeros(len(bounds), np.int64), 17 * len(tokens) + 4 * SLACK
+        while True:  # the pages that are not written cost nothing
+            text = self._memory.take(size)
+            if _spell(tokens, bounds, self._heads, self._starts, words_of(self._pool), words_of(text), ends):
+                return text[: ends[-1] + SLACK], ends
+            size *= 2
 
     def token_ends(self, tokens: np.ndarray) -> np.ndarray:
         return self._sizes.take(tokens, mode="clip").cumsum()

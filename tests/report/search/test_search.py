@@ -11,8 +11,10 @@ from streampack import PackedLoader, ShardWriter, find
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, ShardError
 from streampack.report.search import copies, scan
+from streampack.report.search.copies import count_copies
+from streampack.report.target import open_target
 from tests.formats.tokens.writers import write_megatron
-from tests.report.support import report_of, run_on
+from tests.report.support import run_on
 from tests.report.test_course import Run
 from tests.support import make_config
 from tests.tokenizers import CHATML
@@ -64,6 +66,10 @@ def test_a_text_is_found_however_it_was_cut_and_a_template_never_counts(tmp_path
     found = find(folder, QUESTION[2:26], tokenizer=tokenizer)
     assert numbers(found) == [0, 1] and [hit.is_trained for hit in found.hits] == [False, True]
     assert QUESTION[2:26] in found.hits[0].text
+    long = build_tokenizer(words="z" * 100)
+    assert numbers(
+        find(shards(tmp_path / "long", ["z" * 99, "z" * 1000], long), "z" * 101, tokenizer=long)
+    ) == [1]
     rendered = tokenizer.apply_chat_template(chat(QUESTION)["messages"][:1], tokenize=False)
     for item in (
         {"text": rendered},
@@ -141,7 +147,7 @@ def test_token_files_and_long_samples_are_read_in_parts(tmp_path, monkeypatch):
     assert [len(hit.steps) for hit in found.hits] == [2, 2, 2]  # of its seven pieces
     ids = lines(tmp_path / "ids.jsonl", [{"input_ids": list(QUESTION.encode())}])
     assert numbers(find(config, against=ids)) == [1, 3, 4]
-    assert numbers(find(config, duplicates=True)) == [4, 5] and report_of(config).dataset.duplicates == 2
+    assert numbers(find(config, duplicates=True)) == [4, 5] and count_copies(open_target(config)) == 2
 
 
 @pytest.mark.parametrize("way", ["written", "raw", "lazy"])
@@ -236,7 +242,7 @@ def test_all_but_one_trained_copy_are_listed_and_inspect_counts_them(tmp_path, c
     }
     assert "duplicates   3 samples (42.9%)" in run_on(config, tmp_path, capsys)
     config["data"]["exclude"] = [str(out)]
-    assert len(delivered(config)) == 4 and report_of(config).dataset.duplicates == 0
+    assert len(delivered(config)) == 4 and count_copies(open_target(config)) == 0
     find(config, "one!", out=out)
     assert out.read_text().split() == [*found.ids, "first/shard-000000.tar#4"]
     assert numbers(find(pairs, duplicates=True)) == [2]
