@@ -100,6 +100,34 @@ def _sift(words: np.ndarray, sieve: np.ndarray, shift: Any, passed: np.ndarray) 
             flags[at] = ~known[at] & _two_bits_of(hashes[at]) == np.uint64(0)
 
 
+@lean_kernel
+def _pair(
+    places: np.ndarray,
+    hashes: np.ndarray,
+    firsts: np.ndarray,
+    stops: np.ndarray,
+    keys: np.ndarray,
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    pairs: np.ndarray,
+) -> int:
+    """Fill in the places of windows in the data and of those in the set that are like them, and count those.
+
+    A run of 24 goes on for four letters on one side of its window. Most common phrases do not.
+    """
+    count = kept = 0
+    for window in range(len(places)):
+        pairs[1, window] = keys[min(firsts[window], len(keys) - 1)]  # so that the cache fetches them together
+    for window in range(len(places)):
+        for entry in range(firsts[window], stops[window]):
+            pairs[0, count], pairs[1, count] = places[window], keys[entry] & _PLACES
+            count += keys[entry] ^ hashes[window] <= _PLACES
+    for pair in range(count):
+        pairs[0, kept], pairs[1, kept] = here, there = pairs[0, pair], pairs[1, pair]
+        kept += (ours[here - 4] == theirs[there - 4]) | (ours[here + 12] == theirs[there + 12])
+    return kept
+
+
 @kernel
 def _common_runs(text: np.ndarray, ends: np.ndarray, pairs: np.ndarray, index: Any) -> np.ndarray:
     """Each of `pairs` is a row, a window's place in `text`, a text of the set, and its window's place."""
@@ -233,15 +261,10 @@ class SetMatcher:
         numbers = np.flatnonzero(passed)
         hashes, places = _hash(words[numbers], words[numbers + 1]), numbers * _STRIDE
         buckets = (hashes >> self._shift).astype(np.int64)
-        firsts = self._buckets[buckets]
-        counts = self._buckets[buckets + 1] - firsts
-        keys = self._keys[span_indices(firsts, counts)]
-        is_same = keys ^ hashes.repeat(counts) <= _PLACES
-        here, there = places.repeat(counts)[is_same], (keys[is_same] & _PLACES).astype(np.int64)
-        # A run of 24 goes on for four letters on one side of its window. Most common phrases do not.
+        firsts, stops = self._buckets.take(buckets), self._buckets.take(buckets + 1)
+        pairs = np.empty((2, max((stops - firsts).sum(), len(places))), np.int64)
         ours, theirs = words_of(text), words_of(self._index.letters)
-        goes_on = (ours[here - 4] == theirs[there - 4]) | (ours[here + 12] == theirs[there + 12])
-        here, there = here[goes_on], there[goes_on]
+        here, there = pairs[:, : _pair(places, hashes, firsts, stops, self._keys, ours, theirs, pairs)]
         rows, texts = ends.searchsorted(here, "right") - 1, self._text_at[-(-there // _WINDOW)]
         pairs = np.stack([rows, here, texts, there], 1)
         return as_table(_common_runs(text, ends, pairs, tuple(self._index)), MATCH, "matches")
@@ -250,7 +273,7 @@ class SetMatcher:
         runs = self._runs(text, ends)
         if not len(runs):
             return runs
-        runs = runs[np.lexsort((runs["place"], runs["row"]))]
+        runs = runs.take(np.argsort(runs["row"] << _PLACE_BITS | runs["place"]))
         # A letter counts once in a row: the runs 0..30 and 20..50 of a text cover 0..30 and 30..50.
         base, stops = runs["row"] << _PLACE_BITS, runs["place"] + runs["end"] - runs["first"]
         reached = np.maximum.accumulate(np.append(0, base + stops))[:-1] - base
