@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
@@ -120,7 +120,7 @@ class Selection:
 
     def excluded_from(self, shard: int, count: int) -> tuple[int, ...]:
         """What `data.exclude` names in a lazy source's shard, once it is known to have so many samples."""
-        named = range(count) if self.is_left_out(shard) else self._exclusions.samples.get(shard, ())
+        named: Any = range(count) if self.is_left_out(shard) else self._exclusions.samples.get(shard, ())
         if len(named) and named[-1] >= count:
             raise ConfigError(
                 f"data.exclude names sample {named[-1]} of {self._catalog.labels[shard]}, which has "

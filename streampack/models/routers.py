@@ -31,9 +31,8 @@ def routed_backbone(model: nn.Module) -> nn.Module | None:
 def masked_backbone(model: nn.Module) -> nn.Module | None:
     """Return the part that alone may see our masks, or None if the whole model may."""
     if getattr(find_config(model), "model_type", None) == "qwen2_audio":  # its loss picks tokens by the mask
-        return next(
-            (each.language_model for each in model.modules() if hasattr(each, "language_model")), None
-        )
+        owner = next((each for each in model.modules() if hasattr(each, "language_model")), None)
+        return None if owner is None else owner.get_submodule("language_model")
     return routed_backbone(model)
 
 

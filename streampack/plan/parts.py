@@ -125,6 +125,7 @@ def cut_part(
     """The pieces of some samples of a part, of which those over `limit` go by `packing.overlong`."""
     is_long = part.lengths > limit
     edges = edges_for_cuts(shard, part.lengths[is_long], part.losses[is_long])
+    edge_offsets, turns = _NO_EDGES if edges is None else map(np.array, edges)
     offsets, pieces, lengths = _pieces_of(
         part.number,
         np.ascontiguousarray(samples, np.int64),
@@ -132,7 +133,8 @@ def cut_part(
         part.lengths,
         part.losses,
         _NO_FLAGS if part.is_wanted is None else part.is_wanted,
-        *(_NO_EDGES if edges is None else map(np.array, edges)),
+        edge_offsets,
+        turns,
         limit,
         packing.overlap,
         {"split": -1, "truncate": 1}.get(packing.overlong, 0),

@@ -223,7 +223,7 @@ def measured(example: Example, processor: ProcessorInfo | None) -> Example | Inp
         if sum(of_kind) > MAX_SPANS:
             return InputError(f"it has {sum(of_kind):,} pages, and the limit is {MAX_SPANS}. Split it.")
         if sum(of_kind) > len(of_kind) and isinstance(content, Answers):
-            repeated = [repeat_marks(each, kind, of_kind) for each in content.contents]
+            repeated = [repeat_marks(each, kind, of_kind) for each in content.contents]  # type: ignore[type-var]
             content = dataclasses.replace(content, contents=repeated)
         elif sum(of_kind) > len(of_kind):
             content = repeat_marks(content, kind, of_kind)

@@ -42,7 +42,7 @@ class _Reading(NamedTuple):
     """One shard's pieces, and the ranges that hold them, each with the first and the end of its pieces."""
 
     wanted: Wanted
-    index: SparseIndex
+    sparse_index: SparseIndex
     ranges: list[tuple[Range, int, int]]
 
 
@@ -129,7 +129,7 @@ class SparseReader:
                 return True
             return False
 
-        jobs = [(at, gap) for at, each in enumerate(readings) for gap in each.index.gaps(each.wanted)]
+        jobs = [(at, gap) for at, each in enumerate(readings) for gap in each.sparse_index.gaps(each.wanted)]
         answers, numbers = _together(fetch, jobs), sorted({at for at, _ in jobs})
         is_same = dict(zip(numbers, _together(is_same_index, numbers), strict=True))
         for (at, gap), values in zip(jobs, answers, strict=True):

@@ -162,6 +162,7 @@ class TokenFile:
 
     def __post_init__(self, summary: FileSummary | None) -> None:
         self.data, self.unread_columns, self._misreading = self.files[DATA], list[str](), ""
+        self._blocks: np.ndarray
         self.fingerprint, _, self._blocks, layout = summary or (b"", [], np.empty(0, BLOCK), None)
         self._is_confirmed = self.data.record_url is None
         if not summary:

@@ -174,7 +174,8 @@ class TaskMedia:
                 places = np.flatnonzero(batches.tokens[span.tokens] == np.int64(placeholder_id))
                 # The sequences of a group have the same payloads, unless a transform has had them.
                 owner = (self._groups[sample], places.tobytes()) if span.decoded is None else sample
-                jobs.setdefault(key := (owner, span.kind, span.number), _Job(sample, span, places))
+                key: Hashable = owner, span.kind, span.number
+                jobs.setdefault(key, _Job(sample, span, places))
                 placed.append((sample, span, span.tokens.start + int(places[:1].sum()), key))
         results = {}
         for (key, (sample, span, _)), result in zip(jobs.items(), self._run([*jobs.values()]), strict=True):
@@ -192,7 +193,8 @@ class TaskMedia:
         by_kind = []
         for kind in self._processors:
             own = sorted((each[2:] for each in kept if each[1].kind is kind), key=lambda each: each[0])
-            by_kind.append(ProcessedSpans.join(*([each[at] for each in own] for at in range(3))))
+            columns: list[list[Any]] = [[each[at] for each in own] for at in range(3)]
+            by_kind.append(ProcessedSpans.join(*columns))
         files = {name: data for name, data in batches.files.items() if name not in self.files}
         fields = {name: field for name, field in batches.shape.fields.items() if name not in self.files}
         shape = batches.shape.model_copy(update={"fields": fields})

@@ -123,7 +123,7 @@ class PictureKind(MediaKind):
         info = (
             info_for_model(config) if getattr(own, "image_processor", None) is None else family_of(own).info
         )
-        return info and self.processor(info)
+        return None if info is None else self.processor(info)
 
     def run_processor(self, own: Any, items: list[Any]) -> dict[str, Any]:
         try:

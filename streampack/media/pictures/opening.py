@@ -98,7 +98,8 @@ def decode_reduced(data: bytes, size: Size, new_size: tuple[int, int], resample:
         drafted = image.draft(None, (image.width // reduction, image.height // reduction))
         *_, across, down = drafted[1] if drafted else image.size
         planes = planes_of(image if image.mode == "RGB" else image.convert("RGB"))
-        image = image_of(resized(planes, new_size[::step], int(resample), (down, across)))
+        one, other = new_size[::step]
+        image = image_of(resized(planes, (one, other), int(resample), (down, across)))
         return Reduced(
             image.transpose(pil.Transpose[_TURNS[orientation]]) if orientation in _TURNS else image
         )

@@ -16,7 +16,8 @@ def with_quick_resizing(image_processor: Any) -> Any:
     if image_processor.backend != "pil":
         return image_processor
     quick = copy.copy(image_processor)
-    quick.__class__ = _quick_class(type(image_processor))
+    usual: type = type(image_processor)
+    quick.__class__ = _quick_class(usual)
     return quick
 
 

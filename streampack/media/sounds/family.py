@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -30,9 +30,9 @@ class SoundFamily(Family):
 
     def __init__(self, info: FamilyInfo) -> None:
         self.info = info
-        self.settings: dict[str, Any] = info.settings
+        self.settings = cast(dict[str, Any], info.settings)
         self.rate: int = self.settings["sampling_rate"]
-        self.window = round(self.settings.get("chunk_length", 30) * self.rate)  # in samples
+        self.window: int = round(self.settings.get("chunk_length", 30) * self.rate)  # in samples
 
     @classmethod
     def read_settings(cls, parts: ProcessorParts) -> dict[str, Any]:

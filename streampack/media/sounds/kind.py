@@ -87,7 +87,7 @@ class SoundKind(MediaKind):
 
     def costs(self, tokens: np.ndarray, info: ProcessorInfo) -> np.ndarray:
         family = info.others[self.plural]
-        return window_costs(tokens - family.settings["wrapper_tokens"], family)  # type: ignore[operator]
+        return window_costs(tokens - family.settings["wrapper_tokens"], family)
 
     def save_settings(self, folder: str, info: ProcessorInfo) -> None:
         self._processor(info).family.extractor.save_pretrained(folder)

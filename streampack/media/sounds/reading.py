@@ -194,7 +194,7 @@ def _read_with_ffmpeg(file: BinaryIO, wanted: Wanted) -> tuple[Sound, str]:
         if (first := next(_frames(container, track), None)) is None:
             raise MediaError("has no samples")
         rate, channels, origin = first.sample_rate, first.layout.nb_channels, first.time or 0
-    samples, blocks, place = wanted.samples(rate, channels), [], None
+    samples, blocks, place = wanted.samples(rate, channels), list[np.ndarray](), None
     converter = require("av", "audio").AudioResampler("flt")
     with _opened(file) as (container, track):
         if wanted.start > 2 * _LEAD_SECONDS:

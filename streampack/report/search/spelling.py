@@ -76,7 +76,7 @@ def _spell(
             size = second >> np.uint64(56)
             if size > np.uint64(15):
                 size = np.uint64(starts[token + np.uint64(1)] - starts[token])
-                if (spare := spare - np.int64(size)) < 0:
+                if (spare := spare - np.int64(size)) < 0:  # type: ignore[assignment]
                     return False
                 for done in range(8, np.int64(size), 8):
                     out[at + np.uint64(done)] = pool[starts[token] + done]
