@@ -93,15 +93,15 @@ class RangeFetcher:
         self._exact: dict[str, futures.Future[bytes]] = {}
         # Exact ranges are needed now, so they do not queue behind the blocks of later tasks.
         self._pools: dict[bool, ThreadPool] = {}
-        self._owner = os.getpid()
+        self._getpid, self._owner = os.getpid, os.getpid()  # at exit, `close` may find `os` gone
 
     def close(self) -> None:
         """Let go of threads and bytes. It stays usable."""
         pools, self._pools, self._exact = self._pools, {}, {}
-        if self._owner == os.getpid():  # a fork has none of the threads
+        if self._owner == self._getpid():  # a fork has none of the threads
             for pool in pools.values():
                 pool.abandon()
-        self._owner = os.getpid()
+        self._owner = self._getpid()
         self._blocks.clear()
 
     def start_task(self) -> None:

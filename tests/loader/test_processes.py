@@ -19,6 +19,7 @@ import torch
 from streampack import PackedLoader, register_packer
 from streampack.base.jit import kernel
 from streampack.errors import ConfigError, WorkerError
+from tests.plan.support import without_course
 from tests.servers import FileServer
 from tests.support import make_config, random_lengths, run_epoch, snapshot, write_lengths
 
@@ -183,7 +184,7 @@ def interrupt_at_random(folder, workers, rounds):
         plain = PackedLoader(make_config(folder, 4096, loader={"batch_size": 2, "endless": True}))
         plain.rewind(number % 8)
         assert all(torch.equal(a.input_ids, b.input_ids) for a, b in zip(received, plain, strict=False))
-        assert plain.state_dict() == loader.state_dict()
+        assert without_course(plain.state_dict()) == without_course(loader.state_dict())
         assert not multiprocessing.active_children()
     assert len(lost) <= rounds // 25, lost
 

@@ -57,7 +57,8 @@ def without_course(state):
     """Where a state stands, without how its run came there."""
     fingerprint, _, text = state["data"]["fingerprint"].partition(" ")
     kept = {key: value for key, value in json.loads(text).items() if key != "course"}
-    return state | {"data": state["data"] | {"fingerprint": f"{fingerprint} {json.dumps(kept)}"}}
+    text = json.dumps(kept, separators=(",", ":"))
+    return state | {"data": state["data"] | {"fingerprint": f"{fingerprint} {text}"}}
 
 
 def restored(config, state, **options):

@@ -12,7 +12,7 @@ from streampack.formats.manifest import TokenizerInfo
 from streampack.plan import stream
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.planner import Planner
-from tests.plan.support import open_stream
+from tests.plan.support import open_stream, without_course
 from tests.support import (
     keys_of,
     make_config,
@@ -263,7 +263,7 @@ def golden_digests(folder, name):
         )
     loader = PackedLoader(config)
     packs = [pack_keys(batch) for _ in range(2) for batch in itertools.islice(loader, 600)]
-    return digest_of(packs), digest_of(loader.state_dict())
+    return digest_of(packs), digest_of(without_course(loader.state_dict()))
 
 
 @pytest.mark.slow
