@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 #   make demo                        trains a tiny model
 #   make test                        runs the tests; ARGS="-m 'not slow'" passes options to pytest
+#   make long                        runs the tests that make test has no time for
 #   make sharded                     runs the tests under DeepSpeed, FSDP2 and tensor parallelism, on CPU ranks
 #   make frameworks                  installs torchtitan and Megatron, whose tests are otherwise skipped
 #   make gpu                         runs the CUDA tests and a training benchmark; ARGS=--tiny needs no GPU
@@ -17,14 +18,17 @@ export PATH := $(BIN):$(PATH)
 # Tests start many processes, each of which would otherwise compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sharded frameworks gpu lint FORCE
+.PHONY: demo test long sharded frameworks gpu lint FORCE
 .NOTPARALLEL:
 
 demo: $(VENV)/core.installed
 	"$(BIN)/streampack" demo
 
 test: $(VENV)/dev.installed $(VENV)/reference
-	"$(BIN)/pytest" -n auto -m 'not sharded' $(ARGS)
+	"$(BIN)/pytest" -n auto -m 'not sharded and not long' $(ARGS)
+
+long: $(VENV)/dev.installed $(VENV)/reference
+	"$(BIN)/pytest" -n auto -m long $(ARGS)
 
 # Each of its modules starts two ranks of its own, so they run one after another.
 sharded: $(VENV)/dev.installed

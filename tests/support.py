@@ -4,6 +4,7 @@ import itertools
 import json
 
 import numpy as np
+import pytest
 
 from streampack.config.prepare import PrepareConfig
 from streampack.formats.samples.reader import RecordReader
@@ -142,3 +143,8 @@ def assert_resumes(make_loader, make_other=None, steps=None):
             rest = itertools.islice(endlessly(second), len(stream) - step)
             assert [snapshot(batch) for batch in rest] == stream[step:]
             assert second.state_dict() == states[-1]
+
+
+def seeds(count, usual):
+    """For `parametrize`: so many seeds, of which only the `usual` ones run outside `make long`."""
+    return [seed if seed in usual else pytest.param(seed, marks=pytest.mark.long) for seed in range(count)]

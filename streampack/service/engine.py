@@ -19,7 +19,7 @@ from streampack.loader.feed import protocol
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.run_updates import encode_updates, max_steps
-from streampack.loader.feed.schedule import Layout, Schedule, Task
+from streampack.loader.feed.schedule import Layout, Schedule, Task, micro_batch_spec
 from streampack.loader.feed.sketches import sketch_sources
 from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun, convert
@@ -230,7 +230,7 @@ class Engine:
         rank_layout = RankLayout(
             0, request.world_size, request.batch_size, request.tail, request.endless, request.balance
         )
-        spec = MicroBatchSpec(**dict(request.mb_spec))
+        spec = micro_batch_spec(self._planner.config.model_copy(update={"mb_spec": request.mb_spec}))
         # Making one may read indexes, so all ranks copy the same.
         if (known := self._schedules.get((rank_layout, spec))) is None:
             known = self._schedules.put(

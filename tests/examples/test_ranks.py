@@ -32,6 +32,7 @@ def config(tmp_path):
     return config
 
 
+@pytest.mark.long
 def test_every_trainer_on_two_ranks_equals_one_rank_and_the_plain_loop(config, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     run_python(*torchrun, "--master-port", free_port(), "-m", "tests.examples.ranks", tmp_path)
@@ -58,6 +59,7 @@ def test_every_trainer_on_two_ranks_equals_one_rank_and_the_plain_loop(config, t
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.long
 def test_a_killed_process_restarts_to_the_same_losses(config, tmp_path):
     script = ["examples/train_torchrun.py", "--config", tmp_path / "config.json", "--out", tmp_path]
     script += ["--vocab-size", VOCAB_SIZE, "--save-every", 4]

@@ -69,6 +69,7 @@ def test_trainers_train_and_resume(kind, family, make_trainer, tmp_path):
             trainer.train(str(last))
 
 
+@pytest.mark.long
 def test_the_trainer_learns_the_same_on_two_ranks_of_which_one_has_no_picture(tmp_path):
     write_samples(tmp_path / "data", picture_ranks.FAMILY, [0, 1, 4, 7, 9, 12])
     config = picture_ranks.config_in(tmp_path)

@@ -84,6 +84,7 @@ def test_loss_gradients_and_metrics_equal_trls(
     assert trainer.train_dataset.input_form.takes_trees == share
 
 
+@pytest.mark.long
 def test_two_ranks_equal_trl(tmp_path, shards, truth):
     place = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
     run_python(

@@ -134,6 +134,7 @@ def test_a_loop_that_is_left_is_continued_by_the_next(tmp_path, samples):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_leaving_loops_early_leaks_nothing(tmp_path, samples):
     def resources():
         gc.collect()
@@ -209,6 +210,7 @@ def test_workers_that_keep_dying_end_in_an_error(tmp_path, samples):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_thousand_shards_are_read_with_256_descriptors(tmp_path):
     write_lengths(tmp_path, [3] * 2000, 1)
     script = (

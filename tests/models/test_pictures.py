@@ -116,6 +116,7 @@ def test_the_texts_boundaries_never_reach_flash_attention_in_a_vision_tower(conf
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_without_a_picture_hang_neither_ddp_nor_fsdp(tmp_path):
     for family in ("qwen2_vl", "idefics3"):
         write_samples(tmp_path / family, family, [0, 1, 4, 7, 9, 12])

@@ -259,6 +259,7 @@ def test_the_dataset_and_the_stream_take_a_model_too(data):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_agree_under_ddp_and_fsdp(tmp_path):
     sweep.write_samples(str(tmp_path / "shards"))
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]

@@ -296,6 +296,7 @@ def on_two_ranks(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_train_as_on_sequences_run_one_by_one(tmp_path):
     model, batch = classifier(), PackedLoader(labelled(tmp_path)).peek()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

@@ -9,7 +9,7 @@ import pytest
 from streampack import PackedLoader, load_config
 from tests.plan import model
 from tests.plan.support import config_of, shrink_chunks
-from tests.support import keys_of, make_samples, pack_keys, write_dataset
+from tests.support import keys_of, make_samples, pack_keys, seeds, write_dataset
 
 
 def packs_of(batch, pieces):
@@ -68,7 +68,7 @@ def test_the_read_order_without_a_shuffle_is_that_of_the_model(tmp_path, seed):
     ]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, usual=range(3)))
 def test_the_steps_of_sources_in_chunks_are_those_of_the_model(tmp_path, monkeypatch, seed):
     shrink_chunks(monkeypatch)
     rng, samples, sources = random.Random(seed), {}, {}

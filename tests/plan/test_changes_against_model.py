@@ -18,7 +18,7 @@ from tests.plan.support import (
     without_course,
     write_source,
 )
-from tests.support import endlessly
+from tests.support import endlessly, seeds
 
 ALGORITHMS = ["tight", "tight", "first_fit_decreasing", "concatenative", "wrapped"]
 
@@ -113,7 +113,7 @@ class World:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, usual=(0, 1, 8, 9)))
 def test_no_change_repeats_or_loses_a_token_and_every_state_resumes(tmp_path, monkeypatch, seed):
     if seed >= 8:
         shrink_chunks(monkeypatch)

@@ -19,7 +19,7 @@ from streampack.plan.planner import Planner
 from streampack.plan.progress import Cursor
 from streampack.plan.settings import first_settings
 from tests.plan import model
-from tests.support import keys_of, make_config, random_lengths, write_lengths
+from tests.support import keys_of, make_config, random_lengths, seeds, write_lengths
 
 
 def old_state(config, epoch, position):
@@ -46,7 +46,7 @@ def counts_by_source(pieces, sources):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(20, usual=range(8)))
 def test_a_converted_run_completes_every_pass_that_was_begun(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     segment_samples = rng.choice([7, 50, 65_536])

@@ -93,6 +93,9 @@ def test_the_extra_that_an_install_hint_names_brings_the_missing_module():
     assert ("transformers", "images") in hints
     for extra in {extra for _, extra in hints}:
         lines = run_script("requirements.py", extra, cwd=DOCKER.parent, check=True).stdout.split()
-        names = {line.partition(">")[0].replace("-", "_").replace("pillow", "PIL") for line in lines}
+        modules = {"pillow": "PIL", "megatron_core": "megatron"}
+        names = {
+            modules.get(name, name) for name in (line.partition(">")[0].replace("-", "_") for line in lines)
+        }
         assert {module for module, named in hints if named == extra} <= names
         assert not any(name.startswith("streampack") for name in names)

@@ -1,6 +1,7 @@
 """Lists what programs may rely on: public names, arguments, commands, flags and config keys."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -45,7 +46,7 @@ def _members(name, kind):
             inherited = any(hasattr(base, member_name) for base in kind.__mro__ if not _is_ours(base))
             if member_name.startswith("_") or inherited:
                 continue
-            if isinstance(member, property):
+            if isinstance(member, property | functools.cached_property):
                 yield f"{name}.{member_name}"
             elif inspect.isroutine(member):
                 yield from _arguments(f"{name}.{member_name}", getattr(kind, member_name))

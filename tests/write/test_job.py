@@ -185,6 +185,7 @@ def write_pictures_on_ray(address, folder):
 
 @pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
+@pytest.mark.long
 def test_ray_writes_and_indexes_the_same_bytes_though_a_worker_is_killed(source, expected, tmp_path):
     # Without this file Ray asks the clouds' metadata services where it is, even with usage stats off.
     save(tmp_path / "ray_bootstrap_config.yaml", "provider: {type: local}\n")

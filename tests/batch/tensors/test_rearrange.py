@@ -155,6 +155,7 @@ def run_rank(rank, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_all_ranks_get_one_count_or_all_fail(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     for rank in range(2):

@@ -249,6 +249,7 @@ def fuzz_wire(folder, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_parsers_refuse_damage_or_stay_within_bounds(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     root = Path(__file__).parents[3]

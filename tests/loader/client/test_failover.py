@@ -32,6 +32,7 @@ class Comparison:
         return True
 
 
+@pytest.mark.long
 def test_killing_freezing_and_restarting_a_worker_loses_and_repeats_nothing(plain_config, worker, start):
     victim = start(plain_config).ready()
     stream = Comparison(plain_config, victim, worker, prefetch=1, timeout=2)

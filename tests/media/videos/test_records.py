@@ -187,6 +187,7 @@ def test_chats_about_one_long_video_share_it_across_parts_and_appends(qwen2, lon
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_parts_of_a_job_and_a_bucket_share_a_video_too(qwen2, long):
     save(Path("long.mp4"), long)
     records = [chat(video="long.mp4", video_start=start, video_end=start + 0.2) for start in range(6)]

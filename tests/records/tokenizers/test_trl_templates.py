@@ -95,6 +95,7 @@ def check_template(source):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_every_template_gives_right_spans_or_a_refusal():
     counts = Counter()
     for path in sorted(trl_templates().glob("*.jinja")):
