@@ -24,6 +24,7 @@ from benchmarks.scale import write_sparse
 from benchmarks.timing import race, table
 from streampack.loader.feed.feed import open_planner
 from streampack.loader.feed.schedule import Schedule, micro_batch_spec
+from streampack.models.attention import packed_attention
 from streampack.plan.dealing import deal
 from streampack.plan.packs import HOMES
 from streampack.plan.progress import Cursor
@@ -190,7 +191,8 @@ def timed_rank(rank, root):
         for balance, batch in zip(loaders, batches, strict=True):
             for micro in batch.micro_batches():
                 began, used = time.perf_counter(), time.process_time()
-                streampack.model_loss(model, micro).backward()
+                with packed_attention(model):  # as under `streampack.backward`
+                    streampack.model_loss(model, micro).backward()
                 used = time.process_time() - used
                 dist.barrier()
                 lengths = micro.sequences.slots
