@@ -18,6 +18,7 @@ from streampack.catalog.prepared import list_prepared
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, ShardError, StateError
 from streampack.records.shapes.adapters import CUSTOM_SHAPES
+from streampack.storage.files import Storage
 from tests.catalog.hub import REPOSITORY, hub_server
 from tests.examples.launch import ROOT, free_port, run_python
 from tests.servers import FileServer, s3_bucket
@@ -189,7 +190,7 @@ def test_an_unchanged_object_in_a_store_is_not_downloaded_again(written, monkeyp
     config = config_for(f"{bucket}/raw") | {"storage": {"options": options}}
     monkeypatch.setattr(recipe.RecipeFinder, "_read", None)
     for records in (CHATS, CHATS, CHATS[1:]):
-        raw.Storage(options).write(f"{bucket}/raw/a.jsonl", save(Path("a.jsonl"), records).read_bytes())
+        Storage(options).write(f"{bucket}/raw/a.jsonl", save(Path("a.jsonl"), records).read_bytes())
         assert run_epoch(PackedLoader(config)) == expected_batches()
     assert len(written) == 2
 
