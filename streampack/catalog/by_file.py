@@ -35,9 +35,9 @@ from streampack.write.appending import check_per_token
 from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input
 from streampack.write.job import Progress, write_dataset
-from streampack.write.publish import check_columns
+from streampack.write.publish import check_columns, tally_of
 from streampack.write.rejects import REJECTS_NAME, first_reject
-from streampack.write.summary import JobResult, Tally
+from streampack.write.summary import JobResult
 
 _THREADS = 16
 _POOL_BYTES = 16 << 20  # fewer would be done before a pool has started
@@ -139,7 +139,7 @@ def _write_files(
         shards=tuple(shard for each in manifests for shard in each.shards),
         fields={name: field for each in manifests for name, field in each.fields.items()},
         columns={name: kind for each in manifests for name, kind in each.columns.items()},
-        info=_tally_of(manifests).as_info(),
+        info=tally_of(manifests).as_info(),
     )
     return JobResult(
         together,
@@ -150,13 +150,6 @@ def _write_files(
     )
 
 
-def _tally_of(manifests: Sequence[Manifest]) -> Tally:
-    tally = Tally()
-    for manifest in manifests:
-        tally.add(manifest.info)
-    return tally
-
-
 def _open_files(
     jobs: Sequence[_FileJob], manifests: Sequence[Manifest], before: OpenedPath, first: int, storage: Storage
 ) -> OpenedPath:
@@ -165,7 +158,7 @@ def _open_files(
     It refuses what one job over all the files would.
     """
     pairs = [(job, each) for job, each in zip(jobs, manifests, strict=True) if each.shards]
-    tally, options = _tally_of(manifests), jobs[0].options
+    tally, options = tally_of(manifests), jobs[0].options
     if not (pairs or before.shards):
         if not tally.rejected:
             raise InputError(f"There is no record in {jobs[0].input.name}.")

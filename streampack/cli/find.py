@@ -1,14 +1,13 @@
 """`streampack find`: which samples hold a text, overlap an evaluation set or are copies, and their steps."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from streampack.base.console import console, say
 from streampack.base.parallel import Parallelism, usable_cores
-from streampack.cli.options import Dtype, EosTokenId, RayAddress, description, names
+from streampack.cli.options import Dtype, Earlier, EosTokenId, RayAddress, State, description, names
 from streampack.config.prepare import prepare_config
 from streampack.errors import spelling
 
@@ -29,14 +28,8 @@ def find(
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="The data's tokenizer, if no manifest names it.")
     ] = None,
-    state: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="A loader's state: JSON, or a Trainer's checkpoint folder."),
-    ] = None,
-    earlier: Annotated[
-        list[str] | None,
-        Option(metavar="CONFIG", help="A config that the run had before --state, if its log lacks that."),
-    ] = None,
+    state: State = None,
+    earlier: Earlier = None,
     world_size: Annotated[
         int | None,
         Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks. Unset, the state's, or 1."),

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from streampack.base.console import console, printable, say
+from streampack.cli.options import Earlier, State
 from streampack.errors import ConfigError, StorageError
 
 _MAX_COUNT = 2**31 - 1
@@ -35,14 +36,8 @@ def inspect(
             help="Name the records in this step: as the trainer of --state called it, or else from 0.",
         ),
     ] = None,
-    state: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="A loader's state: JSON, or a Trainer's checkpoint folder."),
-    ] = None,
-    earlier: Annotated[
-        list[str] | None,
-        Option(metavar="CONFIG", help="A config that the run had before --state, if its log lacks that."),
-    ] = None,
+    state: State = None,
+    earlier: Earlier = None,
     show: Annotated[
         int,
         Option(metavar="N", min=0, max=_MAX_COUNT, help="Print samples with their trained tokens marked."),

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -62,6 +63,13 @@ Processes = Annotated[
     ),
 ]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Run the parts on this Ray cluster.")]
+State = Annotated[
+    Path | None, Option(metavar="FILE", help="A loader's state: JSON, or a Trainer's checkpoint folder.")
+]
+Earlier = Annotated[
+    list[str] | None,
+    Option(metavar="CONFIG", help="A config that the run had before --state, if its log lacks that."),
+]
 
 
 def process_count(chosen: int | None) -> int:

@@ -1,13 +1,29 @@
-"""What videos and sounds share: a record's range of time, and the way in which FFmpeg gets their files."""
+"""What videos and sounds share: a range of time, a processor, and how FFmpeg gets their files."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, BinaryIO, Self
+from typing import Annotated, Any, BinaryIO, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
-from streampack.media.kind import MediaError
+from streampack.media.kind import MediaError, MediaKind, MediaProcessor
+from streampack.media.processor import ProcessorInfo
 
 LATE_SECONDS = 1  # by which a range may end after its file, as annotations often do
+_Family = TypeVar("_Family", bound=Any)
+
+
+class ClipProcessor(MediaProcessor, Generic[_Family]):
+    """It takes all that it knows from a family of models, and is pickled as that family's settings."""
+
+    is_known, attends_both_ways = True, False
+
+    def __init__(self, kind: MediaKind, family: _Family) -> None:
+        self.kind, self.family, self.family_name = kind, family, family.name
+        self.placeholder_id, self.shields_encoder = family.info.placeholder_id, family.shields_tower
+        self.model_settings = family.model_settings
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.kind.processor, (ProcessorInfo(others={self.kind.plural: self.family.info}),)
 
 
 class ClipOptions(BaseModel):

@@ -31,7 +31,7 @@ class JobOutput:
     is_whole: bool = True  # or else it is read with others, which may have the columns that it lacks
 
 
-def tally_of(parts: Sequence[Part]) -> Tally:
+def tally_of(parts: Sequence[Part | Manifest]) -> Tally:
     tally = Tally()
     for part in parts:
         tally.add(part.info)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from streampack.media.clips import ClipProcessor
 from streampack.media.kind import (
     Header,
     MediaError,
     MediaExpander,
     MediaKind,
-    MediaProcessor,
     PlacedSpans,
     Processed,
     Size,
@@ -59,17 +59,7 @@ class SoundExpander(MediaExpander):
         return family.expand(samples), family.count(samples)
 
 
-class SoundProcessor(MediaProcessor):
-    is_known, attends_both_ways = True, False
-
-    def __init__(self, kind: MediaKind, family: SoundFamily) -> None:
-        self.kind, self.family, self.family_name = kind, family, family.name
-        self.placeholder_id, self.shields_encoder = family.info.placeholder_id, family.shields_tower
-        self.model_settings = family.model_settings
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.kind.processor, (ProcessorInfo(others={self.kind.plural: self.family.info}),)
-
+class SoundProcessor(ClipProcessor[SoundFamily]):
     def process(self, decoded: Sound, stored_size: Size, places: np.ndarray) -> Processed:
         family = self.family
         samples = decoded._replace(samples=decoded.samples.astype(np.float32)).at_rate(family.rate).samples

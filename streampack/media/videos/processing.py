@@ -7,12 +7,12 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, Option
+from streampack.media.clips import ClipProcessor
 from streampack.media.kind import (
     Header,
     MediaError,
     MediaExpander,
     MediaKind,
-    MediaProcessor,
     PlacedSpans,
     Processed,
     Size,
@@ -54,18 +54,8 @@ class VideoExpander(MediaExpander):
         return self._family.expand(header.size, times), self._family.count(header.size)
 
 
-class VideoProcessor(MediaProcessor):
+class VideoProcessor(ClipProcessor[VideoFamily]):
     """A clip costs as many tokens as it has placeholders."""
-
-    is_known, attends_both_ways = True, False
-
-    def __init__(self, kind: MediaKind, family: VideoFamily) -> None:
-        self.kind, self.family, self.family_name = kind, family, family.name
-        self.placeholder_id, self.shields_encoder = family.info.placeholder_id, family.shields_tower
-        self.model_settings = family.model_settings
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self.kind.processor, (ProcessorInfo(others={self.kind.plural: self.family.info}),)
 
     def process(self, decoded: Video, stored_size: Size, places: np.ndarray) -> Processed:
         if decoded.frames.shape[:3] != stored_size:
