@@ -4,6 +4,15 @@ magic (8 bytes) | version (u32) | header size (u32) | XXH3-64 of the header (u64
 
 Every file is written in one version, and all earlier versions are read. Content that an older reader may
 ignore is simply added. Content that it would misread has a name, which the file lists under `requires`.
+
+Numbers are little-endian. The header's checksum is also the file's digest. The header is JSON of at most
+4 MiB, with `meta`, and with `columns` as a list of name, dtype, shape and XXH3-64. The columns follow in that
+order. Each is padded to 8 bytes, and its checksum includes the padding. A column whose name ends in `offsets`
+holds the boundaries that cut another column into one run for each sample.
+
+Indexes, sidecars, checksums of token files, reference log-probs and manifests all have `VERSION`. Version 1
+has the layout of version 2, without requirements. A file with an unknown version or requirement is refused,
+and `streampack index` leaves it alone.
 """
 
 import json

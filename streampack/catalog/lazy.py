@@ -2,6 +2,11 @@
 
 In the catalog, each unit is a shard that stands in for the one that it will become, and that says the same
 whatever the cache holds. `plan/waves.py` opens the real shards, a few at a time.
+
+The first records of a few files are checked at the start, and the source's size is estimated from them. That
+estimate decides only how long an epoch with weights is, how evenly sources without weights are mixed, and the
+fraction in `stats.consumed`. `stats.overlong` counts what has been planned so far. In a file of lines, the
+number in a sample's key counts on from its unit's first byte.
 """
 
 import dataclasses

@@ -1,4 +1,10 @@
-"""Finding a shard that would be trained without a mask or a border that it holds."""
+"""Finding a shard that would be trained without a mask or a border that it holds.
+
+Data that is read in place is not read with `action_mask`, `tool_mask` or `env_mask`, and is not cut where its
+positions restart. If that would train other tokens or join samples, a new run stops at its first batch. So it
+does on a shard whose index was made without today's rules, if they would change it. A run that is resumed
+from a state goes on as it began, with a warning, and so does the validation loader of a holdout.
+"""
 
 import itertools
 import os

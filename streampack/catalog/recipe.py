@@ -1,4 +1,15 @@
-"""What a prepared source is made of, as digests. Finding them reads nothing that is known to be unchanged."""
+"""What a prepared source is made of, as digests. Finding them reads nothing that is known to be unchanged.
+
+A local file is read again only if its size, times or inode have changed. A remote file is known by its URL
+together with its ETag or hash, and the signature in a signed URL does not count. If the URL has any other
+query, or the server gives only a time, the file is read again when one of those changes. Without a time it is
+downloaded at each start. A `Dataset` in memory is read at each start. A tokenizer on the Hub counts as the
+files that this machine last downloaded.
+
+A registered shape counts with its constants and helpers, in any module. If it uses more than those, such as a
+file, an object or a library, it is run over the source at each start, and known by what it returns. `random`
+and `numpy.random` are seeded for it. A shape that still returns something else each time is refused.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,15 @@
-"""A shard's sidecar, with columns to select by and a digest of each sample: building it, and reading it."""
+"""A shard's sidecar, with columns to select by and a digest of each sample: building it, and reading it.
+
+It is a container (`base/container.py`) beside its shard, as `NAME.DIGEST.columns`. Its `meta` has the
+`shard`'s digest, its `samples`, a `revision` that rises with each change, and the digests of its `columns`.
+
+    content       uint64: the XXH3-64 of each sample's record, as `records/shapes/content.py` spells it. It
+                  decides the holdout under `holdout_by: stored`. A shard that came without digests lacks it,
+                  and then the index's `checksums` decide.
+    values:NAME   int64, float32, float64 or bool; for text, unsigned codes. It is 0 where a value is missing.
+    labels:NAME   only for text: the sorted texts, as a JSON list
+    missing:NAME  only if some values are missing: a bit for each sample, highest first
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,20 @@
 """The digests by which a holdout divides samples. A sample must keep its side, so never change them.
 
 They depend on a sample's token ids, its loss mask and its media, and not on how or where it is stored.
-The manual's page on formats states the rule.
+
+`mix` is the output function of SplitMix64, with its increment, and sums are modulo 2**64.
+
+- The digest of some tokens is `mix` of the sum of `mix(position * 2**32 + id)`, with positions from 0.
+- A sequence's prompt is the tokens before its first loss, if they are two or more. The mask of the first
+  token is ignored.
+- A sample's content digest is the sum of its sequences' digests.
+- Its prompt digest is that of its shortest prompt, and of several the lowest. Without a prompt, it is the
+  content digest.
+- For each payload of media in turn, a digest becomes `mix` of itself, plus the XXH3-64 of the file. A prompt
+  takes only those that begin in it.
+
+`catalog/holdout.py` gives the turns of a chat with media, which are the samples `KEY#1`, `KEY#2` and so on,
+the digests of the first. It holds a sample out if `mix` of its digest is below the share times 2**64.
 """
 
 import contextlib

@@ -1,4 +1,31 @@
-"""The manifest: what a dataset holds. It is written last, so its presence means that the data is whole."""
+"""The manifest: what a dataset holds. It is written last, so its presence means that the data is whole.
+
+It is a JSON object in `manifest.json`. A key that is empty may be absent, and an unknown one is ignored.
+
+    format      "streampack-manifest"
+    version     as in `base/container.py`
+    requires    those of `FEATURES` that a reader must know. `token-records` marks another program's shard
+                with padding, a `response_mask`, packed rows, or per-token fields that are in JSON or are
+                shorter than the tokens.
+    tokenizer   a `TokenizerInfo`
+    processor   only with media: the settings that turn their files into inputs. Kinds besides pictures are
+                under `others`. Shards with media are refused without it.
+    fields      each field's `kind`, which is `token`, `sample` or `bytes`. A `token` field also has a
+                `dtype`, a trailing `shape` and a `pad` value.
+    field_map   what `streampack index` was given as `--field`
+    per_token   what it was given as `--per-token`
+    shards      a `ShardEntry` for each shard
+    columns     each index column's kind: `number`, `bool` or `text`
+    info        the writer's notes. `inputs` lists the input files, with null where a program gave the
+                records. `contents` has the sum of each input's record digests, `index_columns` the columns
+                that the writer was given, and `merged` the last job array. `note_parts` has each note that
+                names an option, as a list of strings and options. A line of `rejects.jsonl` has the same for
+                its error, in `error_parts`.
+    checksum    the XXH3-64 of all other keys, as compact JSON with sorted keys
+
+A manifest is refused if a digest is not hexadecimal, or if a name leads outside the folder. A dataset's
+fingerprint is a hash of its shards' digests and counts, in order. It never depends on a path.
+"""
 
 import json
 from collections.abc import Iterable, Mapping

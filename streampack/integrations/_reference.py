@@ -1,4 +1,9 @@
-"""A reference model's log-probs, computed once and stored beside the shards."""
+"""A reference model's log-probs, computed once and stored beside the shards.
+
+They are a container (`base/container.py`) named `reference-DIGEST.logprobs`. Its column `sequences` has the
+XXH3-64 of each sequence's tokens and loss mask, and `logprobs` has that sequence's sum as float32. A file
+that is lost or damaged is computed again.
+"""
 
 import contextlib
 import json

@@ -4,6 +4,18 @@ A *span* is the tokens that stand for one picture, or one item of another kind. 
 Among them are its *placeholders*, in whose slots the model puts what its encoder makes of the span's
 *payload*, a stored file. Other tokens, such as timestamps, may lie between them. A span's *cost* is the
 encoder's work, counted in tokens of text.
+
+A tar sample without media of a kind has none of that kind's members. Otherwise it has these:
+
+    KEY.NOUN.N.EXTENSION  payload N, counted from 0 in the order of the tokens. A picture's is its file, byte
+                          for byte. `media/videos/clip.py` describes a video's, and `formats/shared_media.py`
+                          one that lies partly beside the shards.
+    KEY.PLURAL.npy        int32, a row for each span: its start, its end, and the kind's `size_names`. A
+                          picture's height and width are those after the EXIF turn. A video's frames, height
+                          and width are those that the model gets.
+
+A span includes the tokens that wrap its placeholders. A group's spans lie in the start that its sequences
+share, before any loss, and its one table holds for each sequence.
 """
 
 import dataclasses

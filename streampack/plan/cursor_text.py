@@ -2,6 +2,11 @@
 
 The text is base64 of deflated unsigned LEB128 numbers: the counts, the order, each lane's anchor and packs,
 and what is unread after those. Numbers of one kind lie together and are differences, so they deflate well.
+
+The numbers give the current pass, its shards and order, and how far the source is behind its share. For each
+lane they say which samples are unread, as a position in the order with exceptions on either side. They say
+that twice. The anchor is from the moment when the open segment was packed, and with the number of packs taken
+since, it serves to resume exactly. The other copy is from the present, and serves to resume with changes.
 """
 
 import base64

@@ -1,4 +1,17 @@
-"""A run's progress as it is saved and sent, with enough of the settings to say later what has changed."""
+"""A run's progress as it is saved and sent, with enough of the settings to say later what has changed.
+
+A state's `run` is a `SavedRun` without the fields that have their defaults. The comments on the fields say
+what they hold, except for these:
+
+- `cursor` is the epoch and the position. `phase` and `width` are the phase's number and its width.
+- `past`, `phase_length`, `packing` and `settings` serve only to notice changes.
+- `lineage` is common to all states of one stream, and names its cached counts of steps.
+- Where phases set batch sizes, `step_sizes` has those, `phase_starts` says where each phase began, and
+  `step_start` where a step of the current one does.
+- A source's `settings` are its weight, passes and selection. Its `cursor` says what it has not yet delivered,
+  as `plan/cursor_text.py` describes. `is_named`, `paths` and `is_long_list` exist from version 3 of the
+  state.
+"""
 
 import itertools
 import weakref

@@ -1,4 +1,7 @@
-"""Giving columns to shards that exist. It writes new sidecars, and then a manifest that names them."""
+"""Giving columns to shards that exist. It writes new sidecars, and then a manifest that names them.
+
+A table's columns get lower-case names, with `_` for a space or a hyphen, unless the user spells them.
+"""
 
 import contextlib
 import dataclasses

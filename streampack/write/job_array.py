@@ -1,4 +1,12 @@
-"""Job arrays: each job writes a share of the inputs into one folder, and `merge` makes them a dataset."""
+"""Job arrays: each job writes a share of the inputs into one folder, and `merge` makes them a dataset.
+
+If there are at least as many files as jobs, each job takes an equal number of whole files, whatever their
+sizes, and the dataset has the same order as if one job had written it. With fewer files, each job reads all
+of them and takes its share of the records. Either way, a record gets the key that a single job would give it.
+
+`merge` compares the jobs' inputs by name, and local ones also by size. A folder has one array at a time, so a
+part replaces any earlier one of its number.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,11 @@
-"""Making a dataset appear or grow whole or not at all, without harm to one that is already there."""
+"""Making a dataset appear or grow whole or not at all, without harm to one that is already there.
+
+A writer works in `.staging/`, gives the shards their real names at the end, and writes the manifest last.
+When it replaces a dataset, it uses whichever of the prefixes `shard-` and `shard-new-` the old one does not
+have, so the old one stays whole until then. On object storage it also continues the numbering, as an append
+does anywhere. A job of an array writes `shard-FIRST-pJOB-NUMBER.tar`, and leaves a receipt in
+`.staging/parts/`.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,10 @@
-"""The further fields of a sample: their kinds and types."""
+"""The further fields of a sample: their kinds and types.
+
+A per-token field keeps the type of its first array, and Python's floats become float32. If later values do
+not fit that type, the field gets a wider one: `[0, 0]` and then `[0, 0.7]` give float32. This holds whether
+they come from another record, shard or source, or from a transform. Integers that the wider type would round
+are an error, except within one writer or stream, where the field becomes float64.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal

@@ -1,4 +1,9 @@
-"""A group as it is stored. Of each array, a sequence leaves out the start that the one before it has too."""
+"""A group as it is stored. Of each array, a sequence leaves out the start that the one before it has too.
+
+The sequences lie end to end, sorted by their tokens. The member GROUP_FILE says how to undo this. It has the
+sequences' `lengths` and `fields` in the user's order, the stored `order`, the rows `left_out` of each array,
+and whether the sequences are `turns` of one chat.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

@@ -1,4 +1,15 @@
-"""One sample as tar bytes, with plain USTAR headers that have no owner and no time."""
+"""One sample as tar bytes, with plain USTAR headers that have no owner and no time.
+
+    KEY.input_ids.npy          uint8, uint16 or int32: the narrowest that holds the vocabulary
+    KEY.loss_mask.npy          uint8, 1 where a token trains. It is absent if all do.
+    KEY.NAME.npy               a per-token or per-sample array
+    KEY.json                   other per-sample values
+    KEY.EXTENSION              bytes, such as an image
+    KEY.streampack_group.json  how to unfold a group, as `formats/samples/folded.py` describes
+
+Media are described in `media/kind.py`. Only a name over 100 bytes gets a PAX header. A `.tar.zst` is the same
+tar as independent zstd frames. Each frame is one extent: 128 samples, or fewer if they reach 4 MiB.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,29 @@
-"""A shard's index: lengths for the planner, and places and checksums for the reader."""
+"""A shard's index: lengths for the planner, and places and checksums for the reader.
+
+It is a container (`base/container.py`) beside its shard, as `NAME.index`. Its `meta` is an `IndexHeader`; an
+index without `misreading` is checked by reading its shard. Each column has the narrowest unsigned type that
+holds its values. The planner reads only the first two, and `edges` where it cuts over-long samples.
+
+    lengths, loss_tokens      each sample's counts. Its first token never has a loss.
+    starts, sizes, checksums  each sample's bytes in the tar, headers included, and their XXH64
+    members, member_offsets   a row of FILE for each file. Its `type` is 16 * kind + the bytes of a value, and
+                              the kinds are 1 for bool, 2 for unsigned, 3 for signed and 4 for float.
+    keys, key_offsets         the bytes of each sample's key
+    edges, edge_offsets       for each sample, the tokens where loss turns on, off, on, and so on
+    extents                   a row of EXTENT for each extent, and one more
+
+Only some shards have these:
+
+    places                    With packed rows: each sample's place among those of its row, which all name the
+                              same bytes.
+    sequences,                With groups: a row of MEMBER for each sequence. The other columns take a group
+    sequence_offsets          as its sequences end to end.
+    pictures,                 With pictures: a row of SPAN for each. Every other kind of media has two such
+    picture_offsets           columns of its own.
+    chunk_checksums           Where ids are plain arrays and a sample has over LONG_TOKENS: the XXH64 of each
+                              CHUNK_BYTES of each such sample, in order. A sample's last chunk may be short. A
+                              piece of such a sample is checked only by the chunks that hold it.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,9 @@
-"""Ranges of a local or remote file, which must still be the version that was opened."""
+"""Ranges of a local or remote file, which must still be the version that was opened.
+
+A local file is known by its size and times, so new permissions, owners and links do not change it. A remote
+file is known by its ETag or time, or by samples of its bytes if the server gives neither. S3 and HTTP send
+those with the data. Other storage is asked once more for each MiB.
+"""
 
 import contextlib
 import dataclasses

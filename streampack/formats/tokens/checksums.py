@@ -1,4 +1,9 @@
-"""The checksums that token files lack. `streampack index` stores them, with the file's description."""
+"""The checksums that token files lack. `streampack index` stores them, with the file's description.
+
+They are a container (`base/container.py`) beside the file, as `NAME.checksums`, or in the cache. Its `meta`
+is a `RecordedSettings`. The roles of the files are `data`, `index`, `mask` and `metadata`, and each role has
+a column with the XXH3-64 of each CHUNK_BYTES of its file.
+"""
 
 import dataclasses
 import functools

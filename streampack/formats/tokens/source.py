@@ -1,4 +1,24 @@
-"""Other programs' token files as a source, read in place as virtual shards."""
+"""Other programs' token files as a source, read in place as virtual shards.
+
+Saved states depend on these rules, so never change them. Numbers are little-endian.
+
+- A virtual shard is a run of N documents, empty ones included. N is the smallest power of two from 1,024 to
+  32,768 that gives at most 64 runs, or else 32,768. A run without tokens is no shard.
+- Its samples are its documents that are not empty.
+- It is named `FILE@FIRST`, by its first document. A sample's key is the file's name without its last ending,
+  a colon, and the document's number from 0.
+- A file's fingerprint is the XXH3-128 of the data's size (u64) and all its bytes. Above 128 KiB, it is that
+  of the size and 8 windows of 16 KiB, of which window i begins at (size - 16,384) * i // 7.
+- A run's digest is the XXH3-64 of its first document's place in the file, counted in ids (u64), and its
+  lengths (i32). With a mask, its edge offsets (i64) and its edges (i32) follow.
+- A shard's digest is the XXH3-128 of the fingerprint (its 16 bytes, highest first), the first document's
+  number (u64) and the run's digest (u64).
+- Under `holdout_by: stored`, a sample's digest is the fingerprint's high 64 bits plus the document's number,
+  modulo 2**64.
+
+So a saved state notices changed lengths, a changed mask, and changed ids within those windows. A change to
+any other id is noticed only if the file has checksums.
+"""
 
 import dataclasses
 import threading

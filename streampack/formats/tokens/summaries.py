@@ -2,6 +2,9 @@
 
 They lie in one file, in the node's cache and in `storage.plan_dir`. Each is named by its files' stamps, so
 that of a replaced file is never found.
+
+A summary takes about 50 MB for a billion documents. A file with a loss mask, or with no index from Megatron
+or datatrove, also gets one of 24 bytes a document. Neither counts towards `storage.cache_size`.
 """
 
 import contextlib

@@ -2,6 +2,11 @@
 
 Neighbours come in few requests and stay in the node's cache, but are wasted unless the node trains on them.
 No batch depends on what is decided here.
+
+Even exact fetches take zstd shards by whole extents, and token files with checksums by whole blocks. A node
+that reads little of a source fetches only the lengths and sizes of a tar's index, which are 2 to 12 bytes a
+sample, and the checksums that it needs. Otherwise, and for shards that are compressed or have further fields,
+it fetches all 60 to 80.
 """
 
 import os

@@ -3,6 +3,30 @@
 Its keys never change. torch.distributed.checkpoint asks a fresh loader for its keys, and fails before any
 code of ours runs if a checkpoint lacks one. So further content goes inside a value: it is JSON after the
 fingerprint and a space.
+
+A state is a dict of JSON types. It means something only together with the orders and packers that it names,
+so those are stored formats too. All lower versions are read.
+
+    version          3
+    plan_version     2. A stored 1 marks a state that has no `run` and is only a position, which is converted
+                     as it loads.
+    epoch, position  the epoch, and the number of its packs that all ranks together have consumed
+    data             the data's `fingerprint`, and some counts for error messages
+    settings         a fixed set of the keys of `data` and `packing`, by their dotted names
+
+Version 1 has no JSON after the fingerprint. A key of that object is left out if it would be empty, and an
+unknown one is refused.
+
+    raw              the names of the raw sources
+    prepared         for each of those, the key of its shards in the cache, and a short digest of each thing
+                     that they were made from
+    settings         the other keys of `data` and `packing` that decide the plan, where they are not at their
+                     defaults
+    fields           which files the tokens and masks came from, if `data.fields` is set or could name another
+                     array
+    run              where the run stands, as `plan/saved.py` describes
+    course           the latest changes of settings, ranks, place and step numbers, and the name of the log's
+                     file with those before
 """
 
 import contextlib

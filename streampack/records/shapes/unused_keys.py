@@ -1,6 +1,11 @@
 """Keys that no shape has used. Each is harmless and is reported, or stops the job until the user decides.
 
 A key is judged by its name and, beside a prompt with an answer, by every value in it.
+
+Beside any record, the name of a loss flag, a label, a prompt, an answer, a tool call or a picture stops the
+job. Beside a chat, a pair or a prompt with an answer, so does prose that is in no sample, a bad verdict on
+the answer, and media or its name. Those count at any depth, also inside JSON that was saved as text. A column
+that repeats the sample, even inside a template, has lost nothing.
 """
 
 import re

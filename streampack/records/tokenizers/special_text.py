@@ -1,4 +1,16 @@
-"""What becomes of a record's text where it spells a control token: the option `special_text`."""
+"""What becomes of a record's text where it spells a control token: the option `special_text`.
+
+A *control token* is a special token, or any added token with which the template frames turns. Under `auto`,
+a spelling in a chat becomes characters. The tags of reasoning, calls and replies stay tokens where a message
+uses them as the template does, and an end token that closes an answer is taken for the end of its turn.
+
+A text that no template frames may hold control tokens on purpose. Its spellings become tokens if it has only
+a BOS at its start or end tokens at its end; if it begins and ends with a control token, as a rendered chat
+does (a prompt need only begin with one); or if it came as segments. They become characters if it only speaks
+of a token. Any other such text is a bad record, until the user chooses.
+
+`strip` and `reject` do not look at the definitions of tools.
+"""
 
 import contextlib
 import json

@@ -1,6 +1,10 @@
 """From the paths, folders, patterns and URLs that a user names to a list of input files in a fixed order.
 
 Saved states of raw sources depend on that order, and on each input's `short_name`.
+
+Some files of a folder are passed over with a remark, and are read only if they are named: documentation such
+as README and LICENSE, also under the globs `*`, `**` and `*.*`; work folders, such as Spark's `_temporary`;
+img2dataset's `_stats.json` files, and its Parquet files beside tars; and WET files beside other records.
 """
 
 import os
