@@ -2,6 +2,10 @@
 
 Numba's own cache will not do. It misses a change to a callee or a constant in another file, and it runs
 damaged code. All that relies on numba's private names is in this file, and is why its version is bounded.
+
+The cache is under NUMBA_CACHE_DIR, or else in the package's `__pycache__`, or in `~/.cache/numba` if that is
+read-only. A damaged file is compiled again. A read-only cache is used as it is, and each process then
+compiles for itself whatever is missing there.
 """
 
 import contextlib
@@ -87,7 +91,7 @@ def _before_first_compilation() -> None:
     """Tells the user, and removes the folders that have gone unused for longest."""
     folder = _cache_folder()
     logger.warning(
-        "Streampack is compiling its loops for this machine, which takes about ten seconds. Later runs find "
+        "Streampack is compiling its loops for this machine, which takes 10 to 25 seconds. Later runs find "
         "them in %s, if it can be written. NUMBA_CACHE_DIR chooses another place.",
         folder.parent,
     )

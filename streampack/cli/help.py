@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 _TOKEN_FILES = "dtype eos-token-id repeated-eos vocab-size"
 _WORK = "processes ray"
@@ -66,6 +66,20 @@ EXAMPLES = {
     "serve": ["train.yaml --port 8750"],
     "schema": ["> schema.json"],
 }
+FIRST_STEPS = ["demo", "inspect train.yaml", "write --help"]
+
+
+def _write_examples(formatter: Any, examples: list[str]) -> None:
+    with formatter.section("Example" + "s" * (len(examples) > 1)):
+        for example in examples:  # never folded, so that they can be copied
+            formatter.write(f"  streampack {example}\n")
+
+
+class CommandList(TyperGroup):
+    """The help of `streampack` itself, which ends with examples as each command's does."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_examples(formatter, FIRST_STEPS)
 
 
 class GroupedCommand(TyperCommand):
@@ -89,7 +103,8 @@ class GroupedCommand(TyperCommand):
                     formatter.write_dl(records)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        examples = EXAMPLES[self.name or ""]
-        with formatter.section("Example" + "s" * (len(examples) > 1)):
-            for example in examples:  # never folded, so that they can be copied
-                formatter.write(f"  streampack {self.name} {example}\n")
+        _write_examples(formatter, [f"{self.name} {example}" for example in EXAMPLES[self.name or ""]])
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """Return the whole first sentence, so that the list of commands folds it and does not cut it."""
+        return super().get_short_help_str(len(self.help or ""))

@@ -9,7 +9,7 @@ from streampack.base.console import say
 from streampack.cli.cache import cache
 from streampack.cli.demo.command import demo
 from streampack.cli.find import find
-from streampack.cli.help import GroupedCommand
+from streampack.cli.help import CommandList, GroupedCommand
 from streampack.cli.index import index
 from streampack.cli.inspect import inspect
 from streampack.cli.plan import plan
@@ -20,7 +20,11 @@ from streampack.cli.write import merge, prepare, write
 from streampack.errors import StreampackError, spelling
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=CommandList,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 for command in (demo, write, merge, prepare, cache, index, verify, plan, inspect, find, serve, schema):

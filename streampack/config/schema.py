@@ -165,7 +165,7 @@ class DataConfig(Section):
     open_shards: Annotated[int | Literal["auto"], _count_or_auto(4096)] = AUTO
     """How many shards of a source are read in turn. `auto` takes from 16 to 256."""
     lanes: Annotated[Count, Field(le=4096)] = 1
-    """Cuts an epoch into this many runs, so that each node reads only its own part of the data."""
+    """For compressed shards, the number of nodes, so each fetches only its part. Above 1, chunks are off."""
     epoch_tokens: Tokens | None = None
     """Tokens in an epoch. Unset, the sum of the phases, or else of the sources."""
     phases: tuple[PhaseConfig, ...] = ()

@@ -25,6 +25,7 @@ def pack_lengths(
 
     Every algorithm takes the options `seed`, `min_bin_count` and `bin_count_multiple`;
     `balanced_greedy_knapsack` also takes `balanced_knapsack_delta`, and a plug-in whatever it declares.
+    To reach a count of bins, single samples move into bins of their own; too few samples are an error.
     """
     settings = Settings(capacity, algorithm, max_sequences_per_bin, options)
     return settings.reach_bin_count(settings.pack(as_lengths(lengths, settings.capacity), settings.seed))

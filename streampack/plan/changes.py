@@ -1,4 +1,14 @@
-"""Going on from a saved run under today's data and settings."""
+"""Going on from a saved run under today's data and settings.
+
+Each source goes on with its unread samples, and nothing makes up for its earlier share. Appended shards join
+the current pass, after those that it began with, even at `max_passes`. If the packing changes, a document
+that was partly delivered is split to its end, whatever `overlong` now says, while a chat's turns that have
+not begun follow it. If phases that have begun were edited, the tokens consumed decide the current one.
+
+Afterwards, `count_steps` of an earlier epoch and a `rewind` to before the change behave as if the run had
+always had the new settings. `count_run_steps` counts the packs that earlier epochs really had, at today's
+batch size, unless phases differ in batch size.
+"""
 
 import dataclasses
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""One source at one width: what a pass delivers, the order in which it is read, and its segments."""
+"""One source at one width: what a pass delivers, the order in which it is read, and its segments.
+
+A source that is neither read in chunks nor shuffled in full keeps up to `open_shards` shards open, which take
+turns. A pass shuffles the shards, the blocks within each and the samples within each block, and then nearby
+turns. The order is cut into segments of at least 256 packs, and each is packed on its own.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Counting steps where phases set batch sizes. A step has the size of its first pack's phase."""
+"""Counting steps where phases set batch sizes. A step has the size of its first pack's phase.
+
+If any phase sets one, a phase that another width follows goes on until its last step is full. Otherwise the
+one step that spans a change of width has the wider rows.
+"""
 
 import bisect
 import dataclasses

@@ -1,4 +1,7 @@
-"""The line of its input file that a sample came from. Shards know only its number among the records."""
+"""The line of its input file that a sample came from. Shards know only its number among the records.
+
+Where that file is gone, changed, remote or huge, no line is found, and the record's number stands for it.
+"""
 
 import contextlib
 import dataclasses

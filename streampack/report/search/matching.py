@@ -2,6 +2,10 @@
 
 A matcher returns rows of MATCH. For a set, every window of 16 letters is in a hash table, and every eighth
 window of the data is looked up. So each common run of 24 letters is met, and is then compared byte by byte.
+
+A sample is a hit if such runs hold half of one of an item's texts, or 400 letters. They must hold 50 letters,
+unless they are all of a shorter question. The chat template's words do not count, and nor do those that
+several items share: 3 to 10 items, by the size of the set.
 """
 
 from collections import Counter
