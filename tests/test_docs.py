@@ -156,8 +156,7 @@ def test_every_path_that_a_page_names_exists(page):
     ids=lambda path: path.name,
 )
 def test_only_the_changelog_speaks_of_two_plans_or_of_earlier_releases(path):
-    stored_keys = ["plan_version"] if path.name == "formats.md" else []
-    assert [match[0] for match in HISTORY.finditer(path.read_text())] == stored_keys
+    assert [match[0] for match in HISTORY.finditer(path.read_text())] == []
 
 
 def test_the_changelog_and_the_install_commands_name_this_version():
