@@ -12,8 +12,6 @@ packing:
   overlong: split                 # long documents go on in further packs
 loader:
   global_batch_size: 64           # packs in a step, whatever the number of ranks
-  num_workers: 2
   endless: true
-  balance: kk
 mb_spec:
   max_tokens_per_mb: 16384
