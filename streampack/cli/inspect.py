@@ -74,7 +74,8 @@ def inspect(
     # Raw sources have a bar of their own.
     opened = open_target(target, overrides or (), width, world_size, state, earlier or ())
     with status:
-        overview = as_json or html is not None or (step is None and not show and not key)
+        is_page = as_json or html is not None
+        overview = (step is None and not show and not key) or (is_page and not opened.catalog.lazy)
         report = make_report(
             opened,
             overview=overview,
@@ -84,7 +85,7 @@ def inspect(
             pick=pick,
             keys=key or (),
             tokenizer=tokenizer,
-            thorough=as_json or html is not None,
+            thorough=is_page,
         )
         if html:
             try:

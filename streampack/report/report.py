@@ -19,7 +19,7 @@ from streampack.report.run import Run, describe_run
 from streampack.report.samples import ShownSample, find_tokenizer, pick_pieces, pieces_with_keys, read_samples
 from streampack.report.sampling import SegmentSampler
 from streampack.report.step import MixSummary, Step, describe_step, summarise_mix
-from streampack.report.target import Target, open_target, warnings_as_notes
+from streampack.report.target import Target, open_target, require_totals, warnings_as_notes
 from streampack.report.waiting import Waiting, forecast_waiting
 
 
@@ -139,6 +139,8 @@ def make_report(
             f"--epoch is {epoch}, but the state stands in epoch {target.start.epoch}, and its figures "
             "count from there. For an earlier step, give --step alone."
         )
+    if overview:
+        require_totals(target.catalog, "The overview")
     report = Report(target, [f"A loader would not start. {problem}" for problem in target.problems])
     if (overview or step is not None) and target.overlong_refusal and target.stream:
         assumption = f"This report assumes {target.config.packing.overlong!r}."

@@ -23,7 +23,7 @@ from streampack.plan.pieces import PieceTable, stored_sequences
 from streampack.plan.progress import Cursor
 from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, piece_keys, trace_pieces
-from streampack.report.target import Target
+from streampack.report.target import Target, require_totals, with_real_shards
 
 _MAX_CHARACTER_TOKENS = 4
 _UNSELECTED = "To see one that where, data.holdout or data.exclude leaves out, inspect without that setting."
@@ -70,7 +70,7 @@ def _pick_first(table: PieceTable, count: int, seed: int) -> np.ndarray:
     """Returns the first samples as they are stored, from each source in turn."""
 
     def one_by_one(shards: range) -> Iterator[np.ndarray]:
-        for pieces in (_selected_pieces(table, number) for number in shards):
+        for pieces in (_selected_pieces(with_real_shards(table, [number]), number) for number in shards):
             yield from (pieces[at : at + 1] for at in range(len(pieces)))
 
     rounds = itertools.zip_longest(*(one_by_one(source.shards) for source in table.catalog.sources))
@@ -114,6 +114,8 @@ _PICKS = {"first": _pick_first, "random": _pick_random, "longest": _pick_longest
 def pick_pieces(table: PieceTable, how: str, count: int, seed: int) -> np.ndarray:
     if how not in _PICKS:
         raise ConfigError(f"pick is {how!r}.{did_you_mean(how, _PICKS)} Choose from {', '.join(_PICKS)}.")
+    if how != "first":
+        require_totals(table.catalog, f"--pick {how}")
     return _PICKS[how](table, count, seed)
 
 
@@ -123,6 +125,7 @@ def _pieces_with_id(table: PieceTable, name: str) -> np.ndarray | None:
     if label not in table.catalog.labels:
         return None
     number = table.catalog.labels.index(label)
+    table = with_real_shards(table, [number])
     if sample >= (count := table.catalog.shards[number].summary.samples):
         raise ConfigError(f"There is no sample {name!r}: that shard has {count:,}, numbered from 0.")
     pieces = _selected_pieces(table, number)
@@ -137,6 +140,8 @@ def pieces_with_keys(table: PieceTable, keys: Sequence[str]) -> np.ndarray:
     """A record's key finds all its samples, a key that several shards have finds them all, and an id one."""
     catalog, by_id = table.catalog, {key: _pieces_with_id(table, key) for key in keys}
     by_key: dict[str, list[np.ndarray]] = {key: [] for key, pieces in by_id.items() if pieces is None}
+    if by_key:
+        require_totals(catalog, f"Looking for the key {next(iter(by_key))!r}")
     for number, shard in enumerate(catalog.shards if by_key else ()):
         pieces = _selected_pieces(table, number)
         for at, key in enumerate(piece_keys(shard, pieces) if len(pieces) else ()):

@@ -18,7 +18,7 @@ from streampack.plan.stream import PackStream
 from streampack.report.course import CourseStep, walk_course
 from streampack.report.epoch import Epoch
 from streampack.report.sampling import spread_evenly
-from streampack.report.target import Target
+from streampack.report.target import Target, with_real_shards
 from streampack.storage.urls import redact
 
 _MAX_SUMMARY_STEPS, _MAX_SUMMARY_PIECES = 32, 500_000  # but a summary takes two steps, whatever they hold
@@ -104,8 +104,8 @@ def piece_keys(shard: Shard, pieces: np.ndarray) -> list[str]:
 
 def trace_pieces(target: Target, pieces: np.ndarray) -> list[TracedSample]:
     """Returns where each piece came from, in their order. It reads only indexes."""
-    catalog, traced = target.catalog, {}
-    shards = np.unique(pieces["shard"]).tolist()
+    shards, traced = np.unique(pieces["shard"]).tolist(), {}
+    catalog = with_real_shards(target.table, shards).catalog
     catalog.warm(shards, keys=True)
     for number in shards:
         shard, rows = catalog.shards[number], np.flatnonzero(pieces["shard"] == number)

@@ -1,19 +1,19 @@
 """What is inspected: a config or bare shards, and perhaps a state. It opens even what a loader refuses."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from streampack.base.parallel import Parallelism
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.lazy_units import NoTotalsError
 from streampack.catalog.opening import open_sources
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import MAX_WIDTH, Config
@@ -130,6 +130,32 @@ class Target:
     def shard_name(self, shard: int) -> str:
         """Returns a shard's name without the folder that all shards lie in."""
         return self.catalog.shards[shard].name.removeprefix(self._common_folder)
+
+
+def with_real_shards(table: PieceTable, numbers: Iterable[int]) -> PieceTable:
+    """Returns a table in which these shards have samples: those that stand for lazy units are tokenised."""
+    if not table.catalog.lazy:
+        return table
+    catalog = copy.copy(table.catalog)
+    catalog.shards = list(catalog.shards)
+    wanted = {number for number in numbers if not table.selection.is_left_out(number)}
+    for entry in catalog.entries:
+        if not entry.lazy:
+            continue
+        for number in sorted(wanted.intersection(entry.shards)):
+            for shard in entry.lazy.shards_of(number - entry.shards.start):
+                table.selection.excluded_from(number, shard.summary.samples)  # which refuses a wrong id
+                catalog.shards[number] = shard
+    return PieceTable(catalog, table.config)
+
+
+def require_totals(catalog: Catalog, subject: str) -> None:
+    if catalog.lazy:
+        raise ConfigError(
+            f"{subject} needs all of the data tokenised, but {catalog.lazy[0].name} has prepare.lazy: true. "
+            "Use --step, --show, or --key with a sample id. Or add prepare.lazy=false, which tokenises all "
+            "of it now, and gives the same samples in another order and under other ids."
+        )
 
 
 def _is_config(path: str) -> bool:
@@ -277,10 +303,7 @@ def open_target(
     earlier: Sequence[ConfigLike] = (),
     parallelism: Parallelism | None = None,
 ) -> Target:
-    """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`.
-
-    A caller that gives `parallelism` will read all the data, and so may have lazy sources.
-    """
+    """Wrong settings and missing data raise. What else would stop a loader is kept in `problems`."""
     if not config_or_path:
         raise ConfigError("Name a config file or a folder of shards.")
     width_override = [f"{_WIDTH_KEY}={width}"] if width else []
@@ -294,9 +317,7 @@ def open_target(
         raise ConfigError("--earlier names a config from before a checkpoint. Name that as --state.")
     saved = state and _load_state(state)
     layout = _layout(config, world_size, saved and saved[1])
-    if (catalog := open_sources(config, parallelism)).lazy and not parallelism:
-        raise NoTotalsError.of("Looking into a run", [catalog.lazy[0].name])
-    target = _planner(name, config, catalog, layout, has_width)
+    target = _planner(name, config, open_sources(config, parallelism), layout, has_width)
     if not saved:
         return target
     try:

@@ -1,6 +1,5 @@
 """The samples that a search reads: all that the sources store, whether or not the run selects them."""
 
-import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,9 +9,8 @@ from streampack.base.parallel import Parallelism
 from streampack.catalog.naming import sample_id
 from streampack.errors import Option, ShardError
 from streampack.plan.phases import amounts_of
-from streampack.plan.pieces import PieceTable
 from streampack.report.search.scan import Scanned, Scanner, jobs_of, scan
-from streampack.report.target import Target
+from streampack.report.target import Target, with_real_shards
 
 
 class Corpus:
@@ -21,9 +19,12 @@ class Corpus:
     def __init__(self, target: Target, parallelism: Parallelism, *, is_quiet: bool = False) -> None:
         self.target, self.parallelism, self._is_quiet = target, parallelism, is_quiet
         self.notes: list[str] = []
-        table = self._with_lazy_units() if target.catalog.lazy else target.table
+        is_left_out = target.table.selection.is_left_out
+        for entry in target.catalog.entries:
+            if entry.lazy and not any(map(is_left_out, entry.shards)):
+                entry.lazy.fill(parallelism.processes, parallelism.ray_address)
+        table = with_real_shards(target.table, range(len(target.catalog.shards)))
         self.table, self.catalog = table.at(max(target.config.widths)), table.catalog
-        is_left_out = table.selection.is_left_out
         target.catalog.require_tokens(is_left_out)
         self._shards = {at: shard for at, shard in enumerate(self.catalog.shards) if not is_left_out(at)}
         self.samples = sum(shard.summary.samples for shard in self._shards.values())
@@ -34,20 +35,6 @@ class Corpus:
         self._is_used = [any(map(any, amounts)) for amounts in zip(*phases, strict=True)]
         if unread := len(self.catalog.shards) - len(self._shards):
             self.notes.append(f"Shards that data.exclude names whole were not searched ({unread:,}).")
-
-    def _with_lazy_units(self) -> PieceTable:
-        catalog, selection = copy.copy(self.target.catalog), self.target.table.selection
-        catalog.shards = list(catalog.shards)
-        for entry in catalog.entries:
-            if not entry.lazy:
-                continue
-            if not any(map(selection.is_left_out, entry.shards)):
-                entry.lazy.fill(self.parallelism.processes, self.parallelism.ray_address)
-            for unit, number in enumerate(entry.shards):
-                for shard in () if selection.is_left_out(number) else entry.lazy.shards_of(unit):
-                    selection.excluded_from(number, shard.summary.samples)  # which refuses a wrong id
-                    catalog.shards[number] = shard
-        return PieceTable(catalog, self.target.config)
 
     def id_of(self, address: int) -> str:
         return sample_id(self.catalog.labels[address >> 32], address & 0xFFFFFFFF)
