@@ -41,6 +41,7 @@ from streampack.records.tokenizers.tokenizer import Tokenizer
 from streampack.write.build import Preparation
 from streampack.write.inputs.files import Input
 from streampack.write.job import write_dataset
+from streampack.write.summary import remark_lines
 
 # Many files that are smaller than this are written together: a shard for each costs as much as its tokens.
 _SMALL_FILE_BYTES = 64 << 10
@@ -200,7 +201,9 @@ def _lazily(raw: RawSource, known: KnownFiles | None) -> Prepared:
             raise changed_recipe(raw.name, sorted(changed), None)
     recipe = short_recipe(lease, common._replace(inputs=digest_of(digests)))
     lease.recipe = str(KnownFiles(recipe, 0, tuple(marks), is_lazy=True))
-    raw.describe(lease, "lazy")
+    if raw.describe(lease, "lazy"):  # no summary will tell of them
+        for line in remark_lines(raw.remarks):
+            say(line, stderr=True)
     large = (file for file in files if file.size > _LARGE_UNIT_BYTES and not file.can_be_cut(plain))
     if file := next(large, None):
         warn(

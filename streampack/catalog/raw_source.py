@@ -92,10 +92,12 @@ class RawSource:
         """Return a lease on the folder that has one within it for each file. Its recipe names no file."""
         return Lease(self.folder_in(recipe._replace(inputs=digest_of([way, folder_name(self.path)])).key))
 
-    def describe(self, lease: Lease, way: str) -> None:
-        if not os.path.exists(path := os.path.join(lease.folder, ABOUT_NAME)):
+    def describe(self, lease: Lease, way: str) -> bool:
+        """Name the folder for `streampack cache`, and return whether it is new."""
+        if is_new := not os.path.exists(path := os.path.join(lease.folder, ABOUT_NAME)):
             with contextlib.suppress(StorageError):
                 self.storage.write(path, f"{self.name}, {way}".encode(errors="replace"))
+        return is_new
 
 
 class Unchanged:

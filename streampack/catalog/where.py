@@ -34,7 +34,9 @@ from streampack.errors import ConfigError, did_you_mean, warn
 from streampack.formats.columns import Column
 from streampack.formats.shard import Shard
 
-_HOW_TO_ADD = "Add a column with `streampack index --column`, or name it in index_columns when writing"
+_HOW_TO_ADD = (
+    "Name it in prepare.index_columns for raw files, or add it to shards with `streampack index --column`"
+)
 _EXAMPLES = {TEXT: " == 'en'", NUMBER: " > 0", FLAG: " == true"}
 _MOST_SHOWN = 20
 

@@ -194,6 +194,10 @@ def summary_lines(result: JobResult, out: str) -> Iterator[str]:
         yield f"rejects  in {redact(join(out, REJECTS_NAME))}{when}; the first is at " + result.first_reject
     for note, count in notes_in(info).items():
         yield f"note     in {count:,} of {info['written']:,} samples, " + note
-    yield from ("note     " + remark for remark in result.remarks[:_MOST_REMARKS])
-    if len(result.remarks) > _MOST_REMARKS:
-        yield f"note     and {len(result.remarks) - _MOST_REMARKS:,} more notes about files"
+    yield from remark_lines(result.remarks)
+
+
+def remark_lines(remarks: list[str]) -> Iterator[str]:
+    yield from ("note     " + remark for remark in remarks[:_MOST_REMARKS])
+    if len(remarks) > _MOST_REMARKS:
+        yield f"note     and {len(remarks) - _MOST_REMARKS:,} more notes about files"

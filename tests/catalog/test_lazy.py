@@ -186,6 +186,38 @@ def test_what_needs_totals_says_so(config, folder, tmp_path, capsys):
     assert len(shards_in(tmp_path / "cache-filled")) == len(shards_in(tmp_path / "cache"))
 
 
+def test_inspect_names_and_shows_the_samples_of_a_step(config, tmp_path, capsys):
+    def inspect(*arguments):
+        with pytest.raises(SystemExit):
+            main(["inspect", str(tmp_path / "config.yaml"), "--json", *map(str, arguments)])
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if printed.out else printed.err
+
+    def texts_in(report):
+        texts = ("".join(part["text"] for part in each["stretches"]) for each in report["samples"])
+        return [text.rpartition("<|")[0] for text in texts]
+
+    loader = PackedLoader(config)
+    batch = list(itertools.islice(loader, 4))[2]
+    (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    (tmp_path / "config.yaml").write_text(json.dumps(with_cache(config, "empty")))
+    report = inspect("--state", tmp_path / "state.json", "--step", 2, "--show", 999)
+    listed = [(each["id"], each["key"]) for each in report["step"]["records"]]
+    assert listed == list(zip(batch.sample_ids, batch.keys, strict=True))
+    assert texts_in(report) == texts_of([batch])
+    assert texts_in(inspect("--key", batch.sample_ids[1])) == texts_of([batch])[1:2]
+    assert texts_in(inspect("--show", 20)) == TEXTS[:20]
+    for arguments in (("--pick", "random"), ("--pick", "longest"), ("--key", batch.keys[0])):
+        assert "needs all of the data tokenised" in inspect(*arguments)
+
+
+def test_the_first_start_names_the_files_that_are_passed_over(config, folder, capsys):
+    (folder / "code.bin").write_bytes(bytes(8))
+    for is_first in (True, False):
+        PackedLoader(config).close()
+        assert ("passed over (1): code.bin" in capsys.readouterr().err) == is_first
+
+
 def test_a_late_bad_record_has_its_place_and_the_run_can_go_on_by_skipping_it(config, folder):
     lines = (folder / "d.jsonl").read_text().splitlines()
     (folder / "d.jsonl").write_text("\n".join([*lines[:100], "{oops", *lines[100:]]))
