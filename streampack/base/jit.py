@@ -6,6 +6,9 @@ damaged code. All that relies on numba's private names is in this file, and is w
 The cache is under NUMBA_CACHE_DIR, or else in the package's `__pycache__`, or in `~/.cache/numba` if that is
 read-only. A damaged file is compiled again. A read-only cache is used as it is, and each process then
 compiles for itself whatever is missing there.
+
+A folder of this cache is named by a digest of the package's source and the libraries' versions, so nothing is
+ever stale. Kernels that are defined outside the package are not cached.
 """
 
 import contextlib

@@ -1,6 +1,8 @@
 """The counts of a whole step, and the three means that its loss can be.
 
 A sequence with n trained tokens gives each the weight n^-a, and so adds n^(1 - a) to the step's divisor.
+
+Wrapped rows without document masking are one sequence each, whose tokens keep their own documents' weights.
 """
 
 from typing import NamedTuple

@@ -138,6 +138,8 @@ def _find_trainer() -> tuple[Any, bool]:
     """Return the trainer that is building this loader, if any, and whether it does so for its validator.
 
     torchtitan tells a loader neither the size of a step nor the model.
+
+    Finding them among the callers is the reason for the upper bound on torchtitan's version.
     """
     frame, is_validating = inspect.currentframe(), False
     while frame is not None:

@@ -69,6 +69,9 @@ def pack_batch(
 ) -> tuple[list[PackedBatch], RolloutIndices]:
     """Balanced micro-batches on the rollouts' device, and the rollouts of each, for `restore_order`.
 
+    A field that is as long as each response is lined up with the row's end. `prompts`, `responses`,
+    `attention_mask` and `position_ids` are consumed, and are not among the samples' fields.
+
     Args:
         rollouts: A list of token records, or a TensorDict or dict of jagged or padded tensors.
         group_size: This many adjacent rollouts are a group. Unset, those with one `uid`, if they have any.

@@ -49,7 +49,11 @@ _ENTERED: list[Proof | None] = []  # for each `packed_attention` that is open, i
 
 
 def varlen_attention() -> str:
-    """The name to pass as `attn_implementation`, or to `model.set_attn_implementation`."""
+    """The name to pass as `attn_implementation`, or to `model.set_attn_implementation`.
+
+    It reads the samples' borders from the device in each pass, and under `torch.compile` it breaks the graph
+    in each layer. `backward` and the trainers do not need it.
+    """
     transformers = require("transformers", "hf")
     transformers.AttentionInterface.register(NAME, attend_in_layer)
     transformers.AttentionMaskInterface.register(NAME, _make_mask)

@@ -39,7 +39,11 @@ def _ends(batch: BatchData) -> torch.Tensor:
 def additive_mask(
     batch: BatchData, dtype: torch.dtype = torch.float32, window: int | None = None
 ) -> torch.Tensor:
-    """[packs, 1, width, width]: 0 where a query may see a key, and the dtype's minimum elsewhere."""
+    """[packs, 1, width, width]: 0 where a query may see a key, and the dtype's minimum elsewhere.
+
+    A transformers model takes it as `attention_mask`, beside `position_ids`. It is never boolean, because
+    eager attention would add a boolean mask to the scores.
+    """
     if not dtype.is_floating_point:
         raise ConfigError(
             f"dtype is {dtype}, but the mask is added to attention scores. Pass the model's floating dtype."

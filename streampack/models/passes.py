@@ -1,4 +1,11 @@
-"""One forward pass that scores a batch's tokens, in the cheapest way that the probe has found right."""
+"""One forward pass that scores a batch's tokens, in the cheapest way that the probe has found right.
+
+The cheapest runs the output layer in chunks. The next asks the model for the logits of the trained slots
+alone, which needs a pass of one row and `logits_to_keep`. It serves an output layer that has an adapter, is
+quantised or is split, a model that is compiled whole, and one that does more to its logits than scale and cap
+them. All logits are made for a model that has a user's forward hook, has a loss term that depends on them, or
+was never probed. A user's own model gets chunks if `get_output_embeddings` returns its last `nn.Linear`.
+"""
 
 import contextlib
 import contextvars

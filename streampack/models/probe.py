@@ -1,4 +1,9 @@
-"""Choosing a model's input form by trying the forms on it, from the cheapest on."""
+"""Choosing a model's input form by trying the forms on it, from the cheapest on.
+
+A probe takes 20 to 30 forward passes of at most 33 tokens. If rows are wider than the model's
+`max_position_embeddings` or `attention_chunk_size`, it adds one pass that is wider than that. Float32 weights
+with flash attention are probed under bf16 autocast.
+"""
 
 import dataclasses
 import logging

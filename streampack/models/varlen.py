@@ -2,6 +2,10 @@
 
 A run is a sample, or a branch of a tree. Its keys are its path: the slots that it shares, and then its own.
 Tensors here are [slots, heads, head size], with all rows end to end.
+
+The kernel is torch's `varlen_attn`, on CUDA in half precision, and is compared with sdpa at its first use.
+Float32, attention dropout and a kernel that is missing or fails all get sdpa. `torch.compile` sees one
+operator, whose backward pass attends again.
 """
 
 import concurrent.futures

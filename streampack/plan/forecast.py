@@ -2,6 +2,9 @@
 
 `forecast` works that out from the weights and limits alone, and packs nothing, so a run of any length is
 quick. `planned_intervals` gives the same account exactly, at the cost of planning every pack.
+
+A change to when sources, phases or epochs end must be made both here and in the planner.
+`tests/plan/test_forecast.py` compares the two.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""Where a run stands. It says what has been read, and not how that came about, so it does not grow."""
+"""Where a run stands. It says what has been read, and not how that came about, so it does not grow.
+
+To replay the past instead, a state would have to keep every old filter and list of exclusions. The price is
+that packs can be reordered only a little, since every sample that is out of order has to be listed.
+"""
 
 import dataclasses
 import enum

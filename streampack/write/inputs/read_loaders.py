@@ -1,6 +1,9 @@
 """The shards of Mosaic's MDS and the chunks of litData as records.
 
 Both hold a count, the offsets of their samples, and the samples: the sizes of the values, and the values.
+
+Sizes and counts are checked against the index, and so is an MDS shard's hash if it has one. Ids that MDS
+holds as bare bytes have 64 or 32 bits, whichever the shard's values prove, unless a dtype is given.
 """
 
 import functools
