@@ -65,6 +65,9 @@ def _is_exiting() -> bool:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> list[Result]:
     """Returns the results in order. An error or an interrupt comes out at once."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
     pool = ThreadPool(threads)
     try:
         return list(pool.map(function, items))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from streampack.base.console import progress_bar
+from streampack.base.console import progress_bar, say
 from streampack.base.parallel import run_parts
 from streampack.base.waiting import in_threads
 from streampack.catalog.known_files import KnownFiles
@@ -42,6 +42,7 @@ from streampack.write.summary import JobResult
 _THREADS = 16
 _POOL_BYTES = 16 << 20  # fewer would be done before a pool has started
 _LARGE_BYTES = 256 << 20  # such a file has enough shards to keep a pool busy
+_TINY_BYTES, _MANY_FILES = 16 << 10, 1000
 
 
 class _FileJob(NamedTuple):
@@ -75,17 +76,18 @@ def prepare_apart(
     keys = [job.folder for job in jobs]
     lease.recipe = short_recipe(lease, common._replace(inputs=digest_of(keys)))
     if known and not first:
-        old = short_recipe(lease, common._replace(inputs=digest_of(keys[: len(known.marks) or None])))
+        old = short_recipe(lease, common._replace(inputs=digest_of(keys[: len(known.marks)])))
         if changed := changed_by_the_user(known.recipe, old):
             raise changed_recipe(raw.name, changed, None)
         kept = Lease(raw.folder_in(known.recipe), known.recipe[:24] + lease.recipe[24:])
-        if all(is_whole(os.path.join(kept.folder, key)) for key in keys[: len(known.marks) or None]):
+        if all(is_whole(os.path.join(kept.folder, key)) for key in keys[: len(known.marks)]):
             lease = kept  # they were written under other rules, or the path had another name
     jobs = [job._replace(folder=os.path.join(lease.folder, job.folder)) for job in jobs]
     if None in (manifests := [whole_manifest(job.folder) for job in jobs]):
         with raw.turn_to_write(lease.folder):
             if missing := list({job.folder: job for job in jobs if not is_whole(job.folder)}.values()):
                 raw.announce(f"{len(missing):,} of the files of " * (len(missing) < len(raw.inputs)))
+                _mention_tiny_files(missing)
                 preparation = Preparation(options, raw.storage, tokenizer())
                 raw.describe(lease, "file by file")
                 result = _write_files(missing, preparation, *dataclasses.astuple(raw.parallelism))
@@ -101,6 +103,15 @@ def prepare_apart(
     if before:
         lease = Lease(before.lease.folder, before.lease.recipe, lease)
     return Prepared(opened, lease, before.together if before else (), tuple(names))
+
+
+def _mention_tiny_files(jobs: Sequence[_FileJob]) -> None:
+    if (count := sum(job.size < _TINY_BYTES for job in jobs)) > _MANY_FILES:
+        say(
+            f"{count:,} files are so small that making a shard of each takes longer than tokenising them. "
+            "`streampack write` joins them into a few shards many times faster.",
+            stderr=True,
+        )
 
 
 def _write_file(preparation: Preparation, job: _FileJob, **settings: Any) -> JobResult:

@@ -13,8 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from streampack.write.inputs.files import Input
 
 _MARK_LENGTH = 10
-_MOST_FILES = 10_000  # more would swell the state. New files must then sort after the old.
-SAVED_RECIPE = re.compile(r"([0-9a-f]{24}(?:-\w{4}){5,7})(?:\+(lazy|\d{1,7}):((?:[0-9a-f]{10})*))?")
+SAVED_RECIPE = re.compile(r"([0-9a-f]{24}(?:-\w{4}){5,7})(?:\+(lazy|\d{1,7}):((?:[0-9a-f]{10})+))?")
 
 
 class KnownFiles(NamedTuple):
@@ -34,8 +33,7 @@ class KnownFiles(NamedTuple):
     def __str__(self) -> str:
         if self.together is None:
             return self.recipe
-        marks = self.marks if len(self.marks) <= _MOST_FILES else ()
-        return f"{self.recipe}+{'lazy' if self.is_lazy else self.together}:{''.join(marks)}"
+        return f"{self.recipe}+{'lazy' if self.is_lazy else self.together}:{''.join(self.marks)}"
 
     def order_of(self, marks: Sequence[str]) -> list[int] | None:
         """Return the places of the known files among today's, and then the others. None if one is gone."""

@@ -23,7 +23,8 @@ from streampack.catalog.raw import prepare_source
 from streampack.catalog.raw_options import needs_preparing, needs_section, prepare_options
 from streampack.catalog.raw_source import Prepared, RawSource
 from streampack.catalog.units import NOT_LAZY
-from streampack.config.schema import Config, SourceConfig
+from streampack.config.prepare import PrepareConfig
+from streampack.config.schema import AUTO, Config, SourceConfig
 from streampack.errors import ConfigError, InputError, Option, warn
 from streampack.formats.listing import Kind, Listing, listings_of_split, mixed_kinds
 from streampack.formats.loader_index import is_listed_chunk
@@ -149,7 +150,7 @@ class _Opener:
     ) -> None:
         """`blended` is the one dataset to open, whose metadataset has chosen its split and its subset."""
         self._recipes, self._blended = recipes, blended
-        self._config, self._storage, self._workforce = config, storage, parallelism
+        self._config, self._storage, self._parallelism = config, storage, parallelism
         split = config.data.stored_split
         if blended:  # a file of records has no splits, and Energon reads all of it
             split = ALL if record_format(blended.url) else blended.split
@@ -195,10 +196,24 @@ class _Opener:
         if options.lazy and self._blended:
             raise ConfigError(f"A metadataset weighs {redact(source.path)} by its samples. " + NOT_LAZY)
         return prepare_source(
-            RawSource(source.path, inputs, options, remarks, storage, self._workforce, self._data.shuffle),
+            RawSource(source.path, inputs, options, remarks, storage, self._parallelism, self._data.shuffle),
             next(self._recipes, None),
-            functools.partial(names_shards_of, name, self._data.exclude, storage),
+            functools.partial(self._why_together, name, options),
         )
+
+    def _why_together(self, name: str, options: PrepareConfig) -> str | None:
+        if options.shuffle and not (self._data.shuffle and self._data.open_shards == AUTO):
+            return (
+                Option("prepare.shuffle", True)
+                + " must mix the files itself, unless "
+                + Option("data.shuffle")
+                + " and "
+                + Option("data.open_shards")
+                + " have their defaults"
+            )
+        if names_shards_of(name, self._data.exclude, self._storage):
+            return Option("data.exclude") + " names a shard that holds the records of all files"
+        return None
 
     def _refuse_unfollowed(self, source: SourceConfig, listings: list[Listing]) -> None:
         if not self._blended:  # a metadataset may lie in the folder of one of its datasets

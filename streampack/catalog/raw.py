@@ -1,4 +1,7 @@
-"""Raw files as a source. They become shards in the cache: all together, each alone, or as they are read."""
+"""Raw files as a source. Each becomes shards of its own in the cache, before training or as it is read.
+
+Files are written together, as one dataset, only where a saved state or the config speaks of that dataset.
+"""
 
 import contextlib
 import dataclasses
@@ -11,15 +14,9 @@ from streampack.base.console import progress_bar, say
 from streampack.catalog.by_file import prepare_apart
 from streampack.catalog.known_files import KnownFiles, mark_of
 from streampack.catalog.lazy import LazySource
-from streampack.catalog.prepared import (
-    Lease,
-    clear_remains,
-    is_whole,
-    whole_manifest,
-)
+from streampack.catalog.prepared import Lease, clear_remains, is_whole, whole_manifest
 from streampack.catalog.raw_options import ways_to_prepare
 from streampack.catalog.raw_source import (
-    FEW_FILES,
     Prepared,
     RawSource,
     Unchanged,
@@ -33,7 +30,7 @@ from streampack.catalog.unit_cache import UnitCache
 from streampack.catalog.units import NOT_LAZY, RawFile
 from streampack.config.prepare import PrepareConfig, check_processor_options
 from streampack.config.schema import DataConfig, SourceConfig
-from streampack.errors import ConfigError, Option, warn
+from streampack.errors import ConfigError, Option, StateError, warn
 from streampack.formats.resolve import Resolver
 from streampack.formats.shard import OpenedPath
 from streampack.formats.tar.source import WebDatasetFormat
@@ -43,17 +40,20 @@ from streampack.write.inputs.files import Input
 from streampack.write.job import write_dataset
 from streampack.write.summary import remark_lines
 
-# Many files that are smaller than this are written together: a shard for each costs as much as its tokens.
-_SMALL_FILE_BYTES = 64 << 10
 _LARGE_UNIT_BYTES = 256 << 20
 _LONG_SECONDS = 60.0
+_UNLISTED_FILES = (
+    " The release that saved this state did not list the files, so new ones cannot be told from the old. To "
+    "add some, resume once without them. The states that are saved from then on take new files."
+)
 
 
-def prepare_source(raw: RawSource, saved: str | None, must_be_together: Callable[[], bool]) -> Prepared:
+def prepare_source(raw: RawSource, saved: str | None, why_together: Callable[[], str | None]) -> Prepared:
     """Return the path's shards in the cache, which are written now if they are not there.
 
     `saved` is what a state knows of the source, whose shards are then the first ones to find or to write
-    again. A change that the user has made since is an error that says what it was.
+    again. A change that the user has made since is an error that says what it was. `why_together`
+    gives the reason, if there is one, for which a new run needs all files in one dataset.
     """
     check_processor_options(raw.options)
     known = KnownFiles.parse(saved) if saved else None
@@ -66,10 +66,10 @@ def prepare_source(raw: RawSource, saved: str | None, must_be_together: Callable
     with _mentioning_lazy(raw):
         sizes = raw.each(raw.size_of)
         marks = list(map(mark_of, raw.inputs, sizes))
-        order, count = _order_and_together(raw, known, sizes, marks, must_be_together)
+        order, count = _as_the_state_knows(raw, known, marks) if known else _for_a_new_run(raw, why_together)
         raw.inputs, sizes = [raw.inputs[at] for at in order], [sizes[at] for at in order]
         if count:
-            prepared = _together(raw, raw.inputs[:count], sum(sizes[:count]), known and known.recipe)
+            prepared = _together(raw, raw.inputs[:count], sum(sizes[:count]), known)
         if count < len(order):
             prepared = prepare_apart(raw, prepared if count else None, count, sizes, known)
     if not raw.is_one_file():
@@ -94,33 +94,32 @@ def _mentioning_lazy(raw: RawSource) -> Iterator[None]:
         timer.cancel()
 
 
-def _order_and_together(
-    raw: RawSource,
-    known: KnownFiles | None,
-    sizes: list[int],
-    marks: list[str],
-    must_be_together: Callable[[], bool],
-) -> tuple[Sequence[int], int]:
+def _for_a_new_run(raw: RawSource, why_together: Callable[[], str | None]) -> tuple[Sequence[int], int]:
     """Return the order of the inputs, and how many of the first are written together."""
-    listed = range(len(sizes))
-    if known is None:
-        are_small = len(sizes) > FEW_FILES and sum(sizes) < len(sizes) * _SMALL_FILE_BYTES
-        # Compressed shards are read in their order, so only shuffling all records mixes the files.
-        mixes = (raw.options.shuffle or raw.options.compress) and raw.is_shuffled(sum(sizes))
-        is_together = raw.is_one_file() or are_small or mixes or must_be_together()
-        return listed, len(sizes) if is_together else 0
-    if known.marks or known.together == 0:
-        if (order := known.order_of(marks)) is not None:
-            return order, known.together or 0
-        return listed, len(sizes) if known.together else 0  # which finds that the files have changed
-    # The state lists no files, but its shards may still be there, and do.
-    manifest = whole_manifest(raw.folder_in(known.recipe))
-    names = tuple(manifest.info["inputs"] if manifest else ())
-    order = known._replace(marks=names).order_of([each.short_name for each in raw.inputs])
-    return (order, len(names)) if names and order else (listed, min(known.together or len(sizes), len(sizes)))
+    listed = range(len(raw.inputs))
+    if not raw.is_one_file():
+        if (reason := why_together()) is None:
+            return listed, 0
+        raw.remarks.append("a new file will have all the others tokenised again, since " + reason)
+    return listed, len(listed)
 
 
-def _together(raw: RawSource, inputs: list[Input], size: int, saved: str | None) -> Prepared:
+def _as_the_state_knows(raw: RawSource, known: KnownFiles, marks: list[str]) -> tuple[Sequence[int], int]:
+    """Return the order of the inputs, and how many of the first were written together.
+
+    If an old file is gone, they stay as they are listed, and their recipe then shows the change.
+    """
+    listed, together = range(len(marks)), known.together
+    if together is None:  # the state lists no files, but its shards may still be there, and do
+        manifest = whole_manifest(raw.folder_in(known.recipe))
+        known = known._replace(marks=tuple(manifest.info["inputs"] if manifest else ()))
+        marks, together = [each.short_name for each in raw.inputs], len(known.marks or marks)
+    order = known.order_of(marks)
+    return (order, together) if order else (listed, len(listed) if together else 0)
+
+
+def _together(raw: RawSource, inputs: list[Input], size: int, known: KnownFiles | None) -> Prepared:
+    saved = known.recipe if known else None
     changes, old_folder = list[list[str]](), saved and raw.folder_in(saved)
     for way in ways_to_prepare(raw.options, size, raw.shuffles):
         check = Unchanged(raw, inputs, way, tokenizer := loader_of(way))
@@ -138,7 +137,10 @@ def _together(raw: RawSource, inputs: list[Input], size: int, saved: str | None)
         start = "shuffled/" if way.shuffle and not raw.options.shuffle else ""
         return Prepared(opened, lease, tuple(start + os.path.basename(each.name) for each in opened.shards))
     kept_in = old_folder if old_folder and is_whole(old_folder) else None
-    raise changed_recipe(raw.name, min(changes, key=len), kept_in)
+    error = changed_recipe(raw.name, changed := min(changes, key=len), kept_in)
+    if changed == ["inputs"] and known and not (known.marks or kept_in or raw.is_one_file()):
+        raise StateError(str(error) + _UNLISTED_FILES)
+    raise error
 
 
 def _write(
@@ -196,7 +198,7 @@ def _lazily(raw: RawSource, known: KnownFiles | None) -> Prepared:
     common = finder.recipe([], plain, tokenizer)
     lease, digests = raw.shared_folder(common, "lazy"), [file.digest for file in files]
     if known:
-        old = short_recipe(lease, common._replace(inputs=digest_of(digests[: len(known.marks) or None])))
+        old = short_recipe(lease, common._replace(inputs=digest_of(digests[: len(known.marks)])))
         if changed := {"inputs", "tokenizer"}.intersection(changed_by_the_user(known.recipe, old)):
             raise changed_recipe(raw.name, sorted(changed), None)
     recipe = short_recipe(lease, common._replace(inputs=digest_of(digests)))

@@ -12,12 +12,7 @@ from streampack.base.parallel import Parallelism
 from streampack.base.waiting import in_threads
 from streampack.catalog.lazy_units import LazyUnits
 from streampack.catalog.naming import folder_name
-from streampack.catalog.prepared import (
-    ABOUT_NAME,
-    Lease,
-    prepared_folder,
-    writing_turn,
-)
+from streampack.catalog.prepared import ABOUT_NAME, Lease, prepared_folder, writing_turn
 from streampack.catalog.raw_options import is_shuffled
 from streampack.catalog.recipe import Recipe, RecipeFinder, changed_parts, digest_of
 from streampack.config.prepare import PrepareConfig
@@ -30,7 +25,7 @@ from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.summary import JobResult, summary_lines
 
-_THREADS, FEW_FILES = 32, 256
+_THREADS, _FEW_FILES = 32, 256
 
 
 class Prepared(NamedTuple):
@@ -60,7 +55,7 @@ class RawSource:
         return first.dataset is not None or absolute(first.url) == absolute(self.path)
 
     def each(self, look: Callable[[Input], Any]) -> list[Any]:
-        is_near = all(is_local(each.url) for each in self.inputs) and len(self.inputs) <= FEW_FILES
+        is_near = all(is_local(each.url) for each in self.inputs) and len(self.inputs) <= _FEW_FILES
         return list(map(look, self.inputs)) if is_near else in_threads(look, self.inputs, _THREADS)
 
     def size_of(self, source: Input) -> int:

@@ -46,5 +46,5 @@ def texts_of(batches):
 
 def shards_in(cache):
     """Each finished shard, with the time at which it was written."""
-    paths = (path for path in cache.glob("prepared/**/*.tar") if ".draft" not in str(path))
-    return {path: path.stat().st_mtime_ns for path in paths}
+    paths = [*cache.glob("prepared/**/*.tar"), *cache.glob("prepared/**/*.tar.zst")]
+    return {path: path.stat().st_mtime_ns for path in paths if ".draft" not in str(path)}

@@ -7,13 +7,20 @@ import shutil
 import pytest
 
 from streampack import PackedLoader
-from streampack.catalog import by_file, known_files, raw, unit_cache
+from streampack.catalog import by_file, raw, raw_options, unit_cache
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, StateError
 from tests.catalog.raw_text import documents, put, shards_in, text_config, texts_of
 from tests.support import keys_of, run_epoch
 
-WAYS = {"file by file": {}, "together": {"shuffle": True}}
+WAYS = {"plain": {}, "shuffled": {"shuffle": True}, "compressed": {"compress": "zstd"}, "together": {}}
+
+
+def config_of(way, folder, cache):
+    config = text_config(folder, cache, **WAYS[way])
+    if way == "together":
+        config["prepare"]["shuffle"], config["data"]["shuffle"] = True, False
+    return config
 
 
 @pytest.fixture
@@ -31,8 +38,9 @@ def resumed(config, state, **options):
 
 @pytest.mark.parametrize("names", ["gh", "ca"])
 @pytest.mark.parametrize("way", WAYS)
-def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, way, names):
-    config = text_config(folder, tmp_path / "cache", **WAYS[way])
+def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, monkeypatch, way, names):
+    monkeypatch.setattr(raw_options, "_UNSHUFFLED_COMPRESSED_BYTES", 4000)  # between a file and the folder
+    config = config_of(way, folder, tmp_path / "cache")
     loader = PackedLoader(config)
     read = texts_of(itertools.islice(loader, 3))
     for name in names:
@@ -44,30 +52,42 @@ def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, way, 
         read += texts_of(itertools.islice(loader, 3))
         after = shards_in(tmp_path / "cache")
         assert before.items() < after.items() and (way == "together" or len(after) == len(before) + 1)
-    elsewhere = resumed(text_config(folder, tmp_path / "empty", **WAYS[way]), loader.state_dict())
+    elsewhere = resumed(config_of(way, folder, tmp_path / "empty"), loader.state_dict())
     assert (rest := texts_of(loader)) == texts_of(elsewhere)
     assert sorted(read + rest) == sorted(text for name in "bdf" + names for text in documents(name, 40))
+    assert sorted(texts_of(loader)) == sorted(read + rest)
 
 
-@pytest.mark.parametrize("way", ["small files", "too many to list", "compressed"])
-def test_a_file_that_joins_others_that_were_written_together_is_in_every_epoch(
-    folder, tmp_path, monkeypatch, way
-):
-    monkeypatch.setattr(raw, "FEW_FILES", 256 if way == "compressed" else 2)
-    monkeypatch.setattr(known_files, "_MOST_FILES", 2 if way == "too many to list" else 10)
-    config = text_config(
-        folder, tmp_path / "cache", **{"compress": "zstd", "shuffle": True} if way == "compressed" else {}
-    )
+@pytest.mark.slow
+def test_a_file_that_joins_hundreds_of_tiny_ones_is_tokenised_alone(tmp_path):
+    texts = documents("tiny", 258)
+    for number, text in enumerate(texts[1:], 1):
+        put(tmp_path / "text" / f"{number}.jsonl", [text])
+    config = text_config(tmp_path / "text", tmp_path / "cache")
     read = texts_of(itertools.islice(loader := PackedLoader(config), 3))
-    assert len(shards_in(tmp_path / "cache")) <= 1
-    put(folder / "c.jsonl", documents("c", 40))
-    with pytest.raises(StateError, match="more shards"):
-        resumed(config, loader.state_dict())
-    loader = resumed(config, loader.state_dict(), allow_changes=True)
-    read += texts_of(itertools.islice(loader, 3))
-    loader = resumed(config, loader.state_dict())
-    expected = sorted(text for name in "bcdf" for text in documents(name, 40))
-    assert sorted(read + texts_of(loader)) == expected == sorted(texts_of(loader))
+    before = shards_in(tmp_path / "cache")
+    put(tmp_path / "text" / "0.jsonl", texts[:1])
+    assert sorted(read + texts_of(resumed(config, loader.state_dict(), allow_changes=True))) == sorted(texts)
+    after = shards_in(tmp_path / "cache")
+    assert before.items() < after.items() and len(after) == len(before) + 1
+
+
+def test_many_tiny_files_mention_the_quicker_way(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(by_file, "_MANY_FILES", 2)
+    PackedLoader(config := text_config(folder, tmp_path / "cache"))
+    assert "3 files are so small" in capsys.readouterr().err
+    put(folder / "a.jsonl", documents("a", 40))
+    PackedLoader(config)
+    assert "so small" not in capsys.readouterr().err
+
+
+def test_files_are_shuffled_together_if_the_loader_does_not_mix_them_and_the_cost_is_said(
+    folder, tmp_path, capsys
+):
+    config = text_config(folder, tmp_path / "cache", shuffle=True)
+    config["data"]["open_shards"] = 1
+    assert {text[0] for text in texts_of(PackedLoader(config))[:30]} == set("bdf")
+    assert "a new file will have all the others tokenised again" in capsys.readouterr().err
 
 
 def test_a_new_run_is_the_same_whatever_was_prepared_before_and_keys_count_the_files(folder, tmp_path):
@@ -85,10 +105,10 @@ def test_a_new_run_is_the_same_whatever_was_prepared_before_and_keys_count_the_f
     assert set(expected) - set(keys_of(PackedLoader(config))) == {"2-000000007", batches[0].keys[0]}
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["plain", "together"])
 @pytest.mark.parametrize("harm", ["edited", "removed"])
 def test_an_old_file_must_stay_as_it_was(folder, tmp_path, way, harm):
-    loader = PackedLoader(config := text_config(folder, tmp_path / "cache", **WAYS[way]))
+    loader = PackedLoader(config := config_of(way, folder, tmp_path / "cache"))
     next(iter(loader))
     path = folder / "d.jsonl"
     path.unlink() if harm == "removed" else path.write_text(path.read_text().replace("d 7", "x 7"))
@@ -107,6 +127,8 @@ def test_a_state_that_lists_no_files_resumes_and_takes_new_ones(folder, tmp_path
     put(folder / "a.jsonl", documents("a", 40))
     assert sorted(texts_of(resumed(config, state, allow_changes=True))) == sorted(rest + documents("a", 40))
     assert len(read + rest) == 120
+    with pytest.raises(StateError, match="resume once without them"):
+        resumed(text_config(folder, tmp_path / "other"), state, allow_changes=True)
 
 
 def test_sample_ids_of_files_that_were_written_together_keep_their_meaning(folder, tmp_path):
