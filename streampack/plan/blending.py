@@ -17,9 +17,9 @@ from streampack.base.jit import kernel, lean_kernel
 from streampack.base.randomness import draw
 from streampack.plan.chunks import homes_of
 from streampack.plan.packs import HOMES, Packs, no_chunks
-from streampack.plan.phases import UNLIMITED, Phase, normalised
+from streampack.plan.phases import UNLIMITED, WHOLE, Phase, normalised
 from streampack.plan.progress import Cursor, LaneProgress, PassOrder, Progress, SourceProgress, Unread
-from streampack.plan.segment import Segment
+from streampack.plan.segment import Segment, packs_of
 
 # `tokens_allowed` is what it may still give, and `lanes` is 0 until its pass begins. `turn` is -1 where the
 # position chooses the lane. Where sources go by `due`, `deficit` holds the remainder of that quotient.
@@ -196,12 +196,12 @@ class Blended:
         starts = np.searchsorted(self._places[order], [each.place for each in self._queued])
         counts, chunks = np.diff(starts, append=len(self)), self._chunks()
         runs = [
-            each.segment.packs.cut(each.first, each.first + count)
+            (each.segment, each.first, each.first + count)
             for each, count in zip(self._queued, counts.tolist(), strict=True)
             if count
         ]
         self._queued, order = [], np.argsort(order)  # the segments need not live as long as their packs
-        packs = Packs.join(runs).take(order)
+        packs = packs_of(runs).take(order)
         chunks = None if chunks is None else chunks.take(np.arange(len(counts)).repeat(counts)[order])
         return Packs(packs.offsets, packs.pieces, np.full(len(self), self.width), chunks)
 
@@ -291,9 +291,7 @@ class Blender:
         if segment is None:
             self._lanes[number, lane] = (-1, -1) if anchor == (end, b"") else (0, 0)
             return
-        share = (
-            self._count * self._sources[number].weight // pass_order.lanes >> 29
-        )  # twice what it will give
+        share = 2 * self._count * self._sources[number].weight // (pass_order.lanes * WHOLE)  # to spare
         tokens = segment.tokens[packs : packs + (self._count if is_needed else share + 2)]
         first, self._queue_end = self._queue_end, self._queue_end + len(tokens)
         if self._queue_end > len(self._queue):

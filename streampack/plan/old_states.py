@@ -184,8 +184,7 @@ class _PackedSpan(NamedTuple):
             return Unread(stop if is_read.all() else start)
         order, owners = np.argsort(~is_read, kind="stable"), owners_of(np.diff(self.samples.offsets))
         read_and_unread = Packs(np.array([0, is_read.sum(), len(order)]), self.samples.pieces.take(order))
-        tokens = read_and_unread.sums(read_and_unread.pieces["length"])
-        segment = Segment(Unread(start), start, stop, read_and_unread, tokens, owners[order], self.lengths)
+        segment = Segment(Unread(start), range(start, stop), read_and_unread, owners[order], self.lengths)
         return segment.unread_after(1)
 
 

@@ -1,13 +1,15 @@
 """A stretch of one source's order, packed, and what is unread after some of its packs."""
 
-import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from streampack.base.arrays import join_tables, make_table
+from streampack.base.arrays import as_matrix, join_tables, make_table, offsets_of
 from streampack.base.jit import kernel
-from streampack.plan.packs import Packs
+from streampack.plan.narrow_pieces import NarrowPieces
+from streampack.plan.packs import PIECE, Packs
 from streampack.plan.progress import SPAN, Unread
+from streampack.plan.shard_pieces import narrowed
 
 # A sample with so many pieces is long. Its pieces are spread among those of a run of long samples. A state
 # lists each sample of an open run, so the lanes divide the number in a run among them.
@@ -101,42 +103,72 @@ def spread_long_samples(counts: np.ndarray, lanes: int) -> np.ndarray | None:
     return _spread_keys(np.ascontiguousarray(counts, np.int64), total, runs).argsort(kind="stable")
 
 
-@dataclasses.dataclass(frozen=True)
 class Segment:
-    anchor: Unread  # what was unread when it was packed
-    first: int  # its positions are first..end
-    end: int
-    packs: Packs  # any pieces after the last pack's are left for the next segment
-    tokens: np.ndarray  # of each pack
-    owners: np.ndarray  # each piece's position, from `first`
-    lengths: np.ndarray  # of each position's sample
-    chunk: tuple[int, int, int] | None = None  # if it is one: its first shard and sample, and its samples
+    """The packs of positions `first` to `end`. Any pieces after the last pack's are left for the next one.
+
+    `anchor` is what was unread when it was packed. `owners` has each piece's position, counted from `first`,
+    and `lengths` each position's uncut length. If it is a `chunk`, that is its first shard and sample, and
+    its number of samples.
+    """
+
+    def __init__(
+        self,
+        anchor: Unread,
+        positions: range,
+        packs: Packs,
+        owners: np.ndarray,
+        lengths: np.ndarray,
+        chunk: tuple[int, int, int] | None = None,
+    ) -> None:
+        self.anchor, self.first, self.end, self.chunk = anchor, positions.start, positions.stop, chunk
+        self.tokens = packs.sums(packs.pieces["length"]).astype(np.int32)  # of each pack
+        self.offsets, self.pieces = packs.offsets.astype(np.int32), NarrowPieces.of(packs.pieces)
+        self._owners, self._lengths = narrowed(owners), narrowed(lengths)
 
     @property
     def nbytes(self) -> int:
-        return 32 * len(self.owners) + 16 * len(self.tokens) + 4 * (self.end - self.first) + 2048
+        arrays = self.tokens, self.offsets, self.pieces.planes, self._owners, self._lengths
+        return 2048 + sum(array.nbytes for array in arrays)
+
+    @property
+    def leaves_pieces(self) -> bool:
+        return bool(self.offsets[-1] < len(self._owners))
 
     def next_anchor(self) -> Unread:
-        if self.packs.offsets[-1] == len(self.owners):
+        if not self.leaves_pieces:
             return Unread(self.end)
-        return self.unread_after(len(self.packs), self.end - self.first)
+        return self.unread_after(len(self.tokens), self.end - self.first)
 
     def unread_after(self, packs: int, mark: int | None = None) -> Unread:
         """Samples that no piece stands for, such as filtered ones, count as read only before the mark."""
-        cut, size = self.packs.offsets[min(packs, len(self.packs))], self.end - self.first
+        cut, size = int(self.offsets[min(packs, len(self.tokens))]), self.end - self.first
         before, old_mark = self.anchor.table.copy(), self.anchor.mark - self.first
+        owners = self._owners.astype(np.int32)
         mark, whole, rows = _listed(
-            self.owners, cut, before, self.first, size, old_mark, -1 if mark is None else mark
+            owners, cut, before, self.first, size, old_mark, -1 if mark is None else mark
         )
         spans = make_table(SPAN, len(whole), position=whole)
         if len(rows):
-            spans = join_tables(SPAN, [spans, self._spans(rows, mark)])
+            spans = join_tables(SPAN, [spans, self._spans(rows, owners[rows], mark)])
             spans = spans.take(spans["position"].argsort(kind="stable"))
         spans["position"] += self.first
         return Unread(self.first + mark, spans.tobytes())
 
-    def _spans(self, rows: np.ndarray, mark: int) -> np.ndarray:
-        """Of these pieces, with neighbours joined."""
-        pieces, owners = self.packs.pieces.take(rows), self.owners[rows]
+    def _spans(self, rows: np.ndarray, owners: np.ndarray, mark: int) -> np.ndarray:
+        """The spans of the pieces in these rising rows, with neighbours joined."""
+        pieces = np.empty(rows[-1] + 1 - rows[0], PIECE)
+        self.pieces.widen(int(rows[0]), as_matrix(pieces))
+        pieces = pieces.take(rows - rows[0])
         order = np.lexsort((pieces["length"], pieces["start"], owners))  # an overlap can repeat a start
-        return _joined_spans(pieces.take(order), owners[order], self.lengths, mark)
+        return _joined_spans(pieces.take(order), owners[order], self._lengths.astype(np.int32), mark)
+
+
+def packs_of(runs: Sequence[tuple[Segment, int, int]]) -> Packs:
+    """The packs `first` to `end` of each of some segments, end to end."""
+    bounds = [segment.offsets[first : end + 1] for segment, first, end in runs]
+    counts = [np.empty(0, np.int32), *(each[1:] - each[:-1] for each in bounds)]
+    offsets, packs = offsets_of(np.concatenate(counts)), 0
+    rows = as_matrix(pieces := np.empty(offsets[-1], PIECE))
+    for (segment, first, end), each in zip(runs, bounds, strict=True):
+        segment.pieces.widen(int(each[0]), rows[offsets[packs] : offsets[packs := packs + end - first]])
+    return Packs(offsets, pieces)

@@ -368,8 +368,7 @@ class SourcePacker:
             key = chunks.key_of(chunks.chunk_at(chunks.place_of(positions.start)))
             chunk = int(runs.shards[0]), int(runs.samples[0]), len(runs.samples)
         packs, owners = self._packed(pass_order, runs, samples, key, is_last=is_last)
-        tokens = packs.sums(packs.pieces["length"])
-        return Segment(anchor, positions.start, positions.stop, packs, tokens, owners, lengths, chunk)
+        return Segment(anchor, positions, packs, owners, lengths, chunk)
 
     def count_chunks(self, pass_order: PassOrder, numbers: range) -> np.ndarray:
         """A row for each of these chunks, with the packs and tokens that it gives."""

@@ -67,22 +67,36 @@ class _Wave(NamedTuple):
     samples: int
 
 
-@dataclasses.dataclass(frozen=True)
 class _WaveSegment(Segment):
-    """Its own positions count from 0, and `positions` has the pass's for each of them, and for its end."""
+    """Its own positions count from 0, and `positions` has the pass's for each of them, and for its end.
 
-    positions: np.ndarray = dataclasses.field(kw_only=True)
-    is_bridge: bool = dataclasses.field(kw_only=True)  # whether all but its packs are left for the next one
+    If it `is_bridge`, all but its packs are left for the next one.
+    """
+
+    def __init__(
+        self,
+        anchor: Unread,
+        positions: np.ndarray,
+        packs: Packs,
+        owners: np.ndarray,
+        lengths: np.ndarray,
+        *,
+        is_bridge: bool,
+    ) -> None:
+        super().__init__(anchor, range(len(lengths)), packs, owners, lengths)
+        self.positions, self.is_bridge = positions, is_bridge
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.positions.nbytes
 
     def next_anchor(self) -> Unread:
-        if self.is_bridge:
-            return self.unread_after(len(self.packs))
-        if self.packs.offsets[-1] == len(self.owners):
-            return Unread(int(self.positions[-1]))
-        return self.unread_after(len(self.packs), self.end)
+        if self.is_bridge or self.leaves_pieces:
+            return self.unread_after(len(self.tokens))
+        return Unread(int(self.positions[-1]))
 
     def unread_after(self, packs: int, mark: int | None = None) -> Unread:
-        if mark is None and packs >= len(self.packs) and not self.is_bridge:
+        if mark is None and packs >= len(self.tokens) and not self.is_bridge:
             mark = self.end
         own = super().unread_after(packs, mark)
         spans = own.table.copy()
@@ -140,8 +154,7 @@ class LazyPacker(SourcePacker):
                 f"Source {self.name} has no samples to train on. Check its data and its where, data.exclude "
                 "and packing.overlong; or give it a weight of 0."
             )
-        key = derive_key(data.seed, f"source {self._shuffle_name}", passes if data.shuffle else 0, first)
-        run = data.max_samples_per_sequence or 1
+        key, run = self._key(passes, first), data.max_samples_per_sequence or 1
         interleaving = Interleaving(_MOST_UNITS if data.shuffle else 1, run, data.shuffle)
         mixing = Mixing.FULL if data.shuffle and run == 1 else Mixing.TURNS
         return PassOrder(first, self.shards, key, interleaving, 1, mixing=mixing), (LaneProgress(Unread(0)),)
@@ -262,10 +275,7 @@ class LazyPacker(SourcePacker):
         spans = anchor.table.copy()
         spans["position"] = np.searchsorted(places, spans["position"])
         own_anchor = Unread(int(np.searchsorted(places, anchor.mark)), spans.tobytes())
-        tokens, uncut = packs.sums(packs.pieces["length"]), np.concatenate(lengths)
-        return _WaveSegment(
-            own_anchor, 0, len(uncut), packs, tokens, owners, uncut, positions=places, is_bridge=is_bridge
-        )
+        return _WaveSegment(own_anchor, places, packs, owners, np.concatenate(lengths), is_bridge=is_bridge)
 
 
 def digest_of_open(packer: SourcePacker, source: SourceProgress) -> str | None:
