@@ -49,10 +49,10 @@ def measure(root, job):
         loader.load_state_dict(json.loads(state.read_text()))
     next(batches := iter(loader))
     found = {"seconds": time.perf_counter() - start}
-    if job == "start":
-        start = time.perf_counter()
-        assert sum(1 for _ in itertools.islice(batches, STEPS)) == STEPS
-        found["step"], start = (time.perf_counter() - start) / STEPS, time.perf_counter()
+    if job != "resume":
+        start, steps = time.perf_counter(), STEPS if job == "start" else 1
+        assert sum(1 for _ in itertools.islice(batches, steps)) == steps
+        found["step"], start = (time.perf_counter() - start) / steps, time.perf_counter()
         found["bytes"], found["saving"] = (
             state.write_text(json.dumps(loader.state_dict())),
             time.perf_counter() - start,
@@ -81,7 +81,7 @@ def run(root, sources):
     planning = time.perf_counter() - start
     for counted in (root / "plan").glob("*.epoch"):  # the count is measured as for a config that is new
         counted.unlink()
-    alone(root, "start")  # compiles the kernels, once for the machine
+    alone(root, "warm up")  # compiles the kernels, once for the machine
     first, resumed, count = (alone(root, job) for job in ("start", "resume", "count"))
     rows = [
         ["`streampack plan`, once", f"{planning:.0f} s"],
