@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streampack.base.garbage import fewer_collections
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError, Option, warn
 from streampack.formats.samples.media_fields import is_media_name
@@ -96,6 +97,7 @@ def read_records(
             yield reader.passed_over + seen, record
 
 
+@fewer_collections()
 def read_items(
     paths: Sequence[str], storage: Storage, options: PrepareConfig, description: FileDescription
 ) -> list[Item]:

@@ -30,6 +30,8 @@ _FEWEST_LETTERS, _ENOUGH_LETTERS = 50, 400
 _FEWEST_OWN = 20
 _TEMPLATE_REMAINS = 10  # letters that are too few to be known as a template's, such as a last "Answer:"
 _MOST_SHARING, _MOST_REPEATS = 10, 64
+# Each own letter of a run lies in a window that is met, or less than a stride from one of the run's ends.
+_MOST_LETTERS_A_WINDOW = _WINDOW + 2 * (_STRIDE - 1)
 _SIFTED_AT_ONCE = 1024
 _PLACE_BITS = 26
 _PLACES = np.uint64((1 << _PLACE_BITS) - 1)
@@ -75,18 +77,20 @@ def _hash(low: Any, high: Any) -> Any:
     return (value ^ (value >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
 
 
-def _two_bits(hashes: Any) -> Any:
+_hash_of = lean_kernel(_hash)
+
+
+@lean_kernel
+def _two_bits_of(hashes: Any) -> Any:
     one, last = np.uint64(1), np.uint64(63)
     return one << (hashes >> np.uint64(26) & last) | one << (hashes >> np.uint64(32) & last)
-
-
-_hash_of, _two_bits_of = lean_kernel(_hash), lean_kernel(_two_bits)
 
 
 class _Index(NamedTuple):
     letters: np.ndarray  # of all texts, end to end
     bounds: np.ndarray  # of each text
     shortest: np.ndarray  # the run that counts, for each text
+    fewest_windows: np.ndarray  # that a row shares with each text, if it holds enough of it
     is_indexed: np.ndarray  # for each letter, whether its window is among the keys
 
 
@@ -111,67 +115,93 @@ def _pair(
     firsts: np.ndarray,
     stops: np.ndarray,
     keys: np.ndarray,
-    ours: np.ndarray,
-    theirs: np.ndarray,
     pairs: np.ndarray,
 ) -> int:
-    """Fill in the places of windows in the data and of those in the set that are like them, and count those.
-
-    A run of 24 goes on for four letters on one side of its window. Most common phrases do not.
-    """
-    count = kept = 0
+    """Fill in the places of windows in the data and of those in the set that hash alike, and count those."""
+    count = 0
     for window in range(len(places)):
         pairs[1, window] = keys[min(firsts[window], len(keys) - 1)]  # so that the cache fetches them together
     for window in range(len(places)):
         for entry in range(firsts[window], stops[window]):
             pairs[0, count], pairs[1, count] = places[window], keys[entry] & _PLACES
             count += keys[entry] ^ hashes[window] <= _PLACES
-    for pair in range(count):
-        pairs[0, kept], pairs[1, kept] = here, there = pairs[0, pair], pairs[1, pair]
-        kept += (ours[here - 4] == theirs[there - 4]) | (ours[here + 12] == theirs[there + 12])
-    return kept
+    return count
 
 
 @kernel
-def _common_runs(text: np.ndarray, ends: np.ndarray, pairs: np.ndarray, index: Any) -> np.ndarray:
-    """Each of `pairs` is a row, a window's place in `text`, a text of the set, and its window's place."""
-    letters, bounds, shortest, is_indexed = index
-    runs = [(0, 0, 0, 0, 0, 0)]
-    for pair in range(len(pairs)):
-        row, at, number, place = pairs[pair, 0], pairs[pair, 1], pairs[pair, 2], pairs[pair, 3]
-        left, most = 0, min(at - ends[row], place - bounds[number])
-        while left < most and text[at - left - 1] == letters[place - left - 1]:
-            left += 1
-            if left % _STRIDE == 0 and is_indexed[place - left]:
-                left = -1  # the run was met there
-                break
-        right, most = 0, min(ends[row + 1] - at, bounds[number + 1] - place) * (left >= 0)
-        while right < most and text[at + right] == letters[place + right]:
-            right += 1
-        if right >= _WINDOW and left + right >= shortest[number]:
-            runs.append((row, at - left, at + right, number, place - left, 0))
+def _common_runs(
+    text: np.ndarray, ends: np.ndarray, here: np.ndarray, there: np.ndarray, texts: np.ndarray, index: Any
+) -> np.ndarray:
+    """Return the runs around the windows at `here` in the data, rising, and at `there` in these texts.
+
+    A text that shares too few windows with a row is passed over, and so are most common phrases.
+    """
+    letters, bounds, shortest, fewest_windows, is_indexed = index
+    runs, shared, first = [(0, 0, 0, 0, 0, 0)], np.zeros(len(shortest), np.int32), 0
+    for row in range(len(ends) - 1):
+        end = first
+        while end < len(here) and here[end] < ends[row + 1]:
+            shared[texts[end]] += 1
+            end += 1
+        for pair in range(first, end):
+            at, place, number = here[pair], there[pair], np.int64(texts[pair])
+            if shared[number] < fewest_windows[number]:
+                continue
+            left, most = 0, min(at - ends[row], place - bounds[number])
+            while left < most and text[at - left - 1] == letters[place - left - 1]:
+                left += 1
+                if left % _STRIDE == 0 and is_indexed[place - left]:
+                    left = -1  # the run was met there
+                    break
+            right, most = 0, min(ends[row + 1] - at, bounds[number + 1] - place) * (left >= 0)
+            while right < most and text[at + right] == letters[place + right]:
+                right += 1
+            if right >= _WINDOW and left + right >= shortest[number]:
+                runs.append((row, at - left, at + right, number, place - left, 0))
+        for pair in range(first, end):
+            shared[texts[pair]] = 0
+        first = end
     return np.array(runs)[1:]
+
+
+@lean_kernel
+def _fill_keys(words: np.ndarray, bounds: np.ndarray, keys: np.ndarray) -> None:
+    count = 0
+    for text in range(len(bounds) - 1):
+        for place in range(bounds[text], bounds[text + 1] - _WINDOW + 1):
+            keys[count] = _hash_of(words[place], words[place + 8]) & ~_PLACES | np.uint64(place)
+            count += 1
 
 
 def _keys(letters: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Return a sorted key for each window within a text: the top of its hash, and its place below that."""
-    places = span_indices(bounds[:-1], np.maximum(np.diff(bounds) - _WINDOW + 1, 0))
-    words = words_of(letters)
-    return np.sort(_hash(words[places], words[places + 8]) & ~_PLACES | places.astype(np.uint64))
+    keys = np.empty(np.maximum(np.diff(bounds) - _WINDOW + 1, 0).sum(), np.uint64)
+    _fill_keys(words_of(letters), bounds, keys)
+    keys.sort()
+    return keys
+
+
+@lean_kernel
+def _flag_shared(keys: np.ndarray, item_at: np.ndarray, sharing: int, flags: np.ndarray) -> None:
+    first = 0
+    while first < len(keys):
+        end, items = first + 1, 1
+        while end < len(keys) and keys[end] ^ keys[first] <= _PLACES:
+            items += item_at[keys[end] & _PLACES] != item_at[keys[end - 1] & _PLACES]
+            end += 1
+        if items >= sharing or end - first >= _MOST_REPEATS:
+            flags[first:end] = True
+        first = end
 
 
 def _windows_of_templates(keys: np.ndarray, item_at: np.ndarray, sharing: int, template: bytes) -> np.ndarray:
     """Return a flag for each key: whether many items have its window, or the chat template has."""
-    hashes, items = keys & ~_PLACES, item_at[keys & _PLACES]
-    is_new = np.ones(len(keys), bool)
-    is_new[1:] = hashes[1:] != hashes[:-1]
-    groups = is_new.cumsum() - 1
-    is_common = np.bincount(groups, is_new | (np.diff(items, prepend=-1) != 0)) >= sharing
-    is_common |= np.bincount(groups) >= _MOST_REPEATS
-    distinct, known = hashes[is_new], _keys(padded(template), np.array([0, len(template)])) & ~_PLACES
-    near = np.minimum(np.searchsorted(distinct, known), len(distinct) - 1)
-    is_common[near[distinct[near] == known]] = True
-    return is_common[groups]
+    is_common = np.zeros(len(keys), bool)
+    _flag_shared(keys, item_at, sharing, is_common)
+    known = np.unique(_keys(padded(template), np.array([0, len(template)])) & ~_PLACES)
+    firsts = keys.searchsorted(known)
+    is_common[span_indices(firsts, keys.searchsorted(known | _PLACES, "right") - firsts)] = True
+    return is_common
 
 
 def _distinct_texts(
@@ -207,7 +237,7 @@ class SetMatcher:
         if not 0 < len(letters) - _WINDOW < 1 << _PLACE_BITS:
             raise _unfit(len(firsts))
         keys = _keys(letters, bounds)
-        places, is_indexed = (keys & _PLACES).astype(np.int64), np.zeros(len(letters), bool)
+        places, is_indexed = (keys & _PLACES).view(np.int64), np.zeros(len(letters), bool)
         spelt_template = spell_all(spelling, [template])[0]
         is_common = _windows_of_templates(keys, self.item_of.repeat(sizes), sharing, spelt_template)
         is_indexed[places[~is_common]] = True
@@ -245,7 +275,8 @@ class SetMatcher:
         shortest = np.where(is_whole, sizes, SHORTEST_RUN)
         # The text of each 16th letter. Every window has one of those.
         self._text_at = bounds.searchsorted(np.arange(0, bounds[-1], _WINDOW), "right").astype(np.int32) - 1
-        self._index = _Index(letters, bounds, shortest, is_indexed)
+        fewest_windows = np.where(is_whole, 1, -(-self._needed // _MOST_LETTERS_A_WINDOW)).astype(np.int32)
+        self._index = _Index(letters, bounds, shortest, fewest_windows, is_indexed)
         self._keys = keys[is_indexed[places]]
         self._buckets, self._sieve, self._shift = _table(self._keys)
 
@@ -267,11 +298,9 @@ class SetMatcher:
         buckets = (hashes >> self._shift).astype(np.int64)
         firsts, stops = self._buckets.take(buckets), self._buckets.take(buckets + 1)
         pairs = np.empty((2, max((stops - firsts).sum(), len(places))), np.int64)
-        ours, theirs = words_of(text), words_of(self._index.letters)
-        here, there = pairs[:, : _pair(places, hashes, firsts, stops, self._keys, ours, theirs, pairs)]
-        rows, texts = ends.searchsorted(here, "right") - 1, self._text_at[-(-there // _WINDOW)]
-        pairs = np.stack([rows, here, texts, there], 1)
-        return as_table(_common_runs(text, ends, pairs, tuple(self._index)), MATCH, "matches")
+        here, there = pairs[:, : _pair(places, hashes, firsts, stops, self._keys, pairs)]
+        texts = self._text_at.take((there + (_WINDOW - 1)) // _WINDOW)
+        return as_table(_common_runs(text, ends, here, there, texts, tuple(self._index)), MATCH, "matches")
 
     def match(self, text: np.ndarray, ends: np.ndarray) -> np.ndarray:
         runs = self._runs(text, ends)
@@ -288,17 +317,22 @@ class SetMatcher:
         return runs[has_own & (runs["covered"] >= self._needed[runs["text"]])]
 
 
+@lean_kernel
+def _fill_table(keys: np.ndarray, shift: Any, counts: np.ndarray, sieve: np.ndarray) -> None:
+    for key in keys:
+        counts[key >> shift] += 1
+        sieve[key >> shift] |= _two_bits_of(key)
+
+
 def _table(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.uint64]:
     """Return where each bucket's keys begin, its sieve, and the shift that makes a bucket of a hash.
 
     A bucket's sieve has two bits of each of its keys. Few other windows have both.
     """
     bits = max((len(keys) // 4).bit_length(), 8)
-    numbers = (keys >> np.uint64(64 - bits)).astype(np.int64)
-    buckets = offsets_of(np.bincount(numbers, minlength=1 << bits)).astype(np.int32)
-    sieve, used = np.zeros(1 << bits, np.uint64), np.flatnonzero(np.diff(buckets))
-    sieve[used] = np.bitwise_or.reduceat(_two_bits(keys), buckets[used])
-    return buckets, sieve, np.uint64(64 - bits)
+    counts, sieve, shift = np.zeros(1 << bits, np.int32), np.zeros(1 << bits, np.uint64), np.uint64(64 - bits)
+    _fill_table(keys, shift, counts, sieve)
+    return offsets_of(counts).astype(np.int32), sieve, shift
 
 
 def _unfit(texts: int) -> InputError:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.base.arrays import offsets_of
+from streampack.base.garbage import fewer_collections
 from streampack.base.parallel import Parallelism, usable_cores
 from streampack.catalog.lazy_units import NoTotalsError
 from streampack.catalog.raw_options import prepare_options
@@ -183,6 +184,7 @@ def _tokenizer(target: Target, name: Any, *, is_needed: bool) -> Tokenizer | Non
     return tokenizer
 
 
+@fewer_collections()
 def _matcher(target: Target, query: Query, tokenizer: Tokenizer | None) -> Matcher | None:
     if query.items is not None:
         templates = (info.chat_templates or {} for info in target.catalog.tokenizers.values())

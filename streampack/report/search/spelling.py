@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import offsets_of, row_type
 from streampack.base.jit import lean_kernel
 from streampack.base.recycling import Recycler
 from streampack.records.tokenizers.hf_tokenizer import HuggingFaceTokenizer
 from streampack.records.tokenizers.tokenizer import Tokenizer
 
 SLACK = 16  # bytes after a text, so that whole words may be read and written at its end
+_WORD, _TWO_WORDS = np.dtype(np.uint64), row_type(np.uint64, "first", "second")
 _TEXTS_AT_ONCE = 4096
 _IGNORED = (string.whitespace + string.punctuation).encode().translate(None, b"+=<>^/%")
 _CONTROL = re.compile(r"<\|\w{1,30}\|>")
@@ -34,9 +35,9 @@ def padded(text: bytes) -> np.ndarray:
     return np.frombuffer(bytearray(text) + bytes(SLACK), np.uint8)
 
 
-def words_of(text: np.ndarray) -> np.ndarray:
-    """Return a view in which item i is the eight bytes from byte i on."""
-    return np.ndarray(len(text) - 7, np.uint64, text, strides=(1,))
+def words_of(text: np.ndarray, word: np.dtype = _WORD) -> np.ndarray:
+    """Return a view in which item i is the word that begins at byte i."""
+    return np.ndarray(len(text) - word.itemsize + 1, word, text, strides=(1,))
 
 
 def _spellings(backend: Any, count: int) -> list[bytes]:
@@ -59,28 +60,31 @@ def _spell(
     tokens: np.ndarray,
     bounds: np.ndarray,
     heads: np.ndarray,
+    sizes: np.ndarray,
     starts: np.ndarray,
     pool: np.ndarray,
     out: np.ndarray,
     ends: np.ndarray,
 ) -> bool:
     """Each token writes 16 bytes, and the next writes over those too many. False if `out` is short."""
-    at, unknown, eight = np.uint64(0), np.uint32(len(heads) // 2 - 1), np.uint64(8)
-    spare = len(out) - 16 * len(tokens) - 16  # for the tokens of more than 15 bytes
+    at, unknown = np.uint64(0), np.uint32(len(heads) - 1)
+    spare = len(out) - SLACK * len(tokens)  # for the longer tokens
     for row in range(len(bounds) - 1):
-        own = tokens[bounds[row] : bounds[row + 1]]
-        for place in range(len(own)):
-            token = np.uint64(min(np.uint32(own[place]), unknown))
-            first, second = heads[token + token], heads[token + token + np.uint64(1)]
-            out[at], out[at + eight] = first, second
-            size = second >> np.uint64(56)
-            if size > np.uint64(15):
-                size = np.uint64(starts[token + np.uint64(1)] - starts[token])
-                if (spare := spare - np.int64(size)) < 0:  # type: ignore[assignment]
+        place, end = np.uint64(bounds[row]), np.uint64(bounds[row + 1])
+        while place < end:
+            token = unknown
+            while place < end and sizes[token] <= SLACK:  # a loop of its own stays in the registers
+                token = min(np.uint32(tokens[place]), unknown)
+                out[at] = heads[token]
+                at += np.uint64(sizes[token])
+                place += np.uint64(1)
+            if sizes[token] > SLACK:
+                size, at = starts[token + 1] - starts[token], at - np.uint64(sizes[token])
+                if (spare := spare - size) < 0:
                     return False
-                for done in range(8, np.int64(size), 8):
+                for done in range(SLACK, size, SLACK):
                     out[at + np.uint64(done)] = pool[starts[token] + done]
-            at += size
+                at += np.uint64(size)
         ends[row + 1] = at
     return True
 
@@ -111,8 +115,8 @@ class Spelling:
         spelt.append(b"")  # for every id beyond the vocabulary
         self._sizes = np.array(list(map(len, spelt)), np.int32)
         self._starts, self._pool = offsets_of(self._sizes), padded(b"".join(spelt))
-        heads = b"".join(text[:15].ljust(15, b"\0") + bytes([min(len(text), 16)]) for text in spelt)
-        self._heads = np.frombuffer(bytearray(heads), "<u8")
+        self._heads = words_of(self._pool, _TWO_WORDS)[self._starts[:-1]]
+        self._small_sizes = np.minimum(self._sizes, SLACK + 1).astype(np.uint8)  # which stay in the cache
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_backend": None}  # a worker spells only tokens
@@ -120,9 +124,10 @@ class Spelling:
     def spell(self, tokens: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the bytes of some rows of tokens, with slack after them, and the rows' bounds in those."""
         ends, size = np.zeros(len(bounds), np.int64), 17 * len(tokens) + 4 * SLACK
+        tables = self._heads, self._small_sizes, self._starts, words_of(self._pool, _TWO_WORDS)
         while True:  # the pages that are not written cost nothing
             text = self._memory.take(size)
-            if _spell(tokens, bounds, self._heads, self._starts, words_of(self._pool), words_of(text), ends):
+            if _spell(tokens, bounds, *tables, words_of(text, _TWO_WORDS), ends):
                 return text[: ends[-1] + SLACK], ends
             size *= 2
 

@@ -113,6 +113,13 @@ def test_the_shortest_question_is_found_at_every_offset_and_never_across_samples
     assert numbers(find(folder, f"{short[:14]}<|end|>{short[14:]}")) == []
 
 
+def test_half_of_a_text_is_found_at_every_offset_though_it_lies_in_short_runs(tmp_path):
+    text = prose(0, 24).replace(" ", "")  # 120 letters
+    halves = [f"{'0' * at}{text[:30]}00{text[60:90]}" for at in range(8)]
+    folder = shards(tmp_path / "data", [*halves, *(each[:-1] for each in halves)])
+    assert numbers(find(folder, against=lines(tmp_path / "e.jsonl", [{"text": text}]))) == list(range(8))
+
+
 def test_an_evaluation_set_may_be_any_input(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     folder, texts = shards(tmp_path / "data", map(prose, range(6))), [prose(1), prose(4)]
