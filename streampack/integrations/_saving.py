@@ -1,13 +1,14 @@
-"""A `Trainer` that saves its model with a tokenizer that prompts it as it was trained."""
+"""A `Trainer` that saves its model so that it is prompted, and stops, as it was trained."""
 
 from typing import Any
 
 from transformers import Trainer
 
 from streampack.errors import warn
-from streampack.integrations.prompting import adopt_settings, find_tokenizer
+from streampack.integrations.prompting import adopt_settings, adopt_stop_tokens, find_tokenizer
 from streampack.loader.loader import PackedLoader
 from streampack.media.kinds import processors_for
+from streampack.models.tokenizer import own_tokenizer
 
 
 class SavedPrompting(Trainer):
@@ -18,7 +19,16 @@ class SavedPrompting(Trainer):
     def _adopt_settings(self) -> None:
         if isinstance(self.train_dataset, PackedLoader) and not self._has_adopted:
             adopt_settings(self.train_dataset, self.processing_class)
+            adopt_stop_tokens(self.train_dataset, self.processing_class, self.model)
             self._has_adopted = True
+
+    def _tokenizer_to_check(self, loader: PackedLoader) -> Any:
+        """Return `processing_class`, or else the model's own tokenizer as it will be saved; or None."""
+        if self.processing_class is not None or not isinstance(self.train_dataset, PackedLoader):
+            return self.processing_class
+        if (tokenizer := own_tokenizer(self.model, loader.feed.demands().tokenizers)) is not None:
+            adopt_settings(self.train_dataset, tokenizer)
+        return tokenizer
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._adopt_settings()
@@ -31,8 +41,8 @@ class SavedPrompting(Trainer):
         has_media = loader.feed.shape.processor is not None
         if hasattr(self.processing_class, "tokenizer" if has_media else "save_pretrained"):
             return
-        own_name = getattr(getattr(self.model, "config", None), "name_or_path", "")
-        if (found := find_tokenizer(loader, [own_name])) is not None:
+        if (found := find_tokenizer(loader, self.model)) is not None:
+            adopt_stop_tokens(loader, found, self.model)
             found.save_pretrained(folder)
         elif trained := loader.feed.shape.processor:
             for processor in processors_for(trained):

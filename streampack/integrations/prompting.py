@@ -1,18 +1,37 @@
-"""The tokenizer or processor to save with a model, so that it is prompted as it was trained."""
+"""What to save with a model, so that it is prompted, and stops, as it was trained."""
 
 import contextlib
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from streampack.errors import ConfigError, require
+from streampack.errors import ConfigError, require, warn
 from streampack.formats.manifest import TokenizerInfo
 from streampack.loader.loader import PackedLoader
 from streampack.media.kinds import KINDS
+from streampack.models.runner import unwrap
 from streampack.models.tokenizer import WrongTokenizerError
+from streampack.records.tokenizers.marks import TurnMarks
+from streampack.records.tokenizers.template import ChatTemplate
 
-__all__ = ["tokenizer_as_trained"]
+__all__ = ["save_as_trained", "tokenizer_as_trained"]
+
+
+def save_as_trained(
+    model: Any, loader: PackedLoader, folder: str | os.PathLike[str], tokenizer: Any = None, **options: Any
+) -> None:
+    """Save a transformers model with `tokenizer_as_trained`, and have it stop where its answers ended.
+
+    `options` go to the model's `save_pretrained`, such as the `state_dict` of a sharded model.
+    """
+    model = unwrap(model)
+    if tokenizer is None:
+        tokenizer = find_tokenizer(loader, model)
+    tokenizer = tokenizer_as_trained(loader, tokenizer)
+    adopt_stop_tokens(loader, tokenizer, model)
+    model.save_pretrained(folder, **options)
+    tokenizer.save_pretrained(folder)
 
 
 def tokenizer_as_trained(loader: PackedLoader, tokenizer: Any = None) -> Any:
@@ -24,7 +43,7 @@ def tokenizer_as_trained(loader: PackedLoader, tokenizer: Any = None) -> Any:
     if tokenizer is None and (tokenizer := find_tokenizer(loader)) is None:
         raise ConfigError(
             "The tokenizer or processor that wrote the shards is not on this machine, or needs "
-            "torchvision. Load it, and pass it: tokenizer_as_trained(loader, tokenizer)."
+            "torchvision. Load it, and pass it as tokenizer=."
         )
     adopt_settings(loader, tokenizer)
     loader.check_tokenizer(tokenizer)
@@ -43,6 +62,39 @@ def adopt_settings(loader: PackedLoader, tokenizer: Any) -> None:
             kind.adopt_settings(tokenizer, trained)
 
 
+def adopt_stop_tokens(loader: PackedLoader, tokenizer: Any, model: Any) -> None:
+    """Add the tokens that end the data's answers and texts to those at which the model's `generate` stops.
+
+    A base model knows only its own end of text, which no chat holds.
+    """
+    inner = getattr(tokenizer, "tokenizer", tokenizer)
+    generation = getattr(model, "generation_config", None)
+    written = loader.feed.demands().tokenizers
+    if generation is None or not written or not hasattr(inner, "get_added_vocab"):
+        return
+    vocabulary, ends = inner.get_vocab(), [inner.eos_token]
+    for folder, info in written.items():
+        variables = inner.special_tokens_map | (info.template_variables or {})
+        for source in (info.chat_templates or {}).values():
+            try:
+                stops = TurnMarks(ChatTemplate(source, variables), inner.get_added_vocab()).final_stops
+            except ConfigError:  # it is for another use, such as retrieval, and wrote no chat
+                continue
+            ends += stops
+            if not any(stop in vocabulary for stop in stops):
+                warn(
+                    f"The chat template of {folder} ends an answer with no token of the tokenizer, so the "
+                    "model will not stop by itself. Give generate stop_strings, or train with a template "
+                    "whose answers end with the tokenizer's EOS token.",
+                    stacklevel=2,
+                )
+    own = generation.eos_token_id
+    known = [own] if isinstance(own, int) else list(own or ())
+    ids = list(dict.fromkeys([*known, *(vocabulary[token] for token in ends if token in vocabulary)]))
+    if ids != known:
+        generation.eos_token_id = ids
+
+
 def _template_of(info: TokenizerInfo, special_tokens: Mapping[str, Any]) -> str | dict[str, str]:
     """The variables become defaults, which a caller can override. Jinja drops the newline after a block."""
     preamble = ""
@@ -55,16 +107,17 @@ def _template_of(info: TokenizerInfo, special_tokens: Mapping[str, Any]) -> str 
     return templates["default"] if templates.keys() == {"default"} else templates
 
 
-def find_tokenizer(loader: PackedLoader, names: Iterable[str] = ()) -> Any:
+def find_tokenizer(loader: PackedLoader, model: Any = None) -> Any:
     """Return a tokenizer that fits the shards, or for media a processor, with their settings; or None.
 
-    It is sought under `names`, then as the config and the shards name it. Nothing is downloaded.
+    It is sought beside the model's weights, then as the config and the shards name it. Nothing is downloaded.
     """
     if not (written := [info.name for info in loader.feed.demands().tokenizers.values()]):
         return None
     prepare, has_media = loader.config.prepare, loader.feed.shape.processor is not None
     configured: Any = prepare and (prepare.processor or prepare.tokenizer)
-    for source in filter(None, (*names, configured, *written)):
+    own_name = getattr(getattr(model, "config", None), "name_or_path", "")
+    for source in filter(None, (own_name, configured, *written)):
         is_name = isinstance(source, str | os.PathLike)
         tokenizer = _load(source, has_media) if is_name else copy.deepcopy(source)
         if hasattr(tokenizer, "tokenizer" if has_media else "save_pretrained"):

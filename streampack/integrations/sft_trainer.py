@@ -14,7 +14,6 @@ require("trl", "trl")
 
 from datasets import Dataset  # noqa: E402
 from trl import SFTTrainer  # noqa: E402
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id  # noqa: E402
 
 from streampack.integrations._arguments import refuse_argument  # noqa: E402
 
@@ -75,23 +74,6 @@ class PackedSFTTrainer(PackedTrainer, SFTTrainer):
                 f"eos_token is {args.eos_token!r}, but {reason}. Leave it out, and set it on the tokenizer "
                 "that writes them."
             )
-
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Have the model stop generating where a turn ends, as TRL does when it sees conversations."""
-        loader = self.train_dataset
-        written = loader.feed.demands().tokenizers.values() if isinstance(loader, PackedLoader) else ()
-        if any(info.chat_templates for info in written):
-            self._adopt_settings()
-            generation: Any = self.model.generation_config  # type: ignore[union-attr]
-            stops = generation.eos_token_id
-            stops = [stops] if isinstance(stops, int) else list(stops or ())
-            tokenizer: Any = self.processing_class
-            end = None
-            with contextlib.suppress(Exception):  # a template may refuse TRL's trial chat in any way
-                end = get_chat_template_end_of_turn_token_id(tokenizer)
-            if end not in (None, *stops):
-                generation.eos_token_id = [*stops, end]
-        return super()._inner_training_loop(*args, **kwargs)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

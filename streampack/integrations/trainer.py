@@ -243,7 +243,7 @@ class PackedTrainer(LoaderEpochs, LoaderPlaces, WholeCheckpoints, SavedPrompting
             )
         self._adopt_settings()
         if self._checks_tokenizer and loader not in self._fitted:
-            check_trainer_tokenizer(loader, self.processing_class, self.model)
+            check_trainer_tokenizer(loader, self._tokenizer_to_check(loader), self.model)
 
     def _check_held_out(self, evaluated: Any) -> None:
         if isinstance(evaluated, PackedLoader) and isinstance(self.train_dataset, PackedLoader):

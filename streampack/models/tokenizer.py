@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from streampack.errors import ConfigError, warn
 from streampack.formats.manifest import TokenizerInfo
 from streampack.models.runner import find_config
@@ -39,8 +41,8 @@ def check_tokenizer(written: Mapping[str, TokenizerInfo], tokenizer: Any) -> Non
             warn(
                 f"The conversations in {folder} were written with a chat template that the tokenizer "
                 f"{name!r} does not have, so a saved model would be prompted in another way than it was "
-                "trained. Save the one that streampack.integrations.prompting.tokenizer_as_trained(loader, "
-                "tokenizer) returns.",
+                "trained. Save it with streampack.integrations.prompting.save_as_trained(model, loader, "
+                "folder).",
                 stacklevel=2,
             )
 
@@ -69,7 +71,7 @@ def _is_same(info: TokenizerInfo, tokenizer: Any, vocabulary: Mapping[str, int])
 
 def own_tokenizer(model: Any, written: Mapping[str, TokenizerInfo]) -> Any:
     """The tokenizer that lies beside the model's weights on this machine, or None. Nothing is downloaded."""
-    config: Any = find_config(model) if written and model is not None else None
+    config: Any = find_config(model) if written and isinstance(model, nn.Module) else None
     if not (name := getattr(config, "name_or_path", "")):
         return None
     from transformers import AutoTokenizer

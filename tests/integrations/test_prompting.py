@@ -8,7 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer, GenerationConfig, Qwen2VL
 from examples.common import make_model
 from streampack import PackedLoader, ShardWriter
 from streampack.errors import ConfigError
-from streampack.integrations.prompting import tokenizer_as_trained
+from streampack.integrations.prompting import save_as_trained, tokenizer_as_trained
 from streampack.integrations.sft_trainer import PackedSFTTrainer
 from streampack.integrations.trainer import PackedTrainer
 from tests.media.pictures.models import tiny_vlm
@@ -16,7 +16,7 @@ from tests.media.pictures.processors import encoded, noise, tiny_processor
 from tests.models.test_tokenizer import OTHER_WORDS
 from tests.support import make_config
 from tests.tokenizers import CHATML
-from tests.write.support import chat
+from tests.write.support import chat, trl_templates
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:The conversations in")]
 
@@ -50,14 +50,51 @@ def test_models_and_checkpoints_get_the_template_and_its_variables(
     loader = write_chats(tmp_path, str(tmp_path / "stock"))
     options = {"train_dataset": loader, "processing_class": tokenizer if is_passed else None}
     model = make_model(512)
-    model.generation_config.eos_token_id = 0
+    model.generation_config.eos_token_id, model.config.name_or_path = 0, str(tmp_path / "stock")
     trainer = make_trainer(kind, model=model, options=options, max_steps=1, save_strategy="steps")
     trainer.train()
     trainer.save_model(tmp_path / "final")
     for folder in ("checkpoint-1", "final"):
         assert_prompts_as_trained(tmp_path / folder, loader)
-    if kind is PackedSFTTrainer:
-        assert GenerationConfig.from_pretrained(tmp_path / "final").eos_token_id == [0, 2]
+        assert GenerationConfig.from_pretrained(tmp_path / folder).eos_token_id == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        ("qwen3", ["<|im_end|>"]),
+        ("gptoss", ["<|return|>", "<|call|>"]),  # not <|end|>, which also ends its reasoning
+        ("glm4moe", ["<|user|>", "<|observation|>"]),  # not </tool_call>, which another call may follow
+    ],
+)
+def test_a_base_model_stops_where_its_answers_ended(tmp_path, build_tokenizer, template, stops):
+    specials = ["<|end|>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>", "</tool_call>"]
+    tokenizer = build_tokenizer(None, specials=specials)
+    tokenizer.eos_token = "<s>"
+    tokenizer.save_pretrained(base := tmp_path / "base")
+    path = trl_templates() / f"{template}.jinja"
+    with ShardWriter(tmp_path / "chats", str(base), chat_template=path) as writer:
+        writer.write(CHAT)
+    loader, model = PackedLoader(make_config(tmp_path / "chats", 1024)), make_model(512, eos_token_id=0)
+    save_as_trained(model, loader, tmp_path / "final")
+    saved = GenerationConfig.from_pretrained(tmp_path / "final").eos_token_id
+    assert tokenizer.convert_ids_to_tokens(saved) == ["<s>", *stops]
+    assert AutoTokenizer.from_pretrained(tmp_path / "final").chat_template == path.read_text()
+
+
+def test_a_model_that_cannot_stop_is_saved_with_a_warning(tmp_path, build_tokenizer):
+    template = CHATML.replace("<|im_end|>", "<|no_token|>")
+    tokenizer = build_tokenizer({"default": template, "rag": "{{ raise_exception('No documents') }}"})
+    with ShardWriter(tmp_path / "chats", tokenizer) as writer:
+        writer.write(CHAT)
+    loader = PackedLoader(make_config(tmp_path / "chats", 128))
+    with pytest.warns(UserWarning, match="will not stop by itself"):
+        save_as_trained(make_model(512), loader, tmp_path / "final", tokenizer)
+
+
+def test_a_models_name_is_not_taken_for_the_model(tmp_path, build_tokenizer):
+    with pytest.raises(ConfigError, match="model is a str"):
+        write_chats(tmp_path, build_tokenizer()).set_model("a/name")
 
 
 def test_a_loop_of_ones_own_gets_the_same_tokenizer(make_trainer, tmp_path, build_tokenizer):

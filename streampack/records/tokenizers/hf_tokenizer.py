@@ -164,7 +164,8 @@ class HuggingFaceTokenizer:
         if finder is None:
             if content.plain is None:
                 raise ConfigError(
-                    f"A conversation needs a chat template, and {self.info.name!r} is used without one. Pass "
+                    f"A conversation needs a chat template, and {self.info.name!r} is used without one. For "
+                    "a base model, name the tokenizer of its instruct model, or pass "
                     + Option("prepare.chat_template", "FILE", is_example=True)
                     + ". Only a 'prompt' and its answer, or a transcript, can do without."
                 )
@@ -357,6 +358,8 @@ def _template_sources(
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(
                 f"The chat template {str(path)[:200]!r} cannot be read ({error}). Give a Jinja file, or a "
-                "JSON file with a 'chat_template'."
+                "JSON file with a 'chat_template'. To use a model's template, name that model in "
+                + Option("prepare.tokenizer")
+                + "."
             ) from None
     return named_templates(templates)

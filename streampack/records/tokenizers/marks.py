@@ -50,6 +50,7 @@ class TurnMarks:
 
     `answer_stops` and `call_stops` are the tokens that can end a turn, in the order to look for them.
     `closers` are those that an answer need not end in, and `reply_tag` is what a tool's reply is wrapped in.
+    `final_stops` end the last turn of a chat, so they are where generation has to stop.
     """
 
     def __init__(self, template: ChatTemplate, tokens: Iterable[str]) -> None:
@@ -95,7 +96,9 @@ class TurnMarks:
         likely += [token for token in end_tokens[-1:] if token not in prompt]
         likely += self._control.findall(closing)[:1]
         between = self._stop(middle, likely)
-        self.answer_stops = tuple(dict.fromkeys(between + self._stop(ending, between + likely)))
+        final = self._stop(ending, between + likely)
+        self.answer_stops = tuple(dict.fromkeys(between + final))
+        self.final_stops = final or between  # gpt-oss's token between turns also ends its reasoning
         self._header_stops = bool(between) and not ending.strip()  # GLM: the next role's token ends a turn
         is_closed = any(stop in ending for stop in self.answer_stops)
         self.closers = tuple(filter(None, (*self.answer_stops, eos))) if is_closed else ()
@@ -117,6 +120,7 @@ class TurnMarks:
             following = self._control.findall(rest[len(ending) :])[:1] if self._header_stops else []
             end_tokens = self._control.findall(ending)[-1:] or [ending.rstrip()]
             self.call_stops = tuple(filter(None, (*following, *self.answer_stops, *end_tokens)))
+            self.final_stops = [*self.final_stops, *(following or end_tokens)]
         prompt = self._tail([QUESTION, CALL, REPLY], RESULT, tools=True, prompt=True)
         if prompt is not None and RESULT in rest:
             sequels = [ANSWER], [REASONED], [CALL], [ANSWER, QUESTION, ANSWER]
