@@ -52,9 +52,11 @@ def _phase_now(planner: Planner, saved: SavedRun, changes: list[str]) -> tuple[i
     return len(phases) - 1, tokens
 
 
-def _checked(planner: Planner, number: int, saved: SavedSource) -> tuple[SourceProgress, list[Unread]]:
+def _checked(
+    planner: Planner, phase: int, number: int, saved: SavedSource
+) -> tuple[SourceProgress, list[Unread]]:
     """A saved source's progress, with every position checked against its shards."""
-    name, packer = planner.names[number], planner.phases[0].packers[number]
+    name, packer = planner.names[number], planner.phases[phase].packers[number]
     source, unread = saved.decoded(name)
     if pass_order := source.pass_order:
         if pass_order.end > saved.shards[0]:
@@ -98,7 +100,7 @@ def _carried(
         settings = amounts | identity.selected(number, before.shards[0])
     if old in saved.sources:
         changes += changed_since(before.settings, settings, f"source {name}'s ")
-    source, unread = _checked(planner, number, before)
+    source, unread = _checked(planner, phase, number, before)
     packs_alike = (planner.phases[phase].width, identity.packing) == (saved.width, saved.packing)
     if (
         packs_alike

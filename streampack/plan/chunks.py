@@ -11,11 +11,12 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.randomness import draw, permutation
+from streampack.plan.cutting import PassTotals
+from streampack.plan.lanes import Extent
 from streampack.plan.mixed_orders import permuted
 from streampack.plan.order import ShardSamples
 from streampack.plan.packs import HOMES
-from streampack.plan.pieces import PassTotals
-from streampack.plan.progress import MAX_CHUNK_SAMPLES, MAX_LANES, PassOrder
+from streampack.plan.progress import MAX_CHUNK_SAMPLES, MAX_LANES, PassOrder, Unread
 
 MIN_BATCH_SIZE = 16  # a smaller step would hold too few neighbourhoods, and has few nodes to spare
 _CHUNK_PACKS, _MIN_CHUNK_TOKENS = 128, 1 << 20  # a chunk's last pack is seldom full
@@ -72,7 +73,7 @@ def homes_of(
 
 
 class ChunkOrder:
-    """`counts` are the samples of the shards from `first_shard` on.
+    """`Lanes` whose segments are chunks. `counts` are the samples of the shards from `first_shard` on.
 
     Chunks are numbered as they are stored, and have *places* in the pass. Only the last one may be short.
     """
@@ -91,7 +92,7 @@ class ChunkOrder:
     def place_of(self, position: int) -> int:
         return (position + self._missing * (position >= self.start(self._short_place + 1))) // self._size
 
-    def lane(self, lane: int) -> range:
+    def places(self, lane: int) -> range:
         """The places that a lane reads."""
         lanes = self._pass_order.lanes
         return range(self.count * lane // lanes, self.count * (lane + 1) // lanes)
@@ -128,8 +129,18 @@ class ChunkOrder:
         runs = self.runs_of(chunk)
         return runs, permutation(len(runs.samples), self.key_of(chunk))
 
-    def between(self, start: int, stop: int) -> tuple[ShardSamples, np.ndarray]:
-        """Both positions belong to one chunk, or to its end."""
-        first = self.start(place := self.place_of(start))
+    def lane(self, lane: int) -> range:
+        places = self.places(lane)
+        return range(self.start(places.start), self.start(places.stop))
+
+    def reach(self, lane: int, position: int) -> range:
+        return range(self.start(place := self.place_of(position)), self.start(place + 1))
+
+    def extent(self, lane: int, anchor: Unread) -> Extent:
+        place = self.place_of(first := anchor.first)
+        return Extent(range(first, self.start(place + 1)), self.key_of(self.chunk_at(place)), is_last=True)
+
+    def addresses(self, lane: int, positions: range) -> tuple[ShardSamples, np.ndarray]:
+        first = self.start(place := self.place_of(positions.start))
         runs, places = self.shuffled(self.chunk_at(place))
-        return runs, places[start - first : stop - first]
+        return runs, places[positions.start - first : positions.stop - first]

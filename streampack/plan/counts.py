@@ -13,8 +13,9 @@ from streampack.base.checks import FormatError, check
 from streampack.base.container import Container, Format
 from streampack.base.parallel import Parallelism, run_parts
 from streampack.errors import StorageError
+from streampack.plan.cutting import PassTotals
 from streampack.plan.overlong import OverlongCounts
-from streampack.plan.pieces import PassTotals, PieceTable
+from streampack.plan.pieces import PieceTable
 from streampack.storage.urls import join
 
 _FORMAT = Format(b"SPTOTAL\0")

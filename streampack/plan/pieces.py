@@ -1,36 +1,25 @@
-"""From a shard's selected samples to the pieces that are packed."""
+"""The pieces of any samples of a catalog, from whole indexes that are kept or from parts of them."""
 
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from streampack.base.arrays import join_tables, make_table, span_indices
+from streampack.base.arrays import join_tables, make_table
 from streampack.base.lru import Lru
 from streampack.catalog.catalog import Catalog
-from streampack.catalog.selection import Selection
-from streampack.config.schema import WRAPPED, Config, PackingConfig
-from streampack.errors import ConfigError
-from streampack.formats.shard import Shard
-from streampack.media.kind import MediaKind
-from streampack.media.kinds import kinds_under, span_caps
-from streampack.plan.groups import Sequences, ShardGroups
+from streampack.config.schema import WRAPPED, Config
+from streampack.media.kinds import kinds_under
+from streampack.plan.cutting import Cutter, PassTotals
+from streampack.plan.groups import Sequences
 from streampack.plan.order import ShardSamples
 from streampack.plan.overlong import (
     Edges,
     OverlongCounts,
-    apply_policy,
-    count_losses,
-    cut_evenly,
-    cut_overlong,
-    fill_losses,
-    name_sample,
-    whole_pieces,
 )
-from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, Packs, slots_of
+from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, slots_of
 from streampack.plan.parts import (
     cut_part,
     edges_for_cuts,
@@ -44,12 +33,8 @@ from streampack.plan.shard_pieces import (
     Gathered,
     ShardPieces,
     gather,
-    longest_of,
-    narrowed,
-    unusual_edges,
-    unusual_losses,
 )
-from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap, may_be_crowded
+from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source
 _FEW_SHARDS, _FEW_SAMPLES = 256, 1 << 19  # whose indexes may be read without being asked for
@@ -65,28 +50,15 @@ class Largest(NamedTuple):
     padded: int
 
 
-class PassTotals(NamedTuple):
-    """What one pass over some shards delivers."""
-
-    samples: int
-    tokens: int
-
-
-class PieceTable:
+class PieceTable(Cutter):
     """Reads lengths from shards as they are needed, and keeps those of the shards in use."""
 
     def __init__(self, catalog: Catalog, config: Config) -> None:
-        self.catalog, self.config, self.selection = catalog, config, Selection(config, catalog)
-        self.width = config.packing.max_input_seq_length
+        super().__init__(catalog, config)
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
         self._spans: Lru[int, ShardSpans] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
         self._keeps_all = catalog.totals.samples <= _FEW_SAMPLES
-        self._caps = {
-            cap: most
-            for cap, most in span_caps(config.packing).items()
-            if any(kind.cap == cap for kind in catalog.kinds)
-        }
         self._by_width = {self.width: self}
 
     def at(self, width: int) -> "PieceTable":
@@ -97,33 +69,6 @@ class PieceTable:
             for cached in ("largest", "overlong", "_has_few_cut_samples"):
                 vars(other).pop(cached, None)
         return self._by_width[width]
-
-    @property
-    def _limit(self) -> int:
-        """The most tokens in a piece. `wrapped` takes any number, and cuts as it packs."""
-        packing = self.config.packing
-        return 2**31 - 1 if packing.algorithm == WRAPPED else packing.longest_sample
-
-    def is_cut(self, shard: int) -> bool:
-        """Whether a shard's samples may have other pieces than themselves."""
-        summary = self.catalog.shards[shard].summary
-        is_read = not self.selection.is_left_out(shard)
-        return is_read and (
-            summary.max_length > self._limit or bool(summary.sequences) or self.is_crowded(shard)
-        )
-
-    def is_crowded(self, shard: int) -> bool:
-        """Whether a sample of it may have more spans than a pack may have."""
-        is_over = bool(self._caps) and may_be_crowded(self.catalog.shards[shard], self._caps)
-        return is_over and not self.selection.is_left_out(shard)
-
-    def is_altered(self, shard: int) -> bool:
-        """Whether a shard's pieces may differ from its samples."""
-        return self.is_cut(shard) or self.selection.is_narrowed(shard) or self.selection.is_left_out(shard)
-
-    def loses_tokens(self, shard: int) -> bool:
-        may_cut_off = self.config.packing.overlong != "split" or self.catalog.shards[shard].summary.sequences
-        return self.selection.is_narrowed(shard) or bool(may_cut_off and self.is_cut(shard))
 
     def totals_of(self, shards: Sequence[int]) -> PassTotals:
         """What one pass over these shards delivers. It reads the index of each that loses tokens."""
@@ -136,22 +81,6 @@ class PieceTable:
                 losing.append(number)
         self._warm(losing)
         return PassTotals(*map(sum, zip((samples, tokens), *map(self._totals_of_shard, losing), strict=True)))
-
-    def _totals_of_shard(self, number: int) -> PassTotals:
-        shard = self.catalog.shards[number]
-        if shard.summary.sequences or shard.summary.kinds:
-            loaded = self._load(number)
-            return PassTotals(loaded.samples, loaded.tokens)
-        lengths, losses = shard.lengths()
-        if self.selection.is_narrowed(number):
-            samples = np.flatnonzero(self.selection.mask(number, lengths, losses))
-        else:
-            samples = np.arange(len(lengths))
-        lengths, lost, policy = lengths[samples], OverlongCounts(), self.config.packing.overlong
-        if policy != "split" and len(long := np.flatnonzero(lengths > self._limit)):
-            whole = make_table(PIECE, len(long), sample=samples[long], length=lengths[long])
-            lost = cut_overlong(whole, shard.loss_edges(), self._limit, policy)[1]
-        return PassTotals(len(lengths) - lost.dropped, int(lengths.sum(dtype=np.int64)) - lost.lost_tokens)
 
     def _of_open(self, shards: Sequence[int]) -> list[ShardPieces]:
         tables = {shard: self._cache.get((self.width, shard)) for shard in shards}
@@ -211,7 +140,7 @@ class PieceTable:
         for number, samples, span in ranges:
             part = read_part(shards[number], number, span, self.selection)
             in_order = samples if len(ranges) > 1 else samples.take(places)
-            parts.append(cut_part(shards[number], part, in_order, packing, self._limit))
+            parts.append(cut_part(shards[number], part, in_order, packing, self.limit))
         return joined(parts, places) if len(parts) > 1 else parts[0]
 
     def each(self, shards: Sequence[int]) -> Iterator[ShardPieces]:
@@ -223,106 +152,10 @@ class PieceTable:
         self.catalog.warm(shards)
         self.selection.warm(shards)
 
-    def _load(self, number: int) -> ShardPieces:
-        shard = self.catalog.shards[number]
-        if self.selection.is_left_out(number):
-            none = np.zeros(shard.summary.samples, bool)
-            return ShardPieces(none.view(np.uint8), is_wanted=none, is_whole=none)
-        if shard.summary.sequences:
-            return self._load_groups(number)
-        lengths, losses = shard.lengths()
-        is_wanted = (
-            self.selection.mask(number, lengths, losses) if self.selection.is_narrowed(number) else None
-        )
-        loaded = ShardPieces(narrowed(lengths), unusual_losses(lengths, losses), is_wanted, is_wanted)
-        if self.config.packing.algorithm == WRAPPED:
-            loaded.edges = unusual_edges(lengths, shard.loss_edges())
-        if not self.is_cut(number):
-            return loaded
-        is_read, is_long = True if is_wanted is None else is_wanted, lengths > self._limit
-        is_long |= self._crowded_samples(number)
-        samples = np.flatnonzero(is_long & is_read)
-        whole = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths[samples])
-        cut, counts = self._cut(number, whole, shard.loss_edges())
-        is_whole, longest = ~is_long & is_read, longest_of(whole["length"], samples)
-        return dataclasses.replace(
-            loaded, is_whole=is_whole, others=cut, overlong=counts, longest_overlong=longest
-        )
-
-    def _crowded_samples(self, number: int) -> np.ndarray:
-        if not self.is_crowded(number):
-            return np.zeros(self.catalog.shards[number].summary.samples, bool)
-        return self.spans_of(number).crowded(self._caps)
-
-    def spans_of(self, number: int) -> ShardSpans:
-        return ShardSpans(self.catalog.shards[number], self.catalog.processor, self.config.packing)
-
-    def _cutter(self, number: int) -> Callable[..., np.ndarray]:
-        packing = self.config.packing
-        if self.catalog.shards[number].summary.kinds:
-            return functools.partial(
-                self.spans_of(number).cut,
-                width=self._limit,
-                caps=self._caps,
-            )
-        return functools.partial(cut_evenly, width=self._limit, overlap=packing.overlap)
-
-    def _cut(self, number: int, whole: np.ndarray, edges: Edges) -> tuple[np.ndarray, OverlongCounts]:
-        packing = self.config.packing
-        pieces, counts = apply_policy(whole, edges, packing.overlong, self._cutter(number))
-        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        return pieces, counts
-
-    def wanted(self, number: int) -> np.ndarray:
-        """For each sample of a shard, whether it is selected."""
-        shard = self.catalog.shards[number]
-        if self.selection.is_narrowed(number):
-            return self.selection.mask(number, *shard.lengths())
-        return np.ones(shard.summary.samples, bool)
-
-    def rests(self, number: int, samples: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Packs:
-        """For spans of begun samples in an open shard, the pieces of each. A stop of 0 is the sample's end.
-
-        They are split whatever the policy is now, since their samples were not refused or dropped. But a
-        chat's turn that still has its start is a sample of its own, and the policy decides on it.
-        """
-        if self.selection.is_left_out(number):
-            return Packs(np.zeros(len(samples) + 1, np.int64), make_table(PIECE, 0))
-        shard, packing = self.catalog.shards[number], self.config.packing
-        lengths, is_wanted, edges = self._of_begun(number, samples)
-        if shard.summary.sequences:
-            stored = stored_sequences(shard, number)
-            firsts = np.searchsorted(stored["sample"], samples)
-            counts = np.searchsorted(stored["sample"], samples, "right") - firsts
-        else:
-            stored = make_table(PIECE, len(samples), shard=number, sample=samples, length=lengths)
-            firsts, counts = np.arange(len(samples)), np.ones(len(samples), np.int64)
-        if is_wanted is not None:
-            counts *= is_wanted
-        parts, spans = stored.take(span_indices(firsts, counts)), np.repeat(np.arange(len(samples)), counts)
-        is_turn = np.repeat(counts > 1, counts) & (starts[spans] <= parts["start"])
-        ends = np.minimum(parts["start"] + parts["length"], np.where(stops, stops, 1 << 62)[spans])
-        parts["start"] = np.maximum(parts["start"], starts[spans])
-        parts["length"] = np.maximum(ends - parts["start"], 0)
-        parts["slots"] = spans  # each cut keeps it, and so tells its span
-        cut = self._cutter(number)
-        if packing.overlong in ("truncate", "drop") and is_turn.any():
-            is_long = is_turn & (
-                (parts["length"] > self._limit) | self._crowded_samples(number)[parts["sample"]]
-            )
-            kept = apply_policy(parts[is_long], shard.loss_edges(), packing.overlong, cut)[0]
-            parts = join_tables(PIECE, [parts[~is_long], kept])
-            parts = parts.take(np.lexsort((parts["start"], parts["slots"])))
-        pieces = cut(parts, keeps_all=True)
-        offsets = np.searchsorted(pieces["slots"], np.arange(len(samples) + 1))
-        fill_losses(pieces, edges)
-        pieces["slots"] = slots_of(pieces["length"], packing.make_sequence_length_divisible_by)
-        return Packs(offsets, pieces)
-
-    def _of_begun(
+    def of_begun(
         self, number: int, samples: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray | None, Edges | None]:
-        """Their lengths, which are selected unless all are, and the edges by which their cuts have a loss."""
+        """Some samples' lengths, which are selected (None if all are), and the loss edges for their cuts."""
         shard = self.catalog.shards[number]
         # The gaps between them do not count, since they are few in any order.
         between = np.arange(samples.min(), samples.max() + 1)
@@ -345,54 +178,6 @@ class PieceTable:
         pairs = zip(numbers, self._of_open(numbers), strict=True)
         return {shard: loaded.edges for shard, loaded in pairs if loaded.edges}
 
-    def _load_groups(self, number: int) -> ShardPieces:
-        shard, packing = self.catalog.shards[number], self.config.packing
-        groups, edges = ShardGroups(number, *shard.sequences(), packing), shard.loss_edges()
-        is_wanted = self.wanted(number)
-        is_whole = groups.stay_whole() & is_wanted
-        room = groups.room(groups.lengths)
-        is_crowded = self._crowded_samples(number)
-        if packing.overlong == "split" and (is_over := is_whole & is_crowded).any():
-            raise ConfigError(
-                f"Group {name_sample(shard, int(is_over.argmax()))} has more media than "
-                f"{' or '.join(f'packing.{cap.key}' for cap in self._caps)} allows, and a group is never "
-                "split. Raise that, or set packing.overlong to 'drop'."
-            )
-        is_long = is_whole & (~groups.fit(groups.lengths) | is_crowded)
-        if packing.overlong == "split" and is_long.any():
-            raise ConfigError(
-                f"Group {name_sample(shard, int(is_long.argmax()))} is longer than the width ({self.width})"
-                + f", or has a sequence over packing.max_sample_length ({self._limit})"
-                * (self._limit < self.width)
-                + ", and a group is never split. Raise the width, or set packing.overlong to 'truncate' or "
-                "'drop'."
-            )
-        is_cut = is_long & ~is_crowded & (packing.overlong == "truncate")  # a prompt is never cut
-        lengths, is_saved = groups.truncated(is_cut)
-        sequences = groups.sequences(lengths)
-        count_losses(sequences.pieces, *edges)
-        is_kept, is_dropped = is_whole & ~is_long | is_saved, is_long & ~is_saved
-        counts = OverlongCounts(
-            samples=int(is_long.sum()),
-            truncated=int(is_saved.sum()),
-            dropped=int(is_dropped.sum()),
-            no_loss=int((is_cut & is_dropped).sum()),
-            lost_tokens=int(
-                groups.sums(groups.lengths)[is_long].sum() - groups.sums(lengths)[is_saved].sum()
-            ),
-        )
-        single = sequences.pieces.compress(np.repeat(is_wanted & ~is_whole, groups.counts))
-        long = (single["length"] > self._limit) | is_crowded[single["sample"]]
-        cut, of_single = self._cut(number, single[long], edges)
-        pieces = join_tables(PIECE, [groups.whole_pieces(sequences)[is_kept], single[~long], cut])
-        pieces = pieces.take(np.lexsort((pieces["start"], pieces["sample"])))
-        uncut, none = narrowed(groups.sums(groups.lengths)), np.zeros(len(is_wanted), bool)
-        longest = max(
-            longest_of(room[is_long], np.flatnonzero(is_long)),
-            longest_of(single["length"][long], single["sample"][long]),
-        )
-        return ShardPieces(uncut, None, is_wanted, none, pieces, counts + of_single, sequences, None, longest)
-
     def media_of(self, pieces: np.ndarray) -> MediaLoad:
         self._spans.next_round()
         load = np.zeros((len(self._caps) + 1, len(pieces)), np.int64)
@@ -409,15 +194,6 @@ class PieceTable:
                     spans.costs_in(own),
                 ]
         return MediaLoad(load[:-1].T.copy(), load[-1])
-
-    def count_lost_spans(self, number: int, kind: MediaKind) -> int:
-        """Those of a shard's selected samples that truncating or dropping leaves out."""
-        if not self.is_cut(number):
-            return 0
-        loaded, spans = self._load(number), self.spans_of(number)
-        assert loaded.is_whole is not None
-        stored = spans.counts([kind])[self.wanted(number) & ~loaded.is_whole].sum()
-        return int(stored - spans.counts_in(loaded.others, [kind]).sum())
 
     def span_cap(self, pieces: np.ndarray) -> SpanCap | None:
         """For packing these pieces; None if only tokens limit a pack."""
@@ -460,7 +236,7 @@ class PieceTable:
     def longest_bound(self) -> int:
         """No sequence takes more slots. This is known without reading an index."""
         packing, known = self.config.packing, self.catalog.totals.max_length
-        longest = np.array(self._limit if self.catalog.lazy else min(known, self._limit))
+        longest = np.array(self.limit if self.catalog.lazy else min(known, self.limit))
         slots = int(slots_of(longest, packing.make_sequence_length_divisible_by))
         return min(slots, self.width) if packing.document_masking else self.width
 
@@ -509,13 +285,3 @@ class PieceTable:
     def overlong_in(self, shards: Sequence[int]) -> OverlongCounts:
         cut = [shard for shard in shards if self.is_cut(shard)]
         return sum((loaded.overlong for loaded in self.each(cut)), OverlongCounts())
-
-
-def stored_sequences(shard: Shard, number: int) -> np.ndarray:
-    """One piece for each of a shard's sequences, uncut."""
-    if not shard.summary.sequences:
-        return whole_pieces(number, *shard.lengths())
-    groups = ShardGroups(number, *shard.sequences(), PackingConfig(max_input_seq_length=1))
-    pieces = groups.sequences(groups.lengths).pieces
-    count_losses(pieces, *shard.loss_edges())
-    return pieces

@@ -11,10 +11,11 @@ from streampack.config.schema import AUTO, Config, HoldoutRule
 from streampack.plan.blending import Blended, Blender
 from streampack.plan.chunks import MIN_BATCH_SIZE
 from streampack.plan.counts import SourceCounts
+from streampack.plan.cutting import PassTotals
 from streampack.plan.identity import Identity
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import WHOLE, Phase, SourceShare, amounts_of, normalised
-from streampack.plan.pieces import PassTotals, PieceTable
+from streampack.plan.pieces import PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import PassOrder, Progress, SourceProgress, Unread
 from streampack.plan.segment import Segment

@@ -48,6 +48,16 @@ class Unread(NamedTuple):
         """The first position that it names."""
         return min(self.mark, int(self.table["position"][0])) if self.spans else self.mark
 
+    @property
+    def last(self) -> int:
+        """The last position that it names."""
+        return max(self.mark, int(self.table["position"][-1])) if self.spans else self.mark
+
+    def lies_in(self, positions: range) -> bool:
+        """Whether it names only these positions. The mark may also be their end."""
+        edges = self.table["position"][[0, -1]].tolist() if self.spans else []
+        return positions.start <= self.mark <= positions.stop and all(at in positions for at in edges)
+
 
 class Stretch(NamedTuple):
     """Positions start..stop of an order that has keys of its own. Only converted states have these."""

@@ -44,7 +44,7 @@ class _Rest:
         self._order = order = self._phase.packers[chunked.source].chunks(chunked.pass_order)
         chunks = order.all_chunks()
         packs, tokens = table.packs[chunks].astype(np.int64), table.tokens[chunks]
-        firsts, self._ends = [], np.array([order.lane(lane).stop for lane in range(len(source.lanes))])
+        firsts, self._ends = [], np.array([order.places(lane).stop for lane in range(len(source.lanes))])
         for lane, (anchor, taken) in enumerate(source.lanes):
             first = order.place_of(anchor.first)
             if taken or anchor != Unread(order.start(first)):

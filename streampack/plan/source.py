@@ -13,13 +13,15 @@ import numpy as np
 
 from streampack.base.arrays import offsets_of
 from streampack.base.lru import Lru
-from streampack.base.randomness import derive_key, draw
+from streampack.base.randomness import derive_key
 from streampack.config.schema import AUTO, WRAPPED
+from streampack.plan.begun import unread_pieces
 from streampack.plan.chunks import ChunkOrder, chunk_size, count_lanes
-from streampack.plan.mixed_orders import EvenOrder, FullShuffle
-from streampack.plan.order import Interleaving, Order, ReadOrder, ShardSamples
+from streampack.plan.cutting import PassTotals
+from streampack.plan.lanes import MANY_OPEN_SHARDS, EqualLanes, Extent, Lanes, StretchLanes
+from streampack.plan.order import Interleaving, ShardSamples
 from streampack.plan.packs import Packs
-from streampack.plan.pieces import PassTotals, PieceTable
+from streampack.plan.pieces import PieceTable
 from streampack.plan.progress import (
     LARGEST_WINDOW,
     SMALLEST_WINDOW,
@@ -30,7 +32,7 @@ from streampack.plan.progress import (
     Unread,
 )
 from streampack.plan.segment import Segment, owners_of, spread_long_samples
-from streampack.plan.segment_packing import pack_segment, packer_arguments, shuffled_nearby
+from streampack.plan.segment_packing import pack_segment, packer_arguments
 from streampack.plan.shard_pieces import Gathered
 from streampack.plan.wrapping import wrap
 
@@ -42,7 +44,6 @@ Begun = tuple[PassOrder, tuple[LaneProgress, ...]]
 _MIN_OPEN_SHARDS, _MAX_OPEN_SHARDS = 16, 256
 _OPEN_SAMPLES = 16 << 20  # in the open shards of all sources, whose indexes readers hold
 _WINDOW_TOKENS = 1 << 21  # that are shuffled among themselves, where few shards are open
-_MANY_OPEN_SHARDS = 32
 _LANE_PACKS = 32  # a lane has at least so many, since its last one is seldom full
 _SEGMENT_PACKS, _SEGMENT_PIECES, _PIECES_PER_OPEN_SHARD = 256, 8192, 256
 _SEGMENT_POSITIONS = 384, 1 << 22
@@ -55,11 +56,6 @@ def is_small(totals: PassTotals, sources: int = 1) -> bool:
     return totals.samples * sources <= _SMALL.samples and totals.tokens * sources <= _SMALL.tokens
 
 
-def _unit_for(open_shards: int) -> int:
-    """Adjacent samples that a shard gives in turn, so that one read takes them. Other shards' lie between."""
-    return 1 if open_shards < _MANY_OPEN_SHARDS else min(1 << (open_shards // 8).bit_length() - 1, 16)
-
-
 class SourcePacker:
     def __init__(
         self, table: PieceTable, number: int, shuffle_name: str, count_totals: Callable[[], PassTotals]
@@ -70,7 +66,7 @@ class SourcePacker:
         self._counts = np.array(counts, np.int64)
         self._before = offsets_of(self._counts).tolist()
         self._ahead: set[tuple[int, int]] = set()
-        self._orders: Lru[PassOrder, Order] = Lru(2)
+        self._known_lanes: Lru[PassOrder, Lanes] = Lru(2)
         self.name, self.shards, self._shuffle_name = self.source.name, len(counts), shuffle_name
 
     @functools.cached_property
@@ -107,7 +103,7 @@ class SourcePacker:
         return PassTotals(*(total * samples // max(self._before[-1], 1) for total in self.totals_per_pass))
 
     def _count_lanes(self, pass_order: PassOrder, seats: int, batch_size: int) -> int:
-        samples = self.positions(pass_order)
+        samples = self._positions(pass_order)
         return count_lanes(
             -(-samples // pass_order.chunk), self._given_by(samples).samples, seats, batch_size
         )
@@ -179,128 +175,67 @@ class SourcePacker:
 
     def _window(self, open_shards: int) -> int:
         """How many samples are shuffled among themselves. Many open shards mix them well without that."""
-        if open_shards >= _MANY_OPEN_SHARDS:
+        if open_shards >= MANY_OPEN_SHARDS:
             return SMALLEST_WINDOW
         samples, tokens = self.totals_per_pass
         return min(max(_WINDOW_TOKENS * samples // max(tokens, 1), SMALLEST_WINDOW), LARGEST_WINDOW)
 
-    def positions(self, pass_order: PassOrder) -> int:
+    def _positions(self, pass_order: PassOrder) -> int:
         """The number of positions in an order."""
-        return (
-            self._before[pass_order.end]
-            - self._before[pass_order.first]
-            + sum(pass_order.before)
-            + sum(pass_order.after)
-        )
+        own = self._before[pass_order.end] - self._before[pass_order.first]
+        return own + sum(pass_order.before) + sum(pass_order.after)
+
+    def _segment_size(self, pass_order: PassOrder) -> int:
+        """Positions that have enough pieces for many packs, and for many from each open shard."""
+        totals, width = self.totals_per_pass, self._table.width
+        pieces = max(totals.samples, totals.tokens // width, 1)
+        for_packs = _SEGMENT_PACKS * width * pieces // max(totals.tokens, 1)
+        wanted = max(_SEGMENT_PIECES, _PIECES_PER_OPEN_SHARD * pass_order.interleaving.open_shards, for_packs)
+        positions = self._before[-1] + sum(pass_order.before) + sum(pass_order.after)
+        return min(max(wanted * positions // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
+
+    def _lanes(self, pass_order: PassOrder) -> Lanes:
+        if (lanes := self._known_lanes.get(pass_order)) is not None:
+            return lanes
+        own = self._counts[pass_order.first : pass_order.end]
+        counts = np.concatenate([pass_order.before, own, pass_order.after]).astype(np.int64)
+        first_shard = self.source.shards.start + pass_order.first - len(pass_order.before)
+        if pass_order.chunk:
+            return self._known_lanes.put(pass_order, ChunkOrder(first_shard, counts, pass_order))
+        kind = StretchLanes if pass_order.stretches else EqualLanes
+        lanes = kind(first_shard, counts, pass_order, self._segment_size(pass_order))
+        return self._known_lanes.put(pass_order, lanes)
+
+    def chunks(self, pass_order: PassOrder) -> ChunkOrder:
+        lanes = self._lanes(pass_order)
+        assert isinstance(lanes, ChunkOrder)
+        return lanes
 
     def lane(self, pass_order: PassOrder, lane: int) -> range:
         """The positions that a lane reads."""
-        if pass_order.stretches:
-            return range(pass_order.stretches[lane].start, pass_order.stretches[lane].stop)
-        if pass_order.chunk:
-            places = (chunks := self.chunks(pass_order)).lane(lane)
-            return range(chunks.start(places.start), chunks.start(places.stop))
-        positions = self.positions(pass_order)
-        return range(positions * lane // pass_order.lanes, positions * (lane + 1) // pass_order.lanes)
+        return self._lanes(pass_order).lane(lane)
 
     def can_hold(self, pass_order: PassOrder, lane: int, unread: Unread) -> bool:
         """Whether a lane can have come to this, which may come from a damaged state."""
         positions = self.lane(pass_order, lane)
-        edges = unread.table["position"][[0, -1]].tolist() if unread.spans else []
-        if not positions.start <= unread.mark <= positions.stop <= self.positions(pass_order):
+        if positions.stop > self._positions(pass_order) or not unread.lies_in(positions):
             return False
-        if edges and pass_order.chunk and edges[0] in positions:
-            place = (chunks := self.chunks(pass_order)).place_of(edges[0])
-            positions = range(chunks.start(place), chunks.start(place + 1))
-        return positions.start <= unread.mark <= positions.stop and all(at in positions for at in edges)
-
-    def _segment_end(self, pass_order: PassOrder, lane: range, last: int) -> int:
-        """A lane is cut into equal segments. This is the end of the one that holds position `last`.
-
-        A segment has enough pieces for many packs, and for many from each open shard.
-        """
-        gives, width = self.totals_per_pass, self._table.width
-        pieces = max(gives.samples, gives.tokens // width, 1)
-        for_packs = _SEGMENT_PACKS * width * pieces // max(gives.tokens, 1)
-        wanted = max(_SEGMENT_PIECES, _PIECES_PER_OPEN_SHARD * pass_order.interleaving.open_shards, for_packs)
-        positions = self._before[-1] + sum(pass_order.before) + sum(pass_order.after)
-        size = min(max(wanted * positions // pieces, _SEGMENT_POSITIONS[0]), _SEGMENT_POSITIONS[1])
-        size = -(-len(lane) // max(1, (len(lane) + size // 2) // size))
-        return min(lane.start + ((last - lane.start) // size + 1) * size, lane.stop)
-
-    def _read_order(self, pass_order: PassOrder, shards_key: int, samples_key: int, unit: int = 1) -> Order:
-        counts = np.concatenate(
-            [pass_order.before, self._counts[pass_order.first : pass_order.end], pass_order.after]
-        ).astype(np.int64)
-        first_shard = self.source.shards.start + pass_order.first - len(pass_order.before)
-        if pass_order.chunk:
-            return ChunkOrder(first_shard, counts, pass_order)
-        if pass_order.mixing == Mixing.FULL:
-            return FullShuffle(first_shard, counts, samples_key)
-        kind = EvenOrder if pass_order.mixing == Mixing.EVEN else ReadOrder
-        return kind(first_shard, counts, pass_order.interleaving, shards_key, samples_key, unit)
-
-    def _order(self, pass_order: PassOrder) -> Order:
-        if (order := self._orders.get(pass_order)) is None:
-            keys = draw(pass_order.key, 0), draw(pass_order.key, 1)
-            order = self._read_order(pass_order, *keys, _unit_for(pass_order.interleaving.open_shards))
-            self._orders.put(pass_order, order)
-        return order
-
-    def chunks(self, pass_order: PassOrder) -> ChunkOrder:
-        order = self._order(pass_order)
-        assert isinstance(order, ChunkOrder)
-        return order
-
-    def _addresses(
-        self, pass_order: PassOrder, number: int, first: int, end: int
-    ) -> tuple[ShardSamples, np.ndarray]:
-        """The samples at positions first..end of a lane, by shard, and each position's place among them."""
-        if pass_order.stretches:
-            stretch = pass_order.stretches[number]
-            return self._read_order(pass_order, stretch.shards_key, stretch.samples_key).between(first, end)
-        order = self._order(pass_order)
-        if pass_order.mixing in (Mixing.FULL, Mixing.CHUNKS):
-            return order.between(first, end)
-        unit, lane = _unit_for(pass_order.interleaving.open_shards), self.lane(pass_order, number)
-        run, most = pass_order.interleaving.run, pass_order.window // unit
-        window = most // run * run if pass_order.interleaving.shuffle and 2 * run <= most else 1
-        start = first - (first - lane.start) % window
-        stop = min(end + (lane.start - end) % window, lane.stop)
-        runs, places = order.between(start, stop)
-        if window > 1:
-            places = places[shuffled_nearby(start, stop, window, run, draw(pass_order.key, 2)) - start]
-        return runs, places[first - start : end - start]
+        return not unread.spans or unread.lies_in(self._lanes(pass_order).reach(lane, unread.first))
 
     def read(self, pass_order: PassOrder, lane: int, anchor: Unread) -> tuple[range, Packs, np.ndarray]:
         """The next segment's positions, the unread pieces of each, and each one's uncut length."""
-        positions, _, samples, lengths = self._read(pass_order, lane, anchor)
-        return positions, samples, lengths
+        extent, _, (samples, lengths) = self._read(pass_order, lane, anchor)
+        return extent.positions, samples, lengths
 
     def _read(
         self, pass_order: PassOrder, lane: int, anchor: Unread
-    ) -> tuple[range, ShardSamples, Packs, np.ndarray]:
-        listed = anchor.table
-        positions = [anchor.mark, *listed["position"][[0, -1]].tolist()] if len(listed) else [anchor.mark]
-        first = min(positions)
-        if pass_order.chunk:
-            end = (chunks := self.chunks(pass_order)).start(chunks.place_of(first) + 1)
-        else:
-            end = self._segment_end(pass_order, self.lane(pass_order, lane), max(positions))
-        runs, places = self._ours(pass_order, *self._addresses(pass_order, lane, first, end))
+    ) -> tuple[Extent, ShardSamples, Gathered]:
+        extent = (lanes := self._lanes(pass_order)).extent(lane, anchor)
+        runs, places = self._ours(pass_order, *lanes.addresses(lane, extent.positions))
         samples, lengths = self._gather(runs, places)
-        if len(listed):
-            is_partial = (listed["start"] > 0) | (listed["stop"] > 0)
-            is_read = np.arange(first, max(positions) + 1) < anchor.mark
-            is_read[listed["position"][~is_partial] - first] ^= True
-            spans = listed[is_partial & (places[listed["position"] - first] >= 0)]
-            begun, firsts = np.unique(spans["position"] - first, return_index=True)
-            is_read[begun] = False
-            read, rests = np.flatnonzero(is_read), self._rests(runs, places[spans["position"] - first], spans)
-            # A pack for each sample that is read, which is empty, and then one for each that is begun.
-            offsets = rests.offsets[np.concatenate([0 * read, firsts, [len(spans)]])]
-            samples = samples.replaced(np.append(read, begun), Packs(offsets, rests.pieces))
-        return range(first, end), runs, samples, lengths
+        if anchor.spans:
+            samples = unread_pieces(self._table, anchor, samples, runs, places)
+        return extent, runs, Gathered(samples, lengths)
 
     def _ours(
         self, pass_order: PassOrder, runs: ShardSamples, places: np.ndarray
@@ -319,17 +254,6 @@ class SourcePacker:
             return Gathered(Packs.join([]).take(numbers), lengths)
         samples, lengths[is_ours] = self._table.gather(runs, places[is_ours])
         return Gathered(samples.take(numbers), lengths)
-
-    def _rests(self, runs: ShardSamples, places: np.ndarray, spans: np.ndarray) -> Packs:
-        """The pieces of each span, whose samples lie at these places among the runs."""
-        shards = runs.shards[np.searchsorted(runs.offsets, places, "right") - 1]
-        samples = runs.samples[places]
-        rows = {shard: np.flatnonzero(shards == shard) for shard in sorted(set(shards.tolist()))}
-        parts = [
-            self._table.rests(shard, samples[of_shard], spans["start"][of_shard], spans["stop"][of_shard])
-            for shard, of_shard in rows.items()
-        ]
-        return Packs.join(parts).take(np.argsort(np.concatenate([places[:0], *rows.values()])))
 
     @staticmethod
     def pieces_in_order(pass_order: PassOrder, samples: Packs) -> tuple[np.ndarray, np.ndarray]:
@@ -359,15 +283,11 @@ class SourcePacker:
         return Packs(bins.offsets, pieces.take(bins.indices)), owners.take(bins.indices)
 
     def pack(self, pass_order: PassOrder, lane: int, anchor: Unread) -> Segment:
-        positions, runs, samples, lengths = self._read(pass_order, lane, anchor)
-        key, chunk, is_last = derive_key(pass_order.key, "packer", anchor.mark), None, True
-        if not pass_order.chunk:
-            is_last = positions.stop == self.lane(pass_order, lane).stop
-        elif len(runs.samples):
-            chunks = self.chunks(pass_order)
-            key = chunks.key_of(chunks.chunk_at(chunks.place_of(positions.start)))
-            chunk = int(runs.shards[0]), int(runs.samples[0]), len(runs.samples)
+        """The segment that holds what is unread first in a lane."""
+        (positions, key, is_last), runs, (samples, lengths) = self._read(pass_order, lane, anchor)
         packs, owners = self._packed(pass_order, runs, samples, key, is_last=is_last)
+        is_chunk = pass_order.chunk and len(runs.samples)
+        chunk = (int(runs.shards[0]), int(runs.samples[0]), len(runs.samples)) if is_chunk else None
         return Segment(anchor, positions, packs, owners, lengths, chunk)
 
     def count_chunks(self, pass_order: PassOrder, numbers: range) -> np.ndarray:
@@ -388,7 +308,7 @@ class SourcePacker:
         chunks, before, self._ahead = self.chunks(pass_order), self._ahead, set()
         for lane, (anchor, packs) in enumerate(source.lanes):
             first = chunks.place_of(anchor.first)
-            for place in range(first, min(first + 1 + (packs > 0), chunks.lane(lane).stop)):
+            for place in range(first, min(first + 1 + (packs > 0), chunks.places(lane).stop)):
                 self._ahead.add(key := (pass_order.key, place))
                 if key not in before:
                     yield self._ours(pass_order, chunks.runs_of(chunks.chunk_at(place)), _NONE)[0]

@@ -18,15 +18,16 @@ from streampack.catalog.catalog import Catalog
 from streampack.catalog.lazy_units import LazyUnits, NoTotalsError
 from streampack.config.schema import WRAPPED
 from streampack.errors import ConfigError, StateError
+from streampack.plan.cutting import PassTotals
 from streampack.plan.order import Interleaving
 from streampack.plan.overlong import Edges, OverlongCounts
 from streampack.plan.packs import Packs
-from streampack.plan.pieces import PassTotals, PieceTable
+from streampack.plan.pieces import PieceTable
 from streampack.plan.policy import check_policy
 from streampack.plan.progress import LaneProgress, Mixing, PassOrder, SourceProgress, Unread
 from streampack.plan.segment import Segment
 from streampack.plan.settings import digest
-from streampack.plan.source import SourcePacker
+from streampack.plan.source import Begun, SourcePacker
 from streampack.plan.wrapping import wrap
 
 _WAVE_POSITIONS = 1 << 24
@@ -145,9 +146,7 @@ class LazyPacker(SourcePacker):
         pairs = zip(wave.packer.totals_per_pass, (stored.samples, stored.tokens), strict=True)
         return PassTotals(*(max(kept, of_all // 100, 1) * scale // sampled for kept, of_all in pairs))
 
-    def begin_order(
-        self, passes: int, first: int, takes_turns: bool = False
-    ) -> tuple[PassOrder, tuple[LaneProgress, ...]]:
+    def begin_order(self, passes: int, first: int, takes_turns: bool = False) -> Begun:
         data = self._config.data
         if len(self._empty) == self.shards and not self._config.is_validation:
             raise ConfigError(
@@ -164,8 +163,11 @@ class LazyPacker(SourcePacker):
             pass_order, cut_waves(self._lazy, pass_order)
         )
 
-    def positions(self, pass_order: PassOrder) -> int:
-        return len(self._waves(pass_order)) * _WAVE_POSITIONS
+    def lane(self, pass_order: PassOrder, lane: int) -> range:
+        return range(len(self._waves(pass_order)) * _WAVE_POSITIONS)
+
+    def can_hold(self, pass_order: PassOrder, lane: int, unread: Unread) -> bool:
+        return not lane and unread.lies_in(self.lane(pass_order, lane))
 
     def _wave_of(self, units: tuple[int, ...]) -> _Wave | None:
         """None if the units have no sample."""

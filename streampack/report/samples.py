@@ -18,8 +18,9 @@ from streampack.formats.samples.record import record_key
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Task
 from streampack.media.kind import MediaKind
+from streampack.plan.cutting import stored_sequences
 from streampack.plan.packs import PIECE, Packs
-from streampack.plan.pieces import PieceTable, stored_sequences
+from streampack.plan.pieces import PieceTable
 from streampack.plan.progress import Cursor
 from streampack.records.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from streampack.report.step import TracedSample, piece_keys, trace_pieces

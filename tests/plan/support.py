@@ -8,7 +8,7 @@ import numpy as np
 from streampack import PackedLoader, ShardWriter
 from streampack.loader.feed.feed import open_planner
 from streampack.plan import chunks, planner, source
-from streampack.plan.pieces import PassTotals
+from streampack.plan.cutting import PassTotals
 from streampack.plan.stream import PackStream
 
 SPAN = 1000  # token t of sample n is n * SPAN + t

@@ -15,8 +15,8 @@ from streampack.base.randomness import permutation
 from streampack.cli.main import app
 from streampack.loader.feed.feed import open_planner
 from streampack.plan.chunks import chunk_size, count_lanes
+from streampack.plan.cutting import PassTotals
 from streampack.plan.packs import HOMES
-from streampack.plan.pieces import PassTotals
 from streampack.plan.progress import Cursor
 from streampack.plan.source import SourcePacker
 from streampack.plan.stream import PackStream

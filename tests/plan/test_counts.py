@@ -6,7 +6,7 @@ from streampack import load_config
 from streampack.errors import ConfigError
 from streampack.loader.feed.feed import open_planner
 from streampack.plan import counts, policy
-from streampack.plan.pieces import PieceTable
+from streampack.plan.cutting import Cutter
 from tests.formats.tokens.writers import write_megatron
 from tests.support import make_config
 
@@ -30,13 +30,13 @@ def totals_of(planner):
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_later_start_reads_no_index_of_filtered_sources(config, monkeypatch, processes):
     assert totals_of(open_planner(config, processes=processes)) == [(1100, 3300), (800, 4800)]
-    monkeypatch.delattr(PieceTable, "_totals_of_shard")
+    monkeypatch.delattr(Cutter, "_totals_of_shard")
     assert totals_of(open_planner(config)) == [(1100, 3300), (800, 4800)]
 
 
 def test_a_later_start_does_not_look_again_for_overlong_samples_that_a_filter_leaves(config, monkeypatch):
     open_planner(config)
-    monkeypatch.delattr(PieceTable, "_load")
+    monkeypatch.delattr(Cutter, "_load")
     open_planner(config)
 
 

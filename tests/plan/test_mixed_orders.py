@@ -10,9 +10,9 @@ from streampack import PackedLoader, ShardWriter
 from streampack.catalog import raw_options
 from streampack.errors import ConfigError
 from streampack.plan import source
+from streampack.plan.cutting import PassTotals
 from streampack.plan.mixed_orders import EvenOrder, FullShuffle
 from streampack.plan.order import Interleaving
-from streampack.plan.pieces import PassTotals
 from tests.support import assert_resumes, keys_of, make_config, random_lengths, write_lengths
 
 TOPICS, SAMPLES = 100, 20_000

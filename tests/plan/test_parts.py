@@ -7,6 +7,8 @@ from streampack import PackedLoader, load_config
 from streampack.catalog.opening import open_sources
 from streampack.errors import ShardError
 from streampack.plan import pieces
+from streampack.plan.begun import rests
+from streampack.plan.cutting import Cutter
 from streampack.plan.order import ShardSamples
 from streampack.plan.pieces import PieceTable
 from tests.catalog.test_recipe import server_with
@@ -72,13 +74,13 @@ def test_a_part_has_the_pieces_that_the_whole_shard_has(sources, monkeypatch, na
 
     def results():
         table, begun = table_of(sources[name][0] | keys, **sections), np.arange(290, 330)
-        rests = table.rests(0, begun, begun % 3, 0 * begun)
+        left = rests(table, 0, begun, begun % 3, 0 * begun)
         spans = [(0, 257, 600)], [(0, 0, 1)], [(0, 500, 512), (1, 0, 300)]
-        return [gathered(table, *each) for each in spans], rests.offsets.tolist(), rests.pieces.tolist()
+        return [gathered(table, *each) for each in spans], left.offsets.tolist(), left.pieces.tolist()
 
     whole = results()
     monkeypatch.setattr(pieces, "_FEW_SAMPLES", 0)
-    monkeypatch.delattr(PieceTable, "_load")
+    monkeypatch.delattr(Cutter, "_load")
     assert results() == whole
 
 
