@@ -29,6 +29,7 @@ from streampack.formats.samples.tokens import token_names
 from streampack.formats.shard import InputTotals, OpenedPath
 from streampack.formats.tar.numbered import shards_in
 from streampack.formats.tar.source import TarShard
+from streampack.media.processor import ProcessorInfo
 from streampack.storage.files import Storage
 from streampack.storage.urls import absolute, redact
 from streampack.write.appending import check_per_token
@@ -59,7 +60,10 @@ class _FileJob(NamedTuple):
 def prepare_apart(
     raw: RawSource, before: Prepared | None, first: int, sizes: list[int], known: KnownFiles | None
 ) -> Prepared:
-    """Add the inputs from `first` on, each with shards of its own."""
+    """Return the shards of `before`, which holds the inputs up to `first`, and then each later input's own.
+
+    They lie in one folder for the source's options, and in that, in one for each file's content.
+    """
     options = raw.options.model_copy(update={"shuffle": False})
     finder, tokenizer = RecipeFinder(raw.storage), loader_of(options)
     common = finder.recipe([], options, tokenizer)
@@ -191,6 +195,8 @@ def _open_files(
         opened.inputs.append(InputTotals(job.input.short_name, each.samples, each.tokens, each.loss_tokens))
         if each.tokenizer and (each.tokenizer.chat_templates or not opened.tokenizers):
             opened.tokenizers = {"": each.tokenizer}
-        if each.processor:
-            opened.processors = {"": each.processor}
+    # Each manifest records the processor only for the kinds of media that its file holds.
+    processors = [*before.processors.values(), *(each.processor for each in manifests)]
+    if processor := ProcessorInfo.joined(processors):
+        opened.processors = {"": processor}
     return opened

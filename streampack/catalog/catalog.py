@@ -163,7 +163,7 @@ class Catalog:
             )
 
     def with_entries(self, entries: list[Source]) -> "Catalog":
-        """With other settings for the same paths, and no pools."""
+        """Return a copy with other settings for the same paths, and with no pools."""
         changed = copy.copy(self)
         changed.entries = changed.sources = entries
         changed.source_of = self.entry_of
@@ -185,7 +185,7 @@ class Catalog:
         return self if first == len(self.shards) else Catalog(entries, paths, self.storage).pooled()
 
     def pooled(self, fixed: Sequence[range] = ()) -> "Catalog":
-        """With one source for each of the `fixed` runs of entries, and for each other run of bare paths."""
+        """Return a copy with one source for each `fixed` run of entries, and each other run of bare paths."""
         run_of = {entry: run for run in fixed for entry in run}
 
         def pool_key(pair: tuple[int, Source]) -> object:

@@ -215,10 +215,8 @@ class Holdout:
             raise _UnreadableError(error) from None
 
     def _shared_or_read(self, shard: int) -> bytes:
-        storage, url = (
-            self._catalog.storage,
-            self._shared_folder and join(self._shared_folder, self._name(shard)),
-        )
+        storage = self._catalog.storage
+        url = self._shared_folder and join(self._shared_folder, self._name(shard))
         if url and (data := storage.read_if_present(url)):
             with contextlib.suppress(FormatError):  # a damaged file is made again
                 _decode(data)

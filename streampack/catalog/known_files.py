@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from streampack.write.inputs.files import Input
-
 _MARK_LENGTH = 10
 SAVED_RECIPE = re.compile(r"([0-9a-f]{24}(?:-\w{4}){5,7})(?:\+(lazy|\d{1,7}):((?:[0-9a-f]{10})+))?")
 
@@ -45,5 +43,5 @@ class KnownFiles(NamedTuple):
         return known + others if len(known) == len(self.marks) else None
 
 
-def mark_of(source: Input, size: int) -> str:
-    return xxh3_64_hexdigest(f"{source.short_name} {size}".encode())[:_MARK_LENGTH]
+def file_mark(name: str, size: int) -> str:
+    return xxh3_64_hexdigest(f"{name} {size}".encode())[:_MARK_LENGTH]

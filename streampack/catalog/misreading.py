@@ -41,10 +41,8 @@ def _misreadings(paths: Sequence[OpenedPath], is_left_out: Callable[[int], bool]
         for shard in shards:
             if isinstance(shard, VirtualShard) and shard.file.misreading:
                 yield shard.file.misreading
-        tars, files = (
-            [shard for shard in shards if isinstance(shard, TarShard)],
-            set().union(*path.fields.values()),
-        )
+        tars = [shard for shard in shards if isinstance(shard, TarShard)]
+        files = set[str]().union(*path.fields.values())
         for _, in_folder in itertools.groupby(tars, lambda shard: split(shard.file.url)[0]):
             yield from _of_folder(list(in_folder), files, path)
 

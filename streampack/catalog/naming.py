@@ -12,7 +12,7 @@ _PATTERN = re.compile(r"[*?\[{]")
 _MEGATRON_ENDING = re.compile(r"(?<=.)\.(bin|idx)$")  # a pair has one name, however it is spelt
 
 
-def _root(path: str) -> str:
+def root_of(path: str) -> str:
     """The folder or raw file that a path names, or the folder in which its pattern begins."""
     parts = redact(absolute(path)).rstrip("/").split("/")
     plain = next((at for at, part in enumerate(parts) if _PATTERN.search(part)), len(parts))
@@ -25,12 +25,12 @@ def _last_parts(root: str, count: int) -> str:
 
 def folder_name(path: str) -> str:
     """The name of the folder that a path names, or in which its pattern begins."""
-    return _last_parts(_root(path), 1)
+    return _last_parts(root_of(path), 1)
 
 
 def source_names(entries: Sequence[SourceConfig]) -> list[str]:
     """A source without a name takes as few of its path's last parts as set it apart."""
-    shortest = [_MEGATRON_ENDING.sub("", _last_parts(_root(entry.path), 1)) for entry in entries]
+    shortest = [_MEGATRON_ENDING.sub("", _last_parts(root_of(entry.path), 1)) for entry in entries]
     names = [entry.name or name for entry, name in zip(entries, shortest, strict=True)]
     paths = [redact(absolute(entry.path)).rstrip("/") for entry in entries]
     for count in range(1, max((path.count("/") for path in paths), default=0) + 2):
@@ -56,7 +56,7 @@ def may_be_one_path(name: str, other: str) -> bool:
 
 def shard_labels(source: str, path: str, shards: Sequence[str]) -> list[str]:
     """Such as `web/shard-000017.tar`: the source's name, and each shard's own below the source's path."""
-    root = _root(path)
+    root = root_of(path)
     folder, _, name = root.rpartition("/")
     is_beside = all(shard.rpartition("/")[0] == folder for shard in shards)  # a token file, or its prefix
     root = folder if is_shard_name(name) or is_beside else root

@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import gc
 import random
 from collections.abc import Iterator, Sequence
 
+from streampack.base.garbage import fewer_collections
 from streampack.base.parallel import Parallelism
 from streampack.base.waiting import in_threads
 from streampack.catalog.blends import (
@@ -52,14 +52,6 @@ FORMATS: list[type[SourceFormat]] = [WebDatasetFormat, TokenFileFormat]
 _FEW_SOURCES, _THREADS = 8, 32
 
 
-def open_paths(
-    config: Config, storage: Storage, parallelism: Parallelism | None, recipes: Sequence[str]
-) -> list[OpenedPath]:
-    """Raw files are prepared first. `recipes` are those of a saved state, one for each raw path."""
-    entries = expand(config, storage)
-    return [path for path, _ in _open_entries(entries, config, storage, parallelism, recipes)]
-
-
 def _open_entries(
     entries: Sequence[Entry],
     config: Config,
@@ -81,23 +73,11 @@ def _open_entries(
     if len(in_place) > _FEW_SOURCES:
         random.Random().shuffle(in_place)  # so that ranks which start together share any reading of indexes
         if all(is_local(entries[at].source.path) for at in in_place):
-            with _without_collections():
+            with fewer_collections():
                 opened = {at: open_entry(at) for at in in_place}
         else:
             opened = dict(zip(in_place, in_threads(open_entry, in_place, _THREADS), strict=True))
     return [opened.get(at) or open_entry(at) for at in range(len(entries))]
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """While many shards are made, the collector would take a quarter of the time and find no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -202,7 +182,9 @@ class _Opener:
         )
 
     def _why_together(self, name: str, options: PrepareConfig) -> str | None:
-        if options.shuffle and not (self._data.shuffle and self._data.open_shards == AUTO):
+        """Return the reason, if there is one, for which a new run needs all files in one dataset."""
+        is_mixed = self._data.shuffle and self._data.open_shards == AUTO
+        if options.shuffle and not (is_mixed or self._config.is_validation):
             return (
                 Option("prepare.shuffle", True)
                 + " must mix the files itself, unless "
@@ -252,10 +234,9 @@ class _Opener:
 
 def _named(prepared: Prepared, path: str) -> OpenedPath:
     """Messages name the user's files, and not the cache."""
-    opened, lease = prepared.opened, prepared.lease
+    opened = prepared.opened
     opened.tokenizers = {redact(path): info for info in opened.tokenizers.values()}
     opened.processors = {redact(path): info for info in opened.processors.values()}
-    opened.prepared = redact(path), lease
     return opened
 
 

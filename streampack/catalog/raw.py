@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from streampack.base.console import progress_bar, say
 from streampack.catalog.by_file import prepare_apart
-from streampack.catalog.known_files import KnownFiles, mark_of
+from streampack.catalog.known_files import KnownFiles
 from streampack.catalog.lazy import LazySource
 from streampack.catalog.prepared import Lease, clear_remains, is_whole, whole_manifest
 from streampack.catalog.raw_options import ways_to_prepare
@@ -52,8 +52,7 @@ def prepare_source(raw: RawSource, saved: str | None, why_together: Callable[[],
     """Return the path's shards in the cache, which are written now if they are not there.
 
     `saved` is what a state knows of the source, whose shards are then the first ones to find or to write
-    again. A change that the user has made since is an error that says what it was. `why_together`
-    gives the reason, if there is one, for which a new run needs all files in one dataset.
+    again. A change that the user has made since is an error that says what it was.
     """
     check_processor_options(raw.options)
     known = KnownFiles.parse(saved) if saved else None
@@ -65,7 +64,7 @@ def prepare_source(raw: RawSource, saved: str | None, why_together: Callable[[],
         return _lazily(raw, known)
     with _mentioning_lazy(raw):
         sizes = raw.each(raw.size_of)
-        marks = list(map(mark_of, raw.inputs, sizes))
+        marks = list(map(raw.mark_of, raw.inputs, sizes))
         order, count = _as_the_state_knows(raw, known, marks) if known else _for_a_new_run(raw, why_together)
         raw.inputs, sizes = [raw.inputs[at] for at in order], [sizes[at] for at in order]
         if count:
@@ -170,7 +169,7 @@ def _write(
 
 
 def _open_folder(raw: RawSource, folder: str) -> OpenedPath:
-    """`data.fields` and `data.split` speak of the user's files."""
+    """Open prepared shards, without `data.fields` and `data.split`, which speak of the user's files."""
     (listing,) = Resolver(raw.storage).resolve(folder)
     if not listing.shards:
         raise listing.no_shards_error(raw.storage)
@@ -189,7 +188,7 @@ def _lazily(raw: RawSource, known: KnownFiles | None) -> Prepared:
     if obstacle := _obstacle_to_lazy(raw):
         raise ConfigError(f"{raw.name} {obstacle}, so it cannot be read lazily. " + NOT_LAZY)
     files: list[RawFile] = raw.each(functools.partial(RawFile.look_at, storage=raw.storage))
-    marks = [mark_of(file.input, file.size) for file in files]
+    marks = [raw.mark_of(file.input, file.size) for file in files]
     if known and (order := known.order_of(marks)):
         files, marks = [files[at] for at in order], [marks[at] for at in order]
     # A run that has stopped at a bad record can go on by skipping it, with the shards that it has.

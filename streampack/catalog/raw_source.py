@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from streampack.base.console import say
 from streampack.base.parallel import Parallelism
 from streampack.base.waiting import in_threads
+from streampack.catalog.known_files import file_mark
 from streampack.catalog.lazy_units import LazyUnits
-from streampack.catalog.naming import folder_name
+from streampack.catalog.naming import folder_name, root_of
 from streampack.catalog.prepared import ABOUT_NAME, Lease, prepared_folder, writing_turn
 from streampack.catalog.raw_options import is_shuffled
 from streampack.catalog.recipe import Recipe, RecipeFinder, changed_parts, digest_of
@@ -63,6 +64,15 @@ class RawSource:
             return dataset.data.nbytes * len(dataset) // max(len(dataset.data), 1)
         return source.size if source.size is not None else self.storage.stamp(source.url).size or 0
 
+    def mark_of(self, source: Input, size: int) -> str:
+        """Return what a state knows a file by. A pattern may match files of one name in several folders."""
+        url, root = absolute(source.name), self._root + "/"
+        return file_mark(url.removeprefix(root) if url.startswith(root) else source.short_name, size)
+
+    @functools.cached_property
+    def _root(self) -> str:
+        return root_of(self.path)
+
     def is_shuffled(self, size: int) -> bool:
         return is_shuffled(self.options, size, self.shuffles)
 
@@ -105,11 +115,8 @@ class Unchanged:
         options: PrepareConfig,
         tokenizer: Callable[[], Tokenizer | None] | None = None,
     ) -> None:
-        self._name, self._finder, self._arguments = (
-            raw.name,
-            RecipeFinder(raw.storage),
-            (inputs, options, tokenizer),
-        )
+        self._name, self._finder = raw.name, RecipeFinder(raw.storage)
+        self._arguments = inputs, options, tokenizer
         self.recipe = self._finder.recipe(*self._arguments)
         self._stamps: list[Any] = []
 
@@ -143,6 +150,9 @@ def short_recipe(lease: Lease, recipe: Recipe) -> str:
 
 
 def changed_by_the_user(saved: str, ours: str) -> list[str]:
-    """The keys are left out, since that of a shared folder holds the name of the path."""
+    """Return the parts in which two recipes differ, other than the writer's rules.
+
+    Keys alone do not count, since that of a shared folder holds the name of the path.
+    """
     parts = changed_parts(saved, saved if saved[24:] == ours[24:] else ours)
     return [part for part in parts if part != "rules"]

@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError
-from streampack.records.record import TokenColumns
+from streampack.records.record import singly
 from streampack.records.shapes.columns import ColumnReader
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.shapes.values import snake_name
@@ -49,11 +49,10 @@ def output_digest(source: Input, config: PrepareConfig, storage: Storage) -> str
 
 
 def _records(source: Input, config: PrepareConfig, storage: Storage) -> Iterator[Mapping[str, Any]]:
-    for item in InputReader(storage, config, ShapeReader(config), []).read(source):
-        for record in item.value.records() if isinstance(item.value, TokenColumns) else (item,):
-            value = {"messages": record.value} if isinstance(record.value, list) else record.value
-            if record.fault is None and isinstance(value, Mapping):
-                yield value
+    for record in singly(InputReader(storage, config, ShapeReader(config), []).read(source)):
+        value = {"messages": record.value} if isinstance(record.value, list) else record.value
+        if record.fault is None and isinstance(value, Mapping):
+            yield value
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """What every format's reader yields."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +36,12 @@ class TokenColumns(NamedTuple):
     before: int  # the rows before these in their file
     records: Callable[[], Iterator[Record]]  # the same rows one by one
     value_types: ValueTypes
+
+
+def singly(records: Iterable[Record]) -> Generator[Record, None, None]:
+    """Yield the records, with one for each row of any that hold `TokenColumns`."""
+    for record in records:
+        yield from record.value.records() if isinstance(record.value, TokenColumns) else (record,)
 
 
 class ExpectedRecords(Protocol):

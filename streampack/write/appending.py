@@ -12,6 +12,7 @@ from streampack.formats.manifest import Manifest, TokenizerInfo
 from streampack.formats.names import INDEX_SUFFIX
 from streampack.formats.samples.fields import Field
 from streampack.formats.samples.masks import FIELD_MASKS
+from streampack.formats.samples.weights import LOSS_WEIGHT
 from streampack.formats.tar.folder import IndexedShard, open_index
 from streampack.media.kinds import KINDS, plurals
 from streampack.media.processor import ProcessorInfo
@@ -109,8 +110,11 @@ def _check_processor(base: Manifest, processor: ProcessorInfo | None, shown: str
 
 
 def check_per_token(fields: Mapping[str, Mapping[str, Field]], optional: Collection[str]) -> None:
-    """As within one job, all must have the same per-token fields, unless `per_token` lets them lack some."""
-    excused = {f"{name}.npy" for name in (*optional, *FIELD_MASKS)}
+    """As within one job, all must have the same per-token fields, unless `per_token` lets them lack some.
+
+    Any may lack masks and weights, whose absence has a meaning.
+    """
+    excused = {f"{name}.npy" for name in (*optional, *FIELD_MASKS, LOSS_WEIGHT)}
     required = {
         owner: {file for file, field in each.items() if field.kind == "token"} - excused
         for owner, each in fields.items()

@@ -58,20 +58,6 @@ def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, monke
     assert sorted(texts_of(loader)) == sorted(read + rest)
 
 
-@pytest.mark.slow
-def test_a_file_that_joins_hundreds_of_tiny_ones_is_tokenised_alone(tmp_path):
-    texts = documents("tiny", 258)
-    for number, text in enumerate(texts[1:], 1):
-        put(tmp_path / "text" / f"{number}.jsonl", [text])
-    config = text_config(tmp_path / "text", tmp_path / "cache")
-    read = texts_of(itertools.islice(loader := PackedLoader(config), 3))
-    before = shards_in(tmp_path / "cache")
-    put(tmp_path / "text" / "0.jsonl", texts[:1])
-    assert sorted(read + texts_of(resumed(config, loader.state_dict(), allow_changes=True))) == sorted(texts)
-    after = shards_in(tmp_path / "cache")
-    assert before.items() < after.items() and len(after) == len(before) + 1
-
-
 def test_many_tiny_files_mention_the_quicker_way(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(by_file, "_MANY_FILES", 2)
     PackedLoader(config := text_config(folder, tmp_path / "cache"))
@@ -88,6 +74,24 @@ def test_files_are_shuffled_together_if_the_loader_does_not_mix_them_and_the_cos
     config["data"]["open_shards"] = 1
     assert {text[0] for text in texts_of(PackedLoader(config))[:30]} == set("bdf")
     assert "a new file will have all the others tokenised again" in capsys.readouterr().err
+
+
+def test_a_validation_loader_in_a_fixed_order_shares_the_files_that_training_shuffled(folder, tmp_path):
+    config = text_config(folder, tmp_path / "cache", shuffle=True)
+    config["data"]["holdout"] = 0.3
+    trained, before = texts_of(PackedLoader(config)), shards_in(tmp_path / "cache")
+    config["data"] |= {"split": "validation", "shuffle": False}
+    assert len({*trained, *texts_of(PackedLoader(config))}) == 120 and shards_in(tmp_path / "cache") == before
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_new_file_may_have_the_name_and_the_size_of_an_old_one(tmp_path, is_lazy):
+    put(tmp_path / "days" / "2" / "log.jsonl", documents("b", 40))
+    config = text_config(tmp_path / "days" / "*" / "log.jsonl", tmp_path / "cache", lazy=is_lazy)
+    read = texts_of(itertools.islice(loader := PackedLoader(config), 3))
+    put(tmp_path / "days" / "1" / "log.jsonl", documents("a", 40))
+    read += texts_of(resumed(config, loader.state_dict(), allow_changes=True))
+    assert sorted(read) == sorted(documents("a", 40) + documents("b", 40))
 
 
 def test_a_new_run_is_the_same_whatever_was_prepared_before_and_keys_count_the_files(folder, tmp_path):
@@ -153,6 +157,16 @@ def test_files_that_are_prepared_apart_are_judged_together(folder, tmp_path):
         PackedLoader(text_config(folder, tmp_path / "kept", on_error="skip", index_columns=["grad"]))
     with pytest.raises(InputError, match=r"All 1 records were rejected; the first at .*bad\.jsonl, line 1"):
         PackedLoader(text_config(folder / "[be]?[dp]*.jsonl", tmp_path / "kept", on_error="skip"))
+
+
+def test_only_some_files_may_weigh_their_messages(tmp_path):
+    for name, further in {"a": {}, "b": {"weight": 0.5}}.items():
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": name, **further}]
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"messages": messages}))
+    (batch,) = PackedLoader(text_config(tmp_path / "*.jsonl", tmp_path / "cache"))
+    _, targets, weights = batch.loss_targets()
+    by_token = dict(zip(targets.tolist(), (weights * batch.loss_divisor).tolist(), strict=True))
+    assert (by_token[ord("a")], by_token[ord("b")]) == (1, 0.5)
 
 
 def test_a_long_preparation_mentions_lazy(folder, tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from streampack import PackedLoader, ShardWriter, load_config
-from streampack.catalog.opening import open_paths
+from streampack.catalog.opening import open_sources
 from streampack.errors import ConfigError, InputError, ShardError, StorageError, StreampackError
 from streampack.formats.listing import Kind
 from streampack.formats.resolve import Resolver
@@ -264,7 +264,7 @@ def test_a_pattern_whose_names_hold_different_kinds_is_refused():
 @pytest.mark.parametrize("sections", [{}, {"prepare": {"tokenizer": "bytes"}}])
 def test_opening_a_remote_dataset_takes_one_request(sections):
     with FileServer("all") as server:
-        open_paths(load_config(make_config(f"{server.url}/web") | sections), Storage(), None, ())
+        open_sources(load_config(make_config(f"{server.url}/web") | sections))
     assert [path for path, _ in server.asked] == ["/web/manifest.json"]
 
 
@@ -274,7 +274,7 @@ def test_each_folder_is_listed_once(monkeypatch, sections, kind):
     write_megatron(Path("tokens/inner"), [[1, 2]])
     root, listed, scandir = os.path.abspath("all" if kind == "shards" else kind), [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
-    open_paths(load_config(make_config(root) | sections), Storage(), None, ())
+    open_sources(load_config(make_config(root) | sections))
     inside = [path for path in listed if path.startswith(root)]
     assert len(inside) == len(set(inside)) == (3 if kind == "shards" else 2)
 

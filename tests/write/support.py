@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streampack.catalog.opening import open_paths
+from streampack.catalog.opening import open_sources
 from streampack.config.load import load_config
 from streampack.config.prepare import prepare_config
 from streampack.errors import spelling
@@ -100,7 +100,7 @@ def samples_in(folder):
 def shards_in(folder, **data):
     """The shards as a loader opens them."""
     config = load_config({"data": {"sources": str(folder), **data}, "packing": {"max_input_seq_length": 64}})
-    return open_paths(config, Storage(), None, ())[0].shards
+    return open_sources(config).shards
 
 
 def column_in(folder, name):

@@ -141,6 +141,17 @@ def test_the_command_reads_tar_members_and_parquet_and_sets_bad_records_aside():
     assert "video 1 is damaged" in Path("out/rejects.jsonl").read_text() and not problems_in("out")
 
 
+def test_a_raw_folder_may_have_its_pictures_in_one_file_and_its_videos_in_another():
+    save(Path("pictures.jsonl"), [chat("<image>", image="3.png")])
+    save(Path("videos.jsonl"), [chat(video="clip.mp4")])
+    prepare = {"processor": checkpoint(Path("model"))}
+    folder, apart = (
+        open_sources(load_config(make_config(sources, prepare=prepare))).processor
+        for sources in ("*s.jsonl", ["pictures.jsonl", "videos.jsonl"])
+    )
+    assert folder == apart and folder.family and list(folder.others) == ["videos"]
+
+
 def test_a_raw_source_depends_on_the_video_settings_only_if_it_has_video():
     save(Path("videos.jsonl"), [chat(video=list(STILLS)), chat(video="clip.mp4")])
     save(Path("pictures.jsonl"), [chat("<image>", image="3.png")])
