@@ -9,7 +9,7 @@ _OBJECTS_A_COLLECTION = 100_000
 
 @contextlib.contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Looking for cycles would take a tenth of the time of writing, and more of loading a tokenizer."""
+    """Looking for cycles would take a tenth of the time of writing, and a quarter of opening many shards."""
     least, *older = gc.get_threshold()
     is_low = 0 < least < _OBJECTS_A_COLLECTION
     if is_low:

@@ -14,8 +14,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "Tokens and loss": "tokenizer chat-template template-var special-text allow-dropping train-on side",
         "Reading files": f"{_READING} on-error",
         "Columns": "map keep index-columns ignore shapes per-token per-sample pad-value",
-        "Media": "processor picture-setting video-setting audio-setting picture-root fetch-pictures "
-        "pictures-first",
+        "Media": "processor picture-setting video-setting picture-root fetch-pictures pictures-first",
         "Fill in the middle": "fim-rate fim-spm-rate fim-tokens",
         "Token ids": _TOKEN_FILES,
         "Parallel work": f"{_WORK} part",
@@ -28,7 +27,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "Token files": _TOKEN_FILES,
         "Parallel work": _WORK,
     },
-    "verify": {"Token files": _TOKEN_FILES, "Parallel work": _WORK},
+    "verify": {"Token files": _TOKEN_FILES, "Parallel work": "processes"},
     "plan": {"The run": "epochs first-epoch world-size", "Parallel work": _WORK},
     "inspect": {
         "The run": "width world-size epoch step state earlier",

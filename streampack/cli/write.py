@@ -102,7 +102,7 @@ def write(
     ] = None,
     **options: Any,
 ) -> None:
-    """Tokenise text, conversations, pictures or token ids into indexed WebDataset shards."""
+    """Tokenise text, conversations, media or token ids into indexed WebDataset shards."""
     from streampack.storage.files import Storage
     from streampack.write.build import Preparation
     from streampack.write.job import write_dataset
@@ -156,8 +156,8 @@ def prepare(
     ray: RayAddress = None,
 ) -> None:
     """Tokenise the raw files that a config names now, so that its first run starts at once."""
+    from streampack.base.parallel import Parallelism
     from streampack.catalog.opening import open_sources
-    from streampack.catalog.raw_source import Parallelism
     from streampack.config.load import load_config
 
     settings = load_config(config, overrides or ())

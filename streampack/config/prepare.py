@@ -89,11 +89,11 @@ class PrepareConfig(Section):
     video_settings: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
     """Change a setting of its video processor, such as fps."""
     picture_root: Annotated[tuple[str, ...], BeforeValidator(_as_paths), Metavar("DIR")] = ()
-    """Pictures may lie here, besides in their input's folder."""
+    """Media may lie here, besides in their input's folder."""
     fetch_pictures: bool = False
-    """Download the pictures that records give by a web address."""
+    """Download the media that records give by a web address."""
     pictures_first: bool = False
-    """Put a chat's unmarked pictures before its first question."""
+    """Put a chat's unmarked media before its first question."""
     chat_template: Annotated[str | os.PathLike[str] | None, Metavar("FILE")] = None
     """A Jinja file to use; none joins prompts and completions as they are."""
     template_variables: Annotated[dict[str, Any], Metavar("NAME=VALUE")] = Field(default={})
@@ -151,7 +151,7 @@ class PrepareConfig(Section):
     on_error: Literal["stop", "skip"] = "stop"
     """Stop at a bad record, or put it in rejects.jsonl beside the shards."""
     shuffle: bool | None = None
-    """Shuffle the records of all inputs together."""
+    """Shuffle the records of all inputs together; in a config, each file's if the loader mixes those."""
     seed: int = 0
     """The seed of that shuffle, and of the cuts that fill in the middle."""
 

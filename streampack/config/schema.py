@@ -471,7 +471,7 @@ class Config(Section):
 
     @property
     def widths(self) -> list[int]:
-        """Of each phase."""
+        """The pack width of each phase."""
         return [phase.max_input_seq_length or self.packing.max_input_seq_length for phase in self.phases]
 
     @property
@@ -479,7 +479,7 @@ class Config(Section):
         return any(phase.global_batch_size for phase in self.phases)
 
     def global_batch_sizes(self, default: int) -> list[int]:
-        """Of each phase, given that of those which set none."""
+        """Return the global batch size of each phase. Those that set none have the `default`."""
         return [phase.global_batch_size or default for phase in self.phases]
 
     @property

@@ -1,15 +1,26 @@
-"""What videos and sounds share: a range of time, a processor, and how FFmpeg gets their files."""
+"""What videos and sounds share: families of models, a range of time, and how FFmpeg gets their files."""
 
+import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, BinaryIO, Generic, Self, TypeVar
+from typing import Annotated, Any, BinaryIO, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
-from streampack.media.kind import MediaError, MediaKind, MediaProcessor
-from streampack.media.processor import ProcessorInfo
+from streampack.media.families import Registry
+from streampack.media.kind import CLIP_CAP, MediaError, MediaExpander, MediaKind, MediaProcessor, PlacedSpans
+from streampack.media.processor import FamilyInfo, ProcessorInfo
 
 LATE_SECONDS = 1  # by which a range may end after its file, as annotations often do
 _Family = TypeVar("_Family", bound=Any)
+
+
+class ClipExpander(MediaExpander, Generic[_Family]):
+    _family: _Family
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Registers the family, which a worker that stores clips may not have done."""
+        vars(self).update(state)
+        self._family.registry.registered.setdefault(self.family_name, type(self._family))
 
 
 class ClipProcessor(MediaProcessor, Generic[_Family]):
@@ -24,6 +35,31 @@ class ClipProcessor(MediaProcessor, Generic[_Family]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.kind.processor, (ProcessorInfo(others={self.kind.plural: self.family.info}),)
+
+    def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
+        self.family.add_inputs(inputs, spans)
+
+
+class ClipKind(MediaKind, Generic[_Family]):
+    """A kind whose items last some time, and whose decoder reads a user's file in place."""
+
+    max_bytes = 2 << 30
+    cap = CLIP_CAP
+    tag_may_be_text = is_read_in_place = may_get_stuck = True
+    registry: ClassVar[Registry[Any]]  # of its families
+    processor_class: ClassVar[type[ClipProcessor[Any]]]
+
+    def processor(self, info: ProcessorInfo) -> ClipProcessor[_Family] | None:
+        return self._processor(info) if self.plural in info.others else None
+
+    def _processor(self, info: ProcessorInfo) -> ClipProcessor[_Family]:
+        return _open_processor(self, info.others[self.plural].model_dump_json())
+
+
+@functools.lru_cache(16)
+def _open_processor(kind: ClipKind[Any], recorded: str) -> ClipProcessor[Any]:
+    info = FamilyInfo.model_validate_json(recorded)
+    return kind.processor_class(kind, kind.registry.named(info.family)(info))
 
 
 class ClipOptions(BaseModel):

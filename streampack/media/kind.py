@@ -115,9 +115,7 @@ class PlacedSpans(NamedTuple):
     firsts: np.ndarray  # the slot of each one's first placeholder, in the flattened rows
     placeholders: np.ndarray
     grids: np.ndarray  # a row for each
-    sequence_ends: (
-        np.ndarray
-    )  # the slot after the sequence that holds it, or after all branches that share it
+    sequence_ends: np.ndarray  # the slot after its sequence, or after all branches that share it
     input_ids: "Tensor"
     positions: "Tensor"  # those that the rows have as plain text
     upload: Callable[[np.ndarray], "Tensor"]  # sends an array to the device without waiting

@@ -33,14 +33,10 @@ class ProcessorInfo(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     family: str = ""  # empty if it takes no pictures
-    image_processor: str = Field(
-        default="", pattern=r"^\w*$"
-    )  # a class of transformers, less its backend's suffix
+    image_processor: str = Field(default="", pattern=r"^\w*$")  # its class, less the backend's suffix
     settings: dict[str, JsonValue] = {}  # its arguments
     marker: str = ""  # what the chat template writes for a picture
-    placeholder_id: int = Field(
-        default=0, ge=0, lt=2**31
-    )  # the token in whose slots the model puts a picture
+    placeholder_id: int = Field(default=0, ge=0, lt=2**31)  # the token in whose slots a picture goes
     options: dict[str, JsonValue] = {}  # the family's own
     others: dict[str, FamilyInfo] = {}  # by the plural of each further kind
 

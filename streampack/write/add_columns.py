@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from streampack.formats.tar.folder import Folder, IndexedShard, open_index, open
 from streampack.formats.tar.reindex import beside_or_in_cache, opened_in_turn, store_manifest
 from streampack.formats.tar.scan import iter_samples
 from streampack.records.checks import as_text, is_missing, kind_of, listed, quote, with_plain_names
-from streampack.records.record import CELLS, PLAIN, Record, TokenColumns
+from streampack.records.record import CELLS, PLAIN, Record, singly
 from streampack.records.shapes.columns import ColumnPicker
 from streampack.records.shapes.values import snake_name
 from streampack.storage.compression import UnpackedStream
@@ -79,7 +79,7 @@ class KeyedValues:
         reader = InputReader(storage, prepare_config(encoding=encoding), _KeyedTable(), remarks)
         for source in find_inputs([path], storage, storage.cache_dir, remarks, ALL):
             name = source.name
-            for record in _singly(reader.read(source)):
+            for record in singly(reader.read(source)):
                 self._places.append((name, record.place))
                 try:
                     self._add(record)
@@ -172,20 +172,14 @@ class KeyedValues:
                 first, second = (self._where(row) for row, _ in matches[:2])
                 raise InputError(f"{second}: {first} names the same sample. Keep one row for each.")
             for row, names_sample in matches:
-                if row in taken and (
-                    names_sample or key.endswith("#1")
-                ):  # later ones go on with their record
+                # A record's later samples go on with its row.
+                if row in taken and (names_sample or key.endswith("#1")):
                     raise InputError(
                         f"{self._where(row)}: the key {quote(key)} is in {taken[row]} and again in {name}. "
                         f"Add a column {_SHARD!r}, or give the sample's id as its key, as in {name}#{sample}."
                     )
                 rows[sample], taken[row] = row, name
         return rows
-
-
-def _singly(records: Iterable[Record]) -> Iterator[Record]:
-    for record in records:
-        yield from record.value.records() if isinstance(record.value, TokenColumns) else (record,)
 
 
 Changes = dict[str, dict[int, Scalar]]  # of one shard: by column, the new values of some samples

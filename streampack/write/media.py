@@ -182,10 +182,8 @@ def _read_limited(storage: Storage, url: str, kind: MediaKind, name: str) -> byt
 
 
 def _stored(item: GivenMedia, processor: ProcessorInfo, notes: set[str]) -> list[GivenMedia]:
-    kind, source = (
-        item.kind,
-        Source(item.data, item.path, item.options or {}, [each.data for each in item.members]),
-    )
+    kind = item.kind
+    source = Source(item.data, item.path, item.options or {}, [each.data for each in item.members])
     try:
         pages = watched(
             lambda: kind.store(source, processor, notes), _STUCK_SECONDS if kind.may_get_stuck else None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,7 +18,7 @@ from streampack.errors import (
     hints_in,
     safe_text,
 )
-from streampack.records.record import Record, TokenColumns
+from streampack.records.record import Record, singly
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.shapes.unused_keys import LABEL, key_kind_of
 from streampack.storage.urls import is_local
@@ -34,9 +34,8 @@ TRIED_RECORDS = 200  # of each input
 _OF_THE_TOKENIZER = {"tokenizer", "processor", "chat_template", "template_variables", "special_text"}
 
 Placed = tuple[str, Record]  # a record, and where it is
-Records = Callable[
-    [PrepareConfig, ShapeReader], Iterable[Placed]
-]  # some records, as a config would read them
+# Gives some records, as a config would read them.
+Records = Callable[[PrepareConfig, ShapeReader], Iterable[Placed]]
 
 
 def answers_to(error: object) -> list[Hint]:
@@ -73,15 +72,10 @@ def first_records(inputs: Sequence[Input], preparation: Preparation) -> Records:
         reader = InputReader(preparation.storage, config, shapes, [], preparation.token_file_options)
         for source in spread:
             shapes.start_file()
-            with contextlib.closing(_singly(reader.read(source))) as items:
+            with contextlib.closing(singly(reader.read(source))) as items:
                 yield from ((f"{source.name}, {each.place}", each) for each in islice(items, TRIED_RECORDS))
 
     return records
-
-
-def _singly(items: Iterator[Record]) -> Generator[Record, None, None]:
-    for item in items:
-        yield from item.value.records() if isinstance(item.value, TokenColumns) else (item,)
 
 
 @contextlib.contextmanager

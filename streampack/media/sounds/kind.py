@@ -1,7 +1,6 @@
 """Sound as a kind of media."""
 
 import base64
-import functools
 import io
 import re
 from collections.abc import Mapping
@@ -11,8 +10,9 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import MissingExtraError, require
-from streampack.media.kind import CLIP_CAP, ENCODED_KEYS, Header, MediaError, MediaKind, Size, Source, Stored
-from streampack.media.processor import FamilyInfo, ProcessorInfo, ProcessorParts
+from streampack.media.clips import ClipKind
+from streampack.media.kind import ENCODED_KEYS, Header, MediaError, Size, Source, Stored
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 from streampack.media.sounds.family import AudioFlamingo3Family, Qwen2AudioFamily, SoundFamily
 from streampack.media.sounds.processing import SoundExpander, SoundProcessor, window_costs
 from streampack.media.sounds.reading import Sound, Wanted, fitted, read_sound
@@ -30,7 +30,7 @@ _DECODERS_DIFFER = 4096  # by at most so many samples, which are an encoder's de
 _PREVIEW_SECONDS, _PREVIEW_RATE = 30, 16_000
 
 
-class SoundKind(MediaKind):
+class SoundKind(ClipKind[SoundFamily]):
     """A sound's size is the number of samples that its payload gave at writing, and their rate."""
 
     noun = "sound"
@@ -40,12 +40,10 @@ class SoundKind(MediaKind):
     size_words = ("samples long", "Hz")
     record_name = "audio"
     extensions = ("wav", "flac", "mp3", "ogg", "opus", "oga", "m4a", "aac", "weba", "mka", "aiff", "aif")
-    max_bytes = 2 << 30
     mark = "\U0002fffe"
     model_class = "AutoModelForSeq2SeqLM"
     placeholder_setting = "audio_token_id"
-    cap = CLIP_CAP
-    tag_may_be_text = is_read_in_place = may_get_stuck = True
+    registry, processor_class = SoundFamily.registry, SoundProcessor
     option_keys: ClassVar[Mapping[str, str]] = {
         **{key.format(side): side for side in ("start", "end") for key in ("{}", "audio_{}", "{}_time")},
         "begin_time": "start",
@@ -128,17 +126,5 @@ class SoundKind(MediaKind):
     def sets_positions(self, argument: str) -> bool:
         return False
 
-    def processor(self, info: ProcessorInfo) -> SoundProcessor | None:
-        return self._processor(info) if self.plural in info.others else None
-
-    def _processor(self, info: ProcessorInfo) -> SoundProcessor:
-        return _open_processor(info.others[self.plural].model_dump_json())
-
 
 SOUND_KIND = SoundKind()
-
-
-@functools.lru_cache(16)
-def _open_processor(recorded: str) -> SoundProcessor:
-    info = FamilyInfo.model_validate_json(recorded)
-    return SoundProcessor(SOUND_KIND, SoundFamily.registry.named(info.family)(info))

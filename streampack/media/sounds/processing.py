@@ -5,16 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from streampack.media.clips import ClipProcessor
-from streampack.media.kind import (
-    Header,
-    MediaError,
-    MediaExpander,
-    MediaKind,
-    PlacedSpans,
-    Processed,
-    Size,
-)
+from streampack.media.clips import ClipExpander, ClipProcessor
+from streampack.media.kind import Header, MediaError, MediaKind, Processed, Size
 from streampack.media.processor import FamilyInfo, ProcessorInfo, ProcessorParts
 from streampack.media.sounds.family import SoundFamily
 from streampack.media.sounds.reading import Sound, length_at
@@ -26,7 +18,7 @@ def window_costs(placeholders: Any, info: FamilyInfo) -> Any:
     return np.maximum(-(-placeholders // each), 1) * each
 
 
-class SoundExpander(MediaExpander):
+class SoundExpander(ClipExpander[SoundFamily]):
     def __init__(self, kind: MediaKind, family: type[SoundFamily], parts: ProcessorParts) -> None:
         self.kind, self.family_name, self.wrappers = kind, family.name, family.wrappers(parts)
         self.marker = parts.settings.get("audio_token") or family.marker
@@ -45,11 +37,6 @@ class SoundExpander(MediaExpander):
         self.recorded = ProcessorInfo(
             others={kind.plural: info.model_copy(update={"settings": info.settings | costs})}
         )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker that stores sounds may not have registered the family."""
-        vars(self).update(state)
-        self._family.registry.registered.setdefault(self.family_name, type(self._family))
 
     def expand(self, header: Header) -> tuple[str, int]:
         (count, rate), family = header.size, self._family
@@ -76,6 +63,3 @@ class SoundProcessor(ClipProcessor[SoundFamily]):
             noise = Sound(np.random.RandomState(count).uniform(-0.5, 0.5, count), rate)
             examples.append(self.process(noise, (count, rate), np.arange(self.family.count(count))))
         return examples
-
-    def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
-        self.family.add_inputs(inputs, spans)

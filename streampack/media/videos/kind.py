@@ -1,7 +1,6 @@
 """Video as a kind of media."""
 
 import base64
-import functools
 import io
 import json
 import re
@@ -13,10 +12,11 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, MissingExtraError, Option, require
-from streampack.media.kind import CLIP_CAP, Header, MediaError, MediaKind, Size, Source, Stored
+from streampack.media.clips import ClipKind
+from streampack.media.kind import Header, MediaError, Size, Source, Stored
 from streampack.media.pictures.kind import PICTURE_KIND
 from streampack.media.pictures.opening import save_picture
-from streampack.media.processor import FamilyInfo, ProcessorInfo, ProcessorParts
+from streampack.media.processor import ProcessorInfo, ProcessorParts
 from streampack.media.videos.clip import Video, decode_clip, read_clip
 from streampack.media.videos.family import VideoFamily
 from streampack.media.videos.processing import VideoExpander, VideoProcessor
@@ -30,7 +30,7 @@ _START = re.compile(rb"....ftyp(iso|mp4|qt  |M4V|avc1|3gp|dash)|\x1a\x45\xdf\xa3
 _PREVIEW_FRAMES, _PREVIEW_SIDE = 8, 160
 
 
-class VideoKind(MediaKind):
+class VideoKind(ClipKind[VideoFamily]):
     """A video's size is that of its chosen frames, upright and resized for the model."""
 
     noun = "video"
@@ -40,12 +40,10 @@ class VideoKind(MediaKind):
     size_words = ("frames long", "high", "wide")
     record_name = "video"
     extensions = ("mp4", "webm", "mov", "mkv", "avi", "m4v")
-    max_bytes = 2 << 30
     mark = "\U0001fffe"
     model_class = "AutoModelForImageTextToText"
     placeholder_setting = "video_token_id"
-    cap = CLIP_CAP
-    tag_may_be_text = is_read_in_place = may_get_stuck = True
+    registry, processor_class = VideoFamily.registry, VideoProcessor
     member_kind = PICTURE_KIND
     option_keys: ClassVar[Mapping[str, str]] = {
         **{key.format(side): side for side in ("start", "end") for key in ("{}", "video_{}", "{}_time")},
@@ -137,21 +135,9 @@ class VideoKind(MediaKind):
     def sets_positions(self, argument: str) -> bool:
         return argument == "video_grid_thw"
 
-    def processor(self, info: ProcessorInfo) -> VideoProcessor | None:
-        return self._processor(info) if self.plural in info.others else None
-
-    def _processor(self, info: ProcessorInfo) -> VideoProcessor:
-        return _open_processor(info.others[self.plural].model_dump_json())
-
 
 VIDEO_KIND = VideoKind()
 
 
 def _is_frames(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[3:] == (3,)
-
-
-@functools.lru_cache(16)
-def _open_processor(recorded: str) -> VideoProcessor:
-    info = FamilyInfo.model_validate_json(recorded)
-    return VideoProcessor(VIDEO_KIND, VideoFamily.registry.named(info.family)(info))

@@ -7,22 +7,14 @@ import numpy as np
 
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, Option
-from streampack.media.clips import ClipProcessor
-from streampack.media.kind import (
-    Header,
-    MediaError,
-    MediaExpander,
-    MediaKind,
-    PlacedSpans,
-    Processed,
-    Size,
-)
+from streampack.media.clips import ClipExpander, ClipProcessor
+from streampack.media.kind import Header, MediaError, MediaKind, Processed, Size
 from streampack.media.processor import FamilyInfo, ProcessorInfo, ProcessorParts
 from streampack.media.videos.clip import Video
 from streampack.media.videos.family import VideoFamily
 
 
-class VideoExpander(MediaExpander):
+class VideoExpander(ClipExpander[VideoFamily]):
     def __init__(
         self, kind: MediaKind, family: type[VideoFamily], parts: ProcessorParts, config: PrepareConfig
     ) -> None:
@@ -43,11 +35,6 @@ class VideoExpander(MediaExpander):
         self.kind, self.family_name, self._family = kind, family.name, family(info)
         self.recorded = ProcessorInfo(others={kind.plural: info})
         self.wrappers, self.replaces_wrappers = family.wrappers, family.replaces_wrappers
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker that stores clips may not have registered the family."""
-        vars(self).update(state)
-        self._family.registry.registered.setdefault(self.family_name, type(self._family))
 
     def expand(self, header: Header) -> tuple[str, int]:
         times: Any = header.facts
@@ -71,6 +58,3 @@ class VideoProcessor(ClipProcessor[VideoFamily]):
             video = Video(np.random.RandomState(seed).randint(0, 256, (*size, 3), np.uint8), 1.5)
             examples.append(self.process(video, size, np.arange(self.family.count(size))))
         return sorted(examples, key=lambda clip: clip.placeholders)
-
-    def add_inputs(self, inputs: dict[str, Any], spans: PlacedSpans) -> None:
-        self.family.add_inputs(inputs, spans)

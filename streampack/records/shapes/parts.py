@@ -26,7 +26,7 @@ _PART_TYPES = {
     )
     for kind in KINDS
 }
-_MEDIA = (*(name for names in _PART_TYPES.values() for name in names), "video", "audio", "document")
+_MEDIA = (*(name for names in _PART_TYPES.values() for name in names), "document")
 # Bedrock and Gemini give a part no type: its one key says what it is.
 _UNTYPED = (
     "tool_use",

@@ -14,9 +14,8 @@ import numpy as np
 from streampack.media.kinds import KINDS
 from streampack.records.checks import MAX_DEPTH, plain_name
 
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
-)  # Thai, Chinese...
+# Scripts that put no spaces between words, such as Thai and Chinese.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _SENTENCE_ENDS = tuple(".?!。？！؟।")  # noqa: RUF001 (other scripts' marks)
 _NEXT_SENTENCE = re.compile(r"[a-z][.?!] [A-Z]")
 _BETWEEN_TAGS = re.compile(r"[,;|>/、，]")  # noqa: RUF001
@@ -49,13 +48,12 @@ _BAD_NAME = re.compile(rf"(?P<prefix>\w+_)?({_BAD})")
 _BAD_WORD = re.compile(rf"{_BAD}|not_(correct|good|helpful|passed)|👎")
 _OF_THE_PROMPT = re.compile("input|prompt|question|instruction|query|problem")
 
-_PICTURE_ENDINGS = tuple(f".{ending}" for kind in KINDS for ending in kind.extensions)
-_OTHER_ENDINGS = (".mp4", ".webm", ".mov", ".avi", ".mkv", ".mp3", ".wav", ".flac", ".ogg", ".m4a", ".opus")
+_ENDINGS = tuple(f".{ending}" for kind in KINDS for ending in kind.extensions)
+_CLIP_ENDINGS = (".mp4", ".webm", ".mov", ".avi", ".mkv", ".mp3", ".wav", ".flac", ".ogg", ".m4a", ".opus")
 _MEDIA_TYPE = re.compile(r"(input_)?(image|video|audio)(_url|/[\w.+-]+)?")
 # How the files of PNG, JPEG, GIF and of WebP or WAV begin in base64.
 _BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")
 _ODD_STARTS = (*_BASE64_STARTS, "data:", "{", "[")
-_ENDINGS = (*_PICTURE_ENDINGS, *_OTHER_ENDINGS)
 _MEDIA_NAME = re.compile("image|img|picture|photo|video|audio|attachment")
 _ENCODED = re.compile(
     r"(data:(image|video|audio)/[\w.+-]+;base64,|" + "|".join(_BASE64_STARTS) + r")[A-Za-z0-9+/\\]{64}"
@@ -171,19 +169,19 @@ def _is_harmless_id(text: str, name: str) -> bool:
     return "." not in text or not (text[-6:].lower().endswith(_ENDINGS) or signs_of(name).may_name_media)
 
 
-def names_picture(value: Any, name: str) -> bool:
-    """Whether it is the path of a picture's file."""
-    return isinstance(value, str) and _is_path(value, name, _PICTURE_ENDINGS)
+def names_media(value: Any, name: str) -> bool:
+    """Whether it is the path of a file of any kind of media."""
+    return isinstance(value, str) and _is_path(value, name, _ENDINGS)
 
 
-def holds_picture(value: Any) -> bool:
+def holds_media(value: Any) -> bool:
     if isinstance(value, str):
         return len(value) > 64 and _ENCODED.match(value) is not None
     return any(kind.recognises(value) for kind in KINDS)
 
 
-def names_other_media(value: Any, name: str) -> bool:
-    return isinstance(value, str) and _is_path(value, name, _OTHER_ENDINGS)
+def names_clip(value: Any, name: str) -> bool:
+    return isinstance(value, str) and _is_path(value, name, _CLIP_ENDINGS)
 
 
 def is_media_type(value: Any, name: str) -> bool:

@@ -76,7 +76,7 @@ CALL = KeyKind(
 _KIND_WORDS = "|".join(word for kind in KINDS for word in (kind.record_name, kind.noun))
 MEDIA = KeyKind(
     f"a {KINDS[0].noun} or other media",
-    rf"(\w+_)?({_KIND_WORDS}|img|photo|video|audio|attachment)s?"
+    rf"(\w+_)?({_KIND_WORDS}|img|photo|attachment)s?"
     r"(_(url|path|file|name|data|bytes|base64|\d+)s?)?"
     r"|pixel_values|(\w+\.)?(jpe?g|png|webp|gif|mp4|mp3|wav|flac)",
 )
@@ -231,18 +231,14 @@ class UnusedKeys:
             return None if is_expected else LABEL  # of several answers, one is meant to be bad
         if isinstance(value, int | float):
             return None
-        if signs.holds_picture(value) or signs.names_other_media(value, name):
+        if signs.holds_media(value) or signs.names_clip(value, name):
             return MEDIA
         if not isinstance(value, str):
             return None
-        if not reached.has_media:  # with pictures, a name is likely to be that of one of them
+        if not reached.has_media:  # with media, a name is likely to be that of one of its items
             is_inner = leaf.path != key.path
             is_named = is_inner and key_kind_of(name) is MEDIA and "." in value and not is_prose(value)
-            if (
-                is_named
-                or (is_inner and signs.is_media_type(value, name))
-                or signs.names_picture(value, name)
-            ):
+            if is_named or (is_inner and signs.is_media_type(value, name)) or signs.names_media(value, name):
                 return MEDIA
         if " " not in value and "\n" not in value and value.isascii():
             return None
@@ -355,7 +351,7 @@ class UnusedKeys:
         named = leaf.value.lower() if isinstance(leaf.value, str) else leaf.name  # that of a tar member
         kind = next((kind for kind in KINDS if named.rpartition(".")[2] in kind.extensions), None)
         kind = kind or next((kind for kind in KINDS if kind.record_name in leaf.name), None)
-        is_other = _NO_PICTURE.search(leaf.path) or signs.names_other_media(leaf.value, leaf.name)
+        is_other = _NO_PICTURE.search(leaf.path) or signs.names_clip(leaf.value, leaf.name)
         if _PROCESSED.search(leaf.path) or (kind is None and is_other):
             return
         kind = kind or KINDS[0]

@@ -14,7 +14,7 @@ from streampack.errors import InputError, Option, warn
 from streampack.formats.samples.media_fields import is_media_name
 from streampack.formats.splits import ALL
 from streampack.formats.tokens.documents import FileDescription
-from streampack.records.record import CELLS, Record, TokenColumns
+from streampack.records.record import CELLS, Record, singly
 from streampack.records.shapes.messages import CONTENT_KEYS, ROLES
 from streampack.records.shapes.recognise import ShapeReader
 from streampack.records.shapes.unused_keys import PROMPT, key_kind_of
@@ -90,11 +90,9 @@ def read_records(
     source: Input, storage: Storage, options: PrepareConfig, description: FileDescription | None = None
 ) -> Iterator[tuple[int, Record]]:
     """Yield a file's records with the numbers that the writer gives them."""
-    reader, seen = InputReader(storage, options, _AnyColumns(options), [], description), 0
-    for each in reader.read(source):
-        for record in each.value.records() if isinstance(each.value, TokenColumns) else (each,):
-            seen += 1
-            yield reader.passed_over + seen, record
+    reader = InputReader(storage, options, _AnyColumns(options), [], description)
+    for number, record in enumerate(singly(reader.read(source)), 1):
+        yield reader.passed_over + number, record
 
 
 @fewer_collections()

@@ -72,9 +72,8 @@ class _QuoteCheck:
 
     def __init__(self, separator: str, width: int) -> None:
         self._separator, self._width = separator, width
-        self._enclosed = self._bare = (
-            0  # the first line with a cell in quotes, and with a quote in no such cell
-        )
+        self._enclosed = 0  # the first line with a cell in quotes
+        self._bare = 0  # the first line with a quote in no such cell
 
     def is_row(self, line: str) -> bool:
         return line.count(self._separator) == self._width - 1
