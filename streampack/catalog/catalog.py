@@ -217,13 +217,23 @@ class Catalog:
         text, starts = self._contents
         return xxh3_128_hexdigest(b"[" + text[starts[shards.start] : starts[shards.stop] - 2] + b"]")[:12]
 
-    def warm(self, numbers: Sequence[int], *, keys: bool = False) -> None:
-        """Fetch the lengths or keys of remote shards together, instead of one by one when they are needed."""
-        remote = [self.shards[number] for number in numbers if self.shards[number].is_remote]
-        if len(remote) > 1:
-            in_threads(
-                lambda shard: shard.keys(np.empty(0, np.int64)) if keys else shard.warm(), remote, _THREADS
-            )
+    def warm(self, numbers: Sequence[int], *, keys: bool = False, edges: Container[int] = ()) -> None:
+        """Fetch the lengths or keys of remote shards together, instead of one by one when they are needed.
+
+        The shards among `edges` also get their loss edges.
+        """
+
+        def fetch(number: int) -> None:
+            shard = self.shards[number]
+            if keys:
+                shard.keys(np.empty(0, np.int64))
+                return
+            shard.warm()
+            if number in edges:
+                shard.loss_edges()
+
+        if len(remote := [number for number in numbers if self.shards[number].is_remote]) > 1:
+            in_threads(fetch, remote, _THREADS)
 
 
 def _kinds_in(shards: list[Shard]) -> list[MediaKind]:

@@ -149,7 +149,8 @@ class PieceTable(Cutter):
         return map(self._load, shards)
 
     def _warm(self, shards: Sequence[int]) -> None:
-        self.catalog.warm(shards)
+        cuts_any = self.config.packing.algorithm == WRAPPED
+        self.catalog.warm(shards, edges={shard for shard in shards if cuts_any or self.is_cut(shard)})
         self.selection.warm(shards)
 
     def of_begun(

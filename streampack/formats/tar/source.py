@@ -76,7 +76,7 @@ class TarShard:
             with open_index(self.file, self.storage):
                 pass
         else:
-            from_index(self.file, self.storage, lambda index: (index.lengths(), index.mask_edges()))
+            self.lengths()
         if columns and self.file.sidecar_url:
             with open_sidecar(self.file, self.storage):
                 pass
