@@ -208,6 +208,12 @@ def test_a_pickled_loader_continues(plain_config, worker):
         assert run_epoch(pickle.loads(pickle.dumps(loader))) == run_epoch(loader)
 
 
+def test_a_pickled_loader_deals_by_the_same_costs(plain_config, worker):
+    config = load_config(remote(plain_config, worker), ["loader.cost={token: 1, attention: 1}"])
+    with PackedLoader(config, rank=1, world_size=3) as loader, pickle.loads(pickle.dumps(loader)) as copy:
+        assert run_epoch(copy) == run_epoch(loader)
+
+
 def test_the_example_config_asks_for_what_its_worker_serves():
     configs = Path(__file__).parents[2] / "configs"
     trainer, served = load_config(configs / "remote.yaml"), load_config(configs / "sft.yaml")

@@ -140,9 +140,10 @@ class RemoteFeed:
         self._bookmarks: deque[dict[Cursor, Bookmark]] = deque(maxlen=ahead)  # of each recent answer
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has all that this one has learnt and been told, but its own connections and processes."""
         service = self._service.model_copy(update={"fingerprint": self.facts.fingerprint})
         config = self._config.model_copy(update={"service": service})
-        kept = {name: getattr(self, name) for name in ("_row_layout", "_stream", "_start", "_bookmarks")}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_replicas", "_pool")}
         return type(self), (config, self._rank_layout, self._decoder), kept
 
     def _body(self, **fields: Any) -> bytes:
