@@ -26,6 +26,7 @@ from streampack.plan.settings import differences, shortened
 _paired: Counter[str] = Counter()
 _CONNECT = datetime.timedelta(seconds=2)
 _KEPT_WEIGHTS = 1024  # calls of `set_weights`, in the store
+_WEIGHT_CHECK_STEPS = 64  # so often a rank asks whether another has set weights alone
 _SAME_WEIGHTS = "Call set_weights on all ranks at the same step, with numbers that were reduced over them."
 
 
@@ -165,7 +166,16 @@ class Agreement:
         if self._has_peers and batch is not None and step.bit_count() == 1:
             self._digest = batch_digest(batch)
 
-    def compare_batch(self, after: Cursor) -> None:
+    def goes_on(self, start: Cursor, steps: int, cursor: Cursor) -> None:
+        """Call it whenever the loop from `start` asks for a further batch. It seldom asks the store."""
+        is_due = steps.bit_count() == 1
+        if is_due and steps > 1:
+            self.passed(start, steps)
+        if is_due or not steps % _WEIGHT_CHECK_STEPS:
+            self.kept_weights(cursor)
+        self._compare_batch(cursor)
+
+    def _compare_batch(self, after: Cursor) -> None:
         """Equal settings may still give the ranks of a replica different batches, as a transform can."""
         if self._digest is None or not self._prefix:
             return

@@ -25,7 +25,6 @@ from streampack.loader.feed.state import shared_view
 from streampack.loader.feed.transform import Transform
 from streampack.loader.feeds import LocalFeed
 from streampack.loader.holdout import with_kept_holdout
-from streampack.loader.loader import describe
 from streampack.loader.model import (
     count_for,
     describe_counting,
@@ -36,7 +35,7 @@ from streampack.loader.model import (
 )
 from streampack.loader.ranks import find_place
 from streampack.loader.shared_buffer import SharedBuffer
-from streampack.loader.stats import SkipLimit
+from streampack.loader.stats import SkipLimit, describe
 from streampack.loader.torch_workers import spare_inherited_objects
 from streampack.models.mesh import as_group
 from streampack.plan.progress import Cursor
@@ -109,10 +108,8 @@ class PackedDataset(IterableDataset[PackedBatch]):
             raise ConfigError("service.urls is set, but PackedDataset reads shards itself. Use PackedLoader.")
         process_group = as_group(process_group)
         place = find_place(rank, world_size, process_group, mesh)
-        self._layout, self._decoder = (
-            RankLayout.of(config, place.rank, place.world_size),
-            Decoder.of(config, transform),
-        )
+        self._layout = RankLayout.of(config, place.rank, place.world_size)
+        self._decoder = Decoder.of(config, transform)
         self._config, self._spec = config, micro_batch_spec(config)
         self._feed = LocalFeed(config, self._layout, self._decoder)
         view = shared_view(config, self._feed, self._layout)

@@ -49,10 +49,8 @@ def collate_all(
     with contextlib.closing(tasks):
         for batches in tasks:
             pass_on_warnings(batches)
-            collator, size = (
-                Collator(batches, spec, form, pin_memory=pin_memory, world_size=world_size),
-                batches.shape.batch_size,
-            )
+            collator = Collator(batches, spec, form, pin_memory=pin_memory, world_size=world_size)
+            size = batches.shape.batch_size
             bounds = batches.pack_offsets[::size]
             skipped = run_sums(batches.skipped, bounds)
             filler = (np.diff(batches.pack_offsets) == 0).reshape(-1, size).sum(1)

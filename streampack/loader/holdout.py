@@ -4,6 +4,7 @@ A run keeps the holdout rule that it began with. Its validation loader has no st
 under today's rule it would read samples that the run trains on.
 """
 
+import logging
 import weakref
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from streampack.errors import ConfigError
 from streampack.loader.feed.feed import Feed
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
+
+logger = logging.getLogger("streampack")
 
 
 class _Kept(NamedTuple):
@@ -29,14 +32,22 @@ def _data_of(feed: Feed, run: SavedRun) -> frozenset[object]:
     return frozenset([(feed.facts.samples, feed.facts.tokens), *paths, *(each.shards for each in sources)])
 
 
-def keep_holdout(loader: object, config: Config, feed: Feed, run: SavedRun) -> HoldoutRule | None:
-    """Note a restored run. Returns its rule if other loaders with this config would choose another."""
+def keep_holdout(loader: object, config: Config, feed: Feed, run: SavedRun, *, logs: bool) -> None:
+    """Note a restored run's rule, if other loaders with this config would choose another."""
     _KEPT.pop(loader, None)
-    if config.data.holdout_by is not None or run.holdout_rule in (None, DEFAULT_HOLDOUT_RULE):
-        return None
-    assert run.holdout_rule
-    _KEPT[loader] = _Kept(run.holdout_rule, _data_of(feed, run))
-    return run.holdout_rule
+    if (
+        config.data.holdout_by is not None
+        or (rule := run.holdout_rule) is None
+        or rule == DEFAULT_HOLDOUT_RULE
+    ):
+        return
+    _KEPT[loader] = _Kept(rule, _data_of(feed, run))
+    if logs:
+        logger.warning(
+            "The run keeps the holdout that it began with, and so do this process's other loaders of its "
+            "data. Give a job that evaluates it apart data.holdout_by: %s.",
+            rule,
+        )
 
 
 def with_kept_holdout(config: Config, feed: Feed, cursor: Cursor) -> Config | None:

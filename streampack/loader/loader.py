@@ -6,19 +6,17 @@ import functools
 import logging
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NoReturn, Self
 
-from streampack.base.console import printable
 from streampack.batch.collate import Collator
 from streampack.batch.form import InputForm
 from streampack.batch.means import StepCounts
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config, LoaderConfig
-from streampack.errors import ConfigError, StateError
+from streampack.errors import ConfigError, StateError, printable
 from streampack.loader.agreement import Agreement
 from streampack.loader.delivery import Deliveries, close_if_idle, collate_all
 from streampack.loader.device import on_device, resolve_device
@@ -42,30 +40,16 @@ from streampack.loader.model import (
     refuse_unprobed_trees,
 )
 from streampack.loader.ranks import find_place
-from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in
+from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in, describe
 from streampack.models.mesh import as_group
 from streampack.plan.course import Course, Division
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
 from streampack.plan.steering import listed_weights
 from streampack.plan.step_sizes import StepCounter
-from streampack.plan.steps import RankLayout, count_steps_between
-from streampack.storage.urls import redact
+from streampack.plan.steps import RankLayout
 
 logger = logging.getLogger("streampack")
-_WEIGHT_CHECK_STEPS = 64  # so often a rank asks whether another has set weights alone
-
-
-def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputForm) -> str:
-    """For a `repr`. It plans nothing, and shows no credential."""
-    paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
-    names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
-    size = f"{feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens"
-    return (
-        f"{names}: {'tokenised as it is read' if feed.demands().lazy else size}; batches of "
-        f"{feed.shape.batch_size} x {feed.shape.width:,} as {form.name}; "
-        f"rank {rank_layout.rank} of {rank_layout.world_size}"
-    )
 
 
 def _whole(name: str, value: Any, least: int) -> int:
@@ -109,7 +93,7 @@ class PackedLoader:
         allow_changes: bool = False,
         **settings: NoReturn,
     ) -> None:
-        refuse_settings(settings)
+        refuse_settings(settings, PackedLoader)
         self.given_config = self.config = load_config(config)
         self.device, self._allows_changes = resolve_device(device), allow_changes
         self._group = as_group(process_group)
@@ -262,13 +246,9 @@ class PackedLoader:
         if (end := self.feed.run_end()) is None:
             raise ConfigError("The run has no end. Give every phase its tokens, or every source max_passes.")
         counter = self._counter()
-        if left or not counter.is_uniform:
-            return counter.between(self._cursor if left else Cursor(0, 0), end)
-        ended = Counter(self._ended_epochs)
-        ended.update(self.feed.count_packs(epoch) for epoch in range(self._origin.epoch - ended.total()))
-        return count_steps_between(
-            self.feed.count_packs, counter.layouts[0], Cursor(self._origin.epoch, 0), end, ended
-        )
+        if left:
+            return counter.between(self._cursor, end)
+        return counter.in_run(end, self._origin.epoch, self._ended_epochs)
 
     def skip(self, steps: int) -> None:
         """Pass so many batches without reading them, across epochs too. All ranks skip alike.
@@ -433,11 +413,7 @@ class PackedLoader:
                     self._agreement.began(
                         start, left, describe_counting(self.feed, self.config, self.input_form)
                     )
-                elif steps.bit_count() == 1:
-                    self._agreement.passed(start, steps)
-                if steps.bit_count() == 1 or not steps % _WEIGHT_CHECK_STEPS:
-                    self._agreement.kept_weights(self._cursor)
-                self._agreement.compare_batch(progress.cursor)
+                self._agreement.goes_on(start, steps, progress.cursor)
         self._left = None
         self._agreement.kept_weights(self._cursor)
         return False
@@ -476,24 +452,15 @@ class PackedLoader:
         then goes on with its unread samples, and the changes are logged.
         """
         is_allowed = self._allows_changes if allow_changes is None else allow_changes
-
         reopen = functools.partial(self._open, self.config, self.layout)
         feed, (cursor, run, changes, course, before) = restore(
             state, self.config, self.feed, reopen, allow_changes=is_allowed
         )
         self._stop()
         if changes and self.rank == 0:
-            logger.warning(
-                "The run goes on from epoch %d, pack %d, with changes: %s.",
-                *cursor,
-                printable("; ".join(changes)),
-            )
-        if (rule := keep_holdout(self, self.config, feed, run)) and self.rank == 0:
-            logger.warning(
-                "The run keeps the holdout that it began with, and so do this process's other loaders of its "
-                "data. Give a job that evaluates it apart data.holdout_by: %s.",
-                rule,
-            )
+            listed = printable("; ".join(changes))
+            logger.warning("The run goes on from epoch %d, pack %d, with changes: %s.", *cursor, listed)
+        keep_holdout(self, self.config, feed, run, logs=self.rank == 0)
         if feed is not self.feed:
             self._use(feed)
             self._stats = LoaderStats()

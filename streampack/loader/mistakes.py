@@ -1,5 +1,6 @@
 """What to tell somebody who uses a loader as they would a torch DataLoader."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 
@@ -27,20 +28,9 @@ _KEYS = {key: f"{name}.{key}" for name, section in _SECTIONS.items() for key in 
     "max_length": "packing.max_input_seq_length",
     "max_seq_length": "packing.max_input_seq_length",
 }
-_ARGUMENTS = [
-    "device",
-    "rank",
-    "world_size",
-    "process_group",
-    "mesh",
-    "transform",
-    "model",
-    "check_tokenizer",
-    "allow_changes",
-]
 
 
-def refuse_settings(arguments: Mapping[str, object]) -> None:
+def refuse_settings(arguments: Mapping[str, object], loader: type) -> None:
     """Refuse keyword arguments that a loader does not take, and name the config's key where there is one."""
     for name in arguments:
         if key := _KEYS.get(name):
@@ -48,7 +38,8 @@ def refuse_settings(arguments: Mapping[str, object]) -> None:
                 f"{name} is no argument of a loader. Set {key} in the config, or pass "
                 f'streampack.load_config(config, ["{key}=..."]).'
             )
-        raise TypeError(f"{name} is no argument of a loader.{did_you_mean(name, _ARGUMENTS)}")
+        known = list(inspect.signature(loader).parameters)[:-1]  # the last takes these arguments
+        raise TypeError(f"{name} is no argument of a loader.{did_you_mean(name, known)}")
 
 
 def refuse_length_for_lightning() -> None:

@@ -1,15 +1,32 @@
-"""What a loader has delivered and left out, how long training waited for it, and the limit on skipping."""
+"""What a loader says of itself: what it reads, has delivered and has left out; and the limit on skipping."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from streampack.batch.form import InputForm
+from streampack.config.schema import Config
 from streampack.errors import ShardError
+from streampack.loader.feed.feed import Feed
 from streampack.plan.overlong import OverlongCounts
 from streampack.plan.phases import SourceShare
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
+from streampack.plan.steps import RankLayout
+from streampack.storage.urls import redact
+
+
+def describe(config: Config, feed: Feed, rank_layout: RankLayout, form: InputForm) -> str:
+    """Return the text of a `repr`. It plans nothing, and shows no credential."""
+    paths = [redact(source.path) for source in config.data.sources] or list(map(redact, config.service.urls))
+    names = ", ".join(map(repr, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    size = f"{feed.facts.samples:,} samples, {feed.facts.tokens:,} tokens"
+    return (
+        f"{names}: {'tokenised as it is read' if feed.demands().lazy else size}; batches of "
+        f"{feed.shape.batch_size} x {feed.shape.width:,} as {form.name}; "
+        f"rank {rank_layout.rank} of {rank_layout.world_size}"
+    )
 
 
 class SkipLimit:

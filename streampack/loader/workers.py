@@ -46,11 +46,8 @@ class _FetchDataset(Dataset[tuple[int, int, int]]):
     def __init__(
         self, fetcher: Fetcher, decoder: Decoder, buffers: list[SharedBuffer], beats: SharedBuffer
     ) -> None:
-        self._fetcher_and_decoder, self._buffers, self._beats = (
-            SharedPickle((fetcher, decoder)),
-            buffers,
-            beats,
-        )
+        self._fetcher_and_decoder = SharedPickle((fetcher, decoder))
+        self._buffers, self._beats = buffers, beats
 
     def __getitem__(self, message: Any) -> tuple[int, int, int]:
         (number, size), (fetcher, decoder) = message, self._fetcher_and_decoder.value

@@ -291,7 +291,7 @@ class Blender:
         if segment is None:
             self._lanes[number, lane] = (-1, -1) if anchor == (end, b"") else (0, 0)
             return
-        share = 2 * self._count * self._sources[number].weight // (pass_order.lanes * WHOLE)  # to spare
+        share = 2 * self._count * self._sources[number].weight // (pass_order.lanes * WHOLE)  # twice its own
         tokens = segment.tokens[packs : packs + (self._count if is_needed else share + 2)]
         first, self._queue_end = self._queue_end, self._queue_end + len(tokens)
         if self._queue_end > len(self._queue):

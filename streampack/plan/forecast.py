@@ -203,11 +203,6 @@ def planned_intervals(stream: PackStream, progress: Progress, max_packs: int) ->
         progress = planned.after
 
 
-def run_has_end(planner: Planner) -> bool:
-    """Returns whether the last phase has a length, or all of its sources have `max_passes`."""
-    return bool(planner.phases[-1].tokens) or planner.phases[-1].can_be_exhausted()
-
-
 def _is_steady(planner: Planner, progress: Progress) -> bool:
     """Returns whether the last phase has had half an epoch, and no source has its `max_passes` to come."""
     phase = planner.phases[progress.phase]
@@ -235,7 +230,7 @@ def until_run_end(planner: Planner, intervals: Iterable[RunInterval]) -> list[Ru
         ):
             break
         begins_epoch = kept and interval.epoch != kept[-1].epoch
-        if begins_epoch and not run_has_end(planner) and _is_steady(planner, start):
+        if begins_epoch and not planner.has_end and _is_steady(planner, start):
             break
         kept.append(interval)
     return kept

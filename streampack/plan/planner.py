@@ -243,6 +243,11 @@ class Planner:
         has_ended = phase.tokens_left(at) <= 0 or (not phase.is_last and phase.is_exhausted(at.sources))
         return self._next_phase(at) if has_ended and phase.epoch_tokens_left(at) > 0 else self._next_epoch(at)
 
+    @property
+    def has_end(self) -> bool:
+        """Whether the last phase has a length, or all of its sources have `max_passes`."""
+        return bool(self.phases[-1].tokens) or self.phases[-1].can_be_exhausted()
+
     def is_over(self, at: Progress) -> bool:
         """Whether no source will ever give again."""
         return all(phase.is_exhausted(at.sources) for phase in self.phases[at.phase :])

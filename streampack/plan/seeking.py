@@ -185,9 +185,8 @@ class Seeker:
         phase, total = self._planner.phases[at.phase], sum(source.weight for source in at.sources)
         moved, packs = list(at.sources), 0
         for number, (due, rest) in enumerate(dues_of(at.sources, phase.width)):
-            if (tokens := -((rest - (until - due) * moved[number].weight) // total)) > 0 and moved[
-                number
-            ].weight:
+            weight = moved[number].weight
+            if weight and (tokens := -((rest - (until - due) * weight) // total)) > 0:
                 moved[number], more = self._moved(at, number, tokens, tables[number])
                 packs += more
         given = [new.tokens - old.tokens for old, new in zip(at.sources, moved, strict=True)]

@@ -15,6 +15,7 @@ from streampack.plan.packs import PIECE, Packs, slots_of
 
 
 def narrowed(counts: np.ndarray) -> np.ndarray:
+    """A copy of counts that are 0 or more, in 16 bits if those hold them."""
     return counts.astype(np.uint16 if counts.max(initial=0) < 1 << 16 else np.int32)
 
 
@@ -28,10 +29,12 @@ def _all_but_the_first(lengths: np.ndarray) -> np.ndarray:
 
 
 def unusual_losses(lengths: np.ndarray, losses: np.ndarray) -> np.ndarray | None:
+    """The losses, or None if every token but each sample's first has one."""
     return None if np.array_equal(losses, _all_but_the_first(lengths)) else narrowed(losses)
 
 
 def unusual_edges(lengths: np.ndarray, edges: Edges) -> Edges | None:
+    """The edges, or None if every token trains."""
     offsets, turns = edges
     is_one_span = np.array_equal(offsets, np.arange(0, 2 * len(lengths) + 1, 2))
     return None if is_one_span and not turns[::2].any() and np.array_equal(turns[1::2], lengths) else edges

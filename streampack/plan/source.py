@@ -113,10 +113,8 @@ class SourcePacker:
         samples = self._before[-1] - self._before[first]
         if not (size := chunk_size(samples, self._given_by(samples), self._table.width)):
             return None
-        key, turns = (
-            derive_key(self._config.data.seed, f"chunks {self._shuffle_name}"),
-            Interleaving(1, 1, True),
-        )
+        key = derive_key(self._config.data.seed, f"chunks {self._shuffle_name}")
+        turns = Interleaving(1, 1, shuffle=True)
         return PassOrder(first, self.shards, 0, turns, 1, mixing=Mixing.CHUNKS, chunk=size, chunk_key=key)
 
     def _key(self, passes: int, first: int) -> int:

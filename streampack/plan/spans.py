@@ -150,9 +150,9 @@ class ShardSpans:
 
 
 class SpanCap(NamedTuple):
-    counts: (
-        np.ndarray
-    )  # each sample's spans, as int64, with a column for each cap. None has more than `most`.
+    """`counts` has each sample's spans, as int64, with a column for each cap. None has more than `most`."""
+
+    counts: np.ndarray
     most: np.ndarray
 
     def is_kept_by(self, bins: Bins) -> bool:

@@ -6,16 +6,21 @@ one step that spans a change of width has the wider rows.
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from streampack.config.schema import Config
 from streampack.errors import ConfigError
 from streampack.plan.progress import Cursor
-from streampack.plan.steps import RankLayout, count_steps_between, skip_steps
+from streampack.plan.steps import (
+    MAX_BATCH_SLOTS,
+    MAX_SKIPPED_EMPTY_EPOCHS,
+    RankLayout,
+    count_steps_between,
+    skip_steps,
+)
 from streampack.plan.stream import PackStream
-
-_MAX_EMPTY_EPOCHS = 100  # in a row, after which the data is taken to have ended
 
 
 def phase_layouts(config: Config, layout: RankLayout) -> list[RankLayout]:
@@ -29,7 +34,7 @@ def phase_layouts(config: Config, layout: RankLayout) -> list[RankLayout]:
                 f"{key} must be a multiple of the world size ({layout.world_size}), so that ranks take "
                 "equal batches."
             )
-        if size // layout.world_size * max(config.widths) >= 2**31:
+        if size // layout.world_size * max(config.widths) > MAX_BATCH_SLOTS:
             raise ConfigError(f"{key} gives a rank's batch 2**31 slots or more. Lower it.")
         layouts.append(dataclasses.replace(layout, batch_size=size // layout.world_size))
     return layouts
@@ -85,9 +90,8 @@ class StepCounter:
             steps = min(steps, layout.count_steps(max(packs - position, 0)))
         steps = steps if most is None else min(steps, most)
         if steps and stop < packs and position + steps * layout.global_batch_size >= stop:
-            layout = dataclasses.replace(
-                layout, tail="pad"
-            )  # they are whole, and the next size judges the tail
+            # They are whole, and the next size judges the tail.
+            layout = dataclasses.replace(layout, tail="pad")
         return StepRun(cursor, steps, layout), packs
 
     def first_run(self, cursor: Cursor, most: int) -> StepRun:
@@ -97,7 +101,7 @@ class StepCounter:
     def runs(self, cursor: Cursor, at_once: int | None = None) -> Iterator[StepRun]:
         """Yield the steps from the cursor to the data's end. It plans `at_once` ahead, or else an epoch."""
         empty = 0
-        while empty <= _MAX_EMPTY_EPOCHS:
+        while empty <= MAX_SKIPPED_EMPTY_EPOCHS:
             run, packs = self._run_at(cursor, at_once)
             if run.steps:
                 yield run
@@ -130,6 +134,14 @@ class StepCounter:
                 return steps - (run.start.position - end.position) // run.layout.global_batch_size
             steps += run.steps
         return steps
+
+    def in_run(self, end: Cursor, epoch: int, ended: Mapping[int, int]) -> int:
+        """Return the steps from the run's start. Before `epoch`, `ended` epochs had each number of packs."""
+        if not self.is_uniform:
+            return self.between(Cursor(0, 0), end)
+        lengths = Counter(ended)
+        lengths.update(self._count_packs(earlier, None) for earlier in range(epoch - lengths.total()))
+        return count_steps_between(self._count_packs, self.layouts[0], Cursor(epoch, 0), end, lengths)
 
     def skip(self, cursor: Cursor, steps: int) -> Cursor:
         """Return where the stream stands after so many more steps."""

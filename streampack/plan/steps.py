@@ -17,7 +17,7 @@ from streampack.plan.stream import PackStream
 
 MAX_BATCH_SLOTS = 2**31 - 1  # boundaries are int32
 _MAX_EMPTY_EPOCHS = 10_000
-_MAX_SKIPPED_EMPTY_EPOCHS = 100
+MAX_SKIPPED_EMPTY_EPOCHS = 100  # in a row, after which the data is taken to have ended
 PLACE = row_type(np.int64, "epoch", "position")
 
 
@@ -174,7 +174,7 @@ def skip_steps(
         if (taken := left if layout.endless else layout.count_steps(left) * size) > wanted:
             return Cursor(epoch, position + wanted)
         epoch, position, wanted, empty = epoch + 1, 0, wanted - taken, 0 if taken else empty + 1
-        if empty > _MAX_SKIPPED_EMPTY_EPOCHS:
+        if empty > MAX_SKIPPED_EMPTY_EPOCHS:
             raise ConfigError(f"Cannot skip {steps:,} steps: the data ends before that.")
     return Cursor(epoch, position)
 

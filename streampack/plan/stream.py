@@ -45,11 +45,8 @@ class PackStream:
         self, planner: Planner, origin: SavedRun | None = None, batch_size: int | None = None
     ) -> None:
         self.planner = with_weights(planner)  # those that were set belong to a run, and come with its origin
-        self.origin, self.lineage, self.retired = (
-            planner.start,
-            planner.identity.settings,
-            dict[str, SavedSource](),
-        )
+        self.origin, self.lineage = planner.start, planner.identity.settings
+        self.retired = dict[str, SavedSource]()
         self.changes = list[str]()  # since the origin was saved
         if origin is not None:
             self.planner, self.origin, self.lineage, self.retired, self.changes = resume(planner, origin)
@@ -254,15 +251,15 @@ class PackStream:
 
     def end(self) -> Cursor | None:
         """After the last phase's last pack, or the last that `max_passes` allows. None if neither comes."""
-        last = self.planner.phases[-1]
-        if last.tokens or last.can_be_exhausted():
-            self._require_totals()
+        if not self.planner.has_end:
+            return None
+        self._require_totals()
         if self._end is None and self._tokens_to_end(self.origin) <= 0:
             self._end = self.origin.cursor
-        if self._end is None and last.tokens and not self.planner.config.data.epoch_tokens:
+        if self._end is None and self.planner.phases[-1].tokens and not self.planner.config.data.epoch_tokens:
             # The phases are one epoch, whose length may be known from a stored table.
             self._end = Cursor(self.origin.cursor.epoch, self.count_packs(self.origin.cursor.epoch))
-        while self._end is None and (last.tokens or last.can_be_exhausted()):
+        while self._end is None:
             at = self._sought(self._toward_end, self._tokens_to_end(self._toward_end))
             stride = self._walk(at)
             if (left := self._tokens_to_end(stride.after)) <= 0:

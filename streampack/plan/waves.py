@@ -238,11 +238,7 @@ class LazyPacker(SourcePacker):
         *earlier, number = self._open_waves(anchor)
         start, count = number * _WAVE_POSITIONS, len(self._waves(pass_order))
         positions, samples, lengths = [np.empty(0, np.int64)], list[Packs](), [np.empty(0, np.int32)]
-        masked, end, own_order = (
-            dict[int, Edges](),
-            min(start + _WAVE_POSITIONS, count * _WAVE_POSITIONS),
-            pass_order,
-        )
+        masked, own_order, end = dict[int, Edges](), pass_order, min(number + 1, count) * _WAVE_POSITIONS
         for at in (*earlier, number):
             if at == count or not (opened := self._wave(pass_order, at)):
                 continue

@@ -10,7 +10,6 @@ from streampack.plan.forecast import (
     exhausted_sources,
     forecast,
     planned_intervals,
-    run_has_end,
     until_run_end,
 )
 from streampack.plan.phases import amounts_of
@@ -160,7 +159,7 @@ def describe_run(stream: PackStream, layout: RankLayout, sampler: SegmentSampler
     ]
     return Run(
         estimated=estimated,
-        has_an_end=run_has_end(planner),
+        has_an_end=planner.has_end,
         epochs=intervals[-1].epoch + intervals[-1].epochs - intervals[0].epoch if intervals else 0,
         steps=steps,
         tokens=end.tokens - start.tokens,

@@ -14,7 +14,6 @@ from streampack.plan.forecast import (
     exhausted_sources,
     forecast,
     planned_intervals,
-    run_has_end,
     until_run_end,
 )
 from streampack.plan.planner import Planner
@@ -109,7 +108,7 @@ def test_planned_intervals_end_where_a_source_is_exhausted_and_where_the_run_doe
     sources = {"code": {"weight": 1, "max_passes": 1}, "math": {"weight": 1, "max_passes": 1}}
     stream = PackStream(planner := planner_of(corpus[0], sources))
     both, rest = planned_intervals(stream, planner.start, 10_000)
-    assert run_has_end(planner) and both.packs + rest.packs == stream.count_packs(0)
+    assert planner.has_end and both.packs + rest.packs == stream.count_packs(0)
     assert (both.tokens + rest.tokens).tolist() == [sum(corpus[1][name].values()) for name in sources]
     last_pack = stream.take(0, both.packs - 1, both.packs)
     assert rest.tokens[1] == 0 and np.all(planner.catalog.source_of[last_pack.pieces["shard"]] == 1)

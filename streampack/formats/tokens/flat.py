@@ -153,11 +153,10 @@ def _declared_dtype(
     data: ByteFile, companions: Mapping[str, ByteFile], description: FileDescription
 ) -> np.dtype | None:
     """Return the type that datatrove's metadata gives, or else the one that the user has named."""
-    if (metadata := companions.get("metadata")) is None:
-        return np.dtype(description.dtype) if description.dtype else None
-    first, count, *_ = [*metadata.head(1 << 16).splitlines(), b"", b""]
+    metadata = companions.get("metadata")
+    first, count, *_ = [*(metadata.head(1 << 16) if metadata else b"").splitlines(), b"", b""]
     _, mark, width = first.rpartition(b"|")
-    if not mark:  # from before datatrove had wider ids
+    if not (metadata and mark):  # before datatrove had wider ids, it gave no width
         return np.dtype(description.dtype) if description.dtype else None
     if width not in (b"2", b"4") or not count.isdigit() or len(count) > 18:
         raise metadata.fault("does not give 2 or 4 bytes a token, and then their count")
