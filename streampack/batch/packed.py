@@ -120,7 +120,7 @@ class PackedBatch(BatchData):
 
     @property
     def is_weighted(self) -> bool:
-        """Whether `loss_mean` or a `loss_weight` makes its loss another than the plain mean over `labels`."""
+        """Whether `loss_mean` or a `loss_weight` makes its loss differ from the plain mean over `labels`."""
         return describe_weighting(self) is not None
 
     def refuse_weights(self, taker: str) -> None:

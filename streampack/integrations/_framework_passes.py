@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from streampack.batch.packed import PackedBatch
+from streampack.batch.parts import next_token_labels
 from streampack.batch.ranking import refuse_ranked_answers
 from streampack.batch.weights import describe_weighting
 from streampack.errors import ConfigError, StateError
 from streampack.integrations._framework_config import inputs_per_row
 from streampack.loader.loader import PackedLoader
 from streampack.media.kinds import processors_for
-from streampack.models.loss import next_token_labels
 
 
 class Rows(NamedTuple):

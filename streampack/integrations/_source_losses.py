@@ -13,7 +13,7 @@ from streampack.batch.targets import TrainedTokens, list_trained_tokens
 from streampack.errors import StreampackError, warn
 from streampack.models.chunks import Request
 from streampack.models.logprobs import score_slots
-from streampack.models.loss import losses_and_tokens
+from streampack.models.loss import losses_and_tokens, sums_by_source
 from streampack.models.passes import is_scoring, reporting_to
 from streampack.models.runner import logits_of, unwrap
 
@@ -39,6 +39,12 @@ class SourceLosses:
 
     def add(self, sums: torch.Tensor) -> None:
         self._sums = sums if self._sums is None else self._sums + sums
+
+    def add_items(self, losses: torch.Tensor, micro: PackedBatch, rows: Any = slice(None)) -> None:
+        """Add the losses of whole sequences or pairs, which are those of these `rows` of `samples()`."""
+        if self:
+            counted = torch.stack([losses, torch.ones_like(losses)], 1).float()
+            self.add(sums_by_source(counted, micro.source_ids[rows], micro))
 
     @contextlib.contextmanager
     def watching(self, model: torch.nn.Module, micro: PackedBatch) -> Iterator[None]:

@@ -28,7 +28,6 @@ from streampack.integrations._source_losses import SourceLosses
 from streampack.loader.loader import PackedLoader
 from streampack.models.attention import packed_attention
 from streampack.models.backward import forward_passes
-from streampack.models.loss import sums_by_source
 from streampack.models.routers import router_loss, taking_router_logits
 from streampack.models.runner import find_config
 from streampack.models.scores import Scores, score_sequences
@@ -100,11 +99,11 @@ class PackedDPOTrainer(PackedTrainer):
         disable_dropout: bool | None = None,
         **keywords: Any,
     ) -> None:
-        if positional and (positional[0] is None or isinstance(positional[0], torch.nn.Module)):
-            ref_model, positional = (
-                ref_model if positional[0] is None else positional[0],
-                positional[1:],
-            )  # TRL's order
+        if positional and (
+            positional[0] is None or isinstance(positional[0], torch.nn.Module)
+        ):  # TRL's order
+            ref_model = ref_model if positional[0] is None else positional[0]
+            positional = positional[1:]
         if not isinstance(model, torch.nn.Module) or model is ref_model:
             raise ConfigError("Pass the loaded model to train, and as ref_model a copy of it or nothing.")
         if peft_config is not None:
@@ -306,9 +305,9 @@ class PackedDPOTrainer(PackedTrainer):
         scores = Scores(*(each[order] for each in scores))
         gains = scores.logprobs - reference
         losses = self._loss.of_pairs(gains, scores.tokens)
-        if by_source := self._train_losses if self._mode == "train" else self._eval_losses:
-            counted = torch.stack([losses, torch.ones_like(losses)], 1).float()
-            by_source.add(sums_by_source(counted, micro.source_ids[order[0]], micro))
+        (self._train_losses if self._mode == "train" else self._eval_losses).add_items(
+            losses, micro, order[0]
+        )
         loss, sums = losses.sum(), self._sums[self._mode]
         self._add_sums(scores, self._loss.rewards(gains.detach(), scores.tokens), micro)
         if has_router:
@@ -321,7 +320,7 @@ class PackedDPOTrainer(PackedTrainer):
             sums["sft_loss"] += cross_entropy.detach().float()
             if self._mode == "train":  # an evaluation adds it at its end, when it has counted the tokens
                 loss = loss + self._loss.sft_weight * cross_entropy / self._chosen_tokens
-        loss = loss * (self.args.world_size // self.get_tp_size())
+        loss = loss * self._averaged_ranks
         return (loss, output) if return_outputs else loss
 
     def _add_sums(self, scores: Scores, rewards: torch.Tensor, micro: PackedBatch) -> None:

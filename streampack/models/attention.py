@@ -22,11 +22,11 @@ from torch import nn
 from streampack.batch.data import BatchData
 from streampack.batch.origins import sequences_of
 from streampack.errors import InputError, require
-from streampack.models.attention_proof import RUNS, Proof, on_any_rank, prove, reach_of, replaced
+from streampack.models.attention_proof import RUNS, Proof, prove, reach_of, replaced
 from streampack.models.exchange import SplitRuns
 from streampack.models.routers import masking_backbone
 from streampack.models.runner import ModelRunner, find_config, is_probing, text_setting, unwrap
-from streampack.models.sharding import shard_groups
+from streampack.models.sharding import on_any_rank, shard_groups
 from streampack.models.varlen import Reach, Runs, attend, without_cudnn
 
 _log = logging.getLogger("streampack")

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from streampack.models.routers import BACKBONE_MASK, masked_backbone, masking_backbone
 from streampack.models.runner import ModelFailure, ModelRunner
+from streampack.models.sharding import on_any_rank
 from streampack.models.traces import changes, ordinary_ids, stands_out, trace
 from streampack.models.varlen import Reach, Runs
 
@@ -64,14 +64,6 @@ def replaced(interface: Any, name: str, function: Callable[..., Any]) -> Iterato
             del interface[name]
         else:
             interface[name] = before
-
-
-def on_any_rank(flag: bool, groups: Any, device: torch.device) -> bool:
-    for group in groups:
-        count = torch.tensor([int(flag)], device="cpu" if "gloo" in dist.get_backend(group) else device)
-        dist.all_reduce(count, group=group)
-        flag = bool(count.item())
-    return flag
 
 
 def prove(runner: ModelRunner, attend: Callable[..., Any], groups: Any) -> Proof | None:

@@ -85,9 +85,10 @@ def backward(
 
 
 def forward_passes(batch: PackedBatch) -> list[PackedBatch]:
-    """Without an `mb_spec` the rows are not joined, since their dense mask would be far larger.
+    """Return the batches that the model is run on, which are equally many on all ranks.
 
-    A model that takes only one row then gets as many passes as there are rows, and so do all ranks.
+    Without an `mb_spec` the rows are not joined, since their dense mask would be far larger. A model that
+    takes only one row then gets as many passes as there are rows.
     """
     if batch.mb_spec.max_tokens_per_mb is not None or batch.micro_batch_count > 1:
         return batch.micro_batches()

@@ -11,9 +11,9 @@ from streampack.batch.packed import PackedBatch
 from streampack.errors import ConfigError
 from streampack.models.forms import MaskForm, TreeForm
 from streampack.models.mesh import batch_digest, find_difference, groups_of, tensor_parallel_groups
-from streampack.models.probe import WINDOWS, ProbeResult, RowSizes, UnrunnableModelError, search
+from streampack.models.probe import WINDOWS, ProbeResult, RowSizes, search
 from streampack.models.record import ModelRecord, record_of
-from streampack.models.runner import unwrap
+from streampack.models.runner import UnrunnableModelError, unwrap
 from streampack.models.tokenizer import check_own_tokenizer
 
 _PASS_THE_MODEL = (

@@ -28,7 +28,7 @@ from streampack.models.chunks import (
     refuse_second_order,
     wide_type,
 )
-from streampack.models.runner import find_config
+from streampack.models.runner import stock_model
 
 CERTAIN = 2.0**14  # a logit that leaves the other tokens no probability, and that reaches any soft cap
 TINY = 2.0**-20  # a logit that no soft cap bends
@@ -56,16 +56,9 @@ class HeadFacts:
     gives_terms: bool = False
 
 
-def owners_of_config(model: nn.Module) -> list[Any]:
-    """The transformers model inside wrappers such as PEFT's and DDP, which pass arguments on to it."""
-    config = find_config(model)
-    return [each for each in model.modules() if config is not None and vars(each).get("config") is config]
-
-
 def takes_argument(model: nn.Module, name: str) -> bool:
-    owners = owners_of_config(model) if isinstance(model, nn.Module) else []
-    stock = (each for each in owners if hasattr(type(each), "base_model_prefix"))
-    return (owner := next(stock, None)) is not None and name in inspect.signature(owner.forward).parameters
+    stock = stock_model(model) if isinstance(model, nn.Module) else None
+    return stock is not None and name in inspect.signature(stock.forward).parameters
 
 
 def path_to_owner(model: nn.Module) -> list[nn.Module]:

@@ -118,7 +118,8 @@ def _beside_own_loss(
     """From full logits, the weighted loss; and what the model's own loss has beyond the cross-entropy."""
     batch, targets = scoring.batch, next_token_labels(scoring.batch).flatten()
     labels = own_part(batch, batch.labels, IGNORE)
-    count = count_loss_tokens(labels).clamp(min=1)
+    has_label = labels[:, 1:] != IGNORE  # the model has none for the last slot of a row's part
+    count = has_label.sum().clamp(min=1)
     output = scoring.call(inputs | label_inputs(scoring.model, batch.input_form, labels, count))
     if (own := loss_of(output)) is None:
         raise InputError("The model returned no loss for its labels. Pass it to the loader as model=.")
@@ -127,14 +128,9 @@ def _beside_own_loss(
     logprobs = by_slot[scoring.tokens.slots]
     scoring.report(logprobs)
     assert request.weights is not None
-    # The model has no label for the last slot of a row's part.
-    counted = by_slot.view(labels.shape)[:, :-1].where(labels[:, 1:] != IGNORE, 0)
+    counted = by_slot.view(labels.shape)[:, :-1].where(has_label, 0)
     terms = whole(own).to(by_slot.device) + counted.sum() / count
     return (request.weights * logprobs).sum(), terms
-
-
-def count_loss_tokens(labels: torch.Tensor) -> torch.Tensor:
-    return (labels[:, 1:] != IGNORE).sum()
 
 
 def share_of_step(mean: torch.Tensor, tokens: torch.Tensor, step_tokens: torch.Tensor | int) -> torch.Tensor:

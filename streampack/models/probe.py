@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from streampack.batch.form import InputForm
 from streampack.batch.inputs import form_inputs
@@ -27,7 +26,7 @@ from streampack.models.pooling_trial import PoolingTrial
 from streampack.models.record import heads_of, remember_form
 from streampack.models.rotary import RotaryLimit, rotary_limit
 from streampack.models.runner import ModelFailure, ModelRunner, UnrunnableModelError
-from streampack.models.sharding import shard_groups
+from streampack.models.sharding import on_any_rank, shard_groups
 from streampack.models.traces import ordinary_ids, table_sizes
 from streampack.models.trials import MediaTrials, Trials, batch_of
 
@@ -178,14 +177,7 @@ class _Search:
         return problem
 
     def _on_any_rank(self, flag: bool) -> bool:
-        for group in self._groups:
-            device = torch.device("cpu") if "gloo" in dist.get_backend(group) else self._runner.device
-            if device.type == "cpu" and dist.get_backend(group) == "nccl":
-                device = torch.device("cuda")
-            count = torch.tensor([int(flag)], device=device)
-            dist.all_reduce(count, group=group)
-            flag = bool(count.item())
-        return flag
+        return on_any_rank(flag, self._groups, self._runner.device)
 
     def run(
         self, low_ids: np.ndarray, padded: bool, trees: bool, media: Sequence[MediaProcessor]

@@ -14,8 +14,7 @@ from torch import nn
 
 from streampack.batch.data import by_token
 from streampack.batch.packed import PackedBatch
-from streampack.models.head import owners_of_config
-from streampack.models.runner import find_config, text_setting
+from streampack.models.runner import find_config, stock_model, text_setting
 
 BACKBONE_MASK = "backbone_attention_mask"  # the keyword for a mask that only the backbone is to see
 
@@ -24,8 +23,7 @@ def routed_backbone(model: nn.Module) -> nn.Module | None:
     """Return the part that gives the router logits, or None if the model is no mixture of experts."""
     if text_setting(find_config(model), "output_router_logits") is None:
         return None
-    stock = (each for each in owners_of_config(model) if hasattr(type(each), "base_model_prefix"))
-    return next((each.base_model for each in stock), None)
+    return None if (stock := stock_model(model)) is None else stock.base_model
 
 
 def masked_backbone(model: nn.Module) -> nn.Module | None:

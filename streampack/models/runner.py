@@ -55,6 +55,17 @@ def find_config(model: nn.Module) -> Any:
     return next((config for config in configs if hasattr(config, "get_text_config")), None)
 
 
+def owners_of_config(model: nn.Module) -> list[Any]:
+    """Return the modules that hold the outermost config, from the outside in."""
+    config = find_config(model)
+    return [each for each in model.modules() if config is not None and vars(each).get("config") is config]
+
+
+def stock_model(model: nn.Module) -> Any:
+    """Return the transformers model inside wrappers such as PEFT's and DDP, or None."""
+    return next((each for each in owners_of_config(model) if hasattr(type(each), "base_model_prefix")), None)
+
+
 def text_setting(config: Any, name: str) -> Any:
     """A value of the config's text part, or None."""
     return None if config is None else getattr(config.get_text_config(), name, None)

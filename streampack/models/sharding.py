@@ -1,9 +1,11 @@
 """What the probe must know of a model whose weights are spread over ranks."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 
@@ -18,6 +20,18 @@ def shard_groups(model: nn.Module) -> list[Any]:
             if hasattr(weight, "ds_process_group"):  # ZeRO-3
                 return [weight.ds_process_group]
     return []
+
+
+def on_any_rank(flag: bool, groups: Iterable[Any], device: torch.device) -> bool:
+    """Return whether any rank of the groups has the flag set. All call it. `device` is the model's."""
+    for group in groups:
+        backend = dist.get_backend(group)
+        is_offloaded = backend == "nccl" and device.type == "cpu"
+        place = "cpu" if "gloo" in backend else "cuda" if is_offloaded else device
+        count = torch.tensor([int(flag)], device=place)
+        dist.all_reduce(count, group=group)
+        flag = bool(count.item())
+    return flag
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,10 +21,9 @@ from streampack.formats.samples.tokens import IGNORE
 from streampack.models.attention import attend_in_layer, varlen_attention
 from streampack.models.attention_proof import Proof, prove
 from streampack.models.exchange import SplitRuns
-from streampack.models.head import owners_of_config
 from streampack.models.mesh import groups_of
 from streampack.models.routers import keep_masking_backbone
-from streampack.models.runner import ModelRunner, loss_of
+from streampack.models.runner import ModelRunner, loss_of, owners_of_config
 from streampack.models.sharding import whole
 from streampack.models.traces import changes, stands_out, trace
 from streampack.models.varlen import Reach, Runs, attend
