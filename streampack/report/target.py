@@ -154,7 +154,7 @@ def require_totals(catalog: Catalog, subject: str) -> None:
         raise ConfigError(
             f"{subject} needs all of the data tokenised, but {catalog.lazy[0].name} has prepare.lazy: true. "
             "Use --step, --show, or --key with a sample id. Or add prepare.lazy=false, which tokenises all "
-            "of it now, and gives the same samples in another order and under other ids."
+            "of it now, and gives the same samples in another order."
         )
 
 

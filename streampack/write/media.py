@@ -1,4 +1,9 @@
-"""The payloads of records: fetched from only the places that the user allows, measured and checked."""
+"""The payloads of records: fetched from only the places that the user allows, measured and checked.
+
+A backslash in a path counts as a slash. `..` and links are followed first, so the folder that a link leads to
+must be allowed too. For `ShardWriter`, standard input and a `Dataset`, the input's folder is the current one.
+A change to a file on the web goes unnoticed once the source is prepared.
+"""
 
 import contextlib
 import dataclasses

@@ -18,7 +18,8 @@ from tests.formats.tokens.writers import write_megatron
 from tests.support import random_lengths, write_lengths
 
 INSTALLED = Path(sys.prefix, "frameworks")
-PAGE = (Path(__file__).parents[2] / "docs/pre-training.md").read_text()
+_DOCS = Path(__file__).parents[2] / "docs"
+PAGES = (_DOCS / "pre-training.md").read_text() + (_DOCS / "long-context.md").read_text()
 
 
 def run_case(module, name, data):
@@ -29,9 +30,13 @@ def run_case(module, name, data):
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)()
 
 
+def block_on_page(mark):
+    return re.search(rf"<!-- {mark} -->\n```\w+\n(.*?)```", PAGES, re.DOTALL)[1]
+
+
 def code_on_page(reason, **sizes):
     """Runs the manual's block that is marked with this reason, with other values in its line of constants."""
-    code = re.search(rf"<!-- not run: {reason} -->\n```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    code = block_on_page(f"not run: {reason}")
     code = re.sub(
         r"(?m)^([A-Z_, ]+) = .*",
         lambda line: f"{line[1]} = " + repr([sizes[name] for name in line[1].split(", ")]),
@@ -48,7 +53,7 @@ def write_inputs(folder):
     (folder / "tokenizer").mkdir()
     words = models.WordLevel({f"w{number}": number for number in range(256)}, "w1")
     Tokenizer(words).save(str(folder / "tokenizer/tokenizer.json"))
-    (folder / "pretrain.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    (folder / "pretrain.yaml").write_text(block_on_page("file: pretrain.yaml"))
     write_megatron(folder, [range(first, first + 50) for first in range(0, 600, 50)], name="few")
     write_lengths(folder / "masked", random_lengths(25))
     with ShardWriter(folder / "bytes", tokenizer="bytes") as writer:

@@ -1,17 +1,20 @@
-"""The loaders of torchtitan and Megatron-LM, and the runs of docs/pre-training.md."""
+"""The loaders of torchtitan and Megatron-LM, and the runs of docs/pre-training.md and long-context.md."""
 
 import functools
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from streampack import PackedLoader
+from streampack.cli.main import main
 from streampack.errors import StreampackError
 from streampack.integrations._framework_config import for_validation, read_config, with_steps
 from streampack.integrations._framework_passes import FrameworkPasses
+from tests.catalog.raw_text import documents, put
 from tests.formats.tokens.writers import write_megatron
-from tests.integrations.frameworks import INSTALLED, run_case, write_inputs
+from tests.integrations.frameworks import INSTALLED, block_on_page, code_on_page, run_case, write_inputs
 from tests.sharded import run_cases
 from tests.support import make_samples, write_dataset
 
@@ -35,6 +38,29 @@ def test_the_cases_on_two_ranks(tmp_path, modules):
     outcomes = run_cases(tmp_path, cases).items()
     errors = [f"{name}:\n{error}" for name, outcome in outcomes for error in outcome.errors if error]
     assert cases and not errors, "\n".join(errors)
+
+
+@pytest.mark.slow
+def test_the_manuals_run_resumes_with_other_weights_and_tells_what_it_saw(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path / "corpus/web/a.parquet", [*documents("web", 19), "the quick brown fox"])
+    write_megatron(tmp_path / "corpus", [[65 + at] * 20 for at in range(20)], name="code_text_document")
+    small = {r"Hugging\S+": "bytes", " 2048": " 128", " 256": " 4", "0.001": "0.2"}
+    for steps, changes, arguments in ((1, small, []), (2, small | {"0.8": "9"}, ["--resume"])):
+        config = block_on_page("file: blend.yaml")
+        for old, new in changes.items():
+            config = re.sub(old, new, config)
+        Path("blend.yaml").write_text(config)
+        monkeypatch.setattr("sys.argv", ["train.py", *arguments])
+        script = code_on_page("a long run", VOCABULARY=300, HIDDEN=16, STEPS=steps, EVERY=1)
+        assert script["train"].stats.batches == 1 and script["validation"].stats.samples
+    assert "eval_loss/web" in capsys.readouterr().out
+    commands = block_on_page("not run: needs the run's checkpoint").replace("1000", "2").replace("700", "1")
+    for command in commands.splitlines():
+        with pytest.raises(SystemExit, match="0"):
+            main(shlex.split(command)[1:])
+    printed = capsys.readouterr().out
+    assert re.search(r"web .* 80\.0%", printed) and re.search(r"step [12] on rank 0 \(past\)", printed)
 
 
 def make_passes(source, *overrides, **data):

@@ -1,4 +1,9 @@
-"""From the payloads of fetched samples to what their family's models take."""
+"""From the payloads of fetched samples to what their family's models take.
+
+A loader holds up to 2 * `num_workers` + 2 batches, whose pixels stay bytes until `model_inputs()` makes them
+float32 on the device. An item that cannot be decoded, or that does not fill its placeholders, makes its
+sample damaged. So does a decoder that is stuck twice for `loader.worker_timeout`.
+"""
 
 import dataclasses
 import multiprocessing

@@ -1,4 +1,8 @@
-"""The one place that opens a picture's bytes, so that writers and loaders agree on its size and its turn."""
+"""The one place that opens a picture's bytes, so that writers and loaders agree on its size and its turn.
+
+A format is known by the content, and a file is stored unchanged. A Pillow image is stored as PNG, so
+`datasets.Image(decode=False)` keeps a dataset's smaller files.
+"""
 
 import contextlib
 import io

@@ -2,6 +2,8 @@
 
 soundfile, which transformers uses too, takes the formats whose samples it counts and seeks exactly. PyAV
 takes the rest, with MP3: where such a file states no length, soundfile would stop at an estimate.
+
+WAV has no checksum, and raw AAC and some MP3 files state no length, so not all damage shows.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""From a video as a record gives it to its payload: choosing its frames, and keeping what they need."""
+"""From a video as a record gives it to its payload: choosing its frames, and keeping what they need.
+
+Nothing is lost but the sound, and the loaded pixels are within two levels of the processor's. `fps` or
+`nframes` beside one path holds for that video alone. A range's times count from its start.
+"""
 
 import dataclasses
 import functools

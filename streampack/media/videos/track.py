@@ -1,4 +1,8 @@
-"""The one place that opens a video's file. Its frames and their times come from packets, and not headers."""
+"""The one place that opens a video's file. Its frames and their times come from packets, and not headers.
+
+Rotation and edit lists are honoured. At a variable frame rate, each time gets the frame that is then on show.
+Playlists are never read.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,15 @@
-"""Which media a record has, where in its text each item belongs, and which of its files each one is."""
+"""Which media a record has, where in its text each item belongs, and which of its files each one is.
+
+Items lie in a column such as `image` or `images`, in a message's own `images`, in typed parts, between Qwen's
+`<img>` tags, or in a tar sample's files, which go by name, with 2 before 10. Marks such as `<image_1>` count
+only in a record without `<image>`. Items fill the marks in order, or by their parts' `index`, from 0 or 1, if
+those all differ.
+
+A line break that sets off a picture at either end of a message is dropped, since the template places pictures
+in its own way; a template that takes only plain strings keeps it. ms-swift's `<ref-object>` is filled in from
+`objects`. Its `<bbox>` is refused, since each model writes boxes in its own way. Where each answer of a chat
+is a sample, it has the media before it, and shares no prefix.
+"""
 
 import copy
 import functools
