@@ -18,10 +18,7 @@ def main(argv=None):
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     model = make_model(args.vocab_size)
     model, optimizer = accelerator.prepare(model, make_optimizer(model))
-    place = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
-    loader = accelerator.prepare(
-        streampack.PackedLoader(args.config, accelerator.device, model=model, **place)
-    )
+    loader = accelerator.prepare(streampack.PackedLoader(args.config, accelerator.device, model=model))
     accelerator.register_for_checkpointing(loader)
     step = 0
     if args.resume:

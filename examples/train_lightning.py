@@ -1,4 +1,7 @@
-"""Lightning, with micro-batches under manual optimisation.
+"""Lightning, alone or under DDP. `streampack.backward` runs the micro-batches and adds up the ranks.
+
+Under Lightning's FSDP or DeepSpeed, loop over `batch.micro_batches()` instead, and call `manual_backward`
+with each one's `streampack.model_loss` times the number of ranks.
 
 torchrun --nproc-per-node 2 examples/train_lightning.py --out runs/lit [--resume runs/lit/step-100.ckpt]
 """
@@ -20,16 +23,11 @@ class LanguageModel(lightning.LightningModule):
         self.automatic_optimization = False
 
     def training_step(self, batch):
+        loss = streampack.backward(self.model, batch, scaler=self.trainer.scaler)
         optimizer = self.optimizers()
-        total, micros = 0.0, batch.micro_batches()
-        for micro in micros:
-            with optimizer.toggle_model(sync_grad=micro is micros[-1]):
-                loss = streampack.model_loss(self.model, micro)
-                self.manual_backward(loss * self.trainer.world_size)  # gradients are averaged over ranks
-            total += loss.detach()
         optimizer.step()
         optimizer.zero_grad()
-        self.print(f"step {self.global_step} loss {self.trainer.strategy.reduce(total, reduce_op='sum'):.6f}")
+        self.print(f"step {self.global_step} loss {loss:.6f}")
 
     def configure_optimizers(self):
         return make_optimizer(self.model)

@@ -1,7 +1,6 @@
 """Train a small transformers model on packed conversations, in one process.
 
-streampack write chats.jsonl --out shards/chats --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
-python examples/train_sft.py data.sources=shards/chats
+python examples/train_sft.py data.sources=chats.jsonl prepare.tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import time

@@ -36,9 +36,7 @@ def main(argv=None):
         model = DistributedDataParallel(model)
     optimizer = make_optimizer(model)
 
-    with streampack.PackedLoader(
-        args.config, device=device, model=model
-    ) as loader:  # finds its rank by itself
+    with streampack.PackedLoader(args.config, device=device, model=model) as loader:  # it finds its rank
         step = 0
         if args.resume:
             state = collect_state(model, optimizer, loader, step)
