@@ -13,8 +13,8 @@ from streampack.base.arrays import as_matrix
 from streampack.base.jit import kernel, lean_kernel
 from streampack.plan.packs import PIECE
 
-_COLUMNS = len(PIECE)
-_LENGTH = list(PIECE.names or ()).index("length")
+_NAMES = PIECE.names or ()
+_COLUMNS, _LENGTH = len(_NAMES), _NAMES.index("length")
 
 
 @kernel
