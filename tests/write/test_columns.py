@@ -128,6 +128,14 @@ def test_arrow_rows_of_ids_keep_their_quick_path_and_their_float32(tmp_path, mon
     assert digests_in(tmp_path / "out") == digests_in(tmp_path / "slow")
 
 
+@pytest.mark.parametrize(("meta", "ignore"), [('{"score": 2}', []), ({"score": 2}, ["meta"])])
+def test_a_dot_reaches_into_a_column_beside_arrow_rows_of_ids(tmp_path, meta, ignore):
+    records = [{"input_ids": [1, 2], "meta": meta}]
+    inputs = [save(tmp_path / "a.jsonl", records), save_parquet(tmp_path / "b.parquet", records)]
+    convert(inputs, tmp_path / "out", None, index_columns=["meta.score"], ignore=ignore)
+    assert column_in(tmp_path / "out", "meta.score") == [2, 2]
+
+
 @pytest.mark.parametrize("case", ["float32", "beside float64", "through JSON", "half", "nested"])
 def test_a_float_equals_the_number_that_was_saved(tmp_path, case):
     record, name = {"text": "a", "score": 0.7}, "meta.score" if case == "nested" else "score"

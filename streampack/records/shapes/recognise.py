@@ -56,8 +56,8 @@ from streampack.records.shapes.unused_keys import ANSWER, CALL, MEDIA, PROMPT, U
 from streampack.records.shapes.values import JsonValues, snake_name
 from streampack.records.shapes.weights import record_weight
 
-# Token ids usually lie beside the texts that they were made from.
 _TOKEN_LISTS = (*FIELD_MASKS, SEQ_LENGTHS, "position_ids")
+# Token ids usually lie beside the texts that they were made from.
 _BESIDE_TOKENS = (PROMPT, ANSWER, CALL)
 _WHOLE_SAMPLES = ("text", "input_ids", "messages", "conversations", "conversation", "chosen")
 
@@ -246,6 +246,8 @@ class ShapeReader:
         others = {name: column for name, column in rows.others.items() if name not in self._reader.ignored}
         if not all(_is_only_reported(name, column) for name, column in others.items()):
             return None
+        if not rows.others.keys() >= set(map(snake_name, self.picker.names)):  # as with `meta.score`
+            return None
         if (samples := read_plain_rows(rows.flat, rows.sizes)) is None:
             return None
         try:
@@ -259,13 +261,7 @@ class ShapeReader:
     def _scalars_of(self, rows: TokenColumns) -> list[tuple[Scalar, ...]]:
         if not self.picker.names:
             return []
-        columns = {}
-        for name in self.picker.names:
-            if (column := snake_name(name)) in rows.flat:
-                raise InputError(f"{quote(name)} is a list.")
-            columns[name] = (
-                rows.others[column].to_pylist() if column in rows.others else [None] * len(rows.sizes)
-            )
+        columns = {name: rows.others[snake_name(name)].to_pylist() for name in self.picker.names}
         scalars = [
             self.picker.pick(dict(zip(columns, row, strict=True)), rows.value_types)
             for row in zip(*columns.values(), strict=True)
