@@ -13,7 +13,13 @@ from streampack.records.shapes.answers import COMPLETIONS, as_answer, choose_sid
 from streampack.records.shapes.choices import CHOICES, read_choices
 from streampack.records.shapes.content import TOKEN_SHAPE, Answers, Conversation, Document, Pieces
 from streampack.records.shapes.forms import is_messages, peek
-from streampack.records.shapes.items import ROLE_KEYS, is_saved_messages, is_transcript, transcript_pieces
+from streampack.records.shapes.items import (
+    ROLE_KEYS,
+    is_saved_messages,
+    is_transcript,
+    items_of,
+    transcript_pieces,
+)
 from streampack.records.shapes.layouts import (
     only_instance,
     pretraining_text,
@@ -91,12 +97,19 @@ def _chat(record: OpenRecord, name: str) -> Content:
         record.notes.add("the mapped answer took the place of the last answer in the messages")
         turns = up_to_last_question(turns)
     if late and turns and turns[-1].message["role"] != "assistant":
-        for turn in turns:
-            turn.is_context = True
+        record.mark_as_prompt(turns)
         return record.conversation(turns + record.answer(late, turns, True), late)
-    is_text = isinstance(value, str) and is_transcript(value)
-    is_text = is_text and all(turn.message["content"] in value for turn in turns)  # no column has joined it
-    return record.conversation(turns, name, transcript_pieces(value) if is_text else None)
+    plain = None
+    if _is_transcript_of(value, turns):
+        plain = transcript_pieces(value, trains_last_only=record.config.train_on == "last")
+    return record.conversation(turns, name, plain)
+
+
+def _is_transcript_of(value: Any, turns: list[Turn]) -> bool:
+    """Whether the value is a transcript of just these turns, to which no other column has added."""
+    if not (isinstance(value, str) and is_transcript(value)):
+        return False
+    return [item["content"] for item in items_of(value, "")] == [turn.message["content"] for turn in turns]
 
 
 def _read_shared_prompt(record: OpenRecord, turns: list[Turn]) -> None:
@@ -154,13 +167,14 @@ def _source_preference(record: OpenRecord, *_: str) -> Content:
 def _answered(record: OpenRecord, prompt: str, answer: str, *, can_join: bool) -> Conversation:
     """`can_join` says that two plain texts also make sense end to end, with no template."""
     prompt_value, answer_value = record.columns[prompt], record.columns[answer]
-    turns = record.prompt(prompt)
-    has_choices = len(record.columns) > 1 and read_choices(record, turns, answer_value, answer)
-    turns += record.answer(answer, turns, is_messages(prompt_value))
+    prompt_turns = record.prompt(prompt)
+    has_choices = len(record.columns) > 1 and read_choices(record, prompt_turns, answer_value, answer)
+    turns = prompt_turns + record.answer(answer, prompt_turns, is_messages(prompt_value))
     plain: Pieces | None = None
     if can_join and isinstance(prompt_value, str) and isinstance(answer_value, str):
         if is_transcript(prompt_value) and not has_choices:
-            plain = [(prompt_value, False), (answer_value, True)]
+            if _is_transcript_of(prompt_value, prompt_turns):
+                plain = [(prompt_value, False), (answer_value, True)]
             turns[-1].message["content"] = turns[-1].message["content"].removeprefix(" ")
         elif len(turns) == 2:
             plain = [(turns[0].message["content"], False), (turns[1].message["content"], True)]
@@ -243,10 +257,10 @@ def _prompt(record: OpenRecord, name: str) -> Conversation:
             f"{quote(name)} ends with an answer, so it is no prompt. Remove the answer; or, to train on it, "
             "leave " + Option("prepare.train_on") + " out."
         )
-    is_whole = name in ("prompt", *_CHATS) and CHOICES not in record.config.columns
-    has_choices = not is_whole and read_choices(record, turns)
+    if name not in ("prompt", *_CHATS) or CHOICES in record.config.columns:
+        read_choices(record, turns)
     plain: Pieces | None = None
-    if isinstance(value, str) and is_transcript(value) and not has_choices:
+    if _is_transcript_of(value, turns):
         plain = [(value, False)]
     elif len(turns) == 1 and not is_messages(value):
         plain = [(turns[0].message["content"], False)]

@@ -35,13 +35,16 @@ def is_transcript(text: str) -> bool:
     return text[:16].lstrip().startswith("Human:") and "\n\nAssistant:" in text
 
 
-def transcript_pieces(text: str) -> Pieces:
-    """Return the transcript as it is, for a tokenizer without a template."""
+def transcript_pieces(text: str, *, trains_last_only: bool) -> Pieces:
+    """Return the transcript as it is, for a tokenizer without a template. Adjacent answers are one turn."""
     pieces, start, trained = [], 0, False
     for match in _SPEAKER.finditer(text):
         pieces += [(text[start : match.start()], trained), (match[0], False)]
         start, trained = match.end(), match[1] == "Assistant"
-    return [*pieces, (text[start:], trained)]
+    pieces.append((text[start:], trained and bool(text[start:].strip())))
+    turn_starts = [at for at in range(2, len(pieces), 2) if pieces[at][1] and not pieces[at - 2][1]]
+    first = max(turn_starts, default=0) if trains_last_only else 0
+    return [(piece, flag and at >= first) for at, (piece, flag) in enumerate(pieces)]
 
 
 def items_of(value: Any, column: str) -> list[Any]:

@@ -34,7 +34,7 @@ _FOR_TEMPLATES = ("name", "tool_call_id", "id")
 @dataclass(slots=True)
 class Turn:
     message: Message
-    flag: bool | None = None  # whether the record says that it is trained
+    flag: bool | None = None  # whether it is to be trained, if that has been said
     pieces: Pieces | None = None  # its content, if only some of that is trained
     is_context: bool = False  # it is part of a prompt
     parts: list[str] | None = None  # its content, if that came in several parts and a processor will read it
@@ -42,7 +42,7 @@ class Turn:
 
     @property
     def is_trainable(self) -> bool:
-        return self.message["role"] == "assistant" and self.flag is not False and not self.is_context
+        return self.message["role"] == "assistant" and self.flag is not False
 
 
 @dataclass

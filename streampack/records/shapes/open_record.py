@@ -108,14 +108,10 @@ class OpenRecord:
         return self.reader.values.text(value)
 
     def prompt(self, name: str) -> list[Turn]:
-        """Return the turns before the answer.
-
-        A prompt given as messages is context, so none of it is trained.
-        """
+        """Return the turns before the answer."""
         is_chat = is_messages(self.columns[name])
         turns = self.turns(name, "user")
-        for turn in turns:
-            turn.is_context = True
+        self.mark_as_prompt(turns)
         for extra in PROMPT_PARTS if turns else ():
             if extra in self.columns and self._adds_to(turns, extra, is_chat):
                 text, question = self._text(self.columns.pop(extra), extra), turns[-1].message
@@ -126,6 +122,13 @@ class OpenRecord:
         if not any(turn.message["content"].strip() for turn in turns):
             raise InputError(f"{quote(name)} is empty. Fill it, or remove the record.")
         return self.history() + turns
+
+    def mark_as_prompt(self, turns: list[Turn]) -> None:
+        """The answers among a prompt's turns are not trained, unless every token is."""
+        for turn in turns:
+            turn.is_context = True
+            if self.config.train_on != "all":
+                turn.flag = False
 
     def _adds_to(self, turns: list[Turn], name: str, is_chat: bool) -> bool:
         """Whether a column joins the prompt.
@@ -205,7 +208,7 @@ class OpenRecord:
 
         A mapped column belongs to the last answer. Any other is read only where there is just one.
         """
-        answers = [turn for turn in turns if turn.is_trainable]
+        answers = [turn for turn in turns if turn.is_trainable and not turn.is_context]
         mapped = self.config.columns
         name: str | None = next((each for each in ("inline_reasoning", "reasoning") if each in mapped), None)
         if name is None and len(answers) == 1 and not self.has_sides:

@@ -435,6 +435,48 @@ def test_without_a_template_plain_texts_are_joined(build_tokenizer):
     assert labelled(transcript, tokenizer, side="chosen") == "\n\nHuman: Q\n\nAssistant:« fine<|im_end|>»"
 
 
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("assistant", "Human: P|Assistant:« B»|Human: Q|Assistant:« A<|im_end|>»"),
+        ("last", "Human: P|Assistant: B|Human: Q|Assistant:« A<|im_end|>»"),
+        ("last", "Human: P|Assistant: B|Human: Q|Assistant:« A»|Assistant:« C»|Human: R<|im_end|>"),
+        ("last", "Human: P|Assistant:« B»|Human: Q|Assistant:<|im_end|>"),
+    ],
+)
+def test_without_a_template_a_transcript_trains_the_same_answers(build_tokenizer, train_on, expected):
+    tokenizer = load_tokenizer(build_tokenizer(), PrepareConfig(chat_template="none"))
+    expected = re.sub(r"\|(?=Human|Assistant)", "\n\n", expected)
+    transcript = re.sub("[«»]", "", expected).removesuffix("<|im_end|>")
+    assert labelled({"messages": transcript}, tokenizer, train_on=train_on) == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        ({"completion": " A", "context": "C"}, {}),
+        ({"completion": " A", "history": [["P", "B"]]}, {}),
+        ({"context": "C"}, {"train_on": "none", "columns": {"context": "context"}}),
+        ({"history": [["P", "B"]]}, {"train_on": "none"}),
+    ],
+)
+def test_a_transcript_that_other_columns_add_to_needs_a_template(build_tokenizer, columns, options):
+    tokenizer = load_tokenizer(build_tokenizer(), PrepareConfig(chat_template="none"))
+    with pytest.raises(ConfigError, match="needs a chat template"):
+        encode({"prompt": "Human: Q\n\nAssistant:"} | columns, tokenizer, **options)
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+def test_training_on_all_takes_in_the_answers_inside_a_prompt(chatml, column):
+    whole = chat("P", "B", "Q", "A")
+    record = {column: whole["messages"][:-1], "completion": "A"}
+    for tokenizer in (load_tokenizer("bytes"), chatml):
+        assert encode(record, tokenizer, train_on="all")[0]["loss_mask"].all()
+        assert labelled(record, tokenizer) == labelled(whole, tokenizer, train_on="last")
+    record[column][1]["weight"] = 0
+    assert "»B<|end|>«" in labelled(record, train_on="all")
+
+
 def test_segments_are_trained_as_they_are_labelled(chatml):
     record = {"segments": [{"label": False, "text": "it is"}, {"label": True, "text": " fine"}]}
     assert labelled(record) == "it is« fine<|end|>»" and labelled(record, chatml) == "it is« fine<|im_end|>»"
