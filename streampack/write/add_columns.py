@@ -27,7 +27,7 @@ from streampack.formats.tar.reindex import beside_or_in_cache, opened_in_turn, s
 from streampack.formats.tar.scan import iter_samples
 from streampack.records.checks import as_text, is_missing, kind_of, listed, quote, with_plain_names
 from streampack.records.record import CELLS, PLAIN, Record, singly
-from streampack.records.shapes.columns import ColumnPicker
+from streampack.records.shapes.index_columns import ColumnPicker
 from streampack.records.shapes.values import snake_name
 from streampack.storage.compression import UnpackedStream
 from streampack.storage.files import Storage

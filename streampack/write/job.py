@@ -25,12 +25,13 @@ from streampack.storage.urls import absolute, is_local, join, redact
 from streampack.write import appending, questions, rejects
 from streampack.write.build import Preparation
 from streampack.write.destination import Destination, Mode, mode_of
+from streampack.write.disk_sort import sort_on_disk
 from streampack.write.inputs.files import Input, find_inputs
 from streampack.write.inputs.formats import InputReader
 from streampack.write.job_array import WHOLE, ArrayTask, Receipt, merge_mark, settings_of
 from streampack.write.media import MediaFiles
 from streampack.write.part import Part, receipt_name
-from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts, sort_on_disk
+from streampack.write.pending import Entry, PendingPart, TokenRun, cut_parts
 from streampack.write.publish import JobOutput, publish, tally_of
 from streampack.write.runner import PartRunner, bad_record
 from streampack.write.staging import ArrayTaskStaging, Staging

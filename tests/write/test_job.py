@@ -24,7 +24,7 @@ from streampack.formats.tar.reindex import reindex
 from streampack.records.tokenizers.tokenizer import ByteTokenizer
 from streampack.report.search.search import find
 from streampack.storage.files import Storage
-from streampack.write.pending import sort_on_disk
+from streampack.write.disk_sort import sort_on_disk
 from tests.support import make_config
 from tests.write.support import (
     call,

@@ -37,7 +37,7 @@ from streampack.records.shapes.adapters import (
     unknown_shape,
 )
 from streampack.records.shapes.answers import COMPLETIONS, check_same_media, make_pairs
-from streampack.records.shapes.columns import ColumnPicker, ColumnReader, Columns
+from streampack.records.shapes.columns import ColumnReader, Columns
 from streampack.records.shapes.content import (
     Answers,
     Conversation,
@@ -48,6 +48,7 @@ from streampack.records.shapes.content import (
     sides_digest,
 )
 from streampack.records.shapes.forms import AnswerForms, is_messages
+from streampack.records.shapes.index_columns import ColumnPicker
 from streampack.records.shapes.media import take_media
 from streampack.records.shapes.messages import MessageReader
 from streampack.records.shapes.open_record import OpenRecord
