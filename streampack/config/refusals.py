@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from streampack.errors import did_you_mean
+from streampack.errors import did_you_mean, without_users
 
 _SECRET = re.compile("secret|token$|password|key$|options|auth|credential")
 
@@ -19,9 +19,9 @@ def show(path: str, value: Any) -> str:
         return (
             "[" + ", ".join(show(path, item) if isinstance(item, str) else "..." for item in value[:4]) + "]"
         )
-    text = repr(
-        re.sub(r"(?<=://)[^/\s]*@|\?.*", "", value) if isinstance(value, str) and "://" in value else value
-    )
+    if isinstance(value, str) and "://" in value:  # once it is cut short, its password would not be found
+        value = without_users(value).partition("?")[0]
+    text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 

@@ -61,6 +61,13 @@ def test_no_repr_and_no_refusal_shows_it_whatever_the_key():
     assert accepted >= set(LOCATIONS)
 
 
+def test_a_refused_value_that_is_cut_short_shows_no_password_with_a_slash():
+    url = f"s3://me:{SECRET}/{'x' * 80}@bucket/data"
+    with pytest.raises(ConfigError) as caught:
+        build_config(base("a"), changes={"data.source": url})
+    assert "(it is 's3://bucket/data')" in str(caught.value)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "name"),
