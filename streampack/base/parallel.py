@@ -29,7 +29,7 @@ _CONNECT_SECONDS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Parallelism:
-    """A loader starts no processes, so it needs no `__main__` guard. The tokenizer has threads."""
+    """Where a job's parts run. The default starts no process, so a script needs no `__main__` guard."""
 
     processes: int = 1
     ray_address: str | None = None

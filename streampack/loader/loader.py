@@ -7,7 +7,6 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any, NoReturn, Self
 
 from streampack.batch.collate import Collator
@@ -16,7 +15,7 @@ from streampack.batch.means import StepCounts
 from streampack.batch.packed import PackedBatch
 from streampack.config.load import ConfigLike, load_config
 from streampack.config.schema import Config, LoaderConfig
-from streampack.errors import ConfigError, StateError, printable
+from streampack.errors import ConfigError, StateError
 from streampack.loader.agreement import Agreement
 from streampack.loader.delivery import Deliveries, close_if_idle, collate_all
 from streampack.loader.device import on_device, resolve_device
@@ -42,6 +41,7 @@ from streampack.loader.model import (
 from streampack.loader.ranks import find_place
 from streampack.loader.stats import LoaderStats, SkipLimit, consumed_in, describe
 from streampack.models.mesh import as_group
+from streampack.packing.bins import whole_number
 from streampack.plan.course import Course, Division
 from streampack.plan.progress import Cursor
 from streampack.plan.saved import SavedRun
@@ -50,12 +50,6 @@ from streampack.plan.step_sizes import StepCounter
 from streampack.plan.steps import RankLayout
 
 logger = logging.getLogger("streampack")
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
-    return int(value)
 
 
 class PackedLoader:
@@ -255,10 +249,10 @@ class PackedLoader:
 
         A running loop goes on after them, or ends if they lead into another epoch.
         """
-        if _whole("steps", steps, 0):
-            cursor, running = self._counter().skip(self._cursor, int(steps)), self._interrupt()
+        if steps := whole_number("steps", steps, 0):
+            cursor, running = self._counter().skip(self._cursor, steps), self._interrupt()
             self._move_to(cursor)
-            self._stats.skipped_steps += int(steps)
+            self._stats.skipped_steps += steps
             self._skipped_in = running
 
     def set_weights(self, weights: Mapping[str, float] | None) -> None:
@@ -289,7 +283,9 @@ class PackedLoader:
 
         `inspect --step` then takes those numbers. Otherwise each batch is a step, and they count from 0.
         """
-        self._course = self._course.numbered(_whole("step", step, 0), _whole("accumulate", accumulate, 1))
+        self._course = self._course.numbered(
+            whole_number("step", step, 0), whole_number("accumulate", accumulate)
+        )
 
     def _division(self) -> Division:
         rows, costs = counting(self.feed, self.config, self.input_form)
@@ -458,7 +454,7 @@ class PackedLoader:
         )
         self._stop()
         if changes and self.rank == 0:
-            listed = printable("; ".join(changes))
+            listed = "; ".join(changes)
             logger.warning("The run goes on from epoch %d, pack %d, with changes: %s.", *cursor, listed)
         keep_holdout(self, self.config, feed, run, logs=self.rank == 0)
         if feed is not self.feed:

@@ -30,7 +30,7 @@ from streampack.storage.urls import absolute, host_of, is_http, is_local, join, 
 
 T = TypeVar("T")
 
-DEFAULT_CACHE_SIZE = 20 << 30
+_DEFAULTS = StorageConfig()
 _STREAM_BLOCK = 8 << 20
 
 
@@ -64,11 +64,11 @@ class Storage:
     def __init__(
         self,
         options: Mapping[str, Any] | None = None,
-        timeout: float = 30.0,
+        timeout: float = _DEFAULTS.timeout,
         retries: int | None = None,
         cache_dir: str | None = None,
-        cache_size: int = DEFAULT_CACHE_SIZE,
-        give_up_after: float = 300.0,
+        cache_size: int = _DEFAULTS.cache_size,
+        give_up_after: float = _DEFAULTS.give_up_after,
         plan_dir: str | None = None,
     ) -> None:
         self.options = dict(options or {})

@@ -231,7 +231,7 @@ def test_a_skip_lands_where_reading_would_and_reads_nothing(tmp_path, mode):
         loader.skip(steps=steps - steps // 2)
         assert without_course(saved(loader)) == without_course(state) and loader.stats.skipped_steps == steps
     assert states[-1]["epoch"] > 1
-    with pytest.raises(ConfigError, match="whole number"):
+    with pytest.raises(ConfigError, match="an integer of at least 0"):
         loader.skip(-1)
 
 

@@ -7,7 +7,6 @@ sample damaged. So does a decoder that is stuck twice for `loader.worker_timeout
 
 import dataclasses
 import multiprocessing
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 from streampack.base.arrays import run_sums
 from streampack.base.checks import FormatError, check
 from streampack.base.npy import read_array
+from streampack.base.parallel import usable_cores
 from streampack.base.waiting import beat, in_threads
 from streampack.base.watchdog import StuckError, watched
 from streampack.batch.compact import CompactBatches
@@ -236,8 +236,7 @@ class TaskMedia:
 
     def _run(self, jobs: list[_Job]) -> list[tuple[Processed, int] | MediaError]:
         """A DataLoader's worker, which is a daemon, has others beside it. Any other process uses threads."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = 1 if multiprocessing.current_process().daemon else min(_MAX_THREADS, cores)
+        threads = 1 if multiprocessing.current_process().daemon else min(_MAX_THREADS, usable_cores())
         safe = [at for at, job in enumerate(jobs) if self._processors[job.span.kind].is_thread_safe]
         done = {}
         if min(threads, len(safe)) > 1:
