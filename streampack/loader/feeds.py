@@ -65,7 +65,7 @@ class LocalFeed:
         """The planner is at hand, so nothing has to be learnt ahead."""
 
     def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
-        stream = self._stream_from(convert(self._planner, run) if isinstance(run, PlanOneRun) else run)
+        stream = self._stream_from(convert(self._planner, run))
         self._carried = stream.saved_at(stream.origin.cursor), stream
         return self._carried[0], stream.changes
 

@@ -5,10 +5,7 @@ import numpy as np
 from streampack.base.arrays import join_tables, make_table, span_indices
 from streampack.plan.cutting import stored_sequences
 from streampack.plan.order import ShardSamples
-from streampack.plan.overlong import (
-    apply_policy,
-    fill_losses,
-)
+from streampack.plan.overlong import apply_policy, fill_losses
 from streampack.plan.packs import PIECE, Packs, slots_of
 from streampack.plan.pieces import PieceTable
 from streampack.plan.progress import Unread

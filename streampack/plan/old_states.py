@@ -350,12 +350,16 @@ def _source_progress(
 _REPLAYS: weakref.WeakKeyDictionary[Planner, Lru[PlanOneRun, _Replay]] = weakref.WeakKeyDictionary()
 
 
-def convert(planner: Planner, run: PlanOneRun, pause: Callable[[], None] = lambda: None) -> SavedRun:
-    """The same unread samples as a saved run of today. `check_settings` must have passed.
+def convert(
+    planner: Planner, run: SavedRun | PlanOneRun, pause: Callable[[], None] = lambda: None
+) -> SavedRun:
+    """Return a saved run of today with the same unread samples. One that is so already stays as it is.
 
-    It takes up to as long as counting the epoch's steps. `pause` is called after each segment; it may raise,
-    and the work so far is kept for the next call.
+    `check_settings` must have passed. It takes up to as long as counting the epoch's steps. `pause` is called
+    after each segment; it may raise, and the work so far is kept for the next call.
     """
+    if isinstance(run, SavedRun):
+        return run
     planner.catalog.check_state_without_metadatasets()
     _check_sources(planner.config, run)
     _check_data(planner, run)

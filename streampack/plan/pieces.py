@@ -15,10 +15,7 @@ from streampack.media.kinds import kinds_under
 from streampack.plan.cutting import Cutter, PassTotals
 from streampack.plan.groups import Sequences
 from streampack.plan.order import ShardSamples
-from streampack.plan.overlong import (
-    Edges,
-    OverlongCounts,
-)
+from streampack.plan.overlong import Edges, OverlongCounts
 from streampack.plan.packs import BRANCH, PIECE, WHOLE_GROUP, slots_of
 from streampack.plan.parts import (
     cut_part,
@@ -29,11 +26,7 @@ from streampack.plan.parts import (
     read_part,
     warm_parts,
 )
-from streampack.plan.shard_pieces import (
-    Gathered,
-    ShardPieces,
-    gather,
-)
+from streampack.plan.shard_pieces import Gathered, ShardPieces, gather
 from streampack.plan.spans import MediaLoad, ShardSpans, SpanCap
 
 _CACHE_BYTES = 8 << 20  # beyond the open shards of each source

@@ -116,11 +116,7 @@ class Streams:
             return stream or self._new.put(size, ServedStream(self._planner, None, size, self.deadline))
         key = origin.model_dump_json(), size
         if (stream := self._restored.get(key)) is None:
-            run = (
-                convert(self._planner, origin, self.deadline.check)
-                if isinstance(origin, PlanOneRun)
-                else origin
-            )
+            run = convert(self._planner, origin, self.deadline.check)
             stream = self._restored.put(key, ServedStream(self._planner, run, size, self.deadline))
         return stream
 
