@@ -116,10 +116,15 @@ def _compare_with_peers(feed: Feed, config: Config, model: Any, place: Place) ->
             )
 
 
+def _awaits_a_model(form: InputForm) -> bool:
+    """Return whether neither a probe nor the media have chosen the form. Blank media follow the ranks."""
+    return dataclasses.replace(form, needs_blank_media=False) == InputForm()
+
+
 def counting(feed: Feed, config: Config, form: InputForm) -> tuple[Layout, CostModel]:
     """The layout and the costs by which packs are dealt. Trees stay trees until a model is probed."""
     has_trees = config.packing.share_prefix and feed.shape.has_groups
-    is_unfolded = has_trees and not form.takes_trees and form != InputForm()
+    is_unfolded = has_trees and not form.takes_trees and not _awaits_a_model(form)
     layout: Layout = "padded" if form.is_padded else "unshared" if is_unfolded else "packed"
     return layout, CostModel.chosen(config.loader.cost, form.costs)
 
@@ -135,7 +140,7 @@ def describe_counting(feed: Feed, config: Config, form: InputForm) -> str:
 
 
 def refuse_unprobed_trees(config: Config, form: InputForm) -> None:
-    if config.packing.share_prefix and form == InputForm():
+    if config.packing.share_prefix and _awaits_a_model(form):
         raise ConfigError(
             "packing.share_prefix needs an attention mask that some models ignore without an error. Pass "
             "model=, so that yours is checked first."

@@ -18,7 +18,7 @@ from streampack import (
     pack_batch,
     pack_stream,
 )
-from streampack.errors import InputError
+from streampack.errors import ConfigError, InputError
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.media.pictures.families import family_of
@@ -60,6 +60,14 @@ def delivered(batches):
         assert batch.field_names == []
         snapshots.append((snapshot(batch), batch.model_inputs(labels=False)["position_ids"].tolist()))
     return snapshots
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("kind", [PackedLoader, PackedDataset])
+def test_shared_prefixes_need_a_model_on_any_number_of_ranks(config, kind, world_size):
+    shared = load_config(config, ["packing.share_prefix=true"])
+    with pytest.raises(ConfigError, match="share_prefix needs an attention mask"):
+        next(iter(kind(shared, rank=0, world_size=world_size)))
 
 
 @pytest.mark.slow
