@@ -117,6 +117,7 @@ STEP = row_type(np.int64, "global_loss_tokens", "micro_batches", "epoch", "posit
 # Of a step, on all ranks. The mean over tokens divides by `global_loss_tokens`, and leaves the last at 0.
 TOTALS = row_type(np.int64, "groups", "sequences", "divisor_units")
 BATCH_NAMES = {"input_ids", "labels", "loss_mask", KEY, *RESERVED}  # a batch's own, which no field may have
+GROUP_JSON = "json"  # in data with groups, the file with the fields of a whole group
 
 
 def sum_counts(steps: np.ndarray, totals: np.ndarray | None, provenance: Provenance | None) -> StepCounts:
@@ -213,6 +214,10 @@ class CompactBatches:
     def token_offsets(self) -> np.ndarray:
         return offsets_of(self.lengths)
 
+    @property
+    def has_group_json(self) -> bool:
+        return self.branches is not None and GROUP_JSON in self.files
+
     def file(self, name: str, sample: int) -> bytes | None:
         spans, data = self.files[name]
         start, size = spans[sample].item()
@@ -227,7 +232,8 @@ class CompactBatches:
         pack_offsets = self.pack_offsets[step * size : (step + 1) * size + 1]
         samples = slice(pack_offsets[0], pack_offsets[-1])
         tokens = slice(self.token_offsets[samples.start], self.token_offsets[samples.stop])
-        keys = [self.file(KEY, sample) for sample in range(samples.start, samples.stop)]
+        numbers = range(samples.start, samples.stop)
+        names = [KEY, GROUP_JSON] if self.has_group_json else [KEY]  # all others are among the `values`
         return CompactBatches(
             shape=self.shape,
             steps=self.steps[step : step + 1],
@@ -237,7 +243,7 @@ class CompactBatches:
             tokens=self.tokens[tokens],
             mask=self.mask[tokens],
             per_token={name: values[tokens] for name, values in self.per_token.items()},
-            files={KEY: join_files(keys)},
+            files={name: join_files([self.file(name, at) for at in numbers]) for name in names},
             totals=None if self.totals is None else self.totals[step : step + 1],
             branches=None if self.branches is None else self.branches[samples],
             provenance=self.provenance and self.provenance.part(samples, slice(step, step + 1)),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from streampack.base.arrays import copy_table, span_indices
-from streampack.batch.compact import CompactBatches, Provenance, field_name
+from streampack.batch.compact import GROUP_JSON, CompactBatches, Provenance, field_name
 from streampack.batch.form import InputForm
 from streampack.batch.micro.spec import MicroBatchSpec
 from streampack.batch.sequences import SequenceTable
@@ -107,8 +107,8 @@ class BatchContext:
         context.has_extra_slot = shape.has_extra_slot
         context.stored_names = {field_name(file) for file in shape.fields}
         context.pads |= {field_name(file): shape.fields[file].pad for file in batches.per_token}
-        if context.has_groups and "json" in batches.files:
-            context.group_json = _StoredKeys(*batches.files["json"])
+        if batches.has_group_json:
+            context.group_json = _StoredKeys(*batches.files[GROUP_JSON])
         return context
 
 

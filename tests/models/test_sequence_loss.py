@@ -12,11 +12,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from streampack import MicroBatchSpec, PackedLoader, backward, model_loss, pack_batch, sequence_logits
+from streampack import (
+    MicroBatchSpec,
+    PackedDataset,
+    PackedLoader,
+    ShardWriter,
+    backward,
+    model_loss,
+    pack_batch,
+    sequence_logits,
+)
 from streampack.errors import ConfigError, InputError
 from tests.examples.launch import free_port, run_python
 from tests.models.steps import flat, sgd, train
 from tests.sharded import deepspeed_on_cpus, run_cases, whole_weights, zero_config
+from tests.support import make_config
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")
@@ -213,6 +223,15 @@ def test_pairs_give_the_bradley_terry_gradient(tmp_path, share_prefix):
     batch = PackedLoader(paired(tmp_path, share_prefix=share_prefix), model=model).peek()
     assert batch.is_tree == share_prefix
     assert_same(outcome(model, backward(model, batch)), outcome(model, pair_loss(model, batch)))
+
+
+@pytest.mark.parametrize("name", ["label", "score"])
+def test_a_field_of_a_whole_pair_rates_neither_answer_in_a_datasets_batch(tmp_path, name):
+    with ShardWriter(tmp_path) as writer:
+        writer.write({"sequences": [{"input_ids": [5, 6]}, {"input_ids": [5, 7]}], name: 1})
+    model, (batch,) = classifier(num_labels=1), PackedDataset(make_config(tmp_path, 8))
+    chosen, rejected = alone(model, batch)[:, 0]
+    assert_same(model_loss(model, batch), -F.logsigmoid(chosen - rejected))
 
 
 def test_two_scored_answers_are_learnt_only_once_the_user_has_chosen_how(tmp_path):
