@@ -33,6 +33,7 @@ from streampack.storage.urls import absolute, is_local, join
 LOGPROBS_FORMAT = Format(b"SPLOGPS\0")
 # The settings that decide which tokens a sequence keeps.
 _CUTTING = ("max_input_seq_length", "overlong", "share_prefix", "make_sequence_length_divisible_by")
+_LIMITS = ("max_sample_length", "max_clips_per_bin")  # so do these, which name a file only if they are set
 _NOT_THE_MODEL: tuple[str, ...] = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _NOT_THE_MODEL += ("base_model_name_or_path", "inference_mode", "peft_version")
 _log = logging.getLogger("streampack")
@@ -131,9 +132,8 @@ class StoredReference:
         for config in _each_source_once(loader.config):
             place: dict[str, Any] = {"rank": loader.rank, "world_size": loader.world_size}
             with PackedLoader(config, **place, transform=loader.decoder.transform) as once_over:
-                once_over.set_input_form(
-                    loader.input_form
-                )  # all that is known of the model, unless `score` probes it
+                # The form is all that is known of the model, unless `score` probes it.
+                once_over.set_input_form(loader.input_form)
                 scored = self._read(once_over)
                 if any(from_all_ranks(scored is None)):
                     parts = [
@@ -152,6 +152,7 @@ class StoredReference:
         """Beside the shards if the source is a local folder, and else in the cache."""
         config, transform = loader.config, loader.decoder.transform
         cutting = [getattr(config.packing, key) for key in _CUTTING]
+        cutting += [{key: limit} for key in _LIMITS if (limit := getattr(config.packing, key))]
         identity = [self._digest, fingerprint or loader.feed.facts.fingerprint, cutting]
         name = f"reference-{xxh3_128(json.dumps(identity).encode()).hexdigest()[:24]}.logprobs"
         folders = [absolute(source.path) for source in config.data.sources if not config.service.urls]

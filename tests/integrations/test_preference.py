@@ -154,6 +154,15 @@ def test_a_stored_reference_is_not_reused_once_the_model_gets_other_fields(make,
         assert outcome(trainer)[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
 
 
+def test_a_stored_reference_is_not_reused_once_samples_are_cut_elsewhere(make, tmp_path):
+    pair = {"prompt_ids": [1, 2], "chosen_ids": [3] * 10, "rejected_ids": [4] * 10}
+    shards = write_pairs(tmp_path / "long", [pair])
+    for limit in (None, 8):
+        config = make_config(shards, 48, packing={"overlong": "truncate", "max_sample_length": limit})
+        trainer = make(train_dataset=PackedLoader(config), precompute_ref_log_probs=True)
+        assert outcome(trainer)[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+
+
 def test_a_sum_of_losses_equals_trls(make, shards, tmp_path):
     settings = {
         "loss_type": ["hinge", "sft", "robust", "exo_pair"],
