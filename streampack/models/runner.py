@@ -97,7 +97,7 @@ class ModelRunner:
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrap(model)
         self.config = find_config(self.model)
-        owner = next((m for m in self.model.modules() if vars(m).get("config") is self.config), self.model)
+        owner = next(iter(owners_of_config(self.model)), self.model)
         self.name = type(owner).__name__.removeprefix("FSDP")
         weights = [weight for weight in self.model.parameters() if weight.is_floating_point()]
         # Offloaded weights are on `meta` until a hook brings them.

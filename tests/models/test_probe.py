@@ -245,6 +245,13 @@ def test_what_cannot_be_probed_is_refused_with_its_error(data):
         form_of(tiny_model("llama").to("meta"), data)
 
 
+def test_a_model_with_a_config_of_its_own_is_called_by_its_own_name(data):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model.config = {"layers": 1}
+    with pytest.raises(ConfigError, match="Sequential cannot be probed"):
+        form_of(model, data)
+
+
 @pytest.mark.slow
 def test_the_dataset_and_the_stream_take_a_model_too(data):
     model, records = tiny_model("bloom"), [{"input_ids": ids} for ids in data[1].values()]
