@@ -99,9 +99,7 @@ class PackedDPOTrainer(PackedTrainer):
         disable_dropout: bool | None = None,
         **keywords: Any,
     ) -> None:
-        if positional and (
-            positional[0] is None or isinstance(positional[0], torch.nn.Module)
-        ):  # TRL's order
+        if positional and isinstance(positional[0], torch.nn.Module | None):  # TRL's order
             ref_model = ref_model if positional[0] is None else positional[0]
             positional = positional[1:]
         if not isinstance(model, torch.nn.Module) or model is ref_model:
@@ -181,11 +179,7 @@ class PackedDPOTrainer(PackedTrainer):
                     for micro in forward_passes(batch.to(self.args.device)):
                         yield micro, self._run_reference(reference, micro, micro.input_form)
 
-            evaluated = self.eval_dataset
-            for loader in (
-                self.train_dataset,
-                *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
-            ):
+            for loader in (self.train_dataset, *self._eval_datasets()):
                 if isinstance(loader, PackedLoader):
                     stored.add(loader, score)
         self._stored = stored
@@ -305,9 +299,8 @@ class PackedDPOTrainer(PackedTrainer):
         scores = Scores(*(each[order] for each in scores))
         gains = scores.logprobs - reference
         losses = self._loss.of_pairs(gains, scores.tokens)
-        (self._train_losses if self._mode == "train" else self._eval_losses).add_items(
-            losses, micro, order[0]
-        )
+        by_source = self._train_losses if self._mode == "train" else self._eval_losses
+        by_source.add_items(losses, micro, order[0])
         loss, sums = losses.sum(), self._sums[self._mode]
         self._add_sums(scores, self._loss.rewards(gains.detach(), scores.tokens), micro)
         if has_router:

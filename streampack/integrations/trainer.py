@@ -185,6 +185,10 @@ class PackedTrainer(MicroBatchPasses, LoaderEpochs, LoaderPlaces, WholeCheckpoin
         if self._checks_tokenizer and loader not in self._fitted:
             check_trainer_tokenizer(loader, self._tokenizer_to_check(loader), self.model)
 
+    def _eval_datasets(self) -> list[Any]:
+        given = self.eval_dataset
+        return list(given.values()) if isinstance(given, dict) else [given]
+
     def _check_held_out(self, evaluated: Any) -> None:
         if isinstance(evaluated, PackedLoader) and isinstance(self.train_dataset, PackedLoader):
             check_held_out(self.train_dataset.given_config, evaluated.given_config)
@@ -198,8 +202,7 @@ class PackedTrainer(MicroBatchPasses, LoaderEpochs, LoaderPlaces, WholeCheckpoin
             vars(self.model).pop("_is_accelerate_prepared", None)
         self._check(self.train_dataset, "train_dataset")
         _arguments.check_arguments(self.args, self.train_dataset)
-        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        for each in evaluated:
+        for each in self._eval_datasets():
             self._check_held_out(each)
         if self.is_deepspeed_enabled:
             _arguments.check_deepspeed(self.accelerator.state.deepspeed_plugin, self.train_dataset.config)
