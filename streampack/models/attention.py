@@ -239,16 +239,8 @@ def _attend_to_blocks(
 ) -> torch.Tensor:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if options.get("position_bias") is None and key.shape[2] == query.shape[2]:
-        return _attend_by_block(module, query, key, value, blocks, options)
-    return sdpa_attention_forward(module, query, key, value, blocks.dense(), **options)[0]
-
-
-def _attend_by_block(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: _Blocks, options: Any
-) -> torch.Tensor:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
+    if options.get("position_bias") is not None or key.shape[2] != query.shape[2]:
+        return sdpa_attention_forward(module, query, key, value, blocks.dense(), **options)[0]
     if blocks.runs is not None:
         return _attend_to_runs(query, key, value, blocks.runs, Reach(), options)
     rows, _, width, _ = query.shape
