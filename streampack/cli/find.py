@@ -7,15 +7,23 @@ from typer import Argument, Option
 
 from streampack.base.console import console, say
 from streampack.base.parallel import Parallelism, usable_cores
-from streampack.cli.options import Dtype, Earlier, EosTokenId, RayAddress, State, description, names
+from streampack.cli.options import (
+    ConfigOrShards,
+    Dtype,
+    Earlier,
+    EosTokenId,
+    RayAddress,
+    State,
+    WorldSize,
+    description,
+    names,
+)
 from streampack.config.prepare import prepare_config
 from streampack.errors import spelling
 
 
 def find(
-    target: Annotated[
-        str, Argument(metavar="CONFIG|DIR", help="A config file, or shards: a folder, URL or pattern.")
-    ],
+    target: ConfigOrShards,
     words: Annotated[
         list[str] | None,
         Argument(metavar="[TEXT] [OVERRIDE]...", help="The text to find, then settings such as data.seed=1."),
@@ -30,10 +38,7 @@ def find(
     ] = None,
     state: State = None,
     earlier: Earlier = None,
-    world_size: Annotated[
-        int | None,
-        Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks. Unset, the state's, or 1."),
-    ] = None,
+    world_size: WorldSize = None,
     last_step: Annotated[
         int | None, Option(metavar="N", min=0, help="Look for steps up to this. Unset, to the epoch's end.")
     ] = None,

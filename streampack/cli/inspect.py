@@ -7,24 +7,19 @@ from typing import Annotated
 from typer import Argument, Option
 
 from streampack.base.console import console, printable, say
-from streampack.cli.options import Earlier, State
+from streampack.cli.options import ConfigOrShards, Earlier, State, WorldSize
 from streampack.errors import ConfigError, StorageError
 
 _MAX_COUNT = 2**31 - 1
 
 
 def inspect(
-    target: Annotated[
-        str, Argument(metavar="CONFIG|DIR", help="A config file, or shards: a folder, URL or pattern.")
-    ],
+    target: ConfigOrShards,
     overrides: Annotated[
         list[str] | None, Argument(metavar="OVERRIDE", help="Settings such as data.seed=1.")
     ] = None,
     width: Annotated[int | None, Option(metavar="N", min=1, help="The pack width, in tokens.")] = None,
-    world_size: Annotated[
-        int | None,
-        Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks. Unset, the state's, or 1."),
-    ] = None,
+    world_size: WorldSize = None,
     epoch: Annotated[
         int | None, Option(metavar="E", min=0, max=_MAX_COUNT, help="The epoch, from 0.")
     ] = None,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from streampack.base.parallel import usable_cores
 from streampack.errors import ConfigError
@@ -63,6 +63,12 @@ Processes = Annotated[
     ),
 ]
 RayAddress = Annotated[str | None, Option(metavar="ADDRESS", help="Run the parts on this Ray cluster.")]
+ConfigOrShards = Annotated[
+    str, Argument(metavar="CONFIG|DIR", help="A config file, or shards: a folder, URL or pattern.")
+]
+WorldSize = Annotated[
+    int | None, Option(metavar="N", min=1, max=1 << 20, help="Data-parallel ranks. Unset, the state's, or 1.")
+]
 State = Annotated[
     Path | None, Option(metavar="FILE", help="A loader's state: JSON, or a Trainer's checkpoint folder.")
 ]
