@@ -245,7 +245,7 @@ def _batches(
             return
 
 
-def _legs(
+def _ranges_by_entry(
     target: Target, first: int, last: float
 ) -> Iterator[tuple[Target, Cursor, Entry | Course, int | None]]:
     """Yield the arguments of `_batches` for each entry that has some of these steps, and for the future."""
@@ -267,7 +267,7 @@ def _legs(
 
 def _all_batches(target: Target, first: int, last: int | None) -> Iterator[tuple[int, CourseBatch, bool]]:
     stop = math.inf if last is None else last
-    for then, cursor, numbering, count in _legs(target, first, stop):
+    for then, cursor, numbering, count in _ranges_by_entry(target, first, stop):
         for number, batch in _batches(then, cursor, numbering, count, first):
             if number > stop:
                 break

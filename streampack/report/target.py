@@ -205,7 +205,7 @@ def _overlong_refusal(config: Config, catalog: Catalog) -> str | None:
     return None
 
 
-def _planner(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_width: bool) -> Target:
+def _start_up(name: str, config: Config, catalog: Catalog, layout: RankLayout, has_width: bool) -> Target:
     """Goes as far as a loader would at start-up, and keeps what would stop it or make it warn."""
     policy, stream, problems, notes = config.packing.overlong, None, list[str](), list[str]()
     with warnings_as_notes(notes):
@@ -260,7 +260,7 @@ def _resume(target: Target, config: Config, file: str, state: Any) -> Target:
 
     def reopen(recipes: list[str]) -> _TargetAsFeed:
         catalog = open_sources(config, recipes=recipes)
-        return _TargetAsFeed(_planner(target.name, config, catalog, target.layout, has_width=True))
+        return _TargetAsFeed(_start_up(target.name, config, catalog, target.layout, has_width=True))
 
     notes = list[str]()
     with warnings_as_notes(notes):
@@ -317,7 +317,7 @@ def open_target(
         raise ConfigError("--earlier names a config from before a checkpoint. Name that as --state.")
     saved = state and _load_state(state)
     layout = _layout(config, world_size, saved and saved[1])
-    target = _planner(name, config, open_sources(config, parallelism), layout, has_width)
+    target = _start_up(name, config, open_sources(config, parallelism), layout, has_width)
     if not saved:
         return target
     try:
