@@ -5,6 +5,7 @@ fresh fork with an empty cache. The clock starts where a training script has imp
 so it includes importing the loader and loading the tokenizer.
 """
 
+import compileall
 import importlib.util
 import itertools
 import multiprocessing
@@ -205,6 +206,8 @@ def repeat_text(folder, path):
 
 def main(root, megabytes):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    package = Path(importlib.util.find_spec("streampack").origin).parent
+    compileall.compile_dir(package, quiet=1)  # as pip has done for the peers
     in_a_fork(save_tokenizer, root / "tokenizer", timeout=300)
     in_a_fork(write_text, root / "small", 4)
     in_a_fork(measure, "streampack", root / "small", True, timeout=300)  # a machine compiles the kernels once

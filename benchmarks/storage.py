@@ -1,7 +1,10 @@
 """Indexing, zstd shards, and reading from a distant server, on the standard workload."""
 
+import shutil
 import tarfile
 import tempfile
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import workload
@@ -19,6 +22,18 @@ def scan_with_tarfile(shards):
     for shard in shards:
         with tarfile.open(shard) as archive:
             assert [(member.name, member.offset_data, member.size) for member in archive]
+
+
+def download(urls, folder):
+    """Copies all files at once, in one request each: the least that filling a cache can cost."""
+
+    def copy(url):
+        with opener.open(url) as answer, open(Path(folder, url.rpartition("/")[2]), "wb") as file:
+            shutil.copyfileobj(answer, file, 1 << 20)
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with ThreadPoolExecutor(len(urls)) as pool:
+        list(pool.map(copy, urls))
 
 
 def main():
@@ -51,11 +66,15 @@ def main():
                 storage = {"cache_dir": tempfile.mkdtemp(dir=root)}
                 our_epoch(PackedLoader(workload.standard_config(url, storage=storage)), tokens)()
 
+            urls = [f"{url}/{shard.name}" for shard in shards]
             compare(
                 "HTTP with 30 ms a request, empty cache, start-up included",
                 cold_epoch,
                 "webdataset",
-                peer_epoch(workload.webdataset_loader([f"{url}/{shard.name}" for shard in shards]), tokens),
+                peer_epoch(workload.webdataset_loader(urls), tokens),
+            )
+            compare(
+                "The same", cold_epoch, "only downloading", lambda: download(urls, tempfile.mkdtemp(dir=root))
             )
         table("Storage, M tokens/s", ["Work", "Peer", "Streampack", "Peer's rate", "Ratio"], rows)
 
