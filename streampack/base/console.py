@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-from streampack.errors import printable as printable
+from streampack.errors import printable
 
 _SECONDS_A_LINE = 30
 

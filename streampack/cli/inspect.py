@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from streampack.base.console import console, printable, say
+from streampack.base.console import console, say
 from streampack.cli.options import ConfigOrShards, Earlier, State, WorldSize
-from streampack.errors import ConfigError, StorageError
+from streampack.errors import ConfigError, StorageError, printable
 
 _MAX_COUNT = 2**31 - 1
 

@@ -33,7 +33,8 @@ from streampack.storage.urls import absolute, is_local, join
 LOGPROBS_FORMAT = Format(b"SPLOGPS\0")
 # The settings that decide which tokens a sequence keeps.
 _CUTTING = ("max_input_seq_length", "overlong", "share_prefix", "make_sequence_length_divisible_by")
-_LIMITS = ("max_sample_length", "max_clips_per_bin")  # so do these, which name a file only if they are set
+# So do these, which name a file only if they are set.
+_LIMITS = ("max_sample_length", "max_images_per_bin", "max_clips_per_bin")
 _NOT_THE_MODEL: tuple[str, ...] = ("_name_or_path", "transformers_version", "use_cache", "architectures")
 _NOT_THE_MODEL += ("base_model_name_or_path", "inference_mode", "peft_version")
 _log = logging.getLogger("streampack")

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from streampack.base.arrays import join_tables, offsets_of
-from streampack.base.console import printable
 from streampack.base.npy import read_array
 from streampack.batch.compact import STEP, BatchShape, CompactBatches, Dropped
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.naming import sample_id, split_sample_id
-from streampack.errors import ConfigError, MissingExtraError, did_you_mean
+from streampack.errors import ConfigError, MissingExtraError, did_you_mean, printable
 from streampack.formats.samples.record import record_key
 from streampack.loader.feed.fetch import ShardFetcher
 from streampack.loader.feed.schedule import Task

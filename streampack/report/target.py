@@ -252,7 +252,7 @@ class _TargetAsFeed:
         self.prepared = target.catalog.prepared
 
     def carry_over(self, run: SavedRun | PlanOneRun) -> tuple[SavedRun, list[str]]:
-        return carried_over(self.planner, convert(self.planner, run) if isinstance(run, PlanOneRun) else run)
+        return carried_over(self.planner, convert(self.planner, run))
 
 
 def _resume(target: Target, config: Config, file: str, state: Any) -> Target:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from streampack.base.console import printable
 from streampack.catalog.naming import sample_id
+from streampack.errors import printable
 from streampack.report.search.steps import Delivery
 
 _MOST_DELIVERIES = 8  # in a line
