@@ -66,12 +66,12 @@ def prepare_apart(
     """
     options = raw.options.model_copy(update={"shuffle": False})
     finder, tokenizer = RecipeFinder(raw.storage), loader_of(options)
-    common = finder.recipe([], options, tokenizer)
+    common, by_kind = finder.recipe([], options, tokenizer), finder.digests_by_kind(options, tokenizer)
     lease = raw.shared_folder(common, "file by file")
 
     def job_for(at: int) -> _FileJob:
         way = options.model_copy(update={"shuffle": raw.is_shuffled(sizes[at])})
-        check = Unchanged(raw, [raw.inputs[at]], way)
+        check = Unchanged(raw, [raw.inputs[at]], way, by_kind=by_kind)
         return _FileJob(raw.inputs[at], sizes[at], way, check.recipe._replace(rules="").key, check)
 
     # Whatever runs over the records does so with seeded global generators, which threads would share.

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from streampack.base.console import say
@@ -114,9 +114,10 @@ class Unchanged:
         inputs: list[Input],
         options: PrepareConfig,
         tokenizer: Callable[[], Tokenizer | None] | None = None,
+        by_kind: Sequence[str] = (),
     ) -> None:
         self._name, self._finder = raw.name, RecipeFinder(raw.storage)
-        self._arguments = inputs, options, tokenizer
+        self._arguments = inputs, options, tokenizer, by_kind
         self.recipe = self._finder.recipe(*self._arguments)
         self._stamps: list[Any] = []
 

@@ -118,9 +118,13 @@ class RecipeFinder:
         return in_threads(stamp, sorted(self._files), _THREADS)
 
     def recipe(
-        self, inputs: Sequence[Input], config: PrepareConfig, load: Callable[[], Tokenizer | None] | None
+        self,
+        inputs: Sequence[Input],
+        config: PrepareConfig,
+        load: Callable[[], Tokenizer | None] | None,
+        by_kind: Sequence[str] = (),
     ) -> Recipe:
-        """Without `load`, the tokenizer and the template are left out."""
+        """Without `load`, the tokenizer and the template are left out, except for `digests_by_kind`."""
         options = config.model_dump(
             exclude={
                 "tokenizer",
@@ -138,7 +142,9 @@ class RecipeFinder:
             (shape.name, shape.columns, shape.optional, _source_of(shape.adapt))
             for shape in load_custom_shapes(config)
         ]
-        tokenizer, template, *by_kind = self._tokenizer(config, load).split() if load else ("", "")
+        tokenizer = template = ""
+        if load:
+            tokenizer, template, *by_kind = self._tokenizer(config, load).split()
         contents, settings = self._inputs(inputs), digest_of([options, shapes])
         details = digest_of([self._details(each) for each in inputs if each.dataset is None])
         with fixed_randomness(config.seed) if self.opaque_shapes(config) else contextlib.nullcontext():
@@ -151,6 +157,10 @@ class RecipeFinder:
             if used := [each for each in by_kind if each.partition("=")[0] in held]:
                 tokenizer = digest_of([tokenizer, used])
         return Recipe(contents, tokenizer, template, settings, digest_of(RULES), details, shaping)
+
+    def digests_by_kind(self, config: PrepareConfig, load: Callable[[], Tokenizer | None]) -> list[str]:
+        """Return the digests of the processor's settings that count only for inputs with such media."""
+        return [] if config.processor is None else self._tokenizer(config, load).split()[2:]
 
     def _details(self, source: Input) -> list[str | None]:
         companions = list(companion_urls(source.url).values()) if source.may_be_token_file else []

@@ -169,6 +169,22 @@ def test_a_raw_source_depends_on_the_video_settings_only_if_it_has_video():
     assert folders()[0] != second[0]
 
 
+def test_new_video_settings_reach_only_the_files_with_video_in_a_raw_folder():
+    save(Path("pictures.jsonl"), [chat("<image>", image="3.png")])
+    save(Path("videos.jsonl"), [chat(video="clip.mp4")])
+    prepare = {"processor": checkpoint(Path("model"))}
+
+    def opened(sources):
+        return open_sources(load_config(make_config(sources, prepare=prepare)))
+
+    before = opened("*s.jsonl")
+    settings = {"video_processor_type": "Qwen2VLVideoProcessor", "patch_size": 4, "max_pixels": 200}
+    save(Path("model/video_preprocessor_config.json"), json.dumps(settings))
+    after = opened("*s.jsonl")
+    assert after.processor.others == opened("videos.jsonl").processor.others != before.processor.others
+    assert after.shards[0].url == before.shards[0].url
+
+
 @pytest.fixture(scope="module")
 def long():
     return encode(frames_of(600, 32, 48), g="50")
