@@ -122,8 +122,9 @@ class _Files:
         return next((self._decode(file) for file in files_named(name) if file in self._files), None)
 
     def open_json(self, key: str) -> None:
-        """The file is parsed only if it may hold the key."""
-        if not self.keys and json.dumps(key).encode() in self._files.get("json", b""):
+        """The file is parsed only if it may hold the key, either escaped or as UTF-8."""
+        data = self._files.get("json", b"")
+        if not self.keys and (json.dumps(key).encode() in data or f'"{key}"'.encode() in data):
             parsed = self._decode("json")
             self.keys = parsed if isinstance(parsed, dict) else {}
 

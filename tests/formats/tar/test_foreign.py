@@ -60,8 +60,8 @@ def test_arrays_of_any_integer_type(tmp_path, dtype, mask_dtype):
     assert_delivers(PackedLoader(make_config(tmp_path)), BY_KEY)
 
 
-def as_json(value):
-    return json.dumps(value, default=np.ndarray.tolist).encode()
+def as_json(value, **options):
+    return json.dumps(value, default=np.ndarray.tolist, **options).encode()
 
 
 LAYOUTS = {
@@ -95,6 +95,10 @@ LAYOUTS = {
     "other keys": (
         lambda s: {"json": as_json({"ids": s["input_ids"], "train": s["loss_mask"]})},
         {"input_ids": "ids", "loss_mask": "train"},
+    ),
+    "keys in UTF-8": (
+        lambda s: {"json": as_json({"ïds": s["input_ids"], "m": s["loss_mask"]}, ensure_ascii=False)},
+        {"input_ids": "ïds", "loss_mask": "m"},
     ),
     "mask in json": (
         lambda s: {"input_ids.npy": npy(s["input_ids"]), "json": as_json({"train": s["loss_mask"]})},
