@@ -11,15 +11,8 @@ from streampack.base.parallel import run_parts
 from streampack.base.waiting import in_threads
 from streampack.catalog.known_files import KnownFiles
 from streampack.catalog.prepared import Lease, clear_remains, is_whole, whole_manifest
-from streampack.catalog.raw_source import (
-    Prepared,
-    RawSource,
-    Unchanged,
-    changed_by_the_user,
-    loader_of,
-    short_recipe,
-)
-from streampack.catalog.recipe import RecipeFinder, changed_recipe, digest_of
+from streampack.catalog.raw_source import Prepared, RawSource, Unchanged, loader_of, short_recipe
+from streampack.catalog.recipe import RecipeFinder, changed_parts, changed_recipe, digest_of
 from streampack.catalog.shape_output import fixed_randomness
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import InputError
@@ -81,7 +74,7 @@ def prepare_apart(
     lease.recipe = short_recipe(lease, common._replace(inputs=digest_of(keys)))
     if known and not first:
         old = short_recipe(lease, common._replace(inputs=digest_of(keys[: len(known.marks)])))
-        if changed := changed_by_the_user(known.recipe, old):
+        if changed := changed_parts(known.recipe, old):
             raise changed_recipe(raw.name, changed, None)
         kept = Lease(raw.folder_in(known.recipe), known.recipe[:24] + lease.recipe[24:])
         if all(is_whole(os.path.join(kept.folder, key)) for key in keys[: len(known.marks)]):

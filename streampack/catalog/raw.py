@@ -16,15 +16,8 @@ from streampack.catalog.known_files import KnownFiles
 from streampack.catalog.lazy import LazySource
 from streampack.catalog.prepared import Lease, clear_remains, is_whole, whole_manifest
 from streampack.catalog.raw_options import ways_to_prepare
-from streampack.catalog.raw_source import (
-    Prepared,
-    RawSource,
-    Unchanged,
-    changed_by_the_user,
-    loader_of,
-    short_recipe,
-)
-from streampack.catalog.recipe import RecipeFinder, changed_recipe, digest_of
+from streampack.catalog.raw_source import Prepared, RawSource, Unchanged, loader_of, short_recipe
+from streampack.catalog.recipe import RecipeFinder, changed_parts, changed_recipe, digest_of
 from streampack.catalog.shape_output import fixed_randomness
 from streampack.catalog.unit_cache import UnitCache
 from streampack.catalog.units import NOT_LAZY, RawFile
@@ -123,7 +116,7 @@ def _together(raw: RawSource, inputs: list[Input], size: int, known: KnownFiles 
     for way in ways_to_prepare(raw.options, size, raw.shuffles):
         check = Unchanged(raw, inputs, way, tokenizer := loader_of(way))
         recipe = check.recipe
-        if saved and (changed := changed_by_the_user(saved, recipe.short())):
+        if saved and (changed := changed_parts(saved, recipe.short())):
             changes.append(changed)
             continue
         lease = Lease(old_folder, saved) if saved and old_folder else None
@@ -198,7 +191,7 @@ def _lazily(raw: RawSource, known: KnownFiles | None) -> Prepared:
     lease, digests = raw.shared_folder(common, "lazy"), [file.digest for file in files]
     if known:
         old = short_recipe(lease, common._replace(inputs=digest_of(digests[: len(known.marks)])))
-        if changed := {"inputs", "tokenizer"}.intersection(changed_by_the_user(known.recipe, old)):
+        if changed := {"inputs", "tokenizer"}.intersection(changed_parts(known.recipe, old)):
             raise changed_recipe(raw.name, sorted(changed), None)
     recipe = short_recipe(lease, common._replace(inputs=digest_of(digests)))
     lease.recipe = str(KnownFiles(recipe, 0, tuple(marks), is_lazy=True))

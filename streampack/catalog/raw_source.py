@@ -15,7 +15,7 @@ from streampack.catalog.lazy_units import LazyUnits
 from streampack.catalog.naming import folder_name, root_of
 from streampack.catalog.prepared import ABOUT_NAME, Lease, prepared_folder, writing_turn
 from streampack.catalog.raw_options import is_shuffled
-from streampack.catalog.recipe import Recipe, RecipeFinder, changed_parts, digest_of
+from streampack.catalog.recipe import Recipe, RecipeFinder, digest_of
 from streampack.config.prepare import PrepareConfig
 from streampack.errors import ConfigError, InputError, StorageError
 from streampack.formats.shard import OpenedPath
@@ -148,12 +148,3 @@ def loader_of(options: PrepareConfig) -> Any:
 def short_recipe(lease: Lease, recipe: Recipe) -> str:
     """Return a recipe as a state keeps it, under the key of the folder that holds its files' shards."""
     return os.path.basename(lease.folder) + recipe.short().removeprefix(recipe.key)
-
-
-def changed_by_the_user(saved: str, ours: str) -> list[str]:
-    """Return the parts in which two recipes differ, other than the writer's rules.
-
-    Keys alone do not count, since that of a shared folder holds the name of the path.
-    """
-    parts = changed_parts(saved, saved if saved[24:] == ours[24:] else ours)
-    return [part for part in parts if part != "rules"]

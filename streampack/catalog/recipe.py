@@ -17,7 +17,6 @@ import hashlib
 import inspect
 import json
 import os
-import time
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from itertools import islice
@@ -35,7 +34,7 @@ from streampack.formats.names import companion_urls
 from streampack.records.shapes.columns import load_custom_shapes
 from streampack.records.tokenizers.tokenizer import Tokenizer
 from streampack.storage.files import Stamp, Storage
-from streampack.storage.stamps import unsigned_query
+from streampack.storage.stamps import settled_status, unsigned_query
 from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.read_binary import dataset_batches
@@ -81,12 +80,13 @@ class Recipe(NamedTuple):
 
 
 def changed_parts(saved: str, ours: str) -> list[str]:
-    """The parts in which two recipes differ, each as `short` gives it."""
+    """Return the parts that the user has changed between two recipes, each as `short` gives it.
+
+    The writer's rules do not count, and nor does the key: that of a shared folder holds the path's name.
+    """
     pairs = zip(Recipe._fields, saved.split("-")[1:], ours.split("-")[1:], strict=False)
-    changed = [_REFINED.get(name, name) for name, old, new in pairs if old != new]
-    if saved.count("-") != ours.count("-"):  # it is from a release whose recipes had other parts
-        changed.append("rules")
-    return list(dict.fromkeys(changed)) or ["something"] * (saved != ours)
+    changed = [_REFINED.get(name, name) for name, old, new in pairs if old != new and name != "rules"]
+    return list(dict.fromkeys(changed))
 
 
 def changed_recipe(name: str, parts: Sequence[str], kept_in: str | None) -> StateError:
@@ -165,7 +165,7 @@ class RecipeFinder:
     def _details(self, source: Input) -> list[str | None]:
         companions = list(companion_urls(source.url).values()) if source.may_be_token_file else []
         companions = [source.described.index_url] if source.described else companions
-        queried = [source.url] if _has_query(source.url) else []
+        queried = [source.url] if unsigned_query(source.url) else []
         return [self._content_if_present(url) for url in (*queried, *companions)]
 
     def _shaping(self, inputs: Sequence[Input], config: PrepareConfig, settings: list[str]) -> str:
@@ -220,7 +220,7 @@ class RecipeFinder:
 
     def _content_if_present(self, url: str) -> str | None:
         """A query may choose the file, and two files may have one ETag, so such a file is downloaded."""
-        if _has_query(url):
+        if unsigned_query(url):
             return self._storage.if_present(url, lambda: self._downloaded(url, self._storage.stamp(url)))
         return self._storage.if_present(url, lambda: self._content(Input(url)))
 
@@ -312,17 +312,8 @@ class RecipeFinder:
 
 
 def _local_stamp(path: str | Path) -> list[Any]:
-    """It waits until the file's clock has moved on, since a write in the same tick would not show."""
-    status = os.stat(path)
-    tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
-    if 0 < (left := status.st_ctime + tick - time.time()) <= tick:
-        time.sleep(left)
-        status = os.stat(path)
+    status = settled_status(path)
     return [os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _has_query(url: str) -> bool:
-    return bool(unsigned_query(url))
 
 
 def _is_installed(library: str) -> bool:

@@ -153,8 +153,8 @@ def test_a_source_that_no_shape_takes_is_not_read_again(quiz, monkeypatch):
     assert text_of() == "Plain"
 
 
-def test_a_recipe_with_fewer_parts_differs_only_in_its_rules():
-    assert recipe.changed_parts("old-a-b-c-d-e", "new-a-b-c-d-e-f-g") == ["rules"]
+def test_a_recipe_with_fewer_parts_or_other_rules_is_no_change_by_the_user():
+    assert recipe.changed_parts("old-a-b-c-d-e", "new-a-b-c-d-x-f-g") == []
     assert recipe.changed_parts("old-a-b-c-d-e-f-g", "new-x-b-c-d-e-x-x") == ["inputs", "options"]
 
 
