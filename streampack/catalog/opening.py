@@ -27,7 +27,6 @@ from streampack.config.prepare import PrepareConfig
 from streampack.config.schema import AUTO, Config, SourceConfig
 from streampack.errors import ConfigError, InputError, Option, warn
 from streampack.formats.listing import Kind, Listing, listings_of_split, mixed_kinds
-from streampack.formats.loader_index import is_listed_chunk
 from streampack.formats.metadataset import BlendedDataset
 from streampack.formats.names import record_format
 from streampack.formats.resolve import Resolver
@@ -202,8 +201,6 @@ class _Opener:
             refuse_unfollowed(source, listings)
 
     def _format_of(self, listing: Listing) -> SourceFormat | None:
-        if is_listed_chunk(next(iter(listing.token_files.values()), ""), self._storage):
-            return None  # litData's chunks are only named like token files
         return next((each for each in self._formats if each.accepts(listing)), None)
 
     def _open(self, source: SourceConfig, listings: list[Listing]) -> OpenedPath:

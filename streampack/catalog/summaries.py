@@ -9,8 +9,7 @@ from streampack.catalog.blends import expand
 from streampack.catalog.raw_options import prepare_options
 from streampack.config.schema import Config, SourceConfig
 from streampack.errors import InputError
-from streampack.formats.listing import Kind, listings_of_split
-from streampack.formats.loader_index import is_listed_chunk
+from streampack.formats.listing import listings_of_split
 from streampack.formats.resolve import Resolver
 from streampack.formats.splits import DATA_SPLIT, SplitChoice
 from streampack.formats.tokens.arrow import NoTokenColumnError
@@ -29,13 +28,12 @@ def _summary_of(source: SourceConfig, config: Config, storage: Storage) -> Itera
     is_raw = prepare_options(source, config) is not None
     fields = {str(role): name for role, name in data.fields.items()}
     listings = Resolver(storage, fields, data.split, prefers_records=is_raw).resolve(source.path)
-    if all(listing.kind is Kind.TOKENS for listing in listings):
-        if is_listed_chunk(next(iter(listings[0].token_files.values())), storage):
-            return
+    token_files = TokenFileFormat(data, storage)
+    if all(map(token_files.accepts, listings)):
         choice = SplitChoice(data.split, DATA_SPLIT, may_take_train=config.data.split is not None)
         with contextlib.suppress(InputError):
             chosen = [each.of_split(choice, []) for each in listings_of_split(listings, choice, source.path)]
-            yield TokenFileFormat(data, storage).summary_of(source, chosen)
+            yield token_files.summary_of(source, chosen)
 
 
 def _summarise_if_tokens(files: list[FoundFile]) -> Summaries:

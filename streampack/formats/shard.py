@@ -187,7 +187,7 @@ class SourceFormat(Protocol):
     def __init__(self, data: DataConfig, storage: Storage) -> None: ...
 
     def accepts(self, listing: Listing) -> bool:
-        """Whether a path is in this format, going by what the resolver has listed. It reads nothing."""
+        """Whether a path is in this format, going by what the resolver has listed. It reads no data."""
 
     def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
         """Return the shards of a source, all of whose listings it has accepted."""

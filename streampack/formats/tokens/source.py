@@ -36,6 +36,7 @@ from streampack.config.schema import DataConfig, SourceConfig
 from streampack.errors import Option, ShardError, warn
 from streampack.formats.columns import Column
 from streampack.formats.listing import Kind, Listing
+from streampack.formats.loader_index import is_listed_chunk
 from streampack.formats.manifest import ShardSummary
 from streampack.formats.names import key_prefix
 from streampack.formats.samples.tokens import token_names
@@ -233,7 +234,9 @@ class TokenFileFormat:
         self._fields = {str(role): name for role, name in data.fields.items()}
 
     def accepts(self, listing: Listing) -> bool:
-        return listing.kind is Kind.TOKENS
+        """LitData's chunks are only named like token files, and the index beside them tells."""
+        first = next(iter(listing.token_files.values()), "")
+        return listing.kind is Kind.TOKENS and not is_listed_chunk(first, self._storage)
 
     def summary_of(
         self, source: SourceConfig, listings: Sequence[Listing], *, trusts: bool = False
