@@ -130,8 +130,11 @@ class UnitCache:
 
     def _write_or_explain(self, unit: Unit, is_alone: bool | None) -> Manifest:
         """A span knows its lines only from its own start, so an error is met again with all lines counted."""
-        with contextlib.suppress(*[InputError, ConfigError] * bool(unit.span.start)):
+        try:
             return self._write(unit, is_alone)
+        except (InputError, ConfigError):
+            if not unit.span.start:
+                raise
         return self._write(unit._replace(span=unit.span._replace(counts_lines=True)), is_alone)
 
     def _write(self, unit: Unit, is_alone: bool | None) -> Manifest:

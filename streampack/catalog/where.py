@@ -34,6 +34,10 @@ from streampack.errors import ConfigError, did_you_mean, warn
 from streampack.formats.columns import Column
 from streampack.formats.shard import Shard
 
+if TYPE_CHECKING:
+    from lark import Lark, Token, Tree
+
+LENGTH, TOKENS, LOSS_TOKENS = BUILT_IN = "length", "tokens", "loss_tokens"
 _HOW_TO_ADD = (
     "Name it in prepare.index_columns for raw files, or add it to shards with `streampack index --column`"
 )
@@ -130,10 +134,6 @@ class Filter:
         return mask & surely
 
 
-if TYPE_CHECKING:
-    from lark import Lark, Token, Tree
-
-LENGTH, TOKENS, LOSS_TOKENS = BUILT_IN = "length", "tokens", "loss_tokens"
 MAX_DEPTH = 32
 _GRAMMAR = r"""
     ?or: and ("or"i and)*

@@ -175,7 +175,7 @@ class OpenedPath:
     processors: dict[str, ProcessorInfo] = dataclasses.field(default_factory=dict)
     token_names: set[str] = dataclasses.field(default_factory=set)  # JSON keys that hold ids and masks
     inputs: list[InputTotals] = dataclasses.field(default_factory=list)
-    prepared: tuple[str, Any] | None = None  # a raw path, and the lease on its shards in the cache
+    prepared: tuple[str, Any] | None = None  # a raw source's name, and the lease on its shards
     has_unknown_ids: bool = False  # its summaries' `max_token_id` is only what the type of the ids allows
 
 

@@ -46,7 +46,7 @@ from streampack.storage.files import Storage
 # Files and frames are held until the call, even if the reader's caches have let go of them.
 _MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 32 << 20
 _MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
-_MIN_PIECES_TO_SHARE = 64  # pieces
+_MIN_PIECES_TO_SHARE = 64
 
 
 class BulkReader:

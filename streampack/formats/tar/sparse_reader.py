@@ -5,8 +5,8 @@ Whatever is unusual or wrong is left to the reader that has the whole index, and
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,9 +30,6 @@ from streampack.formats.tar.sparse_index import Gap, SparseIndex, check_same_ind
 from streampack.formats.target import Target
 from streampack.storage.files import Storage
 from streampack.storage.ranges import Range, ranges_for
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _INDEX_BYTES = 64 << 20  # beyond those that the last few tasks used
 _REQUESTS = 32
@@ -82,7 +79,7 @@ class SparseReader:
         shards = {each.shard.file.url: each.shard.file for each in all_wanted if self._is_sparse(each)}
         indexes = {url: self._indexes.get(url) for url in shards}
         absent = [url for url, index in indexes.items() if index is None]
-        for url, index in zip(absent, _together(load, absent), strict=True):
+        for url, index in zip(absent, in_threads(load, absent, _REQUESTS), strict=True):
             if index is not None:
                 indexes[url] = self._indexes.put(url, index, index.nbytes + 4096)
         return [indexes.get(each.shard.file.url) for each in all_wanted]
@@ -130,8 +127,8 @@ class SparseReader:
             return False
 
         jobs = [(at, gap) for at, each in enumerate(readings) for gap in each.sparse_index.gaps(each.wanted)]
-        answers, numbers = _together(fetch, jobs), sorted({at for at, _ in jobs})
-        is_same = dict(zip(numbers, _together(is_same_index, numbers), strict=True))
+        answers, numbers = in_threads(fetch, jobs, _REQUESTS), sorted({at for at, _ in jobs})
+        is_same = dict(zip(numbers, in_threads(is_same_index, numbers, _REQUESTS), strict=True))
         for (at, gap), values in zip(jobs, answers, strict=True):
             if is_same[at] and values is not None:
                 gap.column.values[gap.first : gap.end] = values
@@ -214,7 +211,3 @@ def _describe(tar: Chunk, index: SparseIndex, samples: np.ndarray, places: np.nd
         table[name][rows], table[f"{name}_width"][rows] = files["data"] + found["skip"] - places[rows], width
     check(table["ids_width"].all(), "a sample has no tokens")
     return table
-
-
-def _together(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    return in_threads(function, items, _REQUESTS) if len(items) > 1 else list(map(function, items))

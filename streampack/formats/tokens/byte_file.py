@@ -52,7 +52,7 @@ class ByteFile:
             if stamp.has_version or stamp.modified is not None or size <= _WINDOW_BYTES:
                 return file
             # The server does not date the file, so all that can tell a change is a sample of its bytes.
-            return dataclasses.replace(file, stamp=f"{file.stamp} {file._windows_digest().hex()}")
+            return dataclasses.replace(file, stamp=f"{file.stamp} {file.fingerprint().hex()}")
 
         def look_here() -> ByteFile | None:
             try:
@@ -193,9 +193,6 @@ class ByteFile:
 
     def fingerprint(self) -> bytes:
         """Return a digest of the size, and of evenly spaced windows from the first byte to the last."""
-        return self._windows_digest()
-
-    def _windows_digest(self) -> bytes:
         digest, size = xxh3_128(self.size.to_bytes(8, "little")), min(_WINDOW_BYTES, self.size)
         if self.size <= _WINDOWS * _WINDOW_BYTES:
             digest.update(self.read(0, self.size))

@@ -73,8 +73,7 @@ class RemoteIds:
     def confirm(self) -> None:
         """Raise if a file has changed whose answers name no version. One look vouches for all its ranges."""
         files, self._in_doubt = self._in_doubt, set()
-        if files:
-            in_threads(lambda file: file.data.check_unchanged(), list(files), _THREADS)
+        in_threads(lambda file: file.data.check_unchanged(), files, _THREADS)
 
     def _source(self, file: TokenFile, found: Range) -> RemoteFile:
         """A block cannot wait for `confirm`, since other processes find it in the cache."""

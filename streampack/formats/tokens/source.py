@@ -198,9 +198,7 @@ def _shards_of(file: TokenFile, real_url: str, runs: list[DocumentRun]) -> list[
 
 
 def _each(function: Callable[[Item], Result], items: Sequence[Item], *, is_remote: bool) -> list[Result]:
-    return (
-        in_threads(function, items, _REQUESTS) if is_remote and len(items) > 1 else list(map(function, items))
-    )
+    return in_threads(function, items, _REQUESTS) if is_remote else list(map(function, items))
 
 
 # For each start, going by its storage: how long summaries have taken, and when the last was finished.
@@ -283,7 +281,7 @@ class TokenFileFormat:
         return [found[url] for url in urls]
 
     def open(self, source: SourceConfig, listings: Sequence[Listing]) -> OpenedPath:
-        remarks, name = list[str](), redact(source.path)
+        name = redact(source.path)
         summary = self.summary_of(source, listings, trusts=True)
         urls = [found.data.url for found in summary.files]
         real = dict(zip(urls, real_urls(urls), strict=True))
@@ -303,14 +301,13 @@ class TokenFileFormat:
         if not any(shards for _, shards in opened):
             raise ShardError(f"{name} holds no tokens. Check the path.")
         if unread := sorted({column for file, _ in opened for column in file.unread_columns}):
-            remarks.append(
+            warn(
                 f"{name} is read in place, without its lists {', '.join(unread)}. If one is a loss mask, "
                 "name it in "
                 + Option("data.fields")
-                + "; to get them in batches, use `streampack write --keep`"
+                + "; to get them in batches, use `streampack write --keep`.",
+                stacklevel=2,
             )
-        for remark in remarks:
-            warn(remark + ".", stacklevel=2)
         return OpenedPath(
             [shard for _, shards in opened for shard in shards],
             token_names=token_names(self._fields),

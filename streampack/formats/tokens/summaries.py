@@ -94,8 +94,7 @@ def summarise(files: Sequence[FoundFile]) -> Summaries:
     def of_file(found: FoundFile) -> FileSummary:
         return TokenFile(found.files, found.description, found.checksums).summarise()
 
-    is_remote = len(files) > 1 and files[0].data.is_remote
-    made = in_threads(of_file, files, _THREADS) if is_remote else map(of_file, files)
+    made = in_threads(of_file, files, _THREADS) if files[0].data.is_remote else map(of_file, files)
     return {found.key: summary for found, summary in zip(files, made, strict=True)}
 
 
