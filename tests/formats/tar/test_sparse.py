@@ -150,9 +150,9 @@ def test_a_bucket_is_read_without_the_whole_index(folder, tmp_path, cache_dir, k
     assert not list(cache_dir.glob("blocks/*.index"))
 
 
-@pytest.mark.parametrize(("width", "requests"), [(9000, 2), (1024, 3)])
+@pytest.mark.parametrize(("width", "requests"), [(9000, 2), (1024, 4)])
 def test_loss_edges_are_fetched_only_for_shards_whose_samples_are_cut(tmp_path, width, requests):
-    """The other two requests for an index are for its lengths, and for all of it."""
+    """The edges and their offsets take a request each. The others are for the lengths, and for all."""
     documents = [each | {"loss_mask": each["input_ids"] % 2 == 0} for each in make_documents()]
     folder = write_dataset(tmp_path / "data", [documents, documents[1:]])
     with FileServer(folder) as server:
