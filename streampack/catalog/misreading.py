@@ -42,9 +42,23 @@ def _misreadings(paths: Sequence[OpenedPath], is_left_out: Callable[[int], bool]
             if isinstance(shard, VirtualShard) and shard.file.misreading:
                 yield shard.file.misreading
         tars = [shard for shard in shards if isinstance(shard, TarShard)]
+        yield from map(_unexcluded_without_ids, tars)
         files = set[str]().union(*path.fields.values())
         for _, in_folder in itertools.groupby(tars, lambda shard: split(shard.file.url)[0]):
             yield from _of_folder(list(in_folder), files, path)
+
+
+def _unexcluded_without_ids(shard: TarShard) -> str:
+    """`check_tokens` passes a shard with enough exclusions, but they may name other samples."""
+    if not (count := shard.summary.untokenized):
+        return ""
+    lengths, _ = shard.lengths()
+    if (count := count - int((lengths[list(shard.excluded)] == 0).sum())) <= 0:
+        return ""
+    return (
+        f"Shard {shard.name} has {count} samples without token ids that are not excluded, and would be read "
+        "as empty. Exclude them too, or tokenise the shards with `streampack write`."
+    )
 
 
 def _of_folder(shards: list[TarShard], files: set[str], path: OpenedPath) -> Iterator[str]:

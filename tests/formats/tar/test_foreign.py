@@ -146,6 +146,21 @@ def test_untokenized_shards_and_an_absent_named_mask_are_refused(tmp_path):
         PackedLoader(make_config(tmp_path, data={"fields": {"input_ids": "tokens", "loss_mask": "mask"}}))
 
 
+def test_excluding_another_sample_does_not_hide_one_without_token_ids(tmp_path):
+    members = [("a.input_ids.npy", npy([1, 2])), ("b.input_ids.npy", npy([3, 4])), ("c.txt", b"words")]
+    write_tar(tmp_path / "0.tar", members)
+    (tmp_path / ".nv-meta").mkdir()
+
+    def without(key):
+        split = {"split_parts": {"train": ["0.tar"]}, "exclude": [f"0.tar/{key}"]}
+        (tmp_path / ".nv-meta/split.yaml").write_text(yaml.safe_dump(split))
+        return sorted(keys_of(PackedLoader(make_config(tmp_path))))
+
+    assert without("c") == ["a", "b"]
+    with pytest.raises(ConfigError, match="1 samples without token ids that are not excluded"):
+        without("b")
+
+
 def test_a_mask_under_an_unknown_name_is_refused_until_it_is_named(tmp_path):
     write_tar(tmp_path / "a.tar", [("a.input_ids.npy", npy([1, 2, 3])), ("a.mask.npy", npy([0, 0, 1]))])
     with pytest.raises(ConfigError, match=r"every token would be trained.*loss_mask: mask\}"):
