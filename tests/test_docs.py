@@ -79,7 +79,11 @@ def use_tiny_models(page, monkeypatch):
         except OSError as error:
             pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
 
+    load = transformers.AutoModelForCausalLM.from_pretrained.__func__
+
     def make(cls, name, **options):
+        if Path(name).is_dir():  # the page has saved it
+            return load(cls, name, **options)
         config = transformers.AutoConfig.from_pretrained(name)
         for part in [getattr(config, key) for key in config.sub_configs] or [config]:
             part.update({"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16})

@@ -118,7 +118,7 @@ def test_a_where_narrows_only_its_own_source(web, code):
 @pytest.mark.parametrize(
     ("where", "message"),
     [
-        ("scor > 1", "Did you mean 'score'. The columns are length, loss_tokens, lang, score, toxic. Add a"),
+        ("scor > 1", "Did you mean 'score'. The columns are length, loss_tokens, lang, score, toxic. Name"),
         ("lang == en", "unknown column 'en'.* put it in quotes: 'en'"),
         ("lang > 3", "compares text with a number in `lang > 3`"),
         ("score in ['1']", "compares a number with text"),

@@ -43,7 +43,10 @@ def test_the_cases_on_two_ranks(tmp_path, modules):
 @pytest.mark.slow
 def test_the_manuals_run_resumes_with_other_weights_and_tells_what_it_saw(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    put(tmp_path / "corpus/web/a.parquet", [*documents("web", 19), "the quick brown fox"])
+    put(
+        tmp_path / "corpus/web/a.parquet",
+        [*documents("web", 19), *(f"the quick brown fox {n}" for n in range(3))],
+    )
     write_megatron(tmp_path / "corpus", [[65 + at] * 20 for at in range(20)], name="code_text_document")
     small = {r"Hugging\S+": "bytes", " 2048": " 128", " 256": " 4", "0.001": "0.2"}
     for steps, changes, arguments in ((1, small, []), (2, small | {"0.8": "9"}, ["--resume"])):
@@ -60,7 +63,9 @@ def test_the_manuals_run_resumes_with_other_weights_and_tells_what_it_saw(tmp_pa
         with pytest.raises(SystemExit, match="0"):
             main(shlex.split(command)[1:])
     printed = capsys.readouterr().out
-    assert re.search(r"web .* 80\.0%", printed) and re.search(r"step [12] on rank 0 \(past\)", printed)
+    weight = float(re.search(r"(?m)^  web .*% +([\d.]+)% ", printed)[1])
+    assert weight == pytest.approx(80, abs=0.5)  # that of step 1, and not today's
+    assert re.search(r"step [12] on rank 0 \(past\)", printed)
 
 
 def make_passes(source, *overrides, **data):
