@@ -158,10 +158,15 @@ def check_contents(container):
     print(f"size: {sizes[0]} MiB on a base of {sizes[2]} MiB")
 
 
+def token_option():
+    """Some versions of buildah pass on no variable that is only named."""
+    return f"--env=STREAMPACK_TOKEN={os.environ['STREAMPACK_TOKEN']}"
+
+
 @contextlib.contextmanager
 def serving(container, log, settings=()):
     """Yields the worker's URL."""
-    options = ["--workingdir=/data", "--env=PYTHONUNBUFFERED=1", "--env=STREAMPACK_TOKEN"]
+    options = ["--workingdir=/data", "--env=PYTHONUNBUFFERED=1", token_option()]
     flags = ["--host", "127.0.0.1", "--port", "0"]
     command = container.command(*container.config["Cmd"], *settings, *flags, options=options)
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as worker:
@@ -223,7 +228,7 @@ def check_trainer(worker, trainer, folder):
     with serving(worker, folder / "log") as url:
         (folder / "data/trainer.yaml").write_text(re.sub(r"urls: .*", f"urls: [{url}]", config))
         command = *trainer.config["Cmd"][:-1], "/data/trainer.yaml"
-        ended = trainer.run(*command, options=["--env=STREAMPACK_TOKEN"])
+        ended = trainer.run(*command, options=[token_option()])
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", ended.stdout)]
     print(ended.stdout + ended.stderr, end="")
     confirm("the trainer's image learns from the worker", ended.returncode == 0 and losses[-1] < losses[0])
