@@ -30,7 +30,7 @@ STORED = ROOT / "tests/stored"
 # Data that the image's kernels were not warmed with: sources under STORED, and settings.
 CASES = {
     "pooled folders": ("v1/{data,plain}", "packing.algorithm=first_fit_decreasing"),
-    "other programs' shards": ("v1/foreign/padded.tar", "data.lanes=2"),
+    "other programs' shards": ("v1/foreign/labelled.tar", "data.lanes=2"),
     "phases": (
         "[{path: mixing/web, weight: 3}, {path: mixing/books, weight: 1}]",
         "data.phases=[{tokens: 300, weights: {web: 1}}, {max_input_seq_length: 128}]",

@@ -17,7 +17,7 @@ from streampack.packing.registry import BUILT_IN
 from streampack.service.engine import Engine
 from streampack.service.limits import Limits
 
-WIDTH, LENGTHS = 64, range(2, 80)
+WIDTH, LENGTHS = 64, [*range(2, 80), 400]
 NARROW, WIDE = 100, 100_000  # ids that fit into 16 bits, and ids that do not
 PROCESSOR = ProcessorInfo(family="llava", image_processor="None", settings={}, marker="?", placeholder_id=1)
 LIMITS = Limits(1, 1, max_batch_tokens=1 << 20, max_buffer_mb=1, client_timeout=1, drain_timeout=1)
@@ -27,6 +27,7 @@ REQUEST_OPTIONS = [
     {"balance": "kk", "on_error": "skip", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH}},
     {"endless": True, "layout": "padded", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "n_mbs": 2}},
     {"layout": "unshared", "mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "packing_algorithm": "kk"}},
+    {"mb_spec": {"max_tokens_per_mb": 4 * WIDTH, "n_mbs": 3, "packing_algorithm": "ffd"}},
 ]
 
 
@@ -67,11 +68,11 @@ def token_files(root):
         yield {"path": str(path), "dtype": dtype, "eos_token_id": 1, "vocab_size": top_id}
 
 
-def serve(sources, data=(), **packing):
-    for lanes in (1, 2):
+def serve(sources, data=(), batch_size=4, **packing):
+    for lanes in ({}, {"lanes": 2}):
         config = load_config(
             {
-                "data": {"sources": sources, "lanes": lanes, **dict(data)},
+                "data": {"sources": sources, **lanes, **dict(data)},
                 "packing": {"max_input_seq_length": WIDTH, "overlong": "split"} | packing,
                 "storage": {"cache_dir": tempfile.mkdtemp()},
             }
@@ -82,7 +83,7 @@ def serve(sources, data=(), **packing):
         request = stream | {
             "rank": 0,
             "world_size": 2,
-            "batch_size": 4,
+            "batch_size": batch_size,
             "epoch": 1,
             "position": 0,
             "steps": 4,
@@ -112,6 +113,11 @@ def warm(root):
     for source in token_files(root):
         serve([source], algorithm="wrapped")
         serve([source, wide])  # narrow ids in a batch of wide ones
+    with ShardWriter(root / "large") as writer:  # enough to be read in chunks
+        for length in range(4000, 6000):
+            writer.write({"input_ids": np.full(length, NARROW, np.int32)})
+    for algorithm in ("tight", "wrapped"):
+        serve(str(root / "large"), batch_size=8, algorithm=algorithm)
     for top_id in (NARROW, WIDE):
         serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)
