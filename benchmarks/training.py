@@ -43,10 +43,21 @@ def packed_loader(folder, cap=WIDTH, model=None, **packing):
     return PackedLoader(config | {"mb_spec": {"max_tokens_per_mb": cap}}, model=model)
 
 
+def is_readable(file, config):
+    """The chat template may be unable to render most of a file, such as one of tool calls."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            write_dataset([file], folder, Preparation(config, Storage()))
+    except StreampackError as error:
+        print(f"{Path(file).name} is left out: {error}")
+        return False
+    return True
+
+
 def choose_samples(data, tokenizer, count, scratch):
     """Random samples of the files that fit the width. Ids become ranks by frequency; rare ones share one."""
-    files = sorted(str(path) for path in data.glob("*.json*"))
     config = PrepareConfig(tokenizer=tokenizer, side="chosen", on_error="skip", shuffle=True)
+    files = [file for file in sorted(map(str, data.glob("*.json*"))) if is_readable(file, config)]
     info = write_dataset(files, scratch, Preparation(config, Storage())).manifest.info
     loader = packed_loader(scratch, packing_buffer_size=None, overlong="drop")
     rows = (row for batch in loader for row in batch.samples().unbind(0))
