@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streampack.models.runner import find_config, text_setting, unwrap
+from streampack.models.runner import find_config, layer_settings, text_setting, unwrap
 from streampack.plan.costs import CostModel
 
 _FULL = ("full_attention", "attention", "global", "hybrid")
@@ -15,8 +15,8 @@ def model_costs(model: Any) -> CostModel | None:
 
     def size(*names: str) -> int:
         """The first of these settings that is set, or its mean over the layers; or else 0."""
-        for value in (text_setting(config, name) for name in names):
-            values = value if isinstance(value, list | tuple) else [value]
+        for values in (layer_settings(config, name) for name in names):
+            values = list(values[0]) if values and isinstance(values[0], list | tuple) else values
             if values and all(isinstance(each, int) and each > 0 for each in values):
                 return sum(values) // len(values)
         return 0

@@ -66,9 +66,22 @@ def stock_model(model: nn.Module) -> Any:
     return next((each for each in owners_of_config(model) if hasattr(type(each), "base_model_prefix")), None)
 
 
+def layer_settings(config: Any, name: str) -> list[Any]:
+    """Return a setting of the config's text part: one value, or one for each layer that has its own."""
+    text = None if config is None else config.get_text_config()
+    parts = text.per_layer_config if name in (getattr(text, "per_layer_attributes", None) or ()) else [text]
+    return [value for part in parts if (value := getattr(part, name, None)) is not None]
+
+
 def text_setting(config: Any, name: str) -> Any:
-    """A value of the config's text part, or None."""
-    return None if config is None else getattr(config.get_text_config(), name, None)
+    """Return a setting of the config's text part, or None. The layers that have it must agree."""
+    first, *others = layer_settings(config, name) or [None]
+    if any(other != first for other in others):
+        raise ConfigError(
+            f"The model's layers differ in their {name}, so Streampack cannot show that it keeps packed "
+            "samples apart. Leave out model=, and call it yourself on one sample at a time."
+        )
+    return first
 
 
 def logits_of(output: Any) -> torch.Tensor:

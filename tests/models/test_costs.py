@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounter
 from streampack import PackedLoader, backward
 from streampack.errors import ConfigError
 from streampack.models.costs import model_costs
+from streampack.models.runner import text_setting
 from tests.models.packs import stock_model, take_gradients
 from tests.support import make_config, write_lengths
 
@@ -38,6 +39,24 @@ def test_costs_follow_the_config():
     hybrid, full = (costs_of("qwen3_next", **more) for more in ({}, {"layer_types": ["full_attention"] * 48}))
     assert hybrid.full == pytest.approx(4 * full.full, abs=4)
     assert model_costs(torch.nn.Linear(1, 1)) is None
+
+
+def test_layers_with_settings_of_their_own_count_by_their_mean():
+    two = {"num_hidden_layers": 2}
+    layers = {0: {"head_dim": 64}, 1: {"head_dim": 192}}
+    assert costs_of("llama", per_layer_config=layers, **two) == costs_of("llama", head_dim=128, **two)
+    assert costs_of("gemma4_text").window == 512
+
+
+def test_layers_with_different_windows_are_refused():
+    def window_of(*sizes):
+        layers = {number: {"sliding_window": size} for number, size in enumerate(sizes)}
+        config = transformers.MistralConfig(num_hidden_layers=2, per_layer_config=layers)
+        return text_setting(config, "sliding_window")
+
+    assert window_of(None, 8) == 8
+    with pytest.raises(ConfigError, match="layers differ in their sliding_window"):
+        window_of(4, 8)
 
 
 @pytest.fixture(scope="module")
