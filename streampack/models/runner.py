@@ -68,7 +68,7 @@ def stock_model(model: nn.Module) -> Any:
 
 def layer_settings(config: Any, name: str) -> list[Any]:
     """Return a setting of the config's text part: one value, or one for each layer that has its own."""
-    text = None if config is None else config.get_text_config()
+    text: Any = None if config is None else config.get_text_config()
     parts = text.per_layer_config if name in (getattr(text, "per_layer_attributes", None) or ()) else [text]
     return [value for part in parts if (value := getattr(part, name, None)) is not None]
 

@@ -157,7 +157,7 @@ def _common_runs(
             while right < most and text[at + right] == letters[place + right]:
                 right += 1
             if right >= _WINDOW and left + right >= shortest[number]:
-                runs.append((row, at - left, at + right, number, place - left, 0))
+                runs.append((row, at - left, at + right, number, place - left, 0))  # type: ignore[arg-type]
         for pair in range(first, end):
             shared[texts[pair]] = 0
         first = end
