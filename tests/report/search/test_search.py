@@ -293,3 +293,13 @@ def test_users_text_stays_text_in_the_terminal_and_in_the_list(tmp_path, capsys)
         (["hay", "--out", tmp_path / "run.yaml"], "no list of sample ids"),
     ]:
         assert message in run_on(config, tmp_path, capsys, *arguments, command="find", status=1)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path, capsys, monkeypatch):
+    config = make_config(shards(tmp_path / "data", ["needle", "hay"]))
+    monkeypatch.setenv("FORCE_COLOR", "1")  # so that the captured stream counts as a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    capsys.readouterr()
+    find(config, "needle")
+    drawn = capsys.readouterr().err
+    assert "100%" in drawn and "11 tokens" in drawn
