@@ -51,9 +51,9 @@ def pictured(length, top_id):
     return record | {"pictures": [[0, 2, 1, 1]], "picture.0.png": file.getvalue()}
 
 
-def write(folder, make_record, top_id, **options):
-    with ShardWriter(folder, max_shard_samples=20, **options) as writer:
-        for length in LENGTHS:
+def write(folder, make_record, top_id, lengths=LENGTHS, shard_samples=20, **options):
+    with ShardWriter(folder, max_shard_samples=shard_samples, **options) as writer:
+        for length in lengths:
             writer.write(make_record(length, top_id))
     return str(folder)
 
@@ -118,6 +118,9 @@ def warm(root):
             writer.write({"input_ids": np.full(length, NARROW, np.int32)})
     for algorithm in ("tight", "wrapped"):
         serve(str(root / "large"), batch_size=8, algorithm=algorithm)
+    remote = write("memory://warm", bare, NARROW, lengths=LENGTHS * 15, shard_samples=2000)
+    for where in ("length < 4", None):  # with parts of its index, and with all of it
+        serve([{"path": remote, "where": where}])
     for top_id in (NARROW, WIDE):
         serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)

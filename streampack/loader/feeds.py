@@ -12,6 +12,7 @@ from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
+from streampack.loader.feed.fetch_policy import node_share
 from streampack.loader.feed.schedule import Layout, Schedule, Task, micro_batch_spec
 from streampack.loader.workers import WorkerPool
 from streampack.plan.costs import CostModel
@@ -28,7 +29,7 @@ class LocalFeed:
     def __init__(
         self, config: Config, rank_layout: RankLayout, decoder: Decoder, recipes: Sequence[str] = ()
     ) -> None:
-        self._planner = open_planner(config, recipes)
+        self._planner = open_planner(config, recipes, node_share=node_share(rank_layout.world_size))
         self._batch_size = rank_layout.global_batch_size
         self._stream = self._stream_from(None)
         self._schedule = Schedule(self._stream, rank_layout, micro_batch_spec(config))
@@ -96,9 +97,7 @@ class LocalFeed:
         if self._pool:
             yield from self._pool.run(self._schedule.tasks(cursor))
         else:
-            yield from self._in_thread(
-                self._schedule.tasks(cursor, grows=not self._planner.catalog.is_remote)
-            )
+            yield from self._in_thread(self._schedule.tasks(cursor, grows=True))
 
     def _in_thread(self, tasks: Iterator[Task]) -> Generator[CompactBatches, None, None]:
         fetcher = self._take_fetcher()

@@ -144,7 +144,7 @@ class PieceTable(Cutter):
     def _warm(self, shards: Sequence[int]) -> None:
         cuts_any = self.config.packing.algorithm == WRAPPED
         self.catalog.warm(shards, edges={shard for shard in shards if cuts_any or self.is_cut(shard)})
-        self.selection.warm(shards)
+        self.selection.warm(shards, lengths=False)
 
     def of_begun(
         self, number: int, samples: np.ndarray

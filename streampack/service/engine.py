@@ -139,7 +139,7 @@ class Engine:
     def __init__(self, config: Config, limits: Limits) -> None:
         self._limits = limits
         self._sketches = sketch_sources(config)
-        self._planner = planner = open_planner(config)
+        self._planner = planner = open_planner(config, node_share=1.0)
         self._streams, self._lock, self._local = Streams(planner), threading.Lock(), threading.local()
         catalog = planner.catalog
         self.max_request_bytes = max_request_bytes(

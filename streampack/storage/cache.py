@@ -15,8 +15,19 @@ from streampack.errors import ConfigError, StorageError
 from streampack.storage.urls import absolute, is_local, redact
 
 _LEDGER = ".size"  # the file that holds the total size of the entries
-# By process and folder: a lock, and the sizes of new entries that the ledger lacks.
-_unrecorded: dict[tuple[int, str], tuple[threading.Lock, list[int]]] = {}
+_UNRECORDED_SHARE = 64  # a process records its entries before they are one part in so many of the cache
+
+
+class _Additions:
+    """What one process is adding to one cache."""
+
+    def __init__(self) -> None:
+        self.drafts: set[str] = set()
+        self.sizes: list[int] = []  # of new entries that the ledger lacks
+        self.lock = threading.Lock()
+
+
+_additions: dict[tuple[int, str], _Additions] = {}  # by process and folder
 
 
 def cache_folder(given: str | None) -> str:
@@ -94,23 +105,30 @@ class DiskCache:
 
     def _add(self, path: str, fill: Callable[[BinaryIO], object]) -> int:
         draft = f"{path}.{uuid.uuid4().hex[:12]}.draft"
+        additions = _additions.setdefault((os.getpid(), self.folder), _Additions())
         try:
             with open(draft, "w+b") as file:
-                fill(file)
-                file.flush()
-                os.replace(draft, path)
-                self._account(file.tell())
+                try:
+                    additions.drafts.add(draft)
+                    fill(file)
+                    file.flush()
+                    os.replace(draft, path)
+                    additions.sizes.append(file.tell())
+                finally:
+                    additions.drafts.discard(draft)
+                    self._account(additions)
                 return os.dup(file.fileno())
         except OSError as error:
             raise self._unwritable(error) from None
         finally:
             self.discard(os.path.basename(draft))
 
-    def _account(self, added: int) -> None:
-        """Threads would spend long polling for the ledger's lock, so one records the entries of all."""
-        lock, sizes = _unrecorded.setdefault((os.getpid(), self.folder), (threading.Lock(), []))
-        sizes.append(added)
-        with lock:
+    def _account(self, additions: _Additions) -> None:
+        """The ledger's lock is slow to take, so of threads that add together, the last records for all."""
+        sizes = additions.sizes
+        if additions.drafts and sum(sizes) * _UNRECORDED_SHARE < self.size:
+            return
+        with additions.lock:
             if sizes:
                 self._record(sum(sizes.pop() for _ in range(len(sizes))))
 

@@ -76,6 +76,7 @@ class Storage:
         self.cache_dir = cache_folder(cache_dir)
         self.plan_dir = plan_dir and absolute(plan_dir)  # where nodes share what is derived from the data
         self.cache = DiskCache(os.path.join(self.cache_dir, "blocks"), cache_size, patience=timeout)
+        self.read_densely: set[str] = set()  # the digests of shards whose indexes this node fetches whole
         self._filesystems = filesystems.FileSystems(self.options, timeout)
         self._policy = RetryPolicy(retries, give_up_after, timeout)
 

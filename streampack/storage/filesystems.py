@@ -114,8 +114,10 @@ class FileSystems:
     def _key(self, url: str) -> tuple[Any, ...]:
         from fsspec import get_filesystem_class
 
-        place: Any = http.proxies()
-        if not is_http(url):
+        place: Any
+        if is_http(url):
+            place = http.proxies(), id(http.loop_of_thread())
+        else:
             base, chain = without_query(url)
             place = get_filesystem_class(url.partition("://")[0])._get_kwargs_from_urls(base), chain
         return os.getpid(), _protocol(url), repr((place, self._options, self._timeout))

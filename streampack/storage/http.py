@@ -5,8 +5,10 @@ a failed request for a missing file.
 """
 
 import asyncio
+import itertools
 import os
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +23,10 @@ from streampack.storage.urls import redact
 # The options that only this file system takes.
 OPTIONS = ("headers", "auth", "cookies", "params", "proxy", "proxy_auth", "proxy_headers", "ssl", "encoded")
 _LEAST_BYTES = 16 << 10  # fewer than these within the timeout count as silence
+_READ_BYTES = 1 << 20
+_LOOPS = 2
+_loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}  # by process and number
+_thread, _threads_seen = threading.local(), itertools.count()
 
 
 class NoRangesError(StorageError):
@@ -32,16 +38,31 @@ def proxies() -> list[str]:
     return [value for name in names if (value := os.environ.get(name))]
 
 
+def loop_of_thread() -> asyncio.AbstractEventLoop:
+    """Return the event loop that serves the calling thread.
+
+    A loop receives, decrypts and writes on one core, so threads share out a few. fsspec has only one.
+    """
+    if not hasattr(_thread, "number"):
+        _thread.number = next(_threads_seen) % _LOOPS
+    if (key := (os.getpid(), _thread.number)) not in _loops:
+        if _loops.setdefault(key, loop := asyncio.SelectorEventLoop()) is loop:
+            threading.Thread(target=loop.run_forever, name="streampack-http", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[key]
+
+
 def filesystem_options(timeout: float) -> dict[str, Any]:
     aiohttp = require("aiohttp", "http")
     session = {
         "timeout": aiohttp.ClientTimeout(total=None, sock_connect=timeout, sock_read=timeout),
         "auto_decompress": False,
-        "read_bufsize": 1 << 20,
+        "read_bufsize": _READ_BYTES,
         "requote_redirect_url": False,
         "trust_env": bool(proxies()),
     }
-    return {"client_kwargs": session}
+    return {"client_kwargs": session, "loop": loop_of_thread()}
 
 
 def _exact(fs: Any, url: str) -> Any:
@@ -94,6 +115,8 @@ class HttpFile:
         session = await self._fs.set_session()
         async with asyncio.timeout(2 * self._timeout):
             response = await session.get(_exact(self._fs, self._url), headers=headers, **options)
+        if transport := response.connection and response.connection.transport:
+            transport.max_size = _READ_BYTES  # asyncio's quarter of that takes a third more processor time
         status, span = response.status, _span(response)
         if status in (200, 416) or (status == 206 and (span is None or span[0] == (start or 0))):
             return response

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from streampack.base.arrays import row_type
+from streampack.base.jit import lean_kernel
 from streampack.base.lru import Lru
 from streampack.base.waiting import ThreadPool, check_in
 from streampack.storage.cache import DiskCache
@@ -57,26 +58,45 @@ def ranges_for(
     A span is read from its block if that is kept, or is in the cache already. The others get exact ranges,
     which close neighbours share unless one `is_alone`.
     """
-    starts, ends = spans["start"], spans["end"]
-    is_first = np.zeros(len(spans), bool)
-    for column in ("block_start", "block_end", "is_kept"):
-        is_first |= np.diff(spans[column], prepend=-1) != 0
-    in_cache = [
-        bool(is_kept) or file.cache.has(_entry(file, start, end))
-        for _, _, start, end, is_kept in spans[is_first].tolist()
+    is_cached = spans["is_kept"] != 0
+    if not is_cached.all():
+        is_first = np.zeros(len(spans), bool)
+        for column in ("block_start", "block_end"):
+            is_first |= np.diff(spans[column], prepend=-1) != 0
+        blocks = spans[is_first].tolist()
+        in_cache = [file.cache.has(_entry(file, start, end)) for _, _, start, end, _ in blocks]
+        is_cached |= np.array(in_cache)[np.cumsum(is_first) - 1]
+    is_alone = np.zeros(len(spans), bool) if is_alone is None else is_alone
+    joined = np.empty((len(spans), 4), np.int64)
+    count = _join_spans(spans, is_cached, is_alone, _BLOCK_BYTES, joined)
+    return [
+        (Range(start, stop, bool(is_cached[first])), first, end)
+        for start, stop, first, end in joined[:count].tolist()
     ]
-    is_cached = np.array(in_cache)[np.cumsum(is_first) - 1]
-    is_apart = (starts[1:] - np.maximum.accumulate(ends)[:-1]) * _GAP_SHARE > (ends - starts)[1:]
-    is_apart |= np.diff(starts // _BLOCK_BYTES) > 0
-    if is_alone is not None:
-        is_apart |= is_alone[1:] | is_alone[:-1]
-    is_first[1:] = np.where(is_cached[1:] | is_cached[:-1], is_first[1:], is_apart)
-    firsts = np.flatnonzero(is_first)
-    is_cached = is_cached[firsts]
-    lows = np.where(is_cached, spans["block_start"][firsts], starts[firsts])
-    highs = np.where(is_cached, spans["block_end"][firsts], np.maximum.reduceat(ends, firsts))
-    ranges = map(Range, lows.tolist(), highs.tolist(), is_cached.tolist())
-    return list(zip(ranges, firsts.tolist(), [*firsts[1:].tolist(), len(spans)], strict=True))
+
+
+@lean_kernel
+def _join_spans(
+    spans: np.ndarray, is_cached: np.ndarray, is_alone: np.ndarray, block_bytes: int, joined: np.ndarray
+) -> int:
+    """Return the number of ranges. Each gets a row of `joined`: its start and end in bytes, then in spans."""
+    count = 0
+    for at in range(len(spans)):
+        span, last = spans[at], joined[max(count - 1, 0)]
+        start, end = (span.block_start, span.block_end) if is_cached[at] else (span.start, span.end)
+        if at == 0 or is_cached[at] != is_cached[at - 1]:
+            is_apart = True
+        elif is_cached[at]:
+            is_apart = start != last[0] or end != last[1]
+        else:
+            is_apart = is_alone[at] or is_alone[at - 1] or (start - last[1]) * _GAP_SHARE > end - start
+            is_apart |= start // block_bytes > spans[at - 1].start // block_bytes
+        if is_apart:
+            last = joined[count]
+            last[0], last[1], last[2] = start, end, at
+            count += 1
+        last[1], last[3] = max(last[1], end), at + 1
+    return count
 
 
 def _result(future: futures.Future[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-import subprocess
 
 import pytest
 
@@ -10,6 +9,7 @@ from streampack import PackedLoader
 from streampack.cli.main import main
 from streampack.errors import ConfigError, WorkerError
 from streampack.service.server import listen
+from tests.servers import make_certificate
 from tests.service.workers import BATCHES, proxy, remote
 from tests.support import run_epoch
 
@@ -95,10 +95,7 @@ def test_a_token_on_ipv6_past_the_proxy_variables(plain_config, worker, start, m
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on PATH")
 def test_tls_with_token_files(plain_config, start, tmp_path):
-    cert, key, token = (str(tmp_path / name) for name in ("cert.pem", "key.pem", "token"))
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=worker"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run([*make.split(), *names], check=True, capture_output=True)
+    (cert, key), token = make_certificate(tmp_path), str(tmp_path / "token")
     (tmp_path / "token").write_text(TOKEN + "\n")
     secure = start(plain_config, "--tls-cert", cert, "--tls-key", key, "--token-file", token).ready()
     assert secure.url.startswith("https://")

@@ -1,7 +1,10 @@
 """Shards behind HTTP and S3."""
 
+import contextlib
 import multiprocessing
 import os
+import shutil
+import ssl
 import traceback
 
 import pytest
@@ -13,7 +16,7 @@ from streampack.formats.verify import verify
 from streampack.storage.cache import DiskCache
 from streampack.storage.files import Storage
 from tests.formats.tar.tars import flip_token, token_members, write_tar
-from tests.servers import FileServer, s3_bucket
+from tests.servers import FileServer, make_certificate, s3_bucket
 from tests.support import (
     assert_delivers,
     keys_of,
@@ -139,6 +142,39 @@ def test_a_cache_smaller_than_the_data_keeps_to_its_size(tmp_path, cache_dir):
         < sum(path.stat().st_size for path in cache_dir.glob("blocks/*") if path.suffix != ".draft")
         <= 1_000_008
     )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_slow_download_does_not_let_the_cache_grow_past_its_size(tmp_path, fails):
+    """Other entries are added while it lasts, and the last few of those are recorded only as it ends."""
+    cache, stored = DiskCache(str(tmp_path), 640_000, patience=60), []
+
+    def slowly(file):
+        for number in range(1285):
+            cache.warm(f"entry-{number}", lambda other: other.write(bytes(1000)))
+            if number % 20 == 4:
+                stored.append(sum(path.stat().st_size for path in tmp_path.glob("entry-*")))
+        if fails:
+            raise ShardError("It broke off.")
+
+    with pytest.raises(ShardError) if fails else contextlib.nullcontext():
+        cache.warm("slow", slowly)
+    assert 600_000 < max(stored) < 650_000
+    assert int.from_bytes((tmp_path / ".size").read_bytes(), "little") == stored[-1]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on PATH")
+def test_shards_are_read_over_tls(tmp_path):
+    samples = write_lengths(tmp_path / "data", random_lengths(2000), 500)
+    certificate, key = make_certificate(tmp_path)
+    server, serving = FileServer(tmp_path / "data"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    serving.load_cert_chain(certificate, key)
+    server.socket = serving.wrap_socket(server.socket, server_side=True)
+    with server:
+        url, options = server.url.replace("http", "https"), {"https": {"ssl": False}}
+        assert_delivers(PackedLoader(make_config(url, storage={"options": options}, loader=LOADER)), samples)
+        with pytest.raises(StorageError, match="certificate"):
+            PackedLoader(make_config(url, storage={"retries": 0}))
 
 
 def _open_entries(folder):

@@ -27,9 +27,10 @@ _FEW_SAMPLES = 1 << 10  # whose whole index costs less than a further request
 
 
 def is_read_in_parts(shard: IndexedShard, storage: Storage) -> bool:
-    """Whether the index is remote and large, and this node does not have all of it."""
+    """Whether the index is remote and large, and this node neither has all of it nor will need that."""
     is_large = not is_local(shard.index_url) and shard.entry.samples > _FEW_SAMPLES
-    return is_large and not storage.cache.has(shard.entry.index_digest + INDEX_SUFFIX)
+    is_sparse = is_large and shard.entry.digest not in storage.read_densely
+    return is_sparse and not storage.cache.has(shard.entry.index_digest + INDEX_SUFFIX)
 
 
 def has_plain_losses(shard: IndexedShard) -> bool:

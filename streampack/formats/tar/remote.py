@@ -3,6 +3,7 @@
 import numpy as np
 
 from streampack.base.arrays import make_table
+from streampack.base.jit import lean_kernel
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.index import CHUNK_BYTES, ShardIndex
 from streampack.storage.ranges import SPAN, Range, RemoteFile, block_sizes, ranges_for
@@ -10,21 +11,42 @@ from streampack.storage.ranges import SPAN, Range, RemoteFile, block_sizes, rang
 
 def sample_spans(starts: np.ndarray, sizes: np.ndarray, wanted: Wanted) -> np.ndarray:
     """Return a row of SPAN for each wanted sample, from the starts and sizes of all."""
-    samples = wanted.samples
-    first, end, is_kept = wanted.runs()
-    size = block_sizes(starts[end - 1] + sizes[end - 1] - starts[first])
-    low = starts[samples] - (starts[samples] - starts[first]) % size
-    firsts, ends = np.searchsorted(starts, [low, low + size])  # a block holds the samples that begin in it
-    lasts = np.minimum(ends, end) - 1
-    return make_table(
-        SPAN,
-        len(samples),
-        start=starts[samples],
-        end=starts[samples] + sizes[samples],
-        block_start=starts[firsts],
-        block_end=starts[lasts] + sizes[lasts],
-        is_kept=is_kept,
-    )
+    firsts, ends, is_kept = wanted.runs()
+    firsts, ends = firsts.astype(np.int64), ends.astype(np.int64)
+    blocks = block_sizes(starts[ends - 1] + sizes[ends - 1] - starts[firsts])
+    spans = make_table(SPAN, len(firsts), is_kept=is_kept)
+    _fill_spans(starts, sizes, wanted.samples, firsts, ends, blocks, spans)
+    return spans
+
+
+@lean_kernel
+def _fill_spans(
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    samples: np.ndarray,
+    firsts: np.ndarray,
+    ends: np.ndarray,
+    blocks: np.ndarray,
+    spans: np.ndarray,
+) -> None:
+    """Each sample's run is cut into blocks of its size. A block holds the samples that begin in it."""
+    for at in range(len(samples)):
+        span, start = spans[at], starts[samples[at]]
+        low = start - (start - starts[firsts[at]]) % blocks[at]
+        last = _first_from(starts, low + blocks[at], ends[at]) - 1
+        span.start, span.end = start, start + sizes[samples[at]]
+        span.block_start = starts[_first_from(starts, low, ends[at])]
+        span.block_end = starts[last] + sizes[last]
+
+
+@lean_kernel
+def _first_from(starts: np.ndarray, offset: int, end: int) -> int:
+    """Return the first sample that begins at the offset or later, but no more than `end`."""
+    first = 0
+    while first < end:
+        middle = (first + end) // 2
+        first, end = (middle + 1, end) if starts[middle] < offset else (first, middle)
+    return first
 
 
 def sample_ranges(

@@ -11,6 +11,7 @@ from streampack.catalog.opening import open_sources
 from streampack.catalog.prepared import Lease
 from streampack.config.schema import Config
 from streampack.formats.manifest import TokenizerInfo
+from streampack.loader.feed.fetch_policy import densely_read_shards
 from streampack.loader.feed.schedule import Layout
 from streampack.plan.costs import CostModel
 from streampack.plan.old_states import PlanOneRun
@@ -25,11 +26,21 @@ from streampack.plan.steps import RankLayout
 
 
 def open_planner(
-    config: Config, recipes: Sequence[str] = (), processes: int = 1, ray_address: str | None = None
+    config: Config,
+    recipes: Sequence[str] = (),
+    processes: int = 1,
+    ray_address: str | None = None,
+    *,
+    node_share: float = 0.0,
 ) -> Planner:
-    """Open a config's sources and plan them. The processes, or Ray, count what takes a pass over indexes."""
+    """Open a config's sources and plan them. The processes, or Ray, count what takes a pass over indexes.
+
+    `node_share` is the share of all packs whose samples this node will read.
+    """
     check_packer(config)  # before raw files are tokenised, which may take hours
-    return Planner(config, open_sources(config, recipes=recipes), Parallelism(processes, ray_address))
+    catalog = open_sources(config, recipes=recipes)
+    catalog.storage.read_densely = densely_read_shards(catalog, config, node_share)
+    return Planner(config, catalog, Parallelism(processes, ray_address))
 
 
 @dataclasses.dataclass(frozen=True)

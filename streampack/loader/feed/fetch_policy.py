@@ -9,12 +9,15 @@ sample, and the checksums that it needs. Otherwise, and for shards that are comp
 it fetches all 60 to 80.
 """
 
+import itertools
 import os
 import weakref
 
 import numpy as np
 
 from streampack.base.arrays import make_table, offsets_of, run_sums
+from streampack.catalog.catalog import Catalog
+from streampack.config.schema import Config
 from streampack.formats.shard import FETCH
 from streampack.formats.tar.index import BLOCK_SAMPLES
 from streampack.plan.packs import HOMES, Packs
@@ -36,17 +39,44 @@ def node_share(world_size: int) -> float:
     return max(1 / world_size, here / everywhere if here and everywhere else 1 / (nodes or world_size))
 
 
+def _cached_and_small(catalog: Catalog, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each source whether it stays in the cache, and whether it is small too."""
+    sizes = run_sums(_remote_sizes(catalog), _shard_bounds(catalog))
+    order = np.argsort(sizes, kind="stable")
+    stays_cached = np.empty(len(order), bool)
+    stays_cached[order] = np.cumsum(sizes[order]) <= catalog.storage.cache.size // 2
+    return stays_cached, stays_cached & (sizes <= _SMALL_SOURCE_BYTES) & (config.data.lanes == 1)
+
+
+def _remote_sizes(catalog: Catalog) -> np.ndarray:
+    return np.array([shard.summary.size * shard.is_remote for shard in catalog.shards], np.int64)
+
+
+def _shard_bounds(catalog: Catalog) -> np.ndarray:
+    return offsets_of(np.array([len(source.shards) for source in catalog.sources]))
+
+
+def densely_read_shards(catalog: Catalog, config: Config, share: float) -> set[str]:
+    """Return the digests of the shards whose whole indexes are fetched at once, which saves requests.
+
+    They are those of small sources, on a node that has a large `share` of all packs. The plan may need the
+    lengths of a large source long before its samples.
+    """
+    if share < _SPARSE_READS or not catalog.is_remote:
+        return set()
+    is_small = _cached_and_small(catalog, config)[1][catalog.source_of]
+    return {shard.summary.digest for shard in itertools.compress(catalog.shards, is_small)}
+
+
 class _Sources:
     """How large a planner's sources are, and how much of them is read."""
 
     def __init__(self, planner: Planner) -> None:
         catalog = planner.catalog
-        counts = [(shard.summary, shard.is_remote) for shard in catalog.shards]
-        self.samples, tokens, sizes = np.array(
-            [(each.samples, each.tokens, each.size * is_remote) for each, is_remote in counts], np.int64
-        ).T
+        counts = [(shard.summary.samples, shard.summary.tokens) for shard in catalog.shards]
+        self.samples, tokens = np.array(counts, np.int64).T
         self.samples_before = offsets_of(self.samples)
-        bounds = offsets_of(np.array([len(source.shards) for source in catalog.sources]))
+        sizes, bounds = _remote_sizes(catalog), _shard_bounds(catalog)
         source_sizes, shares = run_sums(sizes, bounds), planner.shares()
         self.passes = np.array([share.passes for share in shares])  # in an epoch
         stored = np.maximum(run_sums(tokens, bounds), 1)
@@ -62,14 +92,9 @@ class _Sources:
         ]
         reads = np.maximum(run_sums(self.samples, bounds), stored // max(planner.config.widths))
         self.exact_cost = 1 + np.array(checked) * reads / np.maximum(source_sizes, 1)
-        order = np.argsort(source_sizes, kind="stable")
-        self.stays_cached = np.empty(len(order), bool)
-        self.stays_cached[order] = np.cumsum(source_sizes[order]) <= catalog.storage.cache.size // 2
+        self.stays_cached, is_small = _cached_and_small(catalog, planner.config)
         # Outside chunks, a run is some of the blocks that the order shuffles, or else a whole shard.
         blocks = np.maximum(_MIN_RUN_BYTES * self.samples // np.maximum(sizes * BLOCK_SAMPLES, 1), 1)
-        is_small = (
-            self.stays_cached & (source_sizes <= _SMALL_SOURCE_BYTES) & (planner.config.data.lanes == 1)
-        )
         self.run_samples = np.where(is_small[catalog.source_of], self.samples, blocks * BLOCK_SAMPLES)
 
 

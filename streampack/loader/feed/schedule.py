@@ -278,7 +278,7 @@ class Schedule:
             tasks = _in_turn(tasks, worker, workers)
         catalog = self.stream.planner.catalog
         if catalog.is_remote:
-            return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD)
+            return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD // (1 + doubles))
         return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
 
 

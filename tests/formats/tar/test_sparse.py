@@ -150,11 +150,29 @@ def test_a_bucket_is_read_without_the_whole_index(folder, tmp_path, cache_dir, k
     assert not list(cache_dir.glob("blocks/*.index"))
 
 
-@pytest.mark.parametrize(("width", "requests"), [(9000, 2), (1024, 4)])
-def test_loss_edges_are_fetched_only_for_shards_whose_samples_are_cut(tmp_path, width, requests):
-    """The edges and their offsets take a request each. The others are for the lengths, and for all."""
+@pytest.fixture
+def masked(tmp_path):
     documents = [each | {"loss_mask": each["input_ids"] % 2 == 0} for each in make_documents()]
-    folder = write_dataset(tmp_path / "data", [documents, documents[1:]])
-    with FileServer(folder) as server:
+    return write_dataset(tmp_path / "data", [documents, documents[1:]])
+
+
+@pytest.mark.parametrize(("width", "requests"), [(9000, 2), (1024, 4)])
+def test_loss_edges_are_fetched_only_for_shards_whose_samples_are_cut(masked, monkeypatch, width, requests):
+    """The edges and their offsets take a request each. The others are for the lengths, and for all."""
+    monkeypatch.setattr("streampack.loader.feed.fetch_policy._SMALL_SOURCE_BYTES", 0)
+    with FileServer(masked) as server:
         run_epoch(PackedLoader(make_config(server.url, width, packing={"overlong": "split"})))
     assert len(index_answers(server)) == 2 * requests
+
+
+@pytest.mark.parametrize("width", [9000, 1024])
+def test_a_node_that_reads_all_of_a_small_source_asks_once_for_each_index(masked, width):
+    with FileServer(masked) as server:
+        run_epoch(PackedLoader(make_config(server.url, width, packing={"overlong": "split"})))
+    assert sorted(index_answers(server)) == sorted(path.stat().st_size for path in masked.glob("*.index"))
+
+
+def test_a_node_of_many_asks_for_no_whole_index_of_a_small_source(masked):
+    with FileServer(masked) as server:
+        run_epoch(loader_of(server.url))
+    assert max(index_answers(server)) < min(path.stat().st_size for path in masked.glob("*.index"))
