@@ -2,7 +2,7 @@
 
 Every contender shuffles, tokenises on the same two cores, and gives full rows as tensors. Each runs in a
 fresh fork with an empty cache. The clock starts where a training script has imported torch and transformers,
-so it includes importing the loader and loading the tokenizer.
+so it includes importing the loader and loading the tokenizer. The medians count.
 """
 
 import compileall
@@ -26,6 +26,7 @@ from benchmarks.timing import standard_lengths, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDTH, ROWS, FILES, CORES = 2048, 8, 4, 2
+STARTS, WHOLE_RUNS = 11, 3  # of each contender, in turn; the first starts go on for two epochs
 SECOND_EPOCH_SECONDS = 2  # a peer tokenises all again, so the start of it tells its speed
 MEGABYTES = float(sys.argv[1]) if sys.argv[1:] else 20
 TIMEOUT = float(sys.argv[2]) if sys.argv[2:] else 45  # seconds for each fork
@@ -128,7 +129,7 @@ def measure(name, folder, epochs):
     seconds = clocks() - began
     assert first.numel() == ROWS * WIDTH, first.shape
     if not epochs:
-        return seconds
+        return (seconds,)
     tokens = first.numel() + sum(ids.numel() for ids in batches)
     first_speed = tokens / (clocks() - began)
     batches = epoch()
@@ -170,13 +171,18 @@ def shown(pair):
 
 def compare(root, megabytes):
     megabytes, rows = in_a_fork(write_text, root / "text", megabytes), []
+    runs = {name: [] for name in CONTENDERS if importlib.util.find_spec(name)}
+    for number, name in itertools.product(range(STARTS), runs):
+        runs[name].append(in_a_fork(measure, name, root / "text", number < WHOLE_RUNS))
     for name in CONTENDERS:
-        if not importlib.util.find_spec(name):
+        if name not in runs:
             rows.append((name, "not installed", "", "", ""))
-        elif figures := in_a_fork(measure, name, root / "text", True):
-            rows.append((name, *map(shown, figures[:-1]), f"{figures[-1]:,}"))
-        else:
+        elif None in runs[name]:
             rows.append((name, f"failed, or took over {TIMEOUT:.0f} s", "", "", ""))
+        else:
+            _, first, second, tokens = zip(*runs[name][:WHOLE_RUNS], strict=True)
+            figures = [run[0] for run in runs[name]], first, second
+            rows.append((name, *(shown(np.median(each, 0)) for each in figures), f"{tokens[0]:,}"))
     title = f"{megabytes:.0f} MB of Python's and torch's source code as Parquet, with {MODEL}'s tokenizer"
     header = "Loader", "First batch, s", "First epoch, M tokens/s", "Second epoch, M tokens/s", "Tokens"
     table(title, header, rows)
@@ -191,7 +197,7 @@ def start_on_more(root):
     for label, size in (("100 MB", 10**8), ("100 GB", 10**11)):
         while count * seed.stat().st_size < size:
             os.link(seed, folder / f"{(count := count + 1)}.parquet")
-        seconds = in_a_fork(measure, "streampack", folder, False)
+        (seconds,) = in_a_fork(measure, "streampack", folder, False) or [None]
         rows.append((f"{label} in {count:,} files", "failed" if seconds is None else shown(seconds)))
     table("Streampack's first batch", ("Parquet", "Seconds"), rows)
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from streampack.base.garbage import fewer_collections as _fewer_collections
+from streampack.base.garbage import loading_for_good as _loading_for_good
 
 __version__ = "0.2.0"
 
@@ -111,7 +111,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'streampack' has no attribute {name!r}")
-    with _fewer_collections():  # each full one would go through all that torch has made
+    with _loading_for_good():
         value = globals()[name] = getattr(import_module(f"streampack.{_HOMES[name]}"), name)
     return value
 

@@ -4,17 +4,20 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+from typing import TYPE_CHECKING
 
 from streampack.errors import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _SECONDS_A_LINE = 30
 
 
-def console(*, stderr: bool = False) -> Console:
-    """A console that reads no markup and folds no lines."""
+def console(*, stderr: bool = False) -> "Console":
+    """Return a console that reads no markup and folds no lines."""
+    from rich.console import Console  # which is slow to import, and many runs print nothing
+
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -25,6 +28,8 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 @contextlib.contextmanager
 def progress_bar(unit: str, *, is_wanted: bool = True) -> Iterator[Callable[[int, int | None], None]]:
     """Yields a function of (done, total). Where no bar can be drawn, a line comes now and then."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
+
     screen, told = console(stderr=True), time.monotonic()
     is_seen = find_spec("ipywidgets") is not None if screen.is_jupyter else screen.is_terminal
 

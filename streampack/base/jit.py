@@ -13,11 +13,13 @@ ever stale. Kernels that are defined outside the package are not cached.
 
 import contextlib
 import functools
+import glob
 import logging
 import os
 import pickle
 import shutil
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -62,9 +64,10 @@ os.register_at_fork(
 
 def _digest_of_source() -> str:
     digest = xxh3_128()
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        with contextlib.suppress(OSError):  # such as an editor's dangling link
-            digest.update(os.fsencode(path.relative_to(_PACKAGE)) + xxh3_128_digest(path.read_bytes()))
+    for name in sorted(glob.glob("**/*.py", root_dir=_PACKAGE, recursive=True)):
+        # An editor may have left a dangling link.
+        with contextlib.suppress(OSError), open(f"{_PACKAGE}/{name}", "rb", buffering=0) as file:
+            digest.update(os.fsencode(name) + xxh3_128_digest(file.read()))
     return digest.hexdigest()
 
 
@@ -102,6 +105,13 @@ def _before_first_compilation() -> None:
         others = sorted(set(folder.parent.iterdir()) - {folder}, key=os.path.getmtime, reverse=True)
         for unused in others[_KEPT_FOLDERS - 1 :]:
             shutil.rmtree(unused, ignore_errors=True)
+
+
+@functools.cache
+def start_runtime() -> None:
+    """Has a thread compile numba's runtime, which the first kernel needs, while the caller goes on."""
+    context = cpu_target.target_context
+    threading.Thread(target=rtsys.initialize, args=(context,), name="streampack-runtime").start()
 
 
 class _Cache(NullCache):

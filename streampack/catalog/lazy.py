@@ -108,7 +108,10 @@ class LazySource:
         self.has_loss = options.train_on != "none"
 
     def start(self, numbers: Sequence[int], later: Sequence[int] = ()) -> None:
-        self.cache.start([self.units[at] for at in numbers], [self.units[at] for at in later])
+        self.cache.start(self._unopened(numbers), self._unopened(later))
+
+    def _unopened(self, numbers: Sequence[int]) -> list[Unit]:
+        return [self.units[number] for number in numbers if not self.is_open(number)]
 
     def stop(self) -> None:
         self.cache.stop()

@@ -59,7 +59,7 @@ class UnitCache:
         return UnitCache, (self._folder, self._options, self._storage)
 
     def folder_of(self, unit: Unit) -> str:
-        return os.path.join(self._folder, unit.file.key, str(unit.span.start))
+        return os.path.join(self._folder, unit.file.key, f"{unit.span.start}-{unit.span.stop}")
 
     def start(self, units: Sequence[Unit], later: Sequence[Unit] = ()) -> None:
         """Work on these in the background, in this order, and give up any others that still wait.

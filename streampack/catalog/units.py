@@ -19,7 +19,8 @@ from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.spans import Span
 
-# A file's first unit is small, so that a run can begin with those of many files.
+# A file's first unit is small, so that a run can begin with those of many files. It is half as
+# large in Parquet and in a compressed file, where a byte holds more text.
 _HEAD_BYTES = 64 << 10
 SMALL_BYTES = 2 * _HEAD_BYTES  # such a file is one unit
 _UNITS_A_FILE, _MOST_UNIT_BYTES = 16, 2 << 20
@@ -61,15 +62,18 @@ class RawFile(NamedTuple):
     def is_compressed(self) -> bool:
         return is_compressed_name(self.input.url)
 
+    def _kind(self, options: PrepareConfig) -> str | None:
+        return options.format or record_format(self.input.url)
+
     def can_be_cut(self, options: PrepareConfig) -> bool:
-        kind = options.format or record_format(self.input.url)
+        kind = self._kind(options)
         is_lines = kind in ("json", "jsonl") or (kind == "text" and options.text_unit == "line")
         return is_lines or (kind == "parquet" and not self.is_compressed)
 
     def spans(self, options: PrepareConfig) -> list[Span]:
         if self.size <= SMALL_BYTES or not self.can_be_cut(options):
             return [Span(0, self.size, self.size)]
-        head = _HEAD_BYTES // 2 if self.is_compressed else _HEAD_BYTES
+        head = _HEAD_BYTES // 2 if self.is_compressed or self._kind(options) == "parquet" else _HEAD_BYTES
         rest = self.size - head
         count = max(min(rest // _HEAD_BYTES, _UNITS_A_FILE), -(-rest // _MOST_UNIT_BYTES))
         count = min(count, _MOST_COMPRESSED_UNITS) if self.is_compressed else count

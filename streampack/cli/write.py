@@ -21,16 +21,17 @@ from streampack.cli.options import (
     process_count,
 )
 from streampack.config.prepare import Metavar, PrepareConfig, prepare_config
+from streampack.config.section import descriptions
 from streampack.errors import Option, spell
 from streampack.records.checks import plain_name
 
-_FIELDS = PrepareConfig.model_fields
+_FIELDS, _HELP = PrepareConfig.model_fields, descriptions(PrepareConfig)
 _ALIASES = {"index_columns": ["--index-column"]}
 
 
 def _flag_for(name: str, field: FieldInfo) -> Parameter:
     """Return the parameter from which typer makes an option's flag. `prepare_config` checks its value."""
-    default, text, kinds = field.default, field.description, (field.annotation, *get_args(field.annotation))
+    default, text, kinds = field.default, _HELP.get(name, ""), (field.annotation, *get_args(field.annotation))
     choices = next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
     kind: Any
     if isinstance(default, tuple | dict):

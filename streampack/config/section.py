@@ -1,5 +1,9 @@
 """The base of every group of settings."""
 
+import ast
+import inspect
+import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +22,28 @@ class _Shown:
         return self._text
 
 
+def descriptions(section: type[BaseModel]) -> dict[str, str]:
+    """Return the docstring below each setting. Pydantic would parse the source for them in every process."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(section))).body
+    except OSError:  # it is installed without its source
+        return {}
+    found = {}
+    for pair in itertools.pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
+
+
+def _describe_settings(schema: dict[str, Any], section: type[BaseModel]) -> None:
+    for name, text in descriptions(section).items():
+        schema["properties"][name]["description"] = text
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
+        frozen=True, extra="forbid", hide_input_in_errors=True, json_schema_extra=_describe_settings
     )
 
     @model_validator(mode="before")

@@ -23,8 +23,8 @@ from streampack.loader.feed.feed import step_counter
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import shared_view
 from streampack.loader.feed.transform import Transform
-from streampack.loader.feeds import LocalFeed
 from streampack.loader.holdout import with_kept_holdout
+from streampack.loader.local_feed import LocalFeed
 from streampack.loader.model import (
     count_for,
     describe_counting,

@@ -25,8 +25,8 @@ from streampack.loader.feed.feed import Feed, step_counter
 from streampack.loader.feed.schedule import micro_batch_spec
 from streampack.loader.feed.state import make_state, restore, shared_view
 from streampack.loader.feed.transform import Transform
-from streampack.loader.feeds import LocalFeed, PooledRemoteFeed
 from streampack.loader.holdout import keep_holdout, with_kept_holdout
+from streampack.loader.local_feed import LocalFeed
 from streampack.loader.mistakes import NO_DATASET, refuse_length_for_lightning, refuse_settings
 from streampack.loader.model import (
     compare_tokenizers,
@@ -117,6 +117,8 @@ class PackedLoader:
     def _open(self, config: Config, layout: RankLayout, recipes: Sequence[str] = ()) -> Feed:
         feed: Feed
         if config.service.urls:
+            from streampack.loader.remote_feed import PooledRemoteFeed  # its client is slow to import
+
             feed = PooledRemoteFeed(config, layout, self.decoder)
         else:
             feed = LocalFeed(config, layout, self.decoder, recipes)

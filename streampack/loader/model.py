@@ -16,7 +16,6 @@ from streampack.media.kinds import processors_for
 from streampack.models.costs import model_costs
 from streampack.models.forms import PaddedForm
 from streampack.models.mesh import find_difference, groups_of, tensor_parallel_groups
-from streampack.models.probe import RowSizes, probe
 from streampack.models.runner import unwrap
 from streampack.models.tokenizer import check_own_tokenizer, check_tokenizer, own_tokenizer
 from streampack.plan.costs import CostModel
@@ -77,6 +76,8 @@ def fit_to_model(
     feed: Feed, config: Config, model: Any, place: Place, process_group: Any, *, padded: bool = False
 ) -> InputForm:
     """The form that the probe finds. It refuses data whose ids or lengths the model cannot take."""
+    from streampack.models.probe import RowSizes, probe  # a loader without a model starts sooner
+
     _compare_with_peers(feed, config, model, place)
     demands, shape, groups = feed.demands(), feed.shape, groups_of_all(place, process_group)
     sizes = RowSizes.of(config, shape.batch_size, demands.longest)

@@ -51,6 +51,8 @@ class PieceTable(Cutter):
         self._cache: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 1)
         self._sequences: Lru[tuple[int, int], Sequences] = Lru(_CACHE_BYTES, grace=8)
         self._spans: Lru[int, ShardSpans] = Lru(_CACHE_BYTES, grace=len(catalog.sources) + 8)
+        # Those of lazy sources' units, which other tables load, since each pass has other waves.
+        self.of_units: Lru[tuple[int, int], ShardPieces] = Lru(_CACHE_BYTES)
         self._keeps_all = catalog.totals.samples <= _FEW_SAMPLES
         self._by_width = {self.width: self}
 

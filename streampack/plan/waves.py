@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streampack.base.arrays import copy_table
 from streampack.base.lru import Lru
 from streampack.base.randomness import derive_key, draw, permutation
 from streampack.catalog.catalog import Catalog
 from streampack.catalog.lazy_units import LazyUnits, NoTotalsError
-from streampack.config.schema import WRAPPED
+from streampack.config.schema import WRAPPED, Config
 from streampack.errors import ConfigError, StateError
 from streampack.plan.cutting import PassTotals
 from streampack.plan.order import Interleaving
@@ -27,6 +28,7 @@ from streampack.plan.policy import check_policy
 from streampack.plan.progress import LaneProgress, Mixing, PassOrder, SourceProgress, Unread
 from streampack.plan.segment import Segment
 from streampack.plan.settings import digest
+from streampack.plan.shard_pieces import ShardPieces
 from streampack.plan.source import Begun, SourcePacker
 from streampack.plan.wrapping import wrap
 
@@ -59,6 +61,22 @@ def cut_waves(source: LazyUnits, pass_order: PassOrder) -> list[np.ndarray]:
         waves.append(units[start : start + min(max(size, enough), _MOST_UNITS)])
         start += len(waves[-1])
     return waves
+
+
+class _WaveTable(PieceTable):
+    """It keeps each unit's pieces with the run's table, under the run's number for it among `shards`."""
+
+    def __init__(self, catalog: Catalog, config: Config, of_run: PieceTable, shards: list[int]) -> None:
+        super().__init__(catalog, config)
+        self.of_units, self._shards = of_run.of_units, shards
+
+    def _load(self, number: int) -> ShardPieces:
+        if (kept := self.of_units.get(key := (self.width, self._shards[number]))) is None:
+            loaded = super()._load(number)
+            return self.of_units.put(key, loaded, loaded.nbytes)
+        others = copy_table(kept.others)
+        others["shard"] = number
+        return dataclasses.replace(kept, others=others)
 
 
 class _Wave(NamedTuple):
@@ -123,6 +141,7 @@ class LazyPacker(SourcePacker):
         self._lazy = self.source.lazy
         self._all_waves: Lru[PassOrder, list[np.ndarray]] = Lru(2)
         self._open: Lru[tuple[int, ...], _Wave | None] = Lru(3)
+        self._begun: Lru[tuple[PassOrder, int], tuple[_Wave, PassOrder] | None] = Lru(3)
         self._overlong: dict[int, OverlongCounts] = {}  # by unit
         self._empty: set[int] = set()  # the units that are known to give nothing
         self._has_begun = False
@@ -189,12 +208,18 @@ class LazyPacker(SourcePacker):
         if own.totals.samples >= _WAVE_POSITIONS:
             raise ConfigError(f"The records of source {self.name} are too short to be read lazily.")
         data = self._config.data.model_copy(update={"exclude": ()})
-        table = PieceTable(own, self._config.model_copy(update={"data": data}))
+        table = _WaveTable(own, self._config.model_copy(update={"data": data}), self._table, list(shards))
         packer = SourcePacker(table, 0, "", functools.partial(table.totals_of, source.shards))
         return self._open.put(units, _Wave(packer, table, np.array(list(shards)), own.totals.samples))
 
     def _wave(self, pass_order: PassOrder, number: int) -> tuple[_Wave, PassOrder] | None:
-        """A wave and its own order. The one or two after it are tokenised meanwhile."""
+        """A wave and its own order. It is read several times, since each segment reads what it has left."""
+        if (key := (pass_order, number)) in self._begun:
+            return self._begun.get(key)
+        return self._begun.put(key, self._begin_wave(pass_order, number))
+
+    def _begin_wave(self, pass_order: PassOrder, number: int) -> tuple[_Wave, PassOrder] | None:
+        """The one or two waves after it are tokenised meanwhile."""
         waves = self._waves(pass_order)
         if (units := tuple(waves[number].tolist())) not in self._open or not self._has_begun:
             coming = [

@@ -374,7 +374,10 @@ class Storage:
     def remove(self, url: str) -> None:
         """Delete a file if it exists."""
         with contextlib.suppress(MissingFileError):
-            self._call("delete", url, lambda fs, path: fs.rm_file(path))
+            if is_local(url):
+                self.attempt("delete", url, lambda: os.unlink(absolute(url)))
+            else:
+                self._call("delete", url, lambda fs, path: fs.rm_file(path))
 
     def remove_folder(self, folder: str) -> None:
         if is_local(folder):

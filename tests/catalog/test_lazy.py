@@ -15,6 +15,8 @@ from streampack.base.locks import acquire_lock
 from streampack.catalog import lazy, unit_cache, units
 from streampack.cli.main import main
 from streampack.errors import ConfigError, InputError, StateError, StreampackWarning
+from streampack.formats.tar.source import TarShard
+from streampack.loader.feed.schedule import Schedule
 from streampack.records.shapes.adapters import CUSTOM_SHAPES
 from tests.catalog.raw_text import END, documents, pieces_of, put, shards_in, text_config, texts_of
 from tests.support import endlessly, keys_of, run_epoch, snapshot, write_lengths
@@ -127,6 +129,27 @@ def test_it_resumes_at_every_step_and_goes_on_at_any_width(config, packing):
         if packing in ("tight", "wrapped"):
             wider.load_state_dict(state, allow_changes=True)
             assert Counter(itertools.chain(*pieces_of([*batches[:step], *wider]))) == expected
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_later_pass_reads_no_lengths_again_and_is_that_of_a_new_process(config, packing, monkeypatch):
+    """Its waves number the units otherwise, and the pieces that are kept of split samples name their unit."""
+    config["packing"] |= PACKINGS[packing]
+    loader, other = PackedLoader(config), PackedLoader(config)
+    run_epoch(loader)
+    other.load_state_dict(loader.state_dict())
+    expected = run_epoch(other)
+    monkeypatch.setattr(TarShard, "lengths", lambda _: pytest.fail("it reads an index again"))
+    assert run_epoch(loader) == expected
+
+
+def test_the_first_batch_waits_for_no_unit_that_only_later_batches_need(config, monkeypatch):
+    config["loader"] = {"batch_size": 2}
+    loader, planned, task = PackedLoader(config), [], Schedule.task
+    monkeypatch.setattr(Schedule, "task", lambda *arguments: planned.append(arguments) or task(*arguments))
+    next(batches := iter(loader))
+    assert len(planned) == 1
+    assert len(list(batches)) > 10
 
 
 def test_a_resume_on_other_ranks_with_an_empty_cache_tokenises_only_what_is_open_or_unread(config, written):

@@ -240,6 +240,8 @@ def test_the_published_schema_is_current_and_judges_files_as_we_do():
     schema = json.loads((CONFIGS / "schema.json").read_text())
     for name, section in Config.model_json_schema()["$defs"].items():
         assert schema["$defs"][name]["properties"].keys() == section["properties"].keys()
+        for key, setting in section["properties"].items():
+            assert schema["$defs"][name]["properties"][key]["description"] == setting["description"]
     for name in ("sft", "pretrain-blend", "remote"):
         jsonschema.validate(yaml.safe_load((CONFIGS / f"{name}.yaml").read_text()), schema)
     for wrong in ({"loader": {"seed": 1}}, {"loader": {"batch_size": 0}}, {"loader": {"tail": "cut"}}):

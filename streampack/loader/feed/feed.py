@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol
 
+from streampack.base.jit import start_runtime
 from streampack.base.parallel import Parallelism
 from streampack.batch.compact import BatchShape, CompactBatches
 from streampack.batch.means import StepCounts
@@ -38,6 +39,7 @@ def open_planner(
     `node_share` is the share of all packs whose samples this node will read.
     """
     check_packer(config)  # before raw files are tokenised, which may take hours
+    start_runtime()
     catalog = open_sources(config, recipes=recipes)
     catalog.storage.read_densely = densely_read_shards(catalog, config, node_share)
     return Planner(config, catalog, Parallelism(processes, ray_address))

@@ -122,9 +122,12 @@ def _raise(error: Exception) -> CompactBatches:
 
 
 def fetch_ahead(
-    tasks: Iterator[Task], fetcher: Fetcher, afterwards: Callable[[], None]
+    tasks: Iterator[Task], fetcher: Fetcher, afterwards: Callable[[], None], *, first_alone: bool = False
 ) -> Generator[CompactBatches, None, None]:
-    """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free."""
+    """Each task's batches, and each error in its turn. `afterwards` is called once the fetcher is free.
+
+    With `first_alone`, the first task's batches do not wait for the second to be planned.
+    """
     thread, owner = JobThread("streampack-fetch", afterwards), os.getpid()
 
     def start_next() -> QueuedJob[CompactBatches] | None:
@@ -137,10 +140,10 @@ def fetch_ahead(
     try:
         current = start_next()
         while current:
-            coming = start_next()
+            coming = None if first_alone else start_next()
             yield current.result()
             if os.getpid() != owner:
                 raise StateError("This loop was begun before the process forked. Start a new loop in it.")
-            current = coming
+            current, first_alone = start_next() if first_alone else coming, False
     finally:
         thread.abandon()

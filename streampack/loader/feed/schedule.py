@@ -250,7 +250,7 @@ class Schedule:
             self.shape.batch_size * self.rank_layout.world_size,
         )
         if self.stream.planner.catalog.lazy:  # the first tasks are small, since all of one is tokenised first
-            steps = min(steps, self.stream.packs_planned_together(cursor) // size + 1)
+            steps = min(steps, max(self.stream.packs_planned_together(cursor) // size, 1))
         if not self.rank_layout.endless:
             return steps
         return min(steps, max(4 * self.stream.count_packs(cursor.epoch, steps * size) // size, 1))

@@ -1,6 +1,5 @@
 """Texts to token ids, with the place of each token. They are the tokenizer's own, found with less work."""
 
-import json
 import re
 import unicodedata
 from array import array
@@ -58,10 +57,9 @@ class TextEncoder:
     system prompt, be tokenised once. Any text whose tokens do not add up to it is asked for its offsets.
     """
 
-    def __init__(self, saved: dict[str, Any]) -> None:
-        # A saved tokenizer may truncate or pad, and its post-processor trims the offsets of spaces.
-        bare = {**saved, "truncation": None, "padding": None, "post_processor": None}
-        self.backend = require("tokenizers", "hf").Tokenizer.from_str(json.dumps(bare))
+    def __init__(self, original: Any, saved: dict[str, Any]) -> None:
+        """`original` is a `tokenizers.Tokenizer`, and `saved` is its JSON."""
+        self.backend = _bare_copy(original, saved["added_tokens"])
         self._sizes = _token_sizes(saved)
         self._needs_nfc = saved["normalizer"] is not None
         added = [token["content"] for token in saved["added_tokens"]]
@@ -127,6 +125,20 @@ class TextEncoder:
             Encoded(np.array(each.ids, np.uint32), _Edges(each, 0), _Edges(each, 1))
             for each in (encode(texts, add_special_tokens=False) if texts else ())
         ]
+
+
+def _bare_copy(original: Any, added: list[dict[str, Any]]) -> Any:
+    """Return the tokenizer without truncation, padding or its post-processor, which trims offsets of spaces.
+
+    It is put together as one is from JSON, but shares the vocabulary, which is slow to load.
+    """
+    tokenizers = require("tokenizers", "hf")
+    bare = tokenizers.Tokenizer(original.model)
+    for part in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(bare, part, getattr(original, part))
+    rules = [{name: value for name, value in token.items() if name != "id"} for token in added]
+    bare.add_tokens([tokenizers.AddedToken(**each) for each in rules])
+    return bare
 
 
 def _byte_places(ids: np.ndarray, sizes: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

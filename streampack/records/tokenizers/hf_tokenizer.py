@@ -24,7 +24,7 @@ from streampack.records.tokenizers.encoder import Encoded, TextEncoder
 from streampack.records.tokenizers.escapes import EscapedEncoder, any_of
 from streampack.records.tokenizers.expansion import ExpandedItem, SpanExpander, load_processor, open_expanders
 from streampack.records.tokenizers.fim import KEPT_WHOLE, REARRANGED, FillInMiddle
-from streampack.records.tokenizers.identity import fingerprint, named_templates, vocabulary_digest
+from streampack.records.tokenizers.identity import both_digests, named_templates
 from streampack.records.tokenizers.special_text import SpecialText, turn_markers
 from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
 from streampack.records.tokenizers.turns import TurnFinder
@@ -65,18 +65,20 @@ class HuggingFaceTokenizer:
                 "Use a name, a folder or a transformers tokenizer that has a tokenizer.json."
             )
         saved = json.loads(loaded.backend_tokenizer.to_str())
-        vocabulary, templates = loaded.get_vocab(), (parts and parts.chat_template) or loaded.chat_template
+        vocabulary = _vocabulary(loaded, saved)
+        templates = (parts and parts.chat_template) or loaded.chat_template
         sources = _template_sources(config.chat_template, templates)
+        of_rules, of_vocabulary = both_digests(saved, vocabulary)
         self.info = TokenizerInfo(
             name=name,
-            fingerprint=fingerprint(saved),
+            fingerprint=of_rules,
             vocab_size=max(vocabulary.values()) + 1,
             pad_token_id=loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id,
-            vocabulary=vocabulary_digest(vocabulary),
+            vocabulary=of_vocabulary,
             chat_templates=sources or None,
             template_variables=_read_variables(config.template_variables, sources) or None,
         )
-        self._encoder = TextEncoder(saved)
+        self._encoder = TextEncoder(loaded.backend_tokenizer, saved)
         self._start, self._after, self._end = _document_marks(loaded)
         self.processor, self._expanders = open_expanders(parts, config) if parts else (None, [])
         self._bos = loaded.bos_token
@@ -313,6 +315,18 @@ def _read_variables(variables: dict[str, Any], sources: dict[str, str]) -> dict[
         name: value for name, value in variables.items() if any(name in each for each in sources.values())
     }
     return dict(json.loads(json.dumps(read, default=str)))
+
+
+def _vocabulary(loaded: Any, saved: dict[str, Any]) -> dict[str, int]:
+    """Return what `get_vocab` would, which is slow.
+
+    A few classes have their own, and of two tokens with one id only one is saved.
+    """
+    vocabulary, usual = saved["model"]["vocab"], require("transformers", "hf").PreTrainedTokenizerFast
+    is_whole = len(vocabulary) == loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False)
+    if getattr(type(loaded), "get_vocab", None) is usual.get_vocab and is_whole and type(vocabulary) is dict:
+        return vocabulary | {token["content"]: token["id"] for token in saved["added_tokens"]}
+    return loaded.get_vocab()
 
 
 def _unknown_token(model: dict[str, Any], vocabulary: dict[str, int]) -> tuple[str, int] | None:

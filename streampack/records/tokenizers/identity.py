@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 _RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
@@ -10,7 +11,7 @@ _RULE_SECTIONS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 def fingerprint(saved: Mapping[str, Any]) -> str:
     """Return a digest of all that turns text into ids. `saved` is the content of a tokenizer.json."""
-    return _digest([saved[section] for section in _RULE_SECTIONS])
+    return _digest(_text([saved[section] for section in _RULE_SECTIONS]))
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
@@ -18,7 +19,19 @@ def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:
 
     Unlike the fingerprint, it does not depend on how a library saves its rules.
     """
-    return _digest(dict(vocabulary))
+    return _digest(_text(dict(vocabulary)))
+
+
+def both_digests(saved: Mapping[str, Any], vocabulary: Mapping[str, int]) -> tuple[str, str]:
+    """Return the two above. Most of the work is to sort a vocabulary, which is done once if they share it."""
+    model = saved["model"]
+    if max(model) != "vocab" or model["vocab"] != vocabulary:
+        return fingerprint(saved), vocabulary_digest(vocabulary)
+    entries = [f"{encode_basestring_ascii(token)}: {vocabulary[token]}" for token in sorted(vocabulary)]
+    text = "{" + ", ".join(entries) + "}"  # as `_text` gives it, in less time
+    rules = [saved[section] for section in _RULE_SECTIONS[:-1]]
+    before, _, after = _text([*rules, model | {"vocab": None}]).rpartition("null")
+    return _digest(before + text + after), _digest(text)
 
 
 def named_templates(templates: Any) -> dict[str, str]:
@@ -28,5 +41,9 @@ def named_templates(templates: Any) -> dict[str, str]:
     return {"default": templates} if isinstance(templates, str) else dict(templates or {})
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, check_circular=False).encode()).hexdigest()[:32]
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, check_circular=False)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streampack.base.garbage import fewer_collections
+from streampack.base.garbage import loading_for_good
 from streampack.config.prepare import PrepareConfig, check_processor_options
 from streampack.errors import ConfigError, InputError, Option
 from streampack.formats.manifest import TokenizerInfo
@@ -156,7 +156,7 @@ def tokenizer_of(config: PrepareConfig) -> Tokenizer | None:
     return None if config.tokenizer is None else load_tokenizer(config.tokenizer, config)
 
 
-@fewer_collections()
+@loading_for_good()
 def load_tokenizer(name: Any, config: PrepareConfig | None = None) -> Tokenizer:
     """Return the built-in `bytes` tokenizer, or a Hugging Face one from a name, a folder or an object.
 

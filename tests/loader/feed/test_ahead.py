@@ -16,14 +16,15 @@ class Inverter:
         return 12 // task
 
 
-def test_a_fault_in_planning_or_fetching_comes_after_the_batches_before_it():
+@pytest.mark.parametrize("first_alone", [False, True])
+def test_a_fault_in_planning_or_fetching_comes_after_the_batches_before_it(first_alone):
     def tasks():
         yield from (1, 2)
         raise ShardError
 
     for source, error in [(tasks(), ShardError), (iter([1, 2, 0, 3]), ZeroDivisionError)]:
         freed = threading.Event()
-        fetched = fetch_ahead(source, Inverter(), freed.set)
+        fetched = fetch_ahead(source, Inverter(), freed.set, first_alone=first_alone)
         assert [next(fetched), next(fetched)] == [12, 6]
         with pytest.raises(error):
             next(fetched)

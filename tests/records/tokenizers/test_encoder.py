@@ -30,7 +30,8 @@ WORDS = [
 
 
 def check(tokenizer, changes, is_quick):
-    encoder, rng = TextEncoder(json.loads(tokenizer.backend_tokenizer.to_str()) | changes), random.Random(0)
+    saved = json.loads(tokenizer.backend_tokenizer.to_str()) | changes
+    encoder, rng = TextEncoder(Tokenizer.from_str(json.dumps(saved)), saved), random.Random(0)
     assert (encoder._sizes is not None) == is_quick
     for _ in range(60):
         start = "".join(rng.choices(WORDS, k=rng.randrange(8)))
@@ -99,7 +100,7 @@ def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(
     tokenizer, rng = Tokenizer.from_str(across_words), random.Random(0)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.normalizer = normalizers.NFC() if is_normalised else None
-    encoder = pickle.loads(pickle.dumps(TextEncoder(json.loads(tokenizer.to_str()))))
+    encoder = pickle.loads(pickle.dumps(TextEncoder(tokenizer, json.loads(tokenizer.to_str()))))
     assert (encoder._words is not None) == by_word
     for texts in (["a ~b c d"], *(random_texts(rng, 5) for _ in range(100))):
         expected = [each.ids for each in tokenizer.encode_batch(texts)]

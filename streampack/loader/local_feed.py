@@ -1,14 +1,12 @@
-"""A loader's two feeds: batches that are planned in this process, and batches from data workers."""
+"""A loader's feed of batches that are planned in this process."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
 
 from streampack.batch.compact import CompactBatches, sum_counts
 from streampack.batch.means import StepCounts
 from streampack.config.schema import Config
-from streampack.loader.client.remote import RemoteFeed
 from streampack.loader.feed.decode import Decoder
 from streampack.loader.feed.feed import DataFacts, Demands, open_planner
 from streampack.loader.feed.fetch import ShardFetcher, fetch_ahead
@@ -102,7 +100,8 @@ class LocalFeed:
     def _in_thread(self, tasks: Iterator[Task]) -> Generator[CompactBatches, None, None]:
         fetcher = self._take_fetcher()
         give_back = functools.partial(self._give_back, fetcher)
-        with contextlib.closing(fetch_ahead(tasks, fetcher, give_back)) as fetched:
+        is_lazy = bool(self._planner.catalog.lazy)  # so that to plan a task may be to tokenise it
+        with contextlib.closing(fetch_ahead(tasks, fetcher, give_back, first_alone=is_lazy)) as fetched:
             yield from map(self._decoder, fetched)
 
     def epoch_counts(self, cursor: Cursor) -> StepCounts:
@@ -150,45 +149,3 @@ class LocalFeed:
             lazy.stop()
         if self._pool:
             self._pool.stop()
-
-
-class _Fetched(NamedTuple):
-    """A task whose samples are here already."""
-
-    batches: CompactBatches
-
-
-class _Unwrapper:
-    def fetch(self, task: Any) -> CompactBatches:
-        return task.batches
-
-
-class PooledRemoteFeed(RemoteFeed):
-    """A `RemoteFeed` that hands its answers to worker processes if they hold media."""
-
-    def __init__(self, config: Config, rank_layout: RankLayout, decoder: Decoder) -> None:
-        self._pool: WorkerPool | None = None
-        super().__init__(config, rank_layout, decoder)
-        if self.shape.processor and config.loader.num_workers:
-            self._pool = WorkerPool(_Unwrapper(), decoder, config.loader)
-
-    @property
-    def restarts(self) -> int:
-        return super().restarts + (self._pool.restarts if self._pool else 0)
-
-    def batches(self, cursor: Cursor) -> Generator[CompactBatches, None, None]:
-        if self._pool is None:
-            yield from super().batches(cursor)
-            return
-        with contextlib.closing(self.undecoded(cursor)) as fetched:
-            tasks: Any = map(_Fetched, fetched)
-            yield from self._pool.run(tasks)
-
-    def keep_workers(self) -> None:
-        if self._pool:
-            self._pool.goes_on = True
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.stop()
-        super().close()
