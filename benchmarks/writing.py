@@ -4,6 +4,7 @@ Each side starts with its tokenizer loaded. Ours also reads the file, renders ch
 indexes and checksums. `encode_batch_fast` leaves out the offsets that labels need.
 """
 
+import copy
 import json
 import os
 import shutil
@@ -27,7 +28,7 @@ from streampack.write.job import write_dataset
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_SAMPLES = 10_000
-TEXT_CHARACTERS = 4_000_000
+TEXT_CHARACTERS, TEXT_ROUNDS = 4_000_000, 5
 BATCH = 1024
 POOL_COPIES = 12
 
@@ -127,9 +128,12 @@ def text_to_shards(folder):
         path = folder / f"{name}.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
-        def ours(path=path):
+        unused = [copy.deepcopy(tokenizer) for _ in range(TEXT_ROUNDS + 2)]  # so that none knows a word yet
+
+        def ours(path=path, unused=unused):
+            unused.insert(0, unused.pop())  # it is freed later, off the clock
             report = write_dataset(
-                [str(path)], str(folder / "out"), Preparation(PrepareConfig(), Storage(), tokenizer)
+                [str(path)], str(folder / "out"), Preparation(PrepareConfig(), Storage(), unused[0])
             )
             shutil.rmtree(folder / "out")
             return report
@@ -144,7 +148,7 @@ def text_to_shards(folder):
             "bare": lambda backend=backend: bare(backend.encode_batch),
             "fast": lambda backend=backend: bare(backend.encode_batch_fast),
         }
-        seconds = race(contenders, rounds=7)
+        seconds = race(contenders, rounds=TEXT_ROUNDS)
         tokens = ours().manifest.tokens
         shares = (f"{seconds[peer] / seconds['ours']:.0%}" for peer in ("bare", "fast"))
         rows.append((name, tokens // len(records), f"{tokens / seconds['ours'] / 1e6:.2f}", *shares))

@@ -2,10 +2,9 @@
 
 import re
 import unicodedata
-from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.errors import require
 from streampack.records.tokenizers.template import Span
-from streampack.records.tokenizers.words import WordEncoder, cuts_between_words
+from streampack.records.tokenizers.words import WordEncoder, cuts_between_words, ids_of_each
 
 
 class Encoded(NamedTuple):
@@ -71,15 +70,12 @@ class TextEncoder:
         )
         self._words = None
         if self._sizes is not None and cuts_between_words(saved["pre_tokenizer"]):
-            self._words = WordEncoder(self.backend, self._sizes, added, self._needs_nfc)
+            self._words = WordEncoder(self.backend, self._sizes, saved["added_tokens"], self._needs_nfc)
 
     def encode(self, texts: list[str], with_places: bool) -> list[Encoded]:
         if self._sizes is None or not texts:
             return self._encode_plainly(texts, with_places)
-        if self._words and not all(map(self._border.search, texts)):  # as in chats, which share a start
-            flat, edges = self._words.encode(texts)
-        else:
-            flat, edges = self._after_shared_start(texts)
+        flat, edges = self._after_shared_start(texts)
         rows = [flat[first:end] for first, end in pairwise(edges)]
         if not with_places:
             return list(map(Encoded, rows))
@@ -97,15 +93,11 @@ class TextEncoder:
         """Return the ids of all texts, and the edges between those of each."""
         shared = commonprefix(texts)  # noqa: RUF071 (they are no paths)
         cut = max((match.start() for match in self._border.finditer(shared)), default=0)
-        *tails, head = (
-            each.ids
-            for each in self.backend.encode_batch_fast(
-                [*(text[cut:] for text in texts), texts[0][:cut]], add_special_tokens=False
-            )
-        )
+        parts = [*(text[cut:] for text in texts), texts[0][:cut]]
+        *tails, head = self._words.encode(parts) if self._words else ids_of_each(self.backend, parts)
         # All texts at once: each call of numpy lets go of the GIL, and must then wait for it.
-        edges = [0, *accumulate(len(head) + len(tail) for tail in tails)]
-        return np.frombuffer(array("I", chain.from_iterable(head + tail for tail in tails)), np.uint32), edges
+        edges = [0, *accumulate((len(head) + len(tail)) // 4 for tail in tails)]
+        return np.frombuffer(bytearray().join(head + tail for tail in tails), np.uint32), edges
 
     def _placed(self, text: str, in_bytes: Encoded) -> Encoded | None:
         """Return the encoding with its places in characters; None if its tokens do not spell the text."""

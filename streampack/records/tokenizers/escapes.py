@@ -23,11 +23,6 @@ BREAK = "7092836450918253640192"
 _LEAST_LIKELY = -1e6
 
 
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for any of the tokens, which prefers the longest."""
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
 def spellings(pattern: re.Pattern[str], text: str, start: int = 0) -> Iterator[re.Match[str]]:
     """Yield every match, also those that overlap."""
     while match := pattern.search(text, start):

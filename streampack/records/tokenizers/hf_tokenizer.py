@@ -21,13 +21,14 @@ from streampack.records.checks import load_fault, quote
 from streampack.records.shapes.content import Conversation, Document, Example, Pieces
 from streampack.records.tokenizers.dropped import LOST_REASONING
 from streampack.records.tokenizers.encoder import Encoded, TextEncoder
-from streampack.records.tokenizers.escapes import EscapedEncoder, any_of
+from streampack.records.tokenizers.escapes import EscapedEncoder
 from streampack.records.tokenizers.expansion import ExpandedItem, SpanExpander, load_processor, open_expanders
 from streampack.records.tokenizers.fim import KEPT_WHOLE, REARRANGED, FillInMiddle
 from streampack.records.tokenizers.identity import both_digests, named_templates
 from streampack.records.tokenizers.special_text import SpecialText, turn_markers
 from streampack.records.tokenizers.template import ChatTemplate, Span, spaced_for
 from streampack.records.tokenizers.turns import TurnFinder
+from streampack.records.tokenizers.words import any_of
 
 _NO_TEMPLATE = "none"
 _MAX_FINDERS = 64

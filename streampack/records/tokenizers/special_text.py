@@ -21,9 +21,10 @@ from typing import Any
 
 from streampack.errors import ConfigError, InputError, Option
 from streampack.records.shapes.content import Conversation, Message, Pieces
-from streampack.records.tokenizers.escapes import BREAK, any_of, spellings, with_breaks
+from streampack.records.tokenizers.escapes import BREAK, spellings, with_breaks
 from streampack.records.tokenizers.marks import OWN_END, TurnMarks
 from streampack.records.tokenizers.template import ANSWER, CALL, QUESTION, REPLY, TOOLS, ChatTemplate
+from streampack.records.tokenizers.words import any_of
 
 _KEEP, _ESCAPE = (Option("prepare.special_text", choice) for choice in ("keep", "escape"))
 _HAS_BRACKET = re.compile(r"[<\[#].*\w")

@@ -7,6 +7,7 @@ where the last one ended: "if (a.b):" is "if", " (a", ".b" and "):".
 import re
 import unicodedata
 from array import array
+from collections.abc import Iterable
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -31,6 +32,11 @@ PATTERNS = (
 )
 
 
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for any of the tokens, which prefers the longest."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 def cuts_between_words(splitter: dict[str, Any]) -> bool:
     """Whether the pre-tokenizer of a plain byte-level tokenizer is known to do that."""
     match splitter.get("pretokenizers", [splitter]):
@@ -42,25 +48,34 @@ def cuts_between_words(splitter: dict[str, Any]) -> bool:
     return False
 
 
+def ids_of_each(backend: Any, texts: list[str]) -> list[bytes]:
+    """Return each text's ids, as the bytes of uint32."""
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    return [array("I", each.ids).tobytes() for each in encodings]
+
+
 class WordEncoder:
     """Most words have been seen before, and looking one up costs far less. Threads may share it.
 
-    `sizes` has the bytes that each token spells, and `added` are the tokenizer's added tokens.
+    `sizes` has the bytes that each token spells, and `added` are the added tokens of its JSON.
     """
 
-    def __init__(self, backend: Any, sizes: np.ndarray, added: list[str], needs_nfc: bool) -> None:
+    def __init__(self, backend: Any, sizes: np.ndarray, added: list[dict[str, Any]], needs_nfc: bool) -> None:
         self._backend, self._sizes, self._needs_nfc = backend, sizes, needs_nfc
-        spellings = {*added, *(unicodedata.normalize("NFC", token) for token in added)}
-        spanning = [re.escape(token) for token in spellings if len(_WORD.findall(token)) > 1]
-        self._spanning = re.compile("|".join(spanning) or "(?!)")
+        tokens = [token["content"] for token in added]
+        spellings = {*tokens, *(unicodedata.normalize("NFC", token) for token in tokens)}
+        self._spanning = any_of(token for token in spellings if len(_WORD.findall(token)) > 1)
+        # The tokenizer cuts a text at these before all else, and takes each part as a text of its own.
+        first = any_of(token["content"] for token in added if not token["normalized"])
+        self._cut_first = re.compile(f"({first.pattern})")
         self._known: dict[str, bytes] = {}
         self._bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_known": {}, "_bytes": 0}
 
-    def encode(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
-        """Return the ids of all texts, and the edges between those of each."""
+    def encode(self, texts: list[str]) -> list[bytes]:
+        """Return what `ids_of_each` would."""
         if self._bytes > _MOST_BYTES:
             self._known, self._bytes = {}, 0
         known, words = self._known, list(map(self._words_of, texts))
@@ -69,27 +84,24 @@ class WordEncoder:
         joined = self._encode_joined(list(filter(_JOINABLE.fullmatch, new)))
         others = list(new.difference(joined))
         known |= joined
-        known |= dict(zip(others, self._encode_each(others), strict=True))
-        rows = [b"".join(map(known.__getitem__, each)) for each in words]
-        edges = [0, *accumulate(len(row) // 4 for row in rows)]
-        return np.frombuffer(bytearray().join(rows), np.uint32), edges
+        known |= dict(zip(others, ids_of_each(self._backend, others), strict=True))
+        return [b"".join(map(known.__getitem__, each)) for each in words]
 
     def _words_of(self, text: str) -> list[str]:
-        """A text stays whole if it may hold an added token of several words."""
-        if self._spanning.search(text) or (self._needs_nfc and not unicodedata.is_normalized("NFC", text)):
+        """An added token counts as a word. A part stays whole if it may hold a later one of several words."""
+        if self._needs_nfc and not unicodedata.is_normalized("NFC", text):
             return [text]
-        return _WORD.findall(text)
-
-    def _encode_each(self, texts: list[str]) -> list[bytes]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [array("I", each.ids).tobytes() for each in encodings]
+        words = []
+        for number, part in enumerate(self._cut_first.split(text)):
+            words += [part] if number % 2 or self._spanning.search(part) else _WORD.findall(part)
+        return words
 
     def _encode_joined(self, words: list[str]) -> dict[str, bytes]:
         """Tokenise them as a few long texts, which is quicker. Return none if those could not be cut up."""
         texts = ["".join(words[at : at + _WORDS_A_TEXT]) for at in range(0, len(words), _WORDS_A_TEXT)]
         if not words or any(map(self._spanning.search, texts)):
             return {}
-        ids = b"".join(self._encode_each(texts))
+        ids = b"".join(ids_of_each(self._backend, texts))
         token_edges = offsets_of(self._sizes[np.frombuffer(ids, np.uint32)])
         word_edges = [0, *accumulate(map(len, words))]
         if token_edges[-1] != word_edges[-1]:  # the vocabulary lacks one of the bytes

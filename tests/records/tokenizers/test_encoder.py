@@ -86,8 +86,8 @@ def across_words():
         vocab_size=1500, initial_alphabet=[*string.ascii_letters], show_progress=False
     )
     tokenizer.train_from_iterator(random_texts(random.Random(1), 2000), trainer)
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.add_tokens(["x y", "K.", "\t\t"])
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|im_end|>\n", "<|im", "|>a", "Z"])
+    tokenizer.add_tokens(["x y", "K.", "\t\t", ">start"])
     return tokenizer.to_str()
 
 
@@ -102,6 +102,7 @@ def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(
     tokenizer.normalizer = normalizers.NFC() if is_normalised else None
     encoder = pickle.loads(pickle.dumps(TextEncoder(tokenizer, json.loads(tokenizer.to_str()))))
     assert (encoder._words is not None) == by_word
-    for texts in (["a ~b c d"], *(random_texts(rng, 5) for _ in range(100))):
+    with_one_start = [[start + text for text in random_texts(rng, 3)] for start in random_texts(rng, 50)]
+    for texts in (["a ~b c d"], *with_one_start, *(random_texts(rng, 5) for _ in range(100))):
         expected = [each.ids for each in tokenizer.encode_batch(texts)]
         assert [each.ids.tolist() for each in encoder.encode(texts, False)] == expected, texts
