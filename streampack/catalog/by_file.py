@@ -75,6 +75,9 @@ def prepare_apart(
     if known and not first:
         old = short_recipe(lease, common._replace(inputs=digest_of(keys[: len(known.marks)])))
         if changed := changed_parts(known.recipe, old):
+            if by_kind and changed == ["inputs"]:  # a file's key covers the settings for its media too
+                kinds = " or ".join(each.partition("=")[0] for each in by_kind)
+                changed = [f"its files or the processor's settings for {kinds}"]
             raise changed_recipe(raw.name, changed, None)
         kept = Lease(raw.folder_in(known.recipe), known.recipe[:24] + lease.recipe[24:])
         if all(is_whole(os.path.join(kept.folder, key)) for key in keys[: len(known.marks)]):

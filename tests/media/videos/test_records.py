@@ -15,7 +15,7 @@ from PIL import Image
 from streampack import PackedLoader, load_config
 from streampack.catalog.opening import open_sources
 from streampack.cli.main import main
-from streampack.errors import ConfigError, InputError, ShardError
+from streampack.errors import ConfigError, InputError, ShardError, StateError
 from streampack.media.videos import storing
 from streampack.media.videos.clip import read_clip
 from tests.formats.tar.tars import write_tar
@@ -177,12 +177,15 @@ def test_new_video_settings_reach_only_the_files_with_video_in_a_raw_folder():
     def opened(sources):
         return open_sources(load_config(make_config(sources, prepare=prepare)))
 
-    before = opened("*s.jsonl")
+    before, config = opened("*s.jsonl"), make_config("*s.jsonl", 512, prepare=prepare)
+    state = PackedLoader(config).state_dict()
     settings = {"video_processor_type": "Qwen2VLVideoProcessor", "patch_size": 4, "max_pixels": 200}
     save(Path("model/video_preprocessor_config.json"), json.dumps(settings))
     after = opened("*s.jsonl")
     assert after.processor.others == opened("videos.jsonl").processor.others != before.processor.others
     assert after.shards[0].url == before.shards[0].url
+    with pytest.raises(StateError, match="its files or the processor's settings for videos changed"):
+        PackedLoader(config).load_state_dict(state)
 
 
 @pytest.fixture(scope="module")
