@@ -11,7 +11,7 @@ _OBJECTS_A_COLLECTION, _OBJECTS_OF_A_LOADING = 100_000, 1_000_000
 def fewer_collections(objects: int = _OBJECTS_A_COLLECTION) -> Iterator[None]:
     """Looking for cycles would take a tenth of the time of writing, and a quarter of opening many shards."""
     least, *older = gc.get_threshold()
-    is_low = 0 < least < objects
+    is_low = 0 < least < _OBJECTS_A_COLLECTION  # or else another thread may be here, and will restore it
     if is_low:
         gc.set_threshold(objects, *older)
     try:

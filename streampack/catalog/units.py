@@ -19,8 +19,8 @@ from streampack.storage.urls import absolute, is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.spans import Span
 
-# A file's first unit is small, so that a run can begin with those of many files. It is half as
-# large in Parquet and in a compressed file, where a byte holds more text.
+# A file's first unit is small, so that a run can begin with those of many files. It is half as large in
+# Parquet and in a compressed file, where a byte holds more text.
 _HEAD_BYTES = 64 << 10
 SMALL_BYTES = 2 * _HEAD_BYTES  # such a file is one unit
 _UNITS_A_FILE, _MOST_UNIT_BYTES = 16, 2 << 20

@@ -1,9 +1,10 @@
+import contextlib
 import gc
 import weakref
 
 import pytest
 
-from streampack.base.garbage import loading_for_good
+from streampack.base.garbage import fewer_collections, loading_for_good
 
 
 class Node:
@@ -33,3 +34,10 @@ def test_what_the_program_has_frozen_stays_frozen():
         assert gc.get_freeze_count() and any(each is nodes for each in gc.get_objects())
     finally:
         gc.unfreeze()
+
+
+def test_work_that_overlaps_as_that_of_two_threads_does_leaves_the_thresholds_as_they_were():
+    thresholds = gc.get_threshold()
+    with contextlib.ExitStack() as later, fewer_collections():
+        later.enter_context(loading_for_good())
+    assert gc.get_threshold() == thresholds

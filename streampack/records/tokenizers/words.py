@@ -91,7 +91,7 @@ class WordEncoder:
         """An added token counts as a word. A part stays whole if it may hold a later one of several words."""
         if self._needs_nfc and not unicodedata.is_normalized("NFC", text):
             return [text]
-        words = []
+        words: list[str] = []
         for number, part in enumerate(self._cut_first.split(text)):
             words += [part] if number % 2 or self._spanning.search(part) else _WORD.findall(part)
         return words
