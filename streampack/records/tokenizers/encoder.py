@@ -1,5 +1,6 @@
 """Texts to token ids, with the place of each token. They are the tokenizer's own, found with less work."""
 
+import copy
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
@@ -122,10 +123,12 @@ class TextEncoder:
 def _bare_copy(original: Any, added: list[dict[str, Any]]) -> Any:
     """Return the tokenizer without truncation, padding or its post-processor, which trims offsets of spaces.
 
-    It is put together as one is from JSON, but shares the vocabulary, which is slow to load.
+    It is put together as one is from JSON, but shares the vocabulary, which is slow to load. A Unigram
+    model is copied: the last bit of a score may change in its first copy, which decides ties, and a worker
+    process always has a copy.
     """
-    tokenizers = require("tokenizers", "hf")
-    bare = tokenizers.Tokenizer(original.model)
+    tokenizers, model = require("tokenizers", "hf"), original.model
+    bare = tokenizers.Tokenizer(copy.copy(model) if isinstance(model, tokenizers.models.Unigram) else model)
     for part in ("normalizer", "pre_tokenizer", "decoder"):
         setattr(bare, part, getattr(original, part))
     rules = [{name: value for name, value in token.items() if name != "id"} for token in added]

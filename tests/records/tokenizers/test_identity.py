@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import pickle
+import random
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -62,3 +64,14 @@ def test_the_copy_adds_pads_and_cuts_nothing_and_leaves_the_users_tokenizer_as_i
     plain, text = Tokenizer.from_str(copy.to_str()), "<s>xz NEW q<end>  é a"
     assert copy.encode(text).ids == plain.encode(text).ids and copy.encode(text).ids[0] == IDS["<s>"]
     assert tokenizer("x")["input_ids"] == [IDS["<s>"], IDS["x"]]
+
+
+def test_a_worker_has_the_very_scores_that_this_process_has():
+    """Some floats come back from JSON with another last bit, and ties then fall otherwise."""
+    rng = random.Random(0)
+    scores = [(token, -20 * rng.random()) for token in (*TOKENS, *map(str, range(200)))]
+    backend = Tokenizer(models.Unigram(scores, 0))
+    own = PreTrainedTokenizerFast(tokenizer_object=backend)
+    own.backend_tokenizer.model = backend.model  # as its classes build one, with no JSON between
+    here = load_tokenizer(own)
+    assert pickle.loads(pickle.dumps(here)).backend.to_str() == here.backend.to_str()
