@@ -3,6 +3,8 @@
 `concurrent.futures` will not do for that: an interrupt can leave one of its locks taken.
 """
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -13,6 +15,7 @@ from streampack.base import signals, waiting
 Result = TypeVar("Result")
 
 _CLOSING_SECONDS = 1.0
+_FEWEST_ROWS, _RUNS = 64, 4  # of work that is shared
 _thread = threading.local()
 
 
@@ -31,17 +34,24 @@ class _Offer:
                 self._work = None
 
 
-def is_in_job() -> bool:
-    return hasattr(_thread, "messages")
+def share(rows: int, work: Callable[[int, int, bool], None]) -> None:
+    """Call `work(first, end, is_helper)` for runs that cover the rows. It must be safe to do a run twice.
 
+    In a job, a caller that waits for the result helps: it takes runs from the end, one at a time.
+    """
+    if rows < _FEWEST_ROWS or not hasattr(_thread, "messages"):
+        work(0, rows, False)
+        return
 
-def share(kept: Callable[[], None], offered: Callable[[], None]) -> None:
-    """In a job: do both. A caller that waits for the job takes the second, which must be safe to do twice."""
-    _thread.messages.put(offer := _Offer(offered))
-    try:
-        kept()
-    finally:
-        offer.take()
+    def run(number: int) -> None:
+        work(rows * number // _RUNS, rows * (number + 1) // _RUNS, threading.get_ident() != owner)
+
+    owner = threading.get_ident()
+    with contextlib.ExitStack() as stack:  # which takes them from the start, even after an error
+        for number in reversed(range(_RUNS)):
+            stack.callback((offer := _Offer(functools.partial(run, number))).take)
+            if number:
+                _thread.messages.put(offer)
 
 
 class QueuedJob(Generic[Result]):

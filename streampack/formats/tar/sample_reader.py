@@ -46,7 +46,6 @@ from streampack.storage.files import Storage
 # Files and frames are held until the call, even if the reader's caches have let go of them.
 _MAX_RETIRED_FILES, _MAX_FRAME_BYTES = 24, 32 << 20
 _MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
-_MIN_PIECES_TO_SHARE = 64
 
 
 class BulkReader:
@@ -99,19 +98,17 @@ class BulkReader:
         """Copy the pieces to the target, and return which of them failed."""
         target, size = self._target, max(READ_BYTES, largest)
         cuts, failed = target.cuts.take(rows), np.empty(len(rows), np.bool_)
-        # Beside frames, the decompressors have use for any core that is free.
-        is_shared = jobs.is_in_job() and len(rows) >= _MIN_PIECES_TO_SHARE and not reads["frame"].any()
-        room = self._reader.scratch(size * (1 + is_shared)).view()
+        room = self._reader.scratch(2 * size).view()
         room.flags.writeable = False
 
-        def gather(first: int, end: int, scratch: np.ndarray) -> None:
+        def gather(first: int, end: int, is_helper: bool) -> None:
+            scratch = room[size * is_helper :][:size]
             read_tokens(reads, first, end, samples, cuts, scratch, target.tokens, target.mask, failed)
 
-        if is_shared:
-            half = len(rows) // 2
-            jobs.share(lambda: gather(0, half, room[:size]), lambda: gather(half, len(rows), room[size:]))
+        if reads["frame"].any():  # the decompressors have use for any core that is free
+            gather(0, len(rows), False)
         else:
-            gather(0, len(rows), room)
+            jobs.share(len(rows), gather)
         return failed
 
 

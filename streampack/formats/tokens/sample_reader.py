@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from streampack.base import jobs
 from streampack.base.arrays import make_table, row_type
 from streampack.base.jit import lean_kernel
 from streampack.base.lru import Lru
@@ -341,10 +342,15 @@ class TokenFileReader:
         """Returns the rows that are damaged, and why. The descriptors' files begin at the id `base`."""
         reads, width = pieces.reads, pieces.files[0].dtype.itemsize
         size = max(TOGETHER, int(reads["count"].max())) * width
-        if len(self._scratch) < size:
-            self._scratch = np.empty(size, np.uint8)
-        raw, failed = self._scratch[:size], np.empty(len(reads), np.bool_)
-        read_ids(reads, raw.view(f"u{width}"), raw, target.tokens, target.mask, failed)
+        if len(self._scratch) < 2 * size:
+            self._scratch = np.empty(2 * size, np.uint8)
+        failed = np.empty(len(reads), np.bool_)
+
+        def read(first: int, end: int, is_helper: bool) -> None:
+            raw, rows = self._scratch[size * is_helper :][:size], slice(first, end)
+            read_ids(reads[rows], raw.view(f"u{width}"), raw, target.tokens, target.mask, failed[rows])
+
+        jobs.share(len(reads), read)
         faults = []
         for at in np.flatnonzero(failed).tolist():
             file, (_, start, count, place, top_id) = pieces.files[pieces.owners[at]], reads[at].item()

@@ -1,7 +1,7 @@
 """Fetching a task's samples from shards into compact batches, and fetching one task ahead in a thread.
 
 A sample costs one `pread`, one checksum and two copies, all in kernels. Shards with further fields, and any
-damage, take a slower general path. A caller that would have to wait for the thread takes over half of its
+damage, take a slower general path. A caller that would have to wait for the thread takes over some of its
 reading. Tokens keep the narrow type in which they are stored, and the consumer widens them once.
 """
 
