@@ -98,17 +98,43 @@ def permuted(start: int, stop: int, count: int, key: int) -> np.ndarray:
     while 1 << 2 * bits < count:
         bits += 1
     mask, values = (1 << bits) - 1, np.empty(stop - start, np.int64)
-    for at in range(stop - start):
-        value = start + at
-        while True:
-            left, right = value >> bits, value & mask
+    waiting, left_over = np.empty(len(values), np.int64), len(values)
+    for at in range(len(values)):
+        values[at], waiting[at] = start + at, at
+    drawn = np.empty((mask + 1) * _FEISTEL_ROUNDS if left_over > mask else 0, np.int64)  # if most are needed
+    for index in range(len(drawn)):
+        drawn[index] = draw(key, index)
+    while left_over:  # all values take each turn together, since a branch on each would be hard to predict
+        turn, left_over = left_over, 0
+        for at in waiting[:turn]:
+            left, right = values[at] >> bits, values[at] & mask
             for number in range(_FEISTEL_ROUNDS):
-                left, right = right, left ^ draw(key, right * _FEISTEL_ROUNDS + number) & mask
-            value = left << bits | right
-            if value < count:
-                break
-        values[at] = value
+                index = right * _FEISTEL_ROUNDS + number
+                left, right = right, left ^ (drawn[index] if len(drawn) else draw(key, index)) & mask
+            values[at] = left << bits | right
+        for at in waiting[:turn]:
+            waiting[left_over] = at
+            left_over += values[at] >= count
     return values
+
+
+@kernel
+def _by_shard(numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sort samples by shard. Return their places, their numbers in the shards as sorted, and their shards.
+
+    With the offsets [0, 4, 9], the numbers [7, 2, 4] give [1, 0, 2], [2, 3, 0] and [1, 0, 1].
+    """
+    shards, samples = np.empty(len(numbers), np.int64), np.empty(len(numbers), np.int64)
+    for at in range(len(numbers)):
+        shard, count = 0, len(offsets) - 1
+        while count > 1:  # a binary search with no branch on the number
+            shard += (offsets[shard + count // 2] <= numbers[at]) * (count // 2)
+            count -= count // 2
+        shards[at] = shard
+    places = _sorting_places(shards, len(offsets) - 1)
+    for at in range(len(numbers)):
+        samples[places[at]] = numbers[at] - offsets[shards[at]]
+    return places, samples, shards
 
 
 class FullShuffle:
@@ -119,8 +145,6 @@ class FullShuffle:
 
     def between(self, start: int, stop: int) -> tuple[ShardSamples, np.ndarray]:
         numbers = permuted(start, stop, int(self._offsets[-1]), self._key)
-        shards = np.searchsorted(self._offsets, numbers, "right") - 1
-        places, samples = _sorting_places(shards, len(self._offsets) - 1), np.empty_like(numbers)
-        samples[places] = numbers - self._offsets[shards]
+        places, samples, shards = _by_shard(numbers, self._offsets)
         used = np.flatnonzero(counts := np.bincount(shards))
         return ShardSamples(self._first_shard + used, offsets_of(counts[used]), samples), places

@@ -11,7 +11,7 @@ from streampack.catalog import raw_options
 from streampack.errors import ConfigError
 from streampack.plan import source
 from streampack.plan.cutting import PassTotals
-from streampack.plan.mixed_orders import EvenOrder, FullShuffle
+from streampack.plan.mixed_orders import EvenOrder, FullShuffle, permuted
 from streampack.plan.order import Interleaving
 from tests.support import assert_resumes, keys_of, make_config, random_lengths, write_lengths
 
@@ -111,3 +111,10 @@ def test_the_orders_that_states_replay_never_change():
     full, even = (addresses(order, 0, 9) for order in orders_of([4, 2, 3], 5))
     assert full == [(4, 1), (5, 0), (3, 0), (3, 2), (5, 1), (5, 2), (4, 0), (3, 3), (3, 1)]
     assert even == [(3, 0), (5, 2), (4, 0), (3, 3), (3, 1), (5, 1), (4, 1), (3, 2), (5, 0)]
+
+
+@pytest.mark.parametrize("count", [1, 5, 64, 65, 1000])
+def test_a_permutation_is_the_same_place_by_place_as_whole(count):
+    whole = permuted(0, count, count, 7).tolist()
+    assert sorted(whole) == list(range(count))
+    assert [permuted(at, at + 1, count, 7)[0] for at in range(count)] == whole
