@@ -119,7 +119,7 @@ def warm(root):
     for algorithm in ("tight", "wrapped"):
         serve(str(root / "large"), batch_size=8, algorithm=algorithm)
     remote = write("memory://warm", bare, NARROW, lengths=LENGTHS * 15, shard_samples=2000)
-    for where in ("length < 4", None):  # with parts of its index, and with all of it
+    for where in ("length < 16", None):  # with parts of its index, and with all of it
         serve([{"path": remote, "where": where}])
     for top_id in (NARROW, WIDE):
         serve(write(root / f"bare-{top_id}", bare, top_id))
