@@ -88,6 +88,19 @@ def is_offsets(offsets: np.ndarray, count: int, total: int) -> bool:
 
 
 @lean_kernel
+def count_below(values: np.ndarray, end: int, limit: int) -> int:
+    """Return how many of the first `end` values, which rise, lie below the limit.
+
+    It is a binary search with no branch on a value, which for shuffled limits would be hard to predict.
+    """
+    count, left = 0, end + 1
+    while left > 1:
+        count += (values[count + left // 2 - 1] < limit) * (left // 2)
+        left -= left // 2
+    return count
+
+
+@lean_kernel
 def convert(values: np.ndarray, out: np.ndarray) -> None:
     for index in range(len(out)):
         out[index] = values[index]

@@ -5,7 +5,7 @@ Saved states depend on both: never change their results.
 
 import numpy as np
 
-from streampack.base.arrays import offsets_of
+from streampack.base.arrays import count_below, offsets_of
 from streampack.base.jit import kernel, lean_kernel
 from streampack.base.randomness import draw
 from streampack.plan.order import ReadOrder, ShardSamples
@@ -126,11 +126,7 @@ def _by_shard(numbers: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.
     """
     shards, samples = np.empty(len(numbers), np.int64), np.empty(len(numbers), np.int64)
     for at in range(len(numbers)):
-        shard, count = 0, len(offsets) - 1
-        while count > 1:  # a binary search with no branch on the number
-            shard += (offsets[shard + count // 2] <= numbers[at]) * (count // 2)
-            count -= count // 2
-        shards[at] = shard
+        shards[at] = count_below(offsets, len(offsets), numbers[at] + 1) - 1
     places = _sorting_places(shards, len(offsets) - 1)
     for at in range(len(numbers)):
         samples[places[at]] = numbers[at] - offsets[shards[at]]

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from streampack.base.arrays import run_sums, sorted_with_places
+from streampack.base.arrays import count_below, run_sums, sorted_with_places
 
 
 @pytest.mark.parametrize("top", [5, 2**62])
@@ -20,3 +20,10 @@ def test_runs_may_be_long_short_or_empty(offsets, dtype):
     values = (np.arange(200) % 3 * 2**29).astype(dtype)
     expected = [sum(values[start:end].tolist()) for start, end in itertools.pairwise(offsets)]
     assert run_sums(values, np.array(offsets)).tolist() == expected
+
+
+def test_values_below_a_limit_are_counted_as_numpy_counts_them():
+    values = np.array([0, 0, 3, 4, 4, 4, 9])
+    for end in range(len(values) + 1):
+        for limit in range(-1, 11):
+            assert count_below(values, end, limit) == np.searchsorted(values[:end], limit)

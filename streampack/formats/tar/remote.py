@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.base.arrays import make_table
+from streampack.base.arrays import count_below, make_table
 from streampack.base.jit import lean_kernel
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.index import CHUNK_BYTES, ShardIndex
@@ -33,20 +33,10 @@ def _fill_spans(
     for at in range(len(samples)):
         span, start = spans[at], starts[samples[at]]
         low = start - (start - starts[firsts[at]]) % blocks[at]
-        last = _first_from(starts, low + blocks[at], ends[at]) - 1
+        last = count_below(starts, ends[at], low + blocks[at]) - 1
         span.start, span.end = start, start + sizes[samples[at]]
-        span.block_start = starts[_first_from(starts, low, ends[at])]
+        span.block_start = starts[count_below(starts, ends[at], low)]
         span.block_end = starts[last] + sizes[last]
-
-
-@lean_kernel
-def _first_from(starts: np.ndarray, offset: int, end: int) -> int:
-    """Return the first sample that begins at the offset or later, but no more than `end`."""
-    first = 0
-    while first < end:
-        middle = (first + end) // 2
-        first, end = (middle + 1, end) if starts[middle] < offset else (first, middle)
-    return first
 
 
 def sample_ranges(

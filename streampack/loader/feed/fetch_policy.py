@@ -39,9 +39,8 @@ def node_share(world_size: int) -> float:
     return max(1 / world_size, here / everywhere if here and everywhere else 1 / (nodes or world_size))
 
 
-def _cached_and_small(catalog: Catalog, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Return for each source whether it stays in the cache, and whether it is small too."""
-    sizes = run_sums(_remote_sizes(catalog), _shard_bounds(catalog))
+def _cached_and_small(sizes: np.ndarray, catalog: Catalog, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each source, by its remote bytes, whether it stays in the cache, and is small too."""
     order = np.argsort(sizes, kind="stable")
     stays_cached = np.empty(len(order), bool)
     stays_cached[order] = np.cumsum(sizes[order]) <= catalog.storage.cache.size // 2
@@ -64,7 +63,8 @@ def densely_read_shards(catalog: Catalog, config: Config, share: float) -> set[s
     """
     if share < _SPARSE_READS or not catalog.is_remote:
         return set()
-    is_small = _cached_and_small(catalog, config)[1][catalog.source_of]
+    sizes = run_sums(_remote_sizes(catalog), _shard_bounds(catalog))
+    is_small = _cached_and_small(sizes, catalog, config)[1][catalog.source_of]
     return {shard.summary.digest for shard in itertools.compress(catalog.shards, is_small)}
 
 
@@ -92,7 +92,7 @@ class _Sources:
         ]
         reads = np.maximum(run_sums(self.samples, bounds), stored // max(planner.config.widths))
         self.exact_cost = 1 + np.array(checked) * reads / np.maximum(source_sizes, 1)
-        self.stays_cached, is_small = _cached_and_small(catalog, planner.config)
+        self.stays_cached, is_small = _cached_and_small(source_sizes, catalog, planner.config)
         # Outside chunks, a run is some of the blocks that the order shuffles, or else a whole shard.
         blocks = np.maximum(_MIN_RUN_BYTES * self.samples // np.maximum(sizes * BLOCK_SAMPLES, 1), 1)
         self.run_samples = np.where(is_small[catalog.source_of], self.samples, blocks * BLOCK_SAMPLES)

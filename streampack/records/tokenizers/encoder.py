@@ -1,7 +1,6 @@
 """Texts to token ids, with the place of each token. They are the tokenizer's own, found with less work."""
 
 import copy
-import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from streampack.base.arrays import offsets_of
 from streampack.errors import require
 from streampack.records.tokenizers.template import Span
-from streampack.records.tokenizers.words import WordEncoder, cuts_between_words, ids_of_each
+from streampack.records.tokenizers.words import WordEncoder, any_of, cuts_between_words, ids_of_each
 
 
 class Encoded(NamedTuple):
@@ -66,9 +65,7 @@ class TextEncoder:
         inner = {character for token in added for character in token[1:]}
         # No other token can span the start of one of these, so a text may be cut there.
         borders = [token["content"] for token in saved["added_tokens"] if not token["normalized"]]
-        self._border = re.compile(
-            "|".join(re.escape(each) for each in borders if each[0] not in inner) or "(?!)"
-        )
+        self._border = any_of(each for each in borders if each[0] not in inner)
         self._words = None
         if self._sizes is not None and cuts_between_words(saved["pre_tokenizer"]):
             self._words = WordEncoder(self.backend, self._sizes, saved["added_tokens"], self._needs_nfc)
