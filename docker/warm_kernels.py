@@ -113,7 +113,7 @@ def warm(root):
     for source in token_files(root):
         serve([source], algorithm="wrapped")
         serve([source, wide])  # narrow ids in a batch of wide ones
-    with ShardWriter(root / "large") as writer:  # enough to be read in chunks
+    with ShardWriter(root / "large") as writer:  # too small for chunks, but it takes the kernels that they do
         for length in range(4000, 6000):
             writer.write({"input_ids": np.full(length, NARROW, np.int32)})
     for algorithm in ("tight", "wrapped"):

@@ -25,6 +25,7 @@ from streampack.records.tokenizers.tokenizer import ByteTokenizer
 from streampack.report.search.search import find
 from streampack.storage.files import Storage
 from streampack.write.disk_sort import sort_on_disk
+from tests.formats.tokens.writers import write_index
 from tests.support import make_config
 from tests.write.support import (
     call,
@@ -158,6 +159,7 @@ def write_on_ray(address, source, out, fuse):
         convert(source, f"{out}-failed", None, ray_address=address)
     assert error.value.options == (Option("prepare.tokenizer"),) and "Pass --tokenizer" in str(error.value)
     write_pictures_on_ray(address, Path(out).parent)
+    plan_on_ray(address, Path(out).parent)
     items = save(Path(f"{out}-eval.txt"), "Answer " * 7)
     for query in ({"text": "Question 3"}, {"against": items}, {"duplicates": True}):
         here, there = (
@@ -165,6 +167,23 @@ def write_on_ray(address, source, out, fuse):
             for at in (None, address)
         )
         assert here.ids == there.ids != []
+
+
+def plan_on_ray(address, folder):
+    """The source is large enough to be read in chunks. Its tokens are a sparse file."""
+    write_index(folder / "large.idx", lengths := list(range(1000, 5000)) * 6)
+    with open(folder / "large.bin", "wb") as file:
+        file.truncate(2 * sum(lengths))
+    for name, flags in (("here", ["--processes", "1"]), ("there", ["--ray", address])):
+        storage = {"plan_dir": str(folder / f"plan-{name}"), "cache_dir": str(folder / f"cache-{name}")}
+        config = make_config(folder / "large.bin", 8192, loader={"global_batch_size": 16}, storage=storage)
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(["plan", str(save(folder / f"{name}.json", json.dumps(config))), *flags])
+    here, there = (
+        {path.name: path.read_bytes() for path in (folder / name).rglob("*.chunks")}
+        for name in ("plan-here", "plan-there")
+    )
+    assert here == there != {}
 
 
 def write_pictures_on_ray(address, folder):
