@@ -43,14 +43,14 @@ frameworks: $(VENV)/dev.installed
 	$(INSTALL_APART) --python-version 3.12 --ignore-requires-python --only-binary :all: megatron-core==0.21.0
 
 # A machine with a GPU often has its own build of torch and no network, so a Python that has all is used as it is.
-GPU_NEEDS := numba pydantic pytest pytest_timeout tensordict torch trl
+GPU_NEEDS := deepspeed lightning numba peft pydantic pytest_timeout tensordict torch trl xdist
 HAS_ALL := import importlib.util, sys; all(map(importlib.util.find_spec, sys.argv[1:])) and print(sys.executable)
 READY_PYTHON := $(if $(filter gpu,$(MAKECMDGOALS)),$(shell $(PYTHON) -c '$(HAS_ALL)' $(GPU_NEEDS)))
 GPU_PYTHON := $(or $(READY_PYTHON),$(BIN)/python)
 
 # The benchmark runs even if a test fails.
 gpu: $(if $(READY_PYTHON),,$(VENV)/dev.installed)
-	"$(GPU_PYTHON)" -m pytest -k cuda $$(grep -rlE --include='test_*.py' 'def test_\w*cuda' tests); \
+	"$(GPU_PYTHON)" -m pytest -n 4 --dist loadfile tests/cuda; \
 	failed=$$?; "$(GPU_PYTHON)" -m benchmarks.gpu $(ARGS) && exit $$failed
 
 lint: $(VENV)/dev.installed

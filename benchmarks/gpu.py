@@ -1,7 +1,8 @@
 """Training on one GPU, beside padded batches and TRL's packing: python -m benchmarks.gpu [--tiny]
 
-The model and the samples are random, so nothing is downloaded. Each contender trains a new stock Llama with
-sdpa, bf16 weights and AdamW, on about the same tokens a step. `--tiny` does the same at a size for a CPU.
+The model and the samples are random, so nothing is downloaded. Each contender trains a new stock model with
+the shape of Llama 3.2 1B, bf16 weights and AdamW, on about the same tokens a step. `--tiny` does the same at
+a size for a CPU, without the contenders that need a GPU.
 """
 
 import argparse
@@ -24,8 +25,9 @@ from benchmarks.microbatch import jagged_batch
 from benchmarks.timing import race, standard_lengths, table
 from benchmarks.training import own_backward, pad, random_samples, write_samples
 from streampack import PackedLoader, backward, partition_tensor_dict
+from streampack.models import flash
 from streampack.models.attention import packed_attention
-from streampack.models.varlen import has_kernel
+from streampack.models.varlen import has_kernel, without_cudnn
 from streampack.packing.karmarkar_karp import balanced_partitions
 
 
@@ -48,14 +50,15 @@ def llama(vocabulary, hidden, intermediate, layers, heads, key_heads):
     }
 
 
-FULL = Size(llama(32_000, 2048, 5632, 22, 32, 4), width=4096, rows=8, steps=15, warm_up=2, seconds=20)
+FULL = Size(llama(128_256, 2048, 8192, 16, 32, 8), width=4096, rows=8, steps=12, warm_up=3)
 TINY = Size(llama(64, 16, 16, 1, 2, 1), width=128, rows=2, steps=2, warm_up=1)
 PADDED_ROWS = 4  # of a forward pass
 
 
 def make_model(size, device):
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(max_position_embeddings=size.width, use_cache=False, **size.model)
+    settings = {"max_position_embeddings": size.width, "use_cache": False, "tie_word_embeddings": True}
+    config = transformers.LlamaConfig(**settings, **size.model)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", dtype=dtype)
@@ -89,12 +92,28 @@ def padded(model, samples, folder, size, *, grouped):
         step = [samples[at] for at in order[first : first + count]]
         passes = (pad(step[at : at + PADDED_ROWS]) for at in range(0, len(step), PADDED_ROWS))
         tokens = sum(len(sample["input_ids"]) for sample in step)
-        own_backward(model, (moved(inputs, model.device) for inputs in passes), tokens - len(step))
+        with without_cudnn(model.lm_head.weight):  # which is slower here, since each pass has a new width
+            own_backward(model, (moved(inputs, model.device) for inputs in passes), tokens - len(step))
         yield tokens
 
 
-def trl_packing(model, samples, folder, size):
+def flash_attention(module, query, key, value, mask, *, sequences, scaling, **_):
+    """Stands in for the package flash-attn, with torch's build of the same kernel."""
+    tensors = (each[0].transpose(0, 1) for each in (query, key, value))
+    return flash.forward(*tensors, sequences, scaling, 0.0)[0][None], None
+
+
+def with_boundaries(inputs, device):
+    positions = inputs["position_ids"][0]
+    bounds = torch.cat([(positions == 0).nonzero()[:, 0], torch.tensor([len(positions)])]).int()
+    longest, bounds = int(bounds.diff().max()), bounds.to(device)
+    return inputs | {"sequences": flash.Sequences(bounds, bounds, longest, longest, -1)}
+
+
+def trl_packing(model, samples, folder, size, *, attention):
     """The batches and the loss of `SFTTrainer(packing=True)`."""
+    transformers.AttentionInterface.register("fused", flash_attention)
+    model.set_attn_implementation(attention)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<eos>": 1}, "<pad>"))
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
@@ -109,6 +128,7 @@ def trl_packing(model, samples, folder, size):
         passes = [trainer.data_collator([row]) for row in step]
         loss_tokens = sum(int((inputs["labels"] != -100).sum()) for inputs in passes)
         for inputs in passes:
+            inputs = with_boundaries(inputs, model.device) if attention == "fused" else inputs
             trainer.compute_loss(
                 model, moved(inputs, model.device), num_items_in_batch=loss_tokens
             ).backward()
@@ -129,9 +149,13 @@ def packed(model, samples, folder, size, *, own_attention):
 CONTENDERS = {
     "streampack.backward": functools.partial(packed, own_attention=False),
     "packed, with the model's own sdpa and loss": functools.partial(packed, own_attention=True),
-    "TRL's packing, with sdpa": trl_packing,
+    "TRL's packing, with sdpa": functools.partial(trl_packing, attention="sdpa"),
     "padded, shuffled": functools.partial(padded, grouped=False),
     "padded, grouped by length": functools.partial(padded, grouped=True),
+}
+ON_A_GPU_ONLY = {
+    "TRL's packing, with FlashAttention 2": functools.partial(trl_packing, attention="fused"),
+    "TRL's packing, with FlexAttention": functools.partial(trl_packing, attention="flex_attention"),
 }
 
 
@@ -161,7 +185,7 @@ def train(contender, samples, folder, size, device):
 
 
 def training_rows(samples, folder, size, device):
-    for name, contender in CONTENDERS.items():
+    for name, contender in (CONTENDERS | (ON_A_GPU_ONLY if device.type == "cuda" else {})).items():
         try:
             figures = train(contender, samples, folder, size, device)
         except torch.OutOfMemoryError:

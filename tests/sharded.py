@@ -1,4 +1,4 @@
-"""Gloo ranks on loopback, started once for many cases, and what sharding needs to run on CPUs.
+"""Ranks on loopback, started once for many cases, and what sharding needs to run on CPUs.
 
 A case is a function at the top of a test module, or a `functools.partial` of one. All ranks call it,
 and what they return must pickle:
@@ -31,6 +31,8 @@ import torch.distributed as dist
 
 from tests.examples.launch import free_port
 
+_SERVE = "import sys, tests.sharded as s; s._serve(*sys.argv[1:])"
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -45,7 +47,7 @@ class Outcome:
         return self.results
 
 
-def run_cases(folder, cases, ranks=2):
+def run_cases(folder, cases, ranks=2, backend="gloo"):
     """Runs the cases, given by name, one after the other. Returns an `Outcome` for each name."""
     folder = Path(folder)
     (folder / "cases.pickle").write_bytes(pickle.dumps(cases))
@@ -62,9 +64,9 @@ def run_cases(folder, cases, ranks=2):
         log, processes = stack.enter_context(open(folder / "ranks.log", "w")), []
         for rank in map(str, range(ranks)):
             process = subprocess.Popen(
-                [sys.executable, "-c", "import sys, tests.sharded as s; s._serve(sys.argv[1])", folder],
+                [sys.executable, "-c", _SERVE, folder, backend],
                 cwd=Path(__file__).parents[1],
-                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
+                env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} | _on_one_card(rank, backend),
                 stdout=log,
                 stderr=log,
             )
@@ -82,15 +84,26 @@ def run_cases(folder, cases, ranks=2):
     return {name: outcome(number) for number, name in enumerate(cases)}
 
 
-def _serve(folder):
+def _on_one_card(rank, backend):
+    """NCCL refuses two ranks on one card, unless it takes each for a machine. They then talk on loopback."""
+    if backend != "nccl":
+        return {}
+    machine = {"NCCL_HOSTID": rank, "GROUP_RANK": rank, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    return machine | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "DS_ACCELERATOR": "cuda"}
+
+
+def _serve(folder, backend):
     from accelerate import ParallelismConfig
     from accelerate.state import AcceleratorState, GradientState
 
     ParallelismConfig._validate_accelerator = lambda *_: None  # it refuses CPUs
     cases = pickle.loads(Path(folder, "cases.pickle").read_bytes())
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", timeout=timeout)
-    between_cases = dist.new_group(timeout=2 * timeout)  # never taken for a collective inside a case
+    if backend == "nccl":
+        torch.cuda.set_device(0)
+    dist.init_process_group(backend, timeout=timeout)
+    # This group is never taken for a collective inside a case.
+    between_cases = dist.new_group(timeout=2 * timeout, backend="gloo")
     for number, case in enumerate(cases.values()):
         try:
             with mock.patch.dict(os.environ):  # `TrainingArguments` leaves settings there

@@ -2,12 +2,15 @@
 
 import copy
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 
+from streampack.batch.data import map_tensors
 from streampack.batch.form import InputForm
 from streampack.batch.packed import PackedBatch
+from streampack.batch.tensors.spans import send
 from streampack.errors import ConfigError
 from streampack.models.forms import MaskForm, TreeForm
 from streampack.models.mesh import batch_digest, find_difference, groups_of, tensor_parallel_groups
@@ -31,6 +34,15 @@ def check_arguments(model: Any, batch: Any) -> None:
             f"batch is a {type(batch).__name__}. Pass a PackedBatch: one of the loader's batches, or one of "
             "its micro_batches()."
         )
+
+
+def batch_for(model: Any, batch: PackedBatch, probe: bool) -> PackedBatch:
+    """Return the batch in the rows that the model takes. One that is on the host goes to the model's GPU."""
+    batch = fit_batch(model, batch) if probe else batch.for_model()
+    weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+    if weight is None or weight.device.type in ("cpu", "meta") or batch.device.type != "cpu":
+        return batch
+    return map_tensors(batch, functools.partial(send, device=weight.device))
 
 
 def fit_batch(model: Any, batch: PackedBatch) -> PackedBatch:

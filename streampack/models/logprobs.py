@@ -63,7 +63,7 @@ def list_all_tokens(batch: PackedBatch) -> TrainedTokens:
 def by_place(values: torch.Tensor, tokens: TrainedTokens, batch: PackedBatch) -> torch.Tensor:
     """Return the tokens' values in the jagged layout of `samples()`, with 0 for all other tokens."""
     flat = values.new_zeros(int(batch.sequences.real().length.sum()))
-    return batch.as_jagged(flat.index_copy(0, tokens.places, values))
+    return batch.as_jagged(flat.index_copy(0, tokens.places, values).to(batch.device))
 
 
 def by_sequence(values: torch.Tensor, tokens: TrainedTokens, batch: PackedBatch) -> torch.Tensor:

@@ -14,7 +14,7 @@ from streampack.batch.tensors.spans import upload
 from streampack.errors import InputError
 from streampack.formats.samples.tokens import IGNORE
 from streampack.models.chunks import Request
-from streampack.models.fitting import check_arguments, fit_batch
+from streampack.models.fitting import batch_for, check_arguments
 from streampack.models.head import label_inputs
 from streampack.models.logprobs import by_sequence, score_slots
 from streampack.models.passes import ScoringPass
@@ -96,7 +96,7 @@ def model_loss(
     if sequence_head(model):
         return share_of_sequences(sequence_losses(model, batch, fields, probe=probe), batch)
     refuse_ranked_answers(batch)
-    batch = fit_batch(model, batch) if probe else batch.for_model()
+    batch = batch_for(model, batch, probe)
     tokens, inputs = list_trained_tokens(batch), batch.model_inputs(fields, labels=False)
     scoring = ScoringPass(model, batch, tokens)
     request = Request(tokens.targets, weights=-token_weights(batch, tokens))

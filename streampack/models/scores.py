@@ -12,7 +12,7 @@ from streampack.batch.parts import refuse_parts
 from streampack.batch.targets import list_trained_tokens
 from streampack.errors import ConfigError
 from streampack.models.chunks import Request
-from streampack.models.fitting import check_arguments, fit_batch
+from streampack.models.fitting import batch_for, check_arguments
 from streampack.models.logprobs import by_place, by_sequence, list_all_tokens
 from streampack.models.passes import ScoringPass
 
@@ -42,7 +42,7 @@ def model_logprobs(
     refuse_parts(batch, "model_logprobs")
     if not temperature > 0:
         raise ConfigError(f"temperature is {temperature}, but it divides the logits. Pass one above 0.")
-    arranged = fit_batch(model, batch) if probe else batch.for_model()
+    arranged = batch_for(model, batch, probe)
     tokens = list_all_tokens(arranged) if all_tokens else list_trained_tokens(arranged)
     request = Request(tokens.targets, 2 if entropies else 1, temperature)
     inputs = arranged.model_inputs(fields, labels=False)

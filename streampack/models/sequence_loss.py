@@ -13,7 +13,7 @@ from streampack.batch.tensors.spans import upload
 from streampack.config.prepare import as_names
 from streampack.errors import ConfigError
 from streampack.models.chunks import wide_type
-from streampack.models.fitting import check_arguments, fit_batch
+from streampack.models.fitting import batch_for, check_arguments
 from streampack.models.pooling import SequenceHead, pooled_logits, sequence_head
 from streampack.models.sequence_labels import CLASSES, READ_FIELDS, SEVERAL, read_targets
 from streampack.models.sharding import whole
@@ -32,7 +32,7 @@ def sequence_logits(
     check_arguments(model, batch)
     head = _head_of(model)
     refuse_parts(batch, "A head for sequences")
-    arranged = fit_batch(model, batch) if probe else batch.for_model()
+    arranged = batch_for(model, batch, probe)
     logits = whole(pooled_logits(head, arranged, arranged.model_inputs(fields, labels=False)))
     return logits.to(batch.device, wide_type(logits))
 

@@ -3,9 +3,8 @@
 A run is a sample, or a branch of a tree. Its keys are its path: the slots that it shares, and then its own.
 Tensors here are [slots, heads, head size], with all rows end to end.
 
-The kernel is torch's `varlen_attn`, on CUDA in half precision, and is compared with sdpa at its first use.
-Float32, attention dropout and a kernel that is missing or fails all get sdpa. `torch.compile` sees one
-operator, whose backward pass attends again.
+The kernel is torch's FlashAttention, on CUDA in half precision, and is compared with sdpa at its first use.
+Float32 and a kernel that is missing or fails get sdpa. `torch.compile` sees one operator.
 """
 
 import concurrent.futures
@@ -24,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from streampack.base.arrays import offsets_of
 from streampack.batch.tensors.spans import upload
 from streampack.formats.samples.tree import list_paths
+from streampack.models import flash
 
 _log = logging.getLogger("streampack")
 KERNEL_DEVICES = {"cuda"}
@@ -72,40 +72,55 @@ def _cut_into_chunks(bounds: np.ndarray, shared: np.ndarray, chunk: int) -> tupl
 
 
 class _OneCall:
-    """The arguments of torch's kernel. It aligns the causal mask and a window to a run's last key."""
+    """All runs in one call of the kernel. Each branch of a tree gets a copy of its path's keys."""
 
     def __init__(self, bounds: np.ndarray, shared: np.ndarray, window: int, _: Any, device: Any) -> None:
         sizes = np.diff(bounds)
         lengths = shared + sizes
-        key_bounds = offsets_of(lengths)
+        key_bounds, longest = offsets_of(lengths), int(lengths.max())
         self.index = None
         if shared.any():
             self.index = upload(list_paths(bounds[:-1].copy(), shared.copy(), lengths, key_bounds), device)
-        self.bounds = [upload(each.astype(np.int32), device) for each in (bounds, key_bounds)]
-        self.longest = int(sizes.max()), int(lengths.max())
-        self.window = (window - 1 if 0 < window < self.longest[1] else -1, 0)
+        of_queries, of_keys = (upload(each.astype(np.int32), device) for each in (bounds, key_bounds))
+        keys_back = window - 1 if 0 < window < longest else -1
+        self.sequences = flash.Sequences(of_queries, of_keys, int(sizes.max()), longest, keys_back)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, _: float) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        return self.forward(query, key, value, scale, dropout)[0]
 
-        if self.index is not None:
-            key, value = key.index_select(0, self.index), value.index_select(0, self.index)
-        # The kernel has one head size, which is a multiple of 8. Zeros change no score.
-        size, value_size = query.shape[2], value.shape[2]
-        padded = -(-max(size, value_size) // 8) * 8
-        query, key, value = (
-            each.contiguous() if each.shape[2] == padded else F.pad(each, (0, padded - each.shape[2]))
-            for each in (query, key, value)
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the result, and the sums that `backward` needs."""
+        given = _of_one_size(query, self._by_path(key), self._by_path(value))
+        attended, sums = flash.forward(given[0], given[1], given[2], self.sequences, scale, dropout)
+        return attended[..., : value.shape[2]], sums
+
+    def backward(
+        self, upstream: Tensor, given: list[Tensor], attended: Tensor, sums: Tensor, scale: float
+    ) -> list[Tensor]:
+        """Return the gradients of the queries, keys and values, without autograd."""
+        upstream, attended, *padded = _of_one_size(
+            upstream, attended, given[0], *map(self._by_path, given[1:])
         )
-        options: dict[str, Any] = {
-            "scale": size**-0.5 if scale is None else scale,
-            "window_size": self.window,
-        }
-        if key.shape[1] != query.shape[1]:
-            options["enable_gqa"] = True
-        arguments: Any = query, key, value, *self.bounds, *self.longest
-        attended: Any = varlen_attn(*arguments, **options)
-        return attended[..., :value_size]
+        gradients = flash.backward(upstream, padded, attended, sums, self.sequences, scale)
+        gradients = [each[..., : like.shape[2]] for each, like in zip(gradients, given, strict=True)]
+        if self.index is not None:
+            for at in (1, 2):
+                gradients[at] = given[at].new_zeros(given[at].shape).index_add_(0, self.index, gradients[at])
+        return gradients
+
+    def _by_path(self, tensor: Tensor) -> Tensor:
+        return tensor if self.index is None else tensor.index_select(0, self.index)
+
+
+def _of_one_size(*tensors: Tensor) -> list[Tensor]:
+    """Pad the heads to one size that is a multiple of 8, as the kernel needs. Zeros change no score."""
+    size = -(-max(each.shape[2] for each in tensors) // 8) * 8
+    return [
+        each.contiguous() if each.shape[2] == size else F.pad(each, (0, size - each.shape[2]))
+        for each in tensors
+    ]
 
 
 class _CallForEachRun:
@@ -130,7 +145,7 @@ class _CallForEachRun:
         self.masks = [masks[shape] for shape in shapes]
         self.spare = [count if masks[size, count] is None else 0 for size, count in shapes]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: Any, dropout: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         # Where the keys are grouped, sdpa's kernels for CUDA take no mask and no float32.
         if (groups := query.shape[1] // key.shape[1]) > 1 and not query.is_cpu:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -180,22 +195,25 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, runs: Runs, reach: Reach, scale: float | None, dropout: float
 ) -> Tensor:
     """Return what sdpa gives each run's queries on its path alone."""
-    kind = query.device.type
+    kind, scale = query.device.type, query.shape[2] ** -0.5 if scale is None else scale
     if kind != "meta" and torch.is_autocast_enabled(kind) and query.dtype != torch.float64:
         query, key, value = (each.to(torch.get_autocast_dtype(kind)) for each in (query, key, value))
     if not torch.compiler.is_compiling():
         return _attend(query, key, value, runs, reach, scale, dropout)
     if dropout:  # the operator's backward pass would draw anew
         return torch.compiler.disable(_attend)(query, key, value, runs, reach, scale, dropout)
-    return _operator(query, key, value, runs.table, reach.window, reach.chunk, scale)
+    return _operator(query, key, value, runs.table, reach.window, reach.chunk, scale)[0]
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, runs: Runs, reach: Reach, scale: float | None, dropout: float
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, reach: Reach, scale: float, dropout: float
 ) -> Tensor:
-    kind = _OneCall if not dropout and has_kernel(query, key, value) else _CallForEachRun
-    plan = runs.plan(kind, reach, query.dtype, query.device)
-    return plan(query, key, value, scale, dropout)
+    return _plan(query, key, value, runs, reach)(query, key, value, scale, dropout)
+
+
+def _plan(query: Tensor, key: Tensor, value: Tensor, runs: Runs, reach: Reach) -> Any:
+    kind = _OneCall if has_kernel(query, key, value) else _CallForEachRun
+    return runs.plan(kind, reach, query.dtype, query.device)
 
 
 def has_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -213,16 +231,11 @@ def kernel_works(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, .
             problem = thread.submit(_compare_with_sdpa, device, dtype, shapes).result()
         except torch.OutOfMemoryError:
             raise
-        except (
-            ImportError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ) as error:  # an older torch, or an older card
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:  # such as on an older card
             problem = f"raises {type(error).__name__} ({str(error).partition(chr(10))[0][:200]})"
     if problem:
         _log.warning(
-            "On %s, torch's varlen_attn %s. Each sample gets a call of sdpa instead.", device, problem
+            "On %s, torch's FlashAttention %s. Each sample gets a call of sdpa instead.", device, problem
         )
     return not problem
 
@@ -251,35 +264,39 @@ def _compare_with_sdpa(device: torch.device, dtype: torch.dtype, shapes: Any) ->
 # The compiler sees one operator, whose table is data, so no graph depends on the samples' lengths.
 @torch.library.custom_op("streampack::attend", mutates_args=())
 def _operator(
-    query: Tensor, key: Tensor, value: Tensor, table: Tensor, window: int, chunk: int, scale: float | None
-) -> Tensor:
-    runs = _runs_of(table.numpy().tobytes())
-    return _attend(query, key, value, runs, Reach(window, chunk), scale, 0.0).contiguous()
+    query: Tensor, key: Tensor, value: Tensor, table: Tensor, window: int, chunk: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    plan = _plan(query, key, value, _runs_of(table.numpy().tobytes()), Reach(window, chunk))
+    if isinstance(plan, _OneCall):
+        attended, sums = plan.forward(query, key, value, scale, 0.0)
+        return attended.contiguous(), sums.contiguous()
+    return plan(query, key, value, scale, 0.0).contiguous(), _like_sums(query).zero_()
 
 
 @torch.library.custom_op("streampack::attend_backward", mutates_args=())
 def _operator_backward(
     upstream: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    given: list[Tensor],
+    attended: Tensor,
+    sums: Tensor,
     table: Tensor,
     window: int,
     chunk: int,
-    scale: float | None,
+    scale: float,
 ) -> list[Tensor]:
-    """It attends again, since sdpa does not hand out what its own backward pass needs."""
-    runs = _runs_of(table.numpy().tobytes())
-    # An operator runs with autograd switched off, and no public call switches it on.
+    plan = _plan(given[0], given[1], given[2], _runs_of(table.numpy().tobytes()), Reach(window, chunk))
+    if isinstance(plan, _OneCall):
+        return [each.contiguous() for each in plan.backward(upstream, given, attended, sums, scale)]
+    # sdpa does not hand out what its own backward pass needs, so it attends again. An operator runs with
+    # autograd switched off, and no public call switches it on.
     keys = torch._C.DispatchKey
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
-        given: Any = [each.detach().requires_grad_() for each in (query, key, value)]
-        attended = _attend(given[0], given[1], given[2], runs, Reach(window, chunk), scale, 0.0)
-        return [each.contiguous() for each in torch.autograd.grad(attended, given, upstream)]
+        given = [each.detach().requires_grad_() for each in given]
+        return [each.contiguous() for each in torch.autograd.grad(plan(*given, scale, 0.0), given, upstream)]
 
 
 @functools.lru_cache(maxsize=1)  # all layers of a pass have one table
@@ -287,15 +304,22 @@ def _runs_of(table: bytes) -> Runs:
     return Runs(torch.frombuffer(bytearray(table), dtype=torch.int64).view(2, -1))
 
 
-def _save_arguments(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
+def _like_sums(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+
+
+def _save_arguments(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
     ctx.options = inputs[4:]
 
 
-def _gradients(ctx: Any, upstream: Tensor) -> Any:
-    return *_operator_backward(upstream, *ctx.saved_tensors, *ctx.options), None, None, None, None
+def _gradients(ctx: Any, upstream: Tensor, _: Tensor) -> Any:
+    saved = ctx.saved_tensors
+    return *_operator_backward(upstream, list(saved[:3]), *saved[3:], *ctx.options), None, None, None, None
 
 
-_operator.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
-_operator_backward.register_fake(lambda _, *given: [each.new_empty(each.shape) for each in given[:3]])
+_operator.register_fake(
+    lambda query, key, value, *_: (query.new_empty(*query.shape[:2], value.shape[2]), _like_sums(query))
+)
+_operator_backward.register_fake(lambda _, given, *__: [each.new_empty(each.shape) for each in given])
 _operator.register_autograd(_gradients, setup_context=_save_arguments)

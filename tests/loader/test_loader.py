@@ -251,20 +251,3 @@ def test_batches_go_to_the_device(tmp_path, samples):
     assert loader.stats.samples == 300
     with pytest.raises(ConfigError, match="device is 'gpu'"):
         PackedLoader(make_config(tmp_path), device="gpu")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("workers", [0, 2])
-def test_cuda_batches_equal_host_batches_and_are_cut_without_waiting(tmp_path, samples, workers):
-    config = make_config(tmp_path, loader={"batch_size": 2, "num_workers": workers}, mb_spec={"n_mbs": 3})
-    with PackedLoader(config, device="cuda") as loader, PackedLoader(config) as plain:
-        for batch, expected in zip(loader, plain, strict=True):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                micros = batch.micro_batches()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            assert batch.input_ids.is_cuda and loader.state_dict() == plain.state_dict()
-            assert list(map(snapshot, [batch, *micros])) == list(
-                map(snapshot, [expected, *expected.micro_batches()])
-            )

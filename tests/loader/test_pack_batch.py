@@ -192,16 +192,6 @@ def test_a_model_is_probed_once_and_results_are_on_the_inputs_device():
     ]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("form", ["jagged", "verl"])
-def test_rollouts_on_a_gpu_stay_there(form):
-    model, rollouts = tiny_model(), make_rollouts()
-    given = FORMS[form](rollouts, [logprobs_alone(model, a + b).detach() for a, b in rollouts]).to("cuda")
-    micros, indices = pack_batch(given, MicroBatchSpec(40), 4, True, model.cuda())
-    gap = restore_order([forward(model, micro) for micro in micros], indices) - given["old_log_probs"]
-    assert gap.is_cuda and (gap.values() if gap.is_nested else gap).abs().max() < 1e-2
-
-
 PADDED = {"input_ids": torch.tensor([[1, 2, 3, 0]]), "attention_mask": torch.tensor([[1, 1, 1, 0]])}
 
 

@@ -14,14 +14,14 @@ from benchmarks import models as sweep
 from benchmarks.tiny_models import tiny_model as tiny_architecture
 from streampack import PackedLoader, backward, model_logprobs, model_loss
 from streampack.integrations.trainer import PackedTrainer
-from streampack.models import varlen
+from streampack.models import flash, varlen
 from streampack.models.attention import packed_attention
 from streampack.models.backward import forward_passes
 from streampack.models.routers import router_loss, taking_router_logits
 from tests.groups import tiny_model
 from tests.media.pictures.models import tiny_vlm, write_samples
 from tests.models.packs import take_gradients
-from tests.models.test_varlen import documented_kernel, needs_cuda, use_kernel
+from tests.models.test_varlen import documented_kernel, use_kernel
 from tests.support import make_config
 
 
@@ -238,13 +238,13 @@ def test_a_compiled_model_is_one_graph_for_all_lengths(configs):
 @pytest.mark.parametrize("layout", ["rows", "trees"])
 def test_a_pass_reads_nothing_from_the_device_and_is_one_call_a_layer(configs, monkeypatch, layout):
     """No value can be read on `meta`, where torch's own kernel gives the shapes."""
-    calls = use_kernel(monkeypatch, pytest.importorskip("torch.nn.attention.varlen").varlen_attn, "meta")
+    calls = use_kernel(monkeypatch, flash.forward, "meta")
     monkeypatch.setattr(varlen, "kernel_works", lambda *_: True)
     model = tiny_model("mistral", sliding_window=8).bfloat16()
     micro = forward_passes(first_batch(configs[layout], model))[0].to("meta")
     with packed_attention(model):
         model.to("meta")(**micro.model_inputs(labels=False)).logits.sum().backward()
-    assert [call["window_size"] for call in calls] == [(7, 0)] * 2
+    assert [call.keys_back for call in calls] == [7, 7]
 
 
 class FirstExpert(torch.nn.Module):
@@ -256,7 +256,7 @@ class FirstExpert(torch.nn.Module):
 
 @pytest.mark.parametrize("layout", ["rows", "trees"])
 def test_nor_does_a_pass_with_a_routers_loss(configs, monkeypatch, layout):
-    calls = use_kernel(monkeypatch, pytest.importorskip("torch.nn.attention.varlen").varlen_attn, "meta")
+    calls = use_kernel(monkeypatch, flash.forward, "meta")
     monkeypatch.setattr(varlen, "kernel_works", lambda *_: True)
     model = tiny_model("mixtral")
     for layer in model.model.layers:
@@ -281,21 +281,3 @@ def test_without_a_spec_a_model_that_takes_one_row_gets_no_wider_one(configs):
     backward(model, batch, probe=False)
     assert len(widths) == len(batch.input_ids) and max(widths) <= batch.input_ids.shape[1]
     torch.testing.assert_close(take_gradients(model), expected)
-
-
-@needs_cuda
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("layout", ["samples", "trees"])
-def test_cuda_steps_give_the_models_own_gradients_and_never_wait(configs, layout, compiled):
-    model = tiny_model("mistral", sliding_window=8, head_dim=64, initializer_range=0.05).cuda().train()
-    batch = first_batch(configs[layout], model, "cuda")
-    called = torch.compile(model, backend="aot_eager", dynamic=True) if compiled else model
-    assert is_proven(model)
-    assert_as_with_own_attention(model, batch, called, 1e-3)
-    with torch.autocast("cuda", torch.bfloat16):
-        assert_as_with_own_attention(model, batch, called, 0.01)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            backward(called, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")

@@ -13,7 +13,6 @@ from streampack.errors import InputError, PackingError
 from streampack.packing.bins import Bins
 from tests.batch.micro.support import as_rows, every_kind, jagged
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LENGTHS = [4, 0, 7, 1, 3]
 
 
@@ -204,23 +203,3 @@ def test_wrong_batches_are_named():
     broken = torch.nested.nested_tensor_from_jagged(torch.zeros(3), torch.tensor([0, 2, 9]))
     with pytest.raises(InputError, match=r"jagged field 'inner\.a' do not fit the 3 values"):
         partition_tensor_dict(TensorDict(inner={"a": broken}, batch_size=[2]), [[0], [1]])
-
-
-@needs_cuda
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_indices_and_fields_may_be_on_different_devices(device):
-    on_gpu = torch.tensor([4, 0], device="cuda")
-    assert_like_lists(every_kind(LENGTHS, device), [on_gpu, [1, 2], torch.tensor([3]), []])
-    assert_like_lists(every_kind(LENGTHS, device), [on_gpu])
-
-
-@needs_cuda
-def test_dense_fields_never_wait_for_cuda():
-    batch = TensorDict(a=torch.arange(5, device="cuda"), batch_size=[5])
-    partitions = [torch.tensor([4, 0], device="cuda"), [1, 2], torch.tensor([3])]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        parts = partition_tensor_dict(batch, partitions)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert [part["a"].tolist() for part in parts] == [[4, 0], [1, 2], [3]]
