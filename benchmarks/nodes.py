@@ -2,7 +2,8 @@
 
 A node is one rank with 2 packs a step, and no sample is read twice. Another node has summarised the token
 files in `storage.plan_dir`, whose bytes count as fetched. A sample's stored bytes include its tar and numpy
-headers and their padding; a cut counts its share of them. Name rows by their numbers to run only those.
+headers and their padding; a cut counts its share of them. Ids are random, so zstd saves less than on text.
+Name rows by their numbers to run only those.
 """
 
 import functools
@@ -28,6 +29,7 @@ from streampack.formats.tar.index import INDEX_FORMAT, read_header
 WIDTH, PACKS, DOCUMENTS, DELAY = 8192, 2, 16_000, 0.002  # documents in each file
 LENGTHS = np.clip(np.random.default_rng(0).lognormal(6.6, 1.2, DOCUMENTS), 8, 100_000).astype(np.int64)
 KINDS = {"Megatron, 2-byte ids": 2, "Megatron, 4-byte ids": 4, "Tar shards, 4-byte ids": 4}
+KINDS |= {"Tar shards in zstd, 2-byte ids": 2, "Tar shards in zstd, 4-byte ids": 4}
 CLUSTERS = [(16, 1, 24), (64, 100, 1)]  # nodes, sources, and the files of each
 
 
@@ -43,17 +45,20 @@ def write_megatron(folder, files, width, first):
     return f"/{{0..{files - 1}}}.bin" if files > 1 else "/0.bin"
 
 
-def link_shards(folder, files, seed, first):
+def link_shards(folder, files, seed, first, width, compress):
     """Hard links to one real shard. Each gets a digest of its own, so that the cache keeps them apart."""
     if not seed.exists():
-        with ShardWriter(seed, max_shard_bytes=1 << 40, max_shard_samples=DOCUMENTS) as writer:
-            writer.write_all({"input_ids": np.full(length, 100_000, np.int32)} for length in LENGTHS)
+        words, random = 50_000 if width == 2 else 128_000, np.random.default_rng(0)
+        limits = {"max_shard_bytes": 1 << 40, "max_shard_samples": DOCUMENTS}
+        with ShardWriter(seed, vocab_size=words, compress=compress, **limits) as writer:
+            writer.write_all({"input_ids": random.integers(words, size=length)} for length in LENGTHS)
     manifest, entries = decode_manifest((seed / MANIFEST_NAME).read_bytes(), "seed"), []
     (entry,) = manifest.shards
     index = Container.from_buffer(INDEX_FORMAT, (seed / f"{entry.name}.index").read_bytes())
     columns = {name: index.get(name, ndim=None) for name in index.names}
     for number in range(files):
-        name, digest = f"shard-{number:06d}.tar", f"{first + number:0{len(entry.digest)}x}"
+        name = f"shard-{number:06d}.{entry.name.partition('.')[2]}"
+        digest = f"{first + number:0{len(entry.digest)}x}"
         meta = index.meta | {"summary": index.meta["summary"] | {"digest": digest}}
         (folder / f"{name}.index").write_bytes(data := b"".join(INDEX_FORMAT.encode(meta, columns)))
         os.link(seed / entry.name, folder / name)
@@ -70,7 +75,8 @@ def bytes_a_token(seed):
     index = Container.from_buffer(INDEX_FORMAT, path.read_bytes())
     keys, offsets = index.get("keys").tobytes(), index.get("key_offsets")
     names = (keys[start:end].decode() for start, end in itertools.pairwise(offsets))
-    return dict(zip(names, index.get("sizes") / index.get("lengths"), strict=True))
+    compression = index.meta["summary"]["size"] / index.meta["end"]
+    return dict(zip(names, compression * index.get("sizes") / index.get("lengths"), strict=True))
 
 
 def stored_bytes(batch, seed):
@@ -79,11 +85,12 @@ def stored_bytes(batch, seed):
 
 
 def measure(root, kind, nodes, sources, files):
-    data, width, paths = root / "data", KINDS[kind], []
+    data, seed, width, paths = root / "data", root / kind, KINDS[kind], []
     for number in range(sources):
         (folder := data / str(number)).mkdir(parents=True)
         if kind.startswith("Tar"):
-            paths.append(link_shards(folder, files, root / "seed", number * files))
+            compress = "zstd" if "zstd" in kind else None
+            paths.append(link_shards(folder, files, seed, number * files, width, compress))
         else:
             paths.append(write_megatron(folder, files, width, number * files))
     with distant_server(data, DELAY) as (url, counts):
@@ -105,7 +112,7 @@ def measure(root, kind, nodes, sources, files):
             tokens, stored = [], 0.0
             for batch in loader:
                 tokens.append(batch.num_tokens)
-                stored += stored_bytes(batch, root / "seed") if kind.startswith("Tar") else tokens[-1] * width
+                stored += stored_bytes(batch, seed) if kind.startswith("Tar") else tokens[-1] * width
         data_requests, data_bytes, other_requests, other_bytes = counts[:]
     for folder in (data, root / "cache", root / "plans"):
         shutil.rmtree(folder, ignore_errors=True)

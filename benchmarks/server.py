@@ -38,7 +38,7 @@ class _Handler(socketserver.StreamRequestHandler):
             self.connection.sendfile(file, start, end - start)
 
     def count(self, path, size):
-        counts, at = self.server.counts, 0 if path.suffix in (".bin", ".tar") else 2
+        counts, at = self.server.counts, 0 if path.suffix in (".bin", ".tar", ".zst") else 2
         with counts.get_lock():
             counts[at] += 1
             counts[at + 1] += size

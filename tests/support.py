@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from streampack.formats.samples.reader import RecordReader
 from streampack.storage.files import Storage
 from streampack.write.part import PartWriter
 from streampack.write.staging import Staging
+
+LARGE_FRAMES = "large frames"  # zstd frames of 128 samples, as released shards have them
+COMPRESSIONS = [None, "zstd", LARGE_FRAMES]
 
 
 def make_samples(lengths, prefix="s", seed=0):
@@ -31,7 +35,14 @@ def random_lengths(count, longest=30, seed=0):
 
 
 def write_dataset(folder, shards, *, storage=None, tokenizer=None, overwrite=False, **options):
-    """One shard for each list of samples. Returns the folder."""
+    """One shard for each list of samples. Returns the folder. `compress` may also be LARGE_FRAMES."""
+    if options.get("compress") == LARGE_FRAMES:
+        with (
+            mock.patch("streampack.write.part.frame_ends", lambda ends, _: [*ends[127:-1:128], ends[-1]]),
+            mock.patch("streampack.formats.tar.indexer.SMALL_FRAME_BYTES", 0),
+        ):
+            options |= {"storage": storage, "tokenizer": tokenizer, "compress": "zstd"}
+            return write_dataset(folder, shards, overwrite=overwrite, **options)
     storage = storage or Storage()
     staging = Staging(str(folder), storage, overwrite=overwrite)
     config, parts = PrepareConfig(**options), []

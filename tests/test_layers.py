@@ -94,7 +94,7 @@ def test_the_tests_mirror_the_packages():
     def packages(root):
         return {str(path.parent.relative_to(root)) for path in root.rglob("__init__.py")}
 
-    assert packages(ROOT / "tests") - {"examples", "stored"} == packages(PACKAGE)
+    assert packages(ROOT / "tests") - {"cuda", "examples", "stored"} == packages(PACKAGE)
 
 
 def test_the_package_and_its_help_load_neither_torch_nor_numba():

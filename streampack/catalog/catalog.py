@@ -92,7 +92,7 @@ class Catalog:
         self.lazy = [entry.lazy for entry in entries if entry.lazy]
         self.pad_token_id = (self.tokenizer.pad_token_id if self.tokenizer else None) or 0
         self.is_remote = any(shard.is_remote for shard in self.shards)
-        self.is_compressed = any(shard.is_compressed for shard in self.shards)
+        self.has_solid_shards = any(shard.is_solid for shard in self.shards)
         summaries = [shard.summary for shard in self.shards]
         self.has_groups = any(summary.sequences for summary in summaries)
         # Shards whose largest id nobody has seen or declared say nothing about the vocabulary.

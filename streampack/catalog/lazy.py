@@ -62,7 +62,6 @@ class LazySource:
         self.name, self.cache, self.storage = name, cache, storage
         self.recipe = recipe
         self._skips, self._opaque_shapes = options.on_error == "skip", opaque_shapes
-        self.is_compressed = bool(options.compress)
         spans = [file.spans(options) for file in files]
         self.units = [Unit(file, span) for file, own in zip(files, spans, strict=True) for span in own]
         self.file_of = np.repeat(np.arange(len(files)), list(map(len, spans)))
@@ -221,15 +220,11 @@ class StandIn:
     summary: ShardSummary
 
     excluded = ()
-    is_remote = False
+    is_remote = is_solid = False
 
     @property
     def url(self) -> str:
         return self.name
-
-    @property
-    def is_compressed(self) -> bool:
-        return self.source.is_compressed
 
     @property
     def column_names(self) -> tuple[str, ...]:

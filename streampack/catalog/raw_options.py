@@ -15,7 +15,7 @@ from streampack.storage.urls import is_local, redact
 from streampack.write.inputs.files import Input
 from streampack.write.inputs.formats import InputReader, holds_other_records
 
-_UNSHUFFLED_BYTES, _UNSHUFFLED_COMPRESSED_BYTES = 256 << 20, 4 << 20  # of a source's files
+_UNSHUFFLED_BYTES = 256 << 20  # of a source's files
 
 
 def prepare_options(source: SourceConfig, config: Config) -> PrepareConfig | None:
@@ -68,8 +68,7 @@ def is_shuffled(options: PrepareConfig, size: int, shuffles: bool) -> bool:
     """Whether files of this size are shuffled as they are prepared. `shuffles` is `data.shuffle`."""
     if options.shuffle is not None:
         return options.shuffle
-    # The planner shuffles smaller sources in full, unless they are compressed.
-    return shuffles and size > (_UNSHUFFLED_COMPRESSED_BYTES if options.compress else _UNSHUFFLED_BYTES)
+    return shuffles and size > _UNSHUFFLED_BYTES  # the planner shuffles smaller sources in full
 
 
 def ways_to_prepare(options: PrepareConfig, size: int, shuffles: bool) -> list[PrepareConfig]:

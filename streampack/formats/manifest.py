@@ -99,6 +99,7 @@ class _Counts(_Frozen):
     untokenized: _Int32  # samples with no token ids
     # Set only if it holds groups. A group's tokens and length count each of its sequences whole.
     sequences: _Int32 | None = None
+    frames: _Int32 | None = None  # set only if it is stored as small zstd frames
 
 
 def span_keys(kind: MediaKind) -> tuple[str, str]:

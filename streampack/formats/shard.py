@@ -41,7 +41,8 @@ class Shard(Protocol):
     def is_remote(self) -> bool: ...
 
     @property
-    def is_compressed(self) -> bool: ...
+    def is_solid(self) -> bool:
+        """Whether it is compressed so that a sample can be read only with many of its neighbours."""
 
     def check_tokens(self) -> None:
         """Raise a ShardError if a sample that would be delivered has no token ids."""

@@ -20,6 +20,7 @@ from streampack.formats.resolve import Resolver
 from streampack.formats.shared_media import shared_file_problems, shared_files_named
 from streampack.formats.splits import ALL
 from streampack.formats.tar.folder import IndexedShard, open_index, open_sidecar
+from streampack.formats.tar.frames import UnpackedFrames
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.indexer import index_shard
 from streampack.formats.tar.kernels import checksum_spans
@@ -136,9 +137,11 @@ def _read(stream: Any, size: int) -> bytes:
 def _extents(stored: Any, index: ShardIndex, name: str, digest: Any) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield each extent's samples, its offset and its bytes. All bytes of the tar go into the digest."""
     framed = index.header.compression == "zstd-frames"
-    stream = (
-        stored if framed or index.header.compression == "none" else UnpackedStream(stored, f"Shard {name}")
-    )
+    stream = stored
+    if index.frames is not None:
+        stream = UnpackedFrames(stored, index.frames)
+    elif not framed and index.header.compression != "none":
+        stream = UnpackedStream(stored, f"Shard {name}")
     rows = index.extents.tolist()
     digest.update(_read(stream, int(index.extents["raw"][0])))
     for (first, raw_start, start), (end, raw_end, stop) in itertools.pairwise(rows):

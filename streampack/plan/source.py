@@ -88,15 +88,14 @@ class SourcePacker:
         catalog = self._table.catalog
         raw = {name for name, _ in catalog.prepared}
         return all(
-            catalog.entries[catalog.entry_of[shard]].name in raw and not catalog.shards[shard].is_compressed
-            for shard in self.source.shards[first:]
+            catalog.entries[catalog.entry_of[shard]].name in raw for shard in self.source.shards[first:]
         )
 
     @functools.cached_property
     def suits_chunks(self) -> bool:
         """Whether a part of it can be read without the rest, and a node would otherwise fetch all of it."""
-        is_compressed = any(self._table.catalog.shards[shard].is_compressed for shard in self.source.shards)
-        return not (is_compressed or self._lies_on_every_node(0))
+        is_solid = any(self._table.catalog.shards[shard].is_solid for shard in self.source.shards)
+        return not (is_solid or self._lies_on_every_node(0))
 
     def _given_by(self, samples: int) -> PassTotals:
         """About what a pass takes from so many of the stored samples."""

@@ -311,7 +311,7 @@ class Engine:
             cursors = protocol.cursors_after(task.steps, task.end)
             updates = stream.updates(Cursor(request.epoch, request.position), cursors)
             epoch_packs = stream.known_packs(request.epoch)
-        if self._planner.catalog.is_remote or self._planner.catalog.is_compressed:
+        if self._planner.catalog.is_remote or self._planner.catalog.has_solid_shards:
             # All of the task's extents at once; the trainer's prefetch does the rest.
             task = dataclasses.replace(task, ahead=task.fetches)
         batches = self._fetcher(skip=request.on_error == "skip").fetch(task)

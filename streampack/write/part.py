@@ -21,7 +21,8 @@ from streampack.formats.samples.record import Sample, sample_keys
 from streampack.formats.samples.tokens import TokenRows
 from streampack.formats.shared_media import SharingPayload
 from streampack.formats.tar.encode import SampleEncoder
-from streampack.formats.tar.index import BLOCK_SAMPLES, EXTENT_BYTES, IndexHeader, read_header
+from streampack.formats.tar.frames import frame_ends
+from streampack.formats.tar.index import IndexHeader, read_header
 from streampack.formats.tar.indexer import Indexer
 from streampack.formats.tar.scan import parse_chunk
 from streampack.media.kinds import recorded_for
@@ -58,7 +59,7 @@ def receipt_name(number: int) -> str:
 
 
 class _ShardFile:
-    """One shard being written, an extent at a time. Each extent is a zstd frame of its own."""
+    """One shard being written, some megabytes at a time."""
 
     def __init__(self, url: str, storage: Storage, compress: bool) -> None:
         self.url, self._storage = url, storage
@@ -69,7 +70,7 @@ class _ShardFile:
         self._digest = xxh3_128()
         self._frames: list[tuple[int, int]] = []
         self._pending = io.BytesIO()  # written over again, which is cheaper than fresh memory
-        self._extent_ends = [0]  # of what is written, and then of each pending extent
+        self._ends = [0]  # of what is written, and then of each pending sample
         self._stored = 0
         self.size = 0
         self.keys: set[str] = set()
@@ -78,27 +79,31 @@ class _ShardFile:
         self._pending.write(data)
         self.keys.add(key)
         self.size += len(data)
-        if len(self.keys) % BLOCK_SAMPLES == 0 or self.size - self._extent_ends[-1] >= EXTENT_BYTES:
-            self._extent_ends.append(self.size)
-            if self.size - self._extent_ends[0] >= _FLUSH_BYTES:
-                self._flush()
+        self._ends.append(self.size)
+        if self.size - self._ends[0] >= _FLUSH_BYTES:
+            self._flush()
 
     def _flush(self) -> None:
-        data, first = self._pending.getbuffer()[: self._pending.tell()], self._extent_ends[0]
+        data, first = self._pending.getbuffer()[: self._pending.tell()], self._ends[0]
         self.indexer.add(parse_chunk(data, first, f"Shard {self.url}")[0])
         self._digest.update(data)
-        for start, end in itertools.pairwise(self._extent_ends):
-            extent = data[start - first : end - first]
-            stored = self._compressor.compress(extent) if self._compressor else extent
-            self._append(stored)
-            self._stored += len(stored)
-            self._frames.append((end, self._stored))
+        self._append(self._compressed(data, self._compressor) if self._compressor else data)
+        self._stored = self._frames[-1][1] if self._compressor else self._ends[-1]
         self._pending.seek(0)
-        self._extent_ends = self._extent_ends[-1:]
+        self._ends = self._ends[-1:]
+
+    def _compressed(self, data: memoryview, compressor: zstandard.ZstdCompressor) -> bytes:
+        first, *sample_ends = self._ends
+        ends = list(frame_ends(sample_ends, first))
+        bounds = itertools.pairwise([first, *ends])
+        frames = [compressor.compress(data[start - first : end - first]) for start, end in bounds]
+        _, *stored_ends = itertools.accumulate(map(len, frames), initial=self._stored)
+        self._frames += zip(ends, stored_ends, strict=True)
+        return b"".join(frames)
 
     def close(self, name: str, fields: Mapping[str, Field]) -> tuple[ShardEntry, IndexHeader]:
         self._pending.write(_END_MARKER)
-        self._extent_ends.append(self.size + len(_END_MARKER))
+        self._ends.append(self.size + len(_END_MARKER))
         self._flush()
         self.file.close()
         index = self.indexer.finish(

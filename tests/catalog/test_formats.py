@@ -23,7 +23,7 @@ from tests.support import assert_delivers, assert_resumes, make_config, write_le
 class LineShard:
     url: str
     excluded = ()
-    is_remote = is_compressed = False
+    is_remote = is_solid = False
     column_names = ("line",)
 
     @property

@@ -39,7 +39,7 @@ def resumed(config, state, **options):
 @pytest.mark.parametrize("names", ["gh", "ca"])
 @pytest.mark.parametrize("way", WAYS)
 def test_new_files_join_a_resumed_run_wherever_they_sort(folder, tmp_path, monkeypatch, way, names):
-    monkeypatch.setattr(raw_options, "_UNSHUFFLED_COMPRESSED_BYTES", 4000)  # between a file and the folder
+    monkeypatch.setattr(raw_options, "_UNSHUFFLED_BYTES", 4000)  # between a file and the folder
     config = config_of(way, folder, tmp_path / "cache")
     loader = PackedLoader(config)
     read = texts_of(itertools.islice(loader, 3))

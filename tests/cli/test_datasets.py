@@ -16,6 +16,7 @@ from streampack.cli.main import main
 from streampack.formats.manifest import TokenizerInfo
 from tests.formats.tar.tars import flip, flip_token, npy, token_members, write_tar
 from tests.support import (
+    LARGE_FRAMES,
     assert_delivers,
     make_config,
     make_samples,
@@ -172,11 +173,14 @@ def test_verify_lists_all_damage(tmp_path, run):
 
 
 def test_verify_reads_compressed_and_unindexed_shards(tmp_path, run):
-    write_lengths(tmp_path / "zstd", [5] * 300, 300, compress="zstd")
+    write_lengths(tmp_path / "zstd", [5] * 300, 300, compress=LARGE_FRAMES)
+    write_lengths(tmp_path / "small", [5] * 1200, 1200, compress="zstd")
     write_tar(tmp_path / "gzip/a.tgz", [("README", b"a"), *token_members(make_samples([4, 5]))], mode="w:gz")
     assert "only their structure" in run("verify", tmp_path / "gzip")[1]
     run("index", tmp_path / "gzip")
-    assert [run("verify", tmp_path / name)[0] for name in ("zstd", "gzip")] == [0, 0]
+    assert [run("verify", tmp_path / name)[0] for name in ("zstd", "small", "gzip")] == [0, 0, 0]
+    flip(tmp_path / "small/shard-000000.tar.zst", 200)
+    assert "Problems found: 2; sound samples: 1,198" in run("verify", tmp_path / "small")[1]
     flip(tmp_path / "zstd/shard-000000.tar.zst", 200)
     assert "Problems found: 128; sound samples: 172" in run("verify", tmp_path / "zstd")[1]
 

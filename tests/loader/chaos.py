@@ -29,7 +29,7 @@ from streampack.catalog import lazy, units
 from streampack.loader.feed import schedule
 from tests.catalog.raw_text import documents, put
 from tests.servers import FileServer
-from tests.support import make_config, make_samples, pack_keys, random_lengths, write_dataset
+from tests.support import LARGE_FRAMES, make_config, make_samples, pack_keys, random_lengths, write_dataset
 
 FAULTS = [(429, "1"), 429, 503, "reset", "drop", "short", "flip", "stall"]
 GLOBAL_BATCH = 12
@@ -60,6 +60,7 @@ def add_noise(sample):
 
 def open_loader(root, rank=0, world_size=1, storage=None, **settings):
     sources = [{"path": f"{root}/plain", "weight": 2}, {"path": f"{root}/zstd", "weight": 1}]
+    sources += [{"path": f"{root}/solid", "weight": 1}]
     sources += [{"path": f"{root}/raw/{{a.jsonl,b.jsonl.gz}}", "weight": 1, "prepare": LAZY}]
     settings |= {"global_batch_size": GLOBAL_BATCH, "endless": True, "on_error": "skip"}
     config = make_config(sources, 256, loader=settings, storage=storage or {}, packing={"overlong": "split"})
@@ -136,7 +137,7 @@ def run_ranks(url, caches, state, steps, rng):
 def run(folder, seconds, seed):
     """At least two rounds, each a resume on another number of ranks. Returns what happened, by kind."""
     schedule._TASK_SLOTS = 4096
-    for name, compress in (("plain", None), ("zstd", "zstd")):
+    for name, compress in (("plain", None), ("zstd", "zstd"), ("solid", LARGE_FRAMES)):
         shards = [make_samples(random_lengths(300, 300, at), f"{name}{at}-", at) for at in range(4)]
         write_dataset(folder / name, shards, compress=compress)
     units._HEAD_BYTES, units._UNITS_A_FILE, units.SMALL_BYTES, lazy.SMALL_BYTES = 2048, 5, 4096, 4096

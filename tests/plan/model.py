@@ -8,7 +8,7 @@ from streampack.base.randomness import derive_key, draw, permutation
 from streampack.packing.pack import pack_incrementally
 from streampack.packing.registry import packer_names
 from streampack.plan.mixed_orders import permuted
-from tests.support import make_config, make_samples, write_dataset
+from tests.support import COMPRESSIONS, make_config, make_samples, write_dataset
 
 BLOCK = 128
 
@@ -176,7 +176,7 @@ def random_run(folder, rng):
             [5] + [rng.randint(1, rng.choice([8, longest])) for _ in range(size - 1)] for size in sizes
         ]
         sources.append([make_samples(shard, f"{source}-{at}-") for at, shard in enumerate(lengths)])
-        write_dataset(folder / str(source), sources[-1], compress=rng.choice([None, "zstd"]))
+        write_dataset(folder / str(source), sources[-1], compress=rng.choice(COMPRESSIONS))
     config = load_config(
         make_config(
             [{"path": folder / str(at), "weight": rng.randint(1, 4)} for at in range(len(sources))],

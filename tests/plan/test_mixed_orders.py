@@ -57,7 +57,7 @@ def test_a_large_raw_source_is_shuffled_as_it_is_prepared(sorted_file, nothing_i
 
     in_file_order, small = loader(shuffle=False), loader()
     sample_id, state = small.peek().sample_ids[0], next(iter(small)) and small.state_dict()
-    monkeypatch.setattr(raw_options, "_UNSHUFFLED_COMPRESSED_BYTES", 1000)
+    monkeypatch.setattr(raw_options, "_UNSHUFFLED_BYTES", 1000)
     assert topics_in_a_step(sorted_file, prepare={"compress": "zstd"}) > 0.98 * IN_A_FULL_SHUFFLE
     assert loader(shuffle=False).peek().keys == in_file_order.peek().keys
     with pytest.raises(ConfigError, match=r"data\.exclude"):  # it would name another sample

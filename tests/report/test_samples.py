@@ -11,7 +11,14 @@ from streampack.report.report import make_report
 from streampack.report.samples import cut_stretches
 from streampack.report.target import open_target
 from tests.catalog.test_raw import command
-from tests.support import make_config, make_samples, random_lengths, write_dataset, write_lengths
+from tests.support import (
+    COMPRESSIONS,
+    make_config,
+    make_samples,
+    random_lengths,
+    write_dataset,
+    write_lengths,
+)
 from tests.write.support import chat, convert, save
 
 
@@ -23,7 +30,7 @@ def stretches(sample):
     return [(stretch.text, stretch.trained) for stretch in sample.stretches]
 
 
-@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize("compress", COMPRESSIONS)
 def test_the_marks_on_a_steps_ids_are_the_loaders_labels(tmp_path, compress):
     write_lengths(tmp_path, random_lengths(9, 100), compress=compress)
     config = make_config(tmp_path, packing={"overlong": "split"}, loader={"batch_size": 20})

@@ -20,7 +20,7 @@ def write_source(kind, folder, lengths):
     """Returns the source's path below the folder's URL, and the file with its tokens."""
     folder.mkdir()
     rng = np.random.default_rng(0)
-    if kind == "tar":
+    if kind in ("tar", "zstd"):
         documents = [
             {
                 "__key__": f"s{at}",
@@ -29,8 +29,9 @@ def write_source(kind, folder, lengths):
             }
             for at, length in enumerate(lengths)
         ]
-        write_dataset(folder, [documents[at : at + 1000] for at in range(0, len(lengths), 1000)])
-        return "", folder / "shard-000000.tar"
+        shards = [documents[at : at + 1000] for at in range(0, len(lengths), 1000)]
+        write_dataset(folder, shards, compress="zstd" if kind == "zstd" else None)
+        return "", folder / ("shard-000000.tar" + ".zst" * (kind == "zstd"))
     rng.integers(1, 30_000, sum(lengths), np.uint16).tofile(folder / "a.bin")
     write_index(folder / "a.idx", lengths)
     if kind == "checksums":
@@ -49,7 +50,7 @@ def loader_of(source, rank=0, world_size=1, batch_size=1, **sections):
 def data_requests(server):
     """The sizes of the answers with tokens since the last call."""
     served, server.served = server.served, []
-    return [size for name, size in served if name.endswith((".bin", ".tar"))]
+    return [size for name, size in served if name.endswith((".bin", ".tar", ".zst"))]
 
 
 def fetched(kind, tmp_path, lengths, where=None, **options):
@@ -73,25 +74,25 @@ def fetched(kind, tmp_path, lengths, where=None, **options):
 LENGTHS = np.random.default_rng(0).integers(500, 3000, 300).tolist()
 
 
-@pytest.mark.parametrize("kind", ["tar", "megatron"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "megatron"])
 @pytest.mark.parametrize("lengths", [LENGTHS, [150_000] * 4], ids=["documents", "cuts"])
 def test_one_rank_of_many_fetches_only_its_own_bytes(tmp_path, kind, lengths):
-    assert fetched(kind, tmp_path, lengths, rank=3, world_size=8)[1] <= 1.25
+    assert fetched(kind, tmp_path, lengths, rank=3, world_size=8)[1] <= (1.35 if kind == "zstd" else 1.25)
 
 
-@pytest.mark.parametrize("kind", ["tar", "megatron"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "megatron"])
 def test_a_narrow_selection_fetches_only_its_own_bytes(tmp_path, kind):
     assert fetched(kind, tmp_path, LENGTHS, where="length > 2800")[1] <= 1.25
 
 
-@pytest.mark.parametrize("kind", ["tar", "megatron", "checksums"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "megatron", "checksums"])
 def test_ranks_on_one_node_fetch_blocks(tmp_path, monkeypatch, kind):
     for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"):
         monkeypatch.setenv(name, "8")
     assert fetched(kind, tmp_path, LENGTHS, rank=3, world_size=8)[0] == 1
 
 
-@pytest.mark.parametrize("kind", ["tar", "megatron"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "megatron"])
 def test_a_source_that_is_read_many_times_is_fetched_once(tmp_path, kind):
     path, file = write_source(kind, tmp_path / "data", LENGTHS[:50])
     with server_with(file.parent, VERSION) as server:
@@ -102,7 +103,7 @@ def test_a_source_that_is_read_many_times_is_fetched_once(tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tar", "checksums"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "checksums"])
 @pytest.mark.parametrize("lengths", [[4000] * 128, [256_000] * 2], ids=["documents", "cuts"])
 def test_exact_ranges_are_checked(tmp_path, monkeypatch, kind, lengths):
     monkeypatch.setattr("streampack.loader.feed.fetch_policy._MIN_READS", np.inf)
@@ -135,7 +136,7 @@ def test_a_file_with_checksums_is_fetched_in_blocks_where_ranges_would_cost_more
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tar", "megatron"])
+@pytest.mark.parametrize("kind", ["tar", "zstd", "megatron"])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_node_fetches_its_chunks_once_and_other_packs_exactly(tmp_path, monkeypatch, kind, workers):
     shrink_chunks(monkeypatch)

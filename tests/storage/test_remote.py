@@ -18,6 +18,7 @@ from streampack.storage.files import Storage
 from tests.formats.tar.tars import flip_token, token_members, write_tar
 from tests.servers import FileServer, make_certificate, s3_bucket
 from tests.support import (
+    COMPRESSIONS,
     assert_delivers,
     keys_of,
     make_config,
@@ -33,7 +34,7 @@ LOADER = {"batch_size": 8}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
-@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize("compress", COMPRESSIONS)
 @pytest.mark.parametrize("workers", [0, 4])
 def test_http_gives_the_local_batches_and_fetches_each_byte_once(tmp_path, ranges, compress, workers):
     write_lengths(tmp_path, random_lengths(900), 300, compress=compress)
@@ -199,7 +200,7 @@ def test_processes_fill_each_cache_entry_once_and_see_it_only_whole(tmp_path):
     assert sorted(map(int, (tmp_path / "fills").read_text().split())) == list(range(20))
 
 
-@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize("compress", COMPRESSIONS)
 def test_s3_is_written_read_indexed_verified_and_overwritten(compress):
     bucket, options = s3_bucket()
     url, storage = f"{bucket}/data", Storage(options)

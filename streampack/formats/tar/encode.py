@@ -8,7 +8,7 @@
     KEY.streampack_group.json  how to unfold a group, as `formats/samples/folded.py` describes
 
 Media are described in `media/kind.py`. Only a name over 100 bytes gets a PAX header. A `.tar.zst` is the same
-tar as independent zstd frames. Each frame is one extent: 128 samples, or fewer if they reach 4 MiB.
+tar as small zstd frames, which `frames.py` describes.
 """
 
 import functools

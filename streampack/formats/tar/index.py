@@ -20,6 +20,10 @@ Only some shards have these:
     sequence_offsets          as its sequences end to end.
     pictures,                 With pictures: a row of SPAN for each. Every other kind of media has two such
     picture_offsets           columns of its own.
+    frames                    Where the shard is zstd frames of at most SMALL_FRAME_BYTES: the size of each
+                              one's content, and its own. The `compression` is then `zstd`, so a reader that
+                              ignores this column unpacks the shard whole. Under `zstd-frames`, each extent is
+                              one large frame.
     chunk_checksums           Where ids are plain arrays and a sample has over LONG_TOKENS: the XXH64 of each
                               CHUNK_BYTES of each such sample, in order. A sample's last chunk may be short. A
                               piece of such a sample is checked only by the chunks that hold it.
@@ -47,11 +51,12 @@ from streampack.formats.tar.headers import BLOCK, MAX_SAMPLE_BYTES
 from streampack.media.kind import SPAN, MediaKind
 
 INDEX_FORMAT = Format(b"SPINDEX\0", FEATURES)
-# The plan shuffles samples within blocks of this many, so storage is read in extents that never
-# straddle a block. Large samples make several extents of one block.
+# The plan shuffles samples within blocks of this many, so no extent of a shard straddles a block. Large
+# samples make several extents of one block.
 BLOCK_SAMPLES = 128
 EXTENT_BYTES = 4 << 20
 MAX_FRAME_BYTES = MAX_SAMPLE_BYTES + 2 * EXTENT_BYTES
+SMALL_FRAME_BYTES = 32 << 10
 # A sample's file. `offset` counts from the sample's start, and `skip` is the size of the .npy header.
 FILE = row_type(np.int32, "field", "offset", "size", "skip", "type")
 # An extent's first sample, and its offsets in the tar stream and in the stored file.
@@ -92,6 +97,11 @@ class IndexHeader(BaseModel):
     def is_version_1(self) -> bool:
         """Whether it is of the version that has no list of requirements."""
         return "requires" not in self.model_fields_set
+
+    @property
+    def is_read_in_place(self) -> bool:
+        """Whether any sample can be read from the stored file without many others."""
+        return self.compression == "none" or self.summary.frames is not None
 
     @property
     def has_token_arrays(self) -> bool:
@@ -212,6 +222,22 @@ class IndexFile:
         keys = self.column("keys", np.uint8)
         return self.runs("key_offsets", len(keys)), keys
 
+    def frames(self) -> np.ndarray | None:
+        """Return the bounds of the small frames in the tar and in the file, as [2, frames + 1]."""
+        summary = self.header.summary
+        if summary.frames is None:
+            return None
+        sizes = self.column("frames", np.int64, 2)
+        is_sound = (
+            sizes.shape == (summary.frames, 2) and ((sizes > 0) & (sizes <= 2 * SMALL_FRAME_BYTES)).all()
+        )
+        check(is_sound and self.header.compression == "zstd", "its frames are out of range")
+        frames = np.stack([offsets_of(column) for column in sizes.T])
+        check(
+            frames[0, -1] >= self.header.end and frames[1, -1] == summary.size, "its frames miss some bytes"
+        )
+        return frames
+
     def chunk_checksums(self, count: int) -> np.ndarray:
         """Return a writable copy. An index that has none gives zeros, which a reader fills in as it goes."""
         if "chunk_checksums" not in self.stored.names:
@@ -277,7 +303,7 @@ class ShardIndex:
         self.members = file.table("members", FILE)
         self.member_offsets = file.runs("member_offsets", len(self.members))
         key_offsets, self.keys = file.keys()
-        self.places = file.places()
+        self.places, self.frames = file.places(), file.frames()
         self.extents = file.table("extents", EXTENT)
         file.mask_edges()  # not kept, but damage to it should not pass unseen
         for kind in header.summary.kinds:
@@ -292,9 +318,10 @@ class ShardIndex:
         if self.is_plain:
             self.members, self.member_offsets = np.empty(0, FILE), np.empty(0, np.int64)
         kept = self.samples, self.keys, self.chunks, self.members, self.member_offsets, self.extents
-        self.nbytes = sum(array.nbytes for array in (*kept, self.places) if array is not None)
+        self.nbytes = sum(array.nbytes for array in (*kept, self.places, self.frames) if array is not None)
         self.largest = int(self.sizes.max(initial=0))
         self.addresses = tuple(n for array in kept[:3] for n in (array.ctypes.data, len(array)))
+        self.addresses += (0, 0) if self.frames is None else (self.frames.ctypes.data, self.frames.shape[1])
 
     def key(self, sample: int) -> str:
         start, end = self.samples["key"][sample : sample + 2]

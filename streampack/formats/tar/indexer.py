@@ -20,6 +20,7 @@ from streampack.formats.tar.index import (
     EXTENT_BYTES,
     FILE,
     MAX_FRAME_BYTES,
+    SMALL_FRAME_BYTES,
     IndexHeader,
     count_chunks,
     encode_index,
@@ -143,7 +144,10 @@ class Indexer:
         self._refuse_split_samples(columns, joined["key_hashes"])
         starts, ends = joined["starts"], joined["starts"] + joined["sizes"]
         columns["extents"] = _plain_extents(starts, end)
-        if compression == "zstd" and (extents := _frame_extents(starts, ends, frames)) is not None:
+        frame_sizes = np.diff(np.array([(0, 0), *frames], np.int64), axis=0)
+        if compression == "zstd" and ((frame_sizes > 0) & (frame_sizes <= SMALL_FRAME_BYTES)).all():
+            columns["frames"] = frame_sizes
+        elif compression == "zstd" and (extents := _frame_extents(starts, ends, frames)) is not None:
             compression, columns["extents"] = "zstd-frames", extents
         if len(lengths) > len(starts):
             columns |= _repeat_for_samples(columns, joined["sample_counts"])
@@ -162,6 +166,7 @@ class Indexer:
             max_token_id=int(joined["measures"]["top_id"].max(initial=0)),
             untokenized=self._analyzer.untokenized,
             sequences=len(columns["sequences"]) if "sequences" in columns else None,
+            frames=len(frames) if "frames" in columns else None,
             **span_totals,
         )
         header = IndexHeader.model_construct(

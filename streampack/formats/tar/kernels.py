@@ -106,6 +106,15 @@ def read_spans(descriptor: int, offsets: np.ndarray, sizes: np.ndarray, raw: np.
     return starts
 
 
+@lean_kernel
+def read_to_places(
+    descriptor: int, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray, places: np.ndarray
+) -> None:
+    """Read spans of a file. What cannot be read is left as it is."""
+    for at in range(len(offsets)):
+        read_bytes(descriptor, offsets[at], out[places[at] : places[at] + sizes[at]])
+
+
 @kernel
 def find_members(
     members: np.ndarray, member_offsets: np.ndarray, samples: np.ndarray, starts: np.ndarray, field: int
@@ -170,11 +179,12 @@ def copy_cuts(
         copy_cut(raw, starts[at], samples[at], cuts[at], is_labels, tokens, mask)
 
 
-# The pieces `first` to `end` of a call, which lie in one file or frame. That begins at `base` in the tar.
+# The pieces `first` to `end` of a call, which lie in one file or run of memory. That begins at `base`.
 SHARD_READ = row_type(
     np.int64,
-    *("samples", "sample_count", "keys", "key_bytes", "chunks", "chunk_count"),  # `ShardIndex.addresses`
-    *("descriptor", "base", "frame", "frame_bytes"),
+    *("samples", "sample_count", "keys", "key_bytes", "chunks", "chunk_count"),  # `ShardIndex.addresses`,
+    *("frames", "frame_count"),  # up to here
+    *("descriptor", "base", "memory", "memory_bytes"),
     *("is_labels", "first", "end"),
 )
 # Neighbours are read together up to this size, at which they are still in the CPU's cache when copied.
@@ -190,8 +200,8 @@ def _pointer(_typing: Any, address: Any) -> Any:
     return types.voidptr(address), cast
 
 
-_carray: Any = numba.carray
-_at: Any = _pointer
+carray: Any = numba.carray
+pointer: Any = _pointer
 
 
 @kernel
@@ -200,13 +210,13 @@ def read_keys(reads: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.nd
     offsets = np.empty(len(samples) + 1, np.int64)
     offsets[0] = 0
     for read in reads:
-        table = _carray(_at(read["samples"]), read["sample_count"], SAMPLE)
+        table = carray(pointer(read["samples"]), read["sample_count"], SAMPLE)
         for at in range(read["first"], read["end"]):
             offsets[at + 1] = offsets[at] + table[samples[at] + 1]["key"] - table[samples[at]]["key"]
     out = np.empty(offsets[-1], np.uint8)
     for read in reads:
-        table = _carray(_at(read["samples"]), read["sample_count"], SAMPLE)
-        keys = _carray(_at(read["keys"]), read["key_bytes"], np.uint8)
+        table = carray(pointer(read["samples"]), read["sample_count"], SAMPLE)
+        keys = carray(pointer(read["keys"]), read["key_bytes"], np.uint8)
         for at in range(read["first"], read["end"]):
             convert(keys[table[samples[at]]["key"] :], out[offsets[at] : offsets[at + 1]])
     return offsets, out
@@ -221,7 +231,7 @@ def _chunks_pass(read: Any, sample: Any, cut: Any, chunks: np.ndarray, raw: np.n
             end = -(-(values + (cut["first"] + cut["count"]) * width) // CHUNK_BYTES)
             data = raw[first * CHUNK_BYTES : end * CHUNK_BYTES]
             offset = sample["start"] - read["base"] + first * CHUNK_BYTES
-            if not read["frame"] and read_bytes(read["descriptor"], offset, data) < len(data):
+            if not read["memory"] and read_bytes(read["descriptor"], offset, data) < len(data):
                 return False
             for chunk in range(first, end):
                 if checksum(raw[chunk * CHUNK_BYTES : (chunk + 1) * CHUNK_BYTES]) != chunks[chunk]:
@@ -255,8 +265,8 @@ def _copy_pieces(
     mask: np.ndarray,
     failed: np.ndarray,
 ) -> None:
-    """Check and copy one shard's pieces. `raw` is the frame to read from, or else room to read into."""
-    held, held_end = read["base"], read["base"] + read["frame_bytes"]  # what `raw` has of the tar
+    """Check and copy one shard's pieces. `raw` is the memory to read from, or else room to read into."""
+    held, held_end = read["base"], read["base"] + read["memory_bytes"]  # what `raw` has of the tar
     checked, is_sound = -1, False  # the last sample that was checked as a whole
     for at in range(pieces[0], pieces[1]):
         number, cut = samples[at], cuts[at]
@@ -265,12 +275,12 @@ def _copy_pieces(
         chunks = all_chunks[sample["chunk"] : table[number + 1]["chunk"]]
         is_part = len(chunks) > 0 and cut["count"] < sample["length"]
         if is_part and chunks[0] and not (checked == number and is_sound):
-            if not read["frame"]:
+            if not read["memory"]:
                 held, held_end, checked = start, start, -1
             failed[at] = not _chunks_pass(read, sample, cut, chunks, raw[start - held : end - held])
         else:
             if checked != number:
-                if end > held_end and not read["frame"]:
+                if end > held_end and not read["memory"]:
                     size = _end_of_neighbours(table, samples[at : pieces[1]]) - start
                     count = read_bytes(read["descriptor"], start - read["base"], raw[:size])
                     held, held_end = start, start + count
@@ -302,8 +312,8 @@ def read_tokens(
     those, they are noted once the whole has passed. `scratch` has room for any sample, and for READ_BYTES.
     """
     for read in reads:
-        table = _carray(_at(read["samples"]), read["sample_count"], SAMPLE)
-        chunks = _carray(_at(read["chunks"]), read["chunk_count"], np.uint64)
-        raw = _carray(_at(read["frame"]), read["frame_bytes"], np.uint8) if read["frame"] else scratch
+        table = carray(pointer(read["samples"]), read["sample_count"], SAMPLE)
+        chunks = carray(pointer(read["chunks"]), read["chunk_count"], np.uint64)
+        raw = carray(pointer(read["memory"]), read["memory_bytes"], np.uint8) if read["memory"] else scratch
         pieces = max(first, read["first"]), min(end, read["end"])
         _copy_pieces(read, pieces, table, chunks, raw, samples, cuts, tokens, mask, failed)

@@ -18,6 +18,7 @@ from streampack.base.waiting import ThreadPool, beat, in_threads, pause
 from streampack.errors import ShardError, StorageError, StreampackError
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.folder import IndexedShard, open_index
+from streampack.formats.tar.frames import stored_spans, unpack_from
 from streampack.formats.tar.headers import BLOCK
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.kernels import checksum_spans, read_spans
@@ -51,7 +52,7 @@ AnyIndex = ShardIndex | SparseIndex  # the second will do only for a Range
 
 
 class ExtentBytes(NamedTuple):
-    """A run of a tar's bytes, from `base` on: in an open file, or else in a frame in memory."""
+    """A run of a shard's bytes, from `base` on: in an open file, or else in a large frame in memory."""
 
     descriptor: int
     base: int
@@ -69,10 +70,10 @@ class _OpenFile:
 class ShardReader:
     """For one thread at a time. Each process that it is copied to opens files of its own.
 
-    Local tar files are read in place. Remote bytes and shards that are compressed as a whole go
-    through the disk cache. Zstd frames are decompressed into memory, or into the disk cache where memory
-    does not hold them until their next turn. With `salvage`, a shard of the wrong size is still read, and
-    the checksums decide about each sample.
+    Local tar files and small zstd frames are read in place. Remote bytes and shards that are compressed as a
+    whole go through the disk cache. Large zstd frames are decompressed into memory, or into the disk cache
+    where memory does not hold them until their next turn. With `salvage`, a shard of the wrong size is
+    still read, and the checksums decide about each sample.
     """
 
     def __init__(self, storage: Storage, *, salvage: bool = False) -> None:
@@ -161,7 +162,7 @@ class ShardReader:
         return count > 2
 
     def _by_range(self, shard: IndexedShard, index: ShardIndex) -> bool:
-        return index.header.compression == "none" and not self._no_ranges and not is_local(shard.url)
+        return index.header.is_read_in_place and not self._no_ranges and not is_local(shard.url)
 
     def remote(self, shard: IndexedShard) -> RemoteFile:
         return RemoteFile(_cache_key(shard), functools.partial(self._download, shard), self._storage.cache)
@@ -253,12 +254,16 @@ class ShardReader:
         if frame is not None:
             starts = offsets - base
             return frame, starts, checksum_spans(frame, starts, sizes) != index.checksums[samples]
-        raw = self.scratch(_bytes_needed(offsets, sizes)).view()
-        starts = read_spans(descriptor, offsets - base, sizes, raw)
-        raw.flags.writeable = False
+        if index.frames is None:
+            raw = self.scratch(_bytes_needed(offsets, sizes)).view()
+            starts = read_spans(descriptor, offsets - base, sizes, raw)
+            raw.flags.writeable = False
+        else:
+            raw, starts = unpack_from(index.frames, descriptor, base, offsets, sizes)
         damaged = checksum_spans(raw, starts, sizes) != index.checksums[samples]
         for at in np.flatnonzero(damaged).tolist():  # the kernel takes a failing disk for zeros
-            self._read_into(shard, descriptor, bytearray(sizes[at]), int(offsets[at]) - base)
+            start, end = stored_spans(index.frames, offsets[at], offsets[at] + sizes[at])
+            self._read_into(shard, descriptor, bytearray(end - start), int(start) - base)
         return raw, starts, damaged
 
     def _read_into(self, shard: IndexedShard, descriptor: int, out: Any, offset: int) -> int:
@@ -275,7 +280,7 @@ class ShardReader:
             self.fetch_indexes(coming)
             for each in coming:
                 index = self.index(shard := each.shard.file)
-                if index.header.compression != "none" or not is_local(shard.url):
+                if not (index.header.is_read_in_place and is_local(shard.url)):
                     extents, firsts, _ = zip(*self.group(each, index), strict=True)
                     soonest = zip(np.minimum.reduceat(each.rows, firsts).tolist(), extents, strict=True)
                     wanted += [(turn, shard, extent, index) for turn, extent in soonest]
@@ -343,7 +348,7 @@ class ShardReader:
 
         def fill_whole(file: BinaryIO) -> None:
             with self._storage.open(url) as stored:
-                is_plain = index.header.compression in ("none", "zstd-frames")
+                is_plain = _is_kept_as_stored(index)
                 if is_plain and stored.peek(3).startswith(GZIP):  # type: ignore[attr-defined]
                     unzipped = UnpackedStream(stored, f"Shard {shard.name}")  # the server's own doing
                     while file.tell() <= shard.entry.size and (data := unzipped.read(1 << 20)):
@@ -374,7 +379,7 @@ class ShardReader:
 
     def _open(self, shard: IndexedShard, index: AnyIndex, extent: Extent) -> tuple[int, int]:
         """Return a new descriptor that holds the extent, and the offset in the shard of its first byte."""
-        url, compression = shard.url, index.header.compression
+        url = shard.url
         beat()
         if not is_local(url):
             return self._cached(shard, index, extent, self._storage.cache.open)
@@ -382,7 +387,7 @@ class ShardReader:
             descriptor = self._storage.attempt("read", url, lambda: self._open_local(shard, index))
         except MissingFileError:
             raise self._missing(shard) from None
-        if compression in ("none", "zstd-frames"):
+        if _is_kept_as_stored(index):
             return descriptor, 0
         os.close(descriptor)
         return self._cached(shard, index, extent, self._storage.cache.open)
@@ -441,6 +446,10 @@ class ShardReader:
 
 def _cache_key(shard: IndexedShard) -> str:
     return f"{shard.entry.digest[:16]}{shard.entry.index_digest}{shard.stamp}"
+
+
+def _is_kept_as_stored(index: AnyIndex) -> bool:
+    return index.header.is_read_in_place or index.header.compression == "zstd-frames"
 
 
 def _bytes_needed(offsets: np.ndarray, sizes: np.ndarray) -> int:

@@ -5,17 +5,22 @@ import numpy as np
 from streampack.base.arrays import count_below, make_table
 from streampack.base.jit import lean_kernel
 from streampack.formats.shard import Wanted
+from streampack.formats.tar.frames import stored_spans
 from streampack.formats.tar.index import CHUNK_BYTES, ShardIndex
+from streampack.formats.tar.sparse_index import SparseIndex
 from streampack.storage.ranges import SPAN, Range, RemoteFile, block_sizes, ranges_for
 
 
-def sample_spans(starts: np.ndarray, sizes: np.ndarray, wanted: Wanted) -> np.ndarray:
-    """Return a row of SPAN for each wanted sample, from the starts and sizes of all."""
+def sample_spans(index: ShardIndex | SparseIndex, wanted: Wanted) -> np.ndarray:
+    """Return a row of SPAN for each wanted sample."""
+    starts, sizes = index.starts, index.sizes
     firsts, ends, is_kept = wanted.runs()
     firsts, ends = firsts.astype(np.int64), ends.astype(np.int64)
     blocks = block_sizes(starts[ends - 1] + sizes[ends - 1] - starts[firsts])
     spans = make_table(SPAN, len(firsts), is_kept=is_kept)
     _fill_spans(starts, sizes, wanted.samples, firsts, ends, blocks, spans)
+    for start, end in (("start", "end"), ("block_start", "block_end")) if index.frames is not None else ():
+        spans[start], spans[end] = stored_spans(index.frames, spans[start], spans[end])
     return spans
 
 
@@ -46,7 +51,7 @@ def sample_ranges(
 
     With `in_parts`, an exact range for a cut of a long sample leaves out what that cut does not need.
     """
-    samples, fetches, spans = wanted.samples, wanted.fetches, sample_spans(index.starts, index.sizes, wanted)
+    samples, fetches, spans = wanted.samples, wanted.fetches, sample_spans(index, wanted)
     if fetches is None or not (in_parts and index.is_plain and len(index.chunks)):
         return ranges_for(file, spans)
     chunks = index.samples["chunk"]
@@ -54,7 +59,7 @@ def sample_ranges(
     is_cut[is_cut] = index.chunks[chunks[samples[is_cut]]] != 0  # or only the whole has a checksum
     return [
         (
-            _with_parts(found, index.samples[samples[first]], fetches[first])
+            _with_parts(found, index, index.samples[samples[first]], fetches[first])
             if is_cut[first] and not found.is_cached
             else found,
             first,
@@ -64,13 +69,20 @@ def sample_ranges(
     ]
 
 
-def _with_parts(whole: Range, sample: np.void, cut: np.void) -> Range:
+def _with_parts(whole: Range, index: ShardIndex, sample: np.void, cut: np.void) -> Range:
     """Return a sample's range with only the checksummed chunks that hold a cut's ids and mask."""
     parts = []
     for array in ("ids", "mask"):
         if width := int(sample[f"{array}_width"]):
             low = int(sample[array]) + int(cut["start"]) * width
             high = low + int(cut["length"]) * width
-            start, end = whole.start + low - low % CHUNK_BYTES, whole.start + high + -high % CHUNK_BYTES
-            parts.append((start, min(end, whole.end)))
-    return whole._replace(parts=tuple(parts))
+            parts.append((low - low % CHUNK_BYTES, min(high + -high % CHUNK_BYTES, int(sample["size"]))))
+    return with_parts(whole, index, int(sample["start"]), parts)
+
+
+def with_parts(
+    whole: Range, index: ShardIndex | SparseIndex, start: int, parts: list[tuple[int, int]]
+) -> Range:
+    """Return the range of a sample that begins at `start` in the tar, with only these spans of its bytes."""
+    stored = (stored_spans(index.frames, start + low, start + high) for low, high in parts)
+    return whole._replace(parts=tuple((int(low), int(high)) for low, high in stored))

@@ -29,6 +29,7 @@ from streampack.formats.samples.tokens import token_names
 from streampack.formats.samples.weights import is_sample_weight
 from streampack.formats.shard import Wanted
 from streampack.formats.tar import npy
+from streampack.formats.tar.frames import read_framed_tokens
 from streampack.formats.tar.index import ShardIndex
 from streampack.formats.tar.kernels import (
     READ_BYTES,
@@ -49,7 +50,7 @@ _MAX_PIECES = 4096  # so that a worker on a slow disk shows signs of life
 
 
 class BulkReader:
-    """The fast way to read plain shards: it collects pieces of many, and reads them in one call."""
+    """The fast way to read shards of tokens alone: it collects pieces of many, and reads them in one call."""
 
     def __init__(self, reader: ShardReader, target: Target) -> None:
         self._reader, self._target = reader, target
@@ -101,11 +102,16 @@ class BulkReader:
         room = self._reader.scratch(2 * size).view()
         room.flags.writeable = False
 
-        def gather(first: int, end: int, is_helper: bool) -> None:
-            scratch = room[size * is_helper :][:size]
-            read_tokens(reads, first, end, samples, cuts, scratch, target.tokens, target.mask, failed)
+        is_framed = reads["frames"] != 0
+        plain, framed = (reads[~is_framed], reads[is_framed]) if is_framed.any() else (reads, None)
 
-        if reads["frame"].any():  # the decompressors have use for any core that is free
+        def gather(first: int, end: int, is_helper: bool) -> None:
+            scratch, out = room[size * is_helper :][:size], (target.tokens, target.mask, failed)
+            read_tokens(plain, first, end, samples, cuts, scratch, *out)
+            if framed is not None:
+                read_framed_tokens(framed, first, end, samples, cuts, *out)
+
+        if reads["memory"].any():  # the decompressors have use for any core that is free
             gather(0, len(rows), False)
         else:
             jobs.share(len(rows), gather)

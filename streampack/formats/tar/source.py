@@ -55,9 +55,9 @@ class TarShard:
         return not is_local(self.url)
 
     @property
-    def is_compressed(self) -> bool:
-        """By name, which is enough to choose how far to read ahead."""
-        return not self.file.url.endswith(".tar")
+    def is_solid(self) -> bool:
+        """By name, which is enough to choose an order and how far to read ahead."""
+        return not self.file.url.endswith(".tar") and self.summary.frames is None
 
     def check_tokens(self) -> None:
         if self.summary.untokenized > len(self.excluded):

@@ -67,17 +67,19 @@ class SparseIndex:
         self.lengths = file.per_sample("lengths", np.int32)
         self.sizes, self.starts = file.per_sample("sizes", np.int32), file.per_sample("starts", np.int64)
         check_spans(self.starts, self.sizes, header.end, may_share=False)
+        self.frames = file.frames()
         self.checksums = Checksums(file, "checksums", len(self.sizes))
         self.chunk_offsets = offsets_of(count_chunks(self.lengths, self.sizes) * _reads_cuts(file))
         check(self.chunk_offsets[-1] < 1 << 31, "its samples are too large")
         self.chunks = Checksums(file, "chunk_checksums", int(self.chunk_offsets[-1]))
-        kept = self.lengths, self.sizes, self.starts, self.chunk_offsets
-        self.nbytes = sum(array.nbytes for array in (*kept, self.checksums.values, self.chunks.values))
+        kept: tuple[np.ndarray | None, ...] = self.lengths, self.sizes, self.starts, self.chunk_offsets
+        kept += self.checksums.values, self.chunks.values, self.frames
+        self.nbytes = sum(array.nbytes for array in kept if array is not None)
 
     @classmethod
     def if_possible(cls, file: IndexFile) -> "SparseIndex | None":
         header = file.header
-        is_plain = header.has_token_arrays and not header.fields and header.compression == "none"
+        is_plain = header.has_token_arrays and not header.fields and header.is_read_in_place
         has_cheap_cuts = _reads_cuts(file) or header.summary.max_length <= _MAX_UNCUT_TOKENS
         return cls(file) if is_plain and has_cheap_cuts and "places" not in file.stored.names else None
 

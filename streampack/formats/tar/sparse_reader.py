@@ -4,13 +4,12 @@ Whatever is unusual or wrong is left to the reader that has the whole index, and
 """
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from streampack.base.arrays import make_table, offsets_of
+from streampack.base.arrays import copy_bytes, make_table, offsets_of
 from streampack.base.checks import check
 from streampack.base.lru import Lru
 from streampack.base.waiting import beat, in_threads
@@ -18,13 +17,14 @@ from streampack.errors import ShardError, StreampackError
 from streampack.formats.samples.record import KEY
 from streampack.formats.shard import Wanted
 from streampack.formats.tar import npy
+from streampack.formats.tar.frames import unpack_from
 from streampack.formats.tar.headers import BLOCK
 from streampack.formats.tar.index import CHUNK_BYTES, SAMPLE
 from streampack.formats.tar.index_columns import PART_ERRORS, from_parts, is_read_in_parts
-from streampack.formats.tar.kernels import checksum_spans, copy_cuts, read_spans
+from streampack.formats.tar.kernels import checksum_spans, copy_cuts, read_to_places
 from streampack.formats.tar.measure import describe_arrays
 from streampack.formats.tar.reader import ShardReader
-from streampack.formats.tar.remote import sample_spans
+from streampack.formats.tar.remote import sample_spans, with_parts
 from streampack.formats.tar.scan import Chunk, parse_chunk
 from streampack.formats.tar.sparse_index import Gap, SparseIndex, check_same_index
 from streampack.formats.target import Target
@@ -86,17 +86,17 @@ class SparseReader:
 
     def _is_sparse(self, wanted: Wanted) -> bool:
         shard, fetches = wanted.shard, wanted.fetches
-        if fetches is None or not fetches["is_sparse"][0] or not shard.is_remote or shard.is_compressed:
+        if fetches is None or not fetches["is_sparse"][0] or not shard.is_remote or shard.is_solid:
             return False
         return not self._reader.has_index(shard.file) and is_read_in_parts(shard.file, self._storage)
 
     def _ranges_of(self, wanted: Wanted, index: SparseIndex) -> list[tuple[Range, int, int]]:
-        is_cut, spans = index.is_cut(wanted), sample_spans(index.starts, index.sizes, wanted)
+        is_cut, spans = index.is_cut(wanted), sample_spans(index, wanted)
         ranges = ranges_for(self._reader.remote(wanted.shard.file), spans, is_cut)
         for at, (found, first, end) in enumerate(ranges):
             if is_cut[first] and not found.is_cached:
-                parts = tuple((found.start + a, found.start + b) for a, b in _parts(wanted, index, first))
-                ranges[at] = found._replace(parts=parts), first, end
+                start = int(index.starts[wanted.samples[first]])
+                ranges[at] = with_parts(found, index, start, _parts(wanted, index, first)), first, end
         return ranges
 
     def read(self, readings: list[_Reading], target: Target) -> list[Wanted]:
@@ -143,15 +143,16 @@ class SparseReader:
         raw, parts = np.zeros(places[-1], np.uint8), list[tuple[int, int, int]]()
         for found, first, end in ranges:
             descriptor, base, _ = self._reader.locate(wanted.shard.file, index, found)
-            if len(rows := owners[first:end][~is_cut[first:end]]):
-                read_spans(
-                    descriptor, index.starts[samples[rows]] - base, sizes[rows], raw[places[rows[0]] :]
-                )
-            for piece in (first + np.flatnonzero(is_cut[first:end])).tolist():
-                place, start = places[owners[piece]], int(index.starts[wanted.samples[piece]]) - base
-                for low, high in _parts(wanted, index, piece):
-                    os.preadv(descriptor, [raw[place + low : place + high].data], start + low)
-                    parts.append((owners[piece], low, high))
+            rows = np.unique(owners[first:end][~is_cut[first:end]])
+            cut = [
+                (owners[piece], *part)
+                for piece in (first + np.flatnonzero(is_cut[first:end])).tolist()
+                for part in _parts(wanted, index, piece)
+            ]
+            parts += cut
+            rows, lows, highs = np.array([*((row, 0, sizes[row]) for row in rows), *cut], np.int64).T
+            spans = index.starts[samples[rows]] + lows, highs - lows
+            _copy_spans(index, descriptor, base, *spans, raw, places[rows] + lows)
             self._reader.release()
         raw.flags.writeable = False
         checksums = checksum_spans(raw, places[:whole], sizes[:whole])
@@ -171,6 +172,23 @@ class SparseReader:
         keys, is_labels = tar.members.take(tar.bounds[owners]), index.header.mask_is_labels
         target.put_files(KEY, wanted.rows, tar.names, keys["name"].copy(), keys["key_size"].copy())
         copy_cuts(raw, places[owners], table.take(owners), cuts, is_labels, target.tokens, target.mask)
+
+
+def _copy_spans(
+    index: SparseIndex,
+    descriptor: int,
+    base: int,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    out: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    """Copy spans of the tar to their places, from a file that holds its stored bytes from `base` on."""
+    if index.frames is None:
+        read_to_places(descriptor, starts - base, sizes, out, places)
+    else:
+        raw, firsts = unpack_from(index.frames, descriptor, base, starts, sizes)
+        copy_bytes(raw, firsts, sizes, out, places)
 
 
 def _parts(wanted: Wanted, index: SparseIndex, piece: int) -> list[tuple[int, int]]:

@@ -97,7 +97,7 @@ class VirtualShard:
     summary: ShardSummary
 
     excluded = ()
-    is_compressed = False
+    is_solid = False
     column_names = ()
 
     @property

@@ -3,13 +3,14 @@
 Neighbours come in few requests and stay in the node's cache, but are wasted unless the node trains on them.
 No batch depends on what is decided here.
 
-Even exact fetches take zstd shards by whole extents, and token files with checksums by whole blocks. A node
-that reads little of a source fetches only the lengths and sizes of a tar's index, which are 2 to 12 bytes a
-sample, and the checksums that it needs. Otherwise, and for shards that are compressed or have further fields,
-it fetches all 60 to 80.
+Even exact fetches take zstd shards by whole frames, and token files with checksums by whole blocks. A node
+that reads little of a source fetches only the lengths and sizes of a tar's index, which are 2 to 16 bytes a
+sample, and the checksums that it needs. Otherwise, and for shards that are solid or have further fields, it
+fetches all 60 to 80.
 """
 
 import itertools
+import logging
 import os
 import weakref
 
@@ -23,6 +24,8 @@ from streampack.formats.tar.index import BLOCK_SAMPLES
 from streampack.plan.packs import HOMES, Packs
 from streampack.plan.planner import Planner
 from streampack.plan.steps import RankLayout
+
+logger = logging.getLogger("streampack")
 
 _MIN_READS = 0.4  # of each byte of a run, on average, for the run to be fetched whole
 _SPARSE_READS = 0.15  # of each sample, on average, below which whole indexes would add much to the bytes
@@ -101,6 +104,18 @@ class _Sources:
 _known: weakref.WeakKeyDictionary[Planner, _Sources] = weakref.WeakKeyDictionary()
 
 
+def _hint_at_solid_shards(catalog: Catalog) -> None:
+    sizes = _remote_sizes(catalog) * [shard.is_solid for shard in catalog.shards]
+    if sizes.sum() > _SMALL_SOURCE_BYTES:
+        logger.warning(
+            "Every node will download nearly all of %s GB of shards, such as %s, since they are compressed "
+            "in large pieces. For each to download only its part, write the data again with `streampack "
+            "write --compress zstd`, or set data.lanes to the number of nodes.",
+            f"{sizes.sum() / 1e9:,.0f}",
+            catalog.shards[sizes.argmax()].name,
+        )
+
+
 def plan_fetches(
     planner: Planner, packs: Packs, layout: RankLayout, epoch: int, share: float
 ) -> np.ndarray | None:
@@ -113,8 +128,11 @@ def plan_fetches(
     pieces = packs.pieces
     columns = {name: pieces[name] for name in ("shard", "sample", "start", "length")}
     if not planner.catalog.is_remote:
-        return make_table(FETCH, len(pieces), **columns) if planner.catalog.is_compressed else None
-    sources = _known.get(planner) or _known.setdefault(planner, _Sources(planner))
+        return make_table(FETCH, len(pieces), **columns) if planner.catalog.has_solid_shards else None
+    if (sources := _known.get(planner)) is None:
+        sources = _known[planner] = _Sources(planner)
+        if layout.rank == 0 and share < _SPARSE_READS and planner.config.data.lanes == 1:
+            _hint_at_solid_shards(planner.catalog)
     shard, sample, source = pieces["shard"], pieces["sample"], planner.catalog.source_of[pieces["shard"]]
     first = sample - sample % sources.run_samples[shard]
     end = first + sources.run_samples[shard]

@@ -41,7 +41,7 @@ _TASK_SLOTS = 1 << 21
 _TASK_GLOBAL_PACKS = 1 << 14
 _SHARDS_PER_TASK, _MAX_TASK_SCALE = 48, 4
 _REMOTE_TASKS_AHEAD = 4
-_COMPRESSED_TASKS_AHEAD = 2
+_SOLID_TASKS_AHEAD = 2
 # How a model gets its samples: as they are planned; with no trees, although those are planned; or one a row.
 Layout = Literal["packed", "unshared", "padded"]
 
@@ -279,13 +279,13 @@ class Schedule:
         catalog = self.stream.planner.catalog
         if catalog.is_remote:
             return _with_read_ahead(tasks, _REMOTE_TASKS_AHEAD // (1 + doubles))
-        return _with_read_ahead(tasks, _COMPRESSED_TASKS_AHEAD) if catalog.is_compressed else tasks
+        return _with_read_ahead(tasks, _SOLID_TASKS_AHEAD) if catalog.has_solid_shards else tasks
 
 
 def _task_scale(planner: Planner) -> int:
     """Each shard of a task has a cost of its own, so tasks over many are larger, where none is read ahead."""
     catalog, open_shards = planner.catalog, planner.config.data.open_shards
-    if catalog.is_remote or catalog.is_compressed:
+    if catalog.is_remote or catalog.has_solid_shards:
         return 1
     shards = sum(
         len(source.shards) if open_shards == AUTO else min(len(source.shards), open_shards)

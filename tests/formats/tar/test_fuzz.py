@@ -167,13 +167,15 @@ def plain_tar(folder):
 
 
 def fuzz_chunks(folder, rng):
-    """From files and from frames, with the index's checksums of chunks and with none."""
+    """From files, a large frame and small ones, with the index's checksums of chunks and with none."""
     tar, refused = plain_tar(folder).read_bytes(), 0
+    small = b"".join(zstandard.compress(tar[at : at + 5000]) for at in range(0, len(tar), 5000))
+    forms = [(tar, "none"), (zstandard.compress(tar), "zstd-frames"), (small, "zstd")]
     for number in range(ROUNDS):
-        if number % (ROUNDS // 2) == 0:
-            (folder / "a.tar").write_bytes(zstandard.compress(tar) if number else tar)
+        if number % -(-ROUNDS // 3) == 0:
+            (folder / "a.tar").write_bytes((form := forms.pop())[0])
             found = Container.from_buffer(INDEX_FORMAT, index_shard(str(folder / "a.tar"), Storage(), {}))
-            assert found.meta["compression"] == ("zstd-frames" if number else "none")
+            assert found.meta["compression"] == form[1]
             columns = {name: found.get(name, ndim=None) for name in found.names}
             indexes = [b"".join(INDEX_FORMAT.encode(found.meta, columns))]
             del columns["chunk_checksums"]

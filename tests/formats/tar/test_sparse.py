@@ -74,19 +74,22 @@ def folder(written, tmp_path):
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "wide", "masks", "foreign", "foreign labels"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "wide", "masks", "foreign", "foreign labels", "zstd", "zstd masks"]
+)
 def test_the_batches_are_the_local_ones_without_the_whole_index(tmp_path, monkeypatch, kind, is_kept):
     monkeypatch.setattr("streampack.loader.feed.fetch_policy._MIN_READS", 0 if is_kept else 2)
     folder = tmp_path / "data"
     if kind.startswith("foreign"):
         write_foreign(folder, "labels" in kind)
     else:
-        write_dataset(folder, [make_documents(kind)])
+        documents = make_documents("masks" if "masks" in kind else kind.replace("zstd", "plain"))
+        write_dataset(folder, [documents], compress="zstd" if "zstd" in kind else None)
     with FileServer(folder) as server:
         assert run_epoch(loader_of(server.url)) == run_epoch(loader_of(folder))
-    size = (folder / f"{SHARD}.index").stat().st_size
+    size = next(folder.glob("*.index")).stat().st_size
     assert size not in index_answers(server)
-    assert kind != "plain" or sum(index_answers(server)) < size / 3
+    assert kind not in ("plain", "zstd") or sum(index_answers(server)) < size / 3
 
 
 @pytest.mark.parametrize("column", ["lengths", "checksums", "chunk_checksums"])

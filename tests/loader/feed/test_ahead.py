@@ -8,7 +8,7 @@ from streampack import PackedLoader
 from streampack.errors import ShardError, StateError
 from streampack.loader.feed import schedule
 from streampack.loader.feed.fetch import fetch_ahead
-from tests.support import make_config, random_lengths, run_epoch, snapshot, write_lengths
+from tests.support import COMPRESSIONS, make_config, random_lengths, run_epoch, snapshot, write_lengths
 
 
 class Inverter:
@@ -32,7 +32,7 @@ def test_a_fault_in_planning_or_fetching_comes_after_the_batches_before_it(first
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize("compress", COMPRESSIONS)
 def test_peeking_beside_the_thread_changes_nothing_and_closing_leaves_nothing(
     tmp_path, monkeypatch, compress
 ):

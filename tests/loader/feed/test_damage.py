@@ -6,6 +6,7 @@ from streampack import PackedLoader, StreampackError
 from streampack.errors import ShardError
 from tests.formats.tar.tars import flip, flip_token, offset_of
 from tests.support import (
+    LARGE_FRAMES,
     assert_delivers,
     make_config,
     make_samples,
@@ -90,14 +91,15 @@ def test_skip_masks_damaged_samples_in_place_and_keeps_ranks_in_step(folder, kin
         assert int((batch.input_ids != 0).sum()) == batch.num_tokens
 
 
-def test_a_damaged_zstd_frame_harms_only_its_own_samples(folder):
-    samples = write_lengths(folder, [5] * 300, 300, compress="zstd")
+@pytest.mark.parametrize(("compress", "in_a_frame"), [("zstd", 2), (LARGE_FRAMES, 128)])
+def test_a_damaged_zstd_frame_harms_only_its_own_samples(folder, compress, in_a_frame):
+    samples = write_lengths(folder, [5] * 300, 300, compress=compress)
     flip(folder / "shard-000000.tar.zst", 200)
     with pytest.raises(ShardError, match=r"shard-000000\.tar\.zst: sample 's0'"):
         list(PackedLoader(make_config(folder, data={"shuffle": False})))
     with pytest.warns(UserWarning, match="Skipped"):
         batches = list(PackedLoader(make_config(folder, loader={"on_error": "skip"})))
-    assert_delivers(batches, {key: sample for key, sample in samples.items() if int(key[1:]) >= 128})
+    assert_delivers(batches, {key: sample for key, sample in samples.items() if int(key[1:]) >= in_a_frame})
 
 
 def test_a_shard_that_is_cut_while_it_is_open_is_noticed(folder, monkeypatch):

@@ -15,7 +15,7 @@ from streampack.formats.tar.reindex import reindex
 from streampack.storage.files import Storage
 from tests.formats.tar.tars import flip, npy, offset_of, token_members, write_tar
 from tests.servers import FileServer
-from tests.support import make_config, make_samples, write_dataset
+from tests.support import COMPRESSIONS, make_config, make_samples, write_dataset
 
 WIDTH = 2000
 SAMPLES = make_samples([20_000, 30, 4096, 9001, 7])
@@ -91,7 +91,7 @@ def test_the_index_has_a_checksum_for_each_chunk_of_each_long_sample_and_of_no_o
     assert "chunk_checksums" not in columns_of(short)[1]
 
 
-@pytest.mark.parametrize("compress", [None, "zstd"])
+@pytest.mark.parametrize("compress", COMPRESSIONS)
 def test_pieces_are_right_from_local_and_remote_shards(tmp_path, compress):
     folder = write_dataset(tmp_path / "data", [SAMPLES[:2], SAMPLES[2:]], compress=compress)
     assert pieces_of(split_loader(folder)) == EVERY_PIECE

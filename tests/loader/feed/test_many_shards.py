@@ -12,7 +12,7 @@ from streampack.formats.tar import reader
 from streampack.formats.tar.index import ShardIndex
 from streampack.loader.feed.fetch import ShardFetcher
 from tests.servers import FileServer
-from tests.support import assert_delivers, keys_of, make_config, write_lengths
+from tests.support import LARGE_FRAMES, assert_delivers, keys_of, make_config, write_lengths
 
 SHARDS, PER_SHARD = 200, 8
 FRAME_BYTES = PER_SHARD * 2048
@@ -22,7 +22,7 @@ FRAME_BYTES = PER_SHARD * 2048
 def data(tmp_path_factory):
     """A folder with plain and compressed shards of the same samples, and those samples."""
     root = tmp_path_factory.mktemp("many")
-    write_lengths(root / "zstd", [8] * SHARDS * PER_SHARD, PER_SHARD, compress="zstd")
+    write_lengths(root / "zstd", [8] * SHARDS * PER_SHARD, PER_SHARD, compress=LARGE_FRAMES)
     return root, write_lengths(root / "plain", [8] * SHARDS * PER_SHARD, PER_SHARD)
 
 
