@@ -149,7 +149,7 @@ class _CallForEachRun:
         # Where the keys are grouped, sdpa's kernels for CUDA take no mask and no float32.
         if (groups := query.shape[1] // key.shape[1]) > 1 and not query.is_cpu:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        options = {"scale": scale, "dropout_p": dropout, "enable_gqa": key.shape[1] != query.shape[1]}
+        options: Any = {"scale": scale, "dropout_p": dropout, "enable_gqa": key.shape[1] != query.shape[1]}
         keys, values, attended = key.split(self.segments), value.split(self.segments), []
         runs = zip(query.split(self.sizes), self.paths, self.masks, self.spare, strict=True)
         with without_cudnn(query):
