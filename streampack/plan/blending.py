@@ -6,7 +6,6 @@ given. That depends on nothing but the source's own packs, so `plan/seeking.py` 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -165,6 +164,7 @@ class Blended:
     width: int
     _places: np.ndarray  # of each pack in the queue
     _queued: list[_Queued]
+    _packs: Packs | None = None
 
     def __len__(self) -> int:
         return len(self._places)
@@ -190,8 +190,14 @@ class Blended:
         chunks["shard"][rows], chunks["sample"][rows], chunks["samples"][rows] = extents
         return chunks
 
-    @functools.cached_property
+    @property
     def packs(self) -> Packs:
+        if self._packs is None:
+            # The segments need not live as long as their packs, but an interrupt must leave one of the two.
+            self._packs, self._queued = self._gather(), []
+        return self._packs
+
+    def _gather(self) -> Packs:
         order = np.argsort(self._places)
         starts = np.searchsorted(self._places[order], [each.place for each in self._queued])
         counts, chunks = np.diff(starts, append=len(self)), self._chunks()
@@ -200,7 +206,7 @@ class Blended:
             for each, count in zip(self._queued, counts.tolist(), strict=True)
             if count
         ]
-        self._queued, order = [], np.argsort(order)  # the segments need not live as long as their packs
+        order = np.argsort(order)
         packs = packs_of(runs).take(order)
         chunks = None if chunks is None else chunks.take(np.arange(len(counts)).repeat(counts)[order])
         return Packs(packs.offsets, packs.pieces, np.full(len(self), self.width), chunks)
