@@ -118,11 +118,13 @@ def warm(root):
             writer.write({"input_ids": np.full(length, NARROW, np.int32)})
     for algorithm in ("tight", "wrapped"):
         serve(str(root / "large"), batch_size=8, algorithm=algorithm)
-    remote = write("memory://warm", bare, NARROW, lengths=LENGTHS * 15, shard_samples=2000)
-    for where in ("length < 16", None):  # with parts of its index, and with all of it
-        serve([{"path": remote, "where": where}])
+    for compress in (None, "zstd"):
+        remote = write(f"memory://warm-{compress}", bare, NARROW, LENGTHS * 15, 2000, compress=compress)
+        for where in ("length < 16", None):  # with parts of its index, and with all of it
+            serve([{"path": remote, "where": where}])
+        for top_id in (NARROW, WIDE):
+            serve(write(root / f"bare-{top_id}-{compress}", bare, top_id, compress=compress))
     for top_id in (NARROW, WIDE):
-        serve(write(root / f"bare-{top_id}", bare, top_id))
         groups = write(root / f"groups-{top_id}", group, top_id)
         for share in (False, True):
             serve(groups, overlong="truncate", share_prefix=share)
