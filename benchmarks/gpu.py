@@ -92,7 +92,7 @@ def padded(model, samples, folder, size, *, grouped):
         step = [samples[at] for at in order[first : first + count]]
         passes = (pad(step[at : at + PADDED_ROWS]) for at in range(0, len(step), PADDED_ROWS))
         tokens = sum(len(sample["input_ids"]) for sample in step)
-        with without_cudnn(model.lm_head.weight):  # which is slower here, since each pass has a new width
+        with without_cudnn(model.lm_head.weight):  # it would build a plan for each new width
             own_backward(model, (moved(inputs, model.device) for inputs in passes), tokens - len(step))
         yield tokens
 

@@ -51,7 +51,7 @@ def write_trees(folder):
 
 
 def logprobs_alone(model, ids):
-    ids = torch.as_tensor(ids)[None]
+    ids = torch.as_tensor(ids, device=next(model.parameters()).device)[None]
     logits = model(input_ids=ids, use_cache=False).logits[0, -ids.shape[1] : -1]
     return torch.nn.functional.pad(logits.float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0], (1, 0))
 
@@ -60,7 +60,7 @@ def logprobs_alone(model, ids):
 def disturb(model):
     random = torch.Generator().manual_seed(0)
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        weight.add_(torch.randn(weight.shape, generator=random), alpha=0.05)
+        weight.add_(torch.randn(weight.shape, generator=random).to(weight.device), alpha=0.05)
 
 
 def largest_error(model, loader, samples):
@@ -77,16 +77,16 @@ def largest_error(model, loader, samples):
     return torch.stack([error.abs().max() for error in errors]).max().item()
 
 
-def try_architecture(name, config, samples, attention):
+def try_architecture(name, config, samples, attention, device="cpu"):
     """The form's name, or why there is none; and the largest error."""
     try:
-        model = tiny_model(name, attention).eval()
+        model = tiny_model(name, attention).to(device).eval()
         for ids in samples.values():
             assert logprobs_alone(model, ids).isfinite().all()
     except Exception as error:
         return f"does not run unpacked: {type(error).__name__} {str(error)[:150]}", None
     try:
-        loader = streampack.PackedLoader(config, model=model)
+        loader = streampack.PackedLoader(config, device, model=model)
     except streampack.StreampackError as error:
         return f"refused: {error}", None
     disturb(model)
@@ -104,6 +104,7 @@ def main(arguments=()):
     parser.add_argument("names", nargs="*", metavar="NAME", help="model types; by default, all")
     parser.add_argument("--varlen", action="store_true", help="with streampack.varlen_attention()")
     parser.add_argument("--trees", action="store_true", help="on groups with shared prefixes")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
     options = parser.parse_args(arguments)
     quieten()
     attention = streampack.varlen_attention() if options.varlen else None
@@ -111,7 +112,7 @@ def main(arguments=()):
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         config, samples = (write_trees if options.trees else write_samples)(f"{scratch}/shards")
         for name in options.names or ARCHITECTURES:
-            outcome, error = try_architecture(name, config, samples, attention)
+            outcome, error = try_architecture(name, config, samples, attention, options.device)
             print(name, outcome, "" if error is None else f"{error:.1e}", file=sys.stderr, flush=True)
             groups[outcome.partition(":")[0]].append(name)
             errors |= {} if error is None else {name: error}

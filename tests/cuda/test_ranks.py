@@ -159,6 +159,7 @@ def outcomes(tmp_path_factory):
     return run_cases(folder, {name: partial(case, folder) for name, case in CASES.items()}, backend="nccl")
 
 
+@pytest.mark.timeout(900)  # the first waits for all cases
 @pytest.mark.parametrize("case", CASES)
 def test_two_ranks_give_what_one_gives(outcomes, case):
     assert outcomes[case].values() == [None, None]
