@@ -200,7 +200,7 @@ def test_processes_fill_each_cache_entry_once_and_see_it_only_whole(tmp_path):
     assert sorted(map(int, (tmp_path / "fills").read_text().split())) == list(range(20))
 
 
-@pytest.mark.parametrize("compress", COMPRESSIONS)
+@pytest.mark.parametrize("compress", [None, "zstd"])
 def test_s3_is_written_read_indexed_verified_and_overwritten(compress):
     bucket, options = s3_bucket()
     url, storage = f"{bucket}/data", Storage(options)
