@@ -1,19 +1,15 @@
 """Log-probs and their gradients, a few rows of logits at a time, so that no whole float32 copy is made."""
 
 import dataclasses
-import functools
-import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from streampack.errors import ConfigError
-from streampack.models.first_use import agrees
 
 _BLOCK = 1 << 24  # this many logits are widened to float32 at a time
 _CPU_BLOCK = 1 << 21  # which stay in the processor's cache
-_KERNEL_BLOCK = 1 << 27  # a kernel widens none, and needs many rows to fill a GPU
 _CHUNK_BYTES = 1 << 28  # of the logits that one matrix product makes; fewer rows would slow it down
 _LEAST_LOGPROB = -1e4  # a ruled-out token has -inf, and 0 x -inf is NaN
 
@@ -85,32 +81,7 @@ def _spans(start: int, stop: int, step: int) -> Iterator[slice]:
 
 
 def _block_rows(logits: torch.Tensor) -> int:
-    size = _CPU_BLOCK if logits.is_cpu else _KERNEL_BLOCK if has_row_kernel(logits) else _BLOCK
-    return max(size // logits.shape[-1], 1)
-
-
-def has_row_kernel(logits: torch.Tensor) -> bool:
-    """Whether one kernel scores such rows of logits, and has been seen to be right on their device."""
-    is_taken = logits.is_cuda and logits.dtype != torch.float64 and logits.stride(1) == 1
-    return is_taken and not torch.compiler.is_compiling() and _row_kernel_works(logits.device)
-
-
-@functools.cache
-def _row_kernel_works(device: torch.device) -> bool:
-    def compare() -> bool:
-        from streampack.models.row_kernel import score_rows
-
-        random = torch.Generator().manual_seed(0)
-        raw = torch.randn(3, 5008, generator=random, device="cpu").mul(4).to(device, torch.bfloat16)
-        targets, upstream = raw.argmax(1), Upstream(torch.ones(3, 1, device=device))
-        scores, gradient = torch.empty(2, 1, 3, device=device), torch.empty_like(raw)
-        score_rows(raw, targets, Scaling(), scores[0], upstream, gradient)
-        expected = _score_plainly(raw, targets, Scaling(), scores[1], upstream)
-        return torch.allclose(*scores, atol=1e-4) and torch.allclose(gradient.float(), expected, 0.01, 1e-6)
-
-    return bool(importlib.util.find_spec("triton")) and agrees(
-        compare, device, "the Triton kernel for the loss", "The loss is the same without it, but slower."
-    )
+    return max((_CPU_BLOCK if logits.is_cpu else _BLOCK) // logits.shape[-1], 1)
 
 
 def _score_block(
@@ -118,28 +89,9 @@ def _score_block(
     targets: torch.Tensor,
     scaling: Scaling,
     scores: torch.Tensor | None,
-    upstream: Upstream | None = None,
-    gradient: torch.Tensor | None = None,
-) -> None:
-    """Fill `scores`, which is [fields, rows]. Given `upstream`, fill `gradient`, which may be `raw`."""
-    if has_row_kernel(raw):
-        from streampack.models.row_kernel import score_rows
-
-        score_rows(raw, targets, scaling, scores, upstream, gradient)
-        return
-    result = _score_plainly(raw, targets, scaling, scores, upstream)
-    if gradient is not None:
-        gradient.copy_(result)
-
-
-def _score_plainly(
-    raw: torch.Tensor,
-    targets: torch.Tensor,
-    scaling: Scaling,
-    scores: torch.Tensor | None,
     upstream: Upstream | None,
 ) -> torch.Tensor:
-    """As `_score_block`, in torch's own operations. It returns the gradient."""
+    """Fill `scores`, which is [fields, rows]. Given `upstream`, return the gradient of `raw`."""
     logits, targets = scaling.apply(raw), targets[:, None]
     logprobs = logits.log_softmax(1, dtype=wide_type(raw))
     count, of_entropy = 0 if scores is None else len(scores), upstream and upstream.entropy
@@ -179,7 +131,7 @@ class _ScoreLogits(torch.autograd.Function):
         scores = logits.new_empty(request.count, len(targets), dtype=wide_type(logits))
         for block in _spans(0, len(targets), _block_rows(logits)):
             raw = logits[block if rows is None else rows[block]]
-            _score_block(raw, targets[block], ctx.scaling, scores[:, block])
+            _score_block(raw, targets[block], ctx.scaling, scores[:, block], None)
         ctx.save_for_backward(logits, rows, targets)
         return as_outputs(ctx, scores)
 
@@ -187,13 +139,14 @@ class _ScoreLogits(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         refuse_second_order()
         (logits, rows, targets), upstream = ctx.saved_tensors, Upstream(*gradients[:2])
-        result = logits.new_empty(logits.shape) if rows is None else logits.new_zeros(logits.shape)
+        result = torch.empty_like(logits) if rows is None else torch.zeros_like(logits)
         for block in _spans(0, len(targets), _block_rows(logits)):
             raw = logits[block if rows is None else rows[block]]
-            gradient = result[block] if rows is None else raw  # which is a copy then
-            _score_block(raw, targets[block], ctx.scaling, None, upstream.rows(block), gradient)
-            if rows is not None:  # in a tree, a row may come several times
-                result.index_add_(0, rows[block], gradient)
+            gradient = _score_block(raw, targets[block], ctx.scaling, None, upstream.rows(block))
+            if rows is None:
+                result[block] = gradient
+            else:  # in a tree, a row may come several times
+                result.index_add_(0, rows[block], gradient.to(result.dtype))
         return result, None, None
 
 
@@ -240,8 +193,11 @@ class Projection:
             for block in _spans(chunk.start, chunk.stop, _block_rows(logits)):
                 raw = logits[block.start - chunk.start : block.stop - chunk.start]
                 wanted = scores[:, block] if count else None
-                given = (upstream.rows(block), raw) if upstream else ()
-                _score_block(raw, targets[block], self.scaling, wanted, *given)
+                result = _score_block(
+                    raw, targets[block], self.scaling, wanted, upstream and upstream.rows(block)
+                )
+                if upstream:
+                    raw.copy_(result)
             if of_hidden is not None:
                 of_hidden[chunk] = logits @ weight
             if of_weight is not None:

@@ -7,9 +7,11 @@ The kernel is torch's FlashAttention, on CUDA in half precision, and is compared
 Float32 and a kernel that is missing or fails get sdpa. `torch.compile` sees one operator.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import itertools
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +24,8 @@ from streampack.base.arrays import offsets_of
 from streampack.batch.tensors.spans import upload
 from streampack.formats.samples.tree import list_paths
 from streampack.models import flash
-from streampack.models.first_use import agrees
 
+_log = logging.getLogger("streampack")
 KERNEL_DEVICES = {"cuda"}
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -223,12 +225,25 @@ def has_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 @functools.cache
 def kernel_works(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]) -> bool:
-    compare = functools.partial(_equals_sdpa, device, dtype, shapes)
-    return agrees(compare, device, "torch's FlashAttention", "Each sample gets a call of sdpa instead.")
+    # A new thread has none of the caller's grad mode, autocast or checkpointing hooks.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        try:
+            problem = thread.submit(_compare_with_sdpa, device, dtype, shapes).result()
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:  # such as on an older card
+            problem = f"raises {type(error).__name__} ({str(error).partition(chr(10))[0][:200]})"
+    if problem:
+        _log.warning(
+            "On %s, torch's FlashAttention %s. Each sample gets a call of sdpa instead.", device, problem
+        )
+    return not problem
 
 
-def _equals_sdpa(device: torch.device, dtype: torch.dtype, shapes: Any) -> bool:
+def _compare_with_sdpa(device: torch.device, dtype: torch.dtype, shapes: Any) -> str | None:
     """Results and gradients, for samples and a tree that pass the kernel's blocks of 128."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # of this thread, or pinning would take memory on the first card
     runs, generator = Runs.of([0, 1, 151, 156, 296], [0, 0, 140, 9, 0], 300), torch.Generator().manual_seed(0)
     shapes = [*shapes, (shapes[0][0], shapes[2][1])]
     drawn = (torch.randn(300, *shape, generator=generator, device="cpu") for shape in shapes)
@@ -242,8 +257,8 @@ def _equals_sdpa(device: torch.device, dtype: torch.dtype, shapes: Any) -> bool:
         for actual, expected in zip(*results, strict=True):
             errors, sizes = (each.flatten(1).norm(dim=1) for each in (actual - expected, expected))
             if not (errors <= 0.04 * (sizes + sizes.median())).all():
-                return False
-    return True
+                return "does not give what sdpa gives"
+    return None
 
 
 # The compiler sees one operator, whose table is data, so no graph depends on the samples' lengths.
