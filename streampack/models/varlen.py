@@ -241,24 +241,36 @@ def kernel_works(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, .
 
 
 def _compare_with_sdpa(device: torch.device, dtype: torch.dtype, shapes: Any) -> str | None:
-    """Results and gradients, for samples and a tree that pass the kernel's blocks of 128."""
+    """Results, and gradients with and without autograd, for runs that pass the kernel's blocks of 128."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # of this thread, or pinning would take memory on the first card
     runs, generator = Runs.of([0, 1, 151, 156, 296], [0, 0, 140, 9, 0], 300), torch.Generator().manual_seed(0)
     shapes = [*shapes, (shapes[0][0], shapes[2][1])]
     drawn = (torch.randn(300, *shape, generator=generator, device="cpu") for shape in shapes)
     *tensors, upstream = (each.to(device, dtype) for each in drawn)
+    scale = 0.7 * shapes[0][1] ** -0.5
     for reach in (Reach(), Reach(window=4)):
         results = []
         for kind, precision in ((_OneCall, dtype), (_CallForEachRun, torch.float32)):
             given = [each.to(precision).detach().requires_grad_() for each in tensors]
-            attended = runs.plan(kind, reach, precision, device)(*given, 0.7 * shapes[0][1] ** -0.5, 0.0)
+            attended = runs.plan(kind, reach, precision, device)(*given, scale, 0.0)
             results.append([attended, *torch.autograd.grad(attended, given, upstream.to(precision))])
-        for actual, expected in zip(*results, strict=True):
-            errors, sizes = (each.flatten(1).norm(dim=1) for each in (actual - expected, expected))
-            if not (errors <= 0.04 * (sizes + sizes.median())).all():
-                return "does not give what sdpa gives"
+        actual, expected = results
+        plan = runs.plan(_OneCall, reach, dtype, device)
+        if not _are_close(actual, expected):
+            return "does not give what sdpa gives"
+        gradients = plan.backward(upstream, tensors, *plan.forward(*tensors, scale, 0.0), scale)
+        if not _are_close(gradients, expected[1:]):
+            return "does not give sdpa's gradients in a compiled model"
     return None
+
+
+def _are_close(all_actual: list[Tensor], all_expected: list[Tensor]) -> bool:
+    for actual, expected in zip(all_actual, all_expected, strict=True):
+        errors, sizes = (each.flatten(1).norm(dim=1) for each in (actual - expected, expected))
+        if not (errors <= 0.04 * (sizes + sizes.median())).all():
+            return False
+    return True
 
 
 # The compiler sees one operator, whose table is data, so no graph depends on the samples' lengths.

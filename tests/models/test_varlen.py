@@ -150,3 +150,9 @@ def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, caplog, kernel):
     use_kernel(monkeypatch, kernel)
     assert_as_dense(draw(SHAPES[0], torch.bfloat16), TREE, Reach(window=3), 0.05)
     assert "Each sample gets a call of sdpa instead" in caplog.text
+
+
+def test_nor_is_one_whose_backward_pass_for_compiled_models_is_wrong(monkeypatch):
+    use_kernel(monkeypatch, documented_kernel)
+    monkeypatch.setattr(flash, "backward", lambda *given: [2 * each for each in documented_backward(*given)])
+    assert not has_kernel(*draw(SHAPES[0], torch.bfloat16))
