@@ -206,7 +206,7 @@ class Blended:
             for each, count in zip(self._queued, counts.tolist(), strict=True)
             if count
         ]
-        order = np.argsort(order)
+        order = np.argsort(order)  # from the queue's order back to the stream's
         packs = packs_of(runs).take(order)
         chunks = None if chunks is None else chunks.take(np.arange(len(counts)).repeat(counts)[order])
         return Packs(packs.offsets, packs.pieces, np.full(len(self), self.width), chunks)

@@ -13,6 +13,7 @@ import numpy as np
 import zstandard
 from xxhash import xxh3_128
 
+from streampack.base.arrays import offsets_of
 from streampack.errors import ShardError
 
 GZIP = b"\x1f\x8b\x08"
@@ -28,15 +29,38 @@ _ZSTD_STEP = 8192
 _thread = threading.local()
 
 
-def decompress_into(frame: Any, out: np.ndarray) -> None:
-    """Fill `out` with one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
+def _decompressor() -> zstandard.ZstdDecompressor:
     if not hasattr(_thread, "decompressor"):
         _thread.decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW)
+    return _thread.decompressor
+
+
+def decompress_into(frame: Any, out: np.ndarray) -> None:
+    """Fill `out` with one zstd frame. A damaged one gives zeros, which fail every sample's checksum."""
     with contextlib.suppress(zstandard.ZstdError):
         is_of_that_size = zstandard.frame_content_size(frame) in (-1, len(out))
-        if is_of_that_size and _thread.decompressor.stream_reader(frame).readinto(out) == len(out):
+        if is_of_that_size and _decompressor().stream_reader(frame).readinto(out) == len(out):
             return
     out[:] = 0
+
+
+def decompress_frames(data: Any, segments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the contents of zstd frames end to end, read-only, as `decompress_into` gives each.
+
+    `segments` has each frame's place and size in `data`, and `sizes` the size of its content, as uint64.
+    """
+    if len(sizes) and "multi_decompress_to_buffer" in zstandard.backend_features:  # as in its wheels
+        with contextlib.suppress(zstandard.ZstdError):
+            frames: Any = zstandard.BufferWithSegments(data, segments.tobytes())
+            each: Any = _decompressor().multi_decompress_to_buffer(frames, sizes.tobytes())
+            if len(contents := b"".join(each)) == sizes.sum():
+                return np.frombuffer(contents, np.uint8)
+    bounds = offsets_of(sizes.astype(np.int64))
+    raw = np.empty(bounds[-1], np.uint8)
+    for at, (start, size) in enumerate(segments.tolist()):
+        decompress_into(data[start : start + size], raw[bounds[at] : bounds[at + 1]])
+    raw.flags.writeable = False
+    return raw
 
 
 def without_checksum(frame: memoryview) -> memoryview:

@@ -71,7 +71,6 @@ class _ShardFile:
         self._frames: list[tuple[int, int]] = []
         self._pending = io.BytesIO()  # written over again, which is cheaper than fresh memory
         self._ends = [0]  # of what is written, and then of each pending sample
-        self._stored = 0
         self.size = 0
         self.keys: set[str] = set()
 
@@ -88,9 +87,15 @@ class _ShardFile:
         self.indexer.add(parse_chunk(data, first, f"Shard {self.url}")[0])
         self._digest.update(data)
         self._append(self._compressed(data, self._compressor) if self._compressor else data)
-        self._stored = self._frames[-1][1] if self._compressor else self._ends[-1]
         self._pending.seek(0)
         self._ends = self._ends[-1:]
+
+    @property
+    def _stored(self) -> int:
+        """The bytes that the file has so far."""
+        if not self._compressor:
+            return self._ends[0]
+        return self._frames[-1][1] if self._frames else 0
 
     def _compressed(self, data: memoryview, compressor: zstandard.ZstdCompressor) -> bytes:
         first, *sample_ends = self._ends

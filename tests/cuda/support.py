@@ -3,6 +3,7 @@ import contextlib
 import torch
 
 DEVICE = "cuda"
+ON_DEVICE = {"use_cpu": DEVICE == "cpu"}  # for a trainer's arguments
 
 
 @contextlib.contextmanager

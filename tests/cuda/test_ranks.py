@@ -16,14 +16,13 @@ from streampack.integrations.grpo import PackedGRPOTrainer
 from streampack.integrations.preference import PackedDPOTrainer
 from streampack.integrations.trainer import PackedTrainer
 from tests import context_parallel as split
-from tests.cuda.support import DEVICE, relative_error
+from tests.cuda.support import DEVICE, ON_DEVICE, relative_error
 from tests.examples import ranks as examples
 from tests.groups import tiny_model
 from tests.integrations import pairs, rollouts
 from tests.integrations.training import planned_batches, train_one_by_one, updates_of, write_course
 from tests.sharded import run_cases, whole_weights, zero_config
 
-ON_DEVICE = {"use_cpu": DEVICE == "cpu"}
 FSDP = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 

@@ -12,15 +12,13 @@ from streampack.integrations.grpo import PackedGRPOTrainer
 from streampack.integrations.preference import PackedDPOTrainer
 from streampack.integrations.sft_trainer import PackedSFTTrainer
 from streampack.integrations.trainer import PackedTrainer
-from tests.cuda.support import DEVICE, relative_error
+from tests.cuda.support import DEVICE, ON_DEVICE, relative_error
 from tests.examples import ranks as examples
 from tests.groups import tiny_model
 from tests.integrations import pairs, rollouts
 from tests.integrations.conftest import config, make_trainer  # noqa: F401
 from tests.integrations.test_grpo import CASES
 from tests.integrations.training import logged_losses, planned_batches, train_one_by_one, updates_of
-
-ON_DEVICE = {"use_cpu": DEVICE == "cpu"}
 
 
 @pytest.fixture(autouse=True)

@@ -4,29 +4,33 @@ Short samples share a frame, and a long one has several. The frames that a task 
 and decompressed in one call, since a call for each would wait for the GIL thousands of times.
 """
 
-import contextlib
 import io
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import zstandard
 
-from streampack.base.arrays import count_below, make_table, offsets_of, row_type
+from streampack.base.arrays import count_below, make_table, row_type
 from streampack.base.jit import kernel, lean_kernel
 from streampack.formats.tar.index import CHUNK_BYTES, SAMPLE
-from streampack.formats.tar.kernels import carray, checksum, copy_cut, pointer, read_bytes
-from streampack.storage.compression import decompress_into
+from streampack.formats.tar.kernels import (
+    carray,
+    checksum,
+    chunks_of_cut,
+    chunks_pass,
+    copy_cut,
+    pointer,
+    read_bytes,
+)
+from streampack.storage.compression import decompress_frames
 
-# Larger frames would take 15% to 40% less room, but a pack that balancing moves to another node would
+# Larger frames would take 25% to 40% less room, but a pack that balancing moves to another node would
 # then cost that node many times its own bytes.
 _SHARED_BYTES, _PART_BYTES = 4 << 10, 2 * CHUNK_BYTES
 _FRAMES_AT_ONCE = 512
 # The bytes `start` to `end` of a tar. Its `ShardIndex.frames` lie at an address, and its stored bytes from
 # `base` on lie in an open file.
 FRAMED_SPAN = row_type(np.int64, "frames", "frame_count", "descriptor", "base", "start", "end")
-_thread = threading.local()
 
 
 def frame_ends(sample_ends: Sequence[int], start: int) -> Iterator[int]:
@@ -87,28 +91,10 @@ def _read_frames(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray,
     return data, segments, sizes, places
 
 
-def _decompress(data: Any, segments: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return the frames' contents end to end. A damaged frame gives zeros, which fail any checksum."""
-    if len(sizes) and "multi_decompress_to_buffer" in zstandard.backend_features:  # as in its wheels
-        if not hasattr(_thread, "decompressor"):
-            _thread.decompressor = zstandard.ZstdDecompressor()
-        with contextlib.suppress(zstandard.ZstdError):
-            frames: Any = zstandard.BufferWithSegments(data, segments.tobytes())
-            contents = b"".join(_thread.decompressor.multi_decompress_to_buffer(frames, sizes.tobytes()))
-            if len(contents) == sizes.sum():
-                return np.frombuffer(contents, np.uint8)
-    bounds = offsets_of(sizes.astype(np.int64))
-    raw = np.empty(bounds[-1], np.uint8)
-    for at, (start, size) in enumerate(segments.tolist()):
-        decompress_into(data[start : start + size], raw[bounds[at] : bounds[at + 1]])
-    raw.flags.writeable = False
-    return raw
-
-
 def unpack(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return read-only bytes that hold these rows of FRAMED_SPAN, unchecked, and where each one begins."""
     data, segments, sizes, places = _read_frames(spans)
-    return _decompress(data, segments, sizes), places
+    return decompress_frames(data, segments, sizes), places
 
 
 def unpack_from(
@@ -130,14 +116,13 @@ def _list_spans(reads: np.ndarray, first: int, end: int, samples: np.ndarray, cu
         for at in range(max(first, read["first"]), min(end, read["end"])):
             sample, cut = table[samples[at]], cuts[at]
             has_chunks = table[samples[at] + 1]["chunk"] > sample["chunk"] and chunks[sample["chunk"]] != 0
-            low, high = 0, np.int64(sample["size"])
+            low, high = 0, int(sample["size"])
             for values, width in (
                 (sample["ids"], sample["ids_width"]),
                 (sample["mask"], sample["mask_width"]),
             ):
                 if width and has_chunks and cut["count"] < sample["length"]:
-                    low, high = values + cut["first"] * width, values + (cut["first"] + cut["count"]) * width
-                    low, high = low - low % CHUNK_BYTES, min(high + -high % CHUNK_BYTES, sample["size"])
+                    low, high = chunks_of_cut(values, width, cut["first"], cut["count"], sample["size"])
                 span, count = spans[count], count + 1
                 span.frames, span.frame_count = read["frames"], read["frame_count"]
                 span.descriptor, span.base = read["descriptor"], read["base"]
@@ -150,13 +135,7 @@ def _is_sound(data: np.ndarray, low: int, sample: Any, chunks: np.ndarray) -> bo
     """Whether a sample's bytes from `low` on pass their checksums."""
     if len(data) == sample["size"]:
         return bool(checksum(data) == sample["checksum"])
-    for start in range(0, len(data), CHUNK_BYTES):
-        if (
-            checksum(data[start : start + CHUNK_BYTES])
-            != chunks[sample["chunk"] + (low + start) // CHUNK_BYTES]
-        ):
-            return False
-    return True
+    return chunks_pass(data, chunks[sample["chunk"] + low // CHUNK_BYTES :])
 
 
 @kernel
@@ -218,7 +197,7 @@ class UnpackedFrames(io.RawIOBase):
             self._frames, size = self._frames[:, len(raw) - 1 :], int(stored[-1] - stored[0])
             segments = np.column_stack([stored[:-1] - stored[0], np.diff(stored)]).astype(np.uint64)
             data = self._stored.read(size).ljust(size, b"\0")
-            self._ready = _decompress(data, segments, np.diff(raw).astype(np.uint64))
+            self._ready = decompress_frames(data, segments, np.diff(raw).astype(np.uint64))
         count = min(len(target), len(self._ready))
         target[:count], self._ready = self._ready[:count].data, self._ready[count:]
         return count

@@ -223,19 +223,32 @@ def read_keys(reads: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 @lean_kernel
-def _chunks_pass(read: Any, sample: Any, cut: Any, chunks: np.ndarray, raw: np.ndarray) -> bool:
+def chunks_of_cut(values: int, width: int, first: int, count: int, size: int) -> tuple[int, int]:
+    """Return the span of a sample's `size` bytes, in whole chunks, with a cut of the array at `values`."""
+    low, high = values + first * width, values + (first + count) * width
+    return low - low % CHUNK_BYTES, min(high + -high % CHUNK_BYTES, size)
+
+
+@lean_kernel
+def chunks_pass(data: np.ndarray, checksums: np.ndarray) -> bool:
+    """Whether consecutive chunks have the first of these checksums."""
+    for chunk in range(-(-len(data) // CHUNK_BYTES)):
+        if checksum(data[chunk * CHUNK_BYTES : (chunk + 1) * CHUNK_BYTES]) != checksums[chunk]:
+            return False
+    return True
+
+
+@lean_kernel
+def _cut_passes(read: Any, sample: Any, cut: Any, chunks: np.ndarray, raw: np.ndarray) -> bool:
     """Check the chunks that hold a cut. `raw` is the sample, where a file's chunks are first read to."""
     for values, width in ((sample["ids"], sample["ids_width"]), (sample["mask"], sample["mask_width"])):
         if width:
-            first = (values + cut["first"] * width) // CHUNK_BYTES
-            end = -(-(values + (cut["first"] + cut["count"]) * width) // CHUNK_BYTES)
-            data = raw[first * CHUNK_BYTES : end * CHUNK_BYTES]
-            offset = sample["start"] - read["base"] + first * CHUNK_BYTES
+            low, high = chunks_of_cut(values, width, cut["first"], cut["count"], sample["size"])
+            data, offset = raw[low:high], sample["start"] - read["base"] + low
             if not read["memory"] and read_bytes(read["descriptor"], offset, data) < len(data):
                 return False
-            for chunk in range(first, end):
-                if checksum(raw[chunk * CHUNK_BYTES : (chunk + 1) * CHUNK_BYTES]) != chunks[chunk]:
-                    return False
+            if not chunks_pass(data, chunks[low // CHUNK_BYTES :]):
+                return False
     return True
 
 
@@ -277,7 +290,7 @@ def _copy_pieces(
         if is_part and chunks[0] and not (checked == number and is_sound):
             if not read["memory"]:
                 held, held_end, checked = start, start, -1
-            failed[at] = not _chunks_pass(read, sample, cut, chunks, raw[start - held : end - held])
+            failed[at] = not _cut_passes(read, sample, cut, chunks, raw[start - held : end - held])
         else:
             if checked != number:
                 if end > held_end and not read["memory"]:

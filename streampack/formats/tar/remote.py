@@ -6,7 +6,8 @@ from streampack.base.arrays import count_below, make_table
 from streampack.base.jit import lean_kernel
 from streampack.formats.shard import Wanted
 from streampack.formats.tar.frames import stored_spans
-from streampack.formats.tar.index import CHUNK_BYTES, ShardIndex
+from streampack.formats.tar.index import ShardIndex
+from streampack.formats.tar.kernels import chunks_of_cut
 from streampack.formats.tar.sparse_index import SparseIndex
 from streampack.storage.ranges import SPAN, Range, RemoteFile, block_sizes, ranges_for
 
@@ -73,10 +74,10 @@ def _with_parts(whole: Range, index: ShardIndex, sample: np.void, cut: np.void) 
     """Return a sample's range with only the checksummed chunks that hold a cut's ids and mask."""
     parts = []
     for array in ("ids", "mask"):
-        if width := int(sample[f"{array}_width"]):
-            low = int(sample[array]) + int(cut["start"]) * width
-            high = low + int(cut["length"]) * width
-            parts.append((low - low % CHUNK_BYTES, min(high + -high % CHUNK_BYTES, int(sample["size"]))))
+        if width := sample[f"{array}_width"]:
+            parts.append(
+                chunks_of_cut(sample[array], width, int(cut["start"]), int(cut["length"]), sample["size"])
+            )
     return with_parts(whole, index, int(sample["start"]), parts)
 
 

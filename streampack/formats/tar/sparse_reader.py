@@ -143,14 +143,15 @@ class SparseReader:
         raw, parts = np.zeros(places[-1], np.uint8), list[tuple[int, int, int]]()
         for found, first, end in ranges:
             descriptor, base, _ = self._reader.locate(wanted.shard.file, index, found)
-            rows = np.unique(owners[first:end][~is_cut[first:end]])
             cut = [
                 (owners[piece], *part)
                 for piece in (first + np.flatnonzero(is_cut[first:end])).tolist()
                 for part in _parts(wanted, index, piece)
             ]
             parts += cut
-            rows, lows, highs = np.array([*((row, 0, sizes[row]) for row in rows), *cut], np.int64).T
+            rows = np.unique(owners[first:end][~is_cut[first:end]])
+            uncut = np.column_stack([rows, np.zeros_like(rows), sizes[rows]])
+            rows, lows, highs = np.vstack([uncut, *cut]).T
             spans = index.starts[samples[rows]] + lows, highs - lows
             _copy_spans(index, descriptor, base, *spans, raw, places[rows] + lows)
             self._reader.release()

@@ -131,7 +131,8 @@ def plan_fetches(
         return make_table(FETCH, len(pieces), **columns) if planner.catalog.has_solid_shards else None
     if (sources := _known.get(planner)) is None:
         sources = _known[planner] = _Sources(planner)
-        if layout.rank == 0 and share < _SPARSE_READS and planner.config.data.lanes == 1:
+        is_wasteful = planner.catalog.has_solid_shards and planner.config.data.lanes == 1
+        if is_wasteful and layout.rank == 0 and share < _SPARSE_READS:
             _hint_at_solid_shards(planner.catalog)
     shard, sample, source = pieces["shard"], pieces["sample"], planner.catalog.source_of[pieces["shard"]]
     first = sample - sample % sources.run_samples[shard]

@@ -60,7 +60,7 @@ class Scanner(NamedTuple):
 
 
 def jobs_of(number: int, shard: Shard) -> Iterator[Job]:
-    """A large shard is shared out, unless it is compressed, and so may have to be read from its start."""
+    """A large shard is shared out, unless it is solid, and so may have to be read from its start."""
     count = shard.summary.samples
     parts = min(1 if shard.is_solid else shard.summary.tokens // TOKENS_A_JOB + 1, count)
     return (Job(number, shard, range(count * at // parts, count * (at + 1) // parts)) for at in range(parts))
